@@ -1,0 +1,342 @@
+//! What a protocol needs of a NIC.
+//!
+//! A [`Domain`] is one NIC: it registers memory and opens rails. A [`Rail`] is one engine's way
+//! through that NIC, and has two endpoints that report to one completion queue:
+//!
+//! - the **stable** endpoint makes every transmit, and receives messages;
+//! - the **landing** endpoint is only the target of writes, so [`Rail::fence`] can replace it to
+//!   stop late ones without disturbing anything else.
+//!
+//! A rail promises no order, between operations or within one.
+#![allow(unsafe_code)]
+
+use core::fmt;
+
+use crate::memory::Memory;
+
+/// The most rails that one device can have.
+pub const MAX_RAILS: usize = 4;
+
+/// An endpoint's name on the fabric.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address {
+    len: u8,
+    bytes: [u8; Self::MAX_LEN],
+}
+
+impl Address {
+    /// The longest name, in bytes.
+    pub const MAX_LEN: usize = 56;
+
+    /// Returns `None` if `name` is empty or longer than [`Self::MAX_LEN`].
+    pub fn new(name: &[u8]) -> Option<Self> {
+        let mut bytes = [0; Self::MAX_LEN];
+        bytes.get_mut(..name.len())?.copy_from_slice(name);
+        (!name.is_empty()).then_some(Self {
+            len: name.len() as u8,
+            bytes,
+        })
+    }
+
+    /// The name, as the fabric gave it.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..usize::from(self.len)]
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_bytes()
+            .iter()
+            .try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+/// A call to the fabric, or an operation on it, that failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{call}: {reason} (error {code}, provider error {provider_code})")]
+#[non_exhaustive]
+pub struct RailError {
+    /// The name of the call or operation.
+    pub call: &'static str,
+    /// What `code` means.
+    pub reason: &'static str,
+    /// The fabric's error number, positive.
+    pub code: i32,
+    /// The provider's own error number, or 0.
+    pub provider_code: i32,
+}
+
+impl RailError {
+    /// An error without a provider's number.
+    pub const fn new(call: &'static str, code: i32, reason: &'static str) -> Self {
+        Self {
+            call,
+            reason,
+            code,
+            provider_code: 0,
+        }
+    }
+
+    /// The same error with the provider's own number.
+    #[must_use]
+    pub const fn with_provider_code(self, provider_code: i32) -> Self {
+        Self {
+            provider_code,
+            ..self
+        }
+    }
+}
+
+/// Who may reach registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Only operations posted here: messages, and reads into it.
+    Local,
+    /// Also writes from it, and peers' reads and writes.
+    Remote,
+}
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    /// The address, as the peer's [`Region::remote`] gave it, plus any offset.
+    pub address: u64,
+    /// The key of the peer's region on this rail.
+    pub key: u64,
+}
+
+/// Memory registered with one [`Domain`]. Dropping it deregisters the memory.
+pub trait Region: Send + Sync + 'static {
+    /// How peers name the byte at `address`, which lies in this region.
+    ///
+    /// The rails of one device must agree on [`Remote::address`]; only their keys may differ.
+    fn remote(&self, address: usize) -> Remote;
+}
+
+/// One NIC, shared by every engine on its device.
+pub trait Domain: Send + Sync + 'static {
+    /// Memory registered here.
+    type Region: Region;
+    /// A rail through this NIC.
+    type Rail: Rail<Region = Self::Region>;
+
+    /// Registers `memory` for use on every rail of this domain. May block.
+    ///
+    /// # Safety
+    ///
+    /// The memory is mapped. With [`Access::Remote`], a peer that is given the region's key may
+    /// read and write it until the region is dropped.
+    unsafe fn register(&self, memory: &Memory, access: Access) -> Result<Self::Region, RailError>;
+
+    /// Opens a rail with endpoints and a completion queue of its own. May block.
+    fn open_rail(&self) -> Result<Self::Rail, RailError>;
+}
+
+/// A rail's address book, which any thread may use while another drives the rail.
+pub trait Directory: Send + Sync + 'static {
+    /// An endpoint that the rail can reach for as long as this value lives. Dropping it may block.
+    type Peer: Send + 'static;
+
+    /// Makes `address`, which may come from a peer and be garbage, reachable. May block.
+    ///
+    /// One address may be resolved many times over; each result stands alone.
+    fn resolve(&self, address: &Address) -> Result<Self::Peer, RailError>;
+}
+
+/// What one rail can carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The longest message, in bytes.
+    pub message_bytes: usize,
+    /// The longest write, in bytes.
+    pub write_bytes: usize,
+    /// How many sends, writes and reads may be in flight together.
+    pub transmits: usize,
+    /// How many receives may be posted together.
+    pub receives: usize,
+    /// How many [`Completion::Landed`] may wait unread, beside a completion for every transmit and
+    /// receive, before the queue overruns.
+    pub immediates: usize,
+}
+
+/// Names an operation while it is in flight. Below [`Limits::transmits`] + [`Limits::receives`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Token(pub u16);
+
+/// Registered bytes on this side of an operation.
+#[derive(Debug)]
+pub struct Local<'a, R> {
+    /// The address of the first byte.
+    pub address: usize,
+    /// The number of bytes, at least one.
+    pub len: usize,
+    /// The region that holds them.
+    pub region: &'a R,
+}
+
+/// What a send's success must mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Confirm {
+    /// Its buffer may be used again.
+    Sent,
+    /// It reached the peer, and so survives the closing of this rail.
+    Delivered,
+}
+
+/// Whether a rail took an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Post {
+    /// It is in flight, and will end in one completion or failure.
+    Accepted,
+    /// Not now: poll, and post it again. A refusal may concern only that peer.
+    Refused,
+}
+
+/// Something that succeeded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Completion {
+    /// An operation posted here ended.
+    Done {
+        /// What it was posted with.
+        token: Token,
+        /// For a receive, the length of the message. Otherwise meaningless.
+        len: u32,
+    },
+    /// All of a peer's write is in place.
+    Landed {
+        /// The write's immediate data.
+        immediate: u32,
+        /// The write's length.
+        len: u32,
+    },
+}
+
+/// Something that failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// An operation posted here. A failed write may have landed, wholly or in part.
+    Operation(Token, RailError),
+    /// Nothing posted here, such as a peer's write. The rail still works.
+    Stray(RailError),
+    /// The rail itself, which can no longer be trusted to report anything.
+    Fatal(RailError),
+}
+
+/// The peer type of a rail.
+pub type Peer<R> = <<R as Rail>::Directory as Directory>::Peer;
+
+/// One engine's endpoints and completion queue on one NIC.
+///
+/// Posting and polling must not block or allocate.
+///
+/// # Posting
+///
+/// Every `post_` method has the same safety contract:
+///
+/// - the local bytes lie in their region, which came from this rail's domain;
+/// - the peer came from this rail's directory;
+/// - the token is in range, and no operation in flight on this rail has it;
+/// - the bytes, the region and the peer stay alive, and nothing else changes the bytes (nor reads
+///   them, if the operation writes them), until the operation ends or the rail is closed.
+///
+/// # Safety
+///
+/// The protocol frees and reuses memory on a rail's word:
+///
+/// - an operation touches its local bytes only until its one completion or failure is polled, or
+///   [`close`](Self::close) returns;
+/// - a receive writes no more than its buffer holds;
+/// - nothing of a write lands after its own [`Completion::Landed`], and a write that succeeded
+///   is in place;
+/// - [`fence`](Self::fence) and [`close`](Self::close) do what they say.
+pub unsafe trait Rail: Send + 'static {
+    /// Memory registered with this rail's domain.
+    type Region: Region;
+    /// This rail's address book.
+    type Directory: Directory;
+
+    /// What this rail can carry.
+    fn limits(&self) -> Limits;
+
+    /// A handle on this rail's address book. It and its peers may outlive the rail.
+    fn directory(&self) -> Self::Directory;
+
+    /// The name of the stable endpoint.
+    fn address(&self) -> Address;
+
+    /// The name of the present landing endpoint.
+    fn landing_address(&self) -> Address;
+
+    /// Offers `buffer` for the next message from any peer.
+    ///
+    /// # Safety
+    ///
+    /// See [posting](Self#posting).
+    unsafe fn post_receive(
+        &mut self,
+        buffer: Local<'_, Self::Region>,
+        token: Token,
+    ) -> Result<Post, RailError>;
+
+    /// Sends `message` to the stable endpoint `to`.
+    ///
+    /// # Safety
+    ///
+    /// See [posting](Self#posting).
+    unsafe fn post_send(
+        &mut self,
+        to: &Peer<Self>,
+        message: Local<'_, Self::Region>,
+        confirm: Confirm,
+        token: Token,
+    ) -> Result<Post, RailError>;
+
+    /// Writes `source` to `target` through the landing endpoint `to`, which then reports
+    /// `immediate`. The owner of `to` must have resolved this rail's [`address`](Self::address).
+    ///
+    /// # Safety
+    ///
+    /// See [posting](Self#posting).
+    unsafe fn post_write(
+        &mut self,
+        to: &Peer<Self>,
+        source: Local<'_, Self::Region>,
+        target: Remote,
+        immediate: u32,
+        token: Token,
+    ) -> Result<Post, RailError>;
+
+    /// Reads `source` into `buffer` through the endpoint `from`, which may be this rail's own.
+    ///
+    /// # Safety
+    ///
+    /// See [posting](Self#posting).
+    unsafe fn post_read(
+        &mut self,
+        from: &Peer<Self>,
+        buffer: Local<'_, Self::Region>,
+        source: Remote,
+        token: Token,
+    ) -> Result<Post, RailError>;
+
+    /// Makes progress and fills the start of `completions`, or reports one failure.
+    ///
+    /// Returns how many it filled: 0 only if it has nothing to report just now.
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure>;
+
+    /// Replaces the landing endpoint by one with another name. May block.
+    ///
+    /// Once it succeeds, no write through the old one places another byte. Their unread
+    /// [`Completion::Landed`] are either lost, or reported before [`poll`](Self::poll) next
+    /// returns 0. If it fails, or the rail has only one endpoint, nothing is fenced.
+    fn fence(&mut self) -> Result<(), RailError>;
+
+    /// Closes both endpoints, as dropping the rail does. May block.
+    ///
+    /// Afterwards no operation, ours or a peer's, touches memory through this rail. Nothing more
+    /// is reported, and posts fail.
+    fn close(&mut self);
+}
