@@ -1,0 +1,223 @@
+//! Registered memory.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::ops::{Bound, RangeBounds};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::{mem, slice};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::comm::SharedComm;
+use super::{Error, GARBAGE_PTR, Opaque, Result};
+use crate::PtrKind;
+
+/// Pages that are registered with one end of a connection.
+///
+/// They are unmapped as soon as they are deregistered, so a late access by the plugin faults.
+/// Deregistering with requests in flight is how NCCL aborts.
+#[derive(Debug)]
+pub struct Buffer {
+    /// `None` once deregistered.
+    pages: Option<MmapRaw>,
+    mhandle: Opaque,
+    /// Each request in flight holds a clone.
+    loan: Arc<Loan>,
+}
+
+/// The plugin's right to a buffer's bytes.
+#[derive(Debug)]
+pub(super) struct Loan {
+    pub(super) comm: Arc<SharedComm>,
+    abandoned: AtomicBool,
+}
+
+impl Loan {
+    /// Records that nobody will learn when the plugin is finished with the bytes.
+    pub(super) fn abandon(&self) {
+        // Published by the release of this loan's `Arc`, which `assert_idle` acquires.
+        self.abandoned.store(true, Ordering::Relaxed);
+    }
+}
+
+/// A tagged part of a [`Buffer`] to receive into.
+#[derive(Debug)]
+pub struct Slot<'a> {
+    pub(super) buffer: &'a mut Buffer,
+    pub(super) data: *mut c_void,
+    pub(super) size: usize,
+    pub(super) tag: c_int,
+}
+
+impl Buffer {
+    pub(super) fn anonymous(comm: &Arc<SharedComm>, len: usize) -> Result<Self> {
+        let pages = MmapRaw::from(MmapOptions::new().len(len).map_anon().map_err(Error::Map)?);
+        let (data, mut mhandle) = (pages.as_mut_ptr().cast(), GARBAGE_PTR);
+        let _service = comm.context.service_turn();
+        // SAFETY: rules 1 and 2 hold, and the buffer will keep rule 3.
+        unsafe {
+            comm.context
+                .table()
+                .reg_mr(comm.raw.0, data, len, PtrKind::HOST, &mut mhandle)
+        }?;
+        Ok(Self::new(comm, pages, mhandle))
+    }
+
+    /// # Safety
+    ///
+    /// As [`Comm::register_dma_buf`](super::Comm::register_dma_buf).
+    pub(super) unsafe fn dma_buf(
+        comm: &Arc<SharedComm>,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        kind: PtrKind,
+    ) -> Result<Self> {
+        let fd = fd.as_raw_fd();
+        let pages = MmapOptions::new()
+            .offset(offset)
+            .len(len)
+            .map_raw(fd)
+            .map_err(Error::Map)?;
+        let (data, mut mhandle) = (pages.as_mut_ptr().cast(), GARBAGE_PTR);
+        let (table, _service) = (comm.context.table(), comm.context.service_turn());
+        // SAFETY: rules 1 and 2 hold, and the buffer will keep rule 3.
+        unsafe { table.reg_mr_dma_buf(comm.raw.0, data, len, kind, offset, fd, &mut mhandle) }?;
+        Ok(Self::new(comm, pages, mhandle))
+    }
+
+    fn new(comm: &Arc<SharedComm>, pages: MmapRaw, mhandle: *mut c_void) -> Self {
+        let loan = Loan {
+            comm: Arc::clone(comm),
+            abandoned: AtomicBool::new(false),
+        };
+        Self {
+            pages: Some(pages),
+            mhandle: Opaque(mhandle),
+            loan: Arc::new(loan),
+        }
+    }
+
+    /// The contents.
+    ///
+    /// # Panics
+    ///
+    /// Unless every request on this buffer was tested until done.
+    pub fn bytes(&self) -> &[u8] {
+        self.assert_idle();
+        // SAFETY: the pages are mapped, no request is in flight, and a receive needs `&mut self`.
+        unsafe { slice::from_raw_parts(self.as_ptr(), self.pages().len()) }
+    }
+
+    /// The contents, for writing.
+    ///
+    /// # Panics
+    ///
+    /// As [`Self::bytes`].
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.assert_idle();
+        // SAFETY: the pages are mapped, no request is in flight, and any request needs `self`.
+        unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.pages().len()) }
+    }
+
+    /// Offers `range` to the send with this `tag`.
+    ///
+    /// # Panics
+    ///
+    /// If the range lies outside the buffer.
+    pub fn slot(&mut self, range: impl RangeBounds<usize>, tag: c_int) -> Slot<'_> {
+        let (data, size) = self.locate(range);
+        Slot {
+            buffer: self,
+            data,
+            size,
+            tag,
+        }
+    }
+
+    /// Calls `deregMr`, and unmaps the pages.
+    pub fn deregister(mut self) -> Result<()> {
+        self.deregister_once()
+    }
+
+    /// The first byte, for calls through [`Table`](super::Table) and for watching data arrive.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.pages().as_mut_ptr()
+    }
+
+    /// The plugin's registration, for calls through [`Table`](super::Table).
+    pub fn mhandle(&self) -> *mut c_void {
+        self.mhandle.0
+    }
+
+    pub(super) fn locate(&self, range: impl RangeBounds<usize>) -> (*mut c_void, usize) {
+        let len = self.pages().len();
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => len,
+        };
+        assert!(
+            start <= end && end <= len,
+            "{start}..{end} is outside a buffer of {len} bytes"
+        );
+        (self.as_ptr().wrapping_add(start).cast(), end - start)
+    }
+
+    pub(super) fn lend_to(&self, comm: &Arc<SharedComm>) -> Arc<Loan> {
+        assert!(
+            Arc::ptr_eq(&self.loan.comm, comm),
+            "the buffer belongs to another connection"
+        );
+        Arc::clone(&self.loan)
+    }
+
+    fn assert_idle(&self) {
+        assert_eq!(
+            Arc::strong_count(&self.loan),
+            1,
+            "a request is using the buffer"
+        );
+        // Pairs with the release by which the last request dropped its clone.
+        fence(Ordering::Acquire);
+        assert!(
+            !self.loan.abandoned.load(Ordering::Relaxed),
+            "a request on the buffer never finished"
+        );
+    }
+
+    fn pages(&self) -> &MmapRaw {
+        self.pages
+            .as_ref()
+            .expect("deregistering consumes the buffer")
+    }
+
+    fn deregister_once(&mut self) -> Result<()> {
+        let Some(pages) = self.pages.take() else {
+            return Ok(());
+        };
+        let comm = &self.loan.comm;
+        let _service = comm.context.service_turn();
+        // SAFETY: rules 1 and 2 hold, and the registration is not used again.
+        let result = unsafe { comm.context.table().dereg_mr(comm.raw.0, self.mhandle.0) };
+        if result.is_err() {
+            // The plugin may still write there.
+            mem::forget(pages);
+        }
+        result
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let _ = self.deregister_once();
+    }
+}

@@ -1,0 +1,108 @@
+//! Sends, receives and flushes in flight.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::buffer::Loan;
+use super::{Error, GARBAGE_INT, GARBAGE_PTR, Opaque, Result};
+use crate::GROUP_MAX;
+
+/// A send, receive or flush. Nothing cancels one: if it is dropped unfinished, its buffers can no
+/// longer be read or written.
+#[derive(Debug)]
+#[must_use = "a request makes progress only when tested"]
+pub struct Request {
+    raw: Opaque,
+    /// One per buffer, and none once the request is done.
+    loans: ArrayVec<Arc<Loan>, GROUP_MAX>,
+    /// NCCL asks no sizes of a flush.
+    has_sizes: bool,
+    sizes: ArrayVec<usize, GROUP_MAX>,
+}
+
+impl Request {
+    /// Makes sense of what `call` left in its out-parameter.
+    pub(super) fn posted(
+        call: &'static str,
+        outcome: Result<*mut c_void>,
+        loans: ArrayVec<Arc<Loan>, GROUP_MAX>,
+        has_sizes: bool,
+    ) -> Result<Option<Self>> {
+        if matches!(outcome, Ok(raw) if raw.is_null()) {
+            return Ok(None);
+        }
+        // A call that failed may have started all the same, so errors below abandon the loans.
+        let mut request = Self {
+            raw: Opaque(null_mut()),
+            loans,
+            has_sizes,
+            sizes: ArrayVec::new(),
+        };
+        request.raw = Opaque(outcome?);
+        if request.raw.0 == GARBAGE_PTR {
+            return Err(Error::BadOutput {
+                call,
+                output: "request",
+            });
+        }
+        Ok(Some(request))
+    }
+
+    /// Calls `test` once, and tells whether the request is done. After that, it calls nothing.
+    pub fn test(&mut self) -> Result<bool> {
+        let Some(loan) = self.loans.first() else {
+            return Ok(true);
+        };
+        let (mut done, mut sizes) = (GARBAGE_INT, [GARBAGE_INT; GROUP_MAX]);
+        let sizes_out = if self.has_sizes {
+            sizes.as_mut_ptr()
+        } else {
+            null_mut()
+        };
+        let context = &loan.comm.context;
+        let progress = context.progress_turn();
+        // SAFETY: rules 1, 2 and 4 hold, and `sizes` has room for the largest group.
+        unsafe { context.table().test(self.raw.0, &mut done, sizes_out) }?;
+        drop(progress);
+
+        let bad = |output| Error::BadOutput {
+            call: "test",
+            output,
+        };
+        match done {
+            0 => return Ok(false),
+            GARBAGE_INT => return Err(bad("done flag")),
+            _ => {}
+        }
+        let count = if self.has_sizes { self.loans.len() } else { 0 };
+        self.loans.clear();
+        let sizes = sizes[..count]
+            .iter()
+            .map(|&size| usize::try_from(size).map_err(|_| bad("size")));
+        self.sizes = sizes.collect::<Result<_>>()?;
+        Ok(true)
+    }
+
+    /// The bytes moved, per buffer. Empty until the request is done, and for a flush.
+    pub fn sizes(&self) -> &[usize] {
+        &self.sizes
+    }
+
+    /// The plugin's pointer, for calls through [`Table`](super::Table).
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.raw.0
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        for loan in &self.loans {
+            loan.abandon();
+        }
+    }
+}
