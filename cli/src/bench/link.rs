@@ -1,0 +1,255 @@
+//! A connection through the plugin in each direction, and the loop that moves batches over them.
+
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::ops::Range;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use multirail_nccl_abi::client::{self, Buffer, Handle, RecvComm, Request, SendComm};
+
+use super::batch::Batch;
+use super::channel::{Channel, Message};
+use super::pattern::Pattern;
+use super::watchdog::Pulse;
+use crate::plugin::Device;
+use crate::units::format_bytes;
+
+/// Spinning for a whole time slice would starve a peer that shares this core.
+const IDLE_POLLS_PER_YIELD: u32 = 64;
+
+#[derive(Debug)]
+pub(super) struct Link<'a> {
+    sender: SendComm,
+    receiver: RecvComm,
+    outgoing: Buffer,
+    incoming: Buffer,
+    /// The messages filled and checked so far, which number the next ones.
+    filled: u64,
+    checked: u64,
+    pulse: &'a Pulse,
+}
+
+impl<'a> Link<'a> {
+    /// Connects to a peer that does the same.
+    ///
+    /// Only [`Self::close`] closes the link. After a failure, closing it could hang in the plugin
+    /// or fail the peer, and either would hide the cause.
+    pub(super) fn connect(
+        device: &Device,
+        channel: &Channel,
+        buffer_bytes: usize,
+        pulse: &'a Pulse,
+    ) -> Result<ManuallyDrop<Self>> {
+        pulse.begin("exchanging handles with the peer");
+        let mut listener = device.context.listen(device.identity.device)?;
+        channel.send(&Message::Handle(listener.handle().0.into()))?;
+        let handle = match channel.receive()? {
+            Message::Handle(bytes) => Handle(
+                bytes[..]
+                    .try_into()
+                    .context("the peer sent a garbled handle")?,
+            ),
+            other => return Err(other.out_of_turn()),
+        };
+
+        pulse.begin("connecting through the plugin");
+        let mut connector = device.context.connector(device.identity.device, handle);
+        let (sender, receiver) = {
+            let mut ends = (None, None);
+            loop {
+                ends = match ends {
+                    (Some(sender), Some(receiver)) => break (sender, receiver),
+                    (None, None) => (connector.connect()?, listener.accept()?),
+                    (None, receiver) => (connector.connect()?, receiver),
+                    (sender, None) => (sender, listener.accept()?),
+                };
+                thread::yield_now();
+            }
+        };
+        listener.close()?;
+
+        pulse.begin("registering memory");
+        let (outgoing, incoming) = (
+            sender.register(buffer_bytes)?,
+            receiver.register(buffer_bytes)?,
+        );
+        Ok(ManuallyDrop::new(Self {
+            sender,
+            receiver,
+            outgoing,
+            incoming,
+            filled: 0,
+            checked: 0,
+            pulse,
+        }))
+    }
+
+    /// Fills the messages to send and readies the slots to receive into, lets `transfer` move
+    /// them, and checks what arrived.
+    pub(super) fn checked<T>(
+        &mut self,
+        sends: Batch,
+        receives: Batch,
+        transfer: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let slots = self.outgoing.bytes_mut().chunks_mut(sends.slot_bytes());
+        for (slot, number) in slots.take(sends.count).zip(self.filled..) {
+            Pattern::of_message(number).fill(slot);
+        }
+        let slots = self.incoming.bytes_mut().chunks_mut(receives.slot_bytes());
+        for (slot, number) in slots.take(receives.count).zip(self.checked..) {
+            Pattern::of_message(number).complement().fill(slot);
+        }
+        self.pulse.beat();
+
+        let outcome = transfer(self)?;
+
+        let slots = self.incoming.bytes().chunks(receives.slot_bytes());
+        for (slot, number) in slots.take(receives.count).zip(self.checked..) {
+            Pattern::of_message(number)
+                .check(slot, receives.size)
+                .with_context(|| {
+                    format!(
+                        "wrong data in message {number}, of {}",
+                        format_bytes(receives.size)
+                    )
+                })?;
+        }
+        self.filled += sends.count as u64;
+        self.checked += receives.count as u64;
+        Ok(outcome)
+    }
+
+    /// Sends one batch and receives another.
+    pub(super) fn exchange(&mut self, sends: Batch, receives: Batch, window: usize) -> Result<()> {
+        self.finish(Transfer::new(sends, receives, window))
+    }
+
+    /// Posts up to `sends` sends, and returns once `receives` receives are done.
+    pub(super) fn advance(
+        &mut self,
+        transfer: &mut Transfer,
+        sends: usize,
+        receives: usize,
+    ) -> Result<()> {
+        self.poll_until(transfer, sends, |transfer| {
+            transfer.receives.done >= receives
+        })
+    }
+
+    /// Moves the rest of a transfer.
+    pub(super) fn finish(&mut self, mut transfer: Transfer) -> Result<()> {
+        self.poll_until(&mut transfer, usize::MAX, |transfer| {
+            transfer.sends.is_done() && transfer.receives.is_done()
+        })
+    }
+
+    fn poll_until(
+        &mut self,
+        transfer: &mut Transfer,
+        sends: usize,
+        reached: impl Fn(&Transfer) -> bool,
+    ) -> Result<()> {
+        let mut idle_polls = 0;
+        loop {
+            transfer
+                .sends
+                .post(sends, |range| self.sender.isend(&self.outgoing, range, 0))?;
+            transfer.receives.post(usize::MAX, |range| {
+                self.receiver.irecv(&mut [self.incoming.slot(range, 0)])
+            })?;
+            if transfer.sends.reap()? | transfer.receives.reap()? {
+                self.pulse.beat();
+                idle_polls = 0;
+            } else if idle_polls < IDLE_POLLS_PER_YIELD {
+                idle_polls += 1;
+            } else {
+                thread::yield_now();
+                idle_polls = 0;
+            }
+            if reached(transfer) {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) fn close(link: ManuallyDrop<Self>) -> Result<()> {
+        let link = ManuallyDrop::into_inner(link);
+        link.pulse.begin("closing the connections");
+        link.outgoing.deregister()?;
+        link.incoming.deregister()?;
+        link.sender.close()?;
+        Ok(link.receiver.close()?)
+    }
+}
+
+/// How far a batch in each direction has come.
+#[derive(Debug)]
+pub(super) struct Transfer {
+    sends: Flow,
+    receives: Flow,
+}
+
+impl Transfer {
+    pub(super) fn new(sends: Batch, receives: Batch, window: usize) -> Self {
+        let flow = |batch| Flow {
+            batch,
+            window,
+            in_flight: VecDeque::with_capacity(window),
+            done: 0,
+        };
+        Self {
+            sends: flow(sends),
+            receives: flow(receives),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Flow {
+    batch: Batch,
+    window: usize,
+    in_flight: VecDeque<Request>,
+    done: usize,
+}
+
+impl Flow {
+    /// Starts messages below `limit` while the window and the plugin have room.
+    fn post(
+        &mut self,
+        limit: usize,
+        mut start: impl FnMut(Range<usize>) -> client::Result<Option<Request>>,
+    ) -> Result<()> {
+        let end = limit.min(self.batch.count).min(self.done + self.window);
+        for index in self.done + self.in_flight.len()..end {
+            let Some(request) = start(self.batch.message(index))? else {
+                break;
+            };
+            self.in_flight.push_back(request);
+        }
+        Ok(())
+    }
+
+    /// Tests the oldest request, the only one that NCCL would, and tells whether it finished.
+    fn reap(&mut self) -> Result<bool> {
+        let Some(oldest) = self.in_flight.front_mut() else {
+            return Ok(false);
+        };
+        if !oldest.test()? {
+            return Ok(false);
+        }
+        let (reported, size) = (oldest.sizes()[0], self.batch.size);
+        ensure!(
+            reported == size,
+            "the plugin reported {reported} bytes for a message of {size}"
+        );
+        self.in_flight.pop_front();
+        self.done += 1;
+        Ok(true)
+    }
+
+    fn is_done(&self) -> bool {
+        self.done == self.batch.count
+    }
+}

@@ -1,0 +1,225 @@
+//! The two sides of a run. The leader chooses each batch and times it; the follower plays along.
+//!
+//! A batch starts with a signal from the follower, sent through the plugin once its slots are
+//! ready, so that both sides are already polling when the clock starts.
+
+use std::mem::ManuallyDrop;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use hdrhistogram::Histogram;
+
+use super::args::Workload;
+use super::batch::{BUFFER_BYTES_MAX, Batch, Mode};
+use super::channel::{Channel, Message};
+use super::link::{Link, Transfer};
+use super::report::{Report, Row};
+use super::watchdog::Pulse;
+use crate::plugin::Device;
+use crate::units::format_bytes;
+
+/// The receive for the next round trip is posted during this one, as NCCL's would be.
+const PING_PONG_WINDOW: usize = 2;
+
+pub(super) fn lead(
+    device: Device,
+    channel: &Channel,
+    workload: &Workload,
+    mut report: Report,
+    pulse: &Pulse,
+) -> Result<Report> {
+    let window = workload.window;
+    check_window(&device, window)?;
+    let longest = workload
+        .sizes
+        .iter()
+        .map(|&size| Batch::longest(size, window));
+    let buffer_bytes = longest.clone().map(Batch::buffer_bytes).max().unwrap_or(0);
+    channel.send(&Message::Plan {
+        buffer_bytes,
+        window,
+    })?;
+
+    let link = Link::connect(&device, channel, buffer_bytes, pulse)?;
+    let mut leader = Leader {
+        link,
+        channel,
+        workload,
+        pulse,
+    };
+    for batch in longest {
+        let row = leader.measure(batch)?;
+        pulse.begin("writing the results");
+        report.add(row)?;
+    }
+
+    channel.send(&Message::Goodbye)?;
+    channel.expect(&Message::Goodbye)?;
+    Link::close(leader.link)?;
+    device.context.finalize()?;
+    Ok(report)
+}
+
+pub(super) fn follow(device: Device, channel: &Channel, pulse: &Pulse) -> Result<()> {
+    pulse.begin("waiting for the peer's plan");
+    let (buffer_bytes, window) = match channel.receive()? {
+        Message::Plan {
+            buffer_bytes,
+            window,
+        } => (buffer_bytes, window),
+        other => return Err(other.out_of_turn()),
+    };
+    check_window(&device, window)?;
+    ensure!(
+        buffer_bytes <= BUFFER_BYTES_MAX,
+        "the peer asks for too much memory: {buffer_bytes} bytes"
+    );
+
+    let mut link = Link::connect(&device, channel, buffer_bytes, pulse)?;
+    loop {
+        let (mode, batch) = match channel.receive()? {
+            Message::Run(mode, batch) if batch.fits(buffer_bytes) => (mode, batch),
+            Message::Goodbye => break,
+            other => return Err(other.out_of_turn()),
+        };
+        pulse.begin(activity(mode, batch));
+        match mode {
+            Mode::PingPong => link.checked(batch, batch, |link| pong(link, batch)),
+            Mode::Stream => link.checked(Batch::NOTHING, batch, |link| drain(link, batch, window)),
+        }?;
+        channel.send(&Message::Checked)?;
+    }
+
+    channel.send(&Message::Goodbye)?;
+    Link::close(link)?;
+    Ok(device.context.finalize()?)
+}
+
+fn check_window(device: &Device, window: usize) -> Result<()> {
+    let (version, most) = (device.version, device.version.requests_max());
+    ensure!(
+        (1..=most).contains(&window),
+        "ABI {version} allows a window of 1 to {most}, not {window}"
+    );
+    Ok(())
+}
+
+fn activity(mode: Mode, batch: Batch) -> String {
+    let size = format_bytes(batch.size);
+    match mode {
+        Mode::PingPong => format!("bouncing messages of {size}"),
+        Mode::Stream => format!("streaming messages of {size}"),
+    }
+}
+
+struct Leader<'a> {
+    link: ManuallyDrop<Link<'a>>,
+    channel: &'a Channel,
+    workload: &'a Workload,
+    pulse: &'a Pulse,
+}
+
+impl Leader<'_> {
+    fn measure(&mut self, longest: Batch) -> Result<Row> {
+        let mut round_trips_ns = Histogram::new(3)?;
+        self.repeat(Mode::PingPong, longest, |times| {
+            times
+                .iter()
+                .try_for_each(|time| Ok(round_trips_ns.record(time.as_nanos().try_into()?)?))
+        })?;
+        let mut stream_time = Duration::ZERO;
+        let streamed = self.repeat(Mode::Stream, longest, |times| {
+            stream_time += times.iter().sum();
+            Ok(())
+        })?;
+        let window = self.workload.window.min(longest.count).min(streamed);
+        Ok(Row::new(
+            longest.size,
+            &round_trips_ns,
+            window,
+            streamed,
+            stream_time,
+        ))
+    }
+
+    /// Runs a batch to warm up, and then batches whose times go to `record`, until the iterations
+    /// or this mode's half of the time are used up. Returns how many messages were timed.
+    fn repeat(
+        &mut self,
+        mode: Mode,
+        longest: Batch,
+        mut record: impl FnMut(&[Duration]) -> Result<()>,
+    ) -> Result<usize> {
+        let start = Instant::now();
+        let mut count = self.workload.window.min(longest.count);
+        self.run(mode, Batch { count, ..longest })?;
+        let mut timed = 0;
+        loop {
+            count = match self.workload.iterations {
+                Some(iterations) => iterations - timed,
+                None if timed > 0 && start.elapsed() >= self.workload.time / 2 => 0,
+                // Growing by steps keeps a slow plugin from overshooting the time by much.
+                None => 2 * count,
+            }
+            .min(longest.count);
+            if count == 0 {
+                return Ok(timed);
+            }
+            record(&self.run(mode, Batch { count, ..longest })?)?;
+            timed += count;
+        }
+    }
+
+    /// Returns the time of each round trip, or that of the whole stream.
+    fn run(&mut self, mode: Mode, batch: Batch) -> Result<Vec<Duration>> {
+        self.pulse.begin(activity(mode, batch));
+        self.channel.send(&Message::Run(mode, batch))?;
+        let window = self.workload.window;
+        let times = match mode {
+            Mode::PingPong => self.link.checked(batch, batch, |link| ping(link, batch))?,
+            Mode::Stream => vec![
+                self.link
+                    .checked(batch, Batch::NOTHING, |link| stream(link, batch, window))?,
+            ],
+        };
+        self.channel.expect(&Message::Checked)?;
+        Ok(times)
+    }
+}
+
+fn ping(link: &mut Link<'_>, batch: Batch) -> Result<Vec<Duration>> {
+    let mut times = Vec::with_capacity(batch.count);
+    let mut transfer = Transfer::new(batch, batch, PING_PONG_WINDOW);
+    link.exchange(Batch::NOTHING, Batch::SIGNAL, 1)?;
+    for round in 1..=batch.count {
+        let start = Instant::now();
+        link.advance(&mut transfer, round, round)?;
+        times.push(start.elapsed());
+    }
+    link.finish(transfer)?;
+    Ok(times)
+}
+
+fn pong(link: &mut Link<'_>, batch: Batch) -> Result<()> {
+    let mut transfer = Transfer::new(batch, batch, PING_PONG_WINDOW);
+    link.exchange(Batch::SIGNAL, Batch::NOTHING, 1)?;
+    for answered in 0..batch.count {
+        link.advance(&mut transfer, answered, answered + 1)?;
+    }
+    link.finish(transfer)
+}
+
+/// A finished send may only have been queued, so the clock runs until the follower signals.
+fn stream(link: &mut Link<'_>, batch: Batch, window: usize) -> Result<Duration> {
+    link.exchange(Batch::NOTHING, Batch::SIGNAL, 1)?;
+    let start = Instant::now();
+    link.exchange(batch, Batch::NOTHING, window)?;
+    link.exchange(Batch::NOTHING, Batch::SIGNAL, 1)?;
+    Ok(start.elapsed())
+}
+
+fn drain(link: &mut Link<'_>, batch: Batch, window: usize) -> Result<()> {
+    link.exchange(Batch::SIGNAL, Batch::NOTHING, 1)?;
+    link.exchange(Batch::NOTHING, batch, window)?;
+    link.exchange(Batch::SIGNAL, Batch::NOTHING, 1)
+}
