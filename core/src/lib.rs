@@ -6,5 +6,26 @@ extern crate alloc;
 #[cfg(any(test, loom))]
 extern crate std;
 
+pub mod freelist;
+#[cfg(not(loom))]
+mod handoff;
+#[cfg(loom)]
+#[doc(hidden)]
+pub mod handoff;
+pub mod idpool;
 pub mod memory;
+pub mod mr_cache;
+pub mod msgbuff;
 pub mod rail;
+mod sync;
+#[cfg(test)]
+mod testing;
+pub mod try_lock;
+
+/// What the loom models can steer and observe.
+#[cfg(loom)]
+#[doc(hidden)]
+pub mod loom_controls {
+    pub use crate::sync::queue_waits;
+    pub use crate::sync::spurious::fail_weak_swaps;
+}

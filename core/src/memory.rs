@@ -1,6 +1,7 @@
 //! Ranges of memory, and where whole pages come from.
 #![allow(unsafe_code)]
 
+use alloc::alloc::{Layout, alloc_zeroed, dealloc};
 use core::ptr::NonNull;
 
 /// Where memory lives.
@@ -70,7 +71,8 @@ impl Memory {
 /// # Safety
 ///
 /// `page_size` is a power of two that never changes. `map` returns `len` zeroed bytes, aligned to
-/// a page, that any thread may use and nothing else does until they are given to `unmap`.
+/// a page, that any thread may use and nothing else does until they are given to `unmap`, even if
+/// the source is dropped first.
 pub unsafe trait Pages {
     /// The size of a page in bytes.
     fn page_size(&self) -> usize;
@@ -84,4 +86,46 @@ pub unsafe trait Pages {
     ///
     /// `start` came from `self.map(len)`, and is not used again.
     unsafe fn unmap(&self, start: NonNull<u8>, len: usize);
+}
+
+/// Pages from the global allocator, for memory that no real NIC will pin.
+#[derive(Clone, Copy, Debug)]
+pub struct HeapPages {
+    page_size: usize,
+}
+
+impl HeapPages {
+    /// A source of pages of `page_size` bytes.
+    ///
+    /// # Panics
+    ///
+    /// If `page_size` is not a power of two.
+    pub const fn new(page_size: usize) -> Self {
+        assert!(page_size.is_power_of_two(), "bad page size");
+        Self { page_size }
+    }
+
+    fn layout(self, len: usize) -> Option<Layout> {
+        Layout::from_size_align(len, self.page_size)
+            .ok()
+            .filter(|_| len > 0)
+    }
+}
+
+// SAFETY: the allocator returns zeroed memory, aligned as asked, that is ours until deallocated.
+unsafe impl Pages for HeapPages {
+    fn page_size(&self) -> usize {
+        self.page_size
+    }
+
+    fn map(&self, len: usize) -> Option<NonNull<u8>> {
+        // SAFETY: the layout is not empty.
+        NonNull::new(unsafe { alloc_zeroed(self.layout(len)?) })
+    }
+
+    unsafe fn unmap(&self, start: NonNull<u8>, len: usize) {
+        let layout = self.layout(len).expect("`map` accepted this length");
+        // SAFETY: `map` allocated `start` with this layout.
+        unsafe { dealloc(start.as_ptr(), layout) };
+    }
 }

@@ -1,0 +1,137 @@
+//! The sizes of buffers and blocks, and how entries are numbered.
+
+use super::{END, INDEX_BITS};
+
+/// What a [`FreeList`](super::FreeList) holds, and how it grows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Config {
+    buffer_bytes: usize,
+    entries_per_block: usize,
+    alignment: usize,
+    max_entries: usize,
+}
+
+impl Config {
+    /// Buffers of `buffer_bytes`, which may be zero, aligned to 8 bytes.
+    ///
+    /// A block has the fewest pages that hold `entries_per_block`, and as many entries as fit them.
+    pub const fn new(buffer_bytes: usize, entries_per_block: usize) -> Self {
+        Self {
+            buffer_bytes,
+            entries_per_block,
+            alignment: 8,
+            max_entries: usize::MAX,
+        }
+    }
+
+    /// Aligns each buffer to `alignment`, a power of two no larger than a page.
+    pub const fn aligned(self, alignment: usize) -> Self {
+        Self { alignment, ..self }
+    }
+
+    /// Stops growth at exactly `max_entries`. Any list stops somewhere between 4 and 16 million.
+    pub const fn capped(self, max_entries: usize) -> Self {
+        Self {
+            max_entries,
+            ..self
+        }
+    }
+}
+
+/// What is wrong with a [`Config`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// The alignment is not a power of two, or exceeds a page.
+    #[error("the alignment is not a power of two up to the page size")]
+    BadAlignment,
+    /// A block would have no entries.
+    #[error("a block needs at least one entry")]
+    EmptyBlock,
+    /// A block would have too many bytes or entries.
+    #[error("a block would be too large")]
+    BlockTooLarge,
+}
+
+/// A [`Config`] worked out for a page size.
+///
+/// An entry's index is its block's number followed by `offset_bits` for its place in the block.
+#[derive(Debug)]
+pub(super) struct Geometry {
+    pub(super) buffer_bytes: usize,
+    stride_bytes: usize,
+    page_bytes: usize,
+    entries_per_block: usize,
+    max_entries: usize,
+    offset_bits: u32,
+}
+
+impl Geometry {
+    pub(super) fn new(config: Config, page_bytes: usize) -> Result<Self, ConfigError> {
+        if !config.alignment.is_power_of_two() || config.alignment > page_bytes {
+            return Err(ConfigError::BadAlignment);
+        }
+        if config.entries_per_block == 0 {
+            return Err(ConfigError::EmptyBlock);
+        }
+        Self::fit(config, page_bytes).ok_or(ConfigError::BlockTooLarge)
+    }
+
+    fn fit(config: Config, page_bytes: usize) -> Option<Self> {
+        let stride_bytes = config
+            .buffer_bytes
+            .checked_next_multiple_of(config.alignment)?;
+        let block_bytes = stride_bytes
+            .checked_mul(config.entries_per_block)?
+            .checked_next_multiple_of(page_bytes)?;
+        isize::try_from(block_bytes).ok()?;
+        let entries_per_block = block_bytes
+            .checked_div(stride_bytes)
+            .unwrap_or(config.entries_per_block);
+        let offset_bits = entries_per_block.checked_next_power_of_two()?.ilog2();
+        // Rounding down leaves out the block that would hold `END`.
+        let max_blocks = (offset_bits < INDEX_BITS).then(|| END as usize >> offset_bits)?;
+        Some(Self {
+            buffer_bytes: config.buffer_bytes,
+            stride_bytes,
+            page_bytes,
+            entries_per_block,
+            max_entries: config.max_entries.min(max_blocks * entries_per_block),
+            offset_bits,
+        })
+    }
+
+    /// How many blocks it takes to hold `entries`.
+    pub(super) fn blocks_for(&self, entries: usize) -> usize {
+        entries.div_ceil(self.entries_per_block)
+    }
+
+    /// How many entries block `number` has, or `None` past the cap. Only the last can be short.
+    pub(super) fn entries_in(&self, number: usize) -> Option<usize> {
+        let before = number * self.entries_per_block;
+        (before < self.max_entries).then(|| self.entries_per_block.min(self.max_entries - before))
+    }
+
+    /// The size of the pages that hold `entries` buffers.
+    pub(super) fn block_bytes(&self, entries: usize) -> usize {
+        self.buffer_start(entries).next_multiple_of(self.page_bytes)
+    }
+
+    /// Where in its block's pages a buffer starts.
+    pub(super) fn buffer_start(&self, offset: usize) -> usize {
+        offset * self.stride_bytes
+    }
+
+    pub(super) fn first_index(&self, number: usize) -> u32 {
+        (number << self.offset_bits) as u32
+    }
+
+    /// An entry's block number, and its offset in that block.
+    #[inline]
+    pub(super) fn split_index(&self, index: u32) -> (usize, usize) {
+        let number = index >> self.offset_bits;
+        let offset = index - (number << self.offset_bits);
+        (number as usize, offset as usize)
+    }
+}

@@ -1,0 +1,145 @@
+//! Finds a listed range that covers a given one, with little sharing between threads.
+//!
+//! Each *level* cuts the address space into cells of 2^level bytes. A range belongs to the lowest
+//! level whose cells are at least as long as it is, so however large, it touches one or two cells.
+//! It is listed in the shards that those hash to. A search looks at the cell of its first byte, on
+//! its own level and each higher one in use.
+//!
+//! Lock order: `editing`, then one shard. Nothing is allocated or dropped under either.
+
+use alloc::boxed::Box;
+
+use super::tree::{Node, Point, Tree};
+use crate::memory::{Memory, MemoryKind};
+use crate::sync::{AtomicU64, Mutex, Ordering};
+
+const SHARD_BITS: u32 = if cfg!(loom) { 1 } else { 10 };
+const LEVELS: usize = u64::BITS as usize;
+
+/// A non-empty range in one of several address spaces.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    space: u64,
+    first: u64,
+    last: u64,
+}
+
+impl Span {
+    #[inline]
+    pub(super) fn of(memory: &Memory) -> Self {
+        let device = match memory.kind {
+            MemoryKind::Host => 0,
+            MemoryKind::Cuda(ordinal) => u64::from(ordinal) + 1,
+        };
+        Self {
+            space: device << 1 | u64::from(memory.dmabuf.is_some()),
+            first: memory.start as u64,
+            last: (memory.start + (memory.len - 1)) as u64,
+        }
+    }
+
+    /// With spaces laid end to end, ranges in different ones cannot cover each other.
+    #[inline]
+    fn bounds(self) -> (Point, Point) {
+        ((self.space, self.first), (self.space, self.last))
+    }
+
+    /// Using every other level halves the cells that a miss looks at.
+    #[inline]
+    fn level(self) -> u32 {
+        let bits = u64::BITS - (self.last - self.first).leading_zeros();
+        bits.next_multiple_of(2).min(u64::BITS - 1)
+    }
+}
+
+/// Fibonacci hashing, which spreads evenly spaced cells evenly.
+#[inline]
+fn shard_of(address: u64, level: u32) -> usize {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    let cell = (address >> level) ^ u64::from(level) << 32;
+    (cell.wrapping_mul(GOLDEN_RATIO) >> (u64::BITS - SHARD_BITS)) as usize
+}
+
+/// The one or two shards that list `span`.
+fn shards_of(span: Span) -> [Option<usize>; 2] {
+    let [first, last] = [span.first, span.last].map(|address| shard_of(address, span.level()));
+    [Some(first), (last != first).then_some(last)]
+}
+
+#[repr(align(64))]
+struct Shard<V>(Mutex<Tree<V>>);
+
+pub(super) enum Listing<V> {
+    Added,
+    CoveredBy(V),
+}
+
+pub(super) struct Index<V> {
+    shards: Box<[Shard<V>]>,
+    /// A bit for each level in use. Written under `editing`. A search that reads it stale misses
+    /// only a range whose insertion it raced, and `insert` searches again under that lock.
+    levels: AtomicU64,
+    /// Held while adding or removing a range, never for a hit. Counts the ranges on each level.
+    editing: Mutex<[usize; LEVELS]>,
+}
+
+impl<V: Clone> Index<V> {
+    pub(super) fn new() -> Self {
+        Self {
+            shards: (0..1 << SHARD_BITS)
+                .map(|_| Shard(Mutex::new(Tree::new())))
+                .collect(),
+            levels: AtomicU64::new(0),
+            editing: Mutex::new([0; LEVELS]),
+        }
+    }
+
+    #[inline]
+    pub(super) fn find(&self, span: Span) -> Option<V> {
+        let mut levels = self.levels.load(Ordering::Relaxed) & u64::MAX << span.level();
+        while levels != 0 {
+            let shard = &self.shards[shard_of(span.first, levels.trailing_zeros())];
+            if let Some(value) = shard.0.lock().find_covering(span.bounds()) {
+                return Some(value.clone());
+            }
+            levels &= levels - 1;
+        }
+        None
+    }
+
+    /// Lists `span` unless a listed range covers it. Returns `None` if the heap is exhausted.
+    pub(super) fn insert(&self, span: Span, value: &V) -> Option<Listing<V>> {
+        let mut nodes = [None, None];
+        for (node, shard) in nodes.iter_mut().zip(shards_of(span).into_iter().flatten()) {
+            *node = Some((shard, Node::try_new(span.bounds(), value.clone())?));
+        }
+        // Declared after `nodes`, so unlocked before unused ones are freed.
+        let mut ranges = self.editing.lock();
+        if let Some(winner) = self.find(span) {
+            return Some(Listing::CoveredBy(winner));
+        }
+        for (shard, node) in nodes.iter_mut().filter_map(Option::take) {
+            self.shards[shard].0.lock().insert(node);
+        }
+        let on_level = &mut ranges[span.level() as usize];
+        *on_level += 1;
+        if *on_level == 1 {
+            self.levels.fetch_or(1 << span.level(), Ordering::Relaxed);
+        }
+        Some(Listing::Added)
+    }
+
+    /// Undoes the `insert` that added `span`.
+    pub(super) fn remove(&self, span: Span) {
+        let mut ranges = self.editing.lock();
+        let nodes = shards_of(span).map(|shard| self.shards[shard?].0.lock().remove(span.bounds()));
+        let on_level = &mut ranges[span.level() as usize];
+        *on_level -= 1;
+        if *on_level == 0 {
+            self.levels
+                .fetch_and(!(1 << span.level()), Ordering::Relaxed);
+        }
+        drop(ranges);
+        drop(nodes);
+    }
+}

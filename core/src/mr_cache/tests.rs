@@ -1,0 +1,187 @@
+use alloc::vec::Vec;
+use core::convert::Infallible;
+use core::sync::atomic::{AtomicUsize, Ordering};
+
+use proptest::prelude::*;
+use static_assertions::assert_impl_all;
+
+use super::*;
+use crate::memory::{DmaBuf, MemoryKind};
+use crate::testing::{on_flaky_threads, seeded};
+
+assert_impl_all!(MrCache<u8>: Send, Sync);
+assert_impl_all!(Lease<u8>: Send, Sync);
+
+const PAGE: usize = 4096;
+const DMABUF: DmaBuf = DmaBuf { fd: 3, offset: 0 };
+
+fn host(start: usize, len: usize) -> Memory {
+    Memory::new(start, len, MemoryKind::Host)
+}
+
+fn acquire<R: Send + Sync>(cache: &MrCache<R>, memory: Memory, on_miss: R) -> Lease<R> {
+    cache
+        .acquire(&memory, |_| Ok::<_, Infallible>(on_miss))
+        .unwrap()
+}
+
+/// A registration that counts how many of its kind are alive.
+struct Counted<'a>(&'a AtomicUsize);
+
+impl<'a> Counted<'a> {
+    fn new(live: &'a AtomicUsize) -> Self {
+        live.fetch_add(1, Ordering::Relaxed);
+        Self(live)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        assert!(self.0.fetch_sub(1, Ordering::Relaxed) > 0);
+    }
+}
+
+#[test]
+fn small_buffers_that_share_a_page_outlive_the_first() {
+    let (live, cache) = (AtomicUsize::new(0), MrCache::new(PAGE));
+    let buffers = [PAGE + 8, PAGE + 200, 2 * PAGE - 50].map(|start| host(start, 100));
+    let [first, second, across] =
+        buffers.map(|buffer| acquire(&cache, buffer, Counted::new(&live)));
+    drop(first);
+    assert_eq!(*second.memory(), host(PAGE, PAGE));
+    assert_eq!(*across.memory(), host(PAGE, 2 * PAGE));
+    assert_eq!(live.load(Ordering::Relaxed), 2);
+    drop(second);
+    assert_eq!(live.load(Ordering::Relaxed), 1);
+    drop(across);
+    assert_eq!(live.load(Ordering::Relaxed), 0);
+}
+
+#[test]
+fn every_part_of_a_huge_range_hits() {
+    let cache = MrCache::new(PAGE);
+    for (start, len) in [(3 << 35, 80 << 30), (PAGE, usize::MAX - 2 * PAGE + 1)] {
+        let _whole = acquire(&cache, host(start, len), "whole");
+        for offset in (0..len).step_by(len / 1000).chain([len - 1]) {
+            assert_eq!(*acquire(&cache, host(start + offset, 1), "part"), "whole");
+        }
+        assert_eq!(*acquire(&cache, host(start - 1, 2), "astride"), "astride");
+    }
+}
+
+#[test]
+fn refuses_empty_and_overflowing_ranges() {
+    let cache = MrCache::new(PAGE);
+    for memory in [
+        host(PAGE + 1, 0),
+        host(usize::MAX, 2),
+        host(usize::MAX - 9, 1),
+    ] {
+        let outcome = cache.acquire(&memory, |_| Ok::<_, Infallible>(()));
+        assert_eq!(outcome.err(), Some(AcquireError::BadRange));
+    }
+}
+
+#[test]
+fn a_disabled_cache_registers_every_time() {
+    let cache = MrCache::disabled(PAGE);
+    let leases = [1, 2].map(|key| acquire(&cache, host(10, 10), key));
+    assert_eq!((*leases[0], *leases[1]), (1, 2));
+    assert_eq!(*leases[1].memory(), host(0, PAGE));
+}
+
+#[test]
+fn the_loser_of_a_race_gets_the_winners_registration() {
+    let cache = MrCache::new(PAGE);
+    let mut winner = None;
+    // This would deadlock if a lock were held while registering.
+    let loser = cache.acquire(&host(0, 1), |_| {
+        winner = Some(acquire(&cache, host(0, 1), "winner"));
+        Ok::<_, Infallible>("loser")
+    });
+    assert_eq!(*loser.unwrap(), "winner");
+}
+
+#[test]
+fn a_registration_may_use_the_cache_as_it_is_dropped() {
+    struct Nested(#[expect(dead_code, reason = "only dropped")] Option<Lease<Nested>>);
+    let cache = MrCache::new(PAGE);
+    let inner = acquire(&cache, host(0, 1), Nested(None));
+    drop(acquire(&cache, host(0, 2 * PAGE), Nested(Some(inner))));
+    assert!(cache.acquire(&host(0, 1), |_| Err("miss")).is_err());
+}
+
+#[test]
+fn a_lease_outlives_its_cache() {
+    let live = AtomicUsize::new(0);
+    let lease = acquire(&MrCache::new(PAGE), host(0, 1), Counted::new(&live));
+    assert_eq!(live.load(Ordering::Relaxed), 1);
+    drop(lease);
+    assert_eq!(live.load(Ordering::Relaxed), 0);
+}
+
+#[test]
+fn threads_on_overlapping_ranges_release_everything() {
+    let (live, cache) = (AtomicUsize::new(0), MrCache::new(PAGE));
+    on_flaky_threads(4, |thread| {
+        for round in 0..20_000 {
+            let memory = host(round % 7 * PAGE, (1 + (round + thread) % 9) * PAGE);
+            let lease = acquire(&cache, memory, Counted::new(&live));
+            assert!(lease.memory().contains(memory.start, memory.len));
+        }
+    });
+    assert_eq!(live.load(Ordering::Relaxed), 0);
+}
+
+fn memory() -> impl Strategy<Value = Memory> {
+    let kind =
+        prop::sample::select(&[MemoryKind::Host, MemoryKind::Cuda(0), MemoryKind::Cuda(1)][..]);
+    let len = prop_oneof![1..PAGE, 1..8 * PAGE, 1..100 * PAGE];
+    (0..70 * PAGE, len, kind, any::<bool>()).prop_map(|(start, len, kind, dmabuf)| Memory {
+        dmabuf: dmabuf.then_some(DMABUF),
+        ..Memory::new(start, len, kind)
+    })
+}
+
+fn serves(registered: &Memory, wanted: &Memory) -> bool {
+    (registered.kind, registered.dmabuf) == (wanted.kind, wanted.dmabuf)
+        && registered.contains(wanted.start, wanted.len)
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn agrees_with_a_list(
+        steps in prop::collection::vec(
+            (memory(), prop::option::weighted(0.6, any::<prop::sample::Index>())),
+            0..200,
+        ),
+    ) {
+        let (live, cache) = (AtomicUsize::new(0), MrCache::new(PAGE));
+        // Each lease with the step that took it; a registration names the step that made it.
+        let mut leases: Vec<(usize, Lease<(usize, Counted)>)> = Vec::new();
+        for (step, (wanted, release)) in steps.into_iter().enumerate() {
+            let lease = acquire(&cache, wanted, (step, Counted::new(&live)));
+            let hits: Vec<usize> = leases
+                .iter()
+                .filter(|(taken, lease)| *taken == lease.0 && serves(lease.memory(), &wanted))
+                .map(|(taken, _)| *taken)
+                .collect();
+            if hits.is_empty() {
+                let unit = if wanted.dmabuf.is_some() { 1 } else { PAGE };
+                let start = wanted.start / unit * unit;
+                let len = (wanted.start + wanted.len).next_multiple_of(unit) - start;
+                prop_assert_eq!((lease.0, *lease.memory()), (step, Memory { start, len, ..wanted }));
+            } else {
+                prop_assert!(hits.contains(&lease.0));
+            }
+            leases.push((step, lease));
+            if let Some(pick) = release {
+                drop(leases.swap_remove(pick.index(leases.len())));
+            }
+            let leased: alloc::collections::BTreeSet<_> = leases.iter().map(|held| held.1.0).collect();
+            prop_assert_eq!(live.load(Ordering::Relaxed), leased.len());
+        }
+    }
+}

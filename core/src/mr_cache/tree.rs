@@ -1,0 +1,202 @@
+//! An AVL tree of ranges that finds a covering one in O(log n), however they overlap.
+//!
+//! The caller allocates and frees the nodes, so the tree can be edited under a spin lock.
+
+use core::cmp::Ordering;
+
+use allocator_api2::boxed::Box;
+
+/// An address space, and an address in it.
+pub(super) type Point = (u64, u64);
+
+/// A range's first and last points.
+type Bounds = (Point, Point);
+
+const LEFT: usize = 0;
+const RIGHT: usize = 1;
+
+pub(super) struct Node<V> {
+    bounds: Bounds,
+    /// The furthest last point in this subtree.
+    reach: Point,
+    height: u8,
+    children: [Tree<V>; 2],
+    value: V,
+}
+
+impl<V> Node<V> {
+    pub(super) fn try_new(bounds: Bounds, value: V) -> Option<Box<Self>> {
+        let node = Self {
+            bounds,
+            reach: bounds.1,
+            height: 1,
+            children: [Tree::new(), Tree::new()],
+            value,
+        };
+        Box::try_new(node).ok()
+    }
+
+    fn summarize(&mut self) {
+        (self.height, self.reach) = (1, self.bounds.1);
+        for child in self.children.iter().flat_map(|child| &child.0) {
+            self.height = self.height.max(child.height + 1);
+            self.reach = self.reach.max(child.reach);
+        }
+    }
+
+    /// The side that is higher than the other by more than `tolerance`.
+    fn leans(&self, tolerance: u8) -> Option<usize> {
+        let [left, right] = self.children.each_ref().map(Tree::height);
+        (left.abs_diff(right) > tolerance).then_some(usize::from(right > left))
+    }
+
+    /// Swaps places with the child on `side`.
+    fn rotate(node: &mut Box<Self>, side: usize) {
+        let mut other = node.children[side].0.take().expect("it is the higher side");
+        node.children[side].0 = other.children[1 - side].0.take();
+        node.summarize();
+        core::mem::swap(node, &mut other);
+        node.children[1 - side].0 = Some(other);
+        node.summarize();
+    }
+
+    /// Restores the balance and the summary after one child's height changed by at most one.
+    fn repair(node: &mut Box<Self>) {
+        let Some(side) = node.leans(1) else {
+            return node.summarize();
+        };
+        if let Some(child) = &mut node.children[side].0
+            && child.leans(0) == Some(1 - side)
+        {
+            Self::rotate(child, 1 - side);
+        }
+        Self::rotate(node, side);
+    }
+}
+
+/// Distinct ranges, ordered by their bounds.
+pub(super) struct Tree<V>(Option<Box<Node<V>>>);
+
+impl<V> Tree<V> {
+    pub(super) fn new() -> Self {
+        Self(None)
+    }
+
+    fn height(&self) -> u8 {
+        self.0.as_ref().map_or(0, |root| root.height)
+    }
+
+    #[inline]
+    pub(super) fn find_covering(&self, (first, last): Bounds) -> Option<&V> {
+        let mut node = self.0.as_ref()?;
+        loop {
+            let [left, right] = &node.children;
+            let next = if node.bounds.0 > first {
+                left
+            } else if node.bounds.1 >= last {
+                return Some(&node.value);
+            } else if left.0.as_ref().is_some_and(|left| left.reach >= last) {
+                // Everything there starts early enough, so one of them covers the range.
+                left
+            } else {
+                right
+            };
+            node = next.0.as_ref()?;
+        }
+    }
+
+    pub(super) fn insert(&mut self, new: Box<Node<V>>) {
+        let Some(root) = &mut self.0 else {
+            self.0 = Some(new);
+            return;
+        };
+        let side = usize::from(new.bounds > root.bounds);
+        root.children[side].insert(new);
+        Node::repair(root);
+    }
+
+    pub(super) fn remove(&mut self, bounds: Bounds) -> Option<Box<Node<V>>> {
+        let root = self.0.as_mut()?;
+        let removed = match bounds.cmp(&root.bounds) {
+            Ordering::Less => root.children[LEFT].remove(bounds),
+            Ordering::Greater => root.children[RIGHT].remove(bounds),
+            Ordering::Equal => return self.remove_root(),
+        };
+        Node::repair(root);
+        removed
+    }
+
+    fn remove_first(&mut self) -> Option<Box<Node<V>>> {
+        let root = self.0.as_mut()?;
+        if let Some(first) = root.children[LEFT].remove_first() {
+            Node::repair(root);
+            return Some(first);
+        }
+        let right = root.children[RIGHT].0.take();
+        core::mem::replace(&mut self.0, right)
+    }
+
+    fn remove_root(&mut self) -> Option<Box<Node<V>>> {
+        let mut root = self.0.take()?;
+        self.0 = match root.children[RIGHT].remove_first() {
+            Some(mut successor) => {
+                core::mem::swap(&mut successor.children, &mut root.children);
+                Node::repair(&mut successor);
+                Some(successor)
+            }
+            None => root.children[LEFT].0.take(),
+        };
+        Some(root)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    /// Checks the balance and the summaries, and returns the tree's height and reach.
+    fn audit(tree: &Tree<Bounds>) -> (u8, Point) {
+        let Some(node) = &tree.0 else {
+            return (0, (0, 0));
+        };
+        let [left, right] = node.children.each_ref().map(audit);
+        assert!(left.0.abs_diff(right.0) <= 1);
+        assert_eq!(node.height, left.0.max(right.0) + 1);
+        assert_eq!(node.reach, left.1.max(right.1).max(node.bounds.1));
+        (node.height, node.reach)
+    }
+
+    fn bounds() -> impl Strategy<Value = Bounds> {
+        (0..2u64, 0..16u64, 0..6u64).prop_map(|(space, at, len)| ((space, at), (space, at + len)))
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn stays_balanced_and_agrees_with_a_set(
+            steps in prop::collection::vec((bounds(), bounds()), 0..400),
+        ) {
+            let (mut tree, mut set) = (Tree::new(), BTreeSet::new());
+            for (toggled, wanted) in steps {
+                if set.remove(&toggled) {
+                    prop_assert_eq!(tree.remove(toggled).map(|node| node.value), Some(toggled));
+                } else {
+                    set.insert(toggled);
+                    tree.insert(Node::try_new(toggled, toggled).unwrap());
+                }
+                audit(&tree);
+                let covers = |range: &Bounds| range.0 <= wanted.0 && range.1 >= wanted.1;
+                match tree.find_covering(wanted) {
+                    Some(found) => prop_assert!(covers(found) && set.contains(found)),
+                    None => prop_assert!(!set.iter().any(covers)),
+                }
+            }
+        }
+    }
+}

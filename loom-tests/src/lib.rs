@@ -1,0 +1,97 @@
+//! What the loom models share. To run them:
+//!
+//! ```text
+//! RUSTFLAGS="--cfg loom" cargo test -p multirail-loom-tests --release --target-dir target/loom
+//! ```
+#![cfg(loom)]
+
+mod payload;
+
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+pub use payload::Payload;
+
+/// How much of a model's behaviour to explore.
+#[derive(Clone, Copy, Debug)]
+pub enum Bound {
+    /// Everything that loom can tell apart.
+    Exhaustive,
+    /// Schedules with at most this many preemptions. `LOOM_MAX_PREEMPTIONS` overrides the number.
+    Preemptions(usize),
+}
+
+/// Runs `model` under every interleaving within `bound`, and prints how many there were.
+///
+/// # Panics
+///
+/// If the model does, or if it had only one interleaving and so proved nothing.
+pub fn explore(bound: Bound, model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = match bound {
+        Bound::Exhaustive => None,
+        Bound::Preemptions(limit) => builder.preemption_bound.or(Some(limit)),
+    };
+    let executions = Arc::new(AtomicUsize::new(0));
+    let counter = Arc::clone(&executions);
+    builder.check(move || {
+        counter.fetch_add(1, Ordering::Relaxed);
+        multirail_core::loom_controls::fail_weak_swaps(0);
+        model();
+    });
+
+    let executions = executions.load(Ordering::Relaxed);
+    assert!(executions > 1, "the model's threads never race");
+    let bound = match builder.preemption_bound {
+        Some(limit) => format!("at most {limit} preemptions"),
+        None => "exhaustive".to_owned(),
+    };
+    let thread = std::thread::current();
+    let name = thread.name().unwrap_or("model");
+    // Not `println!`, whose output the test harness would swallow.
+    let line = format!("{name}: {executions} interleavings, {bound}\n");
+    std::io::stdout()
+        .write_all(line.as_bytes())
+        .expect("stdout is open");
+}
+
+/// State that a model's threads share. Its `Arc` is not loom's, so it orders nothing for them.
+#[derive(Debug)]
+pub struct Shared<S>(Arc<S>);
+
+impl<S: Send + Sync + 'static> Shared<S> {
+    /// Shares `state`.
+    pub fn new(state: S) -> Self {
+        Self(Arc::new(state))
+    }
+
+    /// Runs `work` on a new loom thread.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&S) -> T + Send + 'static,
+    ) -> Thread<T> {
+        let state = Arc::clone(&self.0);
+        Thread(loom::thread::spawn(move || work(&state)))
+    }
+}
+
+impl<S> std::ops::Deref for Shared<S> {
+    type Target = S;
+
+    fn deref(&self) -> &S {
+        &self.0
+    }
+}
+
+/// A thread of a model.
+#[derive(Debug)]
+#[must_use]
+pub struct Thread<T>(loom::thread::JoinHandle<T>);
+
+impl<T> Thread<T> {
+    /// Waits for the thread's result.
+    pub fn join(self) -> T {
+        self.0.join().expect("the thread did not panic")
+    }
+}
