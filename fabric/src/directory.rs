@@ -1,0 +1,191 @@
+//! A rail's address vector, with the reference counts that providers do not keep.
+//!
+//! # Invariants
+//!
+//! 1. The provider sees an address once, however often it is resolved.
+//! 2. The address vector is used only under the lock and while the book is open, and the rail
+//!    closes the book before its endpoints.
+#![allow(unsafe_code)]
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+
+use libfabric_sys::bindgen as sys;
+use multirail_core::rail::{self, Address, RailError};
+
+use crate::endpoints::closed;
+use crate::error::refusal;
+use crate::lock;
+use crate::nic::{AddressFamily, Nic};
+use crate::ofi::{AddressVector, Slot};
+
+/// A [`Rail`](crate::Rail)'s address book. Once the rail is closed, it resolves nothing more.
+#[derive(Clone, Debug)]
+pub struct Directory(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    own_address: Address,
+    family: AddressFamily,
+    forgets_addresses: bool,
+    book: Mutex<Option<Book>>,
+}
+
+#[derive(Debug)]
+struct Book {
+    vector: Arc<AddressVector>,
+    entries: HashMap<Address, Entry>,
+    slots: HashSet<Slot>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    slot: Slot,
+    peers: usize,
+}
+
+/// An endpoint that a rail can reach for as long as this lives.
+#[derive(Debug)]
+pub struct Peer {
+    pub(crate) slot: Slot,
+    address: Address,
+    directory: Directory,
+}
+
+impl Directory {
+    /// # Safety
+    ///
+    /// [`close`](Self::close) is called before the first endpoint bound to `vector` is closed.
+    pub(crate) unsafe fn new(nic: &Nic, vector: Arc<AddressVector>, own_address: Address) -> Self {
+        let book = Book {
+            vector,
+            entries: HashMap::new(),
+            slots: HashSet::new(),
+        };
+        Self(Arc::new(Shared {
+            own_address,
+            family: nic.description().family,
+            forgets_addresses: nic.profile.forgets_addresses,
+            book: Mutex::new(Some(book)),
+        }))
+    }
+
+    pub(crate) fn close(&self) {
+        *lock(&self.0.book) = None;
+    }
+
+    /// Whether `address` has the form of our own. Providers take that on trust.
+    fn is_well_formed(&self, address: &Address) -> bool {
+        let (ours, theirs) = (self.0.own_address.as_bytes(), address.as_bytes());
+        let family = ..size_of::<libc::sa_family_t>();
+        match self.0.family {
+            AddressFamily::Native => theirs.len() == ours.len(),
+            AddressFamily::Ipv4 | AddressFamily::Ipv6 => {
+                theirs.len() == ours.len() && theirs.get(family) == ours.get(family)
+            }
+            AddressFamily::Text => {
+                let scheme = ours.split_inclusive(|&byte| byte == b':').next();
+                theirs.ends_with(&[0]) && scheme.is_some_and(|scheme| theirs.starts_with(scheme))
+            }
+        }
+    }
+}
+
+impl rail::Directory for Directory {
+    type Peer = Peer;
+
+    fn resolve(&self, address: &Address) -> Result<Peer, RailError> {
+        if !self.is_well_formed(address) {
+            let reason = "the peer's address is garbled, or belongs to another provider or family";
+            return Err(refusal("resolve", sys::FI_EINVAL, reason));
+        }
+        let slot = lock(&self.0.book)
+            .as_mut()
+            .ok_or(closed("resolve"))?
+            .acquire(address)?;
+        Ok(Peer {
+            slot,
+            address: *address,
+            directory: self.clone(),
+        })
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        let shared = &self.directory.0;
+        if let Some(book) = &mut *lock(&shared.book) {
+            book.release(&self.address, shared.forgets_addresses);
+        }
+    }
+}
+
+impl Book {
+    fn acquire(&mut self, address: &Address) -> Result<Slot, RailError> {
+        if let Some(entry) = self.entries.get_mut(address) {
+            entry.peers += 1;
+            return Ok(entry.slot);
+        }
+        // SAFETY: invariant 2.
+        let slot = unsafe { self.vector.insert(address) }?;
+        if !self.slots.insert(slot) {
+            // With two entries for one slot, dropping either would take it from the other.
+            let reason = "the peer's address is a garbled copy of another";
+            return Err(refusal("resolve", sys::FI_EINVAL, reason));
+        }
+        self.entries.insert(*address, Entry { slot, peers: 1 });
+        Ok(slot)
+    }
+
+    fn release(&mut self, address: &Address, forget: bool) {
+        let Some(entry) = self.entries.get_mut(address) else {
+            return;
+        };
+        entry.peers -= 1;
+        if entry.peers > 0 || !forget {
+            return;
+        }
+        let slot = entry.slot;
+        // SAFETY: invariant 2. Every operation keeps its peer alive, and this was the last.
+        match unsafe { self.vector.remove(slot) } {
+            Ok(()) => {
+                self.entries.remove(address);
+                self.slots.remove(&slot);
+            }
+            Err(error) => log::warn!("Keeping the address {address:?}: {error}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use multirail_core::rail::{Directory as _, Domain as _, Rail as _};
+
+    use super::*;
+    use crate::Domain;
+    use crate::harness::loopback;
+
+    #[test]
+    fn an_address_keeps_its_slot_until_its_last_peer_goes() {
+        let domain = Domain::open(&loopback(), Domain::DEFAULT_QUEUE_DEPTH).unwrap();
+        let rail = domain.open_rail().unwrap();
+        let directory = rail.directory();
+        let entries = || lock(&directory.0.book).as_ref().unwrap().entries.len();
+
+        let [first, second] = [(); 2].map(|()| directory.resolve(&rail.address()).unwrap());
+        let slot = first.slot;
+        assert_eq!((second.slot, entries()), (slot, 1));
+        drop(first);
+        assert_ne!(
+            directory.resolve(&rail.landing_address()).unwrap().slot,
+            slot
+        );
+        assert_eq!(entries(), 1);
+        drop(second);
+        assert_eq!(entries(), 0);
+        assert_eq!(
+            directory.resolve(&rail.landing_address()).unwrap().slot,
+            slot
+        );
+    }
+}

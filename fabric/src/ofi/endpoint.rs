@@ -1,0 +1,326 @@
+//! `fid_ep`.
+//!
+//! # Posting
+//!
+//! The four operations share one safety contract. Until the operation's completion has been read,
+//! or the endpoint is closed:
+//!
+//! - the buffer lies in a live registration of this domain, whose descriptor it carries;
+//! - the slot is taken in this endpoint's address vector;
+//! - the context is an `fi_context2` that nothing else uses.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use libfabric_sys::bindgen as sys;
+use multirail_core::rail::{Address, RailError, Remote};
+
+use super::{AddressVector, CompletionQueue, Descriptor, Domain, EventQueue, Fid, Slot, tcp};
+use crate::error::{self, check, from_code, refusal};
+use crate::nic::Nic;
+
+const DELIVERY_COMPLETE: u64 = (sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE) as u64;
+
+/// The local side of an operation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Buffer {
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+    pub(crate) descriptor: Descriptor,
+}
+
+impl Buffer {
+    #[inline]
+    fn start(self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    #[inline]
+    fn iovec(self) -> libc::iovec {
+        libc::iovec {
+            iov_base: self.start(),
+            iov_len: self.len,
+        }
+    }
+}
+
+/// What a post returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) struct Status(isize);
+
+impl Status {
+    pub(crate) const ACCEPTED: Self = Self(0);
+    pub(crate) const AGAIN: Self = Self(-(sys::FI_EAGAIN as isize));
+
+    /// The error that any other status stands for.
+    pub(crate) fn error(self, call: &'static str) -> RailError {
+        from_code(call, self.0 as i32)
+    }
+}
+
+/// An enabled endpoint.
+#[derive(Debug)]
+pub(crate) struct Endpoint {
+    pub(super) fid: Fid<sys::fid_ep>,
+    completions: Arc<CompletionQueue>,
+    _events: Arc<EventQueue>,
+    _addresses: Arc<AddressVector>,
+    /// Set if this is a listening socket of the `tcp` provider.
+    listener: Option<std::net::SocketAddr>,
+}
+
+impl Endpoint {
+    /// Opens an endpoint, and returns it with its name. The other objects come from `domain`.
+    pub(crate) fn open(
+        nic: &Nic,
+        domain: &Domain,
+        completions: &Arc<CompletionQueue>,
+        events: &Arc<EventQueue>,
+        addresses: &Arc<AddressVector>,
+    ) -> Result<(Self, Address), RailError> {
+        let info = domain.info.try_clone()?;
+        // SAFETY: the domain was opened from this same entry.
+        let fid = unsafe {
+            Fid::open("fi_endpoint", |endpoint| {
+                sys::fi_endpoint(
+                    domain.fid.as_ptr(),
+                    info.as_ptr(),
+                    endpoint,
+                    ptr::null_mut(),
+                )
+            })
+        }?;
+        let mut endpoint = Self {
+            fid,
+            completions: Arc::clone(completions),
+            _events: Arc::clone(events),
+            _addresses: Arc::clone(addresses),
+            listener: None,
+        };
+        for (object, flags) in [
+            (completions.fid.as_fid(), sys::FI_TRANSMIT | sys::FI_RECV),
+            (addresses.fid.as_fid(), 0),
+            (events.fid.as_fid(), 0),
+        ] {
+            // SAFETY: the endpoint keeps each of these open.
+            let status = unsafe { sys::fi_ep_bind(endpoint.fid.as_ptr(), object, flags.into()) };
+            check("fi_ep_bind", status)?;
+        }
+        endpoint.configure(nic)?;
+        // SAFETY: it is open and bound.
+        check("fi_enable", unsafe {
+            sys::fi_enable(endpoint.fid.as_ptr())
+        })?;
+
+        let name = endpoint.name()?;
+        if nic.profile.listens_on_tcp {
+            endpoint.listener = tcp::socket_address(&name);
+        }
+        Ok((endpoint, name))
+    }
+
+    fn configure(&self, nic: &Nic) -> Result<(), RailError> {
+        let nic = nic.description();
+        // A write through shared memory would escape both the flush and the fence. Providers that
+        // do not know the option have no such path.
+        let no_shared_memory = self.forbid(sys::FI_OPT_SHARED_MEMORY_PERMITTED);
+        if nic.is_efa() {
+            no_shared_memory?;
+            if self
+                .option::<u8>(sys::FI_OPT_EFA_EMULATED_WRITE)
+                .is_some_and(|on| on != 0)
+            {
+                let reason = "this EFA device has no RDMA write, which the RDMA protocol needs";
+                return Err(refusal("fi_getopt", sys::FI_EOPNOTSUPP, reason));
+            }
+        }
+        // CUDA calls from here can deadlock NCCL. Other errors mean that it would make none.
+        match self.forbid(sys::FI_OPT_CUDA_API_PERMITTED) {
+            Err(error) if nic.gpu_memory && error::is(&error, sys::FI_EOPNOTSUPP) => {
+                let reason = "the NIC cannot reach GPU memory: GPUDirect RDMA is not available";
+                Err(refusal("fi_setopt", sys::FI_EOPNOTSUPP, reason))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn forbid(&self, option: u32) -> Result<(), RailError> {
+        let (level, value) = (sys::FI_OPT_ENDPOINT as i32, ptr::from_ref(&false).cast());
+        // SAFETY: the value is as long as we say.
+        let status = unsafe {
+            sys::fi_setopt(
+                self.fid.as_fid(),
+                level,
+                option as i32,
+                value,
+                size_of::<bool>(),
+            )
+        };
+        check("fi_setopt", status)
+    }
+
+    /// Reads an option, if the provider has it. `T` is an integer of the option's size.
+    fn option<T: Default + Into<usize>>(&self, option: i32) -> Option<T> {
+        let (mut value, mut len) = (T::default(), size_of::<T>());
+        let (level, room) = (sys::FI_OPT_ENDPOINT as i32, (&raw mut value).cast());
+        // SAFETY: there is as much room as we say, and any bytes make an integer.
+        let status =
+            unsafe { sys::fi_getopt(self.fid.as_fid(), level, option, room, &raw mut len) };
+        (status == 0).then_some(value)
+    }
+
+    /// The longest message, if the provider has a limit apart from the one in its `fi_info`.
+    pub(crate) fn message_bytes(&self) -> Option<usize> {
+        self.option(sys::FI_OPT_MAX_MSG_SIZE as i32)
+    }
+
+    /// Likewise, the longest write.
+    pub(crate) fn write_bytes(&self) -> Option<usize> {
+        self.option(sys::FI_OPT_MAX_RMA_SIZE as i32)
+    }
+
+    fn name(&self) -> Result<Address, RailError> {
+        let mut name = [0; Address::MAX_LEN];
+        let mut len = name.len();
+        // SAFETY: there is as much room as we say.
+        let status =
+            unsafe { sys::fi_getname(self.fid.as_fid(), name.as_mut_ptr().cast(), &raw mut len) };
+        let reason = "the endpoint's name is empty or too long";
+        let name = name.get(..len).and_then(Address::new);
+        let name = name.ok_or(refusal("fi_getname", sys::FI_ETOOSMALL, reason))?;
+        check("fi_getname", status).map(|()| name)
+    }
+
+    /// # Safety
+    ///
+    /// See [posting](self#posting).
+    #[inline]
+    pub(crate) unsafe fn receive(&self, buffer: Buffer, context: *mut c_void) -> Status {
+        let (endpoint, Descriptor(descriptor)) = (self.fid.as_ptr(), buffer.descriptor);
+        // SAFETY: the caller's promise.
+        Status(unsafe {
+            sys::fi_recv(
+                endpoint,
+                buffer.start(),
+                buffer.len,
+                descriptor,
+                Slot::NONE.0,
+                context,
+            )
+        })
+    }
+
+    /// Sends, with `FI_DELIVERY_COMPLETE` if `await_delivery`.
+    ///
+    /// # Safety
+    ///
+    /// See [posting](self#posting).
+    #[inline]
+    pub(crate) unsafe fn send(
+        &self,
+        to: Slot,
+        buffer: Buffer,
+        await_delivery: bool,
+        context: *mut c_void,
+    ) -> Status {
+        let (endpoint, Descriptor(mut descriptor)) = (self.fid.as_ptr(), buffer.descriptor);
+        if !await_delivery {
+            // SAFETY: the caller's promise.
+            return Status(unsafe {
+                sys::fi_send(
+                    endpoint,
+                    buffer.start(),
+                    buffer.len,
+                    descriptor,
+                    to.0,
+                    context,
+                )
+            });
+        }
+        let message = sys::fi_msg {
+            msg_iov: &buffer.iovec(),
+            desc: &raw mut descriptor,
+            iov_count: 1,
+            addr: to.0,
+            context,
+            data: 0,
+        };
+        // SAFETY: the caller's promise. Without `FI_ASYNC_IOV`, providers copy the vectors.
+        Status(unsafe { sys::fi_sendmsg(endpoint, &raw const message, DELIVERY_COMPLETE) })
+    }
+
+    /// Writes, with `FI_DELIVERY_COMPLETE` if `await_delivery`.
+    ///
+    /// # Safety
+    ///
+    /// See [posting](self#posting).
+    #[inline]
+    pub(crate) unsafe fn write(
+        &self,
+        to: Slot,
+        buffer: Buffer,
+        Remote { address, key }: Remote,
+        immediate: u32,
+        await_delivery: bool,
+        context: *mut c_void,
+    ) -> Status {
+        let (endpoint, Descriptor(mut descriptor)) = (self.fid.as_ptr(), buffer.descriptor);
+        let (start, len, data) = (buffer.start(), buffer.len, immediate.into());
+        if !await_delivery {
+            // SAFETY: the caller's promise.
+            return Status(unsafe {
+                sys::fi_writedata(
+                    endpoint, start, len, descriptor, data, to.0, address, key, context,
+                )
+            });
+        }
+        let message = sys::fi_msg_rma {
+            msg_iov: &buffer.iovec(),
+            desc: &raw mut descriptor,
+            iov_count: 1,
+            addr: to.0,
+            rma_iov: &sys::fi_rma_iov {
+                addr: address,
+                len,
+                key,
+            },
+            rma_iov_count: 1,
+            context,
+            data,
+        };
+        let flags = DELIVERY_COMPLETE | u64::from(sys::FI_REMOTE_CQ_DATA);
+        // SAFETY: the caller's promise. Without `FI_ASYNC_IOV`, providers copy the vectors.
+        Status(unsafe { sys::fi_writemsg(endpoint, &raw const message, flags) })
+    }
+
+    /// # Safety
+    ///
+    /// See [posting](self#posting).
+    #[inline]
+    pub(crate) unsafe fn read(
+        &self,
+        from: Slot,
+        buffer: Buffer,
+        Remote { address, key }: Remote,
+        context: *mut c_void,
+    ) -> Status {
+        let (endpoint, Descriptor(descriptor)) = (self.fid.as_ptr(), buffer.descriptor);
+        let (start, len) = (buffer.start(), buffer.len);
+        // SAFETY: the caller's promise.
+        Status(unsafe {
+            sys::fi_read(
+                endpoint, start, len, descriptor, from.0, address, key, context,
+            )
+        })
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if let Some(listener) = self.listener {
+            tcp::end_half_made_connections(listener, || _ = self.completions.read(&mut []));
+        }
+    }
+}

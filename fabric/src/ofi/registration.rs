@@ -1,0 +1,132 @@
+//! `fid_mr`.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use libfabric_sys::bindgen as sys;
+use multirail_core::memory::{Memory, MemoryKind};
+use multirail_core::rail::{Access, RailError};
+
+use super::{Domain, Endpoint, Fid};
+use crate::error::{check, refusal};
+
+const CALL: &str = "fi_mr_regattr";
+
+/// What a provider wants beside each local buffer. It means nothing to us.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Descriptor(pub(super) *mut c_void);
+
+// SAFETY: only the provider looks behind it, and providers are thread-safe.
+unsafe impl Send for Descriptor {}
+// SAFETY: as above.
+unsafe impl Sync for Descriptor {}
+
+/// `fi_mr_attr` grows between releases, and some providers copy it at the size that they know.
+#[repr(C)]
+#[derive(Default)]
+struct PaddedAttributes(sys::fi_mr_attr, [u64; 8]);
+
+/// Registered memory.
+#[derive(Debug)]
+pub(crate) struct Registration {
+    fid: Fid<sys::fid_mr>,
+    _domain: Arc<Domain>,
+}
+
+impl Registration {
+    /// Registers `memory`. The provider ignores `key` if it chooses its own.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Domain::register`](multirail_core::rail::Domain::register).
+    pub(crate) unsafe fn new(
+        domain: &Arc<Domain>,
+        memory: &Memory,
+        access: Access,
+        key: u64,
+    ) -> Result<Self, RailError> {
+        let mut padded = PaddedAttributes::default();
+        let attributes = &mut padded.0;
+        attributes.iov_count = 1;
+        attributes.access = access_flags(access)?;
+        attributes.requested_key = key;
+        match memory.kind {
+            MemoryKind::Host => attributes.iface = sys::fi_hmem_iface_FI_HMEM_SYSTEM,
+            MemoryKind::Cuda(ordinal) => {
+                attributes.iface = sys::fi_hmem_iface_FI_HMEM_CUDA;
+                attributes.device.cuda = ordinal.cast_signed();
+            }
+            _ => return Err(refusal(CALL, sys::FI_ENOSYS, "unknown kind of memory")),
+        }
+
+        let range = libc::iovec {
+            iov_base: ptr::with_exposed_provenance_mut(memory.start),
+            iov_len: memory.len,
+        };
+        let dmabuf = memory.dmabuf.map(|dmabuf| sys::fi_mr_dmabuf {
+            fd: dmabuf.fd,
+            offset: dmabuf.offset,
+            len: memory.len,
+            // The region starts at `base_addr + offset`.
+            base_addr: range.iov_base.wrapping_byte_sub(dmabuf.offset as usize),
+        });
+        let flags = if let Some(dmabuf) = &dmabuf {
+            attributes.__bindgen_anon_1.dmabuf = dmabuf;
+            sys::FI_MR_DMABUF
+        } else {
+            attributes.__bindgen_anon_1.mr_iov = &raw const range;
+            0
+        };
+        // SAFETY: the attributes and what they point to outlive the call. The caller vouches for
+        // the memory.
+        let fid = unsafe {
+            Fid::open(CALL, |region| {
+                sys::fi_mr_regattr(
+                    domain.fid.as_ptr(),
+                    (&raw const padded).cast(),
+                    flags,
+                    region,
+                )
+            })
+        }?;
+        let _domain = Arc::clone(domain);
+        Ok(Self { fid, _domain })
+    }
+
+    /// Makes it usable under `FI_MR_ENDPOINT`.
+    ///
+    /// # Safety
+    ///
+    /// It is dropped before `endpoint`, even if this fails.
+    pub(crate) unsafe fn bind(&self, endpoint: &Endpoint) -> Result<(), RailError> {
+        let region = self.fid.as_ptr();
+        // SAFETY: both are open, and the caller closes them in the right order.
+        check("fi_mr_bind", unsafe {
+            sys::fi_mr_bind(region, endpoint.fid.as_fid(), 0)
+        })?;
+        // SAFETY: it is open.
+        check("fi_mr_enable", unsafe { sys::fi_mr_enable(region) })
+    }
+
+    /// Its key. Under `FI_MR_ENDPOINT`, it has none until it is bound.
+    pub(crate) fn key(&self) -> u64 {
+        // SAFETY: it is open.
+        unsafe { sys::fi_mr_key(self.fid.as_ptr()) }
+    }
+
+    pub(crate) fn descriptor(&self) -> Descriptor {
+        // SAFETY: it is open.
+        Descriptor(unsafe { sys::fi_mr_desc(self.fid.as_ptr()) })
+    }
+}
+
+fn access_flags(access: Access) -> Result<u64, RailError> {
+    const LOCAL: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ;
+    const REMOTE: u32 = sys::FI_WRITE | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
+    match access {
+        Access::Local => Ok(LOCAL.into()),
+        Access::Remote => Ok((LOCAL | REMOTE).into()),
+        _ => Err(refusal(CALL, sys::FI_ENOSYS, "unknown kind of access")),
+    }
+}

@@ -1,0 +1,71 @@
+//! Makes an endpoint of the `tcp` provider safe to close while its domain lives on.
+//!
+//! The provider (1.22 to 2.6; see the note in `xnet_pep_close`) accepts a socket in one round of
+//! progress and reads its greeting in a later one. If the endpoint is closed in between, the socket
+//! stays in the domain's poll set, and its next event follows a pointer to the freed endpoint.
+//!
+//! libfabric has no call that ends those sockets. So we find them by their local address, and shut
+//! them down, which makes the provider let go of them while the endpoint is still there.
+//!
+//! Descriptors that are not ours are only queried and duplicated. We never close one, and only shut
+//! down a duplicate of our own that we have seen to be a TCP socket with the endpoint's address.
+
+use std::mem::ManuallyDrop;
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
+use std::os::fd::{FromRawFd, RawFd};
+use std::{fs, io};
+
+use multirail_core::rail::Address;
+
+/// Half of what the provider handles in one round. Ready sockets take turns.
+const SOCKETS_PER_ROUND: usize = 64;
+
+/// Reads a `sockaddr_in` or `sockaddr_in6`.
+pub(super) fn socket_address(name: &Address) -> Option<SocketAddr> {
+    let (family, rest) = name.as_bytes().split_first_chunk()?;
+    let (port, rest) = rest.split_first_chunk()?;
+    let ip = match i32::from(u16::from_ne_bytes(*family)) {
+        libc::AF_INET => IpAddr::from(*rest.first_chunk::<4>()?),
+        libc::AF_INET6 => IpAddr::from(*rest.get(4..)?.first_chunk::<16>()?),
+        _ => return None,
+    };
+    Some(SocketAddr::new(ip, u16::from_be_bytes(*port)))
+}
+
+/// Leaves the provider with no half-made connection to `listener`, and no way to accept another.
+pub(super) fn end_half_made_connections(listener: SocketAddr, progress: impl Fn()) {
+    // The second pass catches what another thread accepted during the first.
+    for _ in 0..2 {
+        match stop_reading_from(listener) {
+            Ok(descriptors) => {
+                (0..=descriptors.div_ceil(SOCKETS_PER_ROUND)).for_each(|_| progress())
+            }
+            Err(error) => return log::warn!("Cannot list the sockets of {listener}: {error}"),
+        }
+    }
+}
+
+/// Shuts down reading on every socket with this local address. Returns how many descriptors are open.
+fn stop_reading_from(local: SocketAddr) -> io::Result<usize> {
+    let is_match = |socket: &TcpStream| {
+        let address = socket.local_addr();
+        address.is_ok_and(|address| (address.ip(), address.port()) == (local.ip(), local.port()))
+            && socket.nodelay().is_ok()
+    };
+    let descriptors: Vec<RawFd> = fs::read_dir("/proc/self/fd")?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .collect();
+    for &descriptor in &descriptors {
+        // SAFETY: it is never dropped, and only queried or duplicated. If its owner has closed it,
+        // those calls fail or concern another file, and change nothing.
+        let theirs = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(descriptor) });
+        if is_match(&theirs)
+            && let Ok(ours) = theirs.try_clone()
+            && is_match(&ours)
+        {
+            // It fails only if the socket has ended already.
+            _ = ours.shutdown(Shutdown::Read);
+        }
+    }
+    Ok(descriptors.len())
+}

@@ -1,0 +1,177 @@
+//! Modes and failures that no provider on an ordinary machine has.
+
+mod disguise;
+
+use std::ptr;
+
+use libfabric_sys::bindgen as sys;
+use multirail_core::memory::{DmaBuf, Memory, MemoryKind};
+use multirail_core::rail::{Access, Domain as _, Failure, Post, Rail as _, Token};
+
+use self::disguise::provider;
+use crate::Domain;
+use crate::harness::{LANDING, Node, Operation, Pair, loopback, open};
+
+const DEPTH: usize = Domain::MIN_QUEUE_DEPTH;
+
+fn take_calls() -> Vec<&'static str> {
+    provider(|provider| std::mem::take(&mut provider.calls))
+}
+
+fn plain_node() -> Node {
+    Node::new(&disguise::open(0, 0, 0, DEPTH), 8)
+}
+
+#[test]
+fn with_endpoint_regions_one_endpoint_does_everything_and_closes_last() {
+    let domain = disguise::open(0, 0, sys::FI_MR_ENDPOINT, DEPTH);
+    assert!(!domain.nic().description().shares_regions);
+    let mut pair = Pair::on(&open(&loopback()), &domain, 100);
+    assert_eq!(
+        take_calls(),
+        ["open endpoint", "bind region", "enable region"]
+    );
+    assert_eq!(domain.open_rail().unwrap_err().code, libc::EBUSY);
+    assert_eq!(pair.far.rail.landing_address(), pair.far.rail.address());
+    assert_eq!(pair.far.rail.fence().unwrap_err().code, libc::EOPNOTSUPP);
+    pair.assert_write_lands(LANDING, 1);
+
+    let bytes = [0_u8; 8];
+    let memory = Memory::new(bytes.as_ptr().expose_provenance(), 8, MemoryKind::Host);
+    // SAFETY: the bytes are mapped, and nothing is posted on them.
+    let register = || unsafe { domain.register(&memory, Access::Local) };
+    drop(register().unwrap());
+    assert_eq!(
+        take_calls(),
+        ["bind region", "enable region", "close region"]
+    );
+
+    pair.far.rail.close();
+    assert_eq!(take_calls(), ["close region", "close endpoint"]);
+    drop(pair);
+    assert_eq!(take_calls(), [""; 0]);
+    assert_eq!(register().unwrap_err().reason, "the rail is closed");
+}
+
+#[test]
+fn immediates_never_run_out_of_receives_even_across_a_fence() {
+    let domain = disguise::open(0, sys::FI_RX_CQ_DATA, 0, DEPTH);
+    let mut pair = Pair::on(&open(&loopback()), &domain, 100);
+    let budget = pair.far.rail.limits().immediates;
+    let posted = || provider(|provider| provider.landing_receives.len());
+    let mut to = LANDING;
+    for _ in 0..3 {
+        assert_eq!(posted(), budget);
+        (0..5 * budget).for_each(|round| pair.assert_write_lands(to, round as u32));
+
+        pair.far.rail.fence().unwrap();
+        to = pair.near.resolve(pair.far.rail.landing_address());
+        pair.run_for(2);
+        assert_eq!(pair.far.events, [], "flushed receives are hidden");
+    }
+}
+
+#[test]
+fn a_hidden_receive_that_fails_or_is_refused_is_posted_again() {
+    let mut node = Node::new(&disguise::open(0, sys::FI_RX_CQ_DATA, 0, DEPTH), 8);
+    provider(|provider| {
+        let (_, context) = provider.landing_receives.pop_front().unwrap();
+        provider.errors.push_back(Some((context, sys::FI_EINVAL)));
+        provider.next_post_error = Some(sys::FI_EAGAIN);
+    });
+    (0..3).for_each(|_| node.poll());
+    assert!(matches!(node.only_event(), Err(Failure::Stray(_))));
+    let posted = provider(|provider| provider.landing_receives.len());
+    assert_eq!(posted, node.rail.limits().immediates);
+}
+
+#[test]
+fn gpu_memory_is_registered_with_its_device_and_dmabuf() {
+    let domain = disguise::open(sys::FI_HMEM, 0, 0, DEPTH);
+    let plain = Memory::new(0x7000_3000, 0x500, MemoryKind::Cuda(3));
+    for memory in [
+        plain,
+        plain.with_dmabuf(DmaBuf {
+            fd: 42,
+            offset: 0x3000,
+        }),
+    ] {
+        // SAFETY: the disguise notes the request, and refuses it.
+        assert!(unsafe { domain.register(&memory, Access::Remote) }.is_err());
+        let (_, attributes, dmabuf) = provider(|provider| provider.registered.take()).unwrap();
+        assert_eq!(attributes.iface, sys::fi_hmem_iface_FI_HMEM_CUDA);
+        // SAFETY: that interface uses this member.
+        assert_eq!(unsafe { attributes.device.cuda }, 3);
+        let dmabuf = dmabuf.map(|it| (it.fd, it.base_addr.addr(), it.offset, it.len));
+        assert_eq!(
+            dmabuf,
+            memory.dmabuf.and(Some((42, 0x7000_0000, 0x3000, 0x500)))
+        );
+    }
+}
+
+#[test]
+fn a_run_of_errors_comes_through_though_the_first_read_says_to_try_again() {
+    let mut node = plain_node();
+    provider(|provider| {
+        provider.errors.push_back(None);
+        let foreign = (0..100).map(ptr::without_provenance_mut);
+        provider
+            .errors
+            .extend(foreign.map(|context| Some((context, sys::FI_EHOSTUNREACH))));
+    });
+    for _ in 0..100 {
+        node.poll();
+        let Err(Failure::Stray(error)) = node.only_event() else {
+            panic!("a context that is null or foreign is a stray");
+        };
+        assert!(error.reason.contains("security group") && error.provider_code == 15);
+    }
+    node.poll();
+    assert_eq!(node.events, []);
+}
+
+#[test]
+fn a_success_for_nothing_of_ours_is_a_stray() {
+    let mut node = plain_node();
+    provider(|provider| provider.phantom = Some(ptr::null_mut()));
+    node.poll();
+    assert!(matches!(node.only_event(), Err(Failure::Stray(_))));
+}
+
+#[test]
+fn an_overrun_and_an_error_event_are_fatal() {
+    let mut node = plain_node();
+    provider(|provider| {
+        provider
+            .errors
+            .push_back(Some((ptr::null_mut(), sys::FI_EOVERRUN)))
+    });
+    node.poll();
+    assert!(matches!(node.only_event(), Err(Failure::Fatal(_))));
+
+    provider(|provider| provider.event_error = Some(sys::FI_EIO));
+    (0..2000).for_each(|_| node.poll());
+    assert!(matches!(node.only_event(), Err(Failure::Fatal(error)) if error.code == libc::EIO));
+}
+
+#[test]
+fn a_post_that_finds_its_peer_gone_fails_as_an_operation() {
+    let mut node = plain_node();
+    node.poll();
+    let mut post_failing_with = |code| {
+        provider(|provider| provider.next_post_error = Some(code));
+        node.post(Operation::Receive { len: 8 }, 2)
+    };
+    assert_eq!(post_failing_with(sys::FI_EAGAIN), Ok(Post::Refused));
+    assert_eq!(
+        post_failing_with(sys::FI_EINVAL).unwrap_err().code,
+        libc::EINVAL
+    );
+    assert_eq!(post_failing_with(sys::FI_ENETUNREACH), Ok(Post::Accepted));
+    node.poll();
+    assert!(matches!(
+        node.only_event(),
+        Err(Failure::Operation(Token(2), _))
+    ));
+}

@@ -1,0 +1,160 @@
+//! Turns what a rail's queues report into completions and failures.
+
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use libfabric_sys::bindgen as sys;
+use multirail_core::rail::{Completion, Failure, RailError, Token};
+
+use crate::contexts::Contexts;
+use crate::endpoints::Bindings;
+use crate::error::{self, refusal};
+use crate::immediates::ImmediateReceives;
+use crate::ofi::{Entry, Read};
+
+/// The most completions that one poll reports.
+const BATCH: usize = 64;
+/// Reading the event queue takes locks, and there is almost never anything in it.
+const POLLS_PER_EVENT_READ: u32 = 1024;
+/// How often one poll asks for an error that the provider has announced but does not hand over.
+const ERROR_READ_TRIES: usize = 8;
+
+/// What a rail needs to read its queues.
+#[derive(Debug)]
+pub(crate) struct Poller {
+    /// Indexed by token.
+    pub(crate) contexts: Contexts,
+    pub(crate) immediate_receives: Option<ImmediateReceives>,
+    /// Has room for every token and one more, so it never grows.
+    deferred: VecDeque<Failure>,
+    polls_until_chores: u32,
+}
+
+impl Poller {
+    pub(crate) fn new(tokens: usize, immediate_receives: Option<ImmediateReceives>) -> Self {
+        Self {
+            contexts: Contexts::new(tokens),
+            immediate_receives,
+            deferred: VecDeque::with_capacity(tokens + 1),
+            polls_until_chores: 0,
+        }
+    }
+
+    /// Has the next poll report `failure`.
+    pub(crate) fn defer(&mut self, failure: Failure) {
+        self.deferred.push_back(failure);
+        self.polls_until_chores = 0;
+    }
+
+    #[inline]
+    pub(crate) fn poll(
+        &mut self,
+        queues: &Bindings,
+        completions: &mut [Completion],
+    ) -> Result<usize, Failure> {
+        match self.polls_until_chores.checked_sub(1) {
+            Some(polls) => self.polls_until_chores = polls,
+            None => self.do_chores(queues)?,
+        }
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        let room = &mut room[..completions.len().min(BATCH)];
+        let mut error_tries_left = ERROR_READ_TRIES;
+        loop {
+            match queues.completions.read(room) {
+                Read::Empty => {
+                    if let Some(receives) = &mut self.immediate_receives
+                        && !completions.is_empty()
+                    {
+                        receives.queue_drained();
+                    }
+                    return Ok(0);
+                }
+                Read::Entries(entries) => match self.translate(entries, completions) {
+                    0 => self.do_chores(queues)?,
+                    filled => return Ok(filled),
+                },
+                Read::ErrorAvailable => match queues.completions.read_error() {
+                    Ok(Some((context, error))) => self.report(context, error)?,
+                    Ok(None) if error_tries_left == 0 => return Ok(0),
+                    Ok(None) => error_tries_left -= 1,
+                    Err(error) => return Err(Failure::Fatal(error)),
+                },
+                Read::Broken(error) => return Err(Failure::Fatal(error)),
+            }
+        }
+    }
+
+    #[inline]
+    fn translate(&mut self, entries: &[Entry], completions: &mut [Completion]) -> usize {
+        let mut filled = 0;
+        for entry in entries {
+            let len = entry.len();
+            completions[filled] = if let Some(immediate) = entry.immediate() {
+                self.take_back_hidden(entry.context());
+                Completion::Landed { immediate, len }
+            } else if let Some(index) = self.contexts.index_of(entry.context()) {
+                Completion::Done {
+                    token: Token(index),
+                    len,
+                }
+            } else {
+                self.note_stray(entry.context());
+                continue;
+            };
+            filled += 1;
+        }
+        filled
+    }
+
+    /// Takes back the hidden receive that has `context`, and returns whether there is one.
+    #[inline]
+    fn take_back_hidden(&mut self, context: *mut c_void) -> bool {
+        let receives = self.immediate_receives.as_mut();
+        receives.is_some_and(|receives| receives.consume(context))
+    }
+
+    #[cold]
+    fn note_stray(&mut self, context: *mut c_void) {
+        let reason = if self.take_back_hidden(context) {
+            "a message came to the landing endpoint"
+        } else {
+            "a completion for nothing that was posted"
+        };
+        if self.deferred.is_empty() {
+            self.defer(Failure::Stray(refusal(
+                "fi_cq_read",
+                sys::FI_EINVAL,
+                reason,
+            )));
+        }
+    }
+
+    #[cold]
+    fn do_chores(&mut self, queues: &Bindings) -> Result<(), Failure> {
+        if let Some(failure) = self.deferred.pop_front() {
+            return Err(failure);
+        }
+        self.polls_until_chores = POLLS_PER_EVENT_READ;
+        // After such an error on `efa`, some operations may never complete.
+        queues
+            .events
+            .read_error()
+            .map(Failure::Fatal)
+            .map_or(Ok(()), Err)
+    }
+
+    /// Returns the failure that an error entry stands for, unless the protocol need not know.
+    #[cold]
+    fn report(&mut self, context: *mut c_void, error: RailError) -> Result<(), Failure> {
+        if error::is(&error, sys::FI_EOVERRUN) {
+            Err(Failure::Fatal(error))
+        } else if let Some(index) = self.contexts.index_of(context) {
+            Err(Failure::Operation(Token(index), error))
+        } else if self.take_back_hidden(context) && error::is(&error, sys::FI_ECANCELED) {
+            Ok(())
+        } else {
+            Err(Failure::Stray(error))
+        }
+    }
+}

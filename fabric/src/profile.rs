@@ -1,0 +1,51 @@
+//! How providers differ, decided in one place.
+
+use crate::nic::{Description, Nic, Version};
+use crate::ofi::Attributes;
+
+/// EFA binds only one endpoint to an address vector before libfabric 2.2, which its providers
+/// report as 202.0.
+const EFA_SHARES_ADDRESS_VECTORS: Version = Version::new(202, 0);
+
+/// What a NIC's provider needs of us, beyond the letter of libfabric's API.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Profile {
+    /// A write succeeds only once it is placed, without `FI_DELIVERY_COMPLETE`.
+    pub(crate) writes_confirm_delivery: bool,
+    /// A send succeeds only once the peer has it, without `FI_DELIVERY_COMPLETE`.
+    pub(crate) sends_confirm_delivery: bool,
+    /// Each immediate takes a receive from the endpoint that it lands on (`FI_RX_CQ_DATA`).
+    pub(crate) immediates_consume_receives: bool,
+    /// Both endpoints of a rail can use one address vector.
+    pub(crate) shares_address_vector: bool,
+    /// An address can be removed, and inserted again later, without the peer noticing.
+    pub(crate) forgets_addresses: bool,
+    /// Endpoints are listening sockets, which outlive their half-made connections badly.
+    pub(crate) listens_on_tcp: bool,
+}
+
+impl Profile {
+    pub(crate) fn new(nic: &Description, attributes: &Attributes) -> Self {
+        let tcp = nic.provider == "tcp";
+        Self {
+            // An EFA device completes an operation on the far device's acknowledgement. But the
+            // `efa` fabric falls back to emulating writes if the peer's features differ.
+            writes_confirm_delivery: nic.is_efa_direct(),
+            sends_confirm_delivery: nic.is_efa(),
+            immediates_consume_receives: attributes.immediates_consume_receives,
+            shares_address_vector: !nic.is_efa()
+                || attributes.provider_version >= EFA_SHARES_ADDRESS_VECTORS,
+            // `efa-direct` keeps no state per peer, and `tcp` ties its connections to addresses
+            // rather than to slots. `efa` would lose its half of the handshake and its message
+            // numbers while the peer kept the other half, and the next write would wait forever.
+            forgets_addresses: tcp || nic.is_efa_direct(),
+            listens_on_tcp: tcp,
+        }
+    }
+}
+
+/// `efa-direct` accepts a write only from a peer in the landing endpoint's address vector, so it
+/// must share the stable one's. Where it cannot, the `efa` fabric serves.
+pub(crate) fn is_usable(nic: &Nic) -> bool {
+    nic.profile.shares_address_vector || !nic.description().is_efa_direct()
+}

@@ -1,0 +1,280 @@
+//! One engine's endpoints and completion queue on one NIC.
+//!
+//! # Invariants
+//!
+//! 1. A token's context is in use only while the token is in flight, as the caller promises.
+//! 2. Closing goes in this order: the directory, regions bound to the endpoint, the endpoints, and
+//!    only then the contexts and queues. Nothing reads the queue after the endpoints are closed.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use libfabric_sys::bindgen as sys;
+use multirail_core::rail::{
+    self, Address, Completion, Confirm, Failure, Limits, Local, Post, RailError, Remote, Token,
+};
+
+use crate::directory::{Directory, Peer};
+use crate::domain::Domain;
+use crate::endpoints::{Bindings, Named, closed};
+use crate::error::{concerns_peer, refusal};
+use crate::immediates::ImmediateReceives;
+use crate::ofi::{Endpoint, Status};
+use crate::poller::Poller;
+use crate::profile::Profile;
+use crate::region::{BoundRegions, Region};
+
+const MAX_TRANSMITS: usize = 2048;
+const MAX_RECEIVES: usize = 64;
+
+/// One engine's way through a NIC.
+///
+/// On `tcp`, a transmit is [refused](Post::Refused) until its connection is made, which takes polls
+/// at both ends; to an endpoint that is gone, it is refused forever.
+#[derive(Debug)]
+pub struct Rail {
+    open: Option<Open>,
+    profile: Profile,
+    limits: Limits,
+    directory: Directory,
+    address: Address,
+    landing_address: Address,
+}
+
+/// All that closing frees. The order of the fields is invariant 2.
+#[derive(Debug)]
+struct Open {
+    landing: Landing,
+    stable: Named,
+    poller: Poller,
+    bindings: Bindings,
+}
+
+#[derive(Debug)]
+enum Landing {
+    Separate(Named),
+    /// Writes land on the stable endpoint, which these regions are bound to.
+    Stable(Arc<BoundRegions>),
+}
+
+impl Rail {
+    pub(crate) fn open(domain: &Domain) -> Result<Self, RailError> {
+        let nic = &domain.nic;
+        let bindings = Bindings::open(domain)?;
+        let stable = bindings.open_stable()?;
+        let (landing_address, landing) = if nic.description().shares_regions {
+            let landing = bindings.open_landing()?;
+            (landing.name, Landing::Separate(landing))
+        } else {
+            (
+                stable.name,
+                Landing::Stable(BoundRegions::new(Arc::clone(&stable.endpoint))),
+            )
+        };
+        let limits = limits(domain, &stable.endpoint);
+        let immediate_receives = (nic.profile.immediates_consume_receives)
+            .then(|| ImmediateReceives::new(domain, limits.immediates))
+            .transpose()?;
+        let poller = Poller::new(limits.transmits + limits.receives, immediate_receives);
+        let mut rail = Self {
+            profile: nic.profile,
+            limits,
+            // SAFETY: invariant 2.
+            directory: unsafe { Directory::new(nic, Arc::clone(&bindings.addresses), stable.name) },
+            address: stable.name,
+            landing_address,
+            open: Some(Open {
+                landing,
+                stable,
+                poller,
+                bindings,
+            }),
+        };
+        rail.open.as_mut().map_or(Ok(()), Open::replenish)?;
+        Ok(rail)
+    }
+
+    /// The regions bound to its endpoint, if it has only one.
+    pub(crate) fn bound_regions(&self) -> Option<Arc<BoundRegions>> {
+        match &self.open.as_ref()?.landing {
+            Landing::Stable(regions) => Some(Arc::clone(regions)),
+            Landing::Separate(_) => None,
+        }
+    }
+
+    #[inline]
+    fn post(
+        &mut self,
+        call: &'static str,
+        token: Token,
+        post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
+    ) -> Result<Post, RailError> {
+        let Some(open) = &mut self.open else {
+            return Err(closed(call));
+        };
+        match post(&open.stable.endpoint, open.poller.contexts.get(token.0)) {
+            Status::ACCEPTED => Ok(Post::Accepted),
+            Status::AGAIN => Ok(Post::Refused),
+            status => open.post_failed(token, status.error(call)),
+        }
+    }
+}
+
+impl Open {
+    /// A provider may find at once that a peer is gone. That fails the operation, not the rail.
+    #[cold]
+    fn post_failed(&mut self, token: Token, error: RailError) -> Result<Post, RailError> {
+        if !concerns_peer(&error) {
+            return Err(error);
+        }
+        self.poller.defer(Failure::Operation(token, error));
+        Ok(Post::Accepted)
+    }
+
+    #[inline]
+    fn replenish(&mut self) -> Result<(), RailError> {
+        match (&mut self.poller.immediate_receives, &self.landing) {
+            (Some(receives), Landing::Separate(landing)) => receives.replenish(&landing.endpoint),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Shares out the completion queue so that it cannot overrun.
+fn limits(domain: &Domain, endpoint: &Endpoint) -> Limits {
+    let (attributes, depth) = (&domain.attributes, domain.queue_depth);
+    let transmits = attributes.transmit_depth.min(MAX_TRANSMITS).min(depth / 4);
+    let receives = attributes.receive_depth.min(MAX_RECEIVES).min(depth / 4);
+    // A completion has 32 bits for the length.
+    let bytes = |limit: Option<usize>| limit.unwrap_or(attributes.message_bytes).min(u32::MAX as _);
+    Limits {
+        message_bytes: bytes(endpoint.message_bytes()),
+        write_bytes: bytes(endpoint.write_bytes()),
+        transmits,
+        receives,
+        immediates: depth - transmits - receives,
+    }
+}
+
+// SAFETY: libfabric lets go of a buffer when its operation completes or its endpoint closes, and
+// cuts a message to its receive. It reports an immediate after the data, and a write that asks for
+// delivery (or needs not, by `Profile`) once it is placed. A closed endpoint takes no more writes.
+unsafe impl rail::Rail for Rail {
+    type Region = Region;
+    type Directory = Directory;
+
+    #[inline]
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn directory(&self) -> Directory {
+        self.directory.clone()
+    }
+
+    fn address(&self) -> Address {
+        self.address
+    }
+
+    fn landing_address(&self) -> Address {
+        self.landing_address
+    }
+
+    #[inline]
+    unsafe fn post_receive(
+        &mut self,
+        buffer: Local<'_, Region>,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        // SAFETY: the caller's promise, and invariant 1.
+        self.post("fi_recv", token, |endpoint, context| unsafe {
+            endpoint.receive(Region::buffer(buffer), context)
+        })
+    }
+
+    #[inline]
+    unsafe fn post_send(
+        &mut self,
+        to: &Peer,
+        message: Local<'_, Region>,
+        confirm: Confirm,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        let await_delivery = confirm == Confirm::Delivered && !self.profile.sends_confirm_delivery;
+        // SAFETY: the caller's promise, and invariant 1.
+        self.post("fi_send", token, |endpoint, context| unsafe {
+            endpoint.send(to.slot, Region::buffer(message), await_delivery, context)
+        })
+    }
+
+    #[inline]
+    unsafe fn post_write(
+        &mut self,
+        to: &Peer,
+        source: Local<'_, Region>,
+        target: Remote,
+        immediate: u32,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        let await_delivery = !self.profile.writes_confirm_delivery;
+        let source = Region::buffer(source);
+        // SAFETY: the caller's promise, and invariant 1.
+        self.post("fi_write", token, |endpoint, context| unsafe {
+            endpoint.write(to.slot, source, target, immediate, await_delivery, context)
+        })
+    }
+
+    #[inline]
+    unsafe fn post_read(
+        &mut self,
+        from: &Peer,
+        buffer: Local<'_, Region>,
+        source: Remote,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        // SAFETY: the caller's promise, and invariant 1.
+        self.post("fi_read", token, |endpoint, context| unsafe {
+            endpoint.read(from.slot, Region::buffer(buffer), source, context)
+        })
+    }
+
+    #[inline]
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
+        let Some(open) = &mut self.open else {
+            return Ok(0);
+        };
+        // Before reading, so that an error here loses no completion.
+        open.replenish().map_err(Failure::Fatal)?;
+        open.poller.poll(&open.bindings, completions)
+    }
+
+    fn fence(&mut self) -> Result<(), RailError> {
+        let open = self.open.as_mut().ok_or(closed("fence"))?;
+        let Landing::Separate(landing) = &mut open.landing else {
+            let reason = "this provider ties memory to one endpoint, which cannot be replaced";
+            return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
+        };
+        // The old one closes only after the new one has opened, under another name.
+        *landing = open.bindings.open_landing()?;
+        self.landing_address = landing.name;
+        if let Some(receives) = &mut open.poller.immediate_receives {
+            receives.endpoint_replaced();
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) {
+        self.directory.close();
+        if let Some(regions) = self.bound_regions() {
+            regions.close();
+        }
+        self.open = None;
+    }
+}
+
+impl Drop for Rail {
+    fn drop(&mut self) {
+        rail::Rail::close(self);
+    }
+}
