@@ -1,0 +1,157 @@
+//! The kinds of value that settings take.
+
+use std::ops::RangeInclusive;
+
+use super::Protocol;
+
+/// How one kind of value is written.
+pub(super) trait Syntax {
+    type Value;
+
+    /// Reads `text`, which has no space around it. It is empty only as a setting's default.
+    fn parse(&self, text: &str) -> Option<Self::Value>;
+
+    /// What may be written, to follow the word "expected".
+    fn allowed(&self) -> String;
+}
+
+pub(super) struct Switch;
+
+impl Syntax for Switch {
+    type Value = bool;
+
+    fn parse(&self, text: &str) -> Option<bool> {
+        match &*text.to_ascii_lowercase() {
+            "yes" | "y" | "on" | "true" => Some(true),
+            "no" | "n" | "off" | "false" => Some(false),
+            number => number.parse::<i64>().ok().map(|number| number != 0),
+        }
+    }
+
+    fn allowed(&self) -> String {
+        "yes or no, on or off, true or false, 1 or 0".into()
+    }
+}
+
+pub(super) struct Count(pub(super) RangeInclusive<usize>);
+
+impl Syntax for Count {
+    type Value = usize;
+
+    fn parse(&self, text: &str) -> Option<usize> {
+        text.parse().ok().filter(|count| self.0.contains(count))
+    }
+
+    fn allowed(&self) -> String {
+        format!("a whole number from {} to {}", self.0.start(), self.0.end())
+    }
+}
+
+pub(super) struct Size(pub(super) RangeInclusive<usize>);
+
+impl Syntax for Size {
+    type Value = usize;
+
+    fn parse(&self, text: &str) -> Option<usize> {
+        let size = parse_size::Config::new()
+            .with_binary()
+            .parse_size(text)
+            .ok()?;
+        size.try_into().ok().filter(|size| self.0.contains(size))
+    }
+
+    fn allowed(&self) -> String {
+        let (least, most) = (self.0.start(), self.0.end());
+        format!("a size from {least} to {most}, such as 4096, 4K or 4KiB")
+    }
+}
+
+pub(super) struct SizeOrOff(pub(super) Size);
+
+impl Syntax for SizeOrOff {
+    type Value = Option<usize>;
+
+    fn parse(&self, text: &str) -> Option<Option<usize>> {
+        if text == "-1" || text.eq_ignore_ascii_case("off") {
+            return Some(None);
+        }
+        self.0.parse(text).map(Some)
+    }
+
+    fn allowed(&self) -> String {
+        format!("-1 for off, or {}", self.0.allowed())
+    }
+}
+
+pub(super) struct Microseconds;
+
+impl Syntax for Microseconds {
+    type Value = Option<f32>;
+
+    fn parse(&self, text: &str) -> Option<Option<f32>> {
+        if text.is_empty() {
+            return Some(None);
+        }
+        let text = text.to_ascii_lowercase();
+        let number: f32 = text
+            .strip_suffix("us")
+            .unwrap_or(&text)
+            .trim_end()
+            .parse()
+            .ok()?;
+        (number.is_finite() && number >= 0.0).then_some(Some(number))
+    }
+
+    fn allowed(&self) -> String {
+        "a number of microseconds, such as 75 or 12.5".into()
+    }
+}
+
+/// Names are the system's, so they keep their case.
+pub(super) struct Name;
+
+impl Syntax for Name {
+    type Value = Option<String>;
+
+    fn parse(&self, text: &str) -> Option<Option<String>> {
+        Some((!text.is_empty()).then(|| text.into()))
+    }
+
+    fn allowed(&self) -> String {
+        "a name".into()
+    }
+}
+
+pub(super) struct List;
+
+impl Syntax for List {
+    type Value = Vec<String>;
+
+    fn parse(&self, text: &str) -> Option<Vec<String>> {
+        let names = text.split(|letter: char| letter == ',' || letter.is_whitespace());
+        Some(
+            names
+                .filter(|name| !name.is_empty())
+                .map(String::from)
+                .collect(),
+        )
+    }
+
+    fn allowed(&self) -> String {
+        "names, separated by commas".into()
+    }
+}
+
+pub(super) struct ProtocolName;
+
+impl Syntax for ProtocolName {
+    type Value = Protocol;
+
+    fn parse(&self, text: &str) -> Option<Protocol> {
+        text.eq_ignore_ascii_case("RDMA").then_some(Protocol::Rdma)
+    }
+
+    fn allowed(&self) -> String {
+        "RDMA (SENDRECV is not supported)".into()
+    }
+}
