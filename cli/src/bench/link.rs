@@ -16,7 +16,7 @@ use crate::plugin::Device;
 use crate::units::format_bytes;
 
 /// Spinning for a whole time slice would starve a peer that shares this core.
-const IDLE_POLLS_PER_YIELD: u32 = 64;
+const IDLE_POLLS_PER_YIELD: u32 = 16;
 
 #[derive(Debug)]
 pub(super) struct Link<'a> {
