@@ -1,0 +1,86 @@
+# Part of scripts/deps: tells cargo where the libraries are.
+
+readonly CONFIG=.cargo/config.toml
+readonly HEADER='# Written by scripts/deps, which never overwrites your edits. Checksum:'
+
+checksum() { cksum | cut -d ' ' -f 1; }
+
+toml_string() {
+    local text=${1//\\/\\\\}
+    printf '"%s"' "${text//\"/\\\"}"
+}
+
+# The libraries' own .pc files will not do. ofi-libfabric-sys insists on exactly one directory of
+# each kind, and hwlocality-sys links all that a static hwloc would need, installed or not.
+pc_file() {
+    cat <<EOF
+Name: $1
+Description: $1 as a shared library
+Version: ${version[$1]}
+Cflags: -I${include_dir[$1]// /\\ }
+Libs: -L${lib_dir[$1]// /\\ } -l${1#lib}
+EOF
+}
+
+# A linker sets the run-time search path for doctests too, and unlike rustflags it is not replaced
+# by the user's RUSTFLAGS. The path is a RUNPATH, so LD_LIBRARY_PATH can choose another libfabric.
+linker() {
+    local dir flags=(-Xlinker --enable-new-dtags)
+    for dir in "${lib_dir[libfabric]}" "${lib_dir[hwloc]}"; do
+        [[ $dir == /usr/lib* || $dir == /lib* || ${flags[-1]} == "$dir" ]] ||
+            flags+=(-L "$dir" -Xlinker -rpath -Xlinker "$dir")
+    done
+    printf '#!/bin/sh\nexec %s %s "$@"\n' "$CC" "${flags[*]@Q}"
+}
+
+# libclang without clang has no stddef.h, so it falls back on the C compiler's headers.
+compiler_includes() {
+    # shellcheck disable=SC2086 # CC may hold several words.
+    LC_ALL=C $CC -E -v -x c /dev/null 2>&1 |
+        sed -n "/^#include <.*starts here/,/^End of search/s/^ \(.*\)/-idirafter '\1'/p" |
+        paste -s -d ' '
+}
+
+# cargo_config DIRECTORY
+cargo_config() {
+    cat <<EOF
+[env]
+PKG_CONFIG = $(toml_string "$pkg_config")
+PKG_CONFIG_PATH = { value = $(toml_string "$1"), force = true }
+LIBCLANG_PATH = { value = $(toml_string "$libclang_dir"), force = true }
+BINDGEN_EXTRA_CLANG_ARGS = $(toml_string "$(compiler_includes)")
+
+[target.$(cargo -vV | sed -n 's/^host: //p')]
+linker = $(toml_string "$1/cc")
+EOF
+}
+
+config_is_ours() {
+    [[ $(head -n 1 "$CONFIG") == "$HEADER $(tail -n +2 "$CONFIG" | checksum)" ]]
+}
+
+# replace FILE MODE: writes standard input there in one step, unless nothing would change.
+replace() {
+    cat >"$1.$$"
+    chmod "$2" "$1.$$"
+    if [[ -f $1 && $(<"$1") == "$(<"$1.$$")" ]]; then rm "$1.$$"; else mv "$1.$$" "$1"; fi
+}
+
+configure_cargo() {
+    # Named after its contents, because cargo rebuilds when a path changes, not the file there.
+    local dir config
+    dir=$DEPS/cargo-$({ pc_file libfabric; pc_file hwloc; linker; } | checksum)
+    mkdir -p "$dir" .cargo
+    pc_file libfabric | replace "$dir/libfabric.pc" 644
+    pc_file hwloc | replace "$dir/hwloc.pc" 644
+    linker | replace "$dir/cc" 755
+
+    config=$(cargo_config "$dir")
+    if [[ ! -e $CONFIG ]] || config_is_ours; then
+        printf '%s\n' "$HEADER $(checksum <<<"$config")" "$config" | replace "$CONFIG" 644
+    elif grep . <<<"$config" | grep -vxFf "$CONFIG" >/dev/null; then
+        die "$CONFIG is your own, so it was left as it is." \
+            "Move your settings to ~/.cargo/config.toml and delete it, or give it these lines:" \
+            "" "$config"
+    fi
+}
