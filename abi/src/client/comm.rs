@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
+use super::request::Call;
 use super::table::narrow_all;
 use super::{Buffer, Context, GARBAGE_PTR, Opaque, Request, Result, Slot, Table};
 use crate::{GROUP_MAX, PtrKind};
@@ -92,6 +93,23 @@ impl<Direction> Comm<Direction> {
     pub fn as_ptr(&self) -> *mut c_void {
         self.shared.raw.0
     }
+
+    /// Lets `start` make a request, in the progress thread's turn and with `buffers` on loan.
+    fn post<'a>(
+        &self,
+        call: Call,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+        start: impl FnOnce(&Table, *mut *mut c_void) -> Result<()>,
+    ) -> Result<Option<Request>> {
+        let loans = buffers
+            .into_iter()
+            .map(|buffer| buffer.lend_to(&self.shared))
+            .collect();
+        let (context, mut request) = (&self.shared.context, GARBAGE_PTR);
+        let _progress = context.progress_turn();
+        let outcome = start(context.table(), &raw mut request).map(|()| request);
+        Request::posted(call, outcome, loans)
+    }
 }
 
 impl SendComm {
@@ -111,26 +129,10 @@ impl SendComm {
         tag: c_int,
     ) -> Result<Option<Request>> {
         let (data, size) = buffer.locate(range);
-        let loan = buffer.lend_to(&self.shared);
-        let (context, mut request) = (&self.shared.context, GARBAGE_PTR);
-        let _progress = context.progress_turn();
-        // SAFETY: rules 1 and 2 hold, and the loan keeps rule 3.
-        let posted = unsafe {
-            context.table().isend(
-                self.as_ptr(),
-                data,
-                size,
-                tag,
-                buffer.mhandle(),
-                &mut request,
-            )
-        };
-        Request::posted(
-            "isend",
-            posted.map(|()| request),
-            ArrayVec::from_iter([loan]),
-            true,
-        )
+        self.post(Call::Isend, [buffer], |table, request| {
+            // SAFETY: `post` keeps the rules, and the range lies in the registration.
+            unsafe { table.isend(self.as_ptr(), data, size, tag, buffer.mhandle(), request) }
+        })
     }
 }
 
@@ -146,25 +148,26 @@ impl RecvComm {
     /// Unless there are 1 to [`GROUP_MAX`] slots, all in buffers of this connection.
     pub fn irecv(&self, slots: &mut [Slot<'_>]) -> Result<Option<Request>> {
         let mut group = Group::new(slots);
-        let loans = slots
-            .iter()
-            .map(|slot| slot.buffer.lend_to(&self.shared))
-            .collect();
-        let (context, mut request) = (&self.shared.context, GARBAGE_PTR);
-        let _progress = context.progress_turn();
-        // SAFETY: rules 1 and 2 hold, the loans keep rule 3, and each array has `count` entries.
-        let posted = unsafe {
-            context.table().irecv(
-                self.as_ptr(),
-                group.count,
-                group.data.as_mut_ptr(),
-                Some(&mut group.sizes),
-                group.tags.as_mut_ptr(),
-                group.mhandles.as_mut_ptr(),
-                &mut request,
-            )
-        };
-        Request::posted("irecv", posted.map(|()| request), loans, true)
+        let (data, mhandles) = (group.data.as_mut_ptr(), group.mhandles.as_mut_ptr());
+        let (sizes, tags) = (Some(&mut group.sizes[..]), group.tags.as_mut_ptr());
+        self.post(
+            Call::Irecv,
+            slots.iter().map(|slot| &*slot.buffer),
+            |table, request| {
+                // SAFETY: `post` keeps the rules, and each array has `count` entries.
+                unsafe {
+                    table.irecv(
+                        self.as_ptr(),
+                        group.count,
+                        data,
+                        sizes,
+                        tags,
+                        mhandles,
+                        request,
+                    )
+                }
+            },
+        )
     }
 
     /// Calls `iflush`, which ignores the slots' tags. `None` means "already flushed".
@@ -175,24 +178,24 @@ impl RecvComm {
     pub fn iflush(&self, slots: &mut [Slot<'_>]) -> Result<Option<Request>> {
         let mut group = Group::new(slots);
         let mut sizes = narrow_all("iflush", &group.sizes)?;
-        let loans = slots
-            .iter()
-            .map(|slot| slot.buffer.lend_to(&self.shared))
-            .collect();
-        let (context, mut request) = (&self.shared.context, GARBAGE_PTR);
-        let _progress = context.progress_turn();
-        // SAFETY: as in `irecv`.
-        let posted = unsafe {
-            context.table().iflush(
-                self.as_ptr(),
-                group.count,
-                group.data.as_mut_ptr(),
-                sizes.as_mut_ptr(),
-                group.mhandles.as_mut_ptr(),
-                &mut request,
-            )
-        };
-        Request::posted("iflush", posted.map(|()| request), loans, false)
+        let (data, mhandles) = (group.data.as_mut_ptr(), group.mhandles.as_mut_ptr());
+        self.post(
+            Call::Iflush,
+            slots.iter().map(|slot| &*slot.buffer),
+            |table, request| {
+                // SAFETY: as in `irecv`.
+                unsafe {
+                    table.iflush(
+                        self.as_ptr(),
+                        group.count,
+                        data,
+                        sizes.as_mut_ptr(),
+                        mhandles,
+                        request,
+                    )
+                }
+            },
+        )
     }
 }
 

@@ -12,6 +12,24 @@ use super::buffer::Loan;
 use super::{Error, GARBAGE_INT, GARBAGE_PTR, Opaque, Result};
 use crate::GROUP_MAX;
 
+/// The calls that make requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Call {
+    Isend,
+    Irecv,
+    Iflush,
+}
+
+impl Call {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Isend => "isend",
+            Self::Irecv => "irecv",
+            Self::Iflush => "iflush",
+        }
+    }
+}
+
 /// A send, receive or flush. Nothing cancels one: if it is dropped unfinished, its buffers can no
 /// longer be read or written.
 #[derive(Debug)]
@@ -28,10 +46,9 @@ pub struct Request {
 impl Request {
     /// Makes sense of what `call` left in its out-parameter.
     pub(super) fn posted(
-        call: &'static str,
+        call: Call,
         outcome: Result<*mut c_void>,
         loans: ArrayVec<Arc<Loan>, GROUP_MAX>,
-        has_sizes: bool,
     ) -> Result<Option<Self>> {
         if matches!(outcome, Ok(raw) if raw.is_null()) {
             return Ok(None);
@@ -40,13 +57,13 @@ impl Request {
         let mut request = Self {
             raw: Opaque(null_mut()),
             loans,
-            has_sizes,
+            has_sizes: call != Call::Iflush,
             sizes: ArrayVec::new(),
         };
         request.raw = Opaque(outcome?);
         if request.raw.0 == GARBAGE_PTR {
             return Err(Error::BadOutput {
-                call,
+                call: call.name(),
                 output: "request",
             });
         }
