@@ -33,6 +33,8 @@ pub fn explore(bound: Bound, model: impl Fn() + Send + Sync + 'static) {
         Bound::Exhaustive => None,
         Bound::Preemptions(limit) => builder.preemption_bound.or(Some(limit)),
     };
+    // Loom's environment variables could otherwise end the search early, and silently.
+    (builder.max_duration, builder.max_permutations) = (None, None);
     let executions = Arc::new(AtomicUsize::new(0));
     let counter = Arc::clone(&executions);
     builder.check(move || {

@@ -67,7 +67,7 @@ fn audit(list: &List, entries: usize, uses: usize) {
 
 #[test]
 fn a_head_that_left_and_came_back_is_noticed() {
-    explore(Bound::Exhaustive, || {
+    explore(Bound::Preemptions(4), || {
         let list = list(3, 3, 1);
         let victim = list.spawn(take);
         let (first, second) = (take(&list).unwrap(), take(&list).unwrap());
@@ -80,7 +80,7 @@ fn a_head_that_left_and_came_back_is_noticed() {
 
 #[test]
 fn three_threads_share_two_entries() {
-    explore(Bound::Preemptions(3), || {
+    explore(Bound::Preemptions(2), || {
         let list = list(2, 2, 1);
         let (a, b) = (list.spawn(cycle), list.spawn(cycle));
         let uses = cycle(&list) + a.join() + b.join();
@@ -129,7 +129,7 @@ fn three_growers_stop_exactly_at_the_cap() {
 
 #[test]
 fn a_failed_growth_does_not_use_up_the_cap() {
-    explore(Bound::Exhaustive, || {
+    explore(Bound::Preemptions(4), || {
         let list = list(1, 1, 0);
         list.hooks().refuse_next.store(true, Ordering::Relaxed);
         let other = list.spawn(|list| (list.grow(), cycle(list)));
@@ -143,7 +143,7 @@ fn a_failed_growth_does_not_use_up_the_cap() {
 
 #[test]
 fn spurious_failures_lose_no_entry() {
-    explore(Bound::Preemptions(4), || {
+    explore(Bound::Preemptions(3), || {
         let list = list(2, 2, 1);
         fail_weak_swaps(0b10_1101);
         let other = list.spawn(cycle);

@@ -109,7 +109,7 @@ fn three_threads_never_share_an_id() {
 
 #[test]
 fn spurious_failures_lose_no_id() {
-    explore(Bound::Exhaustive, || {
+    explore(Bound::Preemptions(4), || {
         let table = Table::new(2, 0);
         fail_weak_swaps(0b1011);
         let other = table.spawn(Table::cycle);

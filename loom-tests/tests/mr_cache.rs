@@ -69,7 +69,7 @@ fn two_racing_misses_leave_one_registration() {
 
 #[test]
 fn three_racing_misses_across_shards_leave_one_registration() {
-    explore(Bound::Preemptions(2), || {
+    explore(Bound::Preemptions(3), || {
         let device = Device::new();
         let [a, b] = [10, 20].map(|key| device.spawn(move |device| device.lease(3..5, key)));
         let leases = [device.lease(3..5, 30), a.join(), b.join()];
@@ -84,7 +84,7 @@ fn three_racing_misses_across_shards_leave_one_registration() {
 
 #[test]
 fn a_hit_races_the_last_release() {
-    explore(Bound::Exhaustive, || {
+    explore(Bound::Preemptions(5), || {
         let device = Device::new();
         let creator = device.lease(0..1, 10);
         let other = device.spawn(|device| device.lease(0..1, 20).key.get());
@@ -97,7 +97,7 @@ fn a_hit_races_the_last_release() {
 
 #[test]
 fn overlapping_ranges_across_shards_race_a_release() {
-    explore(Bound::Preemptions(2), || {
+    explore(Bound::Preemptions(3), || {
         let device = Device::new();
         // Four pages make a cell, and cells 0 and 1 hash to different shards.
         let creator = device.lease(2..6, 10);

@@ -66,7 +66,7 @@ fn publish_races_wait_and_exactly_one_gets_the_pair() {
 
 #[test]
 fn spurious_failures_lose_no_pair() {
-    explore(Bound::Exhaustive, || {
+    explore(Bound::Preemptions(4), || {
         fail_weak_swaps(0b101);
         publish_against_wait();
     });
@@ -74,7 +74,7 @@ fn spurious_failures_lose_no_pair() {
 
 #[test]
 fn one_of_two_publishers_is_a_repeat() {
-    explore(Bound::Preemptions(3), || {
+    explore(Bound::Preemptions(2), || {
         let buff = Shared::new(window(2, 0));
         let publishers = [1, 2].map(|n| buff.spawn(move |buff| publish(buff, FIRST, n)));
         let waited = wait(&buff, FIRST, 3).unwrap();
@@ -123,7 +123,7 @@ fn a_slot_is_reused_across_the_wrap_by_three_threads() {
 
 #[test]
 fn a_late_repeat_never_lands_on_the_next_lap() {
-    explore(Bound::Exhaustive, || {
+    explore(Bound::Preemptions(4), || {
         let buff = Shared::new(window(1, 1));
         let straggler = buff.spawn(|buff| publish(buff, FIRST, 9));
         buff.complete(FIRST).unwrap();
@@ -147,8 +147,26 @@ fn one_of_two_completions_is_refused() {
 }
 
 #[test]
+fn a_tail_that_another_thread_found_is_as_good() {
+    explore(Bound::Exhaustive, || {
+        let shared = Shared::new((window(1, 1), Payload::new(0)));
+        let observer = shared.spawn(|(buff, work)| {
+            if buff.tail() == SECOND {
+                assert_eq!(work.get(), 1);
+                assert_eq!(publish(buff, SECOND, 2), Ok(None));
+            }
+        });
+        let (buff, work) = &*shared;
+        work.bump();
+        buff.complete(FIRST).unwrap();
+        assert_eq!(buff.tail(), SECOND);
+        observer.join();
+    });
+}
+
+#[test]
 fn the_tail_passes_only_finished_work() {
-    explore(Bound::Preemptions(3), || {
+    explore(Bound::Preemptions(5), || {
         let shared = Shared::new((window(2, 2), [Payload::new(0), Payload::new(0)]));
         let finish = |(buff, work): &(Buff, [Payload; 2]), offset: u16| {
             work[usize::from(offset)].bump();

@@ -5,13 +5,56 @@
 
 use alloc::collections::VecDeque;
 use core::cell::Cell;
+use core::ops::Deref;
+
+use loom::sync::atomic;
 
 pub(crate) use loom::cell::UnsafeCell;
 pub(crate) use loom::hint::spin_loop;
-pub(crate) use loom::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence,
-};
+pub(crate) use loom::sync::atomic::{Ordering, fence};
 pub(crate) use loom::sync::{Arc, Arc as FallibleArc};
+
+pub(crate) type AtomicBool = Atomic<atomic::AtomicBool>;
+pub(crate) type AtomicPtr<T> = Atomic<atomic::AtomicPtr<T>>;
+pub(crate) type AtomicU32 = Atomic<atomic::AtomicU32>;
+pub(crate) type AtomicU64 = Atomic<atomic::AtomicU64>;
+pub(crate) type AtomicUsize = Atomic<atomic::AtomicUsize>;
+
+/// One of loom's atomics, whose accesses loom tries in every order.
+///
+/// Loom reorders a write only with the latest access to the same atomic. In a compare-and-swap
+/// loop that is the writer's own load, which hides every other thread's load from it. A relaxed
+/// write to `shadow` before each load makes loads conflict too, and synchronizes nothing.
+#[derive(Debug, Default)]
+pub(crate) struct Atomic<A> {
+    shadow: atomic::AtomicU8,
+    real: A,
+}
+
+macro_rules! new_and_load {
+    ($($atomic:ident$(<$target:ident>)?($value:ty)),*) => {$(
+        impl$(<$target>)? $atomic$(<$target>)? {
+            pub(crate) fn new(value: $value) -> Self {
+                Self { shadow: atomic::AtomicU8::new(0), real: atomic::$atomic::new(value) }
+            }
+
+            pub(crate) fn load(&self, order: Ordering) -> $value {
+                self.shadow.fetch_add(0, Ordering::Relaxed);
+                self.real.load(order)
+            }
+        }
+    )*};
+}
+
+new_and_load! { AtomicBool(bool), AtomicPtr<T>(*mut T), AtomicU32(u32), AtomicU64(u64), AtomicUsize(usize) }
+
+impl<A> Deref for Atomic<A> {
+    type Target = A;
+
+    fn deref(&self) -> &A {
+        &self.real
+    }
+}
 
 std::thread_local! {
     static QUEUE_WAITS: Cell<usize> = const { Cell::new(0) };
@@ -68,31 +111,42 @@ struct Slots<T> {
 
 /// A push reserves a slot and then fills it; a pop that reaches an unfilled slot waits.
 #[derive(Debug)]
-pub(crate) struct SegQueue<T>(Mutex<Slots<T>>);
+pub(crate) struct SegQueue<T> {
+    slots: Mutex<Slots<T>>,
+    /// Read outside the lock, so that a pop which is not ordered after a push can miss it.
+    reserved: AtomicUsize,
+}
 
 impl<T> SegQueue<T> {
     pub(crate) fn new() -> Self {
-        Self(Mutex::new(Slots {
-            retired: 0,
-            live: VecDeque::new(),
-        }))
+        Self {
+            slots: Mutex::new(Slots {
+                retired: 0,
+                live: VecDeque::new(),
+            }),
+            reserved: AtomicUsize::new(0),
+        }
     }
 
     pub(crate) fn push(&self, value: T) {
-        let position = {
-            let mut slots = self.0.lock();
-            slots.live.push_back(None);
-            slots.retired + slots.live.len() - 1
-        };
-        let mut slots = self.0.lock();
+        let mut slots = self.slots.lock();
+        slots.live.push_back(None);
+        let position = self.reserved.fetch_add(1, Ordering::Relaxed);
+        drop(slots);
+
+        let mut slots = self.slots.lock();
         let index = position - slots.retired;
         slots.live[index] = Some(value);
     }
 
     pub(crate) fn pop(&self) -> Option<T> {
         loop {
-            let mut slots = self.0.lock();
-            if slots.live.front()?.is_some() {
+            let reserved = self.reserved.load(Ordering::Relaxed);
+            let mut slots = self.slots.lock();
+            if reserved <= slots.retired {
+                return None;
+            }
+            if slots.live[0].is_some() {
                 slots.retired += 1;
                 return slots.live.pop_front().flatten();
             }
@@ -102,7 +156,7 @@ impl<T> SegQueue<T> {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.lock().live.is_empty()
+        self.slots.lock().live.is_empty()
     }
 }
 
