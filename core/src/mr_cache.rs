@@ -66,7 +66,7 @@ pub struct MrCache<R> {
 }
 
 impl<R: Send + Sync> MrCache<R> {
-    /// An empty cache.
+    /// An empty cache, which takes 256 KiB.
     ///
     /// # Panics
     ///

@@ -13,7 +13,9 @@ use super::tree::{Node, Point, Tree};
 use crate::memory::{Memory, MemoryKind};
 use crate::sync::{AtomicU64, Mutex, Ordering};
 
-const SHARD_BITS: u32 = if cfg!(loom) { 1 } else { 10 };
+/// 256 KiB of shards leave about one range in each at 10,000 ranges. Padding them to cache lines
+/// would buy nothing that more shards in the same space do not.
+const SHARD_BITS: u32 = if cfg!(loom) { 1 } else { 14 };
 const LEVELS: usize = u64::BITS as usize;
 
 /// A non-empty range in one of several address spaces.
@@ -66,16 +68,13 @@ fn shards_of(span: Span) -> [Option<usize>; 2] {
     [Some(first), (last != first).then_some(last)]
 }
 
-#[repr(align(64))]
-struct Shard<V>(Mutex<Tree<V>>);
-
 pub(super) enum Listing<V> {
     Added,
     CoveredBy(V),
 }
 
 pub(super) struct Index<V> {
-    shards: Box<[Shard<V>]>,
+    shards: Box<[Mutex<Tree<V>>]>,
     /// A bit for each level in use. Written under `editing`. A search that reads it stale misses
     /// only a range whose insertion it raced, and `insert` searches again under that lock.
     levels: AtomicU64,
@@ -87,7 +86,7 @@ impl<V: Clone> Index<V> {
     pub(super) fn new() -> Self {
         Self {
             shards: (0..1 << SHARD_BITS)
-                .map(|_| Shard(Mutex::new(Tree::new())))
+                .map(|_| Mutex::new(Tree::new()))
                 .collect(),
             levels: AtomicU64::new(0),
             editing: Mutex::new([0; LEVELS]),
@@ -99,7 +98,7 @@ impl<V: Clone> Index<V> {
         let mut levels = self.levels.load(Ordering::Relaxed) & u64::MAX << span.level();
         while levels != 0 {
             let shard = &self.shards[shard_of(span.first, levels.trailing_zeros())];
-            if let Some(value) = shard.0.lock().find_covering(span.bounds()) {
+            if let Some(value) = shard.lock().find_covering(span.bounds()) {
                 return Some(value.clone());
             }
             levels &= levels - 1;
@@ -119,7 +118,7 @@ impl<V: Clone> Index<V> {
             return Some(Listing::CoveredBy(winner));
         }
         for (shard, node) in nodes.iter_mut().filter_map(Option::take) {
-            self.shards[shard].0.lock().insert(node);
+            self.shards[shard].lock().insert(node);
         }
         let on_level = &mut ranges[span.level() as usize];
         *on_level += 1;
@@ -132,7 +131,7 @@ impl<V: Clone> Index<V> {
     /// Undoes the `insert` that added `span`.
     pub(super) fn remove(&self, span: Span) {
         let mut ranges = self.editing.lock();
-        let nodes = shards_of(span).map(|shard| self.shards[shard?].0.lock().remove(span.bounds()));
+        let nodes = shards_of(span).map(|shard| self.shards[shard?].lock().remove(span.bounds()));
         let on_level = &mut ranges[span.level() as usize];
         *on_level -= 1;
         if *on_level == 0 {
