@@ -1,0 +1,152 @@
+//! Fails each allocation and each hook of the structures in turn. Every failure must give an
+//! error, leak nothing and leave a retry possible.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::ptr::NonNull;
+
+use multirail_core::freelist::{Config, FreeList, GrowError, Hooks};
+use multirail_core::memory::{HeapPages, Memory, MemoryKind};
+use multirail_core::mr_cache::{AcquireError, MrCache};
+use multirail_core::msgbuff::{MsgBuff, NewError, Seq};
+
+const PAGE: usize = 4096;
+
+thread_local! {
+    /// How many more steps succeed before one fails.
+    static FUSE: Cell<Option<usize>> = const { Cell::new(None) };
+    /// Heap blocks, registrations and unfinished items that this thread holds.
+    static LIVE: Cell<isize> = const { Cell::new(0) };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Injected;
+
+/// Counts one more live resource, unless this is the step to fail.
+fn obtain() -> Result<(), Injected> {
+    if FUSE.replace(FUSE.get().and_then(|steps| steps.checked_sub(1))) == Some(0) {
+        return Err(Injected);
+    }
+    LIVE.set(LIVE.get() + 1);
+    Ok(())
+}
+
+fn release() {
+    LIVE.set(LIVE.get() - 1);
+}
+
+/// The heap, and the freelist's hooks.
+struct Flaky;
+
+#[global_allocator]
+static HEAP: Flaky = Flaky;
+
+// SAFETY: it forwards to the system's allocator, or reports failure.
+unsafe impl GlobalAlloc for Flaky {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        obtain().map_or(std::ptr::null_mut(), |()| unsafe { System.alloc(layout) })
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        release();
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(block, layout) };
+    }
+}
+
+struct Registration;
+
+fn register() -> Result<Registration, Injected> {
+    obtain().map(|()| Registration)
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        release();
+    }
+}
+
+impl Hooks for Flaky {
+    type Item = ();
+    type Registration = Registration;
+    type Error = Injected;
+
+    fn register(&self, _: NonNull<[u8]>) -> Result<Registration, Injected> {
+        register()
+    }
+
+    fn init(&self) -> Result<(), Injected> {
+        obtain()
+    }
+
+    fn fini(&self, (): &mut ()) {
+        release();
+    }
+}
+
+/// Retries `attempt`, failing its first step, then its second and so on, until it has no more.
+/// Checks that it fails with `errors`, in that order.
+fn fail_each_step<T, E: PartialEq + std::fmt::Debug>(
+    errors: &[E],
+    mut attempt: impl FnMut() -> Result<T, E>,
+) -> T {
+    for (step, error) in errors.iter().enumerate() {
+        let before = LIVE.get();
+        FUSE.set(Some(step));
+        let outcome = attempt();
+        assert_eq!(FUSE.take(), None, "there is no step {step}");
+        assert_eq!(outcome.err().as_ref(), Some(error), "step {step}");
+        assert_eq!(LIVE.get(), before, "step {step} leaked");
+    }
+    FUSE.set(Some(errors.len()));
+    let outcome = attempt();
+    assert_eq!(FUSE.take(), Some(0), "there are more steps than errors");
+    outcome.unwrap()
+}
+
+#[test]
+fn freelist_growth() {
+    let (memory, hook) = (GrowError::OutOfMemory, GrowError::Hook(Injected));
+    // Nodes, pages, registration, header, two items, and at times a row of the directory.
+    let errors = [memory, memory, hook, memory, hook, hook, memory];
+    let before = LIVE.get();
+    let config = Config::new(PAGE / 2, 2).capped(6);
+    let list = FreeList::new(config, Flaky, HeapPages::new(PAGE)).unwrap();
+    for (capacity, steps) in [(0, 7), (2, 7), (4, 6)] {
+        let added = fail_each_step(&errors[..steps], || {
+            assert_eq!(list.capacity(), capacity);
+            list.grow()
+        });
+        assert_eq!(added, 2);
+    }
+    let entries = [(); 6].map(|()| list.take().unwrap());
+    assert!(list.take().is_none());
+    entries.into_iter().for_each(|entry| list.put(entry));
+    drop(list);
+    assert_eq!(LIVE.get(), before);
+}
+
+#[test]
+fn cache_insertion() {
+    let (hook, memory) = (AcquireError::Register(Injected), AcquireError::OutOfMemory);
+    // Registration, region, and a node for each shard.
+    let errors = [hook, memory, memory, memory];
+    let cache = MrCache::new(PAGE);
+    let before = LIVE.get();
+    for (start, len, steps) in [(PAGE, PAGE, 3), (3 * PAGE, 2 * PAGE, 4)] {
+        let range = Memory::new(start, len, MemoryKind::Host);
+        let acquire = || cache.acquire(&range, |_| register());
+        let creator = fail_each_step(&errors[..steps], acquire);
+        let hit = fail_each_step(&[], acquire);
+        drop((creator, hit));
+        assert_eq!(LIVE.get(), before);
+    }
+}
+
+#[test]
+fn msgbuff_creation() {
+    let make = || MsgBuff::<u64, u8>::try_new(64, Seq(0));
+    assert_eq!(fail_each_step(&[NewError::OutOfMemory], make).window(), 64);
+}
