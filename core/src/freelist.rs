@@ -31,6 +31,7 @@ mod block;
 mod config;
 mod directory;
 mod entry;
+mod redzones;
 #[cfg(test)]
 mod tests;
 
@@ -193,7 +194,9 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
             // Relaxed: success means that the head is still the one we acquired.
             if try_replace(&self.head, head, changed(head, next), Ordering::Relaxed) {
                 // SAFETY: we took the node off the stack, so by rule 1 it is ours.
-                return Some(unsafe { Entry::new(node) });
+                let entry = unsafe { Entry::new(node) };
+                redzones::allow(entry.buffer());
+                return Some(entry);
             }
             backoff.spin();
         }
@@ -210,6 +213,7 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
             entry.block().list_id == self.id,
             "the entry belongs to another freelist"
         );
+        redzones::forbid(entry.buffer());
         let node = entry.node();
         self.push(node.index, node);
     }

@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 
 use allocator_api2::boxed::Box;
 
-use super::{END, FreeList, GrowError, Hooks, NodeOf};
+use super::{END, FreeList, GrowError, Hooks, NodeOf, redzones};
 use crate::memory::Pages;
 use crate::sync::{AtomicU32, Ordering, UnsafeCell};
 
@@ -109,6 +109,7 @@ impl<'a, H: Hooks, P: Pages> OwnedBlock<'a, H, P> {
             hooks,
             mapping,
         };
+        redzones::forbid(owned.mapping.bytes);
         for offset in 0..entries {
             let pages = owned.mapping.bytes.cast::<u8>();
             let node = Node {
@@ -166,6 +167,7 @@ impl<'a, H: Hooks, P: Pages> OwnedBlock<'a, H, P> {
 
 impl<H: Hooks, P: Pages> Drop for OwnedBlock<'_, H, P> {
     fn drop(&mut self) {
+        redzones::allow(self.mapping.bytes);
         // SAFETY: it was leaked from a box in `new`, and we are its only owner.
         let block = unsafe { Box::from_raw(self.block.as_ptr()) };
         for node in &block.nodes {

@@ -1,6 +1,6 @@
 //! The sizes of buffers and blocks, and how entries are numbered.
 
-use super::{END, INDEX_BITS};
+use super::{END, INDEX_BITS, redzones};
 
 /// What a [`FreeList`](super::FreeList) holds, and how it grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,9 +79,12 @@ impl Geometry {
     }
 
     fn fit(config: Config, page_bytes: usize) -> Option<Self> {
-        let stride_bytes = config
-            .buffer_bytes
-            .checked_next_multiple_of(config.alignment)?;
+        let stride_bytes = match config.buffer_bytes {
+            0 => 0,
+            bytes => bytes
+                .checked_add(redzones::gap_bytes())?
+                .checked_next_multiple_of(config.alignment)?,
+        };
         let block_bytes = stride_bytes
             .checked_mul(config.entries_per_block)?
             .checked_next_multiple_of(page_bytes)?;

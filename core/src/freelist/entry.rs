@@ -40,7 +40,7 @@ impl<T, R> Entry<T, R> {
     }
 
     #[inline]
-    fn buffer(&self) -> NonNull<[u8]> {
+    pub(super) fn buffer(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.node().buffer, self.block().buffer_bytes)
     }
 
