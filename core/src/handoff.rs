@@ -39,6 +39,7 @@ impl Gate {
     /// Runs a service thread's queue operation, which prepares a slot if it returns `Some`.
     fn visit<T>(&self, operation: impl FnOnce() -> Option<T>) -> Option<T> {
         // Acquire, from the Release below: our slot comes after those of all who have left.
+        // Beyond loom: see SAFETY.md.
         self.state.fetch_add(Self::VISITOR, Ordering::Acquire);
         let outcome = operation();
         let prepared = if outcome.is_some() { Self::PREPARED } else { 0 };
