@@ -17,9 +17,11 @@ pub mod memory;
 pub mod mr_cache;
 pub mod msgbuff;
 pub mod rail;
+pub mod scheduler;
 mod sync;
 #[cfg(test)]
 mod testing;
+pub mod time;
 pub mod try_lock;
 
 /// What the loom models can steer and observe.
