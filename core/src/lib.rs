@@ -16,8 +16,12 @@ pub mod idpool;
 pub mod memory;
 pub mod mr_cache;
 pub mod msgbuff;
+pub mod platform;
 pub mod rail;
+pub mod rdma;
 pub mod scheduler;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod sync;
 #[cfg(test)]
 mod testing;

@@ -155,8 +155,8 @@ impl<T> SegQueue<T> {
         }
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.slots.lock().live.is_empty()
+    pub(crate) fn len(&self) -> usize {
+        self.slots.lock().live.len()
     }
 }
 

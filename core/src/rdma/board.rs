@@ -1,0 +1,98 @@
+//! Where an engine posts a connection's results, so that its owner reads them without the lock.
+//!
+//! # Access rules
+//!
+//! 1. The owner marks a request pending before the engine learns of it. The engine's lock, or the
+//!    queue of flushes, orders the two.
+//! 2. The engine then finishes it once: its other sizes first, and its first size with `Release`.
+//! 3. The owner reads the first size with `Acquire`, and so sees the other sizes and the bytes
+//!    that the engine copied. Only then may it use the request's place again.
+#![cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
+
+use alloc::boxed::Box;
+
+use super::Error;
+use crate::sync::{AtomicBool, AtomicU32, Mutex, Ordering};
+
+/// Not a size, since messages are shorter than 2 GiB.
+const PENDING: u32 = u32::MAX;
+
+/// The state of one connection, and the sizes of its finished requests.
+#[derive(Debug)]
+pub struct Board {
+    /// 0 until the handshake is over. It publishes nothing but itself.
+    rails: AtomicU32,
+    failed: AtomicBool,
+    /// Locked by the engine once, before it sets `failed`, and by the owner only afterwards.
+    error: Mutex<Option<Error>>,
+    sizes: Box<[AtomicU32]>,
+}
+
+impl Board {
+    /// A board with room for `sizes` sizes. A request has a run of them, named by its first.
+    pub fn new(sizes: usize) -> Self {
+        Self {
+            rails: AtomicU32::new(0),
+            failed: AtomicBool::new(false),
+            error: Mutex::new(None),
+            sizes: (0..sizes).map(|_| AtomicU32::new(PENDING)).collect(),
+        }
+    }
+
+    /// Engine: the handshake is over, and the ends share `rails` rails.
+    pub fn open(&self, rails: usize) {
+        self.rails.store(rails as u32, Ordering::Relaxed);
+    }
+
+    /// Engine: the connection has failed. Its last word.
+    pub fn fail(&self, error: Error) {
+        *self.error.lock() = Some(error);
+        self.failed.store(true, Ordering::Release);
+    }
+
+    /// Owner: how many rails the connection has, once it is open.
+    pub fn rails(&self) -> Result<Option<usize>, Error> {
+        self.check()?;
+        Ok(Some(self.rails.load(Ordering::Relaxed) as usize).filter(|&rails| rails > 0))
+    }
+
+    /// Owner: the error that failed the connection, if one has.
+    #[inline]
+    pub fn check(&self) -> Result<(), Error> {
+        if self.failed.load(Ordering::Acquire) {
+            self.error()
+        } else {
+            Ok(())
+        }
+    }
+
+    #[cold]
+    fn error(&self) -> Result<(), Error> {
+        self.error.lock().map_or(Ok(()), Err)
+    }
+
+    /// Owner: rule 1.
+    #[inline]
+    pub fn begin(&self, request: usize) {
+        self.sizes[request].store(PENDING, Ordering::Relaxed);
+    }
+
+    /// Engine: rule 2.
+    #[inline]
+    pub fn finish(&self, request: usize, first: u32, others: impl Iterator<Item = u32>) {
+        for (place, size) in self.sizes[request + 1..].iter().zip(others) {
+            place.store(size, Ordering::Relaxed);
+        }
+        self.sizes[request].store(first, Ordering::Release);
+    }
+
+    /// Owner: rule 3. The `count` sizes of `request`, if it has finished.
+    #[inline]
+    pub fn outcome(&self, request: usize, count: usize) -> Option<impl Iterator<Item = u32>> {
+        (self.sizes[request].load(Ordering::Acquire) != PENDING).then(|| {
+            self.sizes[request..request + count]
+                .iter()
+                .map(|size| size.load(Ordering::Relaxed))
+        })
+    }
+}

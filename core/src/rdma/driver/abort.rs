@@ -1,0 +1,138 @@
+//! Closing and aborting: how work in flight is made to let go of the user's memory.
+
+use alloc::vec::Vec;
+
+use super::{Driver, Job};
+use crate::platform::Platform;
+use crate::rdma::Error;
+use crate::rdma::connection::{Connection, Role};
+use crate::rdma::memory::Pinned;
+use crate::rdma::wire::ConnectionId;
+use crate::sync::Ordering;
+
+impl<P: Platform> Driver<P> {
+    /// Closes a connection that has nothing in flight.
+    pub(super) fn close(&mut self, id: ConnectionId) {
+        self.with(id, |connection, io| {
+            connection.close(io);
+            Ok(())
+        });
+    }
+
+    /// Closes a connection, aborting whatever turns out to be still in flight on it.
+    pub(in crate::rdma) fn abort_and_close(&mut self, id: ConnectionId) {
+        self.progress_fully();
+        self.abort_where(|connection| connection.link.id == id && !connection.is_idle());
+        self.close(id);
+        self.visit(usize::MAX);
+    }
+
+    /// Fails each connection with work on `pinned`. Afterwards only operations that a rail has
+    /// already taken can hold it.
+    pub(in crate::rdma) fn abort_users_of(&mut self, pinned: &Pinned<P>) {
+        self.progress_fully();
+        self.abort_where(|connection| connection.uses(pinned));
+    }
+
+    fn indices(&self) -> impl Iterator<Item = u16> + use<P> {
+        (0..self.connections.len()).map(|index| index as u16)
+    }
+
+    fn abort_where(&mut self, doomed: impl Fn(&mut Connection<P>) -> bool) {
+        let doomed: Vec<u16> = self
+            .indices()
+            .filter(|&index| self.at(index, |connection, _| doomed(connection)) == Some(true))
+            .collect();
+        let mut writable = false;
+        for &index in &doomed {
+            self.at(index, |connection, io| {
+                connection.fail(io, Error::Aborted);
+                writable |=
+                    matches!(&connection.role, Role::Receiver(incoming) if incoming.is_writable());
+            });
+        }
+        if writable && self.fence().is_err() {
+            return self.close_rails(Error::EngineClosed);
+        }
+        doomed
+            .into_iter()
+            .for_each(|index| self.abandon_receives(index));
+    }
+
+    fn abandon_receives(&mut self, index: u16) {
+        self.at(index, |connection, io| {
+            if let Role::Receiver(incoming) = &mut connection.role {
+                incoming.abandon(io);
+            }
+        });
+    }
+
+    /// Stops every write to this engine that is under way or yet to come, until its sender has
+    /// been told of the new landing endpoints. Aborted connections never are.
+    fn fence(&mut self) -> Result<(), Error> {
+        for rail in 0..self.io.lanes.len() {
+            // Closing may lose unread immediates, and each loss costs a round trip.
+            self.drain(rail);
+            self.io.lanes[rail].fence()?;
+            // A receipt must count all that arrived: the sender writes the rest again, and that
+            // must not land after a forgotten immediate has completed its receive.
+            self.drain(rail);
+        }
+        for index in self.indices() {
+            self.at(index, |connection, _| {
+                connection.link.needs_visit |=
+                    matches!(&connection.role, Role::Receiver(incoming) if !incoming.is_idle());
+            });
+        }
+        Ok(())
+    }
+
+    /// Fails every connection, so that each tells its peer.
+    pub(in crate::rdma) fn fail_all(&mut self, error: Error) {
+        self.obey();
+        for index in self.indices() {
+            self.at(index, |connection, io| connection.fail(io, error));
+        }
+    }
+
+    /// Whether a message is still on its way out. Closing the rails would lose it.
+    pub(in crate::rdma) fn is_transmitting(&self) -> bool {
+        let owes_farewell = |&index: &u16| {
+            self.connections[usize::from(index)]
+                .as_ref()
+                .is_some_and(|connection| connection.owes_farewell())
+        };
+        self.closed_by.is_none()
+            && (self.io.lanes.iter().any(|lane| lane.is_transmitting())
+                || self.to_visit.iter().any(owes_farewell))
+    }
+
+    /// Closes the rails, which stops everything, and fails every connection with `error`.
+    #[cold]
+    pub(in crate::rdma) fn close_rails(&mut self, error: Error) {
+        let error = *self.closed_by.get_or_insert(error);
+        self.mailbox.closed.store(true, Ordering::Relaxed);
+        for lane in &mut self.io.lanes {
+            lane.close(|packet| self.io.packets.put(packet));
+        }
+        self.fail_all(error);
+        self.indices()
+            .for_each(|index| self.abandon_receives(index));
+    }
+}
+
+impl<P: Platform> Drop for Driver<P> {
+    /// A freelist leaks its blocks rather than free them under an entry, so all are given back.
+    fn drop(&mut self) {
+        self.close_rails(Error::EngineClosed);
+        while let Some(job) = self
+            .overflow
+            .pop_front()
+            .or_else(|| self.mailbox.jobs.pop())
+        {
+            if let Job::Resolve(packet) = job {
+                self.io.packets.put(packet);
+            }
+        }
+    }
+}

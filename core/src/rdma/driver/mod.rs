@@ -1,0 +1,306 @@
+//! The state behind an engine's lock, and the loop that moves it on.
+
+mod abort;
+mod dispatch;
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+
+use super::connection::{Connection, Role};
+use super::incoming::Incoming;
+use super::io::Io;
+use super::lane::Batch;
+use super::link::Link;
+use super::outgoing::Outgoing;
+use super::packet::Packet;
+use super::route::Route;
+use super::wire::ConnectionId;
+use super::{Error, MAX_CONNECTIONS};
+use crate::handoff::{Inbound, Outbound};
+use crate::platform::Platform;
+use crate::sync::{Arc, AtomicBool, AtomicUsize, Ordering};
+
+/// On the data path, a rail on which nothing is expected is polled once in this many rounds.
+const ROUNDS_PER_QUIET_POLL: usize = 8;
+
+/// The most connections that the data path visits in one round.
+const VISITS_PER_ROUND: usize = 4;
+
+/// What other threads ask of the driver.
+pub(super) enum Command<P: Platform> {
+    Install(Box<Connection<P>>),
+    /// A `Routing` message, with its addresses resolved.
+    Reroute(ConnectionId, Result<Arc<Route<P>>, Error>),
+    /// The owner let go of a connection with nothing in flight.
+    Close(ConnectionId),
+}
+
+/// What the driver leaves to other threads, because it may block or allocate.
+pub(super) enum Job<P: Platform> {
+    /// A `Connect` or a `Routing`, whose addresses must be resolved.
+    Resolve(Packet<P>),
+    /// The route to a receiver whose sender is gone, and which must be told so.
+    Dismiss(Arc<Route<P>>),
+    Drop(Box<Connection<P>>),
+}
+
+/// What the driver shares with other threads.
+pub(super) struct Mailbox<P: Platform> {
+    pub(super) commands: Inbound<Command<P>>,
+    pub(super) jobs: Outbound<Job<P>>,
+    /// Messages that were malformed, repeated or for nobody. Only counts.
+    pub(super) dropped: AtomicUsize,
+    /// Whether the rails are closed. Only a hint to open another engine.
+    pub(super) closed: AtomicBool,
+}
+
+impl<P: Platform> Mailbox<P> {
+    pub(super) fn new() -> Self {
+        Self {
+            commands: Inbound::new(),
+            jobs: Outbound::new(256),
+            dropped: AtomicUsize::new(0),
+            closed: AtomicBool::new(false),
+        }
+    }
+}
+
+pub(super) struct Driver<P: Platform> {
+    io: Io<P>,
+    mailbox: Arc<Mailbox<P>>,
+    /// By index, with capacity for all from the start.
+    connections: Vec<Option<Box<Connection<P>>>>,
+    /// Connections with refused posts or a deadline. Each has its own queue of posts, so one peer
+    /// that takes nothing holds up no other.
+    to_visit: VecDeque<u16>,
+    /// Jobs that the mailbox had no room for. No receive is reposted meanwhile, which bounds them.
+    overflow: VecDeque<Job<P>>,
+    batch: Batch,
+    rounds: usize,
+    /// Why the rails were closed, once they are.
+    closed_by: Option<Error>,
+}
+
+impl<P: Platform> Driver<P> {
+    pub(super) fn new(io: Io<P>, mailbox: Arc<Mailbox<P>>) -> Result<Self, Error> {
+        let listening = io.lanes.iter().map(|lane| lane.limits().receives).sum();
+        let mut driver = Self {
+            io,
+            mailbox,
+            connections: Vec::with_capacity(MAX_CONNECTIONS as usize),
+            to_visit: VecDeque::with_capacity(MAX_CONNECTIONS as usize),
+            overflow: VecDeque::with_capacity(listening),
+            batch: Batch::new(),
+            rounds: 0,
+            closed_by: None,
+        };
+        for rail in 0..driver.io.lanes.len() {
+            driver.io.replenish(rail)?;
+        }
+        Ok(driver)
+    }
+
+    /// One round for a caller who waits on a connection with this home rail. Its cost does not
+    /// grow with the number of connections.
+    #[inline]
+    pub(super) fn progress(&mut self, home: usize) {
+        self.obey();
+        self.rounds = self.rounds.wrapping_add(1);
+        let rails = self.io.lanes.len();
+        let quiet_turn = self
+            .rounds
+            .is_multiple_of(ROUNDS_PER_QUIET_POLL)
+            .then(|| self.rounds / ROUNDS_PER_QUIET_POLL % rails);
+        let everywhere = self.io.slots.has_wide_grants();
+        for rail in 0..rails {
+            if rail == home
+                || everywhere
+                || self.io.lanes[rail].is_transmitting()
+                || Some(rail) == quiet_turn
+            {
+                self.poll(rail);
+            }
+        }
+        self.visit(VISITS_PER_ROUND);
+    }
+
+    /// One round that leaves nothing out. Returns whether anything happened or is still owed.
+    pub(super) fn progress_fully(&mut self) -> bool {
+        let mut active = self.obey();
+        for rail in 0..self.io.lanes.len() {
+            active |= self.drain(rail);
+        }
+        self.visit(usize::MAX);
+        active
+            || !self.to_visit.is_empty()
+            || self.io.lanes.iter().any(|lane| lane.is_transmitting())
+    }
+
+    /// Reads every completion that was waiting on `rail`, and returns whether there were any.
+    fn drain(&mut self, rail: usize) -> bool {
+        let limits = self.io.lanes[rail].limits();
+        let queue_depth = limits
+            .transmits
+            .saturating_add(limits.receives)
+            .saturating_add(limits.immediates);
+        (0..queue_depth).take_while(|_| self.poll(rail)).count() > 0
+    }
+
+    /// Carries out the commands that have come, and returns whether there were any.
+    #[inline]
+    fn obey(&mut self) -> bool {
+        let mut any = false;
+        while let Some(command) = self.mailbox.commands.pop() {
+            self.carry_out(command);
+            any = true;
+        }
+        any
+    }
+
+    #[cold]
+    fn carry_out(&mut self, command: Command<P>) {
+        match command {
+            Command::Install(mut connection) => {
+                let index = connection.link.id.index();
+                if let Some(error) = self.closed_by {
+                    connection.fail(&mut self.io, error);
+                }
+                if self.connections.len() <= index.into() {
+                    self.connections
+                        .resize_with(usize::from(index) + 1, || None);
+                }
+                self.connections[usize::from(index)] = Some(connection);
+                self.at(index, |_, _| ());
+            }
+            Command::Reroute(id, route) => self.reroute(id, route),
+            Command::Close(id) => self.close(id),
+        }
+    }
+
+    fn reroute(&mut self, id: ConnectionId, route: Result<Arc<Route<P>>, Error>) {
+        self.with_sender(id, |outgoing, link, io| {
+            outgoing.reroute(link, io, route.clone()?)
+        });
+        let acquainted = self.with(id, |connection, _| Ok(connection.link.peer.is_some()));
+        if let (Ok(route), None | Some(false)) = (route, acquainted) {
+            // Its receiver would wait for ever. With no room to say so, it is left to.
+            drop(self.mailbox.jobs.push(Job::Dismiss(route)));
+        }
+    }
+
+    #[inline]
+    fn visit(&mut self, count_max: usize) {
+        if !self.overflow.is_empty() || !self.to_visit.is_empty() {
+            self.visit_queued(count_max);
+        }
+    }
+
+    fn visit_queued(&mut self, count_max: usize) {
+        while let Some(job) = self.overflow.pop_front() {
+            if let Err(job) = self.mailbox.jobs.push(job) {
+                self.overflow.push_front(job);
+                break;
+            }
+        }
+        for _ in 0..count_max.min(self.to_visit.len()) {
+            let Some(index) = self.to_visit.pop_front() else {
+                break;
+            };
+            let place = &mut self.connections[usize::from(index)];
+            let Some(connection) = place else { continue };
+            connection.visit(&mut self.io);
+            connection.queued = connection.link.needs_visit || connection.is_spent();
+            if let Some(spent) = place.take_if(|connection| connection.is_spent())
+                && let Err(Job::Drop(spent)) = self.mailbox.jobs.push(Job::Drop(spent))
+            {
+                *place = Some(spent);
+            }
+            if place.as_ref().is_some_and(|connection| connection.queued) {
+                self.to_visit.push_back(index);
+            }
+        }
+    }
+
+    /// Acts on the connection at `index`, and queues it for a visit if it then needs one.
+    #[inline]
+    fn at<T>(
+        &mut self,
+        index: u16,
+        action: impl FnOnce(&mut Connection<P>, &mut Io<P>) -> T,
+    ) -> Option<T> {
+        let connection = self
+            .connections
+            .get_mut(usize::from(index))?
+            .as_deref_mut()?;
+        let result = action(connection, &mut self.io);
+        if connection.link.needs_visit && !connection.queued {
+            connection.queued = true;
+            self.to_visit.push_back(index);
+        }
+        Some(result)
+    }
+
+    /// Acts on connection `id`, unless it is gone. An error fails the connection.
+    #[inline]
+    fn with<T>(
+        &mut self,
+        id: ConnectionId,
+        action: impl FnOnce(&mut Connection<P>, &mut Io<P>) -> Result<T, Error>,
+    ) -> Option<T> {
+        self.at(id.index(), |connection, io| {
+            if connection.link.id != id {
+                return None;
+            }
+            action(connection, io)
+                .map_err(|error| connection.fail(io, error))
+                .ok()
+        })?
+    }
+
+    /// As [`with`](Self::with), for a sender that has not ended.
+    #[inline]
+    pub(super) fn with_sender<T>(
+        &mut self,
+        id: ConnectionId,
+        action: impl FnOnce(&mut Outgoing<P>, &mut Link<P>, &mut Io<P>) -> Result<T, Error>,
+    ) -> Option<T> {
+        self.with(id, |connection, io| {
+            match (connection.has_ended(), &mut connection.role) {
+                (false, Role::Sender(outgoing)) => {
+                    action(outgoing, &mut connection.link, io).map(Some)
+                }
+                _ => Ok(None),
+            }
+        })?
+    }
+
+    /// As [`with`](Self::with), for a receiver that has not ended.
+    #[inline]
+    pub(super) fn with_receiver<T>(
+        &mut self,
+        id: ConnectionId,
+        action: impl FnOnce(&mut Incoming<P>, &mut Link<P>, &mut Io<P>) -> Result<T, Error>,
+    ) -> Option<T> {
+        self.with(id, |connection, io| {
+            match (connection.has_ended(), &mut connection.role) {
+                (false, Role::Receiver(incoming)) => {
+                    action(incoming, &mut connection.link, io).map(Some)
+                }
+                _ => Ok(None),
+            }
+        })?
+    }
+
+    /// Posts the flushes that a receiver has queued, and whatever else it owes.
+    pub(super) fn start_flushes(&mut self, id: ConnectionId) {
+        self.with(id, |connection, io| {
+            connection.visit(io);
+            Ok(())
+        });
+    }
+
+    fn count_dropped(&self) {
+        self.mailbox.dropped.fetch_add(1, Ordering::Relaxed);
+    }
+}

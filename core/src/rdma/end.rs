@@ -1,0 +1,89 @@
+//! What senders and receivers have in common, on their owner's side.
+
+use core::fmt;
+
+use super::board::Board;
+use super::connection::{Connection, Role};
+use super::driver::Driver;
+use super::link::Link;
+use super::wire::ConnectionId;
+use super::{Engine, Error};
+use crate::platform::Platform;
+use crate::sync::Arc;
+
+/// The owner's hold on one end of a connection. Dropping it closes that end.
+pub(super) struct End<P: Platform> {
+    pub(super) engine: Engine<P>,
+    pub(super) id: ConnectionId,
+    pub(super) board: Arc<Board>,
+    /// The number of shared rails and the home rail, once the connection is open.
+    pub(super) rails: usize,
+    pub(super) home: usize,
+    /// How many requests have not been reported done.
+    pub(super) outstanding: usize,
+}
+
+impl<P: Platform> End<P> {
+    pub(super) fn install(engine: &Engine<P>, link: Link<P>, role: Role<P>, home: u8) -> Self {
+        let (id, board) = (link.id, Arc::clone(&link.board));
+        engine.install(Connection::new(link, role));
+        Self {
+            engine: engine.clone(),
+            id,
+            board,
+            rails: 0,
+            home: home.into(),
+            outstanding: 0,
+        }
+    }
+
+    /// Whether the handshake is over.
+    pub(super) fn poll_open(&mut self) -> Result<bool, Error> {
+        self.engine.attend();
+        let Some(rails) = self.board.rails()? else {
+            return Ok(false);
+        };
+        (self.rails, self.home) = (rails, self.home % rails);
+        Ok(true)
+    }
+
+    /// The `count` sizes at `place` on the board, if that request is done. Otherwise it lets
+    /// `prepare` act on the driver, makes one round of progress, and looks again.
+    #[inline]
+    pub(super) fn test(
+        &self,
+        place: usize,
+        count: usize,
+        prepare: impl FnOnce(&mut Driver<P>),
+    ) -> Result<Option<impl Iterator<Item = u32>>, Error> {
+        if let Some(sizes) = self.board.outcome(place, count) {
+            return Ok(Some(sizes));
+        }
+        if let Some(mut driver) = self.engine.enter() {
+            prepare(&mut driver);
+            driver.progress(self.home);
+        }
+        // In this order, so that a request that finished before the failure is still done.
+        let health = self.board.check();
+        self.board
+            .outcome(place, count)
+            .map_or(health.map(|()| None), |sizes| Ok(Some(sizes)))
+    }
+}
+
+impl<P: Platform> Drop for End<P> {
+    fn drop(&mut self) {
+        self.engine.close_connection(self.id, self.outstanding > 0);
+    }
+}
+
+impl<P: Platform> fmt::Debug for End<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "connection {} with {} outstanding",
+            self.id.index(),
+            self.outstanding
+        )
+    }
+}

@@ -1,0 +1,98 @@
+//! Why a call, or a connection, failed.
+
+use super::handle::HandleError;
+use super::{MAX_GROUP, MAX_RECEIVES};
+use crate::rail::RailError;
+
+/// Why a call, or a connection, failed. Back-pressure is not an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The fabric failed.
+    #[error("rail {rail}: {cause}")]
+    Rail {
+        /// The rail's index.
+        rail: usize,
+        /// What it reported.
+        cause: RailError,
+    },
+    /// No pages were to be had.
+    #[error("out of memory")]
+    OutOfMemory,
+    /// A device or a memory range has a shape that the protocol cannot use.
+    #[error("unsupported: {0}")]
+    Unsupported(&'static str),
+    /// The device has given out all its connection ids.
+    #[error("the device is at its limit of {0} connections")]
+    TooManyConnections(u32),
+    /// A listener's handle could not be read.
+    #[error(transparent)]
+    Handle(#[from] HandleError),
+    /// The peer never took the handshake.
+    #[error("the peer was never reached")]
+    Unreachable,
+    /// The peer has no such listener, or the listener has too many connects waiting.
+    #[error("the peer refused the connection: its listener is closed, or has too many waiting")]
+    Refused,
+    /// The peer closed the connection before it met this request.
+    #[error("the peer closed the connection")]
+    PeerClosed,
+    /// The peer failed, or gave up with work in flight.
+    #[error("the peer aborted the connection")]
+    PeerAborted,
+    /// The peer's write failed on its way here.
+    #[error("the peer could not write to us on rail {0}")]
+    PeerWriteFailed(usize),
+    /// The peer sent what no correct peer would.
+    #[error("the peer broke the protocol: {0}")]
+    Protocol(&'static str),
+    /// Memory was deregistered, or the connection closed, with work in flight.
+    #[error("the connection was aborted: memory was deregistered with work in flight")]
+    Aborted,
+    /// The engine was closed, by its owner or as the only way to stop work in flight.
+    #[error("the connection's endpoints were closed, by an abort or by their owner")]
+    EngineClosed,
+    /// A range to register is empty, or runs past the end of the address space.
+    #[error("cannot register {len} bytes at {start:#x}")]
+    BadRange {
+        /// The range's address.
+        start: usize,
+        /// Its length.
+        len: usize,
+    },
+    /// A buffer does not lie in the registration given with it.
+    #[error("{len} bytes at {start:#x} lie outside their registration")]
+    OutsideRegistration {
+        /// The buffer's address.
+        start: usize,
+        /// Its length.
+        len: usize,
+    },
+    /// A registration was used on another engine's connection.
+    #[error("the registration was made for another context or device")]
+    ForeignRegistration,
+    /// A send is longer than the device can carry.
+    #[error("a message of {len} bytes is over the limit of {limit}")]
+    MessageTooLong {
+        /// The send's length.
+        len: usize,
+        /// The most that the device carries.
+        limit: usize,
+    },
+    /// A receive has no buffers, or too many.
+    #[error("a receive takes 1 to {MAX_GROUP} buffers, not {0}")]
+    BadGroup(usize),
+    /// More flushes are in flight than there can be receives.
+    #[error("more than {MAX_RECEIVES} flushes in flight on one connection")]
+    TooManyFlushes,
+    /// A request was tested that is not in flight, perhaps because it was reported done.
+    #[error("the request is not in flight")]
+    UnknownRequest,
+}
+
+impl Error {
+    /// For `map_err`: names the rail that an error came from.
+    pub(super) fn on_rail(rail: usize) -> impl Fn(RailError) -> Self {
+        move |cause| Self::Rail { rail, cause }
+    }
+}

@@ -1,0 +1,164 @@
+//! Making connections. Nothing here waits for the peer: both ends poll.
+
+use core::fmt;
+
+use zerocopy::FromZeros;
+
+use super::board::Board;
+use super::connection::Role;
+use super::end::End;
+use super::incoming::{FlushQueue, Incoming};
+use super::outgoing::Outgoing;
+use super::route::Route;
+use super::service::Backlog;
+use super::wire::{Connect, ConnectionId, VERSION, WireAddress};
+use super::{Engine, Error, Handle, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Receiver, Sender};
+use crate::platform::Platform;
+use crate::rail::MAX_RAILS;
+use crate::sync::{Arc, ArrayQueue, Ordering, SegQueue};
+
+impl<P: Platform> Engine<P> {
+    /// Starts to listen. Peers need its [`handle`](Listener::handle).
+    pub fn listen(&self) -> Listener<P> {
+        let (token, backlog) = (
+            self.device().platform.random(),
+            Backlog::new(SegQueue::new()),
+        );
+        self.0
+            .service
+            .listeners
+            .lock()
+            .insert(token, Arc::clone(&backlog));
+        Listener {
+            engine: self.clone(),
+            token,
+            backlog,
+            accepting: None,
+        }
+    }
+
+    /// Starts to connect to a listener, which may be this engine's own.
+    pub fn connect(&self, handle: &Handle) -> Result<Connecting<P>, Error> {
+        let service = &self.0.service;
+        let route = Route::to_endpoints(&service.directories, &[handle.address], 0)?;
+        let link = self.link(None, service.share(route), Board::new(MAX_SENDS))?;
+        // Connections take turns, so that small messages are spread over the rails.
+        let home = service.next_home.fetch_add(1, Ordering::Relaxed) as u8;
+        let mut connect = Connect {
+            version: VERSION.into(),
+            from: link.id.0.into(),
+            rails: service.addresses.len() as u8,
+            home,
+            ..Connect::new_zeroed()
+        };
+        for (place, address) in connect.stable.iter_mut().zip(&service.addresses) {
+            *place = WireAddress::new(address);
+        }
+        let role = Role::Sender(Outgoing::new(handle.token, connect));
+        Ok(Connecting(Some(End::install(self, link, role, home))))
+    }
+}
+
+/// A connection that has not been accepted yet. Dropping it gives up.
+pub struct Connecting<P: Platform>(Option<End<P>>);
+
+impl<P: Platform> Connecting<P> {
+    /// Returns the sending end, once, when the listener has accepted.
+    pub fn poll(&mut self) -> Result<Option<Sender<P>>, Error> {
+        let end = self.0.as_mut().ok_or(Error::UnknownRequest)?;
+        Ok(if end.poll_open()? {
+            self.0.take().map(Sender::new)
+        } else {
+            None
+        })
+    }
+}
+
+impl<P: Platform> fmt::Debug for Connecting<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Connecting").field(&self.0).finish()
+    }
+}
+
+/// A connection whose acceptance has yet to leave.
+type Accepting<P> = (End<P>, FlushQueue<P>);
+
+/// Accepts any number of connections. Dropping it refuses those that are still waiting.
+pub struct Listener<P: Platform> {
+    engine: Engine<P>,
+    token: u64,
+    backlog: Backlog,
+    accepting: Option<Accepting<P>>,
+}
+
+impl<P: Platform> Listener<P> {
+    /// What a peer passes to [`Engine::connect`].
+    pub fn handle(&self) -> Handle {
+        Handle {
+            token: self.token,
+            address: self.engine.0.service.addresses[0],
+        }
+    }
+
+    /// Returns the receiving end of the next connection, if one is ready.
+    ///
+    /// After an error the listener still works. A connect that could not be served for lack of
+    /// some resource is tried again by a later call.
+    pub fn accept(&mut self) -> Result<Option<Receiver<P>>, Error> {
+        if self.accepting.is_none() {
+            self.engine.attend();
+            self.accepting = self.start_next()?;
+        }
+        let Some((mut end, flushes)) = self.accepting.take() else {
+            return Ok(None);
+        };
+        if end.poll_open()? {
+            return Ok(Some(Receiver::new(end, flushes)));
+        }
+        self.accepting = Some((end, flushes));
+        Ok(None)
+    }
+
+    fn start_next(&self) -> Result<Option<Accepting<P>>, Error> {
+        if self.engine.is_closed() {
+            return Err(Error::EngineClosed);
+        }
+        let Some(connect) = self.backlog.pop() else {
+            return Ok(None);
+        };
+        let board = Board::new(MAX_RECEIVES * MAX_GROUP + MAX_RECEIVES);
+        let (service, sender) = (&self.engine.0.service, ConnectionId(connect.from.get()));
+        let route = Route::to_sender(&service.directories, &connect, MAX_RAILS);
+        match route.and_then(|route| self.engine.link(Some(sender), service.share(route), board)) {
+            Ok(link) => {
+                let flushes = FlushQueue::new(ArrayQueue::new(MAX_RECEIVES));
+                let role = Role::Receiver(Incoming::new(Arc::clone(&flushes)));
+                Ok(Some((
+                    End::install(&self.engine, link, role, connect.home),
+                    flushes,
+                )))
+            }
+            Err(error) => {
+                if !matches!(error, Error::Protocol(_)) {
+                    self.backlog.push(connect);
+                }
+                Err(error)
+            }
+        }
+    }
+}
+
+impl<P: Platform> Drop for Listener<P> {
+    fn drop(&mut self) {
+        self.engine.0.service.listeners.lock().remove(&self.token);
+        self.engine.refuse_all(&self.backlog);
+    }
+}
+
+impl<P: Platform> fmt::Debug for Listener<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener")
+            .field("waiting", &self.backlog.len())
+            .finish_non_exhaustive()
+    }
+}

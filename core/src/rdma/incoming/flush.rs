@@ -1,0 +1,112 @@
+//! Flushes: a completion can be seen before its data is visible to a GPU, but a read through the
+//! same NIC cannot pass that data. So a flush reads a few of the received bytes on every rail.
+
+use arrayvec::ArrayVec;
+
+use crate::platform::Platform;
+use crate::rail::Post;
+use crate::rdma::io::Io;
+use crate::rdma::lane::Purpose;
+use crate::rdma::link::Link;
+use crate::rdma::memory::{Pinned, Span};
+use crate::rdma::{Error, MAX_GROUP, MAX_RECEIVES, RequestId};
+use crate::sync::{Arc, ArrayQueue};
+
+/// A flush as its owner asked for it.
+pub(in crate::rdma) struct Flush<P: Platform> {
+    pub(in crate::rdma) request: RequestId,
+    pub(in crate::rdma) span: Span<P>,
+}
+
+impl<P: Platform> Flush<P> {
+    /// The ids of flushes follow those of receives.
+    pub(in crate::rdma) const FIRST_ID: usize = MAX_RECEIVES;
+
+    /// Where the flush's result stands on the board.
+    pub(in crate::rdma) fn place(request: RequestId) -> usize {
+        MAX_RECEIVES * MAX_GROUP + request.index() - Self::FIRST_ID
+    }
+}
+
+/// "No request" from a flush would mean "flushed", so it cannot be refused when the engine is
+/// busy. It is queued here instead, by the thread that later drives it with its tests.
+pub(in crate::rdma) type FlushQueue<P> = Arc<ArrayQueue<Flush<P>>>;
+
+pub(super) struct Flushes<P: Platform> {
+    queue: FlushQueue<P>,
+    /// Flushes taken from there, oldest first, each with the next rail to read on.
+    unposted: ArrayVec<(Flush<P>, usize), MAX_RECEIVES>,
+    /// How many reads each flush has seen end.
+    reads_done: [u8; MAX_RECEIVES],
+}
+
+impl<P: Platform> Flushes<P> {
+    pub(super) fn new(queue: FlushQueue<P>) -> Self {
+        Self {
+            queue,
+            unposted: ArrayVec::new(),
+            reads_done: [0; _],
+        }
+    }
+
+    /// Takes over what is queued. There is room, since each flush has one of as many ids.
+    fn collect(&mut self) {
+        self.unposted
+            .extend(core::iter::from_fn(|| Some((self.queue.pop()?, 0))));
+    }
+
+    /// Posts the reads of queued flushes, and returns whether none is left.
+    pub(super) fn pump(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
+        self.collect();
+        while let Some((flush, rail)) = self.unposted.first_mut() {
+            if Self::read(link, io, flush, *rail)? == Post::Refused {
+                return Ok(false);
+            }
+            *rail += 1;
+            if *rail == link.route.rails() {
+                self.unposted.remove(0);
+            }
+        }
+        Ok(true)
+    }
+
+    fn read(link: &Link<P>, io: &mut Io<P>, flush: &Flush<P>, rail: usize) -> Result<Post, Error> {
+        let Some(packet) = io.packets.take() else {
+            return Ok(Post::Refused);
+        };
+        let span = flush.span.part(0, flush.span.len());
+        let posted = io.lanes[rail].read_back(
+            &io.loopback,
+            span,
+            packet,
+            Purpose::Flush(link.id, flush.request),
+        );
+        io.settle(posted)
+    }
+
+    pub(super) fn on_read(&mut self, link: &Link<P>, request: RequestId) {
+        let done = &mut self.reads_done[request.index() - Flush::<P>::FIRST_ID];
+        *done += 1;
+        if usize::from(*done) == link.route.rails() {
+            *done = 0;
+            link.board
+                .finish(Flush::<P>::place(request), 0, core::iter::empty());
+        }
+    }
+
+    pub(super) fn uses(&mut self, pinned: &Pinned<P>) -> bool {
+        self.collect();
+        self.unposted
+            .iter()
+            .any(|(flush, _)| flush.span.is_in(pinned))
+    }
+
+    pub(super) fn is_pending(&self) -> bool {
+        !self.unposted.is_empty()
+    }
+
+    pub(super) fn discard(&mut self) {
+        self.collect();
+        self.unposted.clear();
+    }
+}

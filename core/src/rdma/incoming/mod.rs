@@ -1,0 +1,370 @@
+//! The receiving end of a connection: advertises receives, and learns that they are filled.
+
+mod early;
+mod flush;
+mod receive;
+
+use arrayvec::ArrayVec;
+use zerocopy::FromZeros;
+
+use self::flush::Flushes;
+pub(super) use self::flush::{Flush, FlushQueue};
+use self::receive::Buffer;
+pub(super) use self::receive::Receive;
+use super::io::Io;
+use super::lane::Purpose;
+use super::link::Link;
+use super::memory::{Pinned, Slice};
+use super::packet::Packet;
+use super::slots::Place;
+use super::wire::{Advert, Endpoints, Fence, Immediate, Landed, Receipt, Routing, WireAddress};
+use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, RequestId, SMALL_WRITE_BYTES};
+use crate::freelist::Entry;
+use crate::msgbuff::{MsgBuff, Seq};
+use crate::platform::Platform;
+use crate::rail::Post;
+
+pub(super) struct Incoming<P: Platform> {
+    /// The open receives, by number. One leaves when it is both filled and advertised: a sender
+    /// needs the advertisement even of a receive that its eager message filled.
+    receives: [Option<Entry<Receive<P>, ()>>; MAX_RECEIVES],
+    /// `oldest <= advertised <= posted <= oldest + MAX_RECEIVES`.
+    oldest: u64,
+    advertised: u64,
+    posted: u64,
+    /// Eager messages that overtook an earlier one.
+    early: MsgBuff<Packet<P>, ()>,
+    /// How many eager messages have been taken from there, in order.
+    eager_taken: u64,
+    /// Those of them that have not met their receive.
+    held: ArrayVec<Packet<P>, EAGER_WINDOW>,
+    /// The engine's count of fences when the sender was last told where to write.
+    routed_at: Option<u32>,
+    /// Whether the sender is waiting to be told again.
+    asked_for_route: bool,
+    flushes: Flushes<P>,
+}
+
+impl<P: Platform> Incoming<P> {
+    pub(super) fn new(flushes: FlushQueue<P>) -> Self {
+        Self {
+            receives: [const { None }; MAX_RECEIVES],
+            oldest: 0,
+            advertised: 0,
+            posted: 0,
+            early: MsgBuff::new(EAGER_WINDOW, Seq(0)),
+            eager_taken: 0,
+            held: ArrayVec::new(),
+            routed_at: None,
+            asked_for_route: true,
+            flushes: Flushes::new(flushes),
+        }
+    }
+
+    /// Starts a receive as `request`, or returns false if it must be offered again later.
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        group: &[(Slice<'_, P>, i32)],
+    ) -> Result<bool, Error> {
+        if self.posted - self.oldest == MAX_RECEIVES as u64 || !io.slots.has_room_for(group.len()) {
+            return Ok(false);
+        }
+        let Some(mut receive) = io.receives.take() else {
+            return Ok(false);
+        };
+        (receive.request, receive.unfilled) = (request, group.len());
+        receive.buffers.clear();
+        for (slice, tag) in group {
+            receive
+                .buffers
+                .push(Buffer::new(*tag, slice.pin(io.bounds.message_bytes_max)));
+        }
+        let number = self.posted;
+        self.receives[ring(number)] = Some(receive);
+        self.posted += 1;
+        if !self.held.is_empty() {
+            self.deliver_held(link, io)?;
+        }
+        self.grant(link, io, number);
+        link.needs_visit |= !self.advertise(link, io)? || link.peer_finished.is_some();
+        Ok(true)
+    }
+
+    #[inline]
+    fn grant(&mut self, link: &Link<P>, io: &mut Io<P>, number: u64) {
+        let Some(receive) = &mut self.receives[ring(number)] else {
+            return;
+        };
+        for (index, buffer) in receive.buffers.iter_mut().enumerate() {
+            let Some(len) = buffer.span.as_ref().map(|span| span.len()) else {
+                continue;
+            };
+            let place = Place {
+                connection: link.id.index(),
+                receive: ring(number) as u8,
+                buffer: index as u8,
+            };
+            let wide = len > SMALL_WRITE_BYTES;
+            let pieces = if wide && len >= io.bounds.stripe_bytes_min {
+                link.route.rails()
+            } else {
+                1
+            };
+            buffer.grant = io.slots.grant(place, pieces as u8, wide);
+        }
+    }
+
+    /// Sends the advertisements that are due, and returns whether none is left.
+    #[inline]
+    fn advertise(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
+        if link.peer_finished.is_some() {
+            return Ok(true);
+        }
+        // A connection with nothing open is not told of a fence until it has.
+        let cares = self.asked_for_route || !self.is_idle();
+        if cares && self.routed_at != Some(io.fences()) && !self.send_routing(link, io)? {
+            return Ok(false);
+        }
+        while self.advertised < self.posted {
+            let number = self.advertised;
+            let receive = self.receives[ring(number)]
+                .as_ref()
+                .expect("open until advertised");
+            let advert = Advert {
+                number: number.into(),
+                eager_limit: self.eager_limit(io).into(),
+            };
+            let post = io.send(
+                &link.route,
+                link.to(),
+                &advert,
+                |encoder| {
+                    receive
+                        .buffers
+                        .iter()
+                        .for_each(|buffer| encoder.push(&buffer.offer()))
+                },
+                Purpose::Notice(link.id),
+            )?;
+            if post == Post::Refused {
+                return Ok(false);
+            }
+            self.advertised += 1;
+            self.finish_if_filled(link, io, number);
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn send_routing(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
+        let mut routing = Routing {
+            from: link.id.0.into(),
+            rails: link.route.rails() as u8,
+            home: link.route.home() as u8,
+            eager_limit: self.eager_limit(io).into(),
+            receipt: self.receipt(),
+            ..Routing::new_zeroed()
+        };
+        for (place, lane) in routing.endpoints.iter_mut().zip(&io.lanes) {
+            let (stable, landing, epoch) = lane.endpoints();
+            *place = Endpoints {
+                stable: WireAddress::new(&stable),
+                landing: WireAddress::new(&landing),
+                epoch: epoch.into(),
+            };
+        }
+        let sent = link.notify(io, &routing)?;
+        if sent {
+            (self.routed_at, self.asked_for_route) = (Some(io.fences()), false);
+            link.board.open(link.route.rails());
+        }
+        Ok(sent)
+    }
+
+    fn receipt(&self) -> Receipt {
+        let mut receipt = Receipt {
+            oldest: self.oldest.into(),
+            pieces: [[0; _]; _],
+        };
+        for (row, number) in receipt.pieces.iter_mut().zip(self.oldest..self.posted) {
+            *row = [Receipt::ALL; MAX_GROUP];
+            for (arrived, buffer) in row.iter_mut().zip(
+                self.receives[ring(number)]
+                    .iter()
+                    .flat_map(|receive| &receive.buffers),
+            ) {
+                *arrived = buffer.arrived;
+            }
+        }
+        receipt
+    }
+
+    /// A piece has landed in the buffer at `place`.
+    #[inline]
+    pub(super) fn on_piece(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        place: Place,
+        immediate: Immediate,
+        len: u32,
+    ) -> Result<(), Error> {
+        let index = usize::from(place.buffer);
+        let receive = self.receives[usize::from(place.receive)]
+            .as_mut()
+            .expect("a granted slot has its receive");
+        if let Some(size) = receive.buffers[index].add_piece(immediate, len)? {
+            receive.fill(&mut io.slots, index, size)?;
+            let number =
+                self.oldest + ring(u64::from(place.receive).wrapping_sub(self.oldest)) as u64;
+            self.finish_if_filled(link, io, number);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_landed(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        landed: Landed,
+    ) -> Result<(), Error> {
+        let (number, index) = (landed.number.get(), usize::from(landed.buffer));
+        if number >= self.advertised {
+            return Err(Error::Protocol(
+                "it filled a receive that was never advertised",
+            ));
+        }
+        // Notices may repeat, so one for a filled buffer is no fault.
+        let Some(receive) = self.receives[ring(number)]
+            .as_mut()
+            .filter(|_| number >= self.oldest)
+        else {
+            return Ok(());
+        };
+        let buffer = receive
+            .buffers
+            .get(index)
+            .ok_or(Error::Protocol("it filled a buffer that does not exist"))?;
+        if !buffer.is_filled() {
+            receive.fill(&mut io.slots, index, landed.size.get())?;
+            self.finish_if_filled(link, io, number);
+        }
+        Ok(())
+    }
+
+    /// The sender's write failed. If a fence of ours explains that, it must be told of the fence.
+    pub(super) fn on_fence(
+        &mut self,
+        link: &mut Link<P>,
+        io: &Io<P>,
+        fence: Fence,
+    ) -> Result<(), Error> {
+        let rail = usize::from(fence.rail);
+        let lane = io
+            .lanes
+            .get(rail)
+            .ok_or(Error::Protocol("it named a rail that does not exist"))?;
+        if fence.epoch.get() >= lane.epoch() {
+            return Err(Error::PeerWriteFailed(rail));
+        }
+        self.asked_for_route |= self.routed_at != Some(io.fences());
+        link.needs_visit = true;
+        Ok(())
+    }
+
+    pub(super) fn on_flush_read(&mut self, link: &Link<P>, request: RequestId) {
+        self.flushes.on_read(link, request);
+    }
+
+    #[inline]
+    fn finish_if_filled(&mut self, link: &Link<P>, io: &mut Io<P>, number: u64) {
+        let advertised = number < self.advertised;
+        let Some(receive) =
+            self.receives[ring(number)].take_if(|receive| advertised && receive.unfilled == 0)
+        else {
+            return;
+        };
+        let mut sizes = receive.buffers.iter().map(|buffer| buffer.size);
+        link.board.finish(
+            receive.request.index() * MAX_GROUP,
+            sizes.next().unwrap_or(0),
+            sizes,
+        );
+        io.receives.put(receive);
+        while self.oldest < self.posted && self.receives[ring(self.oldest)].is_none() {
+            self.oldest += 1;
+        }
+    }
+
+    /// Posts what is owed to the peer, and returns whether nothing is left.
+    pub(super) fn pump(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
+        if link
+            .peer_finished
+            .is_some_and(|receives| self.oldest >= receives)
+            && !self.is_idle()
+        {
+            return Err(Error::PeerClosed);
+        }
+        Ok(self.advertise(link, io)? & self.flushes.pump(link, io)?)
+    }
+
+    /// Whether the sender has yet to be told that it is accepted.
+    pub(super) fn is_unannounced(&self) -> bool {
+        self.routed_at.is_none()
+    }
+
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.oldest == self.posted
+    }
+
+    pub(super) fn receives_finished(&self) -> u64 {
+        self.oldest
+    }
+
+    pub(super) fn uses(&mut self, link: &mut Link<P>, pinned: &Pinned<P>) -> bool {
+        let flushing = self.flushes.uses(pinned);
+        // Looking took any queued flushes from their owner, who would have started them.
+        link.needs_visit |= self.flushes.is_pending();
+        flushing
+            || self
+                .receives
+                .iter()
+                .flatten()
+                .any(|receive| receive.uses(pinned))
+    }
+
+    /// Whether the peer has been invited to write anywhere.
+    pub(super) fn is_writable(&self) -> bool {
+        (self.oldest..self.advertised)
+            .filter_map(|number| self.receives[ring(number)].as_ref())
+            .any(|receive| receive.is_writable())
+    }
+
+    /// Drops all work but the receives, which keep the user's memory until [`Self::abandon`].
+    pub(super) fn discard(&mut self, io: &mut Io<P>) {
+        self.flushes.discard();
+        self.held
+            .drain(..)
+            .for_each(|packet| io.packets.put(packet));
+        io.recycle_window(&mut self.early);
+    }
+
+    /// Drops the receives. They must not be [writable](Self::is_writable), or have been fenced.
+    pub(super) fn abandon(&mut self, io: &mut Io<P>) {
+        for mut receive in self.receives.iter_mut().filter_map(Option::take) {
+            receive.release(&mut io.slots);
+            io.receives.put(receive);
+        }
+        (self.oldest, self.advertised) = (self.posted, self.posted);
+    }
+}
+
+#[inline]
+fn ring(number: u64) -> usize {
+    number as usize % MAX_RECEIVES
+}

@@ -1,0 +1,163 @@
+//! One receive, from its posting until all its buffers are filled.
+
+use arrayvec::ArrayVec;
+use zerocopy::FromZeros;
+
+use crate::platform::Platform;
+use crate::rail::Region;
+use crate::rdma::memory::{Pinned, Span};
+use crate::rdma::slots::{Grant, Slots};
+use crate::rdma::wire::{Immediate, Offer, Receipt};
+use crate::rdma::{Error, MAX_GROUP, RequestId};
+use crate::scheduler::CUT_ALIGNMENT;
+
+pub(super) struct Buffer<P: Platform> {
+    pub(super) tag: i32,
+    capacity: u32,
+    /// Both are given up once the buffer is filled. An empty buffer never has either.
+    pub(super) span: Option<Span<P>>,
+    pub(super) grant: Option<Grant>,
+    /// The set of pieces that have arrived, or [`Receipt::ALL`] once it is filled.
+    pub(super) arrived: u8,
+    last_piece: u8,
+    pub(super) size: u32,
+}
+
+impl<P: Platform> Buffer<P> {
+    #[inline]
+    pub(super) fn new(tag: i32, span: Option<Span<P>>) -> Self {
+        let capacity = span.as_ref().map_or(0, Span::len);
+        Self {
+            tag,
+            capacity,
+            span,
+            grant: None,
+            arrived: 0,
+            last_piece: 0,
+            size: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_filled(&self) -> bool {
+        self.arrived == Receipt::ALL
+    }
+
+    #[inline]
+    pub(super) fn offer(&self) -> Offer {
+        let mut offer = Offer {
+            tag: self.tag.into(),
+            capacity: self.capacity.into(),
+            ..Offer::new_zeroed()
+        };
+        if let (Some(span), Some(grant)) = (&self.span, &self.grant) {
+            for (key, region) in offer.keys.iter_mut().zip(span.regions()) {
+                let remote = region.remote(span.start());
+                (offer.address, *key) = (remote.address.into(), remote.key.into());
+            }
+            (offer.slot, offer.generation) = (grant.ticket.slot.into(), grant.ticket.generation);
+            offer.pieces = grant.pieces;
+            offer.phase = (span.start() % CUT_ALIGNMENT as usize) as u8;
+        }
+        offer
+    }
+
+    /// Notes a piece of `len` bytes, unless it is a repeat. Returns the size once all are here.
+    #[inline]
+    pub(super) fn add_piece(
+        &mut self,
+        immediate: Immediate,
+        len: u32,
+    ) -> Result<Option<u32>, Error> {
+        let Immediate {
+            piece, last_piece, ..
+        } = immediate;
+        let granted = self.grant.as_ref().map_or(0, |grant| grant.pieces);
+        if piece > last_piece
+            || last_piece >= granted
+            || (self.arrived != 0 && last_piece != self.last_piece)
+        {
+            return Err(Error::Protocol("it wrote a piece that it was not granted"));
+        }
+        if self.arrived >> piece & 1 == 0 {
+            self.size = self.size.saturating_add(len);
+            (self.arrived, self.last_piece) = (self.arrived | 1 << piece, last_piece);
+        }
+        Ok((self.arrived == (2 << last_piece) - 1).then_some(self.size))
+    }
+
+    /// Copies in as much of an eager message as fits, and returns how much.
+    #[inline]
+    pub(super) fn copy_in(&self, payload: &[u8]) -> Result<u32, Error> {
+        let copied = self
+            .span
+            .as_ref()
+            .map_or(Some(0), |span| span.fill(payload));
+        copied.ok_or(Error::Protocol("it sent an eager message without credit"))
+    }
+
+    #[inline]
+    fn release(&mut self, slots: &mut Slots) {
+        self.span = None;
+        if let Some(grant) = self.grant.take() {
+            slots.release(grant);
+        }
+    }
+}
+
+pub(in crate::rdma) struct Receive<P: Platform> {
+    pub(super) request: RequestId,
+    pub(super) buffers: ArrayVec<Buffer<P>, MAX_GROUP>,
+    pub(super) unfilled: usize,
+}
+
+impl<P: Platform> Default for Receive<P> {
+    fn default() -> Self {
+        Self {
+            request: RequestId(0),
+            buffers: ArrayVec::new(),
+            unfilled: 0,
+        }
+    }
+}
+
+impl<P: Platform> Receive<P> {
+    /// The buffer that an eager message with `tag` would fill.
+    #[inline]
+    pub(super) fn first_free(&self, tag: i32) -> Option<usize> {
+        self.buffers
+            .iter()
+            .position(|buffer| buffer.tag == tag && buffer.arrived == 0)
+    }
+
+    /// Notes that a buffer which was not yet filled now holds `size` bytes.
+    #[inline]
+    pub(super) fn fill(&mut self, slots: &mut Slots, index: usize, size: u32) -> Result<(), Error> {
+        let buffer = &mut self.buffers[index];
+        if size > buffer.capacity {
+            return Err(Error::Protocol("it sent more than the buffer holds"));
+        }
+        (buffer.arrived, buffer.size) = (Receipt::ALL, size);
+        buffer.release(slots);
+        self.unfilled -= 1;
+        Ok(())
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.buffers.iter().any(|buffer| buffer.grant.is_some())
+    }
+
+    pub(super) fn uses(&self, pinned: &Pinned<P>) -> bool {
+        self.buffers
+            .iter()
+            .filter_map(|buffer| buffer.span.as_ref())
+            .any(|span| span.is_in(pinned))
+    }
+
+    /// Gives up the buffers, on which nothing can land any more.
+    pub(super) fn release(&mut self, slots: &mut Slots) {
+        self.buffers
+            .iter_mut()
+            .for_each(|buffer| buffer.release(slots));
+    }
+}

@@ -1,0 +1,192 @@
+//! The parts of an engine that its connections work with.
+
+use arrayvec::ArrayVec;
+
+use super::incoming::Receive;
+use super::lane::{Lane, Posted, Purpose};
+use super::outgoing::Send;
+use super::packet::{Packet, PacketHooks};
+use super::pool::{Plain, Pool, Stock};
+use super::route::Route;
+use super::slots::Slots;
+use super::wire::{Body, CONTROL_BYTES, EAGER_HEADER_BYTES, Encoder, PACKET_BYTES};
+use super::{Error, MAX_EAGER_BYTES, MAX_GROUP, Options, device};
+use crate::freelist::Config;
+use crate::msgbuff::{MsgBuff, Parked};
+use crate::platform::Platform;
+use crate::rail::{Limits, MAX_RAILS, Post};
+use crate::scheduler::Scheduler;
+use crate::sync::Arc;
+
+pub(super) type Lanes<P> = ArrayVec<Lane<P>, MAX_RAILS>;
+
+/// An engine's freelists. They belong to the engine, so an idle connection holds nothing of them.
+pub(super) struct Stocks<P: Platform> {
+    pub(super) packets: Arc<Stock<PacketHooks<P>, P>>,
+    sends: Arc<Stock<Plain<Send<P>>, P>>,
+    receives: Arc<Stock<Plain<Receive<P>>, P>>,
+}
+
+impl<P: Platform> Stocks<P> {
+    pub(super) fn new(device: &Arc<device::Common<P>>, lanes: &Lanes<P>) -> Result<Self, Error> {
+        let pages = || device.platform.clone();
+        let listening: usize = lanes.iter().map(|lane| lane.limits().receives).sum();
+        let packets = Config::new(PACKET_BYTES, 128).aligned(64);
+        Ok(Self {
+            packets: Stock::new(
+                packets,
+                listening + 96,
+                PacketHooks(Arc::clone(device)),
+                pages(),
+            )?,
+            sends: Stock::new(Config::new(0, 512), 512, Plain::HOOKS, pages())?,
+            receives: Stock::new(Config::new(0, 256), 256, Plain::HOOKS, pages())?,
+        })
+    }
+
+    /// Grows each list that ran out, and returns whether any did.
+    pub(super) fn restock(&self) -> Result<bool, Error> {
+        let [packets, sends, receives] = [
+            self.packets.restock(),
+            self.sends.restock(),
+            self.receives.restock(),
+        ];
+        Ok(packets? | sends? | receives?)
+    }
+}
+
+/// What all of an engine's rails can carry, within its options.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Bounds {
+    pub(super) message_bytes_max: u32,
+    pub(super) eager_bytes_max: Option<usize>,
+    pub(super) stripe_bytes_min: u32,
+    immediates: usize,
+}
+
+impl Bounds {
+    pub(super) fn new<P: Platform>(lanes: &Lanes<P>, options: &Options) -> Result<Self, Error> {
+        let least = |limit: fn(&Limits) -> usize| {
+            lanes
+                .iter()
+                .map(|lane| limit(lane.limits()))
+                .min()
+                .unwrap_or(0)
+        };
+        let packet_bytes = least(|limits| limits.message_bytes);
+        if packet_bytes < CONTROL_BYTES {
+            return Err(Error::Unsupported(
+                "a rail's messages are too short for the handshake",
+            ));
+        }
+        let immediates = least(|limits| limits.immediates);
+        if immediates < MAX_GROUP || least(|limits| limits.transmits.min(limits.receives)) == 0 {
+            return Err(Error::Unsupported("a rail's queues are too shallow"));
+        }
+        let eager_room = MAX_EAGER_BYTES.min(packet_bytes - EAGER_HEADER_BYTES);
+        Ok(Self {
+            // NCCL reports sizes as `int`.
+            message_bytes_max: least(|limits| limits.write_bytes).min(i32::MAX as usize) as u32,
+            eager_bytes_max: options.eager_bytes_max.map(|wanted| wanted.min(eager_room)),
+            stripe_bytes_min: options.stripe_bytes_min,
+            immediates,
+        })
+    }
+}
+
+pub(super) struct Io<P: Platform> {
+    pub(super) platform: P,
+    pub(super) bounds: Bounds,
+    pub(super) lanes: Lanes<P>,
+    /// Leads to this engine's own stable endpoints.
+    pub(super) loopback: Arc<Route<P>>,
+    pub(super) scheduler: Scheduler,
+    pub(super) slots: Slots,
+    pub(super) packets: Pool<PacketHooks<P>, P>,
+    pub(super) sends: Pool<Plain<Send<P>>, P>,
+    pub(super) receives: Pool<Plain<Receive<P>>, P>,
+}
+
+impl<P: Platform> Io<P> {
+    pub(super) fn new(
+        platform: P,
+        bounds: Bounds,
+        lanes: Lanes<P>,
+        loopback: Route<P>,
+        stocks: &Stocks<P>,
+    ) -> Self {
+        Self {
+            platform,
+            bounds,
+            lanes,
+            loopback: Arc::new(loopback),
+            scheduler: Scheduler::new(bounds.stripe_bytes_min),
+            slots: Slots::new(bounds.immediates),
+            packets: Pool::new(&stocks.packets),
+            sends: Pool::new(&stocks.sends),
+            receives: Pool::new(&stocks.receives),
+        }
+    }
+
+    /// Sends `body`, and whatever `trailer` adds, to `to` on the route's home rail.
+    #[inline]
+    pub(super) fn send<B: Body>(
+        &mut self,
+        route: &Arc<Route<P>>,
+        to: u64,
+        body: &B,
+        trailer: impl FnOnce(&mut Encoder<'_>),
+        purpose: Purpose,
+    ) -> Result<Post, Error> {
+        let Some(mut packet) = self.packets.take() else {
+            return Ok(Post::Refused);
+        };
+        let mut encoder = Encoder::new(packet.bytes_mut(), to, body);
+        trailer(&mut encoder);
+        *packet = encoder.len();
+        let posted = self.lanes[route.home()].send(route, packet, purpose);
+        self.settle(posted)
+    }
+
+    /// Keeps the packet of an operation that the rail did not take.
+    #[inline]
+    pub(super) fn settle(&mut self, (result, packet): Posted<P>) -> Result<Post, Error> {
+        self.recycle(packet);
+        result
+    }
+
+    #[inline]
+    pub(super) fn recycle(&mut self, packet: Option<Packet<P>>) {
+        if let Some(packet) = packet {
+            self.packets.put(packet);
+        }
+    }
+
+    pub(super) fn recycle_window(&mut self, window: &mut MsgBuff<Packet<P>, ()>) {
+        for (_, parked) in window.drain() {
+            if let Parked::Message(packet) = parked {
+                self.packets.put(packet);
+            }
+        }
+    }
+
+    /// Posts packets on `rail` for incoming messages, as far as it and the pool allow.
+    #[inline]
+    pub(super) fn replenish(&mut self, rail: usize) -> Result<(), Error> {
+        while self.lanes[rail].wants_packets() {
+            let Some(packet) = self.packets.take_spare() else {
+                break;
+            };
+            let posted = self.lanes[rail].listen(packet);
+            if self.settle(posted)? == Post::Refused {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Changes whenever any landing endpoint is replaced.
+    pub(super) fn fences(&self) -> u32 {
+        self.lanes.iter().map(Lane::epoch).sum()
+    }
+}

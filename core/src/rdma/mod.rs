@@ -1,0 +1,113 @@
+//! The RDMA protocol: NCCL's sends and grouped receives, as writes striped over several rails.
+//!
+//! A receiver advertises each receive, and the sender writes into it. A small message that finds
+//! no advertisement goes at once, eagerly, to a pooled buffer. The n-th send with some tag meets
+//! the n-th receive buffer with that tag.
+//!
+//! A [`Device`] opens an [`Engine`], which listens and connects. A connection carries data one
+//! way, from a [`Sender`] to a [`Receiver`]. No call on them waits for the peer, and their data
+//! calls never wait for another thread, allocate or make a system call: they say "not yet"
+//! instead. Slow work is left to [`Engine::upkeep`], which someone must call on a timer.
+
+mod board;
+mod connection;
+mod device;
+mod driver;
+mod end;
+mod engine;
+mod error;
+mod handle;
+mod handshake;
+mod incoming;
+mod io;
+mod lane;
+mod link;
+mod memory;
+mod outgoing;
+mod packet;
+mod pool;
+mod receiver;
+mod route;
+mod sender;
+mod service;
+mod slots;
+mod wire;
+
+#[cfg(loom)]
+pub use self::board::Board;
+pub use self::device::Device;
+pub use self::engine::Engine;
+pub use self::error::Error;
+pub use self::handle::{Handle, HandleError};
+pub use self::handshake::{Connecting, Listener};
+pub use self::memory::{Registration, Slice};
+pub use self::receiver::{Receiver, Sizes};
+pub use self::sender::Sender;
+pub use self::service::Upkeep;
+
+/// The most buffers in one receive.
+pub const MAX_GROUP: usize = 8;
+
+/// The most receives in flight on one connection, and also the most flushes.
+pub const MAX_RECEIVES: usize = 32;
+
+/// The most sends in flight on one connection.
+pub const MAX_SENDS: usize = MAX_RECEIVES * MAX_GROUP;
+
+/// The most senders and receivers on one device, those still closing included.
+pub const MAX_CONNECTIONS: u32 = 1 << 16;
+
+/// The longest message that can be sent eagerly.
+pub const MAX_EAGER_BYTES: usize = 8192;
+
+/// The most eager messages that a receiver holds for one connection.
+const EAGER_WINDOW: usize = 16;
+
+/// A write up to this long stays on its connection's home rail, and the clock is not read for it.
+const SMALL_WRITE_BYTES: u32 = 8192;
+
+/// Names a request of one connection from its posting until it is reported done. Like a file
+/// descriptor, it may then be given to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestId(pub u8);
+
+impl RequestId {
+    #[inline]
+    fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// How a [`Device`] behaves. The two ends of a connection need not agree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// The longest message to send eagerly, held to [`MAX_EAGER_BYTES`]. With `None`, eager
+    /// messages are neither sent nor taken.
+    pub eager_bytes_max: Option<usize>,
+    /// The shortest message to stripe.
+    pub stripe_bytes_min: u32,
+    /// Whether a range that is already registered is found rather than registered again.
+    pub cache_registrations: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            eager_bytes_max: Some(MAX_EAGER_BYTES),
+            stripe_bytes_min: 128 << 10,
+            cache_registrations: true,
+        }
+    }
+}
+
+/// The positions of the set bits of `mask`, lowest first.
+#[inline]
+fn bits(mask: impl Into<u64>) -> impl Iterator<Item = usize> {
+    let mut mask = mask.into();
+    core::iter::from_fn(move || {
+        let lowest = (mask != 0).then(|| mask.trailing_zeros() as usize)?;
+        mask &= mask - 1;
+        Some(lowest)
+    })
+}

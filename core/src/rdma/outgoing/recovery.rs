@@ -1,0 +1,168 @@
+//! How a sender gets over a fence.
+//!
+//! A receiver that aborts one connection replaces its landing endpoints, under the writes of all
+//! the others. Their failed pieces freeze until the receiver says what arrived, and where the rest
+//! should go. No piece is written twice without that word, since the first may still land.
+
+use super::Outgoing;
+use super::send::State;
+use crate::platform::Platform;
+use crate::rail::RailError;
+use crate::rdma::io::Io;
+use crate::rdma::link::Link;
+use crate::rdma::route::Route;
+use crate::rdma::wire::{ConnectionId, Fence, Receipt};
+use crate::rdma::{Error, MAX_SENDS, RequestId, bits};
+use crate::sync::Arc;
+
+#[derive(Default)]
+pub(super) struct Recovery {
+    /// The rails with frozen pieces.
+    frozen: u8,
+    /// Those of them that the receiver has been told of.
+    reported: u8,
+    /// Why the first piece froze.
+    cause: Option<Error>,
+}
+
+impl<P: Platform> Outgoing<P> {
+    /// Why pieces are frozen, if any are.
+    pub(in crate::rdma) fn frozen_by(&self) -> Option<Error> {
+        self.recovery.cause
+    }
+
+    pub(in crate::rdma) fn on_write_failed(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        index: u8,
+        cause: RailError,
+    ) {
+        let Some(send) = &mut self.sends[request.index()] else {
+            return;
+        };
+        let received = send
+            .target
+            .zip(link.peer_finished)
+            .is_some_and(|(target, receives)| target.receive < receives);
+        let piece = &mut send.pieces[usize::from(index)];
+        let rail = piece.stripe.rail;
+        if received || piece.state == State::Confirmed {
+            return self.on_placed(link, io, request, index);
+        }
+        if piece.epoch == link.route.epoch(rail) {
+            piece.state = State::Frozen;
+            self.recovery.frozen |= 1 << rail;
+            self.recovery
+                .cause
+                .get_or_insert(Error::Rail { rail, cause });
+        } else {
+            // That endpoint's fence has been reported, and this piece was not among the arrived.
+            piece.state = State::Unposted;
+            self.requeue(request);
+        }
+        link.needs_visit = true;
+    }
+
+    /// Takes the receiver's acceptance, or its report of a fence.
+    pub(in crate::rdma) fn reroute(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        route: Arc<Route<P>>,
+    ) -> Result<(), Error> {
+        let Some(&routing) = route.routing() else {
+            return Ok(());
+        };
+        let from = ConnectionId(routing.from.get());
+        if link.peer.is_some() {
+            if link.peer != Some(from) || route.rails() != link.route.rails() {
+                return Err(Error::Protocol("it changed its identity or its rails"));
+            }
+            let epochs = |rail| (route.epoch(rail), link.route.epoch(rail));
+            let pairs = || (0..route.rails()).map(epochs);
+            if pairs().any(|(new, known)| new < known) || pairs().all(|(new, known)| new == known) {
+                return Ok(());
+            }
+        }
+        (link.peer, link.route, link.needs_visit) = (Some(from), route, true);
+        link.board.open(link.route.rails());
+        self.eager_limit = self.eager_limit.max(routing.eager_limit.get());
+        self.ledger.doubt(&routing.receipt);
+        self.review(link, io, &routing.receipt);
+        Ok(())
+    }
+
+    /// The receiver closed with `receives` complete, which settles the pieces sent to those.
+    pub(in crate::rdma) fn on_peer_finished(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        receives: u64,
+    ) {
+        self.review(
+            link,
+            io,
+            &Receipt {
+                oldest: receives.into(),
+                pieces: [[0; _]; _],
+            },
+        );
+    }
+
+    fn review(&mut self, link: &mut Link<P>, io: &mut Io<P>, receipt: &Receipt) {
+        let mut frozen = 0;
+        for request in (0..MAX_SENDS).map(|index| RequestId(index as u8)) {
+            let Some(send) = &mut self.sends[request.index()] else {
+                continue;
+            };
+            send.review(link, receipt);
+            for piece in send
+                .pieces
+                .iter()
+                .filter(|piece| piece.state == State::Frozen)
+            {
+                frozen |= 1 << piece.stripe.rail;
+            }
+            if send.has(State::Unposted) {
+                self.requeue(request);
+            }
+            self.finish_if_placed(link, io, request);
+        }
+        self.refused
+            .retain(|request| self.sends[request.index()].is_some());
+        self.recovery = Recovery {
+            frozen,
+            reported: 0,
+            cause: self.recovery.cause.filter(|_| frozen != 0),
+        };
+    }
+
+    fn requeue(&mut self, request: RequestId) {
+        if !self.refused.contains(&request) {
+            self.refused.push_back(request);
+        }
+    }
+
+    /// Reports failed writes, and writes that landed unseen. Returns whether nothing is left.
+    pub(in crate::rdma) fn notify(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+    ) -> Result<bool, Error> {
+        for rail in bits(self.recovery.frozen & !self.recovery.reported) {
+            if !link.notify(
+                io,
+                &Fence {
+                    rail: rail as u8,
+                    epoch: link.route.epoch(rail).into(),
+                },
+            )? {
+                return Ok(false);
+            }
+            self.recovery.reported |= 1 << rail;
+        }
+        self.ledger.notify(|landed| link.notify(io, landed))
+    }
+}

@@ -1,0 +1,139 @@
+//! An engine's freelists, from which the data path takes and which other threads grow.
+
+use alloc::vec::Vec;
+use core::marker::PhantomData;
+use core::ptr::NonNull;
+
+use super::Error;
+use crate::freelist::{Config, Entry, FreeList, GrowError, Hooks};
+use crate::memory::Pages;
+use crate::sync::{Arc, AtomicBool, Ordering};
+
+/// How many entries a [`Pool`] holds back, to work on while its list is being grown.
+const RESERVE: usize = 32;
+
+/// How many it keeps at hand in all. Between the two, it needs no atomic operation.
+const AT_HAND_MAX: usize = 96;
+
+type EntryOf<H> = Entry<<H as Hooks>::Item, <H as Hooks>::Registration>;
+
+/// Hooks for entries that are plain values.
+pub(super) struct Plain<T>(PhantomData<fn() -> T>);
+
+impl<T> Plain<T> {
+    pub(super) const HOOKS: Self = Self(PhantomData);
+}
+
+impl<T: Default> Hooks for Plain<T> {
+    type Item = T;
+    type Registration = ();
+    type Error = Error;
+
+    fn register(&self, _: NonNull<[u8]>) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn init(&self) -> Result<T, Error> {
+        Ok(T::default())
+    }
+}
+
+/// A freelist, and a way for the data path to ask that it be grown.
+pub(super) struct Stock<H: Hooks, P: Pages> {
+    list: FreeList<H, P>,
+    /// Only a hint: if it is lost, the next failed take sets it again.
+    ran_out: AtomicBool,
+}
+
+impl<H: Hooks<Error = Error>, P: Pages> Stock<H, P> {
+    /// A stock of at least `entries`.
+    pub(super) fn new(
+        config: Config,
+        entries: usize,
+        hooks: H,
+        pages: P,
+    ) -> Result<Arc<Self>, Error> {
+        let list = FreeList::new(config, hooks, pages)
+            .map_err(|_| Error::Unsupported("the platform's page size"))?;
+        let stock = Self {
+            list,
+            ran_out: AtomicBool::new(false),
+        };
+        while stock.list.capacity() < entries + RESERVE {
+            stock.grow()?;
+        }
+        Ok(Arc::new(stock))
+    }
+
+    /// Grows the list if the data path found it empty, and returns whether it did.
+    pub(super) fn restock(&self) -> Result<bool, Error> {
+        let ran_out = self.ran_out.swap(false, Ordering::Relaxed);
+        if ran_out {
+            self.grow()?;
+        }
+        Ok(ran_out)
+    }
+
+    pub(super) fn put(&self, entry: EntryOf<H>) {
+        self.list.put(entry);
+    }
+
+    fn grow(&self) -> Result<usize, Error> {
+        self.list.grow().map_err(|error| match error {
+            GrowError::Hook(error) => error,
+            _ => Error::OutOfMemory,
+        })
+    }
+}
+
+/// The data path's end of a [`Stock`].
+pub(super) struct Pool<H: Hooks, P: Pages> {
+    stock: Arc<Stock<H, P>>,
+    at_hand: Vec<EntryOf<H>>,
+}
+
+impl<H: Hooks, P: Pages> Pool<H, P> {
+    pub(super) fn new(stock: &Arc<Stock<H, P>>) -> Self {
+        let mut at_hand = Vec::with_capacity(AT_HAND_MAX);
+        at_hand.extend((0..RESERVE).map_while(|_| stock.list.take()));
+        Self {
+            stock: Arc::clone(stock),
+            at_hand,
+        }
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self) -> Option<EntryOf<H>> {
+        self.take_spare().or_else(|| self.at_hand.pop())
+    }
+
+    /// Takes an entry unless that would eat into the reserve.
+    #[inline]
+    pub(super) fn take_spare(&mut self) -> Option<EntryOf<H>> {
+        if self.at_hand.len() > RESERVE {
+            return self.at_hand.pop();
+        }
+        let entry = self.stock.list.take();
+        if entry.is_none() {
+            self.stock.ran_out.store(true, Ordering::Relaxed);
+        }
+        entry
+    }
+
+    #[inline]
+    pub(super) fn put(&mut self, entry: EntryOf<H>) {
+        if self.at_hand.len() < AT_HAND_MAX {
+            self.at_hand.push(entry);
+        } else {
+            self.stock.list.put(entry);
+        }
+    }
+}
+
+impl<H: Hooks, P: Pages> Drop for Pool<H, P> {
+    fn drop(&mut self) {
+        for entry in self.at_hand.drain(..) {
+            self.stock.list.put(entry);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The owner's side of a connection's receiving end.
+
+use core::fmt;
+use core::ops::Deref;
+
+use arrayvec::ArrayVec;
+
+use super::end::End;
+use super::incoming::{Flush, FlushQueue};
+use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Slice};
+use crate::platform::Platform;
+
+/// How many bytes a flush reads on each rail.
+const FLUSH_BYTES: u32 = 4;
+
+/// How many bytes each buffer of a receive got, in the order of the buffers. A flush has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sizes(ArrayVec<u32, MAX_GROUP>);
+
+impl Deref for Sizes {
+    type Target = [u32];
+
+    #[inline]
+    fn deref(&self) -> &[u32] {
+        &self.0
+    }
+}
+
+/// The end of a connection that receives. Dropping it closes the connection, and aborts any
+/// receives that are still in flight: once the drop returns, nothing more lands in them.
+pub struct Receiver<P: Platform> {
+    end: End<P>,
+    /// A bit for each id in use: receives in the low half, flushes in the high half.
+    in_use: u64,
+    group_lens: [u8; MAX_RECEIVES],
+    flushes: FlushQueue<P>,
+}
+
+impl<P: Platform> Receiver<P> {
+    pub(super) fn new(end: End<P>, flushes: FlushQueue<P>) -> Self {
+        Self {
+            end,
+            in_use: 0,
+            group_lens: [0; _],
+            flushes,
+        }
+    }
+
+    /// The engine that it runs on.
+    pub fn engine(&self) -> &Engine<P> {
+        &self.end.engine
+    }
+
+    /// How many rails the two ends share.
+    pub fn rails(&self) -> usize {
+        self.end.rails
+    }
+
+    /// Starts to receive one message into each buffer of `group`, chosen by the tag beside it.
+    ///
+    /// `None` means "not yet: call again". That is the answer while the oldest unfinished receive
+    /// is [`MAX_RECEIVES`] behind, or the engine has all the buffers open that it can.
+    #[inline]
+    pub fn receive(&mut self, group: &[(Slice<'_, P>, i32)]) -> Result<Option<RequestId>, Error> {
+        let End {
+            engine,
+            id,
+            board,
+            home,
+            ..
+        } = &self.end;
+        if !(1..=MAX_GROUP).contains(&group.len()) {
+            return Err(Error::BadGroup(group.len()));
+        }
+        group
+            .iter()
+            .try_for_each(|(slice, _)| slice.check_engine(engine))?;
+        let Some(mut driver) = engine.enter() else {
+            return board.check().map(|()| None);
+        };
+        let request = RequestId(self.in_use.trailing_ones() as u8);
+        let started = request.index() < MAX_RECEIVES && {
+            board.begin(request.index() * MAX_GROUP);
+            driver.with_receiver(*id, |incoming, link, io| {
+                incoming.receive(link, io, request, group)
+            }) == Some(true)
+        };
+        if !started {
+            driver.progress(*home);
+            return board.check().map(|()| None);
+        }
+        drop(driver);
+        self.group_lens[request.index()] = group.len() as u8;
+        Ok(Some(self.begin(request)))
+    }
+
+    /// Starts to make what was received into `data` visible to the device that owns the memory.
+    ///
+    /// Unlike the other calls it is never put off: `None` means that there is nothing to flush.
+    pub fn flush(&mut self, data: Slice<'_, P>) -> Result<Option<RequestId>, Error> {
+        data.check_engine(&self.end.engine)?;
+        self.end.board.check()?;
+        let Some(span) = data.pin(FLUSH_BYTES) else {
+            return Ok(None);
+        };
+        let free = (self.in_use >> Flush::<P>::FIRST_ID).trailing_ones() as usize;
+        if free == MAX_RECEIVES {
+            return Err(Error::TooManyFlushes);
+        }
+        let request = RequestId((Flush::<P>::FIRST_ID + free) as u8);
+        self.end.board.begin(Flush::<P>::place(request));
+        self.flushes
+            .push(Flush { request, span })
+            .map_err(|_| Error::TooManyFlushes)?;
+        if let Some(mut driver) = self.end.engine.enter() {
+            driver.start_flushes(self.end.id);
+        }
+        Ok(Some(self.begin(request)))
+    }
+
+    #[inline]
+    fn begin(&mut self, request: RequestId) -> RequestId {
+        self.in_use |= 1 << request.index();
+        self.end.outstanding += 1;
+        request
+    }
+
+    /// Returns the sizes received once `request` is done. Its id is then free.
+    ///
+    /// Once the connection has failed, every request that was not done gives that error. Bytes may
+    /// still land in its buffers, until their registration or this receiver is dropped.
+    #[inline]
+    pub fn test(&mut self, request: RequestId) -> Result<Option<Sizes>, Error> {
+        if self.in_use.unbounded_shr(request.0.into()) & 1 == 0 {
+            return Err(Error::UnknownRequest);
+        }
+        let (place, count) = match self.group_lens.get(request.index()) {
+            Some(&len) => (request.index() * MAX_GROUP, len.into()),
+            None => (Flush::<P>::place(request), 0),
+        };
+        let sizes = self.end.test(place, count, |driver| {
+            if count == 0 && !self.flushes.is_empty() {
+                driver.start_flushes(self.end.id);
+            }
+        })?;
+        let sizes = sizes.map(|sizes| Sizes(sizes.collect()));
+        if sizes.is_some() {
+            self.in_use &= !(1 << request.index());
+            self.end.outstanding -= 1;
+        }
+        Ok(sizes)
+    }
+}
+
+impl<P: Platform> fmt::Debug for Receiver<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Receiver").field(&self.end).finish()
+    }
+}

@@ -1,0 +1,222 @@
+//! An engine's slow work, done outside its lock by threads that connect and by upkeep.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+
+use arrayvec::ArrayVec;
+
+use super::board::Board;
+use super::connection::{Connection, Role};
+use super::driver::{Command, Job};
+use super::incoming::{FlushQueue, Incoming};
+use super::link::{Link, Seat};
+use super::packet::{self, Packet};
+use super::route::Route;
+use super::wire::{Close, Connect, ConnectionId, Message, VERSION};
+use super::{Engine, Error};
+use crate::platform::{DirectoryOf, Platform};
+use crate::rail::{Address, MAX_RAILS};
+use crate::sync::{Arc, ArrayQueue, AtomicU32, AtomicU64, Mutex, Ordering, SegQueue};
+
+/// The most connects that wait for one listener's `accept`. Any more are refused.
+const BACKLOG_MAX: usize = 4096;
+
+/// How many routes one upkeep looks at, to see whether they are still in use.
+const ROUTES_PER_UPKEEP: usize = 64;
+
+/// The connects that wait for one listener.
+pub(super) type Backlog = Arc<SegQueue<Box<Connect>>>;
+
+/// What [`Engine::upkeep`] found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Upkeep {
+    /// The engine is in use: come back in about a millisecond.
+    Busy,
+    /// Nothing has happened since the last call. The next may wait longer, at the price of that
+    /// much delay for a peer.
+    Idle,
+}
+
+/// The atomics here count, and order nothing.
+pub(super) struct Service<P: Platform> {
+    pub(super) directories: ArrayVec<DirectoryOf<P>, MAX_RAILS>,
+    pub(super) addresses: ArrayVec<Address, MAX_RAILS>,
+    /// By token.
+    pub(super) listeners: Mutex<BTreeMap<u64, Backlog>>,
+    /// A reference to each route, so that the data path never drops the last one, which may block.
+    routes: SegQueue<Arc<Route<P>>>,
+    next_serial: AtomicU64,
+    pub(super) next_home: AtomicU32,
+    calls_seen_by_service: AtomicU32,
+    calls_seen_by_upkeep: AtomicU32,
+}
+
+impl<P: Platform> Service<P> {
+    pub(super) fn new(
+        directories: ArrayVec<DirectoryOf<P>, MAX_RAILS>,
+        addresses: ArrayVec<Address, MAX_RAILS>,
+        random: u64,
+    ) -> Self {
+        Self {
+            directories,
+            addresses,
+            listeners: Mutex::new(BTreeMap::new()),
+            routes: SegQueue::new(),
+            // Another engine may have had our address, and its peers may still be sending.
+            next_serial: AtomicU64::new(random),
+            next_home: AtomicU32::new(0),
+            calls_seen_by_service: AtomicU32::new(0),
+            calls_seen_by_upkeep: AtomicU32::new(0),
+        }
+    }
+
+    pub(super) fn share(&self, route: Route<P>) -> Arc<Route<P>> {
+        // Sweeping faster than sharing bounds the garbage, however rare upkeep is.
+        self.sweep(2);
+        let route = Arc::new(route);
+        self.routes.push(Arc::clone(&route));
+        route
+    }
+
+    fn sweep(&self, count_max: usize) {
+        for _ in 0..count_max.min(self.routes.len()) {
+            if let Some(route) = self
+                .routes
+                .pop()
+                .filter(|route| Arc::strong_count(route) > 1)
+            {
+                self.routes.push(route);
+            }
+        }
+    }
+}
+
+impl<P: Platform> Engine<P> {
+    /// Does what data calls must not, and what nobody does when they stop: grows the pools, resolves
+    /// addresses, frees closed connections, and drives the engine if it has been left alone.
+    ///
+    /// Call it from any thread, about once a millisecond. Without it a peer can wait for ever.
+    ///
+    /// # Errors
+    ///
+    /// A pool could not grow. Requests that need it are held back until a later call succeeds.
+    pub fn upkeep(&self) -> Result<Upkeep, Error> {
+        let service = &self.0.service;
+        let grew = self.0.stocks.restock();
+        let busy = self.drive_and_serve(&service.calls_seen_by_upkeep);
+        service.sweep(ROUTES_PER_UPKEEP);
+        Ok(if grew? || busy {
+            Upkeep::Busy
+        } else {
+            Upkeep::Idle
+        })
+    }
+
+    /// Moves handshakes and closes on, without getting in the way of data calls.
+    pub(super) fn attend(&self) {
+        self.drive_and_serve(&self.0.service.calls_seen_by_service);
+    }
+
+    fn drive_and_serve(&self, calls_seen: &AtomicU32) -> bool {
+        let busy = self.drive_if_idle(calls_seen);
+        let mut served = false;
+        while let Some(job) = self.0.mailbox.jobs.pop() {
+            match job {
+                Job::Resolve(packet) => self.resolve(packet),
+                Job::Dismiss(route) => {
+                    let receiver = route
+                        .routing()
+                        .map(|routing| ConnectionId(routing.from.get()));
+                    self.turn_away(receiver, route, Close::ABORTED);
+                }
+                Job::Drop(connection) => drop(connection),
+            }
+            served = true;
+        }
+        busy || served
+    }
+
+    fn resolve(&self, packet: Packet<P>) {
+        let service = &self.0.service;
+        match packet::decode::<P>(&packet) {
+            Some((to, Message::Routing(routing))) => {
+                let route = Route::to_receiver(&service.directories, routing)
+                    .map(|route| service.share(route));
+                self.0
+                    .mailbox
+                    .commands
+                    .push(Command::Reroute(ConnectionId(to), route));
+            }
+            Some((token, Message::Connect(connect))) if connect.version == VERSION => {
+                let backlog = service.listeners.lock().get(&token).cloned();
+                match backlog.filter(|backlog| backlog.len() < BACKLOG_MAX) {
+                    Some(backlog) => {
+                        backlog.push(Box::new(*connect));
+                        // The listener may have closed since it was looked up.
+                        if !service.listeners.lock().contains_key(&token) {
+                            self.refuse_all(&backlog);
+                        }
+                    }
+                    None => self.refuse(connect),
+                }
+            }
+            _ => self.count_dropped(),
+        }
+        self.0.stocks.packets.put(packet);
+    }
+
+    fn count_dropped(&self) {
+        self.0.mailbox.dropped.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(super) fn refuse_all(&self, backlog: &Backlog) {
+        while let Some(connect) = backlog.pop() {
+            self.refuse(&connect);
+        }
+    }
+
+    fn refuse(&self, connect: &Connect) {
+        let service = &self.0.service;
+        match Route::to_sender(&service.directories, connect, 1) {
+            Ok(route) => self.turn_away(
+                Some(ConnectionId(connect.from.get())),
+                service.share(route),
+                Close::REFUSED,
+            ),
+            Err(_) => self.count_dropped(),
+        }
+    }
+
+    /// Sends a `Close` to a peer that we have no connection with.
+    fn turn_away(&self, peer: Option<ConnectionId>, route: Arc<Route<P>>, reason: u8) {
+        self.count_dropped();
+        if let Ok(link) = self.link(peer, route, Board::new(0)) {
+            let role = Role::Receiver(Incoming::new(FlushQueue::new(ArrayQueue::new(1))));
+            self.install(Connection::refusal(link, role, reason));
+        }
+    }
+
+    pub(super) fn link(
+        &self,
+        peer: Option<ConnectionId>,
+        route: Arc<Route<P>>,
+        board: Board,
+    ) -> Result<Link<P>, Error> {
+        let serial = self.0.service.next_serial.fetch_add(1, Ordering::Relaxed);
+        Ok(Link::new(
+            Seat::take(self.device())?,
+            serial,
+            peer,
+            route,
+            board,
+        ))
+    }
+
+    pub(super) fn install(&self, connection: Connection<P>) {
+        self.0
+            .mailbox
+            .commands
+            .push(Command::Install(Box::new(connection)));
+    }
+}

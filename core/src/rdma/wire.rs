@@ -1,0 +1,375 @@
+//! The bytes that peers exchange. `docs/protocol.md` tells what they mean.
+//!
+//! All numbers are little-endian and nothing is padded. Receives and eager messages are numbered
+//! in 64 bits, so a message that comes very late, or twice, is never taken for a newer one.
+
+use static_assertions::{assert_eq_size, const_assert};
+use zerocopy::little_endian::{I32, U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES};
+use crate::rail::{Address, MAX_RAILS};
+
+/// Raised with any change to this module or to the handle.
+pub(super) const VERSION: u16 = 1;
+
+/// The longest message.
+pub(super) const PACKET_BYTES: usize = EAGER_HEADER_BYTES + MAX_EAGER_BYTES;
+
+/// What comes before an eager message's payload.
+pub(super) const EAGER_HEADER_BYTES: usize = size_of::<Header>() + size_of::<Eager>();
+
+/// The longest message that is not eager.
+pub(super) const CONTROL_BYTES: usize = size_of::<Header>() + size_of::<Routing>();
+
+/// Names one end of a connection: a table index in the low bits, and above it bits that no other
+/// connection of that engine has had or will have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ConnectionId(pub(super) u64);
+
+impl ConnectionId {
+    pub(super) fn new(index: u16, serial: u64) -> Self {
+        Self(serial << u16::BITS | u64::from(index))
+    }
+
+    pub(super) fn index(self) -> u16 {
+        self.0 as u16
+    }
+}
+
+/// Names a buffer that the receiver has advertised, in few enough bits for immediate data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Ticket {
+    pub(super) slot: u16,
+    pub(super) generation: u8,
+}
+
+/// A write's immediate data: `slot:16 | generation:8 | piece:4 | last_piece:4`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Immediate {
+    pub(super) ticket: Ticket,
+    pub(super) piece: u8,
+    pub(super) last_piece: u8,
+}
+
+impl Immediate {
+    pub(super) fn to_bits(self) -> u32 {
+        let [high, low] = self.ticket.slot.to_be_bytes();
+        u32::from_be_bytes([
+            high,
+            low,
+            self.ticket.generation,
+            self.piece << 4 | self.last_piece,
+        ])
+    }
+
+    pub(super) fn from_bits(bits: u32) -> Self {
+        let [high, low, generation, pieces] = bits.to_be_bytes();
+        let ticket = Ticket {
+            slot: u16::from_be_bytes([high, low]),
+            generation,
+        };
+        Self {
+            ticket,
+            piece: pieces >> 4,
+            last_piece: pieces & 0xf,
+        }
+    }
+}
+
+/// The fixed part of a message.
+pub(super) trait Body: FromBytes + IntoBytes + Immutable + KnownLayout + Unaligned {
+    const KIND: u8;
+}
+
+macro_rules! layouts {
+    ($($(#[$doc:meta])* struct $name:ident[$bytes:expr] $(= $kind:literal)? {
+        $($(#[$field_doc:meta])* $field:ident: $type:ty,)*
+    })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+        #[repr(C)]
+        pub(super) struct $name {
+            $($(#[$field_doc])* pub(super) $field: $type,)*
+        }
+        assert_eq_size!($name, [u8; $bytes]);
+        $(impl Body for $name {
+            const KIND: u8 = $kind;
+        })?
+    )*};
+}
+
+layouts! {
+    struct Header[9] {
+        kind: u8,
+        /// The connection that the message is for. In a `Connect`, the listener's token.
+        to: U64,
+    }
+
+    struct WireAddress[57] {
+        len: u8,
+        bytes: [u8; Address::MAX_LEN],
+    }
+
+    /// Sender to listener: asks for a connection.
+    struct Connect[240] = 1 {
+        version: U16,
+        from: U64,
+        rails: u8,
+        /// Modulo the number of shared rails, the rail for messages and small writes.
+        home: u8,
+        stable: [WireAddress; MAX_RAILS],
+    }
+
+    /// One of the receiver's rails.
+    struct Endpoints[118] {
+        stable: WireAddress,
+        landing: WireAddress,
+        /// How many times the landing endpoint has been replaced.
+        epoch: U32,
+    }
+
+    /// What has arrived of the open receives.
+    struct Receipt[264] {
+        /// Every receive before this one is complete.
+        oldest: U64,
+        /// For the receives from `oldest` on, and each of their buffers, a bit per piece.
+        pieces: [[u8; MAX_GROUP]; MAX_RECEIVES],
+    }
+
+    /// Receiver to sender: where to write. Accepts a connection, and follows each fence.
+    struct Routing[754] = 2 {
+        from: U64,
+        rails: u8,
+        home: u8,
+        eager_limit: U64,
+        endpoints: [Endpoints; MAX_RAILS],
+        receipt: Receipt,
+    }
+
+    /// Receiver to sender: a receive. An `Offer` for each of its buffers follows.
+    struct Advert[16] = 3 {
+        number: U64,
+        /// Eager messages numbered below this may be sent.
+        eager_limit: U64,
+    }
+
+    struct Offer[53] {
+        tag: I32,
+        capacity: U32,
+        address: U64,
+        keys: [U64; MAX_RAILS],
+        slot: U16,
+        generation: u8,
+        /// The most pieces it may be written in: 0 if it is empty, or already filled eagerly.
+        pieces: u8,
+        /// The buffer's true address modulo 128, which `address` hides if it is an offset.
+        phase: u8,
+    }
+
+    /// Sender to receiver: a small message ahead of its advertisement. The payload follows.
+    struct Eager[23] = 4 {
+        number: U64,
+        /// It fills the first free buffer with its tag, from this receive on.
+        first_receive: U64,
+        tag: I32,
+        /// Aligns the payload.
+        reserved: [u8; 3],
+    }
+
+    /// Sender to receiver: a buffer is filled, whatever became of its immediates.
+    struct Landed[13] = 5 {
+        number: U64,
+        buffer: u8,
+        size: U32,
+    }
+
+    /// Sender to receiver: a write to this landing endpoint failed.
+    struct Fence[5] = 6 {
+        rail: u8,
+        epoch: U32,
+    }
+
+    /// Either way: this end is gone.
+    struct Close[9] = 7 {
+        reason: u8,
+        /// If `FINISHED`, how many receives this end saw through.
+        receives: U64,
+    }
+}
+
+const_assert!(EAGER_HEADER_BYTES.is_multiple_of(8));
+const_assert!(size_of::<Advert>() + MAX_GROUP * size_of::<Offer>() <= size_of::<Routing>());
+// Sets of pieces and of buffers are bytes, and no set of pieces is `Receipt::ALL`.
+const_assert!(MAX_RAILS < u8::BITS as usize);
+const_assert!(MAX_GROUP <= u8::BITS as usize);
+
+impl WireAddress {
+    pub(super) fn new(address: &Address) -> Self {
+        let (name, mut bytes) = (address.as_bytes(), [0; Address::MAX_LEN]);
+        bytes[..name.len()].copy_from_slice(name);
+        Self {
+            len: name.len() as u8,
+            bytes,
+        }
+    }
+
+    pub(super) fn get(&self) -> Option<Address> {
+        Address::new(self.bytes.get(..self.len.into())?)
+    }
+}
+
+impl Receipt {
+    /// In place of a buffer's pieces: it is complete.
+    pub(super) const ALL: u8 = u8::MAX;
+
+    /// The pieces that have arrived in one buffer of receive `number`.
+    pub(super) fn arrived(&self, number: u64, buffer: usize) -> u8 {
+        match number.checked_sub(self.oldest.get()) {
+            None => Self::ALL,
+            Some(ahead) if ahead < MAX_RECEIVES as u64 => self.pieces[ahead as usize][buffer],
+            Some(_) => 0,
+        }
+    }
+}
+
+impl Close {
+    pub(super) const FINISHED: u8 = 0;
+    pub(super) const ABORTED: u8 = 1;
+    pub(super) const REFUSED: u8 = 2;
+}
+
+/// A message whose shape has been checked. Its contents have not.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Message<'a> {
+    Connect(&'a Connect),
+    Routing(&'a Routing),
+    Advert(&'a Advert, &'a [Offer]),
+    Eager(&'a Eager, &'a [u8]),
+    Landed(&'a Landed),
+    Fence(&'a Fence),
+    Close(&'a Close),
+}
+
+/// Returns whom `bytes` are for, and what they say.
+#[inline]
+pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
+    let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
+    let message = match header.kind {
+        Advert::KIND => {
+            let (advert, offers) = Advert::ref_from_prefix(rest).ok()?;
+            let offers = <[Offer]>::ref_from_bytes(offers).ok()?;
+            (1..=MAX_GROUP)
+                .contains(&offers.len())
+                .then_some(Message::Advert(advert, offers))?
+        }
+        Eager::KIND => {
+            let (eager, payload) = Eager::ref_from_prefix(rest).ok()?;
+            Message::Eager(eager, payload)
+        }
+        Connect::KIND => Message::Connect(exactly(rest)?),
+        Routing::KIND => Message::Routing(exactly(rest)?),
+        Landed::KIND => Message::Landed(exactly(rest)?),
+        Fence::KIND => Message::Fence(exactly(rest)?),
+        Close::KIND => Message::Close(exactly(rest)?),
+        _ => return None,
+    };
+    Some((header.to.get(), message))
+}
+
+fn exactly<B: Body>(bytes: &[u8]) -> Option<&B> {
+    B::ref_from_bytes(bytes).ok()
+}
+
+/// Writes a message into a buffer of [`PACKET_BYTES`], which any message fits.
+pub(super) struct Encoder<'a> {
+    buffer: &'a mut [u8],
+    len: usize,
+}
+
+impl<'a> Encoder<'a> {
+    #[inline]
+    pub(super) fn new<B: Body>(buffer: &'a mut [u8], to: u64, body: &B) -> Self {
+        let mut encoder = Self { buffer, len: 0 };
+        encoder.push(&Header {
+            kind: B::KIND,
+            to: to.into(),
+        });
+        encoder.push(body);
+        encoder
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, part: &(impl IntoBytes + Immutable)) {
+        self.extend(size_of_val(part))
+            .copy_from_slice(part.as_bytes());
+    }
+
+    /// Adds `len` bytes for the caller to fill.
+    #[inline]
+    pub(super) fn extend(&mut self, len: usize) -> &mut [u8] {
+        self.len += len;
+        &mut self.buffer[self.len - len..self.len]
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn immediate_data_has_the_documented_layout() {
+        let ticket = Ticket {
+            slot: 0x1234,
+            generation: 0x56,
+        };
+        let immediate = Immediate {
+            ticket,
+            piece: 7,
+            last_piece: 8,
+        };
+        assert_eq!(immediate.to_bits(), 0x1234_5678);
+        assert_eq!(Immediate::from_bits(0x1234_5678), immediate);
+    }
+
+    #[test]
+    fn a_message_has_the_documented_layout() {
+        let mut buffer = [0; PACKET_BYTES];
+        let len = Encoder::new(
+            &mut buffer,
+            0x0807,
+            &Fence {
+                rail: 3,
+                epoch: 0x0a09.into(),
+            },
+        )
+        .len();
+        assert_eq!(buffer[..len], [6, 7, 8, 0, 0, 0, 0, 0, 0, 3, 9, 10, 0, 0]);
+    }
+
+    proptest! {
+        #[test]
+        fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
+            kind in 0..9u8,
+            len in prop_oneof![0..40usize, 0..800usize],
+            filler: u8,
+        ) {
+            let mut bytes = std::vec![filler; len];
+            bytes.iter_mut().take(1).for_each(|first| *first = kind);
+            let fits = match (kind, len.checked_sub(9)) {
+                (1, Some(240)) | (2, Some(754)) | (4, Some(23..)) => true,
+                (5, Some(13)) | (6, Some(5)) | (7, Some(9)) => true,
+                (3, Some(body)) => (1..=8).any(|offers| body == 16 + 53 * offers),
+                _ => false,
+            };
+            prop_assert_eq!(decode(&bytes).is_some(), fits);
+        }
+    }
+}

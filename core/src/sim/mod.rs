@@ -1,0 +1,221 @@
+//! A network in memory, with a virtual clock, that behaves as badly as a rail is allowed to.
+//!
+//! From one seed it delays and reorders everything, reads sources late, lands writes in parts and
+//! twice, refuses posts, and loses unread immediates at a fence. It panics when its user breaks a
+//! rule: a queue overrun, a token in use, or memory deregistered under an operation.
+//!
+//! ```
+//! use multirail_core::rdma::{Device, Options};
+//! use multirail_core::sim::{Conditions, Network};
+//!
+//! let network = Network::new(7, Conditions::hostile());
+//! let engine = Device::new(network.clone(), network.nics(4), Options::default())?.open_engine()?;
+//! let mut listener = engine.listen();
+//! let mut connecting = engine.connect(&listener.handle())?;
+//! let (mut sender, mut receiver) = (None, None);
+//! while sender.is_none() || receiver.is_none() {
+//!     if sender.is_none() {
+//!         sender = connecting.poll()?;
+//!     }
+//!     receiver = receiver.or(listener.accept()?);
+//!     network.advance(core::time::Duration::from_micros(10));
+//! }
+//! assert_eq!(sender.unwrap().rails(), 4);
+//! # Ok::<(), multirail_core::rdma::Error>(())
+//! ```
+
+mod nic;
+mod world;
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::fmt;
+use core::time::Duration;
+
+use spin::Mutex;
+
+pub use self::nic::{Nic, SimDirectory, SimPeer, SimRail, SimRegion};
+use self::world::World;
+use crate::platform::Platform;
+use crate::rail::{Address, Limits};
+use crate::time::Instant;
+
+/// How the network behaves.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Conditions {
+    /// The least time that anything takes, one way.
+    pub delay: Duration,
+    /// The most that is usually added to that. One operation in 16 may take 40 times as much.
+    pub jitter: Duration,
+    /// The share of posts that are refused.
+    pub refusals: f32,
+    /// What each rail carries.
+    pub limits: Limits,
+}
+
+impl Conditions {
+    /// A fixed delay, and no refusals.
+    pub const fn calm() -> Self {
+        Self {
+            delay: Duration::from_micros(1),
+            jitter: Duration::ZERO,
+            refusals: 0.0,
+            limits: Limits {
+                message_bytes: 8928,
+                write_bytes: 1 << 30,
+                transmits: 2048,
+                receives: 64,
+                immediates: 10_000,
+            },
+        }
+    }
+
+    /// Heavy reordering, refusals and shallow queues.
+    pub const fn hostile() -> Self {
+        let calm = Self::calm();
+        Self {
+            jitter: Duration::from_micros(5),
+            refusals: 0.05,
+            limits: Limits {
+                transmits: 24,
+                receives: 8,
+                immediates: 600,
+                ..calm.limits
+            },
+            ..calm
+        }
+    }
+}
+
+/// What an operation does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// Sends a message.
+    Send,
+    /// Writes with immediate data.
+    Write,
+    /// Reads.
+    Read,
+}
+
+/// A transmit that a rail has just accepted, as a [script](Network::script) sees it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Posting<'a> {
+    /// What it does.
+    pub kind: Kind,
+    /// The index of the NICs that it travels between.
+    pub nic: usize,
+    /// The endpoint that it goes to.
+    pub to: Address,
+    /// The address that it writes or reads, or 0 for a send.
+    pub remote_address: u64,
+    /// Its length in bytes.
+    pub len: usize,
+    /// The message of a send.
+    pub message: &'a [u8],
+}
+
+/// What a script decides for an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fate {
+    /// It goes its way.
+    Deliver,
+    /// It waits for [`Network::release`].
+    Hold,
+    /// It fails, and nothing of it arrives.
+    Fail,
+}
+
+/// What has been taken from the network and not given back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Open endpoints.
+    pub endpoints: usize,
+    /// Live registrations, counting each NIC's.
+    pub regions: usize,
+    /// Resolved addresses.
+    pub peers: usize,
+    /// Mapped bytes.
+    pub page_bytes: usize,
+}
+
+/// A simulated network, and the [`Platform`] of every host on it. Clones are the same network.
+#[derive(Clone)]
+pub struct Network(Arc<Mutex<World>>);
+
+impl Network {
+    /// A network whose every choice follows from `seed`.
+    pub fn new(seed: u64, conditions: Conditions) -> Self {
+        Self(Arc::new(Mutex::new(World::new(seed, conditions))))
+    }
+
+    /// The NICs of a new device. Each reaches only other devices' NICs of the same index.
+    pub fn nics(&self, count: usize) -> Vec<Nic> {
+        (0..count).map(|index| Nic::new(self, index)).collect()
+    }
+
+    /// Lets `time` pass.
+    pub fn advance(&self, time: Duration) {
+        self.0.lock().advance(time.as_nanos() as u64);
+    }
+
+    /// Lets `script` see, and decide the fate of, every transmit from now on. It must not call
+    /// this network.
+    pub fn script(&self, script: impl FnMut(&Posting<'_>) -> Fate + Send + 'static) {
+        self.0.lock().script = Box::new(script);
+    }
+
+    /// Sends the operations that were held on their way, and returns how many there were.
+    pub fn release(&self) -> usize {
+        self.0.lock().release()
+    }
+
+    /// Refuses the next `count` transmits.
+    pub fn refuse(&self, count: usize) {
+        self.0.lock().refusals_due = count;
+    }
+
+    /// Lets `count` more requests for pages, registrations, endpoints or addresses succeed, and
+    /// fails the one after. Returns whether the failure last set up has yet to happen.
+    pub fn fail_after(&self, count: Option<usize>) -> bool {
+        core::mem::replace(&mut self.0.lock().failure_in, count).is_some()
+    }
+
+    /// Delivers `message`, from nobody, to the endpoint `to`.
+    pub fn inject(&self, to: &Address, message: &[u8]) {
+        self.0.lock().inject(to, message);
+    }
+
+    /// What is in use.
+    pub fn usage(&self) -> Usage {
+        self.0.lock().usage
+    }
+}
+
+impl Platform for Network {
+    type Domain = Nic;
+
+    fn now(&self) -> Instant {
+        Instant(self.0.lock().now)
+    }
+
+    fn random(&self) -> u64 {
+        self.0.lock().random.u64(..)
+    }
+
+    fn pause(&self) {
+        self.advance(Duration::from_micros(20));
+    }
+}
+
+impl fmt::Debug for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Network").finish_non_exhaustive()
+    }
+}

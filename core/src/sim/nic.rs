@@ -1,0 +1,366 @@
+//! The simulated network, behind the traits of [`rail`](crate::rail).
+#![allow(unsafe_code)]
+
+use alloc::collections::{BTreeMap, VecDeque};
+use core::ptr::NonNull;
+
+use super::world::{self, Bytes, Operation, Port, World, address_of};
+use super::{Kind, Network};
+use crate::memory::{HeapPages, Memory, Pages};
+use crate::rail::{
+    Access, Address, Completion, Confirm, Directory, Domain, Failure, Limits, Local, Post, Rail,
+    RailError, Region, Remote, Token,
+};
+
+const CLOSED: RailError = RailError::new("post", 9, "the rail is closed");
+
+const PAGES: HeapPages = HeapPages::new(4096);
+
+// SAFETY: `HeapPages` keeps the contract, and this only counts.
+unsafe impl Pages for Network {
+    fn page_size(&self) -> usize {
+        PAGES.page_size()
+    }
+
+    fn map(&self, len: usize) -> Option<NonNull<u8>> {
+        let mut world = self.0.lock();
+        world.provide("map").ok()?;
+        PAGES.map(len).inspect(|_| world.usage.page_bytes += len)
+    }
+
+    unsafe fn unmap(&self, start: NonNull<u8>, len: usize) {
+        self.0.lock().usage.page_bytes -= len;
+        // SAFETY: the caller's contract.
+        unsafe { PAGES.unmap(start, len) };
+    }
+}
+
+/// A simulated NIC.
+#[derive(Debug)]
+pub struct Nic {
+    network: Network,
+    domain: u64,
+    index: usize,
+}
+
+impl Nic {
+    pub(super) fn new(network: &Network, index: usize) -> Self {
+        Self {
+            network: network.clone(),
+            domain: network.0.lock().next_serial(),
+            index,
+        }
+    }
+}
+
+impl Domain for Nic {
+    type Region = SimRegion;
+    type Rail = SimRail;
+
+    unsafe fn register(&self, memory: &Memory, access: Access) -> Result<SimRegion, RailError> {
+        let mut world = self.network.0.lock();
+        world.provide("register")?;
+        let key = world.next_serial();
+        world.regions.insert(
+            key,
+            world::Region {
+                domain: self.domain,
+                memory: *memory,
+                access,
+            },
+        );
+        world.usage.regions += 1;
+        Ok(SimRegion {
+            network: self.network.clone(),
+            key,
+        })
+    }
+
+    fn open_rail(&self) -> Result<SimRail, RailError> {
+        let mut world = self.network.0.lock();
+        world.provide("open")?;
+        let (port, limits) = (world.ports.len(), world.conditions.limits);
+        let (stable, landing) = (
+            open_endpoint(&mut world, port),
+            open_endpoint(&mut world, port),
+        );
+        world.ports.push(Port {
+            domain: self.domain,
+            nic: self.index,
+            stable,
+            landing,
+            open: true,
+            queue: VecDeque::new(),
+            receives: VecDeque::new(),
+            tokens_in_use: alloc::vec![false; limits.transmits + limits.receives],
+            known: BTreeMap::new(),
+        });
+        Ok(SimRail {
+            network: self.network.clone(),
+            port,
+        })
+    }
+}
+
+fn open_endpoint(world: &mut World, port: usize) -> usize {
+    world.usage.endpoints += 1;
+    world.endpoints.push(Some(port));
+    world.endpoints.len() - 1
+}
+
+fn close_endpoint(world: &mut World, endpoint: usize) {
+    world.usage.endpoints -= 1;
+    world.endpoints[endpoint] = None;
+}
+
+/// Memory registered with a [`Nic`].
+#[derive(Debug)]
+pub struct SimRegion {
+    network: Network,
+    key: u64,
+}
+
+impl Region for SimRegion {
+    fn remote(&self, address: usize) -> Remote {
+        Remote {
+            address: address as u64,
+            key: self.key,
+        }
+    }
+}
+
+impl Drop for SimRegion {
+    fn drop(&mut self) {
+        let mut world = self.network.0.lock();
+        world.regions.remove(&self.key);
+        world.usage.regions -= 1;
+    }
+}
+
+/// A [`SimRail`]'s address book.
+#[derive(Debug)]
+pub struct SimDirectory {
+    network: Network,
+    port: usize,
+}
+
+impl Directory for SimDirectory {
+    type Peer = SimPeer;
+
+    fn resolve(&self, address: &Address) -> Result<SimPeer, RailError> {
+        let mut world = self.network.0.lock();
+        world.provide("resolve")?;
+        let endpoint =
+            world
+                .endpoint_at(address)
+                .ok_or(RailError::new("resolve", 22, "not an address"))?;
+        *world.ports[self.port].known.entry(endpoint).or_default() += 1;
+        world.usage.peers += 1;
+        Ok(SimPeer {
+            network: self.network.clone(),
+            port: self.port,
+            endpoint,
+        })
+    }
+}
+
+/// An entry of a [`SimDirectory`].
+#[derive(Debug)]
+pub struct SimPeer {
+    network: Network,
+    port: usize,
+    endpoint: usize,
+}
+
+impl Drop for SimPeer {
+    fn drop(&mut self) {
+        let mut world = self.network.0.lock();
+        world.usage.peers -= 1;
+        let known = &mut world.ports[self.port].known;
+        if let Some(others @ 1..) = known.remove(&self.endpoint).map(|count| count - 1) {
+            known.insert(self.endpoint, others);
+        }
+    }
+}
+
+/// A rail through a [`Nic`].
+#[derive(Debug)]
+pub struct SimRail {
+    network: Network,
+    port: usize,
+}
+
+impl SimRail {
+    fn transmit(
+        &self,
+        kind: Kind,
+        to: &SimPeer,
+        local: &Local<'_, SimRegion>,
+        remote: Remote,
+        immediate: u32,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        assert_eq!(to.port, self.port, "a peer from another rail's directory");
+        let mut world = self.network.0.lock();
+        if !world.ports[self.port].open {
+            return Err(CLOSED);
+        }
+        Ok(world.transmit(Operation {
+            kind,
+            port: self.port,
+            to: to.endpoint,
+            local: bytes(local),
+            remote,
+            immediate,
+            token,
+        }))
+    }
+}
+
+fn bytes(local: &Local<'_, SimRegion>) -> Bytes {
+    Bytes {
+        address: local.address,
+        len: local.len,
+        key: local.region.key,
+    }
+}
+
+// SAFETY: the world moves bytes only for open ports and endpoints, reports a write after its last
+// part, and ends each operation once.
+unsafe impl Rail for SimRail {
+    type Region = SimRegion;
+    type Directory = SimDirectory;
+
+    fn limits(&self) -> Limits {
+        self.network.0.lock().conditions.limits
+    }
+
+    fn directory(&self) -> SimDirectory {
+        SimDirectory {
+            network: self.network.clone(),
+            port: self.port,
+        }
+    }
+
+    fn address(&self) -> Address {
+        address_of(self.network.0.lock().ports[self.port].stable)
+    }
+
+    fn landing_address(&self) -> Address {
+        address_of(self.network.0.lock().ports[self.port].landing)
+    }
+
+    unsafe fn post_receive(
+        &mut self,
+        buffer: Local<'_, SimRegion>,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        let mut world = self.network.0.lock();
+        if !world.ports[self.port].open {
+            return Err(CLOSED);
+        }
+        if world.refuses() {
+            return Ok(Post::Refused);
+        }
+        world.admit(self.port, bytes(&buffer), token);
+        world.ports[self.port]
+            .receives
+            .push_back((bytes(&buffer), token));
+        world.retry_messages_for(self.port);
+        Ok(Post::Accepted)
+    }
+
+    unsafe fn post_send(
+        &mut self,
+        to: &SimPeer,
+        message: Local<'_, SimRegion>,
+        _: Confirm,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        self.transmit(
+            Kind::Send,
+            to,
+            &message,
+            Remote { address: 0, key: 0 },
+            0,
+            token,
+        )
+    }
+
+    unsafe fn post_write(
+        &mut self,
+        to: &SimPeer,
+        source: Local<'_, SimRegion>,
+        target: Remote,
+        immediate: u32,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        self.transmit(Kind::Write, to, &source, target, immediate, token)
+    }
+
+    unsafe fn post_read(
+        &mut self,
+        from: &SimPeer,
+        buffer: Local<'_, SimRegion>,
+        source: Remote,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        self.transmit(Kind::Read, from, &buffer, source, 0, token)
+    }
+
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
+        let mut world = self.network.0.lock();
+        let wanted = world.random.usize(1..=completions.len());
+        let port = &mut world.ports[self.port];
+        let mut filled = 0;
+        while filled < wanted
+            && let Some(&outcome) = port.queue.front()
+        {
+            if outcome.is_err() && filled > 0 {
+                break;
+            }
+            port.queue.pop_front();
+            if let Ok(Completion::Done { token, .. }) | Err(Failure::Operation(token, _)) = outcome
+            {
+                port.tokens_in_use[usize::from(token.0)] = false;
+            }
+            completions[filled] = outcome?;
+            filled += 1;
+        }
+        Ok(filled)
+    }
+
+    fn fence(&mut self) -> Result<(), RailError> {
+        let world = &mut *self.network.0.lock();
+        world.provide("open")?;
+        // Opening an endpoint takes a while, and writes go on landing.
+        world.advance(4 * world.conditions.jitter.as_nanos() as u64);
+        let landing = open_endpoint(world, self.port);
+        let old = core::mem::replace(&mut world.ports[self.port].landing, landing);
+        close_endpoint(world, old);
+        let random = &mut world.random;
+        world.ports[self.port]
+            .queue
+            .retain(|outcome| !matches!(outcome, Ok(Completion::Landed { .. })) || random.bool());
+        Ok(())
+    }
+
+    fn close(&mut self) {
+        let mut world = self.network.0.lock();
+        let port = &mut world.ports[self.port];
+        if core::mem::take(&mut port.open) {
+            port.queue.clear();
+            port.receives.clear();
+            for endpoint in [port.stable, port.landing] {
+                close_endpoint(&mut world, endpoint);
+            }
+            world.retry_messages_for(self.port);
+        }
+    }
+}
+
+impl Drop for SimRail {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,405 @@
+//! The simulated network's state, and the life of an operation in it.
+#![allow(unsafe_code)]
+
+use alloc::boxed::Box;
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::vec::Vec;
+use core::ops::Range;
+use core::{ptr, slice};
+
+use super::{Conditions, Fate, Kind, Posting, Usage};
+use crate::memory::Memory;
+use crate::rail::{Access, Address, Completion, Failure, Post, RailError, Remote, Token};
+
+const GONE: RailError = RailError::new("transmit", 107, "the peer's endpoint is gone");
+const DENIED: RailError = RailError::new("transmit", 22, "the peer's NIC refused the access");
+const SCRIPTED: RailError = RailError::new("transmit", 113, "failed by the script");
+
+/// A name that can be checked, as a real one from a peer can be garbage.
+pub(super) fn address_of(endpoint: usize) -> Address {
+    Address::new(&(0x5151 << 32 | endpoint as u64).to_le_bytes()).expect("8 bytes make a name")
+}
+
+pub(super) struct Region {
+    pub(super) domain: u64,
+    pub(super) memory: Memory,
+    pub(super) access: Access,
+}
+
+/// Registered bytes on the poster's side.
+#[derive(Clone, Copy)]
+pub(super) struct Bytes {
+    pub(super) address: usize,
+    pub(super) len: usize,
+    pub(super) key: u64,
+}
+
+pub(super) struct Port {
+    pub(super) domain: u64,
+    pub(super) nic: usize,
+    pub(super) stable: usize,
+    pub(super) landing: usize,
+    pub(super) open: bool,
+    pub(super) queue: VecDeque<Result<Completion, Failure>>,
+    pub(super) receives: VecDeque<(Bytes, Token)>,
+    pub(super) tokens_in_use: Vec<bool>,
+    /// How many times each endpoint is in this port's directory.
+    pub(super) known: BTreeMap<usize, usize>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Operation {
+    pub(super) kind: Kind,
+    pub(super) port: usize,
+    pub(super) to: usize,
+    pub(super) local: Bytes,
+    pub(super) remote: Remote,
+    pub(super) immediate: u32,
+    pub(super) token: Token,
+}
+
+enum Event {
+    /// Moves the first range of bytes. The operation has arrived when none is left.
+    Move(Operation, Vec<Range<usize>>),
+    /// The outcome reaches the poster.
+    End(Operation, Result<(), RailError>),
+    Stray(usize, Vec<u8>),
+}
+
+type Script = Box<dyn FnMut(&Posting<'_>) -> Fate + Send>;
+
+pub(super) struct World {
+    pub(super) conditions: Conditions,
+    pub(super) now: u64,
+    pub(super) random: fastrand::Rng,
+    pub(super) script: Script,
+    pub(super) refusals_due: usize,
+    pub(super) failure_in: Option<usize>,
+    pub(super) usage: Usage,
+    pub(super) ports: Vec<Port>,
+    /// The port of each endpoint that there has ever been, while it is open.
+    pub(super) endpoints: Vec<Option<usize>>,
+    pub(super) regions: BTreeMap<u64, Region>,
+    events: BTreeMap<(u64, u64), Event>,
+    held: Vec<Operation>,
+    /// By port, the messages that found no receive posted.
+    not_ready: BTreeMap<usize, Vec<Event>>,
+    serial: u64,
+}
+
+impl World {
+    pub(super) fn new(seed: u64, conditions: Conditions) -> Self {
+        Self {
+            conditions,
+            now: 0,
+            random: fastrand::Rng::with_seed(seed),
+            script: Box::new(|_| Fate::Deliver),
+            refusals_due: 0,
+            failure_in: None,
+            usage: Usage::default(),
+            ports: Vec::new(),
+            endpoints: Vec::new(),
+            regions: BTreeMap::new(),
+            events: BTreeMap::new(),
+            held: Vec::new(),
+            not_ready: BTreeMap::new(),
+            serial: 0,
+        }
+    }
+
+    pub(super) fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    /// Fails if this is the request for a resource that was set up to.
+    pub(super) fn provide(&mut self, call: &'static str) -> Result<(), RailError> {
+        let fails = self.failure_in == Some(0);
+        self.failure_in = self.failure_in.and_then(|count| count.checked_sub(1));
+        if fails {
+            Err(RailError::new(call, 12, "out of resources"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn endpoint_at(&self, address: &Address) -> Option<usize> {
+        let endpoint = u32::from_le_bytes(*address.as_bytes().first_chunk()?) as usize;
+        (endpoint < self.endpoints.len() && address_of(endpoint) == *address).then_some(endpoint)
+    }
+
+    pub(super) fn refuses(&mut self) -> bool {
+        self.random.f32() < self.conditions.refusals
+    }
+
+    /// Checks a post's token and bytes, and marks the token as in use.
+    pub(super) fn admit(&mut self, port: usize, local: Bytes, token: Token) {
+        self.assert_registered(port, local);
+        let in_use = &mut self.ports[port].tokens_in_use[usize::from(token.0)];
+        assert!(
+            !core::mem::replace(in_use, true),
+            "{token:?} is already in flight"
+        );
+    }
+
+    fn assert_registered(&self, port: usize, local: Bytes) {
+        let region = self
+            .regions
+            .get(&local.key)
+            .filter(|region| region.domain == self.ports[port].domain);
+        let covered = region.is_some_and(|region| region.memory.contains(local.address, local.len));
+        assert!(
+            covered && local.len > 0,
+            "an operation's bytes are not registered with its NIC"
+        );
+    }
+
+    pub(super) fn transmit(&mut self, operation: Operation) -> Post {
+        if self.refusals_due > 0 || self.refuses() {
+            self.refusals_due = self.refusals_due.saturating_sub(1);
+            return Post::Refused;
+        }
+        let Operation {
+            kind,
+            port,
+            to,
+            local,
+            remote,
+            token,
+            ..
+        } = operation;
+        self.admit(port, local, token);
+        let limits = self.conditions.limits;
+        assert!(
+            local.len
+                <= if kind == Kind::Send {
+                    limits.message_bytes
+                } else {
+                    limits.write_bytes
+                }
+        );
+        let message = match kind {
+            // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
+            Kind::Send => unsafe {
+                slice::from_raw_parts(ptr::with_exposed_provenance(local.address), local.len)
+            },
+            _ => &[],
+        };
+        let nic = self.ports[port].nic;
+        match (self.script)(&Posting {
+            kind,
+            nic,
+            to: address_of(to),
+            remote_address: remote.address,
+            len: local.len,
+            message,
+        }) {
+            Fate::Deliver => self.launch(operation),
+            Fate::Hold => self.held.push(operation),
+            Fate::Fail => self.schedule(Event::End(operation, Err(SCRIPTED))),
+        }
+        Post::Accepted
+    }
+
+    pub(super) fn release(&mut self) -> usize {
+        core::mem::take(&mut self.held)
+            .into_iter()
+            .map(|operation| self.launch(operation))
+            .count()
+    }
+
+    pub(super) fn inject(&mut self, to: &Address, message: &[u8]) {
+        let endpoint = self.endpoint_at(to).expect("no such endpoint");
+        self.schedule(Event::Stray(endpoint, message.to_vec()));
+    }
+
+    /// Has the messages that wait for `port` try again.
+    pub(super) fn retry_messages_for(&mut self, port: usize) {
+        for event in self.not_ready.remove(&port).unwrap_or_default() {
+            self.schedule(event);
+        }
+    }
+
+    fn launch(&mut self, operation: Operation) {
+        let len = operation.local.len;
+        let mut parts = Vec::new();
+        let torn = operation.kind == Kind::Write && !self.conditions.jitter.is_zero();
+        let cut = if torn { self.random.usize(..=len) } else { len };
+        parts.extend(
+            [0..cut, cut..len]
+                .into_iter()
+                .filter(|part| !part.is_empty()),
+        );
+        if torn && self.random.u8(..8) == 0 {
+            parts.push(0..len);
+        }
+        self.random.shuffle(&mut parts);
+        self.schedule(Event::Move(operation, parts));
+    }
+
+    fn schedule(&mut self, event: Event) {
+        let spread = if self.random.u8(..16) == 0 { 40 } else { 1 };
+        let jitter = self
+            .random
+            .u64(..=self.conditions.jitter.as_nanos() as u64 * spread);
+        let at = self.now + (self.conditions.delay.as_nanos() as u64).max(1) + jitter;
+        let serial = self.next_serial();
+        self.events.insert((at, serial), event);
+    }
+
+    pub(super) fn advance(&mut self, nanoseconds: u64) {
+        let until = self.now + nanoseconds;
+        while let Some(next) = self
+            .events
+            .first_entry()
+            .filter(|next| next.key().0 <= until)
+        {
+            let ((at, _), event) = next.remove_entry();
+            self.now = at;
+            match event {
+                Event::Move(operation, _) | Event::End(operation, _)
+                    if !self.ports[operation.port].open => {}
+                Event::Move(operation, parts) => self.step(operation, parts),
+                Event::End(operation, result) => self.end(operation, result),
+                Event::Stray(endpoint, message) => {
+                    if let Some(port) =
+                        self.endpoints[endpoint].filter(|&port| !self.deliver(port, &message))
+                    {
+                        self.not_ready
+                            .entry(port)
+                            .or_default()
+                            .push(Event::Stray(endpoint, message));
+                    }
+                }
+            }
+        }
+        self.now = until;
+    }
+
+    fn step(&mut self, operation: Operation, mut parts: Vec<Range<usize>>) {
+        let Operation {
+            kind,
+            port,
+            local,
+            remote,
+            ..
+        } = operation;
+        self.assert_registered(port, local);
+        let Some(target) = self.endpoints[operation.to]
+            .filter(|&target| self.ports[target].nic == self.ports[port].nic)
+        else {
+            return self.schedule(Event::End(operation, Err(GONE)));
+        };
+        let ours = ptr::with_exposed_provenance_mut::<u8>(local.address);
+        if kind == Kind::Send {
+            // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
+            let message = unsafe { slice::from_raw_parts(ours, local.len) };
+            if self.deliver(target, message) {
+                return self.schedule(Event::End(operation, Ok(())));
+            }
+            return self
+                .not_ready
+                .entry(target)
+                .or_default()
+                .push(Event::Move(operation, parts));
+        }
+        if !self.permits(target, &operation) {
+            return self.schedule(Event::End(operation, Err(DENIED)));
+        }
+        let part = parts.pop().expect("an operation has a part");
+        let theirs = ptr::with_exposed_provenance_mut::<u8>(remote.address as usize);
+        let (from, to) = if kind == Kind::Write {
+            (ours, theirs)
+        } else {
+            (theirs, ours)
+        };
+        // SAFETY: the poster lends its bytes, and the target's lie in a region open to peers.
+        unsafe { ptr::copy(from.add(part.start), to.add(part.start), part.len()) };
+        if !parts.is_empty() {
+            return self.schedule(Event::Move(operation, parts));
+        }
+        if kind == Kind::Write {
+            self.report(
+                target,
+                Ok(Completion::Landed {
+                    immediate: operation.immediate,
+                    len: local.len as u32,
+                }),
+            );
+        }
+        self.schedule(Event::End(operation, Ok(())));
+    }
+
+    /// As on EFA, the target must know the initiator as well as the key.
+    fn permits(&self, target: usize, operation: &Operation) -> bool {
+        let (target, Remote { address, key }) = (&self.ports[target], operation.remote);
+        target
+            .known
+            .contains_key(&self.ports[operation.port].stable)
+            && self.regions.get(&key).is_some_and(|region| {
+                region.domain == target.domain
+                    && region.access == Access::Remote
+                    && region
+                        .memory
+                        .contains(address as usize, operation.local.len)
+            })
+    }
+
+    /// Returns false if `port` has no receive posted.
+    fn deliver(&mut self, port: usize, message: &[u8]) -> bool {
+        let Some((buffer, token)) = self.ports[port].receives.pop_front() else {
+            return false;
+        };
+        self.assert_registered(port, buffer);
+        if message.len() > buffer.len {
+            self.report(
+                port,
+                Err(Failure::Operation(
+                    token,
+                    RailError::new("receive", 90, "message too long"),
+                )),
+            );
+            return true;
+        }
+        // SAFETY: the buffer is lent until its completion is polled, and the message fits.
+        unsafe {
+            ptr::copy(
+                message.as_ptr(),
+                ptr::with_exposed_provenance_mut(buffer.address),
+                message.len(),
+            )
+        };
+        self.report(
+            port,
+            Ok(Completion::Done {
+                token,
+                len: message.len() as u32,
+            }),
+        );
+        true
+    }
+
+    fn end(&mut self, operation: Operation, mut result: Result<(), RailError>) {
+        // A write can land and yet fail, if its target closes before it is acknowledged.
+        if operation.kind == Kind::Write
+            && self.endpoints[operation.to].is_none()
+            && self.random.bool()
+        {
+            result = Err(GONE);
+        }
+        let token = operation.token;
+        let outcome = result
+            .map(|()| Completion::Done { token, len: 0 })
+            .map_err(|cause| Failure::Operation(token, cause));
+        self.report(operation.port, outcome);
+    }
+
+    fn report(&mut self, port: usize, outcome: Result<Completion, Failure>) {
+        let (queue, limits) = (&mut self.ports[port].queue, self.conditions.limits);
+        queue.push_back(outcome);
+        assert!(
+            queue.len() <= limits.transmits + limits.receives + limits.immediates,
+            "completion queue overrun"
+        );
+    }
+}

@@ -1,0 +1,11 @@
+//! The RDMA protocol on the simulated network: a scenario per test, and seeded random traffic.
+
+mod abort;
+mod bad_input;
+mod connections;
+mod matching;
+mod resources;
+mod rig;
+mod simulation;
+mod traffic;
+mod transfers;

@@ -1,0 +1,169 @@
+//! Running out of things, and giving them back.
+
+use multirail_core::rdma::{Device, Error, MAX_GROUP, MAX_RECEIVES, Options};
+use multirail_core::sim::{Conditions, Usage};
+
+use crate::rig::{Arena, Rig, Slice};
+
+/// Fails the first request for a resource that `attempt` makes, then the second, and so on until
+/// it succeeds. No failure may leak. Returns their number, and the success.
+fn fail_each_in_turn<T>(rig: &Rig, mut attempt: impl FnMut() -> Result<T, Error>) -> (usize, T) {
+    for failures in 0.. {
+        rig.settle();
+        let before = rig.network.usage();
+        rig.network.fail_after(Some(failures));
+        let result = attempt();
+        let never_happened = rig.network.fail_after(None);
+        match result {
+            Ok(value) => {
+                assert!(never_happened, "failure {failures} went unreported");
+                return (failures, value);
+            }
+            Err(error) => assert!(
+                matches!(error, Error::Rail { .. } | Error::OutOfMemory),
+                "{error}"
+            ),
+        }
+        rig.settle();
+        assert_eq!(rig.network.usage(), before, "failure {failures} leaked");
+    }
+    unreachable!()
+}
+
+#[test]
+fn opening_an_engine_undoes_itself_at_any_failure() {
+    let rig = Rig::calm();
+    let device = Device::new(rig.network.clone(), rig.network.nics(4), Options::default()).unwrap();
+    let (failures, engine) = fail_each_in_turn(&rig, || device.open_engine());
+    assert!(failures > 12);
+    drop(engine);
+    assert_eq!(rig.network.usage(), Usage::default());
+}
+
+#[test]
+fn a_registration_that_fails_on_one_rail_is_rolled_back_on_the_others() {
+    let rig = Rig::calm();
+    let engine = rig.engine(4);
+    let mut arena = Arena::new(&engine, 100);
+    arena.deregister();
+    assert_eq!(
+        fail_each_in_turn(&rig, || arena.register(&engine, 0..100)).0,
+        4
+    );
+}
+
+#[test]
+fn each_step_of_a_handshake_can_fail_and_be_retried() {
+    let rig = Rig::calm();
+    let (from, to) = (rig.engine(4), rig.engine(4));
+    let mut listener = to.listen();
+    let (failures, mut connecting) = fail_each_in_turn(&rig, || from.connect(&listener.handle()));
+    assert_eq!(failures, 1);
+    let (failures, mut receiver) = fail_each_in_turn(&rig, || {
+        loop {
+            // Without time passing, so that the sender's turn does not come.
+            if let Some(receiver) = listener.accept()? {
+                break Ok(receiver);
+            }
+        }
+    });
+    assert_eq!(failures, 4);
+    rig.transfer(
+        &mut rig.wait(|| connecting.poll()).unwrap(),
+        &mut receiver,
+        8,
+    );
+
+    let (failures, _ends) = fail_each_in_turn(&rig, || {
+        let mut connecting = from.connect(&listener.handle())?;
+        let mut receiver = None;
+        let sender = rig.wait(|| {
+            if receiver.is_none() {
+                // What fails here is tried again, so it is the sender's turn to fail next time.
+                receiver = listener
+                    .accept()
+                    .inspect_err(|_| drop(rig.wait(|| listener.accept())))?;
+            }
+            connecting.poll()
+        })?;
+        Ok((sender, receiver))
+    });
+    assert_eq!(failures, 1 + 4 + 8);
+}
+
+#[test]
+fn connections_made_and_closed_leave_nothing_behind() {
+    let rig = Rig::hostile(5);
+    let (from, to) = (rig.engine(4), rig.engine(4));
+    let before = rig.network.usage();
+    for _ in 0..300 {
+        let (mut sender, mut receiver) = rig.connect(&from, &to);
+        rig.transfer(&mut sender, &mut receiver, 8);
+    }
+    rig.settle();
+    assert_eq!(rig.network.usage(), before);
+}
+
+#[test]
+fn a_range_inside_a_registered_one_is_not_registered_again() {
+    for (cached, regions) in [(true, 0), (false, 4)] {
+        let rig = Rig::calm();
+        let mut options = Options::default();
+        options.cache_registrations = cached;
+        let engine = rig.engine_with(4, options);
+        let arena = Arena::new(&engine, 100_000);
+        let before = rig.network.usage().regions;
+        let _inner = arena.register(&engine, 5000..6000).unwrap();
+        assert_eq!(rig.network.usage().regions - before, regions);
+    }
+}
+
+#[test]
+fn receives_wait_rather_than_risk_overrunning_the_completion_queue() {
+    let mut conditions = Conditions::calm();
+    conditions.limits.immediates = 20;
+    conditions.limits.transmits = 32;
+    conditions.limits.receives = 4;
+    let rig = Rig::new(0, conditions);
+    let (mut sender, mut receiver) = rig.pair();
+    let (from, into) = (
+        Arena::new(sender.engine(), 8),
+        Arena::new(receiver.engine(), 8),
+    );
+    let group = [(into.all(), 0); 4];
+    let receives: Vec<_> = std::iter::from_fn(|| receiver.receive(&group).unwrap()).collect();
+    assert_eq!(receives.len(), 5);
+    for _ in 0..4 {
+        rig.send(&mut sender, from.all(), 0);
+    }
+    rig.received(&mut receiver, receives[0]).unwrap();
+    assert!(receiver.receive(&group).unwrap().is_some());
+}
+
+#[test]
+fn upkeep_grows_the_pools_that_many_busy_connections_drain() {
+    let rig = Rig::calm();
+    let (from, to) = (rig.engine(1), rig.engine(1));
+    let mut ends: Vec<_> = (0..40).map(|_| rig.connect(&from, &to)).collect();
+    let before = rig.network.usage().page_bytes;
+    let group = [(Slice::EMPTY, 0); MAX_GROUP];
+    let receives: Vec<Vec<_>> = ends
+        .iter_mut()
+        .map(|(_, receiver)| {
+            (0..MAX_RECEIVES)
+                .map(|_| rig.receive(receiver, &group))
+                .collect()
+        })
+        .collect();
+    for ((sender, receiver), receives) in ends.iter_mut().zip(receives) {
+        for _ in 0..MAX_RECEIVES * MAX_GROUP {
+            rig.send(sender, Slice::EMPTY, 0);
+        }
+        assert!(
+            receives
+                .into_iter()
+                .all(|receive| rig.received(receiver, receive) == Ok(vec![0; MAX_GROUP]))
+        );
+    }
+    assert!(rig.network.usage().page_bytes > before);
+}

@@ -1,0 +1,324 @@
+//! Engines on a simulated network, stepped by one thread.
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use multirail_core::memory::{Memory, MemoryKind};
+use multirail_core::rdma::{self, Device, Error, Options, RequestId};
+use multirail_core::sim::{Conditions, Fate, Kind, Network, Posting};
+
+pub(crate) type Engine = rdma::Engine<Network>;
+pub(crate) type Sender = rdma::Sender<Network>;
+pub(crate) type Receiver = rdma::Receiver<Network>;
+pub(crate) type Registration = rdma::Registration<Network>;
+pub(crate) type Slice<'a> = rdma::Slice<'a, Network>;
+
+/// The first byte of some kinds of message.
+pub(crate) const CONNECT: u8 = 1;
+pub(crate) const ADVERT: u8 = 3;
+pub(crate) const EAGER: u8 = 4;
+pub(crate) const LANDED: u8 = 5;
+
+const STEP: Duration = Duration::from_micros(2);
+const STEPS_PER_UPKEEP: u32 = 100;
+
+/// Far more steps than anything takes that is not stuck.
+const PATIENCE: u32 = 1_000_000;
+
+pub(crate) struct Rig {
+    pub(crate) network: Network,
+    pub(crate) engines: RefCell<Vec<Engine>>,
+    steps: Cell<u32>,
+}
+
+impl Rig {
+    pub(crate) fn new(seed: u64, conditions: Conditions) -> Self {
+        Self {
+            network: Network::new(seed, conditions),
+            engines: RefCell::default(),
+            steps: Cell::new(0),
+        }
+    }
+
+    pub(crate) fn calm() -> Self {
+        Self::new(0, Conditions::calm())
+    }
+
+    pub(crate) fn hostile(seed: u64) -> Self {
+        Self::new(seed, Conditions::hostile())
+    }
+
+    pub(crate) fn engine(&self, rails: usize) -> Engine {
+        self.engine_with(rails, Options::default())
+    }
+
+    pub(crate) fn engine_with(&self, rails: usize, options: Options) -> Engine {
+        let device = Device::new(self.network.clone(), self.network.nics(rails), options).unwrap();
+        let engine = device.open_engine().unwrap();
+        self.engines.borrow_mut().push(engine.clone());
+        engine
+    }
+
+    /// A connection between two new engines of four rails.
+    pub(crate) fn pair(&self) -> (Sender, Receiver) {
+        self.connect(&self.engine(4), &self.engine(4))
+    }
+
+    pub(crate) fn connect(&self, from: &Engine, to: &Engine) -> (Sender, Receiver) {
+        let mut listener = to.listen();
+        let mut connecting = from.connect(&listener.handle()).unwrap();
+        let (mut sender, mut receiver) = (None, None);
+        self.until(|| {
+            if sender.is_none() {
+                sender = connecting.poll().unwrap();
+            }
+            if receiver.is_none() {
+                receiver = listener.accept().unwrap();
+            }
+            (sender.is_some() && receiver.is_some()).then_some(())
+        });
+        (sender.unwrap(), receiver.unwrap())
+    }
+
+    pub(crate) fn step(&self) {
+        self.network.advance(STEP);
+        self.steps.set(self.steps.get() + 1);
+        if self.steps.get().is_multiple_of(STEPS_PER_UPKEEP) {
+            for engine in &*self.engines.borrow() {
+                engine.upkeep().unwrap();
+            }
+        }
+    }
+
+    /// Steps until `attempt` gives something.
+    #[track_caller]
+    pub(crate) fn until<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
+        for _ in 0..PATIENCE {
+            if let Some(result) = attempt() {
+                return result;
+            }
+            self.step();
+        }
+        panic!("stalled");
+    }
+
+    /// As [`until`](Self::until), for a call that says "not yet" with `Ok(None)`.
+    #[track_caller]
+    pub(crate) fn wait<T>(
+        &self,
+        mut call: impl FnMut() -> Result<Option<T>, Error>,
+    ) -> Result<T, Error> {
+        self.until(|| call().transpose())
+    }
+
+    /// Lets everything that can happen without a call do so.
+    pub(crate) fn settle(&self) {
+        (0..20 * STEPS_PER_UPKEEP).for_each(|_| self.step());
+    }
+
+    #[track_caller]
+    pub(crate) fn send(&self, sender: &mut Sender, data: Slice<'_>, tag: i32) -> RequestId {
+        self.wait(|| sender.send(data, tag)).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn receive(&self, receiver: &mut Receiver, group: &[(Slice<'_>, i32)]) -> RequestId {
+        self.wait(|| receiver.receive(group)).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn sent(&self, sender: &mut Sender, request: RequestId) -> Result<usize, Error> {
+        self.wait(|| sender.test(request))
+    }
+
+    #[track_caller]
+    pub(crate) fn received(
+        &self,
+        receiver: &mut Receiver,
+        request: RequestId,
+    ) -> Result<Vec<u32>, Error> {
+        self.wait(|| receiver.test(request))
+            .map(|sizes| sizes.to_vec())
+    }
+
+    /// Moves one message of `len` bytes and checks it.
+    #[track_caller]
+    pub(crate) fn transfer(&self, sender: &mut Sender, receiver: &mut Receiver, len: usize) {
+        let (from, into) = (
+            Arena::patterned(sender.engine(), len),
+            Arena::new(receiver.engine(), len),
+        );
+        let receive = self.receive(receiver, &[(into.all(), 0)]);
+        let send = self.send(sender, from.all(), 0);
+        assert_eq!(self.received(receiver, receive), Ok(vec![len as u32]));
+        assert_eq!(self.sent(sender, send), Ok(len));
+        assert!(into.read(0..len) == from.read(0..len));
+    }
+
+    /// Records every transmit from now on, after `decide` has given it its fate.
+    pub(crate) fn watch(
+        &self,
+        mut decide: impl FnMut(&Posting<'_>) -> Fate + Send + 'static,
+    ) -> Watch {
+        let seen = Watch::default();
+        let log = Arc::clone(&seen.0);
+        self.network.script(move |posting| {
+            let Posting {
+                kind,
+                nic,
+                to,
+                remote_address,
+                len,
+                message,
+                ..
+            } = *posting;
+            log.lock().unwrap().push(Seen {
+                kind,
+                nic,
+                to,
+                remote_address,
+                len,
+                message: message.to_vec(),
+            });
+            decide(posting)
+        });
+        seen
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Seen {
+    pub(crate) kind: Kind,
+    pub(crate) nic: usize,
+    pub(crate) to: multirail_core::rail::Address,
+    pub(crate) remote_address: u64,
+    pub(crate) len: usize,
+    pub(crate) message: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(crate) struct Watch(Arc<Mutex<Vec<Seen>>>);
+
+impl Watch {
+    pub(crate) fn of(&self, kind: Kind) -> Vec<Seen> {
+        self.0
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|seen| seen.kind == kind)
+            .cloned()
+            .collect()
+    }
+}
+
+/// A script that gives the writes with these ordinals `fate`.
+pub(crate) fn nth_writes(
+    ordinals: Range<usize>,
+    fate: Fate,
+) -> impl FnMut(&Posting<'_>) -> Fate + Send + 'static {
+    let mut writes = 0;
+    move |posting| {
+        writes += usize::from(posting.kind == Kind::Write);
+        if posting.kind == Kind::Write && ordinals.contains(&(writes - 1)) {
+            fate
+        } else {
+            Fate::Deliver
+        }
+    }
+}
+
+/// `len` bytes that differ with `salt` and with their position.
+pub(crate) fn pattern(salt: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(salt).fill(&mut bytes);
+    bytes
+}
+
+/// Registered memory. The simulated network touches it only inside calls from this one thread.
+pub(crate) struct Arena {
+    registration: Option<Registration>,
+    bytes: NonNull<[u8]>,
+}
+
+impl Arena {
+    pub(crate) fn new(engine: &Engine, len: usize) -> Self {
+        let bytes = NonNull::from(Box::leak(vec![0; len].into_boxed_slice()));
+        let mut arena = Self {
+            registration: None,
+            bytes,
+        };
+        arena.registration = Some(arena.register(engine, 0..len).unwrap());
+        arena
+    }
+
+    pub(crate) fn patterned(engine: &Engine, len: usize) -> Self {
+        let arena = Self::new(engine, len);
+        arena.write(0, &pattern(len as u64, len));
+        arena
+    }
+
+    /// Another registration, which must be dropped before the arena.
+    pub(crate) fn register(
+        &self,
+        engine: &Engine,
+        range: Range<usize>,
+    ) -> Result<Registration, Error> {
+        assert!(range.end <= self.bytes.len());
+        // SAFETY: the range is in the arena, which outlives the registration.
+        unsafe {
+            engine.register(Memory::new(
+                self.address(range.start),
+                range.len(),
+                MemoryKind::Host,
+            ))
+        }
+    }
+
+    pub(crate) fn deregister(&mut self) {
+        self.registration = None;
+    }
+
+    pub(crate) fn registration(&self) -> &Registration {
+        self.registration.as_ref().unwrap()
+    }
+
+    pub(crate) fn address(&self, offset: usize) -> usize {
+        self.bytes.cast::<u8>().as_ptr().expose_provenance() + offset
+    }
+
+    pub(crate) fn slice(&self, offset: usize, len: usize) -> Slice<'_> {
+        self.registration()
+            .slice(self.address(offset), len)
+            .unwrap()
+    }
+
+    pub(crate) fn all(&self) -> Slice<'_> {
+        self.slice(0, self.bytes.len())
+    }
+
+    pub(crate) fn read(&self, range: Range<usize>) -> Vec<u8> {
+        // SAFETY: nothing else runs during the call.
+        unsafe { self.bytes.as_ref()[range].to_vec() }
+    }
+
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: nothing else runs during the call.
+        unsafe { (&mut *self.bytes.as_ptr())[offset..][..bytes.len()].copy_from_slice(bytes) };
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            // An abort would run the network again, and could hide the first failure.
+            return std::mem::forget(self.registration.take());
+        }
+        self.deregister();
+        // SAFETY: it came from a box, and nothing is registered in it any more.
+        drop(unsafe { Box::from_raw(self.bytes.as_ptr()) });
+    }
+}
