@@ -134,6 +134,13 @@ fn offered_nics(config: &Config) -> Result<Vec<Nic>, RailError> {
 }
 
 impl DeviceSpec {
+    /// Whether all engines on it use the same registrations, rather than each its own.
+    pub fn shares_registrations(&self) -> bool {
+        self.rails
+            .iter()
+            .all(|nic| nic.description().shares_regions)
+    }
+
     fn new(nics: &[Nic], group: &Group, forced_rails: usize, earlier: &[Self]) -> Self {
         let rail_count = if forced_rails == 0 {
             group.nics.len()

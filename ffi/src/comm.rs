@@ -1,0 +1,136 @@
+//! The objects behind NCCL's opaque pointers.
+
+use multirail::{Engine, Listener, Receiver, Registration, Sender};
+use multirail_nccl_abi::ResultCode;
+
+use crate::fault::{self, Fault, Result};
+use crate::pointers::{Exclusive, Kind};
+
+/// What `init` gives NCCL, from ABI v11. The session itself is the object's.
+pub(crate) struct ContextToken;
+
+impl Kind for ContextToken {
+    const TAG: [u8; 8] = *b"mrailctx";
+    const NAME: &'static str = "the context";
+}
+
+impl Kind for Exclusive<Listener> {
+    const TAG: [u8; 8] = *b"mraillis";
+    const NAME: &'static str = "the listener";
+}
+
+/// `None` is the registration of no bytes.
+impl Kind for Option<Registration> {
+    const TAG: [u8; 8] = *b"mrailmem";
+    const NAME: &'static str = "the memory handle";
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Send,
+    Receive,
+}
+
+pub(crate) enum End {
+    Send(Sender),
+    Receive(Receiver),
+}
+
+impl End {
+    #[inline]
+    pub(crate) fn sender(&mut self) -> Result<&mut Sender> {
+        match self {
+            Self::Send(sender) => Ok(sender),
+            Self::Receive(_) => Err(Direction::Send.mismatch()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn receiver(&mut self) -> Result<&mut Receiver> {
+        match self {
+            Self::Receive(receiver) => Ok(receiver),
+            Self::Send(_) => Err(Direction::Receive.mismatch()),
+        }
+    }
+}
+
+impl Direction {
+    /// The fault of passing the other direction's communicator.
+    pub(crate) fn mismatch(self) -> Fault {
+        Fault::Foreign(match self {
+            Self::Send => "the send communicator",
+            Self::Receive => "the receive communicator",
+        })
+    }
+}
+
+/// One end of a connection. Aligned so that a request's id fits in the low bits of its pointer.
+#[repr(align(256))]
+pub(crate) struct Comm {
+    pub(crate) data_path: Exclusive<DataPath>,
+    /// For `regMr` and close, which must stay out of the data path's way.
+    pub(crate) engine: Engine,
+    pub(crate) direction: Direction,
+}
+
+impl Kind for Comm {
+    const TAG: [u8; 8] = *b"mrailcom";
+    const NAME: &'static str = "the communicator";
+}
+
+impl Comm {
+    pub(crate) fn new(end: End) -> Self {
+        let (engine, direction) = match &end {
+            End::Send(sender) => (sender.engine().clone(), Direction::Send),
+            End::Receive(receiver) => (receiver.engine().clone(), Direction::Receive),
+        };
+        Self {
+            data_path: Exclusive::new(DataPath {
+                end,
+                failure_logged: false,
+                panicked: false,
+            }),
+            engine,
+            direction,
+        }
+    }
+}
+
+pub(crate) struct DataPath {
+    end: End,
+    failure_logged: bool,
+    panicked: bool,
+}
+
+impl DataPath {
+    /// Makes a data call. The connection's failure is logged once, however often it is returned.
+    #[inline]
+    pub(crate) fn call<T>(
+        &mut self,
+        engine: &Engine,
+        call: impl FnOnce(&mut End) -> Result<T>,
+    ) -> Result<T> {
+        if self.panicked {
+            return Err(Fault::Known(ResultCode::INTERNAL_ERROR));
+        }
+        fault::catch(|| call(&mut self.end)).map_err(|fault| self.note(engine, fault))
+    }
+
+    #[cold]
+    fn note(&mut self, engine: &Engine, fault: Fault) -> Fault {
+        if let Fault::Panic(_) = fault {
+            // Completions may have been lost, and the engine's other connections would hang.
+            self.panicked = true;
+            _ = fault::catch(|| {
+                engine.close();
+                Ok(())
+            });
+        }
+        let is_the_callers = fault.code() == ResultCode::INVALID_ARGUMENT;
+        if is_the_callers || !std::mem::replace(&mut self.failure_logged, true) {
+            fault
+        } else {
+            Fault::Known(fault.code())
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! How a call fails: one line in NCCL's log, and one of its result codes.
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::panic::{self, AssertUnwindSafe};
+
+use multirail::config::BadValue;
+use multirail::{Error, TransferError};
+use multirail_nccl_abi::ResultCode;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error("{0} is NULL")]
+    Null(&'static str),
+    #[error("{0} is not one that multirail gave out for this purpose")]
+    Foreign(&'static str),
+    #[error("{0} is {1}, which is out of range")]
+    Range(&'static str, i64),
+    #[error("memory of type {0} cannot be registered: only host memory (1) is supported")]
+    MemoryKind(c_int),
+    #[error("the plugin has not been initialised")]
+    NotInitialised,
+    #[error(transparent)]
+    Setting(#[from] BadValue),
+    #[error(transparent)]
+    Runtime(#[from] Error),
+    #[error(transparent)]
+    Transfer(#[from] TransferError),
+    #[error("cannot register {0} bytes: {1}")]
+    Register(usize, TransferError),
+    #[error("a bug in multirail: {0}")]
+    Panic(String),
+    /// It has been logged before.
+    #[error("{0}")]
+    Known(ResultCode),
+}
+
+pub(crate) type Result<T = ()> = std::result::Result<T, Fault>;
+
+impl Fault {
+    pub(crate) fn code(&self) -> ResultCode {
+        match self {
+            Self::Null(_) | Self::Foreign(_) | Self::Range(..) | Self::MemoryKind(_) => {
+                ResultCode::INVALID_ARGUMENT
+            }
+            Self::Runtime(Error::NoSuchDevice { .. }) => ResultCode::INVALID_ARGUMENT,
+            Self::NotInitialised | Self::Setting(_) => ResultCode::INVALID_USAGE,
+            Self::Runtime(_) => ResultCode::SYSTEM_ERROR,
+            Self::Transfer(error) | Self::Register(_, error) => transfer_code(error),
+            Self::Panic(_) => ResultCode::INTERNAL_ERROR,
+            Self::Known(code) => *code,
+        }
+    }
+
+    fn from_panic(payload: &(dyn Any + Send)) -> Self {
+        let text = payload
+            .downcast_ref::<&str>()
+            .copied()
+            .or(payload.downcast_ref::<String>().map(String::as_str));
+        Self::Panic(text.unwrap_or("it panicked").to_owned())
+    }
+}
+
+fn transfer_code(error: &TransferError) -> ResultCode {
+    use TransferError::*;
+    const PEER_LOST: [c_int; 7] = [
+        libc::ECONNABORTED,
+        libc::ECONNREFUSED,
+        libc::ECONNRESET,
+        libc::EHOSTUNREACH,
+        libc::ENOTCONN,
+        libc::EPIPE,
+        libc::ETIMEDOUT,
+    ];
+    match error {
+        Rail { cause, .. } if PEER_LOST.contains(&cause.code) => ResultCode::REMOTE_ERROR,
+        Unreachable | Refused | PeerClosed | PeerAborted | PeerWriteFailed(_) | Protocol(_) => {
+            ResultCode::REMOTE_ERROR
+        }
+        Handle(_)
+        | BadRange { .. }
+        | OutsideRegistration { .. }
+        | ForeignRegistration
+        | MessageTooLong { .. }
+        | BadGroup(_)
+        | UnknownRequest => ResultCode::INVALID_ARGUMENT,
+        Aborted | TooManyFlushes => ResultCode::INVALID_USAGE,
+        _ => ResultCode::SYSTEM_ERROR,
+    }
+}
+
+/// Runs `work`, and turns a panic into a fault.
+#[inline]
+pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|payload| Err(Fault::from_panic(&*payload)))
+}
+
+/// The body of every entry point. No panic gets past it.
+#[inline]
+pub(crate) fn guard(call: &'static str, work: impl FnOnce() -> Result) -> ResultCode {
+    match catch(work) {
+        Ok(()) => ResultCode::SUCCESS,
+        Err(fault) => report(call, &fault),
+    }
+}
+
+#[cold]
+fn report(call: &str, fault: &Fault) -> ResultCode {
+    if !matches!(fault, Fault::Known(_)) {
+        log::warn!("{call} failed: {fault}");
+    }
+    fault.code()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_internal_error_that_keeps_its_text() {
+        assert_eq!(guard("test", || panic!("oops")), ResultCode::INTERNAL_ERROR);
+        let fault =
+            catch::<()>(|| panic!("slot {} is empty", std::hint::black_box(3))).unwrap_err();
+        assert_eq!(fault.to_string(), "a bug in multirail: slot 3 is empty");
+    }
+}

@@ -1,0 +1,23 @@
+//! multirail as an NCCL net plugin: `libnccl_net_multirail.so`.
+//!
+//! It exports `ncclNetPlugin_v6` to `ncclNetPlugin_v12` and nothing else. This crate only
+//! translates. `tables` adapts each version to the calls in `setup` and `transfer`, which check
+//! their arguments through `pointers` and run under the one panic guard in `fault`.
+
+mod comm;
+mod environment;
+mod fault;
+mod logger;
+mod plugin;
+mod pointers;
+mod session;
+mod setup;
+mod tables;
+mod transfer;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks `mutex`, even after a panic: no update here is left half done by one.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,142 @@
+//! What the whole process shares: the runtime, and what NCCL is told of its devices.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, Mutex, Weak};
+use std::{mem, process};
+
+use multirail::config::Config;
+use multirail::{MAX_CONNECTIONS, MAX_GROUP, Runtime};
+use multirail_nccl_abi::{MemberDevices, Properties};
+
+use crate::fault::{Fault, Result};
+use crate::session::Session;
+use crate::{environment, lock};
+
+static STATE: Mutex<State> = Mutex::new(State {
+    current: Weak::new(),
+    pinned: None,
+});
+
+struct State {
+    /// Alive while any session is, so that the last `finalize` leaves nothing behind.
+    current: Weak<Plugin>,
+    /// Before ABI v11 there is no `finalize`, so the plugin is kept for good.
+    pinned: Option<Arc<Plugin>>,
+}
+
+pub(crate) struct Plugin {
+    pub(crate) runtime: Runtime,
+    process: u32,
+}
+
+impl Plugin {
+    /// The plugin, started if need be. `pin` keeps it until the process ends.
+    pub(crate) fn start(pin: bool) -> Result<Arc<Self>> {
+        let mut state = lock(&STATE);
+        let plugin = match state.current.upgrade() {
+            Some(plugin) if !plugin.is_inherited() => plugin,
+            inherited => {
+                mem::forget((inherited, state.pinned.take()));
+                Arc::new(Self::new()?)
+            }
+        };
+        state.current = Arc::downgrade(&plugin);
+        if pin {
+            state.pinned = Some(Arc::clone(&plugin));
+        }
+        Ok(plugin)
+    }
+
+    fn new() -> Result<Self> {
+        log::info!(
+            "Initializing multirail {}, a replacement for aws-ofi-nccl",
+            env!("CARGO_PKG_VERSION")
+        );
+        let runtime = Runtime::new(Config::from_env()?)?;
+        log::info!("Using transport protocol RDMA");
+        environment::steer_to_simple_protocol();
+        Ok(Self {
+            runtime,
+            process: process::id(),
+        })
+    }
+
+    pub(crate) fn current() -> Result<Arc<Self>> {
+        lock(&STATE).current.upgrade().ok_or(Fault::NotInitialised)
+    }
+
+    /// Whether this is a forked child's copy. It has no upkeep thread, and its endpoints are the
+    /// parent's, so it must be neither used nor closed.
+    fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+
+    pub(crate) fn properties(&self, device: c_int) -> Result<Properties<'static>> {
+        let (spec, config) = (
+            self.runtime.device(device_number(device)?)?,
+            self.runtime.config(),
+        );
+        Ok(Properties {
+            name: intern(spec.name.as_bytes()),
+            pci_path: spec
+                .pci_path
+                .as_ref()
+                .map(|path| intern(path.as_os_str().as_bytes())),
+            guid: spec.guid,
+            // NCCL takes this to mean that a registration made once is found again cheaply.
+            reg_is_global: spec.shares_registrations() && !config.mr_cache_disabled,
+            speed_mbps: spec.speed_mbps.try_into().unwrap_or(c_int::MAX),
+            port: spec.port.into(),
+            latency_us: config.net_latency_us.unwrap_or(0.0),
+            max_comms: MAX_CONNECTIONS as c_int,
+            max_recvs: MAX_GROUP as c_int,
+            members: MemberDevices::new(&[device]),
+            ..Properties::default()
+        })
+    }
+}
+
+pub(crate) fn device_number(device: c_int) -> Result<usize> {
+    device
+        .try_into()
+        .map_err(|_| Fault::Range("the device number", device.into()))
+}
+
+/// NCCL keeps the strings of a device's properties for as long as it likes.
+fn intern(text: &[u8]) -> &'static CStr {
+    static KNOWN: Mutex<BTreeSet<&'static CStr>> = Mutex::new(BTreeSet::new());
+    let (text, mut known) = (CString::new(text).unwrap_or_default(), lock(&KNOWN));
+    known.get(&*text).copied().unwrap_or_else(|| {
+        let leaked = &*Box::leak(text.into_boxed_c_str());
+        known.insert(leaked);
+        leaked
+    })
+}
+
+/// Before ABI v11 there are no contexts, so each thread that connects stands for one.
+struct ThreadSession(Option<Arc<Session>>);
+
+impl Drop for ThreadSession {
+    fn drop(&mut self) {
+        // A forked child runs this when it exits.
+        mem::forget(self.0.take_if(|session| session.plugin().is_inherited()));
+    }
+}
+
+/// The calling thread's session. It ends when the thread has, and all that it made is closed.
+pub(crate) fn thread_session() -> Result<Arc<Session>> {
+    thread_local!(static OWN: RefCell<ThreadSession> = const { RefCell::new(ThreadSession(None)) });
+    let plugin = Plugin::current()?;
+    OWN.with_borrow_mut(|own| {
+        let current = own
+            .0
+            .clone()
+            .filter(|session| Arc::ptr_eq(session.plugin(), &plugin));
+        let session = current.unwrap_or_else(|| Session::new(plugin));
+        *own = ThreadSession(Some(Arc::clone(&session)));
+        Ok(session)
+    })
+}

@@ -1,0 +1,203 @@
+//! Every pointer that crosses the ABI is made, checked and followed here.
+//!
+//! # What NCCL is trusted with
+//!
+//! 1. A pointer that is not null is valid for its purpose: an out-parameter or array has room, and
+//!    an object is one that we gave out and that has not been closed.
+//! 2. Data calls on one connection never overlap, and nor do accepts on one listener. Nothing
+//!    overlaps an object's close.
+//!
+//! Null, misalignment and an object of the wrong kind are caught. A dangling pointer cannot be.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+use std::slice;
+use std::sync::Arc;
+
+use multirail::RequestId;
+
+use crate::comm::Comm;
+use crate::fault::{Fault, Result};
+use crate::session::Session;
+
+/// A type that NCCL holds by an opaque pointer.
+pub(crate) trait Kind: Send + Sync + 'static {
+    /// Tells it from the other kinds, and from most other memory.
+    const TAG: [u8; 8];
+    /// What to call it in a message.
+    const NAME: &'static str;
+}
+
+#[repr(C)]
+pub(crate) struct Object<T> {
+    tag: [u8; 8],
+    key: usize,
+    pub(crate) value: T,
+    /// After `value`, which must be dropped while the session's engines are still open.
+    pub(crate) session: Arc<Session>,
+}
+
+/// An object, as its session keeps it. NCCL's pointer to it rules out a `Box`.
+pub(crate) struct Owned(NonNull<dyn Send + Sync>);
+
+// SAFETY: it owns a value that is `Send`.
+unsafe impl Send for Owned {}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box in `give`, and by rule 2 nothing is using it.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// Has `session` keep `value`, and returns the pointer by which NCCL will name it.
+pub(crate) fn give<T: Kind>(session: &Arc<Session>, value: T) -> *mut c_void {
+    let object = Object {
+        tag: T::TAG,
+        key: 0,
+        value,
+        session: Arc::clone(session),
+    };
+    let object = NonNull::from(Box::leak(Box::new(object)));
+    session.keep(|key| {
+        // SAFETY: nobody else has the pointer yet.
+        unsafe { (*object.as_ptr()).key = key };
+        Owned(object)
+    });
+    object.as_ptr().cast()
+}
+
+/// # Safety
+///
+/// Rule 1, for as long as the result is used.
+#[inline]
+pub(crate) unsafe fn object<'a, T: Kind>(pointer: *mut c_void) -> Result<&'a Object<T>> {
+    let object = NonNull::new(pointer)
+        .ok_or(Fault::Null(T::NAME))?
+        .cast::<Object<T>>();
+    // SAFETY: every object starts with its tag, and only one with `T`'s is an `Object<T>`.
+    unsafe {
+        if object.is_aligned() && object.cast::<[u8; 8]>().read() == T::TAG {
+            Ok(object.as_ref())
+        } else {
+            Err(Fault::Foreign(T::NAME))
+        }
+    }
+}
+
+/// Drops an object, if `check` lets it. NCCL cleans up even what it failed to make, and stops at
+/// the first error, so null is no fault.
+///
+/// # Safety
+///
+/// Rules 1 and 2.
+pub(crate) unsafe fn close<T: Kind>(
+    pointer: *mut c_void,
+    check: impl FnOnce(&Object<T>) -> Result,
+) -> Result {
+    if !pointer.is_null() {
+        // SAFETY: the caller's promise. The reference is not used once the object is released.
+        let object = unsafe { object::<T>(pointer) }?;
+        check(object)?;
+        let (session, key) = (Arc::clone(&object.session), object.key);
+        session.release(key);
+    }
+    Ok(())
+}
+
+/// A request costs no memory: it is its connection's pointer, with its id in the low bits.
+#[inline]
+pub(crate) fn request(comm: *mut c_void, id: Option<RequestId>) -> *mut c_void {
+    const { assert!(align_of::<Object<Comm>>() > u8::MAX as usize) };
+    id.map_or(ptr::null_mut(), |id| comm.wrapping_byte_add(id.0.into()))
+}
+
+/// # Safety
+///
+/// Rule 1, for the request's connection.
+#[inline]
+pub(crate) unsafe fn split_request<'a>(request: *mut c_void) -> Result<(&'a Comm, RequestId)> {
+    if request.is_null() {
+        return Err(Fault::Null("the request"));
+    }
+    let id = RequestId(request.addr() as u8);
+    // SAFETY: the caller's promise.
+    let comm = unsafe { object::<Comm>(request.wrapping_byte_sub(id.0.into())) };
+    Ok((&comm.map_err(|_| Fault::Foreign("the request"))?.value, id))
+}
+
+/// An out-parameter, which may hold garbage until it is set.
+pub(crate) struct Out<T>(NonNull<T>);
+
+impl<T: Copy> Out<T> {
+    /// # Safety
+    ///
+    /// Rule 1, for as long as the result is used.
+    #[inline]
+    pub(crate) unsafe fn new(pointer: *mut T, name: &'static str) -> Result<Self> {
+        NonNull::new(pointer).map(Self).ok_or(Fault::Null(name))
+    }
+
+    /// As [`new`](Self::new), and sets it to `initial`, so that a failure leaves no garbage.
+    ///
+    /// # Safety
+    ///
+    /// As for `new`.
+    #[inline]
+    pub(crate) unsafe fn starting_at(
+        initial: T,
+        pointer: *mut T,
+        name: &'static str,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(pointer, name) }.inspect(|out| out.set(initial))
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, value: T) {
+        // SAFETY: the promise made to `new`.
+        unsafe { self.0.write(value) };
+    }
+}
+
+/// # Safety
+///
+/// Rule 1: `count` elements that do not change for as long as the result is used.
+#[inline]
+pub(crate) unsafe fn array<'a, T>(
+    pointer: *const T,
+    count: usize,
+    name: &'static str,
+) -> Result<&'a [T]> {
+    // SAFETY: the caller's promise.
+    (!pointer.is_null())
+        .then(|| unsafe { slice::from_raw_parts(pointer, count) })
+        .ok_or(Fault::Null(name))
+}
+
+/// The part of an object that rule 2 gives to one call at a time, while other calls use the rest.
+pub(crate) struct Exclusive<T>(UnsafeCell<T>);
+
+// SAFETY: `get` is the only way in, and its callers never overlap.
+unsafe impl<T: Send> Sync for Exclusive<T> {}
+
+impl<T> Exclusive<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(UnsafeCell::new(value))
+    }
+
+    /// # Safety
+    ///
+    /// Rule 2: no other result of this call is in use.
+    #[inline]
+    #[expect(
+        clippy::mut_from_ref,
+        reason = "NCCL's threading contract stands in for the borrow"
+    )]
+    pub(crate) unsafe fn get(&self) -> &mut T {
+        // SAFETY: the caller's promise.
+        unsafe { &mut *self.0.get() }
+    }
+}

@@ -1,0 +1,241 @@
+//! The calls of NCCL's service thread: devices, connections and registrations.
+//!
+//! Every function here is `unsafe` for the reasons in [`pointers`](crate::pointers), and each
+//! `unsafe` block passes that promise on.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use multirail::{DmaBuf, Handle, Listener, Memory, MemoryKind, Registration, TransferError};
+use multirail_nccl_abi::{HANDLE_BYTES, Logger, PtrKind, ResultCode, VersionedProperties};
+
+use crate::comm::{Comm, ContextToken, Direction, End};
+use crate::fault::{Fault, Result, guard};
+use crate::logger;
+use crate::plugin::{self, Plugin, device_number};
+use crate::pointers::{self, Exclusive, Out};
+use crate::session::Session;
+
+/// How a call names its session.
+#[derive(Clone, Copy)]
+pub(crate) enum Caller {
+    /// Before ABI v11.
+    Thread,
+    Context(*mut c_void),
+}
+
+impl Caller {
+    unsafe fn session(self) -> Result<Arc<Session>> {
+        match self {
+            Self::Thread => plugin::thread_session(),
+            // SAFETY: NCCL's promise.
+            Self::Context(context) => Ok(Arc::clone(
+                &unsafe { pointers::object::<ContextToken>(context) }?.session,
+            )),
+        }
+    }
+}
+
+pub(crate) fn init_for_good(logger: Option<Logger>) -> ResultCode {
+    guard("init", || {
+        logger::install(logger);
+        Plugin::start(true).map(drop)
+    })
+}
+
+pub(crate) unsafe fn init(context: *mut *mut c_void, logger: Option<Logger>) -> ResultCode {
+    guard("init", || {
+        logger::install(logger);
+        // SAFETY: NCCL's promise.
+        let context =
+            unsafe { Out::starting_at(null_mut(), context, "the place for the context") }?;
+        context.set(pointers::give(
+            &Session::new(Plugin::start(false)?),
+            ContextToken,
+        ));
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C" fn finalize(context: *mut c_void) -> ResultCode {
+    guard("finalize", || {
+        // SAFETY: NCCL's promise.
+        unsafe { Caller::Context(context).session() }?.release_all();
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C" fn devices(count: *mut c_int) -> ResultCode {
+    guard("devices", || {
+        // SAFETY: NCCL's promise.
+        let count = unsafe { Out::starting_at(0, count, "the place for the count") }?;
+        count.set(Plugin::current()?.runtime.devices().len() as c_int);
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C" fn get_properties<P: VersionedProperties>(
+    device: c_int,
+    properties: *mut P,
+) -> ResultCode {
+    guard("getProperties", || {
+        // SAFETY: NCCL's promise.
+        let properties = unsafe { Out::new(properties, "the place for the properties") }?;
+        properties.set(P::from(&Plugin::current()?.properties(device)?));
+        Ok(())
+    })
+}
+
+pub(crate) unsafe fn listen(
+    caller: Caller,
+    device: c_int,
+    handle: *mut c_void,
+    listener: *mut *mut c_void,
+) -> ResultCode {
+    guard("listen", || {
+        // SAFETY: NCCL's promise.
+        let (place, handle, session) = unsafe {
+            (
+                Out::starting_at(null_mut(), listener, "the place for the listener")?,
+                Out::new(handle.cast::<[u8; HANDLE_BYTES]>(), "the connection handle")?,
+                caller.session()?,
+            )
+        };
+        let listener = session.engine(device_number(device)?)?.listen();
+        handle.set(listener.handle().to_bytes());
+        place.set(pointers::give(&session, Exclusive::new(listener)));
+        Ok(())
+    })
+}
+
+pub(crate) unsafe fn connect(
+    caller: Caller,
+    device: c_int,
+    handle: *mut c_void,
+    comm: *mut *mut c_void,
+) -> ResultCode {
+    guard("connect", || {
+        // SAFETY: NCCL's promise.
+        let (comm, handle, session) = unsafe {
+            (
+                Out::starting_at(null_mut(), comm, "the place for the communicator")?,
+                &pointers::array(
+                    handle.cast::<[u8; HANDLE_BYTES]>(),
+                    1,
+                    "the connection handle",
+                )?[0],
+                caller.session()?,
+            )
+        };
+        let handle = Handle::from_bytes(handle).map_err(TransferError::from)?;
+        if let Some(sender) = session.connect(device_number(device)?, handle)? {
+            comm.set(pointers::give(&session, Comm::new(End::Send(sender))));
+        }
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C" fn accept(
+    listener: *mut c_void,
+    comm: *mut *mut c_void,
+) -> ResultCode {
+    guard("accept", || {
+        // SAFETY: NCCL's promise.
+        let (comm, object) = unsafe {
+            (
+                Out::starting_at(null_mut(), comm, "the place for the communicator")?,
+                pointers::object::<Exclusive<Listener>>(listener)?,
+            )
+        };
+        // SAFETY: NCCL's promise.
+        if let Some(receiver) = unsafe { object.value.get() }.accept()? {
+            comm.set(pointers::give(
+                &object.session,
+                Comm::new(End::Receive(receiver)),
+            ));
+        }
+        Ok(())
+    })
+}
+
+pub(crate) unsafe fn register(
+    comm: *mut c_void,
+    data: *mut c_void,
+    len: Result<usize>,
+    kind: PtrKind,
+    dmabuf: Option<DmaBuf>,
+    mhandle: *mut *mut c_void,
+) -> ResultCode {
+    guard(
+        if dmabuf.is_some() {
+            "regMrDmaBuf"
+        } else {
+            "regMr"
+        },
+        || {
+            // SAFETY: NCCL's promise.
+            let (mhandle, comm) = unsafe {
+                (
+                    Out::starting_at(null_mut(), mhandle, "the place for the memory handle")?,
+                    pointers::object::<Comm>(comm)?,
+                )
+            };
+            let mut memory = Memory::new(data.expose_provenance(), len?, MemoryKind::Host);
+            memory.dmabuf = dmabuf;
+            let registration = match (kind, dmabuf) {
+                (kind, _) if kind != PtrKind::HOST => return Err(Fault::MemoryKind(kind.bits())),
+                (_, Some(DmaBuf { fd: fd @ ..0, .. })) => {
+                    return Err(Fault::Range("the dmabuf's descriptor", fd.into()));
+                }
+                _ if memory.len == 0 => None,
+                _ if data.is_null() => return Err(Fault::Null("the memory to register")),
+                // SAFETY: NCCL keeps the memory until `deregMr`, and leaves alone what is in flight.
+                _ => Some(
+                    unsafe { comm.value.engine.register(memory) }
+                        .map_err(|error| Fault::Register(memory.len, error))?,
+                ),
+            };
+            mhandle.set(pointers::give(&comm.session, registration));
+            Ok(())
+        },
+    )
+}
+
+/// A registration knows its engine, so the communicator is not needed.
+pub(crate) unsafe extern "C" fn deregister(_comm: *mut c_void, mhandle: *mut c_void) -> ResultCode {
+    // SAFETY: NCCL's promise.
+    guard("deregMr", || unsafe {
+        pointers::close::<Option<Registration>>(mhandle, |_| Ok(()))
+    })
+}
+
+unsafe fn close_comm(comm: *mut c_void, direction: Direction) -> Result {
+    let check = |comm: &pointers::Object<Comm>| {
+        (comm.value.direction == direction)
+            .then_some(())
+            .ok_or_else(|| direction.mismatch())
+    };
+    // SAFETY: NCCL's promise.
+    unsafe { pointers::close(comm, check) }
+}
+
+pub(crate) unsafe extern "C" fn close_send(comm: *mut c_void) -> ResultCode {
+    // SAFETY: NCCL's promise.
+    guard("closeSend", || unsafe { close_comm(comm, Direction::Send) })
+}
+
+pub(crate) unsafe extern "C" fn close_recv(comm: *mut c_void) -> ResultCode {
+    // SAFETY: NCCL's promise.
+    guard("closeRecv", || unsafe {
+        close_comm(comm, Direction::Receive)
+    })
+}
+
+pub(crate) unsafe extern "C" fn close_listen(listener: *mut c_void) -> ResultCode {
+    // SAFETY: NCCL's promise.
+    guard("closeListen", || unsafe {
+        pointers::close::<Exclusive<Listener>>(listener, |_| Ok(()))
+    })
+}

@@ -1,0 +1,209 @@
+//! The calls of NCCL's progress thread.
+//!
+//! Every function here is `unsafe` for the reasons in [`pointers`](crate::pointers), and each
+//! `unsafe` block passes that promise on.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use arrayvec::ArrayVec;
+use multirail::{MAX_GROUP, Registration, RequestId, Slice, TransferError};
+use multirail_nccl_abi::{GROUP_MAX, ResultCode};
+
+use crate::comm::{Comm, End};
+use crate::fault::{Fault, Result, guard};
+use crate::pointers::{self, Out};
+
+static_assertions::const_assert_eq!(MAX_GROUP, GROUP_MAX);
+
+/// A size as some version of the ABI passes it.
+pub(crate) trait Size: Copy {
+    fn get(self) -> Result<usize>;
+}
+
+impl Size for usize {
+    #[inline]
+    fn get(self) -> Result<usize> {
+        Ok(self)
+    }
+}
+
+impl Size for c_int {
+    #[inline]
+    fn get(self) -> Result<usize> {
+        self.try_into()
+            .map_err(|_| Fault::Range("a size", self.into()))
+    }
+}
+
+/// An empty buffer may have any pointer, and needs no memory handle.
+#[inline]
+unsafe fn slice<'a>(data: *mut c_void, size: impl Size, mhandle: *mut c_void) -> Result<Slice<'a>> {
+    let (start, len) = (data.expose_provenance(), size.get()?);
+    if len == 0 {
+        return Ok(Slice::EMPTY);
+    }
+    // SAFETY: NCCL's promise.
+    let registration = &unsafe { pointers::object::<Option<Registration>>(mhandle) }?.value;
+    Ok(registration
+        .as_ref()
+        .ok_or(TransferError::OutsideRegistration { start, len })?
+        .slice(start, len)?)
+}
+
+/// The `count` buffers of a receive or a flush.
+#[inline]
+unsafe fn slices<'a, S: Size + 'a>(
+    count: c_int,
+    data: *mut *mut c_void,
+    sizes: *mut S,
+    mhandles: *mut *mut c_void,
+) -> Result<impl ExactSizeIterator<Item = Result<Slice<'a>>>> {
+    let in_range = usize::try_from(count)
+        .ok()
+        .filter(|count| (1..=MAX_GROUP).contains(count));
+    let count = in_range.ok_or(Fault::Range(
+        "the number of buffers, which must be 1 to 8,",
+        count.into(),
+    ))?;
+    // SAFETY: NCCL's promise.
+    let (data, sizes, mhandles) = unsafe {
+        (
+            pointers::array(data, count, "the array of buffers")?,
+            pointers::array(sizes, count, "the array of sizes")?,
+            pointers::array(mhandles, count, "the array of memory handles")?,
+        )
+    };
+    // SAFETY: NCCL's promise.
+    Ok((0..count).map(|index| unsafe { slice(data[index], sizes[index], mhandles[index]) }))
+}
+
+/// Makes a call that may start a request on `comm`.
+#[inline]
+unsafe fn start(
+    call: &'static str,
+    comm: *mut c_void,
+    request: *mut *mut c_void,
+    start: impl FnOnce(&mut End) -> Result<Option<RequestId>>,
+) -> ResultCode {
+    guard(call, || {
+        // SAFETY: NCCL's promise.
+        let (
+            request,
+            Comm {
+                data_path, engine, ..
+            },
+        ) = unsafe {
+            (
+                Out::starting_at(null_mut(), request, "the place for the request")?,
+                &pointers::object::<Comm>(comm)?.value,
+            )
+        };
+        // SAFETY: NCCL's promise.
+        let id = unsafe { data_path.get() }.call(engine, start)?;
+        request.set(pointers::request(comm, id));
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C" fn isend<S: Size>(
+    comm: *mut c_void,
+    data: *mut c_void,
+    size: S,
+    tag: c_int,
+    mhandle: *mut c_void,
+    request: *mut *mut c_void,
+) -> ResultCode {
+    // SAFETY: NCCL's promise.
+    unsafe {
+        start("isend", comm, request, |end| {
+            Ok(end.sender()?.send(slice(data, size, mhandle)?, tag)?)
+        })
+    }
+}
+
+/// NCCL may offer, in `*request`, to let a receive complete early. We never do: only our "not
+/// done" keeps its buffer from being reused while a piece may still be written again.
+pub(crate) unsafe extern "C" fn irecv<S: Size>(
+    comm: *mut c_void,
+    count: c_int,
+    data: *mut *mut c_void,
+    sizes: *mut S,
+    tags: *mut c_int,
+    mhandles: *mut *mut c_void,
+    request: *mut *mut c_void,
+) -> ResultCode {
+    let receive = |end: &mut End| {
+        // SAFETY: NCCL's promise.
+        let slices = unsafe { slices(count, data, sizes, mhandles) }?;
+        // SAFETY: NCCL's promise.
+        let tags = unsafe { pointers::array(tags, slices.len(), "the array of tags") }?;
+        let mut group = ArrayVec::<_, MAX_GROUP>::new();
+        for (slice, &tag) in slices.zip(tags) {
+            group.push((slice?, tag));
+        }
+        Ok(end.receiver()?.receive(&group)?)
+    };
+    // SAFETY: NCCL's promise.
+    unsafe { start("irecv", comm, request, receive) }
+}
+
+pub(crate) unsafe extern "C" fn iflush(
+    comm: *mut c_void,
+    count: c_int,
+    data: *mut *mut c_void,
+    sizes: *mut c_int,
+    mhandles: *mut *mut c_void,
+    request: *mut *mut c_void,
+) -> ResultCode {
+    let flush = |end: &mut End| {
+        // The buffers are on one GPU, so a read of any of them flushes them all.
+        let mut last = Slice::EMPTY;
+        // SAFETY: NCCL's promise.
+        for slice in unsafe { slices(count, data, sizes, mhandles) }? {
+            last = Some(slice?)
+                .filter(|slice| !slice.is_empty())
+                .unwrap_or(last);
+        }
+        Ok(end.receiver()?.flush(last)?)
+    };
+    // SAFETY: NCCL's promise.
+    unsafe { start("iflush", comm, request, flush) }
+}
+
+pub(crate) unsafe extern "C" fn test(
+    request: *mut c_void,
+    done: *mut c_int,
+    sizes: *mut c_int,
+) -> ResultCode {
+    let report = |index: usize, size: usize| {
+        if !sizes.is_null() {
+            // SAFETY: NCCL gives room for a size per buffer, and a message is shorter than 2 GiB.
+            unsafe { sizes.add(index).write(size as c_int) };
+        }
+    };
+    guard("test", || {
+        // SAFETY: NCCL's promise.
+        let (done, (comm, id)) = unsafe {
+            (
+                Out::starting_at(0, done, "the place for the answer")?,
+                pointers::split_request(request)?,
+            )
+        };
+        // SAFETY: NCCL's promise.
+        let finished = unsafe { comm.data_path.get() }.call(&comm.engine, |end| {
+            Ok(match end {
+                End::Send(sender) => sender.test(id)?.map(|size| report(0, size)),
+                End::Receive(receiver) => receiver.test(id)?.map(|sizes| {
+                    sizes
+                        .iter()
+                        .enumerate()
+                        .for_each(|(index, &size)| report(index, size as usize));
+                }),
+            })
+        })?;
+        done.set(finished.is_some().into());
+        Ok(())
+    })
+}

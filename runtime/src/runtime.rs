@@ -1,0 +1,158 @@
+//! A process's devices, and the engines that are open on them.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use multirail_core::rdma::{Device, Options};
+use multirail_fabric::Domain;
+
+use crate::config::Config;
+use crate::discovery::{DeviceSpec, discover};
+use crate::upkeep::{Ticket, Upkeep};
+use crate::{Context, Engine, Error, System, TransferError, lock};
+
+/// This host's devices, and the thread that keeps their engines going. A process needs only one.
+///
+/// This is a handle: clones, and every [`Context`], keep the runtime alive.
+#[derive(Clone, Debug)]
+pub struct Runtime(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    /// Declared first, so that the thread ends before any device closes.
+    upkeep: Upkeep,
+    config: Config,
+    specs: Vec<DeviceSpec>,
+    /// By device.
+    open: Vec<Mutex<OpenDevice>>,
+}
+
+#[derive(Debug, Default)]
+struct OpenDevice {
+    /// `None` until it is first used, and always if its NICs cannot share registrations.
+    device: Option<Device<System>>,
+    engines: Vec<Weak<Tenancy>>,
+}
+
+/// An engine, for as long as any context uses it.
+#[derive(Debug)]
+pub(crate) struct Tenancy {
+    pub(crate) engine: Engine,
+    ticket: Ticket,
+    runtime: Runtime,
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        self.runtime.0.upkeep.remove(self.ticket);
+        self.engine.close();
+    }
+}
+
+impl Runtime {
+    /// Finds the devices. None is opened until a context uses it.
+    pub fn new(config: Config) -> Result<Self, Error> {
+        let specs = discover(&config)?;
+        let upkeep = Upkeep::start().map_err(Error::Thread)?;
+        let open = specs.iter().map(|_| Mutex::default()).collect();
+        Ok(Self(Arc::new(Shared {
+            upkeep,
+            config,
+            specs,
+            open,
+        })))
+    }
+
+    /// The settings that it was made with.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// The devices, by number.
+    pub fn devices(&self) -> &[DeviceSpec] {
+        &self.0.specs
+    }
+
+    /// The device with this number.
+    pub fn device(&self, device: usize) -> Result<&DeviceSpec, Error> {
+        self.0.specs.get(device).ok_or(Error::NoSuchDevice {
+            device,
+            count: self.0.specs.len(),
+        })
+    }
+
+    /// A new context, with no engines yet.
+    pub fn context(&self) -> Context {
+        Context::new(self.clone())
+    }
+
+    /// Opens an engine on `device`. A NIC has few endpoints for all processes together, so if that
+    /// fails, the engine that the fewest contexts use is shared instead.
+    pub(crate) fn lease_engine(&self, device: usize) -> Result<Arc<Tenancy>, Error> {
+        let spec = self.device(device)?;
+        let mut open = lock(&self.0.open[device]);
+        open.engines.retain(|tenancy| tenancy.strong_count() > 0);
+        match self.open_engine(spec, &mut open.device) {
+            Ok(engine) => {
+                let ticket = self.0.upkeep.add(engine.clone());
+                let tenancy = Arc::new(Tenancy {
+                    engine,
+                    ticket,
+                    runtime: self.clone(),
+                });
+                open.engines.push(Arc::downgrade(&tenancy));
+                Ok(tenancy)
+            }
+            Err(cause) => {
+                let working = open
+                    .engines
+                    .iter()
+                    .filter_map(Weak::upgrade)
+                    .filter(|tenancy| !tenancy.engine.is_closed());
+                let shared = working.min_by_key(Arc::strong_count);
+                let shared = shared.ok_or_else(|| Error::Open {
+                    name: spec.name.clone(),
+                    cause,
+                })?;
+                log::info!(
+                    "Sharing endpoints on device {}, as no more can be opened: {cause}",
+                    spec.name
+                );
+                Ok(shared)
+            }
+        }
+    }
+
+    fn open_engine(
+        &self,
+        spec: &DeviceSpec,
+        kept: &mut Option<Device<System>>,
+    ) -> Result<Engine, TransferError> {
+        if let Some(device) = kept {
+            return device.open_engine();
+        }
+        let device = self.open_device(spec)?;
+        let engine = device.open_engine();
+        *kept = spec.shares_registrations().then_some(device);
+        engine
+    }
+
+    fn open_device(&self, spec: &DeviceSpec) -> Result<Device<System>, TransferError> {
+        let config = self.config();
+        let open = |(rail, nic)| {
+            Domain::open(nic, config.queue_depth)
+                .map_err(|cause| TransferError::Rail { rail, cause })
+        };
+        let domains = spec
+            .rails
+            .iter()
+            .enumerate()
+            .map(open)
+            .collect::<Result<_, _>>()?;
+        let mut options = Options::default();
+        options.eager_bytes_max = config.eager_bytes_max;
+        options.stripe_bytes_min = config.stripe_bytes_min.try_into().unwrap_or(u32::MAX);
+        options.cache_registrations = !config.mr_cache_disabled;
+        log::info!("Created device with {} rails", spec.rails.len());
+        Device::new(System, domains, options)
+    }
+}

@@ -1,0 +1,150 @@
+//! The thread that drives engines when nobody else does.
+//!
+//! NCCL stops calling when it has nothing outstanding, though a peer may still wait for a reply.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{io, process};
+
+use multirail_core::rdma::Upkeep as Activity;
+
+use crate::{Engine, lock, system};
+
+/// The time between rounds while any engine is in use.
+const PERIOD_MIN: Duration = Duration::from_millis(1);
+
+/// The most that it grows to while all are idle, and so the longest that a peer waits for a reply.
+const PERIOD_MAX: Duration = Duration::from_millis(16);
+
+/// Held for each round, and set when the process exits: libfabric then unloads its providers.
+static EXITING: RwLock<bool> = RwLock::new(false);
+
+/// The process whose threads take `EXITING`. A forked child may find it locked for ever.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+extern "C" fn stop_for_exit() {
+    if OWNER.load(Ordering::Relaxed) == process::id() {
+        *EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
+    }
+}
+
+#[derive(Debug, Default)]
+struct Roster {
+    engines: Vec<(Ticket, Engine)>,
+    tickets_given: u64,
+    stopping: bool,
+}
+
+/// Names an engine on the roster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket(u64);
+
+#[derive(Debug, Default)]
+struct Shared {
+    /// Locked throughout a round, so an engine that has been taken off is not being driven.
+    roster: Mutex<Roster>,
+    changed: Condvar,
+}
+
+#[derive(Debug)]
+pub(crate) struct Upkeep {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Upkeep {
+    /// Call this after libfabric has loaded its providers, so that exit stops the thread first.
+    pub(crate) fn start() -> io::Result<Self> {
+        if OWNER.swap(process::id(), Ordering::Relaxed) == 0 {
+            system::at_exit(stop_for_exit);
+        }
+        let shared = Arc::new(Shared::default());
+        let theirs = Arc::clone(&shared);
+        let thread = thread::Builder::new()
+            .name("multirail".into())
+            .spawn(move || run(&theirs))?;
+        Ok(Self {
+            shared,
+            thread: Some(thread),
+        })
+    }
+
+    pub(crate) fn add(&self, engine: Engine) -> Ticket {
+        let mut roster = lock(&self.shared.roster);
+        roster.tickets_given += 1;
+        let ticket = Ticket(roster.tickets_given);
+        roster.engines.push((ticket, engine));
+        self.shared.changed.notify_one();
+        ticket
+    }
+
+    pub(crate) fn remove(&self, ticket: Ticket) {
+        lock(&self.shared.roster)
+            .engines
+            .retain(|(listed, _)| *listed != ticket);
+    }
+}
+
+impl Drop for Upkeep {
+    fn drop(&mut self) {
+        lock(&self.shared.roster).stopping = true;
+        self.shared.changed.notify_one();
+        // It catches its engines' panics, and so has none to pass on.
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn run(shared: &Shared) {
+    let mut period = PERIOD_MIN;
+    let mut roster = lock(&shared.roster);
+    while !roster.stopping {
+        period = if round(&mut roster.engines) {
+            PERIOD_MIN
+        } else {
+            (period * 2).min(PERIOD_MAX)
+        };
+        roster = if roster.engines.is_empty() {
+            shared
+                .changed
+                .wait(roster)
+                .unwrap_or_else(PoisonError::into_inner)
+        } else {
+            shared
+                .changed
+                .wait_timeout(roster, period)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0
+        };
+    }
+}
+
+/// Returns whether any engine is in use.
+fn round(engines: &mut Vec<(Ticket, Engine)>) -> bool {
+    let exiting = EXITING.read().unwrap_or_else(PoisonError::into_inner);
+    let mut busy = false;
+    engines.retain(|(_, engine)| {
+        match guarded(|| (!*exiting).then(|| engine.upkeep())) {
+            Some(None | Some(Ok(Activity::Idle))) => {}
+            Some(Some(Ok(_))) => busy = true,
+            Some(Some(Err(error))) => {
+                log::warn!("Cannot grow a pool, so requests are held back: {error}")
+            }
+            None => {
+                log::error!(
+                    "Upkeep hit a bug in multirail, and is failing that engine's connections"
+                );
+                guarded(|| engine.close());
+                return false;
+            }
+        }
+        true
+    });
+    busy
+}
+
+fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).ok()
+}
