@@ -85,6 +85,21 @@ impl Poller {
         }
     }
 
+    /// Takes any error that the last read stopped at, for the next poll to report.
+    ///
+    /// From libfabric 2.3.1, `efa-direct` keeps the device's queue locked until that error is
+    /// taken. Opening or closing an endpoint needs the same lock, and would spin for ever.
+    pub(crate) fn release_queue(&mut self, queues: &Bindings) {
+        let outcome = match queues.completions.read_error() {
+            Ok(Some((context, error))) => self.report(context, error),
+            Ok(None) => Ok(()),
+            Err(error) => Err(Failure::Fatal(error)),
+        };
+        if let Err(failure) = outcome {
+            self.defer(failure);
+        }
+    }
+
     #[inline]
     fn translate(&mut self, entries: &[Entry], completions: &mut [Completion]) -> usize {
         let mut filled = 0;

@@ -5,6 +5,7 @@
 //! 1. A token's context is in use only while the token is in flight, as the caller promises.
 //! 2. Closing goes in this order: the directory, regions bound to the endpoint, the endpoints, and
 //!    only then the contexts and queues. Nothing reads the queue after the endpoints are closed.
+//! 3. Once the queue has been read, it is released before any endpoint opens or closes.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -255,6 +256,7 @@ unsafe impl rail::Rail for Rail {
             let reason = "this provider ties memory to one endpoint, which cannot be replaced";
             return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
         };
+        open.poller.release_queue(&open.bindings);
         // The old one closes only after the new one has opened, under another name.
         *landing = open.bindings.open_landing()?;
         self.landing_address = landing.name;
@@ -266,6 +268,9 @@ unsafe impl rail::Rail for Rail {
 
     fn close(&mut self) {
         self.directory.close();
+        if let Some(open) = &mut self.open {
+            open.poller.release_queue(&open.bindings);
+        }
         if let Some(regions) = self.bound_regions() {
             regions.close();
         }

@@ -25,6 +25,8 @@ pub(super) struct Provider {
     pub(super) landing_receives: VecDeque<(*mut sys::fid_ep, *mut c_void)>,
     /// Error entries to report. `None` announces one, and then says to try again.
     pub(super) errors: VecDeque<Option<(*mut c_void, u32)>>,
+    /// A read has stopped at the first of `errors`, and the queue is locked until it is taken.
+    pub(super) queue_locked: bool,
     /// The context of a completion to make up.
     pub(super) phantom: Option<*mut c_void>,
     pub(super) event_error: Option<u32>,
@@ -169,6 +171,7 @@ unsafe extern "C" fn open_endpoint(
         );
         provider(|provider| {
             let endpoint = &mut **out;
+            assert!(!provider.queue_locked, "opening would spin for ever");
             provider.calls.push("open endpoint");
             provider.stable.get_or_insert(*out);
             provider.real.endpoint = replace(&mut endpoint.fid.ops, |ops| {
@@ -183,6 +186,7 @@ unsafe extern "C" fn open_endpoint(
 /// Flushes the endpoint's receives to the queue, as verbs devices do.
 unsafe extern "C" fn close_endpoint(closing: *mut sys::fid) -> i32 {
     provider(|provider| {
+        assert!(!provider.queue_locked, "closing would spin for ever");
         provider.calls.push("close endpoint");
         provider.landing_receives.retain(|&(endpoint, context)| {
             let stays = endpoint != closing.cast();
@@ -285,6 +289,7 @@ unsafe extern "C" fn read_completion_error(
     // SAFETY: libfabric's contract for this call.
     let entry = unsafe { &mut *entry };
     assert_eq!(entry.err_data_size, 0);
+    provider(|provider| provider.queue_locked = false);
     match provider(|provider| provider.errors.pop_front()) {
         Some(Some((context, code))) => {
             (entry.op_context, entry.err, entry.prov_errno) = (context, code as i32, 15);

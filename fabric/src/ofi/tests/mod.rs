@@ -175,3 +175,22 @@ fn a_post_that_finds_its_peer_gone_fails_as_an_operation() {
         Err(Failure::Operation(Token(2), _))
     ));
 }
+
+#[test]
+fn an_error_that_locks_the_queue_is_taken_before_endpoints_change() {
+    let mut node = plain_node();
+    let stop_at_an_error = || {
+        provider(|provider| {
+            let error = (ptr::null_mut(), sys::FI_ENOTCONN);
+            provider.errors.push_back(Some(error));
+            provider.queue_locked = true;
+        });
+    };
+    stop_at_an_error();
+    node.rail.fence().unwrap();
+    node.poll();
+    assert!(matches!(node.only_event(), Err(Failure::Stray(_))));
+
+    stop_at_an_error();
+    node.rail.close();
+}
