@@ -7,6 +7,10 @@ use crate::ofi::Attributes;
 /// report as 202.0.
 const EFA_SHARES_ADDRESS_VECTORS: Version = Version::new(202, 0);
 
+/// Before libfabric 2.6, EFA removes an address by its queue pair number alone. If a peer has
+/// reused that number, the newer address loses its record, and removing it in turn crashes.
+const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version::new(206, 0);
+
 /// What a NIC's provider needs of us, beyond the letter of libfabric's API.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
@@ -26,19 +30,19 @@ pub(crate) struct Profile {
 
 impl Profile {
     pub(crate) fn new(nic: &Description, attributes: &Attributes) -> Self {
-        let tcp = nic.provider == "tcp";
+        let (tcp, version) = (nic.provider == "tcp", attributes.provider_version);
         Self {
             // An EFA device completes an operation on the far device's acknowledgement. But the
             // `efa` fabric falls back to emulating writes if the peer's features differ.
             writes_confirm_delivery: nic.is_efa_direct(),
             sends_confirm_delivery: nic.is_efa(),
             immediates_consume_receives: attributes.immediates_consume_receives,
-            shares_address_vector: !nic.is_efa()
-                || attributes.provider_version >= EFA_SHARES_ADDRESS_VECTORS,
+            shares_address_vector: !nic.is_efa() || version >= EFA_SHARES_ADDRESS_VECTORS,
             // `efa-direct` keeps no state per peer, and `tcp` ties its connections to addresses
             // rather than to slots. `efa` would lose its half of the handshake and its message
             // numbers while the peer kept the other half, and the next write would wait forever.
-            forgets_addresses: tcp || nic.is_efa_direct(),
+            forgets_addresses: tcp
+                || (nic.is_efa_direct() && version >= EFA_REMOVES_THE_RIGHT_ADDRESS),
             listens_on_tcp: tcp,
         }
     }
@@ -48,4 +52,30 @@ impl Profile {
 /// must share the stable one's. Where it cannot, the `efa` fabric serves.
 pub(crate) fn is_usable(nic: &Nic) -> bool {
     nic.profile.shares_address_vector || !nic.description().is_efa_direct()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::harness::loopback;
+
+    fn efa(fabric: &str, version: u16) -> Profile {
+        let nic = Description {
+            provider: "efa".into(),
+            fabric: fabric.into(),
+            ..Description::default()
+        };
+        let attributes = Attributes {
+            provider_version: Version::new(version, 10),
+            ..loopback().info.attributes()
+        };
+        Profile::new(&nic, &attributes)
+    }
+
+    #[test]
+    fn efa_forgets_addresses_only_where_that_is_safe() {
+        assert!(efa("efa-direct", 206).forgets_addresses);
+        assert!(!efa("efa-direct", 205).forgets_addresses);
+        assert!(!efa("efa", 206).forgets_addresses);
+    }
 }
