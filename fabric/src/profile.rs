@@ -7,6 +7,10 @@ use crate::ofi::Attributes;
 /// report as 202.0.
 const EFA_SHARES_ADDRESS_VECTORS: Version = Version::new(202, 0);
 
+/// Before libfabric 2.0, the `efa` fabric gives receive buffers only to the endpoints that a
+/// completion queue has when it is first read. A later one never answers a handshake.
+const EFA_SERVES_LATE_ENDPOINTS: Version = Version::new(200, 0);
+
 /// Before libfabric 2.6, EFA removes an address by its queue pair number alone. If a peer has
 /// reused that number, the newer address loses its record, and removing it in turn crashes.
 const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version::new(206, 0);
@@ -22,6 +26,8 @@ pub(crate) struct Profile {
     pub(crate) immediates_consume_receives: bool,
     /// Both endpoints of a rail can use one address vector.
     pub(crate) shares_address_vector: bool,
+    /// An endpoint works even if it joins a completion queue that has already been read.
+    pub(crate) serves_late_endpoints: bool,
     /// An address can be removed, and inserted again later, without the peer noticing.
     pub(crate) forgets_addresses: bool,
     /// Endpoints are listening sockets, which outlive their half-made connections badly.
@@ -38,6 +44,7 @@ impl Profile {
             sends_confirm_delivery: nic.is_efa(),
             immediates_consume_receives: attributes.immediates_consume_receives,
             shares_address_vector: !nic.is_efa() || version >= EFA_SHARES_ADDRESS_VECTORS,
+            serves_late_endpoints: !nic.is_efa() || version >= EFA_SERVES_LATE_ENDPOINTS,
             // `efa-direct` keeps no state per peer, and `tcp` ties its connections to addresses
             // rather than to slots. `efa` would lose its half of the handshake and its message
             // numbers while the peer kept the other half, and the next write would wait forever.
@@ -70,6 +77,12 @@ mod tests {
             ..loopback().info.attributes()
         };
         Profile::new(&nic, &attributes)
+    }
+
+    #[test]
+    fn efa_serves_late_endpoints_from_libfabric_2() {
+        assert!(!efa("efa", 122).serves_late_endpoints);
+        assert!(efa("efa", 200).serves_late_endpoints);
     }
 
     #[test]

@@ -256,6 +256,10 @@ unsafe impl rail::Rail for Rail {
             let reason = "this provider ties memory to one endpoint, which cannot be replaced";
             return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
         };
+        if !self.profile.serves_late_endpoints {
+            let reason = "replacing an endpoint on EFA needs libfabric 2.0 or later";
+            return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
+        }
         open.poller.release_queue(&open.bindings);
         // The old one closes only after the new one has opened, under another name.
         *landing = open.bindings.open_landing()?;

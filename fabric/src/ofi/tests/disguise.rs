@@ -12,6 +12,7 @@ use libfabric_sys::bindgen as sys;
 
 use crate::harness::loopback;
 use crate::nic::{Nic, Query};
+use crate::profile::Profile;
 use crate::{Domain, ofi};
 
 /// What the disguised provider has seen, and what it is to do next.
@@ -73,6 +74,17 @@ unsafe fn replace<T: Copy>(table: &mut *mut T, edit: impl FnOnce(&mut T)) -> T {
 
 /// Opens `tcp` on loopback, claiming these extra bits.
 pub(super) fn open(caps: u64, mode: u64, mr_mode: u32, queue_depth: usize) -> Domain {
+    open_with_profile(caps, mode, mr_mode, queue_depth, |_| {})
+}
+
+/// As [`open`], but taken for a provider whose profile differs by `edit`.
+pub(super) fn open_with_profile(
+    caps: u64,
+    mode: u64,
+    mr_mode: u32,
+    queue_depth: usize,
+    edit: impl FnOnce(&mut Profile),
+) -> Domain {
     let tcp = loopback();
     let (raw, info) = (
         ofi::Domain::open(&tcp.info).unwrap(),
@@ -94,7 +106,8 @@ pub(super) fn open(caps: u64, mode: u64, mr_mode: u32, queue_depth: usize) -> Do
             ops.cq_open = Some(open_completions);
         });
     });
-    let nic = Nic::new(info, &Query::default().gpu_memory());
+    let mut nic = Nic::new(info, &Query::default().gpu_memory());
+    edit(&mut nic.profile);
     Domain::over(raw, &nic, queue_depth).unwrap()
 }
 
