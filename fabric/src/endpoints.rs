@@ -39,6 +39,8 @@ impl Drop for Named {
 pub(crate) struct Bindings {
     pub(crate) completions: Arc<CompletionQueue>,
     pub(crate) events: Arc<EventQueue>,
+    /// The landing endpoint's own, if writers can cause events there. Events name no endpoint.
+    pub(crate) landing_events: Option<Arc<EventQueue>>,
     pub(crate) addresses: Arc<AddressVector>,
     domain: Arc<ofi::Domain>,
     nic: Nic,
@@ -49,6 +51,9 @@ impl Bindings {
         Ok(Self {
             completions: CompletionQueue::open(&domain.raw, domain.queue_depth)?,
             events: EventQueue::open(&domain.raw)?,
+            landing_events: (domain.nic.profile.shakes_hands)
+                .then(|| EventQueue::open(&domain.raw))
+                .transpose()?,
             addresses: AddressVector::open(&domain.raw)?,
             domain: Arc::clone(&domain.raw),
             nic: domain.nic.clone(),
@@ -56,16 +61,21 @@ impl Bindings {
     }
 
     pub(crate) fn open_stable(&self) -> Result<Named, RailError> {
-        self.open_endpoint(true)
+        self.open_endpoint(true, &self.events)
     }
 
     /// One that cannot share the address vector gets an empty one, which the provider fills as
     /// writers introduce themselves.
     pub(crate) fn open_landing(&self) -> Result<Named, RailError> {
-        self.open_endpoint(self.nic.profile.shares_address_vector)
+        let events = self.landing_events.as_ref().unwrap_or(&self.events);
+        self.open_endpoint(self.nic.profile.shares_address_vector, events)
     }
 
-    fn open_endpoint(&self, use_rails_addresses: bool) -> Result<Named, RailError> {
+    fn open_endpoint(
+        &self,
+        use_rails_addresses: bool,
+        events: &Arc<EventQueue>,
+    ) -> Result<Named, RailError> {
         let open = || {
             let addresses = if use_rails_addresses {
                 Arc::clone(&self.addresses)
@@ -76,7 +86,7 @@ impl Bindings {
                 &self.nic,
                 &self.domain,
                 &self.completions,
-                &self.events,
+                events,
                 &addresses,
             )
         };

@@ -44,6 +44,12 @@ pub(crate) fn concerns_peer(error: &RailError) -> bool {
     )
 }
 
+/// Whether an event on a landing endpoint was a writer's doing, and leaves the endpoint working.
+pub(crate) fn concerns_writer(event: &RailError) -> bool {
+    const EFA_BAD_KEY_OR_RANGE: i32 = 7;
+    concerns_peer(event) || event.provider_code == EFA_BAD_KEY_OR_RANGE
+}
+
 /// `fi_strerror` would not do: its text is not always static, and rarely says what to check.
 fn reason(code: u32) -> &'static str {
     match code {

@@ -5,13 +5,14 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use libfabric_sys::bindgen as sys;
-use multirail_core::rail::{Completion, Failure, RailError, Token};
+use multirail_core::rail::{Completion, Failure, Token};
 
 use crate::contexts::Contexts;
 use crate::endpoints::Bindings;
 use crate::error::{self, refusal};
 use crate::immediates::ImmediateReceives;
-use crate::ofi::{Entry, Read};
+use crate::ofi::{Entry, ErrorEntry, Read};
+use crate::profile::Profile;
 
 /// The most completions that one poll reports.
 const BATCH: usize = 64;
@@ -29,15 +30,21 @@ pub(crate) struct Poller {
     /// Has room for every token and one more, so it never grows.
     deferred: VecDeque<Failure>,
     polls_until_chores: u32,
+    shakes_hands: bool,
 }
 
 impl Poller {
-    pub(crate) fn new(tokens: usize, immediate_receives: Option<ImmediateReceives>) -> Self {
+    pub(crate) fn new(
+        profile: &Profile,
+        tokens: usize,
+        immediate_receives: Option<ImmediateReceives>,
+    ) -> Self {
         Self {
             contexts: Contexts::new(tokens),
             immediate_receives,
             deferred: VecDeque::with_capacity(tokens + 1),
             polls_until_chores: 0,
+            shakes_hands: profile.shakes_hands,
         }
     }
 
@@ -75,7 +82,7 @@ impl Poller {
                     filled => return Ok(filled),
                 },
                 Read::ErrorAvailable => match queues.completions.read_error() {
-                    Ok(Some((context, error))) => self.report(context, error)?,
+                    Ok(Some(entry)) => self.report(entry)?,
                     Ok(None) if error_tries_left == 0 => return Ok(0),
                     Ok(None) => error_tries_left -= 1,
                     Err(error) => return Err(Failure::Fatal(error)),
@@ -91,7 +98,7 @@ impl Poller {
     /// taken. Opening or closing an endpoint needs the same lock, and would spin for ever.
     pub(crate) fn release_queue(&mut self, queues: &Bindings) {
         let outcome = match queues.completions.read_error() {
-            Ok(Some((context, error))) => self.report(context, error),
+            Ok(Some(entry)) => self.report(entry),
             Ok(None) => Ok(()),
             Err(error) => Err(Failure::Fatal(error)),
         };
@@ -152,20 +159,39 @@ impl Poller {
         }
         self.polls_until_chores = POLLS_PER_EVENT_READ;
         // After such an error on `efa`, some operations may never complete.
-        queues
-            .events
-            .read_error()
-            .map(Failure::Fatal)
-            .map_or(Ok(()), Err)
+        if let Some(event) = queues.events.read_error() {
+            return Err(Failure::Fatal(event));
+        }
+        match queues
+            .landing_events
+            .as_ref()
+            .and_then(|events| events.read_error())
+        {
+            Some(event) if error::concerns_writer(&event) => {
+                // One abort can cause many.
+                self.polls_until_chores = 0;
+                Err(Failure::Stray(event))
+            }
+            Some(event) => Err(Failure::Fatal(event)),
+            None => Ok(()),
+        }
     }
 
     /// Returns the failure that an error entry stands for, unless the protocol need not know.
     #[cold]
-    fn report(&mut self, context: *mut c_void, error: RailError) -> Result<(), Failure> {
+    fn report(&mut self, entry: ErrorEntry) -> Result<(), Failure> {
+        let ErrorEntry {
+            context,
+            is_write,
+            error,
+        } = entry;
         if error::is(&error, sys::FI_EOVERRUN) {
             Err(Failure::Fatal(error))
         } else if let Some(index) = self.contexts.index_of(context) {
             Err(Failure::Operation(Token(index), error))
+        } else if self.shakes_hands && is_write {
+            // The provider's request for a handshake. The writes queued behind it never end.
+            Err(Failure::Fatal(error))
         } else if self.take_back_hidden(context) && error::is(&error, sys::FI_ECANCELED) {
             Ok(())
         } else {

@@ -22,6 +22,8 @@ pub(crate) struct Profile {
     pub(crate) writes_confirm_delivery: bool,
     /// A send succeeds only once the peer has it, without `FI_DELIVERY_COMPLETE`.
     pub(crate) sends_confirm_delivery: bool,
+    /// Endpoints shake hands before the first write, by operations of the provider's own.
+    pub(crate) shakes_hands: bool,
     /// Each immediate takes a receive from the endpoint that it lands on (`FI_RX_CQ_DATA`).
     pub(crate) immediates_consume_receives: bool,
     /// Both endpoints of a rail can use one address vector.
@@ -42,6 +44,7 @@ impl Profile {
             // `efa` fabric falls back to emulating writes if the peer's features differ.
             writes_confirm_delivery: nic.is_efa_direct(),
             sends_confirm_delivery: nic.is_efa(),
+            shakes_hands: nic.is_efa() && !nic.is_efa_direct(),
             immediates_consume_receives: attributes.immediates_consume_receives,
             shares_address_vector: !nic.is_efa() || version >= EFA_SHARES_ADDRESS_VECTORS,
             serves_late_endpoints: !nic.is_efa() || version >= EFA_SERVES_LATE_ENDPOINTS,

@@ -77,7 +77,11 @@ impl Rail {
         let immediate_receives = (nic.profile.immediates_consume_receives)
             .then(|| ImmediateReceives::new(domain, limits.immediates))
             .transpose()?;
-        let poller = Poller::new(limits.transmits + limits.receives, immediate_receives);
+        let poller = Poller::new(
+            &nic.profile,
+            limits.transmits + limits.receives,
+            immediate_receives,
+        );
         let mut rail = Self {
             profile: nic.profile,
             limits,

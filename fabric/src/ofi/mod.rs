@@ -28,7 +28,7 @@ pub(crate) use address_vector::{AddressVector, Slot};
 pub(crate) use domain::Domain;
 pub(crate) use endpoint::{Buffer, Endpoint, Status};
 pub(crate) use info::{Attributes, Info, Offer, library_version};
-pub(crate) use queues::{CompletionQueue, Entry, EventQueue, Read};
+pub(crate) use queues::{CompletionQueue, Entry, ErrorEntry, EventQueue, Read};
 pub(crate) use registration::{Descriptor, Registration};
 
 use crate::error::{check, from_code};

@@ -52,6 +52,14 @@ pub(crate) enum Read<'a> {
     Broken(RailError),
 }
 
+/// A failed completion.
+pub(crate) struct ErrorEntry {
+    pub(crate) context: *mut c_void,
+    /// It was a write from here, whoever posted it.
+    pub(crate) is_write: bool,
+    pub(crate) error: RailError,
+}
+
 /// Where operations end.
 #[derive(Debug)]
 pub(crate) struct CompletionQueue {
@@ -98,8 +106,8 @@ impl CompletionQueue {
         }
     }
 
-    /// Takes a failed operation's context and error, or `None` if the provider says to try again.
-    pub(crate) fn read_error(&self) -> Result<Option<(*mut c_void, RailError)>, RailError> {
+    /// Takes a failed completion, or `None` if the provider says to try again.
+    pub(crate) fn read_error(&self) -> Result<Option<ErrorEntry>, RailError> {
         // A fresh entry each time: unless `err_data_size` is zero, EFA writes through `err_data`.
         let mut entry = sys::fi_cq_err_entry::default();
         // SAFETY: the entry is ours to write, and offers no buffer.
@@ -107,10 +115,11 @@ impl CompletionQueue {
             AGAIN | 0 => Ok(None),
             1.. => {
                 let error = from_code(operation_name(entry.flags), entry.err);
-                Ok(Some((
-                    entry.op_context,
-                    error.with_provider_code(entry.prov_errno),
-                )))
+                Ok(Some(ErrorEntry {
+                    context: entry.op_context,
+                    is_write: entry.flags & u64::from(sys::FI_WRITE) != 0,
+                    error: error.with_provider_code(entry.prov_errno),
+                }))
             }
             status => Err(from_code("fi_cq_readerr", status as i32)),
         }

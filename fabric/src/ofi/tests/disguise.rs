@@ -30,7 +30,11 @@ pub(super) struct Provider {
     pub(super) queue_locked: bool,
     /// The context of a completion to make up.
     pub(super) phantom: Option<*mut c_void>,
-    pub(super) event_error: Option<u32>,
+    /// The flags of every error entry.
+    pub(super) error_flags: u32,
+    /// An error event, with the number of its queue in order of opening.
+    pub(super) event_error: Option<(usize, u32)>,
+    event_queues: Vec<*mut sys::fid_eq>,
     pub(super) next_post_error: Option<u32>,
     immediates_consume_receives: bool,
     binds_regions: bool,
@@ -306,6 +310,7 @@ unsafe extern "C" fn read_completion_error(
     match provider(|provider| provider.errors.pop_front()) {
         Some(Some((context, code))) => {
             (entry.op_context, entry.err, entry.prov_errno) = (context, code as i32, 15);
+            entry.flags = provider(|provider| provider.error_flags).into();
             entry.err_data_size = 1024;
             1
         }
@@ -327,6 +332,7 @@ unsafe extern "C" fn open_events(
             real().fabric.eq_open.unwrap()(fabric, attributes, out, context),
             0
         );
+        provider(|provider| provider.event_queues.push(*out));
         replace(&mut (**out).ops, |ops| {
             ops.read = Some(read_event);
             ops.readerr = Some(read_event_error);
@@ -336,16 +342,16 @@ unsafe extern "C" fn open_events(
 }
 
 unsafe extern "C" fn read_event(
-    _: *mut sys::fid_eq,
+    queue: *mut sys::fid_eq,
     _: *mut u32,
     _: *mut c_void,
     _: usize,
     _: u64,
 ) -> isize {
-    match provider(|provider| provider.event_error) {
-        Some(_) => -(sys::FI_EAVAIL as isize),
-        None => -(sys::FI_EAGAIN as isize),
-    }
+    provider(|provider| match provider.event_error {
+        Some((number, _)) if provider.event_queues[number] == queue => -(sys::FI_EAVAIL as isize),
+        _ => -(sys::FI_EAGAIN as isize),
+    })
 }
 
 unsafe extern "C" fn read_event_error(
@@ -354,6 +360,6 @@ unsafe extern "C" fn read_event_error(
     _: u64,
 ) -> isize {
     // SAFETY: libfabric's contract for this call.
-    unsafe { (*entry).err = provider(|provider| provider.event_error.take()).unwrap() as i32 };
+    unsafe { (*entry).err = provider(|provider| provider.event_error.take()).unwrap().1 as i32 };
     size_of::<sys::fi_eq_err_entry>() as isize
 }

@@ -18,6 +18,11 @@ fn take_calls() -> Vec<&'static str> {
     provider(|provider| std::mem::take(&mut provider.calls))
 }
 
+fn handshaking_node() -> Node {
+    let domain = disguise::open_with_profile(0, 0, 0, DEPTH, |it| it.shakes_hands = true);
+    Node::new(&domain, 8)
+}
+
 fn plain_node() -> Node {
     Node::new(&disguise::open(0, 0, 0, DEPTH), 8)
 }
@@ -150,7 +155,7 @@ fn an_overrun_and_an_error_event_are_fatal() {
     node.poll();
     assert!(matches!(node.only_event(), Err(Failure::Fatal(_))));
 
-    provider(|provider| provider.event_error = Some(sys::FI_EIO));
+    provider(|provider| provider.event_error = Some((0, sys::FI_EIO)));
     (0..2000).for_each(|_| node.poll());
     assert!(matches!(node.only_event(), Err(Failure::Fatal(error)) if error.code == libc::EIO));
 }
@@ -201,4 +206,34 @@ fn a_fence_is_refused_if_the_new_endpoint_would_be_deaf() {
     let mut pair = Pair::on(&open(&loopback()), &domain, 100);
     assert_eq!(pair.far.rail.fence().unwrap_err().code, libc::EOPNOTSUPP);
     pair.assert_write_lands(LANDING, 1);
+}
+
+#[test]
+fn a_failed_request_for_a_handshake_is_fatal_but_a_peers_failed_write_is_not() {
+    let mut node = handshaking_node();
+    let mut is_fatal = |flags| {
+        provider(|provider| {
+            let error = (ptr::null_mut(), sys::FI_ENOTCONN);
+            provider.errors.push_back(Some(error));
+            provider.error_flags = sys::FI_RMA | flags;
+        });
+        node.poll();
+        matches!(node.only_event().unwrap_err(), Failure::Fatal(_))
+    };
+    assert!(!is_fatal(sys::FI_REMOTE_WRITE));
+    assert!(is_fatal(sys::FI_WRITE));
+}
+
+#[test]
+fn a_writer_that_vanishes_does_not_break_the_rail() {
+    let (stable, landing) = (0, 1);
+    let mut node = handshaking_node();
+    let mut is_fatal = |queue, code| {
+        provider(|provider| provider.event_error = Some((queue, code)));
+        (0..2000).for_each(|_| node.poll());
+        matches!(node.only_event().unwrap_err(), Failure::Fatal(_))
+    };
+    assert!(!is_fatal(landing, sys::FI_ECONNABORTED));
+    assert!(is_fatal(landing, sys::FI_ENOMEM));
+    assert!(is_fatal(stable, sys::FI_ECONNABORTED));
 }
