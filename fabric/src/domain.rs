@@ -1,7 +1,7 @@
 //! An open NIC.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::memory::{Memory, MemoryKind};
@@ -22,6 +22,10 @@ pub struct Domain {
     pub(crate) attributes: Attributes,
     pub(crate) queue_depth: usize,
     pub(crate) raw: Arc<ofi::Domain>,
+    /// Written while a rail is opened, and read while memory is registered. Enabling the first
+    /// endpoint makes the `efa` fabric close the domain's shared-memory half, which both use
+    /// without a lock.
+    pub(crate) opening: RwLock<()>,
     keys: Option<Arc<Keys>>,
     only_rail: Option<OnlyRail>,
 }
@@ -59,6 +63,7 @@ impl Domain {
             attributes,
             queue_depth,
             raw,
+            opening: RwLock::new(()),
             keys: attributes.own_key_bytes.map(Keys::new),
             only_rail: None,
         };
@@ -94,6 +99,7 @@ impl rail::Domain for Domain {
         }
         let own_key = self.keys.as_ref().map(Keys::take).transpose()?;
         let key = own_key.as_ref().map_or(0, |key| key.value);
+        let _not_opening = self.opening.read().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller's promise.
         let registration = unsafe { Registration::new(&self.raw, memory, access, key) }?;
         let origin = if self.attributes.virtual_addresses {

@@ -9,7 +9,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{
@@ -62,8 +62,13 @@ enum Landing {
 impl Rail {
     pub(crate) fn open(domain: &Domain) -> Result<Self, RailError> {
         let nic = &domain.nic;
+        let opening = domain
+            .opening
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
         let bindings = Bindings::open(domain)?;
         let stable = bindings.open_stable()?;
+        drop(opening);
         let (landing_address, landing) = if nic.description().shares_regions {
             let landing = bindings.open_landing()?;
             (landing.name, Landing::Separate(landing))
