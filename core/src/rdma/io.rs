@@ -18,6 +18,9 @@ use crate::rail::{Limits, MAX_RAILS, Post};
 use crate::scheduler::Scheduler;
 use crate::sync::Arc;
 
+/// Loom builds an engine anew for each interleaving, so there its freelists are this much smaller.
+const SHRINK: usize = if cfg!(loom) { 32 } else { 1 };
+
 pub(super) type Lanes<P> = ArrayVec<Lane<P>, MAX_RAILS>;
 
 /// An engine's freelists. They belong to the engine, so an idle connection holds nothing of them.
@@ -31,16 +34,17 @@ impl<P: Platform> Stocks<P> {
     pub(super) fn new(device: &Arc<device::Common<P>>, lanes: &Lanes<P>) -> Result<Self, Error> {
         let pages = || device.platform.clone();
         let listening: usize = lanes.iter().map(|lane| lane.limits().receives).sum();
-        let packets = Config::new(PACKET_BYTES, 128).aligned(64);
+        let packets = Config::new(PACKET_BYTES, 128 / SHRINK).aligned(64);
+        let (sends, receives) = (512 / SHRINK, 256 / SHRINK);
         Ok(Self {
             packets: Stock::new(
                 packets,
-                listening + 96,
+                listening + 96 / SHRINK,
                 PacketHooks(Arc::clone(device)),
                 pages(),
             )?,
-            sends: Stock::new(Config::new(0, 512), 512, Plain::HOOKS, pages())?,
-            receives: Stock::new(Config::new(0, 256), 256, Plain::HOOKS, pages())?,
+            sends: Stock::new(Config::new(0, sends), sends, Plain::HOOKS, pages())?,
+            receives: Stock::new(Config::new(0, receives), receives, Plain::HOOKS, pages())?,
         })
     }
 

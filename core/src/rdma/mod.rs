@@ -55,7 +55,7 @@ pub const MAX_RECEIVES: usize = 32;
 pub const MAX_SENDS: usize = MAX_RECEIVES * MAX_GROUP;
 
 /// The most senders and receivers on one device, those still closing included.
-pub const MAX_CONNECTIONS: u32 = 1 << 16;
+pub const MAX_CONNECTIONS: u32 = if cfg!(loom) { 4 } else { 1 << 16 };
 
 /// The longest message that can be sent eagerly.
 pub const MAX_EAGER_BYTES: usize = 8192;

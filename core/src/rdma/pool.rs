@@ -10,7 +10,7 @@ use crate::memory::Pages;
 use crate::sync::{Arc, AtomicBool, Ordering};
 
 /// How many entries a [`Pool`] holds back, to work on while its list is being grown.
-const RESERVE: usize = 32;
+const RESERVE: usize = if cfg!(loom) { 1 } else { 32 };
 
 /// How many it keeps at hand in all. Between the two, it needs no atomic operation.
 const AT_HAND_MAX: usize = 96;
