@@ -63,11 +63,15 @@ impl Fault {
 
 fn transfer_code(error: &TransferError) -> ResultCode {
     use TransferError::*;
-    const PEER_LOST: [c_int; 7] = [
+    const PEER_LOST: &[c_int] = &[
+        // What tcp gives a transmit whose socket the peer closed. Our own close has another error.
+        libc::ECANCELED,
         libc::ECONNABORTED,
         libc::ECONNREFUSED,
         libc::ECONNRESET,
+        libc::EHOSTDOWN,
         libc::EHOSTUNREACH,
+        libc::ENETUNREACH,
         libc::ENOTCONN,
         libc::EPIPE,
         libc::ETIMEDOUT,
