@@ -1,0 +1,203 @@
+//! Loading, unloading, forking and exiting, and what is left behind.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+use std::{fs, mem, thread};
+
+use multirail_nccl_abi::Version;
+use multirail_nccl_abi::client::{Context, Result};
+
+use crate::job::Job;
+use crate::rank::{Rank, pair};
+use crate::traffic::{MIXED, Plan, Stream, exchange, poll, until};
+
+/// The last version without `finalize`, and the first with it.
+const BOTH_KINDS: [Version; 2] = [Version::V10, Version::V11];
+
+const BRIEF: Plan = Plan::once(&[8, 600_000]);
+
+#[derive(Debug, PartialEq)]
+struct Usage {
+    descriptors: usize,
+    threads: usize,
+}
+
+impl Usage {
+    fn now() -> Self {
+        let count = |folder| fs::read_dir(folder).unwrap().count();
+        Self {
+            descriptors: count("/proc/self/fd"),
+            threads: count("/proc/self/task"),
+        }
+    }
+
+    /// After one use of the plugin, since libfabric keeps some of what it opens for good.
+    fn at_rest(rank: &Rank) -> Result<Self> {
+        on_a_thread(|| use_once(&rank.init()?))?;
+        // Those that the test runner and, before v11, the plugin keep.
+        let threads = 2 + usize::from(rank.version < Version::V11);
+        until(|| Self::now().threads <= threads);
+        Ok(Self::now())
+    }
+
+    /// A thread stays listed for a moment after it is joined.
+    #[track_caller]
+    fn assert_restored(&self) {
+        let start = Instant::now();
+        until(|| Self::now() == *self || start.elapsed() > Duration::from_secs(30));
+        assert_eq!(Self::now(), *self);
+    }
+}
+
+fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
+fn use_once(context: &Context) -> Result<()> {
+    exchange(&pair(context, context)?, BRIEF)
+}
+
+#[test]
+fn unloading_and_starting_again_leaves_nothing_behind() {
+    for version in BOTH_KINDS {
+        Job::of(1).version(version).run(|rank| {
+            let before = Usage::at_rest(rank)?;
+            for _ in 0..8 {
+                // Dropping the context finalizes it and closes the library.
+                on_a_thread(|| use_once(&rank.init()?))?;
+            }
+            before.assert_restored();
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn connections_that_come_and_go_leave_nothing_behind() {
+    Job::of(1).run(|rank| {
+        let (here, there) = (rank.init()?, rank.init()?);
+        // It keeps the sockets between the two engines open, on every rail.
+        let lasting = pair(&here, &there)?;
+        exchange(&lasting, Plan { count: 32, ..BRIEF })?;
+        let churn = |count| (0..count).try_for_each(|_| exchange(&pair(&here, &there)?, BRIEF));
+        churn(16)?;
+        let before = Usage::now();
+        churn(200)?;
+        before.assert_restored();
+        Ok(())
+    });
+}
+
+#[test]
+fn finalize_reclaims_what_was_never_closed() {
+    Job::of(1).run(|rank| {
+        let before = Usage::at_rest(rank)?;
+        let plugin = rank.load();
+        let contexts = [plugin.init(1)?, plugin.init(1)?];
+        for (here, there) in [(&contexts[0], &contexts[1]), (&contexts[1], &contexts[0])] {
+            let (idle, unaccepted) = (there.listen(0)?, there.listen(0)?);
+            let mut half_made = here.connector(0, unaccepted.handle());
+            assert!(half_made.connect()?.is_none());
+            let (sender, receiver) = pair(here, there)?;
+            let plan = Plan::endless(MIXED);
+            let (mut out, mut into) = (Stream::new(&sender, plan)?, Stream::new(&receiver, plan)?);
+            poll(|| Ok((out.step()? | into.step()? | (into.finished > 10)).then_some(())))?;
+            mem::forget((idle, unaccepted, half_made, out, into));
+        }
+        assert!(Usage::now().descriptors > before.descriptors);
+        for context in contexts {
+            // SAFETY: all that was made from the context is forgotten, and so never used again.
+            unsafe { plugin.table().finalize(context.as_ptr()) }?;
+        }
+        before.assert_restored();
+        Ok(())
+    });
+}
+
+#[test]
+fn before_v11_connections_outlive_the_threads_that_made_them() {
+    Job::of(1).version(Version::V10).run(|rank| {
+        let before = Usage::at_rest(rank)?;
+        let context = rank.init()?;
+        let mut listener = on_a_thread(|| context.listen(0))?;
+        let mut connector = context.connector(0, listener.handle());
+        let (sender, receiver) = thread::scope(|scope| {
+            let accepting = scope.spawn(|| poll(|| listener.accept()));
+            (
+                on_a_thread(|| poll(|| connector.connect())),
+                accepting.join().unwrap(),
+            )
+        });
+        let comms = (sender?, receiver?);
+        exchange(&comms, Plan::once(MIXED))?;
+        assert!(Usage::now().descriptors > before.descriptors);
+        drop((comms, listener));
+        before.assert_restored();
+        Ok(())
+    });
+}
+
+/// The job checks the status with which the process exits.
+#[test]
+fn a_process_exits_cleanly_with_transfers_under_way() {
+    for version in BOTH_KINDS {
+        Job::of(1).version(version).run(|rank| {
+            let (sender, receiver) = pair(&rank.init()?, &rank.init()?)?;
+            let plan = Plan::endless(&[16 << 20]);
+            let (mut out, mut into) = (Stream::new(&sender, plan)?, Stream::new(&receiver, plan)?);
+            poll(|| Ok((out.step()? | into.step()? | (into.finished > 0)).then_some(())))?;
+            mem::forget((out, into));
+            Ok(())
+        });
+    }
+}
+
+/// Forks a child that uses its heap and calls `exit`, as a data loader's worker does.
+fn fork_a_worker() {
+    // SAFETY: the child only allocates, which glibc keeps safe, and exits.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        black_box(
+            (0..64)
+                .map(|size| vec![1_u8; size << 12])
+                .collect::<Vec<_>>(),
+        );
+        // SAFETY: the handlers that this runs are what is being tested. The alarm ends a hang.
+        unsafe {
+            libc::alarm(60);
+            libc::exit(0);
+        }
+    }
+    let mut status = -1;
+    // SAFETY: the pointer is to a local.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    assert_eq!(status, 0, "the forked child's wait status");
+}
+
+#[test]
+fn a_fork_in_mid_transfer_harms_neither_parent_nor_child() {
+    const PLAN: Plan = Plan {
+        count: 200,
+        ..Plan::once(MIXED)
+    };
+    for version in BOTH_KINDS {
+        Job::of(2).version(version).run(|rank| {
+            let (context, peer) = (rank.init()?, [1 - rank.number]);
+            let (senders, receivers) = rank.link(&context, &peer, &peer)?;
+            let (mut out, mut into) = (
+                Stream::new(&senders[0], PLAN)?,
+                Stream::new(&receivers[0], PLAN)?,
+            );
+            let mut forks = 0;
+            poll(|| {
+                if into.finished > 20 * forks {
+                    fork_a_worker();
+                    forks += 1;
+                }
+                Ok((out.step()? & into.step()?).then_some(()))
+            })?;
+            assert!(forks > 1);
+            use_once(&context)
+        });
+    }
+}

@@ -1,0 +1,126 @@
+//! One process of a job: how it loads the plugin and meets the others.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::time::Duration;
+use std::{env, fs};
+
+use multirail_nccl_abi::Version;
+use multirail_nccl_abi::client::log::Subscription;
+use multirail_nccl_abi::client::{Context, Handle, Plugin, RecvComm, Result, SendComm};
+
+use crate::traffic::{poll, until};
+
+/// Cargo builds the library beside this binary.
+pub(crate) fn library_path() -> PathBuf {
+    env::current_exe()
+        .unwrap()
+        .with_file_name("libnccl_net_multirail.so")
+}
+
+/// Both ends of a connection within one process.
+pub(crate) fn pair(from: &Context, to: &Context) -> Result<(SendComm, RecvComm)> {
+    from.connect_to(to, 0, Duration::MAX)
+}
+
+pub(crate) struct Rank {
+    pub(crate) number: usize,
+    pub(crate) count: usize,
+    pub(crate) version: Version,
+    /// Where the ranks leave notes for each other.
+    pub(crate) folder: PathBuf,
+}
+
+impl Rank {
+    pub(crate) fn load(&self) -> Plugin {
+        self.load_as(self.version)
+    }
+
+    /// Loads the plugin. Its log shows if the job fails.
+    pub(crate) fn load_as(&self, version: Version) -> Plugin {
+        static ECHO: LazyLock<Subscription> =
+            LazyLock::new(|| Subscription::new(|line| eprintln!("{}", line.text)));
+        LazyLock::force(&ECHO);
+        // SAFETY: it is this package's own library.
+        unsafe { Plugin::load(library_path(), Some(version)) }.unwrap()
+    }
+
+    pub(crate) fn init(&self) -> Result<Context> {
+        self.load().init(1)
+    }
+
+    pub(crate) fn tell(&self, topic: &str, note: &[u8]) {
+        let draft = self.folder.join(format!("{topic}.draft"));
+        fs::write(&draft, note).unwrap();
+        fs::rename(draft, self.folder.join(topic)).unwrap();
+    }
+
+    pub(crate) fn has_heard(&self, topic: &str) -> bool {
+        self.folder.join(topic).exists()
+    }
+
+    /// Waits for a note, without calling the plugin.
+    pub(crate) fn hear(&self, topic: &str) -> Vec<u8> {
+        until(|| self.has_heard(topic));
+        fs::read(self.folder.join(topic)).unwrap()
+    }
+
+    pub(crate) fn barrier(&self, name: &str) {
+        self.tell(&format!("{name}-{}", self.number), &[]);
+        for rank in 0..self.count {
+            self.hear(&format!("{name}-{rank}"));
+        }
+    }
+
+    /// Makes connections `to` some ranks and `from` some, all at once as NCCL does.
+    pub(crate) fn link(
+        &self,
+        context: &Context,
+        to: &[usize],
+        from: &[usize],
+    ) -> Result<(Vec<SendComm>, Vec<RecvComm>)> {
+        let (mut listeners, mut connectors) = (Vec::new(), Vec::new());
+        for peer in from {
+            let listener = context.listen(0)?;
+            self.tell(
+                &format!("handle-{peer}-{}", self.number),
+                &listener.handle().0,
+            );
+            listeners.push((listener, None));
+        }
+        for peer in to {
+            let handle = self.hear(&format!("handle-{}-{peer}", self.number));
+            connectors.push((
+                context.connector(0, Handle(handle.try_into().unwrap())),
+                None,
+            ));
+        }
+        poll(|| {
+            let mut all_made = true;
+            for (connector, comm) in connectors.iter_mut().filter(|(_, comm)| comm.is_none()) {
+                *comm = connector.connect()?;
+                all_made &= comm.is_some();
+            }
+            for (listener, comm) in listeners.iter_mut().filter(|(_, comm)| comm.is_none()) {
+                *comm = listener.accept()?;
+                all_made &= comm.is_some();
+            }
+            Ok(all_made.then_some(()))
+        })?;
+        Ok((
+            connectors
+                .into_iter()
+                .filter_map(|(_, comm)| comm)
+                .collect(),
+            listeners.into_iter().filter_map(|(_, comm)| comm).collect(),
+        ))
+    }
+
+    pub(crate) fn connect(&self, context: &Context, to: usize) -> Result<SendComm> {
+        Ok(self.link(context, &[to], &[])?.0.remove(0))
+    }
+
+    pub(crate) fn accept(&self, context: &Context, from: usize) -> Result<RecvComm> {
+        Ok(self.link(context, &[], &[from])?.1.remove(0))
+    }
+}
