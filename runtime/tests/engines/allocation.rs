@@ -1,0 +1,99 @@
+//! A warm data path allocates nothing. This counts Rust's heap; the provider's own is not ours.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use multirail::config::Config;
+
+use crate::rig::{self, Link, SLOT_BYTES, four_rails, retry};
+
+/// Several times round every window and pool.
+const MESSAGES: usize = 300;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator. The other methods go through `alloc`.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn allocations_of(work: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.get();
+    work();
+    ALLOCATIONS.get() - before
+}
+
+#[track_caller]
+fn assert_allocates_nothing(config: Config, message: impl Fn(&mut Link)) {
+    let (_process, runtime) = rig::start(config);
+    let (here, there) = (runtime.context(), runtime.context());
+    let mut link = None;
+    let set_up = allocations_of(|| {
+        link = Some(Link::new(
+            &here.engine(0).unwrap(),
+            &there.engine(0).unwrap(),
+        ))
+    });
+    assert!(set_up > 0, "the counter is not counting");
+    let mut link = link.unwrap();
+    (0..MESSAGES / 10).for_each(|_| message(&mut link));
+    assert_eq!(
+        allocations_of(|| (0..MESSAGES).for_each(|_| message(&mut link))),
+        0
+    );
+}
+
+#[test]
+fn eager_messages() {
+    assert_allocates_nothing(four_rails(), |link| {
+        // Only an eager send is taken before its receive is posted.
+        let send = link.send(0, 4096);
+        let receive = link.receive::<1>();
+        link.finish(receive, [send], [4096]);
+    });
+}
+
+#[test]
+fn small_writes() {
+    let mut config = four_rails();
+    config.eager_bytes_max = None;
+    assert_allocates_nothing(config, |link| link.carry([64]));
+}
+
+#[test]
+fn striped_messages() {
+    assert_allocates_nothing(four_rails(), |link| link.carry([SLOT_BYTES]));
+}
+
+#[test]
+fn grouped_receives() {
+    assert_allocates_nothing(four_rails(), |link| {
+        link.carry([0, 1, 64, 8192, 8193, 300_000, 5, 20_000])
+    });
+}
+
+#[test]
+fn flushes() {
+    assert_allocates_nothing(four_rails(), |link| {
+        let flush = link
+            .receiver
+            .flush(link.into.slice(0, 64))
+            .unwrap()
+            .unwrap();
+        retry(|| link.receiver.test(flush));
+    });
+}
