@@ -20,14 +20,29 @@ const PERIOD_MIN: Duration = Duration::from_millis(1);
 const PERIOD_MAX: Duration = Duration::from_millis(16);
 
 /// Held for each round, and set when the process exits: libfabric then unloads its providers.
-static EXITING: RwLock<bool> = RwLock::new(false);
+type Exiting = Arc<RwLock<bool>>;
 
-/// The process whose threads take `EXITING`. A forked child may find it locked for ever.
+/// The one that this process's upkeep threads share, if it is `OWNER`.
+static EXITING: Mutex<Option<Exiting>> = Mutex::new(None);
+
+/// A forked child may find its parent's `Exiting` held for ever, by a thread that it does not have.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
+fn exiting_of_this_process() -> Exiting {
+    let mut exiting = lock(&EXITING);
+    match OWNER.swap(process::id(), Ordering::Relaxed) {
+        0 => system::at_exit(stop_for_exit),
+        owner if owner != process::id() => *exiting = None,
+        _ => {}
+    }
+    Arc::clone(exiting.get_or_insert_default())
+}
+
 extern "C" fn stop_for_exit() {
-    if OWNER.load(Ordering::Relaxed) == process::id() {
-        *EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
+    if OWNER.load(Ordering::Relaxed) == process::id()
+        && let Some(exiting) = &*lock(&EXITING)
+    {
+        *exiting.write().unwrap_or_else(PoisonError::into_inner) = true;
     }
 }
 
@@ -58,14 +73,12 @@ pub(crate) struct Upkeep {
 impl Upkeep {
     /// Call this after libfabric has loaded its providers, so that exit stops the thread first.
     pub(crate) fn start() -> io::Result<Self> {
-        if OWNER.swap(process::id(), Ordering::Relaxed) == 0 {
-            system::at_exit(stop_for_exit);
-        }
+        let exiting = exiting_of_this_process();
         let shared = Arc::new(Shared::default());
         let theirs = Arc::clone(&shared);
         let thread = thread::Builder::new()
             .name("multirail".into())
-            .spawn(move || run(&theirs))?;
+            .spawn(move || run(&theirs, &exiting))?;
         Ok(Self {
             shared,
             thread: Some(thread),
@@ -97,11 +110,11 @@ impl Drop for Upkeep {
     }
 }
 
-fn run(shared: &Shared) {
+fn run(shared: &Shared, exiting: &Exiting) {
     let mut period = PERIOD_MIN;
     let mut roster = lock(&shared.roster);
     while !roster.stopping {
-        period = if round(&mut roster.engines) {
+        period = if round(&mut roster.engines, exiting) {
             PERIOD_MIN
         } else {
             (period * 2).min(PERIOD_MAX)
@@ -122,8 +135,8 @@ fn run(shared: &Shared) {
 }
 
 /// Returns whether any engine is in use.
-fn round(engines: &mut Vec<(Ticket, Engine)>) -> bool {
-    let exiting = EXITING.read().unwrap_or_else(PoisonError::into_inner);
+fn round(engines: &mut Vec<(Ticket, Engine)>, exiting: &Exiting) -> bool {
+    let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
     let mut busy = false;
     engines.retain(|(_, engine)| {
         match guarded(|| (!*exiting).then(|| engine.upkeep())) {
