@@ -58,13 +58,8 @@ macro_rules! invalid {
 #[test]
 fn null_in_a_set_up_call_is_refused() {
     with_scene(&Version::ALL, |scene| {
-        let Scene {
-            table,
-            listener,
-            comms,
-            from,
-            ..
-        } = scene;
+        let (table, listener, comms, from) =
+            (&scene.table, &scene.listener, &scene.comms, &scene.from);
         let (context, comm, data) = (
             scene.context.as_ptr(),
             comms.0.as_ptr(),
@@ -147,13 +142,7 @@ impl Group {
 #[test]
 fn null_in_a_data_call_is_refused() {
     with_scene(&Version::ALL, |scene| {
-        let Scene {
-            table,
-            comms,
-            from,
-            into,
-            ..
-        } = scene;
+        let (table, comms, from, into) = (&scene.table, &scene.comms, &scene.from, &scene.into);
         let good = Group::good(scene);
         for (words, group) in [
             ("the communicator is NULL", Group { comm: NULL, ..good }),
@@ -223,13 +212,8 @@ fn closing_null_succeeds() {
 #[test]
 fn an_object_of_the_wrong_kind_is_refused() {
     with_scene(&[Version::V12], |scene| {
-        let Scene {
-            table,
-            listener,
-            comms,
-            from,
-            ..
-        } = scene;
+        let (table, listener, comms, from) =
+            (&scene.table, &scene.listener, &scene.comms, &scene.from);
         let (sender, receiver, listener) = (comms.0.as_ptr(), comms.1.as_ptr(), listener.as_ptr());
         let (data, mhandle, mut out) = (from.as_ptr().cast(), from.mhandle(), NULL);
         let mut handle = [0_u8; HANDLE_BYTES];
@@ -261,14 +245,13 @@ fn an_object_of_the_wrong_kind_is_refused() {
 #[test]
 fn numbers_out_of_range_are_refused() {
     with_scene(&Version::ALL, |scene| {
-        let Scene {
-            table,
-            context,
-            listener,
-            comms,
-            from,
-            ..
-        } = scene;
+        let (table, context, listener, comms, from) = (
+            &scene.table,
+            &scene.context,
+            &scene.listener,
+            &scene.comms,
+            &scene.from,
+        );
         for device in [-1, c_int::MIN, 1, c_int::MAX] {
             let (code, number) = (ResultCode::INVALID_ARGUMENT, &device.to_string());
             assert_refused(code, number, || context.properties(device));

@@ -1,6 +1,7 @@
 //! Loading, unloading, forking and exiting, and what is left behind.
 
 use std::hint::black_box;
+use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
 use std::{fs, mem, thread};
 
@@ -137,6 +138,11 @@ fn before_v11_connections_outlive_the_threads_that_made_them() {
     });
 }
 
+/// Lets the upkeep thread take over the transfers, so that what comes next finds it at work.
+fn leave_to_upkeep() {
+    thread::sleep(Duration::from_millis(3));
+}
+
 /// The job checks the status with which the process exits.
 #[test]
 fn a_process_exits_cleanly_with_transfers_under_way() {
@@ -147,26 +153,22 @@ fn a_process_exits_cleanly_with_transfers_under_way() {
             let (mut out, mut into) = (Stream::new(&sender, plan)?, Stream::new(&receiver, plan)?);
             poll(|| Ok((out.step()? | into.step()? | (into.finished > 0)).then_some(())))?;
             mem::forget((out, into));
+            leave_to_upkeep();
             Ok(())
         });
     }
 }
 
-/// Forks a child that uses its heap and calls `exit`, as a data loader's worker does.
-fn fork_a_worker() {
-    // SAFETY: the child only allocates, which glibc keeps safe, and exits.
+/// Forks a child that does `work` and calls `exit`, and waits for it.
+fn in_a_forked_child(work: impl FnOnce()) {
+    // SAFETY: the only other busy thread is the plugin's, whose part in this is what is tested.
     let child = unsafe { libc::fork() };
     if child == 0 {
-        black_box(
-            (0..64)
-                .map(|size| vec![1_u8; size << 12])
-                .collect::<Vec<_>>(),
-        );
-        // SAFETY: the handlers that this runs are what is being tested. The alarm ends a hang.
-        unsafe {
-            libc::alarm(60);
-            libc::exit(0);
-        }
+        // SAFETY: it only sets a timer, which ends a child that hangs.
+        unsafe { libc::alarm(60) };
+        let failed = panic::catch_unwind(AssertUnwindSafe(work)).is_err();
+        // SAFETY: this is the child's only thread, apart from any of the plugin's.
+        unsafe { libc::exit(failed.into()) };
     }
     let mut status = -1;
     // SAFETY: the pointer is to a local.
@@ -191,13 +193,40 @@ fn a_fork_in_mid_transfer_harms_neither_parent_nor_child() {
             let mut forks = 0;
             poll(|| {
                 if into.finished > 20 * forks {
-                    fork_a_worker();
+                    // As a data loader's worker does.
+                    in_a_forked_child(|| {
+                        black_box(
+                            (0..64)
+                                .map(|size| vec![1_u8; size << 12])
+                                .collect::<Vec<_>>(),
+                        );
+                    });
                     forks += 1;
                 }
                 Ok((out.step()? & into.step()?).then_some(()))
             })?;
             assert!(forks > 1);
             use_once(&context)
+        });
+    }
+}
+
+#[test]
+fn a_forked_child_can_start_the_plugin_for_itself() {
+    for version in BOTH_KINDS {
+        Job::of(1).version(version).run(|rank| {
+            let context = rank.init()?;
+            let (sender, receiver) = pair(&context, &context)?;
+            let plan = Plan::endless(&[4 << 20]);
+            let (mut out, mut into) = (Stream::new(&sender, plan)?, Stream::new(&receiver, plan)?);
+            for round in 1..=6 {
+                poll(|| {
+                    Ok((out.step()? | into.step()? | (into.finished > 9 * round)).then_some(()))
+                })?;
+                leave_to_upkeep();
+                in_a_forked_child(|| use_once(&rank.init().unwrap()).unwrap());
+            }
+            Ok(())
         });
     }
 }
