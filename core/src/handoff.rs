@@ -5,7 +5,6 @@
 //!
 //! "The engine" is one thread at a time, ordered by the engine's lock. Breaking that rule costs
 //! the progress guarantee, never memory safety.
-#![allow(dead_code)]
 #![cfg_attr(
     not(loom),
     allow(unreachable_pub, reason = "the loom models use these")

@@ -2,7 +2,6 @@
 //!
 //! Loom cannot see inside `spin`, `crossbeam-queue` or `triomphe`. Under `cfg(loom)` they are
 //! swapped for stand-ins built on loom's own types.
-#![allow(unused_imports, dead_code)]
 
 #[cfg(loom)]
 mod modelled;

@@ -7,11 +7,11 @@ use alloc::collections::VecDeque;
 use core::cell::Cell;
 use core::ops::Deref;
 
+use loom::hint::spin_loop;
 use loom::sync::atomic;
 
 pub(crate) use loom::cell::UnsafeCell;
-pub(crate) use loom::hint::spin_loop;
-pub(crate) use loom::sync::atomic::{Ordering, fence};
+pub(crate) use loom::sync::atomic::Ordering;
 pub(crate) use loom::sync::{Arc, Arc as FallibleArc};
 
 pub(crate) type AtomicBool = Atomic<atomic::AtomicBool>;
@@ -95,10 +95,6 @@ impl<T> Mutex<T> {
 
     pub(crate) fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
         self.0.lock().expect("a thread of the model panicked")
-    }
-
-    pub(crate) fn try_lock(&self) -> Option<loom::sync::MutexGuard<'_, T>> {
-        self.0.try_lock().ok()
     }
 }
 

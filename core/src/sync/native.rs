@@ -1,9 +1,8 @@
 //! The primitives that ship.
 
 pub(crate) use alloc::sync::Arc;
-pub(crate) use core::hint::spin_loop;
 pub(crate) use core::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence,
+    AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering,
 };
 
 pub(crate) use crossbeam_queue::{ArrayQueue, SegQueue};
