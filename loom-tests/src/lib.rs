@@ -1,17 +1,22 @@
-//! What the loom models share. To run them:
-//!
-//! ```text
-//! RUSTFLAGS="--cfg loom" cargo test -p multirail-loom-tests --release --target-dir target/loom
-//! ```
+//! What the loom models share. `make loom` runs them.
 #![cfg(loom)]
 
+mod outcomes;
 mod payload;
+mod rail;
+mod rig;
 
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+pub use outcomes::Outcomes;
 pub use payload::Payload;
+pub use rail::Model;
+pub use rig::{Buffer, Rig, explore_engine};
+
+/// Loom's default stack is too small for an engine.
+const STACK_WORDS: usize = 1 << 14;
 
 /// How much of a model's behaviour to explore.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +40,8 @@ pub fn explore(bound: Bound, model: impl Fn() + Send + Sync + 'static) {
     };
     // Loom's environment variables could otherwise end the search early, and silently.
     (builder.max_duration, builder.max_permutations) = (None, None);
+    // Room to set an engine up. A model that takes more steps than this is hanging.
+    builder.max_branches = 10_000;
     let executions = Arc::new(AtomicUsize::new(0));
     let counter = Arc::clone(&executions);
     builder.check(move || {
@@ -74,7 +81,7 @@ impl<S: Send + Sync + 'static> Shared<S> {
         work: impl FnOnce(&S) -> T + Send + 'static,
     ) -> Thread<T> {
         let state = Arc::clone(&self.0);
-        Thread(loom::thread::spawn(move || work(&state)))
+        spawn(move || work(&state))
     }
 }
 
@@ -84,6 +91,12 @@ impl<S> std::ops::Deref for Shared<S> {
     fn deref(&self) -> &S {
         &self.0
     }
+}
+
+/// Runs `work` on a new loom thread.
+pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Thread<T> {
+    let thread = loom::thread::Builder::new().stack_size(STACK_WORDS);
+    Thread(thread.spawn(work).expect("loom always spawns"))
 }
 
 /// A thread of a model.

@@ -22,6 +22,12 @@ impl Payload {
         self.0.with(|value| unsafe { *value })
     }
 
+    /// Replaces the number.
+    pub fn set(&self, new: usize) {
+        // SAFETY: see the `Sync` impl.
+        self.0.with_mut(|value| unsafe { *value = new });
+    }
+
     /// Adds one to the number.
     pub fn bump(&self) {
         // SAFETY: see the `Sync` impl.
