@@ -66,7 +66,7 @@ pub struct MrCache<R> {
 }
 
 impl<R: Send + Sync> MrCache<R> {
-    /// An empty cache, which takes 256 KiB.
+    /// An empty cache, which takes 2 MiB.
     ///
     /// # Panics
     ///

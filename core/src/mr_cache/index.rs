@@ -13,9 +13,8 @@ use super::tree::{Node, Point, Tree};
 use crate::memory::{Memory, MemoryKind};
 use crate::sync::{AtomicU64, Mutex, Ordering};
 
-/// 256 KiB of shards leave about one range in each at 10,000 ranges. Padding them to cache lines
-/// would buy nothing that more shards in the same space do not.
-const SHARD_BITS: u32 = if cfg!(loom) { 1 } else { 14 };
+/// Enough that 10,000 ranges seldom share a shard.
+const SHARD_BITS: u32 = if cfg!(loom) { 1 } else { 15 };
 const LEVELS: usize = u64::BITS as usize;
 
 /// A non-empty range in one of several address spaces.
@@ -73,8 +72,13 @@ pub(super) enum Listing<V> {
     CoveredBy(V),
 }
 
+/// Even a hit writes to the lock. On a shared cache line, threads that never ask for the same range
+/// would still take that line from each other.
+#[repr(align(64))]
+struct Shard<V>(Mutex<Tree<V>>);
+
 pub(super) struct Index<V> {
-    shards: Box<[Mutex<Tree<V>>]>,
+    shards: Box<[Shard<V>]>,
     /// A bit for each level in use. Written under `editing`. A search that reads it stale misses
     /// only a range whose insertion it raced, and `insert` searches again under that lock.
     levels: AtomicU64,
@@ -86,7 +90,7 @@ impl<V: Clone> Index<V> {
     pub(super) fn new() -> Self {
         Self {
             shards: (0..1 << SHARD_BITS)
-                .map(|_| Mutex::new(Tree::new()))
+                .map(|_| Shard(Mutex::new(Tree::new())))
                 .collect(),
             levels: AtomicU64::new(0),
             editing: Mutex::new([0; LEVELS]),
@@ -98,7 +102,7 @@ impl<V: Clone> Index<V> {
         let mut levels = self.levels.load(Ordering::Relaxed) & u64::MAX << span.level();
         while levels != 0 {
             let shard = &self.shards[shard_of(span.first, levels.trailing_zeros())];
-            if let Some(value) = shard.lock().find_covering(span.bounds()) {
+            if let Some(value) = shard.0.lock().find_covering(span.bounds()) {
                 return Some(value.clone());
             }
             levels &= levels - 1;
@@ -118,7 +122,7 @@ impl<V: Clone> Index<V> {
             return Some(Listing::CoveredBy(winner));
         }
         for (shard, node) in nodes.iter_mut().filter_map(Option::take) {
-            self.shards[shard].lock().insert(node);
+            self.shards[shard].0.lock().insert(node);
         }
         let on_level = &mut ranges[span.level() as usize];
         *on_level += 1;
@@ -131,7 +135,7 @@ impl<V: Clone> Index<V> {
     /// Undoes the `insert` that added `span`.
     pub(super) fn remove(&self, span: Span) {
         let mut ranges = self.editing.lock();
-        let nodes = shards_of(span).map(|shard| self.shards[shard?].lock().remove(span.bounds()));
+        let nodes = shards_of(span).map(|shard| self.shards[shard?].0.lock().remove(span.bounds()));
         let on_level = &mut ranges[span.level() as usize];
         *on_level -= 1;
         if *on_level == 0 {
