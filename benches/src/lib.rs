@@ -1,4 +1,4 @@
-//! What the benchmarks share. Run them with `cargo bench -p multirail-benches`.
+//! What the benchmarks share. `make bench-core` runs them.
 //!
 //! Each figure is wall time divided by the operations of all threads together, so perfect scaling
 //! halves it with two threads.
@@ -11,8 +11,8 @@ use criterion::{BenchmarkId, Criterion};
 /// Runs `benchmarks` with the settings from the command line.
 pub fn run(benchmarks: impl FnOnce(&mut Criterion)) {
     let mut criterion = Criterion::default()
-        .warm_up_time(Duration::from_millis(300))
-        .measurement_time(Duration::from_secs(2))
+        .warm_up_time(Duration::from_millis(200))
+        .measurement_time(Duration::from_secs(1))
         .sample_size(20)
         .configure_from_args();
     benchmarks(&mut criterion);

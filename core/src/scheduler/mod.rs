@@ -3,14 +3,14 @@
 //! A rail's finish time is its queued bytes over its measured rate. A message is striped only when
 //! that ends it sooner, so with a deep window, where every rail has work, it goes as one write.
 
+mod bids;
 mod gauge;
 #[cfg(test)]
 mod tests;
 
 use core::ops::Deref;
 
-use arrayvec::ArrayVec;
-
+use self::bids::{Bids, PerRail};
 use self::gauge::Gauge;
 use crate::rail::MAX_RAILS;
 use crate::time::Instant;
@@ -25,8 +25,9 @@ const PIECE_BYTES_MIN: u32 = 16 << 10;
 /// What one more write and its completions cost the two hosts.
 const WRITE_OVERHEAD_NS: f32 = 1000.0;
 
-/// A rail that was passed over this many times is tried again, so that its recovery is seen.
-const PLANS_PER_PROBE: u32 = 256;
+/// Once in this many plans it is one rail's turn to be tried, if it has been passed over since its
+/// last turn, so that its recovery is seen. A prime, to keep out of step with the traffic.
+const PLANS_PER_TURN: u32 = 61;
 
 /// A message to find rails for.
 #[derive(Clone, Copy, Debug)]
@@ -55,21 +56,35 @@ pub struct Stripe {
 
 /// Stripes that cover a message in order, each on another rail.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Plan(ArrayVec<Stripe, MAX_RAILS>);
+pub struct Plan {
+    /// Those past `len` are as in [`Self::EMPTY`].
+    stripes: [Stripe; MAX_RAILS],
+    len: usize,
+}
 
 impl Plan {
+    const EMPTY: Self = Self {
+        stripes: [Stripe {
+            rail: 0,
+            offset: 0,
+            len: 0,
+        }; MAX_RAILS],
+        len: 0,
+    };
+
     /// All `len` bytes on one rail.
     #[inline]
     pub fn whole(rail: usize, len: u32) -> Self {
-        Self(
-            [Stripe {
-                rail,
-                offset: 0,
-                len,
-            }]
-            .into_iter()
-            .collect(),
-        )
+        let mut plan = Self {
+            len: 1,
+            ..Self::EMPTY
+        };
+        plan.stripes[0] = Stripe {
+            rail,
+            offset: 0,
+            len,
+        };
+        plan
     }
 }
 
@@ -78,21 +93,7 @@ impl Deref for Plan {
 
     #[inline]
     fn deref(&self) -> &[Stripe] {
-        &self.0
-    }
-}
-
-/// What one rail could do for the message in hand.
-#[derive(Clone, Copy, Default)]
-struct Bid {
-    rail: usize,
-    wait_ns: f32,
-    ns_per_byte: f32,
-}
-
-impl Bid {
-    fn finish_ns(&self, len: f32) -> f32 {
-        self.wait_ns + len * self.ns_per_byte
+        &self.stripes[..self.len]
     }
 }
 
@@ -108,8 +109,10 @@ impl Bid {
 #[derive(Debug)]
 pub struct Scheduler {
     gauges: [Gauge; MAX_RAILS],
-    /// The value of `plans` when each rail was last chosen.
-    chosen_at: [u32; MAX_RAILS],
+    /// Follows `gauges`.
+    bids: Bids,
+    /// A bit for each rail that was chosen since its last turn.
+    chosen: u8,
     plans: u32,
     stripe_bytes_min: u32,
 }
@@ -119,7 +122,8 @@ impl Scheduler {
     pub fn new(stripe_bytes_min: u32) -> Self {
         Self {
             gauges: [Gauge::new(); MAX_RAILS],
-            chosen_at: [0; MAX_RAILS],
+            bids: Bids::new(&Gauge::new()),
+            chosen: 0,
             plans: 0,
             stripe_bytes_min,
         }
@@ -130,118 +134,85 @@ impl Scheduler {
     pub fn plan(&mut self, transfer: Transfer) -> Plan {
         self.plans = self.plans.wrapping_add(1);
         let rails = transfer.rails.clamp(1, MAX_RAILS);
+        let probe;
+        let bids = if self.plans.is_multiple_of(PLANS_PER_TURN) {
+            probe = self.take_turn(rails);
+            &probe
+        } else {
+            &self.bids
+        };
         let len = transfer.len as f32;
-        let mut bids = [Bid::default(); MAX_RAILS];
-        let (mut best, mut shortest_wait_ns) = (0, f32::MAX);
-        for rail in 0..rails {
-            bids[rail] = self.bid(rail, rails);
-            shortest_wait_ns = shortest_wait_ns.min(bids[rail].wait_ns);
-            if bids[rail].finish_ns(len) < bids[best].finish_ns(len) {
-                best = rail;
-            }
-        }
-        let best = bids[best];
+        let (best, finish_ns) = bids.first_to_finish(rails, len);
 
         // Striping cannot add throughput unless some rail is about to run dry.
-        let whole_ns = len * best.ns_per_byte;
-        let may_gain = transfer.len >= self.stripe_bytes_min
+        if transfer.len >= self.stripe_bytes_min
+            && let whole_ns = len * bids.ns_per_byte(best)
             && whole_ns > WRITE_OVERHEAD_NS
-            && shortest_wait_ns < whole_ns / 2.0;
-        let plan = may_gain
-            .then(|| stripe(&mut bids[..rails], transfer, best.finish_ns(len)))
-            .flatten()
-            .unwrap_or_else(|| Plan::whole(best.rail, transfer.len));
-        for stripe in plan.iter() {
-            self.chosen_at[stripe.rail] = self.plans;
+            && bids.shortest_wait_ns(rails) < whole_ns / 2.0
+            && let Some(shares) = bids.share(rails, len, transfer.pieces_max, finish_ns)
+        {
+            return self.cut(transfer, shares);
         }
-        plan
+        self.chosen |= 1 << best;
+        Plan::whole(best, transfer.len)
     }
 
     /// Notes that a write of `len` bytes was posted on `rail`. Reads `now` only if it was idle.
     #[inline]
     pub fn started(&mut self, rail: usize, len: u32, now: impl FnOnce() -> Instant) {
         self.gauges[rail].started(len, now);
+        self.bids.update(rail, &self.gauges[rail]);
     }
 
     /// Notes that such a write has succeeded.
     #[inline]
     pub fn finished(&mut self, rail: usize, len: u32, now: Instant) {
         self.gauges[rail].finished(len, now);
+        self.bids.update(rail, &self.gauges[rail]);
     }
 
     /// Notes that such a write has failed, which says nothing of the rail's speed.
     pub fn failed(&mut self, rail: usize, len: u32) {
         self.gauges[rail].dequeue(len);
+        self.bids.update(rail, &self.gauges[rail]);
     }
 
+    /// The bids for a plan in which it is some rail's turn.
+    #[cold]
+    fn take_turn(&mut self, rails: usize) -> Bids {
+        let mut bids = self.bids;
+        let rail = (self.plans / PLANS_PER_TURN) as usize % MAX_RAILS;
+        if rail < rails && self.chosen & 1 << rail == 0 && self.gauges[rail].is_idle() {
+            bids.favour(rail, rails);
+        }
+        self.chosen &= !(1 << rail);
+        bids
+    }
+
+    /// Turns shares into stripes that end on block boundaries. The last takes what is left.
     #[inline]
-    fn bid(&self, rail: usize, rails: usize) -> Bid {
-        let gauge = &self.gauges[rail];
-        let mut ns_per_byte = gauge.ns_per_byte();
-        if self.plans.wrapping_sub(self.chosen_at[rail]) > PLANS_PER_PROBE && gauge.is_idle() {
-            let fastest = self.gauges[..rails]
-                .iter()
-                .map(Gauge::ns_per_byte)
-                .fold(f32::MAX, f32::min);
-            // A shade better than the fastest, to win the tie.
-            ns_per_byte = fastest * 0.99;
+    fn cut(&mut self, transfer: Transfer, shares: PerRail) -> Plan {
+        let mut plan = Plan::EMPTY;
+        let (mut offset, mut ideal_end) = (0, 0.0);
+        for (rail, share) in shares.into_iter().enumerate() {
+            ideal_end += share;
+            let end = (ideal_end as u32).min(transfer.len);
+            let end = end.saturating_sub(transfer.destination.wrapping_add(end) % CUT_ALIGNMENT);
+            if end > offset {
+                plan.stripes[plan.len] = Stripe {
+                    rail,
+                    offset,
+                    len: end - offset,
+                };
+                plan.len += 1;
+                self.chosen |= 1 << rail;
+                offset = end;
+            }
         }
-        Bid {
-            rail,
-            wait_ns: gauge.queued_bytes() * ns_per_byte,
-            ns_per_byte,
-        }
+        // The shares are only as exact as an `f32`, so nothing rests on them.
+        plan.len = plan.len.max(1);
+        let last = &mut plan.stripes[plan.len - 1];
+        last.len = transfer.len - last.offset;
+        plan
     }
-}
-
-/// Shares a message so that its rails finish together, if that beats `whole_finish_ns`.
-fn stripe(mut bids: &mut [Bid], transfer: Transfer, whole_finish_ns: f32) -> Option<Plan> {
-    while bids.len() > 1 {
-        let rate: f32 = bids.iter().map(|bid| 1.0 / bid.ns_per_byte).sum();
-        let queued: f32 = bids.iter().map(|bid| bid.wait_ns / bid.ns_per_byte).sum();
-        let finish_ns = (transfer.len as f32 + queued) / rate;
-        let share = |bid: &Bid| (finish_ns - bid.wait_ns) / bid.ns_per_byte;
-
-        let least = (0..bids.len()).min_by(|&a, &b| share(&bids[a]).total_cmp(&share(&bids[b])))?;
-        let overhead_ns = (bids.len() - 1) as f32 * WRITE_OVERHEAD_NS;
-        if bids.len() <= transfer.pieces_max
-            && share(&bids[least]) >= PIECE_BYTES_MIN as f32
-            && finish_ns + overhead_ns < whole_finish_ns
-        {
-            return Some(cut(
-                transfer,
-                bids.iter().map(|bid| (bid.rail, share(bid) as u32)),
-            ));
-        }
-        let kept = bids.len() - 1;
-        bids.swap(least, kept);
-        bids = &mut bids[..kept];
-    }
-    None
-}
-
-/// Turns shares into stripes that end on block boundaries. The last takes what is left.
-fn cut(transfer: Transfer, shares: impl ExactSizeIterator<Item = (usize, u32)>) -> Plan {
-    let (alignment, len) = (u64::from(CUT_ALIGNMENT), u64::from(transfer.len));
-    let phase = u64::from(transfer.destination) % alignment;
-    let last = shares.len() - 1;
-    let mut plan = Plan(ArrayVec::new());
-    let mut offset = 0;
-    for (index, (rail, share)) in shares.enumerate() {
-        let nearest = (phase + offset + u64::from(share) + alignment / 2) / alignment * alignment;
-        let end = if index == last {
-            len
-        } else {
-            (nearest - phase).min(len)
-        };
-        if end > offset {
-            plan.0.push(Stripe {
-                rail,
-                offset: offset as u32,
-                len: (end - offset) as u32,
-            });
-            offset = end;
-        }
-    }
-    plan
 }

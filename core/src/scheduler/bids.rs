@@ -1,0 +1,133 @@
+//! What each rail could do for a message.
+//!
+//! Every step works on all [`MAX_RAILS`] at once, so that it compiles to vector instructions.
+
+use core::array::from_fn;
+
+use super::gauge::Gauge;
+use super::{PIECE_BYTES_MIN, WRITE_OVERHEAD_NS};
+use crate::rail::MAX_RAILS;
+
+pub(super) type PerRail = [f32; MAX_RAILS];
+
+/// Added to a rail's time or share, it takes that rail out of the running.
+const OUT: f32 = 1e30;
+
+/// By the number of rails that reach the peer: `OUT` for each of the others.
+const BEYOND: [PerRail; MAX_RAILS + 1] = [
+    [OUT, OUT, OUT, OUT],
+    [0.0, OUT, OUT, OUT],
+    [0.0, 0.0, OUT, OUT],
+    [0.0, 0.0, 0.0, OUT],
+    [0.0, 0.0, 0.0, 0.0],
+];
+
+#[derive(Clone, Copy, Debug)]
+#[repr(align(16))]
+pub(super) struct Bids {
+    queued_bytes: PerRail,
+    ns_per_byte: PerRail,
+}
+
+impl Bids {
+    /// For rails that all read as `gauge` does.
+    pub(super) fn new(gauge: &Gauge) -> Self {
+        Self {
+            queued_bytes: [gauge.queued_bytes(); MAX_RAILS],
+            ns_per_byte: [gauge.ns_per_byte(); MAX_RAILS],
+        }
+    }
+
+    #[inline]
+    pub(super) fn update(&mut self, rail: usize, gauge: &Gauge) {
+        self.queued_bytes[rail] = gauge.queued_bytes();
+        self.ns_per_byte[rail] = gauge.ns_per_byte();
+    }
+
+    /// Counts `rail` a shade faster than the fastest, so that if it is idle it wins.
+    pub(super) fn favour(&mut self, rail: usize, rails: usize) {
+        self.ns_per_byte[rail] = 0.99 * least(add(self.ns_per_byte, BEYOND[rails]));
+    }
+
+    #[inline]
+    pub(super) fn ns_per_byte(&self, rail: usize) -> f32 {
+        self.ns_per_byte[rail]
+    }
+
+    #[inline]
+    fn finish_ns(&self, rails: usize, len: f32) -> PerRail {
+        let bytes = self.queued_bytes.map(|queued| queued + len);
+        add(
+            from_fn(|rail| bytes[rail] * self.ns_per_byte[rail]),
+            BEYOND[rails],
+        )
+    }
+
+    /// The rail that would finish `len` bytes first, and when.
+    #[inline]
+    pub(super) fn first_to_finish(&self, rails: usize, len: f32) -> (usize, f32) {
+        least_and_its_rail(self.finish_ns(rails, len))
+    }
+
+    #[inline]
+    pub(super) fn shortest_wait_ns(&self, rails: usize) -> f32 {
+        least(self.finish_ns(rails, 0.0))
+    }
+
+    /// Shares `len` bytes so that their rails finish together, if that beats `whole_finish_ns`.
+    #[inline]
+    pub(super) fn share(
+        &self,
+        rails: usize,
+        len: f32,
+        pieces_max: usize,
+        whole_finish_ns: f32,
+    ) -> Option<PerRail> {
+        let mut out = BEYOND[rails];
+        for pieces in (2..rails + 1).rev() {
+            let those_in = |values: PerRail| -> PerRail {
+                from_fn(|rail| if out[rail] == 0.0 { values[rail] } else { 0.0 })
+            };
+            let rate = those_in(self.ns_per_byte.map(f32::recip));
+            let queued = those_in(self.queued_bytes);
+            let finish_ns = (len + sum(queued)) / sum(rate);
+            let shares = from_fn(|rail| finish_ns * rate[rail] - queued[rail]);
+            let (weakest, least_share) = least_and_its_rail(add(shares, out));
+            let overhead_ns = (pieces as i32 - 1) as f32 * WRITE_OVERHEAD_NS;
+            if pieces <= pieces_max
+                && least_share >= PIECE_BYTES_MIN as f32
+                && finish_ns + overhead_ns < whole_finish_ns
+            {
+                return Some(shares);
+            }
+            out = from_fn(|rail| if rail == weakest { OUT } else { out[rail] });
+        }
+        None
+    }
+}
+
+#[inline]
+fn add(a: PerRail, b: PerRail) -> PerRail {
+    from_fn(|rail| a[rail] + b[rail])
+}
+
+#[inline]
+fn sum([a, b, c, d]: PerRail) -> f32 {
+    (a + c) + (b + d)
+}
+
+#[inline]
+fn least([a, b, c, d]: PerRail) -> f32 {
+    // `f32::min` would pay for handling NaN.
+    let lesser = |x: f32, y: f32| if x < y { x } else { y };
+    lesser(lesser(a, c), lesser(b, d))
+}
+
+/// Each value carries its rail in its lowest bits, which costs it less than one part in a million.
+#[inline]
+fn least_and_its_rail(values: PerRail) -> (usize, f32) {
+    const RAIL_BITS: u32 = MAX_RAILS as u32 - 1;
+    let tagged = from_fn(|rail| f32::from_bits(values[rail].to_bits() & !RAIL_BITS | rail as u32));
+    let least = least(tagged);
+    ((least.to_bits() & RAIL_BITS) as usize, least)
+}
