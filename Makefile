@@ -2,30 +2,41 @@
 
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 EVERYTHING := --workspace --all-features
-LOOM_CARGO := RUSTFLAGS="$(RUSTFLAGS) --cfg loom" cargo
+# LTO would take longer than it saves.
+LOOM_CARGO := RUSTFLAGS="$(RUSTFLAGS) --cfg loom" CARGO_PROFILE_RELEASE_LTO=off cargo
 LOOM_CRATE := -p multirail-loom-tests --target-dir "$(TARGET_DIR)/loom"
+# Aborting is set here and not in a profile, because the plugin must unwind.
+NO_STD_CRATE := -p multirail-no-std-test --target-dir "$(TARGET_DIR)/no-std" --config 'profile.dev.panic="abort"'
 # A Python that has PyTorch, for the GPU test.
 PYTHON ?= python3
 
-.PHONY: help demo test build lint test-rust doc loom test-gpu deps deps-lint
+.PHONY: help demo build bench-core loom-mutants deps deps-lint
+.PHONY: test lint test-rust examples test-no-std package doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
 
 demo: build ## Run the benchmark over four rails on loopback
 	FI_PROVIDER=tcp FI_TCP_IFACE=lo OFI_NCCL_FORCE_NUM_RAILS=4 "$(TARGET_DIR)/release/multirail" bench
 
-test: lint test-rust doc loom test-gpu ## Run every check below
-
 build: deps ## Build the plugin and the multirail command, in target/release
 	cargo build --release -p multirail-ffi -p multirail-cli
+
+bench-core: ## Time the core's structures and scheduler beside their rivals; FILTER=freelist picks some
+	cargo bench -p multirail-benches -- $(FILTER)
+
+loom-mutants: ## Weaken each memory ordering in turn, and name the model that notices; takes a FILTER
+	scripts/loom-mutants $(FILTER)
+
+test: lint test-rust examples test-no-std package doc loom test-gpu ## Run every check below
 
 lint: deps deps-lint ## Check format, lints and types, in Rust and Python
 	cargo fmt --all --check
 	cargo clippy $(EVERYTHING) --all-targets -- -D warnings
 	$(LOOM_CARGO) clippy $(LOOM_CRATE) --all-targets -- -D warnings
+	cargo clippy $(NO_STD_CRATE) -- -D warnings
 	scripts/lint-python
 
 # `cargo test` alone does not put the plugin beside the command.
@@ -33,11 +44,22 @@ test-rust: deps ## Run the unit, integration and doc tests
 	cargo build $(EVERYTHING)
 	cargo test $(EVERYTHING)
 
+examples: deps ## Run every example
+	scripts/run-examples
+
+test-no-std: ## Link the core into a static library without std, and run it from C
+	cargo rustc $(NO_STD_CRATE) --config profile.dev.lto=true --crate-type staticlib
+	$(CC) -Wall -Wextra -Werror -o "$(TARGET_DIR)/no-std/main" tests/no-std/main.c "$(TARGET_DIR)/no-std/debug/libmultirail_no_std_test.a"
+	"$(TARGET_DIR)/no-std/main"
+
+package: deps ## Build each library from its package, and from a git URL as another project would
+	scripts/check-packages
+
 doc: deps ## Build the API documentation, in target/doc
 	RUSTDOCFLAGS="$(RUSTDOCFLAGS) -D warnings" cargo doc $(EVERYTHING) --no-deps
 
-loom: ## Model-check the concurrent structures
-	$(LOOM_CARGO) test $(LOOM_CRATE) --release -- --nocapture
+loom: ## Model-check the structures and the protocol
+	$(LOOM_CARGO) test $(LOOM_CRATE) --release --tests -- --nocapture
 
 test-gpu: deps ## Run real NCCL through the plugin, if there is PyTorch and a GPU
 	cargo build $(EVERYTHING)
