@@ -1,4 +1,4 @@
-//! A program outside the workspace, which `scripts/check-packages` builds against a git URL.
+//! A program outside the workspace, which `scripts/check-packages` builds and runs.
 
 use multirail::config::Config;
 use multirail_core::idpool::IdPool;
