@@ -90,6 +90,12 @@ impl<T> Inbound<T> {
         });
     }
 
+    /// Whether a push has finished whose value has not been popped. One load.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.filled.state.load(Ordering::Relaxed) >= Gate::PREPARED
+    }
+
     /// For the engine. Wait-free: it may return `None` while any push is under way.
     #[inline]
     pub fn pop(&self) -> Option<T> {

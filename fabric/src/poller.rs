@@ -54,7 +54,7 @@ impl Poller {
         self.polls_until_chores = 0;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(
         &mut self,
         queues: &Bindings,
@@ -107,7 +107,7 @@ impl Poller {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn translate(&mut self, entries: &[Entry], completions: &mut [Completion]) -> usize {
         let mut filled = 0;
         for entry in entries {

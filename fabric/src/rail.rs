@@ -113,7 +113,7 @@ impl Rail {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(
         &mut self,
         call: &'static str,
@@ -142,7 +142,7 @@ impl Open {
         Ok(Post::Accepted)
     }
 
-    #[inline]
+    #[inline(always)]
     fn replenish(&mut self) -> Result<(), RailError> {
         match (&mut self.poller.immediate_receives, &self.landing) {
             (Some(receives), Landing::Separate(landing)) => receives.replenish(&landing.endpoint),
@@ -191,7 +191,7 @@ unsafe impl rail::Rail for Rail {
         self.landing_address
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn post_receive(
         &mut self,
         buffer: Local<'_, Region>,
@@ -203,7 +203,7 @@ unsafe impl rail::Rail for Rail {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn post_send(
         &mut self,
         to: &Peer,
@@ -218,7 +218,7 @@ unsafe impl rail::Rail for Rail {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn post_write(
         &mut self,
         to: &Peer,
@@ -249,7 +249,7 @@ unsafe impl rail::Rail for Rail {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
         let Some(open) = &mut self.open else {
             return Ok(0);

@@ -3,7 +3,7 @@
 use multirail::{Engine, Listener, Receiver, Registration, Sender};
 use multirail_nccl_abi::ResultCode;
 
-use crate::fault::{self, Fault, Result};
+use crate::fault::{self, Cause, Fault, Result};
 use crate::pointers::{Exclusive, Kind};
 
 /// What `init` gives NCCL, from ABI v11. The session itself is the object's.
@@ -37,7 +37,7 @@ pub(crate) enum End {
 }
 
 impl End {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn sender(&mut self) -> Result<&mut Sender> {
         match self {
             Self::Send(sender) => Ok(sender),
@@ -45,7 +45,7 @@ impl End {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receiver(&mut self) -> Result<&mut Receiver> {
         match self {
             Self::Receive(receiver) => Ok(receiver),
@@ -57,10 +57,10 @@ impl End {
 impl Direction {
     /// The fault of passing the other direction's communicator.
     pub(crate) fn mismatch(self) -> Fault {
-        Fault::Foreign(match self {
+        Fault::from(Cause::Foreign(match self {
             Self::Send => "the send communicator",
             Self::Receive => "the receive communicator",
-        })
+        }))
     }
 }
 
@@ -104,21 +104,21 @@ pub(crate) struct DataPath {
 
 impl DataPath {
     /// Makes a data call. The connection's failure is logged once, however often it is returned.
-    #[inline]
-    pub(crate) fn call<T>(
+    #[inline(always)]
+    pub(crate) fn call(
         &mut self,
         engine: &Engine,
-        call: impl FnOnce(&mut End) -> Result<T>,
-    ) -> Result<T> {
+        call: impl FnOnce(&mut End) -> Result,
+    ) -> Result {
         if self.panicked {
-            return Err(Fault::Known(ResultCode::INTERNAL_ERROR));
+            return Err(Fault::from(Cause::Known(ResultCode::INTERNAL_ERROR)));
         }
         fault::catch(|| call(&mut self.end)).map_err(|fault| self.note(engine, fault))
     }
 
     #[cold]
     fn note(&mut self, engine: &Engine, fault: Fault) -> Fault {
-        if let Fault::Panic(_) = fault {
+        if let Cause::Panic(_) = *fault.0 {
             // Completions may have been lost, and the engine's other connections would hang.
             self.panicked = true;
             _ = fault::catch(|| {
@@ -126,11 +126,11 @@ impl DataPath {
                 Ok(())
             });
         }
-        let is_the_callers = fault.code() == ResultCode::INVALID_ARGUMENT;
+        let is_the_callers = fault.0.code() == ResultCode::INVALID_ARGUMENT;
         if is_the_callers || !std::mem::replace(&mut self.failure_logged, true) {
             fault
         } else {
-            Fault::Known(fault.code())
+            Cause::Known(fault.0.code()).into()
         }
     }
 }

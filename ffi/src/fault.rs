@@ -9,7 +9,7 @@ use multirail::{Error, TransferError};
 use multirail_nccl_abi::ResultCode;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum Cause {
     #[error("{0} is NULL")]
     Null(&'static str),
     #[error("{0} is not one that multirail gave out for this purpose")]
@@ -35,9 +35,20 @@ pub(crate) enum Fault {
     Known(ResultCode),
 }
 
+/// Boxed, so that a call that succeeds has no large result to move.
+#[derive(Debug)]
+pub(crate) struct Fault(pub(crate) Box<Cause>);
+
+impl<C: Into<Cause>> From<C> for Fault {
+    #[cold]
+    fn from(cause: C) -> Self {
+        Self(Box::new(cause.into()))
+    }
+}
+
 pub(crate) type Result<T = ()> = std::result::Result<T, Fault>;
 
-impl Fault {
+impl Cause {
     pub(crate) fn code(&self) -> ResultCode {
         match self {
             Self::Null(_) | Self::Foreign(_) | Self::Range(..) | Self::MemoryKind(_) => {
@@ -94,24 +105,24 @@ fn transfer_code(error: &TransferError) -> ResultCode {
 }
 
 /// Runs `work`, and turns a panic into a fault.
-#[inline]
+#[inline(always)]
 pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     panic::catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|payload| Err(Fault::from_panic(&*payload)))
+        .unwrap_or_else(|payload| Err(Cause::from_panic(&*payload).into()))
 }
 
 /// The body of every entry point. No panic gets past it.
-#[inline]
+#[inline(always)]
 pub(crate) fn guard(call: &'static str, work: impl FnOnce() -> Result) -> ResultCode {
     match catch(work) {
         Ok(()) => ResultCode::SUCCESS,
-        Err(fault) => report(call, &fault),
+        Err(fault) => report(call, fault),
     }
 }
 
 #[cold]
-fn report(call: &str, fault: &Fault) -> ResultCode {
-    if !matches!(fault, Fault::Known(_)) {
+fn report(call: &str, Fault(fault): Fault) -> ResultCode {
+    if !matches!(*fault, Cause::Known(_)) {
         log::warn!("{call} failed: {fault}");
     }
     fault.code()
@@ -126,6 +137,6 @@ mod tests {
         assert_eq!(guard("test", || panic!("oops")), ResultCode::INTERNAL_ERROR);
         let fault =
             catch::<()>(|| panic!("slot {} is empty", std::hint::black_box(3))).unwrap_err();
-        assert_eq!(fault.to_string(), "a bug in multirail: slot 3 is empty");
+        assert_eq!(fault.0.to_string(), "a bug in multirail: slot 3 is empty");
     }
 }

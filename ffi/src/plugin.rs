@@ -11,7 +11,7 @@ use multirail::config::Config;
 use multirail::{MAX_CONNECTIONS, MAX_GROUP, Runtime};
 use multirail_nccl_abi::{MemberDevices, Properties};
 
-use crate::fault::{Fault, Result};
+use crate::fault::{Cause, Fault, Result};
 use crate::session::Session;
 use crate::{environment, lock};
 
@@ -65,7 +65,10 @@ impl Plugin {
     }
 
     pub(crate) fn current() -> Result<Arc<Self>> {
-        lock(&STATE).current.upgrade().ok_or(Fault::NotInitialised)
+        lock(&STATE)
+            .current
+            .upgrade()
+            .ok_or_else(|| Fault::from(Cause::NotInitialised))
     }
 
     /// Whether this is a forked child's copy. It has no upkeep thread, and its endpoints are the
@@ -102,7 +105,7 @@ impl Plugin {
 pub(crate) fn device_number(device: c_int) -> Result<usize> {
     device
         .try_into()
-        .map_err(|_| Fault::Range("the device number", device.into()))
+        .map_err(|_| Fault::from(Cause::Range("the device number", device.into())))
 }
 
 /// NCCL keeps the strings of a device's properties for as long as it likes.

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use multirail::RequestId;
 
 use crate::comm::Comm;
-use crate::fault::{Fault, Result};
+use crate::fault::{Cause, Fault, Result};
 use crate::session::Session;
 
 /// A type that NCCL holds by an opaque pointer.
@@ -72,17 +72,17 @@ pub(crate) fn give<T: Kind>(session: &Arc<Session>, value: T) -> *mut c_void {
 /// # Safety
 ///
 /// Rule 1, for as long as the result is used.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn object<'a, T: Kind>(pointer: *mut c_void) -> Result<&'a Object<T>> {
     let object = NonNull::new(pointer)
-        .ok_or(Fault::Null(T::NAME))?
+        .ok_or_else(|| Fault::from(Cause::Null(T::NAME)))?
         .cast::<Object<T>>();
     // SAFETY: every object starts with its tag, and only one with `T`'s is an `Object<T>`.
     unsafe {
         if object.is_aligned() && object.cast::<[u8; 8]>().read() == T::TAG {
             Ok(object.as_ref())
         } else {
-            Err(Fault::Foreign(T::NAME))
+            Err(Fault::from(Cause::Foreign(T::NAME)))
         }
     }
 }
@@ -117,15 +117,20 @@ pub(crate) fn request(comm: *mut c_void, id: Option<RequestId>) -> *mut c_void {
 /// # Safety
 ///
 /// Rule 1, for the request's connection.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn split_request<'a>(request: *mut c_void) -> Result<(&'a Comm, RequestId)> {
     if request.is_null() {
-        return Err(Fault::Null("the request"));
+        return Err(Fault::from(Cause::Null("the request")));
     }
     let id = RequestId(request.addr() as u8);
     // SAFETY: the caller's promise.
     let comm = unsafe { object::<Comm>(request.wrapping_byte_sub(id.0.into())) };
-    Ok((&comm.map_err(|_| Fault::Foreign("the request"))?.value, id))
+    Ok((
+        &comm
+            .map_err(|_| Fault::from(Cause::Foreign("the request")))?
+            .value,
+        id,
+    ))
 }
 
 /// An out-parameter, which may hold garbage until it is set.
@@ -137,7 +142,9 @@ impl<T: Copy> Out<T> {
     /// Rule 1, for as long as the result is used.
     #[inline]
     pub(crate) unsafe fn new(pointer: *mut T, name: &'static str) -> Result<Self> {
-        NonNull::new(pointer).map(Self).ok_or(Fault::Null(name))
+        NonNull::new(pointer)
+            .map(Self)
+            .ok_or_else(|| Fault::from(Cause::Null(name)))
     }
 
     /// As [`new`](Self::new), and sets it to `initial`, so that a failure leaves no garbage.
@@ -174,7 +181,7 @@ pub(crate) unsafe fn array<'a, T>(
     // SAFETY: the caller's promise.
     (!pointer.is_null())
         .then(|| unsafe { slice::from_raw_parts(pointer, count) })
-        .ok_or(Fault::Null(name))
+        .ok_or_else(|| Fault::from(Cause::Null(name)))
 }
 
 /// The part of an object that rule 2 gives to one call at a time, while other calls use the rest.

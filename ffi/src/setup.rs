@@ -12,7 +12,7 @@ use multirail::{DmaBuf, Handle, Listener, Memory, MemoryKind, Registration, Tran
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, PtrKind, ResultCode, VersionedProperties};
 
 use crate::comm::{Comm, ContextToken, Direction, End};
-use crate::fault::{Fault, Result, guard};
+use crate::fault::{Cause, Fault, Result, guard};
 use crate::logger;
 use crate::plugin::{self, Plugin, device_number};
 use crate::pointers::{self, Exclusive, Out};
@@ -185,16 +185,23 @@ pub(crate) unsafe fn register(
             let mut memory = Memory::new(data.expose_provenance(), len?, MemoryKind::Host);
             memory.dmabuf = dmabuf;
             let registration = match (kind, dmabuf) {
-                (kind, _) if kind != PtrKind::HOST => return Err(Fault::MemoryKind(kind.bits())),
+                (kind, _) if kind != PtrKind::HOST => {
+                    return Err(Fault::from(Cause::MemoryKind(kind.bits())));
+                }
                 (_, Some(DmaBuf { fd: fd @ ..0, .. })) => {
-                    return Err(Fault::Range("the dmabuf's descriptor", fd.into()));
+                    return Err(Fault::from(Cause::Range(
+                        "the dmabuf's descriptor",
+                        fd.into(),
+                    )));
                 }
                 _ if memory.len == 0 => None,
-                _ if data.is_null() => return Err(Fault::Null("the memory to register")),
+                _ if data.is_null() => {
+                    return Err(Fault::from(Cause::Null("the memory to register")));
+                }
                 // SAFETY: NCCL keeps the memory until `deregMr`, and leaves alone what is in flight.
                 _ => Some(
                     unsafe { comm.value.engine.register(memory) }
-                        .map_err(|error| Fault::Register(memory.len, error))?,
+                        .map_err(|error| Cause::Register(memory.len, error))?,
                 ),
             };
             mhandle.set(pointers::give(&comm.session, registration));

@@ -12,7 +12,7 @@ use multirail::{MAX_GROUP, Registration, RequestId, Slice, TransferError};
 use multirail_nccl_abi::{GROUP_MAX, ResultCode};
 
 use crate::comm::{Comm, End};
-use crate::fault::{Fault, Result, guard};
+use crate::fault::{Cause, Fault, Result, guard};
 use crate::pointers::{self, Out};
 
 static_assertions::const_assert_eq!(MAX_GROUP, GROUP_MAX);
@@ -33,12 +33,12 @@ impl Size for c_int {
     #[inline]
     fn get(self) -> Result<usize> {
         self.try_into()
-            .map_err(|_| Fault::Range("a size", self.into()))
+            .map_err(|_| Fault::from(Cause::Range("a size", self.into())))
     }
 }
 
 /// An empty buffer may have any pointer, and needs no memory handle.
-#[inline]
+#[inline(always)]
 unsafe fn slice<'a>(data: *mut c_void, size: impl Size, mhandle: *mut c_void) -> Result<Slice<'a>> {
     let (start, len) = (data.expose_provenance(), size.get()?);
     if len == 0 {
@@ -53,7 +53,7 @@ unsafe fn slice<'a>(data: *mut c_void, size: impl Size, mhandle: *mut c_void) ->
 }
 
 /// The `count` buffers of a receive or a flush.
-#[inline]
+#[inline(always)]
 unsafe fn slices<'a, S: Size + 'a>(
     count: c_int,
     data: *mut *mut c_void,
@@ -63,10 +63,12 @@ unsafe fn slices<'a, S: Size + 'a>(
     let in_range = usize::try_from(count)
         .ok()
         .filter(|count| (1..=MAX_GROUP).contains(count));
-    let count = in_range.ok_or(Fault::Range(
-        "the number of buffers, which must be 1 to 8,",
-        count.into(),
-    ))?;
+    let count = in_range.ok_or_else(|| {
+        Fault::from(Cause::Range(
+            "the number of buffers, which must be 1 to 8,",
+            count.into(),
+        ))
+    })?;
     // SAFETY: NCCL's promise.
     let (data, sizes, mhandles) = unsafe {
         (
@@ -80,7 +82,7 @@ unsafe fn slices<'a, S: Size + 'a>(
 }
 
 /// Makes a call that may start a request on `comm`.
-#[inline]
+#[inline(always)]
 unsafe fn start(
     call: &'static str,
     comm: *mut c_void,
@@ -101,9 +103,10 @@ unsafe fn start(
             )
         };
         // SAFETY: NCCL's promise.
-        let id = unsafe { data_path.get() }.call(engine, start)?;
-        request.set(pointers::request(comm, id));
-        Ok(())
+        unsafe { data_path.get() }.call(engine, |end| {
+            request.set(pointers::request(comm, start(end)?));
+            Ok(())
+        })
     })
 }
 
@@ -192,18 +195,26 @@ pub(crate) unsafe extern "C" fn test(
             )
         };
         // SAFETY: NCCL's promise.
-        let finished = unsafe { comm.data_path.get() }.call(&comm.engine, |end| {
-            Ok(match end {
-                End::Send(sender) => sender.test(id)?.map(|size| report(0, size)),
-                End::Receive(receiver) => receiver.test(id)?.map(|sizes| {
+        unsafe { comm.data_path.get() }.call(&comm.engine, |end| {
+            match end {
+                End::Send(sender) => {
+                    let Some(size) = sender.test(id)? else {
+                        return Ok(());
+                    };
+                    report(0, size);
+                }
+                End::Receive(receiver) => {
+                    let Some(sizes) = receiver.test(id)? else {
+                        return Ok(());
+                    };
                     sizes
                         .iter()
                         .enumerate()
                         .for_each(|(index, &size)| report(index, size as usize));
-                }),
-            })
-        })?;
-        done.set(finished.is_some().into());
-        Ok(())
+                }
+            }
+            done.set(1);
+            Ok(())
+        })
     })
 }

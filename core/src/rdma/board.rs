@@ -56,10 +56,16 @@ impl Board {
         Ok(Some(self.rails.load(Ordering::Relaxed) as usize).filter(|&rails| rails > 0))
     }
 
+    /// Owner: whether the connection has failed.
+    #[inline(always)]
+    pub fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Acquire)
+    }
+
     /// Owner: the error that failed the connection, if one has.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<(), Error> {
-        if self.failed.load(Ordering::Acquire) {
+        if self.has_failed() {
             self.error()
         } else {
             Ok(())
@@ -78,21 +84,23 @@ impl Board {
     }
 
     /// Engine: rule 2.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&self, request: usize, first: u32, others: impl Iterator<Item = u32>) {
-        for (place, size) in self.sizes[request + 1..].iter().zip(others) {
-            place.store(size, Ordering::Relaxed);
+        for (index, size) in (1..).zip(others) {
+            self.sizes[request + index].store(size, Ordering::Relaxed);
         }
         self.sizes[request].store(first, Ordering::Release);
     }
 
-    /// Owner: rule 3. The `count` sizes of `request`, if it has finished.
-    #[inline]
-    pub fn outcome(&self, request: usize, count: usize) -> Option<impl Iterator<Item = u32>> {
-        (self.sizes[request].load(Ordering::Acquire) != PENDING).then(|| {
-            self.sizes[request..request + count]
-                .iter()
-                .map(|size| size.load(Ordering::Relaxed))
-        })
+    /// Owner: rule 3. The first size of `request`, if it has finished.
+    #[inline(always)]
+    pub fn outcome(&self, request: usize) -> Option<u32> {
+        Some(self.sizes[request].load(Ordering::Acquire)).filter(|&size| size != PENDING)
+    }
+
+    /// Owner: another size of a request that has finished.
+    #[inline(always)]
+    pub fn size(&self, request: usize, index: usize) -> u32 {
+        self.sizes[request + index].load(Ordering::Relaxed)
     }
 }

@@ -47,27 +47,27 @@ impl<P: Platform> End<P> {
         Ok(true)
     }
 
-    /// The `count` sizes at `place` on the board, if that request is done. Otherwise it lets
-    /// `prepare` act on the driver, makes one round of progress, and looks again.
-    #[inline]
+    /// The first size at `place` on the board, if that request is done. Otherwise it lets `prepare`
+    /// act on the driver, makes one round of progress, and looks again.
+    #[inline(always)]
     pub(super) fn test(
         &self,
         place: usize,
-        count: usize,
         prepare: impl FnOnce(&mut Driver<P>),
-    ) -> Result<Option<impl Iterator<Item = u32>>, Error> {
-        if let Some(sizes) = self.board.outcome(place, count) {
-            return Ok(Some(sizes));
+    ) -> Result<Option<u32>, Error> {
+        if let Some(size) = self.board.outcome(place) {
+            return Ok(Some(size));
         }
         if let Some(mut driver) = self.engine.enter() {
             prepare(&mut driver);
             driver.progress(self.home);
         }
         // In this order, so that a request that finished before the failure is still done.
-        let health = self.board.check();
-        self.board
-            .outcome(place, count)
-            .map_or(health.map(|()| None), |sizes| Ok(Some(sizes)))
+        let failed = self.board.has_failed();
+        match self.board.outcome(place) {
+            None if failed => self.board.check().map(|()| None),
+            size => Ok(size),
+        }
     }
 }
 

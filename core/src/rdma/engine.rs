@@ -110,7 +110,7 @@ impl<P: Platform> Engine<P> {
     }
 
     /// The driver, for a data call.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&self) -> Option<Guard<'_, Driver<P>>> {
         let driver = self.0.driver.try_lock()?;
         self.0.calls.store(

@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 
 use super::incoming::Receive;
-use super::lane::{Lane, Posted, Purpose};
+use super::lane::{Lane, Purpose};
 use super::outgoing::Send;
 use super::packet::{Packet, PacketHooks};
 use super::pool::{Plain, Pool, Stock};
@@ -102,6 +102,10 @@ pub(super) struct Io<P: Platform> {
     pub(super) platform: P,
     pub(super) bounds: Bounds,
     pub(super) lanes: Lanes<P>,
+    /// The rails that may have transmits in flight, a bit for each.
+    pub(super) transmitting: u8,
+    /// How many times a landing endpoint has been replaced, on any rail.
+    pub(super) fences: u32,
     /// Leads to this engine's own stable endpoints.
     pub(super) loopback: Arc<Route<P>>,
     pub(super) scheduler: Scheduler,
@@ -123,6 +127,8 @@ impl<P: Platform> Io<P> {
             platform,
             bounds,
             lanes,
+            transmitting: 0,
+            fences: 0,
             loopback: Arc::new(loopback),
             scheduler: Scheduler::new(bounds.stripe_bytes_min),
             slots: Slots::new(bounds.immediates),
@@ -133,7 +139,7 @@ impl<P: Platform> Io<P> {
     }
 
     /// Sends `body`, and whatever `trailer` adds, to `to` on the route's home rail.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send<B: Body>(
         &mut self,
         route: &Arc<Route<P>>,
@@ -148,18 +154,14 @@ impl<P: Platform> Io<P> {
         let mut encoder = Encoder::new(packet.bytes_mut(), to, body);
         trailer(&mut encoder);
         *packet = encoder.len();
-        let posted = self.lanes[route.home()].send(route, packet, purpose);
-        self.settle(posted)
-    }
-
-    /// Keeps the packet of an operation that the rail did not take.
-    #[inline]
-    pub(super) fn settle(&mut self, (result, packet): Posted<P>) -> Result<Post, Error> {
+        let mut packet = Some(packet);
+        self.transmitting |= 1 << route.home();
+        let post = self.lanes[route.home()].send(route, &mut packet, purpose);
         self.recycle(packet);
-        result
+        post
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn recycle(&mut self, packet: Option<Packet<P>>) {
         if let Some(packet) = packet {
             self.packets.put(packet);
@@ -175,22 +177,16 @@ impl<P: Platform> Io<P> {
     }
 
     /// Posts packets on `rail` for incoming messages, as far as it and the pool allow.
-    #[inline]
+    #[inline(always)]
     pub(super) fn replenish(&mut self, rail: usize) -> Result<(), Error> {
         while self.lanes[rail].wants_packets() {
-            let Some(packet) = self.packets.take_spare() else {
-                break;
-            };
-            let posted = self.lanes[rail].listen(packet);
-            if self.settle(posted)? == Post::Refused {
+            let mut packet = self.packets.take_spare();
+            let post = self.lanes[rail].listen(&mut packet);
+            self.recycle(packet);
+            if post? == Post::Refused {
                 break;
             }
         }
         Ok(())
-    }
-
-    /// Changes whenever any landing endpoint is replaced.
-    pub(super) fn fences(&self) -> u32 {
-        self.lanes.iter().map(Lane::epoch).sum()
     }
 }

@@ -2,9 +2,9 @@
 //!
 //! # Access rules
 //!
-//! 1. An operation's packet, span and route move into `operations` when the rail accepts it, and
-//!    leave only when its end has been polled or the rail has been closed.
-//! 2. A token is in one of the free lists exactly while its place in `operations` is empty.
+//! 1. An operation's packet, span and route are in `operations` from when the rail accepts it, until
+//!    its end has been polled or the rail has been closed.
+//! 2. A token is in one of the free lists exactly while its operation is [`Kind::None`].
 //! 3. A lane is given only packets, spans and routes of its own engine, so region and path number
 //!    `index` belong to its rail. Connections check the user's slices with `check_engine`.
 #![allow(unsafe_code)]
@@ -24,35 +24,60 @@ use crate::rail::{
 };
 use crate::sync::Arc;
 
-/// What an operation's end means to the protocol.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Purpose {
+/// What an operation is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    None,
     /// A posted receive.
     Listen,
     /// A message that no request waits for.
-    Notice(ConnectionId),
+    Notice,
     /// A message that carries a whole send.
-    Carry(ConnectionId, RequestId),
+    Carry,
     /// A write of one piece of a send.
-    Piece {
-        connection: ConnectionId,
-        request: RequestId,
-        piece: u8,
-        len: u32,
-    },
+    Piece,
     /// One rail's read for a flush.
-    Flush(ConnectionId, RequestId),
+    Flush,
+}
+
+/// What an operation's end means to the protocol. Flat, so that it travels in registers.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Purpose {
+    pub(super) kind: Kind,
+    pub(super) connection: ConnectionId,
+    pub(super) request: RequestId,
+    /// For a piece, which one it is and its length.
+    pub(super) piece: u8,
+    pub(super) len: u32,
+}
+
+impl Purpose {
+    const NONE: Self = Self::of(Kind::None, ConnectionId(0), RequestId(0));
+
+    #[inline]
+    pub(super) const fn of(kind: Kind, connection: ConnectionId, request: RequestId) -> Self {
+        Self {
+            kind,
+            connection,
+            request,
+            piece: 0,
+            len: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) const fn notice(connection: ConnectionId) -> Self {
+        Self::of(Kind::Notice, connection, RequestId(0))
+    }
 }
 
 struct Operation<P: Platform> {
     purpose: Purpose,
     packet: Option<Packet<P>>,
-    _span: Option<Span<P>>,
-    _route: Option<Arc<Route<P>>>,
+    span: Option<Span<P>>,
+    /// Kept when the operation ends: the token's next one most likely takes the same route.
+    route: Option<Arc<Route<P>>>,
 }
-
-/// Whether the rail took an operation. If not, its packet comes back.
-pub(super) type Posted<P> = (Result<Post, Error>, Option<Packet<P>>);
 
 pub(super) struct Lane<P: Platform> {
     /// Declared first, so that it is closed before `operations` let go of their memory.
@@ -60,9 +85,11 @@ pub(super) struct Lane<P: Platform> {
     index: usize,
     limits: Limits,
     epoch: u32,
-    operations: Box<[Option<Operation<P>>]>,
+    operations: Box<[Operation<P>]>,
     free_transmits: Vec<Token>,
     free_receives: Vec<Token>,
+    /// No token from here on has a route.
+    routed_tokens: usize,
 }
 
 impl<P: Platform> Lane<P> {
@@ -82,7 +109,15 @@ impl<P: Platform> Lane<P> {
             index,
             limits,
             epoch: 0,
-            operations: (0..all).map(|_| None).collect(),
+            operations: (0..all)
+                .map(|_| Operation {
+                    purpose: Purpose::NONE,
+                    packet: None,
+                    span: None,
+                    route: None,
+                })
+                .collect(),
+            routed_tokens: 0,
             free_transmits: (0..transmits).rev().map(Token).collect(),
             free_receives: (transmits..all).rev().map(Token).collect(),
         }
@@ -111,46 +146,61 @@ impl<P: Platform> Lane<P> {
         !self.free_receives.is_empty()
     }
 
-    /// Offers `packet` for an incoming message.
-    #[inline]
-    pub(super) fn listen(&mut self, packet: Packet<P>) -> Posted<P> {
-        let Some(token) = self.free_receives.pop() else {
-            return (Ok(Post::Refused), Some(packet));
+    /// Offers a packet for an incoming message.
+    ///
+    /// This and the other posts take the packet out of `packet` only if the rail accepts it.
+    #[inline(always)]
+    pub(super) fn listen(&mut self, packet: &mut Option<Packet<P>>) -> Result<Post, Error> {
+        let (Some(&token), Some(buffer)) = (self.free_receives.last(), &*packet) else {
+            return Ok(Post::Refused);
         };
         let buffer = local::<P>(
-            &packet,
+            buffer,
             self.index,
             PACKET_BYTES.min(self.limits.message_bytes),
         );
         // SAFETY: rules 1 to 3.
-        let result = unsafe { self.rail.post_receive(buffer, token) };
-        self.keep(token, result, Purpose::Listen, Some(packet), None, None)
+        let post =
+            unsafe { self.rail.post_receive(buffer, token) }.map_err(Error::on_rail(self.index))?;
+        if post == Post::Accepted {
+            self.free_receives.pop();
+            let operation = &mut self.operations[usize::from(token.0)];
+            (operation.purpose.kind, operation.packet) = (Kind::Listen, packet.take());
+        }
+        Ok(post)
     }
 
     /// Sends the message in `packet` to the peer's stable endpoint.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(
         &mut self,
         route: &Arc<Route<P>>,
-        packet: Packet<P>,
+        packet: &mut Option<Packet<P>>,
         purpose: Purpose,
-    ) -> Posted<P> {
-        let to = &route.path(self.index).stable;
-        let message = local::<P>(&packet, self.index, *packet);
-        let confirm = match purpose {
-            Purpose::Carry(..) => Confirm::Delivered,
-            _ => Confirm::Sent,
+    ) -> Result<Post, Error> {
+        let (Some(&token), Some(message)) = (self.free_transmits.last(), &*packet) else {
+            return Ok(Post::Refused);
         };
-        let Some(token) = self.free_transmits.pop() else {
-            return (Ok(Post::Refused), Some(packet));
+        let (to, message) = (
+            &route.path(self.index).stable,
+            local::<P>(message, self.index, **message),
+        );
+        let confirm = if purpose.kind == Kind::Carry {
+            Confirm::Delivered
+        } else {
+            Confirm::Sent
         };
         // SAFETY: rules 1 to 3.
-        let result = unsafe { self.rail.post_send(to, message, confirm, token) };
-        self.keep(token, result, purpose, Some(packet), None, Some(route))
+        let post = unsafe { self.rail.post_send(to, message, confirm, token) }
+            .map_err(Error::on_rail(self.index))?;
+        if post == Post::Accepted {
+            self.begin(token, purpose, route).packet = packet.take();
+        }
+        Ok(post)
     }
 
     /// Writes `span` through the peer's landing endpoint.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(
         &mut self,
         route: &Arc<Route<P>>,
@@ -159,23 +209,26 @@ impl<P: Platform> Lane<P> {
         immediate: u32,
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let to = route.path(self.index).landing.as_ref();
-        let to = to.ok_or(Error::Protocol(
-            "an advertisement before any landing address",
-        ))?;
-        let region = &span.regions()[self.index];
+        let Some(to) = &route.path(self.index).landing else {
+            return Err(Error::Protocol(
+                "an advertisement before any landing address",
+            ));
+        };
+        let Some(&token) = self.free_transmits.last() else {
+            return Ok(Post::Refused);
+        };
         let source = Local {
             address: span.start(),
             len: span.len() as usize,
-            region,
-        };
-        let Some(token) = self.free_transmits.pop() else {
-            return Ok(Post::Refused);
+            region: &span.regions()[self.index],
         };
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it unchanged.
-        let result = unsafe { self.rail.post_write(to, source, target, immediate, token) };
-        self.keep(token, result, purpose, None, Some(span), Some(route))
-            .0
+        let post = unsafe { self.rail.post_write(to, source, target, immediate, token) }
+            .map_err(Error::on_rail(self.index))?;
+        if post == Post::Accepted {
+            self.begin(token, purpose, route).span = Some(span);
+        }
+        Ok(post)
     }
 
     /// Reads `span` into `packet` by way of the NIC. `loopback` leads to this lane itself.
@@ -183,104 +236,127 @@ impl<P: Platform> Lane<P> {
         &mut self,
         loopback: &Arc<Route<P>>,
         span: Span<P>,
-        packet: Packet<P>,
+        packet: &mut Option<Packet<P>>,
         purpose: Purpose,
-    ) -> Posted<P> {
-        let from = &loopback.path(self.index).stable;
-        let source = span.regions()[self.index].remote(span.start());
-        let buffer = local::<P>(&packet, self.index, span.len() as usize);
-        let Some(token) = self.free_transmits.pop() else {
-            return (Ok(Post::Refused), Some(packet));
+    ) -> Result<Post, Error> {
+        let (Some(&token), Some(buffer)) = (self.free_transmits.last(), &*packet) else {
+            return Ok(Post::Refused);
         };
+        let (from, buffer) = (
+            &loopback.path(self.index).stable,
+            local::<P>(buffer, self.index, span.len() as usize),
+        );
+        let source = span.regions()[self.index].remote(span.start());
         // SAFETY: rules 1 to 3.
-        let result = unsafe { self.rail.post_read(from, buffer, source, token) };
-        self.keep(
-            token,
-            result,
-            purpose,
-            Some(packet),
-            Some(span),
-            Some(loopback),
-        )
+        let post = unsafe { self.rail.post_read(from, buffer, source, token) }
+            .map_err(Error::on_rail(self.index))?;
+        if post == Post::Accepted {
+            let operation = self.begin(token, purpose, loopback);
+            (operation.packet, operation.span) = (packet.take(), Some(span));
+        }
+        Ok(post)
     }
 
-    #[inline]
-    fn keep(
+    /// Records a transmit that the rail accepted with `token`, the last of the free ones.
+    #[inline(always)]
+    fn begin(
         &mut self,
         token: Token,
-        result: Result<Post, RailError>,
         purpose: Purpose,
-        packet: Option<Packet<P>>,
-        span: Option<Span<P>>,
-        route: Option<&Arc<Route<P>>>,
-    ) -> Posted<P> {
-        if matches!(result, Ok(Post::Accepted)) {
-            let operation = Operation {
-                purpose,
-                packet,
-                _span: span,
-                _route: route.cloned(),
-            };
-            self.operations[usize::from(token.0)] = Some(operation);
-            (Ok(Post::Accepted), None)
-        } else {
-            self.free(token);
-            (result.map_err(Error::on_rail(self.index)), packet)
+        route: &Arc<Route<P>>,
+    ) -> &mut Operation<P> {
+        self.free_transmits.pop();
+        let operation = &mut self.operations[usize::from(token.0)];
+        operation.purpose = purpose;
+        if !operation
+            .route
+            .as_ref()
+            .is_some_and(|kept| Arc::ptr_eq(kept, route))
+        {
+            operation.route = Some(Arc::clone(route));
+            self.routed_tokens = self.routed_tokens.max(usize::from(token.0) + 1);
         }
+        operation
     }
 
-    #[inline]
-    fn free(&mut self, token: Token) {
-        if usize::from(token.0) < self.limits.transmits {
-            self.free_transmits.push(token);
-        } else {
-            self.free_receives.push(token);
+    /// Lets go of the routes of operations that have ended, so that their peers can be forgotten.
+    pub(super) fn release_routes(&mut self) {
+        let routed = &mut self.operations[..self.routed_tokens];
+        for operation in routed
+            .iter_mut()
+            .filter(|operation| operation.purpose.kind == Kind::None)
+        {
+            operation.route = None;
         }
+        self.routed_tokens = routed
+            .iter()
+            .rposition(|operation| operation.route.is_some())
+            .map_or(0, |last| last + 1);
     }
 
-    /// Reads a batch of events, for [`next`](Self::next) to give out.
-    #[inline]
-    pub(super) fn poll(&mut self, batch: &mut Batch) {
+    /// Reads a batch of completions, for [`next`](Self::next) to give out, or one failure.
+    #[inline(always)]
+    pub(super) fn poll(&mut self, batch: &mut Batch) -> Result<(), Trouble<P>> {
         (batch.lane, batch.next, batch.len) = (self.index, 0, 0);
         match self.rail.poll(&mut batch.completions) {
             Ok(len) => batch.len = len,
-            Err(failure) => batch.failure = Some(failure),
+            Err(failure) => return Err(self.diagnose(failure)),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn diagnose(&mut self, failure: Failure) -> Trouble<P> {
+        match failure {
+            Failure::Operation(token, cause) => {
+                let (purpose, packet) = self.end(token);
+                Trouble::Failed {
+                    purpose,
+                    packet,
+                    cause,
+                }
+            }
+            Failure::Stray(_) => Trouble::Stray,
+            Failure::Fatal(cause) => Trouble::Fatal(cause),
         }
     }
 
-    /// The next event of `batch`, which this lane filled.
-    #[inline]
+    /// The next completion of `batch`, which this lane filled.
+    #[inline(always)]
     pub(super) fn next(&mut self, batch: &mut Batch) -> Option<Event<P>> {
-        assert_eq!(batch.lane, self.index, "a batch from another lane");
-        let Some(&completion) = batch.completions[..batch.len].get(batch.next) else {
-            return Some(match batch.failure.take()? {
-                Failure::Operation(token, cause) => self.end(token, Err(cause)),
-                Failure::Stray(_) => Event::Stray,
-                Failure::Fatal(cause) => Event::Fatal(cause),
-            });
-        };
+        if batch.next >= batch.len {
+            return None;
+        }
+        assert!(batch.lane == self.index, "a batch from another lane");
+        let completion = batch.completions[batch.next % Batch::LEN];
         batch.next += 1;
         Some(match completion {
-            Completion::Done { token, len } => self.end(token, Ok(len)),
+            Completion::Done { token, len } => {
+                let (purpose, packet) = self.end(token);
+                Event::Done {
+                    purpose,
+                    packet,
+                    len,
+                }
+            }
             Completion::Landed { immediate, len } => Event::Landed { immediate, len },
         })
     }
 
-    #[inline]
-    fn end(&mut self, token: Token, result: Result<u32, RailError>) -> Event<P> {
-        let Some(operation) = self
-            .operations
-            .get_mut(usize::from(token.0))
-            .and_then(Option::take)
-        else {
-            return Event::Stray;
+    /// Ends the operation that has `token`. If none has, its purpose is [`Kind::None`].
+    #[inline(always)]
+    fn end(&mut self, token: Token) -> (Purpose, Option<Packet<P>>) {
+        let Some(operation) = self.operations.get_mut(usize::from(token.0)) else {
+            return (Purpose::NONE, None);
         };
-        self.free(token);
-        Event::Ended {
-            purpose: operation.purpose,
-            packet: operation.packet,
-            result,
+        let purpose = operation.purpose;
+        match purpose.kind {
+            Kind::None => {}
+            Kind::Listen => self.free_receives.push(token),
+            _ => self.free_transmits.push(token),
         }
+        (operation.purpose.kind, operation.span) = (Kind::None, None);
+        (purpose, operation.packet.take())
     }
 
     /// Replaces the landing endpoint.
@@ -296,9 +372,11 @@ impl<P: Platform> Lane<P> {
         (self.limits.transmits, self.limits.receives) = (0, 0);
         self.free_transmits.clear();
         self.free_receives.clear();
-        self.operations
-            .iter_mut()
-            .filter_map(|operation| operation.take()?.packet)
+        self.routed_tokens = 0;
+        let operations = core::mem::take(&mut self.operations);
+        operations
+            .into_iter()
+            .filter_map(|operation| operation.packet)
             .for_each(recycle);
     }
 }
@@ -319,7 +397,6 @@ fn local<P: Platform>(packet: &Packet<P>, rail: usize, len: usize) -> Local<'_, 
 /// What a poll found. Only a lane can fill or read it, so no end of an operation can be forged.
 pub(super) struct Batch {
     completions: [Completion; Self::LEN],
-    failure: Option<Failure>,
     lane: usize,
     next: usize,
     len: usize,
@@ -335,30 +412,37 @@ impl Batch {
         }; Self::LEN];
         Self {
             completions,
-            failure: None,
             lane: 0,
             next: 0,
             len: 0,
         }
     }
 
-    /// Whether the poll that filled it, or the part not yet given out, holds nothing.
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.next == self.len && self.failure.is_none()
+        self.len == 0
     }
 }
 
 pub(super) enum Event<P: Platform> {
-    /// One of our operations ended. For a receive, the result is the message's length.
-    Ended {
+    /// One of our operations succeeded. For a receive, `len` is the message's length.
+    Done {
         purpose: Purpose,
         packet: Option<Packet<P>>,
-        result: Result<u32, RailError>,
+        len: u32,
     },
     /// A peer's write is in place.
     Landed { immediate: u32, len: u32 },
-    /// Something that concerns no operation of ours.
+}
+
+pub(super) enum Trouble<P: Platform> {
+    /// One of our operations failed.
+    Failed {
+        purpose: Purpose,
+        packet: Option<Packet<P>>,
+        cause: RailError,
+    },
+    /// Something failed that is no operation of ours.
     Stray,
     /// The rail is broken.
     Fatal(RailError),

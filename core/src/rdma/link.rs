@@ -82,7 +82,7 @@ impl<P: Platform> Link<P> {
             self.to(),
             body,
             |_| {},
-            Purpose::Notice(self.id),
+            Purpose::notice(self.id),
         )? == Post::Accepted)
     }
 }

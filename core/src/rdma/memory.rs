@@ -106,7 +106,7 @@ impl<P: Platform> Registration<P> {
     }
 
     /// The `len` bytes at address `start`. If there are none, `start` may be anything.
-    #[inline]
+    #[inline(always)]
     pub fn slice(&self, start: usize, len: usize) -> Result<Slice<'_, P>, Error> {
         if len == 0 {
             Ok(Slice::EMPTY)
@@ -165,7 +165,7 @@ impl<P: Platform> Slice<'_, P> {
         self.len == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_engine(&self, engine: &Engine<P>) -> Result<(), Error> {
         match self.registration {
             Some(registration) if !registration.engine.is(engine) => {
@@ -176,7 +176,7 @@ impl<P: Platform> Slice<'_, P> {
     }
 
     /// Pins the first `len_max` bytes, if there are any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pin(&self, len_max: u32) -> Option<Span<P>> {
         let registration = self.registration.filter(|_| len_max > 0)?;
         let len = self.len.min(len_max as usize) as u32;
@@ -244,7 +244,7 @@ impl<P: Platform> Span<P> {
         ptr::eq(&*self.pinned, pinned)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn part(&self, offset: u32, len: u32) -> Self {
         assert!(
             len > 0 && len <= self.len && offset <= self.len - len,

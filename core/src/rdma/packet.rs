@@ -17,7 +17,7 @@ use crate::sync::Arc;
 pub(super) type Packet<P> = Entry<usize, Regions<P>>;
 
 /// Reads the message in `packet`.
-#[inline]
+#[inline(always)]
 pub(super) fn decode<P: Platform>(packet: &Packet<P>) -> Option<(u64, Message<'_>)> {
     wire::decode(packet.bytes().get(..**packet)?)
 }

@@ -1,8 +1,9 @@
 //! An engine's freelists, from which the data path takes and which other threads grow.
 
-use alloc::vec::Vec;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
+
+use arrayvec::ArrayVec;
 
 use super::Error;
 use crate::freelist::{Config, Entry, FreeList, GrowError, Hooks};
@@ -74,6 +75,16 @@ impl<H: Hooks<Error = Error>, P: Pages> Stock<H, P> {
         Ok(ran_out)
     }
 
+    #[inline(never)]
+    fn take(&self) -> Option<EntryOf<H>> {
+        let entry = self.list.take();
+        if entry.is_none() {
+            self.ran_out.store(true, Ordering::Relaxed);
+        }
+        entry
+    }
+
+    #[inline(never)]
     pub(super) fn put(&self, entry: EntryOf<H>) {
         self.list.put(entry);
     }
@@ -89,43 +100,36 @@ impl<H: Hooks<Error = Error>, P: Pages> Stock<H, P> {
 /// The data path's end of a [`Stock`].
 pub(super) struct Pool<H: Hooks, P: Pages> {
     stock: Arc<Stock<H, P>>,
-    at_hand: Vec<EntryOf<H>>,
+    at_hand: ArrayVec<EntryOf<H>, AT_HAND_MAX>,
 }
 
-impl<H: Hooks, P: Pages> Pool<H, P> {
+impl<H: Hooks<Error = Error>, P: Pages> Pool<H, P> {
     pub(super) fn new(stock: &Arc<Stock<H, P>>) -> Self {
-        let mut at_hand = Vec::with_capacity(AT_HAND_MAX);
-        at_hand.extend((0..RESERVE).map_while(|_| stock.list.take()));
+        let at_hand = (0..RESERVE).map_while(|_| stock.list.take()).collect();
         Self {
             stock: Arc::clone(stock),
             at_hand,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self) -> Option<EntryOf<H>> {
         self.take_spare().or_else(|| self.at_hand.pop())
     }
 
     /// Takes an entry unless that would eat into the reserve.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_spare(&mut self) -> Option<EntryOf<H>> {
         if self.at_hand.len() > RESERVE {
             return self.at_hand.pop();
         }
-        let entry = self.stock.list.take();
-        if entry.is_none() {
-            self.stock.ran_out.store(true, Ordering::Relaxed);
-        }
-        entry
+        self.stock.take()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(&mut self, entry: EntryOf<H>) {
-        if self.at_hand.len() < AT_HAND_MAX {
-            self.at_hand.push(entry);
-        } else {
-            self.stock.list.put(entry);
+        if let Err(full) = self.at_hand.try_push(entry) {
+            self.stock.put(full.element());
         }
     }
 }

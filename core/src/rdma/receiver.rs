@@ -3,8 +3,6 @@
 use core::fmt;
 use core::ops::Deref;
 
-use arrayvec::ArrayVec;
-
 use super::end::End;
 use super::incoming::{Flush, FlushQueue};
 use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Slice};
@@ -14,15 +12,18 @@ use crate::platform::Platform;
 const FLUSH_BYTES: u32 = 4;
 
 /// How many bytes each buffer of a receive got, in the order of the buffers. A flush has none.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Sizes(ArrayVec<u32, MAX_GROUP>);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sizes {
+    count: usize,
+    sizes: [u32; MAX_GROUP],
+}
 
 impl Deref for Sizes {
     type Target = [u32];
 
     #[inline]
     fn deref(&self) -> &[u32] {
-        &self.0
+        &self.sizes[..self.count]
     }
 }
 
@@ -60,7 +61,7 @@ impl<P: Platform> Receiver<P> {
     ///
     /// `None` means "not yet: call again". That is the answer while the oldest unfinished receive
     /// is [`MAX_RECEIVES`] behind, or the engine has all the buffers open that it can.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, group: &[(Slice<'_, P>, i32)]) -> Result<Option<RequestId>, Error> {
         let End {
             engine,
@@ -81,9 +82,11 @@ impl<P: Platform> Receiver<P> {
         let request = RequestId(self.in_use.trailing_ones() as u8);
         let started = request.index() < MAX_RECEIVES && {
             board.begin(request.index() * MAX_GROUP);
-            driver.with_receiver(*id, |incoming, link, io| {
-                incoming.receive(link, io, request, group)
-            }) == Some(true)
+            driver.with_receiver(
+                *id,
+                #[inline(always)]
+                |incoming, link, io| incoming.receive(link, io, request, group),
+            ) == Some(true)
         };
         if !started {
             driver.progress(*home);
@@ -129,7 +132,7 @@ impl<P: Platform> Receiver<P> {
     ///
     /// Once the connection has failed, every request that was not done gives that error. Bytes may
     /// still land in its buffers, until their registration or this receiver is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self, request: RequestId) -> Result<Option<Sizes>, Error> {
         if self.in_use.unbounded_shr(request.0.into()) & 1 == 0 {
             return Err(Error::UnknownRequest);
@@ -138,17 +141,20 @@ impl<P: Platform> Receiver<P> {
             Some(&len) => (request.index() * MAX_GROUP, len.into()),
             None => (Flush::<P>::place(request), 0),
         };
-        let sizes = self.end.test(place, count, |driver| {
+        let first = self.end.test(place, |driver| {
             if count == 0 && !self.flushes.is_empty() {
                 driver.start_flushes(self.end.id);
             }
         })?;
-        let sizes = sizes.map(|sizes| Sizes(sizes.collect()));
-        if sizes.is_some() {
-            self.in_use &= !(1 << request.index());
-            self.end.outstanding -= 1;
+        let Some(first) = first else { return Ok(None) };
+        let mut sizes = [0; MAX_GROUP];
+        sizes[0] = first;
+        for (index, size) in sizes.iter_mut().enumerate().take(count).skip(1) {
+            *size = self.end.board.size(place, index);
         }
-        Ok(sizes)
+        self.in_use &= !(1 << request.index());
+        self.end.outstanding -= 1;
+        Ok(Some(Sizes { count, sizes }))
     }
 }
 

@@ -36,7 +36,7 @@ impl<P: Platform> Sender<P> {
     ///
     /// `None` means "not yet: call again". That is the answer while the oldest receive has no such
     /// buffer, unless the message can go eagerly, and while [`MAX_SENDS`] are in flight.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, data: Slice<'_, P>, tag: i32) -> Result<Option<RequestId>, Error> {
         let End {
             engine,
@@ -66,9 +66,11 @@ impl<P: Platform> Sender<P> {
             return board.check().map(|()| None);
         };
         board.begin(request.index());
-        if driver.with_sender(*id, |outgoing, link, io| {
-            outgoing.send(link, io, request, data, tag)
-        }) != Some(true)
+        if driver.with_sender(
+            *id,
+            #[inline(always)]
+            |outgoing, link, io| outgoing.send(link, io, request, data, tag),
+        ) != Some(true)
         {
             // The caller may do nothing but call this again.
             if !looked {
@@ -82,7 +84,7 @@ impl<P: Platform> Sender<P> {
         Ok(Some(request))
     }
 
-    #[inline]
+    #[inline(always)]
     fn free_id(&self) -> Option<RequestId> {
         let word = self.in_use.iter().position(|&word| word != u64::MAX)?;
         Some(RequestId(
@@ -94,16 +96,13 @@ impl<P: Platform> Sender<P> {
     /// the receive buffer was shorter. Its id is then free.
     ///
     /// Once the connection has failed, every request that was not done gives that error.
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self, request: RequestId) -> Result<Option<usize>, Error> {
         let (word, bit) = (request.index() / 64, 1 << (request.index() % 64));
         if self.in_use[word] & bit == 0 {
             return Err(Error::UnknownRequest);
         }
-        let size = self
-            .end
-            .test(request.index(), 1, |_| {})?
-            .and_then(|mut sizes| sizes.next());
+        let size = self.end.test(request.index(), |_| {})?;
         if size.is_some() {
             self.in_use[word] &= !bit;
             self.end.outstanding -= 1;

@@ -63,7 +63,7 @@ impl Slots {
     }
 
     /// Grants up to `pieces`: fewer when the budget runs low, so that more receives can be open.
-    #[inline]
+    #[inline(always)]
     pub(super) fn grant(&mut self, place: Place, pieces: u8, wide: bool) -> Option<Grant> {
         let plenty =
             self.pieces_left > self.slots.len() / 2 + super::MAX_GROUP * usize::from(pieces);
@@ -87,7 +87,7 @@ impl Slots {
     }
 
     /// Takes back a grant on which nothing more can be written.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, grant: Grant) {
         let slot = &mut self.slots[usize::from(grant.ticket.slot)];
         *slot = Slot {
@@ -99,7 +99,7 @@ impl Slots {
         self.wide_grants -= usize::from(grant.wide);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, ticket: Ticket) -> Option<Place> {
         self.slots
             .get(usize::from(ticket.slot))

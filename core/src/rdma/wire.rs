@@ -78,7 +78,9 @@ impl Immediate {
 }
 
 /// The fixed part of a message.
-pub(super) trait Body: FromBytes + IntoBytes + Immutable + KnownLayout + Unaligned {
+pub(super) trait Body:
+    Copy + FromBytes + IntoBytes + Immutable + KnownLayout + Unaligned
+{
     const KIND: u8;
 }
 
@@ -244,7 +246,7 @@ impl Close {
 pub(super) enum Message<'a> {
     Connect(&'a Connect),
     Routing(&'a Routing),
-    Advert(&'a Advert, &'a [Offer]),
+    Advert(&'a Advert),
     Eager(&'a Eager, &'a [u8]),
     Landed(&'a Landed),
     Fence(&'a Fence),
@@ -252,7 +254,7 @@ pub(super) enum Message<'a> {
 }
 
 /// Returns whom `bytes` are for, and what they say.
-#[inline]
+#[inline(always)]
 pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
     let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
     let message = match header.kind {
@@ -261,7 +263,7 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
             let offers = <[Offer]>::ref_from_bytes(offers).ok()?;
             (1..=MAX_GROUP)
                 .contains(&offers.len())
-                .then_some(Message::Advert(advert, offers))?
+                .then_some(Message::Advert(advert))?
         }
         Eager::KIND => {
             let (eager, payload) = Eager::ref_from_prefix(rest).ok()?;
@@ -277,42 +279,63 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
     Some((header.to.get(), message))
 }
 
+const OFFERS_AT: usize = size_of::<Header>() + size_of::<Advert>();
+
+/// How many offers there are in an advertisement of `len` bytes that [`decode`] has accepted.
+#[inline(always)]
+pub(super) fn offer_count(len: usize) -> usize {
+    (len - OFFERS_AT) / size_of::<Offer>()
+}
+
+/// The places of the offers in a buffer of [`PACKET_BYTES`] that holds an advertisement.
+#[inline(always)]
+pub(super) fn offers(buffer: &[u8]) -> &[Offer; MAX_GROUP] {
+    FromBytes::ref_from_prefix(&buffer[OFFERS_AT..])
+        .expect("a packet has room for a full group")
+        .0
+}
+
 fn exactly<B: Body>(bytes: &[u8]) -> Option<&B> {
     B::ref_from_bytes(bytes).ok()
 }
 
 /// Writes a message into a buffer of [`PACKET_BYTES`], which any message fits.
 pub(super) struct Encoder<'a> {
-    buffer: &'a mut [u8],
+    buffer: &'a mut [u8; PACKET_BYTES],
     len: usize,
 }
 
 impl<'a> Encoder<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new<B: Body>(buffer: &'a mut [u8], to: u64, body: &B) -> Self {
+        let buffer = buffer
+            .first_chunk_mut()
+            .expect("a buffer of a packet's size");
         let mut encoder = Self { buffer, len: 0 };
-        encoder.push(&Header {
+        *encoder.push() = Header {
             kind: B::KIND,
             to: to.into(),
-        });
-        encoder.push(body);
+        };
+        *encoder.push() = *body;
         encoder
     }
 
-    #[inline]
-    pub(super) fn push(&mut self, part: &(impl IntoBytes + Immutable)) {
-        self.extend(size_of_val(part))
-            .copy_from_slice(part.as_bytes());
+    /// Adds a part for the caller to fill. Until then it holds what the buffer did.
+    #[inline(always)]
+    pub(super) fn push<T: FromBytes + IntoBytes + KnownLayout + Unaligned>(&mut self) -> &mut T {
+        T::mut_from_bytes(self.extend(size_of::<T>()))
+            .unwrap_or_else(|_| unreachable!("it has its size"))
     }
 
     /// Adds `len` bytes for the caller to fill.
-    #[inline]
+    #[inline(always)]
     pub(super) fn extend(&mut self, len: usize) -> &mut [u8] {
+        let start = self.len;
         self.len += len;
-        &mut self.buffer[self.len - len..self.len]
+        &mut self.buffer[start..][..len]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.len
     }

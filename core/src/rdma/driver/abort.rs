@@ -74,6 +74,7 @@ impl<P: Platform> Driver<P> {
             // Closing may lose unread immediates, and each loss costs a round trip.
             self.drain(rail);
             self.io.lanes[rail].fence()?;
+            self.io.fences += 1;
             // A receipt must count all that arrived: the sender writes the rest again, and that
             // must not land after a forgotten immediate has completed its receive.
             self.drain(rail);

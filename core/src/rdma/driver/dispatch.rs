@@ -4,7 +4,7 @@ use super::{Driver, Job};
 use crate::platform::Platform;
 use crate::rail::RailError;
 use crate::rdma::connection::Role;
-use crate::rdma::lane::{Event, Purpose};
+use crate::rdma::lane::{Event, Kind, Purpose, Trouble};
 use crate::rdma::packet::{self, Packet};
 use crate::rdma::wire::{ConnectionId, Immediate, Message};
 use crate::rdma::{Error, SMALL_WRITE_BYTES};
@@ -12,19 +12,21 @@ use crate::time::Instant;
 
 impl<P: Platform> Driver<P> {
     /// Reads one batch of completions from `rail`, and returns whether there were any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self, rail: usize) -> bool {
-        if self.closed_by.is_some() {
-            return false;
+        let lane = &mut self.io.lanes[rail];
+        if let Err(trouble) = lane.poll(&mut self.batch) {
+            self.on_trouble(rail, trouble);
+            return true;
         }
-        self.io.lanes[rail].poll(&mut self.batch);
         let any = !self.batch.is_empty();
-        if any || self.io.lanes[rail].wants_packets() {
+        if any || lane.wants_packets() {
             self.dispatch(rail);
         }
         any
     }
 
+    #[inline(always)]
     fn dispatch(&mut self, rail: usize) {
         let mut now = None;
         while let Some(event) = self.io.lanes[rail].next(&mut self.batch) {
@@ -32,25 +34,24 @@ impl<P: Platform> Driver<P> {
                 Event::Landed { immediate, len } => {
                     self.on_immediate(Immediate::from_bits(immediate), len)
                 }
-                Event::Ended {
-                    purpose: Purpose::Listen,
+                Event::Done {
+                    purpose,
                     packet: Some(mut packet),
-                    result: Ok(len),
-                } => {
+                    len,
+                } if purpose.kind == Kind::Listen => {
                     *packet = len as usize;
                     self.on_packet(packet);
                 }
-                Event::Ended {
-                    purpose,
-                    packet,
-                    result,
+                Event::Done {
+                    purpose, packet, ..
                 } => {
                     self.io.recycle(packet);
-                    self.on_ended(rail, purpose, result.map(drop), &mut now);
+                    self.on_transmitted(rail, purpose, &mut now);
                 }
-                Event::Stray => self.count_dropped(),
-                Event::Fatal(cause) => return self.close_rails(Error::Rail { rail, cause }),
             }
+        }
+        if !self.io.lanes[rail].is_transmitting() {
+            self.io.transmitting &= !(1 << rail);
         }
         if self.overflow.is_empty()
             && let Err(error) = self.io.replenish(rail)
@@ -59,7 +60,7 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_immediate(&mut self, immediate: Immediate, len: u32) {
         let Some(place) = self.io.slots.find(immediate.ticket) else {
             return self.count_dropped();
@@ -74,64 +75,75 @@ impl<P: Platform> Driver<P> {
         });
     }
 
-    #[inline]
-    fn on_ended(
-        &mut self,
-        rail: usize,
-        purpose: Purpose,
-        result: Result<(), RailError>,
-        now: &mut Option<Instant>,
-    ) {
-        if let Purpose::Piece { len, .. } = purpose
-            && len > SMALL_WRITE_BYTES
-        {
-            match result {
-                Ok(()) => self.io.scheduler.finished(
-                    rail,
-                    len,
-                    *now.get_or_insert_with(|| self.io.platform.now()),
-                ),
-                Err(_) => self.io.scheduler.failed(rail, len),
-            }
-        }
-        match (purpose, result) {
-            (Purpose::Notice(_), Ok(())) => {}
-            // Its sender hears of the failure too.
-            (Purpose::Listen, _) => self.count_dropped(),
-            (Purpose::Carry(id, request), Ok(())) => {
-                self.with_sender(id, |outgoing, link, io| {
-                    outgoing.on_placed(link, io, request, 0);
-                    Ok(())
-                });
-            }
-            (
-                Purpose::Piece {
-                    connection,
-                    request,
-                    piece,
-                    ..
-                },
-                result,
-            ) => {
+    #[inline(always)]
+    fn on_transmitted(&mut self, rail: usize, purpose: Purpose, now: &mut Option<Instant>) {
+        let Purpose {
+            kind,
+            connection,
+            request,
+            piece,
+            len,
+        } = purpose;
+        match kind {
+            Kind::Notice => {}
+            Kind::Carry | Kind::Piece => {
+                if len > SMALL_WRITE_BYTES {
+                    let now = *now.get_or_insert_with(|| self.io.platform.now());
+                    self.io.scheduler.finished(rail, len, now);
+                }
                 self.with_sender(connection, |outgoing, link, io| {
-                    match result {
-                        Ok(()) => outgoing.on_placed(link, io, request, piece),
-                        Err(cause) => outgoing.on_write_failed(link, io, request, piece, cause),
-                    }
+                    outgoing.on_placed(link, io, request, piece);
                     Ok(())
                 });
             }
-            (Purpose::Flush(id, request), Ok(())) => {
-                self.with_receiver(id, |incoming, link, _| {
+            Kind::Flush => {
+                self.with_receiver(connection, |incoming, link, _| {
                     incoming.on_flush_read(link, request);
                     Ok(())
                 });
             }
-            (Purpose::Notice(id) | Purpose::Carry(id, _) | Purpose::Flush(id, _), Err(cause)) => {
-                self.with(id, |connection, _| {
+            Kind::None | Kind::Listen => self.count_dropped(),
+        }
+    }
+
+    #[cold]
+    fn on_trouble(&mut self, rail: usize, trouble: Trouble<P>) {
+        match trouble {
+            Trouble::Failed {
+                purpose,
+                packet,
+                cause,
+            } => {
+                self.io.recycle(packet);
+                self.on_failed(rail, purpose, cause);
+            }
+            Trouble::Stray => self.count_dropped(),
+            Trouble::Fatal(cause) => self.close_rails(Error::Rail { rail, cause }),
+        }
+    }
+
+    fn on_failed(&mut self, rail: usize, purpose: Purpose, cause: RailError) {
+        let Purpose {
+            kind,
+            connection,
+            request,
+            piece,
+            len,
+        } = purpose;
+        match kind {
+            Kind::Piece => {
+                if len > SMALL_WRITE_BYTES {
+                    self.io.scheduler.failed(rail, len);
+                }
+                self.with_sender(connection, |outgoing, link, io| {
+                    outgoing.on_write_failed(link, io, request, piece, cause);
+                    Ok(())
+                });
+            }
+            Kind::Notice | Kind::Carry | Kind::Flush => {
+                self.with(connection, |connection, _| {
                     // A peer that has finished needs no more notices, and may well be gone.
-                    let needless = matches!(purpose, Purpose::Notice(_))
-                        && connection.link.peer_finished.is_some();
+                    let needless = kind == Kind::Notice && connection.link.peer_finished.is_some();
                     if needless {
                         Ok(())
                     } else {
@@ -139,10 +151,12 @@ impl<P: Platform> Driver<P> {
                     }
                 });
             }
+            // The sender of a message that we failed to receive hears of that too.
+            Kind::None | Kind::Listen => self.count_dropped(),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_packet(&mut self, packet: Packet<P>) {
         // Whoever keeps the packet takes it from here.
         let mut unclaimed = Some(packet);
@@ -153,12 +167,12 @@ impl<P: Platform> Driver<P> {
     }
 
     /// Returns `None` if the message came to nothing.
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, packet: &mut Option<Packet<P>>) -> Option<()> {
         let (to, message) = packet::decode::<P>(packet.as_ref()?)?;
         let id = ConnectionId(to);
         match message {
-            Message::Advert(&advert, _) => {
+            Message::Advert(&advert) => {
                 self.with_sender(id, |outgoing, link, io| {
                     *packet = packet
                         .take()

@@ -16,12 +16,13 @@ use super::outgoing::Outgoing;
 use super::packet::Packet;
 use super::route::Route;
 use super::wire::ConnectionId;
-use super::{Error, MAX_CONNECTIONS};
+use super::{Error, MAX_CONNECTIONS, bits};
 use crate::handoff::{Inbound, Outbound};
 use crate::platform::Platform;
+use crate::rail::MAX_RAILS;
 use crate::sync::{Arc, AtomicBool, AtomicUsize, Ordering};
 
-/// On the data path, a rail on which nothing is expected is polled once in this many rounds.
+/// On the data path, one round in this many also polls a rail on which nothing is expected.
 const ROUNDS_PER_QUIET_POLL: usize = 8;
 
 /// The most connections that the data path visits in one round.
@@ -103,24 +104,21 @@ impl<P: Platform> Driver<P> {
 
     /// One round for a caller who waits on a connection with this home rail. Its cost does not
     /// grow with the number of connections.
-    #[inline]
+    #[inline(never)]
     pub(super) fn progress(&mut self, home: usize) {
         self.obey();
         self.rounds = self.rounds.wrapping_add(1);
-        let rails = self.io.lanes.len();
-        let quiet_turn = self
-            .rounds
-            .is_multiple_of(ROUNDS_PER_QUIET_POLL)
-            .then(|| self.rounds / ROUNDS_PER_QUIET_POLL % rails);
-        let everywhere = self.io.slots.has_wide_grants();
-        for rail in 0..rails {
-            if rail == home
-                || everywhere
-                || self.io.lanes[rail].is_transmitting()
-                || Some(rail) == quiet_turn
-            {
-                self.poll(rail);
+        let mut rails = self.io.transmitting | 1 << home;
+        if self.io.slots.has_wide_grants() {
+            rails = u8::MAX;
+        } else if self.rounds.is_multiple_of(ROUNDS_PER_QUIET_POLL) {
+            rails |= 1 << (self.rounds / ROUNDS_PER_QUIET_POLL % MAX_RAILS);
+        }
+        for rail in bits(rails) {
+            if rail >= self.io.lanes.len() {
+                break;
             }
+            self.poll(rail);
         }
         self.visit(VISITS_PER_ROUND);
     }
@@ -130,6 +128,7 @@ impl<P: Platform> Driver<P> {
         let mut active = self.obey();
         for rail in 0..self.io.lanes.len() {
             active |= self.drain(rail);
+            self.io.lanes[rail].release_routes();
         }
         self.visit(usize::MAX);
         active
@@ -148,17 +147,22 @@ impl<P: Platform> Driver<P> {
     }
 
     /// Carries out the commands that have come, and returns whether there were any.
-    #[inline]
+    #[inline(always)]
     fn obey(&mut self) -> bool {
-        let mut any = false;
-        while let Some(command) = self.mailbox.commands.pop() {
-            self.carry_out(command);
-            any = true;
+        let any = self.mailbox.commands.is_ready();
+        if any {
+            self.obey_all();
         }
         any
     }
 
     #[cold]
+    fn obey_all(&mut self) {
+        while let Some(command) = self.mailbox.commands.pop() {
+            self.carry_out(command);
+        }
+    }
+
     fn carry_out(&mut self, command: Command<P>) {
         match command {
             Command::Install(mut connection) => {
@@ -189,13 +193,14 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn visit(&mut self, count_max: usize) {
         if !self.overflow.is_empty() || !self.to_visit.is_empty() {
             self.visit_queued(count_max);
         }
     }
 
+    #[inline(never)]
     fn visit_queued(&mut self, count_max: usize) {
         while let Some(job) = self.overflow.pop_front() {
             if let Err(job) = self.mailbox.jobs.push(job) {
@@ -223,7 +228,7 @@ impl<P: Platform> Driver<P> {
     }
 
     /// Acts on the connection at `index`, and queues it for a visit if it then needs one.
-    #[inline]
+    #[inline(always)]
     fn at<T>(
         &mut self,
         index: u16,
@@ -242,54 +247,62 @@ impl<P: Platform> Driver<P> {
     }
 
     /// Acts on connection `id`, unless it is gone. An error fails the connection.
-    #[inline]
+    #[inline(always)]
     fn with<T>(
         &mut self,
         id: ConnectionId,
         action: impl FnOnce(&mut Connection<P>, &mut Io<P>) -> Result<T, Error>,
     ) -> Option<T> {
-        self.at(id.index(), |connection, io| {
-            if connection.link.id != id {
-                return None;
-            }
-            action(connection, io)
-                .map_err(|error| connection.fail(io, error))
-                .ok()
-        })?
+        self.at(
+            id.index(),
+            #[inline(always)]
+            |connection, io| {
+                if connection.link.id != id {
+                    return None;
+                }
+                action(connection, io)
+                    .map_err(|error| connection.fail(io, error))
+                    .ok()
+            },
+        )?
     }
 
     /// As [`with`](Self::with), for a sender that has not ended.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_sender<T>(
         &mut self,
         id: ConnectionId,
         action: impl FnOnce(&mut Outgoing<P>, &mut Link<P>, &mut Io<P>) -> Result<T, Error>,
     ) -> Option<T> {
-        self.with(id, |connection, io| {
-            match (connection.has_ended(), &mut connection.role) {
+        self.with(
+            id,
+            #[inline(always)]
+            |connection, io| match (connection.has_ended(), &mut connection.role) {
                 (false, Role::Sender(outgoing)) => {
                     action(outgoing, &mut connection.link, io).map(Some)
                 }
                 _ => Ok(None),
-            }
-        })?
+            },
+        )?
     }
 
     /// As [`with`](Self::with), for a receiver that has not ended.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_receiver<T>(
         &mut self,
         id: ConnectionId,
         action: impl FnOnce(&mut Incoming<P>, &mut Link<P>, &mut Io<P>) -> Result<T, Error>,
     ) -> Option<T> {
-        self.with(id, |connection, io| {
-            match (connection.has_ended(), &mut connection.role) {
+        self.with(
+            id,
+            #[inline(always)]
+            |connection, io| match (connection.has_ended(), &mut connection.role) {
                 (false, Role::Receiver(incoming)) => {
                     action(incoming, &mut connection.link, io).map(Some)
                 }
                 _ => Ok(None),
-            }
-        })?
+            },
+        )?
     }
 
     /// Posts the flushes that a receiver has queued, and whatever else it owes.

@@ -6,7 +6,7 @@ use arrayvec::ArrayVec;
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::rdma::io::Io;
-use crate::rdma::lane::Purpose;
+use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
 use crate::rdma::memory::{Pinned, Span};
 use crate::rdma::{Error, MAX_GROUP, MAX_RECEIVES, RequestId};
@@ -71,17 +71,12 @@ impl<P: Platform> Flushes<P> {
     }
 
     fn read(link: &Link<P>, io: &mut Io<P>, flush: &Flush<P>, rail: usize) -> Result<Post, Error> {
-        let Some(packet) = io.packets.take() else {
-            return Ok(Post::Refused);
-        };
-        let span = flush.span.part(0, flush.span.len());
-        let posted = io.lanes[rail].read_back(
-            &io.loopback,
-            span,
-            packet,
-            Purpose::Flush(link.id, flush.request),
-        );
-        io.settle(posted)
+        let (span, mut packet) = (flush.span.part(0, flush.span.len()), io.packets.take());
+        let purpose = Purpose::of(Kind::Flush, link.id, flush.request);
+        let post = io.lanes[rail].read_back(&io.loopback, span, &mut packet, purpose);
+        io.recycle(packet);
+        io.transmitting |= 1 << rail;
+        post
     }
 
     pub(super) fn on_read(&mut self, link: &Link<P>, request: RequestId) {

@@ -62,7 +62,7 @@ impl<P: Platform> Incoming<P> {
     }
 
     /// Starts a receive as `request`, or returns false if it must be offered again later.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(
         &mut self,
         link: &mut Link<P>,
@@ -94,7 +94,7 @@ impl<P: Platform> Incoming<P> {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn grant(&mut self, link: &Link<P>, io: &mut Io<P>, number: u64) {
         let Some(receive) = &mut self.receives[ring(number)] else {
             return;
@@ -119,14 +119,14 @@ impl<P: Platform> Incoming<P> {
     }
 
     /// Sends the advertisements that are due, and returns whether none is left.
-    #[inline]
+    #[inline(always)]
     fn advertise(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
         if link.peer_finished.is_some() {
             return Ok(true);
         }
         // A connection with nothing open is not told of a fence until it has.
         let cares = self.asked_for_route || !self.is_idle();
-        if cares && self.routed_at != Some(io.fences()) && !self.send_routing(link, io)? {
+        if cares && self.routed_at != Some(io.fences) && !self.send_routing(link, io)? {
             return Ok(false);
         }
         while self.advertised < self.posted {
@@ -146,9 +146,9 @@ impl<P: Platform> Incoming<P> {
                     receive
                         .buffers
                         .iter()
-                        .for_each(|buffer| encoder.push(&buffer.offer()))
+                        .for_each(|buffer| buffer.describe(encoder.push()))
                 },
-                Purpose::Notice(link.id),
+                Purpose::notice(link.id),
             )?;
             if post == Post::Refused {
                 return Ok(false);
@@ -179,7 +179,7 @@ impl<P: Platform> Incoming<P> {
         }
         let sent = link.notify(io, &routing)?;
         if sent {
-            (self.routed_at, self.asked_for_route) = (Some(io.fences()), false);
+            (self.routed_at, self.asked_for_route) = (Some(io.fences), false);
             link.board.open(link.route.rails());
         }
         Ok(sent)
@@ -204,7 +204,7 @@ impl<P: Platform> Incoming<P> {
     }
 
     /// A piece has landed in the buffer at `place`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_piece(
         &mut self,
         link: &Link<P>,
@@ -271,7 +271,7 @@ impl<P: Platform> Incoming<P> {
         if fence.epoch.get() >= lane.epoch() {
             return Err(Error::PeerWriteFailed(rail));
         }
-        self.asked_for_route |= self.routed_at != Some(io.fences());
+        self.asked_for_route |= self.routed_at != Some(io.fences);
         link.needs_visit = true;
         Ok(())
     }
@@ -280,7 +280,7 @@ impl<P: Platform> Incoming<P> {
         self.flushes.on_read(link, request);
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish_if_filled(&mut self, link: &Link<P>, io: &mut Io<P>, number: u64) {
         let advertised = number < self.advertised;
         let Some(receive) =

@@ -24,7 +24,7 @@ pub(super) struct Buffer<P: Platform> {
 }
 
 impl<P: Platform> Buffer<P> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(tag: i32, span: Option<Span<P>>) -> Self {
         let capacity = span.as_ref().map_or(0, Span::len);
         Self {
@@ -43,27 +43,23 @@ impl<P: Platform> Buffer<P> {
         self.arrived == Receipt::ALL
     }
 
-    #[inline]
-    pub(super) fn offer(&self) -> Offer {
-        let mut offer = Offer {
-            tag: self.tag.into(),
-            capacity: self.capacity.into(),
-            ..Offer::new_zeroed()
-        };
+    #[inline(always)]
+    pub(super) fn describe(&self, offer: &mut Offer) {
+        offer.zero();
+        (offer.tag, offer.capacity) = (self.tag.into(), self.capacity.into());
         if let (Some(span), Some(grant)) = (&self.span, &self.grant) {
             for (key, region) in offer.keys.iter_mut().zip(span.regions()) {
-                let remote = region.remote(span.start());
-                (offer.address, *key) = (remote.address.into(), remote.key.into());
+                *key = region.remote(span.start()).key.into();
             }
+            offer.address = span.regions()[0].remote(span.start()).address.into();
             (offer.slot, offer.generation) = (grant.ticket.slot.into(), grant.ticket.generation);
             offer.pieces = grant.pieces;
             offer.phase = (span.start() % CUT_ALIGNMENT as usize) as u8;
         }
-        offer
     }
 
     /// Notes a piece of `len` bytes, unless it is a repeat. Returns the size once all are here.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_piece(
         &mut self,
         immediate: Immediate,
@@ -96,7 +92,7 @@ impl<P: Platform> Buffer<P> {
         copied.ok_or(Error::Protocol("it sent an eager message without credit"))
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, slots: &mut Slots) {
         self.span = None;
         if let Some(grant) = self.grant.take() {
@@ -131,7 +127,7 @@ impl<P: Platform> Receive<P> {
     }
 
     /// Notes that a buffer which was not yet filled now holds `size` bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fill(&mut self, slots: &mut Slots, index: usize, size: u32) -> Result<(), Error> {
         let buffer = &mut self.buffers[index];
         if size > buffer.capacity {

@@ -12,14 +12,14 @@ use arrayvec::ArrayVec;
 use self::ledger::Ledger;
 use self::recovery::Recovery;
 pub(super) use self::send::Send;
-use self::send::{State, Target};
+use self::send::Target;
 use super::io::Io;
-use super::lane::Purpose;
+use super::lane::{Kind, Purpose};
 use super::link::Link;
 use super::memory::{Pinned, Slice};
-use super::packet::{self, Packet};
-use super::wire::{Advert, Connect, Eager, Message, Offer};
-use super::{EAGER_WINDOW, Error, MAX_RECEIVES, MAX_SENDS, RequestId, bits};
+use super::packet::Packet;
+use super::wire::{self, Advert, Connect, Eager, Offer};
+use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, RequestId, bits};
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
@@ -36,20 +36,18 @@ struct Current<P: Platform> {
 }
 
 impl<P: Platform> Current<P> {
-    #[inline]
-    fn offers(packet: &Packet<P>) -> &[Offer] {
-        match packet::decode::<P>(packet) {
-            Some((_, Message::Advert(_, offers))) => offers,
-            _ => unreachable!("only advertisements are published"),
-        }
+    #[inline(always)]
+    fn new(packet: Packet<P>) -> Self {
+        let free = u8::MAX >> (MAX_GROUP - wire::offer_count(*packet));
+        Self { packet, free }
     }
 
     /// The first free buffer with `tag`.
-    #[inline]
+    #[inline(always)]
     fn find(&self, tag: i32) -> Option<(usize, &Offer)> {
-        let offers = Self::offers(&self.packet);
+        let offers = wire::offers(self.packet.bytes());
         bits(self.free)
-            .map(|buffer| (buffer, &offers[buffer]))
+            .map(|buffer| (buffer, &offers[buffer % MAX_GROUP]))
             .find(|(_, offer)| offer.tag == tag)
     }
 }
@@ -93,7 +91,7 @@ impl<P: Platform> Outgoing<P> {
     }
 
     /// Whether there is an advertisement for the next send to look at.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_advert(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> bool {
         if self.current.is_none()
             && let Some(packet) = self.adverts.claim(Seq(self.matched as u16))
@@ -104,7 +102,7 @@ impl<P: Platform> Outgoing<P> {
     }
 
     /// Starts a send as `request`, or returns false if it must be offered again later.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(
         &mut self,
         link: &mut Link<P>,
@@ -159,7 +157,7 @@ impl<P: Platform> Outgoing<P> {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(never)]
     fn send_eagerly(
         &mut self,
         link: &mut Link<P>,
@@ -193,13 +191,13 @@ impl<P: Platform> Outgoing<P> {
             link.to(),
             &eager,
             |encoder| encoder.extend(payload.len()).copy_from_slice(payload),
-            Purpose::Carry(link.id, request),
+            Purpose::of(Kind::Carry, link.id, request),
         );
         if !matches!(post, Ok(Post::Accepted)) {
             io.sends.put(send);
             return post.map(|_| false);
         }
-        send.start_eager(link, payload.len() as u32, tag);
+        send.start_eager(payload.len() as u32, tag);
         self.keep(request, send);
         self.eager_sent += 1;
         self.unmatched.push(request);
@@ -209,14 +207,14 @@ impl<P: Platform> Outgoing<P> {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep(&mut self, request: RequestId, send: Entry<Send<P>, ()>) {
         self.sends[request.index()] = Some(send);
         self.live_sends += 1;
     }
 
     /// Takes in an advertisement. Returns its packet if it is a repeat, or too far ahead.
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_advert(
         &mut self,
         link: &mut Link<P>,
@@ -240,13 +238,20 @@ impl<P: Platform> Outgoing<P> {
         None
     }
 
-    /// Makes an advertisement current. Eager sends have first call on its buffers, in the order
-    /// in which they were sent, because the receiver matches them by the same rule.
-    #[inline]
+    /// Makes an advertisement current.
+    #[inline(always)]
     fn open(&mut self, link: &mut Link<P>, io: &mut Io<P>, packet: Packet<P>) {
-        let free = u8::MAX >> (u8::BITS as usize - Current::<P>::offers(&packet).len());
-        let mut current = Current { packet, free };
         self.ledger.open(self.matched);
+        let mut current = Current::new(packet);
+        if !self.unmatched.is_empty() {
+            self.match_eager_sends(link, io, &mut current);
+        }
+        self.current = Some(current);
+    }
+
+    /// Eager sends have first call on an advertisement's buffers, in the order in which they were
+    /// sent, because the receiver matches them by the same rule.
+    fn match_eager_sends(&mut self, link: &mut Link<P>, io: &mut Io<P>, current: &mut Current<P>) {
         let mut next = 0;
         while current.free != 0
             && let Some(&request) = self.unmatched.get(next)
@@ -267,10 +272,9 @@ impl<P: Platform> Outgoing<P> {
             self.unmatched.remove(next);
             self.finish_if_placed(link, io, request);
         }
-        self.current = Some(current);
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_buffer(&mut self, buffer: usize) {
         if let Some(current) = &mut self.current {
             current.free &= !(1 << buffer);
@@ -278,7 +282,7 @@ impl<P: Platform> Outgoing<P> {
     }
 
     /// Moves past used-up advertisements, and has any unmatched eager sends wait for the next.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, link: &mut Link<P>, io: &mut Io<P>) {
         loop {
             if let Some(used) = self.current.take_if(|current| current.free == 0) {
@@ -298,7 +302,7 @@ impl<P: Platform> Outgoing<P> {
     }
 
     /// A piece's write, or the message that carried a send, has succeeded.
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_placed(
         &mut self,
         link: &mut Link<P>,
@@ -307,12 +311,12 @@ impl<P: Platform> Outgoing<P> {
         piece: u8,
     ) {
         if let Some(send) = &mut self.sends[request.index()] {
-            send.pieces[usize::from(piece)].state = State::Placed;
+            send.unplaced &= !(1 << piece);
             self.finish_if_placed(link, io, request);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish_if_placed(&mut self, link: &mut Link<P>, io: &mut Io<P>, request: RequestId) {
         let Some(mut send) = self.sends[request.index()].take_if(|send| send.is_finished()) else {
             return;
@@ -336,7 +340,7 @@ impl<P: Platform> Outgoing<P> {
                 *token,
                 &**connect,
                 |_| {},
-                Purpose::Notice(link.id),
+                Purpose::notice(link.id),
             )? == Post::Refused
             {
                 return Ok(false);

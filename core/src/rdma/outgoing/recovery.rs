@@ -5,7 +5,7 @@
 //! should go. No piece is written twice without that word, since the first may still land.
 
 use super::Outgoing;
-use super::send::State;
+use super::send::Piece;
 use crate::platform::Platform;
 use crate::rail::RailError;
 use crate::rdma::io::Io;
@@ -46,20 +46,19 @@ impl<P: Platform> Outgoing<P> {
             .target
             .zip(link.peer_finished)
             .is_some_and(|(target, receives)| target.receive < receives);
-        let piece = &mut send.pieces[usize::from(index)];
-        let rail = piece.stripe.rail;
-        if received || piece.state == State::Confirmed {
+        let (Piece { rail, epoch, .. }, bit) = (send.pieces[usize::from(index)], 1 << index);
+        if received || send.confirmed & bit != 0 {
             return self.on_placed(link, io, request, index);
         }
-        if piece.epoch == link.route.epoch(rail) {
-            piece.state = State::Frozen;
+        if epoch == link.route.epoch(rail) {
+            send.frozen |= bit;
             self.recovery.frozen |= 1 << rail;
             self.recovery
                 .cause
                 .get_or_insert(Error::Rail { rail, cause });
         } else {
             // That endpoint's fence has been reported, and this piece was not among the arrived.
-            piece.state = State::Unposted;
+            send.unposted |= bit;
             self.requeue(request);
         }
         link.needs_visit = true;
@@ -118,14 +117,10 @@ impl<P: Platform> Outgoing<P> {
                 continue;
             };
             send.review(link, receipt);
-            for piece in send
-                .pieces
-                .iter()
-                .filter(|piece| piece.state == State::Frozen)
-            {
-                frozen |= 1 << piece.stripe.rail;
+            for index in bits(send.frozen) {
+                frozen |= 1 << send.pieces[index].rail;
             }
-            if send.has(State::Unposted) {
+            if send.unposted != 0 {
                 self.requeue(request);
             }
             self.finish_if_placed(link, io, request);

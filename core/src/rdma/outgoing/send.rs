@@ -1,16 +1,16 @@
 //! One send, from its posting to its last completion.
 
-use arrayvec::ArrayVec;
+use zerocopy::little_endian::U64;
 
 use crate::platform::Platform;
 use crate::rail::{MAX_RAILS, Post, Remote};
 use crate::rdma::io::Io;
-use crate::rdma::lane::Purpose;
+use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
 use crate::rdma::memory::Span;
 use crate::rdma::wire::{Immediate, Landed, Offer, Receipt, Ticket};
-use crate::rdma::{Error, RequestId, SMALL_WRITE_BYTES};
-use crate::scheduler::{Plan, Stripe, Transfer};
+use crate::rdma::{Error, RequestId, SMALL_WRITE_BYTES, bits};
+use crate::scheduler::{Stripe, Transfer};
 
 /// The buffer that a send was matched with.
 #[derive(Clone, Copy, Debug)]
@@ -19,21 +19,11 @@ pub(super) struct Target {
     pub(super) buffer: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
-    Unposted,
-    InFlight,
-    /// In flight, but the receiver has said that it arrived: however it ends, it is placed.
-    Confirmed,
-    /// It failed, and may yet land. Only a fence makes it safe to write again.
-    Frozen,
-    Placed,
-}
-
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Piece {
-    pub(super) stripe: Stripe,
-    pub(super) state: State,
+    pub(super) rail: usize,
+    offset: u32,
+    len: u32,
     /// The epoch of the landing endpoint that it was last written to.
     pub(super) epoch: u32,
 }
@@ -42,17 +32,27 @@ pub(super) struct Piece {
 struct Writes<P: Platform> {
     source: Span<P>,
     address: u64,
-    keys: [u64; MAX_RAILS],
+    keys: [U64; MAX_RAILS],
     ticket: Ticket,
 }
 
+/// A send that travels as a message, because it is eager or empty, has one piece.
+///
+/// The sets of pieces below have a bit for each. A piece that is `unplaced`, but neither `unposted`
+/// nor `frozen`, is in flight.
 pub(in crate::rdma) struct Send<P: Platform> {
     /// Until it is matched, its whole length. Then as much as its buffer takes.
     pub(super) size: u32,
     pub(super) tag: i32,
     pub(super) target: Option<Target>,
-    /// A send that travels as a message, because it is eager or empty, has one piece.
-    pub(super) pieces: ArrayVec<Piece, MAX_RAILS>,
+    pub(super) pieces: [Piece; MAX_RAILS],
+    last_piece: u8,
+    pub(super) unplaced: u8,
+    pub(super) unposted: u8,
+    /// These failed, and may yet land. Only a fence makes it safe to write them again.
+    pub(super) frozen: u8,
+    /// The receiver has said that these arrived: however their writes end, they are placed.
+    pub(super) confirmed: u8,
     writes: Option<Writes<P>>,
 }
 
@@ -62,7 +62,12 @@ impl<P: Platform> Default for Send<P> {
             size: 0,
             tag: 0,
             target: None,
-            pieces: ArrayVec::new(),
+            pieces: Default::default(),
+            last_piece: 0,
+            unplaced: 0,
+            unposted: 0,
+            frozen: 0,
+            confirmed: 0,
             writes: None,
         }
     }
@@ -71,13 +76,14 @@ impl<P: Platform> Default for Send<P> {
 impl<P: Platform> Send<P> {
     /// Becomes a send whose eager message is already in flight.
     #[inline]
-    pub(super) fn start_eager(&mut self, link: &Link<P>, size: u32, tag: i32) {
+    pub(super) fn start_eager(&mut self, size: u32, tag: i32) {
         (self.size, self.tag, self.target) = (size, tag, None);
-        self.cut(&Plan::whole(link.route.home(), size), State::InFlight);
+        self.reset(1);
+        self.unposted = 0;
     }
 
     /// Becomes a send of `source`, which fits, into the buffer that `offer` describes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start_matched(
         &mut self,
         link: &Link<P>,
@@ -86,112 +92,126 @@ impl<P: Platform> Send<P> {
         target: Target,
         offer: &Offer,
     ) {
-        (self.size, self.target) = (source.as_ref().map_or(0, Span::len), Some(target));
-        let plan = if self.size <= SMALL_WRITE_BYTES {
-            Plan::whole(link.route.home(), self.size)
+        let len = source.as_ref().map_or(0, Span::len);
+        (self.size, self.target) = (len, Some(target));
+        if len <= SMALL_WRITE_BYTES {
+            self.pieces[0] = Piece {
+                rail: link.route.home(),
+                offset: 0,
+                len,
+                epoch: 0,
+            };
+            self.reset(1);
         } else {
-            io.scheduler.plan(Transfer {
-                len: self.size,
-                destination: offer.phase.into(),
-                rails: link.route.rails(),
-                pieces_max: offer.pieces.into(),
-            })
-        };
-        self.cut(&plan, State::Unposted);
-        self.writes = source.map(|source| Writes {
-            source,
-            address: offer.address.get(),
-            keys: offer.keys.map(Into::into),
-            ticket: Ticket {
+            let (destination, rails, pieces_max) =
+                (offer.phase.into(), link.route.rails(), offer.pieces.into());
+            let plan = io.scheduler.plan(Transfer {
+                len,
+                destination,
+                rails,
+                pieces_max,
+            });
+            for (piece, &Stripe { rail, offset, len }) in self.pieces.iter_mut().zip(&*plan) {
+                *piece = Piece {
+                    rail,
+                    offset,
+                    len,
+                    epoch: 0,
+                };
+            }
+            self.reset(plan.len() as u8);
+        }
+        if let Some(source) = source {
+            let ticket = Ticket {
                 slot: offer.slot.get(),
                 generation: offer.generation,
-            },
-        });
+            };
+            self.writes = Some(Writes {
+                source,
+                address: offer.address.get(),
+                keys: offer.keys,
+                ticket,
+            });
+        }
     }
 
-    #[inline]
-    fn cut(&mut self, plan: &Plan, state: State) {
-        self.pieces.clear();
-        self.pieces.extend(plan.iter().map(|&stripe| Piece {
-            stripe,
-            state,
-            epoch: 0,
-        }));
+    #[inline(always)]
+    fn reset(&mut self, pieces: u8) {
+        let all = (1 << pieces) - 1;
+        (self.last_piece, self.unplaced, self.unposted) = (pieces - 1, all, all);
+        (self.frozen, self.confirmed) = (0, 0);
     }
 
     /// Posts the pieces that are waiting, and returns whether none is left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(
         &mut self,
         link: &Link<P>,
         io: &mut Io<P>,
         request: RequestId,
     ) -> Result<bool, Error> {
-        let mut all_posted = true;
-        for index in 0..self.pieces.len() {
-            if self.pieces[index].state != State::Unposted {
-                continue;
-            }
-            if self.post_piece(link, io, request, index)? == Post::Accepted {
-                let piece = &mut self.pieces[index];
-                (piece.state, piece.epoch) = (State::InFlight, link.route.epoch(piece.stripe.rail));
-            } else {
-                all_posted = false;
+        let Some(writes) = &self.writes else {
+            return self.post_empty(link, io, request);
+        };
+        for index in bits(self.unposted) {
+            let Piece {
+                rail,
+                offset,
+                len,
+                epoch,
+            } = &mut self.pieces[index];
+            let (rail, offset, len, piece) = (*rail, *offset, *len, index as u8);
+            let post = io.lanes[rail].write(
+                &link.route,
+                writes.source.part(offset, len),
+                Remote {
+                    address: writes.address.wrapping_add(offset.into()),
+                    key: writes.keys[rail].get(),
+                },
+                Immediate {
+                    ticket: writes.ticket,
+                    piece,
+                    last_piece: self.last_piece,
+                }
+                .to_bits(),
+                Purpose {
+                    piece,
+                    len,
+                    ..Purpose::of(Kind::Piece, link.id, request)
+                },
+            )?;
+            if post == Post::Accepted {
+                *epoch = link.route.epoch(rail);
+                self.unposted &= !(1 << index);
+                io.transmitting |= 1 << rail;
+                if len > SMALL_WRITE_BYTES {
+                    io.scheduler.started(rail, len, || io.platform.now());
+                }
             }
         }
-        Ok(all_posted)
+        Ok(self.unposted == 0)
     }
 
-    #[inline]
-    fn post_piece(
-        &self,
+    /// A NIC checks the memory even of an empty write, so a notice stands in for it.
+    #[inline(never)]
+    fn post_empty(
+        &mut self,
         link: &Link<P>,
         io: &mut Io<P>,
         request: RequestId,
-        index: usize,
-    ) -> Result<Post, Error> {
-        let Some(writes) = &self.writes else {
-            // A NIC checks the memory even of an empty write, so a notice stands in for it.
-            let target = self.target.expect("an eager send is born in flight");
+    ) -> Result<bool, Error> {
+        if let Some(target) = self.target.filter(|_| self.unposted != 0) {
             let landed = Landed {
                 number: target.receive.into(),
                 buffer: target.buffer as u8,
                 size: 0.into(),
             };
-            return io.send(
-                &link.route,
-                link.to(),
-                &landed,
-                |_| {},
-                Purpose::Carry(link.id, request),
-            );
-        };
-        let Stripe { rail, offset, len } = self.pieces[index].stripe;
-        let (piece, last_piece) = (index as u8, self.pieces.len() as u8 - 1);
-        let post = io.lanes[rail].write(
-            &link.route,
-            writes.source.part(offset, len),
-            Remote {
-                address: writes.address.wrapping_add(offset.into()),
-                key: writes.keys[rail],
-            },
-            Immediate {
-                ticket: writes.ticket,
-                piece,
-                last_piece,
+            let purpose = Purpose::of(Kind::Carry, link.id, request);
+            if io.send(&link.route, link.to(), &landed, |_| {}, purpose)? == Post::Accepted {
+                self.unposted = 0;
             }
-            .to_bits(),
-            Purpose::Piece {
-                connection: link.id,
-                request,
-                piece,
-                len,
-            },
-        )?;
-        if post == Post::Accepted && len > SMALL_WRITE_BYTES {
-            io.scheduler.started(rail, len, || io.platform.now());
         }
-        Ok(post)
+        Ok(self.unposted == 0)
     }
 
     /// Applies the receiver's word on the pieces written before its latest fences.
@@ -199,25 +219,22 @@ impl<P: Platform> Send<P> {
         let (Some(target), Some(_)) = (self.target, &self.writes) else {
             return;
         };
-        let arrived = receipt.arrived(target.receive, target.buffer);
-        for (index, piece) in self.pieces.iter_mut().enumerate() {
-            let fenced = piece.epoch != link.route.epoch(piece.stripe.rail);
-            piece.state = match (piece.state, arrived >> index & 1 == 1) {
-                (State::InFlight, true) => State::Confirmed,
-                (State::Frozen | State::Unposted, true) => State::Placed,
-                (State::Frozen, false) if fenced => State::Unposted,
-                (state, _) => state,
-            };
+        self.confirmed |= receipt.arrived(target.receive, target.buffer);
+        self.unplaced &= !(self.confirmed & (self.frozen | self.unposted));
+        self.frozen &= self.unplaced;
+        self.unposted &= self.unplaced;
+        for index in bits(self.frozen) {
+            let Piece { rail, epoch, .. } = self.pieces[index];
+            if epoch != link.route.epoch(rail) {
+                self.frozen &= !(1 << index);
+                self.unposted |= 1 << index;
+            }
         }
     }
 
     #[inline]
     pub(super) fn is_finished(&self) -> bool {
-        self.target.is_some() && self.pieces.iter().all(|piece| piece.state == State::Placed)
-    }
-
-    pub(super) fn has(&self, state: State) -> bool {
-        self.pieces.iter().any(|piece| piece.state == state)
+        self.unplaced == 0 && self.target.is_some()
     }
 
     pub(super) fn source(&self) -> Option<&Span<P>> {
@@ -227,6 +244,8 @@ impl<P: Platform> Send<P> {
     /// Lets go of the user's memory, and returns whether it held any.
     #[inline]
     pub(super) fn unpin(&mut self) -> bool {
-        self.writes.take().is_some()
+        let held = self.writes.is_some();
+        self.writes = None;
+        held
     }
 }
