@@ -331,7 +331,8 @@ pub unsafe trait Rail: Send + 'static {
     ///
     /// Once it succeeds, no write through the old one places another byte. Their unread
     /// [`Completion::Landed`] are either lost, or reported before [`poll`](Self::poll) next
-    /// returns 0. If it fails, or the rail has only one endpoint, nothing is fenced.
+    /// returns 0. If it fails, as it does where a rail has only one endpoint, nothing can be
+    /// assumed, and the rail must be closed.
     fn fence(&mut self) -> Result<(), RailError>;
 
     /// Closes both endpoints, as dropping the rail does. May block.

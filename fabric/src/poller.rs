@@ -83,7 +83,15 @@ impl Poller {
                 },
                 Read::ErrorAvailable => match queues.completions.read_error() {
                     Ok(Some(entry)) => self.report(entry)?,
-                    Ok(None) if error_tries_left == 0 => return Ok(0),
+                    // Not "empty": completions may be waiting behind that error.
+                    Ok(None) if error_tries_left == 0 => {
+                        let reason = "the provider announced an error, and withholds it";
+                        return Err(Failure::Stray(refusal(
+                            "fi_cq_readerr",
+                            sys::FI_EAGAIN,
+                            reason,
+                        )));
+                    }
                     Ok(None) => error_tries_left -= 1,
                     Err(error) => return Err(Failure::Fatal(error)),
                 },

@@ -57,6 +57,8 @@ enum Landing {
     Separate(Named),
     /// Writes land on the stable endpoint, which these regions are bound to.
     Stable(Arc<BoundRegions>),
+    /// A fence closed the old endpoint, and could not open a new one.
+    Lost,
 }
 
 impl Rail {
@@ -109,7 +111,7 @@ impl Rail {
     pub(crate) fn bound_regions(&self) -> Option<Arc<BoundRegions>> {
         match &self.open.as_ref()?.landing {
             Landing::Stable(regions) => Some(Arc::clone(regions)),
-            Landing::Separate(_) => None,
+            Landing::Separate(_) | Landing::Lost => None,
         }
     }
 
@@ -261,18 +263,22 @@ unsafe impl rail::Rail for Rail {
 
     fn fence(&mut self) -> Result<(), RailError> {
         let open = self.open.as_mut().ok_or(closed("fence"))?;
-        let Landing::Separate(landing) = &mut open.landing else {
+        if let Landing::Stable(_) = open.landing {
             let reason = "this provider ties memory to one endpoint, which cannot be replaced";
             return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
-        };
+        }
         if !self.profile.serves_late_endpoints {
             let reason = "replacing an endpoint on EFA needs libfabric 2.0 or later";
             return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
         }
         open.poller.release_queue(&open.bindings);
-        // The old one closes only after the new one has opened, under another name.
-        *landing = open.bindings.open_landing()?;
+        // Opening first keeps the old name from coming back, but a NIC may have no endpoint to spare.
+        let landing = open.bindings.open_landing().or_else(|_| {
+            open.landing = Landing::Lost;
+            open.bindings.open_landing()
+        })?;
         self.landing_address = landing.name;
+        open.landing = Landing::Separate(landing);
         if let Some(receives) = &mut open.poller.immediate_receives {
             receives.endpoint_replaced();
         }

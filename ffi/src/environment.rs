@@ -1,4 +1,4 @@
-//! Steers NCCL through its own variables.
+//! Steers NCCL and libfabric through their own variables.
 #![allow(unsafe_code)]
 
 use std::env;
@@ -24,6 +24,13 @@ pub(crate) fn steer_to_simple_protocol() {
         Some(value) => log::warn!(
             "NCCL_PROTO={value:?} lets NCCL use LL or LL128, whose results can be wrong on this fabric: unset it, or set it to simple"
         ),
+    }
+}
+
+/// On an old kernel or rdma-core, EFA aborts a process that forks, unless it is told beforehand.
+pub(crate) fn allow_fork() {
+    if env::var_os("FI_EFA_FORK_SAFE").is_none() {
+        add(c"FI_EFA_FORK_SAFE=1");
     }
 }
 

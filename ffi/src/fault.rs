@@ -123,7 +123,7 @@ pub(crate) fn guard(call: &'static str, work: impl FnOnce() -> Result) -> Result
 #[cold]
 fn report(call: &str, Fault(fault): Fault) -> ResultCode {
     if !matches!(*fault, Cause::Known(_)) {
-        log::warn!("{call} failed: {fault}");
+        _ = panic::catch_unwind(AssertUnwindSafe(|| log::warn!("{call} failed: {fault}")));
     }
     fault.code()
 }

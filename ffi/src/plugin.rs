@@ -11,7 +11,7 @@ use multirail::config::Config;
 use multirail::{MAX_CONNECTIONS, MAX_GROUP, Runtime};
 use multirail_nccl_abi::{MemberDevices, Properties};
 
-use crate::fault::{Cause, Fault, Result};
+use crate::fault::{Cause, Fault, Result, guard};
 use crate::session::Session;
 use crate::{environment, lock};
 
@@ -55,7 +55,9 @@ impl Plugin {
             "Initializing multirail {}, a replacement for aws-ofi-nccl",
             env!("CARGO_PKG_VERSION")
         );
-        let runtime = Runtime::new(Config::from_env()?)?;
+        let config = Config::from_env()?;
+        environment::allow_fork();
+        let runtime = Runtime::new(config)?;
         log::info!("Using transport protocol RDMA");
         environment::steer_to_simple_protocol();
         Ok(Self {
@@ -73,7 +75,7 @@ impl Plugin {
 
     /// Whether this is a forked child's copy. It has no upkeep thread, and its endpoints are the
     /// parent's, so it must be neither used nor closed.
-    fn is_inherited(&self) -> bool {
+    pub(crate) fn is_inherited(&self) -> bool {
         self.process != process::id()
     }
 
@@ -124,8 +126,15 @@ struct ThreadSession(Option<Arc<Session>>);
 
 impl Drop for ThreadSession {
     fn drop(&mut self) {
+        let Some(session) = self.0.take() else { return };
         // A forked child runs this when it exits.
-        mem::forget(self.0.take_if(|session| session.plugin().is_inherited()));
+        if session.plugin().is_inherited() {
+            return mem::forget(session);
+        }
+        _ = guard("closing a thread's endpoints", || {
+            drop(session);
+            Ok(())
+        });
     }
 }
 
@@ -134,12 +143,15 @@ pub(crate) fn thread_session() -> Result<Arc<Session>> {
     thread_local!(static OWN: RefCell<ThreadSession> = const { RefCell::new(ThreadSession(None)) });
     let plugin = Plugin::current()?;
     OWN.with_borrow_mut(|own| {
-        let current = own
+        if own
             .0
-            .clone()
-            .filter(|session| Arc::ptr_eq(session.plugin(), &plugin));
-        let session = current.unwrap_or_else(|| Session::new(plugin));
-        *own = ThreadSession(Some(Arc::clone(&session)));
-        Ok(session)
+            .as_ref()
+            .is_some_and(|session| !Arc::ptr_eq(session.plugin(), &plugin))
+        {
+            *own = ThreadSession(None);
+        }
+        Ok(Arc::clone(
+            own.0.get_or_insert_with(|| Session::new(plugin)),
+        ))
     })
 }

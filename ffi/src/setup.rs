@@ -62,7 +62,10 @@ pub(crate) unsafe fn init(context: *mut *mut c_void, logger: Option<Logger>) -> 
 pub(crate) unsafe extern "C" fn finalize(context: *mut c_void) -> ResultCode {
     guard("finalize", || {
         // SAFETY: NCCL's promise.
-        unsafe { Caller::Context(context).session() }?.release_all();
+        let session = unsafe { Caller::Context(context).session() }?;
+        if !session.plugin().is_inherited() {
+            session.release_all();
+        }
         Ok(())
     })
 }

@@ -5,7 +5,7 @@ use multirail_core::rdma::{Board, Error};
 use multirail_loom_tests::{Bound, Payload, Shared, explore};
 
 fn sizes(board: &Board) -> Option<Vec<u32>> {
-    board.outcome(0, 2).map(Iterator::collect)
+    board.outcome(0).map(|first| vec![first, board.size(0, 1)])
 }
 
 #[test]

@@ -48,9 +48,17 @@ extern "C" fn stop_for_exit() {
 
 #[derive(Debug, Default)]
 struct Roster {
-    engines: Vec<(Ticket, Engine)>,
+    engines: Vec<Entry>,
     tickets_given: u64,
     stopping: bool,
+}
+
+#[derive(Debug)]
+struct Entry {
+    ticket: Ticket,
+    engine: Engine,
+    /// Whether its last upkeep failed, which has then been logged.
+    failing: bool,
 }
 
 /// Names an engine on the roster.
@@ -89,7 +97,11 @@ impl Upkeep {
         let mut roster = lock(&self.shared.roster);
         roster.tickets_given += 1;
         let ticket = Ticket(roster.tickets_given);
-        roster.engines.push((ticket, engine));
+        roster.engines.push(Entry {
+            ticket,
+            engine,
+            failing: false,
+        });
         self.shared.changed.notify_one();
         ticket
     }
@@ -97,7 +109,7 @@ impl Upkeep {
     pub(crate) fn remove(&self, ticket: Ticket) {
         lock(&self.shared.roster)
             .engines
-            .retain(|(listed, _)| *listed != ticket);
+            .retain(|entry| entry.ticket != ticket);
     }
 }
 
@@ -135,26 +147,31 @@ fn run(shared: &Shared, exiting: &Exiting) {
 }
 
 /// Returns whether any engine is in use.
-fn round(engines: &mut Vec<(Ticket, Engine)>, exiting: &Exiting) -> bool {
+fn round(engines: &mut Vec<Entry>, exiting: &Exiting) -> bool {
     let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
+    if *exiting {
+        return false;
+    }
     let mut busy = false;
-    engines.retain(|(_, engine)| {
-        match guarded(|| (!*exiting).then(|| engine.upkeep())) {
-            Some(None | Some(Ok(Activity::Idle))) => {}
-            Some(Some(Ok(_))) => busy = true,
-            Some(Some(Err(error))) => {
-                log::warn!("Cannot grow a pool, so requests are held back: {error}")
-            }
-            None => {
+    engines.retain_mut(
+        |Entry {
+             engine, failing, ..
+         }| {
+            let Some(outcome) = guarded(|| engine.upkeep()) else {
                 log::error!(
                     "Upkeep hit a bug in multirail, and is failing that engine's connections"
                 );
                 guarded(|| engine.close());
                 return false;
+            };
+            if let (Err(error), false) = (outcome, *failing) {
+                log::warn!("Cannot grow a pool, so requests are held back: {error}");
             }
-        }
-        true
-    });
+            *failing = outcome.is_err();
+            busy |= outcome == Ok(Activity::Busy);
+            true
+        },
+    );
     busy
 }
 

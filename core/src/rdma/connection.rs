@@ -5,11 +5,13 @@ use core::time::Duration;
 use super::Error;
 use super::incoming::Incoming;
 use super::io::Io;
+use super::lane::Purpose;
 use super::link::Link;
 use super::memory::Pinned;
 use super::outgoing::Outgoing;
-use super::wire::Close;
+use super::wire::{Close, Encoder, Landed};
 use crate::platform::Platform;
+use crate::rail::Post;
 use crate::time::Instant;
 
 /// What a connection waits for with a deadline. Waiting for the peer's user has none.
@@ -118,6 +120,7 @@ impl<P: Platform> Connection<P> {
     pub(super) fn fail(&mut self, io: &mut Io<P>, error: Error) {
         if !self.ended {
             self.link.board.fail(error);
+            io.lanes[self.link.route.home()].disown_adverts(self.link.id);
             self.end(Close {
                 reason: Close::ABORTED,
                 receives: 0.into(),
@@ -156,27 +159,50 @@ impl<P: Platform> Connection<P> {
         }
     }
 
-    pub(super) fn on_close(&mut self, io: &mut Io<P>, close: Close) {
-        if close.reason == Close::FINISHED && !self.ended {
-            // It may have overtaken the last of the data, so what was sent still completes.
-            let receives = close.receives.get();
-            (self.link.peer_finished, self.link.needs_visit) = (Some(receives), true);
-            if let Role::Sender(outgoing) = &mut self.role {
-                outgoing.on_peer_finished(&mut self.link, io, receives);
+    pub(super) fn on_close(
+        &mut self,
+        io: &mut Io<P>,
+        close: Close,
+        landed: &[Landed],
+    ) -> Result<(), Error> {
+        match close.reason {
+            _ if self.ended => self.farewell = None,
+            Close::FINISHED => self.on_peer_finished(io, close.receives.get(), landed)?,
+            // Its own `Close` may be just behind this one, and says how far it got.
+            Close::UNKNOWN if matches!(self.role, Role::Receiver(_)) => {
+                self.on_peer_finished(io, self.link.peer_finished.unwrap_or(u64::MAX), &[])?;
             }
-            return;
-        }
-        if close.reason == Close::REFUSED && self.link.peer.is_some() {
             // The answer to a repeat of the `Connect` that was accepted.
-            return;
+            Close::REFUSED if self.link.peer.is_some() => {}
+            reason => {
+                let reported = if reason == Close::REFUSED {
+                    Error::Refused
+                } else {
+                    Error::PeerAborted
+                };
+                self.fail(io, self.frozen_by().unwrap_or(reported));
+                self.farewell = None;
+            }
         }
-        let reported = if close.reason == Close::REFUSED {
-            Error::Refused
-        } else {
-            Error::PeerAborted
-        };
-        self.fail(io, self.frozen_by().unwrap_or(reported));
-        self.farewell = None;
+        Ok(())
+    }
+
+    /// The news may have overtaken the last of the data, so what was sent still completes.
+    fn on_peer_finished(
+        &mut self,
+        io: &mut Io<P>,
+        receives: u64,
+        landed: &[Landed],
+    ) -> Result<(), Error> {
+        let link = &mut self.link;
+        (link.peer_finished, link.needs_visit) = (Some(receives), true);
+        match &mut self.role {
+            Role::Sender(outgoing) => outgoing.on_peer_finished(link, io, receives),
+            Role::Receiver(incoming) => landed
+                .iter()
+                .try_for_each(|&landed| incoming.on_landed(link, io, landed))?,
+        }
+        Ok(())
     }
 
     fn frozen_by(&self) -> Option<Error> {
@@ -206,17 +232,25 @@ impl<P: Platform> Connection<P> {
         self.link.needs_visit = !all_posted || self.wait.is_some() || self.farewell.is_some();
     }
 
-    fn say_farewell(&mut self, io: &mut Io<P>) -> Result<bool, Error> {
+    fn say_farewell(&self, io: &mut Io<P>) -> Result<bool, Error> {
         let Some(farewell) = self.farewell else {
             return Ok(true);
         };
-        if let Role::Sender(outgoing) = &mut self.role
-            && farewell.reason == Close::FINISHED
-            && !outgoing.notify(&self.link, io)?
-        {
-            return Ok(false);
-        }
-        self.link.notify(io, &farewell)
+        let last_words = |encoder: &mut Encoder<'_>| {
+            if let (Role::Sender(outgoing), Close::FINISHED) = (&self.role, farewell.reason) {
+                outgoing
+                    .last_words()
+                    .for_each(|landed| *encoder.push() = landed);
+            }
+        };
+        let link = &self.link;
+        Ok(io.send(
+            &link.route,
+            link.to(),
+            &farewell,
+            last_words,
+            Purpose::notice(link.id),
+        )? == Post::Accepted)
     }
 
     fn waiting_for(&self) -> Option<Wait> {

@@ -73,7 +73,9 @@ impl<P: Platform> End<P> {
 
 impl<P: Platform> Drop for End<P> {
     fn drop(&mut self) {
-        self.engine.close_connection(self.id, self.outstanding > 0);
+        // The call that failed a connection may have left work behind, and got no request for it.
+        self.engine
+            .close_connection(self.id, self.outstanding > 0 || self.board.has_failed());
     }
 }
 

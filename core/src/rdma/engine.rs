@@ -19,7 +19,7 @@ use super::service::Service;
 use super::wire::ConnectionId;
 use crate::platform::Platform;
 use crate::rail::{Domain, Rail};
-use crate::sync::{Arc, AtomicU32, Ordering};
+use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering};
 use crate::try_lock::{Guard, TryLock};
 
 /// How long an abort gives posted transmits to end, before it closes the rails to stop them.
@@ -28,11 +28,21 @@ const ABORT_GRACE: Duration = Duration::from_millis(250);
 /// How long a closing engine gives its last messages to leave.
 const LINGER: Duration = Duration::from_millis(100);
 
+/// How long it gives advertisements, without which a peer's eager sends would never finish. They
+/// take that long only if the peer has stopped, and has a full queue.
+const LINGER_FOR_ADVERTS: Duration = Duration::from_secs(10);
+
+/// How long after a data call other threads leave the engine alone.
+const COURTESY: Duration = Duration::from_millis(1);
+
 pub(super) struct Shared<P: Platform> {
     /// Declared first: it gives its entries back to the stocks as it is dropped.
     driver: TryLock<Driver<P>>,
-    /// Counts data calls. Written under the lock, and read only as a sign of life.
+    /// Counts data calls, roughly. This and the next two are only signs of life, and order nothing.
     calls: AtomicU32,
+    calls_seen: AtomicU32,
+    /// When other threads may drive, unless `calls` has moved on from `calls_seen`.
+    idle_from: AtomicU64,
     pub(super) mailbox: Arc<Mailbox<P>>,
     pub(super) bounds: Bounds,
     pub(super) service: Service<P>,
@@ -66,6 +76,8 @@ impl<P: Platform> Engine<P> {
         Ok(Self(Arc::new(Shared {
             driver: TryLock::new(Driver::new(io, Arc::clone(&mailbox))?),
             calls: AtomicU32::new(0),
+            calls_seen: AtomicU32::new(0),
+            idle_from: AtomicU64::new(0),
             mailbox,
             bounds,
             service: Service::new(directories, addresses, device.platform.random()),
@@ -97,7 +109,7 @@ impl<P: Platform> Engine<P> {
 
     /// Fails every connection, gives the peers a moment to hear of it, and closes the endpoints.
     pub fn close(&self) {
-        self.0.close();
+        self.0.close(Error::EngineClosed);
     }
 
     #[inline]
@@ -112,31 +124,42 @@ impl<P: Platform> Engine<P> {
     /// The driver, for a data call.
     #[inline(always)]
     pub(super) fn enter(&self) -> Option<Guard<'_, Driver<P>>> {
-        let driver = self.0.driver.try_lock()?;
-        self.0.calls.store(
-            self.0.calls.load(Ordering::Relaxed).wrapping_add(1),
+        let calls = &self.0.calls;
+        calls.store(
+            calls.load(Ordering::Relaxed).wrapping_add(1),
             Ordering::Relaxed,
         );
-        Some(driver)
+        self.0.driver.try_lock()
     }
 
-    /// Drives the engine, unless a data call has been made since `calls_seen` was last passed
-    /// here. Returns whether it is, or may be, in use.
-    pub(super) fn drive_if_idle(&self, calls_seen: &AtomicU32) -> bool {
-        let calls = self.0.calls.load(Ordering::Relaxed);
-        calls_seen.swap(calls, Ordering::Relaxed) != calls
-            || self
-                .0
-                .driver
+    /// Drives the engine, unless data calls are being made. Returns whether it is, or may be, in use.
+    pub(super) fn drive_if_idle(&self) -> bool {
+        let Shared {
+            driver,
+            calls,
+            calls_seen,
+            idle_from,
+            device,
+            ..
+        } = &*self.0;
+        let (calls, now) = (calls.load(Ordering::Relaxed), device.platform.now());
+        if calls_seen.load(Ordering::Relaxed) != calls {
+            calls_seen.store(calls, Ordering::Relaxed);
+            idle_from.store(now.plus(COURTESY).0, Ordering::Relaxed);
+        }
+        now.0 < idle_from.load(Ordering::Relaxed)
+            || driver
                 .try_lock()
                 .is_none_or(|mut driver| driver.progress_fully())
     }
 
-    /// Closes a connection. If requests are `outstanding`, any still in flight are aborted.
-    pub(super) fn close_connection(&self, id: ConnectionId, outstanding: bool) {
-        if outstanding {
-            self.0.lock().abort_and_close(id);
-        } else {
+    /// Closes a connection. If it may have work in flight, that is aborted.
+    pub(super) fn close_connection(&self, id: ConnectionId, may_have_work: bool) {
+        let aborted = may_have_work && {
+            let outcome = self.0.lock().abort_and_close(id);
+            outcome.inspect_err(|_| self.close()).is_ok()
+        };
+        if !aborted {
             self.0.mailbox.commands.push(Command::Close(id));
         }
         self.attend();
@@ -145,12 +168,13 @@ impl<P: Platform> Engine<P> {
     /// Returns once nothing but the caller holds `pinned`, having aborted whatever did.
     #[cold]
     pub(super) fn abort_work_on(&self, pinned: &mut Arc<Pinned<P>>) {
-        self.0.lock().abort_users_of(pinned);
-        if !self
-            .0
-            .drive_until(ABORT_GRACE, |_| Arc::get_mut(pinned).is_some())
+        let fenced = self.0.lock().abort_users_of(pinned).is_ok();
+        // Posted transmits cannot be cancelled.
+        if !fenced
+            || !self
+                .0
+                .drive_until(ABORT_GRACE, |_| Arc::get_mut(pinned).is_some())
         {
-            // Posted transmits cannot be cancelled.
             self.close();
         }
         assert!(
@@ -188,16 +212,17 @@ impl<P: Platform> Shared<P> {
         }
     }
 
-    fn close(&self) {
-        self.lock().fail_all(Error::EngineClosed);
+    pub(super) fn close(&self, error: Error) {
+        self.lock().fail_all(error);
+        self.drive_until(LINGER_FOR_ADVERTS, |driver| !driver.is_advertising());
         self.drive_until(LINGER, |driver| !driver.is_transmitting());
-        self.lock().close_rails(Error::EngineClosed);
+        self.lock().close_rails(error);
     }
 }
 
 impl<P: Platform> Drop for Shared<P> {
     fn drop(&mut self) {
-        self.close();
+        self.close(Error::EngineClosed);
     }
 }
 

@@ -93,6 +93,6 @@ pub enum Error {
 impl Error {
     /// For `map_err`: names the rail that an error came from.
     pub(super) fn on_rail(rail: usize) -> impl Fn(RailError) -> Self {
-        move |cause| Self::Rail { rail, cause }
+        move |cause| super::rarely(Self::Rail { rail, cause })
     }
 }

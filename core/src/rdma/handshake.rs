@@ -17,6 +17,8 @@ use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
 use crate::sync::{Arc, ArrayQueue, Ordering, SegQueue};
 
+const ACCEPT_FAILURES_MAX: u8 = 8;
+
 impl<P: Platform> Engine<P> {
     /// Starts to listen. Peers need its [`handle`](Listener::handle).
     pub fn listen(&self) -> Listener<P> {
@@ -102,8 +104,8 @@ impl<P: Platform> Listener<P> {
 
     /// Returns the receiving end of the next connection, if one is ready.
     ///
-    /// After an error the listener still works. A connect that could not be served for lack of
-    /// some resource is tried again by a later call.
+    /// After an error the listener still works. The connect that could not be served is tried again
+    /// by later calls, and refused after 8 failures.
     pub fn accept(&mut self) -> Result<Option<Receiver<P>>, Error> {
         if self.accepting.is_none() {
             self.engine.attend();
@@ -123,9 +125,10 @@ impl<P: Platform> Listener<P> {
         if self.engine.is_closed() {
             return Err(Error::EngineClosed);
         }
-        let Some(connect) = self.backlog.pop() else {
+        let Some(mut waiting) = self.backlog.pop() else {
             return Ok(None);
         };
+        let connect = waiting.connect;
         let board = Board::new(MAX_RECEIVES * MAX_GROUP + MAX_RECEIVES);
         let (service, sender) = (&self.engine.0.service, ConnectionId(connect.from.get()));
         let route = Route::to_sender(&service.directories, &connect, MAX_RAILS);
@@ -139,8 +142,11 @@ impl<P: Platform> Listener<P> {
                 )))
             }
             Err(error) => {
-                if !matches!(error, Error::Protocol(_)) {
-                    self.backlog.push(connect);
+                waiting.failures += 1;
+                if waiting.failures < ACCEPT_FAILURES_MAX {
+                    self.backlog.push(waiting);
+                } else {
+                    self.engine.refuse(&connect);
                 }
                 Err(error)
             }

@@ -10,13 +10,14 @@ use super::pool::{Plain, Pool, Stock};
 use super::route::Route;
 use super::slots::Slots;
 use super::wire::{Body, CONTROL_BYTES, EAGER_HEADER_BYTES, Encoder, PACKET_BYTES};
-use super::{Error, MAX_EAGER_BYTES, MAX_GROUP, Options, device};
+use super::{Error, MAX_EAGER_BYTES, MAX_GROUP, Options, device, rarely};
 use crate::freelist::Config;
 use crate::msgbuff::{MsgBuff, Parked};
 use crate::platform::Platform;
 use crate::rail::{Limits, MAX_RAILS, Post};
 use crate::scheduler::Scheduler;
 use crate::sync::Arc;
+use crate::time::Instant;
 
 /// Loom builds an engine anew for each interleaving, so there its freelists are this much smaller.
 const SHRINK: usize = if cfg!(loom) { 32 } else { 1 };
@@ -106,6 +107,9 @@ pub(super) struct Io<P: Platform> {
     pub(super) transmitting: u8,
     /// How many times a landing endpoint has been replaced, on any rail.
     pub(super) fences: u32,
+    /// When the last one was, and when senders may be told of it.
+    pub(super) fenced_at: Instant,
+    pub(super) reroute_at: Instant,
     /// Leads to this engine's own stable endpoints.
     pub(super) loopback: Arc<Route<P>>,
     pub(super) scheduler: Scheduler,
@@ -129,6 +133,8 @@ impl<P: Platform> Io<P> {
             lanes,
             transmitting: 0,
             fences: 0,
+            fenced_at: Instant(0),
+            reroute_at: Instant(0),
             loopback: Arc::new(loopback),
             scheduler: Scheduler::new(bounds.stripe_bytes_min),
             slots: Slots::new(bounds.immediates),
@@ -149,7 +155,7 @@ impl<P: Platform> Io<P> {
         purpose: Purpose,
     ) -> Result<Post, Error> {
         let Some(mut packet) = self.packets.take() else {
-            return Ok(Post::Refused);
+            return rarely(Ok(Post::Refused));
         };
         let mut encoder = Encoder::new(packet.bytes_mut(), to, body);
         trailer(&mut encoder);

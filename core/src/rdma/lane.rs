@@ -16,7 +16,7 @@ use super::memory::Span;
 use super::packet::Packet;
 use super::route::Route;
 use super::wire::{ConnectionId, PACKET_BYTES};
-use super::{Error, RequestId};
+use super::{Error, RequestId, rarely};
 use crate::platform::{Platform, RailOf, RegionOf};
 use crate::rail::{
     Address, Completion, Confirm, Failure, Limits, Local, Post, Rail, RailError, Region, Remote,
@@ -30,7 +30,10 @@ pub(super) enum Kind {
     None,
     /// A posted receive.
     Listen,
-    /// A message that no request waits for.
+    /// An advertisement. If an eager message has filled its receive, that may be reported done
+    /// already, while the sender still waits for this.
+    Advert,
+    /// Any other message that no request waits for.
     Notice,
     /// A message that carries a whole send.
     Carry,
@@ -152,7 +155,7 @@ impl<P: Platform> Lane<P> {
     #[inline(always)]
     pub(super) fn listen(&mut self, packet: &mut Option<Packet<P>>) -> Result<Post, Error> {
         let (Some(&token), Some(buffer)) = (self.free_receives.last(), &*packet) else {
-            return Ok(Post::Refused);
+            return rarely(Ok(Post::Refused));
         };
         let buffer = local::<P>(
             buffer,
@@ -179,7 +182,7 @@ impl<P: Platform> Lane<P> {
         purpose: Purpose,
     ) -> Result<Post, Error> {
         let (Some(&token), Some(message)) = (self.free_transmits.last(), &*packet) else {
-            return Ok(Post::Refused);
+            return rarely(Ok(Post::Refused));
         };
         let (to, message) = (
             &route.path(self.index).stable,
@@ -210,12 +213,12 @@ impl<P: Platform> Lane<P> {
         purpose: Purpose,
     ) -> Result<Post, Error> {
         let Some(to) = &route.path(self.index).landing else {
-            return Err(Error::Protocol(
+            return rarely(Err(Error::Protocol(
                 "an advertisement before any landing address",
-            ));
+            )));
         };
         let Some(&token) = self.free_transmits.last() else {
-            return Ok(Post::Refused);
+            return rarely(Ok(Post::Refused));
         };
         let source = Local {
             address: span.start(),
@@ -277,6 +280,22 @@ impl<P: Platform> Lane<P> {
             self.routed_tokens = self.routed_tokens.max(usize::from(token.0) + 1);
         }
         operation
+    }
+
+    /// Whether an advertisement that matters is in flight.
+    pub(super) fn is_advertising(&self) -> bool {
+        self.operations[..self.routed_tokens]
+            .iter()
+            .any(|operation| operation.purpose.kind == Kind::Advert)
+    }
+
+    /// Notes that the advertisements of a connection that has failed matter no more.
+    pub(super) fn disown_adverts(&mut self, connection: ConnectionId) {
+        for Operation { purpose, .. } in &mut self.operations[..self.routed_tokens] {
+            if purpose.kind == Kind::Advert && purpose.connection == connection {
+                purpose.kind = Kind::Notice;
+            }
+        }
     }
 
     /// Lets go of the routes of operations that have ended, so that their peers can be forgotten.
@@ -381,7 +400,7 @@ impl<P: Platform> Lane<P> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn local<P: Platform>(packet: &Packet<P>, rail: usize, len: usize) -> Local<'_, RegionOf<P>> {
     assert!(
         (1..=PACKET_BYTES).contains(&len),

@@ -15,7 +15,7 @@ use core::{fmt, ptr, slice};
 
 use arrayvec::ArrayVec;
 
-use super::{Engine, Error};
+use super::{Engine, Error, rarely};
 use crate::memory::{Memory, MemoryKind};
 use crate::mr_cache::{AcquireError, Lease};
 use crate::platform::{Platform, RegionOf};
@@ -64,7 +64,7 @@ impl<P: Platform> Engine<P> {
     /// # Safety
     ///
     /// The memory is readable and writable, and stays so until the registration is dropped. While
-    /// a [`Slice`] of it is being sent nothing else may write those bytes, and while it is being
+    /// a [`Slice`] of it is being sent or flushed nothing else may write those bytes, and while it is being
     /// received into nothing else may read or write them, except as a device polls for flags. That
     /// lasts until the request is reported done, or the registration is dropped.
     ///
@@ -117,7 +117,7 @@ impl<P: Platform> Registration<P> {
                 len,
             })
         } else {
-            Err(Error::OutsideRegistration { start, len })
+            rarely(Err(Error::OutsideRegistration { start, len }))
         }
     }
 }
@@ -169,7 +169,7 @@ impl<P: Platform> Slice<'_, P> {
     pub(super) fn check_engine(&self, engine: &Engine<P>) -> Result<(), Error> {
         match self.registration {
             Some(registration) if !registration.engine.is(engine) => {
-                Err(Error::ForeignRegistration)
+                rarely(Err(Error::ForeignRegistration))
             }
             _ => Ok(()),
         }

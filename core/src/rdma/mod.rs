@@ -101,6 +101,14 @@ impl Default for Options {
     }
 }
 
+/// Marks a branch that the data path rarely takes. Without these, the compiler thinks that little
+/// gets past a long run of checks, and neither inlines nor keeps in registers what follows.
+#[cold]
+#[inline(always)]
+fn rarely<T>(value: T) -> T {
+    value
+}
+
 /// The positions of the set bits of `mask`, lowest first.
 #[inline]
 fn bits(mask: impl Into<u64>) -> impl Iterator<Item = usize> {

@@ -70,12 +70,14 @@ impl<H: Hooks<Error = Error>, P: Pages> Stock<H, P> {
     pub(super) fn restock(&self) -> Result<bool, Error> {
         let ran_out = self.ran_out.swap(false, Ordering::Relaxed);
         if ran_out {
-            self.grow()?;
+            // If that fails it is tried again, for as long as the list stays empty.
+            self.grow()
+                .inspect_err(|_| self.take().into_iter().for_each(|entry| self.put(entry)))?;
         }
         Ok(ran_out)
     }
 
-    #[inline(never)]
+    #[cold]
     fn take(&self) -> Option<EntryOf<H>> {
         let entry = self.list.take();
         if entry.is_none() {
@@ -84,7 +86,7 @@ impl<H: Hooks<Error = Error>, P: Pages> Stock<H, P> {
         entry
     }
 
-    #[inline(never)]
+    #[cold]
     pub(super) fn put(&self, entry: EntryOf<H>) {
         self.list.put(entry);
     }

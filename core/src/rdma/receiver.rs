@@ -5,7 +5,7 @@ use core::ops::Deref;
 
 use super::end::End;
 use super::incoming::{Flush, FlushQueue};
-use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Slice};
+use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Slice, rarely};
 use crate::platform::Platform;
 
 /// How many bytes a flush reads on each rail.
@@ -77,7 +77,7 @@ impl<P: Platform> Receiver<P> {
             .iter()
             .try_for_each(|(slice, _)| slice.check_engine(engine))?;
         let Some(mut driver) = engine.enter() else {
-            return board.check().map(|()| None);
+            return rarely(board.check().map(|()| None));
         };
         let request = RequestId(self.in_use.trailing_ones() as u8);
         let started = request.index() < MAX_RECEIVES && {
@@ -108,7 +108,7 @@ impl<P: Platform> Receiver<P> {
         };
         let free = (self.in_use >> Flush::<P>::FIRST_ID).trailing_ones() as usize;
         if free == MAX_RECEIVES {
-            return Err(Error::TooManyFlushes);
+            return rarely(Err(Error::TooManyFlushes));
         }
         let request = RequestId((Flush::<P>::FIRST_ID + free) as u8);
         self.end.board.begin(Flush::<P>::place(request));
@@ -135,7 +135,7 @@ impl<P: Platform> Receiver<P> {
     #[inline(always)]
     pub fn test(&mut self, request: RequestId) -> Result<Option<Sizes>, Error> {
         if self.in_use.unbounded_shr(request.0.into()) & 1 == 0 {
-            return Err(Error::UnknownRequest);
+            return rarely(Err(Error::UnknownRequest));
         }
         let (place, count) = match self.group_lens.get(request.index()) {
             Some(&len) => (request.index() * MAX_GROUP, len.into()),
@@ -149,7 +149,7 @@ impl<P: Platform> Receiver<P> {
         let Some(first) = first else { return Ok(None) };
         let mut sizes = [0; MAX_GROUP];
         sizes[0] = first;
-        for (index, size) in sizes.iter_mut().enumerate().take(count).skip(1) {
+        for (index, size) in (1..count).zip(&mut sizes[1..]) {
             *size = self.end.board.size(place, index);
         }
         self.in_use &= !(1 << request.index());

@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::end::End;
-use super::{Engine, Error, MAX_SENDS, RequestId, Slice};
+use super::{Engine, Error, MAX_SENDS, RequestId, Slice, rarely};
 use crate::platform::Platform;
 
 /// The end of a connection that sends. Dropping it closes the connection, and aborts any sends
@@ -47,13 +47,13 @@ impl<P: Platform> Sender<P> {
         } = &self.end;
         data.check_engine(engine)?;
         if data.len() > engine.message_bytes_max() {
-            return Err(Error::MessageTooLong {
+            return rarely(Err(Error::MessageTooLong {
                 len: data.len(),
                 limit: engine.message_bytes_max(),
-            });
+            }));
         }
         let Some(mut driver) = engine.enter() else {
-            return board.check().map(|()| None);
+            return rarely(board.check().map(|()| None));
         };
         let free = self.free_id();
         let looked = free.is_none()
@@ -63,7 +63,7 @@ impl<P: Platform> Sender<P> {
             driver.progress(*home);
         }
         let Some(request) = free else {
-            return board.check().map(|()| None);
+            return rarely(board.check().map(|()| None));
         };
         board.begin(request.index());
         if driver.with_sender(
@@ -100,7 +100,7 @@ impl<P: Platform> Sender<P> {
     pub fn test(&mut self, request: RequestId) -> Result<Option<usize>, Error> {
         let (word, bit) = (request.index() / 64, 1 << (request.index() % 64));
         if self.in_use[word] & bit == 0 {
-            return Err(Error::UnknownRequest);
+            return rarely(Err(Error::UnknownRequest));
         }
         let size = self.end.test(request.index(), |_| {})?;
         if size.is_some() {

@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
+use core::time::Duration;
 
 use arrayvec::ArrayVec;
 
@@ -24,8 +25,17 @@ const BACKLOG_MAX: usize = 4096;
 /// How many routes one upkeep looks at, to see whether they are still in use.
 const ROUTES_PER_UPKEEP: usize = 64;
 
-/// The connects that wait for one listener.
-pub(super) type Backlog = Arc<SegQueue<Box<Connect>>>;
+/// A pool that cannot grow can deadlock its engine, so after this long that is an error.
+const STARVATION_MAX: Duration = Duration::from_secs(30);
+
+/// A connect that waits for its listener.
+pub(super) struct Waiting {
+    pub(super) connect: Connect,
+    /// How often accepting it has failed.
+    pub(super) failures: u8,
+}
+
+pub(super) type Backlog = Arc<SegQueue<Box<Waiting>>>;
 
 /// What [`Engine::upkeep`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +58,8 @@ pub(super) struct Service<P: Platform> {
     routes: SegQueue<Arc<Route<P>>>,
     next_serial: AtomicU64,
     pub(super) next_home: AtomicU32,
-    calls_seen_by_service: AtomicU32,
-    calls_seen_by_upkeep: AtomicU32,
+    /// When a pool that has not grown since will have been wanting for too long.
+    starved_by: AtomicU64,
 }
 
 impl<P: Platform> Service<P> {
@@ -66,8 +76,7 @@ impl<P: Platform> Service<P> {
             // Another engine may have had our address, and its peers may still be sending.
             next_serial: AtomicU64::new(random),
             next_home: AtomicU32::new(0),
-            calls_seen_by_service: AtomicU32::new(0),
-            calls_seen_by_upkeep: AtomicU32::new(0),
+            starved_by: AtomicU64::new(u64::MAX),
         }
     }
 
@@ -100,12 +109,12 @@ impl<P: Platform> Engine<P> {
     ///
     /// # Errors
     ///
-    /// A pool could not grow. Requests that need it are held back until a later call succeeds.
+    /// A pool could not grow. Requests that need it are held back until a later call succeeds. If
+    /// none has for 30 seconds, the engine is closed with that error.
     pub fn upkeep(&self) -> Result<Upkeep, Error> {
-        let service = &self.0.service;
-        let grew = self.0.stocks.restock();
-        let busy = self.drive_and_serve(&service.calls_seen_by_upkeep);
-        service.sweep(ROUTES_PER_UPKEEP);
+        let grew = self.restock();
+        let busy = self.attend();
+        self.0.service.sweep(ROUTES_PER_UPKEEP);
         Ok(if grew? || busy {
             Upkeep::Busy
         } else {
@@ -113,13 +122,23 @@ impl<P: Platform> Engine<P> {
         })
     }
 
-    /// Moves handshakes and closes on, without getting in the way of data calls.
-    pub(super) fn attend(&self) {
-        self.drive_and_serve(&self.0.service.calls_seen_by_service);
+    fn restock(&self) -> Result<bool, Error> {
+        let (grew, starved_by) = (self.0.stocks.restock(), &self.0.service.starved_by);
+        let Err(error) = grew else {
+            starved_by.store(u64::MAX, Ordering::Relaxed);
+            return grew;
+        };
+        let now = self.device().platform.now();
+        if starved_by.fetch_min(now.plus(STARVATION_MAX).0, Ordering::Relaxed) < now.0 {
+            self.0.close(error);
+        }
+        grew
     }
 
-    fn drive_and_serve(&self, calls_seen: &AtomicU32) -> bool {
-        let busy = self.drive_if_idle(calls_seen);
+    /// Moves handshakes and closes on, without getting in the way of data calls. Returns whether
+    /// the engine is in use.
+    pub(super) fn attend(&self) -> bool {
+        let busy = self.drive_if_idle();
         let mut served = false;
         while let Some(job) = self.0.mailbox.jobs.pop() {
             match job {
@@ -128,7 +147,7 @@ impl<P: Platform> Engine<P> {
                     let receiver = route
                         .routing()
                         .map(|routing| ConnectionId(routing.from.get()));
-                    self.turn_away(receiver, route, Close::ABORTED);
+                    self.turn_away(receiver, route, Close::UNKNOWN);
                 }
                 Job::Drop(connection) => drop(connection),
             }
@@ -152,7 +171,10 @@ impl<P: Platform> Engine<P> {
                 let backlog = service.listeners.lock().get(&token).cloned();
                 match backlog.filter(|backlog| backlog.len() < BACKLOG_MAX) {
                     Some(backlog) => {
-                        backlog.push(Box::new(*connect));
+                        backlog.push(Box::new(Waiting {
+                            connect: *connect,
+                            failures: 0,
+                        }));
                         // The listener may have closed since it was looked up.
                         if !service.listeners.lock().contains_key(&token) {
                             self.refuse_all(&backlog);
@@ -171,12 +193,12 @@ impl<P: Platform> Engine<P> {
     }
 
     pub(super) fn refuse_all(&self, backlog: &Backlog) {
-        while let Some(connect) = backlog.pop() {
-            self.refuse(&connect);
+        while let Some(waiting) = backlog.pop() {
+            self.refuse(&waiting.connect);
         }
     }
 
-    fn refuse(&self, connect: &Connect) {
+    pub(super) fn refuse(&self, connect: &Connect) {
         let service = &self.0.service;
         match Route::to_sender(&service.directories, connect, 1) {
             Ok(route) => self.turn_away(

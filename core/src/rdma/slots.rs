@@ -50,10 +50,11 @@ impl Slots {
         }
     }
 
-    /// Whether that many grants would succeed.
+    /// Whether a receive may take that many grants. The last quarter of the budget is for each
+    /// connection's `first` open receive, so that those that run ahead cannot shut out the rest.
     #[inline]
-    pub(super) fn has_room_for(&self, buffers: usize) -> bool {
-        self.pieces_left >= buffers
+    pub(super) fn has_room_for(&self, buffers: usize, first: bool) -> bool {
+        self.pieces_left >= buffers + if first { 0 } else { self.slots.len() / 4 }
     }
 
     /// Whether writes are expected on every rail.
@@ -128,7 +129,7 @@ mod tests {
             200
         );
         grants.into_iter().for_each(|grant| slots.release(grant));
-        assert!(slots.has_room_for(200) && !slots.has_wide_grants());
+        assert!(slots.has_room_for(200, true) && !slots.has_wide_grants());
     }
 
     #[test]

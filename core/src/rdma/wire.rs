@@ -7,7 +7,7 @@ use static_assertions::{assert_eq_size, const_assert};
 use zerocopy::little_endian::{I32, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES};
+use super::{MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS};
 use crate::rail::{Address, MAX_RAILS};
 
 /// Raised with any change to this module or to the handle.
@@ -20,7 +20,8 @@ pub(super) const PACKET_BYTES: usize = EAGER_HEADER_BYTES + MAX_EAGER_BYTES;
 pub(super) const EAGER_HEADER_BYTES: usize = size_of::<Header>() + size_of::<Eager>();
 
 /// The longest message that is not eager.
-pub(super) const CONTROL_BYTES: usize = size_of::<Header>() + size_of::<Routing>();
+pub(super) const CONTROL_BYTES: usize =
+    size_of::<Header>() + size_of::<Close>() + MAX_SENDS * size_of::<Landed>();
 
 /// Names one end of a connection: a table index in the low bits, and above it bits that no other
 /// connection of that engine has had or will have.
@@ -150,10 +151,12 @@ layouts! {
     }
 
     /// Receiver to sender: a receive. An `Offer` for each of its buffers follows.
-    struct Advert[16] = 3 {
+    struct Advert[20] = 3 {
         number: U64,
         /// Eager messages numbered below this may be sent.
         eager_limit: U64,
+        /// The sum of the receiver's epochs. A sender that knows of fewer awaits a `Routing`.
+        fences: U32,
     }
 
     struct Offer[53] {
@@ -192,7 +195,8 @@ layouts! {
         epoch: U32,
     }
 
-    /// Either way: this end is gone.
+    /// Either way: this end is gone. A sender that has `FINISHED` adds a `Landed` for each of its
+    /// latest writes, since it will not be there to answer a fence.
     struct Close[9] = 7 {
         reason: u8,
         /// If `FINISHED`, how many receives this end saw through.
@@ -201,7 +205,9 @@ layouts! {
 }
 
 const_assert!(EAGER_HEADER_BYTES.is_multiple_of(8));
-const_assert!(size_of::<Advert>() + MAX_GROUP * size_of::<Offer>() <= size_of::<Routing>());
+const_assert!(size_of::<Header>() + size_of::<Routing>() <= CONTROL_BYTES);
+const_assert!(OFFERS_AT + MAX_GROUP * size_of::<Offer>() <= CONTROL_BYTES);
+const_assert!(CONTROL_BYTES <= PACKET_BYTES);
 // Sets of pieces and of buffers are bytes, and no set of pieces is `Receipt::ALL`.
 const_assert!(MAX_RAILS < u8::BITS as usize);
 const_assert!(MAX_GROUP <= u8::BITS as usize);
@@ -218,6 +224,14 @@ impl WireAddress {
 
     pub(super) fn get(&self) -> Option<Address> {
         Address::new(self.bytes.get(..self.len.into())?)
+    }
+}
+
+impl Routing {
+    pub(super) fn fences(&self) -> u32 {
+        self.endpoints
+            .iter()
+            .fold(0, |sum, rail| sum.wrapping_add(rail.epoch.get()))
     }
 }
 
@@ -239,6 +253,8 @@ impl Close {
     pub(super) const FINISHED: u8 = 0;
     pub(super) const ABORTED: u8 = 1;
     pub(super) const REFUSED: u8 = 2;
+    /// The answer to a `Routing` for a connection that no longer exists.
+    pub(super) const UNKNOWN: u8 = 3;
 }
 
 /// A message whose shape has been checked. Its contents have not.
@@ -250,7 +266,7 @@ pub(super) enum Message<'a> {
     Eager(&'a Eager, &'a [u8]),
     Landed(&'a Landed),
     Fence(&'a Fence),
-    Close(&'a Close),
+    Close(&'a Close, &'a [Landed]),
 }
 
 /// Returns whom `bytes` are for, and what they say.
@@ -273,7 +289,10 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
         Routing::KIND => Message::Routing(exactly(rest)?),
         Landed::KIND => Message::Landed(exactly(rest)?),
         Fence::KIND => Message::Fence(exactly(rest)?),
-        Close::KIND => Message::Close(exactly(rest)?),
+        Close::KIND => {
+            let (close, landed) = Close::ref_from_prefix(rest).ok()?;
+            Message::Close(close, <[Landed]>::ref_from_bytes(landed).ok()?)
+        }
         _ => return None,
     };
     Some((header.to.get(), message))
@@ -388,8 +407,9 @@ mod tests {
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
                 (1, Some(240)) | (2, Some(754)) | (4, Some(23..)) => true,
-                (5, Some(13)) | (6, Some(5)) | (7, Some(9)) => true,
-                (3, Some(body)) => (1..=8).any(|offers| body == 16 + 53 * offers),
+                (5, Some(13)) | (6, Some(5)) => true,
+                (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
+                (3, Some(body)) => (1..=8).any(|offers| body == 20 + 53 * offers),
                 _ => false,
             };
             prop_assert_eq!(decode(&bytes).is_some(), fits);

@@ -101,7 +101,7 @@ pub enum Kind {
     Read,
 }
 
-/// A transmit that a rail has just accepted, as a [script](Network::script) sees it.
+/// A transmit that a rail is about to accept, as a [script](Network::script) sees it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Posting<'a> {
@@ -125,10 +125,14 @@ pub struct Posting<'a> {
 pub enum Fate {
     /// It goes its way.
     Deliver,
+    /// It sets out after this long.
+    Delay(Duration),
     /// It waits for [`Network::release`].
     Hold,
     /// It fails, and nothing of it arrives.
     Fail,
+    /// Its post returns an error.
+    Reject,
 }
 
 /// What has been taken from the network and not given back.

@@ -205,7 +205,7 @@ impl SimRail {
         if !world.ports[self.port].open {
             return Err(CLOSED);
         }
-        Ok(world.transmit(Operation {
+        world.transmit(Operation {
             kind,
             port: self.port,
             to: to.endpoint,
@@ -213,7 +213,7 @@ impl SimRail {
             remote,
             immediate,
             token,
-        }))
+        })
     }
 }
 

@@ -59,6 +59,7 @@ pub(super) struct Operation {
 }
 
 enum Event {
+    Launch(Operation),
     /// Moves the first range of bytes. The operation has arrived when none is left.
     Move(Operation, Vec<Range<usize>>),
     /// The outcome reaches the poster.
@@ -154,10 +155,10 @@ impl World {
         );
     }
 
-    pub(super) fn transmit(&mut self, operation: Operation) -> Post {
+    pub(super) fn transmit(&mut self, operation: Operation) -> Result<Post, RailError> {
         if self.refusals_due > 0 || self.refuses() {
             self.refusals_due = self.refusals_due.saturating_sub(1);
-            return Post::Refused;
+            return Ok(Post::Refused);
         }
         let Operation {
             kind,
@@ -195,10 +196,15 @@ impl World {
             message,
         }) {
             Fate::Deliver => self.launch(operation),
+            Fate::Delay(time) => self.schedule_in(time.as_nanos() as u64, Event::Launch(operation)),
             Fate::Hold => self.held.push(operation),
             Fate::Fail => self.schedule(Event::End(operation, Err(SCRIPTED))),
+            Fate::Reject => {
+                self.ports[port].tokens_in_use[usize::from(token.0)] = false;
+                return Err(SCRIPTED);
+            }
         }
-        Post::Accepted
+        Ok(Post::Accepted)
     }
 
     pub(super) fn release(&mut self) -> usize {
@@ -242,9 +248,15 @@ impl World {
         let jitter = self
             .random
             .u64(..=self.conditions.jitter.as_nanos() as u64 * spread);
-        let at = self.now + (self.conditions.delay.as_nanos() as u64).max(1) + jitter;
+        self.schedule_in(
+            (self.conditions.delay.as_nanos() as u64).max(1) + jitter,
+            event,
+        );
+    }
+
+    fn schedule_in(&mut self, nanoseconds: u64, event: Event) {
         let serial = self.next_serial();
-        self.events.insert((at, serial), event);
+        self.events.insert((self.now + nanoseconds, serial), event);
     }
 
     pub(super) fn advance(&mut self, nanoseconds: u64) {
@@ -259,6 +271,7 @@ impl World {
             match event {
                 Event::Move(operation, _) | Event::End(operation, _)
                     if !self.ports[operation.port].open => {}
+                Event::Launch(operation) => self.launch(operation),
                 Event::Move(operation, parts) => self.step(operation, parts),
                 Event::End(operation, result) => self.end(operation, result),
                 Event::Stray(endpoint, message) => {

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use multirail_core::platform::Platform;
 use multirail_core::rdma::Error;
-use multirail_core::sim::{Fate, Kind};
+use multirail_core::sim::{Conditions, Fate, Kind};
 
-use crate::rig::{Arena, LANDED, Rig, Slice, nth_writes};
+use crate::rig::{Arena, LANDED, ROUTING, Rig, Slice, nth_writes};
 
 const MIB: usize = 1 << 20;
 
@@ -151,6 +151,7 @@ fn a_bystanders_write_that_a_fence_stopped_is_written_again() {
     let send = rig.send(&mut sender, from.all(), 0);
     rig.settle();
     drop(doomed);
+    rig.network.advance(Duration::from_secs(1));
     rig.settle();
     assert_eq!(
         watch.of(Kind::Write).len(),
@@ -190,6 +191,8 @@ fn immediates_lost_to_a_fence_are_made_good_without_writing_again() {
         assert_eq!(rig.sent(&mut sender, send), Ok(100));
         let expected = from.read(0..100);
         drop(from);
+        // A sender that closes now cannot answer the fence, and must have said it all already.
+        let _sender = (seed % 2 == 0).then_some(sender);
         assert_eq!(rig.received(&mut receiver, receive), Ok(vec![100]));
         assert_eq!(into.read(0..100), expected);
         let written_once = watch.of(Kind::Write).len() == 1;
@@ -305,4 +308,67 @@ fn deregistering_other_memory_is_no_abort() {
     drop(into.register(receiver.engine(), 0..100));
     rig.send(&mut sender, from.all(), 0);
     assert_eq!(rig.received(&mut receiver, receive), Ok(vec![100]));
+}
+
+#[test]
+fn a_receive_whose_advertisement_is_rejected_leaves_nothing_behind() {
+    let mut conditions = Conditions::calm();
+    conditions.limits.immediates = 8;
+    let rig = Rig::new(0, conditions);
+    let (sender, mut receiver) = rig.pair();
+    let (from, to) = (sender.engine().clone(), receiver.engine().clone());
+    let into = Arena::new(&to, 100);
+    rig.network.script(|_| Fate::Reject);
+    assert!(matches!(
+        receiver.receive(&[(into.all(), 0); 8]),
+        Err(Error::Rail { .. })
+    ));
+    rig.network.script(|_| Fate::Deliver);
+    drop(receiver);
+    rig.settle();
+    drop(into);
+    let (mut sender, mut receiver) = rig.connect(&from, &to);
+    rig.transfer(&mut sender, &mut receiver, 100);
+}
+
+#[test]
+fn an_idle_bystander_never_writes_to_the_closed_endpoints() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let (_victim, mut aborted) = rig.connect(&rig.engine(4), receiver.engine());
+    let doomed = Arena::new(receiver.engine(), 8);
+    rig.receive(&mut aborted, &[(doomed.all(), 0)]);
+    drop(doomed);
+    rig.network.advance(Duration::from_secs(1));
+    let watch = rig.watch(|_| Fate::Deliver);
+    rig.transfer(&mut sender, &mut receiver, MIB);
+    assert_eq!(watch.of(Kind::Write).len(), 4);
+}
+
+#[test]
+fn a_run_of_aborts_needs_one_fence() {
+    let rig = Rig::calm();
+    let (from, to) = (rig.engine(4), rig.engine(4));
+    let mut ends: Vec<_> = (0..64)
+        .map(|_| (rig.connect(&from, &to), Arena::new(&to, 8)))
+        .collect();
+    for ((_, receiver), arena) in &mut ends {
+        rig.receive(receiver, &[(arena.all(), 0)]);
+    }
+    let watch = rig.watch(|_| Fate::Deliver);
+    rig.network.fail_after(Some(4));
+    for (ends, arena) in ends {
+        drop((arena, ends));
+        rig.settle();
+    }
+    assert!(
+        rig.network.fail_after(None),
+        "more than four endpoints were opened"
+    );
+    assert!(
+        watch
+            .of(Kind::Send)
+            .iter()
+            .all(|send| send.message[0] != ROUTING)
+    );
 }

@@ -172,7 +172,7 @@ fn garbled_messages_harm_no_other_connection() {
             } = recorded[random.usize(..recorded.len())].clone();
             message[0] = random.u8(..9);
             message.resize(
-                [message.len(), 14, 18, 22, 78, 249, 763][random.usize(..7)],
+                [message.len(), 14, 18, 22, 82, 249, 763][random.usize(..7)],
                 random.u8(..),
             );
             // The header still names the target.
@@ -208,4 +208,21 @@ fn an_old_connections_advertisement_never_reaches_its_successor() {
     assert_eq!(from.dropped(), dropped + 1);
     rig.transfer(&mut sender, &mut receiver, 100);
     assert_eq!(old.read(0..100), [0; 100]);
+}
+
+#[test]
+fn a_connect_with_a_garbled_address_is_given_up() {
+    let rig = Rig::calm();
+    let mut listener = rig.engine(1).listen();
+    let watch = rig.watch(|_| Fate::Hold);
+    let _connecting = rig.engine(1).connect(&listener.handle()).unwrap();
+    rig.settle();
+    let Seen {
+        to, mut message, ..
+    } = watch.of(Kind::Send).remove(0);
+    // The sixth byte of its first address.
+    message[9 + 12 + 1 + 5] ^= 0xff;
+    rig.network.inject(&to, &message);
+    rig.settle();
+    assert_eq!((0..100).filter(|_| listener.accept().is_err()).count(), 8);
 }

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use multirail_core::platform::Platform;
 use multirail_core::rdma::Error;
 use multirail_core::sim::{Fate, Kind};
 
-use crate::rig::{Arena, Rig, Slice};
+use crate::rig::{Arena, CONNECT, EAGER, Rig, Slice};
 
 #[test]
 fn one_thread_opens_many_connections_to_itself_through_refusals() {
@@ -134,10 +135,9 @@ fn a_receiver_hears_that_its_sender_gave_up_before_the_accept() {
     rig.settle();
     let mut receiver = rig.wait(|| listener.accept()).unwrap();
     let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
-    assert_eq!(
-        rig.received(&mut receiver, receive),
-        Err(Error::PeerAborted)
-    );
+    rig.settle();
+    rig.network.advance(Duration::from_secs(11));
+    assert_eq!(rig.received(&mut receiver, receive), Err(Error::PeerClosed));
 }
 
 #[test]
@@ -217,4 +217,84 @@ fn closing_an_idle_connection_disturbs_no_endpoint() {
     let targets: std::collections::BTreeSet<_> =
         watch.of(Kind::Write).iter().map(|write| write.to).collect();
     assert_eq!(targets.len(), 4);
+}
+
+#[test]
+fn a_closing_engine_waits_for_the_advertisements_that_eager_sends_need() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let send = rig.send(&mut sender, Slice::EMPTY, 0);
+    rig.settle();
+    rig.network.script(|_| Fate::Delay(Duration::from_secs(1)));
+    let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+    assert!(receiver.test(receive).unwrap().is_some());
+    let engine = receiver.engine().clone();
+    drop(receiver);
+    engine.close();
+    assert_eq!(rig.sent(&mut sender, send), Ok(0));
+}
+
+#[test]
+fn it_does_not_wait_for_those_of_an_aborted_connection() {
+    let rig = Rig::calm();
+    let (_sender, mut receiver) = rig.pair();
+    rig.network.script(|_| Fate::Hold);
+    rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+    let (engine, start) = (receiver.engine().clone(), rig.network.now());
+    drop(receiver);
+    engine.close();
+    assert!(rig.network.now().since(start) < Duration::from_millis(200));
+}
+
+#[test]
+fn an_eager_send_whose_acknowledgement_is_lost_to_a_close_succeeds() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let watch = rig.watch(|posting| {
+        if posting.message[0] == EAGER {
+            Fate::Hold
+        } else {
+            Fate::Deliver
+        }
+    });
+    let send = rig.send(&mut sender, Slice::EMPTY, 0);
+    // A copy arrives, and the original then finds the endpoint closed.
+    let eager = &watch.of(Kind::Send)[0];
+    rig.network.inject(&eager.to, &eager.message);
+    let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+    rig.received(&mut receiver, receive).unwrap();
+    let engine = receiver.engine().clone();
+    drop(receiver);
+    engine.close();
+    rig.network.release();
+    assert_eq!(rig.sent(&mut sender, send), Ok(0));
+}
+
+#[test]
+fn a_pending_accept_leaves_the_engine_to_its_data_calls() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let mut listener = receiver.engine().listen();
+    let _connecting = sender.engine().connect(&listener.handle()).unwrap();
+    let watch = rig.watch(|_| Fate::Deliver);
+    // The connect goes out with the sender's first call, after the receiver's last.
+    rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+    rig.send(&mut sender, Slice::EMPTY, 0);
+    let mut polls = 0;
+    while listener.accept().unwrap().is_none() {
+        rig.network.advance(Duration::from_micros(100));
+        polls += 1;
+    }
+    assert_eq!(
+        watch
+            .of(Kind::Send)
+            .iter()
+            .filter(|send| send.message[0] == CONNECT)
+            .count(),
+        1
+    );
+    assert!(
+        (10..15).contains(&polls),
+        "it took the engine after {polls} polls"
+    );
 }

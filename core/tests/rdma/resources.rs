@@ -1,5 +1,7 @@
 //! Running out of things, and giving them back.
 
+use std::time::Duration;
+
 use multirail_core::rdma::{Device, Error, MAX_GROUP, MAX_RECEIVES, Options};
 use multirail_core::sim::{Conditions, Usage};
 
@@ -132,7 +134,8 @@ fn receives_wait_rather_than_risk_overrunning_the_completion_queue() {
     );
     let group = [(into.all(), 0); 4];
     let receives: Vec<_> = std::iter::from_fn(|| receiver.receive(&group).unwrap()).collect();
-    assert_eq!(receives.len(), 5);
+    // The last quarter is kept for other connections.
+    assert_eq!(receives.len(), 3);
     for _ in 0..4 {
         rig.send(&mut sender, from.all(), 0);
     }
@@ -166,4 +169,45 @@ fn upkeep_grows_the_pools_that_many_busy_connections_drain() {
         );
     }
     assert!(rig.network.usage().page_bytes > before);
+}
+
+#[test]
+fn connections_that_run_ahead_cannot_shut_out_the_rest() {
+    let mut conditions = Conditions::calm();
+    conditions.limits.immediates = 100;
+    let rig = Rig::new(0, conditions);
+    let (from, to) = (rig.engine(1), rig.engine(1));
+    let into = Arena::new(&to, 8);
+    let mut ends: Vec<_> = (0..25).map(|_| rig.connect(&from, &to)).collect();
+    for (_, receiver) in &mut ends {
+        assert!(std::iter::from_fn(|| receiver.receive(&[(into.all(), 0)]).unwrap()).count() > 0);
+    }
+}
+
+#[test]
+fn a_pool_that_cannot_grow_gives_an_error_rather_than_a_hang() {
+    let rig = Rig::calm();
+    let (from, to) = (rig.engine(4), rig.engine(4));
+    let mut ends: Vec<_> = (0..129).map(|_| rig.connect(&from, &to)).collect();
+    let source = Arena::new(&from, 1 << 14);
+    rig.engines.borrow_mut().remove(0);
+    let starve = |time| {
+        rig.network.advance(time);
+        rig.network.fail_after(Some(0));
+        let outcome = from.upkeep();
+        rig.network.fail_after(None);
+        outcome
+    };
+    // Each advertisement that waits for a send holds one of the sender's packets.
+    for index in 0..8 * ends.len() {
+        rig.receive(&mut ends[index / 8].1, &[(Slice::EMPTY, 0)]);
+        _ = starve(Duration::from_micros(10));
+    }
+    let (sender, _) = &mut ends[128];
+    for _ in 0..29 {
+        assert_eq!(sender.send(source.all(), 0), Ok(None));
+        assert_eq!(starve(Duration::from_secs(1)), Err(Error::OutOfMemory));
+    }
+    _ = starve(Duration::from_secs(2));
+    assert_eq!(sender.send(source.all(), 0), Err(Error::OutOfMemory));
 }

@@ -19,6 +19,7 @@ pub(crate) type Slice<'a> = rdma::Slice<'a, Network>;
 
 /// The first byte of some kinds of message.
 pub(crate) const CONNECT: u8 = 1;
+pub(crate) const ROUTING: u8 = 2;
 pub(crate) const ADVERT: u8 = 3;
 pub(crate) const EAGER: u8 = 4;
 pub(crate) const LANDED: u8 = 5;

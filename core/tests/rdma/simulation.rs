@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use fastrand::Rng;
 use multirail_core::rdma::{Error, Options};
@@ -166,6 +167,10 @@ fn abort_a_neighbour(rig: &Rig, engines: &[Engine], random: &mut Rng, bystanders
         "{refused:?}"
     );
     drop(keeper);
+    if random.u8(..4) > 0 {
+        // Long enough for the fence to be announced, so that the next abort hits its aftermath.
+        rig.network.advance(Duration::from_millis(20));
+    }
 }
 
 #[test]

@@ -42,6 +42,7 @@ fn init_adds_the_simple_protocol_while_other_threads_read_the_environment() {
         let log = Capture::all_threads();
         rank.init()?;
         assert_eq!(log.warnings(), [""; 0], "a second init mistook our value");
+        expected.push(("FI_EFA_FORK_SAFE".into(), "1".into()));
         expected.push(("NCCL_PROTO".into(), "simple".into()));
         assert_eq!(env::vars_os().collect::<Vec<_>>(), expected);
         Ok(())

@@ -1,6 +1,7 @@
 //! Closing and aborting: how work in flight is made to let go of the user's memory.
 
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use super::{Driver, Job};
 use crate::platform::Platform;
@@ -9,6 +10,14 @@ use crate::rdma::connection::{Connection, Role};
 use crate::rdma::memory::Pinned;
 use crate::rdma::wire::ConnectionId;
 use crate::sync::Ordering;
+
+/// Aborts come in runs, and each would need a fence of its own if the remaining senders learnt of
+/// the last one at once. So they are told only after a pause in the run, or after the longer time.
+const REROUTE_DELAY: Duration = Duration::from_millis(10);
+const REROUTE_DELAY_MAX: Duration = Duration::from_millis(500);
+
+/// Late writes could not be fenced off, so only closing the rails will stop them.
+pub(in crate::rdma) struct Unfenced;
 
 impl<P: Platform> Driver<P> {
     /// Closes a connection that has nothing in flight.
@@ -20,43 +29,58 @@ impl<P: Platform> Driver<P> {
     }
 
     /// Closes a connection, aborting whatever turns out to be still in flight on it.
-    pub(in crate::rdma) fn abort_and_close(&mut self, id: ConnectionId) {
+    pub(in crate::rdma) fn abort_and_close(&mut self, id: ConnectionId) -> Result<(), Unfenced> {
         self.progress_fully();
-        self.abort_where(|connection| connection.link.id == id && !connection.is_idle());
+        self.abort_where(|connection| connection.link.id == id && !connection.is_idle())?;
         self.close(id);
         self.visit(usize::MAX);
+        Ok(())
     }
 
     /// Fails each connection with work on `pinned`. Afterwards only operations that a rail has
     /// already taken can hold it.
-    pub(in crate::rdma) fn abort_users_of(&mut self, pinned: &Pinned<P>) {
+    pub(in crate::rdma) fn abort_users_of(&mut self, pinned: &Pinned<P>) -> Result<(), Unfenced> {
         self.progress_fully();
-        self.abort_where(|connection| connection.uses(pinned));
+        self.abort_where(|connection| connection.uses(pinned))
     }
 
     fn indices(&self) -> impl Iterator<Item = u16> + use<P> {
         (0..self.connections.len()).map(|index| index as u16)
     }
 
-    fn abort_where(&mut self, doomed: impl Fn(&mut Connection<P>) -> bool) {
+    fn abort_where(&mut self, doomed: impl Fn(&mut Connection<P>) -> bool) -> Result<(), Unfenced> {
         let doomed: Vec<u16> = self
             .indices()
             .filter(|&index| self.at(index, |connection, _| doomed(connection)) == Some(true))
             .collect();
-        let mut writable = false;
+        let (mut writable, mut reachable) = (false, false);
         for &index in &doomed {
             self.at(index, |connection, io| {
                 connection.fail(io, Error::Aborted);
-                writable |=
-                    matches!(&connection.role, Role::Receiver(incoming) if incoming.is_writable());
+                if let Role::Receiver(incoming) = &connection.role
+                    && incoming.is_writable()
+                {
+                    writable = true;
+                    reachable |= incoming.is_routed(io);
+                }
             });
         }
-        if writable && self.fence().is_err() {
-            return self.close_rails(Error::EngineClosed);
+        if reachable {
+            self.fence()?;
+            self.io.fenced_at = self.io.platform.now();
+        }
+        if writable {
+            let io = &mut self.io;
+            io.reroute_at = io
+                .platform
+                .now()
+                .plus(REROUTE_DELAY)
+                .min(io.fenced_at.plus(REROUTE_DELAY_MAX));
         }
         doomed
             .into_iter()
             .for_each(|index| self.abandon_receives(index));
+        Ok(())
     }
 
     fn abandon_receives(&mut self, index: u16) {
@@ -69,15 +93,17 @@ impl<P: Platform> Driver<P> {
 
     /// Stops every write to this engine that is under way or yet to come, until its sender has
     /// been told of the new landing endpoints. Aborted connections never are.
-    fn fence(&mut self) -> Result<(), Error> {
+    fn fence(&mut self) -> Result<(), Unfenced> {
         for rail in 0..self.io.lanes.len() {
             // Closing may lose unread immediates, and each loss costs a round trip.
             self.drain(rail);
-            self.io.lanes[rail].fence()?;
+            self.io.lanes[rail].fence().map_err(|_| Unfenced)?;
             self.io.fences += 1;
             // A receipt must count all that arrived: the sender writes the rest again, and that
             // must not land after a forgotten immediate has completed its receive.
-            self.drain(rail);
+            if self.drain(rail) == self.queue_depth(rail) {
+                return Err(Unfenced);
+            }
         }
         for index in self.indices() {
             self.at(index, |connection, _| {
@@ -106,6 +132,11 @@ impl<P: Platform> Driver<P> {
         self.closed_by.is_none()
             && (self.io.lanes.iter().any(|lane| lane.is_transmitting())
                 || self.to_visit.iter().any(owes_farewell))
+    }
+
+    /// Whether a peer's send may depend on a message that is still on its way out.
+    pub(in crate::rdma) fn is_advertising(&self) -> bool {
+        self.io.lanes.iter().any(|lane| lane.is_advertising())
     }
 
     /// Closes the rails, which stops everything, and fails every connection with `error`.

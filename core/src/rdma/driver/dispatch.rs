@@ -85,7 +85,7 @@ impl<P: Platform> Driver<P> {
             len,
         } = purpose;
         match kind {
-            Kind::Notice => {}
+            Kind::Advert | Kind::Notice => {}
             Kind::Carry | Kind::Piece => {
                 if len > SMALL_WRITE_BYTES {
                     let now = *now.get_or_insert_with(|| self.io.platform.now());
@@ -140,15 +140,17 @@ impl<P: Platform> Driver<P> {
                     Ok(())
                 });
             }
-            Kind::Notice | Kind::Carry | Kind::Flush => {
+            Kind::Carry => {
+                self.with_sender(connection, |outgoing, link, io| {
+                    let received = outgoing.on_message_failed(link, io, request);
+                    received.then_some(()).ok_or(Error::Rail { rail, cause })
+                });
+            }
+            Kind::Advert | Kind::Notice | Kind::Flush => {
                 self.with(connection, |connection, _| {
-                    // A peer that has finished needs no more notices, and may well be gone.
-                    let needless = kind == Kind::Notice && connection.link.peer_finished.is_some();
-                    if needless {
-                        Ok(())
-                    } else {
-                        Err(Error::Rail { rail, cause })
-                    }
+                    // A peer that has finished needs no more messages, and may well be gone.
+                    let needless = kind != Kind::Flush && connection.link.peer_finished.is_some();
+                    needless.then_some(()).ok_or(Error::Rail { rail, cause })
                 });
             }
             // The sender of a message that we failed to receive hears of that too.
@@ -196,10 +198,9 @@ impl<P: Platform> Driver<P> {
             Message::Fence(&fence) => {
                 self.with_receiver(id, |incoming, link, io| incoming.on_fence(link, io, fence))
             }
-            Message::Close(&close) => self.with(id, |connection, io| {
-                connection.on_close(io, close);
-                Ok(())
-            }),
+            Message::Close(&close, landed) => {
+                self.with(id, |connection, io| connection.on_close(io, close, landed))
+            }
             Message::Routing(_) | Message::Connect(_) => {
                 packet.take().map(|packet| self.hand_over(packet))
             }

@@ -16,7 +16,7 @@ use super::outgoing::Outgoing;
 use super::packet::Packet;
 use super::route::Route;
 use super::wire::ConnectionId;
-use super::{Error, MAX_CONNECTIONS, bits};
+use super::{Error, MAX_CONNECTIONS, bits, rarely};
 use crate::handoff::{Inbound, Outbound};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
@@ -127,7 +127,7 @@ impl<P: Platform> Driver<P> {
     pub(super) fn progress_fully(&mut self) -> bool {
         let mut active = self.obey();
         for rail in 0..self.io.lanes.len() {
-            active |= self.drain(rail);
+            active |= self.drain(rail) > 0;
             self.io.lanes[rail].release_routes();
         }
         self.visit(usize::MAX);
@@ -136,14 +136,17 @@ impl<P: Platform> Driver<P> {
             || self.io.lanes.iter().any(|lane| lane.is_transmitting())
     }
 
-    /// Reads every completion that was waiting on `rail`, and returns whether there were any.
-    fn drain(&mut self, rail: usize) -> bool {
+    /// Polls `rail` until it has nothing, or as often as its queue is deep. Returns how many polls
+    /// found something.
+    fn drain(&mut self, rail: usize) -> usize {
+        (0..self.queue_depth(rail))
+            .take_while(|_| self.poll(rail))
+            .count()
+    }
+
+    fn queue_depth(&self, rail: usize) -> usize {
         let limits = self.io.lanes[rail].limits();
-        let queue_depth = limits
-            .transmits
-            .saturating_add(limits.receives)
-            .saturating_add(limits.immediates);
-        (0..queue_depth).take_while(|_| self.poll(rail)).count() > 0
+        (limits.transmits + limits.receives).saturating_add(limits.immediates)
     }
 
     /// Carries out the commands that have come, and returns whether there were any.
@@ -200,7 +203,7 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn visit_queued(&mut self, count_max: usize) {
         while let Some(job) = self.overflow.pop_front() {
             if let Err(job) = self.mailbox.jobs.push(job) {
@@ -234,14 +237,12 @@ impl<P: Platform> Driver<P> {
         index: u16,
         action: impl FnOnce(&mut Connection<P>, &mut Io<P>) -> T,
     ) -> Option<T> {
-        let connection = self
-            .connections
-            .get_mut(usize::from(index))?
-            .as_deref_mut()?;
+        let Some(Some(connection)) = self.connections.get_mut(usize::from(index)) else {
+            return rarely(None);
+        };
         let result = action(connection, &mut self.io);
-        if connection.link.needs_visit && !connection.queued {
-            connection.queued = true;
-            self.to_visit.push_back(index);
+        if connection.link.needs_visit {
+            enqueue(&mut self.to_visit, connection);
         }
         Some(result)
     }
@@ -253,18 +254,21 @@ impl<P: Platform> Driver<P> {
         id: ConnectionId,
         action: impl FnOnce(&mut Connection<P>, &mut Io<P>) -> Result<T, Error>,
     ) -> Option<T> {
-        self.at(
-            id.index(),
-            #[inline(always)]
-            |connection, io| {
-                if connection.link.id != id {
-                    return None;
-                }
-                action(connection, io)
-                    .map_err(|error| connection.fail(io, error))
-                    .ok()
-            },
-        )?
+        let connection = match self.connections.get_mut(usize::from(id.index())) {
+            Some(Some(connection)) if connection.link.id == id => connection,
+            _ => return rarely(None),
+        };
+        let result = match action(connection, &mut self.io) {
+            Ok(result) => Some(result),
+            Err(error) => {
+                connection.fail(&mut self.io, error);
+                None
+            }
+        };
+        if connection.link.needs_visit {
+            enqueue(&mut self.to_visit, connection);
+        }
+        result
     }
 
     /// As [`with`](Self::with), for a sender that has not ended.
@@ -281,7 +285,7 @@ impl<P: Platform> Driver<P> {
                 (false, Role::Sender(outgoing)) => {
                     action(outgoing, &mut connection.link, io).map(Some)
                 }
-                _ => Ok(None),
+                _ => rarely(Ok(None)),
             },
         )?
     }
@@ -300,7 +304,7 @@ impl<P: Platform> Driver<P> {
                 (false, Role::Receiver(incoming)) => {
                     action(incoming, &mut connection.link, io).map(Some)
                 }
-                _ => Ok(None),
+                _ => rarely(Ok(None)),
             },
         )?
     }
@@ -313,7 +317,15 @@ impl<P: Platform> Driver<P> {
         });
     }
 
+    #[cold]
     fn count_dropped(&self) {
         self.mailbox.dropped.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+#[cold]
+fn enqueue<P: Platform>(to_visit: &mut VecDeque<u16>, connection: &mut Connection<P>) {
+    if !core::mem::replace(&mut connection.queued, true) {
+        to_visit.push_back(connection.link.id.index());
     }
 }

@@ -22,7 +22,7 @@ fn read<P: Platform>(packet: &Packet<P>) -> (&Eager, &[u8]) {
 
 impl<P: Platform> Incoming<P> {
     /// The sender's credit: every eager message numbered below this has a place in the window.
-    #[inline]
+    #[inline(always)]
     pub(super) fn eager_limit(&self, io: &Io<P>) -> u64 {
         if io.bounds.eager_bytes_max.is_none() {
             return 0;

@@ -12,13 +12,13 @@ pub(super) use self::flush::{Flush, FlushQueue};
 use self::receive::Buffer;
 pub(super) use self::receive::Receive;
 use super::io::Io;
-use super::lane::Purpose;
+use super::lane::{Kind, Purpose};
 use super::link::Link;
 use super::memory::{Pinned, Slice};
 use super::packet::Packet;
 use super::slots::Place;
 use super::wire::{Advert, Endpoints, Fence, Immediate, Landed, Receipt, Routing, WireAddress};
-use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, RequestId, SMALL_WRITE_BYTES};
+use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, RequestId, SMALL_WRITE_BYTES, rarely};
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
@@ -62,7 +62,7 @@ impl<P: Platform> Incoming<P> {
     }
 
     /// Starts a receive as `request`, or returns false if it must be offered again later.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn receive(
         &mut self,
         link: &mut Link<P>,
@@ -70,11 +70,13 @@ impl<P: Platform> Incoming<P> {
         request: RequestId,
         group: &[(Slice<'_, P>, i32)],
     ) -> Result<bool, Error> {
-        if self.posted - self.oldest == MAX_RECEIVES as u64 || !io.slots.has_room_for(group.len()) {
-            return Ok(false);
+        if self.posted - self.oldest == MAX_RECEIVES as u64
+            || !io.slots.has_room_for(group.len(), self.is_idle())
+        {
+            return rarely(Ok(false));
         }
         let Some(mut receive) = io.receives.take() else {
-            return Ok(false);
+            return rarely(Ok(false));
         };
         (receive.request, receive.unfilled) = (request, group.len());
         receive.buffers.clear();
@@ -126,8 +128,8 @@ impl<P: Platform> Incoming<P> {
         }
         // A connection with nothing open is not told of a fence until it has.
         let cares = self.asked_for_route || !self.is_idle();
-        if cares && self.routed_at != Some(io.fences) && !self.send_routing(link, io)? {
-            return Ok(false);
+        if cares && !self.is_routed(io) && !self.send_routing(link, io)? {
+            return rarely(Ok(false));
         }
         while self.advertised < self.posted {
             let number = self.advertised;
@@ -137,6 +139,7 @@ impl<P: Platform> Incoming<P> {
             let advert = Advert {
                 number: number.into(),
                 eager_limit: self.eager_limit(io).into(),
+                fences: io.fences.into(),
             };
             let post = io.send(
                 &link.route,
@@ -148,10 +151,10 @@ impl<P: Platform> Incoming<P> {
                         .iter()
                         .for_each(|buffer| buffer.describe(encoder.push()))
                 },
-                Purpose::notice(link.id),
+                Purpose::of(Kind::Advert, link.id, receive.request),
             )?;
             if post == Post::Refused {
-                return Ok(false);
+                return rarely(Ok(false));
             }
             self.advertised += 1;
             self.finish_if_filled(link, io, number);
@@ -161,6 +164,9 @@ impl<P: Platform> Incoming<P> {
 
     #[cold]
     fn send_routing(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
+        if self.routed_at.is_some() && io.platform.now() < io.reroute_at {
+            return Ok(false);
+        }
         let mut routing = Routing {
             from: link.id.0.into(),
             rails: link.route.rails() as u8,
@@ -271,7 +277,7 @@ impl<P: Platform> Incoming<P> {
         if fence.epoch.get() >= lane.epoch() {
             return Err(Error::PeerWriteFailed(rail));
         }
-        self.asked_for_route |= self.routed_at != Some(io.fences);
+        self.asked_for_route |= !self.is_routed(io);
         link.needs_visit = true;
         Ok(())
     }
@@ -343,6 +349,11 @@ impl<P: Platform> Incoming<P> {
         (self.oldest..self.advertised)
             .filter_map(|number| self.receives[ring(number)].as_ref())
             .any(|receive| receive.is_writable())
+    }
+
+    /// Whether the peer knows of the present landing endpoints.
+    pub(super) fn is_routed(&self, io: &Io<P>) -> bool {
+        self.routed_at == Some(io.fences)
     }
 
     /// Drops all work but the receives, which keep the user's memory until [`Self::abandon`].

@@ -8,7 +8,7 @@ use crate::rail::Region;
 use crate::rdma::memory::{Pinned, Span};
 use crate::rdma::slots::{Grant, Slots};
 use crate::rdma::wire::{Immediate, Offer, Receipt};
-use crate::rdma::{Error, MAX_GROUP, RequestId};
+use crate::rdma::{Error, MAX_GROUP, RequestId, rarely};
 use crate::scheduler::CUT_ALIGNMENT;
 
 pub(super) struct Buffer<P: Platform> {
@@ -73,7 +73,9 @@ impl<P: Platform> Buffer<P> {
             || last_piece >= granted
             || (self.arrived != 0 && last_piece != self.last_piece)
         {
-            return Err(Error::Protocol("it wrote a piece that it was not granted"));
+            return rarely(Err(Error::Protocol(
+                "it wrote a piece that it was not granted",
+            )));
         }
         if self.arrived >> piece & 1 == 0 {
             self.size = self.size.saturating_add(len);
@@ -131,7 +133,7 @@ impl<P: Platform> Receive<P> {
     pub(super) fn fill(&mut self, slots: &mut Slots, index: usize, size: u32) -> Result<(), Error> {
         let buffer = &mut self.buffers[index];
         if size > buffer.capacity {
-            return Err(Error::Protocol("it sent more than the buffer holds"));
+            return rarely(Err(Error::Protocol("it sent more than the buffer holds")));
         }
         (buffer.arrived, buffer.size) = (Receipt::ALL, size);
         buffer.release(slots);

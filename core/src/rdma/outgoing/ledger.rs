@@ -18,6 +18,16 @@ struct Row {
     sizes: [u32; MAX_GROUP],
 }
 
+impl Row {
+    fn landed(&self, buffer: usize) -> Landed {
+        Landed {
+            number: self.receive.into(),
+            buffer: buffer as u8,
+            size: self.sizes[buffer].into(),
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Ledger {
     rows: [Row; MAX_RECEIVES],
@@ -67,17 +77,19 @@ impl Ledger {
     ) -> Result<bool, E> {
         for row in &mut self.rows {
             for buffer in bits(row.placed & row.doubted) {
-                let size = row.sizes[buffer].into();
-                if !post(&Landed {
-                    number: row.receive.into(),
-                    buffer: buffer as u8,
-                    size,
-                })? {
+                if !post(&row.landed(buffer))? {
                     return Ok(false);
                 }
                 row.doubted &= !(1 << buffer);
             }
         }
         Ok(true)
+    }
+
+    /// A notice for every write that it remembers.
+    pub(super) fn all(&self) -> impl Iterator<Item = Landed> {
+        self.rows
+            .iter()
+            .flat_map(|row| bits(row.placed).map(|buffer| row.landed(buffer)))
     }
 }

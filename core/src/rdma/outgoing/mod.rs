@@ -19,7 +19,7 @@ use super::link::Link;
 use super::memory::{Pinned, Slice};
 use super::packet::Packet;
 use super::wire::{self, Advert, Connect, Eager, Offer};
-use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, RequestId, bits};
+use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, RequestId, bits, rarely};
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
@@ -68,6 +68,9 @@ pub(super) struct Outgoing<P: Platform> {
     unmatched: ArrayVec<RequestId, EAGER_WINDOW>,
     eager_sent: u64,
     eager_limit: u64,
+    /// How many fences the route is up to date with, and the most that an advertisement spoke of.
+    fences_routed: u32,
+    fences_heard_of: u32,
     ledger: Ledger,
     recovery: Recovery,
 }
@@ -85,6 +88,8 @@ impl<P: Platform> Outgoing<P> {
             unmatched: ArrayVec::new(),
             eager_sent: 0,
             eager_limit: 0,
+            fences_routed: 0,
+            fences_heard_of: 0,
             ledger: Ledger::default(),
             recovery: Recovery::default(),
         }
@@ -102,7 +107,7 @@ impl<P: Platform> Outgoing<P> {
     }
 
     /// Starts a send as `request`, or returns false if it must be offered again later.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn send(
         &mut self,
         link: &mut Link<P>,
@@ -124,12 +129,12 @@ impl<P: Platform> Outgoing<P> {
         };
         let source = data.pin(offer.capacity.get());
         if source.is_some() && offer.pieces == 0 {
-            return Err(Error::Protocol(
+            return rarely(Err(Error::Protocol(
                 "it advertised a buffer that cannot be written",
-            ));
+            )));
         }
         let Some(mut send) = io.sends.take() else {
-            return Ok(false);
+            return rarely(Ok(false));
         };
         send.start_matched(
             link,
@@ -142,7 +147,7 @@ impl<P: Platform> Outgoing<P> {
             offer,
         );
         // Behind a refused send it waits its turn, so that the oldest is never starved.
-        let posted = if self.refused.is_empty() {
+        let posted = if self.refused.is_empty() && self.has_current_route() {
             send.post(link, io, request)
         } else {
             Ok(false)
@@ -167,7 +172,7 @@ impl<P: Platform> Outgoing<P> {
         tag: i32,
     ) -> Result<bool, Error> {
         if link.peer_finished.is_some() {
-            return Err(Error::PeerClosed);
+            return rarely(Err(Error::PeerClosed));
         }
         let small = io
             .bounds
@@ -175,10 +180,10 @@ impl<P: Platform> Outgoing<P> {
             .is_some_and(|max| data.len() <= max);
         let on_credit = self.eager_sent < self.eager_limit && !self.unmatched.is_full();
         let Some(payload) = data.host_bytes().filter(|_| small && on_credit) else {
-            return Ok(false);
+            return rarely(Ok(false));
         };
         let Some(mut send) = io.sends.take() else {
-            return Ok(false);
+            return rarely(Ok(false));
         };
         let eager = Eager {
             number: self.eager_sent.into(),
@@ -224,9 +229,10 @@ impl<P: Platform> Outgoing<P> {
     ) -> Option<Packet<P>> {
         let number = advert.number.get();
         if number.wrapping_sub(self.matched) >= ADVERT_WINDOW as u64 {
-            return Some(packet);
+            return rarely(Some(packet));
         }
         self.eager_limit = self.eager_limit.max(advert.eager_limit.get());
+        self.fences_heard_of = self.fences_heard_of.max(advert.fences.get());
         match self.adverts.publish(Seq(number as u16), packet) {
             Ok(None) => {}
             Ok(Some((packet, ()))) => {
@@ -354,6 +360,9 @@ impl<P: Platform> Outgoing<P> {
             return Ok(true);
         }
         let notified = self.notify(link, io)?;
+        if !self.has_current_route() {
+            return Ok(notified && self.refused.is_empty());
+        }
         while let Some(&request) = self.refused.front() {
             if let Some(send) = &mut self.sends[request.index()]
                 && !send.post(link, io, request)?
@@ -363,6 +372,12 @@ impl<P: Platform> Outgoing<P> {
             self.refused.pop_front();
         }
         Ok(notified)
+    }
+
+    /// An advertisement can overtake the news of a fence, and the old endpoints are closed.
+    #[inline(always)]
+    fn has_current_route(&self) -> bool {
+        self.fences_heard_of <= self.fences_routed
     }
 
     /// Whether the listener has yet to be told of this connection.

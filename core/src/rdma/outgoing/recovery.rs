@@ -11,7 +11,7 @@ use crate::rail::RailError;
 use crate::rdma::io::Io;
 use crate::rdma::link::Link;
 use crate::rdma::route::Route;
-use crate::rdma::wire::{ConnectionId, Fence, Receipt};
+use crate::rdma::wire::{ConnectionId, Fence, Landed, Receipt};
 use crate::rdma::{Error, MAX_SENDS, RequestId, bits};
 use crate::sync::Arc;
 
@@ -42,10 +42,7 @@ impl<P: Platform> Outgoing<P> {
         let Some(send) = &mut self.sends[request.index()] else {
             return;
         };
-        let received = send
-            .target
-            .zip(link.peer_finished)
-            .is_some_and(|(target, receives)| target.receive < receives);
+        let received = send.was_received(link);
         let (Piece { rail, epoch, .. }, bit) = (send.pieces[usize::from(index)], 1 << index);
         if received || send.confirmed & bit != 0 {
             return self.on_placed(link, io, request, index);
@@ -64,6 +61,28 @@ impl<P: Platform> Outgoing<P> {
         link.needs_visit = true;
     }
 
+    /// The message that carried a send has failed. Returns whether it arrived nonetheless, as it
+    /// has if only its acknowledgement was lost to the receiver's closing.
+    pub(in crate::rdma) fn on_message_failed(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+    ) -> bool {
+        let received = self.sends[request.index()]
+            .as_ref()
+            .is_some_and(|send| send.was_received(link));
+        if received {
+            self.on_placed(link, io, request, 0);
+        }
+        received
+    }
+
+    /// All that a receiver may yet need to hear from a sender that is closing.
+    pub(in crate::rdma) fn last_words(&self) -> impl Iterator<Item = Landed> {
+        self.ledger.all()
+    }
+
     /// Takes the receiver's acceptance, or its report of a fence.
     pub(in crate::rdma) fn reroute(
         &mut self,
@@ -79,12 +98,11 @@ impl<P: Platform> Outgoing<P> {
             if link.peer != Some(from) || route.rails() != link.route.rails() {
                 return Err(Error::Protocol("it changed its identity or its rails"));
             }
-            let epochs = |rail| (route.epoch(rail), link.route.epoch(rail));
-            let pairs = || (0..route.rails()).map(epochs);
-            if pairs().any(|(new, known)| new < known) || pairs().all(|(new, known)| new == known) {
+            if routing.fences() <= self.fences_routed {
                 return Ok(());
             }
         }
+        self.fences_routed = routing.fences();
         (link.peer, link.route, link.needs_visit) = (Some(from), route, true);
         link.board.open(link.route.rails());
         self.eager_limit = self.eager_limit.max(routing.eager_limit.get());
@@ -141,11 +159,7 @@ impl<P: Platform> Outgoing<P> {
     }
 
     /// Reports failed writes, and writes that landed unseen. Returns whether nothing is left.
-    pub(in crate::rdma) fn notify(
-        &mut self,
-        link: &Link<P>,
-        io: &mut Io<P>,
-    ) -> Result<bool, Error> {
+    pub(super) fn notify(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
         for rail in bits(self.recovery.frozen & !self.recovery.reported) {
             if !link.notify(
                 io,

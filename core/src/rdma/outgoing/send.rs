@@ -143,7 +143,7 @@ impl<P: Platform> Send<P> {
     }
 
     /// Posts the pieces that are waiting, and returns whether none is left.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn post(
         &mut self,
         link: &Link<P>,
@@ -235,6 +235,13 @@ impl<P: Platform> Send<P> {
     #[inline]
     pub(super) fn is_finished(&self) -> bool {
         self.unplaced == 0 && self.target.is_some()
+    }
+
+    /// Whether its receiver closed with it complete.
+    pub(super) fn was_received(&self, link: &Link<P>) -> bool {
+        self.target
+            .zip(link.peer_finished)
+            .is_some_and(|(target, receives)| target.receive < receives)
     }
 
     pub(super) fn source(&self) -> Option<&Span<P>> {
