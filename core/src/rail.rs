@@ -4,7 +4,7 @@
 //! through that NIC, and has two endpoints that report to one completion queue:
 //!
 //! - the **stable** endpoint makes every transmit, and receives messages;
-//! - the **landing** endpoint is only the target of writes, so [`Rail::fence`] can replace it to
+//! - the **landing** endpoint is only the target of writes and reads, so [`Rail::fence`] can replace it to
 //!   stop late ones without disturbing anything else.
 //!
 //! A rail promises no order, between operations or within one.
@@ -92,9 +92,9 @@ impl RailError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Access {
-    /// Only operations posted here: messages, and reads into it.
+    /// Only operations posted here.
     Local,
-    /// Also writes from it, and peers' reads and writes.
+    /// Also peers' reads and writes.
     Remote,
 }
 
@@ -116,7 +116,12 @@ pub trait Region: Send + Sync + 'static {
 }
 
 /// One NIC, shared by every engine on its device.
-pub trait Domain: Send + Sync + 'static {
+///
+/// # Safety
+///
+/// Each region that it returns covers the memory asked for, and can be used on each rail that it
+/// opens, as can the peers from that rail's directory.
+pub unsafe trait Domain: Send + Sync + 'static {
     /// Memory registered here.
     type Region: Region;
     /// A rail through this NIC.
@@ -295,7 +300,7 @@ pub unsafe trait Rail: Send + 'static {
     ) -> Result<Post, RailError>;
 
     /// Writes `source` to `target` through the landing endpoint `to`, which then reports
-    /// `immediate`. The owner of `to` must have resolved this rail's [`address`](Self::address).
+    /// `immediate`, if there is one. The owner of `to` must have resolved this rail's [`address`](Self::address).
     ///
     /// # Safety
     ///
@@ -305,7 +310,7 @@ pub unsafe trait Rail: Send + 'static {
         to: &Peer<Self>,
         source: Local<'_, Self::Region>,
         target: Remote,
-        immediate: u32,
+        immediate: Option<u32>,
         token: Token,
     ) -> Result<Post, RailError>;
 
@@ -329,7 +334,7 @@ pub unsafe trait Rail: Send + 'static {
 
     /// Replaces the landing endpoint by one with another name. May block.
     ///
-    /// Once it succeeds, no write through the old one places another byte. Their unread
+    /// Once it succeeds, no write or read through the old one moves another byte. Their unread
     /// [`Completion::Landed`] are either lost, or reported before [`poll`](Self::poll) next
     /// returns 0. If it fails, as it does where a rail has only one endpoint, nothing can be
     /// assumed, and the rail must be closed.

@@ -83,7 +83,9 @@ impl Domain {
     }
 }
 
-impl rail::Domain for Domain {
+// SAFETY: regions and endpoints are made on the one libfabric domain. Where a region belongs to
+// one endpoint, the domain has only that rail.
+unsafe impl rail::Domain for Domain {
     type Region = Region;
     type Rail = Rail;
 

@@ -226,7 +226,7 @@ unsafe impl rail::Rail for Rail {
         to: &Peer,
         source: Local<'_, Region>,
         target: Remote,
-        immediate: u32,
+        immediate: Option<u32>,
         token: Token,
     ) -> Result<Post, RailError> {
         let await_delivery = !self.profile.writes_confirm_delivery;

@@ -4,10 +4,12 @@
 //! it does to that memory.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use multirail_core::memory::{HeapPages, Memory, Pages};
 use multirail_core::platform::Platform;
@@ -15,6 +17,7 @@ use multirail_core::rail::{
     Access, Address, Completion, Confirm, Directory, Domain, Failure, Limits, Local, Post, Rail,
     RailError, Region, Remote, Token,
 };
+use multirail_core::rdma::Engine;
 use multirail_core::time::Instant;
 
 use crate::Buffer;
@@ -29,7 +32,18 @@ pub struct Model {
     refusals: Arc<AtomicUsize>,
 }
 
+thread_local! {
+    /// Loom runs all of a model's threads on one real thread.
+    static NOW: Cell<Instant> = const { Cell::new(Instant(0)) };
+}
+
 impl Model {
+    /// Makes a round of upkeep, a period after the last.
+    pub fn upkeep(engine: &Engine<Self>) {
+        NOW.set(NOW.get().plus(Duration::from_millis(1)));
+        engine.upkeep().unwrap();
+    }
+
     /// Has the rail refuse the next `count` writes.
     pub fn refuse_writes(&self, count: usize) {
         self.refusals.store(count, Ordering::Relaxed);
@@ -61,9 +75,9 @@ unsafe impl Pages for Model {
 impl Platform for Model {
     type Domain = Self;
 
-    /// Stands still, so that a wait which only a deadline would end shows as a hang.
+    /// Moves only for upkeep, so that a wait which only a deadline would end shows as a hang.
     fn now(&self) -> Instant {
-        Instant(0)
+        NOW.get()
     }
 
     /// Loom needs every run to be the same.
@@ -76,7 +90,8 @@ impl Platform for Model {
     }
 }
 
-impl Domain for Model {
+// SAFETY: its regions hold nothing, so any serves any rail.
+unsafe impl Domain for Model {
     type Region = Self;
     type Rail = ModelRail;
 
@@ -218,7 +233,7 @@ unsafe impl Rail for ModelRail {
         &endpoint: &u8,
         source: Local<'_, Model>,
         target: Remote,
-        immediate: u32,
+        immediate: Option<u32>,
         token: Token,
     ) -> Result<Post, RailError> {
         // A NIC may copy the source inline, even into a post that it then refuses.
@@ -226,7 +241,7 @@ unsafe impl Rail for ModelRail {
         if self.nic.refuses() {
             return Ok(Post::Refused);
         }
-        let len = source.len as u32;
+        let (len, immediate) = (source.len as u32, immediate.expect("the models only send"));
         self.start(Step::Write {
             endpoint,
             source: source.address,

@@ -7,9 +7,9 @@ use multirail_loom_tests::{Bound, Buffer, Model, Outcomes, Rig, Thread, explore_
 /// Starts a round of upkeep that finds the engine left alone, unless a call gets in first.
 fn upkeep(engine: &Engine<Model>) -> Thread<()> {
     // This round only notices the calls made so far.
-    engine.upkeep().unwrap();
+    Model::upkeep(engine);
     let engine = engine.clone();
-    spawn(move || _ = engine.upkeep().unwrap())
+    spawn(move || Model::upkeep(&engine))
 }
 
 #[test]

@@ -10,7 +10,7 @@ use multirail_loom_tests::{Bound, Model, Outcomes, Rig, explore_engine, spawn};
 /// Lets anything that was left behind touch the freed buffer.
 fn run_on(engine: &Engine<Model>) {
     for _ in 0..4 {
-        engine.upkeep().unwrap();
+        Model::upkeep(engine);
     }
     assert!(!engine.is_closed());
 }
@@ -75,7 +75,7 @@ fn deregistering_a_target_races_the_post_of_a_write_into_it() {
 fn deregistering_finds_a_flush_that_was_queued_behind_upkeep() {
     explore_engine(Bound::Preemptions(5), |mut rig, [_, target]| {
         let engine = rig.engine.clone();
-        let upkeep = spawn(move || engine.upkeep().unwrap());
+        let upkeep = spawn(move || Model::upkeep(&engine));
         let flush = rig.receiver.flush(Rig::whole(&rig.target)).unwrap();
         drop(rig.target);
         target.free();
@@ -91,9 +91,9 @@ fn deregistering_races_both_a_caller_and_upkeep() {
     explore_engine(Bound::Preemptions(2), |mut rig, [source, _]| {
         rig.nic.refuse_writes(1);
         let (receive, send) = (rig.receive(), rig.send());
-        rig.engine.upkeep().unwrap();
+        Model::upkeep(&rig.engine);
         let (mut receiver, engine) = (rig.receiver, rig.engine.clone());
-        let upkeep = spawn(move || engine.upkeep().unwrap());
+        let upkeep = spawn(move || Model::upkeep(&engine));
         let caller = spawn(move || {
             let tested = receiver.test(receive);
             assert!(matches!(tested, Ok(_) | Err(Error::PeerAborted)));

@@ -23,7 +23,8 @@ const UNREACHABLE: RailError = RailError::new("post", 1, "this rail has no such 
 
 pub(crate) struct Nic;
 
-impl Domain for Nic {
+// SAFETY: every rail reaches all host memory, so any region serves any rail.
+unsafe impl Domain for Nic {
     type Region = HostMemory;
     type Rail = Loopback;
 
@@ -161,7 +162,7 @@ unsafe impl Rail for Loopback {
         to: &Address,
         source: Local<'_, HostMemory>,
         target: Remote,
-        immediate: u32,
+        immediate: Option<u32>,
         token: Token,
     ) -> Result<Post, RailError> {
         self.reach(to)?;
@@ -170,7 +171,7 @@ unsafe impl Rail for Loopback {
         unsafe { copy(source.address, target.address as usize, source.len) };
         let len = source.len as u32;
         self.completions
-            .push_back(Completion::Landed { immediate, len });
+            .extend(immediate.map(|immediate| Completion::Landed { immediate, len }));
         Ok(self.complete(token, source.len))
     }
 

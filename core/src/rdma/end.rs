@@ -21,6 +21,7 @@ pub(super) struct End<P: Platform> {
     pub(super) home: usize,
     /// How many requests have not been reported done.
     pub(super) outstanding: usize,
+    pub(super) has_exported: bool,
 }
 
 impl<P: Platform> End<P> {
@@ -34,6 +35,7 @@ impl<P: Platform> End<P> {
             rails: 0,
             home: home.into(),
             outstanding: 0,
+            has_exported: false,
         }
     }
 
@@ -74,8 +76,10 @@ impl<P: Platform> End<P> {
 impl<P: Platform> Drop for End<P> {
     fn drop(&mut self) {
         // The call that failed a connection may have left work behind, and got no request for it.
-        self.engine
-            .close_connection(self.id, self.outstanding > 0 || self.board.has_failed());
+        self.engine.close_connection(
+            self.id,
+            self.outstanding > 0 || self.has_exported || self.board.has_failed(),
+        );
     }
 }
 

@@ -107,6 +107,16 @@ impl<P: Platform> Engine<P> {
         self.0.mailbox.closed.load(Ordering::Relaxed)
     }
 
+    /// Drives every rail once, unless another thread is doing so.
+    ///
+    /// Requests drive the engine as they are tested. This is for the target of one-sided operations
+    /// on a provider such as `tcp`, which otherwise moves their bytes only at each upkeep.
+    pub fn progress(&self) {
+        if let Some(mut driver) = self.enter() {
+            driver.progress_fully();
+        }
+    }
+
     /// Fails every connection, gives the peers a moment to hear of it, and closes the endpoints.
     pub fn close(&self) {
         self.0.close(Error::EngineClosed);
@@ -185,7 +195,7 @@ impl<P: Platform> Engine<P> {
 }
 
 impl<P: Platform> Shared<P> {
-    fn lock(&self) -> Guard<'_, Driver<P>> {
+    pub(super) fn lock(&self) -> Guard<'_, Driver<P>> {
         loop {
             match self.driver.try_lock() {
                 Some(driver) => return driver,

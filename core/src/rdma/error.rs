@@ -1,6 +1,6 @@
 //! Why a call, or a connection, failed.
 
-use super::handle::HandleError;
+use super::sealed::HandleError;
 use super::{MAX_GROUP, MAX_RECEIVES};
 use crate::rail::RailError;
 
@@ -71,6 +71,19 @@ pub enum Error {
     /// A registration was used on another engine's connection.
     #[error("the registration was made for another context or device")]
     ForeignRegistration,
+    /// A one-sided operation reaches past the end of the peer's buffer.
+    #[error("{len} bytes at offset {offset} lie outside a remote buffer of {size}")]
+    OutsideRemoteBuffer {
+        /// Where in the buffer the operation starts.
+        offset: u64,
+        /// Its length.
+        len: usize,
+        /// The buffer's.
+        size: u64,
+    },
+    /// A remote buffer was used on another connection than the one that exported it.
+    #[error("the remote buffer was exported on another connection")]
+    ForeignRemoteBuffer,
     /// A send is longer than the device can carry.
     #[error("a message of {len} bytes is over the limit of {limit}")]
     MessageTooLong {

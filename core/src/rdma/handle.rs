@@ -1,49 +1,19 @@
 //! What a listener hands out, by some other channel, so that a peer can connect to it.
 
-use static_assertions::assert_eq_size;
-use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::wire::{VERSION, WireAddress};
+use super::sealed::{self, HandleError};
+use super::wire::WireAddress;
 use crate::rail::Address;
 
 const MAGIC: [u8; 4] = *b"MRAI";
 
-const CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
-
-/// The magic number and version stay where they are in every version.
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Body {
-    magic: [u8; 4],
-    version: U16,
+struct Contents {
     token: U64,
     address: WireAddress,
-    reserved: [u8; 53],
-}
-
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-struct Sealed {
-    body: Body,
-    checksum: U32,
-}
-
-assert_eq_size!(Sealed, [u8; Handle::LEN]);
-
-/// Why bytes are not a [`Handle`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum HandleError {
-    /// They were made by something else.
-    #[error("the connection handle is not multirail's: do all ranks load the same plugin?")]
-    Foreign,
-    /// They were made by a multirail that speaks another version of the protocol.
-    #[error("the peer speaks version {0} of multirail's protocol, and we speak version {VERSION}")]
-    Version(u16),
-    /// They were changed on the way.
-    #[error("the connection handle is garbled")]
-    Garbled,
 }
 
 /// Where a listener is, and the secret that it asks of those who connect.
@@ -56,37 +26,25 @@ pub struct Handle {
 
 impl Handle {
     /// The length of a handle in bytes.
-    pub const LEN: usize = 128;
+    pub const LEN: usize = sealed::LEN;
 
     /// The handle, ready to be sent to a peer.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        let body = Body {
-            magic: MAGIC,
-            version: VERSION.into(),
-            token: self.token.into(),
-            address: WireAddress::new(&self.address),
-            reserved: [0; _],
-        };
-        let checksum = CRC.checksum(body.as_bytes()).into();
-        zerocopy::transmute!(Sealed { body, checksum })
+        sealed::seal(
+            MAGIC,
+            &Contents {
+                token: self.token.into(),
+                address: WireAddress::new(&self.address),
+            },
+        )
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     pub fn from_bytes(bytes: &[u8; Self::LEN]) -> Result<Self, HandleError> {
-        let Sealed { body, checksum } = zerocopy::transmute!(*bytes);
-        if body.magic != MAGIC {
-            return Err(HandleError::Foreign);
-        }
-        if body.version != VERSION {
-            return Err(HandleError::Version(body.version.get()));
-        }
-        if checksum != CRC.checksum(body.as_bytes()) {
-            return Err(HandleError::Garbled);
-        }
-        let address = body.address.get().ok_or(HandleError::Garbled)?;
+        let Contents { token, address } = sealed::unseal(MAGIC, bytes)?;
         Ok(Self {
-            token: body.token.get(),
-            address,
+            token: token.get(),
+            address: address.get().ok_or(HandleError::Garbled)?,
         })
     }
 }
@@ -94,6 +52,7 @@ impl Handle {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::rdma::wire::VERSION;
 
     fn handle() -> Handle {
         Handle {

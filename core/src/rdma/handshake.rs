@@ -15,7 +15,7 @@ use super::wire::{Connect, ConnectionId, VERSION, WireAddress};
 use super::{Engine, Error, Handle, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Receiver, Sender};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
-use crate::sync::{Arc, ArrayQueue, Ordering, SegQueue};
+use crate::sync::{Arc, Ordering, SegQueue};
 
 const ACCEPT_FAILURES_MAX: u8 = 8;
 
@@ -83,7 +83,7 @@ impl<P: Platform> fmt::Debug for Connecting<P> {
 }
 
 /// A connection whose acceptance has yet to leave.
-type Accepting<P> = (End<P>, FlushQueue<P>);
+type Accepting<P> = (End<P>, Arc<FlushQueue<P>>);
 
 /// Accepts any number of connections. Dropping it refuses those that are still waiting.
 pub struct Listener<P: Platform> {
@@ -134,7 +134,7 @@ impl<P: Platform> Listener<P> {
         let route = Route::to_sender(&service.directories, &connect, MAX_RAILS);
         match route.and_then(|route| self.engine.link(Some(sender), service.share(route), board)) {
             Ok(link) => {
-                let flushes = FlushQueue::new(ArrayQueue::new(MAX_RECEIVES));
+                let flushes = FlushQueue::new();
                 let role = Role::Receiver(Incoming::new(Arc::clone(&flushes)));
                 Ok(Some((
                     End::install(&self.engine, link, role, connect.home),

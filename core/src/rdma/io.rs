@@ -110,6 +110,8 @@ pub(super) struct Io<P: Platform> {
     /// When the last one was, and when senders may be told of it.
     pub(super) fenced_at: Instant,
     pub(super) reroute_at: Instant,
+    /// How many connections have exported a buffer.
+    pub(super) exporters: usize,
     /// Leads to this engine's own stable endpoints.
     pub(super) loopback: Arc<Route<P>>,
     pub(super) scheduler: Scheduler,
@@ -133,6 +135,7 @@ impl<P: Platform> Io<P> {
             lanes,
             transmitting: 0,
             fences: 0,
+            exporters: 0,
             fenced_at: Instant(0),
             reroute_at: Instant(0),
             loopback: Arc::new(loopback),
@@ -165,6 +168,14 @@ impl<P: Platform> Io<P> {
         let post = self.lanes[route.home()].send(route, &mut packet, purpose);
         self.recycle(packet);
         post
+    }
+
+    /// A packet that holds a copy of `bytes`, which fit.
+    pub(super) fn packet_with(&mut self, bytes: &[u8]) -> Option<Packet<P>> {
+        let mut packet = self.packets.take()?;
+        packet.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
+        *packet = bytes.len();
+        Some(packet)
     }
 
     #[inline(always)]

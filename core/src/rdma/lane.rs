@@ -17,7 +17,7 @@ use super::packet::Packet;
 use super::route::Route;
 use super::wire::{ConnectionId, PACKET_BYTES};
 use super::{Error, RequestId, rarely};
-use crate::platform::{Platform, RailOf, RegionOf};
+use crate::platform::{PeerOf, Platform, RailOf, RegionOf};
 use crate::rail::{
     Address, Completion, Confirm, Failure, Limits, Local, Post, Rail, RailError, Region, Remote,
     Token,
@@ -37,7 +37,7 @@ pub(super) enum Kind {
     Notice,
     /// A message that carries a whole send.
     Carry,
-    /// A write of one piece of a send.
+    /// One piece of a send, a write or a read.
     Piece,
     /// One rail's read for a flush.
     Flush,
@@ -185,7 +185,7 @@ impl<P: Platform> Lane<P> {
             return rarely(Ok(Post::Refused));
         };
         let (to, message) = (
-            &route.path(self.index).stable,
+            route.stable(self.index),
             local::<P>(message, self.index, **message),
         );
         let confirm = if purpose.kind == Kind::Carry {
@@ -209,27 +209,78 @@ impl<P: Platform> Lane<P> {
         route: &Arc<Route<P>>,
         span: Span<P>,
         target: Remote,
-        immediate: u32,
+        immediate: Option<u32>,
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let Some(to) = &route.path(self.index).landing else {
-            return rarely(Err(Error::Protocol(
-                "an advertisement before any landing address",
-            )));
-        };
+        // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it unchanged.
+        self.move_span(route, span, purpose, |rail, to, source, token| unsafe {
+            rail.post_write(to, source, target, immediate, token)
+        })
+    }
+
+    /// Reads into `span` through the peer's landing endpoint.
+    pub(super) fn read(
+        &mut self,
+        route: &Arc<Route<P>>,
+        span: Span<P>,
+        source: Remote,
+        purpose: Purpose,
+    ) -> Result<Post, Error> {
+        // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
+        self.move_span(route, span, purpose, |rail, from, buffer, token| unsafe {
+            rail.post_read(from, buffer, source, token)
+        })
+    }
+
+    #[inline(always)]
+    fn move_span(
+        &mut self,
+        route: &Arc<Route<P>>,
+        span: Span<P>,
+        purpose: Purpose,
+        post: impl FnOnce(
+            &mut RailOf<P>,
+            &PeerOf<P>,
+            Local<'_, RegionOf<P>>,
+            Token,
+        ) -> Result<Post, RailError>,
+    ) -> Result<Post, Error> {
         let Some(&token) = self.free_transmits.last() else {
             return rarely(Ok(Post::Refused));
         };
-        let source = Local {
+        let bytes = Local {
             address: span.start(),
             len: span.len() as usize,
             region: &span.regions()[self.index],
         };
-        // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it unchanged.
-        let post = unsafe { self.rail.post_write(to, source, target, immediate, token) }
+        let post = post(&mut self.rail, route.landing(self.index)?, bytes, token)
             .map_err(Error::on_rail(self.index))?;
         if post == Post::Accepted {
             self.begin(token, purpose, route).span = Some(span);
+        }
+        Ok(post)
+    }
+
+    /// Writes the bytes in `packet` through the peer's landing endpoint.
+    pub(super) fn write_packet(
+        &mut self,
+        route: &Arc<Route<P>>,
+        packet: &mut Option<Packet<P>>,
+        target: Remote,
+        purpose: Purpose,
+    ) -> Result<Post, Error> {
+        let (Some(&token), Some(source)) = (self.free_transmits.last(), &*packet) else {
+            return Ok(Post::Refused);
+        };
+        let (to, source) = (
+            route.landing(self.index)?,
+            local::<P>(source, self.index, **source),
+        );
+        // SAFETY: rules 1 to 3.
+        let post = unsafe { self.rail.post_write(to, source, target, None, token) }
+            .map_err(Error::on_rail(self.index))?;
+        if post == Post::Accepted {
+            self.begin(token, purpose, route).packet = packet.take();
         }
         Ok(post)
     }
@@ -246,7 +297,7 @@ impl<P: Platform> Lane<P> {
             return Ok(Post::Refused);
         };
         let (from, buffer) = (
-            &loopback.path(self.index).stable,
+            loopback.stable(self.index),
             local::<P>(buffer, self.index, span.len() as usize),
         );
         let source = span.regions()[self.index].remote(span.start());

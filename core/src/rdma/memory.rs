@@ -64,9 +64,12 @@ impl<P: Platform> Engine<P> {
     /// # Safety
     ///
     /// The memory is readable and writable, and stays so until the registration is dropped. While
-    /// a [`Slice`] of it is being sent or flushed nothing else may write those bytes, and while it is being
-    /// received into nothing else may read or write them, except as a device polls for flags. That
+    /// a [`Slice`] of it is being sent, written or flushed nothing else may write those bytes, and while it is being
+    /// received or read into nothing else may read or write them, except as a device polls for flags. That
     /// lasts until the request is reported done, or the registration is dropped.
+    ///
+    /// Bytes that are [exported](super::Receiver::export) are shared with the peer from then on, and
+    /// may only be accessed atomically.
     ///
     /// Peers are trusted to write only where they were invited to.
     pub unsafe fn register(&self, memory: Memory) -> Result<Registration<P>, Error> {
@@ -238,6 +241,10 @@ impl<P: Platform> Span<P> {
     #[inline]
     pub(super) fn regions(&self) -> &[RegionOf<P>] {
         &self.pinned.regions
+    }
+
+    pub(super) fn shares_registration(&self, other: &Self) -> bool {
+        self.is_in(&other.pinned)
     }
 
     pub(super) fn is_in(&self, pinned: &Pinned<P>) -> bool {

@@ -4,6 +4,9 @@
 //! no advertisement goes at once, eagerly, to a pooled buffer. The n-th send with some tag meets
 //! the n-th receive buffer with that tag.
 //!
+//! A receiver can also [export](Receiver::export) a buffer, which its sender then writes and reads
+//! unasked.
+//!
 //! A [`Device`] opens an [`Engine`], which listens and connects. A connection carries data one
 //! way, from a [`Sender`] to a [`Receiver`]. No call on them waits for the peer, and their data
 //! calls never wait for another thread, allocate or make a system call: they say "not yet"
@@ -27,7 +30,9 @@ mod outgoing;
 mod packet;
 mod pool;
 mod receiver;
+mod remote_buffer;
 mod route;
+mod sealed;
 mod sender;
 mod service;
 mod slots;
@@ -38,10 +43,12 @@ pub use self::board::Board;
 pub use self::device::Device;
 pub use self::engine::Engine;
 pub use self::error::Error;
-pub use self::handle::{Handle, HandleError};
+pub use self::handle::Handle;
 pub use self::handshake::{Connecting, Listener};
 pub use self::memory::{Registration, Slice};
 pub use self::receiver::{Receiver, Sizes};
+pub use self::remote_buffer::RemoteBuffer;
+pub use self::sealed::HandleError;
 pub use self::sender::Sender;
 pub use self::service::Upkeep;
 
@@ -51,7 +58,7 @@ pub const MAX_GROUP: usize = 8;
 /// The most receives in flight on one connection, and also the most flushes.
 pub const MAX_RECEIVES: usize = 32;
 
-/// The most sends in flight on one connection.
+/// The most sends, writes and reads in flight on one connection.
 pub const MAX_SENDS: usize = MAX_RECEIVES * MAX_GROUP;
 
 /// The most senders and receivers on one device, those still closing included.
@@ -59,6 +66,9 @@ pub const MAX_CONNECTIONS: u32 = if cfg!(loom) { 4 } else { 1 << 16 };
 
 /// The longest message that can be sent eagerly.
 pub const MAX_EAGER_BYTES: usize = 8192;
+
+/// The longest [inline write](Sender::write_inline).
+pub const MAX_INLINE_BYTES: usize = 4096;
 
 /// The most eager messages that a receiver holds for one connection.
 const EAGER_WINDOW: usize = 16;

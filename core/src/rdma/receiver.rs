@@ -5,8 +5,10 @@ use core::ops::Deref;
 
 use super::end::End;
 use super::incoming::{Flush, FlushQueue};
+use super::remote_buffer::{Location, RemoteBuffer};
 use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Slice, rarely};
 use crate::platform::Platform;
+use crate::sync::Arc;
 
 /// How many bytes a flush reads on each rail.
 const FLUSH_BYTES: u32 = 4;
@@ -34,11 +36,11 @@ pub struct Receiver<P: Platform> {
     /// A bit for each id in use: receives in the low half, flushes in the high half.
     in_use: u64,
     group_lens: [u8; MAX_RECEIVES],
-    flushes: FlushQueue<P>,
+    flushes: Arc<FlushQueue<P>>,
 }
 
 impl<P: Platform> Receiver<P> {
-    pub(super) fn new(end: End<P>, flushes: FlushQueue<P>) -> Self {
+    pub(super) fn new(end: End<P>, flushes: Arc<FlushQueue<P>>) -> Self {
         Self {
             end,
             in_use: 0,
@@ -112,13 +114,38 @@ impl<P: Platform> Receiver<P> {
         }
         let request = RequestId((Flush::<P>::FIRST_ID + free) as u8);
         self.end.board.begin(Flush::<P>::place(request));
-        self.flushes
-            .push(Flush { request, span })
-            .map_err(|_| Error::TooManyFlushes)?;
+        self.flushes.push(Flush { request, span });
         if let Some(mut driver) = self.end.engine.enter() {
             driver.start_flushes(self.end.id);
         }
         Ok(Some(self.begin(request)))
+    }
+
+    /// Lets the sender [write](super::Sender::write) and [read](super::Sender::read) `buffer`, for
+    /// as long as this connection lasts. The result must reach it somehow, such as in a message.
+    ///
+    /// Nothing tells this end of those operations. Dropping the buffer's registration first aborts
+    /// the connection. Unlike the data calls, this one may wait for another thread and allocate.
+    pub fn export(&mut self, buffer: Slice<'_, P>) -> Result<RemoteBuffer, Error> {
+        let End {
+            engine,
+            id,
+            board,
+            has_exported,
+            ..
+        } = &mut self.end;
+        buffer.check_engine(engine)?;
+        let mut location = Location::default();
+        if let Some(span) = buffer.pin(1) {
+            (location, *has_exported) = (Location::of(span.regions(), span.start()), true);
+            engine.0.lock().with_receiver(*id, |incoming, link, io| {
+                incoming.export(link, io, span);
+                Ok(())
+            });
+        }
+        board
+            .check()
+            .map(|()| RemoteBuffer::new(*id, location, buffer.len()))
     }
 
     #[inline]

@@ -8,10 +8,10 @@ use crate::platform::{DirectoryOf, PeerOf, Platform};
 use crate::rail::{Address, Directory, MAX_RAILS};
 
 /// The peer's endpoints on one rail.
-pub(super) struct Path<P: Platform> {
-    pub(super) stable: PeerOf<P>,
+struct Path<P: Platform> {
+    stable: PeerOf<P>,
     /// Known only to a sender, and only once it is accepted.
-    pub(super) landing: Option<PeerOf<P>>,
+    landing: Option<PeerOf<P>>,
 }
 
 /// A path on each rail that both ends have. It never changes: a fence brings a new one.
@@ -90,9 +90,17 @@ impl<P: Platform> Route<P> {
         })
     }
 
-    #[inline]
-    pub(super) fn path(&self, rail: usize) -> &Path<P> {
-        &self.paths[rail]
+    #[inline(always)]
+    pub(super) fn stable(&self, rail: usize) -> &PeerOf<P> {
+        &self.paths[rail].stable
+    }
+
+    #[inline(always)]
+    pub(super) fn landing(&self, rail: usize) -> Result<&PeerOf<P>, Error> {
+        match &self.paths[rail].landing {
+            Some(landing) => Ok(landing),
+            None => super::rarely(Err(Error::Protocol("it gave no landing address"))),
+        }
     }
 
     #[inline]

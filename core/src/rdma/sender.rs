@@ -3,7 +3,10 @@
 use core::fmt;
 
 use super::end::End;
-use super::{Engine, Error, MAX_SENDS, RequestId, Slice, rarely};
+use super::io::Io;
+use super::link::Link;
+use super::outgoing::{OneSided, Outgoing};
+use super::{Engine, Error, MAX_INLINE_BYTES, MAX_SENDS, RemoteBuffer, RequestId, Slice, rarely};
 use crate::platform::Platform;
 
 /// The end of a connection that sends. Dropping it closes the connection, and aborts any sends
@@ -45,13 +48,7 @@ impl<P: Platform> Sender<P> {
             home,
             ..
         } = &self.end;
-        data.check_engine(engine)?;
-        if data.len() > engine.message_bytes_max() {
-            return rarely(Err(Error::MessageTooLong {
-                len: data.len(),
-                limit: engine.message_bytes_max(),
-            }));
-        }
+        self.check(data)?;
         let Some(mut driver) = engine.enter() else {
             return rarely(board.check().map(|()| None));
         };
@@ -79,9 +76,108 @@ impl<P: Platform> Sender<P> {
             return board.check().map(|()| None);
         }
         drop(driver);
+        Ok(Some(self.begin(request)))
+    }
+
+    /// Starts to write `data` at `offset` in a buffer that the receiver has exported. Once the
+    /// request is done, the bytes are in place.
+    ///
+    /// One-sided operations are in no order with each other or with sends, and the receiver does
+    /// not hear of them. `None` means "not yet: call again", as while [`MAX_SENDS`] are in flight.
+    pub fn write(
+        &mut self,
+        data: Slice<'_, P>,
+        remote: &RemoteBuffer,
+        offset: u64,
+    ) -> Result<Option<RequestId>, Error> {
+        self.check(data)?;
+        self.start_one_sided(remote, offset, data.len(), |_| {
+            data.pin(u32::MAX).map(OneSided::Write)
+        })
+    }
+
+    /// As [`write`](Self::write), for up to [`MAX_INLINE_BYTES`] that need no registration: they
+    /// are copied during the call.
+    pub fn write_inline(
+        &mut self,
+        data: &[u8],
+        remote: &RemoteBuffer,
+        offset: u64,
+    ) -> Result<Option<RequestId>, Error> {
+        check_len(
+            data.len(),
+            MAX_INLINE_BYTES.min(self.end.engine.message_bytes_max()),
+        )?;
+        self.start_one_sided(remote, offset, data.len(), |io| OneSided::inline(io, data))
+    }
+
+    /// Starts to fill `buffer` from `offset` in a buffer that the receiver has exported. Otherwise
+    /// as [`write`](Self::write).
+    pub fn read(
+        &mut self,
+        buffer: Slice<'_, P>,
+        remote: &RemoteBuffer,
+        offset: u64,
+    ) -> Result<Option<RequestId>, Error> {
+        self.check(buffer)?;
+        self.start_one_sided(remote, offset, buffer.len(), |_| {
+            buffer.pin(u32::MAX).map(OneSided::Read)
+        })
+    }
+
+    fn start_one_sided(
+        &mut self,
+        remote: &RemoteBuffer,
+        offset: u64,
+        len: usize,
+        operation: impl FnOnce(&mut Io<P>) -> Option<OneSided<P>>,
+    ) -> Result<Option<RequestId>, Error> {
+        let End {
+            engine,
+            id,
+            board,
+            home,
+            ..
+        } = &self.end;
+        let location = remote.locate(offset, len)?;
+        let Some(mut driver) = engine.enter() else {
+            return board.check().map(|()| None);
+        };
+        if driver.with_sender(*id, |_, link, _| Ok(link.peer == Some(remote.exporter())))
+            == Some(false)
+        {
+            return Err(Error::ForeignRemoteBuffer);
+        }
+        let started = self.free_id().filter(|&request| {
+            board.begin(request.index());
+            let start = |outgoing: &mut Outgoing<P>, link: &mut Link<P>, io: &mut Io<P>| {
+                if len == 0 {
+                    board.finish(request.index(), 0, core::iter::empty());
+                    return Ok(true);
+                }
+                outgoing.start_one_sided(link, io, request, location, operation)
+            };
+            driver.with_sender(*id, start) == Some(true)
+        });
+        let Some(request) = started else {
+            driver.progress(*home);
+            return board.check().map(|()| None);
+        };
+        drop(driver);
+        Ok(Some(self.begin(request)))
+    }
+
+    #[inline(always)]
+    fn check(&self, data: Slice<'_, P>) -> Result<(), Error> {
+        data.check_engine(&self.end.engine)?;
+        check_len(data.len(), self.end.engine.message_bytes_max())
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, request: RequestId) -> RequestId {
         self.in_use[request.index() / 64] |= 1 << (request.index() % 64);
         self.end.outstanding += 1;
-        Ok(Some(request))
+        request
     }
 
     #[inline(always)]
@@ -92,7 +188,7 @@ impl<P: Platform> Sender<P> {
         ))
     }
 
-    /// Returns how many bytes were sent once `request` is done, which is less than was offered if
+    /// Returns how many bytes were moved once `request` is done, which is less than was offered if
     /// the receive buffer was shorter. Its id is then free.
     ///
     /// Once the connection has failed, every request that was not done gives that error.
@@ -108,6 +204,15 @@ impl<P: Platform> Sender<P> {
             self.end.outstanding -= 1;
         }
         Ok(size.map(|size| size as usize))
+    }
+}
+
+#[inline(always)]
+fn check_len(len: usize, limit: usize) -> Result<(), Error> {
+    if len > limit {
+        rarely(Err(Error::MessageTooLong { len, limit }))
+    } else {
+        Ok(())
     }
 }
 

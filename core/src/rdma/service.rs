@@ -17,7 +17,7 @@ use super::wire::{Close, Connect, ConnectionId, Message, VERSION};
 use super::{Engine, Error};
 use crate::platform::{DirectoryOf, Platform};
 use crate::rail::{Address, MAX_RAILS};
-use crate::sync::{Arc, ArrayQueue, AtomicU32, AtomicU64, Mutex, Ordering, SegQueue};
+use crate::sync::{Arc, AtomicU32, AtomicU64, Mutex, Ordering, SegQueue};
 
 /// The most connects that wait for one listener's `accept`. Any more are refused.
 const BACKLOG_MAX: usize = 4096;
@@ -214,7 +214,7 @@ impl<P: Platform> Engine<P> {
     fn turn_away(&self, peer: Option<ConnectionId>, route: Arc<Route<P>>, reason: u8) {
         self.count_dropped();
         if let Ok(link) = self.link(peer, route, Board::new(0)) {
-            let role = Role::Receiver(Incoming::new(FlushQueue::new(ArrayQueue::new(1))));
+            let role = Role::Receiver(Incoming::new(FlushQueue::new()));
             self.install(Connection::refusal(link, role, reason));
         }
     }

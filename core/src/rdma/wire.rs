@@ -7,6 +7,7 @@ use static_assertions::{assert_eq_size, const_assert};
 use zerocopy::little_endian::{I32, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::remote_buffer::Location;
 use super::{MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS};
 use crate::rail::{Address, MAX_RAILS};
 
@@ -162,14 +163,11 @@ layouts! {
     struct Offer[53] {
         tag: I32,
         capacity: U32,
-        address: U64,
-        keys: [U64; MAX_RAILS],
+        location: Location,
         slot: U16,
         generation: u8,
         /// The most pieces it may be written in: 0 if it is empty, or already filled eagerly.
         pieces: u8,
-        /// The buffer's true address modulo 128, which `address` hides if it is an offset.
-        phase: u8,
     }
 
     /// Sender to receiver: a small message ahead of its advertisement. The payload follows.

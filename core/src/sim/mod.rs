@@ -95,7 +95,7 @@ impl Conditions {
 pub enum Kind {
     /// Sends a message.
     Send,
-    /// Writes with immediate data.
+    /// Writes, with or without immediate data.
     Write,
     /// Reads.
     Read,

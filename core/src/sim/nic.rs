@@ -53,7 +53,8 @@ impl Nic {
     }
 }
 
-impl Domain for Nic {
+// SAFETY: regions and rails carry their domain, and the world checks that they match.
+unsafe impl Domain for Nic {
     type Region = SimRegion;
     type Rail = SimRail;
 
@@ -197,7 +198,7 @@ impl SimRail {
         to: &SimPeer,
         local: &Local<'_, SimRegion>,
         remote: Remote,
-        immediate: u32,
+        immediate: Option<u32>,
         token: Token,
     ) -> Result<Post, RailError> {
         assert_eq!(to.port, self.port, "a peer from another rail's directory");
@@ -282,7 +283,7 @@ unsafe impl Rail for SimRail {
             to,
             &message,
             Remote { address: 0, key: 0 },
-            0,
+            None,
             token,
         )
     }
@@ -292,7 +293,7 @@ unsafe impl Rail for SimRail {
         to: &SimPeer,
         source: Local<'_, SimRegion>,
         target: Remote,
-        immediate: u32,
+        immediate: Option<u32>,
         token: Token,
     ) -> Result<Post, RailError> {
         self.transmit(Kind::Write, to, &source, target, immediate, token)
@@ -305,7 +306,7 @@ unsafe impl Rail for SimRail {
         source: Remote,
         token: Token,
     ) -> Result<Post, RailError> {
-        self.transmit(Kind::Read, from, &buffer, source, 0, token)
+        self.transmit(Kind::Read, from, &buffer, source, None, token)
     }
 
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {

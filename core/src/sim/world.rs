@@ -54,7 +54,7 @@ pub(super) struct Operation {
     pub(super) to: usize,
     pub(super) local: Bytes,
     pub(super) remote: Remote,
-    pub(super) immediate: u32,
+    pub(super) immediate: Option<u32>,
     pub(super) token: Token,
 }
 
@@ -331,11 +331,11 @@ impl World {
         if !parts.is_empty() {
             return self.schedule(Event::Move(operation, parts));
         }
-        if kind == Kind::Write {
+        if let Some(immediate) = operation.immediate {
             self.report(
                 target,
                 Ok(Completion::Landed {
-                    immediate: operation.immediate,
+                    immediate,
                     len: local.len as u32,
                 }),
             );

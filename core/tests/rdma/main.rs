@@ -4,6 +4,7 @@ mod abort;
 mod bad_input;
 mod connections;
 mod matching;
+mod one_sided;
 mod resources;
 mod rig;
 mod simulation;

@@ -12,7 +12,7 @@ use multirail_core::sim::{Fate, Kind, Usage};
 use crate::rig::{EAGER, Engine, Rig, Slice};
 use crate::traffic::{Shape, Traffic};
 
-fn for_each_seed(default: Range<u64>, run: impl Fn(u64)) {
+pub(crate) fn for_each_seed(default: Range<u64>, run: impl Fn(u64)) {
     let seeds = std::env::var("MULTIRAIL_SEEDS").map_or(default, |seeds| {
         let number = |text: &str| {
             text.trim()

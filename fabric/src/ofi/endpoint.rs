@@ -262,18 +262,31 @@ impl Endpoint {
         to: Slot,
         buffer: Buffer,
         Remote { address, key }: Remote,
-        immediate: u32,
+        immediate: Option<u32>,
         await_delivery: bool,
         context: *mut c_void,
     ) -> Status {
         let (endpoint, Descriptor(mut descriptor)) = (self.fid.as_ptr(), buffer.descriptor);
-        let (start, len, data) = (buffer.start(), buffer.len, immediate.into());
+        let (start, len) = (buffer.start(), buffer.len);
         if !await_delivery {
             // SAFETY: the caller's promise.
             return Status(unsafe {
-                sys::fi_writedata(
-                    endpoint, start, len, descriptor, data, to.0, address, key, context,
-                )
+                match immediate {
+                    Some(data) => sys::fi_writedata(
+                        endpoint,
+                        start,
+                        len,
+                        descriptor,
+                        data.into(),
+                        to.0,
+                        address,
+                        key,
+                        context,
+                    ),
+                    None => sys::fi_write(
+                        endpoint, start, len, descriptor, to.0, address, key, context,
+                    ),
+                }
             });
         }
         let message = sys::fi_msg_rma {
@@ -288,9 +301,9 @@ impl Endpoint {
             },
             rma_iov_count: 1,
             context,
-            data,
+            data: immediate.unwrap_or(0).into(),
         };
-        let flags = DELIVERY_COMPLETE | u64::from(sys::FI_REMOTE_CQ_DATA);
+        let flags = DELIVERY_COMPLETE | immediate.map_or(0, |_| sys::FI_REMOTE_CQ_DATA.into());
         // SAFETY: the caller's promise. Without `FI_ASYNC_IOV`, providers copy the vectors.
         Status(unsafe { sys::fi_writemsg(endpoint, &raw const message, flags) })
     }

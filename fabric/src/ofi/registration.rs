@@ -122,8 +122,8 @@ impl Registration {
 }
 
 fn access_flags(access: Access) -> Result<u64, RailError> {
-    const LOCAL: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ;
-    const REMOTE: u32 = sys::FI_WRITE | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
+    const LOCAL: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
+    const REMOTE: u32 = sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
     match access {
         Access::Local => Ok(LOCAL.into()),
         Access::Remote => Ok((LOCAL | REMOTE).into()),

@@ -154,7 +154,7 @@ impl Node {
                     len,
                     target,
                     immediate,
-                } => rail.post_write(&peers[to], local(len), target, immediate, token),
+                } => rail.post_write(&peers[to], local(len), target, Some(immediate), token),
                 Operation::Read { from, len, source } => {
                     rail.post_read(&peers[from], local(len), source, token)
                 }

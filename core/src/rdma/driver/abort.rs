@@ -7,6 +7,7 @@ use super::{Driver, Job};
 use crate::platform::Platform;
 use crate::rdma::Error;
 use crate::rdma::connection::{Connection, Role};
+use crate::rdma::io::Io;
 use crate::rdma::memory::Pinned;
 use crate::rdma::wire::ConnectionId;
 use crate::sync::Ordering;
@@ -31,7 +32,13 @@ impl<P: Platform> Driver<P> {
     /// Closes a connection, aborting whatever turns out to be still in flight on it.
     pub(in crate::rdma) fn abort_and_close(&mut self, id: ConnectionId) -> Result<(), Unfenced> {
         self.progress_fully();
-        self.abort_where(|connection| connection.link.id == id && !connection.is_idle())?;
+        let closing = self.with(id, |connection, io| {
+            if !connection.is_idle() {
+                connection.fail(io, Error::Aborted);
+            }
+            Ok(id.index())
+        });
+        self.seal_off(closing.as_slice())?;
         self.close(id);
         self.visit(usize::MAX);
         Ok(())
@@ -41,22 +48,27 @@ impl<P: Platform> Driver<P> {
     /// already taken can hold it.
     pub(in crate::rdma) fn abort_users_of(&mut self, pinned: &Pinned<P>) -> Result<(), Unfenced> {
         self.progress_fully();
-        self.abort_where(|connection| connection.uses(pinned))
+        let abort = |connection: &mut Connection<P>, io: &mut Io<P>| {
+            connection
+                .uses(pinned)
+                .then(|| connection.fail(io, Error::Aborted))
+        };
+        let aborted: Vec<u16> = self
+            .indices()
+            .filter(|&index| self.at(index, abort).flatten().is_some())
+            .collect();
+        self.seal_off(&aborted)
     }
 
     fn indices(&self) -> impl Iterator<Item = u16> + use<P> {
         (0..self.connections.len()).map(|index| index as u16)
     }
 
-    fn abort_where(&mut self, doomed: impl Fn(&mut Connection<P>) -> bool) -> Result<(), Unfenced> {
-        let doomed: Vec<u16> = self
-            .indices()
-            .filter(|&index| self.at(index, |connection, _| doomed(connection)) == Some(true))
-            .collect();
+    /// Makes sure that nothing more lands for these connections, and frees what they had open.
+    fn seal_off(&mut self, ending: &[u16]) -> Result<(), Unfenced> {
         let (mut writable, mut reachable) = (false, false);
-        for &index in &doomed {
+        for &index in ending {
             self.at(index, |connection, io| {
-                connection.fail(io, Error::Aborted);
                 if let Role::Receiver(incoming) = &connection.role
                     && incoming.is_writable()
                 {
@@ -77,9 +89,9 @@ impl<P: Platform> Driver<P> {
                 .plus(REROUTE_DELAY)
                 .min(io.fenced_at.plus(REROUTE_DELAY_MAX));
         }
-        doomed
-            .into_iter()
-            .for_each(|index| self.abandon_receives(index));
+        ending
+            .iter()
+            .for_each(|&index| self.abandon_receives(index));
         Ok(())
     }
 
@@ -108,7 +120,7 @@ impl<P: Platform> Driver<P> {
         for index in self.indices() {
             self.at(index, |connection, _| {
                 connection.link.needs_visit |=
-                    matches!(&connection.role, Role::Receiver(incoming) if !incoming.is_idle());
+                    matches!(&connection.role, Role::Receiver(incoming) if incoming.expects_writes());
             });
         }
         Ok(())

@@ -131,7 +131,9 @@ impl<P: Platform> Driver<P> {
             self.io.lanes[rail].release_routes();
         }
         self.visit(usize::MAX);
+        // Where the CPU does the NIC's work, a peer's one-sided operations need polls that show nothing.
         active
+            || self.io.exporters > 0
             || !self.to_visit.is_empty()
             || self.io.lanes.iter().any(|lane| lane.is_transmitting())
     }

@@ -10,7 +10,7 @@ use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
 use crate::rdma::memory::{Pinned, Span};
 use crate::rdma::{Error, MAX_GROUP, MAX_RECEIVES, RequestId};
-use crate::sync::{Arc, ArrayQueue};
+use crate::sync::{Arc, ArrayQueue, AtomicU32, Ordering};
 
 /// A flush as its owner asked for it.
 pub(in crate::rdma) struct Flush<P: Platform> {
@@ -30,10 +30,38 @@ impl<P: Platform> Flush<P> {
 
 /// "No request" from a flush would mean "flushed", so it cannot be refused when the engine is
 /// busy. It is queued here instead, by the thread that later drives it with its tests.
-pub(in crate::rdma) type FlushQueue<P> = Arc<ArrayQueue<Flush<P>>>;
+pub(in crate::rdma) struct FlushQueue<P: Platform> {
+    queue: ArrayQueue<Flush<P>>,
+    /// How many pushes are complete. A pop would wait for one that is not, so none goes further.
+    ready: AtomicU32,
+}
+
+impl<P: Platform> FlushQueue<P> {
+    pub(in crate::rdma) fn new() -> Arc<Self> {
+        Arc::new(Self {
+            queue: ArrayQueue::new(MAX_RECEIVES),
+            ready: AtomicU32::new(0),
+        })
+    }
+
+    /// For the connection's owner. There is room, since each flush has one of as many ids.
+    pub(in crate::rdma) fn push(&self, flush: Flush<P>) {
+        assert!(self.queue.push(flush).is_ok(), "more flushes than ids");
+        // Release, to `take`: the queue shows the flush.
+        self.ready.fetch_add(1, Ordering::Release);
+    }
+
+    pub(in crate::rdma) fn is_empty(&self) -> bool {
+        self.ready.load(Ordering::Relaxed) == 0
+    }
+
+    fn take(&self) -> impl Iterator<Item = Flush<P>> {
+        (0..self.ready.swap(0, Ordering::Acquire)).map_while(|_| self.queue.pop())
+    }
+}
 
 pub(super) struct Flushes<P: Platform> {
-    queue: FlushQueue<P>,
+    queue: Arc<FlushQueue<P>>,
     /// Flushes taken from there, oldest first, each with the next rail to read on.
     unposted: ArrayVec<(Flush<P>, usize), MAX_RECEIVES>,
     /// How many reads each flush has seen end.
@@ -41,7 +69,7 @@ pub(super) struct Flushes<P: Platform> {
 }
 
 impl<P: Platform> Flushes<P> {
-    pub(super) fn new(queue: FlushQueue<P>) -> Self {
+    pub(super) fn new(queue: Arc<FlushQueue<P>>) -> Self {
         Self {
             queue,
             unposted: ArrayVec::new(),
@@ -49,10 +77,9 @@ impl<P: Platform> Flushes<P> {
         }
     }
 
-    /// Takes over what is queued. There is room, since each flush has one of as many ids.
     fn collect(&mut self) {
         self.unposted
-            .extend(core::iter::from_fn(|| Some((self.queue.pop()?, 0))));
+            .extend(self.queue.take().map(|flush| (flush, 0)));
     }
 
     /// Posts the reads of queued flushes, and returns whether none is left.

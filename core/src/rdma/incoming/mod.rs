@@ -4,6 +4,8 @@ mod early;
 mod flush;
 mod receive;
 
+use alloc::vec::Vec;
+
 use arrayvec::ArrayVec;
 use zerocopy::FromZeros;
 
@@ -14,7 +16,7 @@ pub(super) use self::receive::Receive;
 use super::io::Io;
 use super::lane::{Kind, Purpose};
 use super::link::Link;
-use super::memory::{Pinned, Slice};
+use super::memory::{Pinned, Slice, Span};
 use super::packet::Packet;
 use super::slots::Place;
 use super::wire::{Advert, Endpoints, Fence, Immediate, Landed, Receipt, Routing, WireAddress};
@@ -23,6 +25,7 @@ use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
 use crate::rail::Post;
+use crate::sync::Arc;
 
 pub(super) struct Incoming<P: Platform> {
     /// The open receives, by number. One leaves when it is both filled and advertised: a sender
@@ -43,10 +46,12 @@ pub(super) struct Incoming<P: Platform> {
     /// Whether the sender is waiting to be told again.
     asked_for_route: bool,
     flushes: Flushes<P>,
+    /// A hold on each registration that a buffer has been exported from.
+    exports: Vec<Span<P>>,
 }
 
 impl<P: Platform> Incoming<P> {
-    pub(super) fn new(flushes: FlushQueue<P>) -> Self {
+    pub(super) fn new(flushes: Arc<FlushQueue<P>>) -> Self {
         Self {
             receives: [const { None }; MAX_RECEIVES],
             oldest: 0,
@@ -58,6 +63,7 @@ impl<P: Platform> Incoming<P> {
             routed_at: None,
             asked_for_route: true,
             flushes: Flushes::new(flushes),
+            exports: Vec::new(),
         }
     }
 
@@ -127,7 +133,7 @@ impl<P: Platform> Incoming<P> {
             return Ok(true);
         }
         // A connection with nothing open is not told of a fence until it has.
-        let cares = self.asked_for_route || !self.is_idle();
+        let cares = self.asked_for_route || self.expects_writes();
         if cares && !self.is_routed(io) && !self.send_routing(link, io)? {
             return rarely(Ok(false));
         }
@@ -328,6 +334,24 @@ impl<P: Platform> Incoming<P> {
         self.oldest == self.posted
     }
 
+    #[inline]
+    pub(super) fn expects_writes(&self) -> bool {
+        !self.is_idle() || !self.exports.is_empty()
+    }
+
+    /// Keeps `span`'s registration until the connection is over.
+    pub(super) fn export(&mut self, link: &mut Link<P>, io: &mut Io<P>, span: Span<P>) {
+        io.exporters += usize::from(self.exports.is_empty());
+        if !self
+            .exports
+            .iter()
+            .any(|kept| kept.shares_registration(&span))
+        {
+            self.exports.push(span);
+        }
+        link.needs_visit = true;
+    }
+
     pub(super) fn receives_finished(&self) -> u64 {
         self.oldest
     }
@@ -337,6 +361,7 @@ impl<P: Platform> Incoming<P> {
         // Looking took any queued flushes from their owner, who would have started them.
         link.needs_visit |= self.flushes.is_pending();
         flushing
+            || self.exports.iter().any(|span| span.is_in(pinned))
             || self
                 .receives
                 .iter()
@@ -346,9 +371,10 @@ impl<P: Platform> Incoming<P> {
 
     /// Whether the peer has been invited to write anywhere.
     pub(super) fn is_writable(&self) -> bool {
-        (self.oldest..self.advertised)
-            .filter_map(|number| self.receives[ring(number)].as_ref())
-            .any(|receive| receive.is_writable())
+        !self.exports.is_empty()
+            || (self.oldest..self.advertised)
+                .filter_map(|number| self.receives[ring(number)].as_ref())
+                .any(|receive| receive.is_writable())
     }
 
     /// Whether the peer knows of the present landing endpoints.
@@ -356,7 +382,7 @@ impl<P: Platform> Incoming<P> {
         self.routed_at == Some(io.fences)
     }
 
-    /// Drops all work but the receives, which keep the user's memory until [`Self::abandon`].
+    /// Drops all work but the receives and exports, which keep the user's memory until [`Self::abandon`].
     pub(super) fn discard(&mut self, io: &mut Io<P>) {
         self.flushes.discard();
         self.held
@@ -365,13 +391,15 @@ impl<P: Platform> Incoming<P> {
         io.recycle_window(&mut self.early);
     }
 
-    /// Drops the receives. They must not be [writable](Self::is_writable), or have been fenced.
+    /// Drops the receives and exports. They must not be [writable](Self::is_writable), or have been fenced.
     pub(super) fn abandon(&mut self, io: &mut Io<P>) {
         for mut receive in self.receives.iter_mut().filter_map(Option::take) {
             receive.release(&mut io.slots);
             io.receives.put(receive);
         }
         (self.oldest, self.advertised) = (self.posted, self.posted);
+        io.exporters -= usize::from(!self.exports.is_empty());
+        self.exports.clear();
     }
 }
 

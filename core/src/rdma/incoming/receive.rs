@@ -4,12 +4,11 @@ use arrayvec::ArrayVec;
 use zerocopy::FromZeros;
 
 use crate::platform::Platform;
-use crate::rail::Region;
 use crate::rdma::memory::{Pinned, Span};
+use crate::rdma::remote_buffer::Location;
 use crate::rdma::slots::{Grant, Slots};
 use crate::rdma::wire::{Immediate, Offer, Receipt};
 use crate::rdma::{Error, MAX_GROUP, RequestId, rarely};
-use crate::scheduler::CUT_ALIGNMENT;
 
 pub(super) struct Buffer<P: Platform> {
     pub(super) tag: i32,
@@ -48,13 +47,9 @@ impl<P: Platform> Buffer<P> {
         offer.zero();
         (offer.tag, offer.capacity) = (self.tag.into(), self.capacity.into());
         if let (Some(span), Some(grant)) = (&self.span, &self.grant) {
-            for (key, region) in offer.keys.iter_mut().zip(span.regions()) {
-                *key = region.remote(span.start()).key.into();
-            }
-            offer.address = span.regions()[0].remote(span.start()).address.into();
+            offer.location = Location::of(span.regions(), span.start());
             (offer.slot, offer.generation) = (grant.ticket.slot.into(), grant.ticket.generation);
             offer.pieces = grant.pieces;
-            offer.phase = (span.start() % CUT_ALIGNMENT as usize) as u8;
         }
     }
 

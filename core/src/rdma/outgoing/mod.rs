@@ -1,6 +1,7 @@
 //! The sending end of a connection: matches sends with advertisements, and sees them through.
 
 mod ledger;
+mod one_sided;
 mod recovery;
 mod send;
 
@@ -10,6 +11,7 @@ use alloc::collections::VecDeque;
 use arrayvec::ArrayVec;
 
 use self::ledger::Ledger;
+pub(super) use self::one_sided::OneSided;
 use self::recovery::Recovery;
 pub(super) use self::send::Send;
 use self::send::Target;
@@ -146,20 +148,29 @@ impl<P: Platform> Outgoing<P> {
             },
             offer,
         );
-        // Behind a refused send it waits its turn, so that the oldest is never starved.
-        let posted = if self.refused.is_empty() && self.has_current_route() {
-            send.post(link, io, request)
-        } else {
-            Ok(false)
-        };
-        self.keep(request, send);
-        if !posted? {
-            self.refused.push_back(request);
-            link.needs_visit = true;
-        }
+        self.launch(link, io, request, send)?;
         self.take_buffer(buffer);
         self.advance(link, io);
         Ok(true)
+    }
+
+    /// Posts a new send's pieces, or queues them.
+    #[inline(always)]
+    fn launch(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        send: Entry<Send<P>, ()>,
+    ) -> Result<(), Error> {
+        // Behind a refused send it waits its turn, so that the oldest is never starved.
+        let may_post = self.refused.is_empty() && self.has_current_route();
+        let send = self.keep(request, send);
+        if !(may_post && send.post(link, io, request)?) {
+            rarely(&mut self.refused).push_back(request);
+            link.needs_visit = true;
+        }
+        Ok(())
     }
 
     #[inline(never)]
@@ -213,9 +224,9 @@ impl<P: Platform> Outgoing<P> {
     }
 
     #[inline(always)]
-    fn keep(&mut self, request: RequestId, send: Entry<Send<P>, ()>) {
-        self.sends[request.index()] = Some(send);
+    fn keep(&mut self, request: RequestId, send: Entry<Send<P>, ()>) -> &mut Send<P> {
         self.live_sends += 1;
+        self.sends[request.index()].insert(send)
     }
 
     /// Takes in an advertisement. Returns its packet if it is a repeat, or too far ahead.
@@ -328,8 +339,7 @@ impl<P: Platform> Outgoing<P> {
             return;
         };
         // Before the owner hears of it, so that deregistering at once is no abort.
-        let written = send.unpin();
-        if let Some(target) = send.target.filter(|_| written) {
+        if let Some(target) = send.release(io) {
             link.needs_visit |= self.ledger.record(target, send.size);
         }
         link.board
@@ -354,7 +364,9 @@ impl<P: Platform> Outgoing<P> {
             self.greeting = None;
         }
         if let Some(receives) = link.peer_finished {
-            if self.matched >= receives && !self.unmatched.is_empty() {
+            if (self.matched >= receives && !self.unmatched.is_empty())
+                || self.has_stalled_one_sided()
+            {
                 return Err(Error::PeerClosed);
             }
             return Ok(true);
@@ -399,14 +411,14 @@ impl<P: Platform> Outgoing<P> {
                 .sends
                 .iter()
                 .flatten()
-                .filter_map(|send| send.source())
+                .filter_map(|send| send.span())
                 .any(|span| span.is_in(pinned))
     }
 
     /// Drops all work. Writes in flight keep their own hold on the user's memory.
     pub(super) fn discard(&mut self, io: &mut Io<P>) {
         for mut send in self.sends.iter_mut().filter_map(Option::take) {
-            send.unpin();
+            send.release(io);
             io.sends.put(send);
         }
         self.live_sends = 0;

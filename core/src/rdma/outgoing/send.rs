@@ -1,13 +1,13 @@
 //! One send, from its posting to its last completion.
 
-use zerocopy::little_endian::U64;
-
+use super::one_sided::OneSided;
 use crate::platform::Platform;
 use crate::rail::{MAX_RAILS, Post, Remote};
 use crate::rdma::io::Io;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
 use crate::rdma::memory::Span;
+use crate::rdma::remote_buffer::Location;
 use crate::rdma::wire::{Immediate, Landed, Offer, Receipt, Ticket};
 use crate::rdma::{Error, RequestId, SMALL_WRITE_BYTES, bits};
 use crate::scheduler::{Stripe, Transfer};
@@ -28,12 +28,13 @@ pub(super) struct Piece {
     pub(super) epoch: u32,
 }
 
-/// What a send that is written needs in order to write, or to write again.
-struct Writes<P: Platform> {
-    source: Span<P>,
-    address: u64,
-    keys: [U64; MAX_RAILS],
-    ticket: Ticket,
+/// Where a send's bytes are, for as long as any may have to be moved again.
+enum Source<P: Platform> {
+    /// There are none, or they went in an eager message.
+    None,
+    /// To be written into the advertised buffer that has this ticket.
+    Advertised(Span<P>, Ticket),
+    OneSided(OneSided<P>),
 }
 
 /// A send that travels as a message, because it is eager or empty, has one piece.
@@ -53,7 +54,8 @@ pub(in crate::rdma) struct Send<P: Platform> {
     pub(super) frozen: u8,
     /// The receiver has said that these arrived: however their writes end, they are placed.
     pub(super) confirmed: u8,
-    writes: Option<Writes<P>>,
+    source: Source<P>,
+    remote: Location,
 }
 
 impl<P: Platform> Default for Send<P> {
@@ -68,7 +70,8 @@ impl<P: Platform> Default for Send<P> {
             unposted: 0,
             frozen: 0,
             confirmed: 0,
-            writes: None,
+            source: Source::None,
+            remote: Location::default(),
         }
     }
 }
@@ -92,8 +95,48 @@ impl<P: Platform> Send<P> {
         target: Target,
         offer: &Offer,
     ) {
-        let len = source.as_ref().map_or(0, Span::len);
-        (self.size, self.target) = (len, Some(target));
+        self.target = Some(target);
+        self.cut(
+            link,
+            io,
+            source.as_ref().map_or(0, Span::len),
+            offer.location.phase.into(),
+            offer.pieces.into(),
+        );
+        if let Some(source) = source {
+            let ticket = Ticket {
+                slot: offer.slot.get(),
+                generation: offer.generation,
+            };
+            (self.source, self.remote) = (Source::Advertised(source, ticket), offer.location);
+        }
+    }
+
+    pub(super) fn start_one_sided(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        operation: OneSided<P>,
+        remote: Location,
+    ) {
+        let destination = match &operation {
+            OneSided::Read(into) => into.start() as u32,
+            _ => remote.phase.into(),
+        };
+        self.cut(link, io, operation.len(), destination, MAX_RAILS);
+        (self.target, self.source, self.remote) = (None, Source::OneSided(operation), remote);
+    }
+
+    #[inline(always)]
+    fn cut(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        len: u32,
+        destination: u32,
+        pieces_max: usize,
+    ) {
+        self.size = len;
         if len <= SMALL_WRITE_BYTES {
             self.pieces[0] = Piece {
                 rail: link.route.home(),
@@ -101,38 +144,23 @@ impl<P: Platform> Send<P> {
                 len,
                 epoch: 0,
             };
-            self.reset(1);
-        } else {
-            let (destination, rails, pieces_max) =
-                (offer.phase.into(), link.route.rails(), offer.pieces.into());
-            let plan = io.scheduler.plan(Transfer {
+            return self.reset(1);
+        }
+        let plan = io.scheduler.plan(Transfer {
+            len,
+            destination,
+            rails: link.route.rails(),
+            pieces_max,
+        });
+        for (piece, &Stripe { rail, offset, len }) in self.pieces.iter_mut().zip(&*plan) {
+            *piece = Piece {
+                rail,
+                offset,
                 len,
-                destination,
-                rails,
-                pieces_max,
-            });
-            for (piece, &Stripe { rail, offset, len }) in self.pieces.iter_mut().zip(&*plan) {
-                *piece = Piece {
-                    rail,
-                    offset,
-                    len,
-                    epoch: 0,
-                };
-            }
-            self.reset(plan.len() as u8);
-        }
-        if let Some(source) = source {
-            let ticket = Ticket {
-                slot: offer.slot.get(),
-                generation: offer.generation,
+                epoch: 0,
             };
-            self.writes = Some(Writes {
-                source,
-                address: offer.address.get(),
-                keys: offer.keys,
-                ticket,
-            });
         }
+        self.reset(plan.len() as u8);
     }
 
     #[inline(always)]
@@ -150,38 +178,42 @@ impl<P: Platform> Send<P> {
         io: &mut Io<P>,
         request: RequestId,
     ) -> Result<bool, Error> {
-        let Some(writes) = &self.writes else {
-            return self.post_empty(link, io, request);
-        };
         for index in bits(self.unposted) {
             let Piece {
-                rail,
-                offset,
+                rail, offset, len, ..
+            } = self.pieces[index % MAX_RAILS];
+            let piece = index as u8;
+            let remote = Remote {
+                address: self.remote.address.get().wrapping_add(offset.into()),
+                key: self.remote.keys[rail].get(),
+            };
+            let purpose = Purpose {
+                piece,
                 len,
-                epoch,
-            } = &mut self.pieces[index];
-            let (rail, offset, len, piece) = (*rail, *offset, *len, index as u8);
-            let post = io.lanes[rail].write(
-                &link.route,
-                writes.source.part(offset, len),
-                Remote {
-                    address: writes.address.wrapping_add(offset.into()),
-                    key: writes.keys[rail].get(),
-                },
-                Immediate {
-                    ticket: writes.ticket,
-                    piece,
-                    last_piece: self.last_piece,
+                ..Purpose::of(Kind::Piece, link.id, request)
+            };
+            let post = match &self.source {
+                Source::Advertised(source, ticket) => {
+                    let immediate = Immediate {
+                        ticket: *ticket,
+                        piece,
+                        last_piece: self.last_piece,
+                    };
+                    io.lanes[rail].write(
+                        &link.route,
+                        source.part(offset, len),
+                        remote,
+                        Some(immediate.to_bits()),
+                        purpose,
+                    )
                 }
-                .to_bits(),
-                Purpose {
-                    piece,
-                    len,
-                    ..Purpose::of(Kind::Piece, link.id, request)
-                },
-            )?;
-            if post == Post::Accepted {
-                *epoch = link.route.epoch(rail);
+                Source::OneSided(operation) => {
+                    operation.post(link, io, rail, offset, remote, purpose)
+                }
+                Source::None => self.post_empty(link, io, request),
+            };
+            if post? == Post::Accepted {
+                self.pieces[index % MAX_RAILS].epoch = link.route.epoch(rail);
                 self.unposted &= !(1 << index);
                 io.transmitting |= 1 << rail;
                 if len > SMALL_WRITE_BYTES {
@@ -195,31 +227,31 @@ impl<P: Platform> Send<P> {
     /// A NIC checks the memory even of an empty write, so a notice stands in for it.
     #[inline(never)]
     fn post_empty(
-        &mut self,
+        &self,
         link: &Link<P>,
         io: &mut Io<P>,
         request: RequestId,
-    ) -> Result<bool, Error> {
-        if let Some(target) = self.target.filter(|_| self.unposted != 0) {
-            let landed = Landed {
-                number: target.receive.into(),
-                buffer: target.buffer as u8,
-                size: 0.into(),
-            };
-            let purpose = Purpose::of(Kind::Carry, link.id, request);
-            if io.send(&link.route, link.to(), &landed, |_| {}, purpose)? == Post::Accepted {
-                self.unposted = 0;
-            }
-        }
-        Ok(self.unposted == 0)
+    ) -> Result<Post, Error> {
+        let target = self.target.expect("an eager send is born in flight");
+        let landed = Landed {
+            number: target.receive.into(),
+            buffer: target.buffer as u8,
+            size: 0.into(),
+        };
+        io.send(
+            &link.route,
+            link.to(),
+            &landed,
+            |_| {},
+            Purpose::of(Kind::Carry, link.id, request),
+        )
     }
 
     /// Applies the receiver's word on the pieces written before its latest fences.
     pub(super) fn review(&mut self, link: &Link<P>, receipt: &Receipt) {
-        let (Some(target), Some(_)) = (self.target, &self.writes) else {
-            return;
-        };
-        self.confirmed |= receipt.arrived(target.receive, target.buffer);
+        if let (Some(target), Source::Advertised(..)) = (self.target, &self.source) {
+            self.confirmed |= receipt.arrived(target.receive, target.buffer);
+        }
         self.unplaced &= !(self.confirmed & (self.frozen | self.unposted));
         self.frozen &= self.unplaced;
         self.unposted &= self.unplaced;
@@ -234,7 +266,12 @@ impl<P: Platform> Send<P> {
 
     #[inline]
     pub(super) fn is_finished(&self) -> bool {
-        self.unplaced == 0 && self.target.is_some()
+        self.unplaced == 0 && (self.target.is_some() || self.is_one_sided())
+    }
+
+    #[inline]
+    pub(super) fn is_one_sided(&self) -> bool {
+        matches!(self.source, Source::OneSided(_))
     }
 
     /// Whether its receiver closed with it complete.
@@ -244,15 +281,24 @@ impl<P: Platform> Send<P> {
             .is_some_and(|(target, receives)| target.receive < receives)
     }
 
-    pub(super) fn source(&self) -> Option<&Span<P>> {
-        self.writes.as_ref().map(|writes| &writes.source)
+    pub(super) fn span(&self) -> Option<&Span<P>> {
+        match &self.source {
+            Source::None => None,
+            Source::Advertised(span, _) => Some(span),
+            Source::OneSided(operation) => operation.span(),
+        }
     }
 
-    /// Lets go of the user's memory, and returns whether it held any.
-    #[inline]
-    pub(super) fn unpin(&mut self) -> bool {
-        let held = self.writes.is_some();
-        self.writes = None;
-        held
+    /// Lets go of its bytes, and returns the receive buffer that they were written to, if any.
+    #[inline(always)]
+    pub(super) fn release(&mut self, io: &mut Io<P>) -> Option<Target> {
+        match core::mem::replace(&mut self.source, Source::None) {
+            Source::None => None,
+            Source::Advertised(..) => self.target,
+            Source::OneSided(operation) => {
+                operation.release(io);
+                None
+            }
+        }
     }
 }

@@ -1,0 +1,116 @@
+//! What a receiver hands out so that its sender can read and write a buffer unasked.
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::Error;
+use super::sealed::{self, HandleError};
+use super::wire::ConnectionId;
+use crate::rail::{MAX_RAILS, Region};
+use crate::scheduler::CUT_ALIGNMENT;
+
+const MAGIC: [u8; 4] = *b"MRAB";
+
+/// Where something lies in a peer's memory.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+    Unaligned,
+)]
+#[repr(C)]
+pub(super) struct Location {
+    pub(super) address: U64,
+    pub(super) keys: [U64; MAX_RAILS],
+    /// The true address modulo 128, which `address` hides if it is an offset.
+    pub(super) phase: u8,
+}
+
+impl Location {
+    /// The place of the byte at `start` in `regions`, one for each rail.
+    #[inline(always)]
+    pub(super) fn of(regions: &[impl Region], start: usize) -> Self {
+        let mut location = Self {
+            phase: (start % CUT_ALIGNMENT as usize) as u8,
+            ..Self::default()
+        };
+        for (key, region) in location.keys.iter_mut().zip(regions) {
+            *key = region.remote(start).key.into();
+        }
+        location.address = regions[0].remote(start).address.into();
+        location
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Contents {
+    exporter: U64,
+    len: U64,
+    location: Location,
+}
+
+/// A buffer that a [`Receiver`](super::Receiver) has exported, as its [`Sender`](super::Sender)
+/// names it. It is good for that one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteBuffer(Contents);
+
+impl RemoteBuffer {
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub const ENCODED_LEN: usize = sealed::LEN;
+
+    pub(super) fn new(exporter: ConnectionId, location: Location, len: usize) -> Self {
+        Self(Contents {
+            exporter: exporter.0.into(),
+            len: (len as u64).into(),
+            location,
+        })
+    }
+
+    /// The size of the buffer in bytes.
+    pub fn size(&self) -> u64 {
+        self.0.len.get()
+    }
+
+    /// This description, ready to be sent to the peer. Whoever has it can reach the buffer.
+    pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
+        sealed::seal(MAGIC, &self.0)
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    pub fn from_bytes(bytes: &[u8; Self::ENCODED_LEN]) -> Result<Self, HandleError> {
+        sealed::unseal(MAGIC, bytes).map(Self)
+    }
+
+    pub(super) fn exporter(&self) -> ConnectionId {
+        ConnectionId(self.0.exporter.get())
+    }
+
+    /// Where `len` bytes from `offset` lie, if they are in the buffer.
+    pub(super) fn locate(&self, offset: u64, len: usize) -> Result<Location, Error> {
+        let (
+            size,
+            Location {
+                address,
+                keys,
+                phase,
+            },
+        ) = (self.size(), self.0.location);
+        if offset.checked_add(len as u64).is_none_or(|end| end > size) {
+            return Err(Error::OutsideRemoteBuffer { offset, len, size });
+        }
+        let phase = (u64::from(phase).wrapping_add(offset) % u64::from(CUT_ALIGNMENT)) as u8;
+        Ok(Location {
+            address: address.get().wrapping_add(offset).into(),
+            keys,
+            phase,
+        })
+    }
+}

@@ -1,0 +1,71 @@
+//! The envelope of what users carry between hosts: handles and remote buffers.
+
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::wire::VERSION;
+
+/// The length of an envelope in bytes.
+pub(super) const LEN: usize = 128;
+
+const CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
+
+/// The magic number and version stay where they are in every version.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Envelope {
+    magic: [u8; 4],
+    version: U16,
+    contents: [u8; LEN - 10],
+    checksum: U32,
+}
+
+impl Envelope {
+    fn true_checksum(&self) -> u32 {
+        CRC.checksum(&self.as_bytes()[..LEN - size_of::<U32>()])
+    }
+}
+
+/// Why bytes are not a [`Handle`](super::Handle), or not a [`RemoteBuffer`](super::RemoteBuffer).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum HandleError {
+    /// They were made by something else.
+    #[error("the connection handle is not multirail's: do all ranks load the same plugin?")]
+    Foreign,
+    /// They were made by a multirail that speaks another version of the protocol.
+    #[error("the peer speaks version {0} of multirail's protocol, and we speak version {VERSION}")]
+    Version(u16),
+    /// They were changed on the way.
+    #[error("the connection handle is garbled")]
+    Garbled,
+}
+
+pub(super) fn seal<T: IntoBytes + Immutable>(magic: [u8; 4], contents: &T) -> [u8; LEN] {
+    let mut envelope = Envelope {
+        magic,
+        version: VERSION.into(),
+        contents: [0; _],
+        checksum: 0.into(),
+    };
+    envelope.contents[..size_of::<T>()].copy_from_slice(contents.as_bytes());
+    envelope.checksum = envelope.true_checksum().into();
+    zerocopy::transmute!(envelope)
+}
+
+pub(super) fn unseal<T: FromBytes>(magic: [u8; 4], bytes: &[u8; LEN]) -> Result<T, HandleError> {
+    let envelope: Envelope = zerocopy::transmute!(*bytes);
+    if envelope.magic != magic {
+        return Err(HandleError::Foreign);
+    }
+    if envelope.version != VERSION {
+        return Err(HandleError::Version(envelope.version.get()));
+    }
+    let intact = envelope.checksum == envelope.true_checksum();
+    let contents = T::read_from_prefix(&envelope.contents)
+        .ok()
+        .filter(|_| intact);
+    contents
+        .map(|(contents, _)| contents)
+        .ok_or(HandleError::Garbled)
+}
