@@ -1,6 +1,6 @@
 //! The objects behind NCCL's opaque pointers.
 
-use multirail::{Engine, Listener, Receiver, Registration, Sender};
+use multirail::raw::{Engine, Listener, Receiver, Registration, Sender};
 use multirail_nccl_abi::ResultCode;
 
 use crate::fault::{self, Cause, Fault, Result};

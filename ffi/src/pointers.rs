@@ -16,7 +16,7 @@ use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::Arc;
 
-use multirail::RequestId;
+use multirail::raw::RequestId;
 
 use crate::comm::Comm;
 use crate::fault::{Cause, Fault, Result};

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use multirail::{Connecting, Context, Engine, Handle, Sender};
+use multirail::Handle;
+use multirail::raw::{Connecting, Context, Engine, Sender};
 use slab::Slab;
 
 use crate::fault::Result;

@@ -8,7 +8,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use multirail::{DmaBuf, Handle, Listener, Memory, MemoryKind, Registration, TransferError};
+use multirail::raw::{DmaBuf, Listener, Memory, MemoryKind, Registration};
+use multirail::{Handle, TransferError};
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, PtrKind, ResultCode, VersionedProperties};
 
 use crate::comm::{Comm, ContextToken, Direction, End};

@@ -6,7 +6,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use multirail::DmaBuf;
+use multirail::raw::DmaBuf;
 use multirail_nccl_abi::{
     CommConfig, DeviceHandle, Logger, NetV6, NetV7, NetV8, NetV9, NetV10, NetV11, NetV12,
     PluginName, Profiler, PtrKind, ResultCode,

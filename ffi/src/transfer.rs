@@ -8,7 +8,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use arrayvec::ArrayVec;
-use multirail::{MAX_GROUP, Registration, RequestId, Slice, TransferError};
+use multirail::raw::{Registration, RequestId, Slice};
+use multirail::{MAX_GROUP, TransferError};
 use multirail_nccl_abi::{GROUP_MAX, ResultCode};
 
 use crate::comm::{Comm, End};

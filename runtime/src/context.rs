@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
+use crate::raw::Engine;
 use crate::runtime::Tenancy;
-use crate::{Engine, Error, Runtime, lock};
+use crate::{Error, Runtime, lock};
 
 /// An engine on each device that is asked for. Give each thread that moves data its own context.
 ///

@@ -1,11 +1,11 @@
-//! Why a runtime could not start, or an engine could not be opened.
+//! Why something failed.
 
 use std::io;
 
 use crate::TransferError;
 use crate::discovery::DiscoveryError;
 
-/// Why a runtime could not start, or an engine could not be opened.
+/// Why something failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -15,6 +15,9 @@ pub enum Error {
     /// The upkeep thread could not be started.
     #[error("cannot start the upkeep thread: {0}")]
     Thread(io::Error),
+    /// A connection, a registration or a transfer failed.
+    #[error(transparent)]
+    Transfer(#[from] TransferError),
     /// A device number is out of range.
     #[error("there is no device {device}: this host has {count}")]
     NoSuchDevice {

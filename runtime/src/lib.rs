@@ -1,37 +1,43 @@
 //! Multi-rail RDMA over libfabric and EFA.
 //!
-//! [`config`] reads the settings, and [`discovery`] finds this host's devices. A device is the NICs
-//! beside one GPU, and each NIC is one of its rails. A [`Runtime`] holds the devices, and gives each
-//! [`Context`] an [`Engine`] on those that it uses. Engines listen, connect and register memory.
+//! A [`Runtime`] finds this host's devices. A device is the NICs beside one GPU, and each NIC is
+//! one of its rails. An [`Endpoint`] on a device makes [`Buffer`]s and connections, and a
+//! connection carries messages one way, from a [`Sender`] to a [`Receiver`].
+//!
+//! Each operation takes its buffer, and returns a [`Request`] that gives it back when it is done.
+//! So no safe code can touch or free memory in flight. A request can be tested, waited for, or
+//! awaited on any executor.
 //!
 //! ```
 //! use multirail::Runtime;
 //! use multirail::config::Config;
 //!
-//! let mut config = Config::default();
-//! config.provider = Some("tcp".into());
-//! config.tcp_interface = Some("lo".into());
-//! config.force_num_rails = 2;
-//! let context = Runtime::new(config)?.context();
-//! let engine = context.engine(0)?;
+//! let endpoint = Runtime::new(Config::loopback(4))?.open(0)?;
+//! let listener = endpoint.listen();
+//! let (connecting, accepting) = (endpoint.connect(&listener.handle()), listener.accept());
+//! let (sender, receiver) = (connecting.wait()?, accepting.wait()?);
 //!
-//! let mut listener = engine.listen();
-//! let mut connecting = engine.connect(&listener.handle())?;
-//! let mut receiver = None;
-//! let sender = loop {
-//!     receiver = receiver.or(listener.accept()?);
-//!     if let Some(sender) = connecting.poll()? {
-//!         break sender;
-//!     }
-//! };
-//! assert_eq!(sender.rails(), 2);
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! let mut message = endpoint.buffer(5)?;
+//! message.copy_from_slice(b"hello");
+//! let sending = sender.send(message, 0);
+//! let received = receiver.receive(endpoint.buffer(1024)?, 0).wait()?;
+//! assert_eq!(&*received, b"hello");
+//! sending.wait()?;
+//! # Ok::<(), multirail::Error>(())
 //! ```
+//!
+//! [`raw`] is the layer below, which works on the caller's own memory and never allocates.
 
+mod buffer;
 pub mod config;
+mod connection;
 mod context;
 pub mod discovery;
+mod endpoint;
 mod error;
+mod queue;
+pub mod raw;
+mod request;
 mod runtime;
 mod system;
 mod topology;
@@ -39,38 +45,26 @@ mod upkeep;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use multirail_core::memory::{DmaBuf, Memory, MemoryKind};
-use multirail_core::rdma;
 pub use multirail_core::rdma::{
-    Error as TransferError, Handle, HandleError, MAX_CONNECTIONS, MAX_GROUP, MAX_RECEIVES,
-    MAX_SENDS, RequestId, Sizes,
+    Error as TransferError, Handle, HandleError, MAX_CONNECTIONS, MAX_GROUP, MAX_INLINE_BYTES,
+    MAX_RECEIVES, MAX_SENDS, RemoteBuffer,
 };
 
-pub use self::context::Context;
+pub use self::buffer::{Buffer, Exported};
+pub use self::connection::{Receiver, Sender};
+pub use self::endpoint::{Endpoint, Listener};
 pub use self::error::Error;
+pub use self::request::Request;
 pub use self::runtime::Runtime;
-pub use self::system::System;
-
-/// Endpoints on every rail of one device.
-pub type Engine = rdma::Engine<System>;
-/// Accepts connections.
-pub type Listener = rdma::Listener<System>;
-/// A connection that has not been accepted yet.
-pub type Connecting = rdma::Connecting<System>;
-/// The end of a connection that sends.
-pub type Sender = rdma::Sender<System>;
-/// The end of a connection that receives.
-pub type Receiver = rdma::Receiver<System>;
-/// Memory that an engine's connections may use.
-pub type Registration = rdma::Registration<System>;
-/// Registered bytes to send, receive into or flush.
-pub type Slice<'a> = rdma::Slice<'a, System>;
 
 static_assertions::assert_impl_all!(Runtime: Send, Sync);
-static_assertions::assert_impl_all!(Context: Send, Sync);
-static_assertions::assert_impl_all!(Registration: Send, Sync);
-static_assertions::assert_impl_all!(Sender: Send);
-static_assertions::assert_impl_all!(Receiver: Send);
+static_assertions::assert_impl_all!(Endpoint: Send, Sync);
+static_assertions::assert_impl_all!(Listener: Send, Sync);
+static_assertions::assert_impl_all!(Sender: Send, Sync);
+static_assertions::assert_impl_all!(Receiver: Send, Sync);
+static_assertions::assert_impl_all!(Buffer: Send, Sync);
+static_assertions::assert_impl_all!(Request<Buffer>: Send, Unpin);
+static_assertions::assert_impl_all!(raw::Context: Send, Sync);
 
 /// Locks `mutex`, even after a panic: no update here is left half done by one.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -7,12 +7,13 @@ use multirail_fabric::Domain;
 
 use crate::config::Config;
 use crate::discovery::{DeviceSpec, discover};
+use crate::raw::{Context, Engine, System};
 use crate::upkeep::{Ticket, Upkeep};
-use crate::{Context, Engine, Error, System, TransferError, lock};
+use crate::{Endpoint, Error, TransferError, lock};
 
 /// This host's devices, and the thread that keeps their engines going. A process needs only one.
 ///
-/// This is a handle: clones, and every [`Context`], keep the runtime alive.
+/// This is a handle: clones, and all that is opened through it, keep the runtime alive.
 #[derive(Clone, Debug)]
 pub struct Runtime(Arc<Shared>);
 
@@ -33,12 +34,18 @@ struct OpenDevice {
     engines: Vec<Weak<Tenancy>>,
 }
 
-/// An engine, for as long as any context uses it.
+/// An engine, for as long as any endpoint or context uses it.
 #[derive(Debug)]
 pub(crate) struct Tenancy {
     pub(crate) engine: Engine,
     ticket: Ticket,
     runtime: Runtime,
+}
+
+impl Tenancy {
+    pub(crate) fn upkeep(&self) -> &Upkeep {
+        &self.runtime.0.upkeep
+    }
 }
 
 impl Drop for Tenancy {
@@ -49,7 +56,7 @@ impl Drop for Tenancy {
 }
 
 impl Runtime {
-    /// Finds the devices. None is opened until a context uses it.
+    /// Finds the devices. None is opened yet.
     pub fn new(config: Config) -> Result<Self, Error> {
         let specs = discover(&config)?;
         let upkeep = Upkeep::start().map_err(Error::Thread)?;
@@ -80,7 +87,12 @@ impl Runtime {
         })
     }
 
-    /// A new context, with no engines yet.
+    /// Opens an endpoint on the device with this number.
+    pub fn open(&self, device: usize) -> Result<Endpoint, Error> {
+        self.lease_engine(device).map(Endpoint)
+    }
+
+    /// A new context for the [`raw`](crate::raw) layer, with no engines yet.
     pub fn context(&self) -> Context {
         Context::new(self.clone())
     }

@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{io, process};
+use std::{fmt, io, mem, process};
 
 use multirail_core::rdma::Upkeep as Activity;
 
-use crate::{Engine, lock, system};
+use crate::raw::Engine;
+use crate::{lock, system};
 
 /// The time between rounds while any engine is in use.
 const PERIOD_MIN: Duration = Duration::from_millis(1);
@@ -46,14 +47,19 @@ extern "C" fn stop_for_exit() {
     }
 }
 
-#[derive(Debug, Default)]
+/// Called each round, for as long as it returns true.
+type Chore = Box<dyn FnMut() -> bool + Send>;
+
+#[derive(Default)]
 struct Roster {
+    chores: Vec<Chore>,
+    /// Whether the next round is further off than usual.
+    dozing: bool,
     engines: Vec<Entry>,
     tickets_given: u64,
     stopping: bool,
 }
 
-#[derive(Debug)]
 struct Entry {
     ticket: Ticket,
     engine: Engine,
@@ -65,14 +71,13 @@ struct Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ticket(u64);
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct Shared {
     /// Locked throughout a round, so an engine that has been taken off is not being driven.
     roster: Mutex<Roster>,
     changed: Condvar,
 }
 
-#[derive(Debug)]
 pub(crate) struct Upkeep {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
@@ -106,6 +111,14 @@ impl Upkeep {
         ticket
     }
 
+    pub(crate) fn repeat(&self, chore: Chore) {
+        let mut roster = lock(&self.shared.roster);
+        roster.chores.push(chore);
+        if mem::take(&mut roster.dozing) {
+            self.shared.changed.notify_one();
+        }
+    }
+
     pub(crate) fn remove(&self, ticket: Ticket) {
         lock(&self.shared.roster)
             .engines
@@ -117,41 +130,58 @@ impl Drop for Upkeep {
     fn drop(&mut self) {
         lock(&self.shared.roster).stopping = true;
         self.shared.changed.notify_one();
-        // It catches its engines' panics, and so has none to pass on.
-        _ = self.thread.take().map(JoinHandle::join);
+        // A chore may drop the last of the runtime. The thread catches panics, so it has none to
+        // pass on.
+        let other = self
+            .thread
+            .take()
+            .filter(|handle| handle.thread().id() != thread::current().id());
+        _ = other.map(JoinHandle::join);
+    }
+}
+
+impl fmt::Debug for Upkeep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Upkeep").finish_non_exhaustive()
     }
 }
 
 fn run(shared: &Shared, exiting: &Exiting) {
     let mut period = PERIOD_MIN;
-    let mut roster = lock(&shared.roster);
-    while !roster.stopping {
-        period = if round(&mut roster.engines, exiting) {
+    loop {
+        let busy = {
+            let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
+            !*exiting && (do_chores(shared) | round(&mut lock(&shared.roster).engines))
+        };
+        let mut roster = lock(&shared.roster);
+        if roster.stopping {
+            return;
+        }
+        period = if busy || !roster.chores.is_empty() {
             PERIOD_MIN
         } else {
             (period * 2).min(PERIOD_MAX)
         };
-        roster = if roster.engines.is_empty() {
-            shared
-                .changed
-                .wait(roster)
-                .unwrap_or_else(PoisonError::into_inner)
+        roster.dozing = period > PERIOD_MIN;
+        if roster.dozing && roster.engines.is_empty() {
+            drop(shared.changed.wait(roster));
         } else {
-            shared
-                .changed
-                .wait_timeout(roster, period)
-                .unwrap_or_else(PoisonError::into_inner)
-                .0
-        };
+            drop(shared.changed.wait_timeout(roster, period));
+        }
     }
 }
 
+/// Runs them outside the lock, as they wake tasks and drop things. Returns whether there were any.
+fn do_chores(shared: &Shared) -> bool {
+    let mut chores = mem::take(&mut lock(&shared.roster).chores);
+    let any = !chores.is_empty();
+    chores.retain_mut(|chore| guarded(chore).unwrap_or(false));
+    lock(&shared.roster).chores.append(&mut chores);
+    any
+}
+
 /// Returns whether any engine is in use.
-fn round(engines: &mut Vec<Entry>, exiting: &Exiting) -> bool {
-    let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
-    if *exiting {
-        return false;
-    }
+fn round(engines: &mut Vec<Entry>) -> bool {
     let mut busy = false;
     engines.retain_mut(
         |Entry {

@@ -120,6 +120,16 @@ pub struct BadValue {
 }
 
 impl Config {
+    /// One device with that many rails, over `tcp` on the loopback interface. For tests and trials.
+    pub fn loopback(rails: usize) -> Self {
+        Self {
+            provider: Some("tcp".into()),
+            tcp_interface: Some("lo".into()),
+            force_num_rails: rails,
+            ..Self::default()
+        }
+    }
+
     /// Reads this process's environment.
     pub fn from_env() -> Result<Self, BadValue> {
         Self::parse(|name| std::env::var_os(name))
@@ -128,7 +138,7 @@ impl Config {
     /// Reads the variables that `source` has. Space around a value is ignored, and an empty one
     /// counts as unset.
     ///
-    /// ```no_run
+    /// ```
     /// use multirail::config::Config;
     ///
     /// let config = Config::parse(|name| (name == "OFI_NCCL_MIN_STRIPE_SIZE").then(|| "1MiB".into()))?;

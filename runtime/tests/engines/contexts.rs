@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use multirail::{Context, Engine, Error, TransferError};
+use multirail::raw::{Context, Engine};
+use multirail::{Error, TransferError};
 
 use crate::rig::{self, Link, SLOT_BYTES, four_rails};
 

@@ -5,10 +5,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use multirail::config::Config;
-use multirail::{
-    Engine, Memory, MemoryKind, Receiver, Registration, RequestId, Runtime, Sender, Slice,
-    TransferError,
+use multirail::raw::{
+    Engine, Memory, MemoryKind, Receiver, Registration, RequestId, Sender, Slice,
 };
+use multirail::{Runtime, TransferError};
 
 /// The room for one message.
 pub(crate) const SLOT_BYTES: usize = 1 << 20;
