@@ -2,7 +2,7 @@
 //!
 //! # Access rules
 //!
-//! 1. An operation's packet, span and route are in `operations` from when the rail accepts it, until
+//! 1. An operation's packet, route and hold on the user's memory are in `operations` from when the rail accepts it, until
 //!    its end has been polled or the rail has been closed.
 //! 2. A token is in one of the free lists exactly while its operation is [`Kind::None`].
 //! 3. A lane is given only packets, spans and routes of its own engine, so region and path number
@@ -12,12 +12,12 @@
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
-use super::memory::Span;
+use super::memory::{Pinned, Span};
 use super::packet::Packet;
 use super::route::Route;
 use super::wire::{ConnectionId, PACKET_BYTES};
 use super::{Error, RequestId, rarely};
-use crate::platform::{PeerOf, Platform, RailOf, RegionOf};
+use crate::platform::{Platform, RailOf, RegionOf};
 use crate::rail::{
     Address, Completion, Confirm, Failure, Limits, Local, Post, Rail, RailError, Region, Remote,
     Token,
@@ -77,7 +77,7 @@ impl Purpose {
 struct Operation<P: Platform> {
     purpose: Purpose,
     packet: Option<Packet<P>>,
-    span: Option<Span<P>>,
+    hold: Option<Arc<Pinned<P>>>,
     /// Kept when the operation ends: the token's next one most likely takes the same route.
     route: Option<Arc<Route<P>>>,
 }
@@ -116,7 +116,7 @@ impl<P: Platform> Lane<P> {
                 .map(|_| Operation {
                     purpose: Purpose::NONE,
                     packet: None,
-                    span: None,
+                    hold: None,
                     route: None,
                 })
                 .collect(),
@@ -202,61 +202,52 @@ impl<P: Platform> Lane<P> {
         Ok(post)
     }
 
-    /// Writes `span` through the peer's landing endpoint.
+    /// Writes `purpose.len` bytes from `offset` in `span` through the peer's landing endpoint.
     #[inline(always)]
     pub(super) fn write(
         &mut self,
         route: &Arc<Route<P>>,
-        span: Span<P>,
+        (span, offset): (&Span<P>, u32),
         target: Remote,
         immediate: Option<u32>,
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it unchanged.
-        self.move_span(route, span, purpose, |rail, to, source, token| unsafe {
-            rail.post_write(to, source, target, immediate, token)
-        })
-    }
-
-    /// Reads into `span` through the peer's landing endpoint.
-    pub(super) fn read(
-        &mut self,
-        route: &Arc<Route<P>>,
-        span: Span<P>,
-        source: Remote,
-        purpose: Purpose,
-    ) -> Result<Post, Error> {
-        // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
-        self.move_span(route, span, purpose, |rail, from, buffer, token| unsafe {
-            rail.post_read(from, buffer, source, token)
-        })
-    }
-
-    #[inline(always)]
-    fn move_span(
-        &mut self,
-        route: &Arc<Route<P>>,
-        span: Span<P>,
-        purpose: Purpose,
-        post: impl FnOnce(
-            &mut RailOf<P>,
-            &PeerOf<P>,
-            Local<'_, RegionOf<P>>,
-            Token,
-        ) -> Result<Post, RailError>,
-    ) -> Result<Post, Error> {
         let Some(&token) = self.free_transmits.last() else {
             return rarely(Ok(Post::Refused));
         };
-        let bytes = Local {
-            address: span.start(),
-            len: span.len() as usize,
-            region: &span.regions()[self.index],
-        };
-        let post = post(&mut self.rail, route.landing(self.index)?, bytes, token)
+        let (to, source) = (
+            route.landing(self.index)?,
+            part(span, self.index, offset, purpose.len),
+        );
+        // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it unchanged.
+        let post = unsafe { self.rail.post_write(to, source, target, immediate, token) }
             .map_err(Error::on_rail(self.index))?;
         if post == Post::Accepted {
-            self.begin(token, purpose, route).span = Some(span);
+            self.begin(token, purpose, route).hold = Some(span.hold());
+        }
+        Ok(post)
+    }
+
+    /// Reads `purpose.len` bytes to `offset` in `span` through the peer's landing endpoint.
+    pub(super) fn read(
+        &mut self,
+        route: &Arc<Route<P>>,
+        (span, offset): (&Span<P>, u32),
+        source: Remote,
+        purpose: Purpose,
+    ) -> Result<Post, Error> {
+        let Some(&token) = self.free_transmits.last() else {
+            return Ok(Post::Refused);
+        };
+        let (from, buffer) = (
+            route.landing(self.index)?,
+            part(span, self.index, offset, purpose.len),
+        );
+        // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
+        let post = unsafe { self.rail.post_read(from, buffer, source, token) }
+            .map_err(Error::on_rail(self.index))?;
+        if post == Post::Accepted {
+            self.begin(token, purpose, route).hold = Some(span.hold());
         }
         Ok(post)
     }
@@ -289,7 +280,7 @@ impl<P: Platform> Lane<P> {
     pub(super) fn read_back(
         &mut self,
         loopback: &Arc<Route<P>>,
-        span: Span<P>,
+        span: &Span<P>,
         packet: &mut Option<Packet<P>>,
         purpose: Purpose,
     ) -> Result<Post, Error> {
@@ -306,7 +297,7 @@ impl<P: Platform> Lane<P> {
             .map_err(Error::on_rail(self.index))?;
         if post == Post::Accepted {
             let operation = self.begin(token, purpose, loopback);
-            (operation.packet, operation.span) = (packet.take(), Some(span));
+            (operation.packet, operation.hold) = (packet.take(), Some(span.hold()));
         }
         Ok(post)
     }
@@ -425,7 +416,8 @@ impl<P: Platform> Lane<P> {
             Kind::Listen => self.free_receives.push(token),
             _ => self.free_transmits.push(token),
         }
-        (operation.purpose.kind, operation.span) = (Kind::None, None);
+        operation.purpose.kind = Kind::None;
+        operation.hold = None;
         (purpose, operation.packet.take())
     }
 
@@ -461,6 +453,15 @@ fn local<P: Platform>(packet: &Packet<P>, rail: usize, len: usize) -> Local<'_, 
         address: packet.address(),
         len,
         region: &packet.registration()[rail],
+    }
+}
+
+#[inline(always)]
+fn part<P: Platform>(span: &Span<P>, rail: usize, offset: u32, len: u32) -> Local<'_, RegionOf<P>> {
+    Local {
+        address: span.address_of(offset, len),
+        len: len as usize,
+        region: &span.regions()[rail],
     }
 }
 

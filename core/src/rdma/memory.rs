@@ -251,17 +251,20 @@ impl<P: Platform> Span<P> {
         ptr::eq(&*self.pinned, pinned)
     }
 
+    /// The address of the `len` bytes from `offset`, which must lie in this span.
     #[inline(always)]
-    pub(super) fn part(&self, offset: u32, len: u32) -> Self {
+    pub(super) fn address_of(&self, offset: u32, len: u32) -> usize {
         assert!(
-            len > 0 && len <= self.len && offset <= self.len - len,
+            len > 0 && u64::from(offset) + u64::from(len) <= self.len.into(),
             "a part outside its span"
         );
-        Self {
-            pinned: Arc::clone(&self.pinned),
-            start: self.start + offset as usize,
-            len,
-        }
+        self.start + offset as usize
+    }
+
+    /// Keeps the memory registered, and so mapped, for as long as the result lives.
+    #[inline(always)]
+    pub(super) fn hold(&self) -> Arc<Pinned<P>> {
+        Arc::clone(&self.pinned)
     }
 
     /// Copies in as much of `payload` as fits and returns how much, or `None` for device memory.

@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use super::driver::Driver;
 use super::end::End;
 use super::io::Io;
 use super::link::Link;
@@ -52,28 +53,23 @@ impl<P: Platform> Sender<P> {
         let Some(mut driver) = engine.enter() else {
             return rarely(board.check().map(|()| None));
         };
-        let free = self.free_id();
-        let looked = free.is_none()
-            || driver.with_sender(*id, |outgoing, link, io| Ok(outgoing.has_advert(link, io)))
-                != Some(true);
-        if looked {
+        let Some(request) = self.free_id() else {
             driver.progress(*home);
-        }
-        let Some(request) = free else {
             return rarely(board.check().map(|()| None));
         };
         board.begin(request.index());
-        if driver.with_sender(
-            *id,
-            #[inline(always)]
-            |outgoing, link, io| outgoing.send(link, io, request, data, tag),
-        ) != Some(true)
-        {
-            // The caller may do nothing but call this again.
-            if !looked {
-                driver.progress(*home);
+        let offer = |driver: &mut Driver<P>, may_go_eagerly| {
+            let send = |outgoing: &mut Outgoing<P>, link: &mut Link<P>, io: &mut Io<P>| {
+                outgoing.send(link, io, request, data, tag, may_go_eagerly)
+            };
+            driver.with_sender(*id, send) == Some(true)
+        };
+        // Poll before going eagerly or giving up: the caller may do nothing but call this again.
+        if !offer(&mut driver, false) {
+            driver.progress(*home);
+            if !offer(&mut driver, true) {
+                return board.check().map(|()| None);
             }
-            return board.check().map(|()| None);
         }
         drop(driver);
         Ok(Some(self.begin(request)))

@@ -55,26 +55,24 @@ pub(super) struct Immediate {
 }
 
 impl Immediate {
+    #[inline(always)]
     pub(super) fn to_bits(self) -> u32 {
-        let [high, low] = self.ticket.slot.to_be_bytes();
-        u32::from_be_bytes([
-            high,
-            low,
-            self.ticket.generation,
-            self.piece << 4 | self.last_piece,
-        ])
+        let Ticket { slot, generation } = self.ticket;
+        u32::from(slot) << 16
+            | u32::from(generation) << 8
+            | u32::from(self.piece << 4 | self.last_piece)
     }
 
+    #[inline(always)]
     pub(super) fn from_bits(bits: u32) -> Self {
-        let [high, low, generation, pieces] = bits.to_be_bytes();
         let ticket = Ticket {
-            slot: u16::from_be_bytes([high, low]),
-            generation,
+            slot: (bits >> 16) as u16,
+            generation: (bits >> 8) as u8,
         };
         Self {
             ticket,
-            piece: pieces >> 4,
-            last_piece: pieces & 0xf,
+            piece: bits as u8 >> 4,
+            last_piece: bits as u8 & 0xf,
         }
     }
 }

@@ -65,14 +65,19 @@ impl<P: Platform> Driver<P> {
         let Some(place) = self.io.slots.find(immediate.ticket) else {
             return self.count_dropped();
         };
-        self.at(place.connection, |connection, io| {
-            if let (false, Role::Receiver(incoming)) =
-                (connection.has_ended(), &mut connection.role)
-                && let Err(error) = incoming.on_piece(&connection.link, io, place, immediate, len)
-            {
-                connection.fail(io, error);
-            }
-        });
+        self.at(
+            place.connection,
+            #[inline(always)]
+            |connection, io| {
+                if let (false, Role::Receiver(incoming)) =
+                    (connection.has_ended(), &mut connection.role)
+                    && let Err(error) =
+                        incoming.on_piece(&connection.link, io, place, immediate, len)
+                {
+                    connection.fail(io, error);
+                }
+            },
+        );
     }
 
     #[inline(always)]
@@ -91,10 +96,14 @@ impl<P: Platform> Driver<P> {
                     let now = *now.get_or_insert_with(|| self.io.platform.now());
                     self.io.scheduler.finished(rail, len, now);
                 }
-                self.with_sender(connection, |outgoing, link, io| {
-                    outgoing.on_placed(link, io, request, piece);
-                    Ok(())
-                });
+                self.with_sender(
+                    connection,
+                    #[inline(always)]
+                    |outgoing, link, io| {
+                        outgoing.on_placed(link, io, request, piece);
+                        Ok(())
+                    },
+                );
             }
             Kind::Flush => {
                 self.with_receiver(connection, |incoming, link, _| {

@@ -98,9 +98,9 @@ impl<P: Platform> Flushes<P> {
     }
 
     fn read(link: &Link<P>, io: &mut Io<P>, flush: &Flush<P>, rail: usize) -> Result<Post, Error> {
-        let (span, mut packet) = (flush.span.part(0, flush.span.len()), io.packets.take());
+        let mut packet = io.packets.take();
         let purpose = Purpose::of(Kind::Flush, link.id, flush.request);
-        let post = io.lanes[rail].read_back(&io.loopback, span, &mut packet, purpose);
+        let post = io.lanes[rail].read_back(&io.loopback, &flush.span, &mut packet, purpose);
         io.recycle(packet);
         io.transmitting |= 1 << rail;
         post

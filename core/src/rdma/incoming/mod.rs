@@ -86,10 +86,11 @@ impl<P: Platform> Incoming<P> {
         };
         (receive.request, receive.unfilled) = (request, group.len());
         receive.buffers.clear();
+        let bytes_max = io.bounds.message_bytes_max;
         for (slice, tag) in group {
             receive
                 .buffers
-                .push(Buffer::new(*tag, slice.pin(io.bounds.message_bytes_max)));
+                .push(Buffer::new(*tag, slice.pin(bytes_max)));
         }
         let number = self.posted;
         self.receives[ring(number)] = Some(receive);
@@ -151,11 +152,11 @@ impl<P: Platform> Incoming<P> {
                 &link.route,
                 link.to(),
                 &advert,
+                #[inline(always)]
                 |encoder| {
-                    receive
-                        .buffers
-                        .iter()
-                        .for_each(|buffer| buffer.describe(encoder.push()))
+                    for buffer in &receive.buffers {
+                        buffer.describe(encoder.push());
+                    }
                 },
                 Purpose::of(Kind::Advert, link.id, receive.request),
             )?;

@@ -99,7 +99,7 @@ impl<P: Platform> Outgoing<P> {
 
     /// Whether there is an advertisement for the next send to look at.
     #[inline(always)]
-    pub(super) fn has_advert(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> bool {
+    fn has_advert(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> bool {
         if self.current.is_none()
             && let Some(packet) = self.adverts.claim(Seq(self.matched as u16))
         {
@@ -117,9 +117,10 @@ impl<P: Platform> Outgoing<P> {
         request: RequestId,
         data: Slice<'_, P>,
         tag: i32,
+        may_go_eagerly: bool,
     ) -> Result<bool, Error> {
         if !self.has_advert(link, io) {
-            return self.send_eagerly(link, io, request, data, tag);
+            return Ok(may_go_eagerly && self.send_eagerly(link, io, request, data, tag)?);
         }
         let Some((buffer, offer)) = self.current.as_ref().and_then(|current| current.find(tag))
         else {
@@ -129,8 +130,7 @@ impl<P: Platform> Outgoing<P> {
                 Ok(false)
             };
         };
-        let source = data.pin(offer.capacity.get());
-        if source.is_some() && offer.pieces == 0 {
+        if offer.pieces == 0 && offer.capacity != 0 {
             return rarely(Err(Error::Protocol(
                 "it advertised a buffer that cannot be written",
             )));
@@ -141,7 +141,7 @@ impl<P: Platform> Outgoing<P> {
         send.start_matched(
             link,
             io,
-            source,
+            data,
             Target {
                 receive: self.matched,
                 buffer,

@@ -43,6 +43,7 @@ impl<P: Platform> OneSided<P> {
     }
 
     /// Posts `purpose.len` bytes from `offset` on `rail`.
+    #[inline(never)]
     pub(super) fn post(
         &self,
         link: &Link<P>,
@@ -53,16 +54,10 @@ impl<P: Platform> OneSided<P> {
         purpose: Purpose,
     ) -> Result<Post, Error> {
         match self {
-            Self::Write(span) => io.lanes[rail].write(
-                &link.route,
-                span.part(offset, purpose.len),
-                remote,
-                None,
-                purpose,
-            ),
-            Self::Read(span) => {
-                io.lanes[rail].read(&link.route, span.part(offset, purpose.len), remote, purpose)
+            Self::Write(span) => {
+                io.lanes[rail].write(&link.route, (span, offset), remote, None, purpose)
             }
+            Self::Read(span) => io.lanes[rail].read(&link.route, (span, offset), remote, purpose),
             Self::Inline(kept) => {
                 let mut packet = io.packet_with(&kept.bytes()[..**kept]);
                 let post = io.lanes[rail].write_packet(&link.route, &mut packet, remote, purpose);
@@ -72,6 +67,7 @@ impl<P: Platform> OneSided<P> {
         }
     }
 
+    #[cold]
     pub(super) fn release(self, io: &mut Io<P>) {
         if let Self::Inline(packet) = self {
             io.packets.put(packet);

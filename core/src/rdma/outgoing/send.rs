@@ -6,7 +6,7 @@ use crate::rail::{MAX_RAILS, Post, Remote};
 use crate::rdma::io::Io;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
-use crate::rdma::memory::Span;
+use crate::rdma::memory::{Slice, Span};
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::wire::{Immediate, Landed, Offer, Receipt, Ticket};
 use crate::rdma::{Error, RequestId, SMALL_WRITE_BYTES, bits};
@@ -28,15 +28,6 @@ pub(super) struct Piece {
     pub(super) epoch: u32,
 }
 
-/// Where a send's bytes are, for as long as any may have to be moved again.
-enum Source<P: Platform> {
-    /// There are none, or they went in an eager message.
-    None,
-    /// To be written into the advertised buffer that has this ticket.
-    Advertised(Span<P>, Ticket),
-    OneSided(OneSided<P>),
-}
-
 /// A send that travels as a message, because it is eager or empty, has one piece.
 ///
 /// The sets of pieces below have a bit for each. A piece that is `unplaced`, but neither `unposted`
@@ -54,7 +45,11 @@ pub(in crate::rdma) struct Send<P: Platform> {
     pub(super) frozen: u8,
     /// The receiver has said that these arrived: however their writes end, they are placed.
     pub(super) confirmed: u8,
-    source: Source<P>,
+    /// The bytes to write into an advertised buffer, kept while any may have to be written again.
+    source: Option<Span<P>>,
+    ticket: Ticket,
+    /// Set instead of `source` and `target`.
+    one_sided: Option<OneSided<P>>,
     remote: Location,
 }
 
@@ -70,7 +65,9 @@ impl<P: Platform> Default for Send<P> {
             unposted: 0,
             frozen: 0,
             confirmed: 0,
-            source: Source::None,
+            source: None,
+            ticket: Ticket::default(),
+            one_sided: None,
             remote: Location::default(),
         }
     }
@@ -85,31 +82,31 @@ impl<P: Platform> Send<P> {
         self.unposted = 0;
     }
 
-    /// Becomes a send of `source`, which fits, into the buffer that `offer` describes.
+    /// Becomes a send of as much of `data` as fits into the buffer that `offer` describes.
     #[inline(always)]
     pub(super) fn start_matched(
         &mut self,
         link: &Link<P>,
         io: &mut Io<P>,
-        source: Option<Span<P>>,
+        data: Slice<'_, P>,
         target: Target,
         offer: &Offer,
     ) {
-        self.target = Some(target);
+        let len = data.len().min(offer.capacity.get() as usize) as u32;
         self.cut(
             link,
             io,
-            source.as_ref().map_or(0, Span::len),
+            len,
             offer.location.phase.into(),
             offer.pieces.into(),
         );
-        if let Some(source) = source {
-            let ticket = Ticket {
-                slot: offer.slot.get(),
-                generation: offer.generation,
-            };
-            (self.source, self.remote) = (Source::Advertised(source, ticket), offer.location);
-        }
+        self.target = Some(target);
+        self.ticket = Ticket {
+            slot: offer.slot.get(),
+            generation: offer.generation,
+        };
+        self.remote = offer.location;
+        self.source = data.pin(len);
     }
 
     pub(super) fn start_one_sided(
@@ -124,7 +121,7 @@ impl<P: Platform> Send<P> {
             _ => remote.phase.into(),
         };
         self.cut(link, io, operation.len(), destination, MAX_RAILS);
-        (self.target, self.source, self.remote) = (None, Source::OneSided(operation), remote);
+        (self.target, self.one_sided, self.remote) = (None, Some(operation), remote);
     }
 
     #[inline(always)]
@@ -192,27 +189,25 @@ impl<P: Platform> Send<P> {
                 len,
                 ..Purpose::of(Kind::Piece, link.id, request)
             };
-            let post = match &self.source {
-                Source::Advertised(source, ticket) => {
-                    let immediate = Immediate {
-                        ticket: *ticket,
-                        piece,
-                        last_piece: self.last_piece,
-                    };
-                    io.lanes[rail].write(
-                        &link.route,
-                        source.part(offset, len),
-                        remote,
-                        Some(immediate.to_bits()),
-                        purpose,
-                    )
-                }
-                Source::OneSided(operation) => {
-                    operation.post(link, io, rail, offset, remote, purpose)
-                }
-                Source::None => self.post_empty(link, io, request),
+            let post = if let Some(source) = &self.source {
+                let immediate = Immediate {
+                    ticket: self.ticket,
+                    piece,
+                    last_piece: self.last_piece,
+                };
+                io.lanes[rail].write(
+                    &link.route,
+                    (source, offset),
+                    remote,
+                    Some(immediate.to_bits()),
+                    purpose,
+                )?
+            } else if let Some(operation) = &self.one_sided {
+                operation.post(link, io, rail, offset, remote, purpose)?
+            } else {
+                self.post_empty(link, io, request)?
             };
-            if post? == Post::Accepted {
+            if post == Post::Accepted {
                 self.pieces[index % MAX_RAILS].epoch = link.route.epoch(rail);
                 self.unposted &= !(1 << index);
                 io.transmitting |= 1 << rail;
@@ -249,7 +244,7 @@ impl<P: Platform> Send<P> {
 
     /// Applies the receiver's word on the pieces written before its latest fences.
     pub(super) fn review(&mut self, link: &Link<P>, receipt: &Receipt) {
-        if let (Some(target), Source::Advertised(..)) = (self.target, &self.source) {
+        if let (Some(target), Some(_)) = (self.target, &self.source) {
             self.confirmed |= receipt.arrived(target.receive, target.buffer);
         }
         self.unplaced &= !(self.confirmed & (self.frozen | self.unposted));
@@ -271,7 +266,7 @@ impl<P: Platform> Send<P> {
 
     #[inline]
     pub(super) fn is_one_sided(&self) -> bool {
-        matches!(self.source, Source::OneSided(_))
+        self.one_sided.is_some()
     }
 
     /// Whether its receiver closed with it complete.
@@ -282,23 +277,21 @@ impl<P: Platform> Send<P> {
     }
 
     pub(super) fn span(&self) -> Option<&Span<P>> {
-        match &self.source {
-            Source::None => None,
-            Source::Advertised(span, _) => Some(span),
-            Source::OneSided(operation) => operation.span(),
-        }
+        self.source
+            .as_ref()
+            .or_else(|| self.one_sided.as_ref()?.span())
     }
 
     /// Lets go of its bytes, and returns the receive buffer that they were written to, if any.
     #[inline(always)]
     pub(super) fn release(&mut self, io: &mut Io<P>) -> Option<Target> {
-        match core::mem::replace(&mut self.source, Source::None) {
-            Source::None => None,
-            Source::Advertised(..) => self.target,
-            Source::OneSided(operation) => {
-                operation.release(io);
-                None
-            }
+        if self.source.is_some() {
+            self.source = None;
+            return self.target;
         }
+        if let Some(operation) = self.one_sided.take() {
+            operation.release(io);
+        }
+        None
     }
 }
