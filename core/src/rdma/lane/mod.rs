@@ -9,70 +9,22 @@
 //!    `index` belong to its rail. Connections check the user's slices with `check_engine`.
 #![allow(unsafe_code)]
 
+mod polling;
+mod purpose;
+
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
+pub(super) use self::polling::{Batch, Event, Trouble};
+pub(super) use self::purpose::{Kind, Purpose};
 use super::memory::{Pinned, Span};
 use super::packet::Packet;
 use super::route::Route;
 use super::wire::{ConnectionId, PACKET_BYTES};
-use super::{Error, RequestId, rarely};
+use super::{Error, rarely};
 use crate::platform::{Platform, RailOf, RegionOf};
-use crate::rail::{
-    Address, Completion, Confirm, Failure, Limits, Local, Post, Rail, RailError, Region, Remote,
-    Token,
-};
+use crate::rail::{Address, Confirm, Limits, Local, Post, Rail, Region, Remote, Token};
 use crate::sync::Arc;
-
-/// What an operation is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    None,
-    /// A posted receive.
-    Listen,
-    /// An advertisement. If an eager message has filled its receive, that may be reported done
-    /// already, while the sender still waits for this.
-    Advert,
-    /// Any other message that no request waits for.
-    Notice,
-    /// A message that carries a whole send.
-    Carry,
-    /// One piece of a send, a write or a read.
-    Piece,
-    /// One rail's read for a flush.
-    Flush,
-}
-
-/// What an operation's end means to the protocol. Flat, so that it travels in registers.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Purpose {
-    pub(super) kind: Kind,
-    pub(super) connection: ConnectionId,
-    pub(super) request: RequestId,
-    /// For a piece, which one it is and its length.
-    pub(super) piece: u8,
-    pub(super) len: u32,
-}
-
-impl Purpose {
-    const NONE: Self = Self::of(Kind::None, ConnectionId(0), RequestId(0));
-
-    #[inline]
-    pub(super) const fn of(kind: Kind, connection: ConnectionId, request: RequestId) -> Self {
-        Self {
-            kind,
-            connection,
-            request,
-            piece: 0,
-            len: 0,
-        }
-    }
-
-    #[inline]
-    pub(super) const fn notice(connection: ConnectionId) -> Self {
-        Self::of(Kind::Notice, connection, RequestId(0))
-    }
-}
 
 struct Operation<P: Platform> {
     purpose: Purpose,
@@ -355,72 +307,6 @@ impl<P: Platform> Lane<P> {
             .map_or(0, |last| last + 1);
     }
 
-    /// Reads a batch of completions, for [`next`](Self::next) to give out, or one failure.
-    #[inline(always)]
-    pub(super) fn poll(&mut self, batch: &mut Batch) -> Result<(), Trouble<P>> {
-        (batch.lane, batch.next, batch.len) = (self.index, 0, 0);
-        match self.rail.poll(&mut batch.completions) {
-            Ok(len) => batch.len = len,
-            Err(failure) => return Err(self.diagnose(failure)),
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn diagnose(&mut self, failure: Failure) -> Trouble<P> {
-        match failure {
-            Failure::Operation(token, cause) => {
-                let (purpose, packet) = self.end(token);
-                Trouble::Failed {
-                    purpose,
-                    packet,
-                    cause,
-                }
-            }
-            Failure::Stray(_) => Trouble::Stray,
-            Failure::Fatal(cause) => Trouble::Fatal(cause),
-        }
-    }
-
-    /// The next completion of `batch`, which this lane filled.
-    #[inline(always)]
-    pub(super) fn next(&mut self, batch: &mut Batch) -> Option<Event<P>> {
-        if batch.next >= batch.len {
-            return None;
-        }
-        assert!(batch.lane == self.index, "a batch from another lane");
-        let completion = batch.completions[batch.next % Batch::LEN];
-        batch.next += 1;
-        Some(match completion {
-            Completion::Done { token, len } => {
-                let (purpose, packet) = self.end(token);
-                Event::Done {
-                    purpose,
-                    packet,
-                    len,
-                }
-            }
-            Completion::Landed { immediate, len } => Event::Landed { immediate, len },
-        })
-    }
-
-    /// Ends the operation that has `token`. If none has, its purpose is [`Kind::None`].
-    #[inline(always)]
-    fn end(&mut self, token: Token) -> (Purpose, Option<Packet<P>>) {
-        let Some(operation) = self.operations.get_mut(usize::from(token.0)) else {
-            return (Purpose::NONE, None);
-        };
-        let purpose = operation.purpose;
-        match purpose.kind {
-            Kind::None => {}
-            Kind::Listen => self.free_receives.push(token),
-            _ => self.free_transmits.push(token),
-        }
-        operation.purpose.kind = Kind::None;
-        operation.hold = None;
-        (purpose, operation.packet.take())
-    }
-
     /// Replaces the landing endpoint.
     pub(super) fn fence(&mut self) -> Result<(), Error> {
         self.rail.fence().map_err(Error::on_rail(self.index))?;
@@ -463,58 +349,4 @@ fn part<P: Platform>(span: &Span<P>, rail: usize, offset: u32, len: u32) -> Loca
         len: len as usize,
         region: &span.regions()[rail],
     }
-}
-
-/// What a poll found. Only a lane can fill or read it, so no end of an operation can be forged.
-pub(super) struct Batch {
-    completions: [Completion; Self::LEN],
-    lane: usize,
-    next: usize,
-    len: usize,
-}
-
-impl Batch {
-    pub(super) const LEN: usize = 16;
-
-    pub(super) fn new() -> Self {
-        let completions = [Completion::Landed {
-            immediate: 0,
-            len: 0,
-        }; Self::LEN];
-        Self {
-            completions,
-            lane: 0,
-            next: 0,
-            len: 0,
-        }
-    }
-
-    #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-}
-
-pub(super) enum Event<P: Platform> {
-    /// One of our operations succeeded. For a receive, `len` is the message's length.
-    Done {
-        purpose: Purpose,
-        packet: Option<Packet<P>>,
-        len: u32,
-    },
-    /// A peer's write is in place.
-    Landed { immediate: u32, len: u32 },
-}
-
-pub(super) enum Trouble<P: Platform> {
-    /// One of our operations failed.
-    Failed {
-        purpose: Purpose,
-        packet: Option<Packet<P>>,
-        cause: RailError,
-    },
-    /// Something failed that is no operation of ours.
-    Stray,
-    /// The rail is broken.
-    Fatal(RailError),
 }

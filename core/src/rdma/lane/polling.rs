@@ -1,0 +1,128 @@
+//! How a lane's operations end.
+
+use super::{Kind, Lane, Purpose};
+use crate::platform::Platform;
+use crate::rail::{Completion, Failure, Rail, RailError, Token};
+use crate::rdma::packet::Packet;
+
+/// What a poll found. Only a lane can fill or read it, so no end of an operation can be forged.
+pub(in crate::rdma) struct Batch {
+    completions: [Completion; Self::LEN],
+    lane: usize,
+    next: usize,
+    len: usize,
+}
+
+impl Batch {
+    pub(in crate::rdma) const LEN: usize = 16;
+
+    pub(in crate::rdma) fn new() -> Self {
+        let completions = [Completion::Landed {
+            immediate: 0,
+            len: 0,
+        }; Self::LEN];
+        Self {
+            completions,
+            lane: 0,
+            next: 0,
+            len: 0,
+        }
+    }
+
+    #[inline]
+    pub(in crate::rdma) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+pub(in crate::rdma) enum Event<P: Platform> {
+    /// One of our operations succeeded. For a receive, `len` is the message's length.
+    Done {
+        purpose: Purpose,
+        packet: Option<Packet<P>>,
+        len: u32,
+    },
+    /// A peer's write is in place.
+    Landed { immediate: u32, len: u32 },
+}
+
+pub(in crate::rdma) enum Trouble<P: Platform> {
+    /// One of our operations failed.
+    Failed {
+        purpose: Purpose,
+        packet: Option<Packet<P>>,
+        cause: RailError,
+    },
+    /// Something failed that is no operation of ours.
+    Stray,
+    /// The rail is broken.
+    Fatal(RailError),
+}
+
+impl<P: Platform> Lane<P> {
+    /// Reads a batch of completions, for [`next`](Self::next) to give out, or one failure.
+    #[inline(always)]
+    pub(in crate::rdma) fn poll(&mut self, batch: &mut Batch) -> Result<(), Trouble<P>> {
+        (batch.lane, batch.next, batch.len) = (self.index, 0, 0);
+        match self.rail.poll(&mut batch.completions) {
+            Ok(len) => batch.len = len,
+            Err(failure) => return Err(self.diagnose(failure)),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn diagnose(&mut self, failure: Failure) -> Trouble<P> {
+        match failure {
+            Failure::Operation(token, cause) => {
+                let (purpose, packet) = self.end(token);
+                Trouble::Failed {
+                    purpose,
+                    packet,
+                    cause,
+                }
+            }
+            Failure::Stray(_) => Trouble::Stray,
+            Failure::Fatal(cause) => Trouble::Fatal(cause),
+        }
+    }
+
+    /// The next completion of `batch`, which this lane filled.
+    #[inline(always)]
+    pub(in crate::rdma) fn next(&mut self, batch: &mut Batch) -> Option<Event<P>> {
+        if batch.next >= batch.len {
+            return None;
+        }
+        assert!(batch.lane == self.index, "a batch from another lane");
+        let completion = batch.completions[batch.next % Batch::LEN];
+        batch.next += 1;
+        Some(match completion {
+            Completion::Done { token, len } => {
+                let (purpose, packet) = self.end(token);
+                Event::Done {
+                    purpose,
+                    packet,
+                    len,
+                }
+            }
+            Completion::Landed { immediate, len } => Event::Landed { immediate, len },
+        })
+    }
+
+    /// Ends the operation that has `token`. If none has, its purpose is [`Kind::None`].
+    #[inline(always)]
+    fn end(&mut self, token: Token) -> (Purpose, Option<Packet<P>>) {
+        let Some(operation) = self.operations.get_mut(usize::from(token.0)) else {
+            return (Purpose::NONE, None);
+        };
+        let purpose = operation.purpose;
+        match purpose.kind {
+            Kind::None => {}
+            Kind::Listen => self.free_receives.push(token),
+            _ => self.free_transmits.push(token),
+        }
+        operation.purpose.kind = Kind::None;
+        operation.hold = None;
+        (purpose, operation.packet.take())
+    }
+}

@@ -1,0 +1,58 @@
+//! What is remembered of an operation, to act on when it ends.
+
+use crate::rdma::RequestId;
+use crate::rdma::wire::ConnectionId;
+
+/// What an operation is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::rdma) enum Kind {
+    None,
+    /// A posted receive.
+    Listen,
+    /// An advertisement. If an eager message has filled its receive, that may be reported done
+    /// already, while the sender still waits for this.
+    Advert,
+    /// Any other message that no request waits for.
+    Notice,
+    /// A message that carries a whole send.
+    Carry,
+    /// One piece of a send, a write or a read.
+    Piece,
+    /// One rail's read for a flush.
+    Flush,
+}
+
+/// What an operation's end means to the protocol. Flat, so that it travels in registers.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::rdma) struct Purpose {
+    pub(in crate::rdma) kind: Kind,
+    pub(in crate::rdma) connection: ConnectionId,
+    pub(in crate::rdma) request: RequestId,
+    /// For a piece, which one it is and its length.
+    pub(in crate::rdma) piece: u8,
+    pub(in crate::rdma) len: u32,
+}
+
+impl Purpose {
+    pub(in crate::rdma) const NONE: Self = Self::of(Kind::None, ConnectionId(0), RequestId(0));
+
+    #[inline]
+    pub(in crate::rdma) const fn of(
+        kind: Kind,
+        connection: ConnectionId,
+        request: RequestId,
+    ) -> Self {
+        Self {
+            kind,
+            connection,
+            request,
+            piece: 0,
+            len: 0,
+        }
+    }
+
+    #[inline]
+    pub(in crate::rdma) const fn notice(connection: ConnectionId) -> Self {
+        Self::of(Kind::Notice, connection, RequestId(0))
+    }
+}
