@@ -91,8 +91,6 @@ impl Plugin {
                 .as_ref()
                 .map(|path| intern(path.as_os_str().as_bytes())),
             guid: spec.guid,
-            // NCCL takes this to mean that a registration made once is found again cheaply.
-            reg_is_global: spec.shares_registrations() && !config.mr_cache_disabled,
             speed_mbps: spec.speed_mbps.try_into().unwrap_or(c_int::MAX),
             port: spec.port.into(),
             latency_us: config.net_latency_us.unwrap_or(0.0),

@@ -25,7 +25,7 @@ fn resident_bytes() -> usize {
 
 #[test]
 fn a_one_way_chain_flows_in_bounded_memory_whichever_link_is_slow() {
-    const STAGE: usize = 8_000;
+    const STAGE: usize = 25_000;
     const PLAN: Plan = Plan {
         count: 4 * STAGE,
         window: 32,

@@ -135,7 +135,6 @@ fn each_version_describes_the_device_in_its_own_layout() {
                 latency_us: 12.5,
                 max_comms: 1 << 16,
                 max_recvs: 8,
-                reg_is_global: version >= Version::V8,
                 members: MemberDevices::new(if version >= Version::V9 { &[0] } else { &[] }),
                 ..Properties::default()
             };

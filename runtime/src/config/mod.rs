@@ -68,7 +68,7 @@ settings! {
     OFI_NCCL_USE_IPV6_TCP = "no" => use_ipv6_tcp: bool, Switch;
     /// Whether to register memory anew each time, rather than through the cache.
     OFI_NCCL_MR_CACHE_DISABLE = "no" => mr_cache_disabled: bool, Switch;
-    /// The fewest bytes that are worth a rail of their own.
+    /// The shortest message to stripe.
     OFI_NCCL_MIN_STRIPE_SIZE = "128K" => stripe_bytes_min: usize, Size(1..=1 << 30);
     /// The longest message that may be sent before its receive is posted.
     OFI_NCCL_EAGER_MAX_SIZE = "8K" => eager_bytes_max: Option<usize>, SizeOrOff(Size(0..=8192));

@@ -135,7 +135,7 @@ fn offered_nics(config: &Config) -> Result<Vec<Nic>, RailError> {
 
 impl DeviceSpec {
     /// Whether all engines on it use the same registrations, rather than each its own.
-    pub fn shares_registrations(&self) -> bool {
+    pub(crate) fn shares_registrations(&self) -> bool {
         self.rails
             .iter()
             .all(|nic| nic.description().shares_regions)
