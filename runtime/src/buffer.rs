@@ -5,24 +5,54 @@
 //! 1. The buffers of one allocation never overlap, and a range that one gives up is never used again.
 //! 2. An operation owns its buffer, and gives it back only once it has been reported done. One that
 //!    fails, or is abandoned, drops it.
-//! 3. An allocation is deregistered, which stops all that is in flight, before it is unmapped.
+//! 3. An allocation is deregistered before it is unmapped, so nothing is in flight on it by then.
 //! 4. An exported range is only ever seen as atomics.
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Weak};
 use std::{fmt, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::raw::{Engine, Memory, MemoryKind, Registration, Slice};
-use crate::{Error, RemoteBuffer, TransferError};
+use crate::raw::{Memory, MemoryKind, Registration, Slice};
+use crate::runtime::Tenancy;
+use crate::{Endpoint, Error, RemoteBuffer, TransferError};
 
-struct Allocation {
+struct Mapping {
     /// Declared first: rule 3.
     registration: Registration,
     pages: MmapRaw,
+}
+
+struct Allocation {
+    /// `None` only while this is being dropped.
+    mapping: Option<Mapping>,
+    engine: Weak<Tenancy>,
+}
+
+impl Allocation {
+    fn mapping(&self) -> &Mapping {
+        self.mapping.as_ref().expect("it is not being dropped")
+    }
+}
+
+impl Drop for Allocation {
+    /// Deregistering under an export, or under a write that a closed sender left behind, would be an
+    /// abort and might close the engine. The memory is ours, so it can wait for them instead.
+    fn drop(&mut self) {
+        let mut mapping = self.mapping.take();
+        let mut is_in_use = move || {
+            mapping.take_if(|mapping| mapping.registration.is_idle());
+            mapping.is_some()
+        };
+        if is_in_use()
+            && let Some(engine) = self.engine.upgrade()
+        {
+            Endpoint(engine).repeat(is_in_use);
+        }
+    }
 }
 
 /// Registered bytes, made by [`Endpoint::buffer`](crate::Endpoint::buffer).
@@ -46,7 +76,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub(crate) fn new(engine: &Engine, len: usize) -> Result<Self, Error> {
+    pub(crate) fn new(Endpoint(tenancy): &Endpoint, len: usize) -> Result<Self, Error> {
         let mapped = MmapOptions::new().len(len.max(1)).map_anon();
         let pages = MmapRaw::from(mapped.map_err(|_| TransferError::OutOfMemory)?);
         let memory = Memory::new(
@@ -55,11 +85,14 @@ impl Buffer {
             MemoryKind::Host,
         );
         // SAFETY: rules 1 to 4.
-        let registration = unsafe { engine.register(memory) }?;
+        let registration = unsafe { tenancy.engine.register(memory) }?;
         Ok(Self {
             allocation: Arc::new(Allocation {
-                registration,
-                pages,
+                mapping: Some(Mapping {
+                    registration,
+                    pages,
+                }),
+                engine: Arc::downgrade(tenancy),
             }),
             offset: 0,
             len,
@@ -110,12 +143,17 @@ impl Buffer {
     }
 
     fn start(&self) -> *mut u8 {
-        self.allocation.pages.as_mut_ptr().wrapping_add(self.offset)
+        self.allocation
+            .mapping()
+            .pages
+            .as_mut_ptr()
+            .wrapping_add(self.offset)
     }
 
     /// Its first `len` bytes, for an operation that owns it.
     pub(crate) fn contents(&self) -> Result<Slice<'_>, TransferError> {
         self.allocation
+            .mapping()
             .registration
             .slice(self.start().addr(), self.len)
     }
@@ -159,7 +197,9 @@ impl fmt::Debug for Buffer {
 /// A buffer that a peer may read and write at any time, made by
 /// [`Receiver::export`](crate::Receiver::export). It derefs to its bytes, as atomics.
 ///
-/// Drop it after its connection. If its memory is freed first, that aborts the connection.
+/// A write may land more than once before its writer sees it done, so do not change bytes on the
+/// strength of a flag polled in here. If this is dropped first, the memory lasts as long as the
+/// connection.
 #[derive(Debug)]
 pub struct Exported {
     buffer: Buffer,

@@ -83,7 +83,8 @@ impl Sender {
     /// Once the request is done, the bytes are in place.
     ///
     /// One-sided operations are in no order with each other or with sends, and the receiver does
-    /// not hear of them. To tell it, send a message when they are done.
+    /// not hear of them. To tell it, send a message when they are done: until then, a write may
+    /// land more than once.
     ///
     /// ```
     /// # let endpoint = multirail::Runtime::new(multirail::config::Config::loopback(2))?.open(0)?;
@@ -176,7 +177,9 @@ impl Receiver {
     /// Receives the next message with `tag`, up to the capacity of `buffer`, which comes back with
     /// its length set to what arrived.
     ///
-    /// Receives are served in order: a large message is not sent until all earlier ones have been.
+    /// Receives are served in order, whatever their tags: a message may wait until every earlier
+    /// receive has had its own. For messages that come in any order, use
+    /// [`receive_group`](Self::receive_group).
     pub fn receive(&self, buffer: Buffer, tag: i32) -> Request<Buffer> {
         self.start([(buffer, tag)], |Group(mut group)| group.swap_remove(0).0)
     }
@@ -207,8 +210,11 @@ impl Receiver {
     /// Lets the sender [write](Sender::write) and [read](Sender::read) `buffer`, to its length, for
     /// as long as the connection lasts. Pass it [`Exported::remote`] by any means.
     ///
-    /// On `tcp` the CPU does a NIC's work: for full speed, keep a request of this endpoint polled
-    /// meanwhile, or call [`Endpoint::progress`].
+    /// Close the sender first if you can. Closing this end under a live sender costs a fence, which
+    /// restarts the writes in flight on all of this endpoint's connections.
+    ///
+    /// On `tcp` the CPU does a NIC's work, once a millisecond unless this endpoint is being polled.
+    /// For full speed, call [`Endpoint::progress`] meanwhile.
     pub fn export(&self, buffer: Buffer) -> Result<Exported, Error> {
         let remote = self
             .0

@@ -21,10 +21,16 @@ impl Endpoint {
         self.0.engine.rails()
     }
 
+    /// Whether it has had to close, as when a rail broke. All its connections have then failed, and
+    /// new ones need a new endpoint.
+    pub fn is_closed(&self) -> bool {
+        self.0.engine.is_closed()
+    }
+
     /// Maps `len` zeroed bytes, and registers them on every rail. That is slow: reuse buffers, or
     /// [split](Buffer::split_off) a large one.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
-        Buffer::new(&self.0.engine, len)
+        Buffer::new(self, len)
     }
 
     /// Starts to listen. Peers need its [`handle`](Listener::handle).

@@ -1,9 +1,10 @@
 //! One end of a connection, with the operations that wait to be posted on it and their buffers.
 //!
-//! The layer below says "not yet" and leaves retrying to its caller. Here that is done for the
+//! The layer below says "not yet" and leaves helped to its caller. Here that is done for the
 //! user, in order: by any test on the connection, and by the upkeep thread if there is none.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 use std::sync::{Arc, Mutex};
 
 use slab::Slab;
@@ -43,10 +44,13 @@ struct State<W: Work> {
     /// Declared first: closing it stops what is in flight, and then the buffers can go.
     end: W::End,
     operations: Slab<Operation<W>>,
-    unposted: VecDeque<usize>,
+    /// By lane. None is empty.
+    unposted: BTreeMap<Option<i32>, VecDeque<usize>>,
     posted: VecDeque<usize>,
-    /// Whether the upkeep thread has been asked to retry.
-    retrying: bool,
+    /// How many of those have no request any more.
+    abandoned: usize,
+    /// Whether the upkeep thread has been asked to help.
+    helped: bool,
 }
 
 impl<W: Work> State<W> {
@@ -59,26 +63,33 @@ impl<W: Work> State<W> {
                 break;
             }
         }
-        self.post();
+        let mut unposted = mem::take(&mut self.unposted);
+        unposted.retain(|_, lane| {
+            while lane.front().is_some_and(|&key| self.post(key)) {
+                lane.pop_front();
+            }
+            !lane.is_empty()
+        });
+        self.unposted = unposted;
     }
 
-    fn post(&mut self) {
-        let mut blocked = Vec::new();
-        self.unposted.retain(|&key| {
-            let Operation { work, stage, .. } = &mut self.operations[key];
-            if blocked.contains(&work.lane()) {
-                return true;
+    /// Returns false if the operation must be offered again later.
+    fn post(&mut self, key: usize) -> bool {
+        let Operation { work, stage, .. } = &mut self.operations[key];
+        match work.post(&mut self.end) {
+            Ok(None) => return false,
+            Ok(Some(id)) => {
+                *stage = Stage::Posted(id);
+                self.posted.push_back(key);
             }
-            match work.post(&mut self.end) {
-                Ok(None) => blocked.push(work.lane()),
-                Ok(Some(id)) => {
-                    *stage = Stage::Posted(id);
-                    self.posted.push_back(key);
-                }
-                Err(error) => *stage = Stage::Ended(Err(error)),
-            }
-            matches!(stage, Stage::Unposted)
-        });
+            Err(error) => *stage = Stage::Ended(Err(error)),
+        }
+        true
+    }
+
+    /// Whether there is work that no request's tests can be counted on to do.
+    fn needs_help(&self) -> bool {
+        !self.unposted.is_empty() || self.abandoned > 0
     }
 
     /// Returns whether a posted operation has ended.
@@ -92,6 +103,7 @@ impl<W: Work> State<W> {
         }
         if operation.abandoned {
             self.operations.remove(key);
+            self.abandoned -= 1;
         }
         true
     }
@@ -108,9 +120,10 @@ impl<W: Work> Queue<W> {
         let state = State {
             end,
             operations: Slab::new(),
-            unposted: VecDeque::new(),
+            unposted: BTreeMap::new(),
+            abandoned: 0,
             posted: VecDeque::new(),
-            retrying: false,
+            helped: false,
         };
         Arc::new(Self {
             state: Mutex::new(state),
@@ -124,18 +137,15 @@ impl<W: Work> Queue<W> {
 
     /// Starts `work`. Once it has succeeded, `result` makes the request's result from it.
     pub(crate) fn start<T: 'static>(self: &Arc<Self>, work: W, result: fn(W) -> T) -> Request<T> {
-        let mut state = lock(&self.state);
+        let (mut state, lane) = (lock(&self.state), work.lane());
         let key = state.operations.insert(Operation {
             work,
             stage: Stage::Unposted,
             abandoned: false,
         });
-        state.unposted.push_back(key);
-        state.post();
-        if !state.unposted.is_empty() && !std::mem::replace(&mut state.retrying, true) {
-            let queue = Arc::downgrade(self);
-            self.endpoint
-                .repeat(move || queue.upgrade().is_some_and(|queue| queue.retry()));
+        if state.unposted.contains_key(&lane) || !state.post(key) {
+            state.unposted.entry(lane).or_default().push_back(key);
+            self.ask_for_help(&mut state);
         }
         let mut claim = Claim {
             queue: Arc::clone(self),
@@ -144,12 +154,20 @@ impl<W: Work> Queue<W> {
         Request::new(&self.endpoint, move || Ok(claim.test()?.map(result)))
     }
 
-    /// Returns whether anything is still unposted.
-    fn retry(&self) -> bool {
-        let mut state = lock(&self.state);
-        state.pump();
-        state.retrying = !state.unposted.is_empty();
-        state.retrying
+    /// Has the upkeep thread pump this queue for as long as that is needed.
+    fn ask_for_help(self: &Arc<Self>, state: &mut State<W>) {
+        if mem::replace(&mut state.helped, true) {
+            return;
+        }
+        let queue = Arc::downgrade(self);
+        self.endpoint.repeat(move || {
+            queue.upgrade().is_some_and(|queue| {
+                let mut state = lock(&queue.state);
+                state.pump();
+                state.helped = state.needs_help();
+                state.helped
+            })
+        });
     }
 }
 
@@ -183,9 +201,59 @@ impl<W: Work> Drop for Claim<W> {
         let mut state = lock(&self.queue.state);
         if let Stage::Posted(_) = state.operations[key].stage {
             state.operations[key].abandoned = true;
-        } else {
-            state.unposted.retain(|&unposted| unposted != key);
-            state.operations.remove(key);
+            state.abandoned += 1;
+            return self.queue.ask_for_help(&mut state);
         }
+        let lane = state.operations.remove(key).work.lane();
+        if let Some(waiting) = state.unposted.get_mut(&lane) {
+            waiting.retain(|&unposted| unposted != key);
+            if waiting.is_empty() {
+                state.unposted.remove(&lane);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::Runtime;
+    use crate::config::Config;
+
+    /// Is posted at once, is done at its third test, and hangs up when it is dropped.
+    struct Countdown {
+        tests: u8,
+        _alive: mpsc::Sender<()>,
+    }
+
+    impl Work for Countdown {
+        type End = ();
+
+        fn lane(&self) -> Option<i32> {
+            None
+        }
+
+        fn post(&self, (): &mut ()) -> Result<Option<RequestId>, TransferError> {
+            Ok(Some(RequestId(0)))
+        }
+
+        fn test(&mut self, (): &mut (), _: RequestId) -> Result<bool, TransferError> {
+            self.tests += 1;
+            Ok(self.tests == 3)
+        }
+    }
+
+    #[test]
+    fn abandoned_work_is_seen_through_and_dropped_with_no_further_call() {
+        let endpoint = Runtime::new(Config::loopback(1)).unwrap().open(0).unwrap();
+        let (queue, (_alive, dropped)) = (Queue::new(&endpoint, ()), mpsc::channel());
+        drop(queue.start(Countdown { tests: 0, _alive }, drop));
+        assert_eq!(
+            dropped.recv_timeout(Duration::from_secs(60)),
+            Err(mpsc::RecvTimeoutError::Disconnected)
+        );
     }
 }

@@ -1,11 +1,12 @@
 //! Something that has been started, and three ways to see it end.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use crate::{Endpoint, Error, TransferError};
+use crate::{Endpoint, Error, TransferError, lock};
 
 /// How long a task polls a request without a pause. After that it is polled once a millisecond.
 const EAGER_POLLING: Duration = Duration::from_millis(1);
@@ -25,6 +26,8 @@ pub struct Request<T> {
     /// Looks once. `None` when the result has been given.
     step: Option<Step<T>>,
     first_polled: Option<Instant>,
+    /// Whom the timer will wake. While it is set, a timer is running.
+    sleeper: Option<Arc<Mutex<Option<Waker>>>>,
     /// After `step`, which must be dropped while the endpoint is open.
     endpoint: Endpoint,
 }
@@ -37,6 +40,7 @@ impl<T> Request<T> {
         Self {
             step: Some(Box::new(step)),
             first_polled: None,
+            sleeper: None,
             endpoint: endpoint.clone(),
         }
     }
@@ -75,10 +79,13 @@ impl<T> Future for Request<T> {
         }
         if self.first_polled.get_or_insert_with(Instant::now).elapsed() < EAGER_POLLING {
             context.waker().wake_by_ref();
-        } else {
-            let waker = context.waker().clone();
+            return Poll::Pending;
+        }
+        let sleeper = Arc::clone(self.sleeper.get_or_insert_default());
+        if lock(&sleeper).replace(context.waker().clone()).is_none() {
             self.endpoint.repeat(move || {
-                waker.wake_by_ref();
+                let waker = lock(&sleeper).take();
+                waker.into_iter().for_each(Waker::wake);
                 false
             });
         }

@@ -173,9 +173,10 @@ fn run(shared: &Shared, exiting: &Exiting) {
 
 /// Runs them outside the lock, as they wake tasks and drop things. Returns whether there were any.
 fn do_chores(shared: &Shared) -> bool {
-    let mut chores = mem::take(&mut lock(&shared.roster).chores);
+    let chores = mem::take(&mut lock(&shared.roster).chores);
     let any = !chores.is_empty();
-    chores.retain_mut(|chore| guarded(chore).unwrap_or(false));
+    let repeat = |mut chore: Chore| guarded(move || chore().then_some(chore)).flatten();
+    let mut chores: Vec<_> = chores.into_iter().filter_map(repeat).collect();
     lock(&shared.roster).chores.append(&mut chores);
     any
 }

@@ -170,7 +170,11 @@ impl<P: Platform> Connection<P> {
             Close::FINISHED => self.on_peer_finished(io, close.receives.get(), landed)?,
             // Its own `Close` may be just behind this one, and says how far it got.
             Close::UNKNOWN if matches!(self.role, Role::Receiver(_)) => {
-                self.on_peer_finished(io, self.link.peer_finished.unwrap_or(u64::MAX), &[])?;
+                self.on_peer_finished(
+                    io,
+                    self.link.peer_finished.unwrap_or(Link::<P>::UNKNOWN),
+                    &[],
+                )?;
             }
             // The answer to a repeat of the `Connect` that was accepted.
             Close::REFUSED if self.link.peer.is_some() => {}

@@ -81,8 +81,8 @@ pub enum Error {
         /// The buffer's.
         size: u64,
     },
-    /// A remote buffer was used on another connection than the one that exported it.
-    #[error("the remote buffer was exported on another connection")]
+    /// A remote buffer was changed, or used on another connection than the one that exported it.
+    #[error("the remote buffer was not exported on this connection")]
     ForeignRemoteBuffer,
     /// A send is longer than the device can carry.
     #[error("a message of {len} bytes is over the limit of {limit}")]

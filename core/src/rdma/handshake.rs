@@ -135,7 +135,10 @@ impl<P: Platform> Listener<P> {
         match route.and_then(|route| self.engine.link(Some(sender), service.share(route), board)) {
             Ok(link) => {
                 let flushes = FlushQueue::new();
-                let role = Role::Receiver(Incoming::new(Arc::clone(&flushes)));
+                let role = Role::Receiver(Incoming::new(
+                    Arc::clone(&flushes),
+                    self.engine.device().platform.random(),
+                ));
                 Ok(Some((
                     End::install(&self.engine, link, role, connect.home),
                     flushes,

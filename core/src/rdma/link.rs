@@ -51,6 +51,9 @@ pub(super) struct Link<P: Platform> {
 }
 
 impl<P: Platform> Link<P> {
+    /// In `peer_finished`: the peer is gone, and has not said how far it got.
+    pub(super) const UNKNOWN: u64 = u64::MAX;
+
     pub(super) fn new(
         seat: Seat<P>,
         serial: u64,

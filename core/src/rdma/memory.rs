@@ -108,6 +108,11 @@ impl<P: Platform> Registration<P> {
         &self.memory
     }
 
+    /// Whether no work is in flight on it, so that dropping it would abort nothing.
+    pub fn is_idle(&mut self) -> bool {
+        Arc::get_mut(&mut self.pinned).is_some()
+    }
+
     /// The `len` bytes at address `start`. If there are none, `start` may be anything.
     #[inline(always)]
     pub fn slice(&self, start: usize, len: usize) -> Result<Slice<'_, P>, Error> {
@@ -128,7 +133,7 @@ impl<P: Platform> Registration<P> {
 impl<P: Platform> Drop for Registration<P> {
     fn drop(&mut self) {
         // Rule 2. `get_mut` also acquires what each other holder did before it let go.
-        if Arc::get_mut(&mut self.pinned).is_none() {
+        if !self.is_idle() {
             self.engine.abort_work_on(&mut self.pinned);
         }
     }

@@ -5,7 +5,7 @@ use core::ops::Deref;
 
 use super::end::End;
 use super::incoming::{Flush, FlushQueue};
-use super::remote_buffer::{Location, RemoteBuffer};
+use super::remote_buffer::RemoteBuffer;
 use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Slice, rarely};
 use crate::platform::Platform;
 use crate::sync::Arc;
@@ -125,7 +125,7 @@ impl<P: Platform> Receiver<P> {
     /// as long as this connection lasts. The result must reach it somehow, such as in a message.
     ///
     /// Nothing tells this end of those operations. Dropping the buffer's registration first aborts
-    /// the connection. Unlike the data calls, this one may wait for another thread and allocate.
+    /// the connection, and closing before the sender does costs the engine a fence. Unlike the data calls, this one may wait for another thread and allocate.
     pub fn export(&mut self, buffer: Slice<'_, P>) -> Result<RemoteBuffer, Error> {
         let End {
             engine,
@@ -135,17 +135,12 @@ impl<P: Platform> Receiver<P> {
             ..
         } = &mut self.end;
         buffer.check_engine(engine)?;
-        let mut location = Location::default();
-        if let Some(span) = buffer.pin(1) {
-            (location, *has_exported) = (Location::of(span.regions(), span.start()), true);
-            engine.0.lock().with_receiver(*id, |incoming, link, io| {
-                incoming.export(link, io, span);
-                Ok(())
-            });
-        }
-        board
-            .check()
-            .map(|()| RemoteBuffer::new(*id, location, buffer.len()))
+        *has_exported = true;
+        let remote = engine.0.lock().with_receiver(*id, |incoming, link, io| {
+            Ok(incoming.export(link, io, buffer))
+        });
+        board.check()?;
+        remote.ok_or(Error::EngineClosed)
     }
 
     #[inline]

@@ -1,11 +1,13 @@
 //! What a receiver hands out so that its sender can read and write a buffer unasked.
 
-use zerocopy::little_endian::U64;
+use core::mem::offset_of;
+
+use siphasher::sip::SipHasher13;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::Error;
 use super::sealed::{self, HandleError};
-use super::wire::ConnectionId;
 use crate::rail::{MAX_RAILS, Region};
 use crate::scheduler::CUT_ALIGNMENT;
 
@@ -52,9 +54,19 @@ impl Location {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Contents {
-    exporter: U64,
     len: U64,
     location: Location,
+    /// The sum of the exporter's epochs at the time.
+    fences: U32,
+    /// A keyed hash of the above. The sender's check of bounds is all that keeps safe code from
+    /// reaching the rest of the registration, so the bounds must be the exporter's own.
+    signature: U64,
+}
+
+impl Contents {
+    fn true_signature(&self, secret: u64) -> u64 {
+        SipHasher13::new_with_keys(secret, 0).hash(&self.as_bytes()[..offset_of!(Self, signature)])
+    }
 }
 
 /// A buffer that a [`Receiver`](super::Receiver) has exported, as its [`Sender`](super::Sender)
@@ -66,12 +78,15 @@ impl RemoteBuffer {
     /// The length of [`to_bytes`](Self::to_bytes).
     pub const ENCODED_LEN: usize = sealed::LEN;
 
-    pub(super) fn new(exporter: ConnectionId, location: Location, len: usize) -> Self {
-        Self(Contents {
-            exporter: exporter.0.into(),
+    pub(super) fn new(location: Location, len: usize, fences: u32, secret: u64) -> Self {
+        let mut contents = Contents {
             len: (len as u64).into(),
             location,
-        })
+            fences: fences.into(),
+            signature: 0.into(),
+        };
+        contents.signature = contents.true_signature(secret).into();
+        Self(contents)
     }
 
     /// The size of the buffer in bytes.
@@ -89,8 +104,12 @@ impl RemoteBuffer {
         sealed::unseal(MAGIC, bytes).map(Self)
     }
 
-    pub(super) fn exporter(&self) -> ConnectionId {
-        ConnectionId(self.0.exporter.get())
+    pub(super) fn is_signed_with(&self, secret: u64) -> bool {
+        self.0.signature == self.0.true_signature(secret)
+    }
+
+    pub(super) fn fences(&self) -> u32 {
+        self.0.fences.get()
     }
 
     /// Where `len` bytes from `offset` lie, if they are in the buffer.

@@ -79,7 +79,10 @@ impl<P: Platform> Sender<P> {
     /// request is done, the bytes are in place.
     ///
     /// One-sided operations are in no order with each other or with sends, and the receiver does
-    /// not hear of them. `None` means "not yet: call again", as while [`MAX_SENDS`] are in flight.
+    /// not hear of them. Until it is done a write may land more than once, so the target must not
+    /// change those bytes on the strength of a flag that it polls.
+    ///
+    /// `None` means "not yet: call again", as while [`MAX_SENDS`] are in flight.
     pub fn write(
         &mut self,
         data: Slice<'_, P>,
@@ -139,7 +142,7 @@ impl<P: Platform> Sender<P> {
         let Some(mut driver) = engine.enter() else {
             return board.check().map(|()| None);
         };
-        if driver.with_sender(*id, |_, link, _| Ok(link.peer == Some(remote.exporter())))
+        if driver.with_sender(*id, |outgoing, link, _| Ok(outgoing.admit(link, remote)))
             == Some(false)
         {
             return Err(Error::ForeignRemoteBuffer);

@@ -214,7 +214,7 @@ impl<P: Platform> Engine<P> {
     fn turn_away(&self, peer: Option<ConnectionId>, route: Arc<Route<P>>, reason: u8) {
         self.count_dropped();
         if let Ok(link) = self.link(peer, route, Board::new(0)) {
-            let role = Role::Receiver(Incoming::new(FlushQueue::new()));
+            let role = Role::Receiver(Incoming::new(FlushQueue::new(), 0));
             self.install(Connection::refusal(link, role, reason));
         }
     }

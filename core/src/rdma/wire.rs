@@ -140,11 +140,13 @@ layouts! {
     }
 
     /// Receiver to sender: where to write. Accepts a connection, and follows each fence.
-    struct Routing[754] = 2 {
+    struct Routing[762] = 2 {
         from: U64,
         rails: u8,
         home: u8,
         eager_limit: U64,
+        /// The key with which it signs the descriptions of exported buffers.
+        secret: U64,
         endpoints: [Endpoints; MAX_RAILS],
         receipt: Receipt,
     }
@@ -402,7 +404,7 @@ mod tests {
             let mut bytes = std::vec![filler; len];
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
-                (1, Some(240)) | (2, Some(754)) | (4, Some(23..)) => true,
+                (1, Some(240)) | (2, Some(762)) | (4, Some(23..)) => true,
                 (5, Some(13)) | (6, Some(5)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
                 (3, Some(body)) => (1..=8).any(|offers| body == 20 + 53 * offers),

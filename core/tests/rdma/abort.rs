@@ -372,3 +372,27 @@ fn a_run_of_aborts_needs_one_fence() {
             .all(|send| send.message[0] != ROUTING)
     );
 }
+
+#[test]
+fn an_abort_on_another_thread_does_not_rely_on_a_fence_that_failed_halfway() {
+    for _ in 0..20 {
+        let rig = Rig::calm();
+        let (sender, mut receiver) = rig.pair();
+        let (_other_sender, mut other) = rig.connect(sender.engine(), receiver.engine());
+        let [mut into, others] = [(); 2].map(|()| Arena::new(receiver.engine(), 8));
+        rig.receive(&mut receiver, &[(into.all(), 0)]);
+        rig.receive(&mut other, &[(others.all(), 0)]);
+        rig.settle();
+        // Holding the `Close`s keeps the first thread lingering, with the old endpoints still open.
+        let watch = rig.watch(|_| Fate::Hold);
+        rig.network.fail_after(Some(1));
+        std::thread::scope(|scope| {
+            scope.spawn(move || drop(other));
+            while watch.of(Kind::Send).is_empty() {
+                std::thread::yield_now();
+            }
+            into.deregister();
+            assert!(receiver.engine().is_closed());
+        });
+    }
+}

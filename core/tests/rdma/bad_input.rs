@@ -172,7 +172,7 @@ fn garbled_messages_harm_no_other_connection() {
             } = recorded[random.usize(..recorded.len())].clone();
             message[0] = random.u8(..9);
             message.resize(
-                [message.len(), 14, 18, 22, 82, 249, 763][random.usize(..7)],
+                [message.len(), 14, 18, 22, 82, 249, 771][random.usize(..7)],
                 random.u8(..),
             );
             // The header still names the target.

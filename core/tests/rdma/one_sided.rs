@@ -221,3 +221,51 @@ fn random_operations_match_a_plain_array_through_their_neighbours_aborts() {
         }
     });
 }
+
+#[test]
+fn a_description_whose_bounds_were_edited_is_refused() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let shared = Arena::new(receiver.engine(), 200);
+    let mut bytes = receiver.export(shared.slice(0, 100)).unwrap().to_bytes();
+    // Its length follows the magic number and the version, and its checksum comes last.
+    bytes[6] = 200;
+    let checksum = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI).checksum(&bytes[..124]);
+    bytes[124..].copy_from_slice(&checksum.to_le_bytes());
+    let edited = RemoteBuffer::from_bytes(&bytes).unwrap();
+    assert_eq!(edited.size(), 200);
+    assert_eq!(
+        sender.write_inline(&[1], &edited, 150),
+        Err(Error::ForeignRemoteBuffer)
+    );
+}
+
+#[test]
+fn closing_after_the_sender_needs_no_fence() {
+    let rig = Rig::calm();
+    let (sender, mut receiver) = rig.pair();
+    let shared = Arena::new(receiver.engine(), 8);
+    receiver.export(shared.all()).unwrap();
+    drop(sender);
+    rig.settle();
+    rig.network.fail_after(Some(0));
+    drop((receiver, shared));
+    assert!(rig.network.fail_after(None), "an endpoint was opened");
+}
+
+#[test]
+fn a_buffer_exported_after_a_fence_is_not_written_through_the_old_endpoints() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let (_victim, mut aborted) = rig.connect(sender.engine(), receiver.engine());
+    let shared = Arena::new(receiver.engine(), 8);
+    rig.receive(&mut aborted, &[(shared.all(), 0)]);
+    drop(aborted);
+    let (remote, watch) = (
+        receiver.export(shared.all()).unwrap(),
+        rig.watch(|_| Fate::Deliver),
+    );
+    let write = rig.wait(|| sender.write_inline(&[1], &remote, 0)).unwrap();
+    assert_eq!(rig.sent(&mut sender, write), Ok(1));
+    assert_eq!(watch.of(Kind::Write).len(), 1);
+}

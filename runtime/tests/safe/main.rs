@@ -23,8 +23,8 @@ struct Pair {
 }
 
 fn pair() -> Pair {
-    let runtime = Runtime::new(Config::loopback(4)).unwrap();
-    let (from, to) = (runtime.open(0).unwrap(), runtime.open(0).unwrap());
+    // Within one runtime, either end's polls would move the other's bytes too.
+    let [from, to] = [(); 2].map(|()| Runtime::new(Config::loopback(4)).unwrap().open(0).unwrap());
     let (sender, receiver) = connect(&from, &to);
     Pair {
         from,
@@ -241,7 +241,10 @@ fn one_sided_operations_reach_an_export_whose_owner_does_nothing() {
         TransferError::OutsideRemoteBuffer { .. }
     ));
 
+    // Its memory outlasts it, for as long as the connection does.
     drop(exported);
+    sender.write_inline(b"still", &remote, 0).wait().unwrap();
+    drop(receiver);
     assert!(sender.write_inline(b"late", &remote, 0).wait().is_err());
 }
 
@@ -326,4 +329,64 @@ fn a_request_wakes_an_executor_that_polls_only_when_woken() {
     };
     assert!(*received == pattern(9, MIB));
     late.join().unwrap();
+}
+
+#[test]
+fn a_request_has_one_timer_however_often_it_is_polled() {
+    let Pair {
+        to,
+        sender: _sender,
+        receiver,
+        ..
+    } = pair();
+    let wakes = Arc::new(Unpark(thread::current(), AtomicUsize::new(0)));
+    let mut receiving = pin!(receiver.receive(to.buffer(8).unwrap(), 0));
+    assert!(
+        receiving
+            .as_mut()
+            .poll(&mut Context::from_waker(Waker::noop()))
+            .is_pending()
+    );
+    thread::sleep(Duration::from_millis(2));
+    let waker = Waker::from(Arc::clone(&wakes));
+    for _ in 0..1000 {
+        assert!(
+            receiving
+                .as_mut()
+                .poll(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        // Ours, the waker, the one that the timer holds, and one that it may be waking.
+        assert!(Arc::strong_count(&wakes) <= 4);
+    }
+}
+
+#[test]
+fn a_sender_that_is_dropped_under_a_stalled_write_leaves_its_endpoint_open() {
+    let Pair {
+        from,
+        to,
+        sender,
+        receiver,
+    } = pair();
+    let (other_sender, other_receiver) = connect(&from, &to);
+    let receiving = receiver.receive(to.buffer(512 * MIB).unwrap(), 0);
+    let mut sending = sender.send(from.buffer(512 * MIB).unwrap(), 0);
+    // Nobody polls the target, so the write moves only at its upkeep.
+    for _ in 0..20 {
+        thread::sleep(Duration::from_millis(1));
+        drop(sending.test());
+    }
+    drop((sending, sender));
+    assert!(!from.is_closed());
+    let sending = other_sender.send(patterned(&from, 1, MIB), 0);
+    assert!(
+        *other_receiver
+            .receive(to.buffer(MIB).unwrap(), 0)
+            .wait()
+            .unwrap()
+            == pattern(1, MIB)
+    );
+    sending.wait().unwrap();
+    drop(receiving);
 }

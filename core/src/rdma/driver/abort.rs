@@ -70,15 +70,19 @@ impl<P: Platform> Driver<P> {
         for &index in ending {
             self.at(index, |connection, io| {
                 if let Role::Receiver(incoming) = &connection.role
-                    && incoming.is_writable()
+                    && incoming.is_writable(&connection.link)
                 {
                     writable = true;
                     reachable |= incoming.is_routed(io);
                 }
             });
         }
+        // Until the rails are closed, a fence that failed has left some of the old endpoints open.
+        if writable && self.fence_failed {
+            return Err(Unfenced);
+        }
         if reachable {
-            self.fence()?;
+            self.fence().inspect_err(|_| self.fence_failed = true)?;
             self.io.fenced_at = self.io.platform.now();
         }
         if writable {

@@ -79,6 +79,7 @@ pub(super) struct Driver<P: Platform> {
     overflow: VecDeque<Job<P>>,
     batch: Batch,
     rounds: usize,
+    fence_failed: bool,
     /// Why the rails were closed, once they are.
     closed_by: Option<Error>,
 }
@@ -94,6 +95,7 @@ impl<P: Platform> Driver<P> {
             overflow: VecDeque::with_capacity(listening),
             batch: Batch::new(),
             rounds: 0,
+            fence_failed: false,
             closed_by: None,
         };
         for rail in 0..driver.io.lanes.len() {
@@ -109,7 +111,7 @@ impl<P: Platform> Driver<P> {
         self.obey();
         self.rounds = self.rounds.wrapping_add(1);
         let mut rails = self.io.transmitting | 1 << home;
-        if self.io.slots.has_wide_grants() {
+        if self.io.slots.has_wide_grants() || self.io.exporters > 0 {
             rails = u8::MAX;
         } else if self.rounds.is_multiple_of(ROUNDS_PER_QUIET_POLL) {
             rails |= 1 << (self.rounds / ROUNDS_PER_QUIET_POLL % MAX_RAILS);

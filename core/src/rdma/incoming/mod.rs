@@ -18,6 +18,7 @@ use super::lane::{Kind, Purpose};
 use super::link::Link;
 use super::memory::{Pinned, Slice, Span};
 use super::packet::Packet;
+use super::remote_buffer::{Location, RemoteBuffer};
 use super::slots::Place;
 use super::wire::{Advert, Endpoints, Fence, Immediate, Landed, Receipt, Routing, WireAddress};
 use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, RequestId, SMALL_WRITE_BYTES, rarely};
@@ -48,10 +49,12 @@ pub(super) struct Incoming<P: Platform> {
     flushes: Flushes<P>,
     /// A hold on each registration that a buffer has been exported from.
     exports: Vec<Span<P>>,
+    /// Signs their descriptions.
+    secret: u64,
 }
 
 impl<P: Platform> Incoming<P> {
-    pub(super) fn new(flushes: Arc<FlushQueue<P>>) -> Self {
+    pub(super) fn new(flushes: Arc<FlushQueue<P>>, secret: u64) -> Self {
         Self {
             receives: [const { None }; MAX_RECEIVES],
             oldest: 0,
@@ -64,6 +67,7 @@ impl<P: Platform> Incoming<P> {
             asked_for_route: true,
             flushes: Flushes::new(flushes),
             exports: Vec::new(),
+            secret,
         }
     }
 
@@ -179,6 +183,7 @@ impl<P: Platform> Incoming<P> {
             rails: link.route.rails() as u8,
             home: link.route.home() as u8,
             eager_limit: self.eager_limit(io).into(),
+            secret: self.secret.into(),
             receipt: self.receipt(),
             ..Routing::new_zeroed()
         };
@@ -340,17 +345,27 @@ impl<P: Platform> Incoming<P> {
         !self.is_idle() || !self.exports.is_empty()
     }
 
-    /// Keeps `span`'s registration until the connection is over.
-    pub(super) fn export(&mut self, link: &mut Link<P>, io: &mut Io<P>, span: Span<P>) {
-        io.exporters += usize::from(self.exports.is_empty());
-        if !self
-            .exports
-            .iter()
-            .any(|kept| kept.shares_registration(&span))
-        {
-            self.exports.push(span);
+    /// Describes `buffer` for the sender, and keeps its registration until the connection is over.
+    pub(super) fn export(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        buffer: Slice<'_, P>,
+    ) -> RemoteBuffer {
+        let mut location = Location::default();
+        if let Some(span) = buffer.pin(1) {
+            location = Location::of(span.regions(), span.start());
+            io.exporters += usize::from(self.exports.is_empty());
+            if !self
+                .exports
+                .iter()
+                .any(|kept| kept.shares_registration(&span))
+            {
+                self.exports.push(span);
+            }
+            link.needs_visit = true;
         }
-        link.needs_visit = true;
+        RemoteBuffer::new(location, buffer.len(), io.fences, self.secret)
     }
 
     pub(super) fn receives_finished(&self) -> u64 {
@@ -371,8 +386,12 @@ impl<P: Platform> Incoming<P> {
     }
 
     /// Whether the peer has been invited to write anywhere.
-    pub(super) fn is_writable(&self) -> bool {
-        !self.exports.is_empty()
+    pub(super) fn is_writable(&self, link: &Link<P>) -> bool {
+        // A sender that closes in good order has nothing in flight.
+        let sender_is_done = link
+            .peer_finished
+            .is_some_and(|receives| receives != Link::<P>::UNKNOWN);
+        (!self.exports.is_empty() && !sender_is_done)
             || (self.oldest..self.advertised)
                 .filter_map(|number| self.receives[ring(number)].as_ref())
                 .any(|receive| receive.is_writable())

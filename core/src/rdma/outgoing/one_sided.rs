@@ -12,7 +12,7 @@ use crate::rdma::lane::Purpose;
 use crate::rdma::link::Link;
 use crate::rdma::memory::Span;
 use crate::rdma::packet::Packet;
-use crate::rdma::remote_buffer::Location;
+use crate::rdma::remote_buffer::{Location, RemoteBuffer};
 use crate::rdma::{Error, RequestId};
 
 /// The local side of a one-sided operation, which has at least one byte.
@@ -76,6 +76,18 @@ impl<P: Platform> OneSided<P> {
 }
 
 impl<P: Platform> Outgoing<P> {
+    /// Whether this connection's receiver exported `remote`, just as it stands.
+    pub(in crate::rdma) fn admit(&mut self, link: &Link<P>, remote: &RemoteBuffer) -> bool {
+        let genuine = link
+            .route
+            .routing()
+            .is_some_and(|routing| remote.is_signed_with(routing.secret.get()));
+        if genuine {
+            self.fences_heard_of = self.fences_heard_of.max(remote.fences());
+        }
+        genuine
+    }
+
     /// Starts what `operation` makes as `request`, or returns false if it must be offered again.
     pub(in crate::rdma) fn start_one_sided(
         &mut self,
