@@ -10,7 +10,7 @@
     allow(unreachable_pub, reason = "the loom models use these")
 )]
 
-use crate::sync::{ArrayQueue, AtomicU32, AtomicU64, Ordering, SegQueue};
+use crate::sync::{ArrayQueue, AtomicU32, AtomicU64, Ordering};
 
 /// Counts the slots that service threads have prepared for the engine: filled, or vacated.
 ///
@@ -66,28 +66,35 @@ impl Gate {
     }
 }
 
-/// An unbounded queue from service threads to the engine.
+/// A bounded queue from service threads to the engine.
 #[derive(Debug)]
 pub struct Inbound<T> {
     filled: Gate,
-    queue: SegQueue<T>,
+    queue: ArrayQueue<T>,
 }
 
 impl<T> Inbound<T> {
-    /// An empty queue.
-    pub fn new() -> Self {
+    /// An empty queue with room for `capacity` values.
+    ///
+    /// # Panics
+    ///
+    /// If `capacity` is zero.
+    pub fn new(capacity: usize) -> Self {
         Self {
             filled: Gate::new(0),
-            queue: SegQueue::new(),
+            queue: ArrayQueue::new(capacity),
         }
     }
 
-    /// For any service thread. May allocate, and may wait for another push.
-    pub fn push(&self, value: T) {
+    /// For any service thread. Gives `value` back if the queue is full. May wait for a pop that is
+    /// under way.
+    pub fn push(&self, value: T) -> Result<(), T> {
+        let mut outcome = Ok(());
         self.filled.visit(|| {
-            self.queue.push(value);
-            Some(())
+            outcome = self.queue.push(value);
+            outcome.is_ok().then_some(())
         });
+        outcome
     }
 
     /// Whether a push has finished whose value has not been popped. One load.
@@ -104,12 +111,6 @@ impl<T> Inbound<T> {
         } else {
             None
         }
-    }
-}
-
-impl<T> Default for Inbound<T> {
-    fn default() -> Self {
-        Self::new()
     }
 }
 
@@ -167,9 +168,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn inbound_keeps_order() {
-        let queue = Inbound::new();
-        (0..100).for_each(|value| queue.push(value));
+    fn inbound_keeps_order_and_refuses_only_when_full() {
+        let queue = Inbound::new(100);
+        assert_eq!((0..).try_for_each(|value| queue.push(value)), Err(100));
         assert!(from_fn(|| queue.pop()).eq(0..100));
     }
 

@@ -1,6 +1,13 @@
-//! Fails each allocation and each hook of the structures in turn. Every failure must give an
-//! error, leak nothing and leave a retry possible.
+//! Fails each allocation and each hook in turn, in the structures and in connection set-up. Every
+//! failure must give an error, leak nothing and leave a retry possible.
 #![allow(unsafe_code)]
+
+extern crate alloc;
+
+#[path = "../examples/own_rail/host.rs"]
+mod host;
+#[path = "../examples/own_rail/loopback.rs"]
+mod loopback;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -10,6 +17,10 @@ use multirail_core::freelist::{Config, FreeList, GrowError, Hooks};
 use multirail_core::memory::{HeapPages, Memory, MemoryKind};
 use multirail_core::mr_cache::{AcquireError, MrCache};
 use multirail_core::msgbuff::{MsgBuff, NewError, Seq};
+use multirail_core::rdma::{Device, Engine, Error, Options, Receiver, Sender};
+
+use self::host::Host;
+use self::loopback::Nic;
 
 const PAGE: usize = 4096;
 
@@ -149,4 +160,65 @@ fn cache_insertion() {
 fn msgbuff_creation() {
     let make = || MsgBuff::<u64, u8>::try_new(64, Seq(0));
     assert_eq!(fail_each_step(&[NewError::OutOfMemory], make).window(), 64);
+}
+
+/// Far more rounds of upkeep than a handshake or a close takes over a rail that never delays.
+const ROUNDS: usize = 32;
+
+fn connect_to_self(engine: &Engine<Host>) -> Result<(Sender<Host>, Receiver<Host>), Error> {
+    let mut listener = engine.listen()?;
+    let mut connecting = engine.connect(&listener.handle())?;
+    let (mut sender, mut receiver) = (None, None);
+    for _ in 0..ROUNDS {
+        engine.upkeep()?;
+        if receiver.is_none() {
+            receiver = listener.accept()?;
+        }
+        if sender.is_none() {
+            sender = connecting.poll()?;
+        }
+    }
+    Ok(sender
+        .zip(receiver)
+        .expect("the handshake neither ended nor failed"))
+}
+
+/// The rail allocates nothing, so each step is the protocol's own. A new engine for each attempt
+/// brings in the steps that only a first connection takes.
+#[test]
+fn connection_set_up() {
+    let device = Device::new(Host::new(), vec![Nic, Nic], Options::default()).unwrap();
+    let (mut out_of_memory, mut refused) = (0, 0);
+    let live_after_closing = |engine: &Engine<Host>| {
+        (0..ROUNDS).for_each(|_| _ = engine.upkeep().unwrap());
+        LIVE.get()
+    };
+    let without_engine = LIVE.get();
+    let without_failure = {
+        let engine = device.open_engine().unwrap();
+        connect_to_self(&engine).unwrap();
+        live_after_closing(&engine)
+    };
+    for step in 0.. {
+        assert_eq!(LIVE.get(), without_engine, "the step before {step} leaked");
+        let engine = device.open_engine().unwrap();
+        FUSE.set(Some(step));
+        let outcome = connect_to_self(&engine).map(drop);
+        if FUSE.take().is_some() {
+            assert_eq!(outcome, Ok(()));
+            break;
+        }
+        match outcome {
+            Err(Error::OutOfMemory) => out_of_memory += 1,
+            Err(Error::Refused) => refused += 1,
+            _ => panic!("step {step} gave {outcome:?}"),
+        }
+        connect_to_self(&engine).unwrap();
+        assert_eq!(
+            live_after_closing(&engine),
+            without_failure,
+            "step {step} leaked"
+        );
+    }
+    assert!(out_of_memory > 0 && refused > 0);
 }

@@ -107,7 +107,7 @@ pub(crate) unsafe fn listen(
                 caller.session()?,
             )
         };
-        let listener = session.engine(device_number(device)?)?.listen();
+        let listener = session.engine(device_number(device)?)?.listen()?;
         handle.set(listener.handle().to_bytes());
         place.set(pointers::give(&session, Exclusive::new(listener)));
         Ok(())

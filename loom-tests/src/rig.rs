@@ -70,7 +70,7 @@ impl Rig {
             // SAFETY: only the rail touches device memory, and it knows that this is a `Buffer`.
             unsafe { engine.register(memory) }.unwrap()
         });
-        let mut listener = engine.listen();
+        let mut listener = engine.listen().unwrap();
         let mut connecting = engine.connect(&listener.handle()).unwrap();
         let receiver = Self::soon(|| listener.accept().unwrap());
         let sender = Self::soon(|| connecting.poll().unwrap());

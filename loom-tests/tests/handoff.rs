@@ -16,8 +16,9 @@ fn sorted(payloads: impl IntoIterator<Item = Payload>) -> Vec<usize> {
 #[test]
 fn the_engine_never_waits_for_a_push() {
     explore(Bound::Preemptions(3), || {
-        let queue = Shared::new(Inbound::new());
-        let pushers = [1, 2].map(|n| queue.spawn(move |queue| queue.push(Payload::new(n))));
+        let queue = Shared::new(Inbound::new(2));
+        let pushers =
+            [1, 2].map(|n| queue.spawn(move |queue| queue.push(Payload::new(n)).unwrap()));
         let early = [queue.pop(), queue.pop()];
         pushers.into_iter().for_each(|pusher| pusher.join());
         let all = early.into_iter().flatten().chain(from_fn(|| queue.pop()));
@@ -29,8 +30,9 @@ fn the_engine_never_waits_for_a_push() {
 #[test]
 fn one_threads_pushes_come_out_in_order() {
     explore(Bound::Exhaustive, || {
-        let queue = Shared::new(Inbound::new());
-        let pusher = queue.spawn(|queue| (1..=2).for_each(|n| queue.push(Payload::new(n))));
+        let queue = Shared::new(Inbound::new(2));
+        let pusher =
+            queue.spawn(|queue| (1..=2).for_each(|n| queue.push(Payload::new(n)).unwrap()));
         let early = [queue.pop(), queue.pop()];
         pusher.join();
         let all = early.into_iter().flatten().chain(from_fn(|| queue.pop()));

@@ -26,7 +26,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
 }
 
 async fn host(endpoint: &Endpoint) -> Result<(), Box<dyn Error>> {
-    let listener = endpoint.listen();
+    let listener = endpoint.listen()?;
     let mut child = Command::new(env::current_exe()?)
         .arg("fill")
         .stdin(Stdio::piped())

@@ -24,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 fn receive(endpoint: &Endpoint) -> Result<(), Box<dyn Error>> {
-    let listener = endpoint.listen();
+    let listener = endpoint.listen()?;
     let mut child = Command::new(env::current_exe()?)
         .arg("send")
         .stdin(Stdio::piped())

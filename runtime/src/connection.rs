@@ -88,7 +88,7 @@ impl Sender {
     ///
     /// ```
     /// # let endpoint = multirail::Runtime::new(multirail::config::Config::loopback(2))?.open(0)?;
-    /// # let listener = endpoint.listen();
+    /// # let listener = endpoint.listen()?;
     /// # let (connecting, accepting) = (endpoint.connect(&listener.handle()), listener.accept());
     /// # let (sender, receiver) = (connecting.wait()?, accepting.wait()?);
     /// let exported = receiver.export(endpoint.buffer(4096)?)?;

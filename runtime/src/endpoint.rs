@@ -34,11 +34,11 @@ impl Endpoint {
     }
 
     /// Starts to listen. Peers need its [`handle`](Listener::handle).
-    pub fn listen(&self) -> Listener {
-        Listener {
-            raw: Arc::new(Mutex::new(self.0.engine.listen())),
+    pub fn listen(&self) -> Result<Listener, Error> {
+        Ok(Listener {
+            raw: Arc::new(Mutex::new(self.0.engine.listen()?)),
             endpoint: self.clone(),
-        }
+        })
     }
 
     /// Connects to a listener, which may be this endpoint's own. It is done once that has accepted.

@@ -13,7 +13,7 @@
 //! use multirail::config::Config;
 //!
 //! let endpoint = Runtime::new(Config::loopback(4))?.open(0)?;
-//! let listener = endpoint.listen();
+//! let listener = endpoint.listen()?;
 //! let (connecting, accepting) = (endpoint.connect(&listener.handle()), listener.accept());
 //! let (sender, receiver) = (connecting.wait()?, accepting.wait()?);
 //!

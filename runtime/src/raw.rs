@@ -10,7 +10,7 @@
 //! let context = Runtime::new(Config::loopback(2))?.context();
 //! let engine = context.engine(0)?;
 //!
-//! let mut listener = engine.listen();
+//! let mut listener = engine.listen()?;
 //! let mut connecting = engine.connect(&listener.handle())?;
 //! let mut receiver = None;
 //! let sender = loop {

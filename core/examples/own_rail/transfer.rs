@@ -12,7 +12,7 @@ const TAG: i32 = 7;
 
 /// Returns how many bytes were moved. Panics if any arrived wrong.
 pub(crate) fn send_to_self<P: Platform>(engine: &Engine<P>) -> Result<usize, Error> {
-    let mut listener = engine.listen();
+    let mut listener = engine.listen()?;
     // Between two processes, the handle would travel as bytes.
     let mut connecting = engine.connect(&listener.handle())?;
     let mut receiver = wait(engine, || listener.accept())?;

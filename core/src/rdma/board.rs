@@ -9,7 +9,7 @@
 //!    that the engine copied. Only then may it use the request's place again.
 #![cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
 
-use alloc::boxed::Box;
+use alloc::vec::Vec;
 
 use super::Error;
 use crate::sync::{AtomicBool, AtomicU32, Mutex, Ordering};
@@ -25,18 +25,23 @@ pub struct Board {
     failed: AtomicBool,
     /// Locked by the engine once, before it sets `failed`, and by the owner only afterwards.
     error: Mutex<Option<Error>>,
-    sizes: Box<[AtomicU32]>,
+    sizes: Vec<AtomicU32>,
 }
 
 impl Board {
-    /// A board with room for `sizes` sizes. A request has a run of them, named by its first.
-    pub fn new(sizes: usize) -> Self {
-        Self {
+    /// A board with room for `count` sizes. A request has a run of them, named by its first.
+    pub fn new(count: usize) -> Result<Self, Error> {
+        let mut sizes = Vec::new();
+        sizes
+            .try_reserve_exact(count)
+            .map_err(|_| Error::OutOfMemory)?;
+        sizes.resize_with(count, || AtomicU32::new(PENDING));
+        Ok(Self {
             rails: AtomicU32::new(0),
             failed: AtomicBool::new(false),
             error: Mutex::new(None),
-            sizes: (0..sizes).map(|_| AtomicU32::new(PENDING)).collect(),
-        }
+            sizes,
+        })
     }
 
     /// Engine: the handshake is over, and the ends share `rails` rails.

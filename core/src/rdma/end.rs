@@ -9,13 +9,13 @@ use super::link::Link;
 use super::wire::ConnectionId;
 use super::{Engine, Error};
 use crate::platform::Platform;
-use crate::sync::Arc;
+use crate::sync::FallibleArc;
 
 /// The owner's hold on one end of a connection. Dropping it closes that end.
 pub(super) struct End<P: Platform> {
     pub(super) engine: Engine<P>,
     pub(super) id: ConnectionId,
-    pub(super) board: Arc<Board>,
+    pub(super) board: FallibleArc<Board>,
     /// The number of shared rails and the home rail, once the connection is open.
     pub(super) rails: usize,
     pub(super) home: usize,
@@ -25,10 +25,15 @@ pub(super) struct End<P: Platform> {
 }
 
 impl<P: Platform> End<P> {
-    pub(super) fn install(engine: &Engine<P>, link: Link<P>, role: Role<P>, home: u8) -> Self {
-        let (id, board) = (link.id, Arc::clone(&link.board));
-        engine.install(Connection::new(link, role));
-        Self {
+    pub(super) fn install(
+        engine: &Engine<P>,
+        link: Link<P>,
+        role: Role<P>,
+        home: u8,
+    ) -> Result<Self, Error> {
+        let (id, board) = (link.id, FallibleArc::clone(&link.board));
+        engine.install(Connection::new(link, role))?;
+        Ok(Self {
             engine: engine.clone(),
             id,
             board,
@@ -36,7 +41,7 @@ impl<P: Platform> End<P> {
             home: home.into(),
             outstanding: 0,
             has_exported: false,
-        }
+        })
     }
 
     /// Whether the handshake is over.

@@ -8,7 +8,6 @@ use core::time::Duration;
 
 use arrayvec::ArrayVec;
 
-use super::Error;
 use super::device::Common;
 use super::driver::{Command, Driver, Mailbox};
 use super::io::{Bounds, Io, Lanes, Stocks};
@@ -17,6 +16,7 @@ use super::memory::Pinned;
 use super::route::Route;
 use super::service::Service;
 use super::wire::ConnectionId;
+use super::{Error, heap};
 use crate::platform::Platform;
 use crate::rail::{Domain, Rail};
 use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering};
@@ -70,7 +70,7 @@ impl<P: Platform> Engine<P> {
         }
         let bounds = Bounds::new(&lanes, &device.options)?;
         let stocks = Stocks::new(&device, &lanes)?;
-        let loopback = Route::to_endpoints(&directories, &addresses, 0)?;
+        let loopback = heap::share(Route::to_endpoints(&directories, &addresses, 0)?)?;
         let mailbox = Arc::new(Mailbox::new());
         let io = Io::new(device.platform.clone(), bounds, lanes, loopback, &stocks);
         Ok(Self(Arc::new(Shared {
@@ -163,6 +163,14 @@ impl<P: Platform> Engine<P> {
                 .is_none_or(|mut driver| driver.progress_fully())
     }
 
+    /// Hands `command` to whoever drives next, and drives if too many are waiting.
+    pub(super) fn command(&self, mut command: Command<P>) {
+        while let Err(refused) = self.0.mailbox.commands.push(command) {
+            self.0.lock().progress_fully();
+            command = refused;
+        }
+    }
+
     /// Closes a connection. If it may have work in flight, that is aborted.
     pub(super) fn close_connection(&self, id: ConnectionId, may_have_work: bool) {
         let aborted = may_have_work && {
@@ -170,7 +178,7 @@ impl<P: Platform> Engine<P> {
             outcome.inspect_err(|_| self.close()).is_ok()
         };
         if !aborted {
-            self.0.mailbox.commands.push(Command::Close(id));
+            self.command(Command::Close(id));
         }
         self.attend();
     }

@@ -1,12 +1,13 @@
 //! Making connections. Nothing here waits for the peer: both ends poll.
 
+use alloc::collections::VecDeque;
 use core::fmt;
 
 use zerocopy::FromZeros;
 
-use super::board::Board;
 use super::connection::Role;
 use super::end::End;
+use super::heap::{self, List};
 use super::incoming::{FlushQueue, Incoming};
 use super::outgoing::Outgoing;
 use super::route::Route;
@@ -15,35 +16,28 @@ use super::wire::{Connect, ConnectionId, VERSION, WireAddress};
 use super::{Engine, Error, Handle, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Receiver, Sender};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
-use crate::sync::{Arc, Ordering, SegQueue};
+use crate::sync::{FallibleArc, Ordering};
 
 const ACCEPT_FAILURES_MAX: u8 = 8;
 
 impl<P: Platform> Engine<P> {
     /// Starts to listen. Peers need its [`handle`](Listener::handle).
-    pub fn listen(&self) -> Listener<P> {
-        let (token, backlog) = (
-            self.device().platform.random(),
-            Backlog::new(SegQueue::new()),
-        );
-        self.0
-            .service
-            .listeners
-            .lock()
-            .insert(token, Arc::clone(&backlog));
-        Listener {
+    pub fn listen(&self) -> Result<Listener<P>, Error> {
+        let (token, backlog) = (self.device().platform.random(), heap::share(List::new())?);
+        self.0.service.listeners.push((token, backlog.clone()))?;
+        Ok(Listener {
             engine: self.clone(),
             token,
             backlog,
             accepting: None,
-        }
+        })
     }
 
     /// Starts to connect to a listener, which may be this engine's own.
     pub fn connect(&self, handle: &Handle) -> Result<Connecting<P>, Error> {
         let service = &self.0.service;
         let route = Route::to_endpoints(&service.directories, &[handle.address], 0)?;
-        let link = self.link(None, service.share(route), Board::new(MAX_SENDS))?;
+        let link = self.link(None, service.share(route)?, MAX_SENDS)?;
         // Connections take turns, so that small messages are spread over the rails.
         let home = service.next_home.fetch_add(1, Ordering::Relaxed) as u8;
         let mut connect = Connect {
@@ -56,8 +50,8 @@ impl<P: Platform> Engine<P> {
         for (place, address) in connect.stable.iter_mut().zip(&service.addresses) {
             *place = WireAddress::new(address);
         }
-        let role = Role::Sender(Outgoing::new(handle.token, connect));
-        Ok(Connecting(Some(End::install(self, link, role, home))))
+        let role = Role::Sender(Outgoing::new(handle.token, connect)?);
+        Ok(Connecting(Some(End::install(self, link, role, home)?)))
     }
 }
 
@@ -83,7 +77,7 @@ impl<P: Platform> fmt::Debug for Connecting<P> {
 }
 
 /// A connection whose acceptance has yet to leave.
-type Accepting<P> = (End<P>, Arc<FlushQueue<P>>);
+type Accepting<P> = (End<P>, FallibleArc<FlushQueue<P>>);
 
 /// Accepts any number of connections. Dropping it refuses those that are still waiting.
 pub struct Listener<P: Platform> {
@@ -125,41 +119,38 @@ impl<P: Platform> Listener<P> {
         if self.engine.is_closed() {
             return Err(Error::EngineClosed);
         }
-        let Some(mut waiting) = self.backlog.pop() else {
+        let Some(mut waiting) = self.backlog.with(VecDeque::pop_front) else {
             return Ok(None);
         };
         let connect = waiting.connect;
-        let board = Board::new(MAX_RECEIVES * MAX_GROUP + MAX_RECEIVES);
-        let (service, sender) = (&self.engine.0.service, ConnectionId(connect.from.get()));
-        let route = Route::to_sender(&service.directories, &connect, MAX_RAILS);
-        match route.and_then(|route| self.engine.link(Some(sender), service.share(route), board)) {
-            Ok(link) => {
-                let flushes = FlushQueue::new();
-                let role = Role::Receiver(Incoming::new(
-                    Arc::clone(&flushes),
-                    self.engine.device().platform.random(),
-                ));
-                Ok(Some((
-                    End::install(&self.engine, link, role, connect.home),
-                    flushes,
-                )))
+        self.start(&connect).map(Some).inspect_err(|_| {
+            waiting.failures += 1;
+            if waiting.failures == ACCEPT_FAILURES_MAX || self.backlog.push(waiting).is_err() {
+                self.engine.refuse(&connect);
             }
-            Err(error) => {
-                waiting.failures += 1;
-                if waiting.failures < ACCEPT_FAILURES_MAX {
-                    self.backlog.push(waiting);
-                } else {
-                    self.engine.refuse(&connect);
-                }
-                Err(error)
-            }
-        }
+        })
+    }
+
+    fn start(&self, connect: &Connect) -> Result<Accepting<P>, Error> {
+        let (engine, sender) = (&self.engine, ConnectionId(connect.from.get()));
+        let service = &engine.0.service;
+        let route = service.share(Route::to_sender(&service.directories, connect, MAX_RAILS)?)?;
+        let link = engine.link(Some(sender), route, MAX_RECEIVES * MAX_GROUP + MAX_RECEIVES)?;
+        let flushes = heap::share(FlushQueue::new())?;
+        let role = Role::Receiver(Incoming::new(
+            flushes.clone(),
+            engine.device().platform.random(),
+        )?);
+        Ok((End::install(engine, link, role, connect.home)?, flushes))
     }
 }
 
 impl<P: Platform> Drop for Listener<P> {
     fn drop(&mut self) {
-        self.engine.0.service.listeners.lock().remove(&self.token);
+        let listeners = &self.engine.0.service.listeners;
+        listeners.with(|all| {
+            all.swap_remove_back(all.iter().position(|(token, _)| *token == self.token)?)
+        });
         self.engine.refuse_all(&self.backlog);
     }
 }
@@ -167,7 +158,7 @@ impl<P: Platform> Drop for Listener<P> {
 impl<P: Platform> fmt::Debug for Listener<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Listener")
-            .field("waiting", &self.backlog.len())
+            .field("waiting", &self.backlog.with(|waiting| waiting.len()))
             .finish_non_exhaustive()
     }
 }

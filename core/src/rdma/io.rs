@@ -16,7 +16,7 @@ use crate::msgbuff::{MsgBuff, Parked};
 use crate::platform::Platform;
 use crate::rail::{Limits, MAX_RAILS, Post};
 use crate::scheduler::Scheduler;
-use crate::sync::Arc;
+use crate::sync::{Arc, FallibleArc};
 use crate::time::Instant;
 
 /// Loom builds an engine anew for each interleaving, so there its freelists are this much smaller.
@@ -113,7 +113,7 @@ pub(super) struct Io<P: Platform> {
     /// How many connections have exported a buffer.
     pub(super) exporters: usize,
     /// Leads to this engine's own stable endpoints.
-    pub(super) loopback: Arc<Route<P>>,
+    pub(super) loopback: FallibleArc<Route<P>>,
     pub(super) scheduler: Scheduler,
     pub(super) slots: Slots,
     pub(super) packets: Pool<PacketHooks<P>, P>,
@@ -126,7 +126,7 @@ impl<P: Platform> Io<P> {
         platform: P,
         bounds: Bounds,
         lanes: Lanes<P>,
-        loopback: Route<P>,
+        loopback: FallibleArc<Route<P>>,
         stocks: &Stocks<P>,
     ) -> Self {
         Self {
@@ -138,7 +138,7 @@ impl<P: Platform> Io<P> {
             exporters: 0,
             fenced_at: Instant(0),
             reroute_at: Instant(0),
-            loopback: Arc::new(loopback),
+            loopback,
             scheduler: Scheduler::new(bounds.stripe_bytes_min),
             slots: Slots::new(bounds.immediates),
             packets: Pool::new(&stocks.packets),
@@ -151,7 +151,7 @@ impl<P: Platform> Io<P> {
     #[inline(always)]
     pub(super) fn send<B: Body>(
         &mut self,
-        route: &Arc<Route<P>>,
+        route: &FallibleArc<Route<P>>,
         to: u64,
         body: &B,
         trailer: impl FnOnce(&mut Encoder<'_>),

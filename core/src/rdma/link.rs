@@ -9,7 +9,7 @@ use super::route::Route;
 use super::wire::{Body, ConnectionId};
 use crate::platform::Platform;
 use crate::rail::Post;
-use crate::sync::Arc;
+use crate::sync::{Arc, FallibleArc};
 
 /// A place in the device's connection table, given back on drop.
 pub(super) struct Seat<P: Platform> {
@@ -41,8 +41,8 @@ pub(super) struct Link<P: Platform> {
     pub(super) id: ConnectionId,
     /// Unknown to a sender until it is accepted.
     pub(super) peer: Option<ConnectionId>,
-    pub(super) route: Arc<Route<P>>,
-    pub(super) board: Arc<Board>,
+    pub(super) route: FallibleArc<Route<P>>,
+    pub(super) board: FallibleArc<Board>,
     /// Set when the peer closed in good order, having seen this many receives through.
     pub(super) peer_finished: Option<u64>,
     /// Whether there may be something to post or to time, which the data path leaves to a visit.
@@ -58,14 +58,14 @@ impl<P: Platform> Link<P> {
         seat: Seat<P>,
         serial: u64,
         peer: Option<ConnectionId>,
-        route: Arc<Route<P>>,
-        board: Board,
+        route: FallibleArc<Route<P>>,
+        board: FallibleArc<Board>,
     ) -> Self {
         Self {
             id: ConnectionId::new(seat.index, serial),
             peer,
             route,
-            board: Arc::new(board),
+            board,
             peer_finished: None,
             needs_visit: true,
             _seat: seat,

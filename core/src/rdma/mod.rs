@@ -21,6 +21,7 @@ mod engine;
 mod error;
 mod handle;
 mod handshake;
+mod heap;
 mod incoming;
 mod io;
 mod lane;

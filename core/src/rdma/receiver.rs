@@ -8,7 +8,7 @@ use super::incoming::{Flush, FlushQueue};
 use super::remote_buffer::RemoteBuffer;
 use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Slice, rarely};
 use crate::platform::Platform;
-use crate::sync::Arc;
+use crate::sync::FallibleArc;
 
 /// How many bytes a flush reads on each rail.
 const FLUSH_BYTES: u32 = 4;
@@ -36,11 +36,11 @@ pub struct Receiver<P: Platform> {
     /// A bit for each id in use: receives in the low half, flushes in the high half.
     in_use: u64,
     group_lens: [u8; MAX_RECEIVES],
-    flushes: Arc<FlushQueue<P>>,
+    flushes: FallibleArc<FlushQueue<P>>,
 }
 
 impl<P: Platform> Receiver<P> {
-    pub(super) fn new(end: End<P>, flushes: Arc<FlushQueue<P>>) -> Self {
+    pub(super) fn new(end: End<P>, flushes: FallibleArc<FlushQueue<P>>) -> Self {
         Self {
             end,
             in_use: 0,
@@ -125,7 +125,8 @@ impl<P: Platform> Receiver<P> {
     /// as long as this connection lasts. The result must reach it somehow, such as in a message.
     ///
     /// Nothing tells this end of those operations. Dropping the buffer's registration first aborts
-    /// the connection, and closing before the sender does costs the engine a fence. Unlike the data calls, this one may wait for another thread and allocate.
+    /// the connection, and closing before the sender does costs the engine a fence. Unlike the data
+    /// calls, this one may wait for another thread and allocate.
     pub fn export(&mut self, buffer: Slice<'_, P>) -> Result<RemoteBuffer, Error> {
         let End {
             engine,

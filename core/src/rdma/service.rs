@@ -1,7 +1,6 @@
 //! An engine's slow work, done outside its lock by threads that connect and by upkeep.
 
-use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
+use alloc::collections::VecDeque;
 use core::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -9,6 +8,7 @@ use arrayvec::ArrayVec;
 use super::board::Board;
 use super::connection::{Connection, Role};
 use super::driver::{Command, Job};
+use super::heap::{self, List};
 use super::incoming::{FlushQueue, Incoming};
 use super::link::{Link, Seat};
 use super::packet::{self, Packet};
@@ -17,7 +17,7 @@ use super::wire::{Close, Connect, ConnectionId, Message, VERSION};
 use super::{Engine, Error};
 use crate::platform::{DirectoryOf, Platform};
 use crate::rail::{Address, MAX_RAILS};
-use crate::sync::{Arc, AtomicU32, AtomicU64, Mutex, Ordering, SegQueue};
+use crate::sync::{AtomicU32, AtomicU64, FallibleArc, Ordering};
 
 /// The most connects that wait for one listener's `accept`. Any more are refused.
 const BACKLOG_MAX: usize = 4096;
@@ -35,7 +35,7 @@ pub(super) struct Waiting {
     pub(super) failures: u8,
 }
 
-pub(super) type Backlog = Arc<SegQueue<Box<Waiting>>>;
+pub(super) type Backlog = FallibleArc<List<Waiting>>;
 
 /// What [`Engine::upkeep`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,10 +52,10 @@ pub enum Upkeep {
 pub(super) struct Service<P: Platform> {
     pub(super) directories: ArrayVec<DirectoryOf<P>, MAX_RAILS>,
     pub(super) addresses: ArrayVec<Address, MAX_RAILS>,
-    /// By token.
-    pub(super) listeners: Mutex<BTreeMap<u64, Backlog>>,
+    /// Each with its token.
+    pub(super) listeners: List<(u64, Backlog)>,
     /// A reference to each route, so that the data path never drops the last one, which may block.
-    routes: SegQueue<Arc<Route<P>>>,
+    routes: List<FallibleArc<Route<P>>>,
     next_serial: AtomicU64,
     pub(super) next_home: AtomicU32,
     /// When a pool that has not grown since will have been wanting for too long.
@@ -71,8 +71,8 @@ impl<P: Platform> Service<P> {
         Self {
             directories,
             addresses,
-            listeners: Mutex::new(BTreeMap::new()),
-            routes: SegQueue::new(),
+            listeners: List::new(),
+            routes: List::new(),
             // Another engine may have had our address, and its peers may still be sending.
             next_serial: AtomicU64::new(random),
             next_home: AtomicU32::new(0),
@@ -80,24 +80,30 @@ impl<P: Platform> Service<P> {
         }
     }
 
-    pub(super) fn share(&self, route: Route<P>) -> Arc<Route<P>> {
+    pub(super) fn share(&self, route: Route<P>) -> Result<FallibleArc<Route<P>>, Error> {
         // Sweeping faster than sharing bounds the garbage, however rare upkeep is.
         self.sweep(2);
-        let route = Arc::new(route);
-        self.routes.push(Arc::clone(&route));
-        route
+        let route = heap::share(route)?;
+        self.routes.push(FallibleArc::clone(&route))?;
+        Ok(route)
     }
 
     fn sweep(&self, count_max: usize) {
-        for _ in 0..count_max.min(self.routes.len()) {
-            if let Some(route) = self
-                .routes
-                .pop()
-                .filter(|route| Arc::strong_count(route) > 1)
-            {
-                self.routes.push(route);
-            }
+        for _ in 0..count_max.min(self.routes.with(|routes| routes.len())) {
+            let unused = self.routes.with(|routes| {
+                if FallibleArc::strong_count(routes.front()?) == 1 {
+                    return routes.pop_front();
+                }
+                routes.rotate_left(1);
+                None
+            });
+            drop(unused);
         }
+    }
+
+    fn backlog(&self, token: u64) -> Option<Backlog> {
+        self.listeners
+            .with(|all| Some(all.iter().find(|(own, _)| *own == token)?.1.clone()))
     }
 }
 
@@ -147,7 +153,7 @@ impl<P: Platform> Engine<P> {
                     let receiver = route
                         .routing()
                         .map(|routing| ConnectionId(routing.from.get()));
-                    self.turn_away(receiver, route, Close::UNKNOWN);
+                    self.turn_away(receiver, Ok(route), Close::UNKNOWN);
                 }
                 Job::Drop(connection) => drop(connection),
             }
@@ -161,26 +167,27 @@ impl<P: Platform> Engine<P> {
         match packet::decode::<P>(&packet) {
             Some((to, Message::Routing(routing))) => {
                 let route = Route::to_receiver(&service.directories, routing)
-                    .map(|route| service.share(route));
-                self.0
-                    .mailbox
-                    .commands
-                    .push(Command::Reroute(ConnectionId(to), route));
+                    .and_then(|route| service.share(route));
+                self.command(Command::Reroute(ConnectionId(to), route));
             }
-            Some((token, Message::Connect(connect))) if connect.version == VERSION => {
-                let backlog = service.listeners.lock().get(&token).cloned();
-                match backlog.filter(|backlog| backlog.len() < BACKLOG_MAX) {
-                    Some(backlog) => {
-                        backlog.push(Box::new(Waiting {
-                            connect: *connect,
-                            failures: 0,
-                        }));
+            Some((token, Message::Connect(&connect))) if connect.version == VERSION => {
+                let has_room =
+                    |backlog: &Backlog| backlog.with(|waiting| waiting.len()) < BACKLOG_MAX;
+                match service.backlog(token).filter(has_room) {
+                    Some(backlog)
+                        if backlog
+                            .push(Waiting {
+                                connect,
+                                failures: 0,
+                            })
+                            .is_ok() =>
+                    {
                         // The listener may have closed since it was looked up.
-                        if !service.listeners.lock().contains_key(&token) {
+                        if service.backlog(token).is_none() {
                             self.refuse_all(&backlog);
                         }
                     }
-                    None => self.refuse(connect),
+                    _ => self.refuse(&connect),
                 }
             }
             _ => self.count_dropped(),
@@ -193,39 +200,49 @@ impl<P: Platform> Engine<P> {
     }
 
     pub(super) fn refuse_all(&self, backlog: &Backlog) {
-        while let Some(waiting) = backlog.pop() {
+        while let Some(waiting) = backlog.with(VecDeque::pop_front) {
             self.refuse(&waiting.connect);
         }
     }
 
     pub(super) fn refuse(&self, connect: &Connect) {
         let service = &self.0.service;
-        match Route::to_sender(&service.directories, connect, 1) {
-            Ok(route) => self.turn_away(
-                Some(ConnectionId(connect.from.get())),
-                service.share(route),
-                Close::REFUSED,
-            ),
-            Err(_) => self.count_dropped(),
-        }
+        let route = Route::to_sender(&service.directories, connect, 1)
+            .and_then(|route| service.share(route));
+        self.turn_away(
+            Some(ConnectionId(connect.from.get())),
+            route,
+            Close::REFUSED,
+        );
     }
 
-    /// Sends a `Close` to a peer that we have no connection with.
-    fn turn_away(&self, peer: Option<ConnectionId>, route: Arc<Route<P>>, reason: u8) {
+    /// Sends a `Close` to a peer that we have no connection with, if that can be done.
+    fn turn_away(
+        &self,
+        peer: Option<ConnectionId>,
+        route: Result<FallibleArc<Route<P>>, Error>,
+        reason: u8,
+    ) {
         self.count_dropped();
-        if let Ok(link) = self.link(peer, route, Board::new(0)) {
-            let role = Role::Receiver(Incoming::new(FlushQueue::new(), 0));
-            self.install(Connection::refusal(link, role, reason));
-        }
+        _ = route.and_then(|route| {
+            let role = Role::Receiver(Incoming::new(heap::share(FlushQueue::new())?, 0)?);
+            self.install(Connection::refusal(
+                self.link(peer, route, 0)?,
+                role,
+                reason,
+            ))
+        });
     }
 
+    /// A new end of a connection, whose board has room for `sizes`.
     pub(super) fn link(
         &self,
         peer: Option<ConnectionId>,
-        route: Arc<Route<P>>,
-        board: Board,
+        route: FallibleArc<Route<P>>,
+        sizes: usize,
     ) -> Result<Link<P>, Error> {
         let serial = self.0.service.next_serial.fetch_add(1, Ordering::Relaxed);
+        let board = heap::share(Board::new(sizes)?)?;
         Ok(Link::new(
             Seat::take(self.device())?,
             serial,
@@ -235,10 +252,8 @@ impl<P: Platform> Engine<P> {
         ))
     }
 
-    pub(super) fn install(&self, connection: Connection<P>) {
-        self.0
-            .mailbox
-            .commands
-            .push(Command::Install(Box::new(connection)));
+    pub(super) fn install(&self, connection: Connection<P>) -> Result<(), Error> {
+        self.command(Command::Install(heap::boxed(connection)?));
+        Ok(())
     }
 }

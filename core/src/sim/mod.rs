@@ -10,7 +10,7 @@
 //!
 //! let network = Network::new(7, Conditions::hostile());
 //! let engine = Device::new(network.clone(), network.nics(4), Options::default())?.open_engine()?;
-//! let mut listener = engine.listen();
+//! let mut listener = engine.listen()?;
 //! let mut connecting = engine.connect(&listener.handle())?;
 //! let (mut sender, mut receiver) = (None, None);
 //! while sender.is_none() || receiver.is_none() {

@@ -98,112 +98,77 @@ impl<T> Mutex<T> {
     }
 }
 
-/// The slots in use, oldest first. `None` is a slot that is reserved and not yet filled.
+/// A push reserves a slot and then fills it, and a pop claims one and then vacates it. Either waits
+/// if it reaches a slot that the other is halfway through.
 #[derive(Debug)]
-struct Slots<T> {
-    retired: usize,
-    live: VecDeque<Option<T>>,
-}
-
-/// A push reserves a slot and then fills it; a pop that reaches an unfilled slot waits.
-#[derive(Debug)]
-pub(crate) struct SegQueue<T> {
-    slots: Mutex<Slots<T>>,
+pub(crate) struct ArrayQueue<T> {
+    ring: Mutex<Ring<T>>,
     /// Read outside the lock, so that a pop which is not ordered after a push can miss it.
     reserved: AtomicUsize,
 }
 
-impl<T> SegQueue<T> {
-    pub(crate) fn new() -> Self {
-        Self {
-            slots: Mutex::new(Slots {
-                retired: 0,
-                live: VecDeque::new(),
-            }),
-            reserved: AtomicUsize::new(0),
-        }
-    }
-
-    pub(crate) fn push(&self, value: T) {
-        let mut slots = self.slots.lock();
-        slots.live.push_back(None);
-        let position = self.reserved.fetch_add(1, Ordering::Relaxed);
-        drop(slots);
-
-        let mut slots = self.slots.lock();
-        let index = position - slots.retired;
-        slots.live[index] = Some(value);
-    }
-
-    pub(crate) fn pop(&self) -> Option<T> {
-        loop {
-            let reserved = self.reserved.load(Ordering::Relaxed);
-            let mut slots = self.slots.lock();
-            if reserved <= slots.retired {
-                return None;
-            }
-            if slots.live[0].is_some() {
-                slots.retired += 1;
-                return slots.live.pop_front().flatten();
-            }
-            drop(slots);
-            wait_for_other_thread();
-        }
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.slots.lock().live.len()
-    }
-}
-
-/// A pop claims a slot and then vacates it; a push that reaches an unvacated slot waits.
-#[derive(Debug)]
-pub(crate) struct ArrayQueue<T>(Mutex<Ring<T>>);
-
 #[derive(Debug)]
 struct Ring<T> {
-    values: VecDeque<T>,
+    /// The slots in use, oldest first. `None` is one that is reserved and not yet filled.
+    live: VecDeque<Option<T>>,
     popped: usize,
     being_vacated: alloc::vec::Vec<bool>,
 }
 
 impl<T> ArrayQueue<T> {
     pub(crate) fn new(capacity: usize) -> Self {
-        Self(Mutex::new(Ring {
-            values: VecDeque::new(),
+        let ring = Ring {
+            live: VecDeque::new(),
             popped: 0,
             being_vacated: alloc::vec![false; capacity],
-        }))
-    }
-
-    pub(crate) fn push(&self, value: T) -> Result<(), T> {
-        loop {
-            let mut ring = self.0.lock();
-            let capacity = ring.being_vacated.len();
-            if ring.values.len() == capacity {
-                return Err(value);
-            }
-            if !ring.being_vacated[(ring.popped + ring.values.len()) % capacity] {
-                ring.values.push_back(value);
-                return Ok(());
-            }
-            drop(ring);
-            wait_for_other_thread();
+        };
+        Self {
+            ring: Mutex::new(ring),
+            reserved: AtomicUsize::new(0),
         }
     }
 
+    pub(crate) fn push(&self, value: T) -> Result<(), T> {
+        let position = loop {
+            let mut ring = self.ring.lock();
+            let capacity = ring.being_vacated.len();
+            if ring.live.len() == capacity {
+                return Err(value);
+            }
+            if !ring.being_vacated[(ring.popped + ring.live.len()) % capacity] {
+                ring.live.push_back(None);
+                break self.reserved.fetch_add(1, Ordering::Relaxed);
+            }
+            drop(ring);
+            wait_for_other_thread();
+        };
+        let mut ring = self.ring.lock();
+        let index = position - ring.popped;
+        ring.live[index] = Some(value);
+        Ok(())
+    }
+
     pub(crate) fn pop(&self) -> Option<T> {
-        let mut ring = self.0.lock();
-        let value = ring.values.pop_front()?;
-        let slot = ring.popped % ring.being_vacated.len();
-        ring.popped += 1;
-        ring.being_vacated[slot] = true;
-        drop(ring);
-        self.0.lock().being_vacated[slot] = false;
-        Some(value)
+        let (value, slot) = loop {
+            let reserved = self.reserved.load(Ordering::Relaxed);
+            let mut ring = self.ring.lock();
+            if reserved <= ring.popped {
+                return None;
+            }
+            if ring.live[0].is_some() {
+                let slot = ring.popped % ring.being_vacated.len();
+                ring.popped += 1;
+                ring.being_vacated[slot] = true;
+                break (ring.live.pop_front().flatten(), slot);
+            }
+            drop(ring);
+            wait_for_other_thread();
+        };
+        self.ring.lock().being_vacated[slot] = false;
+        value
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.lock().values.is_empty()
+        self.ring.lock().live.is_empty()
     }
 }

@@ -5,7 +5,7 @@ pub(crate) use core::sync::atomic::{
     AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering,
 };
 
-pub(crate) use crossbeam_queue::{ArrayQueue, SegQueue};
+pub(crate) use crossbeam_queue::ArrayQueue;
 pub(crate) use crossbeam_utils::Backoff;
 pub(crate) use spin::mutex::SpinMutex as Mutex;
 pub(crate) use triomphe::Arc as FallibleArc;

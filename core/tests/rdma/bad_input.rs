@@ -80,7 +80,7 @@ fn a_device_that_cannot_carry_the_protocol_is_refused() {
 #[test]
 fn a_connect_without_the_listeners_token_is_never_accepted() {
     let rig = Rig::calm();
-    let mut listener = rig.engine(1).listen();
+    let mut listener = rig.engine(1).listen().unwrap();
     let watch = rig.watch(|posting| {
         if posting.message.first() == Some(&CONNECT) {
             Fate::Hold
@@ -213,7 +213,7 @@ fn an_old_connections_advertisement_never_reaches_its_successor() {
 #[test]
 fn a_connect_with_a_garbled_address_is_given_up() {
     let rig = Rig::calm();
-    let mut listener = rig.engine(1).listen();
+    let mut listener = rig.engine(1).listen().unwrap();
     let watch = rig.watch(|_| Fate::Hold);
     let _connecting = rig.engine(1).connect(&listener.handle()).unwrap();
     rig.settle();

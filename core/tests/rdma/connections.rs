@@ -16,7 +16,7 @@ fn one_thread_opens_many_connections_to_itself_through_refusals() {
     rig.network.refuse(1000);
     let mut ends: Vec<_> = (0..256)
         .map(|_| {
-            let listener = engine.listen();
+            let listener = engine.listen().unwrap();
             (
                 engine.connect(&listener.handle()).unwrap(),
                 listener,
@@ -50,7 +50,7 @@ fn one_thread_opens_many_connections_to_itself_through_refusals() {
 fn one_listener_accepts_more_at_once_than_the_mailbox_holds() {
     let rig = Rig::calm();
     let (from, to) = (rig.engine(2), rig.engine(2));
-    let mut listener = to.listen();
+    let mut listener = to.listen().unwrap();
     let mut connecting: Vec<_> = (0..1000)
         .map(|_| from.connect(&listener.handle()).unwrap())
         .collect();
@@ -69,7 +69,7 @@ fn one_listener_accepts_more_at_once_than_the_mailbox_holds() {
 #[test]
 fn a_closed_listener_refuses_both_waiting_and_later_connects() {
     let rig = Rig::calm();
-    let (from, listener) = (rig.engine(4), rig.engine(4).listen());
+    let (from, listener) = (rig.engine(4), rig.engine(4).listen().unwrap());
     let handle = listener.handle();
     let mut waiting = from.connect(&handle).unwrap();
     rig.settle();
@@ -83,7 +83,7 @@ fn a_closed_listener_refuses_both_waiting_and_later_connects() {
 fn a_connect_to_a_closed_engine_fails() {
     let rig = Rig::calm();
     let to = rig.engine(1);
-    let mut listener = to.listen();
+    let mut listener = to.listen().unwrap();
     to.close();
     let mut connecting = rig.engine(1).connect(&listener.handle()).unwrap();
     assert!(matches!(
@@ -96,7 +96,7 @@ fn a_connect_to_a_closed_engine_fails() {
 #[test]
 fn a_connect_that_the_rail_never_takes_times_out() {
     let rig = Rig::calm();
-    let listener = rig.engine(1).listen();
+    let listener = rig.engine(1).listen().unwrap();
     rig.network.refuse(usize::MAX);
     let mut connecting = rig.engine(1).connect(&listener.handle()).unwrap();
     rig.settle();
@@ -112,7 +112,7 @@ fn a_connect_that_the_rail_never_takes_times_out() {
 #[test]
 fn a_listener_may_take_as_long_as_it_likes_to_accept() {
     let rig = Rig::calm();
-    let mut listener = rig.engine(1).listen();
+    let mut listener = rig.engine(1).listen().unwrap();
     let mut connecting = rig.engine(1).connect(&listener.handle()).unwrap();
     rig.settle();
     rig.network.advance(Duration::from_secs(3600));
@@ -128,7 +128,7 @@ fn a_listener_may_take_as_long_as_it_likes_to_accept() {
 #[test]
 fn a_receiver_hears_that_its_sender_gave_up_before_the_accept() {
     let rig = Rig::calm();
-    let mut listener = rig.engine(4).listen();
+    let mut listener = rig.engine(4).listen().unwrap();
     let connecting = rig.engine(4).connect(&listener.handle()).unwrap();
     rig.settle();
     drop(connecting);
@@ -274,7 +274,7 @@ fn an_eager_send_whose_acknowledgement_is_lost_to_a_close_succeeds() {
 fn a_pending_accept_leaves_the_engine_to_its_data_calls() {
     let rig = Rig::calm();
     let (mut sender, mut receiver) = rig.pair();
-    let mut listener = receiver.engine().listen();
+    let mut listener = receiver.engine().listen().unwrap();
     let _connecting = sender.engine().connect(&listener.handle()).unwrap();
     let watch = rig.watch(|_| Fate::Deliver);
     // The connect goes out with the sender's first call, after the receiver's last.

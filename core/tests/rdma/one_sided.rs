@@ -108,7 +108,7 @@ fn bounds_and_owners_are_checked_before_anything_moves() {
         sender.write(local.all(), &other.export(shared.all()).unwrap(), 0),
         Err(Error::ForeignRemoteBuffer)
     );
-    let handle = receiver.engine().listen().handle().to_bytes();
+    let handle = receiver.engine().listen().unwrap().handle().to_bytes();
     assert_eq!(RemoteBuffer::from_bytes(&handle), Err(HandleError::Foreign));
     assert!(watch.of(Kind::Write).is_empty() && watch.of(Kind::Read).is_empty());
 

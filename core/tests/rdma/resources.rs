@@ -58,7 +58,7 @@ fn a_registration_that_fails_on_one_rail_is_rolled_back_on_the_others() {
 fn each_step_of_a_handshake_can_fail_and_be_retried() {
     let rig = Rig::calm();
     let (from, to) = (rig.engine(4), rig.engine(4));
-    let mut listener = to.listen();
+    let mut listener = to.listen().unwrap();
     let (failures, mut connecting) = fail_each_in_turn(&rig, || from.connect(&listener.handle()));
     assert_eq!(failures, 1);
     let (failures, mut receiver) = fail_each_in_turn(&rig, || {
@@ -210,4 +210,22 @@ fn a_pool_that_cannot_grow_gives_an_error_rather_than_a_hang() {
     }
     _ = starve(Duration::from_secs(2));
     assert_eq!(sender.send(source.all(), 0), Err(Error::OutOfMemory));
+}
+
+#[test]
+fn more_connects_than_the_mailbox_holds_are_all_accepted() {
+    const CONNECTS: usize = 1100;
+    let rig = Rig::calm();
+    let (from, to) = (rig.engine(1), rig.engine(1));
+    let mut listener = to.listen().unwrap();
+    let mut connecting: Vec<_> = (0..CONNECTS)
+        .map(|_| from.connect(&listener.handle()).unwrap())
+        .collect();
+    let mut receivers = Vec::new();
+    while receivers.len() < CONNECTS {
+        receivers.push(rig.until(|| listener.accept().unwrap()));
+    }
+    for connecting in &mut connecting {
+        rig.until(|| connecting.poll().unwrap());
+    }
 }

@@ -70,7 +70,7 @@ impl Rig {
     }
 
     pub(crate) fn connect(&self, from: &Engine, to: &Engine) -> (Sender, Receiver) {
-        let mut listener = to.listen();
+        let mut listener = to.listen().unwrap();
         let mut connecting = from.connect(&listener.handle()).unwrap();
         let (mut sender, mut receiver) = (None, None);
         self.until(|| {

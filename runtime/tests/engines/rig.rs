@@ -83,7 +83,7 @@ pub(crate) struct Link {
 
 impl Link {
     pub(crate) fn new(from: &Engine, to: &Engine) -> Self {
-        let mut listener = to.listen();
+        let mut listener = to.listen().unwrap();
         let mut connecting = from.connect(&listener.handle()).unwrap();
         let receiver = retry(|| listener.accept());
         let sender = retry(|| connecting.poll());

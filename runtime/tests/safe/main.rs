@@ -35,7 +35,7 @@ fn pair() -> Pair {
 }
 
 fn connect(from: &Endpoint, to: &Endpoint) -> (Sender, Receiver) {
-    let listener = to.listen();
+    let listener = to.listen().unwrap();
     let accepting = listener.accept();
     (
         from.connect(&listener.handle()).wait().unwrap(),

@@ -3,11 +3,11 @@
 mod abort;
 mod dispatch;
 
-use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::connection::{Connection, Role};
+use super::heap::Box;
 use super::incoming::Incoming;
 use super::io::Io;
 use super::lane::Batch;
@@ -20,7 +20,7 @@ use super::{Error, MAX_CONNECTIONS, bits, rarely};
 use crate::handoff::{Inbound, Outbound};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
-use crate::sync::{Arc, AtomicBool, AtomicUsize, Ordering};
+use crate::sync::{Arc, AtomicBool, AtomicUsize, FallibleArc, Ordering};
 
 /// On the data path, one round in this many also polls a rail on which nothing is expected.
 const ROUNDS_PER_QUIET_POLL: usize = 8;
@@ -32,7 +32,7 @@ const VISITS_PER_ROUND: usize = 4;
 pub(super) enum Command<P: Platform> {
     Install(Box<Connection<P>>),
     /// A `Routing` message, with its addresses resolved.
-    Reroute(ConnectionId, Result<Arc<Route<P>>, Error>),
+    Reroute(ConnectionId, Result<FallibleArc<Route<P>>, Error>),
     /// The owner let go of a connection with nothing in flight.
     Close(ConnectionId),
 }
@@ -42,7 +42,7 @@ pub(super) enum Job<P: Platform> {
     /// A `Connect` or a `Routing`, whose addresses must be resolved.
     Resolve(Packet<P>),
     /// The route to a receiver whose sender is gone, and which must be told so.
-    Dismiss(Arc<Route<P>>),
+    Dismiss(FallibleArc<Route<P>>),
     Drop(Box<Connection<P>>),
 }
 
@@ -59,7 +59,7 @@ pub(super) struct Mailbox<P: Platform> {
 impl<P: Platform> Mailbox<P> {
     pub(super) fn new() -> Self {
         Self {
-            commands: Inbound::new(),
+            commands: Inbound::new(1024),
             jobs: Outbound::new(256),
             dropped: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
@@ -189,7 +189,7 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    fn reroute(&mut self, id: ConnectionId, route: Result<Arc<Route<P>>, Error>) {
+    fn reroute(&mut self, id: ConnectionId, route: Result<FallibleArc<Route<P>>, Error>) {
         self.with_sender(id, |outgoing, link, io| {
             outgoing.reroute(link, io, route.clone()?)
         });

@@ -9,8 +9,9 @@ use crate::rdma::io::Io;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
 use crate::rdma::memory::{Pinned, Span};
-use crate::rdma::{Error, MAX_GROUP, MAX_RECEIVES, RequestId};
-use crate::sync::{Arc, ArrayQueue, AtomicU32, Ordering};
+use crate::rdma::{Error, MAX_GROUP, MAX_RECEIVES, RequestId, bits};
+use crate::sync::{AtomicU32, FallibleArc, Ordering};
+use crate::try_lock::TryLock;
 
 /// A flush as its owner asked for it.
 pub(in crate::rdma) struct Flush<P: Platform> {
@@ -31,45 +32,56 @@ impl<P: Platform> Flush<P> {
 /// "No request" from a flush would mean "flushed", so it cannot be refused when the engine is
 /// busy. It is queued here instead, by the thread that later drives it with its tests.
 pub(in crate::rdma) struct FlushQueue<P: Platform> {
-    queue: ArrayQueue<Flush<P>>,
-    /// How many pushes are complete. A pop would wait for one that is not, so none goes further.
-    ready: AtomicU32,
+    /// By id. A place is its owner's until its bit is set, and then the engine's until the flush is
+    /// done, so the locks are always free.
+    places: [TryLock<Option<Span<P>>>; MAX_RECEIVES],
+    filled: AtomicU32,
 }
 
 impl<P: Platform> FlushQueue<P> {
-    pub(in crate::rdma) fn new() -> Arc<Self> {
-        Arc::new(Self {
-            queue: ArrayQueue::new(MAX_RECEIVES),
-            ready: AtomicU32::new(0),
-        })
+    pub(in crate::rdma) fn new() -> Self {
+        Self {
+            places: core::array::from_fn(|_| TryLock::new(None)),
+            filled: AtomicU32::new(0),
+        }
     }
 
-    /// For the connection's owner. There is room, since each flush has one of as many ids.
-    pub(in crate::rdma) fn push(&self, flush: Flush<P>) {
-        assert!(self.queue.push(flush).is_ok(), "more flushes than ids");
-        // Release, to `take`: the queue shows the flush.
-        self.ready.fetch_add(1, Ordering::Release);
+    pub(in crate::rdma) fn push(&self, Flush { request, span }: Flush<P>) {
+        let index = request.index() - Flush::<P>::FIRST_ID;
+        *self.places[index]
+            .try_lock()
+            .expect("the place is the owner's") = Some(span);
+        self.filled.fetch_or(1 << index, Ordering::Release);
     }
 
     pub(in crate::rdma) fn is_empty(&self) -> bool {
-        self.ready.load(Ordering::Relaxed) == 0
+        self.filled.load(Ordering::Relaxed) == 0
     }
 
     fn take(&self) -> impl Iterator<Item = Flush<P>> {
-        (0..self.ready.swap(0, Ordering::Acquire)).map_while(|_| self.queue.pop())
+        bits(self.filled.swap(0, Ordering::Acquire)).map(|index| {
+            let span = self.places[index]
+                .try_lock()
+                .and_then(|mut place| place.take());
+            let request = RequestId((Flush::<P>::FIRST_ID + index) as u8);
+            Flush {
+                request,
+                span: span.expect("the place is filled, and the engine's"),
+            }
+        })
     }
 }
 
 pub(super) struct Flushes<P: Platform> {
-    queue: Arc<FlushQueue<P>>,
-    /// Flushes taken from there, oldest first, each with the next rail to read on.
+    queue: FallibleArc<FlushQueue<P>>,
+    /// Flushes taken from there, each with the next rail to read on.
     unposted: ArrayVec<(Flush<P>, usize), MAX_RECEIVES>,
     /// How many reads each flush has seen end.
     reads_done: [u8; MAX_RECEIVES],
 }
 
 impl<P: Platform> Flushes<P> {
-    pub(super) fn new(queue: Arc<FlushQueue<P>>) -> Self {
+    pub(super) fn new(queue: FallibleArc<FlushQueue<P>>) -> Self {
         Self {
             queue,
             unposted: ArrayVec::new(),

@@ -26,7 +26,7 @@ use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
 use crate::rail::Post;
-use crate::sync::Arc;
+use crate::sync::FallibleArc;
 
 pub(super) struct Incoming<P: Platform> {
     /// The open receives, by number. One leaves when it is both filled and advertised: a sender
@@ -54,13 +54,13 @@ pub(super) struct Incoming<P: Platform> {
 }
 
 impl<P: Platform> Incoming<P> {
-    pub(super) fn new(flushes: Arc<FlushQueue<P>>, secret: u64) -> Self {
-        Self {
+    pub(super) fn new(flushes: FallibleArc<FlushQueue<P>>, secret: u64) -> Result<Self, Error> {
+        Ok(Self {
             receives: [const { None }; MAX_RECEIVES],
             oldest: 0,
             advertised: 0,
             posted: 0,
-            early: MsgBuff::new(EAGER_WINDOW, Seq(0)),
+            early: MsgBuff::try_new(EAGER_WINDOW, Seq(0)).map_err(|_| Error::OutOfMemory)?,
             eager_taken: 0,
             held: ArrayVec::new(),
             routed_at: None,
@@ -68,7 +68,7 @@ impl<P: Platform> Incoming<P> {
             flushes: Flushes::new(flushes),
             exports: Vec::new(),
             secret,
-        }
+        })
     }
 
     /// Starts a receive as `request`, or returns false if it must be offered again later.

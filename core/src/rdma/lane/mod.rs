@@ -24,14 +24,14 @@ use super::wire::{ConnectionId, PACKET_BYTES};
 use super::{Error, rarely};
 use crate::platform::{Platform, RailOf, RegionOf};
 use crate::rail::{Address, Confirm, Limits, Local, Post, Rail, Region, Remote, Token};
-use crate::sync::Arc;
+use crate::sync::{Arc, FallibleArc};
 
 struct Operation<P: Platform> {
     purpose: Purpose,
     packet: Option<Packet<P>>,
     hold: Option<Arc<Pinned<P>>>,
     /// Kept when the operation ends: the token's next one most likely takes the same route.
-    route: Option<Arc<Route<P>>>,
+    route: Option<FallibleArc<Route<P>>>,
 }
 
 pub(super) struct Lane<P: Platform> {
@@ -129,7 +129,7 @@ impl<P: Platform> Lane<P> {
     #[inline(always)]
     pub(super) fn send(
         &mut self,
-        route: &Arc<Route<P>>,
+        route: &FallibleArc<Route<P>>,
         packet: &mut Option<Packet<P>>,
         purpose: Purpose,
     ) -> Result<Post, Error> {
@@ -158,7 +158,7 @@ impl<P: Platform> Lane<P> {
     #[inline(always)]
     pub(super) fn write(
         &mut self,
-        route: &Arc<Route<P>>,
+        route: &FallibleArc<Route<P>>,
         (span, offset): (&Span<P>, u32),
         target: Remote,
         immediate: Option<u32>,
@@ -183,7 +183,7 @@ impl<P: Platform> Lane<P> {
     /// Reads `purpose.len` bytes to `offset` in `span` through the peer's landing endpoint.
     pub(super) fn read(
         &mut self,
-        route: &Arc<Route<P>>,
+        route: &FallibleArc<Route<P>>,
         (span, offset): (&Span<P>, u32),
         source: Remote,
         purpose: Purpose,
@@ -207,7 +207,7 @@ impl<P: Platform> Lane<P> {
     /// Writes the bytes in `packet` through the peer's landing endpoint.
     pub(super) fn write_packet(
         &mut self,
-        route: &Arc<Route<P>>,
+        route: &FallibleArc<Route<P>>,
         packet: &mut Option<Packet<P>>,
         target: Remote,
         purpose: Purpose,
@@ -231,7 +231,7 @@ impl<P: Platform> Lane<P> {
     /// Reads `span` into `packet` by way of the NIC. `loopback` leads to this lane itself.
     pub(super) fn read_back(
         &mut self,
-        loopback: &Arc<Route<P>>,
+        loopback: &FallibleArc<Route<P>>,
         span: &Span<P>,
         packet: &mut Option<Packet<P>>,
         purpose: Purpose,
@@ -260,7 +260,7 @@ impl<P: Platform> Lane<P> {
         &mut self,
         token: Token,
         purpose: Purpose,
-        route: &Arc<Route<P>>,
+        route: &FallibleArc<Route<P>>,
     ) -> &mut Operation<P> {
         self.free_transmits.pop();
         let operation = &mut self.operations[usize::from(token.0)];
@@ -268,9 +268,9 @@ impl<P: Platform> Lane<P> {
         if !operation
             .route
             .as_ref()
-            .is_some_and(|kept| Arc::ptr_eq(kept, route))
+            .is_some_and(|kept| FallibleArc::ptr_eq(kept, route))
         {
-            operation.route = Some(Arc::clone(route));
+            operation.route = Some(FallibleArc::clone(route));
             self.routed_tokens = self.routed_tokens.max(usize::from(token.0) + 1);
         }
         operation

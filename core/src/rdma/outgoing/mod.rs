@@ -5,7 +5,6 @@ mod one_sided;
 mod recovery;
 mod send;
 
-use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 
 use arrayvec::ArrayVec;
@@ -15,6 +14,7 @@ pub(super) use self::one_sided::OneSided;
 use self::recovery::Recovery;
 pub(super) use self::send::Send;
 use self::send::Target;
+use super::heap;
 use super::io::Io;
 use super::lane::{Kind, Purpose};
 use super::link::Link;
@@ -56,7 +56,7 @@ impl<P: Platform> Current<P> {
 
 pub(super) struct Outgoing<P: Platform> {
     /// The listener's token and our request to it, until the rail takes that.
-    greeting: Option<(u64, Box<Connect>)>,
+    greeting: Option<(u64, Connect)>,
     /// Advertisements wait here for a send, or eager sends for an advertisement.
     adverts: MsgBuff<Packet<P>, ()>,
     current: Option<Current<P>>,
@@ -78,15 +78,15 @@ pub(super) struct Outgoing<P: Platform> {
 }
 
 impl<P: Platform> Outgoing<P> {
-    pub(super) fn new(token: u64, connect: Connect) -> Self {
-        Self {
-            greeting: Some((token, Box::new(connect))),
-            adverts: MsgBuff::new(ADVERT_WINDOW, Seq(0)),
+    pub(super) fn new(token: u64, connect: Connect) -> Result<Self, Error> {
+        Ok(Self {
+            greeting: Some((token, connect)),
+            adverts: MsgBuff::try_new(ADVERT_WINDOW, Seq(0)).map_err(|_| Error::OutOfMemory)?,
             current: None,
             matched: 0,
             sends: [const { None }; MAX_SENDS],
             live_sends: 0,
-            refused: VecDeque::with_capacity(MAX_SENDS),
+            refused: heap::deque(MAX_SENDS)?,
             unmatched: ArrayVec::new(),
             eager_sent: 0,
             eager_limit: 0,
@@ -94,7 +94,7 @@ impl<P: Platform> Outgoing<P> {
             fences_heard_of: 0,
             ledger: Ledger::default(),
             recovery: Recovery::default(),
-        }
+        })
     }
 
     /// Whether there is an advertisement for the next send to look at.
@@ -354,7 +354,7 @@ impl<P: Platform> Outgoing<P> {
             if io.send(
                 &link.route,
                 *token,
-                &**connect,
+                connect,
                 |_| {},
                 Purpose::notice(link.id),
             )? == Post::Refused

@@ -13,7 +13,7 @@ use crate::rdma::link::Link;
 use crate::rdma::route::Route;
 use crate::rdma::wire::{ConnectionId, Fence, Landed, Receipt};
 use crate::rdma::{Error, MAX_SENDS, RequestId, bits};
-use crate::sync::Arc;
+use crate::sync::FallibleArc;
 
 #[derive(Default)]
 pub(super) struct Recovery {
@@ -88,7 +88,7 @@ impl<P: Platform> Outgoing<P> {
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
-        route: Arc<Route<P>>,
+        route: FallibleArc<Route<P>>,
     ) -> Result<(), Error> {
         let Some(&routing) = route.routing() else {
             return Ok(());
