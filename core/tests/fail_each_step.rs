@@ -27,6 +27,8 @@ const PAGE: usize = 4096;
 thread_local! {
     /// How many more steps succeed before one fails.
     static FUSE: Cell<Option<usize>> = const { Cell::new(None) };
+    /// Whether every step after that one fails too.
+    static LASTING: Cell<bool> = const { Cell::new(false) };
     /// Heap blocks, registrations and unfinished items that this thread holds.
     static LIVE: Cell<isize> = const { Cell::new(0) };
 }
@@ -37,6 +39,7 @@ struct Injected;
 /// Counts one more live resource, unless this is the step to fail.
 fn obtain() -> Result<(), Injected> {
     if FUSE.replace(FUSE.get().and_then(|steps| steps.checked_sub(1))) == Some(0) {
+        FUSE.set(LASTING.get().then_some(0));
         return Err(Injected);
     }
     LIVE.set(LIVE.get() + 1);
@@ -178,9 +181,11 @@ fn connect_to_self(engine: &Engine<Host>) -> Result<(Sender<Host>, Receiver<Host
             sender = connecting.poll()?;
         }
     }
-    Ok(sender
-        .zip(receiver)
-        .expect("the handshake neither ended nor failed"))
+    Ok(sender.zip(receiver).unwrap_or_else(|| {
+        // A panic needs the heap.
+        FUSE.set(None);
+        panic!("the handshake neither ended nor failed")
+    }))
 }
 
 /// The rail allocates nothing, so each step is the protocol's own. A new engine for each attempt
@@ -221,4 +226,23 @@ fn connection_set_up() {
         );
     }
     assert!(out_of_memory > 0 && refused > 0);
+}
+
+#[test]
+fn a_heap_that_stays_exhausted_ends_a_handshake_with_an_error() {
+    let device = Device::new(Host::new(), vec![Nic, Nic], Options::default()).unwrap();
+    let without_engine = LIVE.get();
+    LASTING.set(true);
+    let steps = (0..).take_while(|&step| {
+        assert_eq!(LIVE.get(), without_engine, "the step before {step} leaked");
+        let engine = device.open_engine().unwrap();
+        FUSE.set(Some(step));
+        let outcome = connect_to_self(&engine).map(drop);
+        FUSE.set(None);
+        connect_to_self(&engine).unwrap();
+        outcome
+            .inspect_err(|error| assert_eq!(*error, Error::OutOfMemory, "step {step}"))
+            .is_err()
+    });
+    assert!(steps.count() > 10);
 }

@@ -126,6 +126,16 @@ impl Book {
             entry.peers += 1;
             return Ok(entry.slot);
         }
+        self.entries
+            .try_reserve(1)
+            .and(self.slots.try_reserve(1))
+            .map_err(|_| {
+                refusal(
+                    "resolve",
+                    sys::FI_ENOMEM,
+                    "there is no memory for another peer",
+                )
+            })?;
         // SAFETY: invariant 2.
         let slot = unsafe { self.vector.insert(address) }?;
         if !self.slots.insert(slot) {

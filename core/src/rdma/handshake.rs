@@ -1,13 +1,12 @@
 //! Making connections. Nothing here waits for the peer: both ends poll.
 
-use alloc::collections::VecDeque;
 use core::fmt;
 
 use zerocopy::FromZeros;
 
 use super::connection::Role;
 use super::end::End;
-use super::heap::{self, List};
+use super::heap;
 use super::incoming::{FlushQueue, Incoming};
 use super::outgoing::Outgoing;
 use super::route::Route;
@@ -23,7 +22,10 @@ const ACCEPT_FAILURES_MAX: u8 = 8;
 impl<P: Platform> Engine<P> {
     /// Starts to listen. Peers need its [`handle`](Listener::handle).
     pub fn listen(&self) -> Result<Listener<P>, Error> {
-        let (token, backlog) = (self.device().platform.random(), heap::share(List::new())?);
+        let (token, backlog) = (
+            self.device().platform.random(),
+            heap::share(Backlog::new())?,
+        );
         self.0.service.listeners.push((token, backlog.clone()))?;
         Ok(Listener {
             engine: self.clone(),
@@ -83,7 +85,7 @@ type Accepting<P> = (End<P>, FallibleArc<FlushQueue<P>>);
 pub struct Listener<P: Platform> {
     engine: Engine<P>,
     token: u64,
-    backlog: Backlog,
+    backlog: FallibleArc<Backlog>,
     accepting: Option<Accepting<P>>,
 }
 
@@ -99,7 +101,8 @@ impl<P: Platform> Listener<P> {
     /// Returns the receiving end of the next connection, if one is ready.
     ///
     /// After an error the listener still works. The connect that could not be served is tried again
-    /// by later calls, and refused after 8 failures.
+    /// by later calls, and refused after 8 failures. If even a refusal finds no memory, only this
+    /// end gets an error.
     pub fn accept(&mut self) -> Result<Option<Receiver<P>>, Error> {
         if self.accepting.is_none() {
             self.engine.attend();
@@ -119,14 +122,19 @@ impl<P: Platform> Listener<P> {
         if self.engine.is_closed() {
             return Err(Error::EngineClosed);
         }
-        let Some(mut waiting) = self.backlog.with(VecDeque::pop_front) else {
+        if self.backlog.lost_one.swap(false, Ordering::Relaxed) {
+            return Err(Error::OutOfMemory);
+        }
+        let Some(mut waiting) = self.backlog.pop() else {
             return Ok(None);
         };
         let connect = waiting.connect;
         self.start(&connect).map(Some).inspect_err(|_| {
             waiting.failures += 1;
-            if waiting.failures == ACCEPT_FAILURES_MAX || self.backlog.push(waiting).is_err() {
-                self.engine.refuse(&connect);
+            if waiting.failures == ACCEPT_FAILURES_MAX
+                || self.backlog.waiting.push(waiting).is_err()
+            {
+                _ = self.engine.refuse(&connect);
             }
         })
     }
@@ -158,7 +166,7 @@ impl<P: Platform> Drop for Listener<P> {
 impl<P: Platform> fmt::Debug for Listener<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Listener")
-            .field("waiting", &self.backlog.with(|waiting| waiting.len()))
+            .field("waiting", &self.backlog.len())
             .finish_non_exhaustive()
     }
 }

@@ -17,7 +17,7 @@ use super::wire::{Close, Connect, ConnectionId, Message, VERSION};
 use super::{Engine, Error};
 use crate::platform::{DirectoryOf, Platform};
 use crate::rail::{Address, MAX_RAILS};
-use crate::sync::{AtomicU32, AtomicU64, FallibleArc, Ordering};
+use crate::sync::{AtomicBool, AtomicU32, AtomicU64, FallibleArc, Ordering};
 
 /// The most connects that wait for one listener's `accept`. Any more are refused.
 const BACKLOG_MAX: usize = 4096;
@@ -35,7 +35,28 @@ pub(super) struct Waiting {
     pub(super) failures: u8,
 }
 
-pub(super) type Backlog = FallibleArc<List<Waiting>>;
+pub(super) struct Backlog {
+    pub(super) waiting: List<Waiting>,
+    /// A connect could be neither kept nor refused, for want of memory. This orders nothing.
+    pub(super) lost_one: AtomicBool,
+}
+
+impl Backlog {
+    pub(super) fn new() -> Self {
+        Self {
+            waiting: List::new(),
+            lost_one: AtomicBool::new(false),
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.waiting.with(|waiting| waiting.len())
+    }
+
+    pub(super) fn pop(&self) -> Option<Waiting> {
+        self.waiting.with(VecDeque::pop_front)
+    }
+}
 
 /// What [`Engine::upkeep`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +74,7 @@ pub(super) struct Service<P: Platform> {
     pub(super) directories: ArrayVec<DirectoryOf<P>, MAX_RAILS>,
     pub(super) addresses: ArrayVec<Address, MAX_RAILS>,
     /// Each with its token.
-    pub(super) listeners: List<(u64, Backlog)>,
+    pub(super) listeners: List<(u64, FallibleArc<Backlog>)>,
     /// A reference to each route, so that the data path never drops the last one, which may block.
     routes: List<FallibleArc<Route<P>>>,
     next_serial: AtomicU64,
@@ -101,7 +122,7 @@ impl<P: Platform> Service<P> {
         }
     }
 
-    fn backlog(&self, token: u64) -> Option<Backlog> {
+    fn backlog(&self, token: u64) -> Option<FallibleArc<Backlog>> {
         self.listeners
             .with(|all| Some(all.iter().find(|(own, _)| *own == token)?.1.clone()))
     }
@@ -153,7 +174,7 @@ impl<P: Platform> Engine<P> {
                     let receiver = route
                         .routing()
                         .map(|routing| ConnectionId(routing.from.get()));
-                    self.turn_away(receiver, Ok(route), Close::UNKNOWN);
+                    _ = self.turn_away(receiver, Ok(route), Close::UNKNOWN);
                 }
                 Job::Drop(connection) => drop(connection),
             }
@@ -168,31 +189,39 @@ impl<P: Platform> Engine<P> {
             Some((to, Message::Routing(routing))) => {
                 let route = Route::to_receiver(&service.directories, routing)
                     .and_then(|route| service.share(route));
-                self.command(Command::Reroute(ConnectionId(to), route));
+                self.command(Command::Reroute {
+                    sender: ConnectionId(to),
+                    receiver: ConnectionId(routing.from.get()),
+                    route,
+                });
             }
             Some((token, Message::Connect(&connect))) if connect.version == VERSION => {
-                let has_room =
-                    |backlog: &Backlog| backlog.with(|waiting| waiting.len()) < BACKLOG_MAX;
-                match service.backlog(token).filter(has_room) {
-                    Some(backlog)
-                        if backlog
-                            .push(Waiting {
-                                connect,
-                                failures: 0,
-                            })
-                            .is_ok() =>
-                    {
-                        // The listener may have closed since it was looked up.
-                        if service.backlog(token).is_none() {
-                            self.refuse_all(&backlog);
-                        }
-                    }
-                    _ => self.refuse(&connect),
-                }
+                self.enqueue(token, connect);
             }
             _ => self.count_dropped(),
         }
         self.0.stocks.packets.put(packet);
+    }
+
+    /// Puts `connect` in its listener's backlog, or refuses it.
+    fn enqueue(&self, token: u64, connect: Connect) {
+        let service = &self.0.service;
+        let Some(backlog) = service.backlog(token) else {
+            _ = self.refuse(&connect);
+            return;
+        };
+        let waiting = Waiting {
+            connect,
+            failures: 0,
+        };
+        if backlog.len() < BACKLOG_MAX && backlog.waiting.push(waiting).is_ok() {
+            // The listener may have closed since it was looked up.
+            if service.backlog(token).is_none() {
+                self.refuse_all(&backlog);
+            }
+        } else if self.refuse(&connect) == Err(Error::OutOfMemory) {
+            backlog.lost_one.store(true, Ordering::Relaxed);
+        }
     }
 
     fn count_dropped(&self) {
@@ -200,12 +229,12 @@ impl<P: Platform> Engine<P> {
     }
 
     pub(super) fn refuse_all(&self, backlog: &Backlog) {
-        while let Some(waiting) = backlog.with(VecDeque::pop_front) {
-            self.refuse(&waiting.connect);
+        while let Some(waiting) = backlog.pop() {
+            _ = self.refuse(&waiting.connect);
         }
     }
 
-    pub(super) fn refuse(&self, connect: &Connect) {
+    pub(super) fn refuse(&self, connect: &Connect) -> Result<(), Error> {
         let service = &self.0.service;
         let route = Route::to_sender(&service.directories, connect, 1)
             .and_then(|route| service.share(route));
@@ -213,25 +242,20 @@ impl<P: Platform> Engine<P> {
             Some(ConnectionId(connect.from.get())),
             route,
             Close::REFUSED,
-        );
+        )
     }
 
-    /// Sends a `Close` to a peer that we have no connection with, if that can be done.
+    /// Sends a `Close` to a peer that we have no connection with.
     fn turn_away(
         &self,
         peer: Option<ConnectionId>,
         route: Result<FallibleArc<Route<P>>, Error>,
         reason: u8,
-    ) {
+    ) -> Result<(), Error> {
         self.count_dropped();
-        _ = route.and_then(|route| {
-            let role = Role::Receiver(Incoming::new(heap::share(FlushQueue::new())?, 0)?);
-            self.install(Connection::refusal(
-                self.link(peer, route, 0)?,
-                role,
-                reason,
-            ))
-        });
+        let link = self.link(peer, route?, 0)?;
+        let role = Role::Receiver(Incoming::new(heap::share(FlushQueue::new())?, 0)?);
+        self.install(Connection::refusal(link, role, reason))
     }
 
     /// A new end of a connection, whose board has room for `sizes`.

@@ -94,6 +94,27 @@ fn each_step_of_a_handshake_can_fail_and_be_retried() {
 }
 
 #[test]
+fn a_sender_that_cannot_resolve_its_receiver_tells_it_so() {
+    let rig = Rig::calm();
+    let (from, to) = (rig.engine(4), rig.engine(4));
+    let arena = Arena::new(&to, 8);
+    let mut listener = to.listen().unwrap();
+    let mut connecting = from.connect(&listener.handle()).unwrap();
+    rig.settle();
+    let mut receiver = (0..100).find_map(|_| listener.accept().unwrap()).unwrap();
+    let request = rig.receive(&mut receiver, &[(arena.all(), 0)]);
+    rig.network.fail_after(Some(0));
+    assert!(matches!(
+        rig.wait(|| connecting.poll()),
+        Err(Error::Rail { .. })
+    ));
+    assert_eq!(
+        rig.received(&mut receiver, request),
+        Err(Error::PeerAborted)
+    );
+}
+
+#[test]
 fn connections_made_and_closed_leave_nothing_behind() {
     let rig = Rig::hostile(5);
     let (from, to) = (rig.engine(4), rig.engine(4));

@@ -32,7 +32,11 @@ const VISITS_PER_ROUND: usize = 4;
 pub(super) enum Command<P: Platform> {
     Install(Box<Connection<P>>),
     /// A `Routing` message, with its addresses resolved.
-    Reroute(ConnectionId, Result<FallibleArc<Route<P>>, Error>),
+    Reroute {
+        sender: ConnectionId,
+        receiver: ConnectionId,
+        route: Result<FallibleArc<Route<P>>, Error>,
+    },
     /// The owner let go of a connection with nothing in flight.
     Close(ConnectionId),
 }
@@ -184,14 +188,27 @@ impl<P: Platform> Driver<P> {
                 self.connections[usize::from(index)] = Some(connection);
                 self.at(index, |_, _| ());
             }
-            Command::Reroute(id, route) => self.reroute(id, route),
+            Command::Reroute {
+                sender,
+                receiver,
+                route,
+            } => self.reroute(sender, receiver, route),
             Command::Close(id) => self.close(id),
         }
     }
 
-    fn reroute(&mut self, id: ConnectionId, route: Result<FallibleArc<Route<P>>, Error>) {
+    fn reroute(
+        &mut self,
+        id: ConnectionId,
+        receiver: ConnectionId,
+        route: Result<FallibleArc<Route<P>>, Error>,
+    ) {
         self.with_sender(id, |outgoing, link, io| {
-            outgoing.reroute(link, io, route.clone()?)
+            // Even without a route, the listener's address serves to tell it that we have failed.
+            let route = route
+                .clone()
+                .inspect_err(|_| _ = link.peer.get_or_insert(receiver))?;
+            outgoing.reroute(link, io, route)
         });
         let acquainted = self.with(id, |connection, _| Ok(connection.link.peer.is_some()));
         if let (Ok(route), None | Some(false)) = (route, acquainted) {
