@@ -1,0 +1,56 @@
+//! Address vectors (point 13).
+
+use libfabric_sys::bindgen as sys;
+use slab::Slab;
+
+use super::{Device, Id, Result, ensure};
+use crate::wire::Name;
+
+#[derive(Debug)]
+pub(super) struct Vector {
+    pub(super) domain: Id,
+    pub(super) names: Slab<Name>,
+}
+
+impl Vector {
+    pub(super) fn slot_of(&self, name: &Name) -> Option<usize> {
+        let mut names = self.names.iter();
+        names.find_map(|(slot, known)| (known == name).then_some(slot))
+    }
+}
+
+impl Device {
+    pub(crate) fn open_vector(&mut self, domain: Id) -> Id {
+        let names = Slab::new();
+        self.vectors.insert(Vector { domain, names })
+    }
+
+    pub(crate) fn close_vector(&mut self, vector: Id) -> Result<()> {
+        let is_bound = (self.endpoints.iter()).any(|(_, it)| it.vector == Some(vector));
+        ensure(!is_bound, sys::FI_EBUSY)?;
+        self.vectors.remove(vector);
+        Ok(())
+    }
+
+    /// Returns the slot of `name`, unless its GID is empty. A repeat is not counted.
+    pub(crate) fn insert_address(&mut self, vector: Id, name: Name) -> Option<usize> {
+        let vector = &mut self.vectors[vector];
+        (name.host != 0)
+            .then(|| (vector.slot_of(&name)).unwrap_or_else(|| vector.names.insert(name)))
+    }
+
+    /// Operations bound for that address end without a completion.
+    pub(crate) fn remove_address(&mut self, vector: Id, slot: usize) -> Result<()> {
+        let name = self.vectors[vector].names.try_remove(slot);
+        let name = name.ok_or(sys::FI_EINVAL)?;
+        let endpoints = &self.endpoints;
+        let dropped = self.transmits.extract_if(.., |_, transmit| {
+            transmit.header.to == name && endpoints[transmit.endpoint()].vector == Some(vector)
+        });
+        for (_, transmit) in dropped.collect::<Vec<_>>() {
+            self.endpoints[transmit.endpoint()].transmits_taken -= 1;
+            self.forget_context(transmit.context);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! Completion queues, and the contexts that operations hold until they are read (points 5, 12, 15).
+
+use std::collections::VecDeque;
+
+use libfabric_sys::bindgen as sys;
+
+use super::{Device, Id, Result, ensure, limits};
+use crate::memory::Span;
+use crate::rules::{Status, broken};
+
+const CONTEXT_FILL: u8 = 0xef;
+
+#[derive(Debug)]
+pub(super) struct Queue {
+    pub(super) domain: Id,
+    depth: usize,
+    entries: VecDeque<Completion>,
+    /// A read has stopped at an error. Until it is taken, EFA keeps the queue locked.
+    pub(super) error_announced: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Completion {
+    pub(super) endpoint: Id,
+    pub(crate) context: Option<Span>,
+    pub(crate) flags: u32,
+    pub(crate) len: usize,
+    pub(crate) immediate: u32,
+    pub(crate) status: Status,
+    /// It frees a place in the receive queue.
+    pub(super) took_receive: bool,
+}
+
+impl Completion {
+    fn ends_transmit(&self) -> bool {
+        self.flags & (sys::FI_SEND | sys::FI_WRITE | sys::FI_READ) != 0
+    }
+}
+
+impl Device {
+    pub(crate) fn open_queue(&mut self, domain: Id, depth: usize) -> Result<Id> {
+        let domains = self.queues.iter().map(|(_, queue)| queue.domain);
+        self.check_room(domain, domains, limits::COMPLETION_QUEUES)?;
+        Ok(self.queues.insert(Queue {
+            domain,
+            depth,
+            entries: VecDeque::new(),
+            error_announced: false,
+        }))
+    }
+
+    pub(crate) fn close_queue(&mut self, queue: Id) -> Result<()> {
+        let is_bound = (self.endpoints.iter()).any(|(_, it)| it.queues().any(|id| id == queue));
+        ensure(!is_bound, sys::FI_EBUSY)?;
+        self.queues.remove(queue);
+        Ok(())
+    }
+
+    /// Takes up to `count` successes, stopping at the first error.
+    pub(crate) fn read_queue(&mut self, id: Id, count: usize) -> Result<Vec<Completion>> {
+        let queue = &mut self.queues[id];
+        let is_success = |entry: &Completion| entry.status == Status::Success;
+        if !is_success(queue.entries.front().ok_or(sys::FI_EAGAIN)?) {
+            queue.error_announced = true;
+            return Err(sys::FI_EAVAIL);
+        }
+        let mut successes = Vec::new();
+        while successes.len() < count
+            && let Some(entry) = self.queues[id].entries.pop_front_if(|it| is_success(it))
+        {
+            self.retire(&entry);
+            successes.push(entry);
+        }
+        Ok(successes)
+    }
+
+    /// Takes the error that a read has stopped at.
+    pub(crate) fn read_error(&mut self, queue: Id) -> Result<Completion> {
+        let queue = &mut self.queues[queue];
+        ensure(std::mem::take(&mut queue.error_announced), sys::FI_EAGAIN)?;
+        let entry = queue.entries.pop_front().ok_or(sys::FI_EAGAIN)?;
+        self.retire(&entry);
+        Ok(entry)
+    }
+
+    pub(super) fn complete(&mut self, entry: Completion) {
+        if self.settings.strict && entry.status.blames_client() {
+            let (point, words) = entry.status.rule();
+            broken(point, words.to_string_lossy());
+        }
+        let is_from_peer = entry.flags & sys::FI_REMOTE_WRITE != 0;
+        if entry.context.is_none() && entry.status == Status::Success && !is_from_peer {
+            return self.retire(&entry);
+        }
+        let endpoint = &self.endpoints[entry.endpoint];
+        let queue = match entry.ends_transmit() {
+            true => endpoint.transmit_queue,
+            false => endpoint.receive_queue,
+        };
+        let queue = &mut self.queues[queue.expect("an enabled endpoint has its queues")];
+        if queue.entries.len() == queue.depth {
+            let depth = queue.depth;
+            broken(12, format!("a completion queue of {depth} entries overran"));
+        }
+        queue.entries.push_back(entry);
+    }
+
+    /// Gives back what the operation held.
+    fn retire(&mut self, entry: &Completion) {
+        let endpoint = &mut self.endpoints[entry.endpoint];
+        endpoint.transmits_taken -= usize::from(entry.ends_transmit());
+        endpoint.receives_taken -= usize::from(entry.took_receive);
+        if let Some(context) = entry.context
+            && !(context.is_mapped() && context.read().iter().all(|&byte| byte == CONTEXT_FILL))
+        {
+            broken(5, "a context was changed or freed before its completion");
+        }
+        self.forget_context(entry.context);
+    }
+
+    pub(super) fn hold_context(&mut self, context: Option<Span>) {
+        let Some(context) = context else { return };
+        if !self.contexts.insert(context.address()) {
+            broken(5, "a context was posted again before its completion");
+        }
+        context.write(&[CONTEXT_FILL; size_of::<sys::fi_context2>()]);
+    }
+
+    pub(super) fn forget_context(&mut self, context: Option<Span>) {
+        if let Some(context) = context {
+            self.contexts.remove(&context.address());
+        }
+    }
+
+    /// Drops the unread completions of a closed endpoint.
+    pub(super) fn discard_completions(&mut self, queue: Id, endpoint: Id) {
+        for entry in std::mem::take(&mut self.queues[queue].entries) {
+            if entry.endpoint == endpoint {
+                self.forget_context(entry.context);
+            } else {
+                self.queues[queue].entries.push_back(entry);
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! One process's simulated NICs. This does no I/O, and is told the time.
+//!
+//! Objects are numbered by slabs, so keys, queue pair numbers and address vector slots come back
+//! at once (point 4).
+
+mod addresses;
+mod completions;
+mod endpoints;
+mod initiator;
+mod parts;
+mod posting;
+mod regions;
+mod target;
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::time::Instant;
+
+use libfabric_sys::bindgen as sys;
+use slab::Slab;
+
+pub(crate) use self::completions::Completion;
+pub(crate) use self::posting::{Buffer, Remote, Request};
+use crate::settings::Settings;
+use crate::wire::{Host, Kind, Packet};
+
+/// The limits that third parties have published for device `0xefa1`.
+pub(crate) mod limits {
+    pub(crate) const MESSAGE_BYTES: usize = 8928;
+    pub(crate) const RMA_BYTES: usize = 1 << 30;
+    pub(crate) const INJECT_BYTES: usize = 32;
+    pub(crate) const SEND_BUFFERS: usize = 2;
+    pub(crate) const TRANSMITS: usize = 4096;
+    pub(crate) const RECEIVES: usize = 8192;
+    pub(crate) const ENDPOINTS: usize = 256;
+    pub(crate) const COMPLETION_QUEUES: usize = 512;
+    pub(crate) const REGIONS: usize = 262_144;
+}
+
+/// Fails with one of libfabric's error numbers, positive.
+pub(crate) type Result<T, E = u32> = std::result::Result<T, E>;
+
+/// An object's place among those of its kind.
+pub(crate) type Id = usize;
+
+#[derive(Debug)]
+pub(crate) struct Device {
+    settings: &'static Settings,
+    host: Host,
+    /// For faults only. Queue keys must differ between processes that share a seed.
+    chance: fastrand::Rng,
+    queue_keys: fastrand::Rng,
+    /// Numbers operations and registrations. It never repeats.
+    serial: u64,
+    nics: Vec<Nic>,
+    /// The NIC of each domain.
+    domains: Slab<usize>,
+    regions: Slab<regions::Region>,
+    vectors: Slab<addresses::Vector>,
+    queues: Slab<completions::Queue>,
+    endpoints: Slab<endpoints::Endpoint>,
+    transmits: BTreeMap<u64, initiator::Transmit>,
+    /// The addresses of the contexts that operations hold.
+    contexts: HashSet<usize>,
+    stragglers: VecDeque<(Instant, Packet)>,
+}
+
+#[derive(Debug, Default)]
+struct Nic {
+    regions: usize,
+    packets_received: u64,
+    /// When its link will have carried all that it was given.
+    idle_at: Option<Instant>,
+    /// The hosts and NICs that have ever answered it.
+    answered_by: HashSet<(Host, u64)>,
+}
+
+impl Device {
+    pub(crate) fn new(settings: &'static Settings, host: Host) -> Self {
+        Self {
+            settings,
+            host,
+            chance: fastrand::Rng::with_seed(settings.seed),
+            queue_keys: fastrand::Rng::with_seed(host),
+            serial: 0,
+            nics: (0..settings.profile.nics).map(|_| Nic::default()).collect(),
+            domains: Slab::new(),
+            regions: Slab::new(),
+            vectors: Slab::new(),
+            queues: Slab::new(),
+            endpoints: Slab::new(),
+            transmits: BTreeMap::new(),
+            contexts: HashSet::new(),
+            stragglers: VecDeque::new(),
+        }
+    }
+
+    pub(crate) fn open_domain(&mut self, nic: usize) -> Id {
+        self.domains.insert(nic)
+    }
+
+    pub(crate) fn close_domain(&mut self, domain: Id) -> Result<()> {
+        let mut parents = (self.regions.iter().map(|(_, region)| region.domain))
+            .chain(self.vectors.iter().map(|(_, vector)| vector.domain))
+            .chain(self.queues.iter().map(|(_, queue)| queue.domain))
+            .chain(self.endpoints.iter().map(|(_, endpoint)| endpoint.domain));
+        ensure(parents.all(|parent| parent != domain), sys::FI_EBUSY)?;
+        self.domains.remove(domain);
+        Ok(())
+    }
+
+    /// Refuses another object if `limit` of those in `domains` are on the NIC of `domain`.
+    fn check_room(
+        &self,
+        domain: Id,
+        domains: impl Iterator<Item = Id>,
+        limit: usize,
+    ) -> Result<()> {
+        let taken = domains.filter(|&other| self.domains[other] == self.domains[domain]);
+        ensure(taken.count() < limit, sys::FI_ENOMEM)
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+}
+
+pub(crate) fn ensure(condition: bool, error: u32) -> Result<()> {
+    if condition { Ok(()) } else { Err(error) }
+}
+
+impl Kind {
+    /// The right that its local buffer needs, which is also its flag in a completion.
+    fn access(self) -> u32 {
+        match self {
+            Self::Send => sys::FI_SEND,
+            Self::Write | Self::Immediate => sys::FI_WRITE,
+            Self::Read => sys::FI_READ,
+        }
+    }
+}

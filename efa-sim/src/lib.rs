@@ -1,0 +1,15 @@
+//! A libfabric provider that behaves like EFA's `efa-direct` fabric, between processes on one
+//! machine. Where the hardware's behaviour is not known, it assumes the worst.
+//!
+//! `abi` translates libfabric's calls, `device` decides what they do, and `network` carries the
+//! device's packets on a thread that stands in for the NICs. "Point" numbers refer to the table in
+//! `README.md`.
+
+mod abi;
+mod device;
+mod link;
+mod memory;
+mod network;
+mod rules;
+mod settings;
+mod wire;

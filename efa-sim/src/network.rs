@@ -1,0 +1,169 @@
+//! The thread that plays this process's NICs, so that nothing waits for the client to poll.
+//!
+//! Each process listens on a socket named after its host number. An initiator dials it once, and
+//! replies come back on the same link.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::io::{self, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+use std::{fs, process, thread};
+
+use crate::device::Device;
+use crate::link::{Link, readable};
+use crate::settings::Settings;
+use crate::wire::Host;
+
+/// This process's device, at work.
+#[derive(Debug)]
+pub(crate) struct Network {
+    device: Arc<Mutex<Device>>,
+    doorbell: UnixStream,
+    socket_path: PathBuf,
+    process: u32,
+}
+
+impl Network {
+    pub(crate) fn start(settings: &'static Settings) -> io::Result<Self> {
+        let host = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))? | 1;
+        let device = Arc::new(Mutex::new(Device::new(settings, host)));
+        let socket_path = socket_path(settings, host);
+        let listener = UnixListener::bind(&socket_path)?;
+        listener.set_nonblocking(true)?;
+        let (doorbell, rings) = UnixStream::pair()?;
+        doorbell.set_nonblocking(true)?;
+        rings.set_nonblocking(true)?;
+        let carrier = Carrier {
+            settings,
+            device: Arc::clone(&device),
+            listener,
+            rings,
+            dialled: HashMap::new(),
+            accepted: Vec::new(),
+        };
+        let thread = thread::Builder::new().name("efa-sim".into());
+        thread.spawn(|| carrier.run())?;
+        Ok(Self {
+            device,
+            doorbell,
+            socket_path,
+            process: process::id(),
+        })
+    }
+
+    pub(crate) fn device(&self) -> MutexGuard<'_, Device> {
+        lock(&self.device)
+    }
+
+    /// Has the thread look for new work.
+    pub(crate) fn ring(&self) {
+        // A full socket has been rung already.
+        _ = (&self.doorbell).write(&[0]);
+    }
+
+    /// Removes the socket, unless this is a forked child of its owner.
+    pub(crate) fn leave(&self) {
+        if process::id() == self.process {
+            _ = fs::remove_file(&self.socket_path);
+        }
+    }
+}
+
+fn lock(device: &Mutex<Device>) -> MutexGuard<'_, Device> {
+    device.lock().expect("the simulated device has panicked")
+}
+
+fn socket_path(settings: &Settings, host: Host) -> PathBuf {
+    settings.folder.join(format!("{host:016x}.socket"))
+}
+
+struct Carrier {
+    settings: &'static Settings,
+    device: Arc<Mutex<Device>>,
+    listener: UnixListener,
+    rings: UnixStream,
+    dialled: HashMap<Host, Link>,
+    accepted: Vec<Link>,
+}
+
+impl Carrier {
+    fn run(mut self) {
+        loop {
+            _ = self.rings.read(&mut [0; 4096]);
+            self.serve_requests();
+            self.take_replies();
+            let next_work = self.send_requests();
+            self.wait(next_work);
+        }
+    }
+
+    fn serve_requests(&mut self) {
+        while let Ok((socket, _)) = self.listener.accept() {
+            self.accepted.extend(Link::new(socket));
+        }
+        self.accepted.retain_mut(|link| {
+            for request in link.receive() {
+                let reply = lock(&self.device).serve(request, Instant::now());
+                link.queue(&reply);
+            }
+            link.flush();
+            link.is_open()
+        });
+    }
+
+    fn take_replies(&mut self) {
+        self.dialled.retain(|&host, link| {
+            for reply in link.receive() {
+                lock(&self.device).take_reply(&reply, Instant::now());
+            }
+            if !link.is_open() {
+                lock(&self.device).lose_host(host);
+            }
+            link.is_open()
+        });
+    }
+
+    /// Returns when the device next has something to do by itself.
+    fn send_requests(&mut self) -> Option<Instant> {
+        let requests = lock(&self.device).advance(Instant::now());
+        for request in requests {
+            let host = request.header.to.host;
+            match self.dial(host) {
+                Ok(link) => link.queue(&request),
+                Err(_) => lock(&self.device).lose_host(host),
+            }
+        }
+        self.dialled.values_mut().for_each(Link::flush);
+        lock(&self.device).next_work()
+    }
+
+    fn dial(&mut self, host: Host) -> io::Result<&mut Link> {
+        Ok(match self.dialled.entry(host) {
+            Entry::Occupied(link) => link.into_mut(),
+            Entry::Vacant(room) => {
+                let socket = UnixStream::connect(socket_path(self.settings, host))?;
+                room.insert(Link::new(socket)?)
+            }
+        })
+    }
+
+    #[allow(unsafe_code)]
+    fn wait(&self, until: Option<Instant>) {
+        let links = self.dialled.values().chain(&self.accepted);
+        let mut interests: Vec<_> = links.map(Link::interest).collect();
+        interests.extend([readable(&self.listener), readable(&self.rings)]);
+        let patience = until.map_or(Duration::from_secs(3600), |until| {
+            until.saturating_duration_since(Instant::now())
+        });
+        let timeout = libc::timespec {
+            tv_sec: patience.as_secs() as _,
+            tv_nsec: patience.subsec_nanos().into(),
+        };
+        let (count, no_mask) = (interests.len() as _, std::ptr::null());
+        // SAFETY: there are that many entries. An interrupted wait only costs an idle round.
+        unsafe { libc::ppoll(interests.as_mut_ptr(), count, &timeout, no_mask) };
+    }
+}

@@ -1,0 +1,152 @@
+//! What is simulated, as the `EFA_SIM_*` variables say. `README.md` describes each.
+
+use std::env::{self, VarError};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+/// The NICs beside the first GPU of an instance type.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Profile {
+    pub(crate) nics: usize,
+    pub(crate) first_pci_bus: u8,
+    pub(crate) pci_device_id: u16,
+    pub(crate) link_gbps: usize,
+    /// Whether it grants order and single delivery within aligned 128-byte blocks.
+    pub(crate) grants_block_order: bool,
+}
+
+impl Profile {
+    const P5: Self = Self {
+        nics: 4,
+        first_pci_bus: 0x4f,
+        pci_device_id: 0xefa1,
+        link_gbps: 100,
+        grants_block_order: true,
+    };
+    const P5EN: Self = Self {
+        nics: 2,
+        first_pci_bus: 0x55,
+        pci_device_id: 0xefa2,
+        link_gbps: 200,
+        grants_block_order: false,
+    };
+}
+
+impl FromStr for Profile {
+    type Err = ();
+
+    fn from_str(name: &str) -> Result<Self, ()> {
+        match name {
+            "p5" => Ok(Self::P5),
+            "p5en" => Ok(Self::P5EN),
+            _ => Err(()),
+        }
+    }
+}
+
+/// What a dead path does with the packets that come in by it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Loss {
+    /// They never arrive.
+    Requests,
+    /// They take effect, but their sender does not hear so.
+    Replies,
+    /// They take effect after their sender has given up.
+    Late,
+}
+
+/// A path into one NIC, which dies after some packets.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cut {
+    pub(crate) nic: usize,
+    pub(crate) after_packets: u64,
+    pub(crate) loss: Loss,
+}
+
+impl FromStr for Cut {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let [nic, after_packets, loss] = text.split(':').collect::<Vec<_>>()[..] else {
+            return Err(());
+        };
+        Ok(Self {
+            nic: nic.parse().map_err(drop)?,
+            after_packets: after_packets.parse().map_err(drop)?,
+            loss: match loss {
+                "requests" => Loss::Requests,
+                "replies" => Loss::Replies,
+                "late" => Loss::Late,
+                _ => return Err(()),
+            },
+        })
+    }
+}
+
+/// A number for each NIC, separated by commas. The last serves for the rest.
+#[derive(Debug)]
+pub(crate) struct PerNic(Vec<u32>);
+
+impl PerNic {
+    pub(crate) fn of(&self, nic: usize) -> u64 {
+        let value = self.0.get(nic).or(self.0.last());
+        value.map_or(0, |&value| value.into())
+    }
+}
+
+impl FromStr for PerNic {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let values: Result<_, _> = text.split(',').map(str::parse).collect();
+        values.map(Self)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Settings {
+    pub(crate) folder: PathBuf,
+    pub(crate) profile: Profile,
+    pub(crate) unsolicited_writes: bool,
+    pub(crate) strict: bool,
+    pub(crate) seed: u64,
+    pub(crate) eagain_percent: u8,
+    pub(crate) jitter_us: u32,
+    pub(crate) delay_us: PerNic,
+    /// Zero sets no limit.
+    pub(crate) mbps: PerNic,
+    pub(crate) cut: Option<Cut>,
+    /// How long a sender waits on a dead path.
+    pub(crate) silence: Duration,
+}
+
+impl Settings {
+    pub(crate) fn from_environment() -> Result<Self, String> {
+        Ok(Self {
+            folder: read("DIR")?.ok_or("EFA_SIM_DIR must name the folder where processes meet")?,
+            profile: read("PROFILE")?.unwrap_or(Profile::P5),
+            unsolicited_writes: read("UNSOLICITED_WRITES")?.unwrap_or(true),
+            strict: read("STRICT")?.unwrap_or(false),
+            seed: read("SEED")?.unwrap_or(0),
+            eagain_percent: read("EAGAIN_PERCENT")?.unwrap_or(2),
+            jitter_us: read("JITTER_US")?.unwrap_or(100),
+            delay_us: read("DELAY_US")?.unwrap_or(PerNic(Vec::new())),
+            mbps: read("MBPS")?.unwrap_or(PerNic(Vec::new())),
+            cut: read("CUT")?,
+            silence: Duration::from_millis(read::<u32>("SILENCE_MS")?.unwrap_or(100).into()),
+        })
+    }
+}
+
+fn read<T: FromStr>(name: &str) -> Result<Option<T>, String> {
+    let name = format!("EFA_SIM_{name}");
+    match env::var(&name) {
+        Err(VarError::NotPresent) => Ok(None),
+        Err(error) => Err(format!("{name}: {error}")),
+        Ok(text) => match text.parse() {
+            Ok(value) => Ok(Some(value)),
+            Err(_) => Err(format!("{name} cannot be {text:?}")),
+        },
+    }
+}
