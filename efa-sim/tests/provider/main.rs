@@ -1,0 +1,12 @@
+//! The built provider, loaded by libfabric. Each test has a client break one point of `README.md`,
+//! or lean on something that the point takes away.
+
+#![allow(unsafe_code)]
+
+mod client;
+mod process;
+
+mod faults;
+mod mistakes;
+mod queues;
+mod transfers;

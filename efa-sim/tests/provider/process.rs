@@ -1,0 +1,84 @@
+//! Runs a scenario in a process of its own, since settings are per process and a broken rule ends
+//! it. That process is this binary again, running only the calling test.
+
+use std::cell::Cell;
+use std::os::unix::fs::symlink;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{self, Command, ExitStatus};
+use std::{env, thread};
+
+const SCENARIO: &str = "PROVIDER_TEST_SCENARIO";
+const WATCHDOG_SECONDS: u32 = 60;
+
+thread_local!(static SCENARIOS_SO_FAR: Cell<usize> = const { Cell::new(0) });
+
+/// Names of `EFA_SIM_*` variables without that prefix, and their values.
+type Settings<'a> = &'a [(&'a str, &'a str)];
+
+/// Returns how the process ended and what it said, or nothing in another scenario's process.
+fn run(settings: Settings<'_>, scenario: impl FnOnce()) -> Option<(ExitStatus, String)> {
+    let number = SCENARIOS_SO_FAR
+        .replace(SCENARIOS_SO_FAR.get() + 1)
+        .to_string();
+    if let Ok(wanted) = env::var(SCENARIO) {
+        if wanted == number {
+            let no_core = libc::rlimit {
+                rlim_cur: 0,
+                rlim_max: 0,
+            };
+            // SAFETY: these only limit this process.
+            unsafe {
+                libc::alarm(WATCHDOG_SECONDS);
+                libc::setrlimit(libc::RLIMIT_CORE, &no_core);
+            }
+            scenario();
+            process::exit(0);
+        }
+        return None;
+    }
+    let (this, folder) = (env::current_exe().unwrap(), tempfile::tempdir().unwrap());
+    let folder = folder.path();
+    symlink(
+        this.with_file_name("libefa_sim.so"),
+        folder.join("libefa-fi.so"),
+    )
+    .unwrap();
+    let mut command = Command::new(this);
+    for (name, _) in env::vars().filter(|(name, _)| name.starts_with("EFA_SIM_")) {
+        command.env_remove(name);
+    }
+    let output = command
+        .args([thread::current().name().unwrap(), "--exact", "--nocapture"])
+        .env(SCENARIO, number)
+        .env("FI_PROVIDER", "efa")
+        .env("FI_PROVIDER_PATH", format!("@{}", folder.display()))
+        .env("EFA_SIM_DIR", folder)
+        .env("EFA_SIM_EAGAIN_PERCENT", "0")
+        .envs(
+            settings
+                .iter()
+                .map(|(name, value)| (format!("EFA_SIM_{name}"), value)),
+        )
+        .output()
+        .unwrap();
+    Some((output.status, String::from_utf8(output.stderr).unwrap()))
+}
+
+#[track_caller]
+pub(crate) fn passes(settings: Settings<'_>, scenario: impl FnOnce()) {
+    if let Some((status, said)) = run(settings, scenario) {
+        assert!(status.success(), "{status}: {said}");
+    }
+}
+
+/// Checks that the provider ends the process, naming `rule`.
+#[track_caller]
+pub(crate) fn is_caught(rule: &str, settings: Settings<'_>, scenario: impl FnOnce()) {
+    if let Some((status, said)) = run(settings, scenario) {
+        assert!(
+            said.contains(&format!("broken rule: {rule}")),
+            "{status}: {said}"
+        );
+        assert_eq!(status.signal(), Some(libc::SIGABRT));
+    }
+}

@@ -1,0 +1,207 @@
+//! What is on offer, and what messages, writes and reads do.
+
+use std::ptr::null_mut;
+
+use libfabric_sys::bindgen as sys;
+
+use crate::client::{AGAIN, ANY, LOCAL, Memory, Node, close, context, introduce, offer, pair};
+use crate::process::passes;
+
+#[test]
+fn unmet_hints_find_nothing() {
+    passes(&[], || {
+        assert!(offer(|_| {}).is_ok());
+        let changes: [fn(&mut sys::fi_info); 4] = [
+            |hints| hints.caps |= u64::from(sys::FI_TAGGED),
+            |hints| hints.mode = sys::FI_CONTEXT,
+            // SAFETY: hints have all their attributes.
+            |hints| unsafe { (*hints.domain_attr).mr_mode &= !sys::FI_MR_LOCAL as i32 },
+            // SAFETY: as above.
+            |hints| unsafe { (*hints.domain_attr).cq_data_size = 8 },
+        ];
+        for change in changes {
+            assert_eq!(offer(change), Err(sys::FI_ENODATA));
+        }
+    });
+    passes(&[("UNSOLICITED_WRITES", "false")], || {
+        assert_eq!(offer(|_| {}), Err(sys::FI_ENODATA));
+        assert!(offer(|hints| hints.mode |= sys::FI_RX_CQ_DATA).is_ok());
+    });
+    passes(&[("PROFILE", "p7")], || {
+        assert_eq!(offer(|_| {}), Err(sys::FI_ENODATA))
+    });
+}
+
+#[test]
+fn a_write_lands_unpolled_and_keeps_32_bits_of_its_immediate() {
+    passes(&[], || {
+        let (here, there) = pair();
+        let (source, target) = (
+            here.memory(300_000, ANY).fill(7),
+            there.memory(300_000, ANY),
+        );
+        assert_eq!(here.end(here.write(source, target, Some(0x1_2345_6789))), 0);
+        assert!(target.is_all(7));
+        let landed = there.next().unwrap();
+        assert_eq!(
+            (landed.data, landed.len, landed.op_context),
+            (0x2345_6789, 300_000, null_mut())
+        );
+    });
+}
+
+#[test]
+fn an_endpoint_reads_from_itself() {
+    passes(&[], || {
+        let node = Node::open(0, 0);
+        node.insert(node.name());
+        let (room, source) = (
+            node.memory(100_000, LOCAL),
+            node.memory(100_000, ANY).fill(3),
+        );
+        assert_eq!(node.end(node.read(room, source)), 0);
+        assert!(room.is_all(3));
+    });
+}
+
+#[test]
+fn keys_domains_ranges_and_rights_are_checked_on_both_sides() {
+    passes(&[], || {
+        let (here, there) = pair();
+        let (source, target) = (here.memory(8, ANY), there.memory(8, ANY));
+        let write = |source, target| here.end(here.write(source, target, None));
+        for len in [0, 8] {
+            let source = source.first(len);
+            assert_eq!(write(source, target), 0);
+            assert_eq!(write(source, Memory { key: 1, ..target }), 7);
+            assert_eq!(
+                write(
+                    source,
+                    Memory {
+                        start: null_mut(),
+                        ..target
+                    }
+                ),
+                7
+            );
+            assert_eq!(write(source, source), 7, "a key of another domain");
+            assert_eq!(write(source, there.memory(8, LOCAL)), 7);
+            assert_eq!(write(source, there.memory(8, ANY | sys::FI_MSG)), 7);
+            assert_eq!(here.end(here.read(source, there.memory(8, LOCAL))), 7);
+            assert_eq!(write(target.first(len), target), 5);
+            assert_eq!(write(here.memory(8, sys::FI_SEND).first(len), target), 5);
+        }
+        assert_eq!(write(source.first(9), target), 5);
+    });
+}
+
+#[test]
+fn keys_queue_pairs_and_slots_come_back_at_once() {
+    passes(&[], || {
+        let (here, there) = pair();
+        let old = there.memory(1, ANY);
+        close(old.region);
+        assert_eq!(there.memory(1, ANY).key, old.key);
+
+        let old = there.name();
+        close(there.endpoint);
+        let new = there.another_endpoint().unwrap().name();
+        assert_eq!(new[..18], old[..18], "the GID and queue pair number");
+        assert_eq!(here.end(here.send(here.memory(1, ANY))), 9);
+        here.remove(0);
+        assert_eq!(here.insert(new), 0);
+    });
+}
+
+#[test]
+fn a_send_waits_for_a_receive_and_reads_its_source_late() {
+    passes(&[], || {
+        let (here, there) = pair();
+        let (message, room) = (here.memory(64, ANY).fill(1), there.memory(128, ANY));
+        assert_eq!(here.send_with(message, 2, 0, context()), 0);
+        message.fill(2);
+        here.assert_stalled(there);
+        assert_eq!(here.end(there.receive(room, context())), 0);
+        assert_eq!(there.next().unwrap().len, 128);
+        assert!(room.is_all(2));
+    });
+}
+
+#[test]
+fn an_injected_send_is_copied_at_once_and_has_no_completion() {
+    passes(&[], || {
+        let (here, there) = pair();
+        let (message, room) = (here.memory(32, ANY).fill(1), there.memory(32, ANY));
+        assert_eq!(here.send_with(message, 1, sys::FI_INJECT, null_mut()), 0);
+        message.fill(2);
+        assert_eq!(there.end(there.receive(room, context())), 0);
+        assert!(room.is_all(1));
+        here.assert_stalled(there);
+    });
+}
+
+#[test]
+fn operations_overtake_each_other() {
+    passes(&[("JITTER_US", "200000")], || {
+        let (here, there) = pair();
+        let (source, target) = (here.memory(1, ANY), there.memory(1, ANY));
+        (0..32).for_each(|number| assert_eq!(here.write(source, target, Some(number)), 0));
+        let mut arrivals: Vec<_> = (0..32).map(|_| there.next().unwrap().data).collect();
+        assert!(!arrivals.is_sorted());
+        arrivals.sort_unstable();
+        assert!(arrivals.into_iter().eq(0..32));
+    });
+}
+
+#[test]
+fn only_some_profiles_grant_block_order() {
+    for (profile, expected) in [("p5", 0), ("p5en", sys::FI_EOPNOTSUPP)] {
+        passes(&[("PROFILE", profile)], || {
+            let endpoint = Node::open(0, 0).disabled_endpoint().unwrap().cast();
+            let (level, on) = (
+                sys::FI_OPT_ENDPOINT as i32,
+                std::ptr::from_ref(&true).cast(),
+            );
+            let option = sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES;
+            // SAFETY: the value is as long as we say.
+            let status = unsafe { sys::fi_setopt(endpoint, level, option, on, 1) };
+            assert_eq!(status.unsigned_abs(), expected);
+        });
+    }
+}
+
+#[test]
+fn without_unsolicited_writes_an_immediate_takes_a_receive() {
+    passes(&[], || {
+        let open = || Node::open(0, sys::FI_RX_CQ_DATA);
+        let (here, there) = introduce(open(), open());
+        let (source, target, receive) = (here.memory(1, ANY), there.memory(1, ANY), context());
+        assert_eq!(here.write(source, target, Some(5)), 0);
+        here.assert_stalled(there);
+        assert_eq!(there.peek(), AGAIN);
+        assert_eq!(here.end(there.receive(target, receive)), 0);
+        assert_eq!(there.next().unwrap().op_context, receive);
+
+        let (here, there) = introduce(Node::open(0, 0), open());
+        assert_eq!(
+            here.end(here.write(here.memory(1, ANY), there.memory(1, ANY), Some(5))),
+            18
+        );
+    });
+}
+
+#[test]
+fn short_receives_and_unknown_initiators_fail() {
+    passes(&[], || {
+        let (here, there) = pair();
+        let (source, target) = (here.memory(2, ANY), there.memory(2, ANY));
+        there.remove(0);
+        there.receive(target.first(1), context());
+        assert_eq!(
+            (here.end(here.send(source)), there.next().err()),
+            (11, Some(11))
+        );
+        assert_eq!(here.end(here.write(source, target, None)), 14);
+        assert_eq!(here.end(here.read(source, target)), 14);
+    });
+}
