@@ -1,4 +1,4 @@
-//! NCCL's abort over real sockets: deregister, free and close with work in flight.
+//! NCCL's abort over a real provider: deregister, free and close with work in flight.
 
 use std::ffi::c_int;
 use std::{fs, mem, process, slice};
@@ -6,7 +6,7 @@ use std::{fs, mem, process, slice};
 use multirail_nccl_abi::ResultCode;
 use multirail_nccl_abi::client::{Buffer, Comm, Context, Request, Result, Table};
 
-use crate::job::Job;
+use crate::job::{Fabric, Job};
 use crate::rank::{Rank, pair};
 use crate::raw::{Ptr, assert_refused};
 use crate::traffic::{
@@ -80,9 +80,13 @@ fn assert_usable(context: &Context) -> Result<()> {
 
 #[test]
 fn an_abort_on_either_side_lets_go_of_its_memory_and_fails_the_peer() {
-    for aborter in [SENDER, RECEIVER] {
+    let sides = [SENDER, RECEIVER];
+    for (fabric, aborter) in Fabric::ALL
+        .into_iter()
+        .flat_map(|fabric| sides.map(|side| (fabric, side)))
+    {
         for closes_first in [false, true] {
-            Job::of(2).run(|rank| {
+            Job::of(2).over(fabric).run(|rank| {
                 let context = rank.init()?;
                 match (rank.number, rank.number == aborter) {
                     (SENDER, true) => abort_in_mid_stream(
@@ -209,10 +213,13 @@ fn a_receive_from_a_killed_sender_is_never_reported_done() {
 }
 
 /// Aborts one connection after another, at its receiver, beside one that must not notice.
-fn abort_receives_beside_a_bystander(before_abort: fn()) {
+fn abort_receives_beside_a_bystander(fabrics: &[Fabric], before_abort: fn()) {
     const ABORTS: usize = 12;
-    for rails in [1, 4] {
-        Job::of(1).rails(rails).run(|rank| {
+    for (fabric, rails) in fabrics
+        .iter()
+        .flat_map(|&fabric| [(fabric, 1), (fabric, 4)])
+    {
+        Job::of(1).over(fabric).rails(rails).run(|rank| {
             let (here, there) = (rank.init()?, rank.init()?);
             let bystander = pair(&here, &there)?;
             let (mut out, mut into) = (
@@ -257,13 +264,13 @@ fn abort_receives_beside_a_bystander(before_abort: fn()) {
 
 #[test]
 fn a_bystander_keeps_its_traffic_through_repeated_aborts_of_receives() {
-    abort_receives_beside_a_bystander(|| {});
+    abort_receives_beside_a_bystander(&Fabric::ALL, || {});
 }
 
 /// A data loader's worker holds copies of our sockets, so closing ours ends no connection by itself.
 #[test]
 fn aborts_take_effect_while_forked_workers_live() {
-    abort_receives_beside_a_bystander(|| {
+    abort_receives_beside_a_bystander(&[Fabric::Tcp], || {
         // SAFETY: the child only waits, for the signal that the end of this thread sends it.
         unsafe {
             if libc::fork() == 0 {

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{self, Child, Command, Stdio};
@@ -14,7 +15,7 @@ use std::{env, thread};
 use multirail_nccl_abi::Version;
 use multirail_nccl_abi::client::Result;
 
-use crate::rank::Rank;
+use crate::rank::{Rank, library_path};
 
 /// Far more than any job needs, even on a busy machine.
 const WATCHDOG: Duration = Duration::from_secs(120);
@@ -25,11 +26,35 @@ const FOLDER: &str = "PLUGIN_TEST_FOLDER";
 
 thread_local!(static JOBS_SO_FAR: Cell<usize> = const { Cell::new(0) });
 
+/// What carries a job's traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fabric {
+    Tcp,
+    /// The four NICs beside one GPU of a p5, on `efa-direct`.
+    SimulatedEfa {
+        unsolicited_writes: bool,
+    },
+}
+
+impl Fabric {
+    pub(crate) const EFA: Self = Self::SimulatedEfa {
+        unsolicited_writes: true,
+    };
+    pub(crate) const ALL: [Self; 3] = [
+        Self::Tcp,
+        Self::EFA,
+        Self::SimulatedEfa {
+            unsolicited_writes: false,
+        },
+    ];
+}
+
 #[derive(Debug)]
 #[must_use]
 pub(crate) struct Job {
     ranks: usize,
     version: Version,
+    fabric: Fabric,
     settings: Vec<(&'static str, String)>,
     victim: Option<usize>,
 }
@@ -40,6 +65,7 @@ impl Job {
         let job = Self {
             ranks,
             version: Version::V12,
+            fabric: Fabric::Tcp,
             settings: Vec::new(),
             victim: None,
         };
@@ -50,6 +76,21 @@ impl Job {
 
     pub(crate) fn version(self, version: Version) -> Self {
         Self { version, ..self }
+    }
+
+    pub(crate) fn over(self, fabric: Fabric) -> Self {
+        const P5: &str = concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/../runtime/tests/topologies/p5.48xl-topo.xml"
+        );
+        let job = Self { fabric, ..self };
+        match fabric {
+            Fabric::Tcp => job,
+            Fabric::SimulatedEfa { unsolicited_writes } => job
+                .set("FI_PROVIDER", "efa")
+                .set("HWLOC_XMLFILE", P5)
+                .set("EFA_SIM_UNSOLICITED_WRITES", unsolicited_writes),
+        }
     }
 
     pub(crate) fn rails(self, rails: usize) -> Self {
@@ -97,6 +138,8 @@ impl Job {
     fn supervise(&self, job: &str) {
         let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
+        let simulator = library_path().with_file_name("libefa_sim.so");
+        symlink(simulator, folder.join("libefa-fi.so")).unwrap();
         let mut processes: Vec<_> = (0..self.ranks)
             .map(|rank| self.spawn(job, rank, folder))
             .collect();
@@ -117,9 +160,16 @@ impl Job {
         let mut command = Command::new(env::current_exe().unwrap());
         for (name, _) in env::vars_os() {
             let prefixed = |prefix: &&str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
-            if ["FI_", "NCCL_", "OFI_NCCL_"].iter().any(prefixed) {
+            if ["EFA_SIM_", "FI_", "NCCL_", "OFI_NCCL_"]
+                .iter()
+                .any(prefixed)
+            {
                 command.env_remove(name);
             }
+        }
+        if self.fabric != Fabric::Tcp {
+            command.env("FI_PROVIDER_PATH", format!("@{}", folder.display()));
+            command.env("EFA_SIM_DIR", folder);
         }
         command
             .args([

@@ -1,4 +1,5 @@
-//! The built plugin, loaded through its C ABI, over libfabric's `tcp` on loopback.
+//! The built plugin, loaded through its C ABI, over libfabric's `tcp` on loopback and over a
+//! simulated EFA.
 //!
 //! The protocol's own cases run on a simulated network in `multirail-core`. These are what only a
 //! real library, provider and process can show.
@@ -14,6 +15,7 @@ mod abort;
 mod bad_calls;
 mod bad_setup;
 mod collectives;
+mod efa;
 mod environment;
 mod life_cycle;
 mod memory;

@@ -7,7 +7,7 @@ use multirail_nccl_abi::client::log::Capture;
 use multirail_nccl_abi::client::{RecvComm, Result, SendComm};
 use multirail_nccl_abi::{GROUP_MAX, LogFlags, LogLevel, MemberDevices, Properties, Version};
 
-use crate::job::Job;
+use crate::job::{Fabric, Job};
 use crate::rank::library_path;
 use crate::raw::{NULL, RawComm, Span};
 use crate::traffic::{KIB, MIB, MIXED, Plan, assert_filled, fill, finish, poll, stream};
@@ -94,8 +94,10 @@ fn receive_every_kind(comm: &RecvComm, raw: RawComm<'_>) -> Result<()> {
 #[test]
 fn every_version_carries_every_kind_of_message_between_processes() {
     for version in Version::ALL {
-        for rails in [1, 4] {
-            Job::of(2).version(version).rails(rails).run(|rank| {
+        let on_four_rails = Fabric::ALL.map(|fabric| (fabric, 4));
+        for (fabric, rails) in [(Fabric::Tcp, 1)].into_iter().chain(on_four_rails) {
+            let job = Job::of(2).over(fabric).version(version).rails(rails);
+            job.set("EFA_SIM_STRICT", true).run(|rank| {
                 let (plugin, log) = (rank.load(), Capture::all_threads());
                 let context = plugin.init(1)?;
                 if rank.number == 0 {
