@@ -10,7 +10,7 @@ NO_STD_CRATE := -p multirail-no-std-test --target-dir "$(TARGET_DIR)/no-std" --c
 # A Python that has PyTorch, for the GPU test.
 PYTHON ?= python3
 
-.PHONY: help demo build bench-core loom-mutants deps deps-lint
+.PHONY: help demo demo-p5 build bench-core loom-mutants deps deps-lint
 .PHONY: test lint test-rust examples test-no-std package doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
@@ -20,6 +20,13 @@ help: ## List these targets
 
 demo: build ## Run the benchmark over four rails on loopback
 	FI_PROVIDER=tcp FI_TCP_IFACE=lo OFI_NCCL_FORCE_NUM_RAILS=4 "$(TARGET_DIR)/release/multirail" bench
+
+demo-p5: build ## Run the benchmark over a simulated p5's EFA, whose speed says nothing of the real one's
+	cargo build --release -p multirail-efa-sim
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	cp "$(TARGET_DIR)/release/libefa_sim.so" "$$folder/libefa-fi.so" && \
+	FI_PROVIDER=efa FI_PROVIDER_PATH="@$$folder" EFA_SIM_DIR="$$folder" \
+	HWLOC_XMLFILE=runtime/tests/topologies/p5.48xl-topo.xml "$(TARGET_DIR)/release/multirail" bench
 
 build: deps ## Build the plugin and the multirail command, in target/release
 	cargo build --release -p multirail-ffi -p multirail-cli
