@@ -2,11 +2,12 @@
 //! machine. Where the hardware's behaviour is not known, it assumes the worst.
 //!
 //! `abi` translates libfabric's calls, `device` decides what they do, and `network` carries the
-//! device's packets on a thread that stands in for the NICs. "Point" numbers refer to the table in
-//! `README.md`.
+//! device's packets on a thread that stands in for the NICs. `gpu` makes the same library a
+//! pretend CUDA driver. "Point" numbers refer to the table in `README.md`.
 
 mod abi;
 mod device;
+mod gpu;
 mod link;
 mod memory;
 mod network;

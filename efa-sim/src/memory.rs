@@ -5,13 +5,30 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use crate::gpu::{self, Pin};
 use crate::rules::broken;
+
+pub(crate) fn page_bytes() -> usize {
+    rustix::param::page_size()
+}
 
 /// Bytes that the client has lent to the provider.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Span {
     address: usize,
     len: usize,
+    /// Set in a registration of GPU memory.
+    window: Option<GpuWindow>,
+}
+
+/// How one NIC reaches GPU memory.
+#[derive(Clone, Copy, Debug)]
+struct GpuWindow {
+    pin: Pin,
+    /// From the NIC's addresses to the GPU's. A dmabuf may be registered at any address.
+    shift: usize,
+    /// That NIC, if its writes need a flush.
+    hidden_by: Option<usize>,
 }
 
 impl Span {
@@ -20,7 +37,26 @@ impl Span {
     /// Whenever libfabric's contract lets a provider read or write these bytes, they are either
     /// fit for that or unmapped. The device touches them at no other time.
     pub(crate) unsafe fn new(address: usize, len: usize) -> Self {
-        Self { address, len }
+        Self {
+            address,
+            len,
+            window: None,
+        }
+    }
+
+    /// The same addresses, standing for the GPU memory at `gpu_address`.
+    pub(crate) fn onto_gpu(self, pin: Pin, gpu_address: usize, hidden_by: Option<usize>) -> Self {
+        let shift = gpu_address.wrapping_sub(self.address);
+        let window = Some(GpuWindow {
+            pin,
+            shift,
+            hidden_by,
+        });
+        Self { window, ..self }
+    }
+
+    pub(crate) fn gpu(self) -> Option<gpu::Ordinal> {
+        self.window.map(|window| window.pin.device)
     }
 
     pub(crate) fn address(self) -> usize {
@@ -34,7 +70,11 @@ impl Span {
     /// The `len` bytes at `address`, if they all lie in this span.
     pub(crate) fn within(self, address: usize, len: usize) -> Option<Self> {
         let end = address.checked_sub(self.address)?.checked_add(len)?;
-        (end <= self.len).then_some(Self { address, len })
+        (end <= self.len).then_some(Self {
+            address,
+            len,
+            ..self
+        })
     }
 
     /// What this span has of the offsets in `part`.
@@ -43,18 +83,21 @@ impl Span {
         Self {
             address: self.address + start,
             len: end.saturating_sub(start),
+            ..self
         }
     }
 
     pub(crate) fn is_mapped(self) -> bool {
-        // SAFETY: it has no preconditions.
-        let slack = self.address % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let slack = self.address % page_bytes();
         let page = ptr::without_provenance_mut(self.address - slack);
         // SAFETY: with this flag, Linux only checks that the range is mapped.
         unsafe { libc::msync(page, self.len.saturating_add(slack), libc::MS_ASYNC) == 0 }
     }
 
     fn start(self) -> *mut u8 {
+        if self.len > 0 && gpu::is_gpu_address(self.address) {
+            broken(17, "the provider's CPU was given GPU memory as host memory");
+        }
         if self.len > 0 && !self.is_mapped() {
             broken(16, "memory was unmapped under a live operation");
         }
@@ -62,6 +105,9 @@ impl Span {
     }
 
     pub(crate) fn read(self) -> Vec<u8> {
+        if let Some(GpuWindow { pin, shift, .. }) = self.window {
+            return gpu::memory().read(pin, self.address.wrapping_add(shift), self.len);
+        }
         let mut bytes = vec![0; self.len];
         // SAFETY: the promise made to `new`, and `start` has found the bytes mapped.
         unsafe { self.start().copy_to(bytes.as_mut_ptr(), self.len) };
@@ -71,12 +117,19 @@ impl Span {
     /// Writes as much of `bytes` as fits, in no particular order.
     pub(crate) fn write(self, bytes: &[u8]) {
         let len = bytes.len().min(self.len);
+        if let Some(window) = self.window {
+            let address = self.address.wrapping_add(window.shift);
+            return gpu::memory().write(window.pin, address, &bytes[..len], window.hidden_by);
+        }
         // SAFETY: as in `read`.
         unsafe { self.start().copy_from(bytes.as_ptr(), len) };
     }
 
     /// Likewise, but whoever sees one byte also sees all those before it.
     pub(crate) fn write_in_order(self, bytes: &[u8]) {
+        if self.window.is_some() {
+            return self.write(bytes);
+        }
         let start = self.start();
         for (offset, &byte) in bytes.iter().enumerate().take(self.len) {
             // SAFETY: as in `read`.

@@ -5,6 +5,22 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+/// Lets a setting name these constants or variants of a type.
+macro_rules! named {
+    ($type:ident { $($name:literal => $value:ident,)* }) => {
+        impl FromStr for $type {
+            type Err = ();
+
+            fn from_str(name: &str) -> Result<Self, ()> {
+                match name {
+                    $($name => Ok(Self::$value),)*
+                    _ => Err(()),
+                }
+            }
+        }
+    };
+}
+
 /// The NICs beside the first GPU of an instance type.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
@@ -33,17 +49,10 @@ impl Profile {
     };
 }
 
-impl FromStr for Profile {
-    type Err = ();
-
-    fn from_str(name: &str) -> Result<Self, ()> {
-        match name {
-            "p5" => Ok(Self::P5),
-            "p5en" => Ok(Self::P5EN),
-            _ => Err(()),
-        }
-    }
-}
+named!(Profile {
+    "p5" => P5,
+    "p5en" => P5EN,
+});
 
 /// What a dead path does with the packets that come in by it.
 #[derive(Clone, Copy, Debug)]
@@ -104,10 +113,58 @@ impl FromStr for PerNic {
     }
 }
 
+/// How NICs reach GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum GpuAccess {
+    None,
+    Peermem,
+    Dmabuf,
+    Both,
+}
+
+impl GpuAccess {
+    /// Whether there is GPUDirect.
+    pub(crate) fn is_direct(self) -> bool {
+        matches!(self, Self::Peermem | Self::Dmabuf | Self::Both)
+    }
+
+    pub(crate) fn by_address(self) -> bool {
+        !matches!(self, Self::None | Self::Dmabuf)
+    }
+
+    pub(crate) fn by_dmabuf(self) -> bool {
+        matches!(self, Self::Dmabuf | Self::Both)
+    }
+}
+
+named!(GpuAccess {
+    "none" => None,
+    "peermem" => Peermem,
+    "dmabuf" => Dmabuf,
+    "both" => Both,
+});
+
+/// Those that the pretend driver reads, with or without the provider.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GpuSettings {
+    pub(crate) access: GpuAccess,
+    pub(crate) hides_writes: bool,
+}
+
+impl GpuSettings {
+    pub(crate) fn from_environment() -> Result<Self, String> {
+        Ok(Self {
+            access: read("GPU")?.unwrap_or(GpuAccess::Both),
+            hides_writes: read("HIDE_GPU_WRITES")?.unwrap_or(true),
+        })
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Settings {
     pub(crate) folder: PathBuf,
     pub(crate) profile: Profile,
+    pub(crate) gpu: GpuSettings,
     pub(crate) unsolicited_writes: bool,
     pub(crate) strict: bool,
     pub(crate) seed: u64,
@@ -126,6 +183,7 @@ impl Settings {
         Ok(Self {
             folder: read("DIR")?.ok_or("EFA_SIM_DIR must name the folder where processes meet")?,
             profile: read("PROFILE")?.unwrap_or(Profile::P5),
+            gpu: GpuSettings::from_environment()?,
             unsolicited_writes: read("UNSOLICITED_WRITES")?.unwrap_or(true),
             strict: read("STRICT")?.unwrap_or(false),
             seed: read("SEED")?.unwrap_or(0),

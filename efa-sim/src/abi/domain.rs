@@ -6,7 +6,7 @@ use libfabric_sys::bindgen as sys;
 
 use super::{absent, addresses, endpoint, nic, queues, regions};
 use super::{close, device, fid, publish, settings, shared, start_network, status};
-use crate::device::Device;
+use crate::device::{Device, Domain};
 
 closed_by!(FABRIC_FID, close_fabric);
 table!(FABRIC: fi_ops_fabric {
@@ -51,7 +51,7 @@ unsafe extern "C" fn close_fabric(fabric: *mut sys::fid) -> c_int {
 }
 
 unsafe extern "C" fn open_domain(
-    _fabric: *mut sys::fid_fabric,
+    fabric: *mut sys::fid_fabric,
     info: *mut sys::fi_info,
     out: *mut *mut sys::fid_domain,
     context: *mut c_void,
@@ -66,7 +66,12 @@ unsafe extern "C" fn open_domain(
         let (profile, name) = (settings()?.profile, (*(*info).domain_attr).name);
         let is_named = |&index: &usize| *nic::domain_name(&profile, index) == *CStr::from_ptr(name);
         let nic = (0..profile.nics).find(is_named).ok_or(sys::FI_ENODEV)?;
-        publish(out, device().open_domain(nic), domain);
+        let opened = Domain {
+            nic,
+            api_version: (*fabric).api_version,
+            knows_gpus: (*info).caps & sys::FI_HMEM != 0,
+        };
+        publish(out, device().open_domain(opened), domain);
         Ok(())
     })
 }

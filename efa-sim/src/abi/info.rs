@@ -35,6 +35,7 @@ pub(super) unsafe extern "C" fn get(
         let offered = hints.map_or(0, |hints| hints.mode & sys::FI_RX_CQ_DATA);
         let needed = u64::from(!settings.unsolicited_writes) * sys::FI_RX_CQ_DATA;
         let mode = sys::FI_CONTEXT2 | offered | needed;
+        let wants_gpus = hints.is_some_and(|hints| hints.caps & sys::FI_HMEM != 0);
         let mut head = ptr::null_mut();
         for index in (0..settings.profile.nics).rev() {
             let Some(entry) = sys::fi_allocinfo().as_mut() else {
@@ -42,6 +43,12 @@ pub(super) unsafe extern "C" fn get(
                 return Err(sys::FI_ENOMEM);
             };
             fill(entry, settings, index, mode);
+            if wants_gpus && settings.gpu.access.is_direct() {
+                entry.caps |= sys::FI_HMEM;
+                (*entry.tx_attr).caps |= sys::FI_HMEM;
+                (*entry.rx_attr).caps |= sys::FI_HMEM;
+                (*entry.domain_attr).mr_mode |= sys::FI_MR_HMEM as c_int;
+            }
             if hints.is_none_or(|hints| meets(entry, hints)) {
                 entry.next = std::mem::replace(&mut head, entry);
             } else {
@@ -103,14 +110,14 @@ unsafe fn meets(offer: &sys::fi_info, hints: &sys::fi_info) -> bool {
         let allows =
             |wanted: *mut c_char, name| wanted.is_null() || libc::strcmp(wanted, name) == 0;
         let transmit = hints.tx_attr.as_ref().is_none_or(|it| {
-            (it.caps & !CAPS | it.msg_order) == 0
+            (it.caps & !offer.caps | it.msg_order) == 0
                 && it.size <= limits::TRANSMITS
                 && it.inject_size <= limits::INJECT_BYTES
                 && it.iov_limit <= limits::SEND_BUFFERS
                 && it.rma_iov_limit <= 1
         });
         let receive = hints.rx_attr.as_ref().is_none_or(|it| {
-            (it.caps & !CAPS | it.msg_order) == 0
+            (it.caps & !offer.caps | it.msg_order) == 0
                 && it.size <= limits::RECEIVES
                 && it.iov_limit <= 1
         });
@@ -120,12 +127,12 @@ unsafe fn meets(offer: &sys::fi_info, hints: &sys::fi_info) -> bool {
         });
         let domain = hints.domain_attr.as_ref().is_none_or(|it| {
             allows(it.name, (*offer.domain_attr).name)
-                && it.mr_mode & MR_MODE == MR_MODE
+                && (*offer.domain_attr).mr_mode & !it.mr_mode == 0
                 && it.cq_data_size <= size_of::<u32>()
         });
         let fabric = (hints.fabric_attr.as_ref())
             .is_none_or(|it| allows(it.name, FABRIC.as_ptr().cast_mut()));
-        (hints.caps & !CAPS | offer.mode & !hints.mode) == 0
+        (hints.caps & !offer.caps | offer.mode & !hints.mode) == 0
             && [sys::FI_FORMAT_UNSPEC, sys::FI_ADDR_EFA].contains(&hints.addr_format)
             && transmit
             && receive

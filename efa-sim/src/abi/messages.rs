@@ -86,8 +86,8 @@ unsafe fn buffers_and_context(message: &sys::fi_msg) -> (Vec<Buffer>, Option<Spa
         )
     };
     let buffers = ranges.iter().enumerate().map(|(index, range)| Buffer {
-        address: range.iov_base.expose_provenance(),
-        len: range.iov_len,
+        // SAFETY: the caller's promise.
+        span: unsafe { Span::new(range.iov_base.expose_provenance(), range.iov_len) },
         descriptor: descriptors.get(index).map_or(0, |it| it.addr() as u64),
     });
     (buffers.collect(), context)
@@ -107,11 +107,9 @@ pub(super) unsafe fn transmit(
 ) -> isize {
     // SAFETY: the caller's promise.
     let (endpoint, (buffers, context)) = unsafe { (id_of(endpoint), buffers_and_context(message)) };
-    // SAFETY: an injected buffer is lent for the length of this call.
-    let copy = |buffer: &Buffer| unsafe { Span::new(buffer.address, buffer.len) }.read();
     let request = Request {
         kind,
-        injected: (flags & INJECT != 0).then(|| buffers.iter().flat_map(copy).collect()),
+        inject: flags & INJECT != 0,
         buffers,
         slot: message.addr,
         remote,

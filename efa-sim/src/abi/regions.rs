@@ -1,12 +1,14 @@
 //! `fid_mr`.
 
 use std::ffi::{c_int, c_void};
+use std::os::fd::BorrowedFd;
 use std::ptr;
 
 use libfabric_sys::bindgen as sys;
 
-use super::{absent, close, device, fid, id_of, items, publish, status};
-use crate::device::{Device, ensure};
+use super::{absent, close, device, fid, id_of, publish, status};
+use crate::device::{Device, Registration, Result, ensure};
+use crate::gpu::Export;
 use crate::memory::Span;
 
 closed_by!(FID, close_region);
@@ -27,20 +29,12 @@ unsafe extern "C" fn register(
     out: *mut *mut sys::fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: invariants 1 and 2. Registering memory lends it to the provider.
-    status(|| unsafe {
-        ensure(flags == 0, sys::FI_EBADFLAGS)?;
-        let domain = id_of::<sys::fid_domain>(domain.cast());
-        let span = Span::new(start.expose_provenance(), len);
-        let registered = device().register(domain, span, access)?;
-        let region = sys::fid_mr {
-            fid: fid(sys::FI_CLASS_MR, context, &FID),
-            mem_desc: ptr::without_provenance_mut(registered.descriptor as usize),
-            key: registered.key,
-        };
-        publish(out, registered.id, region);
-        Ok(())
-    })
+    let range = libc::iovec {
+        iov_base: start.cast_mut(),
+        iov_len: len,
+    };
+    // SAFETY: invariant 1.
+    unsafe { register_vector(domain, &range, 1, access, 0, 0, flags, out, context) }
 }
 
 unsafe extern "C" fn register_vector(
@@ -54,14 +48,15 @@ unsafe extern "C" fn register_vector(
     out: *mut *mut sys::fid_mr,
     context: *mut c_void,
 ) -> c_int {
+    let mut attributes = sys::fi_mr_attr {
+        iov_count: count,
+        access,
+        context,
+        ..Default::default()
+    };
+    attributes.__bindgen_anon_1.mr_iov = ranges;
     // SAFETY: invariant 1.
-    unsafe {
-        let [range] = items(ranges, count) else {
-            return status(|| Err(sys::FI_EINVAL));
-        };
-        let (start, len) = (range.iov_base, range.iov_len);
-        register(domain, start, len, access, 0, 0, flags, out, context)
-    }
+    unsafe { register_attributes(domain, &attributes, flags, out) }
 }
 
 unsafe extern "C" fn register_attributes(
@@ -70,20 +65,55 @@ unsafe extern "C" fn register_attributes(
     flags: u64,
     out: *mut *mut sys::fid_mr,
 ) -> c_int {
-    // SAFETY: invariant 1. Without `FI_MR_DMABUF`, the union holds ranges.
+    // SAFETY: invariants 1 and 2.
+    status(|| unsafe {
+        let domain = id_of::<sys::fid_domain>(domain.cast());
+        let registered = device().register(domain, registration(attributes, flags)?)?;
+        let region = sys::fid_mr {
+            fid: fid(sys::FI_CLASS_MR, (*attributes).context, &FID),
+            mem_desc: ptr::without_provenance_mut(registered.descriptor as usize),
+            key: registered.key,
+        };
+        publish(out, registered.id, region);
+        Ok(())
+    })
+}
+
+/// # Safety
+///
+/// These are the arguments of `fi_mr_regattr`.
+unsafe fn registration(attributes: *const sys::fi_mr_attr, flags: u64) -> Result<Registration> {
+    let known = sys::FI_MR_DMABUF | sys::FI_HMEM_DEVICE_ONLY;
+    ensure(flags & !known == 0, sys::FI_EBADFLAGS)?;
+    // SAFETY: the caller's promise. `iface` and `flags` say what the unions hold, and registering
+    // memory lends it to the provider. A descriptor that is not open only fails to be read.
     unsafe {
-        let sys::fi_mr_attr {
-            iface,
-            iov_count,
-            access,
-            context,
-            ..
-        } = *attributes;
-        if iface != sys::fi_hmem_iface_FI_HMEM_SYSTEM || flags & sys::FI_MR_DMABUF != 0 {
-            return status(|| Err(sys::FI_ENOSYS));
-        }
-        let ranges = (*attributes).__bindgen_anon_1.mr_iov;
-        register_vector(domain, ranges, iov_count, access, 0, 0, flags, out, context)
+        let gpu = match (*attributes).iface {
+            sys::fi_hmem_iface_FI_HMEM_SYSTEM => None,
+            sys::fi_hmem_iface_FI_HMEM_CUDA => Some((*attributes).device.cuda as usize),
+            _ => return Err(sys::FI_ENOSYS),
+        };
+        let memory = (*attributes).__bindgen_anon_1;
+        ensure(
+            (*attributes).iov_count == 1 && !memory.mr_iov.is_null(),
+            sys::FI_EINVAL,
+        )?;
+        let (start, len, dmabuf) = if flags & sys::FI_MR_DMABUF == 0 {
+            ((*memory.mr_iov).iov_base, (*memory.mr_iov).iov_len, None)
+        } else {
+            let dmabuf = *memory.dmabuf;
+            let descriptor = (dmabuf.fd >= 0).then(|| BorrowedFd::borrow_raw(dmabuf.fd));
+            let export = descriptor.and_then(Export::behind).ok_or(sys::FI_EBADF)?;
+            let offset = dmabuf.offset as usize;
+            let start = dmabuf.base_addr.wrapping_byte_add(offset);
+            (start, dmabuf.len, Some((export, offset)))
+        };
+        Ok(Registration {
+            span: Span::new(start.expose_provenance(), len),
+            access: (*attributes).access,
+            gpu,
+            dmabuf,
+        })
     }
 }
 

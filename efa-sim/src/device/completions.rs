@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use libfabric_sys::bindgen as sys;
 
 use super::{Device, Id, Result, ensure, limits};
+use crate::gpu::{self, Flush};
 use crate::memory::Span;
 use crate::rules::{Status, broken};
 
@@ -29,6 +30,8 @@ pub(crate) struct Completion {
     pub(crate) status: Status,
     /// It frees a place in the receive queue.
     pub(super) took_receive: bool,
+    /// It takes effect when the client learns of it, and no sooner.
+    pub(super) flush: Option<Flush>,
 }
 
 impl Completion {
@@ -116,6 +119,9 @@ impl Device {
             broken(5, "a context was changed or freed before its completion");
         }
         self.forget_context(entry.context);
+        if let Some(flush) = entry.flush {
+            gpu::memory().end_flush(flush);
+        }
     }
 
     pub(super) fn hold_context(&mut self, context: Option<Span>) {

@@ -93,7 +93,7 @@ impl Device {
         self.check_queues_unlocked(id);
         let name = Name {
             host: self.host,
-            nic: self.domains[self.endpoints[id].domain] as u64,
+            nic: self.domains[self.endpoints[id].domain].nic as u64,
             queue_pair: id as u16,
             queue_key: self.queue_keys.u32(..),
             ..Name::default()

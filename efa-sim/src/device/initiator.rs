@@ -7,6 +7,7 @@ use libfabric_sys::bindgen as sys;
 
 use super::parts::Part;
 use super::{Buffer, Completion, Device, Id, Result};
+use crate::gpu::Flush;
 use crate::memory::Span;
 use crate::rules::Status;
 use crate::wire::{Header, Host, Kind, Packet};
@@ -24,6 +25,7 @@ pub(super) struct Transmit {
     pub(super) buffers: Vec<Buffer>,
     pub(super) injected: Option<Vec<u8>>,
     pub(super) context: Option<Span>,
+    pub(super) flush: Option<Flush>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -223,6 +225,7 @@ impl Device {
             flags: class | kind.access(),
             len,
             status,
+            flush: transmit.flush.filter(|_| status == Status::Success),
             ..Completion::default()
         });
     }

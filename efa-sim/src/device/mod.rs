@@ -20,6 +20,7 @@ use slab::Slab;
 
 pub(crate) use self::completions::Completion;
 pub(crate) use self::posting::{Buffer, Remote, Request};
+pub(crate) use self::regions::Registration;
 use crate::settings::Settings;
 use crate::wire::{Host, Kind, Packet};
 
@@ -52,8 +53,7 @@ pub(crate) struct Device {
     /// Numbers operations and registrations. It never repeats.
     serial: u64,
     nics: Vec<Nic>,
-    /// The NIC of each domain.
-    domains: Slab<usize>,
+    domains: Slab<Domain>,
     regions: Slab<regions::Region>,
     vectors: Slab<addresses::Vector>,
     queues: Slab<completions::Queue>,
@@ -62,6 +62,14 @@ pub(crate) struct Device {
     /// The addresses of the contexts that operations hold.
     contexts: HashSet<usize>,
     stragglers: VecDeque<(Instant, Packet)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Domain {
+    pub(crate) nic: usize,
+    pub(crate) api_version: u32,
+    /// It was opened with `FI_HMEM`.
+    pub(crate) knows_gpus: bool,
 }
 
 #[derive(Debug, Default)]
@@ -94,8 +102,8 @@ impl Device {
         }
     }
 
-    pub(crate) fn open_domain(&mut self, nic: usize) -> Id {
-        self.domains.insert(nic)
+    pub(crate) fn open_domain(&mut self, domain: Domain) -> Id {
+        self.domains.insert(domain)
     }
 
     pub(crate) fn close_domain(&mut self, domain: Id) -> Result<()> {
@@ -115,7 +123,7 @@ impl Device {
         domains: impl Iterator<Item = Id>,
         limit: usize,
     ) -> Result<()> {
-        let taken = domains.filter(|&other| self.domains[other] == self.domains[domain]);
+        let taken = domains.filter(|&other| self.domains[other].nic == self.domains[domain].nic);
         ensure(taken.count() < limit, sys::FI_ENOMEM)
     }
 

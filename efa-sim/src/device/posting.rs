@@ -14,8 +14,7 @@ use crate::wire::{Header, Kind};
 /// Local memory as the client names it, not yet checked against its registration.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Buffer {
-    pub(crate) address: usize,
-    pub(crate) len: usize,
+    pub(crate) span: Span,
     pub(crate) descriptor: u64,
 }
 
@@ -30,8 +29,8 @@ pub(crate) struct Remote {
 pub(crate) struct Request {
     pub(crate) kind: Kind,
     pub(crate) buffers: Vec<Buffer>,
-    /// The payload, if it was copied at once.
-    pub(crate) injected: Option<Vec<u8>>,
+    /// The payload is copied at once.
+    pub(crate) inject: bool,
     pub(crate) slot: u64,
     pub(crate) remote: Remote,
     pub(crate) immediate: Option<u64>,
@@ -63,18 +62,28 @@ impl Device {
 
     pub(crate) fn post(&mut self, id: Id, request: Request, now: Instant) -> Result<()> {
         let header = self.header(id, &request)?;
+        let is_on_gpu = request.buffers.iter().any(|it| self.is_on_gpu(it));
+        ensure(!(request.inject && is_on_gpu), sys::FI_EOPNOTSUPP)?;
         let is_full = self.endpoints[id].transmits_taken == limits::TRANSMITS;
         if is_full || self.chance.u8(..100) < self.settings.eagain_percent {
             self.ring(id, now);
             return Err(sys::FI_EAGAIN);
         }
         self.hold_context(request.context);
+        let payload = || {
+            request
+                .buffers
+                .iter()
+                .flat_map(|it| it.span.read())
+                .collect()
+        };
         let transmit = Transmit {
             header,
             parts: parts::plan(&header, &mut self.chance),
             state: State::Unrung,
+            injected: request.inject.then(payload),
             buffers: request.buffers,
-            injected: request.injected,
+            flush: self.begin_flush(&header),
             context: request.context,
         };
         self.transmits.insert(header.operation, transmit);
@@ -113,20 +122,21 @@ impl Device {
     /// EFA only asserts these limits, so a release build of it would go on.
     fn checked_len(&self, request: &Request) -> usize {
         let (kind, count) = (request.kind, request.buffers.len());
-        let (counts, bytes_max) = match (kind, &request.injected) {
-            (Kind::Send, None) => (1..=limits::SEND_BUFFERS, limits::MESSAGE_BYTES),
-            (Kind::Send, Some(_)) => (1..=limits::SEND_BUFFERS, limits::INJECT_BYTES),
-            (_, None) => (1..=1, limits::RMA_BYTES),
-            (_, Some(_)) => broken(2, "RMA cannot be injected"),
+        let (counts, bytes_max) = match (kind, request.inject) {
+            (Kind::Send, false) => (1..=limits::SEND_BUFFERS, limits::MESSAGE_BYTES),
+            (Kind::Send, true) => (1..=limits::SEND_BUFFERS, limits::INJECT_BYTES),
+            (_, false) => (1..=1, limits::RMA_BYTES),
+            (_, true) => broken(2, "RMA cannot be injected"),
         };
         if !counts.contains(&count) {
             broken(2, format!("a {kind:?} has {count} buffers"));
         }
-        let len = (request.buffers.iter()).fold(0, |len, buffer| buffer.len.saturating_add(len));
+        let len =
+            (request.buffers.iter()).fold(0, |len, buffer| buffer.span.len().saturating_add(len));
         if len > bytes_max {
             broken(2, format!("a {kind:?} of {len} bytes exceeds {bytes_max}"));
         }
-        if request.injected.is_none() {
+        if !request.inject {
             (request.buffers.iter()).for_each(|buffer| self.check_descriptor(buffer));
         }
         len

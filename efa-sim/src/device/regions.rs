@@ -1,12 +1,15 @@
-//! Registrations, and what they allow (points 3 and 4).
+//! Registrations, and what they allow (points 3, 4 and 17).
 
 use libfabric_sys::bindgen as sys;
 
 use super::{Buffer, Device, Id, Result, ensure, limits};
+use crate::gpu::{self, Export};
 use crate::memory::Span;
 use crate::rules::{Status, broken};
-use crate::wire::Header;
+use crate::settings::GpuAccess;
+use crate::wire::{Header, Kind};
 
+const DMABUF_API: u32 = 1 << 16 | 20;
 /// Keeps keys clear of the small numbers that a client might ask for.
 const FIRST_KEY: u64 = 0x00ef_0000;
 /// A descriptor is a serial number, and below it this many bits of id.
@@ -33,6 +36,17 @@ impl Region {
     }
 }
 
+/// What a client asks to have registered.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Registration {
+    pub(crate) span: Span,
+    pub(crate) access: u64,
+    /// The device, with `FI_HMEM_CUDA`.
+    pub(crate) gpu: Option<gpu::Ordinal>,
+    /// With `FI_MR_DMABUF`: the pages behind the descriptor, and where in them `span` starts.
+    pub(crate) dmabuf: Option<(Export, usize)>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Registered {
     pub(crate) id: Id,
@@ -41,13 +55,12 @@ pub(crate) struct Registered {
 }
 
 impl Device {
-    pub(crate) fn register(&mut self, domain: Id, span: Span, access: u64) -> Result<Registered> {
-        ensure(span.len() > 0, sys::FI_EINVAL)?;
-        ensure(span.is_mapped(), sys::FI_EFAULT)?;
-        let nic = &mut self.nics[self.domains[domain]];
+    pub(crate) fn register(&mut self, domain: Id, asked: Registration) -> Result<Registered> {
+        let span = self.pin(domain, asked)?;
+        let nic = &mut self.nics[self.domains[domain].nic];
         ensure(nic.regions < limits::REGIONS, sys::FI_ENOMEM)?;
         nic.regions += 1;
-        let access = match u32::try_from(access) {
+        let access = match u32::try_from(asked.access) {
             Ok(access @ 1..) if access & !KNOWN_ACCESS == 0 => access,
             // EFA says nothing of it either.
             _ => sys::FI_SEND | sys::FI_RECV,
@@ -66,16 +79,65 @@ impl Device {
         })
     }
 
+    /// Finds the memory behind a registration.
+    fn pin(&self, domain: Id, asked: Registration) -> Result<Span> {
+        let (domain, settings, span) = (self.domains[domain], self.settings.gpu, asked.span);
+        let is_known = asked.dmabuf.is_none() || domain.api_version >= DMABUF_API;
+        ensure(is_known, sys::FI_EBADFLAGS)?;
+        let has_cuda = settings.access != GpuAccess::None;
+        ensure(asked.gpu.is_none() || has_cuda, sys::FI_ENOSYS)?;
+        ensure(span.len() > 0, sys::FI_EINVAL)?;
+        // Without `FI_HMEM`, EFA takes all memory for the host's.
+        let Some(device) = asked.gpu.filter(|_| domain.knows_gpus) else {
+            let is_gpus = asked.dmabuf.is_some() || gpu::is_gpu_address(span.address());
+            return ensure(!is_gpus && span.is_mapped(), sys::FI_EFAULT).map(|()| span);
+        };
+        let (pin, gpu_address) = match asked.dmabuf {
+            Some((export, offset)) => {
+                let fits = offset.saturating_add(span.len()) <= export.len;
+                ensure(fits, sys::FI_EINVAL)?;
+                (export.pin, export.address + offset)
+            }
+            None => {
+                ensure(settings.access.by_address(), sys::FI_EFAULT)?;
+                let pin = gpu::memory().pin(span.address(), span.len());
+                (pin.ok_or(sys::FI_EFAULT)?, span.address())
+            }
+        };
+        ensure(pin.device == device, sys::FI_EINVAL)?;
+        let hidden_by = settings.hides_writes.then_some(domain.nic);
+        Ok(span.onto_gpu(pin, gpu_address, hidden_by))
+    }
+
     /// Operations that still need the region fail when they next reach for it.
     pub(crate) fn deregister(&mut self, region: Id) -> Result<()> {
         let region = self.regions.remove(region);
-        self.nics[self.domains[region.domain]].regions -= 1;
+        self.nics[self.domains[region.domain].nic].regions -= 1;
         Ok(())
     }
 
     fn described(&self, descriptor: u64) -> Option<&Region> {
         let region = self.regions.get(descriptor as usize % (1 << ID_BITS))?;
         (region.descriptor == descriptor).then_some(region)
+    }
+
+    pub(super) fn is_on_gpu(&self, buffer: &Buffer) -> bool {
+        (self.described(buffer.descriptor)).is_some_and(|region| region.span.gpu().is_some())
+    }
+
+    /// What an operation will flush, if it is a read by a NIC of GPU memory through itself.
+    pub(super) fn begin_flush(&self, operation: &Header) -> Option<gpu::Flush> {
+        let &Header { from, to, .. } = operation;
+        let is_self_read =
+            operation.kind == Kind::Read && (from.host, from.nic) == (to.host, to.nic);
+        let source = self
+            .keyed(operation.key)
+            .filter(|_| is_self_read && operation.len > 0)?;
+        Some(gpu::memory().begin_flush(source.span.gpu()?, from.nic as usize))
+    }
+
+    fn keyed(&self, key: u64) -> Option<&Region> {
+        self.regions.get(key.checked_sub(FIRST_KEY)? as usize)
     }
 
     /// EFA follows a descriptor as a pointer while an operation is being posted.
@@ -87,13 +149,13 @@ impl Device {
 
     pub(super) fn local(&self, domain: Id, buffer: &Buffer, access: u32) -> Result<Span, Status> {
         let region = self.described(buffer.descriptor);
-        let span = region.and_then(|it| it.reach(domain, access, buffer.address, buffer.len));
+        let span = region
+            .and_then(|it| it.reach(domain, access, buffer.span.address(), buffer.span.len()));
         span.ok_or(Status::BadLocalRegion)
     }
 
     pub(super) fn remote(&self, domain: Id, asked: &Header, access: u32) -> Result<Span, Status> {
-        let id = asked.key.checked_sub(FIRST_KEY);
-        let region = id.and_then(|id| self.regions.get(id as usize));
+        let region = self.keyed(asked.key);
         let span = region.and_then(|it| it.reach(domain, access, asked.address, asked.len));
         span.ok_or(Status::BadRemoteRegion)
     }

@@ -110,6 +110,7 @@ impl Device {
             immediate: header.immediate,
             status,
             took_receive: true,
+            flush: None,
         });
         answer
     }
@@ -124,7 +125,7 @@ impl Device {
             flags: LANDED,
             len: header.len,
             immediate: header.immediate,
-            status: Status::Success,
+            ..Completion::default()
         });
         Ok(())
     }

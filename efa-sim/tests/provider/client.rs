@@ -43,8 +43,11 @@ fn open<T>(call: impl FnOnce(*mut *mut T) -> i32) -> Result<*mut T, u32> {
 
 /// The first NIC that meets a good client's hints, once `change` has had its way with them.
 pub(crate) fn offer(change: impl FnOnce(&mut sys::fi_info)) -> Result<*mut sys::fi_info, u32> {
-    const MR_MODE: u32 =
-        sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR | sys::FI_MR_ALLOCATED | sys::FI_MR_PROV_KEY;
+    const MR_MODE: u32 = sys::FI_MR_LOCAL
+        | sys::FI_MR_VIRT_ADDR
+        | sys::FI_MR_ALLOCATED
+        | sys::FI_MR_PROV_KEY
+        | sys::FI_MR_HMEM;
     // SAFETY: see the module's note.
     open(|list| unsafe {
         let hints = &mut *sys::fi_allocinfo();
@@ -53,6 +56,13 @@ pub(crate) fn offer(change: impl FnOnce(&mut sys::fi_info)) -> Result<*mut sys::
         change(hints);
         sys::fi_getinfo(1 << 16 | 20, null(), null(), 0, hints, list)
     })
+}
+
+/// The offers in a list.
+pub(crate) fn offers(first: *mut sys::fi_info) -> Vec<*mut sys::fi_info> {
+    // SAFETY: see the module's note.
+    let next = |&info: &*mut sys::fi_info| Some(unsafe { (*info).next }).filter(|it| !it.is_null());
+    std::iter::successors(Some(first), next).collect()
 }
 
 #[derive(Clone, Copy)]
@@ -84,7 +94,7 @@ impl Memory {
 /// A domain with one endpoint.
 #[derive(Clone, Copy)]
 pub(crate) struct Node {
-    info: *mut sys::fi_info,
+    pub(crate) info: *mut sys::fi_info,
     domain: *mut sys::fid_domain,
     pub(crate) vector: *mut sys::fid_av,
     pub(crate) queue: *mut sys::fid_cq,
@@ -103,7 +113,10 @@ pub(crate) fn introduce(one: Node, other: Node) -> (Node, Node) {
 
 impl Node {
     pub(crate) fn open(queue_depth: usize, mode: u64) -> Self {
-        let info = offer(|hints| hints.mode |= mode).unwrap();
+        Self::on(offer(|hints| hints.mode |= mode).unwrap(), queue_depth)
+    }
+
+    pub(crate) fn on(info: *mut sys::fi_info, queue_depth: usize) -> Self {
         // SAFETY: see the module's note.
         let mut node = unsafe {
             let fabric = open(|out| sys::fi_fabric((*info).fabric_attr, out, null_mut())).unwrap();
@@ -178,21 +191,30 @@ impl Node {
     }
 
     pub(crate) fn register(self, start: *mut u8, len: usize, access: u32) -> Result<Memory, u32> {
+        self.register_with(start, len, 0, |it| it.access = access.into())
+    }
+
+    pub(crate) fn register_with(
+        self,
+        start: *mut u8,
+        len: usize,
+        flags: u64,
+        change: impl FnOnce(&mut sys::fi_mr_attr),
+    ) -> Result<Memory, u32> {
+        let range = libc::iovec {
+            iov_base: start.cast(),
+            iov_len: len,
+        };
+        let mut attributes = sys::fi_mr_attr {
+            iov_count: 1,
+            access: ANY.into(),
+            ..Default::default()
+        };
+        attributes.__bindgen_anon_1.mr_iov = &range;
+        change(&mut attributes);
         // SAFETY: see the module's note.
         unsafe {
-            let region = open(|out| {
-                sys::fi_mr_reg(
-                    self.domain,
-                    start.cast(),
-                    len,
-                    access.into(),
-                    0,
-                    0,
-                    0,
-                    out,
-                    null_mut(),
-                )
-            })?;
+            let region = open(|out| sys::fi_mr_regattr(self.domain, &attributes, flags, out))?;
             let (descriptor, key) = (sys::fi_mr_desc(region), sys::fi_mr_key(region));
             Ok(Memory {
                 start,

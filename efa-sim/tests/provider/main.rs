@@ -4,9 +4,11 @@
 #![allow(unsafe_code)]
 
 mod client;
+mod cuda;
 mod process;
 
 mod faults;
+mod gpu;
 mod mistakes;
 mod queues;
 mod transfers;

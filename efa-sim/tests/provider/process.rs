@@ -38,11 +38,13 @@ fn run(settings: Settings<'_>, scenario: impl FnOnce()) -> Option<(ExitStatus, S
     }
     let (this, folder) = (env::current_exe().unwrap(), tempfile::tempdir().unwrap());
     let folder = folder.path();
-    symlink(
-        this.with_file_name("libefa_sim.so"),
-        folder.join("libefa-fi.so"),
-    )
-    .unwrap();
+    for name in ["libefa-fi.so", "libcuda.so.1"] {
+        symlink(this.with_file_name("libefa_sim.so"), folder.join(name)).unwrap();
+    }
+    let libraries = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let libraries = [folder.to_owned()]
+        .into_iter()
+        .chain(env::split_paths(&libraries));
     let mut command = Command::new(this);
     for (name, _) in env::vars().filter(|(name, _)| name.starts_with("EFA_SIM_")) {
         command.env_remove(name);
@@ -52,6 +54,7 @@ fn run(settings: Settings<'_>, scenario: impl FnOnce()) -> Option<(ExitStatus, S
         .env(SCENARIO, number)
         .env("FI_PROVIDER", "efa")
         .env("FI_PROVIDER_PATH", format!("@{}", folder.display()))
+        .env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap())
         .env("EFA_SIM_DIR", folder)
         .env("EFA_SIM_EAGAIN_PERCENT", "0")
         .envs(

@@ -1,0 +1,56 @@
+//! The addresses of GPU memory. Nothing backs them, so a CPU that touches one faults.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::{mem, ptr};
+
+use crate::rules::broken;
+
+const ARENA_BYTES: usize = 64 << 30;
+
+static ARENA: OnceLock<Option<Range<usize>>> = OnceLock::new();
+static EARLIER_HANDLER: OnceLock<libc::sigaction> = OnceLock::new();
+
+pub(super) fn addresses() -> Option<Range<usize>> {
+    ARENA.get_or_init(reserve).clone()
+}
+
+/// Whether it is, or could become, GPU memory. This takes no lock.
+pub(crate) fn is_gpu_address(address: usize) -> bool {
+    matches!(ARENA.get(), Some(Some(arena)) if arena.contains(&address))
+}
+
+fn reserve() -> Option<Range<usize>> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: it maps new addresses only.
+    let start = unsafe { libc::mmap(ptr::null_mut(), ARENA_BYTES, libc::PROT_NONE, flags, -1, 0) };
+    (start != libc::MAP_FAILED).then(|| {
+        EARLIER_HANDLER.get_or_init(watch_faults);
+        start.addr()..start.addr() + ARENA_BYTES
+    })
+}
+
+/// Returns the handler that it replaces.
+fn watch_faults() -> libc::sigaction {
+    // SAFETY: zeroes make an empty action, and the library that holds `on_fault` stays mapped.
+    unsafe {
+        let [mut ours, mut earlier]: [libc::sigaction; 2] = mem::zeroed();
+        ours.sa_sigaction = on_fault as *const () as usize;
+        ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+        libc::sigaction(libc::SIGSEGV, &ours, &mut earlier);
+        earlier
+    }
+}
+
+extern "C" fn on_fault(signal: c_int, fault: &libc::siginfo_t, _: *mut c_void) {
+    // SAFETY: this signal carries an address.
+    if is_gpu_address(unsafe { fault.si_addr() }.addr()) {
+        broken(17, "the CPU touched GPU memory");
+    }
+    if let Some(earlier) = EARLIER_HANDLER.get() {
+        // SAFETY: it was in force before. The access repeats, and faults into that handler.
+        unsafe { libc::sigaction(signal, earlier, ptr::null_mut()) };
+    }
+}

@@ -1,0 +1,309 @@
+//! The entry points of `libcuda.so.1`. They translate, with the numbers of `cuda.h`.
+//!
+//! Callers keep CUDA's contract: a pointer is null or valid for what its manual says. Where a
+//! result goes is therefore an `Option<&mut MaybeUninit<T>>`.
+#![allow(unsafe_code, non_snake_case)]
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::mem::MaybeUninit;
+use std::os::fd::IntoRawFd;
+use std::sync::OnceLock;
+use std::{ptr, slice};
+
+use super::contexts::{self, CaptureMode};
+use super::{DEVICES, Export, Failure, Ordinal, Result, is_gpu_address, memory, result_name};
+use crate::memory::page_bytes;
+use crate::settings::GpuSettings;
+
+const DRIVER_VERSION: c_int = 12090;
+/// A context's handle is this plus its device's ordinal.
+const FIRST_CONTEXT: usize = 0xc0da_0000;
+const CAPTURE_MODES: [CaptureMode; 3] = [
+    CaptureMode::Global,
+    CaptureMode::ThreadLocal,
+    CaptureMode::Relaxed,
+];
+/// Both a scope of flushes, and how far a device orders writes by itself.
+const OWNER: c_int = 100;
+const ALL_DEVICES: c_int = 200;
+
+/// Set by `cuInit`.
+static SETTINGS: OnceLock<GpuSettings> = OnceLock::new();
+
+type CUresult = c_uint;
+type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+fn result(outcome: Result<()>) -> CUresult {
+    outcome.map_or_else(|failure| failure as CUresult, |()| 0)
+}
+
+/// Makes a call that needs `cuInit`.
+fn call(body: impl FnOnce(GpuSettings) -> Result<()>) -> CUresult {
+    let settings = SETTINGS.get().ok_or(Failure::NotInitialized);
+    result(settings.copied().and_then(body))
+}
+
+/// Likewise, for one that has a result.
+fn answer<T>(out: Out<'_, T>, body: impl FnOnce(GpuSettings) -> Result<T>) -> CUresult {
+    call(|settings| {
+        out.ok_or(Failure::InvalidValue)?.write(body(settings)?);
+        Ok(())
+    })
+}
+
+fn check(condition: bool) -> Result<()> {
+    condition.then_some(()).ok_or(Failure::InvalidValue)
+}
+
+fn ordinal(device: c_int) -> Result<Ordinal> {
+    let ordinal = usize::try_from(device).ok().filter(|&it| it < DEVICES);
+    ordinal.ok_or(Failure::InvalidDevice)
+}
+
+fn device_of(context: usize) -> Result<Ordinal> {
+    let ordinal = (context.checked_sub(FIRST_CONTEXT)).filter(|&it| it < DEVICES);
+    ordinal.ok_or(Failure::InvalidContext)
+}
+
+fn capture_mode(number: c_uint) -> Result<CaptureMode> {
+    (CAPTURE_MODES.get(number as usize).copied()).ok_or(Failure::InvalidValue)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuInit(flags: c_uint) -> CUresult {
+    result(check(flags == 0).and_then(|()| {
+        let settings = GpuSettings::from_environment().map_err(|why| eprintln!("efa-sim: {why}"));
+        _ = SETTINGS.set(settings.map_err(|()| Failure::NoDevice)?);
+        Ok(())
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(version: Out<'_, c_int>) -> CUresult {
+    result(check(version.map(|it| it.write(DRIVER_VERSION)).is_some()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorName(error: CUresult, out: Out<'_, *const c_char>) -> CUresult {
+    let name = result_name(error);
+    let given = out.map(|out| out.write(name.map_or(ptr::null(), |name| name.as_ptr())));
+    result(check(name.is_some() && given.is_some()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetCount(count: Out<'_, c_int>) -> CUresult {
+    answer(count, |_| Ok(DEVICES as c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGet(device: Out<'_, c_int>, number: c_int) -> CUresult {
+    answer(device, |_| ordinal(number).map(|_| number))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetAttribute(out: Out<'_, c_int>, which: c_uint, device: c_int) -> CUresult {
+    const RDMA_SUPPORTED: c_uint = 116;
+    const FLUSH_WRITES_OPTIONS: c_uint = 117;
+    const WRITES_ORDERING: c_uint = 118;
+    const DMA_BUF_SUPPORTED: c_uint = 124;
+    answer(out, |settings| {
+        ordinal(device)?;
+        match which {
+            // The lowest option is the flush from the host.
+            RDMA_SUPPORTED | FLUSH_WRITES_OPTIONS => Ok(settings.access.is_direct().into()),
+            WRITES_ORDERING => Ok(if settings.hides_writes { 0 } else { OWNER }),
+            DMA_BUF_SUPPORTED => Ok(settings.access.by_dmabuf().into()),
+            _ => Err(Failure::InvalidValue),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRetain(context: Out<'_, usize>, device: c_int) -> CUresult {
+    answer(context, |_| {
+        let device = ordinal(device)?;
+        contexts::retain(device);
+        Ok(FIRST_CONTEXT + device)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> CUresult {
+    call(|_| contexts::release(ordinal(device)?))
+}
+
+/// Replaces the top of the thread's stack, or with null pops it.
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSetCurrent(context: usize) -> CUresult {
+    call(|_| {
+        let device = (context != 0).then(|| device_of(context)).transpose()?;
+        contexts::pop();
+        device.into_iter().for_each(contexts::push);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetCurrent(context: Out<'_, usize>) -> CUresult {
+    answer(context, |_| {
+        Ok(contexts::current().map_or(0, |device| FIRST_CONTEXT + device))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetDevice(device: Out<'_, c_int>) -> CUresult {
+    answer(device, |_| Ok(contexts::required()? as c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxPushCurrent_v2(context: usize) -> CUresult {
+    call(|_| device_of(context).map(contexts::push))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxPopCurrent_v2(context: Out<'_, usize>) -> CUresult {
+    call(|_| {
+        let device = contexts::pop().ok_or(Failure::InvalidContext)?;
+        if let Some(context) = context {
+            context.write(FIRST_CONTEXT + device);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuPointerGetAttribute(
+    out: *mut c_void,
+    which: c_uint,
+    address: usize,
+) -> CUresult {
+    const CONTEXT: c_uint = 1;
+    const MEMORY_TYPE: c_uint = 2;
+    const DEVICE_ORDINAL: c_uint = 9;
+    const DEVICE_MEMORY: c_uint = 2;
+    call(|_| {
+        check(!out.is_null())?;
+        let device = memory().owner(address)?;
+        // SAFETY: the caller's contract, by which the attribute decides the type.
+        unsafe {
+            match which {
+                CONTEXT => *out.cast() = FIRST_CONTEXT + device,
+                MEMORY_TYPE => *out.cast() = DEVICE_MEMORY,
+                DEVICE_ORDINAL => *out.cast() = device as c_int,
+                _ => return Err(Failure::InvalidValue),
+            }
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemAlloc_v2(address: Out<'_, usize>, len: usize) -> CUresult {
+    answer(address, |_| {
+        let device = contexts::required_outside_capture("cuMemAlloc")?;
+        check(len > 0)?;
+        memory().allocate(device, len)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemFree_v2(address: usize) -> CUresult {
+    call(|_| {
+        contexts::required_outside_capture("cuMemFree")?;
+        match address {
+            0 => Ok(()),
+            _ => memory().free(address),
+        }
+    })
+}
+
+/// Makes a synchronous copy, unless it has no bytes.
+fn copy(host: *const u8, len: usize, body: impl FnOnce() -> Result<()>) -> CUresult {
+    call(|_| {
+        contexts::required_outside_capture("cuMemcpy")?;
+        match len {
+            0 => Ok(()),
+            _ => check(!host.is_null() && !is_gpu_address(host.addr())).and_then(|()| body()),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyHtoD_v2(to: usize, from: *const u8, len: usize) -> CUresult {
+    copy(from, len, || {
+        // SAFETY: the caller's contract.
+        memory().copy_in(to, unsafe { slice::from_raw_parts(from, len) })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyDtoH_v2(to: *mut u8, from: usize, len: usize) -> CUresult {
+    copy(to, len, || {
+        let mut memory = memory();
+        let bytes = memory.visible(from, len)?;
+        // SAFETY: the caller's contract.
+        unsafe { to.copy_from(bytes.as_ptr(), len) };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetHandleForAddressRange(
+    descriptor: Out<'_, c_int>,
+    address: usize,
+    len: usize,
+    kind: c_uint,
+    flags: u64,
+) -> CUresult {
+    const DMA_BUF_FD: c_uint = 1;
+    const MAP_BY_PCIE: u64 = 1;
+    answer(descriptor, |settings| {
+        contexts::required()?;
+        check(kind == DMA_BUF_FD && flags & !MAP_BY_PCIE == 0)?;
+        // Only some platforms have that mapping, so a client must be able to do without.
+        if !settings.access.by_dmabuf() || flags == MAP_BY_PCIE {
+            return Err(Failure::NotSupported);
+        }
+        check(len > 0 && (address | len).is_multiple_of(page_bytes()))?;
+        let pin = memory().pin(address, len).ok_or(Failure::InvalidValue)?;
+        let file = Export { pin, address, len }.open();
+        Ok(file.map_err(|_| Failure::OperatingSystem)?.into_raw_fd())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_int) -> CUresult {
+    const CURRENT_CONTEXT: c_uint = 0;
+    call(|settings| {
+        let device = contexts::required()?;
+        check(target == CURRENT_CONTEXT && [OWNER, ALL_DEVICES].contains(&scope))?;
+        if !settings.access.is_direct() {
+            return Err(Failure::NotSupported);
+        }
+        memory().reveal_all(device);
+        Ok(())
+    })
+}
+
+/// Streams do no work here, so any handle names one.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamBeginCapture_v2(stream: usize, mode: c_uint) -> CUresult {
+    call(|_| {
+        contexts::required().and_then(|_| contexts::begin_capture(stream, capture_mode(mode)?))
+    })
+}
+
+/// The graph is null.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamEndCapture(stream: usize, graph: Out<'_, usize>) -> CUresult {
+    answer(graph, |_| contexts::end_capture(stream).map(|()| 0))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut c_uint>) -> CUresult {
+    call(|_| {
+        let mode = mode.ok_or(Failure::InvalidValue)?;
+        *mode = contexts::exchange_capture_mode(capture_mode(*mode)?) as c_uint;
+        Ok(())
+    })
+}

@@ -1,0 +1,34 @@
+//! A pretend dmabuf: an anonymous file that says which GPU pages it stands for.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Pin;
+
+const MAGIC: [u8; 8] = *b"efa-sim\0";
+
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub(crate) struct Export {
+    pub(crate) pin: Pin,
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+}
+
+impl Export {
+    pub(super) fn open(self) -> io::Result<OwnedFd> {
+        let mut file = File::from(memfd_create("efa-sim-dmabuf", MemfdFlags::CLOEXEC)?);
+        file.write_all(&[&MAGIC, self.as_bytes()].concat())?;
+        Ok(file.into())
+    }
+
+    pub(crate) fn behind(descriptor: BorrowedFd<'_>) -> Option<Self> {
+        let mut content = [0; MAGIC.len() + size_of::<Self>()];
+        let len = rustix::io::pread(descriptor, &mut content, 0).ok()?;
+        Self::read_from_bytes(content[..len].strip_prefix(&MAGIC)?).ok()
+    }
+}
