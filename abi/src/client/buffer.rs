@@ -3,11 +3,12 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::ops::{Bound, RangeBounds};
+use std::fmt::Debug;
+use std::ops::{Bound, Range, RangeBounds};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
-use std::{mem, slice};
+use std::{mem, ptr, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -15,14 +16,52 @@ use super::comm::SharedComm;
 use super::{Error, GARBAGE_PTR, Opaque, Result};
 use crate::PtrKind;
 
-/// Pages that are registered with one end of a connection.
+/// An allocation on a GPU, which dropping frees.
 ///
-/// They are unmapped as soon as they are deregistered, so a late access by the plugin faults.
+/// # Safety
+///
+/// The addresses never change, and are GPU memory that belongs to this value alone.
+pub unsafe trait GpuMemory: Debug + Send + Sync + 'static {
+    /// The addresses to register.
+    fn addresses(&self) -> Range<usize>;
+}
+
+#[derive(Debug)]
+enum Pages {
+    Host(MmapRaw),
+    Gpu(Box<dyn GpuMemory>),
+}
+
+impl Pages {
+    fn span(&self) -> (*mut u8, usize) {
+        match self {
+            Self::Host(mapping) => (mapping.as_mut_ptr(), mapping.len()),
+            Self::Gpu(memory) => {
+                let addresses = memory.addresses();
+                (
+                    ptr::without_provenance_mut(addresses.start),
+                    addresses.len(),
+                )
+            }
+        }
+    }
+
+    fn kind(&self) -> PtrKind {
+        match self {
+            Self::Host(_) => PtrKind::HOST,
+            Self::Gpu(_) => PtrKind::CUDA,
+        }
+    }
+}
+
+/// Memory that is registered with one end of a connection.
+///
+/// It is unmapped or freed as soon as it is deregistered, so a late access by the plugin faults.
 /// Deregistering with requests in flight is how NCCL aborts.
 #[derive(Debug)]
 pub struct Buffer {
     /// `None` once deregistered.
-    pages: Option<MmapRaw>,
+    pages: Option<Pages>,
     mhandle: Opaque,
     /// Each request in flight holds a clone.
     loan: Arc<Loan>,
@@ -38,7 +77,7 @@ pub(super) struct Loan {
 impl Loan {
     /// Records that nobody will learn when the plugin is finished with the bytes.
     pub(super) fn abandon(&self) {
-        // Published by the release of this loan's `Arc`, which `assert_idle` acquires.
+        // Published by the release of this loan's `Arc`, which `idle_host_span` acquires.
         self.abandoned.store(true, Ordering::Relaxed);
     }
 }
@@ -54,62 +93,65 @@ pub struct Slot<'a> {
 
 impl Buffer {
     pub(super) fn anonymous(comm: &Arc<SharedComm>, len: usize) -> Result<Self> {
-        let pages = MmapRaw::from(MmapOptions::new().len(len).map_anon().map_err(Error::Map)?);
-        let (data, mut mhandle) = (pages.as_mut_ptr().cast(), GARBAGE_PTR);
-        let _service = comm.context.service_turn();
-        // SAFETY: rules 1 and 2 hold, and the buffer will keep rule 3.
-        unsafe {
-            comm.context
-                .table()
-                .reg_mr(comm.raw.0, data, len, PtrKind::HOST, &mut mhandle)
-        }?;
-        Ok(Self::new(comm, pages, mhandle))
+        let mapping = MmapOptions::new().len(len).map_anon().map_err(Error::Map)?;
+        Self::register(comm, Pages::Host(mapping.into()), None)
     }
 
-    /// # Safety
-    ///
-    /// As [`Comm::register_dma_buf`](super::Comm::register_dma_buf).
-    pub(super) unsafe fn dma_buf(
+    pub(super) fn on_gpu(
         comm: &Arc<SharedComm>,
-        fd: BorrowedFd<'_>,
-        offset: u64,
-        len: usize,
-        kind: PtrKind,
+        memory: Box<dyn GpuMemory>,
+        dma_buf: Option<BorrowedFd<'_>>,
     ) -> Result<Self> {
-        let fd = fd.as_raw_fd();
-        let pages = MmapOptions::new()
-            .offset(offset)
-            .len(len)
-            .map_raw(fd)
-            .map_err(Error::Map)?;
-        let (data, mut mhandle) = (pages.as_mut_ptr().cast(), GARBAGE_PTR);
+        Self::register(comm, Pages::Gpu(memory), dma_buf)
+    }
+
+    fn register(
+        comm: &Arc<SharedComm>,
+        pages: Pages,
+        dma_buf: Option<BorrowedFd<'_>>,
+    ) -> Result<Self> {
+        let ((data, len), kind, mut mhandle) = (pages.span(), pages.kind(), GARBAGE_PTR);
         let (table, _service) = (comm.context.table(), comm.context.service_turn());
         // SAFETY: rules 1 and 2 hold, and the buffer will keep rule 3.
-        unsafe { table.reg_mr_dma_buf(comm.raw.0, data, len, kind, offset, fd, &mut mhandle) }?;
-        Ok(Self::new(comm, pages, mhandle))
-    }
-
-    fn new(comm: &Arc<SharedComm>, pages: MmapRaw, mhandle: *mut c_void) -> Self {
+        unsafe {
+            match dma_buf {
+                None => table.reg_mr(comm.raw.0, data.cast(), len, kind, &mut mhandle),
+                Some(fd) => table.reg_mr_dma_buf(
+                    comm.raw.0,
+                    data.cast(),
+                    len,
+                    kind,
+                    0,
+                    fd.as_raw_fd(),
+                    &mut mhandle,
+                ),
+            }
+        }?;
         let loan = Loan {
             comm: Arc::clone(comm),
             abandoned: AtomicBool::new(false),
         };
-        Self {
+        Ok(Self {
             pages: Some(pages),
             mhandle: Opaque(mhandle),
             loan: Arc::new(loan),
-        }
+        })
+    }
+
+    /// Where the memory is.
+    pub fn kind(&self) -> PtrKind {
+        self.pages().kind()
     }
 
     /// The contents.
     ///
     /// # Panics
     ///
-    /// Unless every request on this buffer was tested until done.
+    /// Unless this is host memory, and every request on it was tested until done.
     pub fn bytes(&self) -> &[u8] {
-        self.assert_idle();
+        let (start, len) = self.idle_host_span();
         // SAFETY: the pages are mapped, no request is in flight, and a receive needs `&mut self`.
-        unsafe { slice::from_raw_parts(self.as_ptr(), self.pages().len()) }
+        unsafe { slice::from_raw_parts(start, len) }
     }
 
     /// The contents, for writing.
@@ -118,9 +160,9 @@ impl Buffer {
     ///
     /// As [`Self::bytes`].
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        self.assert_idle();
+        let (start, len) = self.idle_host_span();
         // SAFETY: the pages are mapped, no request is in flight, and any request needs `self`.
-        unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.pages().len()) }
+        unsafe { slice::from_raw_parts_mut(start, len) }
     }
 
     /// Offers `range` to the send with this `tag`.
@@ -138,14 +180,14 @@ impl Buffer {
         }
     }
 
-    /// Calls `deregMr`, and unmaps the pages.
+    /// Calls `deregMr`, and unmaps or frees the memory.
     pub fn deregister(mut self) -> Result<()> {
         self.deregister_once()
     }
 
     /// The first byte, for calls through [`Table`](super::Table) and for watching data arrive.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.pages().as_mut_ptr()
+        self.pages().span().0
     }
 
     /// The plugin's registration, for calls through [`Table`](super::Table).
@@ -154,7 +196,7 @@ impl Buffer {
     }
 
     pub(super) fn locate(&self, range: impl RangeBounds<usize>) -> (*mut c_void, usize) {
-        let len = self.pages().len();
+        let (_, len) = self.pages().span();
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(&before) => before.saturating_add(1),
@@ -180,7 +222,12 @@ impl Buffer {
         Arc::clone(&self.loan)
     }
 
-    fn assert_idle(&self) {
+    fn idle_host_span(&self) -> (*mut u8, usize) {
+        assert_eq!(
+            self.kind(),
+            PtrKind::HOST,
+            "the CPU cannot reach the buffer"
+        );
         assert_eq!(
             Arc::strong_count(&self.loan),
             1,
@@ -192,9 +239,10 @@ impl Buffer {
             !self.loan.abandoned.load(Ordering::Relaxed),
             "a request on the buffer never finished"
         );
+        self.pages().span()
     }
 
-    fn pages(&self) -> &MmapRaw {
+    fn pages(&self) -> &Pages {
         self.pages
             .as_ref()
             .expect("deregistering consumes the buffer")

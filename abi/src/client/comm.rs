@@ -5,15 +5,15 @@
 use std::ffi::{c_int, c_void};
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
 use super::request::Call;
 use super::table::narrow_all;
-use super::{Buffer, Context, GARBAGE_PTR, Opaque, Request, Result, Slot, Table};
-use crate::{GROUP_MAX, PtrKind};
+use super::{Buffer, Context, GARBAGE_PTR, GpuMemory, Opaque, Request, Result, Slot, Table};
+use crate::GROUP_MAX;
 
 /// One end of a connection: a [`SendComm`] or a [`RecvComm`].
 #[derive(Debug)]
@@ -62,20 +62,18 @@ impl<Direction> Comm<Direction> {
         Buffer::anonymous(&self.shared, len)
     }
 
-    /// Maps `len` bytes from `offset` in `fd`, and calls `regMrDmaBuf`.
+    /// Calls `regMr` for GPU memory.
+    pub fn register_gpu(&self, memory: impl GpuMemory) -> Result<Buffer> {
+        Buffer::on_gpu(&self.shared, Box::new(memory), None)
+    }
+
+    /// Calls `regMrDmaBuf` for GPU memory, and then closes `fd` as NCCL does.
     ///
     /// # Safety
     ///
-    /// While the buffer lives, those bytes exist, and only its requests change them behind its back.
-    pub unsafe fn register_dma_buf(
-        &self,
-        fd: BorrowedFd<'_>,
-        offset: u64,
-        len: usize,
-        kind: PtrKind,
-    ) -> Result<Buffer> {
-        // SAFETY: the caller's promise.
-        unsafe { Buffer::dma_buf(&self.shared, fd, offset, len, kind) }
+    /// `fd` is a dmabuf of exactly that memory.
+    pub unsafe fn register_dma_buf(&self, memory: impl GpuMemory, fd: OwnedFd) -> Result<Buffer> {
+        Buffer::on_gpu(&self.shared, Box::new(memory), Some(fd.as_fd()))
     }
 
     /// Calls `closeSend` or `closeRecv`. To close with work in flight, first drop its requests.

@@ -53,7 +53,7 @@ mod table;
 use std::ffi::c_void;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use buffer::{Buffer, Slot};
+pub use buffer::{Buffer, GpuMemory, Slot};
 pub use comm::{Comm, Receiving, RecvComm, SendComm, Sending};
 pub use connect::{Connector, Handle, Listener};
 pub use error::{Error, Result};
