@@ -16,9 +16,13 @@ use multirail_nccl_abi::Version;
 use multirail_nccl_abi::client::Result;
 
 use crate::rank::{Rank, library_path};
+use crate::setup::Setup;
 
 /// Far more than any job needs, even on a busy machine.
 const WATCHDOG: Duration = Duration::from_secs(120);
+
+/// Words that the name of a job's setup must contain, for a developer to run only some.
+const ONLY: &str = "MULTIRAIL_SETUPS";
 
 const JOB: &str = "PLUGIN_TEST_JOB";
 const RANK: &str = "PLUGIN_TEST_RANK";
@@ -26,71 +30,40 @@ const FOLDER: &str = "PLUGIN_TEST_FOLDER";
 
 thread_local!(static JOBS_SO_FAR: Cell<usize> = const { Cell::new(0) });
 
-/// What carries a job's traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fabric {
-    Tcp,
-    /// The four NICs beside one GPU of a p5, on `efa-direct`.
-    SimulatedEfa {
-        unsolicited_writes: bool,
-    },
-}
-
-impl Fabric {
-    pub(crate) const EFA: Self = Self::SimulatedEfa {
-        unsolicited_writes: true,
-    };
-    pub(crate) const ALL: [Self; 3] = [
-        Self::Tcp,
-        Self::EFA,
-        Self::SimulatedEfa {
-            unsolicited_writes: false,
-        },
-    ];
-}
-
 #[derive(Debug)]
 #[must_use]
 pub(crate) struct Job {
-    ranks: usize,
+    /// By rank.
+    setups: Vec<Setup>,
     version: Version,
-    fabric: Fabric,
+    /// These override those of the setups.
     settings: Vec<(&'static str, String)>,
     victim: Option<usize>,
 }
 
 impl Job {
-    /// On four rails, through the newest ABI.
+    /// On [`Setup::TCP`], through the newest ABI.
     pub(crate) fn of(ranks: usize) -> Self {
-        let job = Self {
-            ranks,
+        Self {
+            setups: vec![Setup::TCP; ranks],
             version: Version::V12,
-            fabric: Fabric::Tcp,
             settings: Vec::new(),
             victim: None,
-        };
-        job.set("FI_PROVIDER", "tcp")
-            .set("FI_TCP_IFACE", "lo")
-            .rails(4)
+        }
     }
 
     pub(crate) fn version(self, version: Version) -> Self {
         Self { version, ..self }
     }
 
-    pub(crate) fn over(self, fabric: Fabric) -> Self {
-        const P5: &str = concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/../runtime/tests/topologies/p5.48xl-topo.xml"
-        );
-        let job = Self { fabric, ..self };
-        match fabric {
-            Fabric::Tcp => job,
-            Fabric::SimulatedEfa { unsolicited_writes } => job
-                .set("FI_PROVIDER", "efa")
-                .set("HWLOC_XMLFILE", P5)
-                .set("EFA_SIM_UNSOLICITED_WRITES", unsolicited_writes),
-        }
+    pub(crate) fn on(mut self, setup: Setup) -> Self {
+        self.setups.fill(setup);
+        self
+    }
+
+    /// Makes a simulator end the process at the first error that the plugin causes.
+    pub(crate) fn strict(self) -> Self {
+        self.set("EFA_SIM_STRICT", true)
     }
 
     pub(crate) fn rails(self, rails: usize) -> Self {
@@ -98,7 +71,6 @@ impl Job {
     }
 
     pub(crate) fn set(mut self, variable: &'static str, value: impl ToString) -> Self {
-        self.settings.retain(|(known, _)| *known != variable);
         self.settings.push((variable, value.to_string()));
         self
     }
@@ -115,18 +87,27 @@ impl Job {
     pub(crate) fn run(self, scenario: impl FnOnce(&Rank) -> Result<()>) {
         let job = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1).to_string();
         match env::var(JOB) {
-            Err(_) => self.supervise(&job),
+            Err(_) if self.is_chosen() => self.supervise(&job),
             Ok(wanted) if wanted == job => self.take_part(scenario),
-            Ok(_) => {}
+            _ => {}
         }
+    }
+
+    fn is_chosen(&self) -> bool {
+        let name = self.setups[0].to_string();
+        env::var(ONLY).map_or(true, |words| {
+            words.split(' ').all(|word| name.contains(word))
+        })
     }
 
     fn take_part(self, scenario: impl FnOnce(&Rank) -> Result<()>) -> ! {
         // SAFETY: it only asks for a signal, so that an interrupted run leaves no process behind.
         unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+        let number: usize = env::var(RANK).unwrap().parse().unwrap();
+        self.setups[number].make_current();
         let rank = Rank {
-            number: env::var(RANK).unwrap().parse().unwrap(),
-            count: self.ranks,
+            number,
+            count: self.setups.len(),
             version: self.version,
             folder: env::var_os(FOLDER).unwrap().into(),
         };
@@ -139,18 +120,29 @@ impl Job {
         let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
         let simulator = library_path().with_file_name("libefa_sim.so");
-        symlink(simulator, folder.join("libefa-fi.so")).unwrap();
-        let mut processes: Vec<_> = (0..self.ranks)
+        for name in ["libefa-fi.so", "libcuda.so.1"] {
+            symlink(&simulator, folder.join(name)).unwrap();
+        }
+        let mut processes: Vec<_> = (0..self.setups.len())
             .map(|rank| self.spawn(job, rank, folder))
             .collect();
         let outcome = self.await_ranks(&mut processes, folder);
         drop(processes);
         if let Err(problem) = outcome {
-            for rank in 0..self.ranks {
+            for rank in 0..self.setups.len() {
                 let output = fs::read(folder.join(format!("output-{rank}"))).unwrap();
                 println!("--- rank {rank}\n{}", String::from_utf8_lossy(&output));
             }
-            panic!("{problem}, in job {job}: {self:?}");
+            let Self {
+                setups,
+                version,
+                settings,
+                ..
+            } = self;
+            panic!(
+                "{problem}, in job {job}: {}, {version}, {settings:?}",
+                setups[0]
+            );
         }
     }
 
@@ -158,19 +150,7 @@ impl Job {
         let test = thread::current();
         let output = File::create(folder.join(format!("output-{rank}"))).unwrap();
         let mut command = Command::new(env::current_exe().unwrap());
-        for (name, _) in env::vars_os() {
-            let prefixed = |prefix: &&str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
-            if ["EFA_SIM_", "FI_", "NCCL_", "OFI_NCCL_"]
-                .iter()
-                .any(prefixed)
-            {
-                command.env_remove(name);
-            }
-        }
-        if self.fabric != Fabric::Tcp {
-            command.env("FI_PROVIDER_PATH", format!("@{}", folder.display()));
-            command.env("EFA_SIM_DIR", folder);
-        }
+        self.setups[rank].prepare(&mut command, folder);
         command
             .args([
                 test.name().unwrap(),

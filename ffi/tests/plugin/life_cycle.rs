@@ -1,13 +1,12 @@
 //! Loading, unloading, forking and exiting, and what is left behind.
 
-use std::hint::black_box;
-use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
 use std::{fs, mem, thread};
 
 use multirail_nccl_abi::Version;
 use multirail_nccl_abi::client::{Context, Result};
 
+use crate::fork::in_a_forked_child;
 use crate::job::Job;
 use crate::rank::{Rank, pair};
 use crate::traffic::{MIXED, Plan, Stream, exchange, poll, until};
@@ -155,58 +154,6 @@ fn a_process_exits_cleanly_with_transfers_under_way() {
             mem::forget((out, into));
             leave_to_upkeep();
             Ok(())
-        });
-    }
-}
-
-/// Forks a child that does `work` and calls `exit`, and waits for it.
-fn in_a_forked_child(work: impl FnOnce()) {
-    // SAFETY: the only other busy thread is the plugin's, whose part in this is what is tested.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        // SAFETY: it only sets a timer, which ends a child that hangs.
-        unsafe { libc::alarm(60) };
-        let failed = panic::catch_unwind(AssertUnwindSafe(work)).is_err();
-        // SAFETY: this is the child's only thread, apart from any of the plugin's.
-        unsafe { libc::exit(failed.into()) };
-    }
-    let mut status = -1;
-    // SAFETY: the pointer is to a local.
-    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
-    assert_eq!(status, 0, "the forked child's wait status");
-}
-
-#[test]
-fn a_fork_in_mid_transfer_harms_neither_parent_nor_child() {
-    const PLAN: Plan = Plan {
-        count: 200,
-        ..Plan::once(MIXED)
-    };
-    for version in BOTH_KINDS {
-        Job::of(2).version(version).run(|rank| {
-            let (context, peer) = (rank.init()?, [1 - rank.number]);
-            let (senders, receivers) = rank.link(&context, &peer, &peer)?;
-            let (mut out, mut into) = (
-                Stream::new(&senders[0], PLAN)?,
-                Stream::new(&receivers[0], PLAN)?,
-            );
-            let mut forks = 0;
-            poll(|| {
-                if into.finished > 20 * forks {
-                    // As a data loader's worker does.
-                    in_a_forked_child(|| {
-                        black_box(
-                            (0..64)
-                                .map(|size| vec![1_u8; size << 12])
-                                .collect::<Vec<_>>(),
-                        );
-                    });
-                    forks += 1;
-                }
-                Ok((out.step()? & into.step()?).then_some(()))
-            })?;
-            assert!(forks > 1);
-            use_once(&context)
         });
     }
 }

@@ -1,22 +1,25 @@
-//! The built plugin, loaded through its C ABI, over libfabric's `tcp` on loopback and over a
-//! simulated EFA.
+//! The built plugin, loaded through its C ABI in processes of its own.
 //!
-//! The protocol's own cases run on a simulated network in `multirail-core`. These are what only a
-//! real library, provider and process can show.
+//! [`conformance`] is what must hold on every fabric, protocol and kind of memory, and can run on
+//! real hardware. The other tests each need a certain setup. The protocols' own cases run on a
+//! simulated network in `multirail-core`.
 
 #![allow(unsafe_code)]
 
+mod buffers;
+mod cuda;
+mod fork;
 mod job;
 mod rank;
 mod raw;
+mod setup;
 mod traffic;
 
-mod abort;
+mod conformance;
+
 mod bad_calls;
 mod bad_setup;
-mod collectives;
-mod efa;
 mod environment;
 mod life_cycle;
-mod memory;
+mod lost_peer;
 mod versions;

@@ -9,7 +9,14 @@ use multirail_nccl_abi::Version;
 use multirail_nccl_abi::client::log::Subscription;
 use multirail_nccl_abi::client::{Context, Handle, Plugin, RecvComm, Result, SendComm};
 
+use crate::buffers::Memory;
+use crate::cuda::Gpu;
+use crate::setup::Setup;
 use crate::traffic::{poll, until};
+
+/// The ranks of a job that has one connection.
+pub(crate) const SENDER: usize = 0;
+pub(crate) const RECEIVER: usize = 1;
 
 /// Cargo builds the library beside this binary.
 pub(crate) fn library_path() -> PathBuf {
@@ -20,7 +27,7 @@ pub(crate) fn library_path() -> PathBuf {
 
 /// Both ends of a connection within one process.
 pub(crate) fn pair(from: &Context, to: &Context) -> Result<(SendComm, RecvComm)> {
-    from.connect_to(to, 0, Duration::MAX)
+    from.connect_to(to, Setup::current().device, Duration::MAX)
 }
 
 pub(crate) struct Rank {
@@ -41,6 +48,10 @@ impl Rank {
         static ECHO: LazyLock<Subscription> =
             LazyLock::new(|| Subscription::new(|line| eprintln!("{}", line.text)));
         LazyLock::force(&ECHO);
+        if Setup::current().memory != Memory::Host {
+            // NCCL has a current CUDA context by now.
+            Gpu::enter();
+        }
         // SAFETY: it is this package's own library.
         unsafe { Plugin::load(library_path(), Some(version)) }.unwrap()
     }
@@ -79,9 +90,10 @@ impl Rank {
         to: &[usize],
         from: &[usize],
     ) -> Result<(Vec<SendComm>, Vec<RecvComm>)> {
+        let device = Setup::current().device;
         let (mut listeners, mut connectors) = (Vec::new(), Vec::new());
         for peer in from {
-            let listener = context.listen(0)?;
+            let listener = context.listen(device)?;
             self.tell(
                 &format!("handle-{peer}-{}", self.number),
                 &listener.handle().0,
@@ -91,7 +103,7 @@ impl Rank {
         for peer in to {
             let handle = self.hear(&format!("handle-{}-{peer}", self.number));
             connectors.push((
-                context.connector(0, Handle(handle.try_into().unwrap())),
+                context.connector(device, Handle(handle.try_into().unwrap())),
                 None,
             ));
         }

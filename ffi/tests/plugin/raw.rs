@@ -1,4 +1,4 @@
-//! Calls that the safe client cannot make, and the check of a call that must be refused.
+//! Calls that the safe client cannot make, and checks of what a call says.
 
 use std::ffi::{c_int, c_void};
 use std::fmt::Debug;
@@ -33,6 +33,15 @@ pub(crate) fn assert_refused<T: Debug>(
         "{warning:?} lacks {words:?}"
     );
     assert_eq!(warning.flags, LogFlags::ALL);
+}
+
+#[track_caller]
+pub(crate) fn assert_logged(log: &Capture, words: &str) {
+    let lines = log.lines();
+    assert!(
+        lines.iter().any(|line| line.text.contains(words)),
+        "no line has {words:?}"
+    );
 }
 
 /// A buffer as the ABI names it.

@@ -2,12 +2,15 @@
 
 use std::collections::VecDeque;
 use std::sync::LazyLock;
-use std::thread;
 use std::time::Duration;
+use std::{slice, thread};
 
 use multirail_nccl_abi::client::{
-    Buffer, Comm, Receiving, RecvComm, Request, Result, SendComm, Sending,
+    Buffer, Comm, Context, Receiving, RecvComm, Request, Result, SendComm, Sending,
 };
+
+use crate::buffers::{flush, read, register, write};
+use crate::rank::pair;
 
 pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const MIB: usize = 1 << 20;
@@ -73,6 +76,11 @@ pub(crate) fn assert_filled(bytes: &[u8], seed: usize) {
     );
 }
 
+/// Puts message `seed` at the start of `buffer`.
+pub(crate) fn put_message(buffer: &mut Buffer, size: usize, seed: usize) {
+    write(buffer, size, |bytes| fill(bytes, seed));
+}
+
 /// What both ends of a [`Stream`] agree on.
 #[derive(Clone, Copy)]
 pub(crate) struct Plan {
@@ -108,13 +116,16 @@ impl Plan {
 
 /// What differs between the two ends of a stream.
 pub(crate) trait Direction: Sized {
-    fn prepare(_bytes: &mut [u8], _seed: usize) {}
+    fn prepare(_buffer: &mut Buffer, _size: usize, _seed: usize) {}
     fn start(comm: &Comm<Self>, buffer: &mut Buffer, size: usize) -> Result<Option<Request>>;
+    fn conclude(_comm: &Comm<Self>, _buffer: &mut Buffer, _size: usize) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Direction for Sending {
-    fn prepare(bytes: &mut [u8], seed: usize) {
-        fill(bytes, seed);
+    fn prepare(buffer: &mut Buffer, size: usize, seed: usize) {
+        put_message(buffer, size, seed);
     }
 
     fn start(comm: &SendComm, buffer: &mut Buffer, size: usize) -> Result<Option<Request>> {
@@ -125,6 +136,10 @@ impl Direction for Sending {
 impl Direction for Receiving {
     fn start(comm: &RecvComm, buffer: &mut Buffer, _: usize) -> Result<Option<Request>> {
         comm.irecv(&mut [buffer.slot(.., 0)])
+    }
+
+    fn conclude(comm: &RecvComm, buffer: &mut Buffer, size: usize) -> Result<()> {
+        flush(comm, slice::from_mut(buffer), &[size])
     }
 }
 
@@ -141,7 +156,7 @@ pub(crate) struct Stream<'a, D> {
 impl<'a, D: Direction> Stream<'a, D> {
     pub(crate) fn new(comm: &'a Comm<D>, plan: Plan) -> Result<Self> {
         let room = plan.sizes.iter().fold(1, |room, &size| size.max(room));
-        let buffers = (0..plan.window.min(plan.count)).map(|_| comm.register(room));
+        let buffers = (0..plan.window.min(plan.count)).map(|_| register(comm, room));
         Ok(Self {
             comm,
             plan,
@@ -161,7 +176,7 @@ impl<'a, D: Direction> Stream<'a, D> {
                 self.plan.size(message),
             );
             if self.prepared == message {
-                D::prepare(&mut buffer.bytes_mut()[..size], self.plan.seed + message);
+                D::prepare(buffer, size, self.plan.seed + message);
                 self.prepared += 1;
             }
             match D::start(self.comm, buffer, size)? {
@@ -179,10 +194,9 @@ impl<'a, D: Direction> Stream<'a, D> {
         {
             let (message, size) = (self.finished, self.plan.size(self.finished));
             assert_eq!(oldest.sizes(), [size], "the size of message {message}");
-            assert_filled(
-                &self.buffers[message % self.plan.window].bytes()[..size],
-                self.plan.seed + message,
-            );
+            let buffer = &mut self.buffers[message % self.plan.window];
+            D::conclude(self.comm, buffer, size)?;
+            assert_filled(&read(buffer, size), self.plan.seed + message);
             self.requests.pop_front();
             self.finished += 1;
         }
@@ -210,4 +224,9 @@ pub(crate) fn stream<D: Direction>(comm: &Comm<D>, plan: Plan) -> Result<()> {
 pub(crate) fn exchange((sender, receiver): &(SendComm, RecvComm), plan: Plan) -> Result<()> {
     let (mut out, mut into) = (Stream::new(sender, plan)?, Stream::new(receiver, plan)?);
     poll(|| Ok((out.step()? & into.step()?).then_some(())))
+}
+
+/// Fails unless `context` can still make a connection that carries every size.
+pub(crate) fn assert_usable(context: &Context) -> Result<()> {
+    exchange(&pair(context, context)?, Plan::once(MIXED))
 }

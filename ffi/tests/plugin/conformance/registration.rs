@@ -6,9 +6,11 @@ use std::{slice, thread};
 use memmap2::{MmapMut, MmapRaw};
 use multirail_nccl_abi::client::Result;
 
+use crate::buffers::register;
 use crate::job::Job;
 use crate::rank::pair;
 use crate::raw::{RawComm, Span};
+use crate::setup::Setup;
 use crate::traffic::{KIB, Plan, assert_filled, exchange, fill};
 
 /// # Safety
@@ -36,9 +38,15 @@ unsafe fn carry(
 
 #[test]
 fn small_buffers_outlive_the_first_registration_of_their_page() {
-    for cache_disabled in [0, 1] {
+    for (setup, cache_disabled) in Setup::principal()
+        .into_iter()
+        .flat_map(|setup| [(setup, 0), (setup, 1)])
+    {
         // Without eager sends, every byte goes through a key.
-        let job = Job::of(1).set("OFI_NCCL_EAGER_MAX_SIZE", -1);
+        let job = Job::of(1)
+            .on(setup)
+            .strict()
+            .set("OFI_NCCL_EAGER_MAX_SIZE", -1);
         job.set("OFI_NCCL_MR_CACHE_DISABLE", cache_disabled)
             .run(|rank| {
                 let plugin = rank.load();
@@ -72,31 +80,33 @@ fn small_buffers_outlive_the_first_registration_of_their_page() {
 
 #[test]
 fn four_threads_map_register_send_and_unmap_the_same_addresses() {
-    const ROUNDS: usize = 100;
+    const ROUNDS: usize = 40;
     const PLAN: Plan = Plan::once(&[300 * KIB]);
-    Job::of(1).run(|rank| {
-        let work = |thread: usize| {
-            let context = rank.init()?;
-            let comms = pair(&context, &context)?;
-            let mut addresses = HashSet::new();
-            for round in 0..ROUNDS {
-                addresses.insert(comms.0.register(PLAN.sizes[0])?.as_ptr());
-                exchange(
-                    &comms,
-                    Plan {
-                        seed: thread * ROUNDS + round,
-                        ..PLAN
-                    },
-                )?;
-            }
-            assert!(addresses.len() < ROUNDS / 2, "addresses were hardly reused");
-            Ok(())
-        };
-        thread::scope(|scope| {
-            let threads = [0, 1, 2, 3].map(|thread| scope.spawn(move || work(thread)));
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap())
-        })
-    });
+    for setup in Setup::principal_with_every_memory() {
+        Job::of(1).on(setup).strict().run(|rank| {
+            let work = |thread: usize| {
+                let context = rank.init()?;
+                let comms = pair(&context, &context)?;
+                let mut addresses = HashSet::new();
+                for round in 0..ROUNDS {
+                    addresses.insert(register(&comms.0, PLAN.sizes[0])?.as_ptr());
+                    exchange(
+                        &comms,
+                        Plan {
+                            seed: thread * ROUNDS + round,
+                            ..PLAN
+                        },
+                    )?;
+                }
+                assert!(addresses.len() < ROUNDS / 2, "addresses were hardly reused");
+                Ok(())
+            };
+            thread::scope(|scope| {
+                let threads = [0, 1, 2, 3].map(|thread| scope.spawn(move || work(thread)));
+                threads
+                    .into_iter()
+                    .try_for_each(|thread| thread.join().unwrap())
+            })
+        });
+    }
 }

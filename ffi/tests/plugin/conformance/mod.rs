@@ -1,0 +1,10 @@
+//! What must hold wherever the plugin runs. `make qualify` runs this on a host's own EFA and GPUs.
+//!
+//! So each test takes its setups from [`Setup`](crate::setup::Setup)'s lists, and relies on nothing
+//! that only the simulator does.
+
+mod abort;
+mod collectives;
+mod fork;
+mod messages;
+mod registration;

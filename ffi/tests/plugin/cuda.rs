@@ -1,0 +1,133 @@
+//! GPU memory, through whichever `libcuda.so.1` loads: NVIDIA's or the simulator's.
+
+use std::ffi::{c_int, c_uint};
+use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::LazyLock;
+
+use libloading::Library;
+use multirail_nccl_abi::client::GpuMemory;
+
+use crate::setup::Setup;
+
+static DRIVER: LazyLock<Result<Library, libloading::Error>> =
+    // SAFETY: a CUDA driver may be loaded at any time, and this one stays.
+    LazyLock::new(|| unsafe { Library::new("libcuda.so.1") });
+
+/// Calls the driver, and gives its `CUresult`. The arguments must be those of `cuda.h`.
+macro_rules! try_call {
+    ($name:ident($($argument:expr => $type:ty),*)) => {{
+        let driver = DRIVER.as_ref().unwrap();
+        let function = driver.get::<unsafe extern "C" fn($($type),*) -> c_uint>(stringify!($name).as_bytes());
+        function.unwrap()($($argument),*)
+    }};
+}
+
+/// Likewise, for a call that must succeed.
+macro_rules! call {
+    ($name:ident $arguments:tt) => {
+        assert_eq!(try_call!($name $arguments), 0, stringify!($name))
+    };
+}
+
+/// Shows that the calling thread has the setup's GPU as its current context.
+#[derive(Clone, Copy)]
+pub(crate) struct Gpu(());
+
+impl Gpu {
+    pub(crate) fn enter() -> Self {
+        static CONTEXT: LazyLock<usize> = LazyLock::new(|| {
+            let (mut device, mut context) = (0, 0);
+            // SAFETY: the pointers are to locals.
+            unsafe {
+                call!(cuInit(0 => c_uint));
+                call!(cuDeviceGet(&mut device => *mut c_int, Setup::current().gpu => c_int));
+                call!(cuDevicePrimaryCtxRetain(&mut context => *mut usize, device => c_int));
+            }
+            context
+        });
+        // SAFETY: the context is retained for good.
+        unsafe { call!(cuCtxSetCurrent(*CONTEXT => usize)) };
+        Self(())
+    }
+
+    /// Zeroes, which need not start a page.
+    pub(crate) fn allocate(self, len: usize) -> Allocation {
+        let mut base = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuMemAlloc_v2(&mut base => *mut usize, len => usize)) };
+        self.write(base, &vec![0; len]);
+        Allocation {
+            base,
+            used: base..base + len,
+        }
+    }
+
+    /// Zeroes on whole pages of the host's size, as a dmabuf needs.
+    pub(crate) fn allocate_pages(self, len: usize) -> Allocation {
+        // SAFETY: it only reads a constant.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let len = len.next_multiple_of(page);
+        let mut allocation = self.allocate(len + page);
+        let start = allocation.base.next_multiple_of(page);
+        allocation.used = start..start + len;
+        allocation
+    }
+
+    pub(crate) fn write(self, address: usize, bytes: &[u8]) {
+        // SAFETY: the source is a slice, and the driver checks the destination.
+        unsafe {
+            call!(cuMemcpyHtoD_v2(address => usize, bytes.as_ptr() => *const u8, bytes.len() => usize))
+        };
+        // That copy may return once it is staged. One in the other direction waits for it.
+        self.read(address, bytes.len().min(1));
+    }
+
+    pub(crate) fn read(self, address: usize, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        // SAFETY: the destination has room, and the driver checks the source.
+        unsafe {
+            call!(cuMemcpyDtoH_v2(bytes.as_mut_ptr() => *mut u8, address => usize, len => usize))
+        };
+        bytes
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Allocation {
+    base: usize,
+    used: Range<usize>,
+}
+
+impl Allocation {
+    pub(crate) fn start(&self) -> usize {
+        self.used.start
+    }
+
+    pub(crate) fn export(&self) -> OwnedFd {
+        const DMA_BUF_FD: c_uint = 1;
+        let mut fd = -1;
+        // SAFETY: the pointer is to a local, and the descriptor that it gets is new.
+        unsafe {
+            call!(cuMemGetHandleForAddressRange(
+                &mut fd => *mut c_int, self.start() => usize, self.used.len() => usize, DMA_BUF_FD => c_uint, 0 => u64
+            ));
+            OwnedFd::from_raw_fd(fd)
+        }
+    }
+}
+
+// SAFETY: the range lies in this value's own allocation, which only `drop` frees.
+unsafe impl GpuMemory for Allocation {
+    fn addresses(&self) -> Range<usize> {
+        self.used.clone()
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        Gpu::enter();
+        // SAFETY: `allocate` gave the address.
+        unsafe { call!(cuMemFree_v2(self.base => usize)) };
+    }
+}
