@@ -1,5 +1,5 @@
-//! A libfabric provider that behaves like EFA's `efa-direct` fabric, between processes on one
-//! machine. Where the hardware's behaviour is not known, it assumes the worst.
+//! A libfabric provider that behaves like EFA, between processes on one machine. Where the
+//! hardware's behaviour is not known, it assumes the worst.
 //!
 //! `abi` translates libfabric's calls, `device` decides what they do, and `network` carries the
 //! device's packets on a thread that stands in for the NICs. `gpu` makes the same library a

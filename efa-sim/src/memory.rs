@@ -126,7 +126,7 @@ impl Span {
     }
 
     /// Likewise, but whoever sees one byte also sees all those before it.
-    pub(crate) fn write_in_order(self, bytes: &[u8]) {
+    fn write_in_order(self, bytes: &[u8]) {
         if self.window.is_some() {
             return self.write(bytes);
         }
@@ -135,5 +135,30 @@ impl Span {
             // SAFETY: as in `read`.
             unsafe { AtomicU8::from_ptr(start.add(offset)) }.store(byte, Ordering::Release);
         }
+    }
+}
+
+/// The pieces of `spans` that hold these offsets of the whole.
+fn pieces(spans: &[Span], part: Range<usize>) -> impl Iterator<Item = Span> {
+    spans.iter().scan(0, move |before: &mut usize, span| {
+        let piece = span.part(part.start.saturating_sub(*before)..part.end.saturating_sub(*before));
+        *before += span.len;
+        Some(piece)
+    })
+}
+
+pub(crate) fn gather(spans: &[Span], part: Range<usize>) -> Vec<u8> {
+    let pieces: Vec<_> = pieces(spans, part).map(Span::read).collect();
+    pieces.concat()
+}
+
+/// Writes as much of `bytes` as fits.
+pub(crate) fn scatter(spans: &[Span], offset: usize, mut bytes: &[u8], in_order: bool) {
+    for piece in pieces(spans, offset..offset + bytes.len()) {
+        match in_order {
+            true => piece.write_in_order(bytes),
+            false => piece.write(bytes),
+        }
+        bytes = &bytes[piece.len..];
     }
 }

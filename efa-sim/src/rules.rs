@@ -6,6 +6,8 @@ use std::fmt::Display;
 use libfabric_sys::bindgen as sys;
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
+use crate::settings::Release;
+
 /// Ends the process, for a mistake that EFA would answer with a crash, a hang or corruption.
 pub(crate) fn broken(point: u8, how: impl Display) -> ! {
     eprintln!("efa-sim: broken rule: point {point}: {how}");
@@ -14,7 +16,7 @@ pub(crate) fn broken(point: u8, how: impl Display) -> ! {
 
 /// How a packet or an operation ended, numbered as EFA's `prov_errno`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
-#[repr(u8)]
+#[repr(i32)]
 pub(crate) enum Status {
     #[default]
     Success = 0,
@@ -27,22 +29,41 @@ pub(crate) enum Status {
     UnknownInitiator = 14,
     PeerUnreachable = 15,
     FeatureMismatch = 18,
+    SequenceRepeated = 4104,
+    BadEmulatedWrite = 4111,
+    SilentAfterHandshake = 4124,
+    ZeroCopyMismatch = 4125,
+    SilentBeforeHandshake = 4126,
+    Cancelled = -(sys::FI_ECANCELED as i32),
+    Truncated = -(sys::FI_ETRUNC as i32),
 }
 
 impl Status {
     pub(crate) fn from_number(number: i32) -> Option<Self> {
-        Self::try_read_from_bytes(&[u8::try_from(number).ok()?]).ok()
+        Self::try_read_from_bytes(number.as_bytes()).ok()
     }
 
     /// libfabric's number for it.
-    pub(crate) fn errno(self) -> u32 {
+    pub(crate) fn errno(self, release: Release) -> u32 {
+        let is_old = release == Release::V1_22;
         match self {
+            Self::PeerSilent if is_old => sys::FI_EHOSTUNREACH,
+            Self::PeerUnreachable | Self::FeatureMismatch if is_old => sys::FI_EOTHER,
             Self::Success => 0,
-            Self::BadLocalRegion | Self::BadRemoteRegion | Self::FeatureMismatch => sys::FI_EINVAL,
+            Self::BadLocalRegion
+            | Self::BadRemoteRegion
+            | Self::FeatureMismatch
+            | Self::BadEmulatedWrite
+            | Self::ZeroCopyMismatch => sys::FI_EINVAL,
             Self::PeerGone | Self::UnknownInitiator => sys::FI_ENOTCONN,
             Self::ReceiverNotReady => sys::FI_ENORX,
             Self::ReceiveTooShort => sys::FI_EMSGSIZE,
-            Self::PeerSilent => sys::FI_ECONNABORTED,
+            Self::PeerSilent | Self::SilentAfterHandshake | Self::SilentBeforeHandshake => {
+                sys::FI_ECONNABORTED
+            }
+            Self::SequenceRepeated => sys::FI_EALREADY,
+            Self::Cancelled => sys::FI_ECANCELED,
+            Self::Truncated => sys::FI_ETRUNC,
             Self::PeerUnreachable => sys::FI_EHOSTUNREACH,
         }
     }
@@ -52,22 +73,26 @@ impl Status {
         match self {
             Self::Success => (0, c"success"),
             Self::BadLocalRegion => (3, c"the local buffer's registration does not allow this"),
-            Self::BadRemoteRegion => (3, c"the remote key does not allow this"),
+            Self::BadRemoteRegion | Self::BadEmulatedWrite => {
+                (3, c"the remote key does not allow this")
+            }
             Self::PeerGone => (14, c"the peer's endpoint is closed"),
             Self::ReceiverNotReady => (10, c"the peer has no receive posted"),
-            Self::ReceiveTooShort => (10, c"the receive is shorter than the message"),
-            Self::PeerSilent => (14, c"the peer stopped answering"),
+            Self::ReceiveTooShort | Self::Truncated => {
+                (10, c"the receive is shorter than the message")
+            }
+            Self::PeerSilent | Self::SilentAfterHandshake => (14, c"the peer stopped answering"),
             Self::UnknownInitiator => (11, c"the target's address vector lacks the initiator"),
-            Self::PeerUnreachable => (14, c"the peer never answered"),
+            Self::PeerUnreachable | Self::SilentBeforeHandshake => (14, c"the peer never answered"),
             Self::FeatureMismatch => (10, c"the peers disagree on unsolicited write receives"),
+            Self::ZeroCopyMismatch => (10, c"the peers disagree on zero-copy receives"),
+            Self::SequenceRepeated => (13, c"a peer removed our address, and counts anew"),
+            Self::Cancelled => (16, c"the receive was cancelled"),
         }
     }
 
     /// Whether a client caused it, by a mistake or by an abort, rather than the network or an exit.
     pub(crate) fn blames_client(self) -> bool {
-        !matches!(
-            self,
-            Self::Success | Self::PeerGone | Self::PeerSilent | Self::PeerUnreachable
-        )
+        !matches!(self, Self::Success | Self::Cancelled) && self.rule().0 != 14
     }
 }

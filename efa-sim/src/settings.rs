@@ -1,6 +1,7 @@
 //! What is simulated, as the `EFA_SIM_*` variables say. `README.md` describes each.
 
 use std::env::{self, VarError};
+use std::ffi::CStr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -26,18 +27,32 @@ macro_rules! named {
 pub(crate) struct Profile {
     pub(crate) nics: usize,
     pub(crate) first_pci_bus: u8,
+    pub(crate) pci_slot: u8,
     pub(crate) pci_device_id: u16,
     pub(crate) link_gbps: usize,
+    /// Without it there is no `efa-direct`, and `efa` emulates writes.
+    pub(crate) has_rdma_write: bool,
     /// Whether it grants order and single delivery within aligned 128-byte blocks.
     pub(crate) grants_block_order: bool,
 }
 
 impl Profile {
+    const P4D: Self = Self {
+        nics: 1,
+        first_pci_bus: 0x10,
+        pci_slot: 0x1b,
+        pci_device_id: 0xefa0,
+        link_gbps: 100,
+        has_rdma_write: false,
+        grants_block_order: false,
+    };
     const P5: Self = Self {
         nics: 4,
         first_pci_bus: 0x4f,
+        pci_slot: 0,
         pci_device_id: 0xefa1,
         link_gbps: 100,
+        has_rdma_write: true,
         grants_block_order: true,
     };
     const P5EN: Self = Self {
@@ -46,12 +61,57 @@ impl Profile {
         pci_device_id: 0xefa2,
         link_gbps: 200,
         grants_block_order: false,
+        ..Self::P5
     };
 }
 
 named!(Profile {
+    "p4d" => P4D,
     "p5" => P5,
     "p5en" => P5EN,
+});
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fabric {
+    Efa,
+    Direct,
+}
+
+impl Fabric {
+    pub(crate) fn name(self) -> &'static CStr {
+        match self {
+            Self::Efa => c"efa",
+            Self::Direct => c"efa-direct",
+        }
+    }
+}
+
+/// The fabrics that may be offered, best first.
+#[derive(Debug)]
+struct Fabrics(&'static [Fabric]);
+
+impl Fabrics {
+    const EFA: Self = Self(&[Fabric::Efa]);
+    const DIRECT: Self = Self(&[Fabric::Direct]);
+    const BOTH: Self = Self(&[Fabric::Direct, Fabric::Efa]);
+}
+
+named!(Fabrics {
+    "efa" => EFA,
+    "efa-direct" => DIRECT,
+    "both" => BOTH,
+});
+
+/// The release of libfabric whose provider is imitated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Release {
+    V1_22,
+    V2_6,
+}
+
+named!(Release {
+    "1.22" => V1_22,
+    "2.6" => V2_6,
 });
 
 /// What a dead path does with the packets that come in by it.
@@ -117,6 +177,8 @@ impl FromStr for PerNic {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum GpuAccess {
     None,
+    /// Only by CUDA calls, which `efa` makes.
+    Copies,
     Peermem,
     Dmabuf,
     Both,
@@ -139,6 +201,7 @@ impl GpuAccess {
 
 named!(GpuAccess {
     "none" => None,
+    "copies" => Copies,
     "peermem" => Peermem,
     "dmabuf" => Dmabuf,
     "both" => Both,
@@ -164,6 +227,8 @@ impl GpuSettings {
 pub(crate) struct Settings {
     pub(crate) folder: PathBuf,
     pub(crate) profile: Profile,
+    fabrics: Fabrics,
+    pub(crate) release: Release,
     pub(crate) gpu: GpuSettings,
     pub(crate) unsolicited_writes: bool,
     pub(crate) strict: bool,
@@ -180,11 +245,15 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn from_environment() -> Result<Self, String> {
+        let profile = read("PROFILE")?.unwrap_or(Profile::P5);
         Ok(Self {
             folder: read("DIR")?.ok_or("EFA_SIM_DIR must name the folder where processes meet")?,
-            profile: read("PROFILE")?.unwrap_or(Profile::P5),
+            profile,
+            fabrics: read("FABRIC")?.unwrap_or(Fabrics::BOTH),
+            release: read("RELEASE")?.unwrap_or(Release::V2_6),
             gpu: GpuSettings::from_environment()?,
-            unsolicited_writes: read("UNSOLICITED_WRITES")?.unwrap_or(true),
+            unsolicited_writes: read("UNSOLICITED_WRITES")?.unwrap_or(true)
+                && profile.has_rdma_write,
             strict: read("STRICT")?.unwrap_or(false),
             seed: read("SEED")?.unwrap_or(0),
             eagain_percent: read("EAGAIN_PERCENT")?.unwrap_or(2),
@@ -194,6 +263,11 @@ impl Settings {
             cut: read("CUT")?,
             silence: Duration::from_millis(read::<u32>("SILENCE_MS")?.unwrap_or(100).into()),
         })
+    }
+
+    pub(crate) fn fabrics(&self) -> impl DoubleEndedIterator<Item = Fabric> {
+        let has_direct = self.profile.has_rdma_write && self.release != Release::V1_22;
+        (self.fabrics.0.iter().copied()).filter(move |&it| it == Fabric::Efa || has_direct)
     }
 }
 

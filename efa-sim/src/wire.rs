@@ -8,7 +8,7 @@ use crate::rules::Status;
 pub(crate) type Host = u64;
 
 /// An endpoint's address, laid out as EFA's. `host` and `nic` make up the GID.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub(crate) struct Name {
     pub(crate) host: Host,
@@ -30,6 +30,27 @@ pub(crate) enum Kind {
     Read,
     /// Follows the whole payload of a write that has an immediate.
     Immediate,
+    /// A whole message, for `efa` to match. The rest are `efa`'s too.
+    Eager,
+    /// Announces a long message, and waits for a grant.
+    Offer,
+    Data,
+    /// Follows all of a long message's data.
+    End,
+    /// Follows an emulated write, and waits for a grant.
+    Sync,
+    Grant,
+    /// Asks for a handshake.
+    Trigger,
+    Handshake,
+}
+
+/// What the sending endpoint expects of writes and messages that come to it.
+#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes, TryFromBytes)]
+#[repr(C)]
+pub(crate) struct Features {
+    pub(crate) unsolicited_writes: bool,
+    pub(crate) zero_copy: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes, TryFromBytes)]
@@ -39,6 +60,11 @@ pub(crate) struct Header {
     pub(crate) to: Name,
     /// The initiator's number for the operation.
     pub(crate) operation: u64,
+    /// In a grant, the other end's number for the operation granted.
+    pub(crate) subject: u64,
+    /// A message's place among those between its two endpoints.
+    pub(crate) sequence: u64,
+    pub(crate) tag: u64,
     pub(crate) key: u64,
     /// The remote range of the whole operation.
     pub(crate) address: usize,
@@ -47,13 +73,16 @@ pub(crate) struct Header {
     pub(crate) part_offset: usize,
     pub(crate) part_len: usize,
     pub(crate) immediate: u32,
-    pub(crate) has_immediate: bool,
-    pub(crate) unsolicited_writes: bool,
-    pub(crate) block_order: bool,
-    pub(crate) kind: Kind,
     /// Set in replies.
     pub(crate) status: Status,
-    pub(crate) padding: [u8; 7],
+    pub(crate) has_immediate: bool,
+    pub(crate) is_tagged: bool,
+    pub(crate) block_order: bool,
+    /// It is a write that the target's provider places.
+    pub(crate) emulated: bool,
+    pub(crate) features: Features,
+    pub(crate) kind: Kind,
+    pub(crate) padding: u8,
 }
 
 #[derive(Clone, Debug)]

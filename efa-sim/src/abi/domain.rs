@@ -1,14 +1,15 @@
 //! `fid_fabric` and `fid_domain`.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use libfabric_sys::bindgen as sys;
 
-use super::{absent, addresses, endpoint, nic, queues, regions};
-use super::{close, device, fid, publish, settings, shared, start_network, status};
-use crate::device::{Device, Domain};
+use super::{absent, addresses, endpoint, info, nic, queues, regions};
+use super::{close, device, fid, id_of, publish, settings, shared, start_network, status};
+use crate::device::{Device, Domain, ensure};
+use crate::settings::{Fabric, Release};
 
-closed_by!(FABRIC_FID, close_fabric);
+table!(FABRIC_FID: fi_ops { close: close_fabric, bind: absent::of3, control: absent::of3, ops_open: open_extension });
 table!(FABRIC: fi_ops_fabric {
     domain: open_domain,
     passive_ep: absent::of4,
@@ -32,7 +33,7 @@ table!(DOMAIN: fi_ops_domain {
 });
 
 pub(super) unsafe extern "C" fn open_fabric(
-    _attributes: *mut sys::fi_fabric_attr,
+    attributes: *mut sys::fi_fabric_attr,
     out: *mut *mut sys::fid_fabric,
     context: *mut c_void,
 ) -> c_int {
@@ -42,7 +43,40 @@ pub(super) unsafe extern "C" fn open_fabric(
         ..Default::default()
     };
     // SAFETY: invariant 1.
-    status(|| start_network().map(|()| unsafe { publish(out, 0, fabric) }))
+    status(|| unsafe {
+        start_network()?;
+        publish(out, info::fabric_of(attributes) as usize, fabric);
+        Ok(())
+    })
+}
+
+/// Offers `fi_efa_feature_ops`, whose one entry says whether a feature is present.
+unsafe extern "C" fn open_extension(
+    fabric: *mut sys::fid,
+    name: *const c_char,
+    _flags: u64,
+    out: *mut *mut c_void,
+    _context: *mut c_void,
+) -> c_int {
+    type Query = unsafe extern "C" fn(*const c_char) -> bool;
+    static DIRECT: Query = has_feature::<true>;
+    static EFA: Query = has_feature::<false>;
+    // SAFETY: invariants 1 and 2.
+    status(|| unsafe {
+        let is_new = settings()?.release != Release::V1_22;
+        ensure(
+            is_new && CStr::from_ptr(name) == c"efa feature ops",
+            sys::FI_ENOSYS,
+        )?;
+        let is_direct = id_of::<sys::fid_fabric>(fabric.cast()) == Fabric::Direct as usize;
+        *out = shared(if is_direct { &DIRECT } else { &EFA }).cast();
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn has_feature<const IS_DIRECT: bool>(name: *const c_char) -> bool {
+    // SAFETY: invariant 1.
+    IS_DIRECT && !name.is_null() && unsafe { CStr::from_ptr(name) } == c"mixed_hmem_iov"
 }
 
 unsafe extern "C" fn close_fabric(fabric: *mut sys::fid) -> c_int {
@@ -68,6 +102,8 @@ unsafe extern "C" fn open_domain(
         let nic = (0..profile.nics).find(is_named).ok_or(sys::FI_ENODEV)?;
         let opened = Domain {
             nic,
+            fabric: info::fabric_of((*info).fabric_attr),
+            needs_descriptors: (*(*info).domain_attr).mr_mode & sys::FI_MR_LOCAL as c_int != 0,
             api_version: (*fabric).api_version,
             knows_gpus: (*info).caps & sys::FI_HMEM != 0,
         };

@@ -1,27 +1,22 @@
-//! `fid_ep`: opening, binding, options and names.
+//! `fid_ep`: opening, binding, naming and closing.
 
 use std::ffi::{c_int, c_void};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use libfabric_sys::bindgen as sys;
 use zerocopy::IntoBytes;
 
-use super::{absent, close, device, fid, give, id_of, items, messages, publish, rma};
-use super::{settings, shared, status};
-use crate::device::{Device, ensure, limits};
-
-const MAX_MSG_SIZE: c_int = sys::FI_OPT_MAX_MSG_SIZE as c_int;
-const MAX_RMA_SIZE: c_int = sys::FI_OPT_MAX_RMA_SIZE as c_int;
-const INJECT_MSG_SIZE: c_int = sys::FI_OPT_INJECT_MSG_SIZE as c_int;
-const INJECT_RMA_SIZE: c_int = sys::FI_OPT_INJECT_RMA_SIZE as c_int;
-const CUDA_API_PERMITTED: c_int = sys::FI_OPT_CUDA_API_PERMITTED as c_int;
-const SHARED_MEMORY_PERMITTED: c_int = sys::FI_OPT_SHARED_MEMORY_PERMITTED as c_int;
-const RETRY_FOREVER: usize = 7;
+use super::{absent, close, device, fid, give, id_of, info, messages, options, publish, rma};
+use super::{settings, shared, status, tagged, with_device};
+use crate::device::{Device, Options, Result, Sizes, ensure};
+use crate::settings::Fabric;
 
 table!(FID: fi_ops { close: close_endpoint, bind: bind, control: control, ops_open: absent::of5 });
 table!(ENDPOINT: fi_ops_ep {
-    cancel: absent::of2,
-    getopt: get_option,
-    setopt: set_option,
+    cancel: cancel,
+    getopt: options::get,
+    setopt: options::set,
     tx_ctx: absent::of5,
     rx_ctx: absent::of5,
     rx_size_left: absent::of1,
@@ -51,23 +46,58 @@ pub(super) unsafe extern "C" fn open(
         cm: shared(&CONNECTIONS),
         msg: messages::table(),
         rma: rma::table(),
+        tagged: tagged::table(),
         ..Default::default()
     };
     // SAFETY: invariants 1 and 2.
     status(|| unsafe {
-        let unsolicited = settings()?.unsolicited_writes && (*info).mode & sys::FI_RX_CQ_DATA == 0;
-        publish(
-            out,
-            device().open_endpoint(id_of(domain), unsolicited)?,
-            endpoint,
-        );
+        let id = device().open_endpoint(id_of(domain), first_options(&*info)?)?;
+        publish(out, id, endpoint);
         Ok(())
     })
 }
 
+/// # Safety
+///
+/// `info` came from `fi_getinfo`, so it has all its attributes.
+unsafe fn first_options(info: &sys::fi_info) -> Result<Options> {
+    // SAFETY: the caller's promise.
+    let (fabric, orders, management, bytes_max) = unsafe {
+        (
+            info::fabric_of(info.fabric_attr),
+            (*info.tx_attr).msg_order & (*info.rx_attr).msg_order,
+            (*info.domain_attr).resource_mgmt,
+            (*info.ep_attr).max_msg_size,
+        )
+    };
+    let (is_efa, mut sizes) = (fabric == Fabric::Efa, Sizes::of(fabric));
+    sizes.message_bytes = sizes.message_bytes.min(bytes_max);
+    Ok(Options {
+        fabric,
+        caps: info.caps,
+        mode: info.mode,
+        sizes,
+        unsolicited_writes: settings()?.unsolicited_writes && info.mode & sys::FI_RX_CQ_DATA == 0,
+        write_order: false,
+        message_order: false,
+        matches_in_order: orders & u64::from(sys::FI_ORDER_SAS) != 0,
+        homogeneous_peers: false,
+        cuda_api_permitted: true,
+        shared_memory_permitted: true,
+        not_ready_retries: if is_efa { 3 } else { Options::RETRY_FOREVER },
+        manages_resources: is_efa && management != sys::fi_resource_mgmt_FI_RM_DISABLED,
+    })
+}
+
 unsafe extern "C" fn close_endpoint(endpoint: *mut sys::fid) -> c_int {
+    let (endpoint, start) = (endpoint.cast::<sys::fid_ep>(), Instant::now());
     // SAFETY: invariant 2.
-    unsafe { close::<sys::fid_ep>(endpoint.cast(), Device::close_endpoint) }
+    let id = unsafe { id_of(endpoint) };
+    while with_device(|device| device.delays_close(id, start, Instant::now())) {
+        thread::sleep(Duration::from_micros(100));
+    }
+    // SAFETY: invariant 2.
+    unsafe { close(endpoint, Device::close_endpoint) }
 }
 
 unsafe extern "C" fn bind(endpoint: *mut sys::fid, other: *mut sys::fid, flags: u64) -> c_int {
@@ -79,7 +109,7 @@ unsafe extern "C" fn bind(endpoint: *mut sys::fid, other: *mut sys::fid, flags: 
             sys::FI_CLASS_CQ => {
                 device().bind_queue(endpoint, id_of::<sys::fid_cq>(other.cast()), flags)
             }
-            sys::FI_CLASS_EQ => Ok(()),
+            sys::FI_CLASS_EQ => device().bind_events(endpoint, id_of::<sys::fid_eq>(other.cast())),
             _ => Err(sys::FI_EINVAL),
         }
     })
@@ -105,65 +135,8 @@ unsafe extern "C" fn get_name(
     })
 }
 
-unsafe extern "C" fn get_option(
-    _endpoint: *mut sys::fid,
-    level: c_int,
-    option: c_int,
-    room: *mut c_void,
-    len: *mut usize,
-) -> c_int {
-    status(|| {
-        ensure(level == sys::FI_OPT_ENDPOINT as c_int, sys::FI_ENOPROTOOPT)?;
-        let value = match option {
-            MAX_MSG_SIZE => limits::MESSAGE_BYTES.as_bytes(),
-            MAX_RMA_SIZE => limits::RMA_BYTES.as_bytes(),
-            INJECT_MSG_SIZE => limits::INJECT_BYTES.as_bytes(),
-            INJECT_RMA_SIZE => 0_usize.as_bytes(),
-            sys::FI_OPT_EFA_RNR_RETRY => RETRY_FOREVER.as_bytes(),
-            sys::FI_OPT_EFA_EMULATED_READ | sys::FI_OPT_EFA_EMULATED_WRITE => false.as_bytes(),
-            _ => return Err(sys::FI_ENOPROTOOPT),
-        };
-        // SAFETY: invariant 1.
-        unsafe { give(value, room, len) }
-    })
-}
-
-unsafe extern "C" fn set_option(
-    endpoint: *mut sys::fid,
-    level: c_int,
-    option: c_int,
-    value: *const c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: invariants 1 and 2.
-    let (endpoint, value) = unsafe {
-        (
-            id_of::<sys::fid_ep>(endpoint.cast()),
-            items(value.cast::<u8>(), len),
-        )
-    };
-    let flag = || match value {
-        [flag] => Ok(*flag != 0),
-        _ => Err(sys::FI_EINVAL),
-    };
-    status(|| {
-        ensure(level == sys::FI_OPT_ENDPOINT as c_int, sys::FI_ENOPROTOOPT)?;
-        match option {
-            // `efa-direct` uses neither, so it accepts any answer.
-            CUDA_API_PERMITTED | SHARED_MEMORY_PERMITTED => flag().map(drop),
-            MAX_MSG_SIZE => {
-                let bytes = value.try_into().map(usize::from_ne_bytes);
-                let fits = bytes.is_ok_and(|bytes| bytes <= limits::MESSAGE_BYTES);
-                ensure(fits, sys::FI_EINVAL)
-            }
-            sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES => {
-                device().set_block_order(endpoint, flag()?)
-            }
-            sys::FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES => {
-                let is_possible = settings()?.profile.grants_block_order;
-                ensure(!flag()? || is_possible, sys::FI_EOPNOTSUPP)
-            }
-            _ => Err(sys::FI_ENOPROTOOPT),
-        }
-    })
+unsafe extern "C" fn cancel(endpoint: *mut sys::fid, context: *mut c_void) -> isize {
+    // SAFETY: invariant 2.
+    let id = unsafe { id_of::<sys::fid_ep>(endpoint.cast()) };
+    status(|| device().cancel(id, context.addr())) as isize
 }

@@ -37,14 +37,17 @@ macro_rules! closed_by {
 
 mod absent;
 mod addresses;
+mod calls;
 mod domain;
 mod endpoint;
 mod info;
 mod messages;
 mod nic;
+mod options;
 mod queues;
 mod regions;
 mod rma;
+mod tagged;
 
 use std::ffi::{c_int, c_void};
 use std::sync::{LazyLock, MutexGuard, OnceLock};
@@ -54,21 +57,21 @@ use libfabric_sys::bindgen as sys;
 
 use crate::device::{Device, Id, Result};
 use crate::network::Network;
-use crate::settings::Settings;
-
-/// The release of libfabric whose EFA provider is imitated, as that provider reports it.
-const PROVIDER_VERSION: u32 = 206 << 16;
-const NEWEST_API: u32 = 2 << 16 | 6;
+use crate::settings::{Release, Settings};
 
 static NETWORK: OnceLock<Option<Network>> = OnceLock::new();
 
 /// What libfabric looks for in a provider's library.
 #[unsafe(no_mangle)]
 extern "C" fn fi_prov_ini() -> *mut sys::fi_provider {
+    let (major, minor) = match settings().map(|settings| settings.release) {
+        Ok(Release::V1_22) => (1, 22),
+        _ => (2, 6),
+    };
     // libfabric writes to it, and keeps it until the process ends.
     Box::into_raw(Box::new(sys::fi_provider {
-        version: PROVIDER_VERSION,
-        fi_version: NEWEST_API,
+        version: (100 * major + minor) << 16,
+        fi_version: major << 16 | minor,
         name: c"efa".as_ptr(),
         getinfo: Some(info::get),
         fabric: Some(domain::open_fabric),
@@ -110,6 +113,17 @@ fn network() -> &'static Network {
 
 fn device() -> MutexGuard<'static, Device> {
     network().device()
+}
+
+/// For calls that may give the NICs work.
+fn with_device<T>(call: impl FnOnce(&mut Device) -> T) -> T {
+    let mut device = device();
+    let (result, has_new_work) = (call(&mut device), device.take_new_work());
+    drop(device);
+    if has_new_work {
+        network().ring();
+    }
+    result
 }
 
 /// What the client holds. `T` is one of libfabric's structures that start with a `struct fid`.

@@ -27,7 +27,7 @@ fn pci_bus(profile: &Profile, index: usize) -> u8 {
 }
 
 fn name(profile: &Profile, index: usize) -> String {
-    format!("rdmap{}s0", pci_bus(profile, index))
+    format!("rdmap{}s{}", pci_bus(profile, index), profile.pci_slot)
 }
 
 pub(super) fn domain_name(profile: &Profile, index: usize) -> CString {
@@ -56,9 +56,10 @@ pub(super) fn describe(profile: Profile, index: usize) -> *mut sys::fid_nic {
     nic.bus.bus_type = sys::fi_bus_type_FI_BUS_PCI;
     nic.bus.attr.pci = sys::fi_pci_attr {
         bus_id: pci_bus(&profile, index),
+        device_id: profile.pci_slot,
         ..Default::default()
     };
-    nic.link.mtu = limits::MESSAGE_BYTES;
+    nic.link.mtu = limits::PACKET_BYTES;
     nic.link.speed = profile.link_gbps * 1_000_000_000;
     nic.link.state = sys::fi_link_state_FI_LINK_UP;
     nic.public.fid = fid(sys::FI_CLASS_NIC, std::ptr::null_mut(), &OPERATIONS);

@@ -2,15 +2,19 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
+use std::time::Instant;
 
 use libfabric_sys::bindgen as sys;
 
-use super::{absent, close, count, device, fid, id_of, publish, shared, status};
+use super::{
+    absent, close, count, device, fid, id_of, publish, settings, shared, status, with_device,
+};
 use crate::device::{Completion, Device, ensure};
 use crate::rules::{Status, broken};
+use crate::settings::Fabric;
 
 const DEFAULT_DEPTH: usize = 1024;
-/// What EFA may write through a client's `err_data`, whatever size it is told.
+/// What `efa-direct` may write through a client's `err_data`, whatever size it is told.
 const ERROR_DATA_BYTES: usize = 1024;
 
 closed_by!(COMPLETIONS_FID, close_completions);
@@ -51,13 +55,19 @@ pub(super) unsafe extern "C" fn open_completions(
             wait_obj,
             ..
         } = *attributes;
-        ensure(
-            format == sys::fi_cq_format_FI_CQ_FORMAT_DATA,
-            sys::FI_ENOSYS,
-        )?;
+        let entry_bytes = match format {
+            sys::fi_cq_format_FI_CQ_FORMAT_MSG => size_of::<sys::fi_cq_msg_entry>(),
+            sys::fi_cq_format_FI_CQ_FORMAT_DATA => size_of::<sys::fi_cq_data_entry>(),
+            sys::fi_cq_format_FI_CQ_FORMAT_TAGGED => size_of::<sys::fi_cq_tagged_entry>(),
+            _ => size_of::<sys::fi_cq_entry>(),
+        };
         ensure(wait_obj == sys::fi_wait_obj_FI_WAIT_NONE, sys::FI_ENOSYS)?;
         let depth = if size == 0 { DEFAULT_DEPTH } else { size };
-        publish(out, device().open_queue(id_of(domain), depth)?, queue);
+        publish(
+            out,
+            device().open_queue(id_of(domain), depth, entry_bytes)?,
+            queue,
+        );
         Ok(())
     })
 }
@@ -72,17 +82,21 @@ fn context_of(completion: &Completion) -> *mut c_void {
 }
 
 unsafe extern "C" fn read(queue: *mut sys::fid_cq, room: *mut c_void, len: usize) -> isize {
-    // SAFETY: invariants 1 and 2. Every queue has the data format.
+    // SAFETY: invariants 1 and 2. Each format is a prefix of the tagged one.
     count(|| unsafe {
-        let completions = device().read_queue(id_of(queue), len)?;
+        let id = id_of(queue);
+        let completions = with_device(|device| device.read_queue(id, len, Instant::now()))?;
+        let entry_bytes = device().entry_bytes(id);
         for (index, completion) in completions.iter().enumerate() {
-            *room.cast::<sys::fi_cq_data_entry>().add(index) = sys::fi_cq_data_entry {
+            let entry = sys::fi_cq_tagged_entry {
                 op_context: context_of(completion),
                 flags: completion.flags.into(),
                 len: completion.len,
                 buf: ptr::null_mut(),
                 data: completion.immediate.into(),
+                tag: completion.tag,
             };
+            (room.add(index * entry_bytes)).copy_from((&raw const entry).cast(), entry_bytes);
         }
         Ok(completions.len())
     })
@@ -95,7 +109,8 @@ unsafe extern "C" fn read_error(
 ) -> isize {
     // SAFETY: invariants 1 and 2. Fields are written one by one, as old clients lack the last.
     count(|| unsafe {
-        if (1..ERROR_DATA_BYTES).contains(&(*entry).err_data_size) {
+        let is_direct = device().fabric_of_queue(id_of(queue)) == Fabric::Direct;
+        if is_direct && (1..ERROR_DATA_BYTES).contains(&(*entry).err_data_size) {
             broken(15, "fi_cq_readerr would overflow err_data");
         }
         let completion = device().read_error(id_of(queue))?;
@@ -103,8 +118,12 @@ unsafe extern "C" fn read_error(
         (*entry).flags = completion.flags.into();
         (*entry).data = completion.immediate.into();
         ((*entry).buf, (*entry).len) = (ptr::null_mut(), 0);
-        ((*entry).tag, (*entry).olen, (*entry).err_data_size) = (0, 0, 0);
-        (*entry).err = completion.status.errno() as c_int;
+        if completion.overflow > 0 {
+            (*entry).len = completion.len;
+        }
+        ((*entry).tag, (*entry).olen) = (completion.tag, completion.overflow);
+        (*entry).err_data_size = 0;
+        (*entry).err = completion.status.errno(settings()?.release) as c_int;
         (*entry).prov_errno = completion.status as c_int;
         Ok(1)
     })
@@ -129,7 +148,6 @@ unsafe extern "C" fn explain<Queue>(
     room
 }
 
-/// `efa-direct` starts no operations of its own, so its event queues stay empty.
 pub(super) unsafe extern "C" fn open_events(
     _fabric: *mut sys::fid_fabric,
     _attributes: *mut sys::fi_eq_attr,
@@ -141,25 +159,47 @@ pub(super) unsafe extern "C" fn open_events(
         ops: shared(&EVENTS),
     };
     // SAFETY: invariant 1.
-    unsafe { publish(out, 0, queue) };
+    unsafe { publish(out, device().open_events(), queue) };
     0
 }
 
 unsafe extern "C" fn close_events(queue: *mut sys::fid) -> c_int {
     // SAFETY: invariant 2.
-    unsafe { close::<sys::fid_eq>(queue.cast(), |_, _| Ok(())) }
+    unsafe { close::<sys::fid_eq>(queue.cast(), Device::close_events) }
 }
 
-extern "C" fn read_event(
-    _: *mut sys::fid_eq,
-    _: *mut u32,
-    _: *mut c_void,
-    _: usize,
-    _: u64,
+/// Errors are the only events.
+unsafe extern "C" fn read_event(
+    queue: *mut sys::fid_eq,
+    _kind: *mut u32,
+    _room: *mut c_void,
+    _len: usize,
+    _flags: u64,
 ) -> isize {
-    count(|| Err(sys::FI_EAGAIN))
+    // SAFETY: invariant 2.
+    let has_error = device().has_event(unsafe { id_of(queue) });
+    count(|| {
+        Err(if has_error {
+            sys::FI_EAVAIL
+        } else {
+            sys::FI_EAGAIN
+        })
+    })
 }
 
-extern "C" fn read_event_error(_: *mut sys::fid_eq, _: *mut sys::fi_eq_err_entry, _: u64) -> isize {
-    count(|| Err(sys::FI_EAGAIN))
+unsafe extern "C" fn read_event_error(
+    queue: *mut sys::fid_eq,
+    entry: *mut sys::fi_eq_err_entry,
+    _flags: u64,
+) -> isize {
+    // SAFETY: invariants 1 and 2. As on EFA, the entry names no endpoint and no peer.
+    count(|| unsafe {
+        let status = device().take_event(id_of(queue)).ok_or(sys::FI_EAGAIN)?;
+        entry.write(sys::fi_eq_err_entry {
+            err: status.errno(settings()?.release) as c_int,
+            prov_errno: status as c_int,
+            ..Default::default()
+        });
+        Ok(size_of::<sys::fi_eq_err_entry>())
+    })
 }

@@ -1,132 +1,87 @@
 //! `fi_ops_rma`.
 
-use std::ffi::c_void;
-
 use libfabric_sys::bindgen as sys;
 
-use super::messages::{Short, WITH_DATA, transmit};
-use super::{absent, items, shared};
-use crate::device::Remote;
+use super::calls::{self, Bytes, Pointer, entries, post_in, single, transmit};
+use super::{absent, items};
+use crate::device::{Remote, Request};
 use crate::rules::broken;
 use crate::wire::Kind;
 
 table!(TABLE: fi_ops_rma {
     read: read,
     readv: absent::of8,
-    readmsg: long::<true>,
+    readmsg: read_message,
     write: write,
     writev: absent::of8,
-    writemsg: long::<false>,
-    inject: absent::of6,
+    writemsg: write_message,
+    inject: inject,
     writedata: write_data,
-    injectdata: absent::of7,
+    injectdata: inject_data,
 });
 
 pub(super) fn table() -> *mut sys::fi_ops_rma {
-    shared(&TABLE)
+    super::shared(&TABLE)
 }
 
-const fn kind(is_read: bool) -> Kind {
-    if is_read { Kind::Read } else { Kind::Write }
+fn rma(kind: Kind, address: u64, key: u64) -> Request {
+    Request {
+        kind,
+        remote: Remote { address, key },
+        ..Request::default()
+    }
 }
 
-/// `fi_readmsg` or `fi_writemsg`.
-unsafe extern "C" fn long<const IS_READ: bool>(
-    endpoint: *mut sys::fid_ep,
-    message: *const sys::fi_msg_rma,
-    flags: u64,
-) -> isize {
-    // SAFETY: invariant 1.
+/// # Safety
+///
+/// These are the arguments of `fi_readmsg` or `fi_writemsg`.
+unsafe fn long(ep: *mut sys::fid_ep, kind: Kind, message: &sys::fi_msg_rma, flags: u64) -> isize {
+    // SAFETY: the caller's promise.
     unsafe {
-        let message = &*message;
-        let [
-            sys::fi_rma_iov {
-                addr: address, key, ..
-            },
-        ] = *items(message.rma_iov, message.rma_iov_count)
-        else {
+        let [remote] = items(message.rma_iov, message.rma_iov_count) else {
             broken(2, "RMA takes exactly one remote range");
         };
-        let local = sys::fi_msg {
-            msg_iov: message.msg_iov,
-            desc: message.desc,
-            iov_count: message.iov_count,
-            addr: message.addr,
-            context: message.context,
-            data: message.data,
-        };
-        transmit(
-            endpoint,
-            kind(IS_READ),
-            &local,
-            Remote { address, key },
-            flags,
-        )
+        let request = rma(kind, remote.addr, remote.key).with_flags(flags, message.data);
+        transmit(ep, post_in!(message), request)
     }
 }
 
-unsafe extern "C" fn read(
-    endpoint: *mut sys::fid_ep,
-    start: *mut c_void,
-    len: usize,
-    descriptor: *mut c_void,
-    slot: sys::fi_addr_t,
-    address: u64,
-    key: u64,
-    context: *mut c_void,
-) -> isize {
-    let (mut call, source) = (
-        Short::new(start, len, descriptor, slot, context),
-        Remote { address, key },
-    );
-    // SAFETY: invariant 1.
-    unsafe { transmit(endpoint, Kind::Read, &call.message(0), source, 0) }
-}
-
-unsafe extern "C" fn write(
-    endpoint: *mut sys::fid_ep,
-    start: *const c_void,
-    len: usize,
-    descriptor: *mut c_void,
-    slot: sys::fi_addr_t,
-    address: u64,
-    key: u64,
-    context: *mut c_void,
-) -> isize {
-    let mut call = Short::new(start, len, descriptor, slot, context);
-    // SAFETY: invariant 1.
-    unsafe {
-        transmit(
-            endpoint,
-            Kind::Write,
-            &call.message(0),
-            Remote { address, key },
-            0,
-        )
+entries! {
+    fn read(
+        ep, start: Pointer, len: usize, desc: Pointer, slot: u64, address: u64, key: u64,
+        context: Pointer
+    ) {
+        transmit(ep, single(start, len, desc, slot, context), rma(Kind::Read, address, key))
     }
-}
 
-unsafe extern "C" fn write_data(
-    endpoint: *mut sys::fid_ep,
-    start: *const c_void,
-    len: usize,
-    descriptor: *mut c_void,
-    data: u64,
-    slot: sys::fi_addr_t,
-    address: u64,
-    key: u64,
-    context: *mut c_void,
-) -> isize {
-    let mut call = Short::new(start, len, descriptor, slot, context);
-    let target = Remote { address, key };
-    // SAFETY: invariant 1.
-    unsafe {
-        transmit(
-            endpoint,
-            Kind::Write,
-            &call.message(data),
-            target,
-            WITH_DATA,
-        )
+    fn read_message(ep, message: *const sys::fi_msg_rma, flags: u64) {
+        long(ep, Kind::Read, &*message, flags)
+    }
+
+    fn write(
+        ep, start: Bytes, len: usize, desc: Pointer, slot: u64, address: u64, key: u64,
+        context: Pointer
+    ) {
+        transmit(ep, single(start, len, desc, slot, context), rma(Kind::Write, address, key))
+    }
+
+    fn write_data(
+        ep, start: Bytes, len: usize, desc: Pointer, data: u64, slot: u64, address: u64, key: u64,
+        context: Pointer
+    ) {
+        let request = rma(Kind::Write, address, key).with_data(data);
+        transmit(ep, single(start, len, desc, slot, context), request)
+    }
+
+    fn write_message(ep, message: *const sys::fi_msg_rma, flags: u64) {
+        long(ep, Kind::Write, &*message, flags)
+    }
+
+    fn inject(ep, start: Bytes, len: usize, slot: u64, address: u64, key: u64) {
+        calls::inject(ep, start, len, slot, rma(Kind::Write, address, key))
+    }
+
+    fn inject_data(ep, start: Bytes, len: usize, data: u64, slot: u64, address: u64, key: u64) {
+        calls::inject(ep, start, len, slot, rma(Kind::Write, address, key).with_data(data))
     }
 }

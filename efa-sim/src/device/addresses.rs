@@ -39,7 +39,7 @@ impl Device {
             .then(|| (vector.slot_of(&name)).unwrap_or_else(|| vector.names.insert(name)))
     }
 
-    /// Operations bound for that address end without a completion.
+    /// Operations bound for that address end without a completion, and `efa` forgets the peer.
     pub(crate) fn remove_address(&mut self, vector: Id, slot: usize) -> Result<()> {
         let name = self.vectors[vector].names.try_remove(slot);
         let name = name.ok_or(sys::FI_EINVAL)?;
@@ -48,8 +48,16 @@ impl Device {
             transmit.header.to == name && endpoints[transmit.endpoint()].vector == Some(vector)
         });
         for (_, transmit) in dropped.collect::<Vec<_>>() {
-            self.endpoints[transmit.endpoint()].transmits_taken -= 1;
+            self.endpoints[transmit.endpoint()].transmits_taken -=
+                usize::from(!transmit.header.kind.is_control());
             self.forget_context(transmit.context);
+        }
+        for (_, endpoint) in self
+            .endpoints
+            .iter_mut()
+            .filter(|(_, it)| it.vector == Some(vector))
+        {
+            endpoint.receives_taken -= endpoint.software.forget(&name);
         }
         Ok(())
     }

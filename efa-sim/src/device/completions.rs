@@ -1,6 +1,7 @@
 //! Completion queues, and the contexts that operations hold until they are read (points 5, 12, 15).
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use libfabric_sys::bindgen as sys;
 
@@ -8,6 +9,7 @@ use super::{Device, Id, Result, ensure, limits};
 use crate::gpu::{self, Flush};
 use crate::memory::Span;
 use crate::rules::{Status, broken};
+use crate::settings::{Fabric, Release};
 
 const CONTEXT_FILL: u8 = 0xef;
 
@@ -15,23 +17,35 @@ const CONTEXT_FILL: u8 = 0xef;
 pub(super) struct Queue {
     pub(super) domain: Id,
     depth: usize,
-    entries: VecDeque<Completion>,
+    pub(super) entries: VecDeque<Completion>,
+    /// How many of them, at the back, have come since the last read.
+    unseen: usize,
+    /// The size of an entry in the client's format.
+    entry_bytes: usize,
     /// A read has stopped at an error. Until it is taken, EFA keeps the queue locked.
     pub(super) error_announced: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Completion {
-    pub(super) endpoint: Id,
+    /// Unless it has been closed.
+    pub(super) endpoint: Option<Id>,
     pub(crate) context: Option<Span>,
     pub(crate) flags: u32,
     pub(crate) len: usize,
+    /// The bytes that a receive had no room for.
+    pub(crate) overflow: usize,
     pub(crate) immediate: u32,
+    pub(crate) tag: u64,
     pub(crate) status: Status,
     /// It frees a place in the receive queue.
     pub(super) took_receive: bool,
     /// It takes effect when the client learns of it, and no sooner.
     pub(super) flush: Option<Flush>,
+}
+
+fn is_lent(context: &Span) -> bool {
+    context.len() > 0
 }
 
 impl Completion {
@@ -41,13 +55,24 @@ impl Completion {
 }
 
 impl Device {
-    pub(crate) fn open_queue(&mut self, domain: Id, depth: usize) -> Result<Id> {
+    pub(crate) fn open_queue(
+        &mut self,
+        domain: Id,
+        depth: usize,
+        entry_bytes: usize,
+    ) -> Result<Id> {
+        let depth = match self.domains[domain].fabric {
+            Fabric::Efa => depth.max(limits::TRANSMITS + limits::RECEIVES),
+            Fabric::Direct => depth,
+        };
         let domains = self.queues.iter().map(|(_, queue)| queue.domain);
         self.check_room(domain, domains, limits::COMPLETION_QUEUES)?;
         Ok(self.queues.insert(Queue {
             domain,
             depth,
             entries: VecDeque::new(),
+            unseen: 0,
+            entry_bytes,
             error_announced: false,
         }))
     }
@@ -59,9 +84,24 @@ impl Device {
         Ok(())
     }
 
+    pub(crate) fn entry_bytes(&self, queue: Id) -> usize {
+        self.queues[queue].entry_bytes
+    }
+
+    pub(crate) fn fabric_of_queue(&self, queue: Id) -> Fabric {
+        self.domains[self.queues[queue].domain].fabric
+    }
+
     /// Takes up to `count` successes, stopping at the first error.
-    pub(crate) fn read_queue(&mut self, id: Id, count: usize) -> Result<Vec<Completion>> {
+    pub(crate) fn read_queue(
+        &mut self,
+        id: Id,
+        count: usize,
+        now: Instant,
+    ) -> Result<Vec<Completion>> {
+        self.progress_queue(id, now);
         let queue = &mut self.queues[id];
+        queue.unseen = 0;
         let is_success = |entry: &Completion| entry.status == Status::Success;
         if !is_success(queue.entries.front().ok_or(sys::FI_EAGAIN)?) {
             queue.error_announced = true;
@@ -86,16 +126,20 @@ impl Device {
         Ok(entry)
     }
 
-    pub(super) fn complete(&mut self, entry: Completion) {
-        if self.settings.strict && entry.status.blames_client() {
-            let (point, words) = entry.status.rule();
+    pub(super) fn check_blame(&self, status: Status) {
+        if self.settings.strict && status.blames_client() {
+            let (point, words) = status.rule();
             broken(point, words.to_string_lossy());
         }
+    }
+
+    pub(super) fn complete(&mut self, entry: Completion) {
+        self.check_blame(entry.status);
         let is_from_peer = entry.flags & sys::FI_REMOTE_WRITE != 0;
         if entry.context.is_none() && entry.status == Status::Success && !is_from_peer {
             return self.retire(&entry);
         }
-        let endpoint = &self.endpoints[entry.endpoint];
+        let endpoint = &self.endpoints[entry.endpoint.expect("only open endpoints complete")];
         let queue = match entry.ends_transmit() {
             true => endpoint.transmit_queue,
             false => endpoint.receive_queue,
@@ -106,14 +150,16 @@ impl Device {
             broken(12, format!("a completion queue of {depth} entries overran"));
         }
         queue.entries.push_back(entry);
+        queue.unseen += 1;
     }
 
     /// Gives back what the operation held.
     fn retire(&mut self, entry: &Completion) {
-        let endpoint = &mut self.endpoints[entry.endpoint];
-        endpoint.transmits_taken -= usize::from(entry.ends_transmit());
-        endpoint.receives_taken -= usize::from(entry.took_receive);
-        if let Some(context) = entry.context
+        if let Some(endpoint) = entry.endpoint.map(|id| &mut self.endpoints[id]) {
+            endpoint.transmits_taken -= usize::from(entry.ends_transmit());
+            endpoint.receives_taken -= usize::from(entry.took_receive);
+        }
+        if let Some(context) = entry.context.filter(is_lent)
             && !(context.is_mapped() && context.read().iter().all(|&byte| byte == CONTEXT_FILL))
         {
             broken(5, "a context was changed or freed before its completion");
@@ -124,28 +170,42 @@ impl Device {
         }
     }
 
-    pub(super) fn hold_context(&mut self, context: Option<Span>) {
-        let Some(context) = context else { return };
+    /// Returns what the completion will carry: nothing if a success goes unreported, and an empty
+    /// span if the context is only a number.
+    pub(super) fn hold_context(&mut self, endpoint: Id, context: Option<Span>) -> Option<Span> {
+        if self.options(endpoint).fabric == Fabric::Efa {
+            return context.map(|context| context.part(0..0));
+        }
+        let context = context.filter(|context| context.address() != 0)?;
         if !self.contexts.insert(context.address()) {
             broken(5, "a context was posted again before its completion");
         }
         context.write(&[CONTEXT_FILL; size_of::<sys::fi_context2>()]);
+        Some(context)
     }
 
     pub(super) fn forget_context(&mut self, context: Option<Span>) {
-        if let Some(context) = context {
+        if let Some(context) = context.filter(is_lent) {
             self.contexts.remove(&context.address());
         }
     }
 
-    /// Drops the unread completions of a closed endpoint.
-    pub(super) fn discard_completions(&mut self, queue: Id, endpoint: Id) {
-        for entry in std::mem::take(&mut self.queues[queue].entries) {
-            if entry.endpoint == endpoint {
+    /// Drops the unread completions of a closed endpoint, but for those that `efa` has already
+    /// moved to its own queue: at the last read, or in an old release while closing.
+    pub(super) fn discard_completions(&mut self, queue: Id, endpoint: Id, fabric: Fabric) {
+        let entries = std::mem::take(&mut self.queues[queue].entries);
+        let moved = match (fabric, self.settings.release) {
+            (Fabric::Direct, _) => 0,
+            (Fabric::Efa, Release::V1_22) => entries.len(),
+            (Fabric::Efa, _) => entries.len().saturating_sub(self.queues[queue].unseen),
+        };
+        for (index, mut entry) in entries.into_iter().enumerate() {
+            if entry.endpoint.take_if(|id| *id == endpoint).is_some() && index >= moved {
                 self.forget_context(entry.context);
             } else {
                 self.queues[queue].entries.push_back(entry);
             }
         }
+        self.queues[queue].unseen = self.queues[queue].entries.len() - moved;
     }
 }

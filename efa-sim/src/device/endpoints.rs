@@ -1,37 +1,46 @@
 //! The life of an endpoint, from opening to closing (points 4, 12 and 16).
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use libfabric_sys::bindgen as sys;
 
-use super::{Buffer, Device, Id, Result, ensure, limits};
+use super::initiator::State;
+use super::software::Software;
+use super::{Buffer, Completion, Device, Filter, Id, Options, Result, ensure, limits};
 use crate::memory::Span;
 use crate::rules::broken;
-use crate::wire::Name;
+use crate::settings::Fabric;
+use crate::wire::{Header, Name};
 
-#[derive(Debug, Default)]
+/// How many times the silence of a dead path a close may take.
+const CLOSE_PATIENCE: u32 = 100;
+
+#[derive(Debug)]
 pub(super) struct Endpoint {
     pub(super) domain: Id,
+    pub(super) options: Options,
     /// Set once it is enabled.
     pub(super) name: Option<Name>,
     pub(super) vector: Option<Id>,
+    pub(super) events: Option<Id>,
     pub(super) transmit_queue: Option<Id>,
     pub(super) receive_queue: Option<Id>,
-    /// Immediates take no receive.
-    pub(super) unsolicited_writes: bool,
-    pub(super) block_order: bool,
     /// Places in the work queues, which only reading a completion frees.
     pub(super) transmits_taken: usize,
     pub(super) receives_taken: usize,
     /// The operations that `FI_MORE` holds back.
     pub(super) unrung: Vec<u64>,
     pub(super) receives: VecDeque<Receive>,
+    pub(super) software: Software,
 }
 
 #[derive(Debug)]
 pub(super) struct Receive {
-    pub(super) buffer: Buffer,
+    pub(super) buffers: Vec<Buffer>,
     pub(super) context: Option<Span>,
+    pub(super) filter: Option<Filter>,
+    pub(super) from: Option<Name>,
 }
 
 impl Endpoint {
@@ -40,14 +49,45 @@ impl Endpoint {
     }
 }
 
+impl Receive {
+    /// Its success, with that message.
+    pub(super) fn completion(&self, endpoint: Id, message: &Header) -> Completion {
+        let class = self.filter.map_or(sys::FI_MSG, |_| sys::FI_TAGGED);
+        let data_flag = u32::from(message.has_immediate) * sys::FI_REMOTE_CQ_DATA;
+        Completion {
+            endpoint: Some(endpoint),
+            context: self.context,
+            flags: class | sys::FI_RECV | data_flag,
+            len: message.len,
+            immediate: message.immediate,
+            tag: message.tag,
+            took_receive: true,
+            ..Completion::default()
+        }
+    }
+}
+
 impl Device {
-    pub(crate) fn open_endpoint(&mut self, domain: Id, unsolicited_writes: bool) -> Result<Id> {
+    pub(crate) fn open_endpoint(&mut self, domain: Id, options: Options) -> Result<Id> {
+        ensure(
+            self.domains[domain].fabric == options.fabric,
+            sys::FI_EINVAL,
+        )?;
         let domains = self.endpoints.iter().map(|(_, endpoint)| endpoint.domain);
         self.check_room(domain, domains, limits::ENDPOINTS)?;
         Ok(self.endpoints.insert(Endpoint {
             domain,
-            unsolicited_writes,
-            ..Endpoint::default()
+            options,
+            name: None,
+            vector: None,
+            events: None,
+            transmit_queue: None,
+            receive_queue: None,
+            transmits_taken: 0,
+            receives_taken: 0,
+            unrung: Vec::new(),
+            receives: VecDeque::new(),
+            software: Software::default(),
         }))
     }
 
@@ -81,12 +121,21 @@ impl Device {
         Ok(())
     }
 
-    /// Asks for order and single delivery within each aligned 128-byte block of a write.
-    pub(crate) fn set_block_order(&mut self, endpoint: Id, wanted: bool) -> Result<()> {
-        let is_possible = self.settings.profile.grants_block_order;
-        ensure(is_possible || !wanted, sys::FI_EOPNOTSUPP)?;
-        self.not_yet_enabled(endpoint)?.block_order = wanted;
+    pub(crate) fn bind_events(&mut self, endpoint: Id, events: Id) -> Result<()> {
+        self.not_yet_enabled(endpoint)?.events = Some(events);
         Ok(())
+    }
+
+    pub(crate) fn options(&self, endpoint: Id) -> Options {
+        self.endpoints[endpoint].options
+    }
+
+    pub(crate) fn options_to_set(&mut self, endpoint: Id) -> Result<&mut Options> {
+        Ok(&mut self.not_yet_enabled(endpoint)?.options)
+    }
+
+    pub(super) fn is_zero_copy(&self, endpoint: Id) -> bool {
+        self.options(endpoint).is_zero_copy(self.settings.release)
     }
 
     pub(crate) fn enable(&mut self, id: Id) -> Result<()> {
@@ -109,12 +158,29 @@ impl Device {
         self.endpoints[endpoint].name.ok_or(sys::FI_EOPBADSTATE)
     }
 
+    /// Whether a close that began at `start` must go on waiting, as on `efa`.
+    pub(crate) fn delays_close(&mut self, id: Id, start: Instant, now: Instant) -> bool {
+        let is_overdue = now > start + CLOSE_PATIENCE * self.settings.silence;
+        let mut awaited = self.drain(id, now);
+        if !is_overdue {
+            return awaited.next().is_some();
+        }
+        // A stopped process cannot answer here, but its NIC would have.
+        if awaited.any(|it| it.was_refused || it.state == State::Unrung) {
+            broken(
+                16,
+                "closing would spin for ever on a transmit that cannot end",
+            );
+        }
+        false
+    }
+
     /// Discards its operations and unread completions. Packets already sent still arrive.
     pub(crate) fn close_endpoint(&mut self, id: Id) -> Result<()> {
         self.check_queues_unlocked(id);
         let endpoint = self.endpoints.remove(id);
         for queue in endpoint.queues() {
-            self.discard_completions(queue, id);
+            self.discard_completions(queue, id, endpoint.options.fabric);
         }
         let transmits = self.transmits.extract_if(.., |_, it| it.endpoint() == id);
         let contexts: Vec<_> = (transmits.map(|(_, transmit)| transmit.context))
@@ -128,7 +194,8 @@ impl Device {
 
     fn check_queues_unlocked(&self, endpoint: Id) {
         let mut queues = self.endpoints[endpoint].queues();
-        if queues.any(|queue| self.queues[queue].error_announced) {
+        let is_direct = self.options(endpoint).fabric == Fabric::Direct;
+        if is_direct && queues.any(|queue| self.queues[queue].error_announced) {
             let how = "an endpoint was enabled or closed between FI_EAVAIL and fi_cq_readerr";
             broken(15, how);
         }

@@ -6,15 +6,16 @@ use std::time::{Duration, Instant};
 use libfabric_sys::bindgen as sys;
 
 use super::parts::Part;
-use super::{Buffer, Completion, Device, Id, Result};
+use super::{Buffer, Completion, Device, Id, Options, Result};
 use crate::gpu::Flush;
-use crate::memory::Span;
+use crate::memory::{Span, gather, scatter};
 use crate::rules::Status;
+use crate::settings::{Fabric, Release};
 use crate::wire::{Header, Host, Kind, Packet};
 
 /// The most unanswered packets to one host. It bounds what a stopped peer makes us buffer.
 const WINDOW: usize = 32;
-const NOT_READY_BACKOFF: Duration = Duration::from_micros(500);
+pub(super) const NOT_READY_BACKOFF: Duration = Duration::from_micros(500);
 
 #[derive(Debug)]
 pub(super) struct Transmit {
@@ -26,6 +27,10 @@ pub(super) struct Transmit {
     pub(super) injected: Option<Vec<u8>>,
     pub(super) context: Option<Span>,
     pub(super) flush: Option<Flush>,
+    pub(super) awaits_delivery: bool,
+    pub(super) is_granted: bool,
+    /// Its receiver has been found not ready.
+    pub(super) was_refused: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,9 +43,28 @@ pub(super) enum State {
     AwaitingReply,
     /// Its path is dead, and it gives up at that time.
     Unanswered(Instant),
+    /// This and the rest end only when the client polls `efa`.
+    AwaitingHandshake,
+    AwaitingGrant,
+    Refused,
 }
 
 impl Transmit {
+    pub(super) fn new(header: Header) -> Self {
+        Self {
+            header,
+            parts: Vec::new(),
+            state: State::Unrung,
+            buffers: Vec::new(),
+            injected: None,
+            context: None,
+            flush: None,
+            awaits_delivery: false,
+            is_granted: false,
+            was_refused: false,
+        }
+    }
+
     pub(super) fn endpoint(&self) -> Id {
         self.header.from.queue_pair.into()
     }
@@ -53,13 +77,13 @@ impl Transmit {
         self.parts.last().expect("it ends with its last part")
     }
 
-    /// When it next acts, unless that takes a reply or a doorbell.
+    /// When it next acts, unless that takes a reply, a doorbell or a poll.
     fn due(&self, unanswered: &HashMap<Host, usize>) -> Option<Instant> {
         let has_room = unanswered.get(&self.header.to.host) < Some(&WINDOW);
         match self.state {
             State::Ready(time) | State::Unanswered(time) => Some(time),
             State::Leaving(time) => has_room.then_some(time),
-            State::Unrung | State::AwaitingReply => None,
+            _ => None,
         }
     }
 }
@@ -126,11 +150,7 @@ impl Device {
     /// The source is read only now, and anew for every packet.
     fn next_request(&self, transmit: &Transmit) -> Result<Packet, Status> {
         if let State::Unanswered(_) = transmit.state {
-            let (nic, to) = (&self.nics[transmit.nic()], transmit.header.to);
-            return Err(match nic.answered_by.contains(&(to.host, to.nic)) {
-                true => Status::PeerSilent,
-                false => Status::PeerUnreachable,
-            });
+            return Err(self.silence_status(transmit));
         }
         let Part { kind, bytes } = transmit.part().clone();
         let header = Header {
@@ -139,23 +159,37 @@ impl Device {
             part_len: bytes.len(),
             ..transmit.header
         };
-        if let Some(payload) = transmit.injected.clone() {
+        if let Some(payload) = &transmit.injected {
+            let payload = payload[bytes].to_vec();
             return Ok(Packet { header, payload });
+        }
+        if kind == Kind::Data || header.emulated {
+            self.check_still_registered(&transmit.buffers);
         }
         let spans = self.spans(transmit)?;
         let payload = match kind {
-            Kind::Send => spans.into_iter().flat_map(Span::read).collect(),
-            Kind::Write => spans[0].part(bytes).read(),
-            Kind::Read | Kind::Immediate => Vec::new(),
+            Kind::Read => Vec::new(),
+            _ => gather(&spans, bytes),
         };
         Ok(Packet { header, payload })
     }
 
+    fn silence_status(&self, transmit: &Transmit) -> Status {
+        let (id, to) = (transmit.endpoint(), transmit.header.to);
+        let has_answered = self.nics[transmit.nic()]
+            .answered_by
+            .contains(&(to.host, to.nic));
+        match (self.options(id).fabric, self.settings.release) {
+            _ if !has_answered => Status::PeerUnreachable,
+            (Fabric::Efa, _) if self.has_handshake(id, &to) => Status::SilentAfterHandshake,
+            (Fabric::Efa, Release::V2_6) => Status::SilentBeforeHandshake,
+            _ => Status::PeerSilent,
+        }
+    }
+
     fn spans(&self, transmit: &Transmit) -> Result<Vec<Span>, Status> {
         let domain = self.endpoints[transmit.endpoint()].domain;
-        let access = transmit.header.kind.access();
-        let buffers = transmit.buffers.iter();
-        buffers.map(|it| self.local(domain, it, access)).collect()
+        self.local(domain, &transmit.buffers, transmit.header.kind.access())
     }
 
     pub(crate) fn take_reply(&mut self, reply: &Packet, now: Instant) {
@@ -169,9 +203,7 @@ impl Device {
         }
         match reply.header.status {
             Status::Success => self.finish_part(reply, now),
-            Status::ReceiverNotReady => {
-                self.set_state(operation, State::Ready(now + NOT_READY_BACKOFF));
-            }
+            Status::ReceiverNotReady => self.retry(operation, now),
             Status::PeerSilent => {
                 self.set_state(operation, State::Unanswered(now + self.settings.silence));
             }
@@ -179,20 +211,42 @@ impl Device {
         }
     }
 
+    fn retry(&mut self, operation: u64, now: Instant) {
+        let transmit = self.transmits.get_mut(&operation).expect("it has a reply");
+        let endpoint = &mut self.endpoints[transmit.endpoint()];
+        transmit.was_refused = true;
+        if endpoint.options.not_ready_retries == Options::RETRY_FOREVER {
+            transmit.state = State::Ready(now + NOT_READY_BACKOFF);
+        } else if endpoint.options.manages_resources || transmit.header.kind.is_control() {
+            transmit.state = State::Refused;
+            endpoint.software.refused.push(operation);
+        } else {
+            self.finish(operation, Status::ReceiverNotReady);
+        }
+    }
+
     fn finish_part(&mut self, reply: &Packet, now: Instant) {
         let operation = reply.header.operation;
         let transmit = &self.transmits[&operation];
-        if transmit.header.kind == Kind::Read {
-            match self.spans(transmit) {
-                Ok(spans) => (spans[0].part(transmit.part().bytes.clone())).write(&reply.payload),
+        match transmit.part().kind {
+            Kind::Read => match self.spans(transmit) {
+                Ok(spans) => scatter(&spans, reply.header.part_offset, &reply.payload, false),
                 Err(status) => return self.finish(operation, status),
+            },
+            Kind::Offer | Kind::Sync if !transmit.is_granted => {
+                return self.set_state(operation, State::AwaitingGrant);
             }
+            _ => {}
         }
-        if transmit.parts.len() == 1 {
+        self.next_part(operation, now);
+    }
+
+    pub(super) fn next_part(&mut self, operation: u64, now: Instant) {
+        let transmit = self.transmits.get_mut(&operation).expect("it is under way");
+        transmit.parts.pop();
+        transmit.state = State::Ready(now);
+        if transmit.parts.is_empty() {
             self.finish(operation, Status::Success);
-        } else if let Some(transmit) = self.transmits.get_mut(&operation) {
-            transmit.parts.pop();
-            transmit.state = State::Ready(now);
         }
     }
 
@@ -214,16 +268,22 @@ impl Device {
         let Some(transmit) = self.transmits.remove(&operation) else {
             return;
         };
-        let Header { kind, len, .. } = transmit.header;
+        let Header { kind, len, tag, .. } = transmit.header;
         let class = match kind {
+            _ if kind.is_control() && status == Status::Success => return,
+            _ if kind.is_control() => {
+                return self.fail_control(transmit.endpoint(), &transmit.header, status);
+            }
+            Kind::Send if transmit.header.is_tagged => sys::FI_TAGGED,
             Kind::Send => sys::FI_MSG,
             _ => sys::FI_RMA,
         };
         self.complete(Completion {
-            endpoint: transmit.endpoint(),
+            endpoint: Some(transmit.endpoint()),
             context: transmit.context,
             flags: class | kind.access(),
             len,
+            tag,
             status,
             flush: transmit.flush.filter(|_| status == Status::Success),
             ..Completion::default()

@@ -6,10 +6,13 @@
 mod addresses;
 mod completions;
 mod endpoints;
+mod events;
 mod initiator;
+mod options;
 mod parts;
 mod posting;
 mod regions;
+mod software;
 mod target;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
@@ -19,23 +22,13 @@ use libfabric_sys::bindgen as sys;
 use slab::Slab;
 
 pub(crate) use self::completions::Completion;
-pub(crate) use self::posting::{Buffer, Remote, Request};
+pub(crate) use self::options::{Options, Sizes, limits};
+pub(crate) use self::posting::{Buffer, Post, Remote, Request};
 pub(crate) use self::regions::Registration;
-use crate::settings::Settings;
+pub(crate) use self::software::Filter;
+use crate::rules::Status;
+use crate::settings::{Fabric, Settings};
 use crate::wire::{Host, Kind, Packet};
-
-/// The limits that third parties have published for device `0xefa1`.
-pub(crate) mod limits {
-    pub(crate) const MESSAGE_BYTES: usize = 8928;
-    pub(crate) const RMA_BYTES: usize = 1 << 30;
-    pub(crate) const INJECT_BYTES: usize = 32;
-    pub(crate) const SEND_BUFFERS: usize = 2;
-    pub(crate) const TRANSMITS: usize = 4096;
-    pub(crate) const RECEIVES: usize = 8192;
-    pub(crate) const ENDPOINTS: usize = 256;
-    pub(crate) const COMPLETION_QUEUES: usize = 512;
-    pub(crate) const REGIONS: usize = 262_144;
-}
 
 /// Fails with one of libfabric's error numbers, positive.
 pub(crate) type Result<T, E = u32> = std::result::Result<T, E>;
@@ -57,16 +50,22 @@ pub(crate) struct Device {
     regions: Slab<regions::Region>,
     vectors: Slab<addresses::Vector>,
     queues: Slab<completions::Queue>,
+    events: Slab<VecDeque<Status>>,
     endpoints: Slab<endpoints::Endpoint>,
     transmits: BTreeMap<u64, initiator::Transmit>,
     /// The addresses of the contexts that operations hold.
     contexts: HashSet<usize>,
     stragglers: VecDeque<(Instant, Packet)>,
+    /// A client's call has given the NICs something to do.
+    has_new_work: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Domain {
     pub(crate) nic: usize,
+    pub(crate) fabric: Fabric,
+    /// It was opened with `FI_MR_LOCAL`.
+    pub(crate) needs_descriptors: bool,
     pub(crate) api_version: u32,
     /// It was opened with `FI_HMEM`.
     pub(crate) knows_gpus: bool,
@@ -95,11 +94,17 @@ impl Device {
             regions: Slab::new(),
             vectors: Slab::new(),
             queues: Slab::new(),
+            events: Slab::new(),
             endpoints: Slab::new(),
             transmits: BTreeMap::new(),
             contexts: HashSet::new(),
             stragglers: VecDeque::new(),
+            has_new_work: false,
         }
+    }
+
+    pub(crate) fn take_new_work(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_work)
     }
 
     pub(crate) fn open_domain(&mut self, domain: Domain) -> Id {
@@ -141,9 +146,14 @@ impl Kind {
     /// The right that its local buffer needs, which is also its flag in a completion.
     fn access(self) -> u32 {
         match self {
-            Self::Send => sys::FI_SEND,
-            Self::Write | Self::Immediate => sys::FI_WRITE,
+            Self::Write => sys::FI_WRITE,
             Self::Read => sys::FI_READ,
+            _ => sys::FI_SEND,
         }
+    }
+
+    /// Whether it is an operation of the provider's own, and not of a client's.
+    fn is_control(self) -> bool {
+        matches!(self, Self::Grant | Self::Trigger | Self::Handshake)
     }
 }

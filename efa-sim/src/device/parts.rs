@@ -15,13 +15,56 @@ pub(super) struct Part {
     pub(super) bytes: Range<usize>,
 }
 
+/// How an operation travels.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Protocol {
+    /// The NICs carry it out alone. The others are `efa`'s.
+    Nic,
+    Eager,
+    Long,
+    Emulated {
+        awaits_delivery: bool,
+    },
+}
+
 /// The parts of an operation, last first. There is at least one.
-pub(super) fn plan(operation: &Header, chance: &mut fastrand::Rng) -> Vec<Part> {
-    let &Header { kind, len, .. } = operation;
-    let part = |bytes| Part { kind, bytes };
-    if kind == Kind::Send {
-        return vec![part(0..len)];
-    }
+pub(super) fn plan(
+    operation: &Header,
+    protocol: Protocol,
+    chance: &mut fastrand::Rng,
+) -> Vec<Part> {
+    let whole = |kind| {
+        vec![Part {
+            kind,
+            bytes: 0..operation.len,
+        }]
+    };
+    let marker = |kind, is_needed: bool| is_needed.then_some(Part { kind, bytes: 0..0 });
+    let (kind, is_long, awaits_delivery) = match protocol {
+        Protocol::Nic if operation.kind == Kind::Send => return whole(Kind::Send),
+        Protocol::Eager => return whole(Kind::Eager),
+        Protocol::Nic => (operation.kind, false, false),
+        Protocol::Long => (Kind::Data, true, false),
+        Protocol::Emulated { awaits_delivery } => (operation.kind, false, awaits_delivery),
+    };
+    let last = [
+        marker(Kind::Sync, awaits_delivery),
+        marker(Kind::Immediate, operation.has_immediate && !is_long),
+        marker(Kind::End, is_long),
+    ];
+    let payload = cut(operation, chance)
+        .into_iter()
+        .map(|bytes| Part { kind, bytes });
+    (last
+        .into_iter()
+        .flatten()
+        .chain(payload)
+        .chain(marker(Kind::Offer, is_long)))
+    .collect()
+}
+
+fn cut(operation: &Header, chance: &mut fastrand::Rng) -> Vec<Range<usize>> {
+    let len = operation.len;
     let mut parts = Vec::new();
     let mut start = 0;
     while start < len || parts.is_empty() {
@@ -29,17 +72,13 @@ pub(super) fn plan(operation: &Header, chance: &mut fastrand::Rng) -> Vec<Part> 
         if operation.block_order {
             end += operation.address.wrapping_add(end).wrapping_neg() % BLOCK_BYTES;
         }
-        parts.push(part(start..end.min(len)));
+        parts.push(start..end.min(len));
         start = end;
     }
-    if kind == Kind::Write && !operation.block_order {
+    if operation.kind == Kind::Write && !operation.block_order && !operation.emulated {
         parts.push(parts[chance.usize(..parts.len())].clone());
     }
     chance.shuffle(&mut parts);
-    if operation.has_immediate {
-        let kind = Kind::Immediate;
-        parts.insert(0, Part { kind, bytes: 0..0 });
-    }
     parts
 }
 
@@ -60,7 +99,7 @@ mod tests {
             block_order,
             ..Header::default()
         };
-        let mut parts = plan(&header, &mut fastrand::Rng::with_seed(seed));
+        let mut parts = plan(&header, Protocol::Nic, &mut fastrand::Rng::with_seed(seed));
         assert_eq!(parts.remove(0).kind, Kind::Immediate, "it goes last");
         let parts: Vec<_> = parts.into_iter().rev().map(|part| part.bytes).collect();
         let mut placements = vec![0; LEN];

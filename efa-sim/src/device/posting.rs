@@ -6,10 +6,14 @@ use libfabric_sys::bindgen as sys;
 
 use super::endpoints::Receive;
 use super::initiator::{State, Transmit};
-use super::{Device, Id, Result, ensure, limits, parts};
+use super::{Device, Filter, Id, Result, ensure, limits};
 use crate::memory::Span;
 use crate::rules::broken;
-use crate::wire::{Header, Kind};
+use crate::settings::Fabric;
+use crate::wire::{Features, Header, Kind, Name};
+
+/// `FI_ADDR_UNSPEC`.
+const ANY_SOURCE: u64 = u64::MAX;
 
 /// Local memory as the client names it, not yet checked against its registration.
 #[derive(Clone, Copy, Debug)]
@@ -24,133 +28,199 @@ pub(crate) struct Remote {
     pub(crate) key: u64,
 }
 
-/// A send, a write or a read.
-#[derive(Debug, Default)]
+/// What every post has.
+#[derive(Debug)]
+pub(crate) struct Post {
+    pub(crate) buffers: Vec<Buffer>,
+    pub(crate) slot: u64,
+    /// It may be at address zero. The calls that never complete have none.
+    pub(crate) context: Option<Span>,
+}
+
+/// The rest of a send, a write or a read.
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Request {
     pub(crate) kind: Kind,
-    pub(crate) buffers: Vec<Buffer>,
-    /// The payload is copied at once.
-    pub(crate) inject: bool,
-    pub(crate) slot: u64,
+    pub(crate) tag: Option<u64>,
     pub(crate) remote: Remote,
     pub(crate) immediate: Option<u64>,
-    pub(crate) context: Option<Span>,
+    /// The payload is copied at once.
+    pub(crate) inject: bool,
     /// `FI_MORE`.
     pub(crate) more: bool,
+    /// `FI_DELIVERY_COMPLETE`.
+    pub(crate) awaits_delivery: bool,
 }
 
 impl Device {
     pub(crate) fn post_receive(
         &mut self,
-        endpoint: Id,
-        buffers: &[Buffer],
-        context: Option<Span>,
+        id: Id,
+        post: Post,
+        filter: Option<Filter>,
+        now: Instant,
     ) -> Result<()> {
-        self.name(endpoint)?;
-        let &[buffer] = buffers else {
-            broken(2, format!("a receive has {} buffers", buffers.len()));
+        self.name(id)?;
+        self.check_tagged(id, filter.is_some());
+        let options = self.endpoints[id].options;
+        self.check_buffer_count(id, "receive", &post, options.sizes.other_buffers);
+        self.check_descriptors(id, &post.buffers);
+        let is_directed = options.has(sys::FI_DIRECTED_RECV) && post.slot != ANY_SOURCE;
+        let from = is_directed.then(|| self.resolve(id, post.slot));
+        ensure(
+            self.endpoints[id].receives_taken < limits::RECEIVES,
+            sys::FI_EAGAIN,
+        )?;
+        self.endpoints[id].receives_taken += 1;
+        let receive = Receive {
+            context: self.hold_context(id, post.context),
+            buffers: post.buffers,
+            filter,
+            from,
         };
-        self.check_descriptor(&buffer);
-        let taken = self.endpoints[endpoint].receives_taken;
-        ensure(taken < limits::RECEIVES, sys::FI_EAGAIN)?;
-        self.hold_context(context);
-        let endpoint = &mut self.endpoints[endpoint];
-        endpoint.receives_taken += 1;
-        endpoint.receives.push_back(Receive { buffer, context });
+        self.match_receive(id, receive, now);
         Ok(())
     }
 
-    pub(crate) fn post(&mut self, id: Id, request: Request, now: Instant) -> Result<()> {
-        let header = self.header(id, &request)?;
-        let is_on_gpu = request.buffers.iter().any(|it| self.is_on_gpu(it));
+    pub(crate) fn post(
+        &mut self,
+        id: Id,
+        post: Post,
+        request: Request,
+        now: Instant,
+    ) -> Result<()> {
+        let mut header = self.header(id, &post, request)?;
+        let is_on_gpu = post.buffers.iter().any(|it| self.is_on_gpu(it));
         ensure(!(request.inject && is_on_gpu), sys::FI_EOPNOTSUPP)?;
         let is_full = self.endpoints[id].transmits_taken == limits::TRANSMITS;
-        if is_full || self.chance.u8(..100) < self.settings.eagain_percent {
-            self.ring(id, now);
-            return Err(sys::FI_EAGAIN);
+        let is_refused = is_full || self.chance.u8(..100) < self.settings.eagain_percent;
+        let is_queued = ensure(!is_refused, sys::FI_EAGAIN)
+            .and_then(|()| self.await_handshake(id, &header, request.inject, now))
+            .inspect_err(|_| self.ring(id, now))?;
+        let options = self.endpoints[id].options;
+        if options.fabric == Fabric::Efa && header.kind == Kind::Send {
+            header.sequence = self.next_sequence(id, header.to);
         }
-        self.hold_context(request.context);
-        let payload = || {
-            request
-                .buffers
-                .iter()
-                .flat_map(|it| it.span.read())
-                .collect()
-        };
+        let payload = || post.buffers.iter().flat_map(|it| it.span.read()).collect();
         let transmit = Transmit {
-            header,
-            parts: parts::plan(&header, &mut self.chance),
-            state: State::Unrung,
+            state: if is_queued {
+                State::AwaitingHandshake
+            } else {
+                State::Unrung
+            },
             injected: request.inject.then(payload),
-            buffers: request.buffers,
-            flush: self.begin_flush(&header),
-            context: request.context,
+            buffers: post.buffers,
+            context: self.hold_context(id, post.context),
+            flush: self
+                .begin_flush(&header)
+                .filter(|_| !options.bypasses_nic_locally()),
+            awaits_delivery: request.awaits_delivery && !request.inject,
+            ..Transmit::new(header)
         };
         self.transmits.insert(header.operation, transmit);
         self.endpoints[id].transmits_taken += 1;
-        self.endpoints[id].unrung.push(header.operation);
+        if !is_queued {
+            self.plan(header.operation);
+            self.endpoints[id].unrung.push(header.operation);
+        }
         if !request.more {
             self.ring(id, now);
         }
         Ok(())
     }
 
-    fn header(&mut self, id: Id, request: &Request) -> Result<Header> {
-        let (from, len) = (self.name(id)?, self.checked_len(request));
-        let operation = self.next_serial();
-        let endpoint = &self.endpoints[id];
-        let vector = &self.vectors[endpoint.vector.ok_or(sys::FI_ENOAV)?];
-        let Some(&to) = vector.names.get(request.slot as usize) else {
-            broken(2, format!("address {} is not in the vector", request.slot));
-        };
-        Ok(Header {
-            from,
+    fn resolve(&self, id: Id, slot: u64) -> Name {
+        let vector = self.endpoints[id].vector.expect("it is enabled");
+        let name = self.vectors[vector].names.get(slot as usize);
+        *name.unwrap_or_else(|| broken(2, format!("address {slot} is not in the vector")))
+    }
+
+    /// The start of a new operation's header.
+    pub(super) fn blank_header(&mut self, id: Id, to: Name) -> Header {
+        Header {
+            operation: self.next_serial(),
+            from: self.endpoints[id].name.expect("it is enabled"),
             to,
-            operation,
+            features: Features {
+                unsolicited_writes: self.endpoints[id].options.unsolicited_writes,
+                zero_copy: self.is_zero_copy(id),
+            },
+            ..Header::default()
+        }
+    }
+
+    fn header(&mut self, id: Id, post: &Post, request: Request) -> Result<Header> {
+        self.name(id)?;
+        self.check_tagged(id, request.tag.is_some());
+        let options = self.endpoints[id].options;
+        Ok(Header {
             kind: request.kind,
             key: request.remote.key,
             address: request.remote.address as usize,
-            len,
+            len: self.checked_len(id, post, request),
+            tag: request.tag.unwrap_or(0),
+            is_tagged: request.tag.is_some(),
             immediate: request.immediate.unwrap_or(0) as u32,
             has_immediate: request.immediate.is_some(),
-            unsolicited_writes: endpoint.unsolicited_writes,
-            block_order: endpoint.block_order,
-            ..Header::default()
+            block_order: match request.kind {
+                Kind::Send => options.message_order,
+                _ => options.write_order,
+            },
+            ..self.blank_header(id, self.resolve(id, post.slot))
         })
     }
 
-    /// EFA only asserts these limits, so a release build of it would go on.
-    fn checked_len(&self, request: &Request) -> usize {
-        let (kind, count) = (request.kind, request.buffers.len());
-        let (counts, bytes_max) = match (kind, request.inject) {
-            (Kind::Send, false) => (1..=limits::SEND_BUFFERS, limits::MESSAGE_BYTES),
-            (Kind::Send, true) => (1..=limits::SEND_BUFFERS, limits::INJECT_BYTES),
-            (_, false) => (1..=1, limits::RMA_BYTES),
-            (_, true) => broken(2, "RMA cannot be injected"),
-        };
-        if !counts.contains(&count) {
-            broken(2, format!("a {kind:?} has {count} buffers"));
+    fn check_tagged(&self, id: Id, is_tagged: bool) {
+        if is_tagged && !self.endpoints[id].options.has(sys::FI_TAGGED) {
+            broken(1, "a tagged call was made without FI_TAGGED");
         }
-        let len =
-            (request.buffers.iter()).fold(0, |len, buffer| buffer.span.len().saturating_add(len));
+    }
+
+    fn check_buffer_count(&self, id: Id, what: &str, post: &Post, most: usize) {
+        let least = usize::from(self.endpoints[id].options.fabric == Fabric::Direct);
+        if !(least..=most).contains(&post.buffers.len()) {
+            broken(2, format!("a {what} has {} buffers", post.buffers.len()));
+        }
+    }
+
+    /// EFA only asserts these limits, so a release build of it would go on.
+    fn checked_len(&self, id: Id, post: &Post, request: Request) -> usize {
+        let (it, kind) = (self.endpoints[id].options.sizes, request.kind);
+        let (buffers_max, bytes_max, inject_bytes_max) = match (kind, request.tag) {
+            (Kind::Send, None) => (it.send_buffers, it.message_bytes, it.inject_message_bytes),
+            (Kind::Send, Some(_)) => (it.send_buffers, it.tagged_bytes, it.inject_tagged_bytes),
+            (Kind::Write, _) => (it.other_buffers, it.rma_bytes, it.inject_rma_bytes),
+            _ => (it.other_buffers, it.rma_bytes, 0),
+        };
+        self.check_buffer_count(id, &format!("{kind:?}"), post, buffers_max);
+        let bytes_max = match request.inject {
+            true if inject_bytes_max == 0 => broken(2, format!("a {kind:?} cannot be injected")),
+            true => inject_bytes_max,
+            false => bytes_max,
+        };
+        let len = (post.buffers.iter()).fold(0, |len, it| it.span.len().saturating_add(len));
         if len > bytes_max {
             broken(2, format!("a {kind:?} of {len} bytes exceeds {bytes_max}"));
         }
         if !request.inject {
-            (request.buffers.iter()).for_each(|buffer| self.check_descriptor(buffer));
+            self.check_descriptors(id, &post.buffers);
         }
         len
     }
 
-    /// Starts what has been posted. Jitter is what reorders operations.
-    fn ring(&mut self, endpoint: Id, now: Instant) {
-        for operation in self.endpoints[endpoint].unrung.drain(..) {
-            if let Some(transmit) = self.transmits.get_mut(&operation) {
-                let delay_us = self.settings.delay_us.of(transmit.nic());
-                let jitter_us = self.chance.u64(..=u64::from(self.settings.jitter_us));
-                let due = now + Duration::from_micros(delay_us + jitter_us);
-                transmit.state = State::Ready(due);
-            }
+    fn ring(&mut self, id: Id, now: Instant) {
+        for operation in std::mem::take(&mut self.endpoints[id].unrung) {
+            self.start(operation, now);
+        }
+    }
+
+    /// Hands an operation to the NIC. Jitter is what reorders operations.
+    pub(super) fn start(&mut self, operation: u64, now: Instant) {
+        if let Some(transmit) = self.transmits.get_mut(&operation) {
+            let delay_us = self.settings.delay_us.of(transmit.nic());
+            let jitter_us = self.chance.u64(..=u64::from(self.settings.jitter_us));
+            transmit.state = State::Ready(now + Duration::from_micros(delay_us + jitter_us));
+            self.has_new_work = true;
         }
     }
 }

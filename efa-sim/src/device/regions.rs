@@ -6,7 +6,7 @@ use super::{Buffer, Device, Id, Result, ensure, limits};
 use crate::gpu::{self, Export};
 use crate::memory::Span;
 use crate::rules::{Status, broken};
-use crate::settings::GpuAccess;
+use crate::settings::{Fabric, GpuAccess};
 use crate::wire::{Header, Kind};
 
 const DMABUF_API: u32 = 1 << 16 | 20;
@@ -105,7 +105,8 @@ impl Device {
             }
         };
         ensure(pin.device == device, sys::FI_EINVAL)?;
-        let hidden_by = settings.hides_writes.then_some(domain.nic);
+        let hidden_by =
+            (settings.hides_writes && settings.access.is_direct()).then_some(domain.nic);
         Ok(span.onto_gpu(pin, gpu_address, hidden_by))
     }
 
@@ -141,17 +142,40 @@ impl Device {
     }
 
     /// EFA follows a descriptor as a pointer while an operation is being posted.
-    pub(super) fn check_descriptor(&self, buffer: &Buffer) {
-        if self.described(buffer.descriptor).is_none() {
-            broken(2, "a buffer's descriptor is missing, or was closed");
+    pub(super) fn check_descriptors(&self, endpoint: Id, buffers: &[Buffer]) {
+        let domain = self.domains[self.endpoints[endpoint].domain];
+        for buffer in buffers {
+            let is_empty = domain.fabric == Fabric::Efa && buffer.span.len() == 0;
+            let does_without = buffer.descriptor == 0 && (is_empty || !domain.needs_descriptors);
+            if !does_without && self.described(buffer.descriptor).is_none() {
+                broken(2, "a buffer's descriptor is missing, or was closed");
+            }
         }
     }
 
-    pub(super) fn local(&self, domain: Id, buffer: &Buffer, access: u32) -> Result<Span, Status> {
-        let region = self.described(buffer.descriptor);
-        let span = region
-            .and_then(|it| it.reach(domain, access, buffer.span.address(), buffer.span.len()));
-        span.ok_or(Status::BadLocalRegion)
+    /// `efa` follows it again whenever its software takes the operation up.
+    pub(super) fn check_still_registered(&self, buffers: &[Buffer]) {
+        let is_closed = |it: &Buffer| it.descriptor != 0 && self.described(it.descriptor).is_none();
+        if buffers.iter().any(is_closed) {
+            broken(
+                16,
+                "a registration was closed under an operation that efa still held",
+            );
+        }
+    }
+
+    pub(super) fn local(
+        &self,
+        domain: Id,
+        buffers: &[Buffer],
+        access: u32,
+    ) -> Result<Vec<Span>, Status> {
+        let reach = |&Buffer { span, descriptor }| match descriptor {
+            0 => Some(span),
+            _ => (self.described(descriptor)?).reach(domain, access, span.address(), span.len()),
+        };
+        let spans: Option<_> = buffers.iter().map(reach).collect();
+        spans.ok_or(Status::BadLocalRegion)
     }
 
     pub(super) fn remote(&self, domain: Id, asked: &Header, access: u32) -> Result<Span, Status> {

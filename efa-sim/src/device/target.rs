@@ -6,8 +6,9 @@ use libfabric_sys::bindgen as sys;
 
 use super::endpoints::Receive;
 use super::{Completion, Device, Id, Result};
-use crate::rules::Status;
-use crate::settings::Loss;
+use crate::memory::{Span, scatter};
+use crate::rules::{Status, broken};
+use crate::settings::{Fabric, Loss, Release};
 use crate::wire::{Header, Kind, Packet};
 
 const LANDED: u32 = sys::FI_RMA | sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA;
@@ -50,38 +51,67 @@ impl Device {
     }
 
     /// Returns the payload of the reply.
-    fn execute(&mut self, Packet { header, payload }: &Packet) -> Result<Vec<u8>, Status> {
+    fn execute(&mut self, packet: &Packet) -> Result<Vec<u8>, Status> {
+        let header = &packet.header;
         let id = Id::from(header.to.queue_pair);
         // The name has the queue key, so a reused queue pair refuses the old one's packets.
         let endpoint = (self.endpoints.get(id)).filter(|it| it.name == Some(header.to));
-        let endpoint = endpoint.ok_or(Status::PeerGone)?;
-        let knows_initiator = |vector| self.vectors[vector].slot_of(&header.from).is_some();
-        let part = header.part_offset..header.part_offset + header.part_len;
+        let is_direct = endpoint.ok_or(Status::PeerGone)?.options.fabric == Fabric::Direct;
         match header.kind {
-            Kind::Send => self.deliver_message(id, header, payload)?,
-            _ if !endpoint.vector.is_some_and(knows_initiator) => {
-                return Err(Status::UnknownInitiator);
+            Kind::Read | Kind::Write | Kind::Immediate if !header.emulated => {
+                return self.execute_rma(id, packet);
             }
-            _ if header.has_immediate
-                && header.unsolicited_writes != endpoint.unsolicited_writes =>
-            {
-                return Err(Status::FeatureMismatch);
-            }
-            Kind::Read => {
-                let source = self.remote(endpoint.domain, header, sys::FI_REMOTE_READ)?;
-                return Ok(source.part(part).read());
-            }
-            Kind::Write => match self.remote(endpoint.domain, header, sys::FI_REMOTE_WRITE) {
-                Ok(target) if header.block_order => target.part(part).write_in_order(payload),
-                Ok(target) => target.part(part).write(payload),
-                Err(status) => {
-                    self.report_failed_write(id, header, status);
-                    return Err(status);
-                }
-            },
-            Kind::Immediate => self.deliver_immediate(id, header)?,
+            Kind::Send if is_direct || self.is_zero_copy(id) => self.deliver_message(id, packet)?,
+            Kind::Send => broken(1, "a message from efa-direct reached an endpoint of efa"),
+            _ if is_direct => broken(1, "a packet from efa reached an endpoint of efa-direct"),
+            Kind::Data => self.place_data(id, packet),
+            _ => self.endpoints[id].software.accept(packet)?,
         }
         Ok(Vec::new())
+    }
+
+    fn execute_rma(&mut self, id: Id, packet: &Packet) -> Result<Vec<u8>, Status> {
+        let (endpoint, header) = (&self.endpoints[id], &packet.header);
+        let has_initiator = |vector| self.vectors[vector].slot_of(&header.from).is_some();
+        if !endpoint.vector.is_some_and(has_initiator) && !endpoint.software.knows(&header.from) {
+            return Err(Status::UnknownInitiator);
+        }
+        let is_unsolicited = endpoint.options.unsolicited_writes;
+        if header.has_immediate && header.features.unsolicited_writes != is_unsolicited {
+            return Err(Status::FeatureMismatch);
+        }
+        match header.kind {
+            Kind::Read => {
+                let source = self.remote(endpoint.domain, header, sys::FI_REMOTE_READ)?;
+                let part = header.part_offset..header.part_offset + header.part_len;
+                return Ok(source.part(part).read());
+            }
+            Kind::Write => (self.place_write(id, packet))
+                .inspect_err(|&status| self.report_failed_write(id, header, status))?,
+            _ if is_unsolicited => self.announce_write(id, header, None),
+            _ if endpoint.options.fabric == Fabric::Efa => {
+                self.endpoints[id].software.accept(packet)?
+            }
+            _ => {
+                let receive = self.take_receive(id)?;
+                self.announce_write(id, header, Some(receive));
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    pub(super) fn write_target(&self, id: Id, write: &Header) -> Result<Span, Status> {
+        self.remote(self.endpoints[id].domain, write, sys::FI_REMOTE_WRITE)
+    }
+
+    pub(super) fn place_write(
+        &self,
+        id: Id,
+        Packet { header, payload }: &Packet,
+    ) -> Result<(), Status> {
+        let target = self.write_target(id, header)?;
+        scatter(&[target], header.part_offset, payload, header.block_order);
+        Ok(())
     }
 
     fn take_receive(&mut self, endpoint: Id) -> Result<Receive, Status> {
@@ -89,58 +119,57 @@ impl Device {
         receives.pop_front().ok_or(Status::ReceiverNotReady)
     }
 
-    fn deliver_message(&mut self, id: Id, header: &Header, payload: &[u8]) -> Result<(), Status> {
-        let Receive { buffer, context } = self.take_receive(id)?;
-        let (status, answer) = match self.local(self.endpoints[id].domain, &buffer, sys::FI_RECV) {
-            Err(status) => (status, Err(Status::BadRemoteRegion)),
-            Ok(room) if room.len() < payload.len() => {
-                (Status::ReceiveTooShort, Err(Status::ReceiveTooShort))
-            }
-            Ok(room) => {
-                room.write_in_order(payload);
-                (Status::Success, Ok(()))
-            }
-        };
-        let data_flag = u32::from(header.has_immediate) * sys::FI_REMOTE_CQ_DATA;
+    fn deliver_message(
+        &mut self,
+        id: Id,
+        Packet { header, payload }: &Packet,
+    ) -> Result<(), Status> {
+        let receive = self.take_receive(id)?;
+        let (status, answer) =
+            match self.local(self.endpoints[id].domain, &receive.buffers, sys::FI_RECV) {
+                Err(status) => (status, Err(Status::BadRemoteRegion)),
+                Ok(room) if room.iter().map(|it| it.len()).sum::<usize>() < payload.len() => {
+                    (Status::ReceiveTooShort, Err(Status::ReceiveTooShort))
+                }
+                Ok(room) => {
+                    scatter(&room, 0, payload, true);
+                    (Status::Success, Ok(()))
+                }
+            };
         self.complete(Completion {
-            endpoint: id,
-            context,
-            flags: sys::FI_MSG | sys::FI_RECV | data_flag,
-            len: payload.len(),
-            immediate: header.immediate,
             status,
-            took_receive: true,
-            flush: None,
+            ..receive.completion(id, header)
         });
         answer
     }
 
-    fn deliver_immediate(&mut self, endpoint: Id, header: &Header) -> Result<(), Status> {
-        let receive = (!header.unsolicited_writes).then(|| self.take_receive(endpoint));
-        let receive = receive.transpose()?;
+    pub(super) fn announce_write(&mut self, id: Id, write: &Header, receive: Option<Receive>) {
         self.complete(Completion {
-            endpoint,
+            endpoint: Some(id),
             took_receive: receive.is_some(),
             context: receive.and_then(|receive| receive.context),
             flags: LANDED,
-            len: header.len,
-            immediate: header.immediate,
+            len: write.len,
+            immediate: write.immediate,
             ..Completion::default()
         });
-        Ok(())
     }
 
     /// An unsolicited write fails at its target too, with no context and a worthless immediate.
-    fn report_failed_write(&mut self, endpoint: Id, header: &Header, status: Status) {
-        if header.has_immediate && header.unsolicited_writes {
-            let immediate = self.chance.u32(..);
-            self.complete(Completion {
-                endpoint,
-                flags: LANDED,
-                immediate,
-                status,
-                ..Completion::default()
-            });
+    fn report_failed_write(&mut self, id: Id, write: &Header, status: Status) {
+        if !write.has_immediate || !write.features.unsolicited_writes {
+            return;
         }
+        if self.settings.release == Release::V1_22 {
+            return self.report_internal(id, status);
+        }
+        let immediate = self.chance.u32(..);
+        self.complete(Completion {
+            endpoint: Some(id),
+            flags: LANDED,
+            immediate,
+            status,
+            ..Completion::default()
+        });
     }
 }

@@ -14,9 +14,11 @@ pub(crate) const AGAIN: isize = -(sys::FI_EAGAIN as isize);
 pub(crate) const LOCAL: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
 pub(crate) const ANY: u32 = LOCAL | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
 
+const OPTIONS: i32 = sys::FI_OPT_ENDPOINT as i32;
+
 pub(crate) type Name = [u8; 32];
 /// A completion, or the provider's number for its failure.
-pub(crate) type Outcome = Result<sys::fi_cq_data_entry, i32>;
+pub(crate) type Outcome = Result<sys::fi_cq_tagged_entry, i32>;
 
 pub(crate) fn context() -> *mut c_void {
     Box::into_raw(Box::<sys::fi_context2>::default()).cast()
@@ -98,6 +100,8 @@ pub(crate) struct Node {
     domain: *mut sys::fid_domain,
     pub(crate) vector: *mut sys::fid_av,
     pub(crate) queue: *mut sys::fid_cq,
+    /// Null to bind none.
+    pub(crate) events: *mut sys::fid_eq,
     pub(crate) endpoint: *mut sys::fid_ep,
 }
 
@@ -123,8 +127,11 @@ impl Node {
             let domain = open(|out| sys::fi_domain(fabric, info, out, null_mut())).unwrap();
             let mut any = sys::fi_av_attr::default();
             let vector = open(|out| sys::fi_av_open(domain, &mut any, out, null_mut())).unwrap();
+            let mut any = sys::fi_eq_attr::default();
+            let events = open(|out| sys::fi_eq_open(fabric, &mut any, out, null_mut())).unwrap();
             Self {
                 info,
+                events,
                 domain,
                 vector,
                 queue: null_mut(),
@@ -136,7 +143,11 @@ impl Node {
     }
 
     pub(crate) fn another_queue(self, size: usize) -> Result<*mut sys::fid_cq, u32> {
-        let format = sys::fi_cq_format_FI_CQ_FORMAT_DATA;
+        // SAFETY: see the module's note.
+        let format = match unsafe { (*self.info).caps } & u64::from(sys::FI_TAGGED) {
+            0 => sys::fi_cq_format_FI_CQ_FORMAT_DATA,
+            _ => sys::fi_cq_format_FI_CQ_FORMAT_TAGGED,
+        };
         let mut attributes = sys::fi_cq_attr {
             size,
             format,
@@ -152,14 +163,41 @@ impl Node {
     }
 
     pub(crate) fn another_endpoint(self) -> Result<Self, u32> {
-        let (endpoint, both) = (self.disabled_endpoint()?, sys::FI_TRANSMIT | sys::FI_RECV);
+        Ok(self.enable(self.disabled_endpoint()?))
+    }
+
+    /// Another endpoint, with one option set.
+    pub(crate) fn with_option<T>(self, option: i32, value: T) -> Result<Self, u32> {
+        let (endpoint, value) = (self.disabled_endpoint()?, (&raw const value).cast());
+        // SAFETY: see the module's note.
+        match unsafe { sys::fi_setopt(endpoint.cast(), OPTIONS, option, value, size_of::<T>()) } {
+            0 => Ok(self.enable(endpoint)),
+            status => Err(status.unsigned_abs()),
+        }
+    }
+
+    pub(crate) fn option<T: Default>(self, option: i32) -> Result<T, u32> {
+        let (mut value, mut len) = (T::default(), size_of::<T>());
+        let room = (&raw mut value).cast();
+        // SAFETY: see the module's note.
+        match unsafe { sys::fi_getopt(self.endpoint.cast(), OPTIONS, option, room, &mut len) } {
+            0 => Ok(value),
+            status => Err(status.unsigned_abs()),
+        }
+    }
+
+    fn enable(self, endpoint: *mut sys::fid_ep) -> Self {
+        let both = sys::FI_TRANSMIT | sys::FI_RECV;
         // SAFETY: see the module's note.
         unsafe {
             assert_eq!(sys::fi_ep_bind(endpoint, self.queue.cast(), both.into()), 0);
             assert_eq!(sys::fi_ep_bind(endpoint, self.vector.cast(), 0), 0);
+            if !self.events.is_null() {
+                assert_eq!(sys::fi_ep_bind(endpoint, self.events.cast(), 0), 0);
+            }
             assert_eq!(sys::fi_enable(endpoint), 0);
         }
-        Ok(Self { endpoint, ..self })
+        Self { endpoint, ..self }
     }
 
     pub(crate) fn name(self) -> Name {
@@ -339,12 +377,33 @@ impl Node {
 
     pub(crate) fn next(self) -> Outcome {
         self.await_entry();
-        let mut entry = sys::fi_cq_data_entry::default();
+        let mut entry = sys::fi_cq_tagged_entry::default();
         // SAFETY: see the module's note.
         match unsafe { sys::fi_cq_read(self.queue, (&raw mut entry).cast(), 1) } {
             1 => Ok(entry),
             _ => Err(self.take_error(0).prov_errno),
         }
+    }
+
+    /// Likewise, while `peer` polls too.
+    pub(crate) fn next_with(self, peer: Node) -> Outcome {
+        until(|| (peer.peek(), self.peek()).1 != AGAIN);
+        self.next()
+    }
+
+    /// Polls with `peer` until the event queue has an error, and returns EFA's number for it.
+    pub(crate) fn next_event(self, peer: Node) -> i32 {
+        let mut entry = sys::fi_eq_err_entry::default();
+        // SAFETY: see the module's note.
+        unsafe {
+            until(|| {
+                _ = (self.peek(), peer.peek());
+                !self.events.is_null()
+                    && sys::fi_eq_read(self.events, &mut 0, null_mut(), 0, 0) != AGAIN
+            });
+            assert!(sys::fi_eq_readerr(self.events, &mut entry, 0) > 0);
+        }
+        entry.prov_errno
     }
 
     /// Waits for what was just `posted`, and returns EFA's number for how it ended: 0 for success.
@@ -362,4 +421,17 @@ impl Node {
             assert_ne!(self.next().unwrap().flags & u64::from(sys::FI_READ), 0);
         }
     }
+}
+
+/// Polls these nodes for as long as many round trips take, and checks that nothing completes.
+#[track_caller]
+pub(crate) fn assert_quiet(nodes: &[Node]) {
+    let clock = Node::on(nodes[0].info, 0);
+    clock.insert(clock.name());
+    let memory = clock.memory(1, ANY);
+    for _ in 0..50 {
+        assert_eq!(clock.end(clock.read(memory, memory)), 0);
+        nodes.iter().for_each(|node| assert_eq!(node.peek(), AGAIN));
+    }
+    close(clock.endpoint);
 }

@@ -8,7 +8,7 @@ use libfabric_sys::bindgen as sys;
 
 use crate::client::{ANY, Memory, Node, context, introduce, offer, offers};
 use crate::cuda::{allocate, cu, cu_get, download, enter, export, upload};
-use crate::process::{is_caught, passes};
+use crate::process::{EFA, is_caught, passes};
 
 const MIB: usize = 1 << 20;
 const GLOBAL: u32 = 0;
@@ -109,6 +109,27 @@ fn gpu_receives_show_after_the_drivers_flush_or_at_once_on_hopper() {
             assert_eq!(seen(room), [1, 2, 3]);
         });
     }
+}
+
+#[test]
+fn gpu_messages_on_efa_need_a_flush_that_avoids_shared_memory() {
+    passes(&[EFA], || {
+        let (here, there) = introduce(node(0), node(0));
+        let (message, room) = (here.gpu_memory(0, MIB), there.gpu_memory(0, MIB));
+        upload(message.start, &vec![1; MIB]);
+        assert_eq!((here.send(message), there.receive(room, context())), (0, 0));
+        there.next_with(here).unwrap();
+        there.flush(0);
+        assert!(!seen(room).contains(&1));
+        let option = sys::FI_OPT_SHARED_MEMORY_PERMITTED as i32;
+        let own = node(0).with_option(option, false).unwrap();
+        own.insert(own.name());
+        assert_eq!(
+            own.end(own.read(own.memory(1, ANY), own.gpu_memory(0, 1))),
+            0
+        );
+        assert!(!seen(room).contains(&0));
+    });
 }
 
 #[test]

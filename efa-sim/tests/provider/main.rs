@@ -9,6 +9,9 @@ mod process;
 
 mod faults;
 mod gpu;
+mod handshakes;
 mod mistakes;
+mod offers;
 mod queues;
+mod tagged;
 mod transfers;

@@ -8,12 +8,15 @@ use std::process::{self, Command, ExitStatus};
 use std::{env, thread};
 
 const SCENARIO: &str = "PROVIDER_TEST_SCENARIO";
+/// Scenarios get `efa-direct` alone, unless they have this setting.
+pub(crate) const EFA: (&str, &str) = ("FABRIC", "efa");
+pub(crate) const OLD: (&str, &str) = ("RELEASE", "1.22");
 const WATCHDOG_SECONDS: u32 = 60;
 
 thread_local!(static SCENARIOS_SO_FAR: Cell<usize> = const { Cell::new(0) });
 
 /// Names of `EFA_SIM_*` variables without that prefix, and their values.
-type Settings<'a> = &'a [(&'a str, &'a str)];
+pub(crate) type Settings<'a> = &'a [(&'a str, &'a str)];
 
 /// Returns how the process ended and what it said, or nothing in another scenario's process.
 fn run(settings: Settings<'_>, scenario: impl FnOnce()) -> Option<(ExitStatus, String)> {
@@ -56,6 +59,7 @@ fn run(settings: Settings<'_>, scenario: impl FnOnce()) -> Option<(ExitStatus, S
         .env("FI_PROVIDER_PATH", format!("@{}", folder.display()))
         .env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap())
         .env("EFA_SIM_DIR", folder)
+        .env("EFA_SIM_FABRIC", "efa-direct")
         .env("EFA_SIM_EAGAIN_PERCENT", "0")
         .envs(
             settings

@@ -1,36 +1,11 @@
-//! What is on offer, and what messages, writes and reads do.
+//! What messages, writes and reads do.
 
 use std::ptr::null_mut;
 
 use libfabric_sys::bindgen as sys;
 
-use crate::client::{AGAIN, ANY, LOCAL, Memory, Node, close, context, introduce, offer, pair};
+use crate::client::{AGAIN, ANY, LOCAL, Memory, Node, close, context, introduce, pair};
 use crate::process::passes;
-
-#[test]
-fn unmet_hints_find_nothing() {
-    passes(&[], || {
-        assert!(offer(|_| {}).is_ok());
-        let changes: [fn(&mut sys::fi_info); 4] = [
-            |hints| hints.caps |= u64::from(sys::FI_TAGGED),
-            |hints| hints.mode = sys::FI_CONTEXT,
-            // SAFETY: hints have all their attributes.
-            |hints| unsafe { (*hints.domain_attr).mr_mode &= !sys::FI_MR_LOCAL as i32 },
-            // SAFETY: as above.
-            |hints| unsafe { (*hints.domain_attr).cq_data_size = 8 },
-        ];
-        for change in changes {
-            assert_eq!(offer(change), Err(sys::FI_ENODATA));
-        }
-    });
-    passes(&[("UNSOLICITED_WRITES", "false")], || {
-        assert_eq!(offer(|_| {}), Err(sys::FI_ENODATA));
-        assert!(offer(|hints| hints.mode |= sys::FI_RX_CQ_DATA).is_ok());
-    });
-    passes(&[("PROFILE", "p7")], || {
-        assert_eq!(offer(|_| {}), Err(sys::FI_ENODATA))
-    });
-}
 
 #[test]
 fn a_write_lands_unpolled_and_keeps_32_bits_of_its_immediate() {
@@ -151,23 +126,6 @@ fn operations_overtake_each_other() {
         arrivals.sort_unstable();
         assert!(arrivals.into_iter().eq(0..32));
     });
-}
-
-#[test]
-fn only_some_profiles_grant_block_order() {
-    for (profile, expected) in [("p5", 0), ("p5en", sys::FI_EOPNOTSUPP)] {
-        passes(&[("PROFILE", profile)], || {
-            let endpoint = Node::open(0, 0).disabled_endpoint().unwrap().cast();
-            let (level, on) = (
-                sys::FI_OPT_ENDPOINT as i32,
-                std::ptr::from_ref(&true).cast(),
-            );
-            let option = sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES;
-            // SAFETY: the value is as long as we say.
-            let status = unsafe { sys::fi_setopt(endpoint, level, option, on, 1) };
-            assert_eq!(status.unsigned_abs(), expected);
-        });
-    }
 }
 
 #[test]
