@@ -8,6 +8,9 @@
 //!   stop late ones without disturbing anything else.
 //!
 //! A rail promises no order, between operations or within one.
+//!
+//! The RDMA protocol needs its writes and its landing endpoint. The SENDRECV protocol needs neither,
+//! but [tagged messages](Rail::tagged_limits) instead.
 #![allow(unsafe_code)]
 
 use core::fmt;
@@ -137,6 +140,12 @@ pub unsafe trait Domain: Send + Sync + 'static {
 
     /// Opens a rail with endpoints and a completion queue of its own. May block.
     fn open_rail(&self) -> Result<Self::Rail, RailError>;
+
+    /// Names what it speaks on the wire, such as `efa-direct`. Nothing is ever sent to a listener
+    /// whose name differs in its first 16 bytes.
+    fn fabric(&self) -> &str {
+        ""
+    }
 }
 
 /// A rail's address book, which any thread may use while another drives the rail.
@@ -166,7 +175,25 @@ pub struct Limits {
     pub immediates: usize,
 }
 
-/// Names an operation while it is in flight. Below [`Limits::transmits`] + [`Limits::receives`].
+/// What one rail can carry as tagged messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TaggedLimits {
+    /// The longest one, in bytes.
+    pub message_bytes: usize,
+    /// How many tagged receives may be posted together. At most [`Limits::immediates`].
+    pub receives: usize,
+    /// How many messages each connection may send ahead of their receives: 0 unless the rail keeps
+    /// those aside, without holding up any other.
+    pub unexpected: usize,
+}
+
+/// How many of a tag's low bits a rail must match. The others are 0.
+pub const TAG_BITS: u32 = 48;
+
+const NO_TAGS: RailError = RailError::new("post", 38, "the rail has no tagged messages");
+
+/// Names an operation while it is in flight. Below [`Limits::transmits`] + [`Limits::receives`] +
+/// [`TaggedLimits::receives`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token(pub u16);
 
@@ -175,7 +202,7 @@ pub struct Token(pub u16);
 pub struct Local<'a, R> {
     /// The address of the first byte.
     pub address: usize,
-    /// The number of bytes, at least one.
+    /// The number of bytes: at least one, except in a tagged operation.
     pub len: usize,
     /// The region that holds them.
     pub region: &'a R,
@@ -302,6 +329,8 @@ pub unsafe trait Rail: Send + 'static {
     /// Writes `source` to `target` through the landing endpoint `to`, which then reports
     /// `immediate`, if there is one. The owner of `to` must have resolved this rail's [`address`](Self::address).
     ///
+    /// Without an immediate, `to` may also be this rail's own stable endpoint.
+    ///
     /// # Safety
     ///
     /// See [posting](Self#posting).
@@ -326,6 +355,47 @@ pub unsafe trait Rail: Send + 'static {
         source: Remote,
         token: Token,
     ) -> Result<Post, RailError>;
+
+    /// What it can carry as tagged messages, if it has them.
+    fn tagged_limits(&self) -> Option<TaggedLimits> {
+        None
+    }
+
+    /// Offers `buffer` for the message with `tag`, from any peer. A longer message fails it.
+    ///
+    /// # Safety
+    ///
+    /// See [posting](Self#posting).
+    unsafe fn post_tagged_receive(
+        &mut self,
+        buffer: Local<'_, Self::Region>,
+        tag: u64,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        _ = (buffer, tag, token);
+        Err(NO_TAGS)
+    }
+
+    /// Sends `message` to the stable endpoint `to`. Its success means [`Confirm::Delivered`].
+    ///
+    /// # Safety
+    ///
+    /// See [posting](Self#posting).
+    unsafe fn post_tagged_send(
+        &mut self,
+        to: &Peer<Self>,
+        message: Local<'_, Self::Region>,
+        tag: u64,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        _ = (to, message, tag, token);
+        Err(NO_TAGS)
+    }
+
+    /// Asks that a tagged receive which has met no message fail now. It may be ignored.
+    fn cancel_tagged_receive(&mut self, token: Token) {
+        _ = token;
+    }
 
     /// Makes progress and fills the start of `completions`, or reports one failure.
     ///

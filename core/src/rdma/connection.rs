@@ -19,6 +19,8 @@ use crate::time::Instant;
 enum Wait {
     /// For the rail to take our half of the handshake.
     Handshake,
+    /// For the listener to have our `Objection`.
+    Objection,
     /// For the receiver's word on a failed write.
     Verdict,
     /// For the last of what a peer sent before it closed.
@@ -32,6 +34,7 @@ impl Wait {
         Duration::from_secs(match self {
             Self::Handshake => 30,
             Self::Verdict | Self::Stragglers => 10,
+            Self::Objection => 2,
             Self::Farewell => 1,
         })
     }
@@ -58,6 +61,8 @@ pub(super) struct Connection<P: Platform> {
     /// What the peer has yet to be told of that.
     farewell: Option<Close>,
     wait: Option<(Wait, Instant)>,
+    /// Set if it exists only to tell a listener of this mismatch. However it fails, that is why.
+    pub(super) doom: Option<Error>,
 }
 
 impl<P: Platform> Connection<P> {
@@ -70,6 +75,7 @@ impl<P: Platform> Connection<P> {
             closed: false,
             farewell: None,
             wait: None,
+            doom: None,
         }
     }
 
@@ -119,7 +125,7 @@ impl<P: Platform> Connection<P> {
     #[cold]
     pub(super) fn fail(&mut self, io: &mut Io<P>, error: Error) {
         if !self.ended {
-            self.link.board.fail(error);
+            self.link.board.fail(self.doom.unwrap_or(error));
             io.lanes[self.link.route.home()].disown_adverts(self.link.id);
             self.end(Close {
                 reason: Close::ABORTED,
@@ -264,6 +270,8 @@ impl<P: Platform> Connection<P> {
         };
         if self.ended {
             self.farewell.map(|_| Wait::Farewell)
+        } else if self.doom.is_some() {
+            Some(Wait::Objection)
         } else if self.link.peer_finished.is_some() {
             (unannounced || !self.is_idle()).then_some(Wait::Stragglers)
         } else if unannounced {
@@ -287,7 +295,7 @@ impl<P: Platform> Connection<P> {
         if now.since(since) > wait.limit() {
             match wait {
                 Wait::Farewell => self.farewell = None,
-                Wait::Handshake => self.fail(io, Error::Unreachable),
+                Wait::Handshake | Wait::Objection => self.fail(io, Error::Unreachable),
                 Wait::Verdict | Wait::Stragglers => {
                     self.fail(io, self.frozen_by().unwrap_or(Error::PeerClosed))
                 }

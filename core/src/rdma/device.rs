@@ -4,16 +4,17 @@ use alloc::vec::Vec;
 use core::fmt;
 
 use super::memory::Regions;
-use super::{Engine, Error, MAX_CONNECTIONS, Options};
+use super::{Engine, Error, MAX_CONNECTIONS, Options, Terms};
 use crate::idpool::IdPool;
 use crate::mr_cache::MrCache;
 use crate::platform::Platform;
-use crate::rail::MAX_RAILS;
+use crate::rail::{Domain, MAX_RAILS};
 use crate::sync::Arc;
 
 pub(super) struct Common<P: Platform> {
     pub(super) platform: P,
     pub(super) options: Options,
+    pub(super) terms: Terms,
     pub(super) cache: MrCache<Regions<P>>,
     pub(super) ids: IdPool,
     pub(super) domains: Vec<P::Domain>,
@@ -37,6 +38,7 @@ impl<P: Platform> Device<P> {
         Ok(Self(Arc::new(Common {
             platform,
             options,
+            terms: Terms::new(options.protocol, domains[0].fabric()),
             cache,
             ids,
             domains,

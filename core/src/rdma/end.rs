@@ -3,9 +3,8 @@
 use core::fmt;
 
 use super::board::Board;
-use super::connection::{Connection, Role};
+use super::connection::Connection;
 use super::driver::Driver;
-use super::link::Link;
 use super::wire::ConnectionId;
 use super::{Engine, Error};
 use crate::platform::Platform;
@@ -27,12 +26,11 @@ pub(super) struct End<P: Platform> {
 impl<P: Platform> End<P> {
     pub(super) fn install(
         engine: &Engine<P>,
-        link: Link<P>,
-        role: Role<P>,
+        connection: Connection<P>,
         home: u8,
     ) -> Result<Self, Error> {
-        let (id, board) = (link.id, FallibleArc::clone(&link.board));
-        engine.install(Connection::new(link, role))?;
+        let (id, board) = (connection.link.id, connection.link.board.clone());
+        engine.install(connection)?;
         Ok(Self {
             engine: engine.clone(),
             id,

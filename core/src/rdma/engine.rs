@@ -16,7 +16,7 @@ use super::memory::Pinned;
 use super::route::Route;
 use super::service::Service;
 use super::wire::ConnectionId;
-use super::{Error, heap};
+use super::{Error, Protocol, heap};
 use crate::platform::Platform;
 use crate::rail::{Domain, Rail};
 use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering};
@@ -66,7 +66,7 @@ impl<P: Platform> Engine<P> {
             let rail = domain.open_rail().map_err(Error::on_rail(index))?;
             directories.push(rail.directory());
             addresses.push(rail.address());
-            lanes.push(Lane::new(rail, index));
+            lanes.push(Lane::new(rail, index, device.options.protocol));
         }
         let bounds = Bounds::new(&lanes, &device.options)?;
         let stocks = Stocks::new(&device, &lanes)?;
@@ -89,6 +89,12 @@ impl<P: Platform> Engine<P> {
     /// How many rails it has.
     pub fn rails(&self) -> usize {
         self.0.device.domains.len()
+    }
+
+    /// What carries its data.
+    #[inline]
+    pub fn protocol(&self) -> Protocol {
+        self.0.bounds.protocol
     }
 
     /// The longest message that it carries, in bytes.
@@ -125,6 +131,14 @@ impl<P: Platform> Engine<P> {
     #[inline]
     pub(super) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Fails under SENDRECV, which does not have `what`.
+    pub(super) fn need_rdma(&self, what: &'static str) -> Result<(), Error> {
+        match self.protocol() {
+            Protocol::Rdma => Ok(()),
+            Protocol::SendRecv => Err(Error::NeedsRdma(what)),
+        }
     }
 
     pub(super) fn device(&self) -> &Arc<Common<P>> {
@@ -175,7 +189,11 @@ impl<P: Platform> Engine<P> {
     pub(super) fn close_connection(&self, id: ConnectionId, may_have_work: bool) {
         let aborted = may_have_work && {
             let outcome = self.0.lock().abort_and_close(id);
-            outcome.inspect_err(|_| self.close()).is_ok()
+            let still = |driver: &Driver<P>| !driver.is_copying_for(id);
+            if outcome.is_err() || !self.0.drive_until(ABORT_GRACE, still) {
+                self.close();
+            }
+            outcome.is_ok()
         };
         if !aborted {
             self.command(Command::Close(id));

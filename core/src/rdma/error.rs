@@ -1,7 +1,7 @@
 //! Why a call, or a connection, failed.
 
 use super::sealed::HandleError;
-use super::{MAX_GROUP, MAX_RECEIVES};
+use super::{MAX_GROUP, MAX_RECEIVES, Terms};
 use crate::rail::RailError;
 
 /// Why a call, or a connection, failed. Back-pressure is not an error.
@@ -28,6 +28,16 @@ pub enum Error {
     /// A listener's handle could not be read.
     #[error(transparent)]
     Handle(#[from] HandleError),
+    /// The two ends cannot talk to each other.
+    #[error(
+        "the peer speaks {theirs}, and we speak {ours}: all ranks need the same multirail, OFI_NCCL_PROTOCOL and kind of NIC"
+    )]
+    Mismatch {
+        /// This end's terms.
+        ours: Terms,
+        /// The peer's.
+        theirs: Terms,
+    },
     /// The peer never took the handshake.
     #[error("the peer was never reached")]
     Unreachable,
@@ -95,6 +105,9 @@ pub enum Error {
     /// A receive has no buffers, or too many.
     #[error("a receive takes 1 to {MAX_GROUP} buffers, not {0}")]
     BadGroup(usize),
+    /// A call was made under [`Protocol::SendRecv`](super::Protocol::SendRecv) that it does not have.
+    #[error("{0} needs the RDMA protocol, and SENDRECV is in use")]
+    NeedsRdma(&'static str),
     /// More flushes are in flight than there can be receives.
     #[error("more than {MAX_RECEIVES} flushes in flight on one connection")]
     TooManyFlushes,

@@ -3,17 +3,20 @@
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::Terms;
 use super::sealed::{self, HandleError};
 use super::wire::WireAddress;
 use crate::rail::Address;
 
 const MAGIC: [u8; 4] = *b"MRAI";
 
+/// Every version starts with these, so that a peer of any other can say that it disagrees.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Contents {
     token: U64,
     address: WireAddress,
+    terms: Terms,
 }
 
 /// Where a listener is, and the secret that it asks of those who connect.
@@ -22,6 +25,7 @@ pub struct Handle {
     pub(super) token: u64,
     /// The stable endpoint of the listener's first rail.
     pub(super) address: Address,
+    pub(super) terms: Terms,
 }
 
 impl Handle {
@@ -32,19 +36,23 @@ impl Handle {
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
         sealed::seal(
             MAGIC,
+            self.terms.version.get(),
             &Contents {
                 token: self.token.into(),
                 address: WireAddress::new(&self.address),
+                terms: self.terms,
             },
         )
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote, in any version.
     pub fn from_bytes(bytes: &[u8; Self::LEN]) -> Result<Self, HandleError> {
-        let Contents { token, address } = sealed::unseal(MAGIC, bytes)?;
+        let (version, mut contents) = sealed::unseal::<Contents>(MAGIC, bytes)?;
+        contents.terms.version = version.into();
         Ok(Self {
-            token: token.get(),
-            address: address.get().ok_or(HandleError::Garbled)?,
+            token: contents.token.get(),
+            address: contents.address.get().ok_or(HandleError::Garbled)?,
+            terms: contents.terms,
         })
     }
 }
@@ -52,12 +60,14 @@ impl Handle {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::rdma::Protocol;
     use crate::rdma::wire::VERSION;
 
     fn handle() -> Handle {
         Handle {
             token: 0x1122_3344_5566_7788,
             address: Address::new(&[7; Address::MAX_LEN]).unwrap(),
+            terms: Terms::new(Protocol::SendRecv, "efa"),
         }
     }
 

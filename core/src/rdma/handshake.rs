@@ -4,15 +4,16 @@ use core::fmt;
 
 use zerocopy::FromZeros;
 
-use super::connection::Role;
+use super::connection::{Connection, Role};
 use super::end::End;
 use super::heap;
 use super::incoming::{FlushQueue, Incoming};
-use super::outgoing::Outgoing;
+use super::link::Link;
+use super::outgoing::{Greeting, Outgoing};
 use super::route::Route;
 use super::service::Backlog;
-use super::wire::{Connect, ConnectionId, VERSION, WireAddress};
-use super::{Engine, Error, Handle, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Receiver, Sender};
+use super::wire::{Connect, ConnectionId, Objection, VERSION, WireAddress};
+use super::{Engine, Error, Handle, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Receiver, Sender, Terms};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
 use crate::sync::{FallibleArc, Ordering};
@@ -36,10 +37,15 @@ impl<P: Platform> Engine<P> {
     }
 
     /// Starts to connect to a listener, which may be this engine's own.
+    ///
+    /// If that has other [`Terms`], both ends get an [`Error::Mismatch`]. A listener on another
+    /// fabric cannot be told from here: this call fails, and [`object`](Self::object) is for that.
     pub fn connect(&self, handle: &Handle) -> Result<Connecting<P>, Error> {
-        let service = &self.0.service;
-        let route = Route::to_endpoints(&service.directories, &[handle.address], 0)?;
-        let link = self.link(None, service.share(route)?, MAX_SENDS)?;
+        let (service, ours) = (&self.0.service, self.device().terms);
+        if handle.terms != ours {
+            return self.object(handle, ours);
+        }
+        let link = self.link_to(handle)?;
         // Connections take turns, so that small messages are spread over the rails.
         let home = service.next_home.fetch_add(1, Ordering::Relaxed) as u8;
         let mut connect = Connect {
@@ -52,8 +58,35 @@ impl<P: Platform> Engine<P> {
         for (place, address) in connect.stable.iter_mut().zip(&service.addresses) {
             *place = WireAddress::new(address);
         }
-        let role = Role::Sender(Outgoing::new(handle.token, connect)?);
-        Ok(Connecting(Some(End::install(self, link, role, home)?)))
+        let role = Role::Sender(Outgoing::new(handle.token, Greeting::Connect(connect))?);
+        let end = End::install(self, Connection::new(link, role), home)?;
+        Ok(Connecting(Some(end)))
+    }
+
+    /// Tells a listener on this engine's fabric that a peer with the terms `ours` cannot connect.
+    ///
+    /// It always ends in [`Error::Mismatch`]: once the listener has been told, or after 2 seconds,
+    /// or now if it cannot be.
+    pub fn object(&self, handle: &Handle, ours: Terms) -> Result<Connecting<P>, Error> {
+        let theirs = handle.terms;
+        let mismatch = Error::Mismatch { ours, theirs };
+        if !theirs.shares_fabric(&self.device().terms) {
+            return Err(mismatch);
+        }
+        let start = || {
+            let greeting = Greeting::Objection(Objection { terms: ours });
+            let role = Role::Sender(Outgoing::new(handle.token, greeting)?);
+            let mut connection = Connection::new(self.link_to(handle)?, role);
+            connection.doom = Some(mismatch);
+            End::install(self, connection, 0)
+        };
+        Ok(Connecting(Some(start().map_err(|_| mismatch)?)))
+    }
+
+    fn link_to(&self, handle: &Handle) -> Result<Link<P>, Error> {
+        let service = &self.0.service;
+        let route = Route::to_endpoints(&service.directories, &[handle.address], 0)?;
+        self.link(None, service.share(route)?, MAX_SENDS)
     }
 }
 
@@ -95,6 +128,7 @@ impl<P: Platform> Listener<P> {
         Handle {
             token: self.token,
             address: self.engine.0.service.addresses[0],
+            terms: self.engine.device().terms,
         }
     }
 
@@ -102,7 +136,7 @@ impl<P: Platform> Listener<P> {
     ///
     /// After an error the listener still works. The connect that could not be served is tried again
     /// by later calls, and refused after 8 failures. If even a refusal finds no memory, only this
-    /// end gets an error.
+    /// end gets an error. A peer with other terms causes one [`Error::Mismatch`].
     pub fn accept(&mut self) -> Result<Option<Receiver<P>>, Error> {
         if self.accepting.is_none() {
             self.engine.attend();
@@ -124,6 +158,10 @@ impl<P: Platform> Listener<P> {
         }
         if self.backlog.lost_one.swap(false, Ordering::Relaxed) {
             return Err(Error::OutOfMemory);
+        }
+        if let Some(theirs) = self.backlog.objection.lock().take() {
+            let ours = self.engine.device().terms;
+            return Err(Error::Mismatch { ours, theirs });
         }
         let Some(mut waiting) = self.backlog.pop() else {
             return Ok(None);
@@ -149,7 +187,8 @@ impl<P: Platform> Listener<P> {
             flushes.clone(),
             engine.device().platform.random(),
         )?);
-        Ok((End::install(engine, link, role, connect.home)?, flushes))
+        let end = End::install(engine, Connection::new(link, role), connect.home)?;
+        Ok((end, flushes))
     }
 }
 

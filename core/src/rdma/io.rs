@@ -3,18 +3,19 @@
 use arrayvec::ArrayVec;
 
 use super::incoming::Receive;
-use super::lane::{Lane, Purpose};
+use super::lane::{Lane, Payload, Purpose};
+use super::memory::Span;
 use super::outgoing::Send;
 use super::packet::{Packet, PacketHooks};
 use super::pool::{Plain, Pool, Stock};
 use super::route::Route;
 use super::slots::Slots;
 use super::wire::{Body, CONTROL_BYTES, EAGER_HEADER_BYTES, Encoder, PACKET_BYTES};
-use super::{Error, MAX_EAGER_BYTES, MAX_GROUP, Options, device, rarely};
+use super::{Error, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, Options, Protocol, device, rarely};
 use crate::freelist::Config;
 use crate::msgbuff::{MsgBuff, Parked};
 use crate::platform::Platform;
-use crate::rail::{Limits, MAX_RAILS, Post};
+use crate::rail::{MAX_RAILS, Post};
 use crate::scheduler::Scheduler;
 use crate::sync::{Arc, FallibleArc};
 use crate::time::Instant;
@@ -63,37 +64,49 @@ impl<P: Platform> Stocks<P> {
 /// What all of an engine's rails can carry, within its options.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Bounds {
+    pub(super) protocol: Protocol,
     pub(super) message_bytes_max: u32,
     pub(super) eager_bytes_max: Option<usize>,
     pub(super) stripe_bytes_min: u32,
+    /// Under SENDRECV, how far a sender may run ahead of the receives.
+    pub(super) unexpected: u64,
     immediates: usize,
 }
 
 impl Bounds {
     pub(super) fn new<P: Platform>(lanes: &Lanes<P>, options: &Options) -> Result<Self, Error> {
-        let least = |limit: fn(&Limits) -> usize| {
-            lanes
-                .iter()
-                .map(|lane| limit(lane.limits()))
-                .min()
-                .unwrap_or(0)
-        };
-        let packet_bytes = least(|limits| limits.message_bytes);
+        let least = |limit: fn(&Lane<P>) -> usize| lanes.iter().map(limit).min().unwrap_or(0);
+        let packet_bytes = least(|lane| lane.limits().message_bytes);
         if packet_bytes < CONTROL_BYTES {
             return Err(Error::Unsupported(
                 "a rail's messages are too short for the handshake",
             ));
         }
-        let immediates = least(|limits| limits.immediates);
-        if immediates < MAX_GROUP || least(|limits| limits.transmits.min(limits.receives)) == 0 {
-            return Err(Error::Unsupported("a rail's queues are too shallow"));
+        let (message_bytes, immediates) = match options.protocol {
+            Protocol::Rdma => (
+                least(|lane| lane.limits().write_bytes),
+                least(|lane| lane.limits().immediates),
+            ),
+            Protocol::SendRecv => (least(|lane| lane.tagged_limits().message_bytes), 0),
+        };
+        let open_buffers = immediates.max(least(|lane| lane.tagged_limits().receives));
+        if open_buffers < MAX_GROUP
+            || least(|lane| lane.limits().transmits.min(lane.limits().receives)) == 0
+        {
+            return Err(Error::Unsupported(
+                "a rail's queues are too shallow for the protocol, or it has none",
+            ));
         }
         let eager_room = MAX_EAGER_BYTES.min(packet_bytes - EAGER_HEADER_BYTES);
         Ok(Self {
+            protocol: options.protocol,
             // NCCL reports sizes as `int`.
-            message_bytes_max: least(|limits| limits.write_bytes).min(i32::MAX as usize) as u32,
+            message_bytes_max: message_bytes.min(i32::MAX as usize) as u32,
             eager_bytes_max: options.eager_bytes_max.map(|wanted| wanted.min(eager_room)),
             stripe_bytes_min: options.stripe_bytes_min,
+            // A tag has 8 bits of a message's number, and none may be in use twice.
+            unexpected: least(|lane| lane.tagged_limits().unexpected).min(256 - MAX_RECEIVES)
+                as u64,
             immediates,
         })
     }
@@ -166,6 +179,23 @@ impl<P: Platform> Io<P> {
         let mut packet = Some(packet);
         self.transmitting |= 1 << route.home();
         let post = self.lanes[route.home()].send(route, &mut packet, purpose);
+        self.recycle(packet);
+        post
+    }
+
+    /// Makes a tagged post on `rail`, of `span` or else of no bytes.
+    #[inline(always)]
+    pub(super) fn post_tagged(
+        &mut self,
+        rail: usize,
+        span: Option<&Span<P>>,
+        post: impl FnOnce(&mut Lane<P>, Payload<'_, P>) -> Result<Post, Error>,
+    ) -> Result<Post, Error> {
+        if let Some(span) = span {
+            return post(&mut self.lanes[rail], Payload::User(span));
+        }
+        let mut packet = rarely(self.packets.take());
+        let post = post(&mut self.lanes[rail], Payload::Empty(&mut packet));
         self.recycle(packet);
         post
     }

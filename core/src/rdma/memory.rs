@@ -15,7 +15,7 @@ use core::{fmt, ptr, slice};
 
 use arrayvec::ArrayVec;
 
-use super::{Engine, Error, rarely};
+use super::{Engine, Error, Protocol, rarely};
 use crate::memory::{Memory, MemoryKind};
 use crate::mr_cache::{AcquireError, Lease};
 use crate::platform::{Platform, RegionOf};
@@ -74,14 +74,14 @@ impl<P: Platform> Engine<P> {
     /// Peers are trusted to write only where they were invited to.
     pub unsafe fn register(&self, memory: Memory) -> Result<Registration<P>, Error> {
         let device = self.device();
-        if memory.kind != MemoryKind::Host && device.options.eager_bytes_max.is_some() {
-            return Err(Error::Unsupported(
-                "device memory needs eager messages switched off",
-            ));
-        }
+        // Under SENDRECV nobody reaches it by its key, unless a flush does.
+        let access = match (device.options.protocol, device.options.flush_by_read) {
+            (Protocol::SendRecv, false) => Access::Local,
+            _ => Access::Remote,
+        };
         let regions = device.cache.acquire(&memory, |pages| {
             // SAFETY: the pages that hold mapped memory are mapped.
-            unsafe { register_everywhere::<P>(&device.domains, pages, Access::Remote) }
+            unsafe { register_everywhere::<P>(&device.domains, pages, access) }
         });
         let regions = regions.map_err(|error| match error {
             AcquireError::Register(error) => error,

@@ -7,6 +7,8 @@
 //! A receiver can also [export](Receiver::export) a buffer, which its sender then writes and reads
 //! unasked.
 //!
+//! For NICs without RDMA write, the same types speak [`Protocol::SendRecv`] instead.
+//!
 //! A [`Device`] opens an [`Engine`], which listens and connects. A connection carries data one
 //! way, from a [`Sender`] to a [`Receiver`]. No call on them waits for the peer, and their data
 //! calls never wait for another thread, allocate or make a system call: they say "not yet"
@@ -37,6 +39,7 @@ mod sealed;
 mod sender;
 mod service;
 mod slots;
+mod terms;
 mod wire;
 
 #[cfg(loom)]
@@ -52,6 +55,7 @@ pub use self::remote_buffer::RemoteBuffer;
 pub use self::sealed::HandleError;
 pub use self::sender::Sender;
 pub use self::service::Upkeep;
+pub use self::terms::{Protocol, Terms};
 
 /// The most buffers in one receive.
 pub const MAX_GROUP: usize = 8;
@@ -89,10 +93,12 @@ impl RequestId {
     }
 }
 
-/// How a [`Device`] behaves. The two ends of a connection need not agree.
+/// How a [`Device`] behaves. The two ends of a connection need agree only on the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
+    /// What carries the data.
+    pub protocol: Protocol,
     /// The longest message to send eagerly, held to [`MAX_EAGER_BYTES`]. With `None`, eager
     /// messages are neither sent nor taken.
     pub eager_bytes_max: Option<usize>,
@@ -100,14 +106,18 @@ pub struct Options {
     pub stripe_bytes_min: u32,
     /// Whether a range that is already registered is found rather than registered again.
     pub cache_registrations: bool,
+    /// Whether a [flush](Receiver::flush) reads through the NICs. If not, it does nothing.
+    pub flush_by_read: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         Self {
+            protocol: Protocol::Rdma,
             eager_bytes_max: Some(MAX_EAGER_BYTES),
             stripe_bytes_min: 128 << 10,
             cache_registrations: true,
+            flush_by_read: true,
         }
     }
 }

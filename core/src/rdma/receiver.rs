@@ -6,7 +6,7 @@ use core::ops::Deref;
 use super::end::End;
 use super::incoming::{Flush, FlushQueue};
 use super::remote_buffer::RemoteBuffer;
-use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Slice, rarely};
+use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, Slice, rarely};
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 
@@ -75,6 +75,9 @@ impl<P: Platform> Receiver<P> {
         if !(1..=MAX_GROUP).contains(&group.len()) {
             return Err(Error::BadGroup(group.len()));
         }
+        if group.len() > 1 {
+            engine.need_rdma("a receive of several buffers")?;
+        }
         group
             .iter()
             .try_for_each(|(slice, _)| slice.check_engine(engine))?;
@@ -87,7 +90,10 @@ impl<P: Platform> Receiver<P> {
             driver.with_receiver(
                 *id,
                 #[inline(always)]
-                |incoming, link, io| incoming.receive(link, io, request, group),
+                |incoming, link, io| match io.bounds.protocol {
+                    Protocol::Rdma => incoming.receive(link, io, request, group),
+                    Protocol::SendRecv => incoming.receive_tagged(link, io, request, group[0].0),
+                },
             ) == Some(true)
         };
         if !started {
@@ -105,7 +111,8 @@ impl<P: Platform> Receiver<P> {
     pub fn flush(&mut self, data: Slice<'_, P>) -> Result<Option<RequestId>, Error> {
         data.check_engine(&self.end.engine)?;
         self.end.board.check()?;
-        let Some(span) = data.pin(FLUSH_BYTES) else {
+        let by_read = self.end.engine.device().options.flush_by_read;
+        let Some(span) = data.pin(FLUSH_BYTES).filter(|_| by_read) else {
             return Ok(None);
         };
         let free = (self.in_use >> Flush::<P>::FIRST_ID).trailing_ones() as usize;
@@ -136,6 +143,7 @@ impl<P: Platform> Receiver<P> {
             ..
         } = &mut self.end;
         buffer.check_engine(engine)?;
+        engine.need_rdma("exporting a buffer")?;
         *has_exported = true;
         let remote = engine.0.lock().with_receiver(*id, |incoming, link, io| {
             Ok(incoming.export(link, io, buffer))

@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::Error;
 use super::sealed::{self, HandleError};
+use super::wire::VERSION;
 use crate::rail::{MAX_RAILS, Region};
 use crate::scheduler::CUT_ALIGNMENT;
 
@@ -96,12 +97,15 @@ impl RemoteBuffer {
 
     /// This description, ready to be sent to the peer. Whoever has it can reach the buffer.
     pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
-        sealed::seal(MAGIC, &self.0)
+        sealed::seal(MAGIC, VERSION, &self.0)
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     pub fn from_bytes(bytes: &[u8; Self::ENCODED_LEN]) -> Result<Self, HandleError> {
-        sealed::unseal(MAGIC, bytes).map(Self)
+        match sealed::unseal(MAGIC, bytes)? {
+            (VERSION, contents) => Ok(Self(contents)),
+            (other, _) => Err(HandleError::Version(other)),
+        }
     }
 
     pub(super) fn is_signed_with(&self, secret: u64) -> bool {

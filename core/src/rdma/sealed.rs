@@ -10,7 +10,7 @@ pub(super) const LEN: usize = 128;
 
 const CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
 
-/// The magic number and version stay where they are in every version.
+/// Every version has this layout.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Envelope {
@@ -41,10 +41,14 @@ pub enum HandleError {
     Garbled,
 }
 
-pub(super) fn seal<T: IntoBytes + Immutable>(magic: [u8; 4], contents: &T) -> [u8; LEN] {
+pub(super) fn seal<T: IntoBytes + Immutable>(
+    magic: [u8; 4],
+    version: u16,
+    contents: &T,
+) -> [u8; LEN] {
     let mut envelope = Envelope {
         magic,
-        version: VERSION.into(),
+        version: version.into(),
         contents: [0; _],
         checksum: 0.into(),
     };
@@ -53,19 +57,21 @@ pub(super) fn seal<T: IntoBytes + Immutable>(magic: [u8; 4], contents: &T) -> [u
     zerocopy::transmute!(envelope)
 }
 
-pub(super) fn unseal<T: FromBytes>(magic: [u8; 4], bytes: &[u8; LEN]) -> Result<T, HandleError> {
+/// Returns the envelope's version, which may not be ours, and the start of its contents.
+pub(super) fn unseal<T: FromBytes>(
+    magic: [u8; 4],
+    bytes: &[u8; LEN],
+) -> Result<(u16, T), HandleError> {
     let envelope: Envelope = zerocopy::transmute!(*bytes);
+    let version = envelope.version.get();
     if envelope.magic != magic {
         return Err(HandleError::Foreign);
     }
-    if envelope.version != VERSION {
-        return Err(HandleError::Version(envelope.version.get()));
+    match T::read_from_prefix(&envelope.contents) {
+        Ok((contents, _)) if envelope.checksum == envelope.true_checksum() => {
+            Ok((version, contents))
+        }
+        _ if version != VERSION => Err(HandleError::Version(version)),
+        _ => Err(HandleError::Garbled),
     }
-    let intact = envelope.checksum == envelope.true_checksum();
-    let contents = T::read_from_prefix(&envelope.contents)
-        .ok()
-        .filter(|_| intact);
-    contents
-        .map(|(contents, _)| contents)
-        .ok_or(HandleError::Garbled)
 }

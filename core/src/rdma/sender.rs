@@ -7,7 +7,9 @@ use super::end::End;
 use super::io::Io;
 use super::link::Link;
 use super::outgoing::{OneSided, Outgoing};
-use super::{Engine, Error, MAX_INLINE_BYTES, MAX_SENDS, RemoteBuffer, RequestId, Slice, rarely};
+use super::{
+    Engine, Error, MAX_INLINE_BYTES, MAX_SENDS, Protocol, RemoteBuffer, RequestId, Slice, rarely,
+};
 use crate::platform::Platform;
 
 /// The end of a connection that sends. Dropping it closes the connection, and aborts any sends
@@ -59,8 +61,12 @@ impl<P: Platform> Sender<P> {
         };
         board.begin(request.index());
         let offer = |driver: &mut Driver<P>, may_go_eagerly| {
-            let send = |outgoing: &mut Outgoing<P>, link: &mut Link<P>, io: &mut Io<P>| {
-                outgoing.send(link, io, request, data, tag, may_go_eagerly)
+            let send = |outgoing: &mut Outgoing<P>, link: &mut Link<P>, io: &mut Io<P>| match io
+                .bounds
+                .protocol
+            {
+                Protocol::Rdma => outgoing.send(link, io, request, data, tag, may_go_eagerly),
+                Protocol::SendRecv => outgoing.send_tagged(link, io, request, data),
             };
             driver.with_sender(*id, send) == Some(true)
         };
@@ -138,6 +144,7 @@ impl<P: Platform> Sender<P> {
             home,
             ..
         } = &self.end;
+        engine.need_rdma("a one-sided operation")?;
         let location = remote.locate(offset, len)?;
         let Some(mut driver) = engine.enter() else {
             return board.check().map(|()| None);

@@ -14,10 +14,10 @@ use super::link::{Link, Seat};
 use super::packet::{self, Packet};
 use super::route::Route;
 use super::wire::{Close, Connect, ConnectionId, Message, VERSION};
-use super::{Engine, Error};
+use super::{Engine, Error, Terms};
 use crate::platform::{DirectoryOf, Platform};
 use crate::rail::{Address, MAX_RAILS};
-use crate::sync::{AtomicBool, AtomicU32, AtomicU64, FallibleArc, Ordering};
+use crate::sync::{AtomicBool, AtomicU32, AtomicU64, FallibleArc, Mutex, Ordering};
 
 /// The most connects that wait for one listener's `accept`. Any more are refused.
 const BACKLOG_MAX: usize = 4096;
@@ -39,6 +39,8 @@ pub(super) struct Backlog {
     pub(super) waiting: List<Waiting>,
     /// A connect could be neither kept nor refused, for want of memory. This orders nothing.
     pub(super) lost_one: AtomicBool,
+    /// The terms of the last peer that could not connect, until `accept` has reported them.
+    pub(super) objection: Mutex<Option<Terms>>,
 }
 
 impl Backlog {
@@ -46,6 +48,7 @@ impl Backlog {
         Self {
             waiting: List::new(),
             lost_one: AtomicBool::new(false),
+            objection: Mutex::new(None),
         }
     }
 
@@ -174,7 +177,8 @@ impl<P: Platform> Engine<P> {
                     let receiver = route
                         .routing()
                         .map(|routing| ConnectionId(routing.from.get()));
-                    _ = self.turn_away(receiver, Ok(route), Close::UNKNOWN);
+                    self.count_dropped();
+                    _ = self.turn_away(receiver, route, Close::UNKNOWN);
                 }
                 Job::Drop(connection) => drop(connection),
             }
@@ -198,6 +202,10 @@ impl<P: Platform> Engine<P> {
             Some((token, Message::Connect(&connect))) if connect.version == VERSION => {
                 self.enqueue(token, connect);
             }
+            Some((token, Message::Objection(objection))) => match service.backlog(token) {
+                Some(backlog) => *backlog.objection.lock() = Some(objection.terms),
+                None => self.count_dropped(),
+            },
             _ => self.count_dropped(),
         }
         self.0.stocks.packets.put(packet);
@@ -235,25 +243,20 @@ impl<P: Platform> Engine<P> {
     }
 
     pub(super) fn refuse(&self, connect: &Connect) -> Result<(), Error> {
-        let service = &self.0.service;
-        let route = Route::to_sender(&service.directories, connect, 1)
-            .and_then(|route| service.share(route));
-        self.turn_away(
-            Some(ConnectionId(connect.from.get())),
-            route,
-            Close::REFUSED,
-        )
+        self.count_dropped();
+        let (service, sender) = (&self.0.service, ConnectionId(connect.from.get()));
+        let route = service.share(Route::to_sender(&service.directories, connect, 1)?)?;
+        self.turn_away(Some(sender), route, Close::REFUSED)
     }
 
     /// Sends a `Close` to a peer that we have no connection with.
     fn turn_away(
         &self,
         peer: Option<ConnectionId>,
-        route: Result<FallibleArc<Route<P>>, Error>,
+        route: FallibleArc<Route<P>>,
         reason: u8,
     ) -> Result<(), Error> {
-        self.count_dropped();
-        let link = self.link(peer, route?, 0)?;
+        let link = self.link(peer, route, 0)?;
         let role = Role::Receiver(Incoming::new(heap::share(FlushQueue::new())?, 0)?);
         self.install(Connection::refusal(link, role, reason))
     }

@@ -8,11 +8,11 @@ use zerocopy::little_endian::{I32, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::remote_buffer::Location;
-use super::{MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS};
-use crate::rail::{Address, MAX_RAILS};
+use super::{MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Terms};
+use crate::rail::{Address, MAX_RAILS, TAG_BITS};
 
 /// Raised with any change to this module or to the handle.
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 2;
 
 /// The longest message.
 pub(super) const PACKET_BYTES: usize = EAGER_HEADER_BYTES + MAX_EAGER_BYTES;
@@ -36,6 +36,12 @@ impl ConnectionId {
 
     pub(super) fn index(self) -> u16 {
         self.0 as u16
+    }
+
+    /// The tag of this receiver's SENDRECV message `number`: `serial:40 | number:8`.
+    #[inline(always)]
+    pub(super) fn tag(self, number: u64) -> u64 {
+        (self.0 >> u16::BITS << u8::BITS | u64::from(number as u8)) % (1 << TAG_BITS)
     }
 }
 
@@ -104,7 +110,7 @@ macro_rules! layouts {
 layouts! {
     struct Header[9] {
         kind: u8,
-        /// The connection that the message is for. In a `Connect`, the listener's token.
+        /// The connection that the message is for. In a `Connect` or an `Objection`, the listener's token.
         to: U64,
     }
 
@@ -144,7 +150,8 @@ layouts! {
         from: U64,
         rails: u8,
         home: u8,
-        eager_limit: U64,
+        /// As in an `Advert` or a `Credit`.
+        credit: U64,
         /// The key with which it signs the descriptions of exported buffers.
         secret: U64,
         endpoints: [Endpoints; MAX_RAILS],
@@ -155,7 +162,7 @@ layouts! {
     struct Advert[20] = 3 {
         number: U64,
         /// Eager messages numbered below this may be sent.
-        eager_limit: U64,
+        credit: U64,
         /// The sum of the receiver's epochs. A sender that knows of fewer awaits a `Routing`.
         fences: U32,
     }
@@ -199,6 +206,16 @@ layouts! {
         reason: u8,
         /// If `FINISHED`, how many receives this end saw through.
         receives: U64,
+    }
+
+    /// Sender to listener: cannot connect, as it has other terms. The same in every version.
+    struct Objection[19] = 8 {
+        terms: Terms,
+    }
+
+    /// Receiver to sender, under SENDRECV: tagged messages numbered below this may be sent.
+    struct Credit[8] = 9 {
+        limit: U64,
     }
 }
 
@@ -265,6 +282,8 @@ pub(super) enum Message<'a> {
     Landed(&'a Landed),
     Fence(&'a Fence),
     Close(&'a Close, &'a [Landed]),
+    Objection(&'a Objection),
+    Credit(&'a Credit),
 }
 
 /// Returns whom `bytes` are for, and what they say.
@@ -286,6 +305,8 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
         Connect::KIND => Message::Connect(exactly(rest)?),
         Routing::KIND => Message::Routing(exactly(rest)?),
         Landed::KIND => Message::Landed(exactly(rest)?),
+        Objection::KIND => Message::Objection(exactly(rest)?),
+        Credit::KIND => Message::Credit(exactly(rest)?),
         Fence::KIND => Message::Fence(exactly(rest)?),
         Close::KIND => {
             let (close, landed) = Close::ref_from_prefix(rest).ok()?;
@@ -397,7 +418,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
-            kind in 0..9u8,
+            kind in 0..11u8,
             len in prop_oneof![0..40usize, 0..800usize],
             filler: u8,
         ) {
@@ -405,7 +426,7 @@ mod tests {
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
                 (1, Some(240)) | (2, Some(762)) | (4, Some(23..)) => true,
-                (5, Some(13)) | (6, Some(5)) => true,
+                (5, Some(13)) | (6, Some(5)) | (8, Some(19)) | (9, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
                 (3, Some(body)) => (1..=8).any(|offers| body == 20 + 53 * offers),
                 _ => false,

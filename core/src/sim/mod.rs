@@ -24,6 +24,7 @@
 //! # Ok::<(), multirail_core::rdma::Error>(())
 //! ```
 
+mod mailroom;
 mod nic;
 mod world;
 
@@ -38,7 +39,7 @@ use spin::Mutex;
 pub use self::nic::{Nic, SimDirectory, SimPeer, SimRail, SimRegion};
 use self::world::World;
 use crate::platform::Platform;
-use crate::rail::{Address, Limits};
+use crate::rail::{Address, Limits, TaggedLimits};
 use crate::time::Instant;
 
 /// How the network behaves.
@@ -53,6 +54,10 @@ pub struct Conditions {
     pub refusals: f32,
     /// What each rail carries.
     pub limits: Limits,
+    /// What each carries as tagged messages. With none `unexpected`, one that is panics.
+    pub tagged: TaggedLimits,
+    /// The size of a page.
+    pub page_bytes: usize,
 }
 
 impl Conditions {
@@ -69,6 +74,12 @@ impl Conditions {
                 receives: 64,
                 immediates: 10_000,
             },
+            tagged: TaggedLimits {
+                message_bytes: 1 << 30,
+                receives: 4096,
+                unexpected: 16,
+            },
+            page_bytes: 4096,
         }
     }
 
@@ -83,6 +94,10 @@ impl Conditions {
                 receives: 8,
                 immediates: 600,
                 ..calm.limits
+            },
+            tagged: TaggedLimits {
+                receives: 48,
+                ..calm.tagged
             },
             ..calm
         }
@@ -99,6 +114,8 @@ pub enum Kind {
     Write,
     /// Reads.
     Read,
+    /// Sends a tagged message.
+    TaggedSend,
 }
 
 /// A transmit that a rail is about to accept, as a [script](Network::script) sees it.
@@ -111,7 +128,7 @@ pub struct Posting<'a> {
     pub nic: usize,
     /// The endpoint that it goes to.
     pub to: Address,
-    /// The address that it writes or reads, or 0 for a send.
+    /// The address that it writes or reads, the tag of a tagged send, or else 0.
     pub remote_address: u64,
     /// Its length in bytes.
     pub len: usize,
@@ -147,6 +164,8 @@ pub struct Usage {
     pub peers: usize,
     /// Mapped bytes.
     pub page_bytes: usize,
+    /// Tagged messages that were kept for want of a receive.
+    pub unexpected: usize,
 }
 
 /// A simulated network, and the [`Platform`] of every host on it. Clones are the same network.

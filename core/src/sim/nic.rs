@@ -4,34 +4,43 @@
 use alloc::collections::{BTreeMap, VecDeque};
 use core::ptr::NonNull;
 
+use super::mailroom::Mailroom;
 use super::world::{self, Bytes, Operation, Port, World, address_of};
-use super::{Kind, Network};
+use super::{Conditions, Kind, Network};
 use crate::memory::{HeapPages, Memory, Pages};
 use crate::rail::{
     Access, Address, Completion, Confirm, Directory, Domain, Failure, Limits, Local, Post, Rail,
-    RailError, Region, Remote, Token,
+    RailError, Region, Remote, TaggedLimits, Token,
 };
 
 const CLOSED: RailError = RailError::new("post", 9, "the rail is closed");
 
-const PAGES: HeapPages = HeapPages::new(4096);
+impl World {
+    fn pages(&self) -> HeapPages {
+        HeapPages::new(self.conditions.page_bytes)
+    }
+}
 
 // SAFETY: `HeapPages` keeps the contract, and this only counts.
 unsafe impl Pages for Network {
     fn page_size(&self) -> usize {
-        PAGES.page_size()
+        self.0.lock().conditions.page_bytes
     }
 
     fn map(&self, len: usize) -> Option<NonNull<u8>> {
         let mut world = self.0.lock();
         world.provide("map").ok()?;
-        PAGES.map(len).inspect(|_| world.usage.page_bytes += len)
+        world
+            .pages()
+            .map(len)
+            .inspect(|_| world.usage.page_bytes += len)
     }
 
     unsafe fn unmap(&self, start: NonNull<u8>, len: usize) {
-        self.0.lock().usage.page_bytes -= len;
+        let mut world = self.0.lock();
+        world.usage.page_bytes -= len;
         // SAFETY: the caller's contract.
-        unsafe { PAGES.unmap(start, len) };
+        unsafe { world.pages().unmap(start, len) };
     }
 }
 
@@ -61,6 +70,11 @@ unsafe impl Domain for Nic {
     unsafe fn register(&self, memory: &Memory, access: Access) -> Result<SimRegion, RailError> {
         let mut world = self.network.0.lock();
         world.provide("register")?;
+        assert!(
+            memory.dmabuf.is_some()
+                || (memory.start | memory.len).is_multiple_of(world.conditions.page_bytes),
+            "a registration that is not of whole pages"
+        );
         let key = world.next_serial();
         world.regions.insert(
             key,
@@ -80,7 +94,7 @@ unsafe impl Domain for Nic {
     fn open_rail(&self) -> Result<SimRail, RailError> {
         let mut world = self.network.0.lock();
         world.provide("open")?;
-        let (port, limits) = (world.ports.len(), world.conditions.limits);
+        let (port, Conditions { limits, tagged, .. }) = (world.ports.len(), world.conditions);
         let (stable, landing) = (
             open_endpoint(&mut world, port),
             open_endpoint(&mut world, port),
@@ -93,7 +107,8 @@ unsafe impl Domain for Nic {
             open: true,
             queue: VecDeque::new(),
             receives: VecDeque::new(),
-            tokens_in_use: alloc::vec![false; limits.transmits + limits.receives],
+            mailroom: Mailroom::default(),
+            tokens_in_use: alloc::vec![false; limits.transmits + limits.receives + tagged.receives],
             known: BTreeMap::new(),
         });
         Ok(SimRail {
@@ -309,6 +324,54 @@ unsafe impl Rail for SimRail {
         self.transmit(Kind::Read, from, &buffer, source, None, token)
     }
 
+    fn tagged_limits(&self) -> Option<TaggedLimits> {
+        Some(self.network.0.lock().conditions.tagged)
+    }
+
+    unsafe fn post_tagged_receive(
+        &mut self,
+        buffer: Local<'_, SimRegion>,
+        tag: u64,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        let (mut world, buffer) = (self.network.0.lock(), bytes(&buffer));
+        if !world.ports[self.port].open {
+            return Err(CLOSED);
+        }
+        if world.refuses() {
+            return Ok(Post::Refused);
+        }
+        world.admit(self.port, buffer, token);
+        if let Some(message) = world.ports[self.port].mailroom.expect(tag, buffer, token) {
+            world.usage.unexpected -= 1;
+            world.fill(self.port, buffer, token, &message);
+        }
+        world.retry_messages_for(self.port);
+        Ok(Post::Accepted)
+    }
+
+    unsafe fn post_tagged_send(
+        &mut self,
+        to: &SimPeer,
+        message: Local<'_, SimRegion>,
+        tag: u64,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        let tag = Remote {
+            address: tag,
+            key: 0,
+        };
+        self.transmit(Kind::TaggedSend, to, &message, tag, None, token)
+    }
+
+    fn cancel_tagged_receive(&mut self, token: Token) {
+        let mut world = self.network.0.lock();
+        if world.ports[self.port].mailroom.cancel(token) {
+            let cause = RailError::new("receive", 125, "cancelled");
+            world.report(self.port, Err(Failure::Operation(token, cause)));
+        }
+    }
+
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
         let mut world = self.network.0.lock();
         let wanted = world.random.usize(1..=completions.len());
@@ -352,9 +415,11 @@ unsafe impl Rail for SimRail {
         if core::mem::take(&mut port.open) {
             port.queue.clear();
             port.receives.clear();
+            let kept = core::mem::take(&mut port.mailroom).kept();
             for endpoint in [port.stable, port.landing] {
                 close_endpoint(&mut world, endpoint);
             }
+            world.usage.unexpected -= kept;
             world.retry_messages_for(self.port);
         }
     }

@@ -7,6 +7,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 use core::{ptr, slice};
 
+use super::mailroom::{KEPT_BYTES_MAX, Mailroom};
 use super::{Conditions, Fate, Kind, Posting, Usage};
 use crate::memory::Memory;
 use crate::rail::{Access, Address, Completion, Failure, Post, RailError, Remote, Token};
@@ -42,6 +43,7 @@ pub(super) struct Port {
     pub(super) open: bool,
     pub(super) queue: VecDeque<Result<Completion, Failure>>,
     pub(super) receives: VecDeque<(Bytes, Token)>,
+    pub(super) mailroom: Mailroom,
     pub(super) tokens_in_use: Vec<bool>,
     /// How many times each endpoint is in this port's directory.
     pub(super) known: BTreeMap<usize, usize>,
@@ -150,7 +152,7 @@ impl World {
             .filter(|region| region.domain == self.ports[port].domain);
         let covered = region.is_some_and(|region| region.memory.contains(local.address, local.len));
         assert!(
-            covered && local.len > 0,
+            covered,
             "an operation's bytes are not registered with its NIC"
         );
     }
@@ -170,14 +172,16 @@ impl World {
             ..
         } = operation;
         self.admit(port, local, token);
-        let limits = self.conditions.limits;
+        let Conditions { limits, tagged, .. } = self.conditions;
+        let lens = match kind {
+            Kind::Send => 1..=limits.message_bytes,
+            Kind::TaggedSend => 0..=tagged.message_bytes,
+            Kind::Write | Kind::Read => 1..=limits.write_bytes,
+        };
         assert!(
+            lens.contains(&local.len),
+            "an operation of {} bytes",
             local.len
-                <= if kind == Kind::Send {
-                    limits.message_bytes
-                } else {
-                    limits.write_bytes
-                }
         );
         let message = match kind {
             // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
@@ -304,10 +308,14 @@ impl World {
             return self.schedule(Event::End(operation, Err(GONE)));
         };
         let ours = ptr::with_exposed_provenance_mut::<u8>(local.address);
-        if kind == Kind::Send {
+        if matches!(kind, Kind::Send | Kind::TaggedSend) {
             // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
             let message = unsafe { slice::from_raw_parts(ours, local.len) };
-            if self.deliver(target, message) {
+            let delivered = match kind {
+                Kind::Send => self.deliver(target, message),
+                _ => self.deliver_tagged(target, remote.address, message),
+            };
+            if delivered {
                 return self.schedule(Event::End(operation, Ok(())));
             }
             return self
@@ -360,19 +368,37 @@ impl World {
 
     /// Returns false if `port` has no receive posted.
     fn deliver(&mut self, port: usize, message: &[u8]) -> bool {
-        let Some((buffer, token)) = self.ports[port].receives.pop_front() else {
-            return false;
-        };
+        let receive = self.ports[port].receives.pop_front();
+        receive.is_some_and(|(buffer, token)| {
+            self.fill(port, buffer, token, message);
+            true
+        })
+    }
+
+    /// Returns false if the message must wait at its sender.
+    fn deliver_tagged(&mut self, port: usize, tag: u64, message: &[u8]) -> bool {
+        if let Some((buffer, token)) = self.ports[port].mailroom.take_receive(tag) {
+            self.fill(port, buffer, token, message);
+            return true;
+        }
+        assert!(
+            self.conditions.tagged.unexpected > 0,
+            "an unexpected message would hold up all behind it"
+        );
+        let is_kept = message.len() <= KEPT_BYTES_MAX;
+        if is_kept {
+            self.ports[port].mailroom.keep(tag, message);
+            self.usage.unexpected += 1;
+        }
+        is_kept
+    }
+
+    /// Ends a receive with `message`.
+    pub(super) fn fill(&mut self, port: usize, buffer: Bytes, token: Token, message: &[u8]) {
         self.assert_registered(port, buffer);
         if message.len() > buffer.len {
-            self.report(
-                port,
-                Err(Failure::Operation(
-                    token,
-                    RailError::new("receive", 90, "message too long"),
-                )),
-            );
-            return true;
+            let cause = RailError::new("receive", 90, "message too long");
+            return self.report(port, Err(Failure::Operation(token, cause)));
         }
         // SAFETY: the buffer is lent until its completion is polled, and the message fits.
         unsafe {
@@ -389,7 +415,6 @@ impl World {
                 len: message.len() as u32,
             }),
         );
-        true
     }
 
     fn end(&mut self, operation: Operation, mut result: Result<(), RailError>) {
@@ -407,7 +432,7 @@ impl World {
         self.report(operation.port, outcome);
     }
 
-    fn report(&mut self, port: usize, outcome: Result<Completion, Failure>) {
+    pub(super) fn report(&mut self, port: usize, outcome: Result<Completion, Failure>) {
         let (queue, limits) = (&mut self.ports[port].queue, self.conditions.limits);
         queue.push_back(outcome);
         assert!(

@@ -1,12 +1,15 @@
-//! The RDMA protocol on the simulated network: a scenario per test, and seeded random traffic.
+//! Both protocols on the simulated network: a scenario per test, and seeded random traffic.
 
 mod abort;
 mod bad_input;
 mod connections;
+mod device_memory;
 mod matching;
 mod one_sided;
 mod resources;
 mod rig;
+mod sendrecv;
 mod simulation;
+mod terms;
 mod traffic;
 mod transfers;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use multirail_core::memory::{Memory, MemoryKind};
-use multirail_core::rdma::{self, Device, Error, Options, RequestId};
+use multirail_core::rdma::{self, Device, Error, Options, Protocol, RequestId};
 use multirail_core::sim::{Conditions, Fate, Kind, Network, Posting};
 
 pub(crate) type Engine = rdma::Engine<Network>;
@@ -23,6 +23,7 @@ pub(crate) const ROUTING: u8 = 2;
 pub(crate) const ADVERT: u8 = 3;
 pub(crate) const EAGER: u8 = 4;
 pub(crate) const LANDED: u8 = 5;
+pub(crate) const CREDIT: u8 = 9;
 
 const STEP: Duration = Duration::from_micros(2);
 const STEPS_PER_UPKEEP: u32 = 100;
@@ -55,6 +56,13 @@ impl Rig {
 
     pub(crate) fn engine(&self, rails: usize) -> Engine {
         self.engine_with(rails, Options::default())
+    }
+
+    /// An engine of one rail that speaks SENDRECV.
+    pub(crate) fn tagged_engine(&self) -> Engine {
+        let mut options = Options::default();
+        options.protocol = Protocol::SendRecv;
+        self.engine_with(1, options)
     }
 
     pub(crate) fn engine_with(&self, rails: usize, options: Options) -> Engine {
@@ -243,14 +251,21 @@ pub(crate) fn pattern(salt: u64, len: usize) -> Vec<u8> {
 pub(crate) struct Arena {
     registration: Option<Registration>,
     bytes: NonNull<[u8]>,
+    kind: MemoryKind,
 }
 
 impl Arena {
     pub(crate) fn new(engine: &Engine, len: usize) -> Self {
+        Self::of_kind(engine, len, MemoryKind::Host)
+    }
+
+    /// The simulated NICs take any kind for host memory. The protocol must not.
+    pub(crate) fn of_kind(engine: &Engine, len: usize, kind: MemoryKind) -> Self {
         let bytes = NonNull::from(Box::leak(vec![0; len].into_boxed_slice()));
         let mut arena = Self {
             registration: None,
             bytes,
+            kind,
         };
         arena.registration = Some(arena.register(engine, 0..len).unwrap());
         arena
@@ -274,7 +289,7 @@ impl Arena {
             engine.register(Memory::new(
                 self.address(range.start),
                 range.len(),
-                MemoryKind::Host,
+                self.kind,
             ))
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use multirail_core::rdma::{Error, Options};
-use multirail_core::sim::{Fate, Kind, Usage};
+use multirail_core::sim::{Conditions, Fate, Kind, Usage};
 
 use crate::rig::{EAGER, Engine, Rig, Slice};
 use crate::traffic::{Shape, Traffic};
@@ -101,6 +101,40 @@ fn random_traffic_arrives_intact() {
         drop((streams, engines));
         assert_nothing_leaks(rig);
     });
+}
+
+#[test]
+fn random_tagged_traffic_arrives_intact() {
+    for_each_seed(0..30, |seed| {
+        let mut conditions = Conditions::hostile();
+        conditions.tagged.unexpected = [16, 0, 1000][seed as usize % 3];
+        let (rig, mut random) = (Rig::new(seed, conditions), Rng::with_seed(seed));
+        let engines = [(); 3].map(|()| rig.tagged_engine());
+        // More receives than a tag has numbers for.
+        let mut streams: Vec<_> = (0..4)
+            .map(|_| stream(&rig, &engines, &mut random, 700))
+            .collect();
+        run(&rig, &mut streams);
+        assert!(engines.iter().all(|engine| engine.dropped() == 0));
+        assert_eq!(rig.network.usage().unexpected, 0);
+        drop((streams, engines));
+        assert_nothing_leaks(rig);
+    });
+}
+
+#[test]
+fn pages_of_64_kib_work() {
+    let mut conditions = Conditions::hostile();
+    conditions.page_bytes = 64 << 10;
+    let (rig, mut random) = (Rig::new(1, conditions), Rng::with_seed(1));
+    for engines in [
+        engines(&rig, &mut random),
+        [(); 3].map(|()| rig.tagged_engine()),
+    ] {
+        let mut streams = [(); 3].map(|()| stream(&rig, &engines, &mut random, 300));
+        run(&rig, &mut streams);
+    }
+    assert_nothing_leaks(rig);
 }
 
 #[test]

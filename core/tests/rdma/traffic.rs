@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
-use multirail_core::rdma::{Error, MAX_GROUP, MAX_RECEIVES, RequestId};
+use multirail_core::memory::MemoryKind;
+use multirail_core::rdma::{Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId};
 
 use crate::rig::{Arena, Receiver, Sender, pattern};
 
@@ -64,7 +65,7 @@ impl Traffic {
         assert!(shape.window <= MAX_RECEIVES);
         let mut random = Rng::with_seed(seed);
         let groups: Vec<_> = (0..shape.receives)
-            .map(|number| plan(&mut random, shape, number))
+            .map(|number| plan(&mut random, shape, number, sender.engine().protocol()))
             .collect();
         let mut unsent: [VecDeque<_>; TAGS] = Default::default();
         for (number, group) in groups.iter().enumerate() {
@@ -74,7 +75,8 @@ impl Traffic {
                 .for_each(|(index, message)| unsent[message.tag].push_back((number, index)));
         }
         let len = shape.window * MAX_GROUP * (shape.bytes_max + SLACK);
-        let into = Arena::new(receiver.engine(), len);
+        let kind = [MemoryKind::Host, MemoryKind::Cuda(0)][usize::from(random.u8(..3) == 0)];
+        let into = Arena::of_kind(receiver.engine(), len, kind);
         into.write(0, &vec![POISON; len]);
         Self {
             from: Arena::new(sender.engine(), len),
@@ -239,8 +241,10 @@ impl Traffic {
     }
 }
 
-fn plan(random: &mut Rng, shape: Shape, number: usize) -> Vec<Message> {
-    let buffers = if random.u8(..3) == 0 {
+fn plan(random: &mut Rng, shape: Shape, number: usize, protocol: Protocol) -> Vec<Message> {
+    // SENDRECV has no groups, tags or cut messages.
+    let rdma = protocol == Protocol::Rdma;
+    let buffers = if rdma && random.u8(..3) == 0 {
         random.usize(1..=MAX_GROUP)
     } else {
         1
@@ -257,14 +261,14 @@ fn plan(random: &mut Rng, shape: Shape, number: usize) -> Vec<Message> {
             random.usize(..=ceiling)
         };
         let room = match random.u8(..8) {
-            0 => random.usize(..=sent),
+            0 if rdma => random.usize(..=sent),
             1..4 => sent + random.usize(..64),
             _ => sent,
         };
         let place = number % shape.window * MAX_GROUP + index;
         let offset = place * (shape.bytes_max + SLACK) + random.usize(..128);
         Message {
-            tag: random.usize(..TAGS),
+            tag: if rdma { random.usize(..TAGS) } else { 0 },
             sent,
             room,
             offset,

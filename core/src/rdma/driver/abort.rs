@@ -5,11 +5,11 @@ use core::time::Duration;
 
 use super::{Driver, Job};
 use crate::platform::Platform;
-use crate::rdma::Error;
 use crate::rdma::connection::{Connection, Role};
 use crate::rdma::io::Io;
 use crate::rdma::memory::Pinned;
 use crate::rdma::wire::ConnectionId;
+use crate::rdma::{Error, Protocol};
 use crate::sync::Ordering;
 
 /// Aborts come in runs, and each would need a fence of its own if the remaining senders learnt of
@@ -70,7 +70,7 @@ impl<P: Platform> Driver<P> {
         for &index in ending {
             self.at(index, |connection, io| {
                 if let Role::Receiver(incoming) = &connection.role
-                    && incoming.is_writable(&connection.link)
+                    && incoming.is_writable(&connection.link, io)
                 {
                     writable = true;
                     reachable |= incoming.is_routed(io);
@@ -78,7 +78,8 @@ impl<P: Platform> Driver<P> {
             });
         }
         // Until the rails are closed, a fence that failed has left some of the old endpoints open.
-        if writable && self.fence_failed {
+        // SENDRECV has no fence. If its receives were cancelled, their messages would pile up.
+        if writable && (self.fence_failed || self.io.bounds.protocol == Protocol::SendRecv) {
             return Err(Unfenced);
         }
         if reachable {
@@ -153,6 +154,11 @@ impl<P: Platform> Driver<P> {
     /// Whether a peer's send may depend on a message that is still on its way out.
     pub(in crate::rdma) fn is_advertising(&self) -> bool {
         self.io.lanes.iter().any(|lane| lane.is_advertising())
+    }
+
+    /// Whether a NIC is still copying an eager message into a buffer of connection `id`.
+    pub(in crate::rdma) fn is_copying_for(&self, id: ConnectionId) -> bool {
+        self.io.lanes.iter().any(|lane| lane.is_copying_for(id))
     }
 
     /// Closes the rails, which stops everything, and fails every connection with `error`.

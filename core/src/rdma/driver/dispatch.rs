@@ -7,7 +7,7 @@ use crate::rdma::connection::Role;
 use crate::rdma::lane::{Event, Kind, Purpose, Trouble};
 use crate::rdma::packet::{self, Packet};
 use crate::rdma::wire::{ConnectionId, Immediate, Message};
-use crate::rdma::{Error, SMALL_WRITE_BYTES};
+use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES};
 use crate::time::Instant;
 
 impl<P: Platform> Driver<P> {
@@ -43,10 +43,12 @@ impl<P: Platform> Driver<P> {
                     self.on_packet(packet);
                 }
                 Event::Done {
-                    purpose, packet, ..
+                    purpose,
+                    packet,
+                    len,
                 } => {
                     self.io.recycle(packet);
-                    self.on_transmitted(rail, purpose, &mut now);
+                    self.on_done(rail, purpose, len, &mut now);
                 }
             }
         }
@@ -81,7 +83,7 @@ impl<P: Platform> Driver<P> {
     }
 
     #[inline(always)]
-    fn on_transmitted(&mut self, rail: usize, purpose: Purpose, now: &mut Option<Instant>) {
+    fn on_done(&mut self, rail: usize, purpose: Purpose, received: u32, now: &mut Option<Instant>) {
         let Purpose {
             kind,
             connection,
@@ -111,8 +113,27 @@ impl<P: Platform> Driver<P> {
                     Ok(())
                 });
             }
+            Kind::Fill => self.on_filled(purpose, Ok(received)),
+            Kind::Copy => self.on_filled(purpose, Ok(len)),
+            Kind::Objection => _ = self.with(connection, |_, _| Err::<(), _>(Error::Refused)),
             Kind::None | Kind::Listen => self.count_dropped(),
         }
+    }
+
+    /// An operation that held one of a receiver's buffers has ended, having put so much there.
+    #[inline(never)]
+    fn on_filled(&mut self, purpose: Purpose, size: Result<u32, Error>) {
+        self.with(purpose.connection, |connection, io| {
+            let (ended, place) = (connection.has_ended(), purpose.place());
+            let Role::Receiver(incoming) = &mut connection.role else {
+                return Ok(());
+            };
+            match size {
+                Ok(size) if !ended => incoming.on_filled(&connection.link, io, place, size),
+                // Even so the buffer is free, and needs no abort.
+                _ => incoming.fill(io, place, 0).and(size.map(drop)),
+            }
+        });
     }
 
     #[cold]
@@ -155,7 +176,8 @@ impl<P: Platform> Driver<P> {
                     received.then_some(()).ok_or(Error::Rail { rail, cause })
                 });
             }
-            Kind::Advert | Kind::Notice | Kind::Flush => {
+            Kind::Fill | Kind::Copy => self.on_filled(purpose, Err(Error::Rail { rail, cause })),
+            Kind::Advert | Kind::Notice | Kind::Flush | Kind::Objection => {
                 self.with(connection, |connection, _| {
                     // A peer that has finished needs no more messages, and may well be gone.
                     let needless = kind != Kind::Flush && connection.link.peer_finished.is_some();
@@ -182,8 +204,9 @@ impl<P: Platform> Driver<P> {
     fn deliver(&mut self, packet: &mut Option<Packet<P>>) -> Option<()> {
         let (to, message) = packet::decode::<P>(packet.as_ref()?)?;
         let id = ConnectionId(to);
+        let is_rdma = self.io.bounds.protocol == Protocol::Rdma;
         match message {
-            Message::Advert(&advert) => {
+            Message::Advert(&advert) if is_rdma => {
                 self.with_sender(id, |outgoing, link, io| {
                     *packet = packet
                         .take()
@@ -192,7 +215,7 @@ impl<P: Platform> Driver<P> {
                 })?;
                 packet.is_none().then_some(())
             }
-            Message::Eager(&eager, _) => {
+            Message::Eager(&eager, _) if is_rdma => {
                 self.with_receiver(id, |incoming, link, io| {
                     if let Some(taken) = packet.take() {
                         *packet = incoming.on_eager(link, io, eager.number.get(), taken)?;
@@ -204,14 +227,21 @@ impl<P: Platform> Driver<P> {
             Message::Landed(&landed) => self.with_receiver(id, |incoming, link, io| {
                 incoming.on_landed(link, io, landed)
             }),
-            Message::Fence(&fence) => {
+            Message::Fence(&fence) if is_rdma => {
                 self.with_receiver(id, |incoming, link, io| incoming.on_fence(link, io, fence))
             }
             Message::Close(&close, landed) => {
                 self.with(id, |connection, io| connection.on_close(io, close, landed))
             }
-            Message::Routing(_) | Message::Connect(_) => {
+            Message::Credit(&credit) if !is_rdma => self.with_sender(id, |outgoing, _, _| {
+                outgoing.on_credit(credit);
+                Ok(())
+            }),
+            Message::Routing(_) | Message::Connect(_) | Message::Objection(_) => {
                 packet.take().map(|packet| self.hand_over(packet))
+            }
+            Message::Advert(_) | Message::Eager(..) | Message::Fence(_) | Message::Credit(_) => {
+                None
             }
         }
     }

@@ -28,6 +28,12 @@ const ROUNDS_PER_QUIET_POLL: usize = 8;
 /// The most connections that the data path visits in one round.
 const VISITS_PER_ROUND: usize = 4;
 
+/// The most commands that wait. Whoever has one more drives the engine.
+const COMMANDS_MAX: usize = 1024;
+
+/// The most jobs that wait in the mailbox. The rest wait in the driver.
+const JOBS_MAX: usize = 256;
+
 /// What other threads ask of the driver.
 pub(super) enum Command<P: Platform> {
     Install(Box<Connection<P>>),
@@ -43,7 +49,7 @@ pub(super) enum Command<P: Platform> {
 
 /// What the driver leaves to other threads, because it may block or allocate.
 pub(super) enum Job<P: Platform> {
-    /// A `Connect` or a `Routing`, whose addresses must be resolved.
+    /// A message for a listener, or a `Routing`, whose addresses must be resolved.
     Resolve(Packet<P>),
     /// The route to a receiver whose sender is gone, and which must be told so.
     Dismiss(FallibleArc<Route<P>>),
@@ -63,8 +69,8 @@ pub(super) struct Mailbox<P: Platform> {
 impl<P: Platform> Mailbox<P> {
     pub(super) fn new() -> Self {
         Self {
-            commands: Inbound::new(1024),
-            jobs: Outbound::new(256),
+            commands: Inbound::new(COMMANDS_MAX),
+            jobs: Outbound::new(JOBS_MAX),
             dropped: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
         }

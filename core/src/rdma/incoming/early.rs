@@ -2,15 +2,26 @@
 //!
 //! Each goes to the first free buffer with its tag, in the receives whose advertisements its sender
 //! had not yet seen. They are matched in the order in which they were sent, as the sender does it.
+//!
+//! The CPU copies one into host memory. Into device memory the NIC does, by a write to itself.
 
-use super::{Incoming, ring};
+use super::{Incoming, place, ring};
 use crate::msgbuff::Seq;
 use crate::platform::Platform;
 use crate::rdma::io::Io;
+use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
 use crate::rdma::packet::{self, Packet};
+use crate::rdma::slots::Place;
 use crate::rdma::wire::{Eager, Message};
 use crate::rdma::{EAGER_WINDOW, Error};
+
+/// An eager message that is next in order.
+pub(super) struct Held<P: Platform> {
+    pub(super) packet: Packet<P>,
+    /// The device buffer that it has met, if the rail refused the copy.
+    bound_for: Option<Place>,
+}
 
 #[inline]
 fn read<P: Platform>(packet: &Packet<P>) -> (&Eager, &[u8]) {
@@ -23,14 +34,13 @@ fn read<P: Platform>(packet: &Packet<P>) -> (&Eager, &[u8]) {
 impl<P: Platform> Incoming<P> {
     /// The sender's credit: every eager message numbered below this has a place in the window.
     #[inline(always)]
-    pub(super) fn eager_limit(&self, io: &Io<P>) -> u64 {
+    pub(super) fn eager_credit(&self, io: &Io<P>) -> u64 {
         if io.bounds.eager_bytes_max.is_none() {
             return 0;
         }
-        let oldest = self
-            .held
-            .first()
-            .map_or(self.eager_taken, |packet| read::<P>(packet).0.number.get());
+        let oldest = self.held.first().map_or(self.eager_taken, |held| {
+            read::<P>(&held.packet).0.number.get()
+        });
         oldest + EAGER_WINDOW as u64
     }
 
@@ -38,12 +48,12 @@ impl<P: Platform> Incoming<P> {
     #[inline]
     pub(in crate::rdma) fn on_eager(
         &mut self,
-        link: &Link<P>,
+        link: &mut Link<P>,
         io: &mut Io<P>,
         number: u64,
         packet: Packet<P>,
     ) -> Result<Option<Packet<P>>, Error> {
-        if !(self.eager_taken..self.eager_limit(io)).contains(&number) {
+        if !(self.eager_taken..self.eager_credit(io)).contains(&number) {
             return Ok(Some(packet));
         }
         if let Err(refused) = self.early.publish(Seq(number as u16), packet) {
@@ -51,7 +61,10 @@ impl<P: Platform> Incoming<P> {
         }
         while let Some(packet) = self.early.claim(Seq(self.eager_taken as u16)) {
             self.eager_taken += 1;
-            self.held.push(packet);
+            self.held.push(Held {
+                packet,
+                bound_for: None,
+            });
             self.deliver(link, io, self.held.len() - 1)?;
         }
         Ok(None)
@@ -59,7 +72,7 @@ impl<P: Platform> Incoming<P> {
 
     /// Offers a new receive to the messages that were waiting for one.
     #[inline]
-    pub(super) fn deliver_held(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<(), Error> {
+    pub(super) fn deliver_held(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> Result<(), Error> {
         let newest = ring(self.posted - 1);
         let mut next = 0;
         while next < self.held.len()
@@ -72,10 +85,33 @@ impl<P: Platform> Incoming<P> {
         Ok(())
     }
 
-    /// Delivers one held message if its receive is posted, and returns whether it was.
+    /// Posts the copies that the rail refused, and returns whether none is left.
+    pub(super) fn post_copies(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+    ) -> Result<bool, Error> {
+        while let Some(position) = self.held.iter().position(|held| held.bound_for.is_some()) {
+            if !self.deliver(link, io, position)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sends one held message to its buffer if that is posted, and returns whether it has left.
     #[inline]
-    fn deliver(&mut self, link: &Link<P>, io: &mut Io<P>, position: usize) -> Result<bool, Error> {
-        let (eager, payload) = read::<P>(&self.held[position]);
+    fn deliver(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        position: usize,
+    ) -> Result<bool, Error> {
+        let Held { packet, bound_for } = &self.held[position];
+        if let Some(place) = *bound_for {
+            return self.copy_out(link, io, position, place);
+        }
+        let (eager, payload) = read::<P>(packet);
         let seq = Seq(eager.number.get() as u16);
         for number in eager.first_receive.get().max(self.oldest)..self.posted {
             let Some(receive) = &mut self.receives[ring(number)] else {
@@ -84,14 +120,52 @@ impl<P: Platform> Incoming<P> {
             let Some(index) = receive.first_free(eager.tag.get()) else {
                 continue;
             };
-            let size = receive.buffers[index].copy_in(payload)?;
+            let Some(size) = receive.buffers[index].copy_in(payload) else {
+                receive.buffers[index].reserve(&mut io.slots);
+                return self.copy_out(link, io, position, place(link, number, index));
+            };
             receive.fill(&mut io.slots, index, size)?;
-            io.packets.put(self.held.remove(position));
-            let completed = self.early.complete(seq);
-            debug_assert!(completed.is_ok(), "a held message was claimed");
+            io.packets.put(self.held.remove(position).packet);
+            self.retire(seq);
             self.finish_if_filled(link, io, number);
             return Ok(true);
         }
         Ok(false)
+    }
+
+    /// Has the NIC copy a held message into the buffer at `place`, and returns whether it will.
+    #[inline(never)]
+    fn copy_out(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        position: usize,
+        place: Place,
+    ) -> Result<bool, Error> {
+        let span = self.receives[usize::from(place.receive)]
+            .as_ref()
+            .and_then(|receive| receive.buffers[usize::from(place.buffer)].span.as_ref())
+            .expect("a reserved buffer stays open until it is filled");
+        let Held { packet, .. } = self.held.remove(position);
+        let (eager, payload) = read::<P>(&packet);
+        let (seq, len) = (Seq(eager.number.get() as u16), payload.len() as u32);
+        let purpose = Purpose::filling(Kind::Copy, link.id, place, len.min(span.len()));
+        let (home, mut packet) = (link.route.home(), Some(packet));
+        io.transmitting |= 1 << home;
+        let post = io.lanes[home].copy_out(&io.loopback, &mut packet, span, purpose);
+        let Some(packet) = packet else {
+            self.retire(seq);
+            return Ok(true);
+        };
+        let bound_for = Some(place);
+        self.held.insert(position, Held { packet, bound_for });
+        link.needs_visit = true;
+        post.map(|_| false)
+    }
+
+    #[inline]
+    fn retire(&mut self, seq: Seq) {
+        let completed = self.early.complete(seq);
+        debug_assert!(completed.is_ok(), "a held message was claimed");
     }
 }

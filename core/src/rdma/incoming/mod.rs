@@ -3,15 +3,16 @@
 mod early;
 mod flush;
 mod receive;
+mod tagged;
 
 use alloc::vec::Vec;
 
 use arrayvec::ArrayVec;
 use zerocopy::FromZeros;
 
+use self::early::Held;
 use self::flush::Flushes;
 pub(super) use self::flush::{Flush, FlushQueue};
-use self::receive::Buffer;
 pub(super) use self::receive::Receive;
 use super::io::Io;
 use super::lane::{Kind, Purpose};
@@ -21,7 +22,9 @@ use super::packet::Packet;
 use super::remote_buffer::{Location, RemoteBuffer};
 use super::slots::Place;
 use super::wire::{Advert, Endpoints, Fence, Immediate, Landed, Receipt, Routing, WireAddress};
-use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, RequestId, SMALL_WRITE_BYTES, rarely};
+use super::{
+    EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, SMALL_WRITE_BYTES, rarely,
+};
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
@@ -40,8 +43,10 @@ pub(super) struct Incoming<P: Platform> {
     early: MsgBuff<Packet<P>, ()>,
     /// How many eager messages have been taken from there, in order.
     eager_taken: u64,
-    /// Those of them that have not met their receive.
-    held: ArrayVec<Packet<P>, EAGER_WINDOW>,
+    /// Those of them that have not left for their buffer.
+    held: ArrayVec<Held<P>, EAGER_WINDOW>,
+    /// Under SENDRECV, the credit that the sender was last given.
+    credited: u64,
     /// The engine's count of fences when the sender was last told where to write.
     routed_at: Option<u32>,
     /// Whether the sender is waiting to be told again.
@@ -63,6 +68,7 @@ impl<P: Platform> Incoming<P> {
             early: MsgBuff::try_new(EAGER_WINDOW, Seq(0)).map_err(|_| Error::OutOfMemory)?,
             eager_taken: 0,
             held: ArrayVec::new(),
+            credited: 0,
             routed_at: None,
             asked_for_route: true,
             flushes: Flushes::new(flushes),
@@ -88,14 +94,7 @@ impl<P: Platform> Incoming<P> {
         let Some(mut receive) = io.receives.take() else {
             return rarely(Ok(false));
         };
-        (receive.request, receive.unfilled) = (request, group.len());
-        receive.buffers.clear();
-        let bytes_max = io.bounds.message_bytes_max;
-        for (slice, tag) in group {
-            receive
-                .buffers
-                .push(Buffer::new(*tag, slice.pin(bytes_max)));
-        }
+        receive.start(request, group, io.bounds.message_bytes_max);
         let number = self.posted;
         self.receives[ring(number)] = Some(receive);
         self.posted += 1;
@@ -113,14 +112,10 @@ impl<P: Platform> Incoming<P> {
             return;
         };
         for (index, buffer) in receive.buffers.iter_mut().enumerate() {
-            let Some(len) = buffer.span.as_ref().map(|span| span.len()) else {
+            let Some(span) = buffer.span.as_ref().filter(|_| !buffer.is_taken()) else {
                 continue;
             };
-            let place = Place {
-                connection: link.id.index(),
-                receive: ring(number) as u8,
-                buffer: index as u8,
-            };
+            let (len, place) = (span.len(), place(link, number, index));
             let wide = len > SMALL_WRITE_BYTES;
             let pieces = if wide && len >= io.bounds.stripe_bytes_min {
                 link.route.rails()
@@ -149,7 +144,7 @@ impl<P: Platform> Incoming<P> {
                 .expect("open until advertised");
             let advert = Advert {
                 number: number.into(),
-                eager_limit: self.eager_limit(io).into(),
+                credit: self.eager_credit(io).into(),
                 fences: io.fences.into(),
             };
             let post = io.send(
@@ -173,6 +168,15 @@ impl<P: Platform> Incoming<P> {
         Ok(true)
     }
 
+    /// The number below which the sender may send without an advertisement.
+    #[inline(always)]
+    fn credit(&self, io: &Io<P>) -> u64 {
+        match io.bounds.protocol {
+            Protocol::Rdma => self.eager_credit(io),
+            Protocol::SendRecv => self.posted + io.bounds.unexpected,
+        }
+    }
+
     #[cold]
     fn send_routing(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
         if self.routed_at.is_some() && io.platform.now() < io.reroute_at {
@@ -182,7 +186,7 @@ impl<P: Platform> Incoming<P> {
             from: link.id.0.into(),
             rails: link.route.rails() as u8,
             home: link.route.home() as u8,
-            eager_limit: self.eager_limit(io).into(),
+            credit: self.credit(io).into(),
             secret: self.secret.into(),
             receipt: self.receipt(),
             ..Routing::new_zeroed()
@@ -198,6 +202,7 @@ impl<P: Platform> Incoming<P> {
         let sent = link.notify(io, &routing)?;
         if sent {
             (self.routed_at, self.asked_for_route) = (Some(io.fences), false);
+            self.credited = routing.credit.get();
             link.board.open(link.route.rails());
         }
         Ok(sent)
@@ -237,11 +242,37 @@ impl<P: Platform> Incoming<P> {
             .expect("a granted slot has its receive");
         if let Some(size) = receive.buffers[index].add_piece(immediate, len)? {
             receive.fill(&mut io.slots, index, size)?;
-            let number =
-                self.oldest + ring(u64::from(place.receive).wrapping_sub(self.oldest)) as u64;
-            self.finish_if_filled(link, io, number);
+            self.finish_if_filled(link, io, self.number_at(place));
         }
         Ok(())
+    }
+
+    /// An operation of ours has put `size` bytes into the buffer at `place`.
+    #[inline(always)]
+    pub(super) fn on_filled(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        place: Place,
+        size: u32,
+    ) -> Result<(), Error> {
+        self.fill(io, place, size)?;
+        self.finish_if_filled(link, io, self.number_at(place));
+        Ok(())
+    }
+
+    /// Lets go of the buffer at `place`, unless it has been abandoned, without telling its owner.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, io: &mut Io<P>, place: Place, size: u32) -> Result<(), Error> {
+        match &mut self.receives[usize::from(place.receive)] {
+            Some(receive) => receive.fill(&mut io.slots, place.buffer.into(), size),
+            None => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn number_at(&self, place: Place) -> u64 {
+        self.oldest + ring(u64::from(place.receive).wrapping_sub(self.oldest)) as u64
     }
 
     pub(super) fn on_landed(
@@ -251,6 +282,9 @@ impl<P: Platform> Incoming<P> {
         landed: Landed,
     ) -> Result<(), Error> {
         let (number, index) = (landed.number.get(), usize::from(landed.buffer));
+        if io.bounds.protocol != Protocol::Rdma {
+            return Err(Error::Protocol("it reported a write under SENDRECV"));
+        }
         if number >= self.advertised {
             return Err(Error::Protocol(
                 "it filled a receive that was never advertised",
@@ -267,7 +301,7 @@ impl<P: Platform> Incoming<P> {
             .buffers
             .get(index)
             .ok_or(Error::Protocol("it filled a buffer that does not exist"))?;
-        if !buffer.is_filled() {
+        if !buffer.is_taken() {
             receive.fill(&mut io.slots, index, landed.size.get())?;
             self.finish_if_filled(link, io, number);
         }
@@ -325,9 +359,12 @@ impl<P: Platform> Incoming<P> {
             .is_some_and(|receives| self.oldest >= receives)
             && !self.is_idle()
         {
+            // No message will come for them, so this spares the engine an abort.
+            io.lanes[link.route.home()].cancel_fills(link.id);
             return Err(Error::PeerClosed);
         }
-        Ok(self.advertise(link, io)? & self.flushes.pump(link, io)?)
+        let advertised = self.advertise(link, io)? && self.extend_credit(link, io)?;
+        Ok(advertised & self.post_copies(link, io)? & self.flushes.pump(link, io)?)
     }
 
     /// Whether the sender has yet to be told that it is accepted.
@@ -386,7 +423,10 @@ impl<P: Platform> Incoming<P> {
     }
 
     /// Whether the peer has been invited to write anywhere.
-    pub(super) fn is_writable(&self, link: &Link<P>) -> bool {
+    pub(super) fn is_writable(&self, link: &Link<P>, io: &Io<P>) -> bool {
+        if io.bounds.protocol == Protocol::SendRecv {
+            return (self.receives.iter().flatten()).any(|receive| receive.unfilled > 0);
+        }
         // A sender that closes in good order has nothing in flight.
         let sender_is_done = link
             .peer_finished
@@ -407,7 +447,7 @@ impl<P: Platform> Incoming<P> {
         self.flushes.discard();
         self.held
             .drain(..)
-            .for_each(|packet| io.packets.put(packet));
+            .for_each(|held| io.packets.put(held.packet));
         io.recycle_window(&mut self.early);
     }
 
@@ -426,4 +466,13 @@ impl<P: Platform> Incoming<P> {
 #[inline]
 fn ring(number: u64) -> usize {
     number as usize % MAX_RECEIVES
+}
+
+#[inline]
+fn place<P: Platform>(link: &Link<P>, number: u64, buffer: usize) -> Place {
+    Place {
+        connection: link.id.index(),
+        receive: ring(number) as u8,
+        buffer: buffer as u8,
+    }
 }

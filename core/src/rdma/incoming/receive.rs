@@ -4,11 +4,14 @@ use arrayvec::ArrayVec;
 use zerocopy::FromZeros;
 
 use crate::platform::Platform;
-use crate::rdma::memory::{Pinned, Span};
+use crate::rdma::memory::{Pinned, Slice, Span};
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::slots::{Grant, Slots};
 use crate::rdma::wire::{Immediate, Offer, Receipt};
 use crate::rdma::{Error, MAX_GROUP, RequestId, rarely};
+
+/// In place of a buffer's pieces: an eager message is on its way into it.
+const RESERVED: u8 = 0x80;
 
 pub(super) struct Buffer<P: Platform> {
     pub(super) tag: i32,
@@ -16,7 +19,7 @@ pub(super) struct Buffer<P: Platform> {
     /// Both are given up once the buffer is filled. An empty buffer never has either.
     pub(super) span: Option<Span<P>>,
     pub(super) grant: Option<Grant>,
-    /// The set of pieces that have arrived, or [`Receipt::ALL`] once it is filled.
+    /// The set of pieces that have arrived, or [`RESERVED`], or [`Receipt::ALL`] once it is filled.
     pub(super) arrived: u8,
     last_piece: u8,
     pub(super) size: u32,
@@ -24,7 +27,7 @@ pub(super) struct Buffer<P: Platform> {
 
 impl<P: Platform> Buffer<P> {
     #[inline(always)]
-    pub(super) fn new(tag: i32, span: Option<Span<P>>) -> Self {
+    fn new(tag: i32, span: Option<Span<P>>) -> Self {
         let capacity = span.as_ref().map_or(0, Span::len);
         Self {
             tag,
@@ -37,9 +40,17 @@ impl<P: Platform> Buffer<P> {
         }
     }
 
+    /// Whether it is filled or reserved, so that the peer has no more say in it.
     #[inline]
-    pub(super) fn is_filled(&self) -> bool {
-        self.arrived == Receipt::ALL
+    pub(super) fn is_taken(&self) -> bool {
+        self.arrived >= RESERVED
+    }
+
+    pub(super) fn reserve(&mut self, slots: &mut Slots) {
+        self.arrived = RESERVED;
+        if let Some(grant) = self.grant.take() {
+            slots.release(grant);
+        }
     }
 
     #[inline(always)]
@@ -79,14 +90,13 @@ impl<P: Platform> Buffer<P> {
         Ok((self.arrived == (2 << last_piece) - 1).then_some(self.size))
     }
 
-    /// Copies in as much of an eager message as fits, and returns how much.
+    /// Copies in as much of an eager message as fits and returns how much, unless the CPU may not.
     #[inline]
-    pub(super) fn copy_in(&self, payload: &[u8]) -> Result<u32, Error> {
-        let copied = self
-            .span
-            .as_ref()
-            .map_or(Some(0), |span| span.fill(payload));
-        copied.ok_or(Error::Protocol("it sent an eager message without credit"))
+    pub(super) fn copy_in(&self, payload: &[u8]) -> Option<u32> {
+        match &self.span {
+            Some(span) if !payload.is_empty() => span.fill(payload),
+            _ => Some(0),
+        }
     }
 
     #[inline(always)]
@@ -115,6 +125,21 @@ impl<P: Platform> Default for Receive<P> {
 }
 
 impl<P: Platform> Receive<P> {
+    /// Becomes `request`, a receive of up to `bytes_max` into each buffer of `group`.
+    #[inline(always)]
+    pub(super) fn start(
+        &mut self,
+        request: RequestId,
+        group: &[(Slice<'_, P>, i32)],
+        bytes_max: u32,
+    ) {
+        (self.request, self.unfilled) = (request, group.len());
+        self.buffers.clear();
+        for (slice, tag) in group {
+            self.buffers.push(Buffer::new(*tag, slice.pin(bytes_max)));
+        }
+    }
+
     /// The buffer that an eager message with `tag` would fill.
     #[inline]
     pub(super) fn first_free(&self, tag: i32) -> Option<usize> {

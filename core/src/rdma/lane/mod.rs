@@ -9,21 +9,24 @@
 //!    `index` belong to its rail. Connections check the user's slices with `check_engine`.
 #![allow(unsafe_code)]
 
+mod loopback;
 mod polling;
 mod purpose;
+mod tagged;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
 pub(super) use self::polling::{Batch, Event, Trouble};
 pub(super) use self::purpose::{Kind, Purpose};
+pub(super) use self::tagged::Payload;
 use super::memory::{Pinned, Span};
 use super::packet::Packet;
 use super::route::Route;
 use super::wire::{ConnectionId, PACKET_BYTES};
-use super::{Error, rarely};
+use super::{Error, Protocol, rarely};
 use crate::platform::{Platform, RailOf, RegionOf};
-use crate::rail::{Address, Confirm, Limits, Local, Post, Rail, Region, Remote, Token};
+use crate::rail::{Address, Confirm, Limits, Local, Post, Rail, Remote, TaggedLimits, Token};
 use crate::sync::{Arc, FallibleArc};
 
 struct Operation<P: Platform> {
@@ -39,30 +42,34 @@ pub(super) struct Lane<P: Platform> {
     rail: RailOf<P>,
     index: usize,
     limits: Limits,
+    /// All 0 unless the protocol is SENDRECV.
+    tagged: TaggedLimits,
     epoch: u32,
     operations: Box<[Operation<P>]>,
     free_transmits: Vec<Token>,
     free_receives: Vec<Token>,
+    free_fills: Vec<Token>,
     /// No token from here on has a route.
     routed_tokens: usize,
 }
 
 impl<P: Platform> Lane<P> {
-    pub(super) fn new(rail: RailOf<P>, index: usize) -> Self {
+    pub(super) fn new(rail: RailOf<P>, index: usize, protocol: Protocol) -> Self {
         let offered = rail.limits();
         let limits = Limits {
             transmits: offered.transmits.min(4096),
             receives: offered.receives.min(256),
             ..offered
         };
-        let (transmits, all) = (
-            limits.transmits as u16,
-            (limits.transmits + limits.receives) as u16,
-        );
+        let tagged = tagged::limits(&rail, protocol);
+        let transmits = limits.transmits as u16;
+        let untagged = transmits + limits.receives as u16;
+        let all = untagged + tagged.receives as u16;
         Self {
             rail,
             index,
             limits,
+            tagged,
             epoch: 0,
             operations: (0..all)
                 .map(|_| Operation {
@@ -74,7 +81,8 @@ impl<P: Platform> Lane<P> {
                 .collect(),
             routed_tokens: 0,
             free_transmits: (0..transmits).rev().map(Token).collect(),
-            free_receives: (transmits..all).rev().map(Token).collect(),
+            free_receives: (transmits..untagged).rev().map(Token).collect(),
+            free_fills: (untagged..all).rev().map(Token).collect(),
         }
     }
 
@@ -140,7 +148,7 @@ impl<P: Platform> Lane<P> {
             route.stable(self.index),
             local::<P>(message, self.index, **message),
         );
-        let confirm = if purpose.kind == Kind::Carry {
+        let confirm = if matches!(purpose.kind, Kind::Carry | Kind::Objection) {
             Confirm::Delivered
         } else {
             Confirm::Sent
@@ -228,32 +236,6 @@ impl<P: Platform> Lane<P> {
         Ok(post)
     }
 
-    /// Reads `span` into `packet` by way of the NIC. `loopback` leads to this lane itself.
-    pub(super) fn read_back(
-        &mut self,
-        loopback: &FallibleArc<Route<P>>,
-        span: &Span<P>,
-        packet: &mut Option<Packet<P>>,
-        purpose: Purpose,
-    ) -> Result<Post, Error> {
-        let (Some(&token), Some(buffer)) = (self.free_transmits.last(), &*packet) else {
-            return Ok(Post::Refused);
-        };
-        let (from, buffer) = (
-            loopback.stable(self.index),
-            local::<P>(buffer, self.index, span.len() as usize),
-        );
-        let source = span.regions()[self.index].remote(span.start());
-        // SAFETY: rules 1 to 3.
-        let post = unsafe { self.rail.post_read(from, buffer, source, token) }
-            .map_err(Error::on_rail(self.index))?;
-        if post == Post::Accepted {
-            let operation = self.begin(token, purpose, loopback);
-            (operation.packet, operation.hold) = (packet.take(), Some(span.hold()));
-        }
-        Ok(post)
-    }
-
     /// Records a transmit that the rail accepted with `token`, the last of the free ones.
     #[inline(always)]
     fn begin(
@@ -320,6 +302,7 @@ impl<P: Platform> Lane<P> {
         (self.limits.transmits, self.limits.receives) = (0, 0);
         self.free_transmits.clear();
         self.free_receives.clear();
+        self.free_fills.clear();
         self.routed_tokens = 0;
         let operations = core::mem::take(&mut self.operations);
         operations

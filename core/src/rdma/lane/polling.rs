@@ -119,6 +119,7 @@ impl<P: Platform> Lane<P> {
         match purpose.kind {
             Kind::None => {}
             Kind::Listen => self.free_receives.push(token),
+            Kind::Fill => self.free_fills.push(token),
             _ => self.free_transmits.push(token),
         }
         operation.purpose.kind = Kind::None;

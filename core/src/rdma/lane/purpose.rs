@@ -1,6 +1,7 @@
 //! What is remembered of an operation, to act on when it ends.
 
 use crate::rdma::RequestId;
+use crate::rdma::slots::Place;
 use crate::rdma::wire::ConnectionId;
 
 /// What an operation is for.
@@ -20,6 +21,12 @@ pub(in crate::rdma) enum Kind {
     Piece,
     /// One rail's read for a flush.
     Flush,
+    /// Tells a listener that we have other terms.
+    Objection,
+    /// A write to ourselves, of an eager message into device memory.
+    Copy,
+    /// A tagged receive into the user's buffer.
+    Fill,
 }
 
 /// What an operation's end means to the protocol. Flat, so that it travels in registers.
@@ -48,6 +55,31 @@ impl Purpose {
             request,
             piece: 0,
             len: 0,
+        }
+    }
+
+    /// For an operation that puts `len` bytes, at most, into the buffer at `place`.
+    #[inline]
+    pub(in crate::rdma) const fn filling(
+        kind: Kind,
+        connection: ConnectionId,
+        place: Place,
+        len: u32,
+    ) -> Self {
+        Self {
+            piece: place.buffer,
+            len,
+            ..Self::of(kind, connection, RequestId(place.receive))
+        }
+    }
+
+    /// The place that [`filling`](Self::filling) was given.
+    #[inline]
+    pub(in crate::rdma) fn place(&self) -> Place {
+        Place {
+            connection: self.connection.index(),
+            receive: self.request.0,
+            buffer: self.piece,
         }
     }
 

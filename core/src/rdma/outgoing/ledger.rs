@@ -48,7 +48,7 @@ impl Ledger {
     #[inline]
     pub(super) fn record(&mut self, target: Target, size: u32) -> bool {
         let row = &mut self.rows[target.receive as usize % MAX_RECEIVES];
-        if row.receive != target.receive {
+        if row.receive != target.receive || self.opened == 0 {
             return false;
         }
         row.placed |= 1 << target.buffer;

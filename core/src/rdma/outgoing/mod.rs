@@ -1,14 +1,17 @@
 //! The sending end of a connection: matches sends with advertisements, and sees them through.
 
+mod greeting;
 mod ledger;
 mod one_sided;
 mod recovery;
 mod send;
+mod tagged;
 
 use alloc::collections::VecDeque;
 
 use arrayvec::ArrayVec;
 
+pub(super) use self::greeting::Greeting;
 use self::ledger::Ledger;
 pub(super) use self::one_sided::OneSided;
 use self::recovery::Recovery;
@@ -20,7 +23,7 @@ use super::lane::{Kind, Purpose};
 use super::link::Link;
 use super::memory::{Pinned, Slice};
 use super::packet::Packet;
-use super::wire::{self, Advert, Connect, Eager, Offer};
+use super::wire::{self, Advert, Eager, Offer};
 use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, RequestId, bits, rarely};
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
@@ -55,8 +58,8 @@ impl<P: Platform> Current<P> {
 }
 
 pub(super) struct Outgoing<P: Platform> {
-    /// The listener's token and our request to it, until the rail takes that.
-    greeting: Option<(u64, Connect)>,
+    /// The listener's token and what we have to say to it, until the rail takes that.
+    greeting: Option<(u64, Greeting)>,
     /// Advertisements wait here for a send, or eager sends for an advertisement.
     adverts: MsgBuff<Packet<P>, ()>,
     current: Option<Current<P>>,
@@ -69,7 +72,8 @@ pub(super) struct Outgoing<P: Platform> {
     /// Eager sends that have not met their receive, oldest first.
     unmatched: ArrayVec<RequestId, EAGER_WINDOW>,
     eager_sent: u64,
-    eager_limit: u64,
+    /// Eager messages, or under SENDRECV all, may be sent while their number is below this.
+    credit: u64,
     /// How many fences the route is up to date with, and the most that an advertisement spoke of.
     fences_routed: u32,
     fences_heard_of: u32,
@@ -78,9 +82,9 @@ pub(super) struct Outgoing<P: Platform> {
 }
 
 impl<P: Platform> Outgoing<P> {
-    pub(super) fn new(token: u64, connect: Connect) -> Result<Self, Error> {
+    pub(super) fn new(token: u64, greeting: Greeting) -> Result<Self, Error> {
         Ok(Self {
-            greeting: Some((token, connect)),
+            greeting: Some((token, greeting)),
             adverts: MsgBuff::try_new(ADVERT_WINDOW, Seq(0)).map_err(|_| Error::OutOfMemory)?,
             current: None,
             matched: 0,
@@ -89,7 +93,7 @@ impl<P: Platform> Outgoing<P> {
             refused: heap::deque(MAX_SENDS)?,
             unmatched: ArrayVec::new(),
             eager_sent: 0,
-            eager_limit: 0,
+            credit: 0,
             fences_routed: 0,
             fences_heard_of: 0,
             ledger: Ledger::default(),
@@ -189,7 +193,7 @@ impl<P: Platform> Outgoing<P> {
             .bounds
             .eager_bytes_max
             .is_some_and(|max| data.len() <= max);
-        let on_credit = self.eager_sent < self.eager_limit && !self.unmatched.is_full();
+        let on_credit = self.eager_sent < self.credit && !self.unmatched.is_full();
         let Some(payload) = data.host_bytes().filter(|_| small && on_credit) else {
             return rarely(Ok(false));
         };
@@ -242,7 +246,7 @@ impl<P: Platform> Outgoing<P> {
         if number.wrapping_sub(self.matched) >= ADVERT_WINDOW as u64 {
             return rarely(Some(packet));
         }
-        self.eager_limit = self.eager_limit.max(advert.eager_limit.get());
+        self.credit = self.credit.max(advert.credit.get());
         self.fences_heard_of = self.fences_heard_of.max(advert.fences.get());
         match self.adverts.publish(Seq(number as u16), packet) {
             Ok(None) => {}
@@ -350,15 +354,8 @@ impl<P: Platform> Outgoing<P> {
 
     /// Posts what is owed to the peer, and returns whether nothing is left.
     pub(super) fn pump(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
-        if let Some((token, connect)) = &self.greeting {
-            if io.send(
-                &link.route,
-                *token,
-                connect,
-                |_| {},
-                Purpose::notice(link.id),
-            )? == Post::Refused
-            {
+        if let Some((token, greeting)) = &self.greeting {
+            if greeting.post(link, io, *token)? == Post::Refused {
                 return Ok(false);
             }
             self.greeting = None;
@@ -366,6 +363,7 @@ impl<P: Platform> Outgoing<P> {
         if let Some(receives) = link.peer_finished {
             if (self.matched >= receives && !self.unmatched.is_empty())
                 || self.has_stalled_one_sided()
+                || self.has_sent_in_vain(link, io)
             {
                 return Err(Error::PeerClosed);
             }

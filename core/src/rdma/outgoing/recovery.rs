@@ -105,7 +105,7 @@ impl<P: Platform> Outgoing<P> {
         self.fences_routed = routing.fences();
         (link.peer, link.route, link.needs_visit) = (Some(from), route, true);
         link.board.open(link.route.rails());
-        self.eager_limit = self.eager_limit.max(routing.eager_limit.get());
+        self.credit = self.credit.max(routing.credit.get());
         self.ledger.doubt(&routing.receipt);
         self.review(link, io, &routing.receipt);
         Ok(())

@@ -28,7 +28,7 @@ pub(super) struct Piece {
     pub(super) epoch: u32,
 }
 
-/// A send that travels as a message, because it is eager or empty, has one piece.
+/// A send that travels as a message, because it is eager, empty or tagged, has one piece.
 ///
 /// The sets of pieces below have a bit for each. A piece that is `unplaced`, but neither `unposted`
 /// nor `frozen`, is in flight.
@@ -45,7 +45,7 @@ pub(in crate::rdma) struct Send<P: Platform> {
     pub(super) frozen: u8,
     /// The receiver has said that these arrived: however their writes end, they are placed.
     pub(super) confirmed: u8,
-    /// The bytes to write into an advertised buffer, kept while any may have to be written again.
+    /// The user's bytes, kept while any is in flight or may have to be written again.
     source: Option<Span<P>>,
     ticket: Ticket,
     /// Set instead of `source` and `target`.
@@ -80,6 +80,13 @@ impl<P: Platform> Send<P> {
         (self.size, self.tag, self.target) = (size, tag, None);
         self.reset(1);
         self.unposted = 0;
+    }
+
+    /// Becomes a send whose tagged message is already in flight.
+    #[inline]
+    pub(super) fn start_tagged(&mut self, source: Option<Span<P>>, target: Target) {
+        self.start_eager(source.as_ref().map_or(0, Span::len), 0);
+        (self.source, self.target) = (source, Some(target));
     }
 
     /// Becomes a send of as much of `data` as fits into the buffer that `offer` describes.

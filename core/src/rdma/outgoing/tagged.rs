@@ -1,0 +1,68 @@
+//! SENDRECV, at the sender: each send is one tagged message, straight from the user's memory.
+//!
+//! The tag holds the message's number, so the rail need keep no order. It holds the receiver's id
+//! too, so a message for a closed connection meets no receive of its successor.
+
+use super::Outgoing;
+use super::send::Target;
+use crate::platform::Platform;
+use crate::rail::Post;
+use crate::rdma::io::Io;
+use crate::rdma::lane::{Kind, Purpose};
+use crate::rdma::link::Link;
+use crate::rdma::memory::Slice;
+use crate::rdma::wire::{ConnectionId, Credit};
+use crate::rdma::{Error, Protocol, RequestId, rarely};
+
+impl<P: Platform> Outgoing<P> {
+    /// Starts a send as `request`, or returns false if it must be offered again later.
+    #[inline(never)]
+    pub(in crate::rdma) fn send_tagged(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        data: Slice<'_, P>,
+    ) -> Result<bool, Error> {
+        if link.peer_finished.is_some() {
+            return rarely(Err(Error::PeerClosed));
+        }
+        if self.matched >= self.credit {
+            return Ok(false);
+        }
+        let Some(mut send) = io.sends.take() else {
+            return rarely(Ok(false));
+        };
+        let (source, home) = (data.pin(u32::MAX), link.route.home());
+        let turn = (ConnectionId(link.to()).tag(self.matched), self.is_idle());
+        let purpose = Purpose::of(Kind::Carry, link.id, request);
+        let post = io.post_tagged(home, source.as_ref(), |lane, payload| {
+            lane.send_tagged(&link.route, payload, turn, purpose)
+        });
+        if !matches!(post, Ok(Post::Accepted)) {
+            io.sends.put(send);
+            return rarely(post.map(|_| false));
+        }
+        io.transmitting |= 1 << home;
+        let target = Target {
+            receive: self.matched,
+            buffer: 0,
+        };
+        send.start_tagged(source, target);
+        self.keep(request, send);
+        self.matched += 1;
+        Ok(true)
+    }
+
+    /// Credits may overtake each other.
+    pub(in crate::rdma) fn on_credit(&mut self, credit: Credit) {
+        self.credit = self.credit.max(credit.limit.get());
+    }
+
+    /// Whether a message is in flight that the receiver closed without.
+    pub(super) fn has_sent_in_vain(&self, link: &Link<P>, io: &Io<P>) -> bool {
+        io.bounds.protocol == Protocol::SendRecv
+            && !self.is_idle()
+            && (self.sends.iter().flatten()).any(|send| !send.was_received(link))
+    }
+}

@@ -1,0 +1,101 @@
+//! Memory that only the NICs may touch.
+
+use std::time::Duration;
+
+use multirail_core::memory::MemoryKind;
+use multirail_core::rdma::{Error, Options};
+use multirail_core::sim::{Fate, Kind};
+
+use crate::rig::{Arena, Receiver, Rig, Sender, nth_writes};
+
+const GPU: MemoryKind = MemoryKind::Cuda(1);
+
+/// A pair whose sender has sent `len` bytes eagerly, and the memory of both.
+fn sent_ahead(rig: &Rig, len: usize) -> (Sender, Receiver, Arena, Arena) {
+    let (mut sender, receiver) = rig.pair();
+    let from = Arena::patterned(sender.engine(), len);
+    let into = Arena::of_kind(receiver.engine(), len, GPU);
+    rig.send(&mut sender, from.all(), 0);
+    rig.settle();
+    (sender, receiver, from, into)
+}
+
+#[test]
+fn the_nic_copies_an_eager_message_in_and_only_then_is_it_received() {
+    let rig = Rig::calm();
+    let (_sender, mut receiver, from, into) = sent_ahead(&rig, 5000);
+    let seen = rig.watch(nth_writes(0..1, Fate::Hold));
+    let receive = rig.receive(&mut receiver, &[(into.slice(3, 4000), 0)]);
+    rig.settle();
+    assert_eq!(receiver.test(receive), Ok(None));
+    assert!(into.read(0..5000) == [0; 5000], "the CPU wrote it");
+
+    rig.network.release();
+    assert_eq!(rig.received(&mut receiver, receive), Ok(vec![4000]));
+    assert!(into.read(0..5000) == [&[0; 3], &from.read(0..4000)[..], &[0; 997]].concat());
+    assert_eq!(seen.of(Kind::Write).len(), 1, "the sender wrote it as well");
+}
+
+#[test]
+fn a_copy_that_the_rail_refuses_is_posted_later() {
+    let rig = Rig::calm();
+    let (_sender, mut receiver, from, into) = sent_ahead(&rig, 100);
+    rig.network.refuse(5);
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    assert_eq!(rig.received(&mut receiver, receive), Ok(vec![100]));
+    assert_eq!(into.read(0..100), from.read(0..100));
+}
+
+#[test]
+fn a_copy_that_fails_fails_its_receive() {
+    for fate in [Fate::Fail, Fate::Reject] {
+        let rig = Rig::calm();
+        let (_sender, mut receiver, _from, into) = sent_ahead(&rig, 100);
+        rig.watch(nth_writes(0..1, fate));
+        let outcome = receiver
+            .receive(&[(into.all(), 0)])
+            .and_then(|request| rig.received(&mut receiver, request.unwrap()));
+        assert!(matches!(outcome, Err(Error::Rail { .. })), "{outcome:?}");
+    }
+}
+
+#[test]
+fn no_copy_lands_after_an_abort() {
+    for fate in [Fate::Delay(Duration::from_millis(5)), Fate::Hold] {
+        for deregister in [true, false] {
+            let rig = Rig::calm();
+            let (_sender, mut receiver, _from, mut into) = sent_ahead(&rig, 100);
+            let engine = receiver.engine().clone();
+            rig.watch(nth_writes(0..1, fate));
+            rig.receive(&mut receiver, &[(into.all(), 0)]);
+            if deregister {
+                into.deregister();
+            } else {
+                drop(receiver);
+            }
+            into.write(0, &[0; 100]);
+            rig.network.release();
+            rig.network.advance(Duration::from_millis(10));
+            assert_eq!(into.read(0..100), [0; 100]);
+            assert_eq!(engine.is_closed(), fate == Fate::Hold);
+        }
+    }
+}
+
+#[test]
+fn a_send_from_it_waits_for_its_advertisement() {
+    let rig = Rig::calm();
+    let (mut sender, _receiver) = rig.pair();
+    let from = Arena::of_kind(sender.engine(), 8, GPU);
+    assert_eq!(sender.send(from.all(), 0), Ok(None));
+}
+
+#[test]
+fn a_flush_can_be_switched_off() {
+    let rig = Rig::calm();
+    let mut options = Options::default();
+    options.flush_by_read = false;
+    let (_sender, mut receiver) = rig.connect(&rig.engine(4), &rig.engine_with(4, options));
+    let into = Arena::of_kind(receiver.engine(), 8, GPU);
+    assert_eq!(receiver.flush(into.all()), Ok(None));
+}
