@@ -102,8 +102,17 @@ unsafe impl rail::Domain for Domain {
         let own_key = self.keys.as_ref().map(Keys::take).transpose()?;
         let key = own_key.as_ref().map_or(0, |key| key.value);
         let _not_opening = self.opening.read().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the caller's promise.
-        let registration = unsafe { Registration::new(&self.raw, memory, access, key) }?;
+        // SAFETY: the caller's promise, which is about the range however it is reached.
+        let register = |memory| unsafe { Registration::new(&self.raw, &memory, access, key) };
+        let registration =
+            register(*memory).or_else(|error| match (memory.kind, memory.dmabuf) {
+                // Whether rdma-core and the NIC's driver take dmabufs shows only now, and NCCL gives
+                // no second chance.
+                (kind @ MemoryKind::Cuda(_), Some(_)) => {
+                    register(Memory::new(memory.start, memory.len, kind)).map_err(|_| error)
+                }
+                _ => Err(error),
+            })?;
         let origin = if self.attributes.virtual_addresses {
             0
         } else {
@@ -111,6 +120,10 @@ unsafe impl rail::Domain for Domain {
         };
         let bind_to = self.only_rail.as_ref().map(|only| &only.regions);
         Region::new(registration, origin, own_key, bind_to)
+    }
+
+    fn fabric(&self) -> &str {
+        self.nic.description().dialect()
     }
 
     fn open_rail(&self) -> Result<Rail, RailError> {

@@ -10,7 +10,7 @@ use crate::domain::Domain;
 use crate::error::refusal;
 use crate::lock;
 use crate::nic::Nic;
-use crate::ofi::{self, AddressVector, CompletionQueue, Endpoint, EventQueue};
+use crate::ofi::{self, AddressVector, Class, CompletionQueue, Endpoint, EventQueue};
 
 /// The names of the endpoints that this process closed last. On `tcp` a name is a port, which the
 /// kernel may hand out again at once, to any rail.
@@ -61,20 +61,30 @@ impl Bindings {
     }
 
     pub(crate) fn open_stable(&self) -> Result<Named, RailError> {
-        self.open_endpoint(true, &self.events)
+        self.open_endpoint(true, &self.events, Class::Default)
+    }
+
+    /// One that only sends, so that no peer need know of it.
+    pub(crate) fn open_control(&self) -> Result<Named, RailError> {
+        self.open_endpoint(true, &self.events, Class::LowLatency)
     }
 
     /// One that cannot share the address vector gets an empty one, which the provider fills as
     /// writers introduce themselves.
     pub(crate) fn open_landing(&self) -> Result<Named, RailError> {
         let events = self.landing_events.as_ref().unwrap_or(&self.events);
-        self.open_endpoint(self.nic.profile.shares_address_vector, events)
+        self.open_endpoint(
+            self.nic.profile.shares_address_vector,
+            events,
+            Class::Default,
+        )
     }
 
     fn open_endpoint(
         &self,
         use_rails_addresses: bool,
         events: &Arc<EventQueue>,
+        class: Class,
     ) -> Result<Named, RailError> {
         let open = || {
             let addresses = if use_rails_addresses {
@@ -83,7 +93,7 @@ impl Bindings {
                 AddressVector::open(&self.domain)?
             };
             Endpoint::open(
-                &self.nic,
+                (&self.nic, class),
                 &self.domain,
                 &self.completions,
                 events,

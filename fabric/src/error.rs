@@ -65,7 +65,8 @@ fn reason(code: u32) -> &'static str {
         }
         sys::FI_ECANCELED | sys::FI_EHOSTDOWN => "cut short, as an endpoint or connection closed",
         sys::FI_ENORX => "the peer had no receive posted",
-        sys::FI_ETRUNC | sys::FI_EMSGSIZE => "the message is too long",
+        sys::FI_ETRUNC => "the message is too long for the receive that it met",
+        sys::FI_EMSGSIZE => "the message is too long",
         sys::FI_EOVERRUN => "the completion queue overran",
         sys::FI_ENOMEM => "out of memory or of NIC resources; check `ulimit -l`",
         sys::FI_EMFILE => "too many open files; check `ulimit -n`",

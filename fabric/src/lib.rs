@@ -1,7 +1,7 @@
 //! Safe libfabric, 1.22 to 2.6, as the rails of [`multirail_core`].
 //!
-//! [`find_nics`] lists the NICs that can carry the RDMA protocol, and [`Domain::open`] opens one.
-//! From there on, everything goes through the traits in [`multirail_core::rail`].
+//! [`find_nics`] lists the NICs that offer a protocol, [`probe`] tries them, and [`Domain::open`]
+//! opens one. From there on, everything goes through the traits in [`multirail_core::rail`].
 //!
 //! ```no_run
 //! use multirail_core::rail::{Domain as _, Rail as _};
@@ -31,6 +31,7 @@ mod keys;
 mod nic;
 mod ofi;
 mod poller;
+mod probe;
 mod profile;
 mod rail;
 mod region;
@@ -38,6 +39,7 @@ mod region;
 pub use directory::{Directory, Peer};
 pub use domain::Domain;
 pub use nic::{AddressFamily, Description, Nic, PciAddress, Query, Version, find_nics};
+pub use probe::probe;
 pub use rail::Rail;
 pub use region::Region;
 

@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use libfabric_sys::bindgen as sys;
-use multirail_core::rail::RailError;
+use multirail_core::rail::{RailError, TAG_BITS};
+use multirail_core::rdma::Protocol;
 
 use crate::error::refusal;
 use crate::ofi::{self, Info, Offer};
@@ -96,6 +97,12 @@ pub struct Description {
     pub reaches_other_hosts: bool,
     /// Whether it registers GPU memory. Set only after [`Query::gpu_memory`].
     pub gpu_memory: bool,
+    /// The protocol that it was found for.
+    pub protocol: Protocol,
+    /// Whether that protocol's data arrives once, and in order within each aligned 128 bytes, as
+    /// NCCL's LL and LL128 need. Set only by [`probe`](crate::probe). An endpoint that then refuses
+    /// to promise it does not open.
+    pub ordered_blocks: bool,
     /// Whether one registration serves many rails.
     ///
     /// If not (`FI_MR_ENDPOINT`), a [`Domain`](crate::Domain) has a single rail, which has a single
@@ -109,6 +116,15 @@ impl Description {
         self.provider == "efa"
     }
 
+    /// What it speaks on the wire. EFA's two fabrics do not understand each other.
+    pub fn dialect(&self) -> &str {
+        if self.is_efa() {
+            &self.fabric
+        } else {
+            &self.provider
+        }
+    }
+
     pub(crate) fn is_efa_direct(&self) -> bool {
         self.is_efa() && self.fabric == "efa-direct"
     }
@@ -119,7 +135,7 @@ impl Description {
 pub struct Nic {
     pub(crate) info: Arc<Info>,
     pub(crate) profile: Profile,
-    description: Description,
+    pub(crate) description: Description,
 }
 
 impl Nic {
@@ -127,8 +143,11 @@ impl Nic {
         let mut description = info.describe();
         // Some providers offer it unasked, but set it up only on request.
         description.gpu_memory &= query.gpu_memory;
+        description.protocol = query.protocol;
+        let mut profile = Profile::new(&description, &info.attributes());
+        profile.favours_control &= !query.one_traffic_class;
         Self {
-            profile: Profile::new(&description, &info.attributes()),
+            profile,
             info: Arc::new(info),
             description,
         }
@@ -152,11 +171,13 @@ impl fmt::Debug for Nic {
     }
 }
 
-/// What to ask of [`find_nics`]. By default: any provider, and host memory only.
+/// What to ask of [`find_nics`]. By default: RDMA, any provider, and host memory only.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Query<'a> {
     pub(crate) provider: Option<&'a str>,
+    pub(crate) protocol: Protocol,
     pub(crate) gpu_memory: bool,
+    one_traffic_class: bool,
 }
 
 impl<'a> Query<'a> {
@@ -165,6 +186,22 @@ impl<'a> Query<'a> {
     pub fn provider(self, name: &'a str) -> Self {
         Self {
             provider: Some(name),
+            ..self
+        }
+    }
+
+    /// Asks for what `protocol` needs.
+    #[must_use]
+    pub fn protocol(self, protocol: Protocol) -> Self {
+        Self { protocol, ..self }
+    }
+
+    /// Sends control messages like data. Otherwise, on EFA, RDMA's go from an endpoint of their
+    /// own in the low-latency class.
+    #[must_use]
+    pub fn one_traffic_class(self) -> Self {
+        Self {
+            one_traffic_class: true,
             ..self
         }
     }
@@ -179,7 +216,8 @@ impl<'a> Query<'a> {
     }
 }
 
-/// Lists the NICs that offer reliable messages, and writes with 32 bits of immediate data.
+/// Lists the NICs that offer reliable messages, and for RDMA writes with 32 bits of immediate data,
+/// or for SENDRECV tagged messages.
 ///
 /// A NIC appears once for each provider, fabric and address that reach it: `efa-direct` first, and
 /// then in libfabric's order. Finding none is not an error.
@@ -195,9 +233,13 @@ pub fn find_nics(query: &Query<'_>) -> Result<Vec<Nic>, RailError> {
     };
     let is_direct = |nic: &Nic| nic.description.is_efa_direct();
 
+    let mut nics = ask(Offer::EndpointRegions)?;
+    if query.protocol != Protocol::Rdma {
+        nics.retain(|nic| nic.info.attributes().tag_bits >= TAG_BITS);
+        return Ok(nics);
+    }
     // Offering to spend a receive on each immediate makes EFA take us up on it even where the
     // device has no need. So that offer comes second, for devices that can do no better.
-    let mut nics = ask(Offer::EndpointRegions)?;
     let lacks_direct =
         nics.iter().any(|nic| nic.description.is_efa()) && !nics.iter().any(is_direct);
     if nics.is_empty() || lacks_direct {

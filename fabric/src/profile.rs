@@ -1,5 +1,7 @@
 //! How providers differ, decided in one place.
 
+use multirail_core::rdma::Protocol;
+
 use crate::nic::{Description, Nic, Version};
 use crate::ofi::Attributes;
 
@@ -32,6 +34,10 @@ pub(crate) struct Profile {
     pub(crate) serves_late_endpoints: bool,
     /// An address can be removed, and inserted again later, without the peer noticing.
     pub(crate) forgets_addresses: bool,
+    /// Control messages go from an endpoint of their own, in the low-latency class.
+    pub(crate) favours_control: bool,
+    /// How many tagged messages each connection may send ahead of their receives.
+    pub(crate) unexpected_messages: usize,
     /// Endpoints are listening sockets, which outlive their half-made connections badly.
     pub(crate) listens_on_tcp: bool,
 }
@@ -39,6 +45,7 @@ pub(crate) struct Profile {
 impl Profile {
     pub(crate) fn new(nic: &Description, attributes: &Attributes) -> Self {
         let (tcp, version) = (nic.provider == "tcp", attributes.provider_version);
+        let shares_address_vector = !nic.is_efa() || version >= EFA_SHARES_ADDRESS_VECTORS;
         Self {
             // An EFA device completes an operation on the far device's acknowledgement. But the
             // `efa` fabric falls back to emulating writes if the peer's features differ.
@@ -46,13 +53,20 @@ impl Profile {
             sends_confirm_delivery: nic.is_efa(),
             shakes_hands: nic.is_efa() && !nic.is_efa_direct(),
             immediates_consume_receives: attributes.immediates_consume_receives,
-            shares_address_vector: !nic.is_efa() || version >= EFA_SHARES_ADDRESS_VECTORS,
+            shares_address_vector,
             serves_late_endpoints: !nic.is_efa() || version >= EFA_SERVES_LATE_ENDPOINTS,
             // `efa-direct` keeps no state per peer, and `tcp` ties its connections to addresses
             // rather than to slots. `efa` would lose its half of the handshake and its message
             // numbers while the peer kept the other half, and the next write would wait forever.
             forgets_addresses: tcp
                 || (nic.is_efa_direct() && version >= EFA_REMOVES_THE_RIGHT_ADDRESS),
+            // SENDRECV's credits are sent ahead of need, and are not worth an endpoint.
+            favours_control: nic.is_efa()
+                && nic.protocol == Protocol::Rdma
+                && shares_address_vector,
+            // EFA sets them aside. `tcp` does so for 64 per peer, and then stops reading the socket
+            // that all connections with that peer share.
+            unexpected_messages: if nic.is_efa() { 16 } else { 0 },
             listens_on_tcp: tcp,
         }
     }

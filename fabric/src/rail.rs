@@ -13,21 +13,25 @@ use std::sync::{Arc, PoisonError};
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{
-    self, Address, Completion, Confirm, Failure, Limits, Local, Post, RailError, Remote, Token,
+    self, Address, Completion, Confirm, Failure, Limits, Local, Post, RailError, Remote,
+    TaggedLimits, Token,
 };
+use multirail_core::rdma::Protocol;
 
 use crate::directory::{Directory, Peer};
 use crate::domain::Domain;
 use crate::endpoints::{Bindings, Named, closed};
 use crate::error::{concerns_peer, refusal};
 use crate::immediates::ImmediateReceives;
-use crate::ofi::{Endpoint, Status};
+use crate::nic::Description;
+use crate::ofi::{Class, Endpoint, Status};
 use crate::poller::Poller;
 use crate::profile::Profile;
 use crate::region::{BoundRegions, Region};
 
 const MAX_TRANSMITS: usize = 2048;
 const MAX_RECEIVES: usize = 64;
+const MAX_TAGGED_RECEIVES: usize = 8192;
 
 /// One engine's way through a NIC.
 ///
@@ -38,6 +42,7 @@ pub struct Rail {
     open: Option<Open>,
     profile: Profile,
     limits: Limits,
+    tagged_limits: Option<TaggedLimits>,
     directory: Directory,
     address: Address,
     landing_address: Address,
@@ -47,6 +52,8 @@ pub struct Rail {
 #[derive(Debug)]
 struct Open {
     landing: Landing,
+    /// Sends the messages that carry no data, if that is done in another traffic class.
+    control: Option<Named>,
     stable: Named,
     poller: Poller,
     bindings: Bindings,
@@ -57,8 +64,8 @@ enum Landing {
     Separate(Named),
     /// Writes land on the stable endpoint, which these regions are bound to.
     Stable(Arc<BoundRegions>),
-    /// A fence closed the old endpoint, and could not open a new one.
-    Lost,
+    /// SENDRECV needs none, or a fence closed the old one and could not open another.
+    Absent,
 }
 
 impl Rail {
@@ -71,33 +78,50 @@ impl Rail {
         let bindings = Bindings::open(domain)?;
         let stable = bindings.open_stable()?;
         drop(opening);
-        let (landing_address, landing) = if nic.description().shares_regions {
-            let landing = bindings.open_landing()?;
-            (landing.name, Landing::Separate(landing))
-        } else {
-            (
-                stable.name,
-                Landing::Stable(BoundRegions::new(Arc::clone(&stable.endpoint))),
-            )
+        let Description {
+            shares_regions,
+            protocol,
+            ..
+        } = *nic.description();
+        let landing = match (shares_regions, protocol) {
+            (false, _) => Landing::Stable(BoundRegions::new(Arc::clone(&stable.endpoint))),
+            (true, Protocol::Rdma) => Landing::Separate(bindings.open_landing()?),
+            (true, _) => Landing::Absent,
         };
+        let landing_address = match &landing {
+            Landing::Separate(landing) => landing.name,
+            Landing::Stable(_) | Landing::Absent => stable.name,
+        };
+        let control = (nic.profile.favours_control && shares_regions)
+            .then(|| bindings.open_control())
+            .transpose()?;
         let limits = limits(domain, &stable.endpoint);
+        let tagged_limits = (protocol == Protocol::SendRecv).then(|| TaggedLimits {
+            message_bytes: limits.message_bytes,
+            receives: (domain.attributes.receive_depth - limits.receives)
+                .min(limits.immediates)
+                .min(MAX_TAGGED_RECEIVES),
+            unexpected: nic.profile.unexpected_messages,
+        });
         let immediate_receives = (nic.profile.immediates_consume_receives)
             .then(|| ImmediateReceives::new(domain, limits.immediates))
             .transpose()?;
         let poller = Poller::new(
             &nic.profile,
-            limits.transmits + limits.receives,
+            limits.transmits + limits.receives + tagged_limits.map_or(0, |tagged| tagged.receives),
             immediate_receives,
         );
         let mut rail = Self {
             profile: nic.profile,
             limits,
+            tagged_limits,
             // SAFETY: invariant 2.
             directory: unsafe { Directory::new(nic, Arc::clone(&bindings.addresses), stable.name) },
             address: stable.name,
             landing_address,
             open: Some(Open {
                 landing,
+                control,
                 stable,
                 poller,
                 bindings,
@@ -111,7 +135,7 @@ impl Rail {
     pub(crate) fn bound_regions(&self) -> Option<Arc<BoundRegions>> {
         match &self.open.as_ref()?.landing {
             Landing::Stable(regions) => Some(Arc::clone(regions)),
-            Landing::Separate(_) | Landing::Lost => None,
+            Landing::Separate(_) | Landing::Absent => None,
         }
     }
 
@@ -122,10 +146,25 @@ impl Rail {
         token: Token,
         post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
     ) -> Result<Post, RailError> {
+        self.post_as(Class::Default, call, token, post)
+    }
+
+    #[inline(always)]
+    fn post_as(
+        &mut self,
+        class: Class,
+        call: &'static str,
+        token: Token,
+        post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
+    ) -> Result<Post, RailError> {
         let Some(open) = &mut self.open else {
             return Err(closed(call));
         };
-        match post(&open.stable.endpoint, open.poller.contexts.get(token.0)) {
+        let from = match (class, &open.control) {
+            (Class::LowLatency, Some(control)) => control,
+            _ => &open.stable,
+        };
+        match post(&from.endpoint, open.poller.contexts.get(token.0)) {
             Status::ACCEPTED => Ok(Post::Accepted),
             Status::AGAIN => Ok(Post::Refused),
             status => open.post_failed(token, status.error(call)),
@@ -214,8 +253,12 @@ unsafe impl rail::Rail for Rail {
         token: Token,
     ) -> Result<Post, RailError> {
         let await_delivery = confirm == Confirm::Delivered && !self.profile.sends_confirm_delivery;
+        let class = match confirm {
+            Confirm::Sent => Class::LowLatency,
+            Confirm::Delivered => Class::Default,
+        };
         // SAFETY: the caller's promise, and invariant 1.
-        self.post("fi_send", token, |endpoint, context| unsafe {
+        self.post_as(class, "fi_send", token, |endpoint, context| unsafe {
             endpoint.send(to.slot, Region::buffer(message), await_delivery, context)
         })
     }
@@ -251,6 +294,52 @@ unsafe impl rail::Rail for Rail {
         })
     }
 
+    fn tagged_limits(&self) -> Option<TaggedLimits> {
+        self.tagged_limits
+    }
+
+    #[inline(always)]
+    unsafe fn post_tagged_receive(
+        &mut self,
+        buffer: Local<'_, Region>,
+        tag: u64,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        // SAFETY: the caller's promise, and invariant 1.
+        self.post("fi_trecv", token, |endpoint, context| unsafe {
+            endpoint.receive_tagged(Region::buffer(buffer), tag, context)
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn post_tagged_send(
+        &mut self,
+        to: &Peer,
+        message: Local<'_, Region>,
+        tag: u64,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        let await_delivery = !self.profile.sends_confirm_delivery;
+        // SAFETY: the caller's promise, and invariant 1.
+        self.post("fi_tsend", token, |endpoint, context| unsafe {
+            endpoint.send_tagged(
+                to.slot,
+                Region::buffer(message),
+                tag,
+                await_delivery,
+                context,
+            )
+        })
+    }
+
+    fn cancel_tagged_receive(&mut self, token: Token) {
+        if let Some(open) = &mut self.open {
+            open.stable
+                .endpoint
+                .cancel(open.poller.contexts.get(token.0));
+        }
+    }
+
     #[inline(always)]
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
         let Some(open) = &mut self.open else {
@@ -267,6 +356,13 @@ unsafe impl rail::Rail for Rail {
             let reason = "this provider ties memory to one endpoint, which cannot be replaced";
             return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
         }
+        if self.tagged_limits.is_some() {
+            return Err(refusal(
+                "fence",
+                sys::FI_EOPNOTSUPP,
+                "SENDRECV has no landing endpoint",
+            ));
+        }
         if !self.profile.serves_late_endpoints {
             let reason = "replacing an endpoint on EFA needs libfabric 2.0 or later";
             return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
@@ -274,7 +370,7 @@ unsafe impl rail::Rail for Rail {
         open.poller.release_queue(&open.bindings);
         // Opening first keeps the old name from coming back, but a NIC may have no endpoint to spare.
         let landing = open.bindings.open_landing().or_else(|_| {
-            open.landing = Landing::Lost;
+            open.landing = Landing::Absent;
             open.bindings.open_landing()
         })?;
         self.landing_address = landing.name;

@@ -1,5 +1,6 @@
 //! The objects behind NCCL's opaque pointers.
 
+use multirail::gpu::GpuDirect;
 use multirail::raw::{Engine, Listener, Receiver, Registration, Sender};
 use multirail_nccl_abi::ResultCode;
 
@@ -71,6 +72,7 @@ pub(crate) struct Comm {
     /// For `regMr` and close, which must stay out of the data path's way.
     pub(crate) engine: Engine,
     pub(crate) direction: Direction,
+    pub(crate) gpu: Option<GpuDirect>,
 }
 
 impl Kind for Comm {
@@ -79,7 +81,7 @@ impl Kind for Comm {
 }
 
 impl Comm {
-    pub(crate) fn new(end: End) -> Self {
+    pub(crate) fn new(end: End, gpu: Option<GpuDirect>) -> Self {
         let (engine, direction) = match &end {
             End::Send(sender) => (sender.engine().clone(), Direction::Send),
             End::Receive(receiver) => (receiver.engine().clone(), Direction::Receive),
@@ -92,6 +94,7 @@ impl Comm {
             }),
             engine,
             direction,
+            gpu,
         }
     }
 }

@@ -11,7 +11,7 @@ unsafe extern "C" {
 }
 
 /// LL and LL128 poll flags inside the data, which is right only if the fabric places each aligned
-/// block whole and once. We ask no fabric to promise that, so NCCL must keep to Simple.
+/// block in order and once. This is for a fabric that does not promise it.
 pub(crate) fn steer_to_simple_protocol() {
     match env::var_os("NCCL_PROTO") {
         None => {

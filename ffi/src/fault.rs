@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::panic::{self, AssertUnwindSafe};
 
 use multirail::config::BadValue;
+use multirail::gpu::CudaError;
 use multirail::{Error, TransferError};
 use multirail_nccl_abi::ResultCode;
 
@@ -16,8 +17,16 @@ pub(crate) enum Cause {
     Foreign(&'static str),
     #[error("{0} is {1}, which is out of range")]
     Range(&'static str, i64),
-    #[error("memory of type {0} cannot be registered: only host memory (1) is supported")]
+    #[error("memory of type {0} cannot be registered: it must be host (1) or CUDA (2) memory")]
     MemoryKind(c_int),
+    #[error(
+        "CUDA memory cannot be registered, as GPUDirect RDMA is off: NCCL_DEBUG=INFO shows why"
+    )]
+    NoGpuDirect,
+    #[error("{0:#x} was given as CUDA memory, and is in no GPU's")]
+    NotOnGpu(usize),
+    #[error(transparent)]
+    Cuda(#[from] CudaError),
     #[error("the plugin has not been initialised")]
     NotInitialised,
     #[error(transparent)]
@@ -51,11 +60,16 @@ pub(crate) type Result<T = ()> = std::result::Result<T, Fault>;
 impl Cause {
     pub(crate) fn code(&self) -> ResultCode {
         match self {
-            Self::Null(_) | Self::Foreign(_) | Self::Range(..) | Self::MemoryKind(_) => {
-                ResultCode::INVALID_ARGUMENT
-            }
+            Self::Null(_)
+            | Self::Foreign(_)
+            | Self::Range(..)
+            | Self::MemoryKind(_)
+            | Self::NoGpuDirect
+            | Self::NotOnGpu(_) => ResultCode::INVALID_ARGUMENT,
             Self::Runtime(Error::NoSuchDevice { .. }) => ResultCode::INVALID_ARGUMENT,
             Self::NotInitialised | Self::Setting(_) => ResultCode::INVALID_USAGE,
+            Self::Runtime(Error::Transfer(error)) => transfer_code(error),
+            Self::Cuda(_) => ResultCode::UNHANDLED_CUDA_ERROR,
             Self::Runtime(_) => ResultCode::SYSTEM_ERROR,
             Self::Transfer(error) | Self::Register(_, error) => transfer_code(error),
             Self::Panic(_) => ResultCode::INTERNAL_ERROR,
@@ -98,8 +112,9 @@ fn transfer_code(error: &TransferError) -> ResultCode {
         | ForeignRegistration
         | MessageTooLong { .. }
         | BadGroup(_)
+        | NeedsRdma(_)
         | UnknownRequest => ResultCode::INVALID_ARGUMENT,
-        Aborted | TooManyFlushes => ResultCode::INVALID_USAGE,
+        Aborted | TooManyFlushes | Mismatch { .. } => ResultCode::INVALID_USAGE,
         _ => ResultCode::SYSTEM_ERROR,
     }
 }

@@ -7,9 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex, Weak};
 use std::{mem, process};
 
-use multirail::config::Config;
+use multirail::config::{Config, Protocol};
+use multirail::gpu::GpuDirect;
 use multirail::{MAX_CONNECTIONS, MAX_GROUP, Runtime};
-use multirail_nccl_abi::{MemberDevices, Properties};
+use multirail_nccl_abi::{MemberDevices, Properties, PtrKind};
 
 use crate::fault::{Cause, Fault, Result, guard};
 use crate::session::Session;
@@ -58,8 +59,9 @@ impl Plugin {
         let config = Config::from_env()?;
         environment::allow_fork();
         let runtime = Runtime::new(config)?;
-        log::info!("Using transport protocol RDMA");
-        environment::steer_to_simple_protocol();
+        if !runtime.devices().iter().all(|device| device.ordered_blocks) {
+            environment::steer_to_simple_protocol();
+        }
         Ok(Self {
             runtime,
             process: process::id(),
@@ -79,11 +81,23 @@ impl Plugin {
         self.process != process::id()
     }
 
+    /// How the devices reach GPU memory, which is the same for all.
+    pub(crate) fn gpu(&self) -> Option<GpuDirect> {
+        self.runtime.devices()[0].gpu
+    }
+
     pub(crate) fn properties(&self, device: c_int) -> Result<Properties<'static>> {
         let (spec, config) = (
             self.runtime.device(device_number(device)?)?,
             self.runtime.config(),
         );
+        let mut pointers = PtrKind::HOST;
+        pointers.set(PtrKind::CUDA, spec.gpu.is_some());
+        pointers.set(PtrKind::DMABUF, spec.gpu.is_some_and(|gpu| gpu.dmabuf));
+        let max_recvs = match spec.protocol {
+            Protocol::Rdma => MAX_GROUP as c_int,
+            _ => 1,
+        };
         Ok(Properties {
             name: intern(spec.name.as_bytes()),
             pci_path: spec
@@ -91,11 +105,13 @@ impl Plugin {
                 .as_ref()
                 .map(|path| intern(path.as_os_str().as_bytes())),
             guid: spec.guid,
+            ptr_support: pointers,
+            reg_is_global: spec.global_registrations,
             speed_mbps: spec.speed_mbps.try_into().unwrap_or(c_int::MAX),
             port: spec.port.into(),
             latency_us: config.net_latency_us.unwrap_or(0.0),
             max_comms: MAX_CONNECTIONS as c_int,
-            max_recvs: MAX_GROUP as c_int,
+            max_recvs,
             members: MemberDevices::new(&[device]),
             ..Properties::default()
         })

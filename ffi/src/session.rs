@@ -45,7 +45,7 @@ impl Session {
         let under_way = lock(&self.connecting).remove(&(device, handle));
         let mut connecting = match under_way {
             Some(connecting) => connecting,
-            None => self.engine(device)?.connect(&handle)?,
+            None => self.context.connect(device, &handle)?,
         };
         let sender = connecting.poll()?;
         if sender.is_none() {

@@ -8,12 +8,13 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use multirail::gpu::GpuDirect;
 use multirail::raw::{DmaBuf, Listener, Memory, MemoryKind, Registration};
 use multirail::{Handle, TransferError};
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, PtrKind, ResultCode, VersionedProperties};
 
 use crate::comm::{Comm, ContextToken, Direction, End};
-use crate::fault::{Cause, Fault, Result, guard};
+use crate::fault::{Cause, Result, guard};
 use crate::logger;
 use crate::plugin::{self, Plugin, device_number};
 use crate::pointers::{self, Exclusive, Out};
@@ -135,7 +136,10 @@ pub(crate) unsafe fn connect(
         };
         let handle = Handle::from_bytes(handle).map_err(TransferError::from)?;
         if let Some(sender) = session.connect(device_number(device)?, handle)? {
-            comm.set(pointers::give(&session, Comm::new(End::Send(sender))));
+            comm.set(pointers::give(
+                &session,
+                Comm::new(End::Send(sender), session.plugin().gpu()),
+            ));
         }
         Ok(())
     })
@@ -157,7 +161,7 @@ pub(crate) unsafe extern "C" fn accept(
         if let Some(receiver) = unsafe { object.value.get() }.accept()? {
             comm.set(pointers::give(
                 &object.session,
-                Comm::new(End::Receive(receiver)),
+                Comm::new(End::Receive(receiver), object.session.plugin().gpu()),
             ));
         }
         Ok(())
@@ -186,32 +190,48 @@ pub(crate) unsafe fn register(
                     pointers::object::<Comm>(comm)?,
                 )
             };
-            let mut memory = Memory::new(data.expose_provenance(), len?, MemoryKind::Host);
-            memory.dmabuf = dmabuf;
-            let registration = match (kind, dmabuf) {
-                (kind, _) if kind != PtrKind::HOST => {
-                    return Err(Fault::from(Cause::MemoryKind(kind.bits())));
-                }
-                (_, Some(DmaBuf { fd: fd @ ..0, .. })) => {
-                    return Err(Fault::from(Cause::Range(
-                        "the dmabuf's descriptor",
-                        fd.into(),
-                    )));
-                }
-                _ if memory.len == 0 => None,
-                _ if data.is_null() => {
-                    return Err(Fault::from(Cause::Null("the memory to register")));
-                }
-                // SAFETY: NCCL keeps the memory until `deregMr`, and leaves alone what is in flight.
-                _ => Some(
+            let range = (data.expose_provenance(), len?);
+            let registration = describe(range, kind, dmabuf, comm.value.gpu)?
+                .map(|memory| {
+                    // SAFETY: NCCL keeps the memory until `deregMr`, and leaves alone what is in flight.
                     unsafe { comm.value.engine.register(memory) }
-                        .map_err(|error| Cause::Register(memory.len, error))?,
-                ),
-            };
+                        .map_err(|error| Cause::Register(memory.len, error))
+                })
+                .transpose()?;
             mhandle.set(pointers::give(&comm.session, registration));
             Ok(())
         },
     )
+}
+
+/// What NCCL wants registered, unless that is no bytes.
+fn describe(
+    (start, len): (usize, usize),
+    kind: PtrKind,
+    dmabuf: Option<DmaBuf>,
+    gpu: Option<GpuDirect>,
+) -> Result<Option<Memory>> {
+    let gpu = match kind {
+        PtrKind::HOST => None,
+        PtrKind::CUDA => Some(gpu.ok_or(Cause::NoGpuDirect)?),
+        other => return Err(Cause::MemoryKind(other.bits()).into()),
+    };
+    if let Some(DmaBuf { fd: fd @ ..0, .. }) = dmabuf {
+        return Err(Cause::Range("the dmabuf's descriptor", fd.into()).into());
+    }
+    if len == 0 {
+        return Ok(None);
+    }
+    if start == 0 {
+        return Err(Cause::Null("the memory to register").into());
+    }
+    let kind = match gpu {
+        Some(gpu) => gpu.kind_at(start).ok_or(Cause::NotOnGpu(start))?,
+        None => MemoryKind::Host,
+    };
+    let mut memory = Memory::new(start, len, kind);
+    memory.dmabuf = dmabuf;
+    Ok(Some(memory))
 }
 
 /// A registration knows its engine, so the communicator is not needed.

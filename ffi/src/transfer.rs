@@ -170,7 +170,14 @@ pub(crate) unsafe extern "C" fn iflush(
                 .filter(|slice| !slice.is_empty())
                 .unwrap_or(last);
         }
-        Ok(end.receiver()?.flush(last)?)
+        let request = end.receiver()?.flush(last)?;
+        // SAFETY: NCCL's promise.
+        if let Some(gpu) = &unsafe { pointers::object::<Comm>(comm) }?.value.gpu
+            && !last.is_empty()
+        {
+            gpu.flush_by_cuda()?;
+        }
+        Ok(request)
     };
     // SAFETY: NCCL's promise.
     unsafe { start("iflush", comm, request, flush) }

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::raw::Engine;
+use crate::raw::{Connecting, Engine};
 use crate::runtime::Tenancy;
-use crate::{Error, Runtime, lock};
+use crate::{Error, Handle, Runtime, lock};
 
 /// An engine on each device that is asked for. Give each thread that moves data its own context.
 ///
@@ -27,12 +27,22 @@ impl Context {
     /// This context's engine on `device`. It is opened on first use, and again after it has
     /// [closed](Engine::is_closed).
     pub fn engine(&self, device: usize) -> Result<Engine, Error> {
+        Ok(self.tenancy(device)?.engine.clone())
+    }
+
+    /// Starts to connect from this context's engine on `device`. Unlike [`Engine::connect`], this
+    /// can tell a listener on another fabric why it will get no connection.
+    pub fn connect(&self, device: usize, handle: &Handle) -> Result<Connecting, Error> {
+        Ok(self.tenancy(device)?.connect(handle)?)
+    }
+
+    fn tenancy(&self, device: usize) -> Result<Arc<Tenancy>, Error> {
         self.runtime.device(device)?;
         let place = &mut lock(&self.engines)[device];
         let tenancy = match place.take().filter(|tenancy| !tenancy.engine.is_closed()) {
             Some(tenancy) => tenancy,
             None => self.runtime.lease_engine(device)?,
         };
-        Ok(place.insert(tenancy).engine.clone())
+        Ok(Arc::clone(place.insert(tenancy)))
     }
 }

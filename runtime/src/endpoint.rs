@@ -43,7 +43,7 @@ impl Endpoint {
 
     /// Connects to a listener, which may be this endpoint's own. It is done once that has accepted.
     pub fn connect(&self, handle: &Handle) -> Request<Sender> {
-        let (endpoint, mut connecting) = (self.clone(), self.0.engine.connect(handle));
+        let (endpoint, mut connecting) = (self.clone(), self.0.connect(handle));
         Request::new(self, move || {
             let sender = connecting.as_mut().map_err(|error| *error)?.poll()?;
             Ok(sender.map(|sender| Sender::new(&endpoint, sender)))

@@ -35,6 +35,7 @@ mod context;
 pub mod discovery;
 mod endpoint;
 mod error;
+pub mod gpu;
 mod queue;
 pub mod raw;
 mod request;
@@ -47,7 +48,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use multirail_core::rdma::{
     Error as TransferError, Handle, HandleError, MAX_CONNECTIONS, MAX_GROUP, MAX_INLINE_BYTES,
-    MAX_RECEIVES, MAX_SENDS, RemoteBuffer,
+    MAX_RECEIVES, MAX_SENDS, RemoteBuffer, Terms,
 };
 
 pub use self::buffer::{Buffer, Exported};

@@ -2,14 +2,15 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use multirail_core::rdma::{Device, Options};
+use multirail_core::rdma::{Device, Options, Terms};
 use multirail_fabric::Domain;
 
-use crate::config::Config;
-use crate::discovery::{DeviceSpec, discover};
-use crate::raw::{Context, Engine, System};
+use crate::config::{Config, Protocol};
+use crate::discovery::{DeviceSpec, discover, nic_towards};
+use crate::gpu::{self, Flush};
+use crate::raw::{Connecting, Context, Engine, System};
 use crate::upkeep::{Ticket, Upkeep};
-use crate::{Endpoint, Error, TransferError, lock};
+use crate::{Endpoint, Error, Handle, TransferError, lock};
 
 /// This host's devices, and the thread that keeps their engines going. A process needs only one.
 ///
@@ -38,6 +39,7 @@ struct OpenDevice {
 #[derive(Debug)]
 pub(crate) struct Tenancy {
     pub(crate) engine: Engine,
+    device: usize,
     ticket: Ticket,
     runtime: Runtime,
 }
@@ -45,6 +47,30 @@ pub(crate) struct Tenancy {
 impl Tenancy {
     pub(crate) fn upkeep(&self) -> &Upkeep {
         &self.runtime.0.upkeep
+    }
+
+    /// As [`Engine::connect`]. A listener on another fabric is told that it is, if this host has
+    /// that fabric too: it would otherwise wait for ever.
+    pub(crate) fn connect(&self, handle: &Handle) -> Result<Connecting, TransferError> {
+        self.engine.connect(handle).or_else(|error| {
+            let TransferError::Mismatch { ours, theirs } = error else {
+                return Err(error);
+            };
+            let courier = gpu::beside_captures(|| self.open_courier(&theirs));
+            courier.ok_or(error)?.object(handle, ours)
+        })
+    }
+
+    fn open_courier(&self, theirs: &Terms) -> Option<Engine> {
+        let Shared { config, specs, .. } = &*self.runtime.0;
+        let nic = nic_towards(theirs, specs[self.device].rails[0].description(), config)?;
+        let mut options = Options::default();
+        (options.protocol, options.cache_registrations) = (nic.description().protocol, false);
+        let domain = Domain::open(&nic, config.queue_depth).ok()?;
+        Device::new(System, vec![domain], options)
+            .ok()?
+            .open_engine()
+            .ok()
     }
 }
 
@@ -103,11 +129,12 @@ impl Runtime {
         let spec = self.device(device)?;
         let mut open = lock(&self.0.open[device]);
         open.engines.retain(|tenancy| tenancy.strong_count() > 0);
-        match self.open_engine(spec, &mut open.device) {
+        match gpu::beside_captures(|| self.open_engine(spec, &mut open.device)) {
             Ok(engine) => {
                 let ticket = self.0.upkeep.add(engine.clone());
                 let tenancy = Arc::new(Tenancy {
                     engine,
+                    device,
                     ticket,
                     runtime: self.clone(),
                 });
@@ -161,6 +188,12 @@ impl Runtime {
             .map(open)
             .collect::<Result<_, _>>()?;
         let mut options = Options::default();
+        options.protocol = spec.protocol;
+        options.flush_by_read = match spec.gpu {
+            Some(gpu) => gpu.flush == Flush::Read,
+            // SENDRECV has reads only for the sake of GPU memory.
+            None => spec.protocol == Protocol::Rdma && !config.gdr_flush_disabled,
+        };
         options.eager_bytes_max = config.eager_bytes_max;
         options.stripe_bytes_min = config.stripe_bytes_min.try_into().unwrap_or(u32::MAX);
         options.cache_registrations = !config.mr_cache_disabled;

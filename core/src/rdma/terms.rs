@@ -8,10 +8,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use super::wire::VERSION;
 
 /// What carries a connection's data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Protocol {
     /// Writes with immediate data, striped over a device's rails.
+    #[default]
     Rdma = 0,
     /// Tagged messages on one rail, for NICs without RDMA write.
     ///

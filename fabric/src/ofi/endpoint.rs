@@ -2,7 +2,7 @@
 //!
 //! # Posting
 //!
-//! The four operations share one safety contract. Until the operation's completion has been read,
+//! The operations share one safety contract. Until the operation's completion has been read,
 //! or the endpoint is closed:
 //!
 //! - the buffer lies in a live registration of this domain, whose descriptor it carries;
@@ -16,11 +16,13 @@ use std::sync::Arc;
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{Address, RailError, Remote};
 
-use super::{AddressVector, CompletionQueue, Descriptor, Domain, EventQueue, Fid, Slot, tcp};
-use crate::error::{self, check, from_code, refusal};
+use super::{
+    AddressVector, Class, CompletionQueue, Descriptor, Domain, EventQueue, Fid, Slot, tcp,
+};
+use crate::error::{check, from_code, refusal};
 use crate::nic::Nic;
 
-const DELIVERY_COMPLETE: u64 = (sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE) as u64;
+pub(super) const DELIVERY_COMPLETE: u64 = (sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE) as u64;
 
 /// The local side of an operation.
 #[derive(Clone, Copy, Debug)]
@@ -32,12 +34,12 @@ pub(crate) struct Buffer {
 
 impl Buffer {
     #[inline]
-    fn start(self) -> *mut c_void {
+    pub(super) fn start(self) -> *mut c_void {
         ptr::with_exposed_provenance_mut(self.address)
     }
 
     #[inline]
-    fn iovec(self) -> libc::iovec {
+    pub(super) fn iovec(self) -> libc::iovec {
         libc::iovec {
             iov_base: self.start(),
             iov_len: self.len,
@@ -48,7 +50,7 @@ impl Buffer {
 /// What a post returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
-pub(crate) struct Status(isize);
+pub(crate) struct Status(pub(super) isize);
 
 impl Status {
     pub(crate) const ACCEPTED: Self = Self(0);
@@ -74,13 +76,13 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     /// Opens an endpoint, and returns it with its name. The other objects come from `domain`.
     pub(crate) fn open(
-        nic: &Nic,
+        (nic, class): (&Nic, Class),
         domain: &Domain,
         completions: &Arc<CompletionQueue>,
         events: &Arc<EventQueue>,
         addresses: &Arc<AddressVector>,
     ) -> Result<(Self, Address), RailError> {
-        let info = domain.info.try_clone()?;
+        let info = domain.info.try_clone()?.in_class(class);
         // SAFETY: the domain was opened from this same entry.
         let fid = unsafe {
             Fid::open("fi_endpoint", |endpoint| {
@@ -108,7 +110,7 @@ impl Endpoint {
             let status = unsafe { sys::fi_ep_bind(endpoint.fid.as_ptr(), object, flags.into()) };
             check("fi_ep_bind", status)?;
         }
-        endpoint.configure(nic)?;
+        endpoint.configure(nic.description())?;
         // SAFETY: it is open and bound.
         check("fi_enable", unsafe {
             sys::fi_enable(endpoint.fid.as_ptr())
@@ -119,66 +121,6 @@ impl Endpoint {
             endpoint.listener = tcp::socket_address(&name);
         }
         Ok((endpoint, name))
-    }
-
-    fn configure(&self, nic: &Nic) -> Result<(), RailError> {
-        let nic = nic.description();
-        // A write through shared memory would escape both the flush and the fence. Providers that
-        // do not know the option have no such path.
-        let no_shared_memory = self.forbid(sys::FI_OPT_SHARED_MEMORY_PERMITTED);
-        if nic.is_efa() {
-            no_shared_memory?;
-            if self
-                .option::<u8>(sys::FI_OPT_EFA_EMULATED_WRITE)
-                .is_some_and(|on| on != 0)
-            {
-                let reason = "this EFA device has no RDMA write, which the RDMA protocol needs";
-                return Err(refusal("fi_getopt", sys::FI_EOPNOTSUPP, reason));
-            }
-        }
-        // CUDA calls from here can deadlock NCCL. Other errors mean that it would make none.
-        match self.forbid(sys::FI_OPT_CUDA_API_PERMITTED) {
-            Err(error) if nic.gpu_memory && error::is(&error, sys::FI_EOPNOTSUPP) => {
-                let reason = "the NIC cannot reach GPU memory: GPUDirect RDMA is not available";
-                Err(refusal("fi_setopt", sys::FI_EOPNOTSUPP, reason))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn forbid(&self, option: u32) -> Result<(), RailError> {
-        let (level, value) = (sys::FI_OPT_ENDPOINT as i32, ptr::from_ref(&false).cast());
-        // SAFETY: the value is as long as we say.
-        let status = unsafe {
-            sys::fi_setopt(
-                self.fid.as_fid(),
-                level,
-                option as i32,
-                value,
-                size_of::<bool>(),
-            )
-        };
-        check("fi_setopt", status)
-    }
-
-    /// Reads an option, if the provider has it. `T` is an integer of the option's size.
-    fn option<T: Default + Into<usize>>(&self, option: i32) -> Option<T> {
-        let (mut value, mut len) = (T::default(), size_of::<T>());
-        let (level, room) = (sys::FI_OPT_ENDPOINT as i32, (&raw mut value).cast());
-        // SAFETY: there is as much room as we say, and any bytes make an integer.
-        let status =
-            unsafe { sys::fi_getopt(self.fid.as_fid(), level, option, room, &raw mut len) };
-        (status == 0).then_some(value)
-    }
-
-    /// The longest message, if the provider has a limit apart from the one in its `fi_info`.
-    pub(crate) fn message_bytes(&self) -> Option<usize> {
-        self.option(sys::FI_OPT_MAX_MSG_SIZE as i32)
-    }
-
-    /// Likewise, the longest write.
-    pub(crate) fn write_bytes(&self) -> Option<usize> {
-        self.option(sys::FI_OPT_MAX_RMA_SIZE as i32)
     }
 
     fn name(&self) -> Result<Address, RailError> {

@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::RailError;
+use multirail_core::rdma::Protocol;
 
 use crate::error::{check, from_code, refusal};
 use crate::nic::{AddressFamily, Description, PciAddress, Query, Version};
@@ -35,6 +36,13 @@ pub(crate) enum Offer {
     ReceivePerImmediate,
 }
 
+/// How the network is asked to treat an endpoint's transmits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Default,
+    LowLatency,
+}
+
 /// The parts of an `fi_info` that only this crate acts on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Attributes {
@@ -47,6 +55,7 @@ pub(crate) struct Attributes {
     pub(crate) transmit_depth: usize,
     pub(crate) receive_depth: usize,
     pub(crate) message_bytes: usize,
+    pub(crate) tag_bits: u32,
 }
 
 /// One way to open one NIC.
@@ -59,7 +68,7 @@ unsafe impl Send for Info {}
 unsafe impl Sync for Info {}
 
 impl Info {
-    /// Asks providers for what the RDMA protocol needs.
+    /// Asks providers for what the query's protocol needs.
     pub(crate) fn query(query: &Query<'_>, offer: Offer) -> Result<Vec<Self>, RailError> {
         let hints = Self::hints(query, offer)?;
         let mut head = ptr::null_mut();
@@ -94,13 +103,19 @@ impl Info {
             Offer::EndpointRegions => (0, sys::FI_MR_ENDPOINT),
             Offer::ReceivePerImmediate => (sys::FI_RX_CQ_DATA, 0),
         };
+        let (caps, cq_data_size) = match (query.protocol, query.gpu_memory) {
+            (Protocol::Rdma, _) => (sys::FI_RMA, size_of::<u32>()),
+            // A flush reads. Tags number the messages, so no order is needed.
+            (_, true) => (sys::FI_TAGGED | sys::FI_RMA, 0),
+            (_, false) => (sys::FI_TAGGED, 0),
+        };
         // SAFETY: it has no preconditions.
         let hints = Self::own(unsafe { sys::fi_allocinfo() })?;
         // SAFETY: nothing else has the new entry, whose attribute structures are there and zeroed.
         // `fi_freeinfo` frees the provider's name with `free`.
         unsafe {
             let info = &mut *hints.as_ptr();
-            info.caps = u64::from(sys::FI_MSG | sys::FI_RMA);
+            info.caps = u64::from(sys::FI_MSG | caps);
             if query.gpu_memory {
                 info.caps |= sys::FI_HMEM;
             }
@@ -109,7 +124,7 @@ impl Info {
 
             let domain = &mut *info.domain_attr;
             domain.threading = sys::fi_threading_FI_THREAD_SAFE;
-            domain.cq_data_size = size_of::<u32>();
+            domain.cq_data_size = cq_data_size;
             domain.mr_mode = (sys::FI_MR_LOCAL
                 | sys::FI_MR_HMEM
                 | sys::FI_MR_VIRT_ADDR
@@ -132,6 +147,15 @@ impl Info {
     pub(super) fn try_clone(&self) -> Result<Self, RailError> {
         // SAFETY: it only reads the entry.
         Self::own(unsafe { sys::fi_dupinfo(self.as_ptr()) })
+    }
+
+    /// The same entry, for an endpoint that transmits in `class`.
+    pub(super) fn in_class(self, class: Class) -> Self {
+        if class == Class::LowLatency {
+            // SAFETY: the entry is ours alone, and has its attributes.
+            unsafe { (*(*self.as_ptr()).tx_attr).tclass = sys::FI_TC_LOW_LATENCY };
+        }
+        self
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::fi_info {
@@ -160,6 +184,7 @@ impl Info {
             transmit_depth: transmit.size,
             receive_depth: receive.size,
             message_bytes: endpoint.max_msg_size,
+            tag_bits: u64::BITS - endpoint.mem_tag_format.leading_zeros(),
         }
     }
 
@@ -191,6 +216,7 @@ impl Info {
                 reaches_other_hosts: (info.caps | domain.caps) & sys::FI_REMOTE_COMM != 0,
                 gpu_memory: info.caps & sys::FI_HMEM != 0,
                 shares_regions: domain.mr_mode as u32 & sys::FI_MR_ENDPOINT == 0,
+                ..Description::default()
             }
         }
     }

@@ -13,8 +13,10 @@ mod address_vector;
 mod domain;
 mod endpoint;
 mod info;
+mod options;
 mod queues;
 mod registration;
+mod tagged;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -27,7 +29,8 @@ use multirail_core::rail::RailError;
 pub(crate) use address_vector::{AddressVector, Slot};
 pub(crate) use domain::Domain;
 pub(crate) use endpoint::{Buffer, Endpoint, Status};
-pub(crate) use info::{Attributes, Info, Offer, library_version};
+pub(crate) use info::{Attributes, Class, Info, Offer, library_version};
+pub(crate) use options::IN_ORDER_CALL;
 pub(crate) use queues::{CompletionQueue, Entry, ErrorEntry, EventQueue, Read};
 pub(crate) use registration::{Descriptor, Registration};
 

@@ -189,7 +189,10 @@ fn on_tcp_a_long_message_fails_its_receive_and_stays_inside_it() {
     };
     assert_eq!(
         (error.call, error.reason),
-        ("receive", "the message is too long")
+        (
+            "receive",
+            "the message is too long for the receive that it met"
+        )
     );
     assert_eq!(pair.far.contents()[10..], [0; 90]);
 }

@@ -272,8 +272,8 @@ fn numbers_out_of_range_are_refused() {
         let (comm, data, mut out) = (comms.0.as_ptr(), from.as_ptr().cast(), NULL);
         invalid! {
             "outside their registration" => table.isend(comm, data, LEN + 1, 0, from.mhandle(), &mut out);
-            "only host memory" => table.reg_mr(comm, data, LEN, PtrKind::CUDA, &mut out);
-            "only host memory" => table.reg_mr(comm, data, LEN, PtrKind::empty(), &mut out);
+            "CUDA memory" => table.reg_mr(comm, data, LEN, PtrKind::CUDA, &mut out);
+            "must be host (1) or CUDA (2)" => table.reg_mr(comm, data, LEN, PtrKind::empty(), &mut out);
             "descriptor is -1" => table.reg_mr_dma_buf(comm, data, LEN, PtrKind::HOST, 0, -1, &mut out);
         }
         if table.version() >= Version::V9 {

@@ -21,6 +21,7 @@ fn each_version_describes_the_device_in_its_own_layout() {
             assert_eq!((plugin.name(), context.devices()?), (c"Libfabric", 1));
             let expected = Properties {
                 name: c"lo",
+                reg_is_global: version >= Version::V8,
                 guid: newest.guid,
                 port: newest.port,
                 speed_mbps: newest.speed_mbps,

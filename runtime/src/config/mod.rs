@@ -10,6 +10,7 @@ mod tests;
 use std::ffi::OsString;
 
 use multirail_core::rail::MAX_RAILS;
+pub use multirail_core::rdma::Protocol;
 use multirail_fabric::Domain;
 
 use self::syntax::{
@@ -56,9 +57,9 @@ macro_rules! settings {
 }
 
 settings! {
-    /// The protocol that carries the traffic.
-    OFI_NCCL_PROTOCOL = "RDMA" => protocol: Protocol, ProtocolName;
-    /// Rails per device, by dropping or repeating NICs; 0 gives one rail per NIC.
+    /// The protocol that carries the traffic; if unset, RDMA where the NIC has writes of its own.
+    OFI_NCCL_PROTOCOL = "" => protocol: Option<Protocol>, ProtocolName;
+    /// Rails per device under RDMA, by dropping or repeating NICs; 0 gives one rail per NIC.
     OFI_NCCL_FORCE_NUM_RAILS = "0" => force_num_rails: usize, Count(0..=MAX_RAILS);
     /// The only IP interface to use, even if it is on the list of those to skip.
     FI_TCP_IFACE = "" => tcp_interface: Option<String>, Name;
@@ -74,16 +75,16 @@ settings! {
     OFI_NCCL_EAGER_MAX_SIZE = "8K" => eager_bytes_max: Option<usize>, SizeOrOff(Size(0..=8192));
     /// The number of entries in each rail's completion queue.
     OFI_NCCL_CQ_SIZE = "12288" => queue_depth: usize, Size(Domain::MIN_QUEUE_DEPTH..=1 << 24);
+    /// Whether RDMA's control messages go in EFA's low-latency traffic class.
+    OFI_NCCL_USE_LOW_LATENCY_TC = "yes" => use_low_latency_class: bool, Switch;
+    /// Whether GPU memory is registered only by its address, never through a dmabuf.
+    OFI_NCCL_DISABLE_DMABUF = "no" => dmabuf_disabled: bool, Switch;
+    /// Whether to leave out the flush after a receive into GPU memory.
+    OFI_NCCL_GDR_FLUSH_DISABLE = "no" => gdr_flush_disabled: bool, Switch;
+    /// Whether to flush by a call to CUDA, rather than by a read on each rail.
+    OFI_NCCL_CUDA_FLUSH_ENABLE = "no" => cuda_flush_enabled: bool, Switch;
     /// The network latency to tell NCCL, in microseconds.
     OFI_NCCL_NET_LATENCY = "" => net_latency_us: Option<f32>, Microseconds;
-}
-
-/// A protocol that can carry the traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Protocol {
-    /// Writes with immediate data, striped over a device's rails.
-    Rdma,
 }
 
 /// One variable.

@@ -145,13 +145,19 @@ impl Syntax for List {
 pub(super) struct ProtocolName;
 
 impl Syntax for ProtocolName {
-    type Value = Protocol;
+    type Value = Option<Protocol>;
 
-    fn parse(&self, text: &str) -> Option<Protocol> {
-        text.eq_ignore_ascii_case("RDMA").then_some(Protocol::Rdma)
+    fn parse(&self, text: &str) -> Option<Option<Protocol>> {
+        let mut all = Protocol::ALL.iter().copied();
+        let named = all.find(|protocol| text.eq_ignore_ascii_case(protocol.name()));
+        (named.is_some() || text.is_empty()).then_some(named)
     }
 
     fn allowed(&self) -> String {
-        "RDMA (SENDRECV is not supported)".into()
+        let names: Vec<_> = Protocol::ALL
+            .iter()
+            .map(|protocol| protocol.name())
+            .collect();
+        names.join(" or ")
     }
 }

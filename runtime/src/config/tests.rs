@@ -10,7 +10,11 @@ fn with(variable: &str, value: impl Into<OsString>) -> Result<Config, BadValue> 
 #[test]
 fn the_defaults_are_those_that_launch_scripts_expect() {
     let expected = Config {
-        protocol: Protocol::Rdma,
+        protocol: None,
+        use_low_latency_class: true,
+        dmabuf_disabled: false,
+        gdr_flush_disabled: false,
+        cuda_flush_enabled: false,
         force_num_rails: 0,
         tcp_interface: None,
         excluded_tcp_interfaces: vec!["lo".into(), "docker0".into()],
@@ -104,8 +108,8 @@ fn the_other_kinds_work_as_people_type_them() {
         Some(12.5)
     );
     assert_eq!(
-        with("OFI_NCCL_PROTOCOL", "rdma").unwrap().protocol,
-        Protocol::Rdma
+        with("OFI_NCCL_PROTOCOL", "SendRecv").unwrap().protocol,
+        Some(Protocol::SendRecv)
     );
 }
 
@@ -135,10 +139,8 @@ fn bad_values_are_refused() {
 #[test]
 fn an_error_names_the_variable_the_value_and_what_is_allowed() {
     assert_eq!(
-        with("OFI_NCCL_PROTOCOL", "SENDRECV")
-            .unwrap_err()
-            .to_string(),
-        r#"OFI_NCCL_PROTOCOL="SENDRECV" is not valid: expected RDMA (SENDRECV is not supported)"#
+        with("OFI_NCCL_PROTOCOL", "TCP").unwrap_err().to_string(),
+        r#"OFI_NCCL_PROTOCOL="TCP" is not valid: expected RDMA or SENDRECV"#
     );
     let garbled = OsString::from_vec(b"4\n\xff".to_vec());
     assert_eq!(

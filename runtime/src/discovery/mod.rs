@@ -1,15 +1,18 @@
 //! Finds this host's devices.
 
+mod search;
 mod selection;
 
 use std::fmt;
 use std::path::PathBuf;
 
 use multirail_core::rail::{MAX_RAILS, RailError};
-use multirail_fabric::{Description, Nic, PciAddress, Query, Version, find_nics};
+use multirail_fabric::{Description, Nic, PciAddress, Version};
 
+pub(crate) use self::search::nic_towards;
 pub use self::selection::{Reason, Refusal};
-use crate::config::Config;
+use crate::config::{Config, Protocol};
+use crate::gpu::{self, GpuDirect};
 use crate::topology::{Group, Topology};
 
 /// What NCCL assumes of a NIC that does not say.
@@ -31,6 +34,15 @@ pub struct DeviceSpec {
     pub speed_mbps: u32,
     /// Its port number. libfabric offers each port as a NIC of its own, so this is always 1.
     pub port: u16,
+    /// What carries its data.
+    pub protocol: Protocol,
+    /// How it reaches GPU memory, if it does.
+    pub gpu: Option<GpuDirect>,
+    /// Whether data arrives once, and in order within each aligned 128 bytes. Only then may a GPU
+    /// trust flags in the data, as NCCL's LL and LL128 do.
+    pub ordered_blocks: bool,
+    /// Whether memory that one context has registered is found in the cache by any other.
+    pub global_registrations: bool,
 }
 
 /// Why there are no devices.
@@ -43,6 +55,14 @@ pub enum DiscoveryError {
     /// [`Config::force_num_rails`] is too large.
     #[error("a device can have at most {MAX_RAILS} rails, not {0}")]
     TooManyRails(usize),
+    /// A NIC was offered, and could not be opened.
+    #[error("cannot open {name}: {cause}")]
+    Probe {
+        /// Its domain.
+        name: String,
+        /// What failed.
+        cause: RailError,
+    },
     /// No NIC will do.
     #[error(transparent)]
     NoNic(#[from] NoNic),
@@ -54,6 +74,8 @@ pub enum DiscoveryError {
 pub struct NoNic {
     /// The provider that was asked, or `None` if all were.
     pub provider: Option<String>,
+    /// The protocol that was insisted on, if one was.
+    pub protocol: Option<Protocol>,
     /// The NICs that were on offer, and why each was refused.
     pub refusals: Vec<Refusal>,
 }
@@ -65,10 +87,13 @@ impl fmt::Display for NoNic {
             Some(name) => write!(f, "{name:?}")?,
             None => write!(f, "efa, then every provider that FI_PROVIDER allows,")?,
         }
-        write!(
-            f,
-            " for reliable messages and RDMA writes with immediate data"
-        )?;
+        f.write_str(match self.protocol {
+            Some(Protocol::Rdma) => " for reliable messages and RDMA writes with immediate data",
+            Some(_) => " for reliable tagged messages",
+            None => {
+                " for reliable messages, either tagged or beside RDMA writes with immediate data"
+            }
+        })?;
         if self.refusals.is_empty() {
             return write!(f, "; no NIC was offered (FI_LOG_LEVEL=info shows why)");
         }
@@ -84,17 +109,29 @@ pub fn discover(config: &Config) -> Result<Vec<DeviceSpec>, DiscoveryError> {
         return Err(DiscoveryError::TooManyRails(config.force_num_rails));
     }
     log::info!("Using Libfabric version {}", Version::loaded());
-    let nics = selection::select(offered_nics(config)?, config).map_err(|refusals| NoNic {
-        provider: config.provider.clone(),
-        refusals,
-    })?;
+    let gpu = GpuDirect::of_this_host(config);
+    let nics = gpu::beside_captures(|| search::best_nics(config, gpu.is_some()))?;
     let Description {
-        provider, fabric, ..
+        provider,
+        fabric,
+        protocol,
+        gpu_memory,
+        ..
     } = nics[0].description();
     log::info!(
         "Selected provider is {provider}, fabric is {fabric} (found {} nics)",
         nics.len()
     );
+    log::info!("Using transport protocol {protocol}");
+    match gpu {
+        Some(GpuDirect { dmabuf, flush, .. }) if *gpu_memory => {
+            log::info!("GPUDirect RDMA is on (dmabuf: {dmabuf}, flush: {flush:?})");
+        }
+        Some(_) => {
+            log::info!("GPUDirect RDMA is off, as {provider} does not reach GPU memory here")
+        }
+        None => {}
+    }
 
     let places: Vec<_> = nics.iter().map(|nic| nic.description().pci).collect();
     let topology = match places.iter().flatten().count() {
@@ -102,8 +139,12 @@ pub fn discover(config: &Config) -> Result<Vec<DeviceSpec>, DiscoveryError> {
         _ => Topology::of_this_host(),
     };
     let mut devices = Vec::new();
-    for group in topology.group(&places) {
-        let device = DeviceSpec::new(&nics, &group, config.force_num_rails, &devices);
+    let mut groups = topology.group(&places);
+    if *protocol != Protocol::Rdma {
+        groups = groups.iter().flat_map(Group::split).collect();
+    }
+    for group in groups {
+        let device = DeviceSpec::new(&nics, &group, config, gpu, &devices);
         let beside = group
             .gpu
             .map(|gpu| format!(", beside GPU {gpu}"))
@@ -123,16 +164,6 @@ pub fn discover(config: &Config) -> Result<Vec<DeviceSpec>, DiscoveryError> {
     Ok(devices)
 }
 
-fn offered_nics(config: &Config) -> Result<Vec<Nic>, RailError> {
-    let any = Query::default();
-    // Asking for EFA alone spares the time that other providers take to look for their devices.
-    let nics = find_nics(&any.provider(config.provider.as_deref().unwrap_or("efa")))?;
-    if nics.is_empty() && config.provider.is_none() {
-        return find_nics(&any);
-    }
-    Ok(nics)
-}
-
 impl DeviceSpec {
     /// Whether all engines on it use the same registrations, rather than each its own.
     pub(crate) fn shares_registrations(&self) -> bool {
@@ -141,14 +172,19 @@ impl DeviceSpec {
             .all(|nic| nic.description().shares_regions)
     }
 
-    fn new(nics: &[Nic], group: &Group, forced_rails: usize, earlier: &[Self]) -> Self {
-        let rail_count = if forced_rails == 0 {
-            group.nics.len()
-        } else {
-            forced_rails
+    fn new(
+        nics: &[Nic],
+        group: &Group,
+        config: &Config,
+        gpu: Option<GpuDirect>,
+        earlier: &[Self],
+    ) -> Self {
+        let first = nics[group.nics[0]].description();
+        let rail_count = match (first.protocol, config.force_num_rails) {
+            (Protocol::Rdma, forced @ 1..) => forced,
+            _ => group.nics.len(),
         };
         let members = group.nics.iter().map(|&nic| &nics[nic]);
-        let first = nics[group.nics[0]].description();
         let earlier = earlier
             .iter()
             .map(|device| device.rails[0].description().pci);
@@ -160,6 +196,10 @@ impl DeviceSpec {
             guid: guid(first.pci, earlier),
             speed_mbps: speed_mbps(members.take(rail_count).map(Nic::description)),
             port: 1,
+            protocol: first.protocol,
+            gpu: gpu.filter(|_| first.gpu_memory),
+            ordered_blocks: first.ordered_blocks,
+            global_registrations: first.shares_regions && !config.mr_cache_disabled,
         }
     }
 }

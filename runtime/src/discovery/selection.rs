@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
+use multirail_core::rail::RailError;
 use multirail_fabric::{AddressFamily, Description};
 
 use crate::config::Config;
@@ -17,6 +18,23 @@ pub struct Refusal {
     pub domain: String,
     /// What was wrong with it.
     pub reason: Reason,
+}
+
+impl Refusal {
+    pub(super) fn new(nic: &Description, reason: Reason) -> Self {
+        Self {
+            provider: nic.provider.clone(),
+            domain: nic.domain.clone(),
+            reason,
+        }
+    }
+
+    /// A NIC is offered many times over, and refused once.
+    pub(super) fn add_to(self, refusals: &mut Vec<Self>) {
+        if !refusals.contains(&self) {
+            refusals.push(self);
+        }
+    }
 }
 
 impl fmt::Display for Refusal {
@@ -41,6 +59,9 @@ pub enum Reason {
     /// [`Config::use_ipv6_tcp`] is off.
     #[error("has an IPv6 address, which needs OFI_NCCL_USE_IPV6_TCP=1")]
     Ipv6,
+    /// It could not do what it had offered.
+    #[error("was tried: {}", .0.reason)]
+    Unfit(RailError),
 }
 
 /// Returns the NICs that are like the best one, each once, or else why there is none.
@@ -54,14 +75,7 @@ pub(super) fn select<N: AsRef<Description>>(
         let Some(reason) = objection(nic, config) else {
             return true;
         };
-        let refusal = Refusal {
-            provider: nic.provider.clone(),
-            domain: nic.domain.clone(),
-            reason,
-        };
-        if !refusals.contains(&refusal) {
-            refusals.push(refusal);
-        }
+        Refusal::new(nic, reason).add_to(&mut refusals);
         false
     });
     let best = nics.iter().map(N::as_ref).min_by_key(|nic| rank(nic));
@@ -90,7 +104,7 @@ fn objection(nic: &Description, config: &Config) -> Option<Reason> {
 }
 
 /// Whether its traffic goes through the kernel's IP stack, and its domain is an interface.
-fn uses_sockets(nic: &Description) -> bool {
+pub(super) fn uses_sockets(nic: &Description) -> bool {
     matches!(
         nic.provider.split(';').next(),
         Some("tcp" | "udp" | "net" | "sockets")
@@ -98,7 +112,7 @@ fn uses_sockets(nic: &Description) -> bool {
 }
 
 /// Lower is better. libfabric's own order breaks ties, but puts layers over `tcp` before `tcp`.
-fn rank(nic: &Description) -> u8 {
+pub(super) fn rank(nic: &Description) -> u8 {
     match &*nic.provider {
         _ if nic.is_efa() => 0,
         _ if !uses_sockets(nic) => 1,

@@ -29,6 +29,16 @@ pub(crate) struct Group {
     pub(crate) gpu: Option<PciAddress>,
 }
 
+impl Group {
+    /// A group for each of its NICs.
+    pub(crate) fn split(&self) -> impl Iterator<Item = Self> {
+        self.nics.iter().map(|&nic| Self {
+            nics: vec![nic],
+            gpu: self.gpu,
+        })
+    }
+}
+
 impl Topology {
     /// Puts each of `nics` in one group. Groups come in PCI order, then those with no PCI address.
     ///

@@ -20,8 +20,8 @@ use crate::{Domain, ofi};
 pub(super) struct Provider {
     /// The calls that concern the lifetimes of regions and endpoints.
     pub(super) calls: Vec<&'static str>,
-    /// The flags and attributes of the last registration, with its dmabuf.
-    pub(super) registered: Option<(u64, sys::fi_mr_attr, Option<sys::fi_mr_dmabuf>)>,
+    /// The flags and attributes of each registration, with its dmabuf.
+    pub(super) registered: Vec<(u64, sys::fi_mr_attr, Option<sys::fi_mr_dmabuf>)>,
     /// Receives on the landing endpoint, each with that endpoint.
     pub(super) landing_receives: VecDeque<(*mut sys::fid_ep, *mut c_void)>,
     /// Error entries to report. `None` announces one, and then says to try again.
@@ -125,7 +125,7 @@ unsafe extern "C" fn register(
     unsafe {
         let dmabuf =
             (flags & sys::FI_MR_DMABUF != 0).then(|| *(*attributes).__bindgen_anon_1.dmabuf);
-        provider(|provider| provider.registered = Some((flags, *attributes, dmabuf)));
+        provider(|provider| provider.registered.push((flags, *attributes, dmabuf)));
         if (*attributes).iface != sys::fi_hmem_iface_FI_HMEM_SYSTEM {
             return -libc::ENOSYS;
         }

@@ -91,28 +91,22 @@ fn a_hidden_receive_that_fails_or_is_refused_is_posted_again() {
 }
 
 #[test]
-fn gpu_memory_is_registered_with_its_device_and_dmabuf() {
+fn gpu_memory_is_registered_with_its_device_and_dmabuf_or_failing_that_by_address() {
     let domain = disguise::open(sys::FI_HMEM, 0, 0, DEPTH);
-    let plain = Memory::new(0x7000_3000, 0x500, MemoryKind::Cuda(3));
-    for memory in [
-        plain,
-        plain.with_dmabuf(DmaBuf {
-            fd: 42,
-            offset: 0x3000,
-        }),
-    ] {
-        // SAFETY: the disguise notes the request, and refuses it.
-        assert!(unsafe { domain.register(&memory, Access::Remote) }.is_err());
-        let (_, attributes, dmabuf) = provider(|provider| provider.registered.take()).unwrap();
+    let memory = Memory::new(0x7000_3000, 0x500, MemoryKind::Cuda(3)).with_dmabuf(DmaBuf {
+        fd: 42,
+        offset: 0x3000,
+    });
+    // SAFETY: the disguise notes each request, and refuses it.
+    assert!(unsafe { domain.register(&memory, Access::Remote) }.is_err());
+    let mut dmabufs = Vec::new();
+    for (_, attributes, dmabuf) in provider(|provider| provider.registered.clone()) {
         assert_eq!(attributes.iface, sys::fi_hmem_iface_FI_HMEM_CUDA);
         // SAFETY: that interface uses this member.
         assert_eq!(unsafe { attributes.device.cuda }, 3);
-        let dmabuf = dmabuf.map(|it| (it.fd, it.base_addr.addr(), it.offset, it.len));
-        assert_eq!(
-            dmabuf,
-            memory.dmabuf.and(Some((42, 0x7000_0000, 0x3000, 0x500)))
-        );
+        dmabufs.push(dmabuf.map(|it| (it.fd, it.base_addr.addr(), it.offset, it.len)));
     }
+    assert_eq!(dmabufs, [Some((42, 0x7000_0000, 0x3000, 0x500)), None]);
 }
 
 #[test]

@@ -1,0 +1,107 @@
+//! Asks libfabric for NICs, from the most that would be welcome down to the least that will do.
+
+use multirail_core::rdma::{Protocol, Terms};
+use multirail_fabric::{Description, Nic, Query, find_nics, probe};
+
+use super::selection::{self, Reason, Refusal, rank, uses_sockets};
+use super::{DiscoveryError, NoNic};
+use crate::config::Config;
+
+/// The best provider's NICs. With `has_gpu`, they reach GPU memory if they can.
+pub(super) fn best_nics(config: &Config, has_gpu: bool) -> Result<Vec<Nic>, DiscoveryError> {
+    let mut any = Query::default();
+    if !config.use_low_latency_class {
+        any = any.one_traffic_class();
+    }
+    let mut refusals = Vec::new();
+    // Asking for EFA alone spares the time that other providers take to look for their devices.
+    let named = any.provider(config.provider.as_deref().unwrap_or("efa"));
+    for query in [Some(named), config.provider.is_none().then_some(any)]
+        .into_iter()
+        .flatten()
+    {
+        if let Some(nics) = best_of(variants(query, config, has_gpu), config, &mut refusals)? {
+            return Ok(nics);
+        }
+    }
+    Err(DiscoveryError::NoNic(NoNic {
+        provider: config.provider.clone(),
+        protocol: config.protocol,
+        refusals,
+    }))
+}
+
+/// Reaching GPU memory counts for more than the protocol does.
+fn variants<'a>(
+    query: Query<'a>,
+    config: &'a Config,
+    has_gpu: bool,
+) -> impl Iterator<Item = Query<'a>> {
+    let protocols = config
+        .protocol
+        .as_ref()
+        .map_or(Protocol::ALL, std::slice::from_ref);
+    [has_gpu.then(|| query.gpu_memory()), Some(query)]
+        .into_iter()
+        .flatten()
+        .flat_map(|query| {
+            protocols
+                .iter()
+                .map(move |&protocol| query.protocol(protocol))
+        })
+}
+
+/// The answer to the earliest query, of those whose provider is best.
+fn best_of<'a>(
+    queries: impl Iterator<Item = Query<'a>>,
+    config: &Config,
+    refusals: &mut Vec<Refusal>,
+) -> Result<Option<Vec<Nic>>, DiscoveryError> {
+    let mut best: Option<Vec<Nic>> = None;
+    for query in queries {
+        let mut nics = match selection::select(find_nics(&query)?, config) {
+            Ok(nics) => nics,
+            Err(refused) => {
+                refused
+                    .into_iter()
+                    .for_each(|refusal| refusal.add_to(refusals));
+                continue;
+            }
+        };
+        let first = nics[0].description().clone();
+        if best
+            .as_ref()
+            .is_some_and(|best| rank(best[0].description()) <= rank(&first))
+        {
+            continue;
+        }
+        match probe(&mut nics) {
+            Ok(()) if !uses_sockets(&first) => return Ok(Some(nics)),
+            Ok(()) => best = Some(nics),
+            Err(error) if error.code == libc::EOPNOTSUPP => {
+                let refusal = Refusal::new(&first, Reason::Unfit(error));
+                log::info!("For {}, {refusal}", first.protocol);
+                refusal.add_to(refusals);
+            }
+            // Settling for less could leave this rank disagreeing with the others.
+            Err(cause) => {
+                return Err(DiscoveryError::Probe {
+                    name: first.domain,
+                    cause,
+                });
+            }
+        }
+    }
+    Ok(best)
+}
+
+/// A NIC from which a message reaches a listener with the terms `theirs`: `own`, if that can.
+pub(crate) fn nic_towards(theirs: &Terms, own: &Description, config: &Config) -> Option<Nic> {
+    Protocol::ALL.iter().rev().find_map(|&protocol| {
+        let mut nics = find_nics(&Query::default().protocol(protocol).one_traffic_class()).ok()?;
+        nics.retain(|nic| theirs.is_on(nic.description().dialect()));
+        let nics = selection::select(nics, config).ok()?;
+        nics.into_iter()
+            .min_by_key(|nic| nic.description().domain != own.domain)
+    })
+}

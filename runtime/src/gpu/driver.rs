@@ -1,0 +1,155 @@
+//! The CUDA driver, loaded at run time. Only calls that leave a stream's capture alone are made.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr;
+use std::sync::LazyLock;
+
+use libloading::Library;
+
+type Status = c_int;
+
+const POINTER_MEMORY_TYPE: c_int = 2;
+const POINTER_DEVICE_ORDINAL: c_int = 9;
+const MEMORY_TYPE_DEVICE: c_uint = 2;
+const FLUSH_CURRENT_CONTEXT: c_int = 0;
+const FLUSH_TO_OWNER: c_int = 100;
+const CAPTURE_MODE_RELAXED: c_int = 2;
+
+/// What a GPU may be able to do.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Ability {
+    /// Its low bit says that the host can flush.
+    FlushOptions = 117,
+    DmaBuf = 124,
+}
+
+/// A call to the CUDA driver that failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{call}: {name} (CUDA error {code})")]
+#[non_exhaustive]
+pub struct CudaError {
+    /// The name of the call.
+    pub call: &'static str,
+    /// The driver's name for the error.
+    pub name: &'static str,
+    /// Its number.
+    pub code: i32,
+}
+
+macro_rules! driver {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[derive(Debug)]
+        #[allow(non_snake_case, reason = "the driver's names")]
+        pub(super) struct Driver {
+            $($name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            _library: Library,
+        }
+
+        impl Driver {
+            fn load() -> Result<Self, libloading::Error> {
+                // SAFETY: the driver may be loaded at any time. These are the signatures in
+                // `cuda.h` since CUDA 11.3, and the library is kept beside them.
+                unsafe {
+                    let library = Library::new("libcuda.so.1")?;
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name).as_bytes())?,)*
+                        _library: library,
+                    })
+                }
+            }
+        }
+    };
+}
+
+driver! {
+    cuInit(c_uint);
+    cuGetErrorName(Status, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuPointerGetAttribute(*mut c_void, c_int, u64);
+    cuFlushGPUDirectRDMAWrites(c_int, c_int);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
+}
+
+impl Driver {
+    /// The driver, or why there is none that works. It is never unloaded.
+    pub(super) fn get() -> Result<&'static Self, &'static str> {
+        static DRIVER: LazyLock<Result<Driver, String>> = LazyLock::new(|| {
+            let driver = Driver::load().map_err(|error| error.to_string())?;
+            // SAFETY: it has no preconditions.
+            match driver.check("cuInit", unsafe { (driver.cuInit)(0) }) {
+                Ok(()) => Ok(driver),
+                Err(error) => Err(error.to_string()),
+            }
+        });
+        DRIVER.as_ref().map_err(String::as_str)
+    }
+
+    /// Whether every GPU has `ability`. A driver that has not heard of it says no.
+    pub(super) fn all_have(&self, ability: Ability) -> bool {
+        let (mut count, mut device, mut value) = (0, 0, 0);
+        // SAFETY: each call writes one integer, to a place that is ours.
+        unsafe {
+            (self.cuDeviceGetCount)(&raw mut count) == 0
+                && (0..count).all(|ordinal| {
+                    (self.cuDeviceGet)(&raw mut device, ordinal) == 0
+                        && (self.cuDeviceGetAttribute)(&raw mut value, ability as c_int, device)
+                            == 0
+                        && value & 1 == 1
+                })
+        }
+    }
+
+    /// The ordinal of the GPU whose memory is at `address`, if it is any GPU's.
+    pub(super) fn owner_of(&self, address: usize) -> Option<u32> {
+        let attribute = |attribute| {
+            let mut value: c_uint = 0;
+            let place = (&raw mut value).cast();
+            // SAFETY: both attributes are 32 bits wide, and the address is only looked up.
+            let status = unsafe { (self.cuPointerGetAttribute)(place, attribute, address as u64) };
+            (status == 0).then_some(value)
+        };
+        (attribute(POINTER_MEMORY_TYPE)? == MEMORY_TYPE_DEVICE)
+            .then(|| attribute(POINTER_DEVICE_ORDINAL))?
+    }
+
+    /// Makes what NICs have written visible to the GPU of this thread's context.
+    pub(super) fn flush(&self) -> Result<(), CudaError> {
+        // SAFETY: it has no preconditions.
+        let status =
+            unsafe { (self.cuFlushGPUDirectRDMAWrites)(FLUSH_CURRENT_CONTEXT, FLUSH_TO_OWNER) };
+        self.check("cuFlushGPUDirectRDMAWrites", status)
+    }
+
+    /// Runs `work` so that its CUDA calls do not count against any thread's capture.
+    pub(super) fn beside_captures<T>(&self, work: impl FnOnce() -> T) -> T {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps this thread's mode with the one in a place that is ours.
+        let mut exchange = || unsafe { (self.cuThreadExchangeStreamCaptureMode)(&raw mut mode) };
+        let relaxed = exchange() == 0;
+        let result = work();
+        if relaxed {
+            exchange();
+        }
+        result
+    }
+
+    fn check(&self, call: &'static str, code: Status) -> Result<(), CudaError> {
+        if code == 0 {
+            return Ok(());
+        }
+        let mut name = ptr::null();
+        // SAFETY: it leaves null, or a pointer to a constant string of the driver. An error
+        // leaves this module only while the driver is loaded for good.
+        let name = unsafe {
+            (self.cuGetErrorName)(code, &raw mut name);
+            (!name.is_null()).then(|| CStr::from_ptr(name))
+        };
+        let name = name
+            .and_then(|name| name.to_str().ok())
+            .unwrap_or("unknown");
+        Err(CudaError { call, name, code })
+    }
+}

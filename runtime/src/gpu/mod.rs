@@ -1,0 +1,118 @@
+//! GPUDirect RDMA: NICs that read and write a GPU's memory themselves.
+
+mod driver;
+
+pub use self::driver::CudaError;
+use self::driver::{Ability, Driver};
+use crate::config::Config;
+use crate::raw::MemoryKind;
+
+/// The first kernel that registers dmabufs with RDMA devices.
+const DMABUF_KERNEL: [u32; 2] = [5, 12];
+
+/// How what was received into a GPU's memory is made visible to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Flush {
+    /// [`Receiver::flush`](multirail_core::rdma::Receiver::flush) reads on every rail.
+    Read,
+    /// That does nothing, and [`GpuDirect::flush_by_cuda`] asks the driver instead.
+    Cuda,
+    /// Neither does anything.
+    Off,
+}
+
+/// How a device reaches GPU memory.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct GpuDirect {
+    /// Whether memory may be registered through a dmabuf.
+    pub dmabuf: bool,
+    /// How it is flushed.
+    pub flush: Flush,
+    driver: &'static Driver,
+}
+
+impl GpuDirect {
+    /// What the GPUs, their driver and the kernel allow. The NICs have yet to be asked.
+    pub(crate) fn of_this_host(config: &Config) -> Option<Self> {
+        let driver = Driver::get()
+            .inspect_err(|cause| log::info!("GPUDirect RDMA is off, for want of CUDA: {cause}"))
+            .ok()?;
+        let flush = match (config.gdr_flush_disabled, config.cuda_flush_enabled) {
+            (true, _) => Flush::Off,
+            (_, false) => Flush::Read,
+            _ if driver.all_have(Ability::FlushOptions) => Flush::Cuda,
+            _ => {
+                log::warn!(
+                    "OFI_NCCL_CUDA_FLUSH_ENABLE has no effect, as a GPU cannot be flushed so"
+                );
+                Flush::Read
+            }
+        };
+        let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        Some(Self {
+            dmabuf: !config.dmabuf_disabled
+                && takes_dmabufs(&kernel)
+                && driver.all_have(Ability::DmaBuf),
+            flush,
+            driver,
+        })
+    }
+
+    /// The kind to register the memory at `address` as, or `None` if it is no GPU's.
+    pub fn kind_at(&self, address: usize) -> Option<MemoryKind> {
+        self.driver.owner_of(address).map(MemoryKind::Cuda)
+    }
+
+    /// Under [`Flush::Cuda`], flushes the GPU of this thread's CUDA context.
+    pub fn flush_by_cuda(&self) -> Result<(), CudaError> {
+        match self.flush {
+            Flush::Cuda => self.driver.flush(),
+            Flush::Read | Flush::Off => Ok(()),
+        }
+    }
+}
+
+/// Runs `work`, in which libfabric may open a NIC, without disturbing a stream's capture. To see
+/// whether a NIC reaches GPU memory, EFA allocates some, which would end the capture in an error.
+pub(crate) fn beside_captures<T>(work: impl FnOnce() -> T) -> T {
+    match Driver::get() {
+        Ok(driver) => driver.beside_captures(work),
+        Err(_) => work(),
+    }
+}
+
+fn takes_dmabufs(kernel_release: &str) -> bool {
+    let numbers = kernel_release.split(|letter: char| !letter.is_ascii_digit());
+    numbers
+        .map_while(|number| number.parse::<u32>().ok())
+        .take(2)
+        .ge(DMABUF_KERNEL)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dmabufs_need_linux_5_12() {
+        for release in [
+            "5.12",
+            "5.15.0-1055-aws\n",
+            "6.1.72-96.166.amzn2023.x86_64",
+            "10.0-rc1",
+        ] {
+            assert!(takes_dmabufs(release), "{release}");
+        }
+        for release in [
+            "5.10.205-195.807.amzn2.x86_64",
+            "5.4.200",
+            "4.18.0",
+            "5",
+            "",
+        ] {
+            assert!(!takes_dmabufs(release), "{release}");
+        }
+    }
+}
