@@ -6,11 +6,14 @@
 //! pretend CUDA driver. "Point" numbers refer to the table in `README.md`.
 
 mod abi;
+mod cards;
+mod cuts;
 mod device;
 mod gpu;
 mod link;
 mod memory;
 mod network;
+mod quotas;
 mod rules;
 mod settings;
 mod wire;

@@ -14,6 +14,7 @@ use std::{fs, process, thread};
 
 use crate::device::Device;
 use crate::link::{Link, readable};
+use crate::quotas::Quotas;
 use crate::settings::Settings;
 use crate::wire::Host;
 
@@ -29,7 +30,11 @@ pub(crate) struct Network {
 impl Network {
     pub(crate) fn start(settings: &'static Settings) -> io::Result<Self> {
         let host = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))? | 1;
-        let device = Arc::new(Mutex::new(Device::new(settings, host)));
+        let device = Arc::new(Mutex::new(Device::new(
+            settings,
+            host,
+            Quotas::open(settings)?,
+        )));
         let socket_path = socket_path(settings, host);
         let listener = UnixListener::bind(&socket_path)?;
         listener.set_nonblocking(true)?;

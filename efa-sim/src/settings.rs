@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::cuts::Cut;
+
 /// Lets a setting name these constants or variants of a type.
 macro_rules! named {
     ($type:ident { $($name:literal => $value:ident,)* }) => {
@@ -26,7 +28,7 @@ macro_rules! named {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
     pub(crate) nics: usize,
-    pub(crate) first_pci_bus: u8,
+    first_pci_bus: u8,
     pub(crate) pci_slot: u8,
     pub(crate) pci_device_id: u16,
     pub(crate) link_gbps: usize,
@@ -63,6 +65,14 @@ impl Profile {
         grants_block_order: false,
         ..Self::P5
     };
+
+    pub(crate) fn pci_bus(&self, nic: usize) -> u8 {
+        self.first_pci_bus + nic as u8
+    }
+
+    pub(crate) fn nic_name(&self, nic: usize) -> String {
+        format!("rdmap{}s{}", self.pci_bus(nic), self.pci_slot)
+    }
 }
 
 named!(Profile {
@@ -114,62 +124,26 @@ named!(Release {
     "2.6" => V2_6,
 });
 
-/// What a dead path does with the packets that come in by it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Loss {
-    /// They never arrive.
-    Requests,
-    /// They take effect, but their sender does not hear so.
-    Replies,
-    /// They take effect after their sender has given up.
-    Late,
-}
+/// Values separated by commas.
+#[derive(Debug)]
+pub(crate) struct List<T>(pub(crate) Vec<T>);
 
-/// A path into one NIC, which dies after some packets.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Cut {
-    pub(crate) nic: usize,
-    pub(crate) after_packets: u64,
-    pub(crate) loss: Loss,
-}
+impl<T: FromStr> FromStr for List<T> {
+    type Err = T::Err;
 
-impl FromStr for Cut {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Self, ()> {
-        let [nic, after_packets, loss] = text.split(':').collect::<Vec<_>>()[..] else {
-            return Err(());
-        };
-        Ok(Self {
-            nic: nic.parse().map_err(drop)?,
-            after_packets: after_packets.parse().map_err(drop)?,
-            loss: match loss {
-                "requests" => Loss::Requests,
-                "replies" => Loss::Replies,
-                "late" => Loss::Late,
-                _ => return Err(()),
-            },
-        })
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let values: Result<_, _> = text.split(',').map(str::parse).collect();
+        values.map(Self)
     }
 }
 
-/// A number for each NIC, separated by commas. The last serves for the rest.
-#[derive(Debug)]
-pub(crate) struct PerNic(Vec<u32>);
+/// A number for each NIC. The last serves for the rest.
+type PerNic = List<u32>;
 
 impl PerNic {
     pub(crate) fn of(&self, nic: usize) -> u64 {
         let value = self.0.get(nic).or(self.0.last());
         value.map_or(0, |&value| value.into())
-    }
-}
-
-impl FromStr for PerNic {
-    type Err = std::num::ParseIntError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let values: Result<_, _> = text.split(',').map(str::parse).collect();
-        values.map(Self)
     }
 }
 
@@ -226,6 +200,8 @@ impl GpuSettings {
 #[derive(Debug)]
 pub(crate) struct Settings {
     pub(crate) folder: PathBuf,
+    /// Processes with the same number share the NICs' limits.
+    pub(crate) machine: Option<u32>,
     pub(crate) profile: Profile,
     fabrics: Fabrics,
     pub(crate) release: Release,
@@ -238,7 +214,7 @@ pub(crate) struct Settings {
     pub(crate) delay_us: PerNic,
     /// Zero sets no limit.
     pub(crate) mbps: PerNic,
-    pub(crate) cut: Option<Cut>,
+    pub(crate) cuts: List<Cut>,
     /// How long a sender waits on a dead path.
     pub(crate) silence: Duration,
 }
@@ -248,6 +224,7 @@ impl Settings {
         let profile = read("PROFILE")?.unwrap_or(Profile::P5);
         Ok(Self {
             folder: read("DIR")?.ok_or("EFA_SIM_DIR must name the folder where processes meet")?,
+            machine: read("MACHINE")?,
             profile,
             fabrics: read("FABRIC")?.unwrap_or(Fabrics::BOTH),
             release: read("RELEASE")?.unwrap_or(Release::V2_6),
@@ -258,9 +235,9 @@ impl Settings {
             seed: read("SEED")?.unwrap_or(0),
             eagain_percent: read("EAGAIN_PERCENT")?.unwrap_or(2),
             jitter_us: read("JITTER_US")?.unwrap_or(100),
-            delay_us: read("DELAY_US")?.unwrap_or(PerNic(Vec::new())),
-            mbps: read("MBPS")?.unwrap_or(PerNic(Vec::new())),
-            cut: read("CUT")?,
+            delay_us: read("DELAY_US")?.unwrap_or(List(Vec::new())),
+            mbps: read("MBPS")?.unwrap_or(List(Vec::new())),
+            cuts: read("CUT")?.unwrap_or(List(Vec::new())),
             silence: Duration::from_millis(read::<u32>("SILENCE_MS")?.unwrap_or(100).into()),
         })
     }

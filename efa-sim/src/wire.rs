@@ -2,6 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
+use crate::cuts::Loss;
 use crate::rules::Status;
 
 /// Names one process, which stands for one machine. Never zero.
@@ -82,7 +83,8 @@ pub(crate) struct Header {
     pub(crate) emulated: bool,
     pub(crate) features: Features,
     pub(crate) kind: Kind,
-    pub(crate) padding: u8,
+    /// What a dead path out of its NIC does with it.
+    pub(crate) loss: Loss,
 }
 
 #[derive(Clone, Debug)]

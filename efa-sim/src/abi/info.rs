@@ -6,6 +6,7 @@ use std::ptr;
 use libfabric_sys::bindgen as sys;
 
 use super::{nic, settings, status};
+use crate::cards;
 use crate::device::{Sizes, ensure, limits};
 use crate::settings::{Fabric, GpuAccess, Release, Settings};
 
@@ -47,7 +48,7 @@ pub(super) unsafe extern "C" fn get(
         let mut head = ptr::null_mut();
         for fabric in settings.fabrics().rev() {
             let terms = terms(settings, fabric, version, hints);
-            for index in (0..settings.profile.nics).rev() {
+            for index in cards::listing(settings).into_iter().rev() {
                 let Some(entry) = sys::fi_allocinfo().as_mut() else {
                     sys::fi_freeinfo(head);
                     return Err(sys::FI_ENOMEM);

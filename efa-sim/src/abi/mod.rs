@@ -55,6 +55,7 @@ use std::{ptr, slice};
 
 use libfabric_sys::bindgen as sys;
 
+use crate::cards;
 use crate::device::{Device, Id, Result};
 use crate::network::Network;
 use crate::settings::{Release, Settings};
@@ -89,7 +90,11 @@ extern "C" fn clean_up() {
 /// With wrong settings, the provider says so once and offers nothing.
 fn settings() -> Result<&'static Settings> {
     static SETTINGS: LazyLock<Option<Settings>> = LazyLock::new(|| {
-        let settings = Settings::from_environment();
+        let settings = Settings::from_environment().and_then(|settings| {
+            let written = cards::write_sysfs(&settings);
+            written.map_err(|error| format!("cannot write in EFA_SIM_DIR: {error}"))?;
+            Ok(settings)
+        });
         settings.map_err(|why| eprintln!("efa-sim: {why}")).ok()
     });
     SETTINGS.as_ref().ok_or(sys::FI_ENODATA)

@@ -22,16 +22,8 @@ struct Nic {
     index: usize,
 }
 
-fn pci_bus(profile: &Profile, index: usize) -> u8 {
-    profile.first_pci_bus + index as u8
-}
-
-fn name(profile: &Profile, index: usize) -> String {
-    format!("rdmap{}s{}", pci_bus(profile, index), profile.pci_slot)
-}
-
 pub(super) fn domain_name(profile: &Profile, index: usize) -> CString {
-    c_string(name(profile, index) + "-rdm")
+    c_string(profile.nic_name(index) + "-rdm")
 }
 
 fn c_string(text: String) -> CString {
@@ -45,7 +37,7 @@ pub(super) fn describe(profile: Profile, index: usize) -> *mut sys::fid_nic {
         device: sys::fi_device_attr::default(),
         bus: sys::fi_bus_attr::default(),
         link: sys::fi_link_attr::default(),
-        texts: [name(&profile, index), device_id].map(c_string),
+        texts: [profile.nic_name(index), device_id].map(c_string),
         profile,
         index,
     }));
@@ -55,7 +47,7 @@ pub(super) fn describe(profile: Profile, index: usize) -> *mut sys::fid_nic {
     nic.device.firmware = c"simulated".as_ptr().cast_mut();
     nic.bus.bus_type = sys::fi_bus_type_FI_BUS_PCI;
     nic.bus.attr.pci = sys::fi_pci_attr {
-        bus_id: pci_bus(&profile, index),
+        bus_id: profile.pci_bus(index),
         device_id: profile.pci_slot,
         ..Default::default()
     };

@@ -8,6 +8,7 @@ use libfabric_sys::bindgen as sys;
 use super::{Device, Id, Result, ensure, limits};
 use crate::gpu::{self, Flush};
 use crate::memory::Span;
+use crate::quotas::Resource;
 use crate::rules::{Status, broken};
 use crate::settings::{Fabric, Release};
 
@@ -65,8 +66,7 @@ impl Device {
             Fabric::Efa => depth.max(limits::TRANSMITS + limits::RECEIVES),
             Fabric::Direct => depth,
         };
-        let domains = self.queues.iter().map(|(_, queue)| queue.domain);
-        self.check_room(domain, domains, limits::COMPLETION_QUEUES)?;
+        self.take_quota(domain, Resource::CompletionQueue)?;
         Ok(self.queues.insert(Queue {
             domain,
             depth,
@@ -80,7 +80,8 @@ impl Device {
     pub(crate) fn close_queue(&mut self, queue: Id) -> Result<()> {
         let is_bound = (self.endpoints.iter()).any(|(_, it)| it.queues().any(|id| id == queue));
         ensure(!is_bound, sys::FI_EBUSY)?;
-        self.queues.remove(queue);
+        let queue = self.queues.remove(queue);
+        self.give_quota_back(queue.domain, Resource::CompletionQueue);
         Ok(())
     }
 

@@ -7,8 +7,9 @@ use libfabric_sys::bindgen as sys;
 
 use super::initiator::State;
 use super::software::Software;
-use super::{Buffer, Completion, Device, Filter, Id, Options, Result, ensure, limits};
+use super::{Buffer, Completion, Device, Filter, Id, Options, Result, ensure};
 use crate::memory::Span;
+use crate::quotas::Resource;
 use crate::rules::broken;
 use crate::settings::Fabric;
 use crate::wire::{Header, Name};
@@ -73,8 +74,7 @@ impl Device {
             self.domains[domain].fabric == options.fabric,
             sys::FI_EINVAL,
         )?;
-        let domains = self.endpoints.iter().map(|(_, endpoint)| endpoint.domain);
-        self.check_room(domain, domains, limits::ENDPOINTS)?;
+        self.take_quota(domain, Resource::Endpoint)?;
         Ok(self.endpoints.insert(Endpoint {
             domain,
             options,
@@ -179,12 +179,15 @@ impl Device {
     pub(crate) fn close_endpoint(&mut self, id: Id) -> Result<()> {
         self.check_queues_unlocked(id);
         let endpoint = self.endpoints.remove(id);
+        self.give_quota_back(endpoint.domain, Resource::Endpoint);
         for queue in endpoint.queues() {
             self.discard_completions(queue, id, endpoint.options.fabric);
         }
         let transmits = self.transmits.extract_if(.., |_, it| it.endpoint() == id);
+        let echoes = self.echoes.extract_if(.., |it| it.endpoint == id);
         let contexts: Vec<_> = (transmits.map(|(_, transmit)| transmit.context))
             .chain(endpoint.receives.iter().map(|receive| receive.context))
+            .chain(echoes.map(|echo| echo.receive.context))
             .collect();
         for context in contexts {
             self.forget_context(context);

@@ -1,4 +1,4 @@
-//! Carries posted operations through, one packet of each at a time (points 6, 10 and 14).
+//! Carries posted operations through, one packet of each at a time (points 6, 10, 14 and 16).
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -7,14 +7,17 @@ use libfabric_sys::bindgen as sys;
 
 use super::parts::Part;
 use super::{Buffer, Completion, Device, Id, Options, Result};
+use crate::cuts::Way;
 use crate::gpu::Flush;
 use crate::memory::{Span, gather, scatter};
-use crate::rules::Status;
+use crate::rules::{Status, broken};
 use crate::settings::{Fabric, Release};
 use crate::wire::{Header, Host, Kind, Packet};
 
 /// The most unanswered packets to one host. It bounds what a stopped peer makes us buffer.
 const WINDOW: usize = 32;
+/// Enough to take in what `free` writes.
+const SAMPLE_BYTES: usize = 256;
 pub(super) const NOT_READY_BACKOFF: Duration = Duration::from_micros(500);
 
 #[derive(Debug)]
@@ -25,6 +28,8 @@ pub(super) struct Transmit {
     pub(super) state: State,
     pub(super) buffers: Vec<Buffer>,
     pub(super) injected: Option<Vec<u8>>,
+    /// How its source began when it was posted.
+    pub(super) sample: Option<Vec<u8>>,
     pub(super) context: Option<Span>,
     pub(super) flush: Option<Flush>,
     pub(super) awaits_delivery: bool,
@@ -57,6 +62,7 @@ impl Transmit {
             state: State::Unrung,
             buffers: Vec::new(),
             injected: None,
+            sample: None,
             context: None,
             flush: None,
             awaits_delivery: false,
@@ -92,6 +98,7 @@ impl Device {
     /// Does what is due, and returns the requests to send.
     pub(crate) fn advance(&mut self, now: Instant) -> Vec<Packet> {
         self.land_stragglers(now);
+        self.land_echoes(now);
         let mut unanswered = self.unanswered();
         let mut due: Vec<_> = (self.transmits.iter())
             .filter_map(|(&operation, it)| Some((it.due(&unanswered)?, operation)))
@@ -106,7 +113,9 @@ impl Device {
                 continue;
             }
             match self.next_request(transmit) {
-                Ok(request) => {
+                Ok(mut request) => {
+                    let loss = self.cross_cuts(request.header.from.nic, Way::Out);
+                    request.header.loss = loss.unwrap_or_default();
                     *unanswered.entry(request.header.to.host).or_default() += 1;
                     self.set_state(operation, State::AwaitingReply);
                     requests.push(request);
@@ -121,7 +130,8 @@ impl Device {
         let unanswered = self.unanswered();
         let transmits = self.transmits.values().filter_map(|it| it.due(&unanswered));
         let straggler = self.stragglers.front().map(|&(time, _)| time);
-        transmits.chain(straggler).min()
+        let echoes = self.echoes.iter().map(|echo| echo.time);
+        transmits.chain(straggler).chain(echoes).min()
     }
 
     fn unanswered(&self) -> HashMap<Host, usize> {
@@ -167,11 +177,21 @@ impl Device {
             self.check_still_registered(&transmit.buffers);
         }
         let spans = self.spans(transmit)?;
+        if self.sample(transmit) != transmit.sample {
+            broken(16, "a source was changed or freed before its completion");
+        }
         let payload = match kind {
             Kind::Read => Vec::new(),
             _ => gather(&spans, bytes),
         };
         Ok(Packet { header, payload })
+    }
+
+    /// Only strict mode looks, because a client may mean to send whatever is there by then.
+    pub(super) fn sample(&self, transmit: &Transmit) -> Option<Vec<u8>> {
+        let is_lent = transmit.header.kind != Kind::Read && transmit.injected.is_none();
+        let spans = (self.settings.strict && is_lent).then(|| self.spans(transmit).ok())??;
+        Some(gather(&spans, 0..SAMPLE_BYTES))
     }
 
     fn silence_status(&self, transmit: &Transmit) -> Status {

@@ -1,4 +1,4 @@
-//! One process's simulated NICs. This does no I/O, and is told the time.
+//! One process's simulated NICs. This moves no packets itself, and is told the time.
 //!
 //! Objects are numbered by slabs, so keys, queue pair numbers and address vector slots come back
 //! at once (point 4).
@@ -16,7 +16,7 @@ mod software;
 mod target;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use libfabric_sys::bindgen as sys;
 use slab::Slab;
@@ -26,6 +26,8 @@ pub(crate) use self::options::{Options, Sizes, limits};
 pub(crate) use self::posting::{Buffer, Post, Remote, Request};
 pub(crate) use self::regions::Registration;
 pub(crate) use self::software::Filter;
+use crate::cuts::{Cut, Loss, Way};
+use crate::quotas::{Quotas, Resource};
 use crate::rules::Status;
 use crate::settings::{Fabric, Settings};
 use crate::wire::{Host, Kind, Packet};
@@ -46,6 +48,8 @@ pub(crate) struct Device {
     /// Numbers operations and registrations. It never repeats.
     serial: u64,
     nics: Vec<Nic>,
+    quotas: Quotas,
+    cuts: Vec<Cut>,
     domains: Slab<Domain>,
     regions: Slab<regions::Region>,
     vectors: Slab<addresses::Vector>,
@@ -56,6 +60,7 @@ pub(crate) struct Device {
     /// The addresses of the contexts that operations hold.
     contexts: HashSet<usize>,
     stragglers: VecDeque<(Instant, Packet)>,
+    echoes: Vec<target::Echo>,
     /// A client's call has given the NICs something to do.
     has_new_work: bool,
 }
@@ -73,8 +78,6 @@ pub(crate) struct Domain {
 
 #[derive(Debug, Default)]
 struct Nic {
-    regions: usize,
-    packets_received: u64,
     /// When its link will have carried all that it was given.
     idle_at: Option<Instant>,
     /// The hosts and NICs that have ever answered it.
@@ -82,7 +85,7 @@ struct Nic {
 }
 
 impl Device {
-    pub(crate) fn new(settings: &'static Settings, host: Host) -> Self {
+    pub(crate) fn new(settings: &'static Settings, host: Host, quotas: Quotas) -> Self {
         Self {
             settings,
             host,
@@ -90,6 +93,8 @@ impl Device {
             queue_keys: fastrand::Rng::with_seed(host),
             serial: 0,
             nics: (0..settings.profile.nics).map(|_| Nic::default()).collect(),
+            quotas,
+            cuts: settings.cuts.0.clone(),
             domains: Slab::new(),
             regions: Slab::new(),
             vectors: Slab::new(),
@@ -99,6 +104,7 @@ impl Device {
             transmits: BTreeMap::new(),
             contexts: HashSet::new(),
             stragglers: VecDeque::new(),
+            echoes: Vec::new(),
             has_new_work: false,
         }
     }
@@ -121,15 +127,25 @@ impl Device {
         Ok(())
     }
 
-    /// Refuses another object if `limit` of those in `domains` are on the NIC of `domain`.
-    fn check_room(
-        &self,
-        domain: Id,
-        domains: impl Iterator<Item = Id>,
-        limit: usize,
-    ) -> Result<()> {
-        let taken = domains.filter(|&other| self.domains[other].nic == self.domains[domain].nic);
-        ensure(taken.count() < limit, sys::FI_ENOMEM)
+    fn take_quota(&mut self, domain: Id, resource: Resource) -> Result<()> {
+        ensure(
+            self.quotas.take(self.domains[domain].nic, resource),
+            sys::FI_ENOMEM,
+        )
+    }
+
+    fn give_quota_back(&mut self, domain: Id, resource: Resource) {
+        self.quotas.give_back(self.domains[domain].nic, resource);
+    }
+
+    /// Counts a packet at each cut, and says how it is lost, if it is.
+    fn cross_cuts(&mut self, nic: u64, way: Way) -> Option<Loss> {
+        let losses = self.cuts.iter_mut().map(|cut| cut.cross(nic as usize, way));
+        losses.fold(None, Option::or)
+    }
+
+    fn jitter(&mut self) -> Duration {
+        Duration::from_micros(self.chance.u64(..=u64::from(self.settings.jitter_us)))
     }
 
     fn next_serial(&mut self) -> u64 {

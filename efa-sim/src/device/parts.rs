@@ -75,7 +75,7 @@ fn cut(operation: &Header, chance: &mut fastrand::Rng) -> Vec<Range<usize>> {
         parts.push(start..end.min(len));
         start = end;
     }
-    if operation.kind == Kind::Write && !operation.block_order && !operation.emulated {
+    if !operation.block_order && !operation.emulated {
         parts.push(parts[chance.usize(..parts.len())].clone());
     }
     chance.shuffle(&mut parts);

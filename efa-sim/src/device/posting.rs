@@ -102,7 +102,7 @@ impl Device {
             header.sequence = self.next_sequence(id, header.to);
         }
         let payload = || post.buffers.iter().flat_map(|it| it.span.read()).collect();
-        let transmit = Transmit {
+        let mut transmit = Transmit {
             state: if is_queued {
                 State::AwaitingHandshake
             } else {
@@ -117,6 +117,7 @@ impl Device {
             awaits_delivery: request.awaits_delivery && !request.inject,
             ..Transmit::new(header)
         };
+        transmit.sample = self.sample(&transmit);
         self.transmits.insert(header.operation, transmit);
         self.endpoints[id].transmits_taken += 1;
         if !is_queued {
@@ -163,8 +164,8 @@ impl Device {
             immediate: request.immediate.unwrap_or(0) as u32,
             has_immediate: request.immediate.is_some(),
             block_order: match request.kind {
-                Kind::Send => options.message_order,
-                _ => options.write_order,
+                Kind::Write => options.write_order,
+                _ => options.message_order,
             },
             ..self.blank_header(id, self.resolve(id, post.slot))
         })
@@ -216,10 +217,10 @@ impl Device {
 
     /// Hands an operation to the NIC. Jitter is what reorders operations.
     pub(super) fn start(&mut self, operation: u64, now: Instant) {
+        let jitter = self.jitter();
         if let Some(transmit) = self.transmits.get_mut(&operation) {
-            let delay_us = self.settings.delay_us.of(transmit.nic());
-            let jitter_us = self.chance.u64(..=u64::from(self.settings.jitter_us));
-            transmit.state = State::Ready(now + Duration::from_micros(delay_us + jitter_us));
+            let delay = Duration::from_micros(self.settings.delay_us.of(transmit.nic()));
+            transmit.state = State::Ready(now + delay + jitter);
             self.has_new_work = true;
         }
     }

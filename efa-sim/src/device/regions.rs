@@ -2,9 +2,10 @@
 
 use libfabric_sys::bindgen as sys;
 
-use super::{Buffer, Device, Id, Result, ensure, limits};
+use super::{Buffer, Device, Id, Result, ensure};
 use crate::gpu::{self, Export};
 use crate::memory::Span;
+use crate::quotas::Resource;
 use crate::rules::{Status, broken};
 use crate::settings::{Fabric, GpuAccess};
 use crate::wire::{Header, Kind};
@@ -57,9 +58,7 @@ pub(crate) struct Registered {
 impl Device {
     pub(crate) fn register(&mut self, domain: Id, asked: Registration) -> Result<Registered> {
         let span = self.pin(domain, asked)?;
-        let nic = &mut self.nics[self.domains[domain].nic];
-        ensure(nic.regions < limits::REGIONS, sys::FI_ENOMEM)?;
-        nic.regions += 1;
+        self.take_quota(domain, Resource::Region)?;
         let access = match u32::try_from(asked.access) {
             Ok(access @ 1..) if access & !KNOWN_ACCESS == 0 => access,
             // EFA says nothing of it either.
@@ -113,7 +112,7 @@ impl Device {
     /// Operations that still need the region fail when they next reach for it.
     pub(crate) fn deregister(&mut self, region: Id) -> Result<()> {
         let region = self.regions.remove(region);
-        self.nics[self.domains[region.domain].nic].regions -= 1;
+        self.give_quota_back(region.domain, Resource::Region);
         Ok(())
     }
 

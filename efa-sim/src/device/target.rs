@@ -1,4 +1,4 @@
-//! What a NIC does with the requests that reach it (points 3, 8, 10, 11, 14 and 15).
+//! What a NIC does with the requests that reach it (points 3, 7, 8, 10, 11, 14 and 15).
 
 use std::time::Instant;
 
@@ -6,28 +6,40 @@ use libfabric_sys::bindgen as sys;
 
 use super::endpoints::Receive;
 use super::{Completion, Device, Id, Result};
+use crate::cuts::{Loss, Way};
 use crate::memory::{Span, scatter};
 use crate::rules::{Status, broken};
-use crate::settings::{Fabric, Loss, Release};
+use crate::settings::{Fabric, Release};
 use crate::wire::{Header, Kind, Packet};
 
 const LANDED: u32 = sys::FI_RMA | sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA;
+
+/// A message that has been placed once, and will be again before its receive completes.
+#[derive(Debug)]
+pub(super) struct Echo {
+    pub(super) time: Instant,
+    pub(super) endpoint: Id,
+    pub(super) receive: Receive,
+    message: Packet,
+}
 
 impl Device {
     /// Returns the reply. Even a loss is answered, so that a busy machine cannot pass for one.
     pub(crate) fn serve(&mut self, request: Packet, now: Instant) -> Packet {
         let mut header = request.header;
-        let outcome = match self.loss_at(header.to.nic as usize) {
-            None => self.execute(&request),
-            Some(loss) => {
-                match loss {
-                    Loss::Requests => {}
-                    Loss::Replies => _ = self.execute(&request),
-                    Loss::Late => {
-                        let landing = now + 2 * self.settings.silence;
-                        self.stragglers.push_back((landing, request));
-                    }
-                }
+        let outcome = match self
+            .cross_cuts(header.to.nic, Way::In)
+            .unwrap_or(header.loss)
+        {
+            Loss::None => self.execute(&request, now),
+            Loss::Requests => Err(Status::PeerSilent),
+            Loss::Replies => {
+                _ = self.execute(&request, now);
+                Err(Status::PeerSilent)
+            }
+            Loss::Late => {
+                let landing = now + 2 * self.settings.silence;
+                self.stragglers.push_back((landing, request));
                 Err(Status::PeerSilent)
             }
         };
@@ -38,20 +50,26 @@ impl Device {
 
     pub(super) fn land_stragglers(&mut self, now: Instant) {
         while let Some((_, request)) = self.stragglers.pop_front_if(|(time, _)| *time <= now) {
-            _ = self.execute(&request);
+            _ = self.execute(&request, now);
         }
     }
 
-    /// Counts a packet, and says what becomes of it if its path is dead.
-    fn loss_at(&mut self, nic: usize) -> Option<Loss> {
-        let cut = self.settings.cut.filter(|cut| cut.nic == nic)?;
-        let received = &mut self.nics.get_mut(nic)?.packets_received;
-        *received += 1;
-        (*received > cut.after_packets).then_some(cut.loss)
+    pub(super) fn land_echoes(&mut self, now: Instant) {
+        let due: Vec<_> = self.echoes.extract_if(.., |it| it.time <= now).collect();
+        for Echo {
+            endpoint,
+            receive,
+            message,
+            ..
+        } in due
+        {
+            let placed = self.place_message(endpoint, &receive, &message);
+            self.end_receive(endpoint, &receive, &message, placed);
+        }
     }
 
     /// Returns the payload of the reply.
-    fn execute(&mut self, packet: &Packet) -> Result<Vec<u8>, Status> {
+    fn execute(&mut self, packet: &Packet, now: Instant) -> Result<Vec<u8>, Status> {
         let header = &packet.header;
         let id = Id::from(header.to.queue_pair);
         // The name has the queue key, so a reused queue pair refuses the old one's packets.
@@ -61,7 +79,9 @@ impl Device {
             Kind::Read | Kind::Write | Kind::Immediate if !header.emulated => {
                 return self.execute_rma(id, packet);
             }
-            Kind::Send if is_direct || self.is_zero_copy(id) => self.deliver_message(id, packet)?,
+            Kind::Send if is_direct || self.is_zero_copy(id) => {
+                self.deliver_message(id, packet, now)?
+            }
             Kind::Send => broken(1, "a message from efa-direct reached an endpoint of efa"),
             _ if is_direct => broken(1, "a packet from efa reached an endpoint of efa-direct"),
             Kind::Data => self.place_data(id, packet),
@@ -119,28 +139,47 @@ impl Device {
         receives.pop_front().ok_or(Status::ReceiverNotReady)
     }
 
-    fn deliver_message(
+    fn deliver_message(&mut self, id: Id, message: &Packet, now: Instant) -> Result<(), Status> {
+        let receive = self.take_receive(id)?;
+        let placed = self.place_message(id, &receive, message);
+        if placed.is_ok() && !message.header.block_order {
+            let time = now + self.jitter();
+            let message = message.clone();
+            self.echoes.push(Echo {
+                time,
+                endpoint: id,
+                receive,
+                message,
+            });
+        } else {
+            self.end_receive(id, &receive, message, placed);
+        }
+        placed.map_err(|status| match status {
+            Status::BadLocalRegion => Status::BadRemoteRegion,
+            _ => status,
+        })
+    }
+
+    fn place_message(&self, id: Id, receive: &Receive, message: &Packet) -> Result<(), Status> {
+        let room = self.local(self.endpoints[id].domain, &receive.buffers, sys::FI_RECV)?;
+        if room.iter().map(|it| it.len()).sum::<usize>() < message.payload.len() {
+            return Err(Status::ReceiveTooShort);
+        }
+        scatter(&room, 0, &message.payload, message.header.block_order);
+        Ok(())
+    }
+
+    fn end_receive(
         &mut self,
         id: Id,
-        Packet { header, payload }: &Packet,
-    ) -> Result<(), Status> {
-        let receive = self.take_receive(id)?;
-        let (status, answer) =
-            match self.local(self.endpoints[id].domain, &receive.buffers, sys::FI_RECV) {
-                Err(status) => (status, Err(Status::BadRemoteRegion)),
-                Ok(room) if room.iter().map(|it| it.len()).sum::<usize>() < payload.len() => {
-                    (Status::ReceiveTooShort, Err(Status::ReceiveTooShort))
-                }
-                Ok(room) => {
-                    scatter(&room, 0, payload, true);
-                    (Status::Success, Ok(()))
-                }
-            };
+        receive: &Receive,
+        message: &Packet,
+        placed: Result<(), Status>,
+    ) {
         self.complete(Completion {
-            status,
-            ..receive.completion(id, header)
+            status: placed.err().unwrap_or_default(),
+            ..receive.completion(id, &message.header)
         });
-        answer
     }
 
     pub(super) fn announce_write(&mut self, id: Id, write: &Header, receive: Option<Receive>) {

@@ -120,6 +120,11 @@ impl Node {
         Self::on(offer(|hints| hints.mode |= mode).unwrap(), queue_depth)
     }
 
+    /// On the NIC with that place in the list.
+    pub(crate) fn on_nic(nic: usize) -> Self {
+        Self::on(offers(offer(|_| {}).unwrap())[nic], 0)
+    }
+
     pub(crate) fn on(info: *mut sys::fi_info, queue_depth: usize) -> Self {
         // SAFETY: see the module's note.
         let mut node = unsafe {

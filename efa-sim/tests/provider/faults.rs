@@ -1,7 +1,9 @@
-//! Dead paths and peers.
+//! Slow and dead paths, and dead peers.
 
-use crate::client::{AGAIN, ANY, Node, close, pair, until};
-use crate::process::passes;
+use std::time::{Duration, Instant};
+
+use crate::client::{AGAIN, ANY, Node, assert_quiet, close, introduce, pair, until};
+use crate::process::{EFA, passes};
 
 #[test]
 fn a_path_that_never_worked_is_unreachable() {
@@ -72,4 +74,70 @@ fn a_vanished_peer_fails_only_its_own_operations() {
         there.receive(there.memory(1, ANY), std::ptr::null_mut());
         assert_eq!(here.end(here.send(here.memory(1, ANY))), 0);
     });
+}
+
+/// How a read by one NIC from another ends.
+fn read_across(from: usize, to: usize) -> i32 {
+    let (here, there) = introduce(Node::on_nic(from), Node::on_nic(to));
+    here.end(here.read(here.memory(1, ANY), there.memory(1, ANY)))
+}
+
+#[test]
+fn paths_die_one_way_or_both_and_leave_the_others_alone() {
+    let cuts = "0:0:requests,1:0:requests:out,2:0:requests:both";
+    passes(&[("CUT", cuts), ("SILENCE_MS", "1")], || {
+        assert_eq!(
+            [0, 1, 2, 3].map(|nic| read_across(nic, 3) == 0),
+            [true, false, false, true]
+        );
+        assert_eq!(
+            [0, 1, 2, 3].map(|nic| read_across(3, nic) == 0),
+            [false, true, false, true]
+        );
+    });
+}
+
+#[test]
+fn a_path_can_come_back() {
+    // Each read takes two packets, unless the first is lost.
+    passes(&[("CUT", "1:2-4:requests"), ("SILENCE_MS", "1")], || {
+        assert_eq!([(); 4].map(|()| read_across(0, 1)), [0, 13, 13, 0]);
+    });
+}
+
+#[test]
+fn a_long_message_whose_grant_is_lost_fails_its_receive() {
+    // The first packet to leave NIC 1 is its handshake, and the second is the grant.
+    passes(&[EFA, ("CUT", "1:1:requests:out")], || {
+        let (here, there) = introduce(Node::on_nic(0), Node::on_nic(1));
+        _ = (here.peek(), there.peek());
+        assert_eq!(
+            there.receive(there.memory(1 << 20, ANY), std::ptr::null_mut()),
+            0
+        );
+        assert_eq!(here.send(here.memory(1 << 20, ANY)), 0);
+        assert!(matches!(there.next_with(here), Err(4124 | 4126)));
+        assert_quiet(&[here]);
+    });
+}
+
+#[test]
+fn delay_bandwidth_and_silence_take_their_time_on_their_own_nic() {
+    const AGE: &str = "4000000000";
+    let takes = |setting, len, least_ms| {
+        passes(&[setting], || {
+            let (here, there) = introduce(Node::on_nic(1), Node::on_nic(2));
+            let (source, target) = (here.memory(len, ANY), there.memory(len, ANY));
+            let start = Instant::now();
+            (0..2).for_each(|_| assert_eq!(here.write(source, target, None), 0));
+            (0..2).for_each(|_| _ = here.next());
+            assert!(start.elapsed() >= Duration::from_millis(least_ms));
+        });
+    };
+    // Were another NIC's delay applied, the writes would outlast the test.
+    let delays = format!("{AGE},200000,{AGE}");
+    takes(("DELAY_US", &delays), 1, 200);
+    // The two share the link.
+    takes(("MBPS", "0,8,0"), 100_000, 200);
+    takes(("CUT", "2:0:requests"), 1, 100);
 }

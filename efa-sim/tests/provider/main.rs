@@ -10,6 +10,7 @@ mod process;
 mod faults;
 mod gpu;
 mod handshakes;
+mod hosts;
 mod mistakes;
 mod offers;
 mod queues;

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use libfabric_sys::bindgen as sys;
 
-use crate::client::{ANY, LOCAL, Memory, Node, close, context, introduce, pair};
+use crate::client::{ANY, LOCAL, Memory, Node, close, context, introduce, offer, pair};
 use crate::process::is_caught;
 
 /// `mistake` gets two nodes, and 16 KiB that are registered with the first.
@@ -107,6 +107,28 @@ fn memory_unmapped_under_an_operation_is_caught() {
         unsafe { libc::munmap(target.start.cast(), 1) };
         here.end(here.write(memory.first(1), target, None))
     });
+}
+
+#[test]
+fn a_source_reused_under_an_operation_is_caught_in_strict_mode() {
+    catches("point 16: a source was changed", |here, _, memory| {
+        here.send(memory.first(8));
+        memory.fill(1);
+        here.next()
+    });
+}
+
+#[test]
+fn endpoints_of_different_fabrics_are_caught_talking() {
+    is_caught(
+        "point 1: a message from efa-direct",
+        &[("FABRIC", "both")],
+        || {
+            let tagged = offer(|hints| hints.caps |= u64::from(sys::FI_TAGGED));
+            let (here, _) = introduce(Node::open(0, 0), Node::on(tagged.unwrap(), 0));
+            here.end(here.send(here.memory(1, ANY)));
+        },
+    );
 }
 
 #[test]

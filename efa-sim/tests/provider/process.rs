@@ -8,6 +8,7 @@ use std::process::{self, Command, ExitStatus};
 use std::{env, thread};
 
 const SCENARIO: &str = "PROVIDER_TEST_SCENARIO";
+const NEIGHBOUR: &str = "PROVIDER_TEST_NEIGHBOUR";
 /// Scenarios get `efa-direct` alone, unless they have this setting.
 pub(crate) const EFA: (&str, &str) = ("FABRIC", "efa");
 pub(crate) const OLD: (&str, &str) = ("RELEASE", "1.22");
@@ -88,4 +89,19 @@ pub(crate) fn is_caught(rule: &str, settings: Settings<'_>, scenario: impl FnOnc
         );
         assert_eq!(status.signal(), Some(libc::SIGABRT));
     }
+}
+
+/// Whether this process was started by [`run_neighbour`].
+pub(crate) fn is_neighbour() -> bool {
+    env::var_os(NEIGHBOUR).is_some()
+}
+
+/// From within a scenario, runs it in a second process too, with the same folder and settings.
+pub(crate) fn run_neighbour(setting: (&str, &str)) {
+    let status = Command::new(env::current_exe().unwrap())
+        .args(env::args_os().skip(1))
+        .env(NEIGHBOUR, "")
+        .env(format!("EFA_SIM_{}", setting.0), setting.1)
+        .status();
+    assert!(status.unwrap().success());
 }

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use libfabric_sys::bindgen as sys;
 
-use crate::client::{AGAIN, ANY, LOCAL, Memory, Node, close, context, introduce, pair};
+use crate::client::{AGAIN, ANY, LOCAL, Memory, Node, close, context, introduce, pair, until};
 use crate::process::passes;
 
 #[test]
@@ -125,6 +125,31 @@ fn operations_overtake_each_other() {
         assert!(!arrivals.is_sorted());
         arrivals.sort_unstable();
         assert!(arrivals.into_iter().eq(0..32));
+    });
+}
+
+#[test]
+fn bytes_come_back_over_a_client_that_takes_them_before_their_completion() {
+    passes(&[("JITTER_US", "20000"), ("MBPS", "1")], || {
+        let (here, there) = pair();
+        let (source, target) = (here.memory(1024, ANY).fill(1), there.memory(1024, ANY));
+        let posts: [&dyn Fn() -> isize; 3] = [
+            &|| there.receive(target, context()) + here.send_with(source, 1, 0, null_mut()),
+            &|| here.write(source, target, Some(0)),
+            &|| there.read(target, source),
+        ];
+        for post in posts {
+            // The client loses this race only now and then.
+            until(|| {
+                target.fill(0);
+                assert_eq!(post(), 0);
+                until(|| target.is_all(1));
+                target.fill(2);
+                there.next().unwrap();
+                while here.peek() == 0 && here.next().is_ok() {}
+                !target.is_all(2)
+            });
+        }
     });
 }
 

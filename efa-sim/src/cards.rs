@@ -1,0 +1,42 @@
+//! How a host's NICs are paired on cards and listed, which varies with the seed (point 18).
+
+use std::{fs, io, process};
+
+use crate::settings::Settings;
+
+const NICS_PER_CARD: usize = 2;
+
+/// Puts `items` in this host's order. Seed 0 keeps theirs.
+fn arrange<T>(settings: &Settings, purpose: u64, items: &mut [T]) {
+    if settings.seed != 0 {
+        fastrand::Rng::with_seed(settings.seed ^ purpose << 32).shuffle(items);
+    }
+}
+
+/// The NICs' indexes, which follow the PCI bus, as `fi_getinfo` lists them.
+pub(crate) fn listing(settings: &Settings) -> Vec<usize> {
+    let mut nics: Vec<_> = (0..settings.profile.nics).collect();
+    arrange(settings, 0, &mut nics);
+    nics
+}
+
+/// Writes each NIC's `node_guid`, whose last two bytes are its card's bus and its VF index.
+pub(crate) fn write_sysfs(settings: &Settings) -> io::Result<()> {
+    let root = settings.folder.join(format!("sys-{}", settings.seed));
+    let mut nics: Vec<_> = (0..settings.profile.nics).collect();
+    for (card, nics) in (1..).zip(nics.chunks_mut(NICS_PER_CARD)) {
+        arrange(settings, card, nics);
+        for (function, &nic) in nics.iter().enumerate() {
+            let folder = (root.join("class/infiniband")).join(settings.profile.nic_name(nic));
+            fs::create_dir_all(&folder)?;
+            // Another process with this seed may be reading the file.
+            let draft = settings.folder.join(format!("node_guid-{}", process::id()));
+            fs::write(
+                &draft,
+                format!("efa0:{nic:04x}:0000:{card:02x}{function:02x}\n"),
+            )?;
+            fs::rename(draft, folder.join("node_guid"))?;
+        }
+    }
+    Ok(())
+}
