@@ -3,21 +3,7 @@
 use std::ops::Range;
 use std::str::FromStr;
 
-use zerocopy::{Immutable, IntoBytes, TryFromBytes};
-
-/// What a dead path does with a packet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
-#[repr(u8)]
-pub(crate) enum Loss {
-    #[default]
-    None,
-    /// It never arrives.
-    Requests,
-    /// It takes effect, but its sender does not hear so.
-    Replies,
-    /// It takes effect after its sender has given up.
-    Late,
-}
+use multirail_core::sim::faults::Loss;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Way {

@@ -1,8 +1,8 @@
 //! What simulated devices say to each other. Every request gets one reply.
 
+use multirail_core::sim::faults::Loss;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-use crate::cuts::Loss;
 use crate::rules::Status;
 
 /// Names one process, which stands for one machine. Never zero.
@@ -83,8 +83,20 @@ pub(crate) struct Header {
     pub(crate) emulated: bool,
     pub(crate) features: Features,
     pub(crate) kind: Kind,
+    /// Counts from one in `Loss::ALL`.
+    pub(crate) loss_number: u8,
+}
+
+impl Header {
     /// What a dead path out of its NIC does with it.
-    pub(crate) loss: Loss,
+    pub(crate) fn loss(&self) -> Option<Loss> {
+        Some(Loss::ALL[usize::from(self.loss_number.checked_sub(1)?)])
+    }
+
+    pub(crate) fn set_loss(&mut self, loss: Option<Loss>) {
+        let index = Loss::ALL.iter().position(|&it| Some(it) == loss);
+        self.loss_number = index.map_or(0, |index| index as u8 + 1);
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -24,6 +24,7 @@
 //! # Ok::<(), multirail_core::rdma::Error>(())
 //! ```
 
+pub mod faults;
 mod mailroom;
 mod nic;
 mod world;
@@ -148,6 +149,8 @@ pub enum Fate {
     Hold,
     /// It fails, and nothing of it arrives.
     Fail,
+    /// It fails, and its path does this with it. What is late comes after a millisecond.
+    Lose(faults::Loss),
     /// Its post returns an error.
     Reject,
 }

@@ -2,11 +2,12 @@
 #![allow(unsafe_code)]
 
 use alloc::boxed::Box;
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::vec::Vec;
 use core::ops::Range;
-use core::{ptr, slice};
+use core::{iter, ptr, slice};
 
+use super::faults::{Loss, Tearing};
 use super::mailroom::{KEPT_BYTES_MAX, Mailroom};
 use super::{Conditions, Fate, Kind, Posting, Usage};
 use crate::memory::Memory;
@@ -15,6 +16,7 @@ use crate::rail::{Access, Address, Completion, Failure, Post, RailError, Remote,
 const GONE: RailError = RailError::new("transmit", 107, "the peer's endpoint is gone");
 const DENIED: RailError = RailError::new("transmit", 22, "the peer's NIC refused the access");
 const SCRIPTED: RailError = RailError::new("transmit", 113, "failed by the script");
+const LATE_NANOSECONDS: u64 = 1_000_000;
 
 /// A name that can be checked, as a real one from a peer can be garbage.
 pub(super) fn address_of(endpoint: usize) -> Address {
@@ -67,6 +69,8 @@ enum Event {
     /// The outcome reaches the poster.
     End(Operation, Result<(), RailError>),
     Stray(usize, Vec<u8>),
+    /// The bytes of an operation that has already failed reach its target.
+    Straggle(Operation, Vec<u8>),
 }
 
 type Script = Box<dyn FnMut(&Posting<'_>) -> Fate + Send>;
@@ -85,6 +89,8 @@ pub(super) struct World {
     pub(super) regions: BTreeMap<u64, Region>,
     events: BTreeMap<(u64, u64), Event>,
     held: Vec<Operation>,
+    /// The ports and tokens of the operations whose replies are lost.
+    unheard: BTreeSet<(usize, u16)>,
     /// By port, the messages that found no receive posted.
     not_ready: BTreeMap<usize, Vec<Event>>,
     serial: u64,
@@ -105,6 +111,7 @@ impl World {
             regions: BTreeMap::new(),
             events: BTreeMap::new(),
             held: Vec::new(),
+            unheard: BTreeSet::new(),
             not_ready: BTreeMap::new(),
             serial: 0,
         }
@@ -202,13 +209,59 @@ impl World {
             Fate::Deliver => self.launch(operation),
             Fate::Delay(time) => self.schedule_in(time.as_nanos() as u64, Event::Launch(operation)),
             Fate::Hold => self.held.push(operation),
-            Fate::Fail => self.schedule(Event::End(operation, Err(SCRIPTED))),
+            Fate::Fail => self.lose(operation, Loss::Requests),
+            Fate::Lose(loss) => self.lose(operation, loss),
             Fate::Reject => {
                 self.ports[port].tokens_in_use[usize::from(token.0)] = false;
                 return Err(SCRIPTED);
             }
         }
         Ok(Post::Accepted)
+    }
+
+    fn lose(&mut self, operation: Operation, loss: Loss) {
+        if loss == Loss::Replies {
+            self.unheard.insert((operation.port, operation.token.0));
+            return self.launch(operation);
+        }
+        if loss == Loss::Late && operation.kind != Kind::Read {
+            let Bytes { address, len, .. } = operation.local;
+            // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
+            let bytes =
+                unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) };
+            self.schedule_in(LATE_NANOSECONDS, Event::Straggle(operation, bytes.to_vec()));
+        }
+        self.schedule(Event::End(operation, Err(SCRIPTED)));
+    }
+
+    /// Nobody is left to try again, so what its target cannot take at once is dropped.
+    fn land_straggler(&mut self, operation: &Operation, bytes: &[u8]) {
+        let Some(target) = self.target_of(operation) else {
+            return;
+        };
+        match operation.kind {
+            Kind::Send => _ = self.deliver(target, bytes),
+            Kind::TaggedSend => _ = self.deliver_tagged(target, operation.remote.address, bytes),
+            Kind::Write if self.permits(target, operation) => {
+                let to = ptr::with_exposed_provenance_mut(operation.remote.address as usize);
+                // SAFETY: the target's bytes lie in a region open to peers.
+                unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
+                self.announce(target, operation);
+            }
+            _ => {}
+        }
+    }
+
+    fn target_of(&self, operation: &Operation) -> Option<usize> {
+        let nic = self.ports[operation.port].nic;
+        self.endpoints[operation.to].filter(|&target| self.ports[target].nic == nic)
+    }
+
+    fn announce(&mut self, target: usize, write: &Operation) {
+        if let Some(immediate) = write.immediate {
+            let len = write.local.len as u32;
+            self.report(target, Ok(Completion::Landed { immediate, len }));
+        }
     }
 
     pub(super) fn release(&mut self) -> usize {
@@ -232,18 +285,16 @@ impl World {
 
     fn launch(&mut self, operation: Operation) {
         let len = operation.local.len;
-        let mut parts = Vec::new();
-        let torn = operation.kind == Kind::Write && !self.conditions.jitter.is_zero();
-        let cut = if torn { self.random.usize(..=len) } else { len };
-        parts.extend(
-            [0..cut, cut..len]
-                .into_iter()
-                .filter(|part| !part.is_empty()),
-        );
-        if torn && self.random.u8(..8) == 0 {
-            parts.push(0..len);
-        }
-        self.random.shuffle(&mut parts);
+        let parts = if operation.kind == Kind::Write && !self.conditions.jitter.is_zero() {
+            let tearing = Tearing {
+                part_bytes_max: len,
+                whole_blocks_at: None,
+                repeats: self.random.u8(..8) == 0,
+            };
+            tearing.parts(len, &mut self.random)
+        } else {
+            iter::once(0..len).collect()
+        };
         self.schedule(Event::Move(operation, parts));
     }
 
@@ -278,6 +329,7 @@ impl World {
                 Event::Launch(operation) => self.launch(operation),
                 Event::Move(operation, parts) => self.step(operation, parts),
                 Event::End(operation, result) => self.end(operation, result),
+                Event::Straggle(operation, bytes) => self.land_straggler(&operation, &bytes),
                 Event::Stray(endpoint, message) => {
                     if let Some(port) =
                         self.endpoints[endpoint].filter(|&port| !self.deliver(port, &message))
@@ -302,9 +354,7 @@ impl World {
             ..
         } = operation;
         self.assert_registered(port, local);
-        let Some(target) = self.endpoints[operation.to]
-            .filter(|&target| self.ports[target].nic == self.ports[port].nic)
-        else {
+        let Some(target) = self.target_of(&operation) else {
             return self.schedule(Event::End(operation, Err(GONE)));
         };
         let ours = ptr::with_exposed_provenance_mut::<u8>(local.address);
@@ -339,15 +389,7 @@ impl World {
         if !parts.is_empty() {
             return self.schedule(Event::Move(operation, parts));
         }
-        if let Some(immediate) = operation.immediate {
-            self.report(
-                target,
-                Ok(Completion::Landed {
-                    immediate,
-                    len: local.len as u32,
-                }),
-            );
-        }
+        self.announce(target, &operation);
         self.schedule(Event::End(operation, Ok(())));
     }
 
@@ -426,6 +468,9 @@ impl World {
             result = Err(GONE);
         }
         let token = operation.token;
+        if self.unheard.remove(&(operation.port, token.0)) {
+            result = Err(SCRIPTED);
+        }
         let outcome = result
             .map(|()| Completion::Done { token, len: 0 })
             .map_err(|cause| Failure::Operation(token, cause));

@@ -115,7 +115,7 @@ impl Device {
             match self.next_request(transmit) {
                 Ok(mut request) => {
                     let loss = self.cross_cuts(request.header.from.nic, Way::Out);
-                    request.header.loss = loss.unwrap_or_default();
+                    request.header.set_loss(loss);
                     *unanswered.entry(request.header.to.host).or_default() += 1;
                     self.set_state(operation, State::AwaitingReply);
                     requests.push(request);

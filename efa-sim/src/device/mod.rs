@@ -19,6 +19,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use libfabric_sys::bindgen as sys;
+use multirail_core::sim::faults::Loss;
 use slab::Slab;
 
 pub(crate) use self::completions::Completion;
@@ -26,7 +27,7 @@ pub(crate) use self::options::{Options, Sizes, limits};
 pub(crate) use self::posting::{Buffer, Post, Remote, Request};
 pub(crate) use self::regions::Registration;
 pub(crate) use self::software::Filter;
-use crate::cuts::{Cut, Loss, Way};
+use crate::cuts::{Cut, Way};
 use crate::quotas::{Quotas, Resource};
 use crate::rules::Status;
 use crate::settings::{Fabric, Settings};

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use multirail_core::sim::faults::Tearing;
+
 use crate::wire::{Header, Kind};
 
 /// Well above EFA's MTU, because every part costs a round trip between threads.
 const PART_BYTES_MAX: usize = 64 << 10;
-const BLOCK_BYTES: usize = 128;
 
 /// One packet's share of an operation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,67 +65,34 @@ pub(super) fn plan(
 }
 
 fn cut(operation: &Header, chance: &mut fastrand::Rng) -> Vec<Range<usize>> {
-    let len = operation.len;
-    let mut parts = Vec::new();
-    let mut start = 0;
-    while start < len || parts.is_empty() {
-        let mut end = start + chance.usize(1..=len.clamp(1, PART_BYTES_MAX));
-        if operation.block_order {
-            end += operation.address.wrapping_add(end).wrapping_neg() % BLOCK_BYTES;
-        }
-        parts.push(start..end.min(len));
-        start = end;
-    }
-    if !operation.block_order && !operation.emulated {
-        parts.push(parts[chance.usize(..parts.len())].clone());
-    }
-    chance.shuffle(&mut parts);
-    parts
+    let tearing = Tearing {
+        part_bytes_max: PART_BYTES_MAX,
+        whole_blocks_at: operation.block_order.then_some(operation.address),
+        repeats: !operation.block_order && !operation.emulated,
+    };
+    tearing.parts(operation.len, chance)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const ADDRESS: usize = 0x1005;
-    const LEN: usize = 200_000;
-
-    /// The payload's parts in the order sent, and how often each byte is placed.
-    fn write(block_order: bool, seed: u64) -> (Vec<Range<usize>>, Vec<u8>) {
-        let header = Header {
+    fn kinds_sent(block_order: bool) -> Vec<Kind> {
+        let write = Header {
             kind: Kind::Write,
-            address: ADDRESS,
-            len: LEN,
+            len: 128,
             has_immediate: true,
             block_order,
             ..Header::default()
         };
-        let mut parts = plan(&header, Protocol::Nic, &mut fastrand::Rng::with_seed(seed));
-        assert_eq!(parts.remove(0).kind, Kind::Immediate, "it goes last");
-        let parts: Vec<_> = parts.into_iter().rev().map(|part| part.bytes).collect();
-        let mut placements = vec![0; LEN];
-        (parts.iter().cloned().flatten()).for_each(|byte| placements[byte] += 1);
-        (parts, placements)
-    }
-
-    fn starts_a_block(part: &Range<usize>) -> bool {
-        part.start == 0 || (ADDRESS + part.start).is_multiple_of(BLOCK_BYTES)
+        let parts = plan(&write, Protocol::Nic, &mut fastrand::Rng::with_seed(0));
+        parts.iter().rev().map(|part| part.kind).collect()
     }
 
     #[test]
-    fn a_write_is_torn_shuffled_and_partly_placed_twice() {
-        let (parts, placements) = write(false, 1);
-        assert!(!parts.iter().all(starts_a_block));
-        assert!(!parts.is_sorted_by_key(|part| part.start));
-        assert!(!placements.contains(&0) && placements.contains(&2));
-    }
-
-    #[test]
-    fn block_order_places_whole_blocks_once() {
-        for seed in 0..8 {
-            let (parts, placements) = write(true, seed);
-            assert!(parts.iter().all(starts_a_block));
-            assert!(placements.iter().all(|&count| count == 1));
-        }
+    fn a_block_goes_whole_and_once_only_if_granted_and_its_immediate_last() {
+        assert_eq!(kinds_sent(true), [Kind::Write, Kind::Immediate]);
+        let torn = kinds_sent(false);
+        assert!(torn.len() > 3 && torn.last() == Some(&Kind::Immediate));
     }
 }

@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use libfabric_sys::bindgen as sys;
+use multirail_core::sim::faults::Loss;
 
 use super::endpoints::Receive;
 use super::{Completion, Device, Id, Result};
-use crate::cuts::{Loss, Way};
+use crate::cuts::Way;
 use crate::memory::{Span, scatter};
 use crate::rules::{Status, broken};
 use crate::settings::{Fabric, Release};
@@ -27,17 +28,14 @@ impl Device {
     /// Returns the reply. Even a loss is answered, so that a busy machine cannot pass for one.
     pub(crate) fn serve(&mut self, request: Packet, now: Instant) -> Packet {
         let mut header = request.header;
-        let outcome = match self
-            .cross_cuts(header.to.nic, Way::In)
-            .unwrap_or(header.loss)
-        {
-            Loss::None => self.execute(&request, now),
-            Loss::Requests => Err(Status::PeerSilent),
-            Loss::Replies => {
+        let outcome = match self.cross_cuts(header.to.nic, Way::In).or(header.loss()) {
+            None => self.execute(&request, now),
+            Some(Loss::Requests) => Err(Status::PeerSilent),
+            Some(Loss::Replies) => {
                 _ = self.execute(&request, now);
                 Err(Status::PeerSilent)
             }
-            Loss::Late => {
+            Some(Loss::Late) => {
                 let landing = now + 2 * self.settings.silence;
                 self.stragglers.push_back((landing, request));
                 Err(Status::PeerSilent)
