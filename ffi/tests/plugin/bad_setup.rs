@@ -7,6 +7,7 @@ use multirail_nccl_abi::{HANDLE_BYTES, ResultCode, Version};
 use crate::job::Job;
 use crate::rank::pair;
 use crate::raw::{NULL, assert_refused};
+use crate::setup::Setup;
 use crate::traffic::{MIXED, Plan, exchange, finish, poll};
 
 #[test]
@@ -68,6 +69,15 @@ fn init_says_why_it_cannot_start() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn sendrecv_is_refused_where_efa_direct_is_the_only_fabric() {
+    let job = Job::of(1).on(Setup::P5_SENDRECV);
+    job.set("EFA_SIM_FABRIC", "efa-direct").run(|rank| {
+        assert_refused(ResultCode::SYSTEM_ERROR, "tagged", || rank.init());
+        Ok(())
+    });
 }
 
 #[test]

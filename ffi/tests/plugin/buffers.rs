@@ -1,11 +1,12 @@
 //! Buffers in whichever memory the job's setup names.
 
 use std::borrow::Cow;
+use std::os::fd::OwnedFd;
 
 use multirail_nccl_abi::PtrKind;
 use multirail_nccl_abi::client::{Buffer, Comm, RecvComm, Result};
 
-use crate::cuda::Gpu;
+use crate::cuda::{Allocation, Gpu};
 use crate::setup::Setup;
 use crate::traffic::finish;
 
@@ -28,22 +29,39 @@ impl Memory {
     }
 }
 
-/// Registers `len` zeroes.
-pub(crate) fn register<D>(comm: &Comm<D>, len: usize) -> Result<Buffer> {
-    register_as(Setup::current().memory, comm, len)
+/// Zeroes that can be registered with no further call of the CUDA driver.
+pub(crate) enum Unregistered {
+    Host(usize),
+    Gpu(Allocation),
+    Exported(Allocation, OwnedFd),
 }
 
-pub(crate) fn register_as<D>(memory: Memory, comm: &Comm<D>, len: usize) -> Result<Buffer> {
-    match memory {
-        Memory::Host => comm.register(len),
-        Memory::GpuPointer => comm.register_gpu(Gpu::enter().allocate(len)),
-        Memory::GpuDmabuf => {
-            let pages = Gpu::enter().allocate_pages(len);
-            let dmabuf = pages.export();
-            // SAFETY: it was just exported from those pages.
-            unsafe { comm.register_dma_buf(pages, dmabuf) }
+impl Unregistered {
+    pub(crate) fn new(len: usize) -> Self {
+        match Setup::current().memory {
+            Memory::Host => Self::Host(len),
+            Memory::GpuPointer => Self::Gpu(Gpu::enter().allocate(len)),
+            Memory::GpuDmabuf => {
+                let pages = Gpu::enter().allocate_pages(len);
+                let dmabuf = pages.export();
+                Self::Exported(pages, dmabuf)
+            }
         }
     }
+
+    pub(crate) fn register<D>(self, comm: &Comm<D>) -> Result<Buffer> {
+        match self {
+            Self::Host(len) => comm.register(len),
+            Self::Gpu(allocation) => comm.register_gpu(allocation),
+            // SAFETY: `new` exported it from those pages.
+            Self::Exported(pages, dmabuf) => unsafe { comm.register_dma_buf(pages, dmabuf) },
+        }
+    }
+}
+
+/// Registers `len` zeroes, or as a dmabuf the whole pages that hold them.
+pub(crate) fn register<D>(comm: &Comm<D>, len: usize) -> Result<Buffer> {
+    Unregistered::new(len).register(comm)
 }
 
 /// Replaces the first `len` bytes with what `compose` makes.

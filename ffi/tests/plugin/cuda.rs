@@ -1,6 +1,6 @@
 //! GPU memory, through whichever `libcuda.so.1` loads: NVIDIA's or the simulator's.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::{CStr, c_int, c_uint};
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::LazyLock;
@@ -28,6 +28,30 @@ macro_rules! call {
     ($name:ident $arguments:tt) => {
         assert_eq!(try_call!($name $arguments), 0, stringify!($name))
     };
+}
+
+/// None, without a driver that works.
+pub(crate) fn gpu_count() -> c_int {
+    let mut count = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe {
+        if DRIVER.is_ok() && try_call!(cuInit(0 => c_uint)) == 0 {
+            call!(cuDeviceGetCount(&mut count => *mut c_int));
+        }
+    }
+    count
+}
+
+/// Such as `0000:53:00.0`.
+pub(crate) fn pci_address(gpu: c_int) -> String {
+    let (mut device, mut text) = (0, [0_u8; 32]);
+    // SAFETY: the pointers are to locals, and the length is the array's.
+    unsafe {
+        call!(cuDeviceGet(&mut device => *mut c_int, gpu => c_int));
+        call!(cuDeviceGetPCIBusId(text.as_mut_ptr() => *mut u8, text.len() as c_int => c_int, device => c_int));
+    }
+    let text = CStr::from_bytes_until_nul(&text).unwrap();
+    text.to_string_lossy().to_lowercase()
 }
 
 /// Shows that the calling thread has the setup's GPU as its current context.
@@ -90,6 +114,22 @@ impl Gpu {
             call!(cuMemcpyDtoH_v2(bytes.as_mut_ptr() => *mut u8, address => usize, len => usize))
         };
         bytes
+    }
+
+    /// Does `work` while this thread captures a stream, in the mode that restricts every thread.
+    ///
+    /// Panics if the capture does not survive.
+    pub(crate) fn capturing<T>(self, work: impl FnOnce() -> T) -> T {
+        const STREAM_PER_THREAD: usize = 2;
+        const MODE_GLOBAL: c_uint = 0;
+        // SAFETY: that stream always exists.
+        unsafe {
+            call!(cuStreamBeginCapture_v2(STREAM_PER_THREAD => usize, MODE_GLOBAL => c_uint))
+        };
+        let (outcome, mut graph) = (work(), 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuStreamEndCapture(STREAM_PER_THREAD => usize, &mut graph => *mut usize)) };
+        outcome
     }
 }
 

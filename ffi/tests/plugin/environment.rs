@@ -8,6 +8,7 @@ use std::{env, thread};
 use multirail_nccl_abi::client::log::Capture;
 
 use crate::job::Job;
+use crate::setup::Setup;
 
 #[test]
 fn init_adds_the_simple_protocol_while_other_threads_read_the_environment() {
@@ -63,6 +64,32 @@ fn the_users_protocol_is_kept_with_a_warning_if_it_is_unsafe() {
                     .iter()
                     .all(|text| text.contains(&format!("NCCL_PROTO={value:?}")))
             );
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn ll_is_left_on_only_where_the_endpoint_grants_its_order() {
+    for (setup, granted) in [
+        (Setup::P5, true),
+        (Setup::P5_EFA, true),
+        (Setup::P5EN, false),
+        (Setup::TCP, false),
+        (Setup::TCP_SENDRECV, false),
+    ] {
+        Job::of(1).on(setup).run(|rank| {
+            rank.init()?;
+            assert_eq!(
+                env::var("NCCL_PROTO").ok().as_deref(),
+                (!granted).then_some("simple")
+            );
+            Ok(())
+        });
+        Job::of(1).on(setup).set("NCCL_PROTO", "LL128").run(|rank| {
+            let log = Capture::all_threads();
+            rank.init()?;
+            assert_eq!(log.warnings().len(), usize::from(!granted));
             Ok(())
         });
     }

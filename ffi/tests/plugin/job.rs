@@ -24,6 +24,9 @@ const WATCHDOG: Duration = Duration::from_secs(120);
 /// Words that the name of a job's setup must contain, for a developer to run only some.
 const ONLY: &str = "MULTIRAIL_SETUPS";
 
+const PROVIDER: &str = "libefa-fi.so";
+const DRIVER: &str = "libcuda.so.1";
+
 const JOB: &str = "PLUGIN_TEST_JOB";
 const RANK: &str = "PLUGIN_TEST_RANK";
 const FOLDER: &str = "PLUGIN_TEST_FOLDER";
@@ -39,6 +42,8 @@ pub(crate) struct Job {
     /// These override those of the setups.
     settings: Vec<(&'static str, String)>,
     victim: Option<usize>,
+    /// The names under which the ranks can load the simulator.
+    simulator_names: &'static [&'static str],
 }
 
 impl Job {
@@ -49,6 +54,7 @@ impl Job {
             version: Version::V12,
             settings: Vec::new(),
             victim: None,
+            simulator_names: &[PROVIDER, DRIVER],
         }
     }
 
@@ -61,9 +67,22 @@ impl Job {
         self
     }
 
+    pub(crate) fn with_rank_on(mut self, rank: usize, setup: Setup) -> Self {
+        self.setups[rank] = setup;
+        self
+    }
+
     /// Makes a simulator end the process at the first error that the plugin causes.
     pub(crate) fn strict(self) -> Self {
         self.set("EFA_SIM_STRICT", true)
+    }
+
+    /// Takes the pretend CUDA driver away.
+    pub(crate) fn without_cuda(self) -> Self {
+        Self {
+            simulator_names: &[PROVIDER],
+            ..self
+        }
     }
 
     pub(crate) fn rails(self, rails: usize) -> Self {
@@ -120,7 +139,7 @@ impl Job {
         let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
         let simulator = library_path().with_file_name("libefa_sim.so");
-        for name in ["libefa-fi.so", "libcuda.so.1"] {
+        for name in self.simulator_names {
             symlink(&simulator, folder.join(name)).unwrap();
         }
         let mut processes: Vec<_> = (0..self.setups.len())

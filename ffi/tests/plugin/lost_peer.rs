@@ -9,7 +9,11 @@ use multirail_nccl_abi::client::{Buffer, Comm, Request, Result};
 use crate::job::Job;
 use crate::rank::{RECEIVER, Rank, SENDER};
 use crate::raw::assert_refused;
+use crate::setup::Setup;
 use crate::traffic::{MIB, Plan, assert_usable, finish, poll, stream, until};
+
+/// A real NIC goes on when its process is stopped, so only on sockets is a message sure to stall.
+const SETUPS: [Setup; 2] = [Setup::TCP, Setup::TCP_SENDRECV];
 
 /// More than the sockets of four rails can hold, so it cannot finish while either end is stopped.
 const HUGE_BYTES: usize = 256 * MIB;
@@ -34,7 +38,7 @@ fn await_stop(rank: &Rank) -> c_int {
 
 /// Brings a huge message under way and has `victim` stop. The other rank then meets its `fate`,
 /// aborts, and must be left with a context that works.
-fn lose_peer_in_mid_transfer(victim: usize, fate: impl Fn(c_int, &mut Request)) {
+fn lose_peer_in_mid_transfer(setup: Setup, victim: usize, fate: impl Fn(c_int, &mut Request)) {
     fn survive<D>(
         comm: Comm<D>,
         buffer: Buffer,
@@ -55,7 +59,7 @@ fn lose_peer_in_mid_transfer(victim: usize, fate: impl Fn(c_int, &mut Request)) 
         count: 8,
         ..Plan::once(&[MIB])
     };
-    Job::of(2).victim(victim).run(|rank| {
+    Job::of(2).on(setup).victim(victim).run(|rank| {
         let context = rank.init()?;
         if rank.number == SENDER {
             let comm = rank.connect(&context, RECEIVER)?;
@@ -88,27 +92,33 @@ fn kill(victim: c_int) {
 
 #[test]
 fn an_abort_does_not_wait_for_a_stopped_peer() {
-    for victim in [SENDER, RECEIVER] {
-        lose_peer_in_mid_transfer(victim, |_, _| {});
+    for setup in SETUPS {
+        for victim in [SENDER, RECEIVER] {
+            lose_peer_in_mid_transfer(setup, victim, |_, _| {});
+        }
     }
 }
 
 #[test]
 fn a_receiver_killed_under_a_write_fails_the_send() {
-    lose_peer_in_mid_transfer(RECEIVER, |victim, send| {
-        kill(victim);
-        assert_refused(ResultCode::REMOTE_ERROR, "test failed: rail", || {
-            finish(send)
+    for setup in SETUPS {
+        lose_peer_in_mid_transfer(setup, RECEIVER, |victim, send| {
+            kill(victim);
+            assert_refused(ResultCode::REMOTE_ERROR, "test failed: rail", || {
+                finish(send)
+            });
         });
-    });
+    }
 }
 
 #[test]
 fn a_receive_from_a_killed_sender_is_never_reported_done() {
-    lose_peer_in_mid_transfer(SENDER, |victim, receive| {
-        kill(victim);
-        for _ in 0..10_000 {
-            assert!(!matches!(receive.test(), Ok(true)));
-        }
-    });
+    for setup in SETUPS {
+        lose_peer_in_mid_transfer(setup, SENDER, |victim, receive| {
+            kill(victim);
+            for _ in 0..10_000 {
+                assert!(!matches!(receive.test(), Ok(true)));
+            }
+        });
+    }
 }

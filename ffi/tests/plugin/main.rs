@@ -9,6 +9,7 @@
 mod buffers;
 mod cuda;
 mod fork;
+mod host;
 mod job;
 mod rank;
 mod raw;
@@ -19,7 +20,10 @@ mod conformance;
 
 mod bad_calls;
 mod bad_setup;
+mod dead_path;
+mod disagreement;
 mod environment;
+mod gpudirect;
 mod life_cycle;
 mod lost_peer;
 mod versions;

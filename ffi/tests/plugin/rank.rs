@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use multirail_nccl_abi::Version;
 use multirail_nccl_abi::client::log::Subscription;
-use multirail_nccl_abi::client::{Context, Handle, Plugin, RecvComm, Result, SendComm};
+use multirail_nccl_abi::client::{Context, Handle, Listener, Plugin, RecvComm, Result, SendComm};
 
 use crate::buffers::Memory;
 use crate::cuda::Gpu;
@@ -83,6 +83,16 @@ impl Rank {
         }
     }
 
+    /// Leaves the handle where rank `from` looks for it.
+    pub(crate) fn listen(&self, context: &Context, from: usize) -> Result<Listener> {
+        let listener = context.listen(Setup::current().device)?;
+        self.tell(
+            &format!("handle-{from}-{}", self.number),
+            &listener.handle().0,
+        );
+        Ok(listener)
+    }
+
     /// Makes connections `to` some ranks and `from` some, all at once as NCCL does.
     pub(crate) fn link(
         &self,
@@ -92,13 +102,8 @@ impl Rank {
     ) -> Result<(Vec<SendComm>, Vec<RecvComm>)> {
         let device = Setup::current().device;
         let (mut listeners, mut connectors) = (Vec::new(), Vec::new());
-        for peer in from {
-            let listener = context.listen(device)?;
-            self.tell(
-                &format!("handle-{peer}-{}", self.number),
-                &listener.handle().0,
-            );
-            listeners.push((listener, None));
+        for &peer in from {
+            listeners.push((self.listen(context, peer)?, None));
         }
         for peer in to {
             let handle = self.hear(&format!("handle-{}-{peer}", self.number));

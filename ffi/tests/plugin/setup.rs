@@ -7,17 +7,22 @@ use std::sync::OnceLock;
 use std::{env, fmt, iter};
 
 use crate::buffers::Memory;
+use crate::host;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Protocol {
     Rdma,
+    SendRecv,
 }
 
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+impl Protocol {
+    pub(crate) const ALL: [Self; 2] = [Self::Rdma, Self::SendRecv];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
             Self::Rdma => "RDMA",
-        })
+            Self::SendRecv => "SENDRECV",
+        }
     }
 }
 
@@ -30,13 +35,15 @@ enum Machine {
         /// A file in `runtime/tests/topologies`.
         topology: &'static str,
     },
+    /// This machine's own `efa` provider, in the environment that the user has set.
+    Host,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Setup {
     name: &'static str,
     machine: Machine,
-    settings: &'static [(&'static str, &'static str)],
+    settings: &'static [Setting],
     /// What the plugin should then choose.
     pub(crate) fabric: &'static str,
     pub(crate) protocol: Protocol,
@@ -46,6 +53,14 @@ pub(crate) struct Setup {
     pub(crate) gpu: c_int,
     pub(crate) memory: Memory,
 }
+
+type Setting = (&'static str, &'static str);
+
+const RDMA: Setting = ("OFI_NCCL_PROTOCOL", "RDMA");
+const SENDRECV: Setting = ("OFI_NCCL_PROTOCOL", "SENDRECV");
+const ONLY_EFA: Setting = ("EFA_SIM_FABRIC", "efa");
+const SOLICITED: Setting = ("EFA_SIM_UNSOLICITED_WRITES", "false");
+const OLD_LIBFABRIC: Setting = ("EFA_SIM_RELEASE", "1.22");
 
 static CURRENT: OnceLock<Setup> = OnceLock::new();
 
@@ -83,8 +98,46 @@ impl Setup {
         ..Self::P5
     };
 
+    pub(crate) const TCP_SENDRECV: Self = Self {
+        name: "tcp",
+        settings: &[SENDRECV],
+        protocol: Protocol::SendRecv,
+        rails: 1,
+        ..Self::TCP
+    };
+    /// Here the `efa` fabric is all there is.
+    pub(crate) const P5_EFA: Self = Self {
+        settings: &[ONLY_EFA],
+        fabric: "efa",
+        ..Self::P5
+    };
+    pub(crate) const P5_SENDRECV: Self = Self {
+        settings: &[SENDRECV],
+        protocol: Protocol::SendRecv,
+        rails: 1,
+        device: 2,
+        ..Self::P5_EFA
+    };
+    /// Nothing names the protocol: the plugin must find that these NICs cannot write.
+    pub(crate) const P4D: Self = Self {
+        name: "p4d",
+        machine: Machine::Simulated {
+            profile: "p4d",
+            topology: "p4d.24xl-topo.xml",
+        },
+        settings: &[],
+        device: 0,
+        ..Self::P5_SENDRECV
+    };
+
     /// One for each pair of fabric and protocol.
-    const PRINCIPAL: &[Self] = &[Self::TCP, Self::P5];
+    const PRINCIPAL: &[Self] = &[
+        Self::TCP,
+        Self::TCP_SENDRECV,
+        Self::P5,
+        Self::P5_EFA,
+        Self::P4D,
+    ];
     const VARIANTS: &[Self] = &[
         Self {
             name: "tcp",
@@ -94,10 +147,26 @@ impl Setup {
         },
         Self {
             name: "p5-solicited",
-            settings: &[("EFA_SIM_UNSOLICITED_WRITES", "false")],
+            settings: &[SOLICITED],
             ..Self::P5
         },
+        Self {
+            name: "p5-solicited",
+            settings: &[SOLICITED, ONLY_EFA],
+            ..Self::P5_EFA
+        },
+        Self::P5_SENDRECV,
         Self::P5EN,
+        Self {
+            name: "p5-1.22",
+            settings: &[OLD_LIBFABRIC],
+            ..Self::P5_EFA
+        },
+        Self {
+            name: "p4d-1.22",
+            settings: &[OLD_LIBFABRIC],
+            ..Self::P4D
+        },
     ];
 
     /// The whole matrix.
@@ -114,7 +183,15 @@ impl Setup {
         Self::those(Self::is_principal)
     }
 
+    /// While a host is being qualified, its setups take the place of the matrix.
     pub(crate) fn those(wanted: impl Fn(&Self) -> bool) -> Vec<Self> {
+        if let Some(mut setups) = host::setups() {
+            setups.retain(wanted);
+            if setups.is_empty() {
+                host::report_skipped_test();
+            }
+            return setups;
+        }
         let networks = Self::PRINCIPAL.iter().chain(Self::VARIANTS);
         let setups: Vec<_> = networks
             .flat_map(Self::with_each_memory)
@@ -124,15 +201,31 @@ impl Setup {
         setups
     }
 
+    /// The first device of this machine's own EFA. The caller fills in what it has found out.
+    pub(crate) fn host(protocol: Protocol) -> Self {
+        Self {
+            name: "host",
+            machine: Machine::Host,
+            settings: match protocol {
+                Protocol::Rdma => &[RDMA],
+                Protocol::SendRecv => &[SENDRECV],
+            },
+            protocol,
+            ..Self::P5_EFA
+        }
+    }
+
+    pub(crate) fn with(self, memory: Memory) -> Self {
+        Self { memory, ..self }
+    }
+
     fn with_each_memory(&self) -> impl Iterator<Item = Self> {
-        let memories = &Memory::ALL[..1];
-        memories.iter().map(|&memory| Self { memory, ..*self })
+        let memories = Memory::ALL.map(|memory| self.with(memory)).into_iter();
+        memories.filter(|setup| setup.is_simulated() || setup.memory == Memory::Host)
     }
 
     fn is_principal(&self) -> bool {
-        Self::VARIANTS
-            .iter()
-            .all(|variant| variant.name != self.name)
+        !Self::VARIANTS.contains(&self.with(Memory::Host))
     }
 
     pub(crate) fn is_simulated(&self) -> bool {
@@ -157,25 +250,28 @@ impl Setup {
 
     /// Sets the environment of a rank. `folder` has the simulator under the names that load it.
     pub(crate) fn prepare(&self, command: &mut Command, folder: &Path) {
-        let foreign: &[_] = &["EFA_SIM_", "FI_", "HWLOC_", "NCCL_", "OFI_NCCL_"];
+        let foreign: &[_] = match self.machine {
+            Machine::Host => &["NCCL_", "OFI_NCCL_"],
+            _ => &["EFA_SIM_", "FI_", "HWLOC_", "NCCL_", "OFI_NCCL_"],
+        };
         for (name, _) in env::vars_os() {
             if (foreign.iter()).any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
             {
                 command.env_remove(name);
             }
         }
+        if self.machine != Machine::Host {
+            // The outcome must not depend on whether this machine has a real GPU.
+            command.env("CUDA_VISIBLE_DEVICES", "");
+        }
         match self.machine {
-            Machine::Loopback => {
-                // The outcome must not depend on whether this machine has a GPU.
-                command
-                    .env("FI_TCP_IFACE", "lo")
-                    .env("CUDA_VISIBLE_DEVICES", "");
-            }
+            Machine::Loopback => _ = command.env("FI_TCP_IFACE", "lo"),
             Machine::Simulated { profile, topology } => {
                 let topologies =
                     Path::new(env!("CARGO_MANIFEST_DIR")).join("../runtime/tests/topologies");
-                let libraries = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-                let libraries = iter::once(folder.to_owned()).chain(env::split_paths(&libraries));
+                let libraries = env::var_os("LD_LIBRARY_PATH");
+                let libraries = iter::once(folder.to_owned())
+                    .chain(libraries.iter().flat_map(env::split_paths));
                 command
                     .env("FI_PROVIDER_PATH", format!("@{}", folder.display()))
                     .env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap())
@@ -183,6 +279,7 @@ impl Setup {
                     .env("EFA_SIM_DIR", folder)
                     .env("EFA_SIM_PROFILE", profile);
             }
+            Machine::Host => {}
         }
         command
             .env("FI_PROVIDER", self.provider())
@@ -199,6 +296,6 @@ impl fmt::Display for Setup {
             memory,
             ..
         } = self;
-        write!(f, "{name} {fabric} {protocol} {}", memory.name())
+        write!(f, "{name} {fabric} {} {}", protocol.name(), memory.name())
     }
 }

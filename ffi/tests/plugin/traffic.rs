@@ -226,6 +226,20 @@ pub(crate) fn exchange((sender, receiver): &(SendComm, RecvComm), plan: Plan) ->
     poll(|| Ok((out.step()? & into.step()?).then_some(())))
 }
 
+/// Carries the first `size` bytes of `from`, and neither flushes nor reads them.
+pub(crate) fn carry(
+    (sender, receiver): &(SendComm, RecvComm),
+    from: &Buffer,
+    into: &mut Buffer,
+    size: usize,
+) -> Result<()> {
+    let mut receive = poll(|| receiver.irecv(&mut [into.slot(.., 0)]))?;
+    let mut send = poll(|| sender.isend(from, ..size, 0))?;
+    poll(|| Ok((send.test()? & receive.test()?).then_some(())))?;
+    assert_eq!([send.sizes(), receive.sizes()], [[size]; 2]);
+    Ok(())
+}
+
 /// Fails unless `context` can still make a connection that carries every size.
 pub(crate) fn assert_usable(context: &Context) -> Result<()> {
     exchange(&pair(context, context)?, Plan::once(MIXED))

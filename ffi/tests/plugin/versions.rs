@@ -38,13 +38,24 @@ fn each_version_describes_the_device_in_its_own_layout() {
 }
 
 #[test]
-fn the_four_nics_beside_a_gpu_make_one_device() {
-    Job::of(1).on(Setup::P5).run(|rank| {
-        let context = rank.init()?;
-        assert_eq!(context.devices()?, 1);
-        assert_eq!(context.properties(0)?.speed_mbps, 400_000);
-        Ok(())
-    });
+fn the_four_nics_beside_a_gpu_make_one_device_or_under_sendrecv_four() {
+    for (setup, devices, speed_mbps, max_recvs) in [
+        (Setup::P5, 1, 400_000, 8),
+        (Setup::P5_SENDRECV, 4, 100_000, 1),
+    ] {
+        Job::of(1).on(setup).run(|rank| {
+            let context = rank.init()?;
+            assert_eq!(context.devices()?, devices);
+            for device in 0..devices {
+                let properties = context.properties(device)?;
+                assert_eq!(
+                    (properties.speed_mbps, properties.max_recvs),
+                    (speed_mbps, max_recvs)
+                );
+            }
+            Ok(())
+        });
+    }
 }
 
 #[test]

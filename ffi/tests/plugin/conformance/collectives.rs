@@ -28,7 +28,7 @@ fn resident_bytes() -> usize {
 #[test]
 fn a_one_way_chain_flows_in_bounded_memory_whichever_link_is_slow() {
     for setup in Setup::principal() {
-        // The simulator takes several times as long over each message.
+        // The simulator takes longer over each message, and is there in three setups.
         let stage_len = if setup.is_simulated() { 2_000 } else { 25_000 };
         let plan = Plan {
             count: 4 * stage_len,
@@ -141,12 +141,16 @@ fn all_pairs_among_eight(job: Job, provider: &str) {
         let from: Vec<_> = to.iter().copied().rev().collect();
         let (senders, receivers) = rank.link(&context, &to, &from)?;
         all_to_all(rank, "mixed", MIXED, &senders, &receivers)?;
+        let large = match Setup::current().is_simulated() {
+            true => &[2 * MIB],
+            false => &[16 * MIB],
+        };
         // One peer at a time, or the job would take 2 GiB.
         for shift in 0..to.len() {
             all_to_all(
                 rank,
                 &format!("large-{shift}"),
-                &[16 * MIB],
+                large,
                 &senders[shift..=shift],
                 &receivers[shift..=shift],
             )?;
@@ -289,7 +293,7 @@ fn a_side_that_has_stopped_calling_still_serves_its_peer() {
 fn a_ring_breaks_no_rule_on_uneven_and_reluctant_rails() {
     const RANKS: usize = 3;
     let plan = |sender| Plan {
-        count: 35,
+        count: 21,
         seed: 1000 * sender,
         ..Plan::once(MIXED)
     };

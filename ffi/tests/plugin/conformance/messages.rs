@@ -132,7 +132,7 @@ fn carry_every_kind(setup: Setup, version: Version) {
         // Or the matrix could be one setup under many names.
         assert_logged(
             &log,
-            &format!("Using transport protocol {}", setup.protocol),
+            &format!("Using transport protocol {}", setup.protocol.name()),
         );
         assert_logged(&log, &format!("Created device with {} rails", setup.rails));
         assert_logged(

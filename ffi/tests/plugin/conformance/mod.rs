@@ -6,5 +6,7 @@
 mod abort;
 mod collectives;
 mod fork;
+mod gpu;
 mod messages;
 mod registration;
+mod sendrecv;

@@ -1,0 +1,51 @@
+//! A path of the simulated EFA that dies under a stream.
+
+use multirail_nccl_abi::ResultCode;
+use multirail_nccl_abi::client::{Comm, Result};
+
+use crate::job::Job;
+use crate::rank::{RECEIVER, Rank, SENDER};
+use crate::setup::Setup;
+use crate::traffic::{Direction, MIB, Plan, Stream, poll};
+
+/// One rank's error makes the other abort, as a job's launcher would have it.
+fn stream_until_either_fails<D: Direction>(rank: &Rank, comm: Comm<D>) -> Result<()> {
+    let mut stream = Stream::new(&comm, Plan::endless(&[MIB, 64]))?;
+    let outcome = poll(|| {
+        stream.step()?;
+        Ok(rank
+            .has_heard(&format!("failed-{}", 1 - rank.number))
+            .then_some(()))
+    });
+    assert!(stream.finished > 0, "the path died before the stream began");
+    if let Err(error) = outcome {
+        assert_eq!(error.code(), Some(ResultCode::REMOTE_ERROR), "{error}");
+        rank.tell(&format!("failed-{}", rank.number), &[]);
+    }
+    stream
+        .into_buffers()
+        .into_iter()
+        .try_for_each(|buffer| buffer.deregister())?;
+    comm.close()
+}
+
+#[test]
+fn a_dead_path_gives_an_error_and_the_abort_finishes() {
+    for (setup, nic) in [(Setup::P5, 2), (Setup::P5_EFA, 2), (Setup::P4D, 0)] {
+        for loss in ["requests", "replies", "late"] {
+            Job::of(2)
+                .on(setup)
+                .set("EFA_SIM_CUT", format!("{nic}:300:{loss}"))
+                .run(|rank| {
+                    let context = rank.init()?;
+                    match rank.number {
+                        SENDER => {
+                            stream_until_either_fails(rank, rank.connect(&context, RECEIVER)?)
+                        }
+                        _ => stream_until_either_fails(rank, rank.accept(&context, SENDER)?),
+                    }?;
+                    context.finalize()
+                });
+        }
+    }
+}
