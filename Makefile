@@ -10,7 +10,7 @@ NO_STD_CRATE := -p multirail-no-std-test --target-dir "$(TARGET_DIR)/no-std" --c
 # A Python that has PyTorch, for the GPU test.
 PYTHON ?= python3
 
-.PHONY: help demo demo-p5 build bench-core loom-mutants deps deps-lint
+.PHONY: help demo demo-p5 build qualify bench-core loom-mutants deps deps-lint
 .PHONY: test lint test-rust examples test-no-std package doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
@@ -30,6 +30,9 @@ demo-p5: build ## Run the benchmark over a simulated p5's EFA, whose speed says 
 
 build: deps ## Build the plugin and the multirail command, in target/release
 	cargo build --release -p multirail-ffi -p multirail-cli
+
+qualify: deps ## On a host with EFA: run the conformance tests on its NICs and GPUs, then real NCCL
+	MAKE="$(MAKE)" scripts/qualify --release
 
 bench-core: ## Time the core's structures and scheduler beside their rivals; FILTER=freelist picks some
 	cargo bench -p multirail-benches -- $(FILTER)
