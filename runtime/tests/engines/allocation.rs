@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use multirail::config::Config;
+use multirail::config::{Config, Protocol};
 
 use crate::rig::{self, Link, SLOT_BYTES, four_rails, retry};
 
@@ -83,6 +83,16 @@ fn striped_messages() {
 fn grouped_receives() {
     assert_allocates_nothing(four_rails(), |link| {
         link.carry([0, 1, 64, 8192, 8193, 300_000, 5, 20_000])
+    });
+}
+
+#[test]
+fn tagged_messages() {
+    let mut config = four_rails();
+    config.protocol = Some(Protocol::SendRecv);
+    assert_allocates_nothing(config, |link| {
+        link.carry([0]);
+        link.carry([20_000]);
     });
 }
 

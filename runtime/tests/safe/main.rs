@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use multirail::config::Config;
+use multirail::config::{Config, Protocol};
 use multirail::{
     Buffer, Endpoint, Error, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Receiver, Runtime, Sender,
     TransferError,
@@ -78,6 +78,31 @@ fn a_send_goes_out_though_only_its_receive_is_waited_for() {
         assert!(*received == pattern(len, len));
         assert_eq!(received.capacity(), 4 * MIB);
         assert_eq!(sending.wait().unwrap().len(), len);
+    }
+}
+
+#[test]
+fn sendrecv_carries_messages_and_tells_an_rdma_peer_why_it_cannot() {
+    let mut config = Config::loopback(4);
+    config.protocol = Some(Protocol::SendRecv);
+    let tagged = Runtime::new(config).unwrap().open(0).unwrap();
+    assert_eq!(tagged.rails(), 1);
+    let (sender, receiver) = connect(&tagged, &tagged);
+    let sending = sender.send(patterned(&tagged, 1, MIB), 0);
+    let received = receiver.receive(tagged.buffer(2 * MIB).unwrap(), 0);
+    assert!(*received.wait().unwrap() == pattern(1, MIB));
+    sending.wait().unwrap();
+
+    let listener = pair().to.listen().unwrap();
+    let connected = tagged.connect(&listener.handle()).wait();
+    for error in [
+        connected.unwrap_err(),
+        listener.accept().wait().unwrap_err(),
+    ] {
+        assert!(
+            matches!(error, Error::Transfer(TransferError::Mismatch { .. })),
+            "{error}"
+        );
     }
 }
 
