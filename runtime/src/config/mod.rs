@@ -61,6 +61,8 @@ settings! {
     OFI_NCCL_PROTOCOL = "" => protocol: Option<Protocol>, ProtocolName;
     /// Rails per device under RDMA, by dropping or repeating NICs; 0 gives one rail per NIC.
     OFI_NCCL_FORCE_NUM_RAILS = "0" => force_num_rails: usize, Count(0..=MAX_RAILS);
+    /// Whether a dead rail's traffic moves to the others, rather than failing its connections.
+    MULTIRAIL_FAILOVER = "yes" => failover: bool, Switch;
     /// The only IP interface to use, even if it is on the list of those to skip.
     FI_TCP_IFACE = "" => tcp_interface: Option<String>, Name;
     /// IP interfaces to skip.

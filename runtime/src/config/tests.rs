@@ -16,6 +16,7 @@ fn the_defaults_are_those_that_launch_scripts_expect() {
         gdr_flush_disabled: false,
         cuda_flush_enabled: false,
         force_num_rails: 0,
+        failover: true,
         tcp_interface: None,
         excluded_tcp_interfaces: vec!["lo".into(), "docker0".into()],
         use_ipv6_tcp: false,
