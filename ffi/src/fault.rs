@@ -2,12 +2,22 @@
 
 use std::any::Any;
 use std::ffi::c_int;
+use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, process};
 
-use multirail::config::BadValue;
+use multirail::config::{BadValue, Config};
+use multirail::discovery::DiscoveryError;
 use multirail::gpu::CudaError;
 use multirail::{Error, TransferError};
 use multirail_nccl_abi::ResultCode;
+
+use crate::logger;
+
+const ABORT_SETTING: &str = "OFI_NCCL_ABORT_ON_ERROR";
+
+static ABORTS: AtomicBool = AtomicBool::new(false);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Cause {
@@ -67,7 +77,11 @@ impl Cause {
             | Self::NoGpuDirect
             | Self::NotOnGpu(_) => ResultCode::INVALID_ARGUMENT,
             Self::Runtime(Error::NoSuchDevice { .. }) => ResultCode::INVALID_ARGUMENT,
-            Self::NotInitialised | Self::Setting(_) => ResultCode::INVALID_USAGE,
+            Self::NotInitialised
+            | Self::Setting(_)
+            | Self::Runtime(Error::Discovery(DiscoveryError::Interfaces(_))) => {
+                ResultCode::INVALID_USAGE
+            }
             Self::Runtime(Error::Transfer(error)) => transfer_code(error),
             Self::Cuda(_) => ResultCode::UNHANDLED_CUDA_ERROR,
             Self::Runtime(_) => ResultCode::SYSTEM_ERROR,
@@ -135,8 +149,26 @@ pub(crate) fn guard(call: &'static str, work: impl FnOnce() -> Result) -> Result
     }
 }
 
+/// Reads that one setting by itself, so that it covers a bad value of any other.
+pub(crate) fn read_abort_setting() -> Result {
+    let config = Config::parse(|name| env::var_os(name).filter(|_| name == ABORT_SETTING))?;
+    ABORTS.store(config.abort_on_error, Ordering::Relaxed);
+    Ok(())
+}
+
 #[cold]
 fn report(call: &str, Fault(fault): Fault) -> ResultCode {
+    if ABORTS.load(Ordering::Relaxed) {
+        // NCCL's logger is silent unless NCCL_DEBUG is set, and a crash must say why.
+        let last_words = format!("{call} failed: {fault}. Aborting, as {ABORT_SETTING} is set");
+        log::error!("{last_words}");
+        _ = writeln!(
+            io::stderr(),
+            "multirail: {}",
+            logger::printable(&last_words).to_string_lossy()
+        );
+        process::abort();
+    }
     if !matches!(*fault, Cause::Known(_)) {
         _ = panic::catch_unwind(AssertUnwindSafe(|| log::warn!("{call} failed: {fault}")));
     }

@@ -64,7 +64,7 @@ impl Repeats {
 }
 
 /// One line of plain text, whatever names or values `text` quotes.
-fn printable(text: &str) -> CString {
+pub(crate) fn printable(text: &str) -> CString {
     let escaped: String = text
         .chars()
         .map(|c| {

@@ -12,7 +12,7 @@ use multirail::gpu::GpuDirect;
 use multirail::{MAX_CONNECTIONS, MAX_GROUP, Runtime};
 use multirail_nccl_abi::{MemberDevices, Properties, PtrKind};
 
-use crate::fault::{Cause, Fault, Result, guard};
+use crate::fault::{self, Cause, Fault, Result, guard};
 use crate::session::Session;
 use crate::{environment, lock};
 
@@ -56,6 +56,7 @@ impl Plugin {
             "Initializing multirail {}, a replacement for aws-ofi-nccl",
             env!("CARGO_PKG_VERSION")
         );
+        fault::read_abort_setting()?;
         let config = Config::from_env()?;
         environment::allow_fork();
         let runtime = Runtime::new(config)?;

@@ -26,4 +26,5 @@ mod environment;
 mod gpudirect;
 mod life_cycle;
 mod lost_peer;
+mod settings;
 mod versions;

@@ -63,6 +63,8 @@ settings! {
     OFI_NCCL_FORCE_NUM_RAILS = "0" => force_num_rails: usize, Count(0..=MAX_RAILS);
     /// Whether a dead rail's traffic moves to the others, rather than failing its connections.
     MULTIRAIL_FAILOVER = "yes" => failover: bool, Switch;
+    /// The IP interfaces or NICs that form the only device, in rail order.
+    MULTIRAIL_INTERFACES = "" => interfaces: Vec<String>, List;
     /// The only IP interface to use, even if it is on the list of those to skip.
     FI_TCP_IFACE = "" => tcp_interface: Option<String>, Name;
     /// IP interfaces to skip.
@@ -87,6 +89,8 @@ settings! {
     OFI_NCCL_CUDA_FLUSH_ENABLE = "no" => cuda_flush_enabled: bool, Switch;
     /// The network latency to tell NCCL, in microseconds.
     OFI_NCCL_NET_LATENCY = "" => net_latency_us: Option<f32>, Microseconds;
+    /// Whether the NCCL plugin aborts the process rather than return an error.
+    OFI_NCCL_ABORT_ON_ERROR = "no" => abort_on_error: bool, Switch;
 }
 
 /// One variable.

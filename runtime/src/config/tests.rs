@@ -17,6 +17,8 @@ fn the_defaults_are_those_that_launch_scripts_expect() {
         cuda_flush_enabled: false,
         force_num_rails: 0,
         failover: true,
+        interfaces: Vec::new(),
+        abort_on_error: false,
         tcp_interface: None,
         excluded_tcp_interfaces: vec!["lo".into(), "docker0".into()],
         use_ipv6_tcp: false,

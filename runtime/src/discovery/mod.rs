@@ -1,5 +1,6 @@
 //! Finds this host's devices.
 
+mod named;
 mod search;
 mod selection;
 
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use multirail_core::rail::{MAX_RAILS, RailError};
 use multirail_fabric::{Description, Nic, PciAddress, Version};
 
+pub use self::named::{BadInterfaces, Flaw};
 pub(crate) use self::search::nic_towards;
 pub use self::selection::{Reason, Refusal};
 use crate::config::{Config, Protocol};
@@ -55,6 +57,9 @@ pub enum DiscoveryError {
     /// [`Config::force_num_rails`] is too large.
     #[error("a device can have at most {MAX_RAILS} rails, not {0}")]
     TooManyRails(usize),
+    /// [`Config::interfaces`] cannot be followed.
+    #[error(transparent)]
+    Interfaces(#[from] BadInterfaces),
     /// A NIC was offered, and could not be opened.
     #[error("cannot open {name}: {cause}")]
     Probe {
@@ -133,13 +138,8 @@ pub fn discover(config: &Config) -> Result<Vec<DeviceSpec>, DiscoveryError> {
         None => {}
     }
 
-    let places: Vec<_> = nics.iter().map(|nic| nic.description().pci).collect();
-    let topology = match places.iter().flatten().count() {
-        0 | 1 => Topology::default(),
-        _ => Topology::of_this_host(),
-    };
     let mut devices = Vec::new();
-    let mut groups = topology.group(&places);
+    let mut groups = group(&nics, config);
     if *protocol != Protocol::Rdma {
         groups = groups.iter().flat_map(Group::split).collect();
     }
@@ -162,6 +162,19 @@ pub fn discover(config: &Config) -> Result<Vec<DeviceSpec>, DiscoveryError> {
         devices.push(device);
     }
     Ok(devices)
+}
+
+fn group(nics: &[Nic], config: &Config) -> Vec<Group> {
+    if !config.interfaces.is_empty() {
+        let nics = (0..nics.len()).collect();
+        return vec![Group { nics, gpu: None }];
+    }
+    let places: Vec<_> = nics.iter().map(|nic| nic.description().pci).collect();
+    let topology = match places.iter().flatten().count() {
+        0 | 1 => Topology::default(),
+        _ => Topology::of_this_host(),
+    };
+    topology.group(&places)
 }
 
 impl DeviceSpec {

@@ -4,7 +4,7 @@ use multirail_core::rdma::{Protocol, Terms};
 use multirail_fabric::{Description, Nic, Query, find_nics, probe};
 
 use super::selection::{self, Reason, Refusal, rank, uses_sockets};
-use super::{DiscoveryError, NoNic};
+use super::{DiscoveryError, NoNic, named};
 use crate::config::Config;
 
 /// The best provider's NICs. With `has_gpu`, they reach GPU memory if they can.
@@ -15,14 +15,19 @@ pub(super) fn best_nics(config: &Config, has_gpu: bool) -> Result<Vec<Nic>, Disc
     }
     let mut refusals = Vec::new();
     // Asking for EFA alone spares the time that other providers take to look for their devices.
-    let named = any.provider(config.provider.as_deref().unwrap_or("efa"));
-    for query in [Some(named), config.provider.is_none().then_some(any)]
-        .into_iter()
-        .flatten()
-    {
+    let first = any.provider(config.provider.as_deref().unwrap_or("efa"));
+    let widest = config.provider.is_none().then_some(any);
+    for query in [Some(first), widest].into_iter().flatten() {
         if let Some(nics) = best_of(variants(query, config, has_gpu), config, &mut refusals)? {
             return Ok(nics);
         }
+    }
+    if !config.interfaces.is_empty() {
+        let mut offers = Vec::new();
+        for query in variants(widest.unwrap_or(first), config, has_gpu) {
+            offers.extend(find_nics(&query)?.iter().map(Nic::description).cloned());
+        }
+        named::check(&offers, config)?;
     }
     Err(DiscoveryError::NoNic(NoNic {
         provider: config.provider.clone(),

@@ -6,6 +6,7 @@ use std::fmt;
 use multirail_core::rail::RailError;
 use multirail_fabric::{AddressFamily, Description};
 
+use super::named;
 use crate::config::Config;
 
 /// A NIC that was offered and not taken.
@@ -64,8 +65,9 @@ pub enum Reason {
     Unfit(RailError),
 }
 
-/// Returns the NICs that are like the best one, each once, or else why there is none.
-pub(super) fn select<N: AsRef<Description>>(
+/// Returns the NICs that were named, or else those that are like the best one, each once. Otherwise
+/// says which were refused.
+pub(super) fn select<N: AsRef<Description> + Clone>(
     mut nics: Vec<N>,
     config: &Config,
 ) -> Result<Vec<N>, Vec<Refusal>> {
@@ -78,6 +80,9 @@ pub(super) fn select<N: AsRef<Description>>(
         Refusal::new(nic, reason).add_to(&mut refusals);
         false
     });
+    if !config.interfaces.is_empty() {
+        return named::pick(&nics, &config.interfaces).ok_or(refusals);
+    }
     let best = nics.iter().map(N::as_ref).min_by_key(|nic| rank(nic));
     let best = best.ok_or(refusals)?.clone();
 
@@ -89,16 +94,18 @@ pub(super) fn select<N: AsRef<Description>>(
     Ok(nics)
 }
 
-fn objection(nic: &Description, config: &Config) -> Option<Reason> {
+pub(super) fn objection(nic: &Description, config: &Config) -> Option<Reason> {
     if !nic.reaches_other_hosts {
         return Some(Reason::LocalOnly);
     }
     if !uses_sockets(nic) {
         return None;
     }
+    let is_excluded =
+        config.interfaces.is_empty() && config.excluded_tcp_interfaces.contains(&nic.domain);
     match &config.tcp_interface {
         Some(named) if *named != nic.domain => Some(Reason::NotNamed),
-        None if config.excluded_tcp_interfaces.contains(&nic.domain) => Some(Reason::Excluded),
+        None if is_excluded => Some(Reason::Excluded),
         _ => (nic.family == AddressFamily::Ipv6 && !config.use_ipv6_tcp).then_some(Reason::Ipv6),
     }
 }
@@ -126,10 +133,10 @@ fn kind(nic: &Description) -> impl PartialEq {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    #[derive(Debug)]
+    #[derive(Clone, Debug)]
     struct Offer(Description);
 
     impl AsRef<Description> for Offer {
@@ -138,20 +145,28 @@ mod tests {
         }
     }
 
-    /// Selects among lines of `provider fabric domain`.
-    fn chosen(offers: &[&str], config: &Config) -> Result<Vec<String>, Vec<String>> {
-        let offer = |line: &&str| {
-            let mut nic = Description::default();
-            let mut words = line.split(' ').map(String::from);
-            [nic.provider, nic.fabric, nic.domain] = std::array::from_fn(|_| words.next().unwrap());
-            nic.reaches_other_hosts = nic.provider != "shm";
-            if nic.fabric.contains("::") {
-                nic.family = AddressFamily::Ipv6;
-            }
-            Offer(nic)
-        };
+    /// Reads a line of `provider fabric domain`.
+    pub(in crate::discovery) fn offer(line: &str) -> Description {
+        let mut nic = Description::default();
+        let mut words = line.split(' ').map(String::from);
+        [nic.provider, nic.fabric, nic.domain] = std::array::from_fn(|_| words.next().unwrap());
+        nic.device = nic.domain.strip_suffix("-rdm").map(String::from);
+        nic.reaches_other_hosts = nic.provider != "shm";
+        if nic.fabric.contains("::") {
+            nic.family = AddressFamily::Ipv6;
+        }
+        nic
+    }
+
+    pub(in crate::discovery) fn chosen(
+        offers: &[&str],
+        config: &Config,
+    ) -> Result<Vec<String>, Vec<String>> {
         let line = |Offer(nic): &Offer| format!("{} {} {}", nic.provider, nic.fabric, nic.domain);
-        match select(offers.iter().map(offer).collect(), config) {
+        match select(
+            offers.iter().map(|line| Offer(offer(line))).collect(),
+            config,
+        ) {
             Ok(nics) => Ok(nics.iter().map(line).collect()),
             Err(refusals) => Err(refusals.iter().map(Refusal::to_string).collect()),
         }

@@ -23,7 +23,7 @@ pub(crate) struct Topology {
 /// The NICs of one device.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Group {
-    /// Indexes of the NICs, in PCI order. At least one, and at most [`MAX_RAILS`].
+    /// Indexes of the NICs, in rail order. At least one, and at most [`MAX_RAILS`].
     pub(crate) nics: Vec<usize>,
     /// The GPU that they are beside, if any is.
     pub(crate) gpu: Option<PciAddress>,
