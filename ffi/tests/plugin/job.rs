@@ -74,7 +74,9 @@ impl Job {
 
     /// Makes a simulator end the process at the first error that the plugin causes.
     pub(crate) fn strict(self) -> Self {
-        self.set("EFA_SIM_STRICT", true)
+        // On the `efa` fabric it takes its own handshakes for sends whose source has changed.
+        let is_reliable = self.setups[0].fabric != "efa";
+        self.set("EFA_SIM_STRICT", is_reliable)
     }
 
     /// Takes the pretend CUDA driver away.
