@@ -45,8 +45,6 @@ pub(crate) enum Cause {
     Runtime(#[from] Error),
     #[error(transparent)]
     Transfer(#[from] TransferError),
-    #[error("cannot register {0} bytes: {1}")]
-    Register(usize, TransferError),
     #[error("a bug in multirail: {0}")]
     Panic(String),
     /// It has been logged before.
@@ -85,7 +83,7 @@ impl Cause {
             Self::Runtime(Error::Transfer(error)) => transfer_code(error),
             Self::Cuda(_) => ResultCode::UNHANDLED_CUDA_ERROR,
             Self::Runtime(_) => ResultCode::SYSTEM_ERROR,
-            Self::Transfer(error) | Self::Register(_, error) => transfer_code(error),
+            Self::Transfer(error) => transfer_code(error),
             Self::Panic(_) => ResultCode::INTERNAL_ERROR,
             Self::Known(code) => *code,
         }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use multirail::gpu::GpuDirect;
 use multirail::raw::{DmaBuf, Listener, Memory, MemoryKind, Registration};
-use multirail::{Handle, TransferError};
+use multirail::{Error, Handle, TransferError};
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, PtrKind, ResultCode, VersionedProperties};
 
 use crate::comm::{Comm, ContextToken, Direction, End};
@@ -195,7 +195,7 @@ pub(crate) unsafe fn register(
                 .map(|memory| {
                     // SAFETY: NCCL keeps the memory until `deregMr`, and leaves alone what is in flight.
                     unsafe { comm.value.engine.register(memory) }
-                        .map_err(|error| Cause::Register(memory.len, error))
+                        .map_err(|error| Error::registering(memory.len, error))
                 })
                 .transpose()?;
             mhandle.set(pointers::give(&comm.session, registration));

@@ -85,7 +85,8 @@ impl Buffer {
             MemoryKind::Host,
         );
         // SAFETY: rules 1 to 4.
-        let registration = unsafe { tenancy.engine.register(memory) }?;
+        let registration = unsafe { tenancy.engine.register(memory) }
+            .map_err(|cause| Error::registering(len, cause))?;
         Ok(Self {
             allocation: Arc::new(Allocation {
                 mapping: Some(Mapping {

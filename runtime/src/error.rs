@@ -2,8 +2,8 @@
 
 use std::io;
 
-use crate::TransferError;
 use crate::discovery::DiscoveryError;
+use crate::{TransferError, system};
 
 /// Why something failed.
 #[derive(Debug, thiserror::Error)]
@@ -15,9 +15,19 @@ pub enum Error {
     /// The upkeep thread could not be started.
     #[error("cannot start the upkeep thread: {0}")]
     Thread(io::Error),
-    /// A connection, a registration or a transfer failed.
+    /// A connection or a transfer failed, or a call was wrong.
     #[error(transparent)]
     Transfer(#[from] TransferError),
+    /// A NIC refused memory. None of it stays registered on any rail, so it may be tried again.
+    #[error("cannot register {len} bytes: {cause}; {}", advice(*locked_bytes_max))]
+    Register {
+        /// The size of the memory.
+        len: usize,
+        /// What failed.
+        cause: TransferError,
+        /// This process's `RLIMIT_MEMLOCK`, unless it has none.
+        locked_bytes_max: Option<u64>,
+    },
     /// A device number is out of range.
     #[error("there is no device {device}: this host has {count}")]
     NoSuchDevice {
@@ -34,4 +44,40 @@ pub enum Error {
         /// What failed.
         cause: TransferError,
     },
+}
+
+impl Error {
+    /// Explains why [`Engine::register`](crate::raw::Engine::register) failed on `len` bytes.
+    pub fn registering(len: usize, cause: TransferError) -> Self {
+        match cause {
+            TransferError::Rail { .. } => Self::Register {
+                len,
+                cause,
+                locked_bytes_max: system::locked_bytes_max(),
+            },
+            _ => cause.into(),
+        }
+    }
+}
+
+fn advice(locked_bytes_max: Option<u64>) -> String {
+    const LIMIT: &str = "the locked-memory limit (RLIMIT_MEMLOCK)";
+    match locked_bytes_max {
+        Some(bytes) => format!(
+            "{LIMIT} is {bytes} bytes, against which each rail counts: raise it with `ulimit -l unlimited`, \
+             Docker's `--ulimit memlock=-1` or systemd's `LimitMEMLOCK=infinity`"
+        ),
+        None => format!("{LIMIT} is unlimited, so it is not the cause"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nobody_is_told_to_raise_a_limit_that_they_do_not_have() {
+        assert!(advice(Some(65536)).contains("is 65536 bytes"));
+        assert!(advice(None).contains("is unlimited") && !advice(None).contains("ulimit -l"));
+    }
 }

@@ -58,6 +58,17 @@ impl Platform for System {
     }
 }
 
+/// The most memory that this process may lock, unless there is no limit.
+pub(crate) fn locked_bytes_max() -> Option<u64> {
+    let mut limit = libc::rlimit {
+        rlim_cur: libc::RLIM_INFINITY,
+        rlim_max: libc::RLIM_INFINITY,
+    };
+    // SAFETY: `limit` is valid to write.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &raw mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+}
+
 /// Has `handler` run when the process exits, before the destructors of libraries loaded earlier.
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a plain function. If its library is unloaded, glibc runs it then.
