@@ -84,6 +84,9 @@ impl Drop for Tenancy {
 impl Runtime {
     /// Finds the devices. None is opened yet.
     pub fn new(config: Config) -> Result<Self, Error> {
+        if !config.limit_warnings {
+            multirail_warnings::lift_limit();
+        }
         let specs = discover(&config)?;
         let upkeep = Upkeep::start().map_err(Error::Thread)?;
         let open = specs.iter().map(|_| Mutex::default()).collect();

@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{fmt, io, mem, process};
 
 use multirail_core::rdma::Upkeep as Activity;
+use multirail_warnings::warn;
 
 use crate::raw::Engine;
 use crate::{lock, system};
@@ -137,6 +138,7 @@ impl Drop for Upkeep {
             .take()
             .filter(|handle| handle.thread().id() != thread::current().id());
         _ = other.map(JoinHandle::join);
+        multirail_warnings::flush();
     }
 }
 
@@ -151,7 +153,10 @@ fn run(shared: &Shared, exiting: &Exiting) {
     loop {
         let busy = {
             let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
-            !*exiting && (do_chores(shared) | round(&mut lock(&shared.roster).engines))
+            !*exiting && {
+                guarded(multirail_warnings::tick);
+                do_chores(shared) | round(&mut lock(&shared.roster).engines)
+            }
         };
         let mut roster = lock(&shared.roster);
         if roster.stopping {
@@ -163,7 +168,7 @@ fn run(shared: &Shared, exiting: &Exiting) {
             (period * 2).min(PERIOD_MAX)
         };
         roster.dozing = period > PERIOD_MIN;
-        if roster.dozing && roster.engines.is_empty() {
+        if roster.dozing && roster.engines.is_empty() && !multirail_warnings::has_hidden() {
             drop(shared.changed.wait(roster));
         } else {
             drop(shared.changed.wait_timeout(roster, period));
@@ -189,14 +194,12 @@ fn round(engines: &mut Vec<Entry>) -> bool {
              engine, failing, ..
          }| {
             let Some(outcome) = guarded(|| engine.upkeep()) else {
-                log::error!(
-                    "Upkeep hit a bug in multirail, and is failing that engine's connections"
-                );
+                warn!("Upkeep hit a bug in multirail, and is failing that engine's connections");
                 guarded(|| engine.close());
                 return false;
             };
             if let (Err(error), false) = (outcome, *failing) {
-                log::warn!("Cannot grow a pool, so requests are held back: {error}");
+                warn!("Cannot grow a pool, so requests are held back: {error}");
             }
             *failing = outcome.is_err();
             busy |= outcome == Ok(Activity::Busy);

@@ -89,6 +89,8 @@ settings! {
     OFI_NCCL_CUDA_FLUSH_ENABLE = "no" => cuda_flush_enabled: bool, Switch;
     /// The network latency to tell NCCL, in microseconds.
     OFI_NCCL_NET_LATENCY = "" => net_latency_us: Option<f32>, Microseconds;
+    /// Whether warnings are held to a few lines a minute. Off in one runtime is off in the process.
+    MULTIRAIL_LIMIT_WARNINGS = "yes" => limit_warnings: bool, Switch;
     /// Whether the NCCL plugin aborts the process rather than return an error.
     OFI_NCCL_ABORT_ON_ERROR = "no" => abort_on_error: bool, Switch;
 }

@@ -17,6 +17,7 @@ fn the_defaults_are_those_that_launch_scripts_expect() {
         cuda_flush_enabled: false,
         force_num_rails: 0,
         failover: true,
+        limit_warnings: true,
         interfaces: Vec::new(),
         abort_on_error: false,
         tcp_interface: None,

@@ -44,7 +44,7 @@ impl GpuDirect {
             (_, false) => Flush::Read,
             _ if driver.all_have(Ability::FlushOptions) => Flush::Cuda,
             _ => {
-                log::warn!(
+                multirail_warnings::warn!(
                     "OFI_NCCL_CUDA_FLUSH_ENABLE has no effect, as a GPU cannot be flushed so"
                 );
                 Flush::Read

@@ -18,7 +18,9 @@ impl Topology {
         // The x86 component would run this thread on every CPU in turn, to learn nothing of PCI.
         let builder = TopologyBuilder::new().without_component("x86");
         Self::load(builder.unwrap_or_else(|_| TopologyBuilder::new())).unwrap_or_else(|error| {
-            log::warn!("Cannot read the PCI topology, so each NIC will be a device: {error}");
+            multirail_warnings::warn!(
+                "Cannot read the PCI topology, so each NIC will be a device: {error}"
+            );
             Self::default()
         })
     }
