@@ -4,7 +4,7 @@ use std::slice;
 
 use multirail_nccl_abi::ResultCode;
 
-use crate::buffers::{Memory, flush, read, register};
+use crate::buffers::Memory;
 use crate::job::Job;
 use crate::rank::{RECEIVER, SENDER, pair};
 use crate::raw::assert_refused;
@@ -108,19 +108,18 @@ fn an_abort_ends_its_own_context_and_a_new_connection_starts_that_afresh() {
 
 #[test]
 fn a_receive_that_outlives_its_sender_fails_alone() {
-    for setup in Setup::those(|setup| setup.protocol == Protocol::SendRecv) {
+    for setup in setups() {
         Job::of(1).on(setup).run(|rank| {
             let (here, there) = (rank.init()?, rank.init()?);
             let ((sender, receiver), sibling) = (pair(&here, &there)?, pair(&here, &there)?);
-            let mut buffers = [register(&receiver, KIB)?, register(&receiver, KIB)?];
+            let mut buffers = [receiver.register(KIB)?, receiver.register(KIB)?];
             let mut met = poll(|| receiver.irecv(&mut [buffers[0].slot(.., 0)]))?;
             let mut unmet = poll(|| receiver.irecv(&mut [buffers[1].slot(.., 0)]))?;
             stream(&sender, Plan::once(&[KIB]))?;
             sender.close()?;
 
             finish(&mut met)?;
-            flush(&receiver, &mut buffers[..1], &[KIB])?;
-            assert_filled(&read(&buffers[0], KIB), 0);
+            assert_filled(buffers[0].bytes(), 0);
             assert_refused(ResultCode::REMOTE_ERROR, "the peer closed", || {
                 finish(&mut unmet)
             });
