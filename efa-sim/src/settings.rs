@@ -210,6 +210,8 @@ pub(crate) struct Settings {
     pub(crate) strict: bool,
     pub(crate) seed: u64,
     pub(crate) eagain_percent: u8,
+    /// Transfers of up to this size are not torn.
+    pub(crate) whole_bytes: usize,
     pub(crate) jitter_us: u32,
     pub(crate) delay_us: PerNic,
     /// Zero sets no limit.
@@ -234,6 +236,7 @@ impl Settings {
             strict: read("STRICT")?.unwrap_or(false),
             seed: read("SEED")?.unwrap_or(0),
             eagain_percent: read("EAGAIN_PERCENT")?.unwrap_or(2),
+            whole_bytes: read("WHOLE_BYTES")?.unwrap_or(0),
             jitter_us: read("JITTER_US")?.unwrap_or(100),
             delay_us: read("DELAY_US")?.unwrap_or(List(Vec::new())),
             mbps: read("MBPS")?.unwrap_or(List(Vec::new())),

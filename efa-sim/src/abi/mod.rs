@@ -60,19 +60,22 @@ use crate::device::{Device, Id, Result};
 use crate::network::Network;
 use crate::settings::{Release, Settings};
 
+/// Whichever release is imitated, since clients choose their API by the libfabric that loads us.
+const NEWEST_API: u32 = 2 << 16 | 6;
+
 static NETWORK: OnceLock<Option<Network>> = OnceLock::new();
 
 /// What libfabric looks for in a provider's library.
 #[unsafe(no_mangle)]
 extern "C" fn fi_prov_ini() -> *mut sys::fi_provider {
-    let (major, minor) = match settings().map(|settings| settings.release) {
-        Ok(Release::V1_22) => (1, 22),
-        _ => (2, 6),
+    let release = match settings().map(|settings| settings.release) {
+        Ok(Release::V1_22) => 122,
+        _ => 206,
     };
     // libfabric writes to it, and keeps it until the process ends.
     Box::into_raw(Box::new(sys::fi_provider {
-        version: (100 * major + minor) << 16,
-        fi_version: major << 16 | minor,
+        version: release << 16,
+        fi_version: NEWEST_API,
         name: c"efa".as_ptr(),
         getinfo: Some(info::get),
         fabric: Some(domain::open_fabric),

@@ -32,6 +32,7 @@ pub(super) enum Protocol {
 pub(super) fn plan(
     operation: &Header,
     protocol: Protocol,
+    whole_bytes: usize,
     chance: &mut fastrand::Rng,
 ) -> Vec<Part> {
     let whole = |kind| {
@@ -53,7 +54,7 @@ pub(super) fn plan(
         marker(Kind::Immediate, operation.has_immediate && !is_long),
         marker(Kind::End, is_long),
     ];
-    let payload = cut(operation, chance)
+    let payload = cut(operation, whole_bytes, chance)
         .into_iter()
         .map(|bytes| Part { kind, bytes });
     (last
@@ -64,11 +65,15 @@ pub(super) fn plan(
     .collect()
 }
 
-fn cut(operation: &Header, chance: &mut fastrand::Rng) -> Vec<Range<usize>> {
+fn cut(operation: &Header, whole_bytes: usize, chance: &mut fastrand::Rng) -> Vec<Range<usize>> {
+    let repeats = !operation.block_order && !operation.emulated;
+    if operation.len <= whole_bytes {
+        return vec![0..operation.len; 1 + usize::from(repeats)];
+    }
     let tearing = Tearing {
         part_bytes_max: PART_BYTES_MAX,
         whole_blocks_at: operation.block_order.then_some(operation.address),
-        repeats: !operation.block_order && !operation.emulated,
+        repeats,
     };
     tearing.parts(operation.len, chance)
 }
@@ -77,7 +82,7 @@ fn cut(operation: &Header, chance: &mut fastrand::Rng) -> Vec<Range<usize>> {
 mod tests {
     use super::*;
 
-    fn kinds_sent(block_order: bool) -> Vec<Kind> {
+    fn kinds_sent(block_order: bool, whole_bytes: usize) -> Vec<Kind> {
         let write = Header {
             kind: Kind::Write,
             len: 128,
@@ -85,14 +90,27 @@ mod tests {
             block_order,
             ..Header::default()
         };
-        let parts = plan(&write, Protocol::Nic, &mut fastrand::Rng::with_seed(0));
+        let parts = plan(
+            &write,
+            Protocol::Nic,
+            whole_bytes,
+            &mut fastrand::Rng::with_seed(0),
+        );
         parts.iter().rev().map(|part| part.kind).collect()
     }
 
     #[test]
     fn a_block_goes_whole_and_once_only_if_granted_and_its_immediate_last() {
-        assert_eq!(kinds_sent(true), [Kind::Write, Kind::Immediate]);
-        let torn = kinds_sent(false);
+        assert_eq!(kinds_sent(true, 0), [Kind::Write, Kind::Immediate]);
+        let torn = kinds_sent(false, 127);
         assert!(torn.len() > 3 && torn.last() == Some(&Kind::Immediate));
+    }
+
+    #[test]
+    fn a_write_that_is_spared_tearing_is_still_placed_twice() {
+        assert_eq!(
+            kinds_sent(false, 128),
+            [Kind::Write, Kind::Write, Kind::Immediate]
+        );
     }
 }

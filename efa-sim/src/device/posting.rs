@@ -6,7 +6,7 @@ use libfabric_sys::bindgen as sys;
 
 use super::endpoints::Receive;
 use super::initiator::{State, Transmit};
-use super::{Device, Filter, Id, Result, ensure, limits};
+use super::{Device, Filter, Id, Result, Sizes, ensure, limits};
 use crate::memory::Span;
 use crate::rules::broken;
 use crate::settings::Fabric;
@@ -186,7 +186,16 @@ impl Device {
 
     /// EFA only asserts these limits, so a release build of it would go on.
     fn checked_len(&self, id: Id, post: &Post, request: Request) -> usize {
-        let (it, kind) = (self.endpoints[id].options.sizes, request.kind);
+        let (options, kind) = (self.endpoints[id].options, request.kind);
+        // A limit that only an option has lowered does not bind the NIC.
+        let mut it = if self.settings.strict {
+            options.sizes
+        } else {
+            Sizes::of(options.fabric)
+        };
+        if self.is_zero_copy(id) {
+            it.message_bytes = it.message_bytes.min(limits::PACKET_BYTES);
+        }
         let (buffers_max, bytes_max, inject_bytes_max) = match (kind, request.tag) {
             (Kind::Send, None) => (it.send_buffers, it.message_bytes, it.inject_message_bytes),
             (Kind::Send, Some(_)) => (it.send_buffers, it.tagged_bytes, it.inject_tagged_bytes),

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use libfabric_sys::bindgen as sys;
 
 use crate::client::{ANY, LOCAL, Memory, Node, close, context, introduce, offer, pair};
-use crate::process::is_caught;
+use crate::process::{is_caught, passes};
 
 /// `mistake` gets two nodes, and 16 KiB that are registered with the first.
 #[track_caller]
@@ -30,6 +30,23 @@ fn excess_sizes_are_caught() {
     catches("point 2: a Write of 1073741825 bytes", |here, _, memory| {
         here.write(memory.first((1 << 30) + 1), memory, None)
     });
+}
+
+#[test]
+fn excess_over_a_lowered_limit_is_caught_only_in_strict_mode() {
+    let send_too_much = || {
+        let node = Node::open(0, 0)
+            .with_option(sys::FI_OPT_MAX_MSG_SIZE as i32, 8_usize)
+            .unwrap();
+        node.insert(node.name());
+        assert_eq!(node.send(node.memory(9, ANY)), 0);
+    };
+    passes(&[], send_too_much);
+    is_caught(
+        "point 2: a Send of 9 bytes",
+        &[("STRICT", "true")],
+        send_too_much,
+    );
 }
 
 #[test]

@@ -125,7 +125,12 @@ impl Device {
             .get_mut(&operation)
             .expect("it was just found");
         transmit.header.emulated = matches!(protocol, Protocol::Emulated { .. });
-        transmit.parts = parts::plan(&transmit.header, protocol, &mut self.chance);
+        transmit.parts = parts::plan(
+            &transmit.header,
+            protocol,
+            self.settings.whole_bytes,
+            &mut self.chance,
+        );
     }
 
     fn protocol(&self, id: Id, header: &Header, awaits_delivery: bool) -> Protocol {
