@@ -177,7 +177,7 @@ impl Device {
             self.check_still_registered(&transmit.buffers);
         }
         let spans = self.spans(transmit)?;
-        if self.sample(transmit) != transmit.sample {
+        if transmit.sample.is_some() && self.sample(transmit) != transmit.sample {
             broken(16, "a source was changed or freed before its completion");
         }
         let payload = match kind {

@@ -91,6 +91,16 @@ fn an_injected_tagged_message_is_copied_at_once_and_has_no_completion() {
 }
 
 #[test]
+fn strict_mode_finds_no_fault_with_the_providers_own_packets() {
+    passes(&[EFA, ("STRICT", "true")], || {
+        let (here, there) = ordered_pair();
+        there.receive_tagged(there.memory(LONG, ANY), ANYONE, 1, 0);
+        here.send_tagged(here.memory(LONG, ANY), 1);
+        assert_eq!(there.next_with(here).unwrap().len, LONG);
+    });
+}
+
+#[test]
 fn tagged_calls_need_their_capability() {
     is_caught("point 1: a tagged call", &[EFA], || {
         let (here, _) = pair();
