@@ -1,0 +1,92 @@
+//! Ways to garble bytes without knowing what they mean.
+
+use arbitrary::Arbitrary;
+
+const CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
+
+/// A little over the longest message.
+const LEN_MAX: usize = 9000;
+
+#[derive(Arbitrary, Clone, Copy, Debug)]
+pub(crate) enum Edit {
+    Set {
+        at: u16,
+        byte: u8,
+    },
+    /// Finds numbers that are off by a little.
+    Nudge {
+        at: u16,
+        step: u8,
+    },
+    /// Makes a field of up to 8 bytes all zeros or all ones.
+    Saturate {
+        at: u16,
+        width: u8,
+        ones: bool,
+    },
+    Word {
+        at: u16,
+        word: u64,
+    },
+    /// Most messages are short, so that `shift` makes most lengths short.
+    Resize {
+        len: u16,
+        shift: u8,
+        fill: u8,
+    },
+}
+
+impl Edit {
+    fn apply(self, bytes: &mut Vec<u8>) {
+        let place = |at: u16| usize::from(at) % bytes.len();
+        let (at, new) = match self {
+            Self::Set { at, byte } => (place(at), vec![byte]),
+            Self::Nudge { at, step } => {
+                let step = (step % 9).wrapping_sub(4);
+                (place(at), vec![bytes[place(at)].wrapping_add(step)])
+            }
+            Self::Saturate { at, width, ones } => {
+                let byte = if ones { u8::MAX } else { 0 };
+                (place(at), vec![byte; 1 << (width % 4)])
+            }
+            Self::Word { at, word } => (place(at), word.to_le_bytes().into()),
+            Self::Resize { len, shift, fill } => {
+                return bytes.resize(1 + usize::from(len >> (shift % 16)) % LEN_MAX, fill);
+            }
+        };
+        (bytes[at..].iter_mut().zip(new)).for_each(|(old, new)| *old = new);
+    }
+}
+
+/// Neither `genuine` nor the result is empty.
+pub(crate) fn garble(genuine: &[u8], edits: &[Edit]) -> Vec<u8> {
+    let mut bytes = genuine.to_vec();
+    edits.iter().for_each(|edit| edit.apply(&mut bytes));
+    bytes
+}
+
+/// Changes to a handle or a remote buffer, which end in a checksum.
+#[derive(Arbitrary, Debug)]
+pub(crate) struct Tampering {
+    leaves_checksum: bool,
+    edits: Vec<Edit>,
+}
+
+impl Tampering {
+    pub(crate) fn apply<const LEN: usize>(&self, genuine: [u8; LEN]) -> [u8; LEN] {
+        let mut bytes = garble(&genuine, &self.edits);
+        bytes.resize(LEN, 0);
+        let bytes = bytes.try_into().unwrap();
+        if self.leaves_checksum {
+            bytes
+        } else {
+            with_true_checksum(bytes)
+        }
+    }
+}
+
+pub(crate) fn with_true_checksum<const LEN: usize>(mut envelope: [u8; LEN]) -> [u8; LEN] {
+    let (contents, checksum) = envelope.split_last_chunk_mut().unwrap();
+    *checksum = CRC.checksum(contents).to_le_bytes();
+    envelope
+}

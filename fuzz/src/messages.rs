@@ -1,0 +1,162 @@
+//! Wire messages.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use arbitrary::Arbitrary;
+use multirail_core::rail::Address;
+
+use crate::edit::{Edit, garble};
+use crate::flow::Flow;
+use crate::world::{Engine, ID, Message, World};
+use crate::{Outcome, decode};
+
+const FORGERIES_MAX: usize = 64;
+
+#[derive(Arbitrary, Debug)]
+struct Input {
+    seed: u8,
+    tagged: bool,
+    rails: [u8; 2],
+    forgeries: [Forgery; 4],
+    more: Vec<Forgery>,
+}
+
+#[derive(Arbitrary, Debug)]
+struct Forgery {
+    /// Which genuine message it starts as, counting back from the latest.
+    model: u8,
+    kind: Option<u8>,
+    /// The genuine message whose length it takes. Few lengths suit each kind.
+    len_of: Option<u8>,
+    /// The genuine message whose connection it is for.
+    id_of: Option<u8>,
+    endpoint: u8,
+    steps_after: u8,
+    edits: Vec<Edit>,
+}
+
+impl Forgery {
+    fn forge(&self, genuine: &[Message]) -> Vec<u8> {
+        let pick = |back: u8| &genuine[genuine.len() - 1 - usize::from(back) % genuine.len()].bytes;
+        let mut bytes = pick(self.model).clone();
+        if let Some(kind) = self.kind {
+            bytes[0] = kind % 16;
+        }
+        if let Some(other) = self.len_of {
+            bytes.resize(pick(other).len(), 0);
+        }
+        if let Some(other) = self.id_of {
+            bytes[ID].copy_from_slice(&pick(other)[ID]);
+        }
+        garble(&bytes, &self.edits)
+    }
+}
+
+fn word(bytes: &[u8]) -> u64 {
+    u64::from_le_bytes(bytes.try_into().unwrap())
+}
+
+/// What the liar was never told. Whoever knows a connection's id or a buffer's place is trusted
+/// with it, and a fuzzer would learn them from our comparisons.
+struct Secrets {
+    ids: BTreeSet<u64>,
+    memory: Vec<Range<u64>>,
+}
+
+impl Secrets {
+    fn are_in(&self, message: &[u8]) -> bool {
+        message.windows(ID.len()).map(word).any(|word| {
+            self.ids.contains(&word) || self.memory.iter().any(|range| range.contains(&word))
+        })
+    }
+}
+
+/// Connections take turns at which rail carries their messages.
+fn endpoints_of(world: &World, engine: &Engine) -> Vec<Address> {
+    for _ in 0..engine.rails() {
+        Flow::new(world, engine, engine).assert_works(world);
+    }
+    let mut endpoints = Vec::from_iter(world.take_sent().iter().map(|message| message.to));
+    endpoints.sort_by(|a, b| a.as_bytes().cmp(b.as_bytes()));
+    endpoints.dedup();
+    endpoints
+}
+
+/// One engine gets forged messages about its connections with a liar: open, half made and closed.
+/// Its connections with an honest peer must go on, and no byte may land outside a buffer.
+pub fn messages(input: &[u8]) -> Outcome {
+    let input: Input = decode(input);
+    World::run(input.seed, input.tagged, |world| lie(world, &input))
+}
+
+fn lie(world: &World, input: &Input) -> Outcome {
+    let [target, liar] = input
+        .rails
+        .map(|rails| world.engine(usize::from(rails % 4) + 1));
+    let (endpoints, honest) = (endpoints_of(world, &target), world.engine(2));
+    let both_ways = |peer| [(&target, peer), (peer, &target)].map(|(a, b)| Flow::new(world, a, b));
+
+    let mut bystanders = both_ways(&honest);
+    bystanders
+        .iter_mut()
+        .for_each(|flow| flow.assert_works(world));
+    let ids = world.take_sent().into_iter().map(|it| word(&it.bytes[ID]));
+    let ids = ids.filter(|&id| id != 0).collect();
+
+    let mut victims = both_ways(&liar);
+    Flow::new(world, &liar, &target).assert_works(world);
+    let (mut listener, liars_listener) = (target.listen().unwrap(), liar.listen().unwrap());
+    let _unaccepted = liar.connect(&listener.handle()).unwrap();
+    let mut connecting = target.connect(&liars_listener.handle()).ok();
+    victims.iter_mut().for_each(|flow| flow.assert_works(world));
+
+    let ([outgoing, _], [_, incoming]) = (victims[0].addresses(), victims[1].addresses());
+    let memory = bystanders.iter().flat_map(Flow::addresses);
+    let memory = memory.chain([outgoing, incoming]).collect();
+    let secrets = Secrets { ids, memory };
+
+    let (mut genuine, mut made) = (Vec::new(), (Vec::new(), None));
+    let (mut injected, mut has_failed, dropped_before) = (0, false, target.dropped());
+    for forgery in input
+        .forgeries
+        .iter()
+        .chain(&input.more)
+        .take(FORGERIES_MAX)
+    {
+        let is_material = |it: &Message| endpoints.contains(&it.to) && !secrets.are_in(&it.bytes);
+        genuine.extend(world.take_sent().into_iter().filter(is_material));
+        let forged = forgery.forge(&genuine);
+        if !secrets.are_in(&forged) {
+            let to = &endpoints[usize::from(forgery.endpoint) % endpoints.len()];
+            world.network.inject(to, &forged);
+            injected += 1;
+        }
+        for _ in 0..forgery.steps_after % 16 {
+            world.step();
+            for flow in &mut bystanders {
+                flow.step().expect("a bystander failed");
+            }
+            victims
+                .iter_mut()
+                .for_each(|flow| has_failed |= flow.step().is_err());
+            made.0.extend(listener.accept().ok().flatten());
+            if let Some(ended) = connecting.as_mut().and_then(|it| it.poll().transpose()) {
+                (connecting, made.1) = (None, ended.ok());
+            }
+        }
+    }
+
+    bystanders
+        .iter_mut()
+        .for_each(|flow| flow.assert_works(world));
+    victims
+        .iter_mut()
+        .for_each(|flow| has_failed |= flow.step().is_err());
+    Flow::new(world, &honest, &target).assert_works(world);
+    match has_failed {
+        true => Outcome::Failed,
+        false if target.dropped() - dropped_before >= injected => Outcome::Unread,
+        false => Outcome::Worked,
+    }
+}

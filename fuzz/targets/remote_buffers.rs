@@ -1,0 +1,4 @@
+//! Fuzzes [`multirail_fuzz::remote_buffers`].
+#![cfg_attr(fuzzing, no_main)]
+
+multirail_fuzz::target!(remote_buffers);
