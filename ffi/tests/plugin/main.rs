@@ -8,6 +8,7 @@
 
 mod buffers;
 mod cuda;
+mod footprint;
 mod fork;
 mod host;
 mod job;
@@ -19,10 +20,12 @@ mod traffic;
 
 mod conformance;
 
+mod abort_stages;
 mod bad_calls;
 mod bad_setup;
 mod dead_path;
 mod disagreement;
+mod endurance;
 mod environment;
 mod full_nic;
 mod gpudirect;
