@@ -74,9 +74,7 @@ impl Job {
 
     /// Makes a simulator end the process at the first error that the plugin causes.
     pub(crate) fn strict(self) -> Self {
-        // On the `efa` fabric it takes its own handshakes for sends whose source has changed.
-        let is_reliable = self.setups[0].fabric != "efa";
-        self.set("EFA_SIM_STRICT", is_reliable)
+        self.set("EFA_SIM_STRICT", true)
     }
 
     /// Takes the pretend CUDA driver away.
