@@ -159,7 +159,7 @@ fn report(call: &str, Fault(fault): Fault) -> ResultCode {
     if ABORTS.load(Ordering::Relaxed) {
         // NCCL's logger is silent unless NCCL_DEBUG is set, and a crash must say why.
         let last_words = format!("{call} failed: {fault}. Aborting, as {ABORT_SETTING} is set");
-        log::error!("{last_words}");
+        log::error!(target: multirail_warnings::TARGET, "{last_words}");
         _ = writeln!(
             io::stderr(),
             "multirail: {}",
@@ -168,7 +168,9 @@ fn report(call: &str, Fault(fault): Fault) -> ResultCode {
         process::abort();
     }
     if !matches!(*fault, Cause::Known(_)) {
-        _ = panic::catch_unwind(AssertUnwindSafe(|| log::warn!("{call} failed: {fault}")));
+        _ = panic::catch_unwind(AssertUnwindSafe(
+            || multirail_warnings::warn!(topic: (call, fault.code()), "{call} failed: {fault}"),
+        ));
     }
     fault.code()
 }

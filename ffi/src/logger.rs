@@ -3,22 +3,14 @@
 
 use std::ffi::{CString, c_int};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use multirail_nccl_abi::{LogFlags, LogLevel, Logger};
 
 use crate::lock;
 
-/// How often in a row the same warning is written before it is held back.
-const REPEATS_MAX: u32 = 8;
-
-/// How often it is written after that.
-const REMINDER_PERIOD: Duration = Duration::from_secs(30);
-
 static SINK: Sink = Sink {
     logger: Mutex::new(None),
-    repeats: Mutex::new(None),
 };
 
 /// Sends all lines from now on to `logger`. With none, they stay where they were going.
@@ -33,34 +25,6 @@ pub(crate) fn install(logger: Option<Logger>) {
 
 struct Sink {
     logger: Mutex<Option<Logger>>,
-    repeats: Mutex<Option<Repeats>>,
-}
-
-/// The latest warning. A caller that polls a failing call must not fill the disk.
-struct Repeats {
-    text: String,
-    count: u32,
-    written_at: Instant,
-}
-
-impl Repeats {
-    /// Whether to write `text` now.
-    fn admit(latest: &mut Option<Self>, text: &str, now: Instant) -> bool {
-        let Some(repeats) = latest.as_mut().filter(|repeats| repeats.text == text) else {
-            *latest = Some(Self {
-                text: text.to_owned(),
-                count: 1,
-                written_at: now,
-            });
-            return true;
-        };
-        repeats.count = repeats.count.saturating_add(1);
-        let admitted = repeats.count <= REPEATS_MAX || now - repeats.written_at >= REMINDER_PERIOD;
-        if admitted {
-            repeats.written_at = now;
-        }
-        admitted
-    }
 }
 
 /// One line of plain text, whatever names or values `text` quotes.
@@ -84,16 +48,17 @@ impl Log for Sink {
     }
 
     fn log(&self, record: &Record<'_>) {
+        if record.level() <= Level::Warn && record.target() != multirail_warnings::TARGET {
+            // It was made past the limit, which sends it back here if it may be written.
+            let file = record.file_static().unwrap_or("multirail");
+            let place = (file, record.line().unwrap_or(0));
+            return multirail_warnings::submit(record.level(), place, (), *record.args());
+        }
         let Some(logger) = *lock(&self.logger) else {
             return;
         };
         let text = format!("NET/OFI {}", record.args());
         let (level, flags) = match record.level() {
-            Level::Error | Level::Warn
-                if !Repeats::admit(&mut lock(&self.repeats), &text, Instant::now()) =>
-            {
-                return;
-            }
             // NCCL filters even warnings by subsystem, and hides NET by default.
             Level::Error | Level::Warn => (LogLevel::WARN, LogFlags::ALL),
             _ => (LogLevel::INFO, LogFlags::INIT | LogFlags::NET),
@@ -122,21 +87,6 @@ impl Log for Sink {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_warning_that_repeats_for_ever_is_written_twice_a_minute() {
-        let (mut latest, start) = (None, Instant::now());
-        let mut written_in = |seconds: std::ops::Range<u64>| {
-            (seconds.start * 1000..seconds.end * 1000)
-                .filter(|&ms| {
-                    Repeats::admit(&mut latest, "same", start + Duration::from_millis(ms))
-                })
-                .count()
-        };
-        assert_eq!(written_in(0..10), 8);
-        assert_eq!(written_in(10..130), 4);
-        assert!(Repeats::admit(&mut latest, "other", start));
-    }
 
     #[test]
     fn control_characters_stay_text() {

@@ -89,10 +89,6 @@ fn a_foreign_or_garbled_handle_is_refused() {
             assert_refused(ResultCode::INVALID_ARGUMENT, words, || {
                 context.connector(0, handle).connect()
             });
-            // A different warning, since a long run of the same one is held back.
-            assert_refused(ResultCode::INVALID_ARGUMENT, "no device 1", || {
-                context.listen(1)
-            });
         };
         for byte in [0, 0xff] {
             assert_bad(

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use multirail_nccl_abi::Version;
-use multirail_nccl_abi::client::{Context, RecvComm, Result, SendComm};
+use multirail_nccl_abi::client::{RecvComm, Result, SendComm};
 
 use crate::footprint::Footprint;
 use crate::job::Job;
 use crate::nic_usage::on_one_machine;
-use crate::rank::pair;
+use crate::rank::{pair, pairs};
 use crate::setup::Setup;
 use crate::traffic::{KIB, Plan, Stream, exchange, poll};
 
@@ -31,6 +31,7 @@ fn count(quick: usize, full: usize) -> usize {
 
 fn job(setup: Setup) -> Job {
     on_one_machine(Job::of(1).on(setup))
+        .longer(count(1, 30) as u32)
         .set("EFA_SIM_JITTER_US", 5)
         // What a thread has cached counts as in use.
         .set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
@@ -51,29 +52,6 @@ fn assert_leaves_nothing(what: &str, work: impl FnOnce() -> Result<()>) -> Resul
         report.unwrap().write_all(figures.as_bytes()).unwrap();
     }
     Ok(())
-}
-
-/// Makes them all at once, as NCCL does.
-fn connect_many(from: &Context, to: &Context, count: usize) -> Result<Vec<(SendComm, RecvComm)>> {
-    let device = Setup::current().device;
-    let (mut pending, mut made) = (Vec::new(), Vec::new());
-    for _ in 0..count {
-        let listener = to.listen(device)?;
-        pending.push((from.connector(device, listener.handle()), listener, None));
-    }
-    poll(|| {
-        for index in (0..pending.len()).rev() {
-            let (connector, listener, receiver) = &mut pending[index];
-            if receiver.is_none() {
-                *receiver = listener.accept()?;
-            }
-            if let Some(sender) = connector.connect()? {
-                made.push((sender, pending.swap_remove(index).2.unwrap()));
-            }
-        }
-        Ok(pending.is_empty().then_some(()))
-    })?;
-    Ok(made)
 }
 
 /// Each connection registers memory at both ends, and carries a message of its own.
@@ -105,7 +83,7 @@ fn connections_made_and_closed_leave_nothing_behind() {
             let churn = |count: usize, batch| {
                 (0..count)
                     .step_by(batch)
-                    .try_for_each(|seed| use_and_close(connect_many(&here, &there, batch)?, seed))
+                    .try_for_each(|seed| use_and_close(pairs(&here, &there, batch)?, seed))
             };
             churn(8 * BATCH, 4 * BATCH)?;
             assert_leaves_nothing(&format!("{connections} connections"), || {

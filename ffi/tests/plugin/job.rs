@@ -18,7 +18,7 @@ use multirail_nccl_abi::client::Result;
 use crate::rank::{Rank, library_path};
 use crate::setup::Setup;
 
-/// Far more than any job needs, even on a busy machine.
+/// Far more than most jobs need, even on a busy machine.
 const WATCHDOG: Duration = Duration::from_secs(120);
 
 /// Words that the name of a job's setup must contain, for a developer to run only some.
@@ -42,6 +42,7 @@ pub(crate) struct Job {
     /// These override those of the setups.
     settings: Vec<(&'static str, String)>,
     victim: Option<usize>,
+    watchdog: Duration,
     /// The names under which the ranks can load the simulator.
     simulator_names: &'static [&'static str],
 }
@@ -54,6 +55,7 @@ impl Job {
             version: Version::V12,
             settings: Vec::new(),
             victim: None,
+            watchdog: WATCHDOG,
             simulator_names: &[PROVIDER, DRIVER],
         }
     }
@@ -92,6 +94,14 @@ impl Job {
     pub(crate) fn set(mut self, variable: &'static str, value: impl ToString) -> Self {
         self.settings.push((variable, value.to_string()));
         self
+    }
+
+    /// Lets it take this many times as long as others may.
+    pub(crate) fn longer(self, factor: u32) -> Self {
+        Self {
+            watchdog: WATCHDOG * factor,
+            ..self
+        }
     }
 
     /// Lets `rank` be stopped or killed. It is ended once the others have finished.
@@ -177,6 +187,8 @@ impl Job {
                 "--nocapture",
                 "--include-ignored",
             ])
+            // Tests provoke errors by the hundred, and check the warning of each.
+            .env("MULTIRAIL_LIMIT_WARNINGS", "no")
             .envs(self.settings.iter().cloned())
             .env(JOB, job)
             .env(RANK, rank.to_string())
@@ -205,7 +217,7 @@ impl Job {
             if running.is_empty() {
                 return Ok(());
             }
-            if start.elapsed() > WATCHDOG {
+            if start.elapsed() > self.watchdog {
                 return Err(format!("ranks {running:?} hang"));
             }
             thread::sleep(Duration::from_millis(5));

@@ -27,6 +27,7 @@ mod dead_path;
 mod disagreement;
 mod endurance;
 mod environment;
+mod flood;
 mod full_nic;
 mod gpudirect;
 mod life_cycle;

@@ -30,6 +30,42 @@ pub(crate) fn pair(from: &Context, to: &Context) -> Result<(SendComm, RecvComm)>
     from.connect_to(to, Setup::current().device, Duration::MAX)
 }
 
+/// As [`pair`], with all made at once, as NCCL does.
+pub(crate) fn pairs(
+    from: &Context,
+    to: &Context,
+    count: usize,
+) -> Result<Vec<(SendComm, RecvComm)>> {
+    let device = Setup::current().device;
+    let mut pending = Vec::new();
+    for _ in 0..count {
+        let listener = to.listen(device)?;
+        pending.push((
+            from.connector(device, listener.handle()),
+            listener,
+            None,
+            None,
+        ));
+    }
+    poll(|| {
+        let mut all_made = true;
+        for (connector, listener, sender, receiver) in &mut pending {
+            if sender.is_none() {
+                *sender = connector.connect()?;
+            }
+            if receiver.is_none() {
+                *receiver = listener.accept()?;
+            }
+            all_made &= sender.is_some() && receiver.is_some();
+        }
+        Ok(all_made.then_some(()))
+    })?;
+    let made = pending
+        .into_iter()
+        .filter_map(|(_, _, sender, receiver)| sender.zip(receiver));
+    Ok(made.collect())
+}
+
 pub(crate) struct Rank {
     pub(crate) number: usize,
     pub(crate) count: usize,

@@ -6,6 +6,8 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fmt, iter};
 
+use multirail::config::SETTINGS;
+
 use crate::buffers::Memory;
 use crate::host;
 
@@ -259,6 +261,12 @@ impl Setup {
             {
                 command.env_remove(name);
             }
+        }
+        for setting in SETTINGS
+            .iter()
+            .filter(|it| it.name.starts_with("MULTIRAIL_"))
+        {
+            command.env_remove(setting.name);
         }
         if self.machine != Machine::Host {
             // The outcome must not depend on whether this machine has a real GPU.
