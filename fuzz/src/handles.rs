@@ -64,6 +64,7 @@ fn connect(world: &World, tampering: &Tampering) -> Outcome {
         break;
     }
     bystander.assert_works(world);
+    receiver = receiver.or_else(|| listener.accept().ok()?);
     if receiver.is_some() {
         let sent = world.take_sent();
         assert!(sent.iter().any(|message| message.bytes[ID] == token));

@@ -1,9 +1,10 @@
 //! Wire messages.
 
 use std::collections::BTreeSet;
+use std::iter;
 use std::ops::Range;
 
-use arbitrary::Arbitrary;
+use arbitrary::{Arbitrary, Unstructured};
 use multirail_core::rail::Address;
 
 use crate::edit::{Edit, garble};
@@ -11,15 +12,21 @@ use crate::flow::Flow;
 use crate::world::{Engine, ID, Message, World};
 use crate::{Outcome, decode};
 
-const FORGERIES_MAX: usize = 64;
+/// In each direction. Many forgeries fail a connection, and leave less of it to reach.
+const VICTIMS: usize = 3;
 
 #[derive(Arbitrary, Debug)]
 struct Input {
     seed: u8,
     tagged: bool,
     rails: [u8; 2],
-    forgeries: [Forgery; 4],
-    more: Vec<Forgery>,
+    /// Opening engines costs as much as a hundred forgeries, so every byte goes to making more.
+    #[arbitrary(with = until_empty)]
+    forgeries: Vec<Forgery>,
+}
+
+fn until_empty(bytes: &mut Unstructured<'_>) -> arbitrary::Result<Vec<Forgery>> {
+    iter::from_fn(|| (!bytes.is_empty()).then(|| bytes.arbitrary())).collect()
 }
 
 #[derive(Arbitrary, Debug)]
@@ -104,27 +111,27 @@ fn lie(world: &World, input: &Input) -> Outcome {
     let ids = world.take_sent().into_iter().map(|it| word(&it.bytes[ID]));
     let ids = ids.filter(|&id| id != 0).collect();
 
-    let mut victims = both_ways(&liar);
+    let mut victims = Vec::from_iter((0..VICTIMS).flat_map(|_| both_ways(&liar)));
     Flow::new(world, &liar, &target).assert_works(world);
     let (mut listener, liars_listener) = (target.listen().unwrap(), liar.listen().unwrap());
     let _unaccepted = liar.connect(&listener.handle()).unwrap();
     let mut connecting = target.connect(&liars_listener.handle()).ok();
     victims.iter_mut().for_each(|flow| flow.assert_works(world));
 
-    let ([outgoing, _], [_, incoming]) = (victims[0].addresses(), victims[1].addresses());
-    let memory = bystanders.iter().flat_map(Flow::addresses);
-    let memory = memory.chain([outgoing, incoming]).collect();
+    // Of an outgoing flow the target holds the source, and of an incoming one the destination.
+    let own = (victims.iter().enumerate()).map(|(index, flow)| flow.addresses()[index % 2].clone());
+    let memory = bystanders
+        .iter()
+        .flat_map(Flow::addresses)
+        .chain(own)
+        .collect();
     let secrets = Secrets { ids, memory };
 
     let (mut genuine, mut made) = (Vec::new(), (Vec::new(), None));
     let (mut injected, mut has_failed, dropped_before) = (0, false, target.dropped());
-    for forgery in input
-        .forgeries
-        .iter()
-        .chain(&input.more)
-        .take(FORGERIES_MAX)
-    {
-        let is_material = |it: &Message| endpoints.contains(&it.to) && !secrets.are_in(&it.bytes);
+    for forgery in &input.forgeries {
+        let is_material =
+            |it: &Message| endpoints.contains(&it.to) && !secrets.are_in(&it.bytes[ID]);
         genuine.extend(world.take_sent().into_iter().filter(is_material));
         let forged = forgery.forge(&genuine);
         if !secrets.are_in(&forged) {
@@ -132,7 +139,7 @@ fn lie(world: &World, input: &Input) -> Outcome {
             world.network.inject(to, &forged);
             injected += 1;
         }
-        for _ in 0..forgery.steps_after % 16 {
+        for _ in 0..forgery.steps_after % 4 {
             world.step();
             for flow in &mut bystanders {
                 flow.step().expect("a bystander failed");

@@ -89,7 +89,10 @@ impl World {
             }
             connecting.poll().unwrap()
         });
-        (sender, receiver.unwrap())
+        (
+            sender,
+            self.until(|| receiver.take().or_else(|| listener.accept().unwrap())),
+        )
     }
 
     /// The messages that engines have sent since the last call.

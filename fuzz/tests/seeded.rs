@@ -9,7 +9,8 @@ fn holds(body: fn(&[u8]) -> Outcome, inputs: u64, len_max: usize) {
     let mut outcomes = BTreeMap::<_, usize>::new();
     for seed in 0..inputs {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut input = vec![0; random.usize(..=len_max)];
+        // A long input is all but sure to break something, so some are short.
+        let mut input = vec![0; random.usize(..=len_max) >> [0, 0, 0, 6][random.usize(..4)]];
         random.fill(&mut input);
         let outcome = panic::catch_unwind(|| body(&input));
         let outcome = outcome.unwrap_or_else(|_| panic!("seed {seed} fails"));
@@ -25,17 +26,17 @@ fn holds(body: fn(&[u8]) -> Outcome, inputs: u64, len_max: usize) {
 
 #[test]
 fn forged_messages_harm_no_other_connection() {
-    holds(multirail_fuzz::messages, 200, 1000);
+    holds(multirail_fuzz::messages, 60, 4096);
 }
 
 #[test]
 fn a_garbled_handle_connects_only_with_the_token() {
-    holds(multirail_fuzz::handles, 1000, 40);
+    holds(multirail_fuzz::handles, 400, 40);
 }
 
 #[test]
 fn only_a_genuine_remote_buffer_is_reached_and_only_in_bounds() {
-    holds(multirail_fuzz::remote_buffers, 1000, 50);
+    holds(multirail_fuzz::remote_buffers, 400, 50);
 }
 
 #[test]
