@@ -9,8 +9,10 @@ LOOM_CRATE := -p multirail-loom-tests --target-dir "$(TARGET_DIR)/loom"
 NO_STD_CRATE := -p multirail-no-std-test --target-dir "$(TARGET_DIR)/no-std" --config 'profile.dev.panic="abort"'
 # A Python that has PyTorch, for the GPU test.
 PYTHON ?= python3
+FUZZ_SECONDS ?= 60
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
-.PHONY: help demo demo-p5 build qualify bench-core loom-mutants deps deps-lint
+.PHONY: help demo demo-p5 build qualify bench-core loom-mutants fuzz endurance deps deps-lint
 .PHONY: test lint test-rust examples test-no-std package doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
@@ -39,6 +41,18 @@ bench-core: ## Time the core's structures and scheduler beside their rivals; FIL
 
 loom-mutants: ## Weaken each memory ordering in turn, and name the model that notices; takes a FILTER
 	scripts/loom-mutants $(FILTER)
+
+# RUSTC_BOOTSTRAP lets a stable compiler use AddressSanitizer.
+fuzz: deps ## Fuzz each parser of peer input for FUZZ_SECONDS; needs cargo-fuzz and a C++ compiler
+	@cargo fuzz --version 2>/dev/null || { echo "Run: cargo install cargo-fuzz"; exit 1; }
+	for target in $(FUZZ_TARGETS); do \
+	RUSTC_BOOTSTRAP=1 CARGO_PROFILE_RELEASE_LTO=off cargo fuzz run --target-dir "$(TARGET_DIR)/fuzz" $$target -- \
+	-max_total_time=$(FUZZ_SECONDS) -max_len=4096 -len_control=0 -print_final_stats=1 || exit; done
+
+endurance: deps ## Check for leaks over 100,000 connections, 100 init cycles and 10 million messages
+	report=$$(mktemp) && trap 'cat "$$report"; rm "$$report"' EXIT && \
+	MULTIRAIL_ENDURANCE_REPORT=$$report CARGO_PROFILE_RELEASE_LTO=off \
+	cargo test --release --target-dir "$(TARGET_DIR)/endurance" -p multirail-ffi --test plugin endurance::
 
 test: lint test-rust examples test-no-std package doc loom test-gpu ## Run every check below
 
