@@ -7,16 +7,17 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io::{self, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{fs, process, thread};
 
 use crate::device::Device;
+use crate::hosts::{self, Host};
 use crate::link::{Link, readable};
 use crate::quotas::Quotas;
 use crate::settings::Settings;
-use crate::wire::Host;
 
 /// This process's device, at work.
 #[derive(Debug)]
@@ -29,7 +30,7 @@ pub(crate) struct Network {
 
 impl Network {
     pub(crate) fn start(settings: &'static Settings) -> io::Result<Self> {
-        let host = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))? | 1;
+        let host = hosts::name_this_one()?;
         let device = Arc::new(Mutex::new(Device::new(
             settings,
             host,
@@ -50,7 +51,11 @@ impl Network {
             accepted: Vec::new(),
         };
         let thread = thread::Builder::new().name("efa-sim".into());
-        thread.spawn(|| carrier.run())?;
+        thread.spawn(|| {
+            // Without its NICs, the process would only hang.
+            _ = panic::catch_unwind(AssertUnwindSafe(|| carrier.run()));
+            process::abort()
+        })?;
         Ok(Self {
             device,
             doorbell,
@@ -110,7 +115,11 @@ impl Carrier {
             self.accepted.extend(Link::new(socket));
         }
         self.accepted.retain_mut(|link| {
-            for request in link.receive() {
+            let requests = link.receive();
+            if !requests.is_empty() {
+                lock(&self.device).refresh_cuts();
+            }
+            for request in requests {
                 let reply = lock(&self.device).serve(request, Instant::now());
                 link.queue(&reply);
             }
@@ -125,7 +134,7 @@ impl Carrier {
                 lock(&self.device).take_reply(&reply, Instant::now());
             }
             if !link.is_open() {
-                lock(&self.device).lose_host(host);
+                lock(&self.device).lose_host(host, Instant::now());
             }
             link.is_open()
         });
@@ -138,11 +147,11 @@ impl Carrier {
             let host = request.header.to.host;
             match self.dial(host) {
                 Ok(link) => link.queue(&request),
-                Err(_) => lock(&self.device).lose_host(host),
+                Err(_) => lock(&self.device).lose_host(host, Instant::now()),
             }
         }
         self.dialled.values_mut().for_each(Link::flush);
-        lock(&self.device).next_work()
+        lock(&self.device).next_work(Instant::now())
     }
 
     fn dial(&mut self, host: Host) -> io::Result<&mut Link> {

@@ -219,6 +219,8 @@ pub(crate) struct Settings {
     pub(crate) cuts: List<Cut>,
     /// How long a sender waits on a dead path.
     pub(crate) silence: Duration,
+    /// Whether forked children go without registered pages.
+    pub(crate) is_fork_safe: bool,
 }
 
 impl Settings {
@@ -242,6 +244,7 @@ impl Settings {
             mbps: read("MBPS")?.unwrap_or(List(Vec::new())),
             cuts: read("CUT")?.unwrap_or(List(Vec::new())),
             silence: Duration::from_millis(read::<u32>("SILENCE_MS")?.unwrap_or(100).into()),
+            is_fork_safe: is_fork_safe(),
         })
     }
 
@@ -249,6 +252,15 @@ impl Settings {
         let has_direct = self.profile.has_rdma_write && self.release != Release::V1_22;
         (self.fabrics.0.iter().copied()).filter(move |&it| it == Fabric::Efa || has_direct)
     }
+}
+
+/// These are the variables that EFA's own provider reads.
+fn is_fork_safe() -> bool {
+    let asked = env::var("FI_EFA_FORK_SAFE").unwrap_or_default();
+    ["1", "true", "yes", "on"].contains(&&*asked.to_lowercase())
+        || ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"]
+            .iter()
+            .any(|name| env::var_os(name).is_some())
 }
 
 fn read<T: FromStr>(name: &str) -> Result<Option<T>, String> {

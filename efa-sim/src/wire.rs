@@ -3,10 +3,9 @@
 use multirail_core::sim::faults::Loss;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
+use crate::cuts::Fate;
+use crate::hosts::Host;
 use crate::rules::Status;
-
-/// Names one process, which stands for one machine. Never zero.
-pub(crate) type Host = u64;
 
 /// An endpoint's address, laid out as EFA's. `host` and `nic` make up the GID.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, Immutable, IntoBytes)]
@@ -83,19 +82,40 @@ pub(crate) struct Header {
     pub(crate) emulated: bool,
     pub(crate) features: Features,
     pub(crate) kind: Kind,
-    /// Counts from one in `Loss::ALL`.
-    pub(crate) loss_number: u8,
+    /// Counts from one in `Loss::ALL`, and may have [`SILENT`] added.
+    pub(crate) fate_number: u8,
 }
 
+const SILENT: u8 = 0x80;
+
 impl Header {
-    /// What a dead path out of its NIC does with it.
-    pub(crate) fn loss(&self) -> Option<Loss> {
-        Some(Loss::ALL[usize::from(self.loss_number.checked_sub(1)?)])
+    /// In a request, what a dead path out of its NIC does with it. In a reply, what became of it.
+    pub(crate) fn fate(&self) -> Option<Fate> {
+        Some(Fate {
+            loss: Loss::ALL[usize::from((self.fate_number & !SILENT).checked_sub(1)?)],
+            is_silent: self.fate_number & SILENT != 0,
+        })
     }
 
-    pub(crate) fn set_loss(&mut self, loss: Option<Loss>) {
-        let index = Loss::ALL.iter().position(|&it| Some(it) == loss);
-        self.loss_number = index.map_or(0, |index| index as u8 + 1);
+    pub(crate) fn set_fate(&mut self, fate: Option<Fate>) {
+        self.fate_number = fate.map_or(0, |fate| {
+            let earlier = Loss::ALL.iter().take_while(|&&it| it != fate.loss).count();
+            earlier as u8 + 1 + u8::from(fate.is_silent) * SILENT
+        });
+    }
+
+    /// Whether it goes from a NIC to that same NIC.
+    pub(crate) fn is_loopback(&self) -> bool {
+        (self.from.host, self.from.nic) == (self.to.host, self.to.nic)
+    }
+
+    pub(crate) fn is_self_read(&self) -> bool {
+        self.kind == Kind::Read && self.is_loopback()
+    }
+
+    /// Whether it is a write that does nothing at its target, and so only asks for an answer.
+    pub(crate) fn is_probe(&self) -> bool {
+        self.kind == Kind::Write && self.len == 0 && !self.has_immediate && !self.emulated
     }
 }
 

@@ -8,6 +8,7 @@ use libfabric_sys::bindgen as sys;
 use super::initiator::State;
 use super::software::Software;
 use super::{Buffer, Completion, Device, Filter, Id, Options, Result, ensure};
+use crate::hosts;
 use crate::memory::Span;
 use crate::quotas::Resource;
 use crate::rules::broken;
@@ -161,11 +162,11 @@ impl Device {
     /// Whether a close that began at `start` must go on waiting, as on `efa`.
     pub(crate) fn delays_close(&mut self, id: Id, start: Instant, now: Instant) -> bool {
         let is_overdue = now > start + CLOSE_PATIENCE * self.settings.silence;
-        let mut awaited = self.drain(id, now);
+        // A stopped process cannot answer here, but its NIC would have.
+        let mut awaited = (self.drain(id, now)).filter(|it| !hosts::is_stopped(it.header.to.host));
         if !is_overdue {
             return awaited.next().is_some();
         }
-        // A stopped process cannot answer here, but its NIC would have.
         if awaited.any(|it| it.was_refused || it.state == State::Unrung) {
             broken(
                 16,

@@ -4,15 +4,17 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use libfabric_sys::bindgen as sys;
+use multirail_core::sim::faults::Loss;
 
 use super::parts::Part;
 use super::{Buffer, Completion, Device, Id, Options, Result};
 use crate::cuts::Way;
-use crate::gpu::Flush;
+use crate::gpu::{self, Flush};
+use crate::hosts::Host;
 use crate::memory::{Span, gather, scatter};
 use crate::rules::{Status, broken};
 use crate::settings::{Fabric, Release};
-use crate::wire::{Header, Host, Kind, Packet};
+use crate::wire::{Header, Kind, Packet};
 
 /// The most unanswered packets to one host. It bounds what a stopped peer makes us buffer.
 const WINDOW: usize = 32;
@@ -34,7 +36,7 @@ pub(super) struct Transmit {
     pub(super) flush: Option<Flush>,
     pub(super) awaits_delivery: bool,
     pub(super) is_granted: bool,
-    /// Its receiver has been found not ready.
+    /// Its current packet has found the receiver not ready.
     pub(super) was_refused: bool,
 }
 
@@ -48,6 +50,8 @@ pub(super) enum State {
     AwaitingReply,
     /// Its path is dead, and it gives up at that time.
     Unanswered(Instant),
+    /// Its path is silent, and it waits for that to be mended.
+    Hung(Loss),
     /// This and the rest end only when the client polls `efa`.
     AwaitingHandshake,
     AwaitingGrant,
@@ -85,7 +89,9 @@ impl Transmit {
 
     /// When it next acts, unless that takes a reply, a doorbell or a poll.
     fn due(&self, unanswered: &HashMap<Host, usize>) -> Option<Instant> {
-        let has_room = unanswered.get(&self.header.to.host) < Some(&WINDOW);
+        // A probe must not wait behind what a stopped peer leaves unanswered.
+        let has_room =
+            unanswered.get(&self.header.to.host) < Some(&WINDOW) || self.header.is_probe();
         match self.state {
             State::Ready(time) | State::Unanswered(time) => Some(time),
             State::Leaving(time) => has_room.then_some(time),
@@ -97,6 +103,7 @@ impl Transmit {
 impl Device {
     /// Does what is due, and returns the requests to send.
     pub(crate) fn advance(&mut self, now: Instant) -> Vec<Packet> {
+        self.survey_if_due(now);
         self.land_stragglers(now);
         self.land_echoes(now);
         let mut unanswered = self.unanswered();
@@ -105,6 +112,9 @@ impl Device {
             .filter(|&(time, _)| time <= now)
             .collect();
         due.sort_unstable();
+        if !due.is_empty() {
+            self.refresh_cuts();
+        }
         let mut requests = Vec::new();
         for (_, operation) in due {
             self.book_link(operation, now);
@@ -114,8 +124,8 @@ impl Device {
             }
             match self.next_request(transmit) {
                 Ok(mut request) => {
-                    let loss = self.cross_cuts(request.header.from.nic, Way::Out);
-                    request.header.set_loss(loss);
+                    let fate = self.cross_cuts(&request.header, Way::Out);
+                    request.header.set_fate(fate);
                     *unanswered.entry(request.header.to.host).or_default() += 1;
                     self.set_state(operation, State::AwaitingReply);
                     requests.push(request);
@@ -126,12 +136,13 @@ impl Device {
         requests
     }
 
-    pub(crate) fn next_work(&self) -> Option<Instant> {
+    pub(crate) fn next_work(&mut self, now: Instant) -> Option<Instant> {
+        let survey = self.plan_survey(now);
         let unanswered = self.unanswered();
         let transmits = self.transmits.values().filter_map(|it| it.due(&unanswered));
         let straggler = self.stragglers.front().map(|&(time, _)| time);
         let echoes = self.echoes.iter().map(|echo| echo.time);
-        transmits.chain(straggler).chain(echoes).min()
+        transmits.chain(straggler).chain(echoes).chain(survey).min()
     }
 
     fn unanswered(&self) -> HashMap<Host, usize> {
@@ -213,22 +224,24 @@ impl Device {
     }
 
     pub(crate) fn take_reply(&mut self, reply: &Packet, now: Instant) {
-        let Header { operation, to, .. } = reply.header;
-        let Some(transmit) = self.transmits.get(&operation) else {
+        let operation = reply.header.operation;
+        // A probe may have been answered for its target, while that was stopped.
+        if (self.transmits.get(&operation)).is_none_or(|it| it.state != State::AwaitingReply) {
             return;
-        };
-        if reply.header.status != Status::PeerSilent {
-            let nic = &mut self.nics[transmit.nic()];
-            nic.answered_by.insert((to.host, to.nic));
         }
+        if let Some(fate) = reply.header.fate() {
+            return self.lose_packet(operation, fate, now);
+        }
+        self.note_answer(&reply.header);
         match reply.header.status {
             Status::Success => self.finish_part(reply, now),
             Status::ReceiverNotReady => self.retry(operation, now),
-            Status::PeerSilent => {
-                self.set_state(operation, State::Unanswered(now + self.settings.silence));
-            }
             status => self.finish(operation, status),
         }
+    }
+
+    pub(super) fn note_answer(&mut self, &Header { from, to, .. }: &Header) {
+        (self.nics[from.nic as usize].answered_by).insert((to.host, to.nic));
     }
 
     fn retry(&mut self, operation: u64, now: Instant) {
@@ -264,30 +277,26 @@ impl Device {
     pub(super) fn next_part(&mut self, operation: u64, now: Instant) {
         let transmit = self.transmits.get_mut(&operation).expect("it is under way");
         transmit.parts.pop();
+        transmit.was_refused = false;
         transmit.state = State::Ready(now);
         if transmit.parts.is_empty() {
             self.finish(operation, Status::Success);
         }
     }
 
-    /// Fails what awaits a reply from a process that has gone.
-    pub(crate) fn lose_host(&mut self, host: Host) {
-        let headers = (self.transmits.values())
-            .filter(|it| it.state == State::AwaitingReply && it.header.to.host == host)
-            .map(|it| it.header);
-        for header in headers.collect::<Vec<_>>() {
-            self.finish(header.operation, Status::PeerGone);
-        }
-    }
-
-    fn set_state(&mut self, operation: u64, state: State) {
+    pub(super) fn set_state(&mut self, operation: u64, state: State) {
         (self.transmits.entry(operation)).and_modify(|transmit| transmit.state = state);
     }
 
-    fn finish(&mut self, operation: u64, status: Status) {
+    pub(super) fn finish(&mut self, operation: u64, status: Status) {
         let Some(transmit) = self.transmits.remove(&operation) else {
             return;
         };
+        if transmit.header.is_self_read() && status != Status::Success {
+            gpu::memory().begin_settling(transmit.nic());
+        } else if transmit.flush.is_some() {
+            gpu::memory().end_settling(transmit.nic());
+        }
         let Header { kind, len, tag, .. } = transmit.header;
         let class = match kind {
             _ if kind.is_control() && status == Status::Success => return,

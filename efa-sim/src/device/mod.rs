@@ -9,6 +9,7 @@ mod endpoints;
 mod events;
 mod initiator;
 mod options;
+mod outages;
 mod parts;
 mod posting;
 mod regions;
@@ -19,7 +20,6 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use libfabric_sys::bindgen as sys;
-use multirail_core::sim::faults::Loss;
 use slab::Slab;
 
 pub(crate) use self::completions::Completion;
@@ -27,11 +27,13 @@ pub(crate) use self::options::{Options, Sizes, limits};
 pub(crate) use self::posting::{Buffer, Post, Remote, Request};
 pub(crate) use self::regions::Registration;
 pub(crate) use self::software::Filter;
-use crate::cuts::{Cut, Way};
+use crate::forks::Withheld;
+use crate::hosts::Host;
+use crate::paths::Paths;
 use crate::quotas::{Quotas, Resource};
 use crate::rules::Status;
 use crate::settings::{Fabric, Settings};
-use crate::wire::{Host, Kind, Packet};
+use crate::wire::{Kind, Packet};
 
 /// Fails with one of libfabric's error numbers, positive.
 pub(crate) type Result<T, E = u32> = std::result::Result<T, E>;
@@ -50,7 +52,9 @@ pub(crate) struct Device {
     serial: u64,
     nics: Vec<Nic>,
     quotas: Quotas,
-    cuts: Vec<Cut>,
+    paths: Paths,
+    next_survey: Option<Instant>,
+    withheld: Withheld,
     domains: Slab<Domain>,
     regions: Slab<regions::Region>,
     vectors: Slab<addresses::Vector>,
@@ -61,6 +65,8 @@ pub(crate) struct Device {
     /// The addresses of the contexts that operations hold.
     contexts: HashSet<usize>,
     stragglers: VecDeque<(Instant, Packet)>,
+    /// Stragglers that wait for a silent path to be mended.
+    stranded: Vec<Packet>,
     echoes: Vec<target::Echo>,
     /// A client's call has given the NICs something to do.
     has_new_work: bool,
@@ -95,7 +101,9 @@ impl Device {
             serial: 0,
             nics: (0..settings.profile.nics).map(|_| Nic::default()).collect(),
             quotas,
-            cuts: settings.cuts.0.clone(),
+            paths: Paths::new(settings, host),
+            next_survey: None,
+            withheld: Withheld::default(),
             domains: Slab::new(),
             regions: Slab::new(),
             vectors: Slab::new(),
@@ -105,6 +113,7 @@ impl Device {
             transmits: BTreeMap::new(),
             contexts: HashSet::new(),
             stragglers: VecDeque::new(),
+            stranded: Vec::new(),
             echoes: Vec::new(),
             has_new_work: false,
         }
@@ -137,12 +146,6 @@ impl Device {
 
     fn give_quota_back(&mut self, domain: Id, resource: Resource) {
         self.quotas.give_back(self.domains[domain].nic, resource);
-    }
-
-    /// Counts a packet at each cut, and says how it is lost, if it is.
-    fn cross_cuts(&mut self, nic: u64, way: Way) -> Option<Loss> {
-        let losses = self.cuts.iter_mut().map(|cut| cut.cross(nic as usize, way));
-        losses.fold(None, Option::or)
     }
 
     fn jitter(&mut self) -> Duration {

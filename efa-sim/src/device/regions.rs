@@ -8,7 +8,7 @@ use crate::memory::Span;
 use crate::quotas::Resource;
 use crate::rules::{Status, broken};
 use crate::settings::{Fabric, GpuAccess};
-use crate::wire::{Header, Kind};
+use crate::wire::Header;
 
 const DMABUF_API: u32 = 1 << 16 | 20;
 /// Keeps keys clear of the small numbers that a client might ask for.
@@ -59,6 +59,9 @@ impl Device {
     pub(crate) fn register(&mut self, domain: Id, asked: Registration) -> Result<Registered> {
         let span = self.pin(domain, asked)?;
         self.take_quota(domain, Resource::Region)?;
+        if self.is_withheld(span) {
+            self.withheld.add(span);
+        }
         let access = match u32::try_from(asked.access) {
             Ok(access @ 1..) if access & !KNOWN_ACCESS == 0 => access,
             // EFA says nothing of it either.
@@ -112,8 +115,15 @@ impl Device {
     /// Operations that still need the region fail when they next reach for it.
     pub(crate) fn deregister(&mut self, region: Id) -> Result<()> {
         let region = self.regions.remove(region);
+        if self.is_withheld(region.span) {
+            self.withheld.remove(region.span);
+        }
         self.give_quota_back(region.domain, Resource::Region);
         Ok(())
+    }
+
+    fn is_withheld(&self, registered: Span) -> bool {
+        self.settings.is_fork_safe && registered.gpu().is_none()
     }
 
     fn described(&self, descriptor: u64) -> Option<&Region> {
@@ -127,13 +137,10 @@ impl Device {
 
     /// What an operation will flush, if it is a read by a NIC of GPU memory through itself.
     pub(super) fn begin_flush(&self, operation: &Header) -> Option<gpu::Flush> {
-        let &Header { from, to, .. } = operation;
-        let is_self_read =
-            operation.kind == Kind::Read && (from.host, from.nic) == (to.host, to.nic);
         let source = self
             .keyed(operation.key)
-            .filter(|_| is_self_read && operation.len > 0)?;
-        Some(gpu::memory().begin_flush(source.span.gpu()?, from.nic as usize))
+            .filter(|_| operation.is_self_read() && operation.len > 0)?;
+        Some(gpu::memory().begin_flush(source.span.gpu()?, operation.from.nic as usize))
     }
 
     fn keyed(&self, key: u64) -> Option<&Region> {

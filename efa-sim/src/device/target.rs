@@ -28,22 +28,28 @@ impl Device {
     /// Returns the reply. Even a loss is answered, so that a busy machine cannot pass for one.
     pub(crate) fn serve(&mut self, request: Packet, now: Instant) -> Packet {
         let mut header = request.header;
-        let outcome = match self.cross_cuts(header.to.nic, Way::In).or(header.loss()) {
+        let fate = self.cross_cuts(&header, Way::In).or(header.fate());
+        header.set_fate(fate);
+        let outcome = match fate {
             None => self.execute(&request, now),
-            Some(Loss::Requests) => Err(Status::PeerSilent),
-            Some(Loss::Replies) => {
-                _ = self.execute(&request, now);
-                Err(Status::PeerSilent)
-            }
-            Some(Loss::Late) => {
-                let landing = now + 2 * self.settings.silence;
-                self.stragglers.push_back((landing, request));
+            Some(fate) => {
+                match fate.loss {
+                    Loss::Requests => {}
+                    Loss::Replies => _ = self.execute(&request, now),
+                    Loss::Late if fate.is_silent => self.stranded.push(request),
+                    Loss::Late => self.delay_landing(request, now),
+                }
                 Err(Status::PeerSilent)
             }
         };
         header.status = *outcome.as_ref().err().unwrap_or(&Status::Success);
         let payload = outcome.unwrap_or_default();
         Packet { header, payload }
+    }
+
+    pub(super) fn delay_landing(&mut self, request: Packet, now: Instant) {
+        let landing = now + 2 * self.settings.silence;
+        self.stragglers.push_back((landing, request));
     }
 
     pub(super) fn land_stragglers(&mut self, now: Instant) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use rangemap::{RangeMap, RangeSet};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -13,6 +14,8 @@ use crate::rules::broken;
 /// CUDA packs allocations below this size together, so they need not start a page.
 const SMALL_BYTES: usize = 1 << 20;
 const SMALL_ALIGNMENT: usize = 512;
+/// How long a write takes to show by itself, once its NIC cannot be flushed.
+const SETTLING_TIME: Duration = Duration::from_micros(500);
 
 #[derive(Debug, Default)]
 pub(crate) struct Memory {
@@ -21,6 +24,8 @@ pub(crate) struct Memory {
     taken: RangeSet<usize>,
     /// Numbers allocations and the NICs' writes.
     serial: u64,
+    /// By NIC, the last of its writes that need no flush, but only time.
+    settling: BTreeMap<usize, u64>,
 }
 
 #[derive(Debug)]
@@ -38,6 +43,7 @@ struct Allocation {
 struct HiddenWrite {
     nic: usize,
     serial: u64,
+    time: Instant,
 }
 
 /// Names one allocation, and not a later one at its address.
@@ -134,7 +140,13 @@ impl Memory {
     }
 
     pub(super) fn visible(&mut self, address: usize, len: usize) -> Result<&[u8]> {
+        let (settling, now) = (self.settling.clone(), Instant::now());
         let allocation = self.holding(address, len)?;
+        if !settling.is_empty() {
+            allocation.reveal(|write| {
+                Some(&write.serial) <= settling.get(&write.nic) && write.time + SETTLING_TIME <= now
+            });
+        }
         Ok(&allocation.visible[allocation.offsets(address, len)])
     }
 
@@ -177,15 +189,30 @@ impl Memory {
         hidden_by: Option<usize>,
     ) {
         self.serial += 1;
-        let serial = self.serial;
+        let (serial, time) = (self.serial, Instant::now());
         let allocation = self.pinned(pin);
         let offsets = allocation.offsets(address, bytes.len());
         allocation.landed[offsets.clone()].copy_from_slice(bytes);
         match hidden_by {
             Some(_) if bytes.is_empty() => {}
-            Some(nic) => (allocation.hidden).insert(offsets, HiddenWrite { nic, serial }),
+            Some(nic) => (allocation.hidden).insert(offsets, HiddenWrite { nic, serial, time }),
             None => allocation.visible[offsets].copy_from_slice(bytes),
         }
+    }
+
+    /// Lets a NIC's writes show without a flush, since it cannot make one.
+    pub(crate) fn begin_settling(&mut self, nic: usize) {
+        self.settling.insert(nic, u64::MAX);
+    }
+
+    /// Its writes from now on need a flush again.
+    pub(crate) fn end_settling(&mut self, nic: usize) {
+        (self.settling.entry(nic)).and_modify(|last| *last = self.serial.min(*last));
+    }
+
+    pub(crate) fn awaits_flush(&self) -> bool {
+        let mut hidden = self.allocations.values().flat_map(|it| it.hidden.iter());
+        hidden.any(|(_, write)| Some(&write.serial) > self.settling.get(&write.nic))
     }
 
     pub(crate) fn begin_flush(&self, device: Ordinal, nic: usize) -> Flush {

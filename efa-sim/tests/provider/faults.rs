@@ -7,7 +7,7 @@ use crate::process::{EFA, passes};
 
 #[test]
 fn a_path_that_never_worked_is_unreachable() {
-    passes(&[("CUT", "0:0:requests")], || {
+    passes(&[("CUT", "0:0:requests:self")], || {
         let (here, there) = pair();
         let target = there.memory(1, ANY);
         assert_eq!(
@@ -20,7 +20,7 @@ fn a_path_that_never_worked_is_unreachable() {
 
 #[test]
 fn a_path_that_dies_under_a_write_leaves_part_of_it() {
-    passes(&[("CUT", "0:3:requests")], || {
+    passes(&[("CUT", "0:3:requests:self")], || {
         let (here, there) = pair();
         let (source, target) = (
             here.memory(1 << 20, ANY).fill(1),
@@ -35,7 +35,7 @@ fn a_path_that_dies_under_a_write_leaves_part_of_it() {
 #[test]
 fn a_failed_write_may_have_landed_with_its_immediate() {
     // The byte goes twice, and the third packet is the immediate.
-    passes(&[("CUT", "0:2:replies")], || {
+    passes(&[("CUT", "0:2:replies:self")], || {
         let (here, there) = pair();
         let target = there.memory(1, ANY);
         assert_eq!(
@@ -49,7 +49,7 @@ fn a_failed_write_may_have_landed_with_its_immediate() {
 
 #[test]
 fn a_straggler_lands_though_its_write_failed() {
-    passes(&[("CUT", "0:0:late")], || {
+    passes(&[("CUT", "0:0:late:self")], || {
         let (here, there) = pair();
         let target = there.memory(1, ANY);
         assert_eq!(

@@ -3,12 +3,13 @@
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 use std::thread;
+use std::time::Duration;
 
 use libfabric_sys::bindgen as sys;
 
-use crate::client::{ANY, Memory, Node, context, introduce, offer, offers};
+use crate::client::{ANY, Memory, Node, context, introduce, offer, offers, until};
 use crate::cuda::{allocate, cu, cu_get, download, enter, export, upload};
-use crate::process::{EFA, is_caught, passes};
+use crate::process::{EFA, is_caught, passes, put};
 
 const MIB: usize = 1 << 20;
 const GLOBAL: u32 = 0;
@@ -76,6 +77,51 @@ fn gpu_writes_are_hidden_until_their_nic_reads_their_gpu() {
         assert_eq!(seen(target), [0; 8]);
         there.flush(1);
         assert_eq!(seen(target), [1; 8]);
+    });
+}
+
+#[test]
+fn gpu_writes_show_unflushed_if_their_nic_is_wholly_dead() {
+    passes(&[], || {
+        let land = |nic| {
+            let (here, there) = introduce(node(0), node(nic));
+            let target = there.gpu_memory(0, 8);
+            assert_eq!(
+                here.end(here.write(here.memory(8, ANY).fill(1), target, None)),
+                0
+            );
+            target
+        };
+        let (dead, cut_off) = (land(1), land(2));
+        put("cuts", "1:0:requests:both:self:silent,2:0:requests:both");
+        until(|| seen(dead) == [1; 8]);
+        thread::sleep(Duration::from_millis(1));
+        assert_eq!(seen(cut_off), [0; 8]);
+        node(2).flush(0);
+        assert_eq!(seen(cut_off), [1; 8]);
+    });
+}
+
+#[test]
+fn gpu_writes_need_only_time_from_a_failed_self_read_until_a_good_one() {
+    passes(&[], || {
+        let (here, there) = introduce(node(0), node(1));
+        let (own, target) = (there.loopback(), there.gpu_memory(0, 1));
+        let shows_in_time = |byte| {
+            assert_eq!(
+                here.end(here.write(here.memory(1, ANY).fill(byte), target, None)),
+                0
+            );
+            thread::sleep(Duration::from_millis(1));
+            seen(target) == [byte]
+        };
+        assert!(!shows_in_time(1));
+        // The region is another domain's.
+        assert_eq!(own.end(own.read(own.memory(1, ANY), target)), 7);
+        assert_eq!(seen(target), [1]);
+        assert!(shows_in_time(2));
+        there.flush(0);
+        assert!(!shows_in_time(3));
     });
 }
 

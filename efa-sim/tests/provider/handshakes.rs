@@ -133,7 +133,7 @@ fn silence_has_a_number_for_each_release_and_stage() {
             assert_eq!((error.prov_errno, error.err), numbers);
         });
     };
-    let cut = ("CUT", "0:20:requests");
+    let cut = ("CUT", "0:20:requests:self");
     fails_as(&[EFA, cut], true, (4124, libc::ECONNABORTED));
     fails_as(&[EFA, cut], false, (4126, libc::ECONNABORTED));
     fails_as(&[EFA, cut, OLD], false, (13, libc::EHOSTUNREACH));

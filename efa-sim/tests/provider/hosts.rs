@@ -2,17 +2,12 @@
 
 use std::collections::HashSet;
 use std::ffi::CStr;
-use std::path::PathBuf;
 use std::{env, fs};
 
 use libfabric_sys::bindgen as sys;
 
 use crate::client::{ANY, Node, close, introduce, offer, offers};
-use crate::process::{is_neighbour, passes, run_neighbour};
-
-fn folder() -> PathBuf {
-    env::var_os("EFA_SIM_DIR").unwrap().into()
-}
+use crate::process::{folder, is_neighbour, passes, run_neighbour};
 
 fn nic_names() -> Vec<String> {
     // SAFETY: an offer has a NIC with a name.

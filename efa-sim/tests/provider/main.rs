@@ -8,11 +8,13 @@ mod cuda;
 mod process;
 
 mod faults;
+mod forks;
 mod gpu;
 mod handshakes;
 mod hosts;
 mod mistakes;
 mod offers;
+mod outages;
 mod queues;
 mod tagged;
 mod transfers;

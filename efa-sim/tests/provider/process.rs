@@ -4,8 +4,9 @@
 use std::cell::Cell;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{self, Command, ExitStatus};
-use std::{env, thread};
+use std::{env, fs, thread};
 
 const SCENARIO: &str = "PROVIDER_TEST_SCENARIO";
 const NEIGHBOUR: &str = "PROVIDER_TEST_NEIGHBOUR";
@@ -16,8 +17,26 @@ const WATCHDOG_SECONDS: u32 = 60;
 
 thread_local!(static SCENARIOS_SO_FAR: Cell<usize> = const { Cell::new(0) });
 
-/// Names of `EFA_SIM_*` variables without that prefix, and their values.
+/// Names of `EFA_SIM_*` variables without that prefix, or of libfabric's, and their values.
 pub(crate) type Settings<'a> = &'a [(&'a str, &'a str)];
+
+fn variable(setting: &str) -> String {
+    match setting.starts_with("FI_") {
+        true => setting.into(),
+        false => format!("EFA_SIM_{setting}"),
+    }
+}
+
+pub(crate) fn folder() -> PathBuf {
+    env::var_os("EFA_SIM_DIR").unwrap().into()
+}
+
+/// Replaces a file in the folder, so that nobody sees half of it.
+pub(crate) fn put(name: &str, content: impl AsRef<[u8]>) {
+    let draft = folder().join(format!("draft-{}", process::id()));
+    fs::write(&draft, content).unwrap();
+    fs::rename(draft, folder().join(name)).unwrap();
+}
 
 /// Returns how the process ended and what it said, or nothing in another scenario's process.
 fn run(settings: Settings<'_>, scenario: impl FnOnce()) -> Option<(ExitStatus, String)> {
@@ -62,11 +81,7 @@ fn run(settings: Settings<'_>, scenario: impl FnOnce()) -> Option<(ExitStatus, S
         .env("EFA_SIM_DIR", folder)
         .env("EFA_SIM_FABRIC", "efa-direct")
         .env("EFA_SIM_EAGAIN_PERCENT", "0")
-        .envs(
-            settings
-                .iter()
-                .map(|(name, value)| (format!("EFA_SIM_{name}"), value)),
-        )
+        .envs(settings.iter().map(|(name, value)| (variable(name), value)))
         .output()
         .unwrap();
     Some((output.status, String::from_utf8(output.stderr).unwrap()))
@@ -82,26 +97,33 @@ pub(crate) fn passes(settings: Settings<'_>, scenario: impl FnOnce()) {
 /// Checks that the provider ends the process, naming `rule`.
 #[track_caller]
 pub(crate) fn is_caught(rule: &str, settings: Settings<'_>, scenario: impl FnOnce()) {
+    aborts(&format!("broken rule: {rule}"), settings, scenario);
+}
+
+#[track_caller]
+pub(crate) fn aborts(words: &str, settings: Settings<'_>, scenario: impl FnOnce()) {
     if let Some((status, said)) = run(settings, scenario) {
-        assert!(
-            said.contains(&format!("broken rule: {rule}")),
-            "{status}: {said}"
-        );
+        assert!(said.contains(words), "{status}: {said}");
         assert_eq!(status.signal(), Some(libc::SIGABRT));
     }
 }
 
-/// Whether this process was started by [`run_neighbour`].
+/// Whether this process was started by [`neighbour`].
 pub(crate) fn is_neighbour() -> bool {
     env::var_os(NEIGHBOUR).is_some()
 }
 
 /// From within a scenario, runs it in a second process too, with the same folder and settings.
-pub(crate) fn run_neighbour(setting: (&str, &str)) {
-    let status = Command::new(env::current_exe().unwrap())
+pub(crate) fn neighbour(setting: (&str, &str)) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command
         .args(env::args_os().skip(1))
         .env(NEIGHBOUR, "")
-        .env(format!("EFA_SIM_{}", setting.0), setting.1)
-        .status();
+        .env(variable(setting.0), setting.1);
+    command
+}
+
+pub(crate) fn run_neighbour(setting: (&str, &str)) {
+    let status = neighbour(setting).status();
     assert!(status.unwrap().success());
 }
