@@ -116,12 +116,14 @@ impl Carrier {
         }
         self.accepted.retain_mut(|link| {
             let requests = link.receive();
+            // Replies leave under the lock. Otherwise a client could see a message, and exit,
+            // before its NIC had acknowledged it.
+            let mut device = lock(&self.device);
             if !requests.is_empty() {
-                lock(&self.device).refresh_cuts();
+                device.refresh_cuts();
             }
             for request in requests {
-                let reply = lock(&self.device).serve(request, Instant::now());
-                link.queue(&reply);
+                link.queue(&device.serve(request, Instant::now()));
             }
             link.flush();
             link.is_open()
