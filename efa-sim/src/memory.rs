@@ -90,8 +90,10 @@ impl Span {
     pub(crate) fn is_mapped(self) -> bool {
         let slack = self.address % page_bytes();
         let page = ptr::without_provenance_mut(self.address - slack);
-        // SAFETY: with this flag, Linux only checks that the range is mapped.
-        unsafe { libc::msync(page, self.len.saturating_add(slack), libc::MS_ASYNC) == 0 }
+        // Linux would round a longer one up to zero, and find all of that mapped.
+        self.len <= isize::MAX as usize
+            // SAFETY: with this flag, Linux only checks that the range is mapped.
+            && unsafe { libc::msync(page, self.len + slack, libc::MS_ASYNC) == 0 }
     }
 
     fn start(self) -> *mut u8 {

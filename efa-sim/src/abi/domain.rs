@@ -45,7 +45,11 @@ pub(super) unsafe extern "C" fn open_fabric(
     // SAFETY: invariant 1.
     status(|| unsafe {
         start_network()?;
-        publish(out, info::fabric_of(attributes) as usize, fabric);
+        publish(
+            out,
+            device().open_fabric(info::fabric_of(attributes)),
+            fabric,
+        );
         Ok(())
     })
 }
@@ -68,7 +72,7 @@ unsafe extern "C" fn open_extension(
             is_new && CStr::from_ptr(name) == c"efa feature ops",
             sys::FI_ENOSYS,
         )?;
-        let is_direct = id_of::<sys::fid_fabric>(fabric.cast()) == Fabric::Direct as usize;
+        let is_direct = device().fabric(id_of::<sys::fid_fabric>(fabric.cast())) == Fabric::Direct;
         *out = shared(if is_direct { &DIRECT } else { &EFA }).cast();
         Ok(())
     })
@@ -81,7 +85,7 @@ unsafe extern "C" fn has_feature<const IS_DIRECT: bool>(name: *const c_char) -> 
 
 unsafe extern "C" fn close_fabric(fabric: *mut sys::fid) -> c_int {
     // SAFETY: invariant 2.
-    unsafe { close::<sys::fid_fabric>(fabric.cast(), |_, _| Ok(())) }
+    unsafe { close::<sys::fid_fabric>(fabric.cast(), Device::close_fabric) }
 }
 
 unsafe extern "C" fn open_domain(
@@ -95,12 +99,13 @@ unsafe extern "C" fn open_domain(
         ops: shared(&DOMAIN),
         mr: regions::table(),
     };
-    // SAFETY: invariant 1. The entry came from `fi_getinfo`, so it names its domain.
+    // SAFETY: invariants 1 and 2. The entry came from `fi_getinfo`, so it names its domain.
     status(|| unsafe {
         let (profile, name) = (settings()?.profile, (*(*info).domain_attr).name);
         let is_named = |&index: &usize| *nic::domain_name(&profile, index) == *CStr::from_ptr(name);
         let nic = (0..profile.nics).find(is_named).ok_or(sys::FI_ENODEV)?;
         let opened = Domain {
+            parent: id_of(fabric),
             nic,
             fabric: info::fabric_of((*info).fabric_attr),
             needs_descriptors: (*(*info).domain_attr).mr_mode & sys::FI_MR_LOCAL as c_int != 0,

@@ -7,7 +7,7 @@
 //! 2. Every object that we hand out is a boxed [`Object`], and its tables hold only functions for
 //!    that kind of object. Closing it frees the box.
 //! 3. A panic does not unwind out of an `extern "C"` function: it ends the process, as a bug in a
-//!    simulator should.
+//!    simulator should. So does one on the NICs' thread.
 #![allow(unsafe_code)]
 
 /// Defines a table of operations. Entries left out are those that libfabric checks for null.

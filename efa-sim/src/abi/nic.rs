@@ -32,7 +32,7 @@ fn c_string(text: String) -> CString {
 
 pub(super) fn describe(profile: Profile, index: usize) -> *mut sys::fid_nic {
     let device_id = format!("{:#x}", profile.pci_device_id);
-    let nic = Box::leak(Box::new(Nic {
+    let mut nic = Nic {
         public: sys::fid_nic::default(),
         device: sys::fi_device_attr::default(),
         bus: sys::fi_bus_attr::default(),
@@ -40,8 +40,7 @@ pub(super) fn describe(profile: Profile, index: usize) -> *mut sys::fid_nic {
         texts: [profile.nic_name(index), device_id].map(c_string),
         profile,
         index,
-    }));
-    [nic.device.name, nic.device.device_id] = nic.texts.each_ref().map(|it| it.as_ptr().cast_mut());
+    };
     nic.device.vendor_id = c"0x1d0f".as_ptr().cast_mut();
     nic.device.driver = c"efa".as_ptr().cast_mut();
     nic.device.firmware = c"simulated".as_ptr().cast_mut();
@@ -55,10 +54,16 @@ pub(super) fn describe(profile: Profile, index: usize) -> *mut sys::fid_nic {
     nic.link.speed = profile.link_gbps * 1_000_000_000;
     nic.link.state = sys::fi_link_state_FI_LINK_UP;
     nic.public.fid = fid(sys::FI_CLASS_NIC, std::ptr::null_mut(), &OPERATIONS);
-    nic.public.device_attr = &raw mut nic.device;
-    nic.public.bus_attr = &raw mut nic.bus;
-    nic.public.link_attr = &raw mut nic.link;
-    std::ptr::from_mut(nic).cast()
+    let nic = Box::into_raw(Box::new(nic));
+    // SAFETY: it is new. A move or a `&mut` would invalidate these pointers, so they come last.
+    unsafe {
+        let texts = (*nic).texts.each_ref().map(|it| it.as_ptr().cast_mut());
+        [(*nic).device.name, (*nic).device.device_id] = texts;
+        (*nic).public.device_attr = &raw mut (*nic).device;
+        (*nic).public.bus_attr = &raw mut (*nic).bus;
+        (*nic).public.link_attr = &raw mut (*nic).link;
+    }
+    nic.cast()
 }
 
 unsafe extern "C" fn close(nic: *mut sys::fid) -> c_int {

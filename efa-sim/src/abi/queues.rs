@@ -149,7 +149,7 @@ unsafe extern "C" fn explain<Queue>(
 }
 
 pub(super) unsafe extern "C" fn open_events(
-    _fabric: *mut sys::fid_fabric,
+    fabric: *mut sys::fid_fabric,
     _attributes: *mut sys::fi_eq_attr,
     out: *mut *mut sys::fid_eq,
     context: *mut c_void,
@@ -158,8 +158,8 @@ pub(super) unsafe extern "C" fn open_events(
         fid: fid(sys::FI_CLASS_EQ, context, &EVENTS_FID),
         ops: shared(&EVENTS),
     };
-    // SAFETY: invariant 1.
-    unsafe { publish(out, device().open_events(), queue) };
+    // SAFETY: invariants 1 and 2.
+    unsafe { publish(out, device().open_events(id_of(fabric)), queue) };
     0
 }
 

@@ -118,10 +118,18 @@ impl Device {
         Ok(successes)
     }
 
-    /// Takes the error that a read has stopped at.
+    /// Takes the error that a read has stopped at. `efa` also gives one that it has moved to its
+    /// own queue, if that is next.
     pub(crate) fn read_error(&mut self, queue: Id) -> Result<Completion> {
+        let is_efa = self.fabric_of_queue(queue) == Fabric::Efa;
         let queue = &mut self.queues[queue];
-        ensure(std::mem::take(&mut queue.error_announced), sys::FI_EAGAIN)?;
+        let is_next = is_efa
+            && queue.entries.len() > queue.unseen
+            && queue.entries[0].status != Status::Success;
+        ensure(
+            std::mem::take(&mut queue.error_announced) || is_next,
+            sys::FI_EAGAIN,
+        )?;
         let entry = queue.entries.pop_front().ok_or(sys::FI_EAGAIN)?;
         self.retire(&entry);
         Ok(entry)
@@ -178,9 +186,15 @@ impl Device {
             return context.map(|context| context.part(0..0));
         }
         let context = context.filter(|context| context.address() != 0)?;
-        if !self.contexts.insert(context.address()) {
-            broken(5, "a context was posted again before its completion");
-        }
+        let (address, reach) = (context.address(), context.len() - 1);
+        let near = address.saturating_sub(reach)..=address.saturating_add(reach);
+        match self.contexts.range(near).next() {
+            None => self.contexts.insert(address),
+            Some(&held) if held == address => {
+                broken(5, "a context was posted again before its completion")
+            }
+            Some(_) => broken(5, "a context overlaps another, so is no fi_context2"),
+        };
         context.write(&[CONTEXT_FILL; size_of::<sys::fi_context2>()]);
         Some(context)
     }

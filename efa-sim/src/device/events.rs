@@ -7,9 +7,17 @@ use libfabric_sys::bindgen as sys;
 use super::{Device, Id, Result, ensure};
 use crate::rules::{Status, broken};
 
+#[derive(Debug)]
+pub(super) struct Events {
+    /// The fabric object that it was opened from.
+    pub(super) parent: Id,
+    errors: VecDeque<Status>,
+}
+
 impl Device {
-    pub(crate) fn open_events(&mut self) -> Id {
-        self.events.insert(VecDeque::new())
+    pub(crate) fn open_events(&mut self, parent: Id) -> Id {
+        let errors = VecDeque::new();
+        self.events.insert(Events { parent, errors })
     }
 
     pub(crate) fn close_events(&mut self, events: Id) -> Result<()> {
@@ -20,11 +28,11 @@ impl Device {
     }
 
     pub(crate) fn has_event(&self, events: Id) -> bool {
-        !self.events[events].is_empty()
+        !self.events[events].errors.is_empty()
     }
 
     pub(crate) fn take_event(&mut self, events: Id) -> Option<Status> {
-        self.events[events].pop_front()
+        self.events[events].errors.pop_front()
     }
 
     pub(super) fn report_internal(&mut self, endpoint: Id, status: Status) {
@@ -36,6 +44,6 @@ impl Device {
                 format!("with no event queue bound, EFA aborts because {words}"),
             );
         };
-        self.events[events].push_back(status);
+        self.events[events].errors.push_back(status);
     }
 }

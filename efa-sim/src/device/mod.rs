@@ -16,7 +16,7 @@ mod regions;
 mod software;
 mod target;
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use libfabric_sys::bindgen as sys;
@@ -31,7 +31,6 @@ use crate::forks::Withheld;
 use crate::hosts::Host;
 use crate::paths::Paths;
 use crate::quotas::{Quotas, Resource};
-use crate::rules::Status;
 use crate::settings::{Fabric, Settings};
 use crate::wire::{Kind, Packet};
 
@@ -55,15 +54,16 @@ pub(crate) struct Device {
     paths: Paths,
     next_survey: Option<Instant>,
     withheld: Withheld,
+    fabrics: Slab<Fabric>,
     domains: Slab<Domain>,
     regions: Slab<regions::Region>,
     vectors: Slab<addresses::Vector>,
     queues: Slab<completions::Queue>,
-    events: Slab<VecDeque<Status>>,
+    events: Slab<events::Events>,
     endpoints: Slab<endpoints::Endpoint>,
     transmits: BTreeMap<u64, initiator::Transmit>,
     /// The addresses of the contexts that operations hold.
-    contexts: HashSet<usize>,
+    contexts: BTreeSet<usize>,
     stragglers: VecDeque<(Instant, Packet)>,
     /// Stragglers that wait for a silent path to be mended.
     stranded: Vec<Packet>,
@@ -74,6 +74,8 @@ pub(crate) struct Device {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Domain {
+    /// The fabric object that it was opened from.
+    pub(crate) parent: Id,
     pub(crate) nic: usize,
     pub(crate) fabric: Fabric,
     /// It was opened with `FI_MR_LOCAL`.
@@ -104,6 +106,7 @@ impl Device {
             paths: Paths::new(settings, host),
             next_survey: None,
             withheld: Withheld::default(),
+            fabrics: Slab::new(),
             domains: Slab::new(),
             regions: Slab::new(),
             vectors: Slab::new(),
@@ -111,7 +114,7 @@ impl Device {
             events: Slab::new(),
             endpoints: Slab::new(),
             transmits: BTreeMap::new(),
-            contexts: HashSet::new(),
+            contexts: BTreeSet::new(),
             stragglers: VecDeque::new(),
             stranded: Vec::new(),
             echoes: Vec::new(),
@@ -121,6 +124,22 @@ impl Device {
 
     pub(crate) fn take_new_work(&mut self) -> bool {
         std::mem::take(&mut self.has_new_work)
+    }
+
+    pub(crate) fn open_fabric(&mut self, fabric: Fabric) -> Id {
+        self.fabrics.insert(fabric)
+    }
+
+    pub(crate) fn fabric(&self, fabric: Id) -> Fabric {
+        self.fabrics[fabric]
+    }
+
+    pub(crate) fn close_fabric(&mut self, fabric: Id) -> Result<()> {
+        let mut parents = (self.domains.iter().map(|(_, domain)| domain.parent))
+            .chain(self.events.iter().map(|(_, events)| events.parent));
+        ensure(parents.all(|parent| parent != fabric), sys::FI_EBUSY)?;
+        self.fabrics.remove(fabric);
+        Ok(())
     }
 
     pub(crate) fn open_domain(&mut self, domain: Domain) -> Id {

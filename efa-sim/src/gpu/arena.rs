@@ -44,13 +44,28 @@ fn watch_faults() -> libc::sigaction {
     }
 }
 
-extern "C" fn on_fault(signal: c_int, fault: &libc::siginfo_t, _: *mut c_void) {
-    // SAFETY: this signal carries an address.
-    if is_gpu_address(unsafe { fault.si_addr() }.addr()) {
+extern "C" fn on_fault(signal: c_int, fault: *mut libc::siginfo_t, state: *mut c_void) {
+    type Handler = extern "C" fn(c_int);
+    type InformedHandler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+    // SAFETY: the kernel passes this. It has an address, unless a process sent the signal.
+    if unsafe { (*fault).si_code > 0 && is_gpu_address((*fault).si_addr().addr()) } {
         broken(17, "the CPU touched GPU memory");
     }
-    if let Some(earlier) = EARLIER_HANDLER.get() {
-        // SAFETY: it was in force before. The access repeats, and faults into that handler.
-        unsafe { libc::sigaction(signal, earlier, ptr::null_mut()) };
+    // Until it is known, the access repeats.
+    let Some(earlier) = EARLIER_HANDLER.get() else {
+        return;
+    };
+    // SAFETY: that action was in force before, and its flags give its function's type.
+    unsafe {
+        match earlier.sa_sigaction {
+            libc::SIG_DFL | libc::SIG_IGN => {
+                libc::sigaction(signal, earlier, ptr::null_mut());
+                libc::raise(signal);
+            }
+            handler if earlier.sa_flags & libc::SA_SIGINFO != 0 => {
+                mem::transmute::<usize, InformedHandler>(handler)(signal, fault, state);
+            }
+            handler => mem::transmute::<usize, Handler>(handler)(signal),
+        }
     }
 }

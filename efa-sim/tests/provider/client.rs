@@ -97,7 +97,8 @@ impl Memory {
 #[derive(Clone, Copy)]
 pub(crate) struct Node {
     pub(crate) info: *mut sys::fi_info,
-    domain: *mut sys::fid_domain,
+    pub(crate) fabric: *mut sys::fid_fabric,
+    pub(crate) domain: *mut sys::fid_domain,
     pub(crate) vector: *mut sys::fid_av,
     pub(crate) queue: *mut sys::fid_cq,
     /// Null to bind none.
@@ -137,6 +138,7 @@ impl Node {
             Self {
                 info,
                 events,
+                fabric,
                 domain,
                 vector,
                 queue: null_mut(),

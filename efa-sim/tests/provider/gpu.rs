@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -330,5 +331,25 @@ fn driver_calls_that_would_invalidate_a_capture_are_caught() {
     passes(&[], || allocate_during_capture(RELAXED));
     is_caught("point 17: cuMemAlloc", &[], || {
         allocate_during_capture(GLOBAL)
+    });
+}
+
+#[test]
+fn gpu_memory_is_still_watched_after_another_handler_has_taken_a_signal() {
+    static WAS_CALLED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn note(_: i32) {
+        // A second call would be for the GPU's address, and would repeat for ever.
+        assert!(!WAS_CALLED.swap(true, Ordering::Relaxed));
+    }
+    is_caught("point 17: the CPU touched", &[], || {
+        // SAFETY: the handler is fit for a signal. The read faults, which ends the process.
+        unsafe {
+            libc::signal(libc::SIGSEGV, note as *const () as usize);
+            enter(0);
+            let start = allocate(1).unwrap();
+            libc::raise(libc::SIGSEGV);
+            assert!(WAS_CALLED.load(Ordering::Relaxed));
+            start.read_volatile();
+        }
     });
 }

@@ -165,3 +165,47 @@ fn strict_mode_names_the_rule_behind_an_error_completion() {
         },
     );
 }
+
+#[test]
+fn a_context_must_have_room_for_the_provider() {
+    is_caught("point 5: a context overlaps", &[], || {
+        let (node, both) = (Node::open(0, 0), Box::leak(Box::new([0_u64; 12])));
+        for start in [0, 4] {
+            node.receive(
+                node.memory(1, ANY),
+                both.as_mut_ptr().wrapping_add(start).cast(),
+            );
+        }
+    });
+}
+
+#[test]
+fn a_registration_cannot_wrap_around_the_address_space() {
+    passes(&[], || {
+        let node = Node::open(0, 0);
+        let refusal = node
+            .register(node.memory(1, ANY).start, usize::MAX, ANY)
+            .err();
+        assert_eq!(refusal, Some(sys::FI_EFAULT));
+    });
+}
+
+#[test]
+fn a_fabric_outlives_its_domains_and_event_queues() {
+    passes(&[], || {
+        for order in [[0, 1], [1, 0]] {
+            let node = Node::open(0, 0);
+            close(node.endpoint);
+            close(node.queue);
+            close(node.vector);
+            let children: [*mut sys::fid; 2] = [node.domain.cast(), node.events.cast()];
+            for child in order {
+                // SAFETY: it is open.
+                let status = unsafe { sys::fi_close(node.fabric.cast()) };
+                assert_eq!(status, -(sys::FI_EBUSY as i32));
+                close(children[child]);
+            }
+            close(node.fabric);
+        }
+    });
+}

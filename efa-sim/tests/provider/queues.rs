@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use libfabric_sys::bindgen as sys;
 
 use crate::client::{AGAIN, ANY, LOCAL, Node, close, context, introduce, pair};
-use crate::process::passes;
+use crate::process::{EFA, passes};
 
 #[test]
 fn a_full_queue_refuses_posts_until_a_completion_is_read() {
@@ -135,5 +135,19 @@ fn a_transmit_cannot_be_cancelled_but_ends_with_its_region_or_endpoint() {
                 .send_with(message, 1, 0, sent),
             0
         );
+    });
+}
+
+#[test]
+fn efa_gives_an_error_that_a_read_has_only_come_up_to() {
+    passes(&[EFA], || {
+        let node = Node::open(0, 0);
+        for context in [context(), context()] {
+            assert_eq!(node.receive(node.memory(1, ANY), context), 0);
+            // SAFETY: the endpoint is open.
+            assert_eq!(unsafe { sys::fi_cancel(node.endpoint.cast(), context) }, 0);
+        }
+        assert!(node.next().is_err());
+        assert_eq!(node.take_error(0).err, libc::ECANCELED);
     });
 }
