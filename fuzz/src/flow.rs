@@ -21,7 +21,7 @@ pub(crate) struct Flow {
     sender: Sender,
     receiver: Receiver,
     from: Arena,
-    into: Arena,
+    pub(crate) into: Arena,
     send: Stage,
     receive: Stage,
     /// The messages that both ends have reported done.
@@ -61,11 +61,11 @@ impl Flow {
     /// Steps both ends, even after one has failed.
     pub(crate) fn step(&mut self) -> Result<(), Error> {
         let len = SIZES[self.finished % SIZES.len()];
-        self.step_send(len).and(self.step_receive())?;
+        self.step_send(len).and(self.step_receive(len))?;
         if let (Stage::Done(sent), Stage::Done(received)) = (self.send, self.receive) {
-            assert!(sent <= len && received <= CAPACITY, "{sent}, {received}");
+            assert!(sent <= len && received <= len, "{sent}, {received}");
             self.is_intact &= (sent, received) == (len, len)
-                && self.from.bytes()[..len] == self.into.bytes()[..len];
+                && self.from.bytes()[CAPACITY - len..] == self.into.bytes()[CAPACITY - len..];
             self.into.bytes().fill(0);
             self.from.bytes().rotate_left(1);
             self.finished += 1;
@@ -87,10 +87,10 @@ impl Flow {
         Ok(())
     }
 
-    fn step_receive(&mut self) -> Result<(), Error> {
+    fn step_receive(&mut self, len: usize) -> Result<(), Error> {
         let next = match self.receive {
             Stage::Unposted => {
-                (self.receiver.receive(&[(self.into.slice(CAPACITY), 0)])?).map(Stage::Posted)
+                (self.receiver.receive(&[(self.into.slice(len), 0)])?).map(Stage::Posted)
             }
             Stage::Posted(request) => {
                 (self.receiver.test(request)?).map(|sizes| Stage::Done(sizes[0] as usize))

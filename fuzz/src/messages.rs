@@ -33,20 +33,31 @@ fn until_empty(bytes: &mut Unstructured<'_>) -> arbitrary::Result<Vec<Forgery>> 
 struct Forgery {
     /// Which genuine message it starts as, counting back from the latest.
     model: u8,
+    /// Makes most models so recent that they have not arrived yet.
+    shift: u8,
+    /// Most forgeries keep their model's kind, length and connection.
+    #[arbitrary(with = rarely)]
     kind: Option<u8>,
     /// The genuine message whose length it takes. Few lengths suit each kind.
+    #[arbitrary(with = rarely)]
     len_of: Option<u8>,
     /// The genuine message whose connection it is for.
+    #[arbitrary(with = rarely)]
     id_of: Option<u8>,
     endpoint: u8,
     steps_after: u8,
     edits: Vec<Edit>,
 }
 
+fn rarely(bytes: &mut Unstructured<'_>) -> arbitrary::Result<Option<u8>> {
+    let (chance, value): (u8, u8) = bytes.arbitrary()?;
+    Ok((chance >= 208).then_some(value))
+}
+
 impl Forgery {
     fn forge(&self, genuine: &[Message]) -> Vec<u8> {
         let pick = |back: u8| &genuine[genuine.len() - 1 - usize::from(back) % genuine.len()].bytes;
-        let mut bytes = pick(self.model).clone();
+        let mut bytes = pick(self.model >> (self.shift % 8)).clone();
         if let Some(kind) = self.kind {
             bytes[0] = kind % 16;
         }
@@ -117,6 +128,11 @@ fn lie(world: &World, input: &Input) -> Outcome {
     let _unaccepted = liar.connect(&listener.handle()).unwrap();
     let mut connecting = target.connect(&liars_listener.handle()).ok();
     victims.iter_mut().for_each(|flow| flow.assert_works(world));
+
+    for outgoing in victims.iter_mut().step_by(2) {
+        outgoing.into.checks_margins = false;
+    }
+    world.slow_messages_down();
 
     // Of an outgoing flow the target holds the source, and of an incoming one the destination.
     let own = (victims.iter().enumerate()).map(|(index, flow)| flow.addresses()[index % 2].clone());

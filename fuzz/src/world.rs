@@ -3,6 +3,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{mem, slice, thread};
@@ -36,6 +37,7 @@ pub(crate) struct World {
     protocol: Protocol,
     engines: RefCell<Vec<Engine>>,
     sent: Arc<Mutex<Vec<Message>>>,
+    is_slow: Arc<AtomicBool>,
     steps: Cell<u32>,
 }
 
@@ -44,19 +46,25 @@ impl World {
     pub(crate) fn run<T>(seed: u8, tagged: bool, scenario: impl FnOnce(&Self) -> T) -> T {
         let network = Network::new(seed.into(), Conditions::hostile());
         let sent = Arc::<Mutex<Vec<_>>>::default();
-        let record = Arc::clone(&sent);
+        let is_slow = Arc::<AtomicBool>::default();
+        let (record, delays) = (Arc::clone(&sent), Arc::clone(&is_slow));
         network.script(move |posting| {
-            if posting.kind == Kind::Send {
-                let (to, bytes) = (posting.to, posting.message.to_vec());
-                record.lock().unwrap().push(Message { to, bytes });
+            if posting.kind != Kind::Send {
+                return Fate::Deliver;
             }
-            Fate::Deliver
+            let (to, bytes) = (posting.to, posting.message.to_vec());
+            record.lock().unwrap().push(Message { to, bytes });
+            match delays.load(Ordering::Relaxed) {
+                true => Fate::Delay(3 * STEP),
+                false => Fate::Deliver,
+            }
         });
         let world = Self {
             network: network.clone(),
             protocol: [Protocol::Rdma, Protocol::SendRecv][usize::from(tagged)],
             engines: RefCell::default(),
             sent,
+            is_slow,
             steps: Cell::new(0),
         };
         let result = scenario(&world);
@@ -100,6 +108,11 @@ impl World {
         mem::take(&mut self.sent.lock().unwrap())
     }
 
+    /// Lets a forgery overtake its model, where it would otherwise be dropped as a repeat.
+    pub(crate) fn slow_messages_down(&self) {
+        self.is_slow.store(true, Ordering::Relaxed);
+    }
+
     pub(crate) fn step(&self) {
         self.network.advance(STEP);
         self.steps.set(self.steps.get() + 1);
@@ -126,6 +139,8 @@ pub(crate) struct Arena {
     /// Declared first, so that it ends before the pages do.
     registration: rdma::Registration<Network>,
     pages: MmapRaw,
+    /// Off where a writer has been lied to about the bounds.
+    pub(crate) checks_margins: bool,
 }
 
 impl Arena {
@@ -139,6 +154,7 @@ impl Arena {
             // SAFETY: the pages outlive it, and the network touches them only in this thread's calls.
             registration: unsafe { engine.register(memory) }.unwrap(),
             pages,
+            checks_margins: true,
         }
     }
 
@@ -147,8 +163,9 @@ impl Arena {
         start..start + self.pages.len() as u64
     }
 
+    /// The last `len` bytes, so that an overrun meets the margin.
     pub(crate) fn slice(&self, len: usize) -> rdma::Slice<'_, Network> {
-        let start = self.pages.as_ptr().addr() + Self::MARGIN;
+        let start = self.addresses().end as usize - Self::MARGIN - len;
         self.registration.slice(start, len).unwrap()
     }
 
@@ -159,7 +176,10 @@ impl Arena {
         let (before, rest) = all.split_first_chunk_mut().unwrap();
         let (bytes, after) = rest.split_last_chunk_mut().unwrap();
         let is_clean = [*before, *after] == [[0; Self::MARGIN]; 2];
-        assert!(is_clean, "bytes landed outside their buffer");
+        assert!(
+            is_clean || !self.checks_margins,
+            "bytes landed outside their buffer"
+        );
         bytes
     }
 }
