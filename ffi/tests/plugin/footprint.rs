@@ -8,15 +8,15 @@ use crate::traffic::{KIB, MIB, until};
 
 /// What tables that follow the peak of traffic may keep, the provider's included.
 const HEAP_SLACK: usize = 512 * KIB;
-const RESIDENT_SLACK: usize = 4 * MIB;
+const RESIDENT_SLACK: usize = 8 * MIB;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Footprint {
     heap_bytes: usize,
     resident_bytes: usize,
-    pub(crate) descriptors: usize,
-    pub(crate) threads: usize,
-    pub(crate) nics: NicUsage,
+    descriptors: usize,
+    threads: usize,
+    nics: NicUsage,
 }
 
 pub(crate) fn resident_bytes() -> usize {

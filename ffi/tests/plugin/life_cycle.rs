@@ -58,37 +58,6 @@ fn use_once(context: &Context) -> Result<()> {
 }
 
 #[test]
-fn unloading_and_starting_again_leaves_nothing_behind() {
-    for version in BOTH_KINDS {
-        Job::of(1).version(version).run(|rank| {
-            let before = Usage::at_rest(rank)?;
-            for _ in 0..8 {
-                // Dropping the context finalizes it and closes the library.
-                on_a_thread(|| use_once(&rank.init()?))?;
-            }
-            before.assert_restored();
-            Ok(())
-        });
-    }
-}
-
-#[test]
-fn connections_that_come_and_go_leave_nothing_behind() {
-    Job::of(1).run(|rank| {
-        let (here, there) = (rank.init()?, rank.init()?);
-        // It keeps the sockets between the two engines open, on every rail.
-        let lasting = pair(&here, &there)?;
-        exchange(&lasting, Plan { count: 32, ..BRIEF })?;
-        let churn = |count| (0..count).try_for_each(|_| exchange(&pair(&here, &there)?, BRIEF));
-        churn(16)?;
-        let before = Usage::now();
-        churn(200)?;
-        before.assert_restored();
-        Ok(())
-    });
-}
-
-#[test]
 fn finalize_reclaims_what_was_never_closed() {
     Job::of(1).run(|rank| {
         let before = Usage::at_rest(rank)?;

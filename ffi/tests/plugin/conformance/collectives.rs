@@ -6,6 +6,7 @@ use std::time::Duration;
 use multirail_nccl_abi::client::log::Capture;
 use multirail_nccl_abi::client::{Connector, Listener, RecvComm, Result, SendComm};
 
+use crate::footprint::resident_bytes;
 use crate::job::Job;
 use crate::rank::{Rank, pair};
 use crate::raw::assert_logged;
@@ -13,17 +14,6 @@ use crate::setup::Setup;
 use crate::traffic::{
     KIB, MIB, MIXED, Plan, Stream, assert_filled, exchange, fill, finish, poll, stream,
 };
-
-fn resident_bytes() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-    line.unwrap()
-        .trim_end_matches("kB")
-        .trim()
-        .parse::<usize>()
-        .unwrap()
-        * KIB
-}
 
 #[test]
 fn a_one_way_chain_flows_in_bounded_memory_whichever_link_is_slow() {
