@@ -1,6 +1,6 @@
 //! Ways to garble bytes without knowing what they mean.
 
-use arbitrary::Arbitrary;
+use arbitrary::{Arbitrary, Unstructured};
 
 const CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
 
@@ -58,6 +58,14 @@ impl Edit {
     }
 }
 
+/// For a choice that mostly gets an input refused early.
+pub(crate) fn rarely<'a, T: Arbitrary<'a>>(
+    bytes: &mut Unstructured<'a>,
+) -> arbitrary::Result<Option<T>> {
+    let (chance, value): (u8, T) = bytes.arbitrary()?;
+    Ok((chance >= 208).then_some(value))
+}
+
 /// Neither `genuine` nor the result is empty.
 pub(crate) fn garble(genuine: &[u8], edits: &[Edit]) -> Vec<u8> {
     let mut bytes = genuine.to_vec();
@@ -68,16 +76,18 @@ pub(crate) fn garble(genuine: &[u8], edits: &[Edit]) -> Vec<u8> {
 /// Changes to a handle or a remote buffer, which end in a checksum.
 #[derive(Arbitrary, Debug)]
 pub(crate) struct Tampering {
-    leaves_checksum: bool,
-    edits: Vec<Edit>,
+    #[arbitrary(with = rarely)]
+    leaves_checksum: Option<()>,
+    first: Edit,
+    more: Vec<Edit>,
 }
 
 impl Tampering {
     pub(crate) fn apply<const LEN: usize>(&self, genuine: [u8; LEN]) -> [u8; LEN] {
-        let mut bytes = garble(&genuine, &self.edits);
+        let mut bytes = garble(&garble(&genuine, &[self.first]), &self.more);
         bytes.resize(LEN, 0);
         let bytes = bytes.try_into().unwrap();
-        if self.leaves_checksum {
+        if self.leaves_checksum.is_some() {
             bytes
         } else {
             with_true_checksum(bytes)

@@ -7,7 +7,7 @@ use std::ops::Range;
 use arbitrary::{Arbitrary, Unstructured};
 use multirail_core::rail::Address;
 
-use crate::edit::{Edit, garble};
+use crate::edit::{Edit, garble, rarely};
 use crate::flow::Flow;
 use crate::world::{Engine, ID, Message, World};
 use crate::{Outcome, decode};
@@ -47,11 +47,6 @@ struct Forgery {
     endpoint: u8,
     steps_after: u8,
     edits: Vec<Edit>,
-}
-
-fn rarely(bytes: &mut Unstructured<'_>) -> arbitrary::Result<Option<u8>> {
-    let (chance, value): (u8, u8) = bytes.arbitrary()?;
-    Ok((chance >= 208).then_some(value))
 }
 
 impl Forgery {

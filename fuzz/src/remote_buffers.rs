@@ -3,7 +3,7 @@
 use arbitrary::Arbitrary;
 use multirail_core::rdma::RemoteBuffer;
 
-use crate::edit::{Tampering, with_true_checksum};
+use crate::edit::{Tampering, rarely, with_true_checksum};
 use crate::flow::Flow;
 use crate::world::{Arena, Sender, World};
 use crate::{Outcome, decode};
@@ -14,9 +14,9 @@ const EXPORTED_BYTES: usize = 40_000;
 struct Input {
     seed: u8,
     reads: bool,
-    offset: u64,
-    /// Brings most offsets into range.
-    shift: u8,
+    offset: u16,
+    #[arbitrary(with = rarely)]
+    far_offset: Option<u64>,
     len: u16,
     tampering: Tampering,
 }
@@ -29,7 +29,10 @@ pub fn remote_buffers(input: &[u8]) -> Outcome {
 
 fn reach(world: &World, input: &Input) -> Outcome {
     let (here, there) = (world.engine(2), world.engine(2));
-    let (offset, len) = (input.offset >> (input.shift % 64), usize::from(input.len));
+    let (offset, len) = (
+        input.far_offset.unwrap_or((input.offset / 2).into()),
+        usize::from(input.len / 2),
+    );
     let (mut local, mut exported) = (Arena::new(&here, len), Arena::new(&there, EXPORTED_BYTES));
     local.bytes().fill(1);
     exported.bytes().fill(2);

@@ -36,7 +36,7 @@ fn a_garbled_handle_connects_only_with_the_token() {
 
 #[test]
 fn only_a_genuine_remote_buffer_is_reached_and_only_in_bounds() {
-    holds(multirail_fuzz::remote_buffers, 400, 50);
+    holds(multirail_fuzz::remote_buffers, 400, 60);
 }
 
 #[test]
