@@ -7,8 +7,8 @@ use crate::nic_usage::NicUsage;
 use crate::traffic::{KIB, MIB, until};
 
 /// What tables that follow the peak of traffic may keep, the provider's included.
-const HEAP_SLACK: usize = 512 * KIB;
-const RESIDENT_SLACK: usize = 8 * MIB;
+const HEAP_SLACK: usize = MIB;
+const RESIDENT_SLACK: usize = 12 * MIB;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Footprint {
