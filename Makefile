@@ -12,7 +12,7 @@ PYTHON ?= python3
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
-.PHONY: help demo demo-p5 build qualify bench-core loom-mutants fuzz endurance deps deps-lint
+.PHONY: help soak demo demo-p5 build qualify bench-core loom-mutants fuzz endurance deps deps-lint
 .PHONY: test lint test-rust examples test-no-std package doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
@@ -53,6 +53,9 @@ endurance: deps ## Check for leaks over 100,000 connections, 100 init cycles and
 	report=$$(mktemp) && trap 'cat "$$report"; rm "$$report"' EXIT && \
 	MULTIRAIL_ENDURANCE_REPORT=$$report CARGO_PROFILE_RELEASE_LTO=off \
 	cargo test --release --target-dir "$(TARGET_DIR)/endurance" -p multirail-ffi --test plugin endurance::
+
+soak: ## Run 100,000 seeds of the simulation that mixes every fault; SEEDS=FROM..TO picks others
+	MULTIRAIL_SEEDS=$(or $(SEEDS),0..100000) cargo test -p multirail-core --features sim --profile soak --test rdma any_mix_of_faults
 
 test: lint test-rust examples test-no-std package doc loom test-gpu ## Run every check below
 

@@ -177,6 +177,15 @@ impl<R> Lease<R> {
         }
     }
 
+    /// Whether no other lease has its registration just now.
+    pub(crate) fn is_last(&self) -> bool {
+        let listings = self
+            .listed_in
+            .as_ref()
+            .map_or(0, |_| Span::of(self.memory()).listings());
+        FallibleArc::strong_count(&self.region) == 1 + listings
+    }
+
     /// What was really registered, which may be more than was asked for.
     #[inline]
     pub fn memory(&self) -> &Memory {

@@ -202,7 +202,7 @@ pub struct Token(pub u16);
 pub struct Local<'a, R> {
     /// The address of the first byte.
     pub address: usize,
-    /// The number of bytes: at least one, except in a tagged operation.
+    /// The number of bytes: at least one, except in a tagged operation or where [`Rail::is_offloaded`].
     pub len: usize,
     /// The region that holds them.
     pub region: &'a R,
@@ -251,10 +251,28 @@ pub enum Completion {
 pub enum Failure {
     /// An operation posted here. A failed write may have landed, wholly or in part.
     Operation(Token, RailError),
+    /// An operation posted here, which may yet use its token and bytes until the rail is closed.
+    Unfinished(Token, RailError),
+    /// A tagged receive, which met a message that is longer.
+    Overflowed(Token),
     /// Nothing posted here, such as a peer's write. The rail still works.
     Stray(RailError),
     /// The rail itself, which can no longer be trusted to report anything.
     Fatal(RailError),
+}
+
+/// What is known of a peer's host, without the help of the peer's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sounding {
+    /// The rail cannot tell. If the path is dead, transmits will fail in the end.
+    Unknown,
+    /// The host answers for the endpoint, whose process may be paused.
+    Answers,
+    /// The host has not answered.
+    Silent,
+    /// The host says that there is no such endpoint.
+    Gone,
 }
 
 /// The peer type of a rail.
@@ -278,8 +296,8 @@ pub type Peer<R> = <<R as Rail>::Directory as Directory>::Peer;
 ///
 /// The protocol frees and reuses memory on a rail's word:
 ///
-/// - an operation touches its local bytes only until its one completion or failure is polled, or
-///   [`close`](Self::close) returns;
+/// - an operation touches its local bytes only until its one completion or failure is polled, unless
+///   that is [`Failure::Unfinished`], or [`close`](Self::close) returns;
 /// - a receive writes no more than its buffer holds;
 /// - nothing of a write lands after its own [`Completion::Landed`], and a write that succeeded
 ///   is in place;
@@ -409,6 +427,35 @@ pub unsafe trait Rail: Send + 'static {
     /// returns 0. If it fails, as it does where a rail has only one endpoint, nothing can be
     /// assumed, and the rail must be closed.
     fn fence(&mut self) -> Result<(), RailError>;
+
+    /// As [`fence`](Self::fence), after that has failed, but leaves no landing endpoint. Messages
+    /// still flow, and a later fence may open one. Returns whether it could.
+    fn seal(&mut self) -> bool {
+        false
+    }
+
+    /// Whether the NICs carry out writes by themselves. Then a write, even of no bytes, succeeds
+    /// while the target's process is paused, and its region may be dropped under it: it then fails.
+    fn is_offloaded(&self) -> bool {
+        false
+    }
+
+    /// Asks that the transmits in flight to `to`, over a path that is dead, fail soon. May block.
+    fn sever(&mut self, to: &Peer<Self>) {
+        _ = to;
+    }
+
+    /// Starts or goes on asking after the host of `to`, which has been silent. Called a few times
+    /// a second, until [`stop_sounding`](Self::stop_sounding).
+    fn sound(&mut self, to: &Peer<Self>) -> Sounding {
+        _ = to;
+        Sounding::Unknown
+    }
+
+    /// Gives up whatever [`sound`](Self::sound) holds for `to`, if anything.
+    fn stop_sounding(&mut self, to: &Peer<Self>) {
+        _ = to;
+    }
 
     /// Closes both endpoints, as dropping the rail does. May block.
     ///

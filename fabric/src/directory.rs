@@ -16,6 +16,7 @@ use multirail_core::rail::{self, Address, RailError};
 use crate::endpoints::closed;
 use crate::error::refusal;
 use crate::lock;
+use crate::lookout::Lookout;
 use crate::nic::{AddressFamily, Nic};
 use crate::ofi::{AddressVector, Slot};
 
@@ -48,7 +49,9 @@ struct Entry {
 #[derive(Debug)]
 pub struct Peer {
     pub(crate) slot: Slot,
-    address: Address,
+    pub(crate) address: Address,
+    /// Set while its host is being asked after.
+    pub(crate) lookout: Mutex<Option<Lookout>>,
     directory: Directory,
 }
 
@@ -106,6 +109,7 @@ impl rail::Directory for Directory {
         Ok(Peer {
             slot,
             address: *address,
+            lookout: Mutex::new(None),
             directory: self.clone(),
         })
     }
@@ -162,7 +166,7 @@ impl Book {
                 self.entries.remove(address);
                 self.slots.remove(&slot);
             }
-            Err(error) => log::warn!("Keeping the address {address:?}: {error}"),
+            Err(error) => multirail_warnings::warn!("Keeping the address {address:?}: {error}"),
         }
     }
 }

@@ -44,6 +44,14 @@ pub(crate) fn concerns_peer(error: &RailError) -> bool {
     )
 }
 
+/// Whether `error` is about our NIC, and so would not happen on another rail.
+pub(crate) fn concerns_nic(error: &RailError) -> bool {
+    matches!(
+        error.code,
+        libc::EIO | libc::ENETDOWN | libc::ENODEV | libc::ENXIO
+    )
+}
+
 /// Whether an event on a landing endpoint was a writer's doing, and leaves the endpoint working.
 pub(crate) fn concerns_writer(event: &RailError) -> bool {
     const EFA_BAD_KEY_OR_RANGE: i32 = 7;

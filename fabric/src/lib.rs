@@ -28,6 +28,7 @@ mod error;
 mod harness;
 mod immediates;
 mod keys;
+mod lookout;
 mod nic;
 mod ofi;
 mod poller;

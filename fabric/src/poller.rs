@@ -191,12 +191,22 @@ impl Poller {
         let ErrorEntry {
             context,
             is_write,
+            is_tagged,
+            is_receive,
             error,
         } = entry;
         if error::is(&error, sys::FI_EOVERRUN) {
             Err(Failure::Fatal(error))
         } else if let Some(index) = self.contexts.index_of(context) {
-            Err(Failure::Operation(Token(index), error))
+            let is_receive_with = |code| is_receive && error::is(&error, code);
+            Err(match Token(index) {
+                token if is_tagged && is_receive_with(sys::FI_ETRUNC) => Failure::Overflowed(token),
+                // `efa` keeps a long message that has failed, and acts on any packet that still comes.
+                token if is_tagged && self.shakes_hands && !is_receive_with(sys::FI_ECANCELED) => {
+                    Failure::Unfinished(token, error)
+                }
+                token => Failure::Operation(token, error),
+            })
         } else if self.shakes_hands && is_write {
             // The provider's request for a handshake. The writes queued behind it never end.
             Err(Failure::Fatal(error))

@@ -22,6 +22,8 @@ const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version::new(206, 0);
 pub(crate) struct Profile {
     /// A write succeeds only once it is placed, without `FI_DELIVERY_COMPLETE`.
     pub(crate) writes_confirm_delivery: bool,
+    /// The device carries out writes, with no help from either process.
+    pub(crate) is_offloaded: bool,
     /// A send succeeds only once the peer has it, without `FI_DELIVERY_COMPLETE`.
     pub(crate) sends_confirm_delivery: bool,
     /// Endpoints shake hands before the first write, by operations of the provider's own.
@@ -50,6 +52,7 @@ impl Profile {
             // An EFA device completes an operation on the far device's acknowledgement. But the
             // `efa` fabric falls back to emulating writes if the peer's features differ.
             writes_confirm_delivery: nic.is_efa_direct(),
+            is_offloaded: nic.is_efa_direct(),
             sends_confirm_delivery: nic.is_efa(),
             shakes_hands: nic.is_efa() && !nic.is_efa_direct(),
             immediates_consume_receives: attributes.immediates_consume_receives,
@@ -72,10 +75,15 @@ impl Profile {
     }
 }
 
-/// `efa-direct` accepts a write only from a peer in the landing endpoint's address vector, so it
-/// must share the stable one's. Where it cannot, the `efa` fabric serves.
 pub(crate) fn is_usable(nic: &Nic) -> bool {
-    nic.profile.shares_address_vector || !nic.description().is_efa_direct()
+    let description = nic.description();
+    // cxi offers immediate data to all who ask, and then rejects it on a write that confirms delivery.
+    if description.provider == "cxi" {
+        return description.protocol != Protocol::Rdma;
+    }
+    // `efa-direct` accepts a write only from a peer in the landing endpoint's address vector, so it
+    // must share the stable one's. Where it cannot, the `efa` fabric serves.
+    nic.profile.shares_address_vector || !description.is_efa_direct()
 }
 
 #[cfg(test)]
@@ -94,6 +102,15 @@ mod tests {
             ..loopback().info.attributes()
         };
         Profile::new(&nic, &attributes)
+    }
+
+    #[test]
+    fn cxi_is_left_to_sendrecv() {
+        let mut nic = loopback();
+        nic.description.provider = "cxi".into();
+        assert!(!is_usable(&nic));
+        nic.description.protocol = Protocol::SendRecv;
+        assert!(is_usable(&nic));
     }
 
     #[test]

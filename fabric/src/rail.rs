@@ -9,11 +9,12 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::net::SocketAddr;
 use std::sync::{Arc, PoisonError};
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{
-    self, Address, Completion, Confirm, Failure, Limits, Local, Post, RailError, Remote,
+    self, Address, Completion, Confirm, Failure, Limits, Local, Post, RailError, Remote, Sounding,
     TaggedLimits, Token,
 };
 use multirail_core::rdma::Protocol;
@@ -21,10 +22,12 @@ use multirail_core::rdma::Protocol;
 use crate::directory::{Directory, Peer};
 use crate::domain::Domain;
 use crate::endpoints::{Bindings, Named, closed};
-use crate::error::{concerns_peer, refusal};
+use crate::error::{concerns_nic, concerns_peer, refusal};
 use crate::immediates::ImmediateReceives;
+use crate::lock;
+use crate::lookout::Lookout;
 use crate::nic::Description;
-use crate::ofi::{Class, Endpoint, Status};
+use crate::ofi::{Class, Endpoint, Status, tcp};
 use crate::poller::Poller;
 use crate::profile::Profile;
 use crate::region::{BoundRegions, Region};
@@ -32,6 +35,9 @@ use crate::region::{BoundRegions, Region};
 const MAX_TRANSMITS: usize = 2048;
 const MAX_RECEIVES: usize = 64;
 const MAX_TAGGED_RECEIVES: usize = 8192;
+
+/// A longer message is mostly data, and does not belong in the low-latency class.
+const CONTROL_BYTES_MAX: usize = 1024;
 
 /// One engine's way through a NIC.
 ///
@@ -52,7 +58,7 @@ pub struct Rail {
 #[derive(Debug)]
 struct Open {
     landing: Landing,
-    /// Sends the messages that carry no data, if that is done in another traffic class.
+    /// Sends the short messages, if that is done in another traffic class.
     control: Option<Named>,
     stable: Named,
     poller: Poller,
@@ -139,6 +145,11 @@ impl Rail {
         }
     }
 
+    /// Where `peer` listens, if it is a socket.
+    fn socket_of(&self, peer: &Peer) -> Option<SocketAddr> {
+        tcp::socket_address(&peer.address).filter(|_| self.profile.listens_on_tcp)
+    }
+
     #[inline(always)]
     fn post(
         &mut self,
@@ -173,10 +184,17 @@ impl Rail {
 }
 
 impl Open {
-    /// A provider may find at once that a peer is gone. That fails the operation, not the rail.
+    fn replace_landing(&mut self, landing: Landing) {
+        self.landing = landing;
+        if let Some(receives) = &mut self.poller.immediate_receives {
+            receives.endpoint_replaced();
+        }
+    }
+
+    /// A provider may find at once that a peer is gone, or its NIC. That fails the operation, not the rail.
     #[cold]
     fn post_failed(&mut self, token: Token, error: RailError) -> Result<Post, RailError> {
-        if !concerns_peer(&error) {
+        if !concerns_peer(&error) && !concerns_nic(&error) {
             return Err(error);
         }
         self.poller.defer(Failure::Operation(token, error));
@@ -253,9 +271,10 @@ unsafe impl rail::Rail for Rail {
         token: Token,
     ) -> Result<Post, RailError> {
         let await_delivery = confirm == Confirm::Delivered && !self.profile.sends_confirm_delivery;
-        let class = match confirm {
-            Confirm::Sent => Class::LowLatency,
-            Confirm::Delivered => Class::Default,
+        let class = if message.len <= CONTROL_BYTES_MAX {
+            Class::LowLatency
+        } else {
+            Class::Default
         };
         // SAFETY: the caller's promise, and invariant 1.
         self.post_as(class, "fi_send", token, |endpoint, context| unsafe {
@@ -370,15 +389,47 @@ unsafe impl rail::Rail for Rail {
         open.poller.release_queue(&open.bindings);
         // Opening first keeps the old name from coming back, but a NIC may have no endpoint to spare.
         let landing = open.bindings.open_landing().or_else(|_| {
-            open.landing = Landing::Absent;
+            open.replace_landing(Landing::Absent);
             open.bindings.open_landing()
         })?;
         self.landing_address = landing.name;
-        open.landing = Landing::Separate(landing);
-        if let Some(receives) = &mut open.poller.immediate_receives {
-            receives.endpoint_replaced();
-        }
+        open.replace_landing(Landing::Separate(landing));
         Ok(())
+    }
+
+    fn seal(&mut self) -> bool {
+        match &mut self.open {
+            Some(Open {
+                landing: Landing::Stable(_),
+                ..
+            }) => return false,
+            Some(open) => {
+                open.poller.release_queue(&open.bindings);
+                open.replace_landing(Landing::Absent);
+            }
+            None => {}
+        }
+        true
+    }
+
+    #[inline]
+    fn is_offloaded(&self) -> bool {
+        self.profile.is_offloaded
+    }
+
+    fn sever(&mut self, to: &Peer) {
+        if let Some(listener) = self.socket_of(to) {
+            tcp::sever(listener);
+        }
+    }
+
+    fn sound(&mut self, to: &Peer) -> Sounding {
+        let sound = |peer| Lookout::sound(&mut lock(&to.lookout), peer);
+        self.socket_of(to).map_or(Sounding::Unknown, sound)
+    }
+
+    fn stop_sounding(&mut self, to: &Peer) {
+        *lock(&to.lookout) = None;
     }
 
     fn close(&mut self) {

@@ -2,6 +2,7 @@
 
 use multirail::gpu::GpuDirect;
 use multirail::raw::{Engine, Listener, Receiver, Registration, Sender};
+use multirail::{HostName, TransferError};
 use multirail_nccl_abi::ResultCode;
 
 use crate::fault::{self, Cause, Fault, Result};
@@ -38,6 +39,13 @@ pub(crate) enum End {
 }
 
 impl End {
+    fn peer_host(&self) -> HostName {
+        match self {
+            Self::Send(sender) => sender.peer_host(),
+            Self::Receive(receiver) => receiver.peer_host(),
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn sender(&mut self) -> Result<&mut Sender> {
         match self {
@@ -130,10 +138,18 @@ impl DataPath {
             });
         }
         let is_the_callers = fault.0.code() == ResultCode::INVALID_ARGUMENT;
-        if is_the_callers || !std::mem::replace(&mut self.failure_logged, true) {
-            fault
-        } else {
-            Cause::Known(fault.0.code()).into()
+        if is_the_callers {
+            return fault;
+        }
+        if std::mem::replace(&mut self.failure_logged, true) {
+            return Cause::Known(fault.0.code()).into();
+        }
+        match *fault.0 {
+            Cause::Transfer(TransferError::Lost { .. } | TransferError::Unreachable { .. }) => {
+                fault
+            }
+            Cause::Transfer(error) => Cause::Connection(error, self.end.peer_host()).into(),
+            _ => fault,
         }
     }
 }

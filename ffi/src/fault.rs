@@ -10,7 +10,7 @@ use std::{env, process};
 use multirail::config::{BadValue, Config};
 use multirail::discovery::DiscoveryError;
 use multirail::gpu::CudaError;
-use multirail::{Error, TransferError};
+use multirail::{Error, HostName, TransferError};
 use multirail_nccl_abi::ResultCode;
 
 use crate::logger;
@@ -45,6 +45,8 @@ pub(crate) enum Cause {
     Runtime(#[from] Error),
     #[error(transparent)]
     Transfer(#[from] TransferError),
+    #[error("{0} (the peer is on {1})")]
+    Connection(TransferError, HostName),
     #[error("a bug in multirail: {0}")]
     Panic(String),
     /// It has been logged before.
@@ -81,6 +83,7 @@ impl Cause {
                 ResultCode::INVALID_USAGE
             }
             Self::Runtime(Error::Transfer(error)) => transfer_code(error),
+            Self::Connection(error, _) => transfer_code(error),
             Self::Cuda(_) => ResultCode::UNHANDLED_CUDA_ERROR,
             Self::Runtime(_) => ResultCode::SYSTEM_ERROR,
             Self::Transfer(error) => transfer_code(error),
@@ -115,9 +118,13 @@ fn transfer_code(error: &TransferError) -> ResultCode {
     ];
     match error {
         Rail { cause, .. } if PEER_LOST.contains(&cause.code) => ResultCode::REMOTE_ERROR,
-        Unreachable | Refused | PeerClosed | PeerAborted | PeerWriteFailed(_) | Protocol(_) => {
-            ResultCode::REMOTE_ERROR
-        }
+        Unreachable { .. }
+        | Lost { .. }
+        | Refused
+        | PeerClosed
+        | PeerAborted
+        | PeerWriteFailed(_)
+        | Protocol(_) => ResultCode::REMOTE_ERROR,
         Handle(_)
         | BadRange { .. }
         | OutsideRegistration { .. }
@@ -126,7 +133,7 @@ fn transfer_code(error: &TransferError) -> ResultCode {
         | BadGroup(_)
         | NeedsRdma(_)
         | UnknownRequest => ResultCode::INVALID_ARGUMENT,
-        Aborted | TooManyFlushes | Mismatch { .. } => ResultCode::INVALID_USAGE,
+        Aborted | TooManyFlushes | ReceiveTooShort | Mismatch { .. } => ResultCode::INVALID_USAGE,
         _ => ResultCode::SYSTEM_ERROR,
     }
 }

@@ -47,8 +47,8 @@ mod upkeep;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use multirail_core::rdma::{
-    Error as TransferError, Handle, HandleError, MAX_CONNECTIONS, MAX_GROUP, MAX_INLINE_BYTES,
-    MAX_RECEIVES, MAX_SENDS, RemoteBuffer, Terms,
+    Error as TransferError, Handle, HandleError, HostName, MAX_CONNECTIONS, MAX_GROUP,
+    MAX_INLINE_BYTES, MAX_RECEIVES, MAX_SENDS, RemoteBuffer, Terms,
 };
 
 pub use self::buffer::{Buffer, Exported};

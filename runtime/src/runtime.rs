@@ -10,7 +10,7 @@ use crate::discovery::{DeviceSpec, discover, nic_towards};
 use crate::gpu::{self, Flush};
 use crate::raw::{Connecting, Context, Engine, System};
 use crate::upkeep::{Ticket, Upkeep};
-use crate::{Endpoint, Error, Handle, TransferError, lock};
+use crate::{Endpoint, Error, Handle, TransferError, lock, system};
 
 /// This host's devices, and the thread that keeps their engines going. A process needs only one.
 ///
@@ -192,6 +192,7 @@ impl Runtime {
             .collect::<Result<_, _>>()?;
         let mut options = Options::default();
         options.protocol = spec.protocol;
+        (options.failover, options.host) = (config.failover, system::host_name());
         options.flush_by_read = match spec.gpu {
             Some(gpu) => gpu.flush == Flush::Read,
             // SENDRECV has reads only for the sake of GPU memory.

@@ -5,6 +5,7 @@ use std::ptr::{self, NonNull};
 
 use multirail_core::memory::Pages;
 use multirail_core::platform::Platform;
+use multirail_core::rdma::HostName;
 use multirail_core::time::Instant;
 
 /// This host: anonymous pages, libfabric's NICs, the monotonic clock and the kernel's entropy.
@@ -73,4 +74,10 @@ pub(crate) fn locked_bytes_max() -> Option<u64> {
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a plain function. If its library is unloaded, glibc runs it then.
     unsafe { libc::atexit(handler) };
+}
+
+/// What peers are to call this host.
+pub(crate) fn host_name() -> HostName {
+    let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    HostName::new(name.trim())
 }

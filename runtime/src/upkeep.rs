@@ -4,12 +4,12 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Condvar, Mutex, Once, PoisonError, RwLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{fmt, io, mem, process};
+use std::{fmt, io, iter, mem, process};
 
-use multirail_core::rdma::Upkeep as Activity;
+use multirail_core::rdma::{Event, Upkeep as Activity};
 use multirail_warnings::warn;
 
 use crate::raw::Engine;
@@ -202,11 +202,22 @@ fn round(engines: &mut Vec<Entry>) -> bool {
                 warn!("Cannot grow a pool, so requests are held back: {error}");
             }
             *failing = outcome.is_err();
+            iter::from_fn(|| engine.next_event()).for_each(announce);
             busy |= outcome == Ok(Activity::Busy);
             true
         },
     );
     busy
+}
+
+fn announce(event: Event) {
+    // Every engine finds the same, and a job has many.
+    static UNEQUAL_RAILS: Once = Once::new();
+    match event {
+        Event::UnequalRails { .. } => UNEQUAL_RAILS.call_once(|| warn!("{event}")),
+        Event::RailUp { .. } => log::info!("{event}"),
+        _ => warn!("{event}"),
+    }
 }
 
 fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {

@@ -39,6 +39,11 @@ impl Span {
         }
     }
 
+    /// How many copies of its value the index holds while it is listed.
+    pub(super) fn listings(self) -> usize {
+        shards_of(self).into_iter().flatten().count()
+    }
+
     /// With spaces laid end to end, ranges in different ones cannot cover each other.
     #[inline]
     fn bounds(self) -> (Point, Point) {

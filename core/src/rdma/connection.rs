@@ -3,6 +3,7 @@
 use core::time::Duration;
 
 use super::Error;
+use super::health::Need;
 use super::incoming::Incoming;
 use super::io::Io;
 use super::lane::Purpose;
@@ -11,18 +12,17 @@ use super::memory::Pinned;
 use super::outgoing::Outgoing;
 use super::wire::{Close, Encoder, Landed};
 use crate::platform::Platform;
-use crate::rail::Post;
+use crate::rail::{Post, RailError};
 use crate::time::Instant;
 
-/// What a connection waits for with a deadline. Waiting for the peer's user has none.
+/// A connection that moves needs no probe to show that its peer is there.
+const STALLED_AFTER: Duration = Duration::from_secs(2);
+
+/// What a connection waits for with a deadline. Waiting for a peer that is there has none.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Wait {
-    /// For the rail to take our half of the handshake.
-    Handshake,
     /// For the listener to have our `Objection`.
     Objection,
-    /// For the receiver's word on a failed write.
-    Verdict,
     /// For the last of what a peer sent before it closed.
     Stragglers,
     /// For the rail to take our `Close`.
@@ -32,10 +32,9 @@ enum Wait {
 impl Wait {
     fn limit(self) -> Duration {
         Duration::from_secs(match self {
-            Self::Handshake => 30,
-            Self::Verdict | Self::Stragglers => 10,
+            Self::Stragglers => 10,
             Self::Objection => 2,
-            Self::Farewell => 1,
+            Self::Farewell => 5,
         })
     }
 }
@@ -54,6 +53,8 @@ pub(super) struct Connection<P: Platform> {
     pub(super) role: Role<P>,
     /// Whether it is in the driver's queue of connections to visit.
     pub(super) queued: bool,
+    /// How many ticks have found it there since the rails last took all its posts.
+    pub(super) ticks_refused: u8,
     /// Whether it has failed or been closed, and so takes no more traffic.
     ended: bool,
     /// Whether its owner has let go of it.
@@ -61,6 +62,8 @@ pub(super) struct Connection<P: Platform> {
     /// What the peer has yet to be told of that.
     farewell: Option<Close>,
     wait: Option<(Wait, Instant)>,
+    /// How many receives it had seen through when that was last seen to change, and when that was.
+    last_moved: (u64, Instant),
     /// Set if it exists only to tell a listener of this mismatch. However it fails, that is why.
     pub(super) doom: Option<Error>,
 }
@@ -71,10 +74,12 @@ impl<P: Platform> Connection<P> {
             link,
             role,
             queued: false,
+            ticks_refused: 0,
             ended: false,
             closed: false,
             farewell: None,
             wait: None,
+            last_moved: (u64::MAX, Instant(0)),
             doom: None,
         }
     }
@@ -110,6 +115,31 @@ impl<P: Platform> Connection<P> {
         }
     }
 
+    /// Why its peer may need probing. Only offers to send since the last call count.
+    pub(super) fn need(&mut self, now: Instant) -> Option<Need> {
+        let is_awaited = core::mem::take(&mut self.link.is_wanted)
+            || self.link.peer.is_none()
+            || !self.is_idle();
+        if self.receives_done() != self.last_moved.0 {
+            self.last_moved = (self.receives_done(), now);
+        }
+        let is_stalled = is_awaited && now.since(self.last_moved.1) >= STALLED_AFTER;
+        let need = if is_stalled {
+            Need::Awaited
+        } else {
+            Need::Idle
+        };
+        (!self.ended && self.link.peer_finished.is_none()).then_some(need)
+    }
+
+    /// How many receives this end has seen through.
+    fn receives_done(&self) -> u64 {
+        match &self.role {
+            Role::Sender(outgoing) => outgoing.receives_matched(),
+            Role::Receiver(incoming) => incoming.receives_finished(),
+        }
+    }
+
     pub(super) fn uses(&mut self, pinned: &Pinned<P>) -> bool {
         match &mut self.role {
             Role::Sender(outgoing) => outgoing.uses(pinned),
@@ -126,7 +156,9 @@ impl<P: Platform> Connection<P> {
     pub(super) fn fail(&mut self, io: &mut Io<P>, error: Error) {
         if !self.ended {
             self.link.board.fail(self.doom.unwrap_or(error));
-            io.lanes[self.link.route.home()].disown_adverts(self.link.id);
+            io.lanes
+                .iter_mut()
+                .for_each(|lane| lane.disown_adverts(self.link.id));
             self.end(Close {
                 reason: Close::ABORTED,
                 receives: 0.into(),
@@ -135,16 +167,18 @@ impl<P: Platform> Connection<P> {
         self.discard(io);
     }
 
+    /// No rail reaches the peer, so there is nobody to tell.
+    pub(super) fn lose(&mut self, io: &mut Io<P>, cause: Option<RailError>) {
+        self.fail(io, self.link.loss(cause));
+        self.farewell = None;
+    }
+
     /// The owner lets go. Any work in flight has been aborted.
     pub(super) fn close(&mut self, io: &mut Io<P>) {
         if !self.ended {
-            let receives = match &self.role {
-                Role::Sender(outgoing) => outgoing.receives_matched(),
-                Role::Receiver(incoming) => incoming.receives_finished(),
-            };
             self.end(Close {
                 reason: Close::FINISHED,
-                receives: receives.into(),
+                receives: self.receives_done().into(),
             });
         }
         self.discard(io);
@@ -239,6 +273,9 @@ impl<P: Platform> Connection<P> {
             self.farewell = None;
         }
         self.check_deadline(io);
+        if all_posted && self.farewell.is_none() {
+            self.ticks_refused = 0;
+        }
         self.link.needs_visit = !all_posted || self.wait.is_some() || self.farewell.is_some();
     }
 
@@ -264,20 +301,16 @@ impl<P: Platform> Connection<P> {
     }
 
     fn waiting_for(&self) -> Option<Wait> {
-        let unannounced = match &self.role {
-            Role::Sender(outgoing) => outgoing.is_unannounced(),
-            Role::Receiver(incoming) => incoming.is_unannounced(),
-        };
+        let unannounced =
+            matches!(&self.role, Role::Receiver(incoming) if incoming.is_unannounced());
         if self.ended {
             self.farewell.map(|_| Wait::Farewell)
         } else if self.doom.is_some() {
             Some(Wait::Objection)
-        } else if self.link.peer_finished.is_some() {
-            (unannounced || !self.is_idle()).then_some(Wait::Stragglers)
-        } else if unannounced {
-            Some(Wait::Handshake)
         } else {
-            self.frozen_by().map(|_| Wait::Verdict)
+            let expects_more =
+                self.link.peer_finished.is_some() && (unannounced || !self.is_idle());
+            expects_more.then_some(Wait::Stragglers)
         }
     }
 
@@ -286,7 +319,7 @@ impl<P: Platform> Connection<P> {
             self.wait = None;
             return;
         };
-        let now = io.platform.now();
+        let now = io.clock;
         let since = self
             .wait
             .filter(|&(known, _)| known == wait)
@@ -295,10 +328,8 @@ impl<P: Platform> Connection<P> {
         if now.since(since) > wait.limit() {
             match wait {
                 Wait::Farewell => self.farewell = None,
-                Wait::Handshake | Wait::Objection => self.fail(io, Error::Unreachable),
-                Wait::Verdict | Wait::Stragglers => {
-                    self.fail(io, self.frozen_by().unwrap_or(Error::PeerClosed))
-                }
+                Wait::Objection => self.fail(io, self.link.loss(None)),
+                Wait::Stragglers => self.fail(io, self.frozen_by().unwrap_or(Error::PeerClosed)),
             }
         }
     }

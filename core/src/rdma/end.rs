@@ -6,7 +6,7 @@ use super::board::Board;
 use super::connection::Connection;
 use super::driver::Driver;
 use super::wire::ConnectionId;
-use super::{Engine, Error};
+use super::{Engine, Error, HostName};
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 
@@ -21,6 +21,7 @@ pub(super) struct End<P: Platform> {
     /// How many requests have not been reported done.
     pub(super) outstanding: usize,
     pub(super) has_exported: bool,
+    pub(super) peer_host: HostName,
 }
 
 impl<P: Platform> End<P> {
@@ -30,6 +31,7 @@ impl<P: Platform> End<P> {
         home: u8,
     ) -> Result<Self, Error> {
         let (id, board) = (connection.link.id, connection.link.board.clone());
+        let peer_host = connection.link.route.host;
         engine.install(connection)?;
         Ok(Self {
             engine: engine.clone(),
@@ -39,6 +41,7 @@ impl<P: Platform> End<P> {
             home: home.into(),
             outstanding: 0,
             has_exported: false,
+            peer_host,
         })
     }
 

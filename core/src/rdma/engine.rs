@@ -9,14 +9,16 @@ use core::time::Duration;
 use arrayvec::ArrayVec;
 
 use super::device::Common;
-use super::driver::{Command, Driver, Mailbox};
+use super::driver::{Command, Driver, Mailbox, TICK};
 use super::io::{Bounds, Io, Lanes, Stocks};
 use super::lane::Lane;
 use super::memory::Pinned;
-use super::route::Route;
+use super::neighbour::{Neighbour, Neighbours};
+use super::packet::Beacon;
+use super::route::Router;
 use super::service::Service;
-use super::wire::ConnectionId;
-use super::{Error, Protocol, heap};
+use super::wire::{ConnectionId, Introduction};
+use super::{Error, Options, Protocol, heap};
 use crate::platform::Platform;
 use crate::rail::{Domain, Rail};
 use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering};
@@ -43,10 +45,13 @@ pub(super) struct Shared<P: Platform> {
     calls_seen: AtomicU32,
     /// When other threads may drive, unless `calls` has moved on from `calls_seen`.
     idle_from: AtomicU64,
+    /// When a busy driver is next to be told that time has passed.
+    tick_at: AtomicU64,
     pub(super) mailbox: Arc<Mailbox<P>>,
     pub(super) bounds: Bounds,
     pub(super) service: Service<P>,
     pub(super) stocks: Stocks<P>,
+    _beacon: Beacon<P>,
     pub(super) device: Arc<Common<P>>,
 }
 
@@ -70,18 +75,49 @@ impl<P: Platform> Engine<P> {
         }
         let bounds = Bounds::new(&lanes, &device.options)?;
         let stocks = Stocks::new(&device, &lanes)?;
-        let loopback = heap::share(Route::to_endpoints(&directories, &addresses, 0)?)?;
+        let (
+            beacon,
+            Options {
+                host,
+                failover,
+                protocol,
+                ..
+            },
+        ) = (Beacon::new(&device)?, device.options);
+        let introduction = Introduction {
+            rails: lanes.len() as u8,
+            host,
+            beacon: beacon.location,
+        };
+        let may_fail_over = failover && protocol == Protocol::Rdma;
+        let neighbours = Neighbours::new(device.platform.random(), may_fail_over);
+        let router = Router {
+            directories,
+            neighbours,
+        };
+        let mut loopback = router.to_endpoints(&addresses, host, 0)?;
+        // Not shared with connections to ourselves, as nobody is told of this one's health.
+        loopback.neighbour = Neighbour::new(lanes.len(), may_fail_over)?;
         let mailbox = Arc::new(Mailbox::new());
-        let io = Io::new(device.platform.clone(), bounds, lanes, loopback, &stocks);
+        let io = Io::new(
+            device.platform.clone(),
+            bounds,
+            lanes,
+            heap::share(loopback)?,
+            introduction,
+            &stocks,
+        );
         Ok(Self(Arc::new(Shared {
             driver: TryLock::new(Driver::new(io, Arc::clone(&mailbox))?),
             calls: AtomicU32::new(0),
             calls_seen: AtomicU32::new(0),
             idle_from: AtomicU64::new(0),
+            tick_at: AtomicU64::new(device.platform.now().plus(TICK).0),
             mailbox,
             bounds,
-            service: Service::new(directories, addresses, device.platform.random()),
+            service: Service::new(router, introduction, addresses, device.platform.random()),
             stocks,
+            _beacon: beacon,
             device,
         })))
     }
@@ -171,10 +207,25 @@ impl<P: Platform> Engine<P> {
             calls_seen.store(calls, Ordering::Relaxed);
             idle_from.store(now.plus(COURTESY).0, Ordering::Relaxed);
         }
-        now.0 < idle_from.load(Ordering::Relaxed)
-            || driver
-                .try_lock()
-                .is_none_or(|mut driver| driver.progress_fully())
+        if now.0 >= idle_from.load(Ordering::Relaxed)
+            && let Some(mut driver) = driver.try_lock()
+        {
+            return driver.progress_fully();
+        }
+        // Data calls do not read the clock. If the queue is full, another tick will come.
+        if now.0 >= self.0.tick_at.load(Ordering::Relaxed) {
+            self.0.tick_at.store(now.plus(TICK).0, Ordering::Relaxed);
+            drop(self.0.mailbox.commands.push(Command::Tick));
+        }
+        true
+    }
+
+    /// Fences and closes the rails that the driver wants, which may block.
+    pub(super) fn mend_rails(&self) {
+        let outcome = self.0.lock().mend_rails();
+        if let Err(error) = outcome {
+            self.0.close(error);
+        }
     }
 
     /// Hands `command` to whoever drives next, and drives if too many are waiting.
@@ -211,7 +262,12 @@ impl<P: Platform> Engine<P> {
                 .0
                 .drive_until(ABORT_GRACE, |_| Arc::get_mut(pinned).is_some())
         {
-            self.close();
+            if fenced && pinned.is_last_user_of_its_regions() {
+                self.0.lock().shake_off_writes(pinned);
+            }
+            if !fenced || Arc::get_mut(pinned).is_none() {
+                self.close();
+            }
         }
         assert!(
             Arc::get_mut(pinned).is_some(),

@@ -1,7 +1,9 @@
 //! Why a call, or a connection, failed.
 
+use core::fmt;
+
 use super::sealed::HandleError;
-use super::{MAX_GROUP, MAX_RECEIVES, Terms};
+use super::{HostName, MAX_GROUP, MAX_RECEIVES, Terms};
 use crate::rail::RailError;
 
 /// Why a call, or a connection, failed. Back-pressure is not an error.
@@ -38,9 +40,22 @@ pub enum Error {
         /// The peer's.
         theirs: Terms,
     },
-    /// The peer never took the handshake.
-    #[error("the peer was never reached")]
-    Unreachable,
+    /// Nothing is known to have got through to the peer.
+    #[error("the peer on {host} was never reached: {}", LastWord(cause))]
+    Unreachable {
+        /// The peer's host.
+        host: HostName,
+        /// What a rail last reported, unless all were silent.
+        cause: Option<RailError>,
+    },
+    /// The peer was reached, and now no rail reaches it.
+    #[error("the peer on {host} was lost: {}", LastWord(cause))]
+    Lost {
+        /// The peer's host.
+        host: HostName,
+        /// What a rail last reported, unless all were silent.
+        cause: Option<RailError>,
+    },
     /// The peer has no such listener, or the listener has too many connects waiting.
     #[error("the peer refused the connection: its listener is closed, or has too many waiting")]
     Refused,
@@ -102,6 +117,11 @@ pub enum Error {
         /// The most that the device carries.
         limit: usize,
     },
+    /// Under SENDRECV, a send did not fit its receive.
+    #[error(
+        "the message is too long for its receive: do all ranks pass the same counts and types?"
+    )]
+    ReceiveTooShort,
     /// A receive has no buffers, or too many.
     #[error("a receive takes 1 to {MAX_GROUP} buffers, not {0}")]
     BadGroup(usize),
@@ -120,5 +140,17 @@ impl Error {
     /// For `map_err`: names the rail that an error came from.
     pub(super) fn on_rail(rail: usize) -> impl Fn(RailError) -> Self {
         move |cause| super::rarely(Self::Rail { rail, cause })
+    }
+}
+
+/// Shows why a path is taken for dead.
+pub(super) struct LastWord<'a>(pub(super) &'a Option<RailError>);
+
+impl fmt::Display for LastWord<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Some(cause) => cause.fmt(f),
+            None => f.write_str("nothing answers"),
+        }
     }
 }

@@ -1,85 +1,163 @@
 //! What a listener hands out, by some other channel, so that a peer can connect to it.
 
+use arrayvec::ArrayVec;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Terms;
 use super::sealed::{self, HandleError};
-use super::wire::WireAddress;
-use crate::rail::Address;
+use super::{HostName, Terms, bits};
+use crate::rail::{Address, MAX_RAILS};
 
 const MAGIC: [u8; 4] = *b"MRAI";
 
-/// Every version starts with these, so that a peer of any other can say that it disagrees.
+const PLACES_BYTES: usize = 91;
+
+/// Addresses after the first leave this much for the host's name.
+const HOST_BYTES_MIN: usize = 8;
+
+/// Every version has this layout, so that a peer of any other can say that it disagrees.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Contents {
     token: U64,
-    address: WireAddress,
     terms: Terms,
+    places: [u8; PLACES_BYTES],
 }
 
 /// Where a listener is, and the secret that it asks of those who connect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Handle {
     pub(super) token: u64,
-    /// The stable endpoint of the listener's first rail.
-    pub(super) address: Address,
     pub(super) terms: Terms,
+    /// As [`pack`] made them.
+    places: [u8; PLACES_BYTES],
 }
+
+type Addresses = ArrayVec<Address, MAX_RAILS>;
 
 impl Handle {
     /// The length of a handle in bytes.
     pub const LEN: usize = sealed::LEN;
 
+    /// `addresses` are the listener's stable endpoints, at least one.
+    pub(super) fn new(token: u64, terms: Terms, addresses: &[Address], host: HostName) -> Self {
+        let places = pack(addresses, host);
+        Self {
+            token,
+            terms,
+            places,
+        }
+    }
+
+    /// The listener's first rails, as many as fitted, and its host.
+    pub(super) fn places(&self) -> (Addresses, HostName) {
+        unpack(&self.places).expect("checked when the handle was read")
+    }
+
     /// The handle, ready to be sent to a peer.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        sealed::seal(
-            MAGIC,
-            self.terms.version.get(),
-            &Contents {
-                token: self.token.into(),
-                address: WireAddress::new(&self.address),
-                terms: self.terms,
-            },
-        )
+        let contents = Contents {
+            token: self.token.into(),
+            terms: self.terms,
+            places: self.places,
+        };
+        sealed::seal(MAGIC, self.terms.version.get(), &contents)
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote, in any version.
     pub fn from_bytes(bytes: &[u8; Self::LEN]) -> Result<Self, HandleError> {
-        let (version, mut contents) = sealed::unseal::<Contents>(MAGIC, bytes)?;
-        contents.terms.version = version.into();
+        let (
+            version,
+            Contents {
+                token,
+                mut terms,
+                places,
+            },
+        ) = sealed::unseal(MAGIC, bytes)?;
+        terms.version = version.into();
+        unpack(&places).ok_or(HandleError::Garbled)?;
         Ok(Self {
-            token: contents.token.get(),
-            address: contents.address.get().ok_or(HandleError::Garbled)?,
-            terms: contents.terms,
+            token: token.get(),
+            terms,
+            places,
         })
     }
 }
 
+/// Any rail may be dead, so a peer needs them all, and four of EFA's addresses would fill a handle.
+/// So each is its length, a bit for each byte that differs from the address before, and those
+/// bytes. A length of 0 ends them, and the host's name has the rest.
+fn pack(addresses: &[Address], host: HostName) -> [u8; PLACES_BYTES] {
+    let (mut packed, mut before) = (ArrayVec::<u8, PLACES_BYTES>::new(), [0; Address::MAX_LEN]);
+    for name in addresses.iter().map(Address::as_bytes) {
+        let changed = (0..name.len()).fold(0_u64, |set, at| {
+            set | u64::from(name[at] != before[at]) << at
+        });
+        let set = &changed.to_le_bytes()[..name.len().div_ceil(8)];
+        if 2 + set.len() + changed.count_ones() as usize + HOST_BYTES_MIN
+            > packed.remaining_capacity()
+        {
+            break;
+        }
+        packed.push(name.len() as u8);
+        packed.extend(set.iter().copied().chain(bits(changed).map(|at| name[at])));
+        before[..name.len()].copy_from_slice(name);
+    }
+    packed.push(0);
+    let host = HostName::within(host.as_bytes(), packed.remaining_capacity());
+    packed.extend(host.as_bytes().iter().copied());
+    core::array::from_fn(|at| packed.get(at).copied().unwrap_or(0))
+}
+
+fn unpack(mut packed: &[u8]) -> Option<(Addresses, HostName)> {
+    let (mut addresses, mut name) = (Addresses::new(), [0; Address::MAX_LEN]);
+    while let len @ 1.. = usize::from(*packed.split_off_first()?) {
+        let (name, set) = (name.get_mut(..len)?, packed.split_off(..len.div_ceil(8))?);
+        for at in (0..len).filter(|at| set[at / 8] >> (at % 8) & 1 == 1) {
+            name[at] = *packed.split_off_first()?;
+        }
+        addresses.try_push(Address::new(name)?).ok()?;
+    }
+    let host = packed.split(|&byte| byte == 0).next()?;
+    (!addresses.is_empty()).then(|| (addresses, HostName::within(host, HostName::MAX_LEN)))
+}
+
 #[cfg(test)]
 mod tests {
+    use std::vec::Vec;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
     use super::*;
     use crate::rdma::Protocol;
     use crate::rdma::wire::VERSION;
 
-    fn handle() -> Handle {
-        Handle {
-            token: 0x1122_3344_5566_7788,
-            address: Address::new(&[7; Address::MAX_LEN]).unwrap(),
-            terms: Terms::new(Protocol::SendRecv, "efa"),
-        }
+    fn handle(addresses: &[Address], host: &str) -> Handle {
+        let terms = Terms::new(Protocol::SendRecv, "efa");
+        Handle::new(0x1122_3344_5566_7788, terms, addresses, HostName::new(host))
     }
 
     #[test]
-    fn a_handle_survives_the_trip() {
-        assert_eq!(Handle::from_bytes(&handle().to_bytes()), Ok(handle()));
+    fn four_of_efas_addresses_fit_beside_an_ec2_name() {
+        // A link-local GID from the MAC address, a queue pair number, padding and a random key.
+        let efa = |x: u8| {
+            let gid = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, x, x, x, 0xff, 0xfe, x, x, x];
+            Address::new(&[&gid[..], &[x, x, 0, 0, x, x, x, x], &[0; 8]].concat()).unwrap()
+        };
+        let addresses = [1, 2, 3, 4].map(efa);
+        let handle = handle(&addresses, "ip-172-131-110-200.us-west-2.compute.internal");
+        let (read, host) = Handle::from_bytes(&handle.to_bytes()).unwrap().places();
+        assert_eq!(
+            (&read[..], host),
+            (&addresses[..], HostName::new("ip-172-131-110-200"))
+        );
     }
 
     #[test]
     fn any_flipped_bit_is_refused_with_its_cause() {
         for bit in 0..Handle::LEN * 8 {
-            let mut bytes = handle().to_bytes();
+            let mut bytes = handle(&[Address::new(&[7; 56]).unwrap()], "host").to_bytes();
             bytes[bit / 8] ^= 1 << (bit % 8);
             let expected = match bit / 8 {
                 0..4 => HandleError::Foreign,
@@ -87,6 +165,26 @@ mod tests {
                 _ => HandleError::Garbled,
             };
             assert_eq!(Handle::from_bytes(&bytes), Err(expected), "bit {bit}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn the_first_addresses_survive_the_trip(
+            names in vec(vec(prop_oneof![0..2u8, any::<u8>()], 1..=Address::MAX_LEN), 1..=MAX_RAILS),
+        ) {
+            let addresses: Vec<_> = names.iter().map(|name| Address::new(name).unwrap()).collect();
+            let handle = handle(&addresses, "host-123");
+            prop_assert_eq!(Handle::from_bytes(&handle.to_bytes()), Ok(handle));
+            let (read, host) = handle.places();
+            prop_assert!(addresses.starts_with(&read) && host == HostName::new("host-123"));
+        }
+
+        #[test]
+        fn any_bytes_unpack_to_some_addresses_or_to_nothing(
+            bytes in vec(prop_oneof![0..9u8, any::<u8>()], PLACES_BYTES),
+        ) {
+            prop_assert!(unpack(&bytes).is_none_or(|(addresses, _)| !addresses.is_empty()));
         }
     }
 }

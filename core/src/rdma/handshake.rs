@@ -10,12 +10,10 @@ use super::heap;
 use super::incoming::{FlushQueue, Incoming};
 use super::link::Link;
 use super::outgoing::{Greeting, Outgoing};
-use super::route::Route;
 use super::service::Backlog;
 use super::wire::{Connect, ConnectionId, Objection, VERSION, WireAddress};
 use super::{Engine, Error, Handle, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Receiver, Sender, Terms};
 use crate::platform::Platform;
-use crate::rail::MAX_RAILS;
 use crate::sync::{FallibleArc, Ordering};
 
 const ACCEPT_FAILURES_MAX: u8 = 8;
@@ -45,13 +43,13 @@ impl<P: Platform> Engine<P> {
         if handle.terms != ours {
             return self.object(handle, ours);
         }
-        let link = self.link_to(handle)?;
         // Connections take turns, so that small messages are spread over the rails.
         let home = service.next_home.fetch_add(1, Ordering::Relaxed) as u8;
+        let link = self.link_to(handle, home)?;
         let mut connect = Connect {
             version: VERSION.into(),
             from: link.id.0.into(),
-            rails: service.addresses.len() as u8,
+            introduction: service.introduction,
             home,
             ..Connect::new_zeroed()
         };
@@ -76,16 +74,16 @@ impl<P: Platform> Engine<P> {
         let start = || {
             let greeting = Greeting::Objection(Objection { terms: ours });
             let role = Role::Sender(Outgoing::new(handle.token, greeting)?);
-            let mut connection = Connection::new(self.link_to(handle)?, role);
+            let mut connection = Connection::new(self.link_to(handle, 0)?, role);
             connection.doom = Some(mismatch);
             End::install(self, connection, 0)
         };
         Ok(Connecting(Some(start().map_err(|_| mismatch)?)))
     }
 
-    fn link_to(&self, handle: &Handle) -> Result<Link<P>, Error> {
-        let service = &self.0.service;
-        let route = Route::to_endpoints(&service.directories, &[handle.address], 0)?;
+    fn link_to(&self, handle: &Handle, home: u8) -> Result<Link<P>, Error> {
+        let (service, (addresses, host)) = (&self.0.service, handle.places());
+        let route = service.router.to_endpoints(&addresses, host, home)?;
         self.link(None, service.share(route)?, MAX_SENDS)
     }
 }
@@ -125,11 +123,13 @@ pub struct Listener<P: Platform> {
 impl<P: Platform> Listener<P> {
     /// What a peer passes to [`Engine::connect`].
     pub fn handle(&self) -> Handle {
-        Handle {
-            token: self.token,
-            address: self.engine.0.service.addresses[0],
-            terms: self.engine.device().terms,
-        }
+        let (service, terms) = (&self.engine.0.service, self.engine.device().terms);
+        Handle::new(
+            self.token,
+            terms,
+            &service.addresses,
+            service.introduction.host,
+        )
     }
 
     /// Returns the receiving end of the next connection, if one is ready.
@@ -180,7 +180,8 @@ impl<P: Platform> Listener<P> {
     fn start(&self, connect: &Connect) -> Result<Accepting<P>, Error> {
         let (engine, sender) = (&self.engine, ConnectionId(connect.from.get()));
         let service = &engine.0.service;
-        let route = service.share(Route::to_sender(&service.directories, connect, MAX_RAILS)?)?;
+        let route = service.share(service.router.to_sender(connect)?)?;
+        service.compare_rails(&connect.introduction);
         let link = engine.link(Some(sender), route, MAX_RECEIVES * MAX_GROUP + MAX_RECEIVES)?;
         let flushes = heap::share(FlushQueue::new())?;
         let role = Role::Receiver(Incoming::new(

@@ -10,12 +10,12 @@ use super::packet::{Packet, PacketHooks};
 use super::pool::{Plain, Pool, Stock};
 use super::route::Route;
 use super::slots::Slots;
-use super::wire::{Body, CONTROL_BYTES, EAGER_HEADER_BYTES, Encoder, PACKET_BYTES};
+use super::wire::{Body, CONTROL_BYTES, EAGER_HEADER_BYTES, Encoder, Introduction, PACKET_BYTES};
 use super::{Error, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, Options, Protocol, device, rarely};
 use crate::freelist::Config;
 use crate::msgbuff::{MsgBuff, Parked};
 use crate::platform::Platform;
-use crate::rail::{MAX_RAILS, Post};
+use crate::rail::{Access, MAX_RAILS, Post};
 use crate::scheduler::Scheduler;
 use crate::sync::{Arc, FallibleArc};
 use crate::time::Instant;
@@ -42,7 +42,7 @@ impl<P: Platform> Stocks<P> {
             packets: Stock::new(
                 packets,
                 listening + 96 / SHRINK,
-                PacketHooks(Arc::clone(device)),
+                PacketHooks(Arc::clone(device), Access::Local),
                 pages(),
             )?,
             sends: Stock::new(Config::new(0, sends), sends, Plain::HOOKS, pages())?,
@@ -120,9 +120,17 @@ pub(super) struct Io<P: Platform> {
     pub(super) transmitting: u8,
     /// How many times a landing endpoint has been replaced, on any rail.
     pub(super) fences: u32,
-    /// When the last one was, and when senders may be told of it.
+    /// What that was when all were last replaced together, for an abort.
+    pub(super) fences_at_abort: u32,
+    /// When that was, and when senders may be told of it.
     pub(super) fenced_at: Instant,
     pub(super) reroute_at: Instant,
+    /// The rails whose landing endpoint a sender wants replaced, and those to close for good.
+    pub(super) to_fence: u8,
+    pub(super) to_retire: u8,
+    /// Moves on at each tick, and all but stands still while this process does.
+    pub(super) clock: Instant,
+    pub(super) introduction: Introduction,
     /// How many connections have exported a buffer.
     pub(super) exporters: usize,
     /// Leads to this engine's own stable endpoints.
@@ -140,6 +148,7 @@ impl<P: Platform> Io<P> {
         bounds: Bounds,
         lanes: Lanes<P>,
         loopback: FallibleArc<Route<P>>,
+        introduction: Introduction,
         stocks: &Stocks<P>,
     ) -> Self {
         Self {
@@ -148,6 +157,11 @@ impl<P: Platform> Io<P> {
             lanes,
             transmitting: 0,
             fences: 0,
+            fences_at_abort: 0,
+            to_fence: 0,
+            to_retire: 0,
+            clock: Instant(0),
+            introduction,
             exporters: 0,
             fenced_at: Instant(0),
             reroute_at: Instant(0),
@@ -170,17 +184,26 @@ impl<P: Platform> Io<P> {
         trailer: impl FnOnce(&mut Encoder<'_>),
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let Some(mut packet) = self.packets.take() else {
-            return rarely(Ok(Post::Refused));
-        };
+        let (mut packet, home) = (self.encode(to, body, trailer), route.home());
+        self.transmitting |= 1 << home;
+        let post = self.lanes[home].send(route, &mut packet, purpose);
+        self.recycle(packet);
+        post
+    }
+
+    /// A packet that holds such a message.
+    #[inline(always)]
+    pub(super) fn encode<B: Body>(
+        &mut self,
+        to: u64,
+        body: &B,
+        trailer: impl FnOnce(&mut Encoder<'_>),
+    ) -> Option<Packet<P>> {
+        let mut packet = self.packets.take()?;
         let mut encoder = Encoder::new(packet.bytes_mut(), to, body);
         trailer(&mut encoder);
         *packet = encoder.len();
-        let mut packet = Some(packet);
-        self.transmitting |= 1 << route.home();
-        let post = self.lanes[route.home()].send(route, &mut packet, purpose);
-        self.recycle(packet);
-        post
+        Some(packet)
     }
 
     /// Makes a tagged post on `rail`, of `span` or else of no bytes.

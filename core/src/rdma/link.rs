@@ -8,7 +8,7 @@ use super::lane::Purpose;
 use super::route::Route;
 use super::wire::{Body, ConnectionId};
 use crate::platform::Platform;
-use crate::rail::Post;
+use crate::rail::{Post, RailError};
 use crate::sync::{Arc, FallibleArc};
 
 /// A place in the device's connection table, given back on drop.
@@ -47,6 +47,11 @@ pub(super) struct Link<P: Platform> {
     pub(super) peer_finished: Option<u64>,
     /// Whether there may be something to post or to time, which the data path leaves to a visit.
     pub(super) needs_visit: bool,
+    /// Whether anything is known to have got through, one way or the other.
+    pub(super) reached: bool,
+    /// Whether a send has been offered since this was last looked at. One that is put off leaves
+    /// no other trace.
+    pub(super) is_wanted: bool,
     _seat: Seat<P>,
 }
 
@@ -68,6 +73,8 @@ impl<P: Platform> Link<P> {
             board,
             peer_finished: None,
             needs_visit: true,
+            reached: peer.is_some(),
+            is_wanted: false,
             _seat: seat,
         }
     }
@@ -76,6 +83,16 @@ impl<P: Platform> Link<P> {
     #[inline]
     pub(super) fn to(&self) -> u64 {
         self.peer.map_or(0, |peer| peer.0)
+    }
+
+    /// The error of a peer that no rail reaches.
+    pub(super) fn loss(&self, cause: Option<RailError>) -> Error {
+        let host = self.route.host;
+        if self.reached {
+            Error::Lost { host, cause }
+        } else {
+            Error::Unreachable { host, cause }
+        }
     }
 
     /// Sends a message that no request waits for, and returns whether the rail took it.

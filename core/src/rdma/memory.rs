@@ -48,6 +48,13 @@ pub(super) struct Pinned<P: Platform> {
     kind: MemoryKind,
 }
 
+impl<P: Platform> Pinned<P> {
+    /// Whether dropping it would deregister the memory.
+    pub(super) fn is_last_user_of_its_regions(&self) -> bool {
+        self.regions.is_last()
+    }
+}
+
 /// Memory that an engine's connections may send from and receive into.
 ///
 /// Dropping it with work in flight is an abort: the connections concerned fail, and once the drop

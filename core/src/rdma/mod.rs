@@ -21,14 +21,18 @@ mod driver;
 mod end;
 mod engine;
 mod error;
+mod event;
 mod handle;
 mod handshake;
+mod health;
 mod heap;
+mod host;
 mod incoming;
 mod io;
 mod lane;
 mod link;
 mod memory;
+mod neighbour;
 mod outgoing;
 mod packet;
 mod pool;
@@ -47,8 +51,10 @@ pub use self::board::Board;
 pub use self::device::Device;
 pub use self::engine::Engine;
 pub use self::error::Error;
+pub use self::event::Event;
 pub use self::handle::Handle;
 pub use self::handshake::{Connecting, Listener};
+pub use self::host::HostName;
 pub use self::memory::{Registration, Slice};
 pub use self::receiver::{Receiver, Sizes};
 pub use self::remote_buffer::RemoteBuffer;
@@ -108,6 +114,10 @@ pub struct Options {
     pub cache_registrations: bool,
     /// Whether a [flush](Receiver::flush) reads through the NICs. If not, it does nothing.
     pub flush_by_read: bool,
+    /// Whether RDMA carries on over the other rails when one fails.
+    pub failover: bool,
+    /// What peers call this host in their errors.
+    pub host: HostName,
 }
 
 impl Default for Options {
@@ -118,6 +128,8 @@ impl Default for Options {
             stripe_bytes_min: 128 << 10,
             cache_registrations: true,
             flush_by_read: true,
+            failover: true,
+            host: HostName::new(""),
         }
     }
 }

@@ -54,8 +54,7 @@ impl<H: Hooks<Error = Error>, P: Pages> Stock<H, P> {
         hooks: H,
         pages: P,
     ) -> Result<Arc<Self>, Error> {
-        let list = FreeList::new(config, hooks, pages)
-            .map_err(|_| Error::Unsupported("the platform's page size"))?;
+        let list = list(config, hooks, pages)?;
         let stock = Self {
             list,
             ran_out: AtomicBool::new(false),
@@ -92,11 +91,25 @@ impl<H: Hooks<Error = Error>, P: Pages> Stock<H, P> {
     }
 
     fn grow(&self) -> Result<usize, Error> {
-        self.list.grow().map_err(|error| match error {
-            GrowError::Hook(error) => error,
-            _ => Error::OutOfMemory,
-        })
+        grow(&self.list)
     }
+}
+
+pub(super) fn list<H: Hooks, P: Pages>(
+    config: Config,
+    hooks: H,
+    pages: P,
+) -> Result<FreeList<H, P>, Error> {
+    FreeList::new(config, hooks, pages).map_err(|_| Error::Unsupported("the platform's page size"))
+}
+
+pub(super) fn grow<H: Hooks<Error = Error>, P: Pages>(
+    list: &FreeList<H, P>,
+) -> Result<usize, Error> {
+    list.grow().map_err(|error| match error {
+        GrowError::Hook(error) => error,
+        _ => Error::OutOfMemory,
+    })
 }
 
 /// The data path's end of a [`Stock`].

@@ -6,7 +6,7 @@ use core::ops::Deref;
 use super::end::End;
 use super::incoming::{Flush, FlushQueue};
 use super::remote_buffer::RemoteBuffer;
-use super::{Engine, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, Slice, rarely};
+use super::{Engine, Error, HostName, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, Slice, rarely};
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 
@@ -52,6 +52,11 @@ impl<P: Platform> Receiver<P> {
     /// The engine that it runs on.
     pub fn engine(&self) -> &Engine<P> {
         &self.end.engine
+    }
+
+    /// The host of the other end.
+    pub fn peer_host(&self) -> HostName {
+        self.end.peer_host
     }
 
     /// How many rails the two ends share.

@@ -2,10 +2,13 @@
 
 use arrayvec::ArrayVec;
 
-use super::Error;
-use super::wire::{Connect, Routing, WireAddress};
+use super::neighbour::{Neighbour, Neighbours};
+use super::remote_buffer::Location;
+use super::wire::{Connect, Introduction, Routing, WireAddress};
+use super::{Error, HostName, rarely};
 use crate::platform::{DirectoryOf, PeerOf, Platform};
-use crate::rail::{Address, Directory, MAX_RAILS};
+use crate::rail::{Address, Directory, MAX_RAILS, Remote};
+use crate::sync::FallibleArc;
 
 /// The peer's endpoints on one rail.
 struct Path<P: Platform> {
@@ -16,80 +19,101 @@ struct Path<P: Platform> {
 
 /// A path on each rail that both ends have. It never changes: a fence brings a new one.
 pub(super) struct Route<P: Platform> {
+    pub(super) neighbour: FallibleArc<Neighbour>,
+    /// The rail for messages and small writes, while that works.
+    home: usize,
+    /// A bit for each rail that it has, and for those of them without a landing endpoint.
+    all: u8,
+    sealed: u8,
     /// Never empty. Path `n` was resolved by rail `n`.
     paths: ArrayVec<Path<P>, MAX_RAILS>,
-    home: usize,
     /// The message that a sender's route was made from.
     routing: Option<Routing>,
+    pub(super) host: HostName,
+    /// Known once the peer knows us.
+    beacon: Option<Location>,
 }
 
-impl<P: Platform> Route<P> {
+/// Makes an engine's routes.
+pub(super) struct Router<P: Platform> {
+    pub(super) directories: ArrayVec<DirectoryOf<P>, MAX_RAILS>,
+    pub(super) neighbours: Neighbours,
+}
+
+impl<P: Platform> Router<P> {
     /// A route to stable endpoints, the first on rail 0 and so on.
     pub(super) fn to_endpoints(
-        directories: &[DirectoryOf<P>],
+        &self,
         stable: &[Address],
+        host: HostName,
         home: u8,
-    ) -> Result<Self, Error> {
-        Self::resolve(
-            directories,
-            stable.iter().map(|&stable| Ok((stable, None))),
-            home,
-        )
+    ) -> Result<Route<P>, Error> {
+        self.resolve(stable.iter().map(|&stable| Ok((stable, None))), host, home)
     }
 
-    /// The route back to whoever sent `connect`, over at most `rails_max` rails.
-    pub(super) fn to_sender(
-        directories: &[DirectoryOf<P>],
-        connect: &Connect,
-        rails_max: usize,
-    ) -> Result<Self, Error> {
-        let stable = connect
-            .stable
-            .iter()
-            .take(rails_max.min(connect.rails.into()));
-        Self::resolve(
-            directories,
-            stable.map(|stable| Ok((read(stable)?, None))),
-            connect.home,
-        )
+    /// The route back to whoever sent `connect`.
+    pub(super) fn to_sender(&self, connect: &Connect) -> Result<Route<P>, Error> {
+        let Introduction {
+            rails,
+            host,
+            beacon,
+        } = connect.introduction;
+        let stable = connect.stable.iter().take(rails.into());
+        Ok(Route {
+            beacon: Some(beacon),
+            ..self.resolve(
+                stable.map(|stable| Ok((read(stable)?, None))),
+                host,
+                connect.home,
+            )?
+        })
     }
 
-    pub(super) fn to_receiver(
-        directories: &[DirectoryOf<P>],
-        routing: &Routing,
-    ) -> Result<Self, Error> {
+    pub(super) fn to_receiver(&self, routing: &Routing) -> Result<Route<P>, Error> {
         let rails = routing.endpoints.iter().take(routing.rails.into());
-        let names = rails.map(|rail| Ok((read(&rail.stable)?, Some(read(&rail.landing)?))));
-        Ok(Self {
+        let names = rails.map(|rail| Ok((read(&rail.stable)?, rail.landing.get())));
+        Ok(Route {
             routing: Some(*routing),
-            ..Self::resolve(directories, names, routing.home)?
+            beacon: Some(routing.introduction.beacon),
+            ..self.resolve(names, routing.introduction.host, routing.home)?
         })
     }
 
     fn resolve(
-        directories: &[DirectoryOf<P>],
+        &self,
         names: impl Iterator<Item = Result<(Address, Option<Address>), Error>>,
+        host: HostName,
         home: u8,
-    ) -> Result<Self, Error> {
-        let mut paths = ArrayVec::new();
-        for (rail, (directory, names)) in directories.iter().zip(names).enumerate() {
+    ) -> Result<Route<P>, Error> {
+        let (mut paths, mut addresses, mut sealed) =
+            (ArrayVec::new(), ArrayVec::<_, MAX_RAILS>::new(), 0);
+        for (rail, (directory, names)) in self.directories.iter().zip(names).enumerate() {
             let resolve = |name: Address| directory.resolve(&name).map_err(Error::on_rail(rail));
             let (stable, landing) = names?;
             paths.push(Path {
                 stable: resolve(stable)?,
                 landing: landing.map(resolve).transpose()?,
             });
+            addresses.push(stable);
+            sealed |= u8::from(landing.is_none()) << rail;
         }
         let home = usize::from(home)
             .checked_rem(paths.len())
             .ok_or(Error::Protocol("it has no rails"))?;
-        Ok(Self {
-            paths,
+        Ok(Route {
+            neighbour: self.neighbours.at(&addresses)?,
             home,
+            all: (1 << paths.len()) - 1,
+            sealed,
+            paths,
             routing: None,
+            host,
+            beacon: None,
         })
     }
+}
 
+impl<P: Platform> Route<P> {
     #[inline(always)]
     pub(super) fn stable(&self, rail: usize) -> &PeerOf<P> {
         &self.paths[rail].stable
@@ -99,8 +123,15 @@ impl<P: Platform> Route<P> {
     pub(super) fn landing(&self, rail: usize) -> Result<&PeerOf<P>, Error> {
         match &self.paths[rail].landing {
             Some(landing) => Ok(landing),
-            None => super::rarely(Err(Error::Protocol("it gave no landing address"))),
+            None => rarely(Err(Error::Protocol("it gave no landing address"))),
         }
+    }
+
+    pub(super) fn beacon(&self, rail: usize) -> Option<Remote> {
+        self.beacon.map(|beacon| Remote {
+            address: beacon.address.get(),
+            key: beacon.keys[rail].get(),
+        })
     }
 
     #[inline]
@@ -109,9 +140,51 @@ impl<P: Platform> Route<P> {
     }
 
     /// The rail for messages and small writes, so that the other rails need not be polled for them.
-    #[inline]
+    #[inline(always)]
     pub(super) fn home(&self) -> usize {
+        self.nearest(self.home, self.neighbour.shunned())
+    }
+
+    /// The home rail when all is well.
+    #[inline(always)]
+    pub(super) fn first_home(&self) -> usize {
         self.home
+    }
+
+    /// The rails not to write on, a bit for each.
+    #[inline(always)]
+    pub(super) fn unwritable(&self) -> u8 {
+        self.neighbour.shunned() | self.sealed
+    }
+
+    /// The rail on which to write what was planned for `rail`.
+    #[inline(always)]
+    pub(super) fn writable_for(&self, rail: usize) -> usize {
+        match self.unwritable() {
+            0 => rail,
+            // A write that fails is done again, whereas one with nowhere to go is fatal.
+            unwritable if unwritable == self.all => self.nearest(rail, self.sealed),
+            unwritable => self.nearest(rail, unwritable),
+        }
+    }
+
+    /// Whether any rail is in use.
+    pub(super) fn is_open(&self) -> bool {
+        self.neighbour.shunned() != self.all
+    }
+
+    /// `rail`, or if that is `out`, the next that is not, if there is one.
+    #[inline(always)]
+    pub(super) fn nearest(&self, rail: usize, out: u8) -> usize {
+        if out >> rail & 1 == 0 {
+            return rail;
+        }
+        let mut others = rarely(rail..self.rails()).chain(0..rail);
+        others.find(|other| out >> other & 1 == 0).unwrap_or(rail)
+    }
+
+    pub(super) fn leads_to(&self, neighbour: &FallibleArc<Neighbour>) -> bool {
+        FallibleArc::ptr_eq(&self.neighbour, neighbour)
     }
 
     pub(super) fn routing(&self) -> Option<&Routing> {

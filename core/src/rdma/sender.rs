@@ -8,7 +8,8 @@ use super::io::Io;
 use super::link::Link;
 use super::outgoing::{OneSided, Outgoing};
 use super::{
-    Engine, Error, MAX_INLINE_BYTES, MAX_SENDS, Protocol, RemoteBuffer, RequestId, Slice, rarely,
+    Engine, Error, HostName, MAX_INLINE_BYTES, MAX_SENDS, Protocol, RemoteBuffer, RequestId, Slice,
+    rarely,
 };
 use crate::platform::Platform;
 
@@ -31,6 +32,11 @@ impl<P: Platform> Sender<P> {
     /// The engine that it runs on.
     pub fn engine(&self) -> &Engine<P> {
         &self.end.engine
+    }
+
+    /// The host of the other end.
+    pub fn peer_host(&self) -> HostName {
+        self.end.peer_host
     }
 
     /// How many rails the two ends share.

@@ -12,15 +12,21 @@ use super::heap::{self, List};
 use super::incoming::{FlushQueue, Incoming};
 use super::link::{Link, Seat};
 use super::packet::{self, Packet};
-use super::route::Route;
-use super::wire::{Close, Connect, ConnectionId, Message, VERSION};
-use super::{Engine, Error, Terms};
-use crate::platform::{DirectoryOf, Platform};
+use super::route::{Route, Router};
+use super::wire::{Close, Connect, ConnectionId, Introduction, Message, VERSION};
+use super::{Engine, Error, Event, Terms};
+use crate::platform::Platform;
 use crate::rail::{Address, MAX_RAILS};
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, FallibleArc, Mutex, Ordering};
 
 /// The most connects that wait for one listener's `accept`. Any more are refused.
 const BACKLOG_MAX: usize = 4096;
+
+/// How many of its latest connects a listener remembers, so as to know them when they come again.
+const SEEN_MAX: usize = 2 * BACKLOG_MAX;
+
+/// The most events that wait to be asked for. Any more are dropped.
+const EVENTS_MAX: usize = 64;
 
 /// How many routes one upkeep looks at, to see whether they are still in use.
 const ROUTES_PER_UPKEEP: usize = 64;
@@ -37,6 +43,7 @@ pub(super) struct Waiting {
 
 pub(super) struct Backlog {
     pub(super) waiting: List<Waiting>,
+    seen: List<ConnectionId>,
     /// A connect could be neither kept nor refused, for want of memory. This orders nothing.
     pub(super) lost_one: AtomicBool,
     /// The terms of the last peer that could not connect, until `accept` has reported them.
@@ -47,6 +54,7 @@ impl Backlog {
     pub(super) fn new() -> Self {
         Self {
             waiting: List::new(),
+            seen: List::new(),
             lost_one: AtomicBool::new(false),
             objection: Mutex::new(None),
         }
@@ -54,6 +62,22 @@ impl Backlog {
 
     pub(super) fn len(&self) -> usize {
         self.waiting.with(|waiting| waiting.len())
+    }
+
+    /// Notes a connect, and returns whether it is the first from `sender`.
+    fn is_first_from(&self, sender: ConnectionId) -> Result<bool, Error> {
+        // Noted before it is looked for, so that of two threads with one connect only one goes on.
+        self.seen.push(sender)?;
+        Ok(self.seen.with(|seen| {
+            let mut places = (0..seen.len()).filter(|&place| seen[place] == sender);
+            let (first, repeat) = (places.next(), places.next());
+            match repeat {
+                Some(repeat) => _ = seen.remove(repeat),
+                None if seen.len() > SEEN_MAX => _ = seen.pop_front(),
+                None => {}
+            }
+            first.is_some() && repeat.is_none()
+        }))
     }
 
     pub(super) fn pop(&self) -> Option<Waiting> {
@@ -74,7 +98,10 @@ pub enum Upkeep {
 
 /// The atomics here count, and order nothing.
 pub(super) struct Service<P: Platform> {
-    pub(super) directories: ArrayVec<DirectoryOf<P>, MAX_RAILS>,
+    pub(super) router: Router<P>,
+    pub(super) introduction: Introduction,
+    events: List<Event>,
+    has_met_unequal_rails: AtomicBool,
     pub(super) addresses: ArrayVec<Address, MAX_RAILS>,
     /// Each with its token.
     pub(super) listeners: List<(u64, FallibleArc<Backlog>)>,
@@ -88,12 +115,16 @@ pub(super) struct Service<P: Platform> {
 
 impl<P: Platform> Service<P> {
     pub(super) fn new(
-        directories: ArrayVec<DirectoryOf<P>, MAX_RAILS>,
+        router: Router<P>,
+        introduction: Introduction,
         addresses: ArrayVec<Address, MAX_RAILS>,
         random: u64,
     ) -> Self {
         Self {
-            directories,
+            router,
+            introduction,
+            events: List::new(),
+            has_met_unequal_rails: AtomicBool::new(false),
             addresses,
             listeners: List::new(),
             routes: List::new(),
@@ -125,6 +156,19 @@ impl<P: Platform> Service<P> {
         }
     }
 
+    fn report(&self, event: Event) {
+        if self.events.with(|events| events.len()) < EVENTS_MAX {
+            _ = self.events.push(event);
+        }
+    }
+
+    pub(super) fn compare_rails(&self, peer: &Introduction) {
+        let (ours, theirs, host) = (self.addresses.len(), peer.rails.into(), peer.host);
+        if ours != theirs && !self.has_met_unequal_rails.swap(true, Ordering::Relaxed) {
+            self.report(Event::UnequalRails { ours, theirs, host });
+        }
+    }
+
     fn backlog(&self, token: u64) -> Option<FallibleArc<Backlog>> {
         self.listeners
             .with(|all| Some(all.iter().find(|(own, _)| *own == token)?.1.clone()))
@@ -133,7 +177,7 @@ impl<P: Platform> Service<P> {
 
 impl<P: Platform> Engine<P> {
     /// Does what data calls must not, and what nobody does when they stop: grows the pools, resolves
-    /// addresses, frees closed connections, and drives the engine if it has been left alone.
+    /// addresses, fences, keeps time, frees closed connections, and drives the engine if it has been left alone.
     ///
     /// Call it from any thread, about once a millisecond. Without it a peer can wait for ever.
     ///
@@ -145,11 +189,17 @@ impl<P: Platform> Engine<P> {
         let grew = self.restock();
         let busy = self.attend();
         self.0.service.sweep(ROUTES_PER_UPKEEP);
+        self.0.service.router.neighbours.sweep();
         Ok(if grew? || busy {
             Upkeep::Busy
         } else {
             Upkeep::Idle
         })
+    }
+
+    /// The oldest event that has not been asked for.
+    pub fn next_event(&self) -> Option<Event> {
+        self.0.service.events.with(VecDeque::pop_front)
     }
 
     fn restock(&self) -> Result<bool, Error> {
@@ -181,6 +231,8 @@ impl<P: Platform> Engine<P> {
                     _ = self.turn_away(receiver, route, Close::UNKNOWN);
                 }
                 Job::Drop(connection) => drop(connection),
+                Job::Mend => self.mend_rails(),
+                Job::Report(event) => self.0.service.report(event),
             }
             served = true;
         }
@@ -191,8 +243,13 @@ impl<P: Platform> Engine<P> {
         let service = &self.0.service;
         match packet::decode::<P>(&packet) {
             Some((to, Message::Routing(routing))) => {
-                let route = Route::to_receiver(&service.directories, routing)
+                let route = service
+                    .router
+                    .to_receiver(routing)
                     .and_then(|route| service.share(route));
+                if route.is_ok() {
+                    service.compare_rails(&routing.introduction);
+                }
                 self.command(Command::Reroute {
                     sender: ConnectionId(to),
                     receiver: ConnectionId(routing.from.get()),
@@ -222,7 +279,13 @@ impl<P: Platform> Engine<P> {
             connect,
             failures: 0,
         };
-        if backlog.len() < BACKLOG_MAX && backlog.waiting.push(waiting).is_ok() {
+        let is_first = backlog.is_first_from(ConnectionId(connect.from.get()));
+        if is_first == Ok(false) {
+            self.count_dropped();
+        } else if is_first.is_ok()
+            && backlog.len() < BACKLOG_MAX
+            && backlog.waiting.push(waiting).is_ok()
+        {
             // The listener may have closed since it was looked up.
             if service.backlog(token).is_none() {
                 self.refuse_all(&backlog);
@@ -245,7 +308,7 @@ impl<P: Platform> Engine<P> {
     pub(super) fn refuse(&self, connect: &Connect) -> Result<(), Error> {
         self.count_dropped();
         let (service, sender) = (&self.0.service, ConnectionId(connect.from.get()));
-        let route = service.share(Route::to_sender(&service.directories, connect, 1)?)?;
+        let route = service.share(service.router.to_sender(connect)?)?;
         self.turn_away(Some(sender), route, Close::REFUSED)
     }
 

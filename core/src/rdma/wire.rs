@@ -8,7 +8,7 @@ use zerocopy::little_endian::{I32, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::remote_buffer::Location;
-use super::{MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Terms};
+use super::{HostName, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Terms};
 use crate::rail::{Address, MAX_RAILS, TAG_BITS};
 
 /// Raised with any change to this module or to the handle.
@@ -119,19 +119,28 @@ layouts! {
         bytes: [u8; Address::MAX_LEN],
     }
 
+    /// What an engine says of itself.
+    struct Introduction[82] {
+        rails: u8,
+        host: HostName,
+        /// Memory that holds nothing, for probes to write no bytes to.
+        beacon: Location,
+    }
+
     /// Sender to listener: asks for a connection.
-    struct Connect[240] = 1 {
+    struct Connect[321] = 1 {
         version: U16,
         from: U64,
-        rails: u8,
         /// Modulo the number of shared rails, the rail for messages and small writes.
         home: u8,
         stable: [WireAddress; MAX_RAILS],
+        introduction: Introduction,
     }
 
     /// One of the receiver's rails.
     struct Endpoints[118] {
         stable: WireAddress,
+        /// Empty if the rail takes no writes for now.
         landing: WireAddress,
         /// How many times the landing endpoint has been replaced.
         epoch: U32,
@@ -146,7 +155,7 @@ layouts! {
     }
 
     /// Receiver to sender: where to write. Accepts a connection, and follows each fence.
-    struct Routing[762] = 2 {
+    struct Routing[844] = 2 {
         from: U64,
         rails: u8,
         home: u8,
@@ -156,6 +165,7 @@ layouts! {
         secret: U64,
         endpoints: [Endpoints; MAX_RAILS],
         receipt: Receipt,
+        introduction: Introduction,
     }
 
     /// Receiver to sender: a receive. An `Offer` for each of its buffers follows.
@@ -216,6 +226,16 @@ layouts! {
     /// Receiver to sender, under SENDRECV: tagged messages numbered below this may be sent.
     struct Credit[8] = 9 {
         limit: U64,
+    }
+
+    /// Either way, for no connection: that it gets through is all that matters.
+    struct Probe[1] = 10 {
+        reserved: u8,
+    }
+
+    /// Either way: this rail has failed between us.
+    struct Shun[1] = 11 {
+        rail: u8,
     }
 }
 
@@ -284,6 +304,8 @@ pub(super) enum Message<'a> {
     Close(&'a Close, &'a [Landed]),
     Objection(&'a Objection),
     Credit(&'a Credit),
+    Probe,
+    Shun(&'a Shun),
 }
 
 /// Returns whom `bytes` are for, and what they say.
@@ -307,6 +329,8 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
         Landed::KIND => Message::Landed(exactly(rest)?),
         Objection::KIND => Message::Objection(exactly(rest)?),
         Credit::KIND => Message::Credit(exactly(rest)?),
+        Probe::KIND => exactly::<Probe>(rest).and(Some(Message::Probe))?,
+        Shun::KIND => Message::Shun(exactly(rest)?),
         Fence::KIND => Message::Fence(exactly(rest)?),
         Close::KIND => {
             let (close, landed) = Close::ref_from_prefix(rest).ok()?;
@@ -418,14 +442,14 @@ mod tests {
     proptest! {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
-            kind in 0..11u8,
-            len in prop_oneof![0..40usize, 0..800usize],
+            kind in 0..13u8,
+            len in prop_oneof![0..40usize, 0..900usize],
             filler: u8,
         ) {
             let mut bytes = std::vec![filler; len];
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
-                (1, Some(240)) | (2, Some(762)) | (4, Some(23..)) => true,
+                (1, Some(321)) | (2, Some(844)) | (10 | 11, Some(1)) | (4, Some(23..)) => true,
                 (5, Some(13)) | (6, Some(5)) | (8, Some(19)) | (9, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
                 (3, Some(body)) => (1..=8).any(|offers| body == 20 + 53 * offers),

@@ -13,14 +13,19 @@ pub(super) type PerRail = [f32; MAX_RAILS];
 /// Added to a rail's time or share, it takes that rail out of the running.
 const OUT: f32 = 1e30;
 
-/// By the number of rails that reach the peer: `OUT` for each of the others.
-const BEYOND: [PerRail; MAX_RAILS + 1] = [
-    [OUT, OUT, OUT, OUT],
-    [0.0, OUT, OUT, OUT],
-    [0.0, 0.0, OUT, OUT],
-    [0.0, 0.0, 0.0, OUT],
-    [0.0, 0.0, 0.0, 0.0],
-];
+/// By the set of rails that reach the peer, a bit for each: `OUT` for each of the others.
+const BEYOND: [PerRail; 1 << MAX_RAILS] = {
+    let mut table = [[OUT; MAX_RAILS]; 1 << MAX_RAILS];
+    let mut cell = 0;
+    while cell < MAX_RAILS << MAX_RAILS {
+        let (rails, rail) = (cell / MAX_RAILS, cell % MAX_RAILS);
+        if rails >> rail & 1 == 1 {
+            table[rails][rail] = 0.0;
+        }
+        cell += 1;
+    }
+    table
+};
 
 #[derive(Clone, Copy, Debug)]
 #[repr(align(16))]
@@ -84,7 +89,7 @@ impl Bids {
         whole_finish_ns: f32,
     ) -> Option<PerRail> {
         let mut out = BEYOND[rails];
-        for pieces in (2..rails + 1).rev() {
+        for pieces in (2..rails.count_ones() as usize + 1).rev() {
             let those_in = |values: PerRail| -> PerRail {
                 from_fn(|rail| if out[rail] == 0.0 { values[rail] } else { 0.0 })
             };

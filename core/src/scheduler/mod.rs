@@ -132,8 +132,18 @@ impl Scheduler {
     /// Chooses rails for `transfer`. Its counts of rails and pieces are held to `1..=MAX_RAILS`.
     #[inline]
     pub fn plan(&mut self, transfer: Transfer) -> Plan {
+        self.plan_without(transfer, 0)
+    }
+
+    /// As [`plan`](Self::plan), without the rails whose bits are set in `shunned`, unless that is all.
+    #[inline]
+    pub fn plan_without(&mut self, transfer: Transfer, shunned: u8) -> Plan {
         self.plans = self.plans.wrapping_add(1);
-        let rails = transfer.rails.clamp(1, MAX_RAILS);
+        let all: usize = (1 << transfer.rails.clamp(1, MAX_RAILS)) - 1;
+        let rails = match all & !usize::from(shunned) {
+            0 => all,
+            rest => rest,
+        };
         let probe;
         let bids = if self.plans.is_multiple_of(PLANS_PER_TURN) {
             probe = self.take_turn(rails);
@@ -182,7 +192,7 @@ impl Scheduler {
     fn take_turn(&mut self, rails: usize) -> Bids {
         let mut bids = self.bids;
         let rail = (self.plans / PLANS_PER_TURN) as usize % MAX_RAILS;
-        if rail < rails && self.chosen & 1 << rail == 0 && self.gauges[rail].is_idle() {
+        if rails & 1 << rail != 0 && self.chosen & 1 << rail == 0 && self.gauges[rail].is_idle() {
             bids.favour(rail, rails);
         }
         self.chosen &= !(1 << rail);

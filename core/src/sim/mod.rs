@@ -27,17 +27,20 @@
 pub mod faults;
 mod mailroom;
 mod nic;
+mod outage;
 mod world;
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
+use core::ops::Range;
 use core::time::Duration;
 
 use spin::Mutex;
 
-pub use self::nic::{Nic, SimDirectory, SimPeer, SimRail, SimRegion};
+pub use self::nic::{Nic, NicId, SimDirectory, SimPeer, SimRail, SimRegion};
+pub use self::outage::Outage;
 use self::world::World;
 use crate::platform::Platform;
 use crate::rail::{Address, Limits, TaggedLimits};
@@ -59,6 +62,13 @@ pub struct Conditions {
     pub tagged: TaggedLimits,
     /// The size of a page.
     pub page_bytes: usize,
+    /// Whether the rails are [offloaded](crate::rail::Rail::is_offloaded), as EFA's are. If not,
+    /// they can sound a host and sever a path, as `tcp`'s can.
+    pub offloaded: bool,
+    /// Whether a rail whose fence has failed can be sealed.
+    pub seals: bool,
+    /// Whether a fence stops anything. Switch it off to see that a test would notice.
+    pub fences_work: bool,
 }
 
 impl Conditions {
@@ -81,6 +91,9 @@ impl Conditions {
                 unexpected: 16,
             },
             page_bytes: 4096,
+            offloaded: false,
+            seals: true,
+            fences_work: true,
         }
     }
 
@@ -200,6 +213,42 @@ impl Network {
     /// Sends the operations that were held on their way, and returns how many there were.
     pub fn release(&self) -> usize {
         self.0.lock().release()
+    }
+
+    /// Kills the path for the operations of `from` towards `to`, those under way included.
+    pub fn cut(&self, from: NicId, to: NicId, outage: Outage) {
+        self.0.lock().outages.insert((from, to), outage);
+    }
+
+    /// Brings it back. What was stalled there fails, or goes on as if nothing had happened.
+    pub fn mend(&self, from: NicId, to: NicId) {
+        self.0.lock().mend(from, to);
+    }
+
+    /// Closes every endpoint on `nic`, as the death of its process would.
+    pub fn kill(&self, nic: NicId) {
+        let mut world = self.0.lock();
+        for port in 0..world.ports.len() {
+            if world.ports[port].domain == nic {
+                world.close(port);
+            }
+        }
+    }
+
+    /// Panics from now on if a NIC moves a byte into or out of these addresses.
+    pub fn guard(&self, addresses: Range<usize>) {
+        if !addresses.is_empty() {
+            self.0.lock().guards.insert(addresses.start, addresses.end);
+        }
+    }
+
+    /// Lifts the guards that start among these addresses.
+    pub fn unguard(&self, addresses: Range<usize>) {
+        self.0
+            .lock()
+            .guards
+            .extract_if(addresses, |_, _| true)
+            .count();
     }
 
     /// Refuses the next `count` transmits.

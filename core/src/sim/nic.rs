@@ -10,7 +10,7 @@ use super::{Conditions, Kind, Network};
 use crate::memory::{HeapPages, Memory, Pages};
 use crate::rail::{
     Access, Address, Completion, Confirm, Directory, Domain, Failure, Limits, Local, Post, Rail,
-    RailError, Region, Remote, TaggedLimits, Token,
+    RailError, Region, Remote, Sounding, TaggedLimits, Token,
 };
 
 const CLOSED: RailError = RailError::new("post", 9, "the rail is closed");
@@ -44,19 +44,28 @@ unsafe impl Pages for Network {
     }
 }
 
+/// Names a [`Nic`] after its device has taken it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NicId(u64);
+
 /// A simulated NIC.
 #[derive(Debug)]
 pub struct Nic {
     network: Network,
-    domain: u64,
+    domain: NicId,
     index: usize,
 }
 
 impl Nic {
+    /// Its name.
+    pub fn id(&self) -> NicId {
+        self.domain
+    }
+
     pub(super) fn new(network: &Network, index: usize) -> Self {
         Self {
             network: network.clone(),
-            domain: network.0.lock().next_serial(),
+            domain: NicId(network.0.lock().next_serial()),
             index,
         }
     }
@@ -95,10 +104,7 @@ unsafe impl Domain for Nic {
         let mut world = self.network.0.lock();
         world.provide("open")?;
         let (port, Conditions { limits, tagged, .. }) = (world.ports.len(), world.conditions);
-        let (stable, landing) = (
-            open_endpoint(&mut world, port),
-            open_endpoint(&mut world, port),
-        );
+        let (stable, landing) = (world.open_endpoint(port), world.open_endpoint(port));
         world.ports.push(Port {
             domain: self.domain,
             nic: self.index,
@@ -116,17 +122,6 @@ unsafe impl Domain for Nic {
             port,
         })
     }
-}
-
-fn open_endpoint(world: &mut World, port: usize) -> usize {
-    world.usage.endpoints += 1;
-    world.endpoints.push(Some(port));
-    world.endpoints.len() - 1
-}
-
-fn close_endpoint(world: &mut World, endpoint: usize) {
-    world.usage.endpoints -= 1;
-    world.endpoints[endpoint] = None;
 }
 
 /// Memory registered with a [`Nic`].
@@ -384,7 +379,8 @@ unsafe impl Rail for SimRail {
                 break;
             }
             port.queue.pop_front();
-            if let Ok(Completion::Done { token, .. }) | Err(Failure::Operation(token, _)) = outcome
+            if let Ok(Completion::Done { token, .. })
+            | Err(Failure::Operation(token, _) | Failure::Overflowed(token)) = outcome
             {
                 port.tokens_in_use[usize::from(token.0)] = false;
             }
@@ -397,11 +393,16 @@ unsafe impl Rail for SimRail {
     fn fence(&mut self) -> Result<(), RailError> {
         let world = &mut *self.network.0.lock();
         world.provide("open")?;
+        if !world.ports[self.port].open {
+            return Err(CLOSED);
+        }
         // Opening an endpoint takes a while, and writes go on landing.
         world.advance(4 * world.conditions.jitter.as_nanos() as u64);
-        let landing = open_endpoint(world, self.port);
+        let landing = world.open_endpoint(self.port);
         let old = core::mem::replace(&mut world.ports[self.port].landing, landing);
-        close_endpoint(world, old);
+        if world.conditions.fences_work {
+            world.close_endpoint(old);
+        }
         let random = &mut world.random;
         world.ports[self.port]
             .queue
@@ -409,19 +410,29 @@ unsafe impl Rail for SimRail {
         Ok(())
     }
 
-    fn close(&mut self) {
+    fn seal(&mut self) -> bool {
         let mut world = self.network.0.lock();
-        let port = &mut world.ports[self.port];
-        if core::mem::take(&mut port.open) {
-            port.queue.clear();
-            port.receives.clear();
-            let kept = core::mem::take(&mut port.mailroom).kept();
-            for endpoint in [port.stable, port.landing] {
-                close_endpoint(&mut world, endpoint);
-            }
-            world.usage.unexpected -= kept;
-            world.retry_messages_for(self.port);
+        let landing = world.ports[self.port].landing;
+        if world.conditions.seals {
+            world.close_endpoint(landing);
         }
+        world.conditions.seals
+    }
+
+    fn is_offloaded(&self) -> bool {
+        self.network.0.lock().conditions.offloaded
+    }
+
+    fn sever(&mut self, to: &SimPeer) {
+        self.network.0.lock().sever(self.port, to.endpoint);
+    }
+
+    fn sound(&mut self, to: &SimPeer) -> Sounding {
+        self.network.0.lock().sound(self.port, to.endpoint)
+    }
+
+    fn close(&mut self) {
+        self.network.0.lock().close(self.port);
     }
 }
 

@@ -9,9 +9,9 @@ use core::{iter, ptr, slice};
 
 use super::faults::{Loss, Tearing};
 use super::mailroom::{KEPT_BYTES_MAX, Mailroom};
-use super::{Conditions, Fate, Kind, Posting, Usage};
+use super::{Conditions, Fate, Kind, NicId, Outage, Posting, Usage};
 use crate::memory::Memory;
-use crate::rail::{Access, Address, Completion, Failure, Post, RailError, Remote, Token};
+use crate::rail::{Access, Address, Completion, Failure, Limits, Post, RailError, Remote, Token};
 
 const GONE: RailError = RailError::new("transmit", 107, "the peer's endpoint is gone");
 const DENIED: RailError = RailError::new("transmit", 22, "the peer's NIC refused the access");
@@ -24,7 +24,7 @@ pub(super) fn address_of(endpoint: usize) -> Address {
 }
 
 pub(super) struct Region {
-    pub(super) domain: u64,
+    pub(super) domain: NicId,
     pub(super) memory: Memory,
     pub(super) access: Access,
 }
@@ -38,7 +38,7 @@ pub(super) struct Bytes {
 }
 
 pub(super) struct Port {
-    pub(super) domain: u64,
+    pub(super) domain: NicId,
     pub(super) nic: usize,
     pub(super) stable: usize,
     pub(super) landing: usize,
@@ -62,12 +62,19 @@ pub(super) struct Operation {
     pub(super) token: Token,
 }
 
-enum Event {
+pub(super) struct Endpoint {
+    pub(super) port: usize,
+    pub(super) is_open: bool,
+}
+
+pub(super) enum Event {
     Launch(Operation),
     /// Moves the first range of bytes. The operation has arrived when none is left.
     Move(Operation, Vec<Range<usize>>),
     /// The outcome reaches the poster.
     End(Operation, Result<(), RailError>),
+    /// The poster's own NIC gives it up.
+    Fail(Operation, RailError),
     Stray(usize, Vec<u8>),
     /// The bytes of an operation that has already failed reach its target.
     Straggle(Operation, Vec<u8>),
@@ -84,8 +91,13 @@ pub(super) struct World {
     pub(super) failure_in: Option<usize>,
     pub(super) usage: Usage,
     pub(super) ports: Vec<Port>,
-    /// The port of each endpoint that there has ever been, while it is open.
-    pub(super) endpoints: Vec<Option<usize>>,
+    /// All that there have ever been.
+    pub(super) endpoints: Vec<Endpoint>,
+    pub(super) outages: BTreeMap<(NicId, NicId), Outage>,
+    /// What waits for each dead path to come back.
+    pub(super) stalled: Vec<((NicId, NicId), Event)>,
+    /// The end of each guarded range, by its start.
+    pub(super) guards: BTreeMap<usize, usize>,
     pub(super) regions: BTreeMap<u64, Region>,
     events: BTreeMap<(u64, u64), Event>,
     held: Vec<Operation>,
@@ -108,6 +120,9 @@ impl World {
             usage: Usage::default(),
             ports: Vec::new(),
             endpoints: Vec::new(),
+            outages: BTreeMap::new(),
+            stalled: Vec::new(),
+            guards: BTreeMap::new(),
             regions: BTreeMap::new(),
             events: BTreeMap::new(),
             held: Vec::new(),
@@ -152,14 +167,16 @@ impl World {
         );
     }
 
+    fn is_registered(&self, port: usize, local: Bytes) -> bool {
+        self.regions.get(&local.key).is_some_and(|region| {
+            region.domain == self.ports[port].domain
+                && region.memory.contains(local.address, local.len)
+        })
+    }
+
     fn assert_registered(&self, port: usize, local: Bytes) {
-        let region = self
-            .regions
-            .get(&local.key)
-            .filter(|region| region.domain == self.ports[port].domain);
-        let covered = region.is_some_and(|region| region.memory.contains(local.address, local.len));
         assert!(
-            covered,
+            self.is_registered(port, local),
             "an operation's bytes are not registered with its NIC"
         );
     }
@@ -183,6 +200,7 @@ impl World {
         let lens = match kind {
             Kind::Send => 1..=limits.message_bytes,
             Kind::TaggedSend => 0..=tagged.message_bytes,
+            Kind::Write if self.conditions.offloaded => 0..=limits.write_bytes,
             Kind::Write | Kind::Read => 1..=limits.write_bytes,
         };
         assert!(
@@ -224,14 +242,67 @@ impl World {
             self.unheard.insert((operation.port, operation.token.0));
             return self.launch(operation);
         }
-        if loss == Loss::Late && operation.kind != Kind::Read {
-            let Bytes { address, len, .. } = operation.local;
-            // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
-            let bytes =
-                unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) };
-            self.schedule_in(LATE_NANOSECONDS, Event::Straggle(operation, bytes.to_vec()));
+        if loss == Loss::Late
+            && let Some(straggler) = self.straggler(operation)
+        {
+            self.schedule_in(LATE_NANOSECONDS, straggler);
         }
         self.schedule(Event::End(operation, Err(SCRIPTED)));
+    }
+
+    /// A copy of `operation` that is already on the wire. There is no wire from a NIC to itself.
+    pub(super) fn straggler(&self, operation: Operation) -> Option<Event> {
+        let is_loopback = operation.to == self.ports[operation.port].stable;
+        if operation.kind == Kind::Read
+            || is_loopback
+            || !self.is_registered(operation.port, operation.local)
+        {
+            return None;
+        }
+        let Bytes { address, len, .. } = operation.local;
+        // SAFETY: the poster keeps its bytes mapped while they are registered.
+        let bytes = unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) };
+        Some(Event::Straggle(operation, bytes.to_vec()))
+    }
+
+    fn assert_unguarded(&self, address: usize, len: usize) {
+        let nearest = self.guards.range(..address + len).next_back();
+        assert!(
+            len == 0 || nearest.is_none_or(|(_, &end)| end <= address),
+            "a NIC touched a guarded buffer"
+        );
+    }
+
+    pub(super) fn open_endpoint(&mut self, port: usize) -> usize {
+        self.usage.endpoints += 1;
+        self.endpoints.push(Endpoint {
+            port,
+            is_open: true,
+        });
+        self.endpoints.len() - 1
+    }
+
+    pub(super) fn close_endpoint(&mut self, endpoint: usize) {
+        self.usage.endpoints -= usize::from(core::mem::take(&mut self.endpoints[endpoint].is_open));
+    }
+
+    pub(super) fn close(&mut self, index: usize) {
+        let port = &mut self.ports[index];
+        port.open = false;
+        port.queue.clear();
+        port.receives.clear();
+        self.usage.unexpected -= core::mem::take(&mut port.mailroom).kept();
+        for endpoint in 0..self.endpoints.len() {
+            if self.endpoints[endpoint].port == index {
+                self.close_endpoint(endpoint);
+            }
+        }
+        self.retry_messages_for(index);
+    }
+
+    fn port_of(&self, endpoint: usize) -> Option<usize> {
+        let Endpoint { port, is_open } = self.endpoints[endpoint];
+        is_open.then_some(port)
     }
 
     /// Nobody is left to try again, so what its target cannot take at once is dropped.
@@ -244,6 +315,7 @@ impl World {
             Kind::TaggedSend => _ = self.deliver_tagged(target, operation.remote.address, bytes),
             Kind::Write if self.permits(target, operation) => {
                 let to = ptr::with_exposed_provenance_mut(operation.remote.address as usize);
+                self.assert_unguarded(operation.remote.address as usize, bytes.len());
                 // SAFETY: the target's bytes lie in a region open to peers.
                 unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
                 self.announce(target, operation);
@@ -254,7 +326,8 @@ impl World {
 
     fn target_of(&self, operation: &Operation) -> Option<usize> {
         let nic = self.ports[operation.port].nic;
-        self.endpoints[operation.to].filter(|&target| self.ports[target].nic == nic)
+        self.port_of(operation.to)
+            .filter(|&target| self.ports[target].nic == nic)
     }
 
     fn announce(&mut self, target: usize, write: &Operation) {
@@ -298,7 +371,7 @@ impl World {
         self.schedule(Event::Move(operation, parts));
     }
 
-    fn schedule(&mut self, event: Event) {
+    pub(super) fn schedule(&mut self, event: Event) {
         let spread = if self.random.u8(..16) == 0 { 40 } else { 1 };
         let jitter = self
             .random
@@ -309,7 +382,7 @@ impl World {
         );
     }
 
-    fn schedule_in(&mut self, nanoseconds: u64, event: Event) {
+    pub(super) fn schedule_in(&mut self, nanoseconds: u64, event: Event) {
         let serial = self.next_serial();
         self.events.insert((self.now + nanoseconds, serial), event);
     }
@@ -323,16 +396,23 @@ impl World {
         {
             let ((at, _), event) = next.remove_entry();
             self.now = at;
+            let Some(event) = self.pass(event) else {
+                continue;
+            };
             match event {
-                Event::Move(operation, _) | Event::End(operation, _)
+                Event::Move(operation, _)
+                | Event::End(operation, _)
+                | Event::Fail(operation, _)
                     if !self.ports[operation.port].open => {}
                 Event::Launch(operation) => self.launch(operation),
                 Event::Move(operation, parts) => self.step(operation, parts),
                 Event::End(operation, result) => self.end(operation, result),
+                Event::Fail(operation, cause) => self.end(operation, Err(cause)),
                 Event::Straggle(operation, bytes) => self.land_straggler(&operation, &bytes),
                 Event::Stray(endpoint, message) => {
-                    if let Some(port) =
-                        self.endpoints[endpoint].filter(|&port| !self.deliver(port, &message))
+                    if let Some(port) = self
+                        .port_of(endpoint)
+                        .filter(|&port| !self.deliver(port, &message))
                     {
                         self.not_ready
                             .entry(port)
@@ -353,6 +433,9 @@ impl World {
             remote,
             ..
         } = operation;
+        if self.conditions.offloaded && kind == Kind::Write && !self.is_registered(port, local) {
+            return self.schedule(Event::Fail(operation, DENIED));
+        }
         self.assert_registered(port, local);
         let Some(target) = self.target_of(&operation) else {
             return self.schedule(Event::End(operation, Err(GONE)));
@@ -384,6 +467,9 @@ impl World {
         } else {
             (theirs, ours)
         };
+        for start in [from, to] {
+            self.assert_unguarded(start.addr() + part.start, part.len());
+        }
         // SAFETY: the poster lends its bytes, and the target's lie in a region open to peers.
         unsafe { ptr::copy(from.add(part.start), to.add(part.start), part.len()) };
         if !parts.is_empty() {
@@ -439,9 +525,19 @@ impl World {
     pub(super) fn fill(&mut self, port: usize, buffer: Bytes, token: Token, message: &[u8]) {
         self.assert_registered(port, buffer);
         if message.len() > buffer.len {
-            let cause = RailError::new("receive", 90, "message too long");
-            return self.report(port, Err(Failure::Operation(token, cause)));
+            let Limits {
+                transmits,
+                receives,
+                ..
+            } = self.conditions.limits;
+            let failure = if usize::from(token.0) < transmits + receives {
+                Failure::Operation(token, RailError::new("receive", 90, "message too long"))
+            } else {
+                Failure::Overflowed(token)
+            };
+            return self.report(port, Err(failure));
         }
+        self.assert_unguarded(buffer.address, message.len());
         // SAFETY: the buffer is lent until its completion is polled, and the message fits.
         unsafe {
             ptr::copy(
@@ -462,7 +558,7 @@ impl World {
     fn end(&mut self, operation: Operation, mut result: Result<(), RailError>) {
         // A write can land and yet fail, if its target closes before it is acknowledged.
         if operation.kind == Kind::Write
-            && self.endpoints[operation.to].is_none()
+            && self.port_of(operation.to).is_none()
             && self.random.bool()
         {
             result = Err(GONE);

@@ -10,10 +10,16 @@ use crate::rig::{Arena, LANDED, ROUTING, Rig, Slice, nth_writes};
 
 const MIB: usize = 1 << 20;
 
+fn unsealable() -> Rig {
+    let mut conditions = Conditions::calm();
+    conditions.seals = false;
+    Rig::new(0, conditions)
+}
+
 #[test]
-fn a_failed_write_shows_on_the_oldest_request_and_stays() {
+fn without_failover_a_failed_write_shows_on_the_oldest_request_and_stays() {
     let rig = Rig::calm();
-    let (mut sender, mut receiver) = rig.pair();
+    let (mut sender, mut receiver) = rig.brittle_pair();
     let (from, into) = (
         Arena::new(sender.engine(), 100),
         Arena::new(receiver.engine(), 800),
@@ -49,36 +55,9 @@ fn a_failed_write_shows_on_the_oldest_request_and_stays() {
 }
 
 #[test]
-fn a_failed_write_is_reported_even_if_the_receiver_never_answers() {
+fn on_one_rail_a_failed_message_or_flush_fails_its_connection_alone() {
     let rig = Rig::calm();
-    let (mut sender, mut receiver) = rig.pair();
-    let (from, into) = (
-        Arena::new(sender.engine(), 100),
-        Arena::new(receiver.engine(), 100),
-    );
-    rig.receive(&mut receiver, &[(into.all(), 0)]);
-    rig.settle();
-    rig.network.script(|posting| {
-        if posting.kind == Kind::Write {
-            Fate::Fail
-        } else {
-            Fate::Hold
-        }
-    });
-    let send = rig.send(&mut sender, from.all(), 0);
-    rig.settle();
-    assert_eq!(sender.test(send), Ok(None));
-    rig.network.advance(Duration::from_secs(11));
-    assert!(matches!(
-        rig.sent(&mut sender, send),
-        Err(Error::Rail { .. })
-    ));
-}
-
-#[test]
-fn a_failed_message_or_flush_fails_its_connection_alone() {
-    let rig = Rig::calm();
-    let (from, to) = (rig.engine(4), rig.engine(4));
+    let (from, to) = (rig.engine(1), rig.engine(1));
     let [
         (mut eager, _a),
         (_b, mut advertising),
@@ -92,11 +71,11 @@ fn a_failed_message_or_flush_fails_its_connection_alone() {
     let flush = flushing.flush(into.all()).unwrap().unwrap();
     assert!(matches!(
         rig.sent(&mut eager, send),
-        Err(Error::Rail { .. })
+        Err(Error::Lost { .. })
     ));
     assert!(matches!(
         rig.received(&mut advertising, receive),
-        Err(Error::Rail { .. })
+        Err(Error::Lost { .. })
     ));
     assert!(matches!(
         rig.received(&mut flushing, flush),
@@ -277,7 +256,7 @@ fn a_write_that_will_not_end_is_stopped_by_closing_the_engine() {
 
 #[test]
 fn a_fence_that_fails_closes_the_engine_instead() {
-    let rig = Rig::calm();
+    let rig = unsealable();
     let (mut sender, mut receiver) = rig.pair();
     let (from, mut into) = (
         Arena::patterned(sender.engine(), MIB),
@@ -376,7 +355,7 @@ fn a_run_of_aborts_needs_one_fence() {
 #[test]
 fn an_abort_on_another_thread_does_not_rely_on_a_fence_that_failed_halfway() {
     for _ in 0..20 {
-        let rig = Rig::calm();
+        let rig = unsealable();
         let (sender, mut receiver) = rig.pair();
         let (_other_sender, mut other) = rig.connect(sender.engine(), receiver.engine());
         let [mut into, others] = [(); 2].map(|()| Arena::new(receiver.engine(), 8));

@@ -106,6 +106,7 @@ fn a_connect_without_the_listeners_token_is_never_accepted() {
 fn recorded_traffic(rig: &Rig, seed: u64) -> (Traffic, Vec<Seen>) {
     let watch = rig.watch(|_| Fate::Deliver);
     let mut traffic = Traffic::new(
+        rig,
         rig.pair(),
         Shape {
             receives: 400,
@@ -158,6 +159,7 @@ fn garbled_messages_harm_no_other_connection() {
         let (target, recorded) = recorded_traffic(&rig, seed);
         let ends = rig.connect(target.sender.engine(), target.receiver.engine());
         let mut bystander = Traffic::new(
+            &rig,
             ends,
             Shape {
                 receives: 200,

@@ -88,25 +88,24 @@ fn a_connect_to_a_closed_engine_fails() {
     let mut connecting = rig.engine(1).connect(&listener.handle()).unwrap();
     assert!(matches!(
         rig.wait(|| connecting.poll()),
-        Err(Error::Rail { rail: 0, .. })
+        Err(Error::Unreachable { cause: Some(_), .. })
     ));
     assert_eq!(listener.accept().err(), Some(Error::EngineClosed));
 }
 
 #[test]
 fn a_connect_that_the_rail_never_takes_times_out() {
-    let rig = Rig::calm();
+    let rig = crate::failover::rig(true);
     let listener = rig.engine(1).listen().unwrap();
     rig.network.refuse(usize::MAX);
     let mut connecting = rig.engine(1).connect(&listener.handle()).unwrap();
-    rig.settle();
-    rig.network.advance(Duration::from_secs(29));
+    rig.idle(Duration::from_secs(19));
     assert!(matches!(connecting.poll(), Ok(None)));
-    rig.network.advance(Duration::from_secs(2));
-    assert_eq!(
-        rig.wait(|| connecting.poll()).err(),
-        Some(Error::Unreachable)
-    );
+    rig.idle(Duration::from_secs(3));
+    assert!(matches!(
+        connecting.poll(),
+        Err(Error::Unreachable { cause: None, .. })
+    ));
 }
 
 #[test]
@@ -136,7 +135,6 @@ fn a_receiver_hears_that_its_sender_gave_up_before_the_accept() {
     let mut receiver = rig.wait(|| listener.accept()).unwrap();
     let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
     rig.settle();
-    rig.network.advance(Duration::from_secs(11));
     assert_eq!(rig.received(&mut receiver, receive), Err(Error::PeerClosed));
 }
 

@@ -47,15 +47,24 @@ fn a_copy_that_the_rail_refuses_is_posted_later() {
 }
 
 #[test]
-fn a_copy_that_fails_fails_its_receive() {
-    for fate in [Fate::Fail, Fate::Reject] {
+fn a_copy_that_fails_is_made_again_and_one_that_always_does_fails_its_receive() {
+    for (failures, fate, arrives) in [
+        (1, Fate::Fail, true),
+        (100, Fate::Fail, false),
+        (1, Fate::Reject, false),
+    ] {
         let rig = Rig::calm();
-        let (_sender, mut receiver, _from, into) = sent_ahead(&rig, 100);
-        rig.watch(nth_writes(0..1, fate));
+        let (_sender, mut receiver, from, into) = sent_ahead(&rig, 100);
+        rig.watch(nth_writes(0..failures, fate));
         let outcome = receiver
             .receive(&[(into.all(), 0)])
             .and_then(|request| rig.received(&mut receiver, request.unwrap()));
-        assert!(matches!(outcome, Err(Error::Rail { .. })), "{outcome:?}");
+        assert_eq!(
+            matches!(outcome, Err(Error::Rail { .. })),
+            !arrives,
+            "{outcome:?}"
+        );
+        assert_eq!(into.read(0..100) == from.read(0..100), arrives);
     }
 }
 

@@ -60,7 +60,7 @@ fn each_step_of_a_handshake_can_fail_and_be_retried() {
     let (from, to) = (rig.engine(4), rig.engine(4));
     let mut listener = to.listen().unwrap();
     let (failures, mut connecting) = fail_each_in_turn(&rig, || from.connect(&listener.handle()));
-    assert_eq!(failures, 1);
+    assert_eq!(failures, 4);
     let (failures, mut receiver) = fail_each_in_turn(&rig, || {
         loop {
             // Without time passing, so that the sender's turn does not come.
@@ -90,7 +90,7 @@ fn each_step_of_a_handshake_can_fail_and_be_retried() {
         })?;
         Ok((sender, receiver))
     });
-    assert_eq!(failures, 1 + 4 + 8);
+    assert_eq!(failures, 4 + 4 + 8);
 }
 
 #[test]

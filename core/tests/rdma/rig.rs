@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use multirail_core::memory::{Memory, MemoryKind};
-use multirail_core::rdma::{self, Device, Error, Options, Protocol, RequestId};
-use multirail_core::sim::{Conditions, Fate, Kind, Network, Posting};
+use multirail_core::platform::Platform;
+use multirail_core::rdma::{self, Device, Error, HostName, Options, Protocol, RequestId};
+use multirail_core::sim::{Conditions, Fate, Kind, Network, Nic, NicId, Outage, Posting};
 
 pub(crate) type Engine = rdma::Engine<Network>;
 pub(crate) type Sender = rdma::Sender<Network>;
@@ -28,12 +29,23 @@ pub(crate) const CREDIT: u8 = 9;
 const STEP: Duration = Duration::from_micros(2);
 const STEPS_PER_UPKEEP: u32 = 100;
 
-/// Far more steps than anything takes that is not stuck.
-const PATIENCE: u32 = 1_000_000;
+/// Once nothing has come of this many steps, time is taken to be what is waited for, and strides on.
+const STEPS_BEFORE_STRIDING: u32 = 2000;
+const STRIDE: Duration = Duration::from_millis(2);
+
+/// Far longer than anything takes that is not stuck.
+const PATIENCE: Duration = Duration::from_secs(100);
+
+pub(crate) struct Host {
+    pub(crate) engine: Engine,
+    pub(crate) nics: Vec<NicId>,
+}
 
 pub(crate) struct Rig {
     pub(crate) network: Network,
     pub(crate) engines: RefCell<Vec<Engine>>,
+    pub(crate) offloaded: bool,
+    pub(crate) steps_before_striding: u32,
     steps: Cell<u32>,
 }
 
@@ -42,6 +54,8 @@ impl Rig {
         Self {
             network: Network::new(seed, conditions),
             engines: RefCell::default(),
+            offloaded: conditions.offloaded,
+            steps_before_striding: STEPS_BEFORE_STRIDING,
             steps: Cell::new(0),
         }
     }
@@ -66,10 +80,46 @@ impl Rig {
     }
 
     pub(crate) fn engine_with(&self, rails: usize, options: Options) -> Engine {
-        let device = Device::new(self.network.clone(), self.network.nics(rails), options).unwrap();
+        self.host("", rails, options).engine
+    }
+
+    pub(crate) fn host(&self, name: &str, rails: usize, mut options: Options) -> Host {
+        options.host = HostName::new(name);
+        let nics = self.network.nics(rails);
+        let ids = nics.iter().map(Nic::id).collect();
+        let device = Device::new(self.network.clone(), nics, options).unwrap();
         let engine = device.open_engine().unwrap();
         self.engines.borrow_mut().push(engine.clone());
-        engine
+        Host { engine, nics: ids }
+    }
+
+    /// A connection between two new engines of four rails, which do not fail over.
+    pub(crate) fn brittle_pair(&self) -> (Sender, Receiver) {
+        let mut options = Options::default();
+        options.failover = false;
+        self.connect(&self.engine_with(4, options), &self.engine_with(4, options))
+    }
+
+    /// Kills `rail` between two hosts, both ways.
+    pub(crate) fn cut(&self, [one, other]: [&Host; 2], rail: usize, outage: Outage) {
+        self.network.cut(one.nics[rail], other.nics[rail], outage);
+        self.network.cut(other.nics[rail], one.nics[rail], outage);
+    }
+
+    pub(crate) fn mend(&self, [one, other]: [&Host; 2], rail: usize) {
+        self.network.mend(one.nics[rail], other.nics[rail]);
+        self.network.mend(other.nics[rail], one.nics[rail]);
+    }
+
+    /// Stops the upkeep of the `index`-th engine, as if its process were paused, until the result is dropped.
+    pub(crate) fn pause(&self, index: usize) -> impl Drop {
+        struct Paused<'a>(&'a Rig, usize, Engine);
+        impl Drop for Paused<'_> {
+            fn drop(&mut self) {
+                self.0.engines.borrow_mut().insert(self.1, self.2.clone());
+            }
+        }
+        Paused(self, index, self.engines.borrow_mut().remove(index))
     }
 
     /// A connection between two new engines of four rails.
@@ -94,25 +144,44 @@ impl Rig {
     }
 
     pub(crate) fn step(&self) {
-        self.network.advance(STEP);
         self.steps.set(self.steps.get() + 1);
         if self.steps.get().is_multiple_of(STEPS_PER_UPKEEP) {
-            for engine in &*self.engines.borrow() {
-                engine.upkeep().unwrap();
-            }
+            self.stride(STEP);
+        } else {
+            self.network.advance(STEP);
         }
     }
 
     /// Steps until `attempt` gives something.
     #[track_caller]
     pub(crate) fn until<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
-        for _ in 0..PATIENCE {
+        let start = self.network.now();
+        for steps in 0.. {
             if let Some(result) = attempt() {
                 return result;
             }
-            self.step();
+            if steps < self.steps_before_striding {
+                self.step();
+            } else if self.network.now().since(start) < PATIENCE {
+                self.stride(STRIDE);
+            } else {
+                break;
+            }
         }
         panic!("stalled");
+    }
+
+    /// Lets `time` pass at once, and gives each engine its upkeep.
+    pub(crate) fn stride(&self, time: Duration) {
+        self.network.advance(time);
+        for engine in &*self.engines.borrow() {
+            engine.upkeep().unwrap();
+        }
+    }
+
+    /// Lets `time` pass with nothing but upkeep.
+    pub(crate) fn idle(&self, time: Duration) {
+        (0..time.as_millis().div_ceil(10)).for_each(|_| self.stride(Duration::from_millis(10)));
     }
 
     /// As [`until`](Self::until), for a call that says "not yet" with `Ok(None)`.
@@ -158,11 +227,11 @@ impl Rig {
     #[track_caller]
     pub(crate) fn transfer(&self, sender: &mut Sender, receiver: &mut Receiver, len: usize) {
         let (from, into) = (
-            Arena::patterned(sender.engine(), len),
-            Arena::new(receiver.engine(), len),
+            Arena::patterned(sender.engine(), len + 1),
+            Arena::new(receiver.engine(), len + 1),
         );
-        let receive = self.receive(receiver, &[(into.all(), 0)]);
-        let send = self.send(sender, from.all(), 0);
+        let receive = self.receive(receiver, &[(into.slice(0, len), 0)]);
+        let send = self.send(sender, from.slice(0, len), 0);
         assert_eq!(self.received(receiver, receive), Ok(vec![len as u32]));
         assert_eq!(self.sent(sender, send), Ok(len));
         assert!(into.read(0..len) == from.read(0..len));

@@ -118,6 +118,28 @@ fn a_receive_that_outlives_its_sender_fails_alone() {
 }
 
 #[test]
+fn a_credit_that_fails_because_the_sender_has_finished_does_no_harm() {
+    let rig = keeping(2);
+    let (mut sender, mut receiver) = pair(&rig);
+    let into = Arena::new(receiver.engine(), 8);
+    rig.watch(|posting| match posting.message.first() {
+        Some(&CREDIT) => Fate::Fail,
+        _ => Fate::Delay(std::time::Duration::from_millis(1)),
+    });
+    let sends = [(); 2].map(|()| rig.send(&mut sender, Slice::EMPTY, 0));
+    let receives = [(); 2].map(|()| rig.receive(&mut receiver, &[(into.all(), 0)]));
+    for send in sends {
+        assert_eq!(rig.sent(&mut sender, send), Ok(0));
+    }
+    drop(sender);
+    rig.idle(std::time::Duration::from_secs(1));
+    for receive in receives {
+        assert_eq!(rig.received(&mut receiver, receive), Ok(vec![0]));
+    }
+    assert_eq!(receiver.flush(Slice::EMPTY), Ok(None), "it has not failed");
+}
+
+#[test]
 fn a_send_that_outlives_its_receiver_fails_and_meets_no_successor() {
     let rig = Rig::calm();
     let (mut sender, receiver) = pair(&rig);

@@ -72,6 +72,7 @@ fn stream(rig: &Rig, engines: &[Engine], random: &mut Rng, receives: usize) -> T
     let ends = rig.connect(any(), any());
     let (window, bytes_max) = [(32, 2000), (8, 20_000), (3, 200_000), (1, 9000)][random.usize(..4)];
     Traffic::new(
+        rig,
         ends,
         Shape {
             receives,
@@ -82,7 +83,7 @@ fn stream(rig: &Rig, engines: &[Engine], random: &mut Rng, receives: usize) -> T
     )
 }
 
-fn assert_nothing_leaks(rig: Rig) {
+pub(crate) fn assert_nothing_leaks(rig: Rig) {
     let network = rig.network.clone();
     drop(rig);
     assert_eq!(network.usage(), Usage::default());
@@ -155,7 +156,7 @@ fn sequence_numbers_wrap_several_times() {
             window: 16,
             bytes_max: 100,
         };
-        run(&rig, &mut [Traffic::new(ends, shape, seed)]);
+        run(&rig, &mut [Traffic::new(&rig, ends, shape, seed)]);
         let eager = eager.load(Ordering::Relaxed);
         assert!(
             eager > 2 * WRAP,

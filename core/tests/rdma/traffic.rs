@@ -2,14 +2,18 @@
 //!
 //! Each tag's sends go in order, but the tags run ahead of each other and of the receives at
 //! random. A buffer is poisoned as soon as it is reported done, so a late write or read shows.
+//! It is also guarded, so that the network panics at the very step at which one happens.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use fastrand::Rng;
 use multirail_core::memory::MemoryKind;
 use multirail_core::rdma::{Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId};
 
-use crate::rig::{Arena, Receiver, Sender, pattern};
+use multirail_core::sim::Network;
+
+use crate::rig::{Arena, Receiver, Rig, Sender, pattern};
 
 const TAGS: usize = 3;
 const POISON: u8 = 0xa5;
@@ -45,6 +49,7 @@ pub(crate) struct Traffic {
     pub(crate) into: Arena,
     pub(crate) sender: Sender,
     pub(crate) receiver: Receiver,
+    network: Network,
     shape: Shape,
     random: Rng,
     groups: Vec<Vec<Message>>,
@@ -61,7 +66,12 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn new((sender, receiver): (Sender, Receiver), shape: Shape, seed: u64) -> Self {
+    pub(crate) fn new(
+        rig: &Rig,
+        (sender, receiver): (Sender, Receiver),
+        shape: Shape,
+        seed: u64,
+    ) -> Self {
         assert!(shape.window <= MAX_RECEIVES);
         let mut random = Rng::with_seed(seed);
         let groups: Vec<_> = (0..shape.receives)
@@ -83,6 +93,7 @@ impl Traffic {
             into,
             sender,
             receiver,
+            network: rig.network.clone(),
             shape,
             random,
             sends_left: groups.iter().map(Vec::len).collect(),
@@ -109,10 +120,21 @@ impl Traffic {
         if self.random.u8(..) == 0 {
             self.moods = [self.random.u8(5..100), self.random.u8(5..100)];
         }
+        self.step_sender().and(self.step_receiver()).map(drop)
+    }
+
+    /// Returns whether that end has more to do.
+    pub(crate) fn step_sender(&mut self) -> Result<bool, Error> {
         while self.random.u8(..100) < self.moods[0] && self.try_send()? {}
-        while self.random.u8(..100) < self.moods[1] && self.try_receive()? {}
         self.reap_sends()?;
-        self.reap_receives()
+        Ok(self.oldest_sending < self.groups.len())
+    }
+
+    /// Likewise.
+    pub(crate) fn step_receiver(&mut self) -> Result<bool, Error> {
+        while self.random.u8(..100) < self.moods[1] && self.try_receive()? {}
+        self.reap_receives()?;
+        Ok(self.oldest_receiving < self.groups.len())
     }
 
     /// Once it is done: nothing has landed since.
@@ -124,6 +146,13 @@ impl Traffic {
         );
     }
 
+    /// The addresses in `arena` that only `message` uses for now.
+    fn slot(&self, arena: &Arena, message: &Message) -> Range<usize> {
+        let stride = self.shape.bytes_max + SLACK;
+        let start = arena.address(message.offset / stride * stride);
+        start..start + stride
+    }
+
     fn try_send(&mut self) -> Result<bool, Error> {
         let tag = self.random.usize(..TAGS);
         let in_window =
@@ -132,6 +161,7 @@ impl Traffic {
             return Ok(false);
         };
         let message = self.groups[number][index];
+        self.network.unguard(self.slot(&self.from, &message));
         self.from
             .write(message.offset, &pattern(message.salt, message.sent));
         let request = self
@@ -154,6 +184,7 @@ impl Traffic {
             return Ok(false);
         };
         for message in group {
+            self.network.unguard(self.slot(&self.into, message));
             let before = self
                 .into
                 .read(message.offset..message.offset + message.room);
@@ -191,6 +222,7 @@ impl Traffic {
             assert_eq!(size, message.size(), "the size of send {number}.{index}");
             self.from
                 .write(message.offset, &vec![!POISON; message.sent]);
+            self.network.guard(self.slot(&self.from, &message));
             self.sends.remove(position);
             self.sends_left[number] -= 1;
             while self.sends_left.get(self.oldest_sending) == Some(&0) {
@@ -230,6 +262,7 @@ impl Traffic {
                 assert!(got == expected, "the bytes of receive {number}.{index}");
                 self.into
                     .write(message.offset, &vec![POISON; message.size()]);
+                self.network.guard(self.slot(&self.into, message));
             }
             self.receives[position] = None;
             while self.receives.front() == Some(&None) {
@@ -238,6 +271,15 @@ impl Traffic {
             }
         }
         Ok(())
+    }
+}
+
+impl Drop for Traffic {
+    fn drop(&mut self) {
+        let len = self.shape.window * MAX_GROUP * (self.shape.bytes_max + SLACK);
+        for arena in [&self.from, &self.into] {
+            self.network.unguard(arena.address(0)..arena.address(len));
+        }
     }
 }
 

@@ -17,7 +17,7 @@ mod options;
 mod queues;
 mod registration;
 mod tagged;
-mod tcp;
+pub(crate) mod tcp;
 #[cfg(test)]
 mod tests;
 
@@ -76,7 +76,7 @@ impl<T> Drop for Fid<T> {
         // SAFETY: invariants 1 and 2.
         let status = unsafe { sys::fi_close(self.as_fid()) };
         if let Err(error) = check("fi_close", status) {
-            log::error!("Leaking a {}: {error}", std::any::type_name::<T>());
+            multirail_warnings::warn!("Leaking a {}: {error}", std::any::type_name::<T>());
         }
     }
 }

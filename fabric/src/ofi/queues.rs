@@ -57,6 +57,8 @@ pub(crate) struct ErrorEntry {
     pub(crate) context: *mut c_void,
     /// It was a write from here, whoever posted it.
     pub(crate) is_write: bool,
+    pub(crate) is_tagged: bool,
+    pub(crate) is_receive: bool,
     pub(crate) error: RailError,
 }
 
@@ -118,6 +120,8 @@ impl CompletionQueue {
                 Ok(Some(ErrorEntry {
                     context: entry.op_context,
                     is_write: entry.flags & u64::from(sys::FI_WRITE) != 0,
+                    is_tagged: entry.flags & u64::from(sys::FI_TAGGED) != 0,
+                    is_receive: entry.flags & u64::from(sys::FI_RECV) != 0,
                     error: error.with_provider_code(entry.prov_errno),
                 }))
             }

@@ -8,7 +8,8 @@
 //! them down, which makes the provider let go of them while the endpoint is still there.
 //!
 //! Descriptors that are not ours are only queried and duplicated. We never close one, and only shut
-//! down a duplicate of our own that we have seen to be a TCP socket with the endpoint's address.
+//! down a duplicate of our own that we have seen to be a TCP socket with the endpoint's address
+//! at one end.
 
 use std::mem::ManuallyDrop;
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
@@ -21,7 +22,7 @@ use multirail_core::rail::Address;
 const SOCKETS_PER_ROUND: usize = 64;
 
 /// Reads a `sockaddr_in` or `sockaddr_in6`.
-pub(super) fn socket_address(name: &Address) -> Option<SocketAddr> {
+pub(crate) fn socket_address(name: &Address) -> Option<SocketAddr> {
     let (family, rest) = name.as_bytes().split_first_chunk()?;
     let (port, rest) = rest.split_first_chunk()?;
     let ip = match i32::from(u16::from_ne_bytes(*family)) {
@@ -36,20 +37,34 @@ pub(super) fn socket_address(name: &Address) -> Option<SocketAddr> {
 pub(super) fn end_half_made_connections(listener: SocketAddr, progress: impl Fn()) {
     // The second pass catches what another thread accepted during the first.
     for _ in 0..2 {
-        match stop_reading_from(listener) {
+        match shut_down(TcpStream::local_addr, listener, Shutdown::Read) {
             Ok(descriptors) => {
                 (0..=descriptors.div_ceil(SOCKETS_PER_ROUND)).for_each(|_| progress())
             }
-            Err(error) => return log::warn!("Cannot list the sockets of {listener}: {error}"),
+            Err(error) => {
+                return multirail_warnings::warn!("Cannot list the sockets of {listener}: {error}");
+            }
         }
     }
 }
 
-/// Shuts down reading on every socket with this local address. Returns how many descriptors are open.
-fn stop_reading_from(local: SocketAddr) -> io::Result<usize> {
+/// Ends this process's connections to `listener`, so that the provider fails what is queued on them.
+/// With the link down, nothing else would for many minutes.
+pub(crate) fn sever(listener: SocketAddr) {
+    if let Err(error) = shut_down(TcpStream::peer_addr, listener, Shutdown::Both) {
+        multirail_warnings::warn!("Cannot list the sockets to {listener}: {error}");
+    }
+}
+
+/// Shuts down every socket whose `end` is at `wanted`. Returns how many descriptors are open.
+fn shut_down(
+    end: fn(&TcpStream) -> io::Result<SocketAddr>,
+    wanted: SocketAddr,
+    how: Shutdown,
+) -> io::Result<usize> {
     let is_match = |socket: &TcpStream| {
-        let address = socket.local_addr();
-        address.is_ok_and(|address| (address.ip(), address.port()) == (local.ip(), local.port()))
+        end(socket)
+            .is_ok_and(|address| (address.ip(), address.port()) == (wanted.ip(), wanted.port()))
             && socket.nodelay().is_ok()
     };
     let descriptors: Vec<RawFd> = fs::read_dir("/proc/self/fd")?
@@ -64,7 +79,7 @@ fn stop_reading_from(local: SocketAddr) -> io::Result<usize> {
             && is_match(&ours)
         {
             // It fails only if the socket has ended already.
-            _ = ours.shutdown(Shutdown::Read);
+            _ = ours.shutdown(how);
         }
     }
     Ok(descriptors.len())

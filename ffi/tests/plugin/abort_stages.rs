@@ -8,7 +8,7 @@ use multirail_nccl_abi::client::{Context, RecvComm, Result, SendComm};
 use crate::job::Job;
 use crate::nic_usage::{NicUsage, on_one_machine};
 use crate::rank::pair;
-use crate::setup::Setup;
+use crate::setup::{Protocol, Setup};
 use crate::traffic::{KIB, MIXED, Plan, Stream, exchange, finish, poll};
 
 const SIZES: &[usize] = &[64, 300 * KIB, 9 * KIB];
@@ -20,11 +20,16 @@ fn assert_peer_failed<T: std::fmt::Debug>(outcome: Result<T>) {
 }
 
 /// The peer of each abort has a connection with a third context, which must not notice.
+/// Under SENDRECV that peer may have to abort in turn, which ends its own context's connections.
 fn beside_a_bystander(abort: fn(Context, &Context) -> Result<()>) {
     for setup in Setup::principal() {
         Job::of(1).on(setup).run(|rank| {
             let survivor = rank.init()?;
-            let bystander = pair(&rank.init()?, &survivor)?;
+            let host = match setup.protocol {
+                Protocol::Rdma => &survivor,
+                Protocol::SendRecv => &rank.init()?,
+            };
+            let bystander = pair(&rank.init()?, host)?;
             abort(rank.init()?, &survivor)?;
             exchange(&bystander, Plan::once(MIXED))?;
             exchange(&pair(&survivor, &rank.init()?)?, Plan::once(MIXED))
@@ -73,8 +78,8 @@ fn an_idle_abort_fails_the_peers_next_request() {
         outgoing.1.close()?;
         incoming.0.close()?;
         aborter.finalize()?;
-        assert_peer_failed(Stream::new(&outgoing.0, Plan::endless(SIZES))?.run_to(usize::MAX));
         assert_peer_failed(Stream::new(&incoming.1, Plan::once(SIZES))?.run_to(1));
+        assert_peer_failed(Stream::new(&outgoing.0, Plan::endless(SIZES))?.run_to(usize::MAX));
         Ok(())
     });
 }

@@ -30,11 +30,12 @@ fn stream_until_either_fails<D: Direction>(rank: &Rank, comm: Comm<D>) -> Result
 }
 
 #[test]
-fn a_dead_path_gives_an_error_and_the_abort_finishes() {
+fn without_failover_a_dead_path_gives_an_error_and_the_abort_finishes() {
     for (setup, nic) in [(Setup::P5, 2), (Setup::P5_EFA, 2), (Setup::P4D, 0)] {
         for loss in ["requests", "replies", "late"] {
             Job::of(2)
                 .on(setup)
+                .set("MULTIRAIL_FAILOVER", "off")
                 .set("EFA_SIM_CUT", format!("{nic}:300:{loss}"))
                 .run(|rank| {
                     let context = rank.init()?;

@@ -121,7 +121,9 @@ fn messages_leave_nothing_behind() {
     let messages = count(10_000, 10_000_000);
     for setup in Setup::principal() {
         job(setup).run(|rank| {
-            let comms = pair(&rank.init()?, &rank.init()?)?;
+            let (here, there) = (rank.init()?, rank.init()?);
+            // One on each home rail, so that a probe finds all its sockets open.
+            let [comms, _others @ ..] = [(); 4].map(|()| pair(&here, &there).unwrap());
             let plan = |count| Plan {
                 count,
                 window: 32,

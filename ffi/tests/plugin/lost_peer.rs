@@ -104,21 +104,17 @@ fn a_receiver_killed_under_a_write_fails_the_send() {
     for setup in SETUPS {
         lose_peer_in_mid_transfer(setup, RECEIVER, |victim, send| {
             kill(victim);
-            assert_refused(ResultCode::REMOTE_ERROR, "test failed: rail", || {
-                finish(send)
-            });
+            assert_refused(ResultCode::REMOTE_ERROR, "was lost", || finish(send));
         });
     }
 }
 
 #[test]
-fn a_receive_from_a_killed_sender_is_never_reported_done() {
+fn a_sender_killed_under_a_write_fails_the_receive() {
     for setup in SETUPS {
         lose_peer_in_mid_transfer(setup, SENDER, |victim, receive| {
             kill(victim);
-            for _ in 0..10_000 {
-                assert!(!matches!(receive.test(), Ok(true)));
-            }
+            assert_refused(ResultCode::REMOTE_ERROR, "was lost", || finish(receive));
         });
     }
 }

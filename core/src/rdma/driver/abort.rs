@@ -3,13 +3,14 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::{Driver, Job};
+use super::{Driver, Job, Parcel};
 use crate::platform::Platform;
 use crate::rdma::connection::{Connection, Role};
 use crate::rdma::io::Io;
+use crate::rdma::lane::Kind;
 use crate::rdma::memory::Pinned;
 use crate::rdma::wire::ConnectionId;
-use crate::rdma::{Error, Protocol};
+use crate::rdma::{Error, Protocol, bits};
 use crate::sync::Ordering;
 
 /// Aborts come in runs, and each would need a fence of its own if the remaining senders learnt of
@@ -57,10 +58,14 @@ impl<P: Platform> Driver<P> {
             .indices()
             .filter(|&index| self.at(index, abort).flatten().is_some())
             .collect();
+        self.io
+            .lanes
+            .iter_mut()
+            .for_each(|lane| lane.shake_off_abandoned(pinned));
         self.seal_off(&aborted)
     }
 
-    fn indices(&self) -> impl Iterator<Item = u16> + use<P> {
+    pub(super) fn indices(&self) -> impl Iterator<Item = u16> + use<P> {
         (0..self.connections.len()).map(|index| index as u16)
     }
 
@@ -73,7 +78,7 @@ impl<P: Platform> Driver<P> {
                     && incoming.is_writable(&connection.link, io)
                 {
                     writable = true;
-                    reachable |= incoming.is_routed(io);
+                    reachable |= incoming.is_reachable(io);
                 }
             });
         }
@@ -83,7 +88,8 @@ impl<P: Platform> Driver<P> {
             return Err(Unfenced);
         }
         if reachable {
-            self.fence().inspect_err(|_| self.fence_failed = true)?;
+            self.fence(u8::MAX).map_err(|_| Unfenced)?;
+            self.io.fences_at_abort = self.io.fences;
             self.io.fenced_at = self.io.platform.now();
         }
         if writable {
@@ -108,27 +114,50 @@ impl<P: Platform> Driver<P> {
         });
     }
 
-    /// Stops every write to this engine that is under way or yet to come, until its sender has
-    /// been told of the new landing endpoints. Aborted connections never are.
-    fn fence(&mut self) -> Result<(), Unfenced> {
-        for rail in 0..self.io.lanes.len() {
+    /// Stops every write to this engine on `rails` that is under way or yet to come, until its
+    /// sender has been told of the new landing endpoints. Aborted connections never are.
+    ///
+    /// After an error the rails must be closed.
+    pub(super) fn fence(&mut self, rails: u8) -> Result<(), Error> {
+        if core::mem::replace(&mut self.fence_failed, true) {
+            return Err(Error::EngineClosed);
+        }
+        let count = self.io.lanes.len();
+        for rail in bits(rails).filter(|&rail| rail < count) {
             // Closing may lose unread immediates, and each loss costs a round trip.
             self.drain(rail);
-            self.io.lanes[rail].fence().map_err(|_| Unfenced)?;
-            self.io.fences += 1;
+            self.io.fences += u32::from(self.io.lanes[rail].fence()?);
+            self.io.to_fence &= !(1 << rail);
             // A receipt must count all that arrived: the sender writes the rest again, and that
             // must not land after a forgotten immediate has completed its receive.
-            if self.drain(rail) == self.queue_depth(rail) {
-                return Err(Unfenced);
+            let depth = self.queue_depth(rail);
+            if depth > 0 && self.drain(rail) == depth {
+                return Err(Error::Unsupported(
+                    "a completion queue that cannot be emptied",
+                ));
             }
         }
+        if self.io.lanes.iter().all(|lane| lane.is_sealed()) {
+            return Err(Error::Unsupported(
+                "no rail can open an endpoint to take writes",
+            ));
+        }
+        self.fence_failed = false;
         for index in self.indices() {
             self.at(index, |connection, _| {
                 connection.link.needs_visit |=
-                    matches!(&connection.role, Role::Receiver(incoming) if incoming.expects_writes());
+                    matches!(&connection.role, Role::Receiver(incoming) if incoming.follows_fences());
             });
         }
         Ok(())
+    }
+
+    /// See [`Lane::shake_off_writes`](crate::rdma::lane::Lane::shake_off_writes).
+    pub(in crate::rdma) fn shake_off_writes(&mut self, pinned: &Pinned<P>) {
+        self.io
+            .lanes
+            .iter_mut()
+            .for_each(|lane| lane.shake_off_writes(pinned));
     }
 
     /// Fails every connection, so that each tells its peer.
@@ -148,12 +177,14 @@ impl<P: Platform> Driver<P> {
         };
         self.closed_by.is_none()
             && (self.io.lanes.iter().any(|lane| lane.is_transmitting())
+                || !self.outbox.is_empty()
                 || self.to_visit.iter().any(owes_farewell))
     }
 
     /// Whether a peer's send may depend on a message that is still on its way out.
     pub(in crate::rdma) fn is_advertising(&self) -> bool {
-        self.io.lanes.iter().any(|lane| lane.is_advertising())
+        let matters = |parcel: &Parcel<P>| parcel.purpose.kind == Kind::Advert;
+        self.io.lanes.iter().any(|lane| lane.is_advertising()) || self.outbox.iter().any(matters)
     }
 
     /// Whether a NIC is still copying an eager message into a buffer of connection `id`.
@@ -167,7 +198,12 @@ impl<P: Platform> Driver<P> {
         let error = *self.closed_by.get_or_insert(error);
         self.mailbox.closed.store(true, Ordering::Relaxed);
         for lane in &mut self.io.lanes {
-            lane.close(|packet| self.io.packets.put(packet));
+            lane.close()
+                .filter_map(|casualty| casualty.packet)
+                .for_each(|packet| self.io.packets.put(packet));
+        }
+        for parcel in self.outbox.drain(..) {
+            self.io.recycle(parcel.packet);
         }
         self.fail_all(error);
         self.indices()

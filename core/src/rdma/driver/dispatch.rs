@@ -2,9 +2,9 @@
 
 use super::{Driver, Job};
 use crate::platform::Platform;
-use crate::rail::RailError;
+use crate::rail::Token;
 use crate::rdma::connection::Role;
-use crate::rdma::lane::{Event, Kind, Purpose, Trouble};
+use crate::rdma::lane::{Event, Kind, Purpose};
 use crate::rdma::packet::{self, Packet};
 use crate::rdma::wire::{ConnectionId, Immediate, Message};
 use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES};
@@ -57,6 +57,8 @@ impl<P: Platform> Driver<P> {
         }
         if self.overflow.is_empty()
             && let Err(error) = self.io.replenish(rail)
+            // A NIC that has died may take receives again later.
+            && !self.io.loopback.neighbour.fails_over
         {
             self.close_rails(error);
         }
@@ -90,10 +92,11 @@ impl<P: Platform> Driver<P> {
             request,
             piece,
             len,
+            ..
         } = purpose;
         match kind {
-            Kind::Advert | Kind::Notice => {}
-            Kind::Carry | Kind::Piece => {
+            Kind::Advert | Kind::Notice | Kind::Abandoned => {}
+            Kind::Carry | Kind::Piece | Kind::Fetch => {
                 if len > SMALL_WRITE_BYTES {
                     let now = *now.get_or_insert_with(|| self.io.platform.now());
                     self.io.scheduler.finished(rail, len, now);
@@ -115,6 +118,13 @@ impl<P: Platform> Driver<P> {
             }
             Kind::Fill => self.on_filled(purpose, Ok(received)),
             Kind::Copy => self.on_filled(purpose, Ok(len)),
+            Kind::Probe => self.on_answer(rail, Token(len as u16)),
+            Kind::Greeting => {
+                self.with(connection, |connection, _| {
+                    connection.link.reached = true;
+                    Ok(())
+                });
+            }
             Kind::Objection => _ = self.with(connection, |_, _| Err::<(), _>(Error::Refused)),
             Kind::None | Kind::Listen => self.count_dropped(),
         }
@@ -122,7 +132,7 @@ impl<P: Platform> Driver<P> {
 
     /// An operation that held one of a receiver's buffers has ended, having put so much there.
     #[inline(never)]
-    fn on_filled(&mut self, purpose: Purpose, size: Result<u32, Error>) {
+    pub(super) fn on_filled(&mut self, purpose: Purpose, size: Result<u32, Error>) {
         self.with(purpose.connection, |connection, io| {
             let (ended, place) = (connection.has_ended(), purpose.place());
             let Role::Receiver(incoming) = &mut connection.role else {
@@ -134,59 +144,6 @@ impl<P: Platform> Driver<P> {
                 _ => incoming.fill(io, place, 0).and(size.map(drop)),
             }
         });
-    }
-
-    #[cold]
-    fn on_trouble(&mut self, rail: usize, trouble: Trouble<P>) {
-        match trouble {
-            Trouble::Failed {
-                purpose,
-                packet,
-                cause,
-            } => {
-                self.io.recycle(packet);
-                self.on_failed(rail, purpose, cause);
-            }
-            Trouble::Stray => self.count_dropped(),
-            Trouble::Fatal(cause) => self.close_rails(Error::Rail { rail, cause }),
-        }
-    }
-
-    fn on_failed(&mut self, rail: usize, purpose: Purpose, cause: RailError) {
-        let Purpose {
-            kind,
-            connection,
-            request,
-            piece,
-            len,
-        } = purpose;
-        match kind {
-            Kind::Piece => {
-                if len > SMALL_WRITE_BYTES {
-                    self.io.scheduler.failed(rail, len);
-                }
-                self.with_sender(connection, |outgoing, link, io| {
-                    outgoing.on_write_failed(link, io, request, piece, cause);
-                    Ok(())
-                });
-            }
-            Kind::Carry => {
-                self.with_sender(connection, |outgoing, link, io| {
-                    let received = outgoing.on_message_failed(link, io, request);
-                    received.then_some(()).ok_or(Error::Rail { rail, cause })
-                });
-            }
-            Kind::Fill | Kind::Copy => self.on_filled(purpose, Err(Error::Rail { rail, cause })),
-            Kind::Advert | Kind::Notice | Kind::Flush | Kind::Objection => {
-                self.with(connection, |connection, _| {
-                    // A peer that has finished needs no more messages, and may well be gone.
-                    let needless = kind != Kind::Flush && connection.link.peer_finished.is_some();
-                    needless.then_some(()).ok_or(Error::Rail { rail, cause })
-                });
-            }
-            // The sender of a message that we failed to receive hears of that too.
-            Kind::None | Kind::Listen => self.count_dropped(),
-        }
     }
 
     #[inline(always)]
@@ -227,9 +184,9 @@ impl<P: Platform> Driver<P> {
             Message::Landed(&landed) => self.with_receiver(id, |incoming, link, io| {
                 incoming.on_landed(link, io, landed)
             }),
-            Message::Fence(&fence) if is_rdma => {
-                self.with_receiver(id, |incoming, link, io| incoming.on_fence(link, io, fence))
-            }
+            Message::Fence(&fence) if is_rdma => self.on_fence(id, fence),
+            Message::Shun(&shun) => self.on_shun(id, shun),
+            Message::Probe => Some(()),
             Message::Close(&close, landed) => {
                 self.with(id, |connection, io| connection.on_close(io, close, landed))
             }
@@ -237,19 +194,12 @@ impl<P: Platform> Driver<P> {
                 outgoing.on_credit(credit);
                 Ok(())
             }),
-            Message::Routing(_) | Message::Connect(_) | Message::Objection(_) => {
-                packet.take().map(|packet| self.hand_over(packet))
-            }
+            Message::Routing(_) | Message::Connect(_) | Message::Objection(_) => packet
+                .take()
+                .map(|packet| self.hand_over(Job::Resolve(packet))),
             Message::Advert(_) | Message::Eager(..) | Message::Fence(_) | Message::Credit(_) => {
                 None
             }
-        }
-    }
-
-    #[cold]
-    fn hand_over(&mut self, packet: Packet<P>) {
-        if let Err(job) = self.mailbox.jobs.push(Job::Resolve(packet)) {
-            self.overflow.push_back(job);
         }
     }
 }

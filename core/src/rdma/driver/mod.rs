@@ -2,10 +2,17 @@
 
 mod abort;
 mod dispatch;
+mod failover;
+mod failure;
+mod outbox;
+mod watch;
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
+use self::outbox::Parcel;
+pub(super) use self::watch::TICK;
+use self::watch::Watch;
 use super::connection::{Connection, Role};
 use super::heap::Box;
 use super::incoming::Incoming;
@@ -16,7 +23,7 @@ use super::outgoing::Outgoing;
 use super::packet::Packet;
 use super::route::Route;
 use super::wire::ConnectionId;
-use super::{Error, MAX_CONNECTIONS, bits, rarely};
+use super::{Error, Event, MAX_CONNECTIONS, bits, rarely};
 use crate::handoff::{Inbound, Outbound};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
@@ -45,6 +52,8 @@ pub(super) enum Command<P: Platform> {
     },
     /// The owner let go of a connection with nothing in flight.
     Close(ConnectionId),
+    /// Time has passed.
+    Tick,
 }
 
 /// What the driver leaves to other threads, because it may block or allocate.
@@ -54,6 +63,9 @@ pub(super) enum Job<P: Platform> {
     /// The route to a receiver whose sender is gone, and which must be told so.
     Dismiss(FallibleArc<Route<P>>),
     Drop(Box<Connection<P>>),
+    /// Some rails are to be fenced or closed.
+    Mend,
+    Report(Event),
 }
 
 /// What the driver shares with other threads.
@@ -87,6 +99,9 @@ pub(super) struct Driver<P: Platform> {
     to_visit: VecDeque<u16>,
     /// Jobs that the mailbox had no room for. No receive is reposted meanwhile, which bounds them.
     overflow: VecDeque<Job<P>>,
+    /// It never grows.
+    outbox: VecDeque<Parcel<P>>,
+    watch: Watch<P>,
     batch: Batch,
     rounds: usize,
     fence_failed: bool,
@@ -96,13 +111,16 @@ pub(super) struct Driver<P: Platform> {
 
 impl<P: Platform> Driver<P> {
     pub(super) fn new(io: Io<P>, mailbox: Arc<Mailbox<P>>) -> Result<Self, Error> {
-        let listening = io.lanes.iter().map(|lane| lane.limits().receives).sum();
+        let listening: usize = io.lanes.iter().map(|lane| lane.limits().receives).sum();
+        let transmits: usize = io.lanes.iter().map(|lane| lane.limits().transmits).sum();
         let mut driver = Self {
+            watch: Watch::new(io.platform.now()),
+            outbox: VecDeque::with_capacity(4 * transmits),
             io,
             mailbox,
             connections: Vec::with_capacity(MAX_CONNECTIONS as usize),
             to_visit: VecDeque::with_capacity(MAX_CONNECTIONS as usize),
-            overflow: VecDeque::with_capacity(listening),
+            overflow: VecDeque::with_capacity(listening + 1),
             batch: Batch::new(),
             rounds: 0,
             fence_failed: false,
@@ -142,11 +160,13 @@ impl<P: Platform> Driver<P> {
             active |= self.drain(rail) > 0;
             self.io.lanes[rail].release_routes();
         }
+        self.tick_if_due();
         self.visit(usize::MAX);
         // Where the CPU does the NIC's work, a peer's one-sided operations need polls that show nothing.
         active
             || self.io.exporters > 0
             || !self.to_visit.is_empty()
+            || !self.outbox.is_empty()
             || self.io.lanes.iter().any(|lane| lane.is_transmitting())
     }
 
@@ -200,6 +220,7 @@ impl<P: Platform> Driver<P> {
                 route,
             } => self.reroute(sender, receiver, route),
             Command::Close(id) => self.close(id),
+            Command::Tick => self.tick(),
         }
     }
 
@@ -216,6 +237,7 @@ impl<P: Platform> Driver<P> {
                 .inspect_err(|_| _ = link.peer.get_or_insert(receiver))?;
             outgoing.reroute(link, io, route)
         });
+        self.abandon_fenced_writes(id);
         let acquainted = self.with(id, |connection, _| Ok(connection.link.peer.is_some()));
         if let (Ok(route), None | Some(false)) = (route, acquainted) {
             // Its receiver would wait for ever. With no room to say so, it is left to.
@@ -225,7 +247,7 @@ impl<P: Platform> Driver<P> {
 
     #[inline(always)]
     fn visit(&mut self, count_max: usize) {
-        if !self.overflow.is_empty() || !self.to_visit.is_empty() {
+        if self.overflow.len() | self.to_visit.len() | self.outbox.len() != 0 {
             self.visit_queued(count_max);
         }
     }
@@ -238,6 +260,7 @@ impl<P: Platform> Driver<P> {
                 break;
             }
         }
+        self.post_parcels(count_max);
         for _ in 0..count_max.min(self.to_visit.len()) {
             let Some(index) = self.to_visit.pop_front() else {
                 break;
@@ -342,6 +365,13 @@ impl<P: Platform> Driver<P> {
             connection.visit(io);
             Ok(())
         });
+    }
+
+    #[cold]
+    fn hand_over(&mut self, job: Job<P>) {
+        if let Err(job) = self.mailbox.jobs.push(job) {
+            self.overflow.push_back(job);
+        }
     }
 
     #[cold]

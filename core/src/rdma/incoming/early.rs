@@ -8,6 +8,7 @@
 use super::{Incoming, place, ring};
 use crate::msgbuff::Seq;
 use crate::platform::Platform;
+use crate::rail::Post;
 use crate::rdma::io::Io;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
@@ -142,17 +143,16 @@ impl<P: Platform> Incoming<P> {
         position: usize,
         place: Place,
     ) -> Result<bool, Error> {
-        let span = self.receives[usize::from(place.receive)]
-            .as_ref()
-            .and_then(|receive| receive.buffers[usize::from(place.buffer)].span.as_ref())
-            .expect("a reserved buffer stays open until it is filled");
         let Held { packet, .. } = self.held.remove(position);
         let (eager, payload) = read::<P>(&packet);
         let (seq, len) = (Seq(eager.number.get() as u16), payload.len() as u32);
-        let purpose = Purpose::filling(Kind::Copy, link.id, place, len.min(span.len()));
-        let (home, mut packet) = (link.route.home(), Some(packet));
-        io.transmitting |= 1 << home;
-        let post = io.lanes[home].copy_out(&io.loopback, &mut packet, span, purpose);
+        let mut packet = Some(packet);
+        let post = self.post_copy(
+            link,
+            io,
+            &mut packet,
+            Purpose::filling(Kind::Copy, link.id, place, len),
+        );
         let Some(packet) = packet else {
             self.retire(seq);
             return Ok(true);
@@ -161,6 +161,28 @@ impl<P: Platform> Incoming<P> {
         self.held.insert(position, Held { packet, bound_for });
         link.needs_visit = true;
         post.map(|_| false)
+    }
+
+    /// Posts the copy of as much of `packet` as fits into the reserved buffer that `purpose` names.
+    pub(in crate::rdma) fn post_copy(
+        &self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        packet: &mut Option<Packet<P>>,
+        mut purpose: Purpose,
+    ) -> Result<Post, Error> {
+        let place = purpose.place();
+        let span = self.receives[usize::from(place.receive)]
+            .as_ref()
+            .and_then(|receive| receive.buffers[usize::from(place.buffer)].span.as_ref())
+            .expect("a reserved buffer stays open until it is filled");
+        purpose.len = purpose.len.min(span.len());
+        // One of the connection's own rails, since a flush reads on no other.
+        let rail = link
+            .route
+            .nearest(link.route.first_home(), io.loopback.neighbour.shunned());
+        io.transmitting |= 1 << rail;
+        io.lanes[rail].copy_out(&io.loopback, packet, span, purpose)
     }
 
     #[inline]

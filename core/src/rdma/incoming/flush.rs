@@ -1,5 +1,9 @@
 //! Flushes: a completion can be seen before its data is visible to a GPU, but a read through the
 //! same NIC cannot pass that data. So a flush reads a few of the received bytes on every rail.
+//!
+//! A NIC that has died reads nothing. In its place a flush waits far longer than PCIe holds a write.
+
+use core::time::Duration;
 
 use arrayvec::ArrayVec;
 
@@ -11,7 +15,10 @@ use crate::rdma::link::Link;
 use crate::rdma::memory::{Pinned, Span};
 use crate::rdma::{Error, MAX_GROUP, MAX_RECEIVES, RequestId, bits};
 use crate::sync::{AtomicU32, FallibleArc, Ordering};
+use crate::time::Instant;
 use crate::try_lock::TryLock;
+
+const SETTLING: Duration = Duration::from_millis(1);
 
 /// A flush as its owner asked for it.
 pub(in crate::rdma) struct Flush<P: Platform> {
@@ -78,6 +85,9 @@ pub(super) struct Flushes<P: Platform> {
     unposted: ArrayVec<(Flush<P>, usize), MAX_RECEIVES>,
     /// How many reads each flush has seen end.
     reads_done: [u8; MAX_RECEIVES],
+    /// How many of each one's reads count as done at `settled_at`, if any do.
+    excused: [u8; MAX_RECEIVES],
+    settled_at: Option<Instant>,
 }
 
 impl<P: Platform> Flushes<P> {
@@ -86,6 +96,8 @@ impl<P: Platform> Flushes<P> {
             queue,
             unposted: ArrayVec::new(),
             reads_done: [0; _],
+            excused: [0; _],
+            settled_at: None,
         }
     }
 
@@ -98,15 +110,37 @@ impl<P: Platform> Flushes<P> {
     pub(super) fn pump(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
         self.collect();
         while let Some((flush, rail)) = self.unposted.first_mut() {
-            if Self::read(link, io, flush, *rail)? == Post::Refused {
+            let (request, is_dead) = (
+                flush.request,
+                io.loopback.neighbour.shunned() >> *rail & 1 == 1,
+            );
+            if !is_dead && Self::read(link, io, flush, *rail)? == Post::Refused {
                 return Ok(false);
             }
             *rail += 1;
             if *rail == link.route.rails() {
                 self.unposted.remove(0);
             }
+            if is_dead {
+                self.excuse(io, request);
+            }
         }
-        Ok(true)
+        if self
+            .settled_at
+            .take_if(|at| io.platform.now() >= *at)
+            .is_some()
+        {
+            for (index, reads) in core::mem::take(&mut self.excused).into_iter().enumerate() {
+                let request = RequestId((Flush::<P>::FIRST_ID + index) as u8);
+                (0..reads).for_each(|_| self.on_read(link, request));
+            }
+        }
+        Ok(self.settled_at.is_none())
+    }
+
+    pub(super) fn excuse(&mut self, io: &Io<P>, request: RequestId) {
+        self.excused[request.index() - Flush::<P>::FIRST_ID] += 1;
+        self.settled_at = Some(io.platform.now().plus(SETTLING));
     }
 
     fn read(link: &Link<P>, io: &mut Io<P>, flush: &Flush<P>, rail: usize) -> Result<Post, Error> {

@@ -3,17 +3,18 @@
 mod early;
 mod flush;
 mod receive;
+mod routing;
 mod tagged;
 
 use alloc::vec::Vec;
 
 use arrayvec::ArrayVec;
-use zerocopy::FromZeros;
 
 use self::early::Held;
 use self::flush::Flushes;
 pub(super) use self::flush::{Flush, FlushQueue};
 pub(super) use self::receive::Receive;
+use self::routing::FenceRun;
 use super::io::Io;
 use super::lane::{Kind, Purpose};
 use super::link::Link;
@@ -21,7 +22,7 @@ use super::memory::{Pinned, Slice, Span};
 use super::packet::Packet;
 use super::remote_buffer::{Location, RemoteBuffer};
 use super::slots::Place;
-use super::wire::{Advert, Endpoints, Fence, Immediate, Landed, Receipt, Routing, WireAddress};
+use super::wire::{Advert, Immediate, Landed};
 use super::{
     EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, SMALL_WRITE_BYTES, rarely,
 };
@@ -51,6 +52,7 @@ pub(super) struct Incoming<P: Platform> {
     routed_at: Option<u32>,
     /// Whether the sender is waiting to be told again.
     asked_for_route: bool,
+    fence_run: FenceRun,
     flushes: Flushes<P>,
     /// A hold on each registration that a buffer has been exported from.
     exports: Vec<Span<P>>,
@@ -71,6 +73,7 @@ impl<P: Platform> Incoming<P> {
             credited: 0,
             routed_at: None,
             asked_for_route: true,
+            fence_run: FenceRun::default(),
             flushes: Flushes::new(flushes),
             exports: Vec::new(),
             secret,
@@ -133,8 +136,7 @@ impl<P: Platform> Incoming<P> {
             return Ok(true);
         }
         // A connection with nothing open is not told of a fence until it has.
-        let cares = self.asked_for_route || self.expects_writes();
-        if cares && !self.is_routed(io) && !self.send_routing(link, io)? {
+        if self.follows_fences() && !self.is_routed(io) && !self.send_routing(link, io)? {
             return rarely(Ok(false));
         }
         while self.advertised < self.posted {
@@ -175,55 +177,6 @@ impl<P: Platform> Incoming<P> {
             Protocol::Rdma => self.eager_credit(io),
             Protocol::SendRecv => self.posted + io.bounds.unexpected,
         }
-    }
-
-    #[cold]
-    fn send_routing(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
-        if self.routed_at.is_some() && io.platform.now() < io.reroute_at {
-            return Ok(false);
-        }
-        let mut routing = Routing {
-            from: link.id.0.into(),
-            rails: link.route.rails() as u8,
-            home: link.route.home() as u8,
-            credit: self.credit(io).into(),
-            secret: self.secret.into(),
-            receipt: self.receipt(),
-            ..Routing::new_zeroed()
-        };
-        for (place, lane) in routing.endpoints.iter_mut().zip(&io.lanes) {
-            let (stable, landing, epoch) = lane.endpoints();
-            *place = Endpoints {
-                stable: WireAddress::new(&stable),
-                landing: WireAddress::new(&landing),
-                epoch: epoch.into(),
-            };
-        }
-        let sent = link.notify(io, &routing)?;
-        if sent {
-            (self.routed_at, self.asked_for_route) = (Some(io.fences), false);
-            self.credited = routing.credit.get();
-            link.board.open(link.route.rails());
-        }
-        Ok(sent)
-    }
-
-    fn receipt(&self) -> Receipt {
-        let mut receipt = Receipt {
-            oldest: self.oldest.into(),
-            pieces: [[0; _]; _],
-        };
-        for (row, number) in receipt.pieces.iter_mut().zip(self.oldest..self.posted) {
-            *row = [Receipt::ALL; MAX_GROUP];
-            for (arrived, buffer) in row.iter_mut().zip(
-                self.receives[ring(number)]
-                    .iter()
-                    .flat_map(|receive| &receive.buffers),
-            ) {
-                *arrived = buffer.arrived;
-            }
-        }
-        receipt
     }
 
     /// A piece has landed in the buffer at `place`.
@@ -308,28 +261,19 @@ impl<P: Platform> Incoming<P> {
         Ok(())
     }
 
-    /// The sender's write failed. If a fence of ours explains that, it must be told of the fence.
-    pub(super) fn on_fence(
-        &mut self,
-        link: &mut Link<P>,
-        io: &Io<P>,
-        fence: Fence,
-    ) -> Result<(), Error> {
-        let rail = usize::from(fence.rail);
-        let lane = io
-            .lanes
-            .get(rail)
-            .ok_or(Error::Protocol("it named a rail that does not exist"))?;
-        if fence.epoch.get() >= lane.epoch() {
-            return Err(Error::PeerWriteFailed(rail));
-        }
-        self.asked_for_route |= !self.is_routed(io);
-        link.needs_visit = true;
-        Ok(())
-    }
-
     pub(super) fn on_flush_read(&mut self, link: &Link<P>, request: RequestId) {
         self.flushes.on_read(link, request);
+    }
+
+    /// One of a flush's reads will never succeed.
+    pub(super) fn on_flush_lost(&mut self, link: &mut Link<P>, io: &Io<P>, request: RequestId) {
+        self.flushes.excuse(io, request);
+        link.needs_visit = true;
+    }
+
+    /// Whether something is waiting for a rail to take an operation to ourselves.
+    pub(super) fn awaits_loopback(&self) -> bool {
+        self.flushes.is_pending() || !self.held.is_empty()
     }
 
     #[inline(always)]
@@ -375,11 +319,6 @@ impl<P: Platform> Incoming<P> {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.oldest == self.posted
-    }
-
-    #[inline]
-    pub(super) fn expects_writes(&self) -> bool {
-        !self.is_idle() || !self.exports.is_empty()
     }
 
     /// Describes `buffer` for the sender, and keeps its registration until the connection is over.
@@ -435,11 +374,6 @@ impl<P: Platform> Incoming<P> {
             || (self.oldest..self.advertised)
                 .filter_map(|number| self.receives[ring(number)].as_ref())
                 .any(|receive| receive.is_writable())
-    }
-
-    /// Whether the peer knows of the present landing endpoints.
-    pub(super) fn is_routed(&self, io: &Io<P>) -> bool {
-        self.routed_at == Some(io.fences)
     }
 
     /// Drops all work but the receives and exports, which keep the user's memory until [`Self::abandon`].

@@ -3,21 +3,24 @@
 //! # Access rules
 //!
 //! 1. An operation's packet, route and hold on the user's memory are in `operations` from when the rail accepts it, until
-//!    its end has been polled or the rail has been closed.
+//!    its end has been polled or the rail has been closed. Only an offloaded write may let go of
+//!    its hold sooner.
 //! 2. A token is in one of the free lists exactly while its operation is [`Kind::None`].
 //! 3. A lane is given only packets, spans and routes of its own engine, so region and path number
 //!    `index` belong to its rail. Connections check the user's slices with `check_engine`.
 #![allow(unsafe_code)]
 
 mod loopback;
+mod overdue;
 mod polling;
+mod probing;
 mod purpose;
 mod tagged;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
-pub(super) use self::polling::{Batch, Event, Trouble};
+pub(super) use self::polling::{Batch, Casualty, Event, Trouble};
 pub(super) use self::purpose::{Kind, Purpose};
 pub(super) use self::tagged::Payload;
 use super::memory::{Pinned, Span};
@@ -31,6 +34,8 @@ use crate::sync::{Arc, FallibleArc};
 
 struct Operation<P: Platform> {
     purpose: Purpose,
+    /// How many ticks it has been in flight.
+    age: u8,
     packet: Option<Packet<P>>,
     hold: Option<Arc<Pinned<P>>>,
     /// Kept when the operation ends: the token's next one most likely takes the same route.
@@ -45,7 +50,15 @@ pub(super) struct Lane<P: Platform> {
     /// All 0 unless the protocol is SENDRECV.
     tagged: TaggedLimits,
     epoch: u32,
+    /// Whether it has no landing endpoint just now.
+    sealed: bool,
+    /// By token: probes, other transmits, receives and tagged receives, in that order.
     operations: Box<[Operation<P>]>,
+    /// Probes have tokens of their own, so that a busy rail does not look dead.
+    probes: usize,
+    free_probes: Vec<Token>,
+    /// How many other transmits are neither free nor abandoned, when none is free.
+    transmits_awaited_max: usize,
     free_transmits: Vec<Token>,
     free_receives: Vec<Token>,
     free_fills: Vec<Token>,
@@ -62,7 +75,7 @@ impl<P: Platform> Lane<P> {
             ..offered
         };
         let tagged = tagged::limits(&rail, protocol);
-        let transmits = limits.transmits as u16;
+        let (transmits, probes) = (limits.transmits as u16, (limits.transmits / 6).min(128));
         let untagged = transmits + limits.receives as u16;
         let all = untagged + tagged.receives as u16;
         Self {
@@ -71,16 +84,21 @@ impl<P: Platform> Lane<P> {
             limits,
             tagged,
             epoch: 0,
+            sealed: false,
+            probes,
+            free_probes: (0..probes as u16).rev().map(Token).collect(),
+            transmits_awaited_max: limits.transmits - probes,
             operations: (0..all)
                 .map(|_| Operation {
                     purpose: Purpose::NONE,
+                    age: 0,
                     packet: None,
                     hold: None,
                     route: None,
                 })
                 .collect(),
             routed_tokens: 0,
-            free_transmits: (0..transmits).rev().map(Token).collect(),
+            free_transmits: (probes as u16..transmits).rev().map(Token).collect(),
             free_receives: (transmits..untagged).rev().map(Token).collect(),
             free_fills: (untagged..all).rev().map(Token).collect(),
         }
@@ -91,8 +109,13 @@ impl<P: Platform> Lane<P> {
     }
 
     /// The stable endpoint, the landing endpoint, and how often the latter has been replaced.
-    pub(super) fn endpoints(&self) -> (Address, Address, u32) {
-        (self.rail.address(), self.rail.landing_address(), self.epoch)
+    pub(super) fn endpoints(&self) -> (Address, Option<Address>, u32) {
+        let landing = (!self.sealed).then(|| self.rail.landing_address());
+        (self.rail.address(), landing, self.epoch)
+    }
+
+    pub(super) fn is_sealed(&self) -> bool {
+        self.sealed
     }
 
     pub(super) fn epoch(&self) -> u32 {
@@ -101,7 +124,7 @@ impl<P: Platform> Lane<P> {
 
     #[inline]
     pub(super) fn is_transmitting(&self) -> bool {
-        self.free_transmits.len() < self.limits.transmits
+        self.free_transmits.len() < self.transmits_awaited_max
     }
 
     #[inline]
@@ -148,7 +171,10 @@ impl<P: Platform> Lane<P> {
             route.stable(self.index),
             local::<P>(message, self.index, **message),
         );
-        let confirm = if matches!(purpose.kind, Kind::Carry | Kind::Objection) {
+        // A message that may be lost with its rail is kept until it is known to have arrived.
+        let confirm = if route.neighbour.fails_over
+            || matches!(purpose.kind, Kind::Carry | Kind::Objection)
+        {
             Confirm::Delivered
         } else {
             Confirm::Sent
@@ -245,8 +271,18 @@ impl<P: Platform> Lane<P> {
         route: &FallibleArc<Route<P>>,
     ) -> &mut Operation<P> {
         self.free_transmits.pop();
+        self.record(token, purpose, route)
+    }
+
+    #[inline(always)]
+    fn record(
+        &mut self,
+        token: Token,
+        purpose: Purpose,
+        route: &FallibleArc<Route<P>>,
+    ) -> &mut Operation<P> {
         let operation = &mut self.operations[usize::from(token.0)];
-        operation.purpose = purpose;
+        (operation.purpose, operation.age) = (purpose, 0);
         if !operation
             .route
             .as_ref()
@@ -289,26 +325,48 @@ impl<P: Platform> Lane<P> {
             .map_or(0, |last| last + 1);
     }
 
-    /// Replaces the landing endpoint.
-    pub(super) fn fence(&mut self) -> Result<(), Error> {
-        self.rail.fence().map_err(Error::on_rail(self.index))?;
+    /// Replaces the landing endpoint, or failing that does without one. Returns whether anything
+    /// has changed.
+    pub(super) fn fence(&mut self) -> Result<bool, Error> {
+        self.sealed = match self.rail.fence() {
+            Ok(()) => false,
+            Err(_) if self.sealed => return Ok(false),
+            Err(_) if self.rail.seal() => true,
+            Err(cause) => return Err(Error::on_rail(self.index)(cause)),
+        };
         self.epoch += 1;
-        Ok(())
+        Ok(true)
     }
 
-    /// Closes the rail, and hands each packet that was in flight to `recycle`.
-    pub(super) fn close(&mut self, recycle: impl FnMut(Packet<P>)) {
+    /// Closes the rail, which is also a fence, and returns what was in flight.
+    pub(super) fn close(&mut self) -> impl Iterator<Item = Casualty<P>> + use<P> {
         self.rail.close();
         (self.limits.transmits, self.limits.receives) = (0, 0);
-        self.free_transmits.clear();
-        self.free_receives.clear();
-        self.free_fills.clear();
-        self.routed_tokens = 0;
-        let operations = core::mem::take(&mut self.operations);
+        (self.transmits_awaited_max, self.routed_tokens) = (0, 0);
+        (self.sealed, self.epoch) = (true, self.epoch.wrapping_add(1));
+        for free in [
+            &mut self.free_probes,
+            &mut self.free_transmits,
+            &mut self.free_receives,
+            &mut self.free_fills,
+        ] {
+            free.clear();
+        }
+        let operations = core::mem::take(&mut self.operations).into_iter();
         operations
-            .into_iter()
-            .filter_map(|operation| operation.packet)
-            .for_each(recycle);
+            .filter(|operation| operation.purpose.kind != Kind::None)
+            .map(
+                |Operation {
+                     purpose,
+                     packet,
+                     route,
+                     ..
+                 }| Casualty {
+                    purpose,
+                    packet,
+                    route,
+                },
+            )
     }
 }
 

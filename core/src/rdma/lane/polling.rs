@@ -4,6 +4,8 @@ use super::{Kind, Lane, Purpose};
 use crate::platform::Platform;
 use crate::rail::{Completion, Failure, Rail, RailError, Token};
 use crate::rdma::packet::Packet;
+use crate::rdma::route::Route;
+use crate::sync::FallibleArc;
 
 /// What a poll found. Only a lane can fill or read it, so no end of an operation can be forged.
 pub(in crate::rdma) struct Batch {
@@ -46,13 +48,21 @@ pub(in crate::rdma) enum Event<P: Platform> {
     Landed { immediate: u32, len: u32 },
 }
 
+/// An operation that failed, or was given up.
+pub(in crate::rdma) struct Casualty<P: Platform> {
+    pub(in crate::rdma) purpose: Purpose,
+    pub(in crate::rdma) packet: Option<Packet<P>>,
+    /// Set for a transmit.
+    pub(in crate::rdma) route: Option<FallibleArc<Route<P>>>,
+}
+
 pub(in crate::rdma) enum Trouble<P: Platform> {
     /// One of our operations failed.
-    Failed {
-        purpose: Purpose,
-        packet: Option<Packet<P>>,
-        cause: RailError,
-    },
+    Failed(Casualty<P>, RailError),
+    /// One failed, and still has its memory.
+    Unfinished(Casualty<P>, RailError),
+    /// A tagged receive was too short.
+    Overflowed(Casualty<P>),
     /// Something failed that is no operation of ours.
     Stray,
     /// The rail is broken.
@@ -74,16 +84,20 @@ impl<P: Platform> Lane<P> {
     #[cold]
     fn diagnose(&mut self, failure: Failure) -> Trouble<P> {
         match failure {
-            Failure::Operation(token, cause) => {
-                let (purpose, packet) = self.end(token);
-                Trouble::Failed {
-                    purpose,
-                    packet,
-                    cause,
-                }
-            }
+            Failure::Operation(token, cause) => Trouble::Failed(self.casualty(token), cause),
+            Failure::Overflowed(token) => Trouble::Overflowed(self.casualty(token)),
+            Failure::Unfinished(token, cause) => Trouble::Unfinished(self.abandon(token), cause),
             Failure::Stray(_) => Trouble::Stray,
             Failure::Fatal(cause) => Trouble::Fatal(cause),
+        }
+    }
+
+    fn casualty(&mut self, token: Token) -> Casualty<P> {
+        let ((purpose, packet), route) = (self.end(token), self.route_of(token).cloned());
+        Casualty {
+            purpose,
+            packet,
+            route,
         }
     }
 
@@ -120,7 +134,14 @@ impl<P: Platform> Lane<P> {
             Kind::None => {}
             Kind::Listen => self.free_receives.push(token),
             Kind::Fill => self.free_fills.push(token),
-            _ => self.free_transmits.push(token),
+            Kind::Probe => self.free_probes.push(token),
+            Kind::Abandoned if usize::from(token.0) >= self.limits.transmits => {
+                self.free_fills.push(token);
+            }
+            kind => {
+                self.transmits_awaited_max += usize::from(kind == Kind::Abandoned);
+                self.free_transmits.push(token);
+            }
         }
         operation.purpose.kind = Kind::None;
         operation.hold = None;

@@ -17,8 +17,12 @@ pub(in crate::rdma) enum Kind {
     Notice,
     /// A message that carries a whole send.
     Carry,
-    /// One piece of a send, a write or a read.
+    /// A sender's `Connect`.
+    Greeting,
+    /// One piece of a send or a write.
     Piece,
+    /// One piece of a read. Its bytes land here, where no fence stops them, so it is never given up.
+    Fetch,
     /// One rail's read for a flush.
     Flush,
     /// Tells a listener that we have other terms.
@@ -27,6 +31,21 @@ pub(in crate::rdma) enum Kind {
     Copy,
     /// A tagged receive into the user's buffer.
     Fill,
+    /// A message, or if `piece` is 1 a write, that tests a path. `len` is its token.
+    Probe,
+    /// It has been given up, and its end means nothing.
+    Abandoned,
+}
+
+impl Kind {
+    /// Whether it is one of the protocol's messages, all of which may be sent twice. Under
+    /// SENDRECV a `Carry` is not, but there nothing is sent twice.
+    pub(in crate::rdma) fn is_message(self) -> bool {
+        matches!(
+            self,
+            Self::Advert | Self::Notice | Self::Carry | Self::Greeting | Self::Objection
+        )
+    }
 }
 
 /// What an operation's end means to the protocol. Flat, so that it travels in registers.
@@ -38,6 +57,8 @@ pub(in crate::rdma) struct Purpose {
     /// For a piece, which one it is and its length.
     pub(in crate::rdma) piece: u8,
     pub(in crate::rdma) len: u32,
+    /// How often it has been posted before.
+    pub(in crate::rdma) tries: u8,
 }
 
 impl Purpose {
@@ -55,6 +76,7 @@ impl Purpose {
             request,
             piece: 0,
             len: 0,
+            tries: 0,
         }
     }
 

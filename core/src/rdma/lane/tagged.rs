@@ -75,7 +75,7 @@ impl<P: Platform> Lane<P> {
         purpose: Purpose,
     ) -> Result<Post, Error> {
         // Even first sends leave some, for the credits that the peer's sends wait for.
-        let reserve = self.limits.transmits / if first { 16 } else { 4 };
+        let reserve = self.transmits_awaited_max / if first { 16 } else { 4 };
         let (Some(token), Some(message)) =
             (spare(&self.free_transmits, reserve), payload.on(self.index))
         else {

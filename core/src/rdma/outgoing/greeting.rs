@@ -24,7 +24,9 @@ impl Greeting {
     ) -> Result<Post, Error> {
         let purpose = |kind| Purpose::of(kind, link.id, RequestId(0));
         match self {
-            Self::Connect(body) => io.send(&link.route, token, body, |_| {}, purpose(Kind::Notice)),
+            Self::Connect(body) => {
+                io.send(&link.route, token, body, |_| {}, purpose(Kind::Greeting))
+            }
             Self::Objection(body) => {
                 io.send(&link.route, token, body, |_| {}, purpose(Kind::Objection))
             }

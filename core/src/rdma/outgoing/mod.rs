@@ -123,6 +123,7 @@ impl<P: Platform> Outgoing<P> {
         tag: i32,
         may_go_eagerly: bool,
     ) -> Result<bool, Error> {
+        link.is_wanted = true;
         if !self.has_advert(link, io) {
             return Ok(may_go_eagerly && self.send_eagerly(link, io, request, data, tag)?);
         }
@@ -388,11 +389,6 @@ impl<P: Platform> Outgoing<P> {
     #[inline(always)]
     fn has_current_route(&self) -> bool {
         self.fences_heard_of <= self.fences_routed
-    }
-
-    /// Whether the listener has yet to be told of this connection.
-    pub(super) fn is_unannounced(&self) -> bool {
-        self.greeting.is_some()
     }
 
     pub(super) fn is_idle(&self) -> bool {

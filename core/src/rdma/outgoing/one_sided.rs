@@ -8,7 +8,7 @@ use super::send::Send;
 use crate::platform::Platform;
 use crate::rail::{Post, Remote};
 use crate::rdma::io::Io;
-use crate::rdma::lane::Purpose;
+use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
 use crate::rdma::memory::Span;
 use crate::rdma::packet::Packet;
@@ -57,7 +57,13 @@ impl<P: Platform> OneSided<P> {
             Self::Write(span) => {
                 io.lanes[rail].write(&link.route, (span, offset), remote, None, purpose)
             }
-            Self::Read(span) => io.lanes[rail].read(&link.route, (span, offset), remote, purpose),
+            Self::Read(span) => {
+                let purpose = Purpose {
+                    kind: Kind::Fetch,
+                    ..purpose
+                };
+                io.lanes[rail].read(&link.route, (span, offset), remote, purpose)
+            }
             Self::Inline(kept) => {
                 let mut packet = io.packet_with(&kept.bytes()[..**kept]);
                 let post = io.lanes[rail].write_packet(&link.route, &mut packet, remote, purpose);

@@ -1,13 +1,12 @@
 //! How a sender gets over a fence.
 //!
-//! A receiver that aborts one connection replaces its landing endpoints, under the writes of all
-//! the others. Their failed pieces freeze until the receiver says what arrived, and where the rest
+//! A receiver replaces its landing endpoints when it aborts a connection, and one of them when a
+//! sender's write there has failed, under the writes of all others. Failed pieces freeze until the receiver says what arrived, and where the rest
 //! should go. No piece is written twice without that word, since the first may still land.
 
 use super::Outgoing;
 use super::send::Piece;
 use crate::platform::Platform;
-use crate::rail::RailError;
 use crate::rdma::io::Io;
 use crate::rdma::link::Link;
 use crate::rdma::route::Route;
@@ -37,7 +36,7 @@ impl<P: Platform> Outgoing<P> {
         io: &mut Io<P>,
         request: RequestId,
         index: u8,
-        cause: RailError,
+        error: Error,
     ) {
         let Some(send) = &mut self.sends[request.index()] else {
             return;
@@ -50,9 +49,7 @@ impl<P: Platform> Outgoing<P> {
         if epoch == link.route.epoch(rail) {
             send.frozen |= bit;
             self.recovery.frozen |= 1 << rail;
-            self.recovery
-                .cause
-                .get_or_insert(Error::Rail { rail, cause });
+            self.recovery.cause.get_or_insert(error);
         } else {
             // That endpoint's fence has been reported, and this piece was not among the arrived.
             send.unposted |= bit;
@@ -104,6 +101,7 @@ impl<P: Platform> Outgoing<P> {
         }
         self.fences_routed = routing.fences();
         (link.peer, link.route, link.needs_visit) = (Some(from), route, true);
+        link.reached = true;
         link.board.open(link.route.rails());
         self.credit = self.credit.max(routing.credit.get());
         self.ledger.doubt(&routing.receipt);

@@ -143,19 +143,20 @@ impl<P: Platform> Send<P> {
         self.size = len;
         if len <= SMALL_WRITE_BYTES {
             self.pieces[0] = Piece {
-                rail: link.route.home(),
+                rail: link.route.first_home(),
                 offset: 0,
                 len,
                 epoch: 0,
             };
             return self.reset(1);
         }
-        let plan = io.scheduler.plan(Transfer {
+        let transfer = Transfer {
             len,
             destination,
             rails: link.route.rails(),
             pieces_max,
-        });
+        };
+        let plan = io.scheduler.plan_without(transfer, link.route.unwritable());
         for (piece, &Stripe { rail, offset, len }) in self.pieces.iter_mut().zip(&*plan) {
             *piece = Piece {
                 rail,
@@ -186,7 +187,7 @@ impl<P: Platform> Send<P> {
             let Piece {
                 rail, offset, len, ..
             } = self.pieces[index % MAX_RAILS];
-            let piece = index as u8;
+            let (piece, rail) = (index as u8, link.route.writable_for(rail));
             let remote = Remote {
                 address: self.remote.address.get().wrapping_add(offset.into()),
                 key: self.remote.keys[rail].get(),
@@ -215,7 +216,8 @@ impl<P: Platform> Send<P> {
                 self.post_empty(link, io, request)?
             };
             if post == Post::Accepted {
-                self.pieces[index % MAX_RAILS].epoch = link.route.epoch(rail);
+                let posted = &mut self.pieces[index % MAX_RAILS];
+                (posted.rail, posted.epoch) = (rail, link.route.epoch(rail));
                 self.unposted &= !(1 << index);
                 io.transmitting |= 1 << rail;
                 if len > SMALL_WRITE_BYTES {

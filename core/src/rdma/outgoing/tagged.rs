@@ -19,7 +19,7 @@ impl<P: Platform> Outgoing<P> {
     #[inline(never)]
     pub(in crate::rdma) fn send_tagged(
         &mut self,
-        link: &Link<P>,
+        link: &mut Link<P>,
         io: &mut Io<P>,
         request: RequestId,
         data: Slice<'_, P>,
@@ -27,6 +27,7 @@ impl<P: Platform> Outgoing<P> {
         if link.peer_finished.is_some() {
             return rarely(Err(Error::PeerClosed));
         }
+        link.is_wanted = true;
         if self.matched >= self.credit {
             return Ok(false);
         }

@@ -1,0 +1,179 @@
+//! Moves traffic off a rail that has failed.
+//!
+//! A message is simply sent again on another rail, as its receiver knows a repeat. A write is not,
+//! for it may still land: its piece freezes until the receiver has fenced that rail.
+
+use super::{Driver, Job};
+use crate::platform::Platform;
+use crate::rail::{RailError, Token};
+use crate::rdma::lane::Kind;
+use crate::rdma::route::Route;
+use crate::rdma::wire::{ConnectionId, Fence, Shun};
+use crate::rdma::{Error, bits};
+use crate::sync::FallibleArc;
+
+/// Whose fault a failure is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Blame {
+    /// It may have met a fence.
+    Nobody,
+    /// The rail's, and the peer should know.
+    Rail,
+    /// The rail's, says the peer.
+    RailByHearsay,
+}
+
+impl<P: Platform> Driver<P> {
+    /// Takes `rail` out of use towards the peer of connection `id`, until a probe gets through.
+    pub(super) fn shun(
+        &mut self,
+        route: &FallibleArc<Route<P>>,
+        id: ConnectionId,
+        rail: usize,
+        cause: Option<RailError>,
+        blame: Blame,
+    ) {
+        let now = self.io.clock;
+        let (was_in_use, is_news) = route.neighbour.with(|health| {
+            (
+                health.shun(rail, cause, now),
+                blame != Blame::Nobody && health.blame(rail, now),
+            )
+        });
+        if is_news && blame == Blame::Rail {
+            self.tell_peer_to_shun(route, id, rail);
+        }
+        if was_in_use {
+            self.rescue_all(rail);
+            self.begin_round(route, id);
+        }
+    }
+
+    /// Spares the peer the time that it would take to find out. Nothing depends on it.
+    pub(super) fn tell_peer_to_shun(
+        &mut self,
+        route: &FallibleArc<Route<P>>,
+        id: ConnectionId,
+        rail: usize,
+    ) {
+        if route.is_open() && !route.leads_to(&self.io.loopback.neighbour) {
+            self.with(id, |connection, io| {
+                if connection.link.peer.is_some() && !connection.has_ended() {
+                    _ = connection.link.notify(io, &Shun { rail: rail as u8 });
+                }
+                Ok(())
+            });
+        }
+    }
+
+    /// Returns `None` if the message came to nothing.
+    #[cold]
+    pub(super) fn on_shun(&mut self, id: ConnectionId, Shun { rail }: Shun) -> Option<()> {
+        let (route, rail) = (self.route_of(id)?, usize::from(rail));
+        (route.neighbour.fails_over && rail < route.rails())
+            .then(|| self.shun(&route, id, rail, None, Blame::RailByHearsay))
+    }
+
+    /// Likewise.
+    #[cold]
+    pub(super) fn on_fence(&mut self, id: ConnectionId, fence: Fence) -> Option<()> {
+        if self.with_receiver(id, |incoming, link, io| incoming.on_fence(link, io, fence))? {
+            self.want_mending(1 << fence.rail, 0);
+            let route = self.route_of(id)?;
+            self.shun(&route, id, fence.rail.into(), None, Blame::Rail);
+        }
+        Some(())
+    }
+
+    fn route_of(&mut self, id: ConnectionId) -> Option<FallibleArc<Route<P>>> {
+        self.with(id, |connection, _| Ok(connection.link.route.clone()))
+    }
+
+    pub(super) fn want_mending(&mut self, to_fence: u8, to_retire: u8) {
+        if self.io.to_fence | self.io.to_retire == 0 {
+            self.hand_over(Job::Mend);
+        }
+        self.io.to_fence |= to_fence;
+        self.io.to_retire |= to_retire;
+    }
+
+    /// Does what [`want_mending`](Self::want_mending) asked. After an error the rails must be closed.
+    pub(in crate::rdma) fn mend_rails(&mut self) -> Result<(), Error> {
+        const DEAD: RailError = RailError::new("transmit", 110, "the NIC does not answer itself");
+        while self.closed_by.is_none() && self.io.to_fence | self.io.to_retire != 0 {
+            for rail in bits(self.io.to_retire) {
+                self.drain(rail);
+                self.io.fences += 1;
+                for casualty in self.io.lanes[rail].close() {
+                    self.on_failed(rail, casualty, DEAD);
+                }
+                self.io.to_retire &= !(1 << rail);
+            }
+            self.fence(self.io.to_fence)?;
+        }
+        self.visit(usize::MAX);
+        Ok(())
+    }
+
+    pub(super) fn rescue_all(&mut self, rail: usize) {
+        self.io.lanes[rail]
+            .transmit_tokens()
+            .for_each(|token| self.rescue(rail, token));
+    }
+
+    /// If the transmit with `token` is on a rail that has failed, does without it.
+    pub(super) fn rescue(&mut self, rail: usize, token: Token) {
+        let Some((purpose, route)) = self.io.lanes[rail].awaited(token) else {
+            return;
+        };
+        if route.neighbour.shunned() >> rail & 1 == 0 || !route.is_open() {
+            return;
+        }
+        let route = route.clone();
+        if purpose.kind.is_message() {
+            // The rail still has the first packet. Without a second, the next tick tries again.
+            if self.has_room_for_parcel()
+                && let Some(mut packet) = self.io.packets.take()
+            {
+                let message = self.io.lanes[rail].message(token);
+                packet.bytes_mut()[..message.len()].copy_from_slice(message);
+                *packet = message.len();
+                self.io.lanes[rail].abandon(token);
+                self.post_again(route, packet, purpose);
+            }
+        } else if route.neighbour.with(|health| health.is_condemned(rail)) {
+            match purpose.kind {
+                Kind::Piece => {
+                    self.io.lanes[rail].abandon(token);
+                    self.give_up(rail, purpose, None);
+                }
+                Kind::Flush => {
+                    self.io.lanes[rail].abandon(token);
+                    self.excuse_flush(purpose);
+                }
+                // Only closing its endpoint stops it, and a NIC that ignores itself is no loss.
+                Kind::Copy => self.want_mending(0, 1 << rail),
+                _ => {}
+            }
+        }
+    }
+
+    /// Gives up the writes of sender `id` that a fence has overtaken on a rail that has failed. Its
+    /// receiver has just said which of them arrived.
+    pub(super) fn abandon_fenced_writes(&mut self, id: ConnectionId) {
+        let Some(latest) = self.route_of(id) else {
+            return;
+        };
+        for rail in bits(latest.neighbour.shunned()) {
+            for token in self.io.lanes[rail].transmit_tokens() {
+                if let Some((purpose, route)) = self.io.lanes[rail].awaited(token)
+                    && (purpose.kind, purpose.connection) == (Kind::Piece, id)
+                    && route.epoch(rail) != latest.epoch(rail)
+                {
+                    self.io.lanes[rail].abandon(token);
+                    self.give_up(rail, purpose, None);
+                }
+            }
+        }
+    }
+}

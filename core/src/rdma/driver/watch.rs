@@ -1,0 +1,291 @@
+//! Keeps time, and probes the peers that something is waiting for.
+
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::{Driver, Job};
+use crate::platform::Platform;
+use crate::rail::{RailError, Token};
+use crate::rdma::connection::Role;
+use crate::rdma::health::{Need, Verdict};
+use crate::rdma::lane::Kind;
+use crate::rdma::route::Route;
+use crate::rdma::wire::{ConnectionId, Probe};
+use crate::rdma::{Event, MAX_CONNECTIONS, bits};
+use crate::sync::FallibleArc;
+use crate::time::Instant;
+
+/// How often the driver looks around.
+pub(in crate::rdma) const TICK: Duration = Duration::from_millis(50);
+
+/// The most that one tick counts for. Time in which this process was paused is nobody's silence.
+const TICK_MAX: Duration = Duration::from_millis(200);
+
+/// After this many ticks, a transmit or a refusal is overdue.
+const TICKS_OVERDUE: u8 = 5;
+
+/// Every connection is looked at within this many ticks.
+const TICKS_PER_SCAN: usize = 16;
+
+const UNSEAL_EVERY: Duration = Duration::from_secs(2);
+
+/// A peer that is being probed, by way of one connection's route.
+type Patient<P> = (FallibleArc<Route<P>>, ConnectionId);
+
+pub(super) struct Watch<P: Platform> {
+    ticked_at: Instant,
+    /// By the driver's clock.
+    unsealed_at: Instant,
+    next_to_scan: usize,
+    /// Each has a round under way. It has capacity for all from the start.
+    patients: Vec<Patient<P>>,
+}
+
+impl<P: Platform> Watch<P> {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            ticked_at: now,
+            unsealed_at: Instant(0),
+            next_to_scan: 0,
+            patients: Vec::with_capacity(MAX_CONNECTIONS as usize + 1),
+        }
+    }
+}
+
+impl<P: Platform> Driver<P> {
+    pub(super) fn tick_if_due(&mut self) {
+        if self.io.platform.now().since(self.watch.ticked_at) >= TICK {
+            self.tick();
+        }
+    }
+
+    #[cold]
+    pub(super) fn tick(&mut self) {
+        let now = self.io.platform.now();
+        let elapsed = now.since(self.watch.ticked_at);
+        // Ticks that waited in the mailbox count as one.
+        if elapsed < TICK / 2 || self.closed_by.is_some() {
+            return;
+        }
+        (self.watch.ticked_at, self.io.clock) = (now, self.io.clock.plus(elapsed.min(TICK_MAX)));
+        // An answer that nobody has read is not silence.
+        (0..self.io.lanes.len()).for_each(|rail| _ = self.drain(rail));
+        self.look_at_sealed_rails();
+        self.look_at_transmits();
+        self.look_at_refusals();
+        self.look_at_connections();
+        let mut next = 0;
+        while let Some((route, id)) = self.watch.patients.get(next).cloned() {
+            if self.examine(&route, id) {
+                next += 1;
+            } else {
+                self.watch.patients.swap_remove(next);
+            }
+        }
+    }
+
+    /// A NIC that had no endpoint to give when it was fenced may have one now.
+    fn look_at_sealed_rails(&mut self) {
+        if self.io.clock.since(self.watch.unsealed_at) >= UNSEAL_EVERY {
+            self.watch.unsealed_at = self.io.clock;
+            for rail in 0..self.io.lanes.len() {
+                if self.io.lanes[rail].is_sealed() {
+                    self.want_mending(1 << rail, 0);
+                }
+            }
+        }
+    }
+
+    fn look_at_transmits(&mut self) {
+        for rail in 0..self.io.lanes.len() {
+            for token in self.io.lanes[rail].transmit_tokens() {
+                self.rescue(rail, token);
+                let Some((purpose, route)) = self.io.lanes[rail].awaited(token) else {
+                    continue;
+                };
+                let route = route.clone();
+                if self.io.lanes[rail].age(token) >= TICKS_OVERDUE {
+                    // Under SENDRECV a send waits for the peer's user, so it is never late.
+                    let is_tagged = purpose.kind == Kind::Carry
+                        && self.io.lanes[rail].tagged_limits().receives > 0;
+                    self.consider(
+                        &route,
+                        purpose.connection,
+                        if is_tagged {
+                            Need::Awaited
+                        } else {
+                            Need::Overdue
+                        },
+                    );
+                }
+            }
+        }
+    }
+
+    fn look_at_refusals(&mut self) {
+        for position in 0..self.outbox.len() {
+            let parcel = &self.outbox[position];
+            self.consider(
+                &parcel.route.clone(),
+                parcel.purpose.connection,
+                Need::Overdue,
+            );
+        }
+        for position in 0..self.to_visit.len() {
+            let Some(connection) = &mut self.connections[usize::from(self.to_visit[position])]
+            else {
+                continue;
+            };
+            connection.ticks_refused = connection.ticks_refused.saturating_add(1);
+            if connection.ticks_refused >= TICKS_OVERDUE {
+                let (route, id) = (connection.link.route.clone(), connection.link.id);
+                if matches!(&connection.role, Role::Receiver(incoming) if incoming.awaits_loopback())
+                {
+                    self.consider(&self.io.loopback.clone(), id, Need::Overdue);
+                }
+                self.consider(&route, id, Need::Overdue);
+            }
+        }
+    }
+
+    fn look_at_connections(&mut self) {
+        self.consider(&self.io.loopback.clone(), ConnectionId(0), Need::Idle);
+        let count = self.connections.len();
+        for _ in 0..count.div_ceil(TICKS_PER_SCAN).max(count.min(64)) {
+            self.watch.next_to_scan = (self.watch.next_to_scan + 1) % count;
+            if let Some(connection) = &mut self.connections[self.watch.next_to_scan]
+                && let Some(need) = connection.need(self.io.clock)
+            {
+                let (route, id) = (connection.link.route.clone(), connection.link.id);
+                self.consider(&route, id, need);
+            }
+        }
+    }
+
+    fn consider(&mut self, route: &FallibleArc<Route<P>>, id: ConnectionId, need: Need) {
+        if route
+            .neighbour
+            .with(|health| health.wants_round(need, self.io.clock))
+        {
+            self.begin_round(route, id);
+        }
+    }
+
+    /// Probes the peer of connection `id`, by `route`.
+    pub(super) fn begin_round(&mut self, route: &FallibleArc<Route<P>>, id: ConnectionId) {
+        let patients = &mut self.watch.patients;
+        if patients.len() < patients.capacity()
+            && route
+                .neighbour
+                .with(|health| health.begin_round(self.io.clock))
+        {
+            patients.push((route.clone(), id));
+        }
+        self.post_probes(route);
+    }
+
+    fn post_probes(&mut self, route: &FallibleArc<Route<P>>) {
+        let io = &mut self.io;
+        route.neighbour.with(|health| {
+            health.post_probes(|rail, may_write| {
+                let mut packet = io.encode(0, &Probe { reserved: 0 }, |_| {});
+                let is_posted = io.lanes[rail].probe(route, &mut packet, may_write);
+                io.recycle(packet);
+                is_posted
+            });
+        });
+    }
+
+    /// The probe that had `token` has got through.
+    #[cold]
+    pub(super) fn on_answer(&mut self, rail: usize, token: Token) {
+        if let Some(route) = self.io.lanes[rail].route_of(token) {
+            route
+                .neighbour
+                .with(|health| health.on_answer(rail, self.io.clock));
+        }
+    }
+
+    /// Moves a round on, and returns whether it goes on.
+    fn examine(&mut self, route: &FallibleArc<Route<P>>, id: ConnectionId) -> bool {
+        let reached = self.with(id, |connection, _| Ok(connection.link.reached)) == Some(true);
+        let (lanes, now) = (&mut self.io.lanes, self.io.clock);
+        match route
+            .neighbour
+            .with(|health| health.review(now, reached, |rail| lanes[rail].sound(route)))
+        {
+            Verdict::Pending => {
+                self.post_probes(route);
+                return true;
+            }
+            Verdict::Dead(rails) => self.condemn(route, id, rails),
+            Verdict::Lost(cause) => self.lose(route, cause),
+        }
+        (0..route.rails()).for_each(|rail| self.io.lanes[rail].stop_sounding(route));
+        false
+    }
+
+    fn condemn(&mut self, route: &FallibleArc<Route<P>>, id: ConnectionId, rails: u8) {
+        for rail in bits(rails) {
+            if route
+                .neighbour
+                .with(|health| health.blame(rail, self.io.clock))
+            {
+                self.tell_peer_to_shun(route, id, rail);
+            }
+            self.rescue_all(rail);
+        }
+        // A peer that is closing loses its rails one by one. Then that is nobody's business.
+        if self.with(id, |connection, _| Ok(connection.has_ended())) != Some(false)
+            || route.leads_to(&self.io.loopback.neighbour)
+        {
+            return;
+        }
+        while let Some((rail, news)) = route.neighbour.with(|health| health.next_news()) {
+            let host = route.host;
+            let event = news.map_or_else(
+                |cause| Event::RailDown { rail, host, cause },
+                |()| Event::RailUp { rail, host },
+            );
+            drop(self.mailbox.jobs.push(Job::Report(event)));
+        }
+    }
+
+    /// Fails all that depends on the peer that `route` leads to.
+    fn lose(&mut self, route: &FallibleArc<Route<P>>, cause: Option<RailError>) {
+        let lost = &route.neighbour;
+        for index in self.indices() {
+            self.at(index, |connection, io| {
+                // What a peer sent before it finished is still good.
+                if connection.link.route.leads_to(lost) && connection.link.peer_finished.is_none() {
+                    connection.lose(io, cause);
+                }
+            });
+        }
+        for rail in 0..self.io.lanes.len() {
+            for token in self.io.lanes[rail].transmit_tokens() {
+                let Some((purpose, _)) = self.io.lanes[rail]
+                    .awaited(token)
+                    .filter(|(_, route)| route.leads_to(lost))
+                else {
+                    continue;
+                };
+                if purpose.kind == Kind::Copy {
+                    self.want_mending(0, 1 << rail);
+                } else {
+                    self.io.lanes[rail].abandon(token);
+                    self.give_up(rail, purpose, cause);
+                }
+            }
+        }
+        for _ in 0..self.outbox.len() {
+            match self.outbox.pop_front() {
+                Some(parcel) if parcel.route.leads_to(lost) => {
+                    self.io.recycle(parcel.packet);
+                    self.give_up(route.home(), parcel.purpose, cause);
+                }
+                parcel => self.outbox.extend(parcel),
+            }
+        }
+    }
+}

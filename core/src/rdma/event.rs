@@ -1,0 +1,58 @@
+//! What an operator should hear of, though no call fails.
+
+use core::fmt;
+
+use super::HostName;
+use crate::rail::RailError;
+
+/// Something that an engine has survived. [`Engine::next_event`](super::Engine::next_event) gives them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A rail no longer reaches a peer, and others do. Not repeated until it has worked for a minute.
+    #[non_exhaustive]
+    RailDown {
+        /// The rail's index.
+        rail: usize,
+        /// The peer's host.
+        host: HostName,
+        /// What it last reported, unless it has only been silent.
+        cause: Option<RailError>,
+    },
+    /// It is in use again.
+    #[non_exhaustive]
+    RailUp {
+        /// The rail's index.
+        rail: usize,
+        /// The peer's host.
+        host: HostName,
+    },
+    /// A peer has another number of rails. Only the first such peer is reported.
+    #[non_exhaustive]
+    UnequalRails {
+        /// How many this engine has.
+        ours: usize,
+        /// How many the peer has.
+        theirs: usize,
+        /// The peer's host.
+        host: HostName,
+    },
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::RailDown { rail, host, cause } => write!(
+                f,
+                "rail {rail} to {host} is down, and the other rails take over: {}",
+                super::error::LastWord(&cause)
+            ),
+            Self::RailUp { rail, host } => write!(f, "rail {rail} to {host} is back in use"),
+            Self::UnequalRails { ours, theirs, host } => write!(
+                f,
+                "{host} has {theirs} rails and we have {ours}, so only {} are used",
+                ours.min(theirs)
+            ),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Tests of the path to a peer's stable endpoint.
+
+use super::{Kind, Lane, Purpose, local};
+use crate::platform::Platform;
+use crate::rail::{Confirm, Local, Post, Rail, Sounding};
+use crate::rdma::packet::Packet;
+use crate::rdma::route::Route;
+use crate::sync::FallibleArc;
+
+impl<P: Platform> Lane<P> {
+    /// Posts a probe, and returns whether the rail took it and `packet`, which holds a `Probe`.
+    ///
+    /// Where it can, and `may_write`, it writes no bytes to the peer's beacon instead. That needs
+    /// no receive, so it succeeds for as long as the peer is paused.
+    pub(in crate::rdma) fn probe(
+        &mut self,
+        route: &FallibleArc<Route<P>>,
+        packet: &mut Option<Packet<P>>,
+        may_write: bool,
+    ) -> bool {
+        // A rail whose tokens are held by what was given up carries nothing, so it must not answer.
+        let is_clogged = self.free_transmits.is_empty()
+            && 2 * self.transmits_awaited_max < self.limits.transmits;
+        let (Some(&token), Some(message), false) = (self.free_probes.last(), &*packet, is_clogged)
+        else {
+            return false;
+        };
+        let (to, message) = (
+            route.stable(self.index),
+            local::<P>(message, self.index, **message),
+        );
+        let beacon = route
+            .beacon(self.index)
+            .filter(|_| may_write && self.rail.is_offloaded());
+        // SAFETY: rules 1 to 3.
+        let post = unsafe {
+            match beacon {
+                Some(beacon) => {
+                    self.rail
+                        .post_write(to, Local { len: 0, ..message }, beacon, None, token)
+                }
+                None => self.rail.post_send(to, message, Confirm::Delivered, token),
+            }
+        };
+        if post == Ok(Post::Accepted) {
+            let purpose = Purpose {
+                kind: Kind::Probe,
+                piece: beacon.is_some().into(),
+                len: token.0.into(),
+                ..Purpose::NONE
+            };
+            self.free_probes.pop();
+            self.record(token, purpose, route).packet = packet.take();
+        }
+        post == Ok(Post::Accepted)
+    }
+
+    /// What is known of the host of a peer that answers no probe.
+    pub(in crate::rdma) fn sound(&mut self, route: &Route<P>) -> Sounding {
+        let is_closed = self.operations.is_empty();
+        if is_closed || (self.rail.is_offloaded() && route.beacon(self.index).is_some()) {
+            return Sounding::Silent;
+        }
+        self.rail.sound(route.stable(self.index))
+    }
+
+    pub(in crate::rdma) fn stop_sounding(&mut self, route: &Route<P>) {
+        self.rail.stop_sounding(route.stable(self.index));
+    }
+}

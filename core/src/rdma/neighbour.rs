@@ -1,0 +1,101 @@
+//! What all of an engine's connections with one peer share: the health of the rails between them.
+
+use core::hash::{Hash, Hasher};
+
+use siphasher::sip::SipHasher13;
+
+use super::Error;
+use super::health::Health;
+use super::heap::{self, List};
+use crate::rail::Address;
+use crate::sync::{AtomicU32, FallibleArc, Ordering};
+use crate::try_lock::TryLock;
+
+const BUCKETS: usize = if cfg!(loom) { 1 } else { 256 };
+
+/// Only the holder of the engine's lock uses one, so its own lock is always free, and its atomic
+/// orders nothing.
+pub(super) struct Neighbour {
+    /// Follows `health`, for the data path.
+    shunned: AtomicU32,
+    health: TryLock<Health>,
+    /// Whether traffic moves off a rail that fails, rather than fail with it.
+    pub(super) fails_over: bool,
+}
+
+impl Neighbour {
+    pub(super) fn new(rails: usize, may_fail_over: bool) -> Result<FallibleArc<Self>, Error> {
+        let fails_over = may_fail_over && rails > 1;
+        heap::share(Self {
+            shunned: AtomicU32::new(0),
+            health: TryLock::new(Health::new(rails, fails_over)),
+            fails_over,
+        })
+    }
+
+    /// The rails not to use, a bit for each.
+    #[inline(always)]
+    pub(super) fn shunned(&self) -> u8 {
+        self.shunned.load(Ordering::Relaxed) as u8
+    }
+
+    pub(super) fn with<T>(&self, action: impl FnOnce(&mut Health) -> T) -> T {
+        let mut health = self.health.try_lock().expect("only the driver locks it");
+        let result = action(&mut health);
+        self.shunned
+            .store(health.shunned().into(), Ordering::Relaxed);
+        result
+    }
+}
+
+/// An engine's neighbours, by a keyed hash of their addresses.
+pub(super) struct Neighbours {
+    buckets: [List<(u64, FallibleArc<Neighbour>)>; BUCKETS],
+    next_to_sweep: AtomicU32,
+    key: u64,
+    may_fail_over: bool,
+}
+
+impl Neighbours {
+    pub(super) fn new(key: u64, may_fail_over: bool) -> Self {
+        Self {
+            buckets: core::array::from_fn(|_| List::new()),
+            next_to_sweep: AtomicU32::new(0),
+            key,
+            may_fail_over,
+        }
+    }
+
+    /// The one with these stable endpoints. Two threads that race may each get their own, which
+    /// costs only some probes.
+    pub(super) fn at(&self, addresses: &[Address]) -> Result<FallibleArc<Neighbour>, Error> {
+        let mut hasher = SipHasher13::new_with_keys(self.key, 0);
+        addresses.hash(&mut hasher);
+        let name = hasher.finish();
+        let bucket = name as usize % BUCKETS;
+        self.sweep_one_of(bucket);
+        let known = self.buckets[bucket]
+            .with(|all| Some(all.iter().find(|(own, _)| *own == name)?.1.clone()));
+        if let Some(known) = known {
+            return Ok(known);
+        }
+        let neighbour = Neighbour::new(addresses.len(), self.may_fail_over)?;
+        self.buckets[bucket].push((name, neighbour.clone()))?;
+        Ok(neighbour)
+    }
+
+    /// Forgets a neighbour that nothing refers to, if the next bucket has one.
+    pub(super) fn sweep(&self) {
+        self.sweep_one_of(self.next_to_sweep.fetch_add(1, Ordering::Relaxed) as usize % BUCKETS);
+    }
+
+    fn sweep_one_of(&self, bucket: usize) {
+        let unused = self.buckets[bucket].with(|all| {
+            let position = all
+                .iter()
+                .position(|(_, neighbour)| FallibleArc::strong_count(neighbour) == 1);
+            all.swap_remove_back(position?)
+        });
+        drop(unused);
+    }
+}

@@ -1,0 +1,101 @@
+//! Paths that are dead for a while.
+
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::NicId;
+use super::faults::Loss;
+use super::world::{Event, Operation, World};
+use crate::rail::{RailError, Sounding};
+
+const TIMED_OUT: RailError = RailError::new("transmit", 103, "the peer stopped answering");
+
+/// How a path is dead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outage {
+    /// What becomes of an operation's bytes.
+    pub loss: Loss,
+    /// How long until it fails. With `None` it hangs for as long as the path is dead.
+    pub fails_after: Option<Duration>,
+}
+
+impl World {
+    fn path_of(&self, operation: &Operation) -> Option<(NicId, NicId)> {
+        let to = self.ports[self.endpoints[operation.to].port].domain;
+        Some((self.ports[operation.port].domain, to)).filter(|path| self.outages.contains_key(path))
+    }
+
+    /// Returns `event`, unless it meets a dead path.
+    pub(super) fn pass(&mut self, event: Event) -> Option<Event> {
+        let (Event::Move(operation, _) | Event::End(operation, _)) = event else {
+            return Some(event);
+        };
+        let Some(path) = self.path_of(&operation) else {
+            return Some(event);
+        };
+        let (Outage { loss, fails_after }, is_move) =
+            (self.outages[&path], matches!(event, Event::Move(..)));
+        match fails_after {
+            _ if is_move && loss == Loss::Replies => return Some(event),
+            None => self.stalled.push((path, event)),
+            Some(time) => {
+                if is_move
+                    && loss == Loss::Late
+                    && let Some(straggler) = self.straggler(operation)
+                {
+                    self.stalled.push((path, straggler));
+                }
+                self.schedule_in(time.as_nanos() as u64, Event::Fail(operation, TIMED_OUT));
+            }
+        }
+        None
+    }
+
+    pub(super) fn mend(&mut self, from: NicId, to: NicId) {
+        self.outages.remove(&(from, to));
+        let freed: Vec<_> = self
+            .stalled
+            .extract_if(.., |(path, _)| *path == (from, to))
+            .collect();
+        for (_, event) in freed {
+            match event {
+                Event::Move(operation, _) | Event::End(operation, _)
+                    if self.random.u8(..3) == 0 =>
+                {
+                    self.schedule(Event::Fail(operation, TIMED_OUT));
+                }
+                event => self.schedule(event),
+            }
+        }
+    }
+
+    /// Fails the operations of `port` that are stalled on their way to `endpoint`.
+    pub(super) fn sever(&mut self, port: usize, endpoint: usize) {
+        for (path, event) in core::mem::take(&mut self.stalled) {
+            match event {
+                Event::Move(operation, _) | Event::End(operation, _)
+                    if (operation.port, operation.to) == (port, endpoint) =>
+                {
+                    self.schedule(Event::Fail(operation, TIMED_OUT));
+                }
+                event => self.stalled.push((path, event)),
+            }
+        }
+    }
+
+    pub(super) fn sound(&self, port: usize, endpoint: usize) -> Sounding {
+        let endpoint = &self.endpoints[endpoint];
+        if self.conditions.offloaded {
+            Sounding::Unknown
+        } else if self
+            .outages
+            .contains_key(&(self.ports[port].domain, self.ports[endpoint.port].domain))
+        {
+            Sounding::Silent
+        } else if endpoint.is_open {
+            Sounding::Answers
+        } else {
+            Sounding::Gone
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Peers that are dead, and peers that only seem so.
+
+use std::time::Duration;
+
+use multirail_core::platform::Platform;
+use multirail_core::rdma::{Error, Options, Protocol};
+use multirail_core::sim::Fate;
+
+use crate::failover::{ERRORS, SILENCE, hosts, rig};
+use crate::rig::{Arena, Host, Rig, Slice};
+
+const LONG: usize = 200_000;
+const LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug)]
+enum Death {
+    Killed,
+    AllRailsFail,
+    AllRailsFallSilent,
+    SomeOfEach,
+}
+
+impl Death {
+    const ALL: [Self; 4] = [
+        Self::Killed,
+        Self::AllRailsFail,
+        Self::AllRailsFallSilent,
+        Self::SomeOfEach,
+    ];
+
+    fn befall(self, rig: &Rig, [us, them]: [&Host; 2]) {
+        for (rail, &nic) in them.nics.iter().enumerate() {
+            match self {
+                Self::Killed => rig.network.kill(nic),
+                Self::AllRailsFail => rig.cut([us, them], rail, ERRORS),
+                Self::AllRailsFallSilent => rig.cut([us, them], rail, SILENCE),
+                Self::SomeOfEach => rig.cut([us, them], rail, [SILENCE, ERRORS][rail % 2]),
+            }
+        }
+    }
+}
+
+/// With and without failover, with either protocol, on both kinds of rail.
+fn each_setup(mut scenario: impl FnMut(&Rig, [Host; 3])) {
+    for offloaded in [false, true] {
+        for (protocol, rails, failover) in [
+            (Protocol::Rdma, 4, true),
+            (Protocol::Rdma, 4, false),
+            (Protocol::Rdma, 1, true),
+            (Protocol::SendRecv, 1, true),
+        ] {
+            println!("offloaded: {offloaded}, {protocol} on {rails} rails, failover: {failover}");
+            let (rig, mut options) = (rig(offloaded), Options::default());
+            (options.protocol, options.failover) = (protocol, failover);
+            scenario(
+                &rig,
+                ["north", "south", "east"].map(|name| rig.host(name, rails, options)),
+            );
+        }
+    }
+}
+
+#[track_caller]
+fn assert_fails<T>(rig: &Rig, words: &str, mut call: impl FnMut() -> Result<Option<T>, Error>) {
+    let start = rig.network.now();
+    let error = rig.until(|| call().err());
+    assert!(rig.network.now().since(start) < LIMIT);
+    assert!(error.to_string().starts_with(words), "{error}");
+    assert_eq!(call().err(), Some(error), "it stays");
+}
+
+#[test]
+fn whoever_waits_for_a_dead_peer_is_told_that_it_was_lost_and_others_carry_on() {
+    const LOST: &str = "the peer on south was lost";
+    for death in Death::ALL {
+        for waiter in ["receive", "send", "offer"] {
+            each_setup(|rig, [north, south, east]| {
+                println!("{death:?}, {waiter}");
+                let (mut sender, mut theirs) = rig.connect(&north.engine, &south.engine);
+                let (_theirs, mut receiver) = rig.connect(&south.engine, &north.engine);
+                let (mut other, mut bystander) = rig.connect(&north.engine, &east.engine);
+                let (ours, into) = (
+                    Arena::new(&north.engine, LONG),
+                    Arena::new(&south.engine, LONG),
+                );
+                let receive =
+                    (waiter == "receive").then(|| rig.receive(&mut receiver, &[(ours.all(), 0)]));
+                if waiter == "send" {
+                    rig.receive(&mut theirs, &[(into.all(), 0)]);
+                }
+                rig.idle(Duration::from_secs(5));
+                let _dead = rig.pause(1);
+                death.befall(rig, [&north, &south]);
+                if let Some(receive) = receive {
+                    assert_fails(rig, LOST, || receiver.test(receive));
+                } else if waiter == "send" {
+                    let send = rig.send(&mut sender, ours.all(), 0);
+                    assert_fails(rig, LOST, || sender.test(send));
+                } else {
+                    assert_fails(rig, LOST, || sender.send(ours.all(), 0));
+                }
+                rig.transfer(&mut other, &mut bystander, LONG);
+            });
+        }
+    }
+}
+
+#[test]
+fn a_peer_that_is_dead_from_the_start_was_never_reached() {
+    for death in Death::ALL {
+        each_setup(|rig, [north, south, _]| {
+            let listener = south.engine.listen().unwrap();
+            let _dead = rig.pause(1);
+            // Before it is known to the peer, an offloaded rail has only its own errors to go by.
+            if matches!(death, Death::AllRailsFallSilent | Death::SomeOfEach) && rig.offloaded {
+                return;
+            }
+            death.befall(rig, [&north, &south]);
+            let mut connecting = north.engine.connect(&listener.handle()).unwrap();
+            assert_fails(rig, "the peer on south was never reached", || {
+                connecting.poll()
+            });
+        });
+    }
+}
+
+#[test]
+fn a_listener_that_dies_before_it_accepts_was_lost() {
+    each_setup(|rig, [north, south, _]| {
+        let listener = south.engine.listen().unwrap();
+        let mut connecting = north.engine.connect(&listener.handle()).unwrap();
+        rig.idle(Duration::from_secs(60));
+        assert!(matches!(connecting.poll(), Ok(None)));
+        let _dead = rig.pause(1);
+        Death::Killed.befall(rig, [&north, &south]);
+        assert_fails(rig, "the peer on south was lost", || connecting.poll());
+    });
+}
+
+#[test]
+fn a_peer_that_is_paused_for_minutes_causes_no_error_and_no_warning() {
+    each_setup(|rig, [north, south, _]| {
+        let (mut sender, mut theirs) = rig.connect(&north.engine, &south.engine);
+        let (mut their_sender, mut receiver) = rig.connect(&south.engine, &north.engine);
+        let mut listener = south.engine.listen().unwrap();
+        let (from, into) = (
+            Arena::patterned(&north.engine, LONG),
+            Arena::new(&south.engine, LONG),
+        );
+        let their_receive = rig.receive(&mut theirs, &[(into.all(), 0)]);
+        rig.settle();
+
+        let paused = rig.pause(1);
+        // Where the CPU does the NIC's work, nothing moves meanwhile.
+        let fate = if rig.offloaded {
+            Fate::Deliver
+        } else {
+            Fate::Hold
+        };
+        rig.watch(move |_| fate);
+        let send = rig.send(&mut sender, from.all(), 0);
+        let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+        let mut connecting = north.engine.connect(&listener.handle()).unwrap();
+        rig.idle(Duration::from_secs(600));
+        rig.watch(|_| Fate::Deliver);
+        rig.network.release();
+        drop(paused);
+
+        assert_eq!(
+            rig.received(&mut theirs, their_receive),
+            Ok(vec![LONG as u32])
+        );
+        assert_eq!(rig.sent(&mut sender, send), Ok(LONG));
+        rig.send(&mut their_sender, Slice::EMPTY, 0);
+        assert_eq!(rig.received(&mut receiver, receive), Ok(vec![0]));
+        let _accepted = rig.wait(|| listener.accept()).unwrap();
+        rig.wait(|| connecting.poll()).unwrap();
+        rig.idle(Duration::from_secs(5));
+        assert_eq!(
+            (north.engine.next_event(), south.engine.next_event()),
+            (None, None)
+        );
+    });
+}
+
+#[test]
+fn a_sender_waits_for_as_long_as_a_paused_receiver_takes_to_fence() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let (from, into) = (
+        Arena::patterned(&north.engine, LONG),
+        Arena::new(&south.engine, LONG),
+    );
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.settle();
+    let paused = rig.pause(1);
+    rig.cut([&north, &south], 1, ERRORS);
+    let send = rig.send(&mut sender, from.all(), 0);
+    rig.idle(Duration::from_secs(300));
+    assert_eq!(sender.test(send), Ok(None));
+    drop(paused);
+    assert_eq!(rig.sent(&mut sender, send), Ok(LONG));
+    assert_eq!(rig.received(&mut receiver, receive), Ok(vec![LONG as u32]));
+}
+
+#[test]
+fn all_rails_may_fail_for_a_moment() {
+    for outage in [ERRORS, SILENCE] {
+        let rig = rig(true);
+        let [north, south] = hosts(&rig);
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        (0..4).for_each(|rail| rig.cut([&north, &south], rail, outage));
+        let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+        let send = rig.send(&mut sender, Slice::EMPTY, 0);
+        rig.idle(Duration::from_millis(1500));
+        (0..4).for_each(|rail| rig.mend([&north, &south], rail));
+        assert_eq!(rig.received(&mut receiver, receive), Ok(vec![0]));
+        assert_eq!(rig.sent(&mut sender, send), Ok(0));
+    }
+}
+
+#[test]
+fn without_failover_one_silent_rail_is_an_error_and_no_hang() {
+    let (rig, mut options) = (rig(true), Options::default());
+    options.failover = false;
+    let [north, south] = ["north", "south"].map(|name| rig.host(name, 4, options));
+    let (_sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    rig.cut([&north, &south], 0, SILENCE);
+    let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+    assert_fails(&rig, "the peer on north was lost", || {
+        receiver.test(receive)
+    });
+}
+
+#[test]
+fn idle_connections_send_nothing() {
+    let rig = rig(true);
+    let (mut sender, mut receiver) = rig.pair();
+    rig.transfer(&mut sender, &mut receiver, LONG);
+    rig.idle(Duration::from_secs(5));
+    rig.watch(|posting| panic!("{posting:?}"));
+    rig.idle(Duration::from_secs(60));
+    rig.watch(|_| Fate::Deliver);
+}

@@ -1,0 +1,310 @@
+//! Every fault at once, among several peers, by seed. `make soak` runs 100,000.
+//!
+//! The rules are checked as it goes. The network panics at the step at which a NIC touches a buffer
+//! that was reported done or deregistered, reuses a token or overruns a queue, and [`Traffic`] checks
+//! every byte and size. When the faults stop, every request must end, and nothing may leak.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use fastrand::Rng;
+use multirail_core::memory::MemoryKind;
+use multirail_core::rail::Address;
+use multirail_core::rdma::{Error, Options};
+use multirail_core::sim::faults::Loss;
+use multirail_core::sim::{Conditions, Fate, Kind, Outage};
+
+use crate::rig::{Host, Rig};
+use crate::simulation::{assert_nothing_leaks, for_each_seed};
+use crate::traffic::{Shape, Traffic};
+
+const HOSTS: usize = 3;
+const STREAMS: usize = 3;
+const FAULTS: usize = 12;
+
+struct Stream {
+    traffic: Traffic,
+    hosts: [usize; 2],
+}
+
+/// Messages that have been sent, and where to.
+type Sent = Arc<Mutex<Vec<(Address, Vec<u8>)>>>;
+
+struct Mayhem {
+    streams: Vec<Stream>,
+    streams_aborted: Vec<Traffic>,
+    hosts: Vec<Host>,
+    /// Of the first two rails, which every host has, the one that is never cut.
+    lifeline: usize,
+    dead: Option<usize>,
+    sent: Sent,
+    slow_rail: Arc<Mutex<Option<usize>>>,
+    random: Rng,
+    rig: Rig,
+}
+
+impl Mayhem {
+    fn new(seed: u64, mut conditions: Conditions) -> Self {
+        let mut random = Rng::with_seed(seed);
+        conditions.offloaded = random.bool();
+        let mut rig = Rig::new(seed, conditions);
+        rig.steps_before_striding = 60;
+        let hosts = [4, random.usize(2..=4), 4].map(|rails| {
+            let mut options = Options::default();
+            (options.stripe_bytes_min, options.cache_registrations) = (32 << 10, false);
+            options.eager_bytes_max = [Some(8192), Some(100), None][random.usize(..3)];
+            rig.host("peer", rails, options)
+        });
+        let (sent, slow_rail) = (Sent::default(), Arc::<Mutex<Option<usize>>>::default());
+        let (log, slow) = (Arc::clone(&sent), Arc::clone(&slow_rail));
+        rig.network.script(move |posting| {
+            if posting.kind == Kind::Send && posting.len < 1000 {
+                log.lock()
+                    .unwrap()
+                    .push((posting.to, posting.message.to_vec()));
+            }
+            match *slow.lock().unwrap() {
+                Some(rail) if rail == posting.nic => Fate::Delay(Duration::from_micros(300)),
+                _ => Fate::Deliver,
+            }
+        });
+        Self {
+            streams: Vec::new(),
+            streams_aborted: Vec::new(),
+            hosts: hosts.into(),
+            lifeline: random.usize(..2),
+            dead: None,
+            sent,
+            slow_rail,
+            random,
+            rig,
+        }
+    }
+
+    fn live_host(&mut self) -> usize {
+        let live: Vec<_> = (0..HOSTS).filter(|&host| Some(host) != self.dead).collect();
+        live[self.random.usize(..live.len())]
+    }
+
+    fn connect(&mut self) -> Stream {
+        let hosts = [self.live_host(), self.live_host()];
+        let ends = self
+            .rig
+            .connect(&self.hosts[hosts[0]].engine, &self.hosts[hosts[1]].engine);
+        let (window, bytes_max) = [(16, 500), (4, 10_000), (2, 70_000)][self.random.usize(..3)];
+        let shape = Shape {
+            receives: 40,
+            window,
+            bytes_max,
+        };
+        Stream {
+            traffic: Traffic::new(&self.rig, ends, shape, self.random.u64(..)),
+            hosts,
+        }
+    }
+
+    /// Steps every stream. Only those with a dead peer may fail, and they must say so.
+    fn step(&mut self) {
+        let dead = self.dead;
+        self.streams.retain_mut(|Stream { traffic, hosts }| {
+            let Some(dead) = dead.filter(|dead| hosts.contains(dead)) else {
+                traffic.step().unwrap();
+                return true;
+            };
+            let outcome = match *hosts {
+                [from, _] if from != dead => traffic.step_sender(),
+                [_, to] if to != dead => traffic.step_receiver(),
+                _ => Ok(false),
+            };
+            outcome.unwrap_or_else(|error| {
+                assert!(matches!(error, Error::Lost { .. }), "{error}");
+                false
+            })
+        });
+    }
+
+    fn run_for_a_while(&mut self) {
+        let stride = Duration::from_millis([0, 0, 1, 30][self.random.usize(..4)]);
+        for _ in 0..self.random.usize(..40) {
+            self.step();
+            if stride.is_zero() {
+                self.rig.step()
+            } else {
+                self.rig.stride(stride)
+            }
+        }
+    }
+
+    fn strike(&mut self) {
+        let (one, other, rail) = (self.live_host(), self.live_host(), self.random.usize(..4));
+        let nics = self.hosts[one]
+            .nics
+            .get(rail)
+            .copied()
+            .zip(self.hosts[other].nics.get(rail).copied());
+        match (self.random.u8(..20), nics) {
+            (0..9, Some((from, to))) if rail != self.lifeline => {
+                let outage = Outage {
+                    loss: Loss::ALL[self.random.usize(..3)],
+                    fails_after: [None, Some(0), Some(50), Some(700_000)][self.random.usize(..4)]
+                        .map(Duration::from_micros),
+                };
+                self.rig.network.cut(from, to, outage);
+                if self.random.bool() {
+                    self.rig.network.cut(to, from, outage);
+                }
+            }
+            (9..12, _) => self.mend(rail),
+            (12, _) => *self.slow_rail.lock().unwrap() = self.random.bool().then_some(rail),
+            (13..15, _) => self.replay(),
+            (15, _) => self.abort_a_receive(),
+            (16, _) if self.dead.is_none() => {
+                let _paused = self.rig.pause(one);
+                self.rig
+                    .idle(Duration::from_millis(self.random.u64(..3000)));
+            }
+            (17, _) if self.dead.is_none() && self.random.u8(..3) == 0 => {
+                self.hosts[one]
+                    .nics
+                    .iter()
+                    .for_each(|&nic| self.rig.network.kill(nic));
+                self.rig.engines.borrow_mut().remove(one);
+                self.dead = Some(one);
+            }
+            _ => {}
+        }
+    }
+
+    fn mend(&self, rail: usize) {
+        let nics = || {
+            self.hosts
+                .iter()
+                .filter_map(|host| host.nics.get(rail).copied())
+        };
+        nics().for_each(|from| nics().for_each(|to| self.rig.network.mend(from, to)));
+    }
+
+    /// Delivers old messages again, whole, or too short to be any.
+    fn replay(&mut self) {
+        let sent = self.sent.lock().unwrap();
+        for _ in 0..sent.len().min(8) {
+            let (to, message) = &sent[self.random.usize(..sent.len())];
+            let len = if self.random.bool() {
+                message.len()
+            } else {
+                self.random.usize(1..10)
+            };
+            self.rig.network.inject(to, &message[..len]);
+        }
+    }
+
+    /// Starts other traffic and aborts it, with its keys still valid so that only a fence helps.
+    fn abort_a_receive(&mut self) {
+        let stream = self.connect();
+        let memory = *stream.traffic.into.registration().memory();
+        // A copy that hangs there is stopped only by closing the engine.
+        if memory.kind != MemoryKind::Host && !self.rig.offloaded {
+            return self.streams.push(stream);
+        }
+        let mut victim = stream.traffic;
+        let keeper = victim
+            .into
+            .register(victim.receiver.engine(), 0..memory.len)
+            .unwrap();
+        for _ in 0..self.random.usize(..20) {
+            victim.step().unwrap();
+            self.rig.step();
+        }
+        victim.into.deregister();
+        self.rig
+            .network
+            .unguard(memory.start..memory.start + memory.len);
+        self.rig
+            .network
+            .guard(memory.start..memory.start + memory.len);
+        self.run_for_a_while();
+        drop(keeper);
+        // Its sender's writes may hang on a dead rail, and then its abort would close its engine.
+        self.streams_aborted.push(victim);
+    }
+
+    fn play(&mut self) {
+        for _ in 0..FAULTS {
+            self.strike();
+            self.streams
+                .retain(|stream| !stream.traffic.is_done() || self.random.bool());
+            while self.streams.len() < STREAMS {
+                let stream = self.connect();
+                self.streams.push(stream);
+            }
+            self.run_for_a_while();
+        }
+        // Rails may stay dead to the end, too.
+        if self.random.bool() {
+            (0..4).for_each(|rail| self.mend(rail));
+        }
+        self.finish();
+        (0..4).for_each(|rail| self.mend(rail));
+        self.rig.idle(Duration::from_millis(50));
+        self.streams
+            .iter()
+            .for_each(|stream| stream.traffic.assert_untouched());
+    }
+
+    fn finish(&mut self) {
+        let mark = |streams: &[Stream]| {
+            (
+                streams.len(),
+                streams
+                    .iter()
+                    .map(|stream| stream.traffic.progress())
+                    .sum::<usize>(),
+            )
+        };
+        let mut idle_steps = 0;
+        while !self.streams.iter().all(|stream| stream.traffic.is_done()) {
+            let before = mark(&self.streams);
+            self.step();
+            idle_steps = if mark(&self.streams) == before {
+                idle_steps + 1
+            } else {
+                0
+            };
+            match idle_steps {
+                ..60 => self.rig.step(),
+                60..100 => self.rig.stride(Duration::from_millis(1)),
+                100..1300 => self.rig.stride(Duration::from_millis(25)),
+                _ => panic!("stalled for 30 seconds"),
+            }
+        }
+    }
+}
+
+fn play(seed: u64, conditions: Conditions) {
+    let mut mayhem = Mayhem::new(seed, conditions);
+    mayhem.play();
+    let Mayhem {
+        streams,
+        streams_aborted,
+        hosts,
+        rig,
+        ..
+    } = mayhem;
+    drop((streams, streams_aborted, hosts));
+    assert_nothing_leaks(rig);
+}
+
+#[test]
+fn every_message_arrives_once_and_intact_through_any_mix_of_faults() {
+    for_each_seed(0..200, |seed| play(seed, Conditions::hostile()));
+}
+
+#[test]
+fn without_the_fence_it_finds_a_late_write() {
+    let mut conditions = Conditions::hostile();
+    conditions.fences_work = false;
+    let mut panics = (0..200)
+        .filter_map(|seed| panic::catch_unwind(AssertUnwindSafe(|| play(seed, conditions))).err());
+    assert!(panics.any(|panic| panic.downcast_ref() == Some(&"a NIC touched a guarded buffer")));
+}

@@ -1,0 +1,110 @@
+//! Tells a paused `tcp` peer from a dead one, which libfabric cannot: both are silent.
+//!
+//! The peer's kernel accepts a connection to its endpoint, and answers keep-alives on it, whatever
+//! its process is doing. Nothing is ever sent on that connection.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use multirail_core::rail::Sounding;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+const KEEPALIVE: Duration = Duration::from_secs(1);
+
+/// After this long a new attempt is quicker than the kernel's next.
+const CONNECTING_MAX: Duration = Duration::from_secs(3);
+
+#[derive(Debug)]
+pub(crate) struct Lookout {
+    socket: Socket,
+    opened_at: Instant,
+}
+
+impl Lookout {
+    /// Looks at `peer` with the lookout in `place`, or posts one there. Never blocks.
+    pub(crate) fn sound(place: &mut Option<Self>, peer: SocketAddr) -> Sounding {
+        let outcome = match place.take() {
+            Some(lookout) => Ok(lookout),
+            None => Self::open(peer),
+        };
+        match outcome.and_then(|lookout| Ok((lookout.is_connected()?, lookout))) {
+            Ok((is_connected, lookout)) => {
+                *place = (is_connected || lookout.opened_at.elapsed() < CONNECTING_MAX)
+                    .then_some(lookout);
+                if is_connected {
+                    Sounding::Answers
+                } else {
+                    Sounding::Silent
+                }
+            }
+            Err(error) => match error.kind() {
+                ErrorKind::ConnectionRefused => Sounding::Gone,
+                ErrorKind::ConnectionReset
+                | ErrorKind::HostUnreachable
+                | ErrorKind::NetworkDown
+                | ErrorKind::NetworkUnreachable
+                | ErrorKind::TimedOut => Sounding::Silent,
+                // Our own trouble, such as a want of descriptors, says nothing of the peer.
+                _ => Sounding::Unknown,
+            },
+        }
+    }
+
+    fn open(peer: SocketAddr) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(peer), Type::STREAM.nonblocking(), None)?;
+        let keepalive = TcpKeepalive::new()
+            .with_time(KEEPALIVE)
+            .with_interval(KEEPALIVE);
+        socket.set_tcp_keepalive(&keepalive.with_retries(3))?;
+        match socket.connect(&peer.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(Self {
+                socket,
+                opened_at: Instant::now(),
+            }),
+        }
+    }
+
+    fn is_connected(&self) -> io::Result<bool> {
+        if let Some(error) = self.socket.take_error()? {
+            return Err(error);
+        }
+        // A peer that accepted the connection and then died has closed it in good order.
+        match self.socket.peek(&mut [std::mem::MaybeUninit::uninit()]) {
+            Ok(0) => Err(ErrorKind::ConnectionReset.into()),
+            _ => Ok(self.socket.peer_addr().is_ok()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    fn sound_until(place: &mut Option<Lookout>, peer: SocketAddr, expected: Sounding) {
+        let mut soundings = (0..10_000).map(|_| {
+            std::thread::sleep(Duration::from_millis(1));
+            Lookout::sound(place, peer)
+        });
+        assert!(
+            soundings.any(|sounding| sounding == expected),
+            "never {expected:?}"
+        );
+    }
+
+    #[test]
+    fn a_listener_answers_until_it_is_gone_whether_or_not_it_accepts() {
+        for accepts in [false, true] {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let (peer, mut place) = (listener.local_addr().unwrap(), None);
+            sound_until(&mut place, peer, Sounding::Answers);
+            let accepted = accepts.then(|| listener.accept().unwrap());
+            assert_eq!(Lookout::sound(&mut place, peer), Sounding::Answers);
+            drop((listener, accepted));
+            sound_until(&mut place, peer, Sounding::Gone);
+        }
+    }
+}
