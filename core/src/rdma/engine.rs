@@ -51,7 +51,7 @@ pub(super) struct Shared<P: Platform> {
     pub(super) bounds: Bounds,
     pub(super) service: Service<P>,
     pub(super) stocks: Stocks<P>,
-    _beacon: Beacon<P>,
+    _beacon: Option<Beacon<P>>,
     pub(super) device: Arc<Common<P>>,
 }
 
@@ -75,19 +75,22 @@ impl<P: Platform> Engine<P> {
         }
         let bounds = Bounds::new(&lanes, &device.options)?;
         let stocks = Stocks::new(&device, &lanes)?;
-        let (
-            beacon,
-            Options {
-                host,
-                failover,
-                protocol,
-                ..
-            },
-        ) = (Beacon::new(&device)?, device.options);
+        let Options {
+            host,
+            failover,
+            protocol,
+            ..
+        } = device.options;
+        let beacon = (lanes[0].is_offloaded())
+            .then(|| Beacon::new(&device))
+            .transpose()?;
         let introduction = Introduction {
             rails: lanes.len() as u8,
             host,
-            beacon: beacon.location,
+            beacon: beacon
+                .as_ref()
+                .map(|beacon| beacon.location)
+                .unwrap_or_default(),
         };
         let may_fail_over = failover && protocol == Protocol::Rdma;
         let neighbours = Neighbours::new(device.platform.random(), may_fail_over);

@@ -7,6 +7,7 @@ use super::end::End;
 use super::io::Io;
 use super::link::Link;
 use super::outgoing::{OneSided, Outgoing};
+use super::wire::ConnectionId;
 use super::{
     Engine, Error, HostName, MAX_INLINE_BYTES, MAX_SENDS, Protocol, RemoteBuffer, RequestId, Slice,
     rarely,
@@ -66,20 +67,10 @@ impl<P: Platform> Sender<P> {
             return rarely(board.check().map(|()| None));
         };
         board.begin(request.index());
-        let offer = |driver: &mut Driver<P>, may_go_eagerly| {
-            let send = |outgoing: &mut Outgoing<P>, link: &mut Link<P>, io: &mut Io<P>| match io
-                .bounds
-                .protocol
-            {
-                Protocol::Rdma => outgoing.send(link, io, request, data, tag, may_go_eagerly),
-                Protocol::SendRecv => outgoing.send_tagged(link, io, request, data),
-            };
-            driver.with_sender(*id, send) == Some(true)
-        };
         // Poll before going eagerly or giving up: the caller may do nothing but call this again.
-        if !offer(&mut driver, false) {
+        if !offer(&mut driver, *id, request, (data, tag), false) {
             driver.progress(*home);
-            if !offer(&mut driver, true) {
+            if !offer(&mut driver, *id, request, (data, tag), true) {
                 return board.check().map(|()| None);
             }
         }
@@ -217,6 +208,26 @@ impl<P: Platform> Sender<P> {
         }
         Ok(size.map(|size| size as usize))
     }
+}
+
+/// Returns whether connection `id` took the send.
+#[inline(always)]
+fn offer<P: Platform>(
+    driver: &mut Driver<P>,
+    id: ConnectionId,
+    request: RequestId,
+    (data, tag): (Slice<'_, P>, i32),
+    may_go_eagerly: bool,
+) -> bool {
+    let taken = driver.with_sender(
+        id,
+        #[inline(always)]
+        |outgoing, link, io| match io.bounds.protocol {
+            Protocol::Rdma => outgoing.send(link, io, request, data, tag, may_go_eagerly),
+            Protocol::SendRecv => outgoing.send_tagged(link, io, request, data),
+        },
+    );
+    taken == Some(true)
 }
 
 #[inline(always)]

@@ -123,7 +123,7 @@ layouts! {
     struct Introduction[82] {
         rails: u8,
         host: HostName,
-        /// Memory that holds nothing, for probes to write no bytes to.
+        /// On offloaded rails, memory that holds nothing, for probes to write no bytes to.
         beacon: Location,
     }
 

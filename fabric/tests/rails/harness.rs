@@ -9,6 +9,7 @@ use multirail_core::rail::{
     Access, Address, Completion, Confirm, Directory as _, Domain as _, Failure, Local, Post,
     Rail as _, RailError, Region as _, Remote, Token,
 };
+use multirail_core::rdma::Protocol;
 use multirail_fabric::{
     AddressFamily, Description, Domain, Nic, Peer, Query, Rail, Region, find_nics,
 };
@@ -22,7 +23,11 @@ fn is_loopback(nic: &Description) -> bool {
 
 /// The `tcp` provider on 127.0.0.1.
 pub(crate) fn loopback() -> Nic {
-    let mut nics = find_nics(&Query::default().provider("tcp"))
+    loopback_for(Protocol::Rdma)
+}
+
+pub(crate) fn loopback_for(protocol: Protocol) -> Nic {
+    let mut nics = find_nics(&Query::default().provider("tcp").protocol(protocol))
         .unwrap()
         .into_iter();
     nics.find(|nic| nic.description().provider == "tcp" && is_loopback(nic.description()))

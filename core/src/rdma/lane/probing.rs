@@ -8,6 +8,10 @@ use crate::rdma::route::Route;
 use crate::sync::FallibleArc;
 
 impl<P: Platform> Lane<P> {
+    pub(in crate::rdma) fn is_offloaded(&self) -> bool {
+        self.rail.is_offloaded()
+    }
+
     /// Posts a probe, and returns whether the rail took it and `packet`, which holds a `Probe`.
     ///
     /// Where it can, and `may_write`, it writes no bytes to the peer's beacon instead. That needs

@@ -89,7 +89,16 @@ pub(super) fn open_with_profile(
     queue_depth: usize,
     edit: impl FnOnce(&mut Profile),
 ) -> Domain {
-    let tcp = loopback();
+    open_over(&loopback(), (caps, mode, mr_mode), queue_depth, edit)
+}
+
+/// As [`open_with_profile`], for the protocol that `tcp` was found for.
+pub(super) fn open_over(
+    tcp: &Nic,
+    (caps, mode, mr_mode): (u64, u64, u32),
+    queue_depth: usize,
+    edit: impl FnOnce(&mut Profile),
+) -> Domain {
     let (raw, info) = (
         ofi::Domain::open(&tcp.info).unwrap(),
         tcp.info.try_clone().unwrap(),
@@ -110,7 +119,12 @@ pub(super) fn open_with_profile(
             ops.cq_open = Some(open_completions);
         });
     });
-    let mut nic = Nic::new(info, &Query::default().gpu_memory());
+    let mut nic = Nic::new(
+        info,
+        &Query::default()
+            .gpu_memory()
+            .protocol(tcp.description().protocol),
+    );
     edit(&mut nic.profile);
     Domain::over(raw, &nic, queue_depth).unwrap()
 }

@@ -1,6 +1,7 @@
 //! Modes and failures that no provider on an ordinary machine has.
 
 mod disguise;
+mod engine;
 
 use std::ptr;
 
