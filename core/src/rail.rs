@@ -257,6 +257,9 @@ pub enum Failure {
     Overflowed(Token),
     /// Nothing posted here, such as a peer's write. The rail still works.
     Stray(RailError),
+    /// The rail's own dealings with some peer. From now on a write, read or tagged send may never
+    /// end, though its path works.
+    Stalled(RailError),
     /// The rail itself, which can no longer be trusted to report anything.
     Fatal(RailError),
 }

@@ -48,7 +48,7 @@ pub(crate) fn concerns_peer(error: &RailError) -> bool {
 pub(crate) fn concerns_nic(error: &RailError) -> bool {
     matches!(
         error.code,
-        libc::EIO | libc::ENETDOWN | libc::ENODEV | libc::ENXIO
+        libc::EADDRNOTAVAIL | libc::EIO | libc::ENETDOWN | libc::ENODEV | libc::ENXIO
     )
 }
 

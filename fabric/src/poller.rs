@@ -168,7 +168,11 @@ impl Poller {
         self.polls_until_chores = POLLS_PER_EVENT_READ;
         // After such an error on `efa`, some operations may never complete.
         if let Some(event) = queues.events.read_error() {
-            return Err(Failure::Fatal(event));
+            self.polls_until_chores = 0;
+            return Err(match self.shakes_hands && error::concerns_peer(&event) {
+                true => Failure::Stalled(event),
+                false => Failure::Fatal(event),
+            });
         }
         match queues
             .landing_events
@@ -209,7 +213,7 @@ impl Poller {
             })
         } else if self.shakes_hands && is_write {
             // The provider's request for a handshake. The writes queued behind it never end.
-            Err(Failure::Fatal(error))
+            Err(Failure::Stalled(error))
         } else if self.take_back_hidden(context) && error::is(&error, sys::FI_ECANCELED) {
             Ok(())
         } else {

@@ -128,6 +128,8 @@ pub(super) struct Io<P: Platform> {
     /// The rails whose landing endpoint a sender wants replaced, and those to close for good.
     pub(super) to_fence: u8,
     pub(super) to_retire: u8,
+    /// The rails that may leave a write hanging, though its path works.
+    pub(super) stalling: u8,
     /// Moves on at each tick, and all but stands still while this process does.
     pub(super) clock: Instant,
     pub(super) introduction: Introduction,
@@ -160,6 +162,7 @@ impl<P: Platform> Io<P> {
             fences_at_abort: 0,
             to_fence: 0,
             to_retire: 0,
+            stalling: 0,
             clock: Instant(0),
             introduction,
             exporters: 0,

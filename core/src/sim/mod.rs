@@ -164,6 +164,8 @@ pub enum Fate {
     Fail,
     /// It fails, and its path does this with it. What is late comes after a millisecond.
     Lose(faults::Loss),
+    /// It never ends, and its rail reports only that [something has stalled](crate::rail::Failure::Stalled).
+    Stall,
     /// Its post returns an error.
     Reject,
 }

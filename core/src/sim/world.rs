@@ -229,6 +229,9 @@ impl World {
             Fate::Hold => self.held.push(operation),
             Fate::Fail => self.lose(operation, Loss::Requests),
             Fate::Lose(loss) => self.lose(operation, loss),
+            Fate::Stall => {
+                self.report(port, Err(Failure::Stalled(SCRIPTED)));
+            }
             Fate::Reject => {
                 self.ports[port].tokens_in_use[usize::from(token.0)] = false;
                 return Err(SCRIPTED);

@@ -9,7 +9,7 @@ use multirail_core::rdma::{Error, Event, Options};
 use multirail_core::sim::faults::Loss;
 use multirail_core::sim::{Conditions, Fate, Kind, Outage};
 
-use crate::rig::{ADVERT, Arena, CONNECT, Host, Receiver, Rig, Sender, Slice};
+use crate::rig::{ADVERT, Arena, CONNECT, Host, Receiver, Rig, Sender, Slice, nth_writes};
 
 const MIB: usize = 1 << 20;
 const SECOND: Duration = Duration::from_secs(1);
@@ -307,6 +307,24 @@ fn a_rail_that_cannot_be_fenced_is_sealed_until_it_can() {
     assert_eq!(rails_in_use(&rig, &mut pair), [0, 1, 3]);
     rig.idle(2 * SECOND);
     assert_eq!(rails_in_use(&rig, &mut pair), [0, 1, 2, 3]);
+}
+
+#[test]
+fn a_write_that_its_rail_sits_on_is_done_again_after_a_fence() {
+    let rig = rig(true);
+    let (mut sender, mut receiver) = rig.pair();
+    let seen = rig.watch(nth_writes(1..2, Fate::Stall));
+    within(&rig, 2 * SECOND, || {
+        rig.transfer(&mut sender, &mut receiver, MIB)
+    });
+    assert_eq!(
+        seen.of(Kind::Write)
+            .iter()
+            .filter(|write| write.len > 0)
+            .count(),
+        5
+    );
+    assert!(!sender.engine().is_closed());
 }
 
 #[test]

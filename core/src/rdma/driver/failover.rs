@@ -6,7 +6,7 @@
 use super::{Driver, Job};
 use crate::platform::Platform;
 use crate::rail::{RailError, Token};
-use crate::rdma::lane::Kind;
+use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::route::Route;
 use crate::rdma::wire::{ConnectionId, Fence, Shun};
 use crate::rdma::{Error, bits};
@@ -158,13 +158,31 @@ impl<P: Platform> Driver<P> {
         }
     }
 
+    /// Gives up a write, or the connection of a read, that a stalling rail has sat on.
+    pub(super) fn give_up_stalled(&mut self, rail: usize, token: Token, purpose: Purpose) {
+        match purpose.kind {
+            Kind::Piece => {
+                self.io.lanes[rail].abandon(token);
+                self.give_up(rail, purpose, None);
+            }
+            Kind::Fetch => {
+                self.with(purpose.connection, |connection, _| {
+                    Err::<(), _>(connection.link.loss(None))
+                });
+            }
+            _ => {}
+        }
+    }
+
     /// Gives up the writes of sender `id` that a fence has overtaken on a rail that has failed. Its
     /// receiver has just said which of them arrived.
     pub(super) fn abandon_fenced_writes(&mut self, id: ConnectionId) {
         let Some(latest) = self.route_of(id) else {
             return;
         };
-        for rail in bits(latest.neighbour.shunned()) {
+        for rail in bits(latest.neighbour.shunned() | self.io.stalling)
+            .take_while(|&rail| rail < latest.rails())
+        {
             for token in self.io.lanes[rail].transmit_tokens() {
                 if let Some((purpose, route)) = self.io.lanes[rail].awaited(token)
                     && (purpose.kind, purpose.connection) == (Kind::Piece, id)

@@ -5,7 +5,7 @@ use super::failover::Blame;
 use crate::platform::Platform;
 use crate::rail::RailError;
 use crate::rdma::lane::{Casualty, Kind, Purpose, Trouble};
-use crate::rdma::{Error, SMALL_WRITE_BYTES};
+use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES};
 
 /// A message that has failed this often, with probes getting through in between, always will.
 const TRIES_MAX: u8 = 16;
@@ -32,7 +32,13 @@ impl<P: Platform> Driver<P> {
                 }
             }
             Trouble::Stray => self.count_dropped(),
-            Trouble::Fatal(cause) => self.close_rails(Error::Rail { rail, cause }),
+            // A tagged send may rightly wait for ever, so one that hangs could not be told.
+            Trouble::Stalled(_) if self.io.bounds.protocol == Protocol::Rdma => {
+                self.io.stalling |= 1 << rail
+            }
+            Trouble::Stalled(cause) | Trouble::Fatal(cause) => {
+                self.close_rails(Error::Rail { rail, cause })
+            }
         }
     }
 

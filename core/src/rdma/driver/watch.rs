@@ -24,6 +24,9 @@ const TICK_MAX: Duration = Duration::from_millis(200);
 /// After this many ticks, a transmit or a refusal is overdue.
 const TICKS_OVERDUE: u8 = 5;
 
+/// After this many, on a rail that is known to stall, a write is taken to have.
+const TICKS_STALLED: u8 = 30;
+
 /// Every connection is looked at within this many ticks.
 const TICKS_PER_SCAN: usize = 16;
 
@@ -104,7 +107,11 @@ impl<P: Platform> Driver<P> {
                     continue;
                 };
                 let route = route.clone();
-                if self.io.lanes[rail].age(token) >= TICKS_OVERDUE {
+                let age = self.io.lanes[rail].age(token);
+                if age >= TICKS_STALLED && self.io.stalling >> rail & 1 == 1 {
+                    self.give_up_stalled(rail, token, purpose);
+                }
+                if age >= TICKS_OVERDUE {
                     // Under SENDRECV a send waits for the peer's user, so it is never late.
                     let is_tagged = purpose.kind == Kind::Carry
                         && self.io.lanes[rail].tagged_limits().receives > 0;

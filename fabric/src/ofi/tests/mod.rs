@@ -204,19 +204,19 @@ fn a_fence_is_refused_if_the_new_endpoint_would_be_deaf() {
 }
 
 #[test]
-fn a_failed_request_for_a_handshake_is_fatal_but_a_peers_failed_write_is_not() {
+fn a_failed_request_for_a_handshake_stalls_but_a_peers_failed_write_does_not() {
     let mut node = handshaking_node();
-    let mut is_fatal = |flags| {
+    let mut stalls = |flags| {
         provider(|provider| {
             let error = (ptr::null_mut(), sys::FI_ENOTCONN);
             provider.errors.push_back(Some(error));
             provider.error_flags = sys::FI_RMA | flags;
         });
         node.poll();
-        matches!(node.only_event().unwrap_err(), Failure::Fatal(_))
+        matches!(node.only_event().unwrap_err(), Failure::Stalled(_))
     };
-    assert!(!is_fatal(sys::FI_REMOTE_WRITE));
-    assert!(is_fatal(sys::FI_WRITE));
+    assert!(!stalls(sys::FI_REMOTE_WRITE));
+    assert!(stalls(sys::FI_WRITE));
 }
 
 #[test]
@@ -230,5 +230,6 @@ fn a_writer_that_vanishes_does_not_break_the_rail() {
     };
     assert!(!is_fatal(landing, sys::FI_ECONNABORTED));
     assert!(is_fatal(landing, sys::FI_ENOMEM));
-    assert!(is_fatal(stable, sys::FI_ECONNABORTED));
+    assert!(!is_fatal(stable, sys::FI_ECONNABORTED));
+    assert!(is_fatal(stable, sys::FI_ENOMEM));
 }
