@@ -24,6 +24,7 @@
 //! # Ok::<(), multirail_core::rdma::Error>(())
 //! ```
 
+mod arrival;
 pub mod faults;
 mod mailroom;
 mod nic;

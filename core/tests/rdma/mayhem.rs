@@ -15,7 +15,7 @@ use multirail_core::rdma::{Error, Options};
 use multirail_core::sim::faults::Loss;
 use multirail_core::sim::{Conditions, Fate, Kind, Outage};
 
-use crate::rig::{Host, Rig};
+use crate::rig::{Arena, Host, Rig};
 use crate::simulation::{assert_nothing_leaks, for_each_seed};
 use crate::traffic::{Shape, Traffic};
 
@@ -158,30 +158,57 @@ impl Mayhem {
             (9..12, _) => self.mend(rail),
             (12, _) => *self.slow_rail.lock().unwrap() = self.random.bool().then_some(rail),
             (13..15, _) => self.replay(),
-            (15, _) => self.abort_a_receive(),
+            (15, _) => self.abort_a_stream(),
             (16, _) if self.dead.is_none() => {
                 let _paused = self.rig.pause(one);
                 self.rig
                     .idle(Duration::from_millis(self.random.u64(..3000)));
             }
             (17, _) if self.dead.is_none() && self.random.u8(..3) == 0 => {
-                self.hosts[one]
-                    .nics
-                    .iter()
-                    .for_each(|&nic| self.rig.network.kill(nic));
-                self.rig.engines.borrow_mut().remove(one);
-                self.dead = Some(one);
+                self.bury(one);
             }
+            (18, _) => self.fail_a_registration(one),
             _ => {}
         }
     }
 
+    /// Kills a host. Its links may go with it, so that nobody is told that it is gone.
+    fn bury(&mut self, dead: usize) {
+        let fails_after = [None, Some(Duration::from_secs(1))][self.random.usize(..2)];
+        let (outage, with_links) = (
+            Outage {
+                loss: Loss::Requests,
+                fails_after,
+            },
+            self.random.bool(),
+        );
+        for (rail, &nic) in self.hosts[dead].nics.iter().enumerate() {
+            self.rig.network.kill(nic);
+            for &other in self.hosts.iter().filter_map(|host| host.nics.get(rail)) {
+                match with_links {
+                    true => self.rig.network.cut(other, nic, outage),
+                    false => self.rig.network.mend(other, nic),
+                }
+            }
+        }
+        self.rig.engines.borrow_mut().remove(dead);
+        self.dead = Some(dead);
+    }
+
+    fn fail_a_registration(&mut self, host: usize) {
+        let engine = &self.hosts[host].engine;
+        let (arena, before) = (Arena::new(engine, 100), self.rig.network.usage());
+        self.rig
+            .network
+            .fail_after(Some(self.random.usize(..engine.rails())));
+        assert!(arena.register(engine, 0..100).is_err());
+        assert_eq!(self.rig.network.usage(), before);
+        arena.register(engine, 0..100).unwrap();
+    }
+
     fn mend(&self, rail: usize) {
-        let nics = || {
-            self.hosts
-                .iter()
-                .filter_map(|host| host.nics.get(rail).copied())
-        };
+        let live = || (0..HOSTS).filter(|&host| Some(host) != self.dead);
+        let nics = || live().filter_map(|host| self.hosts[host].nics.get(rail).copied());
         nics().for_each(|from| nics().for_each(|to| self.rig.network.mend(from, to)));
     }
 
@@ -200,7 +227,7 @@ impl Mayhem {
     }
 
     /// Starts other traffic and aborts it, with its keys still valid so that only a fence helps.
-    fn abort_a_receive(&mut self) {
+    fn abort_a_stream(&mut self) {
         let stream = self.connect();
         let memory = *stream.traffic.into.registration().memory();
         // A copy that hangs there is stopped only by closing the engine.
@@ -215,6 +242,9 @@ impl Mayhem {
         for _ in 0..self.random.usize(..20) {
             victim.step().unwrap();
             self.rig.step();
+        }
+        if self.rig.offloaded && self.random.bool() {
+            victim.from.deregister();
         }
         victim.into.deregister();
         self.rig
