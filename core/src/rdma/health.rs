@@ -130,7 +130,7 @@ impl Health {
     pub(super) fn wants_round(&self, need: Need, now: Instant) -> bool {
         let rest_ms = match need {
             Need::Overdue => 300,
-            _ if self.shunned != 0 => 500,
+            _ if self.shunned | self.such(|path| path.awaits_good_news) != 0 => 500,
             Need::Awaited => 4000,
             Need::Idle => return false,
         };
