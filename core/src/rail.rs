@@ -155,7 +155,8 @@ pub trait Directory: Send + Sync + 'static {
 
     /// Makes `address`, which may come from a peer and be garbage, reachable. May block.
     ///
-    /// One address may be resolved many times over; each result stands alone.
+    /// One address may be resolved many times over; each result stands alone. It still succeeds
+    /// once the rail has closed, since the engine's other rails may live on.
     fn resolve(&self, address: &Address) -> Result<Self::Peer, RailError>;
 }
 
@@ -435,6 +436,12 @@ pub unsafe trait Rail: Send + 'static {
     /// still flow, and a later fence may open one. Returns whether it could.
     fn seal(&mut self) -> bool {
         false
+    }
+
+    /// Whether a message that is [delivered](Confirm::Delivered) reaches the peer's queue even if an
+    /// earlier one has failed. Rails fail over only if it does.
+    fn delivers_past_failures(&self) -> bool {
+        true
     }
 
     /// Whether the NICs carry out writes by themselves. Then a write, even of no bytes, succeeds

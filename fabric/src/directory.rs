@@ -13,14 +13,13 @@ use std::sync::{Arc, Mutex};
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{self, Address, RailError};
 
-use crate::endpoints::closed;
 use crate::error::refusal;
 use crate::lock;
 use crate::lookout::Lookout;
 use crate::nic::{AddressFamily, Nic};
 use crate::ofi::{AddressVector, Slot};
 
-/// A [`Rail`](crate::Rail)'s address book. Once the rail is closed, it resolves nothing more.
+/// A [`Rail`](crate::Rail)'s address book. Once the rail is closed, its peers lead nowhere.
 #[derive(Clone, Debug)]
 pub struct Directory(Arc<Shared>);
 
@@ -102,10 +101,10 @@ impl rail::Directory for Directory {
             let reason = "the peer's address is garbled, or belongs to another provider or family";
             return Err(refusal("resolve", sys::FI_EINVAL, reason));
         }
-        let slot = lock(&self.0.book)
-            .as_mut()
-            .ok_or(closed("resolve"))?
-            .acquire(address)?;
+        let slot = match &mut *lock(&self.0.book) {
+            Some(book) => book.acquire(address)?,
+            None => Slot::NONE,
+        };
         Ok(Peer {
             slot,
             address: *address,

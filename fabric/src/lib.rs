@@ -23,6 +23,7 @@ mod directory;
 mod domain;
 mod endpoints;
 mod error;
+mod gaps;
 #[cfg(test)]
 #[path = "../tests/rails/harness.rs"]
 mod harness;

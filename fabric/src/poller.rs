@@ -10,6 +10,7 @@ use multirail_core::rail::{Completion, Failure, Token};
 use crate::contexts::Contexts;
 use crate::endpoints::Bindings;
 use crate::error::{self, refusal};
+use crate::gaps::Gaps;
 use crate::immediates::ImmediateReceives;
 use crate::ofi::{Entry, ErrorEntry, Read};
 use crate::profile::Profile;
@@ -27,6 +28,8 @@ pub(crate) struct Poller {
     /// Indexed by token.
     pub(crate) contexts: Contexts,
     pub(crate) immediate_receives: Option<ImmediateReceives>,
+    /// Set on the `efa` fabric.
+    pub(crate) gaps: Option<Gaps>,
     /// Has room for every token and one more, so it never grows.
     deferred: VecDeque<Failure>,
     polls_until_chores: u32,
@@ -42,6 +45,7 @@ impl Poller {
         Self {
             contexts: Contexts::new(tokens),
             immediate_receives,
+            gaps: profile.shakes_hands.then(|| Gaps::new(tokens)),
             deferred: VecDeque::with_capacity(tokens + 1),
             polls_until_chores: 0,
             shakes_hands: profile.shakes_hands,
@@ -202,6 +206,13 @@ impl Poller {
         if error::is(&error, sys::FI_EOVERRUN) {
             Err(Failure::Fatal(error))
         } else if let Some(index) = self.contexts.index_of(context) {
+            if self
+                .gaps
+                .as_mut()
+                .is_some_and(|gaps| !gaps.note_failure(Token(index)))
+            {
+                return Err(Failure::Fatal(error));
+            }
             let is_receive_with = |code| is_receive && error::is(&error, code);
             Err(match Token(index) {
                 token if is_tagged && is_receive_with(sys::FI_ETRUNC) => Failure::Overflowed(token),

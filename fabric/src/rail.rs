@@ -23,11 +23,12 @@ use crate::directory::{Directory, Peer};
 use crate::domain::Domain;
 use crate::endpoints::{Bindings, Named, closed};
 use crate::error::{concerns_nic, concerns_peer, refusal};
+use crate::gaps::BEHIND_A_GAP;
 use crate::immediates::ImmediateReceives;
 use crate::lock;
 use crate::lookout::Lookout;
 use crate::nic::Description;
-use crate::ofi::{Class, Endpoint, Status, tcp};
+use crate::ofi::{Class, Endpoint, Slot, Status, tcp};
 use crate::poller::Poller;
 use crate::profile::Profile;
 use crate::region::{BoundRegions, Region};
@@ -157,13 +158,15 @@ impl Rail {
         token: Token,
         post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
     ) -> Result<Post, RailError> {
-        self.post_as(Class::Default, call, token, post)
+        self.post_as(Class::Default, Slot::NONE, call, token, post)
     }
 
+    /// `addressee` is the peer of a message.
     #[inline(always)]
     fn post_as(
         &mut self,
         class: Class,
+        addressee: Slot,
         call: &'static str,
         token: Token,
         post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
@@ -171,6 +174,11 @@ impl Rail {
         let Some(open) = &mut self.open else {
             return Err(closed(call));
         };
+        if let Some(gaps) = &mut open.poller.gaps
+            && !gaps.admit(token, addressee)
+        {
+            return open.post_failed(token, BEHIND_A_GAP);
+        }
         let from = match (class, &open.control) {
             (Class::LowLatency, Some(control)) => control,
             _ => &open.stable,
@@ -277,9 +285,15 @@ unsafe impl rail::Rail for Rail {
             Class::Default
         };
         // SAFETY: the caller's promise, and invariant 1.
-        self.post_as(class, "fi_send", token, |endpoint, context| unsafe {
-            endpoint.send(to.slot, Region::buffer(message), await_delivery, context)
-        })
+        self.post_as(
+            class,
+            to.slot,
+            "fi_send",
+            token,
+            |endpoint, context| unsafe {
+                endpoint.send(to.slot, Region::buffer(message), await_delivery, context)
+            },
+        )
     }
 
     #[inline(always)]
@@ -340,15 +354,21 @@ unsafe impl rail::Rail for Rail {
     ) -> Result<Post, RailError> {
         let await_delivery = !self.profile.sends_confirm_delivery;
         // SAFETY: the caller's promise, and invariant 1.
-        self.post("fi_tsend", token, |endpoint, context| unsafe {
-            endpoint.send_tagged(
-                to.slot,
-                Region::buffer(message),
-                tag,
-                await_delivery,
-                context,
-            )
-        })
+        self.post_as(
+            Class::Default,
+            to.slot,
+            "fi_tsend",
+            token,
+            |endpoint, context| unsafe {
+                endpoint.send_tagged(
+                    to.slot,
+                    Region::buffer(message),
+                    tag,
+                    await_delivery,
+                    context,
+                )
+            },
+        )
     }
 
     fn cancel_tagged_receive(&mut self, token: Token) {
@@ -365,7 +385,11 @@ unsafe impl rail::Rail for Rail {
             return Ok(0);
         };
         // Before reading, so that an error here loses no completion.
-        open.replenish().map_err(Failure::Fatal)?;
+        match open.replenish() {
+            // A NIC that has died may take them again later.
+            Err(error) if !concerns_nic(&error) => return Err(Failure::Fatal(error)),
+            _ => {}
+        }
         open.poller.poll(&open.bindings, completions)
     }
 
@@ -410,6 +434,10 @@ unsafe impl rail::Rail for Rail {
             None => {}
         }
         true
+    }
+
+    fn delivers_past_failures(&self) -> bool {
+        !self.profile.shakes_hands
     }
 
     #[inline]

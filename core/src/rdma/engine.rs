@@ -92,7 +92,9 @@ impl<P: Platform> Engine<P> {
                 .map(|beacon| beacon.location)
                 .unwrap_or_default(),
         };
-        let may_fail_over = failover && protocol == Protocol::Rdma;
+        let may_fail_over = failover
+            && protocol == Protocol::Rdma
+            && lanes.iter().all(Lane::delivers_past_failures);
         let neighbours = Neighbours::new(device.platform.random(), may_fail_over);
         let router = Router {
             directories,

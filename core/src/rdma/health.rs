@@ -7,16 +7,20 @@
 use core::time::Duration;
 
 use super::bits;
-use crate::rail::{MAX_RAILS, RailError, Sounding};
+use crate::rail::{MAX_RAILS, Post, RailError, Sounding};
 use crate::time::Instant;
 
 /// How long probes are given before a round takes stock, and probes again.
 const BEAT: Duration = Duration::from_millis(200);
 
-/// How many beats a rail may miss that another answers. Without failover the peer is then lost, so
-/// more is asked.
-const MISSES_MAX: u8 = 3;
-const MISSES_MAX_WITHOUT_FAILOVER: u8 = 50;
+/// What a beat counts for that a rail misses while another answers. It is far less if the rail is
+/// busy: still working off a long queue, or with no token for the probe.
+const MISS: u16 = 10;
+const MISS_WHILE_BUSY: u16 = 1;
+
+/// What a rail may miss. Without failover the peer is then lost, so more is asked.
+const MISSES_MAX: u16 = 3 * MISS;
+const MISSES_MAX_WITHOUT_FAILOVER: u16 = 50 * MISS;
 
 /// How long all rails are silent before the peer's host is asked after.
 const SOUND_AFTER: Duration = Duration::from_secs(1);
@@ -58,7 +62,9 @@ enum Probe {
 struct Path {
     probe: Probe,
     /// Beats of this round that it missed while another rail answered.
-    misses: u8,
+    misses: u16,
+    /// Its probe is due, and could not even be offered to the rail.
+    starved: bool,
     /// A write to the beacon has failed in this round. A message must confirm that, as it also
     /// fails at a peer that has only forgotten us.
     beacon_failed: bool,
@@ -171,10 +177,13 @@ impl Health {
     }
 
     /// Offers `post` each probe that is due, and whether it may be a write to the beacon.
-    pub(super) fn post_probes(&mut self, mut post: impl FnMut(usize, bool) -> bool) {
+    pub(super) fn post_probes(&mut self, mut post: impl FnMut(usize, bool) -> Option<Post>) {
         for rail in bits(self.with(Probe::Due)) {
-            if post(rail, !self.paths[rail].beacon_failed) {
-                self.paths[rail].probe = Probe::InFlight;
+            let path = &mut self.paths[rail];
+            let outcome = post(rail, !path.beacon_failed);
+            path.starved = outcome.is_none();
+            if outcome == Some(Post::Accepted) {
+                path.probe = Probe::InFlight;
             }
         }
     }
@@ -238,11 +247,12 @@ impl Health {
     }
 
     /// Takes stock, if it is time. `sound` asks after the peer's host on one rail. Unless the peer
-    /// has been `reached` before, rails that take no probe count as silent.
+    /// has been `reached` before, rails that take no probe count as silent. The `busy` rails are slow
+    /// for every peer just now.
     pub(super) fn review(
         &mut self,
         now: Instant,
-        reached: bool,
+        (reached, busy): (bool, u8),
         sound: impl FnMut(usize) -> Sounding,
     ) -> Verdict {
         let is_settled = [Probe::Answered, Probe::Failed]
@@ -259,7 +269,7 @@ impl Health {
             0 => self.judge_peer(&mut round, reached, sound),
             answered => {
                 round.heard_at = now;
-                self.judge_rails(answered, now)
+                self.judge_rails(answered, busy, now)
             }
         };
         match verdict {
@@ -273,16 +283,18 @@ impl Health {
         verdict
     }
 
-    fn judge_rails(&mut self, answered: u8, now: Instant) -> Verdict {
+    fn judge_rails(&mut self, answered: u8, busy: u8, now: Instant) -> Verdict {
         let misses_max = if self.fails_over {
             MISSES_MAX
         } else {
             MISSES_MAX_WITHOUT_FAILOVER
         };
-        for path in &mut self.paths {
+        for (rail, path) in self.paths.iter_mut().enumerate() {
+            let is_busy = !path.failing && (path.starved || busy >> rail & 1 == 1);
             path.misses = match path.probe {
                 Probe::Answered => 0,
-                _ => path.misses.saturating_add(1),
+                _ if is_busy => path.misses.saturating_add(MISS_WHILE_BUSY),
+                _ => path.misses.saturating_add(MISS),
             };
         }
         let dead = self.such(|path| path.misses >= misses_max);
@@ -315,6 +327,7 @@ impl Health {
             match silence {
                 _ if path.failing => gone |= 1 << rail,
                 silence if silence < SOUND_AFTER => {}
+                _ if path.starved && !self.is_condemned(rail) => excused = true,
                 _ => match sound(rail) {
                     Sounding::Gone => gone |= 1 << rail,
                     Sounding::Silent => {}

@@ -38,6 +38,7 @@ mod packet;
 mod pool;
 mod receiver;
 mod remote_buffer;
+mod repeats;
 mod route;
 mod sealed;
 mod sender;

@@ -12,6 +12,7 @@ use super::heap::{self, List};
 use super::incoming::{FlushQueue, Incoming};
 use super::link::{Link, Seat};
 use super::packet::{self, Packet};
+use super::repeats::Repeats;
 use super::route::{Route, Router};
 use super::wire::{Close, Connect, ConnectionId, Introduction, Message, VERSION};
 use super::{Engine, Error, Event, Terms};
@@ -21,9 +22,6 @@ use crate::sync::{AtomicBool, AtomicU32, AtomicU64, FallibleArc, Mutex, Ordering
 
 /// The most connects that wait for one listener's `accept`. Any more are refused.
 const BACKLOG_MAX: usize = 4096;
-
-/// How many of its latest connects a listener remembers, so as to know them when they come again.
-const SEEN_MAX: usize = 2 * BACKLOG_MAX;
 
 /// The most events that wait to be asked for. Any more are dropped.
 const EVENTS_MAX: usize = 64;
@@ -43,7 +41,6 @@ pub(super) struct Waiting {
 
 pub(super) struct Backlog {
     pub(super) waiting: List<Waiting>,
-    seen: List<ConnectionId>,
     /// A connect could be neither kept nor refused, for want of memory. This orders nothing.
     pub(super) lost_one: AtomicBool,
     /// The terms of the last peer that could not connect, until `accept` has reported them.
@@ -54,7 +51,6 @@ impl Backlog {
     pub(super) fn new() -> Self {
         Self {
             waiting: List::new(),
-            seen: List::new(),
             lost_one: AtomicBool::new(false),
             objection: Mutex::new(None),
         }
@@ -62,22 +58,6 @@ impl Backlog {
 
     pub(super) fn len(&self) -> usize {
         self.waiting.with(|waiting| waiting.len())
-    }
-
-    /// Notes a connect, and returns whether it is the first from `sender`.
-    fn is_first_from(&self, sender: ConnectionId) -> Result<bool, Error> {
-        // Noted before it is looked for, so that of two threads with one connect only one goes on.
-        self.seen.push(sender)?;
-        Ok(self.seen.with(|seen| {
-            let mut places = (0..seen.len()).filter(|&place| seen[place] == sender);
-            let (first, repeat) = (places.next(), places.next());
-            match repeat {
-                Some(repeat) => _ = seen.remove(repeat),
-                None if seen.len() > SEEN_MAX => _ = seen.pop_front(),
-                None => {}
-            }
-            first.is_some() && repeat.is_none()
-        }))
     }
 
     pub(super) fn pop(&self) -> Option<Waiting> {
@@ -100,6 +80,7 @@ pub enum Upkeep {
 pub(super) struct Service<P: Platform> {
     pub(super) router: Router<P>,
     pub(super) introduction: Introduction,
+    repeats: Repeats,
     events: List<Event>,
     has_met_unequal_rails: AtomicBool,
     pub(super) addresses: ArrayVec<Address, MAX_RAILS>,
@@ -123,6 +104,7 @@ impl<P: Platform> Service<P> {
         Self {
             router,
             introduction,
+            repeats: Repeats::new(),
             events: List::new(),
             has_met_unequal_rails: AtomicBool::new(false),
             addresses,
@@ -271,7 +253,14 @@ impl<P: Platform> Engine<P> {
     /// Puts `connect` in its listener's backlog, or refuses it.
     fn enqueue(&self, token: u64, connect: Connect) {
         let service = &self.0.service;
-        let Some(backlog) = service.backlog(token) else {
+        let backlog = service.backlog(token);
+        if service
+            .repeats
+            .check(token ^ connect.from.get(), backlog.is_some())
+        {
+            return self.count_dropped();
+        }
+        let Some(backlog) = backlog else {
             _ = self.refuse(&connect);
             return;
         };
@@ -279,13 +268,7 @@ impl<P: Platform> Engine<P> {
             connect,
             failures: 0,
         };
-        let is_first = backlog.is_first_from(ConnectionId(connect.from.get()));
-        if is_first == Ok(false) {
-            self.count_dropped();
-        } else if is_first.is_ok()
-            && backlog.len() < BACKLOG_MAX
-            && backlog.waiting.push(waiting).is_ok()
-        {
+        if backlog.len() < BACKLOG_MAX && backlog.waiting.push(waiting).is_ok() {
             // The listener may have closed since it was looked up.
             if service.backlog(token).is_none() {
                 self.refuse_all(&backlog);

@@ -18,6 +18,7 @@ impl World {
         let is_loopback = operation.to == self.ports[operation.port].stable;
         if operation.kind == Kind::Read
             || is_loopback
+            || self.target_of(&operation).is_none()
             || !self.is_registered(operation.port, operation.local)
         {
             return None;

@@ -71,6 +71,9 @@ impl World {
 
     /// Fails the operations of `port` that are stalled on their way to `endpoint`.
     pub(super) fn sever(&mut self, port: usize, endpoint: usize) {
+        if self.conditions.offloaded {
+            return;
+        }
         for (path, event) in core::mem::take(&mut self.stalled) {
             match event {
                 Event::Move(operation, _) | Event::End(operation, _)

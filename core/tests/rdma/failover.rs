@@ -161,6 +161,92 @@ fn a_connection_is_made_once_over_any_one_rail() {
 }
 
 #[test]
+fn a_connect_that_comes_again_after_its_listener_has_closed_is_not_refused() {
+    for delay_ms in [0, 100, 300, 600] {
+        let rig = rig(true);
+        let [north, south] = hosts(&rig);
+        let mut listener = south.engine.listen().unwrap();
+        rig.network.cut(
+            north.nics[0],
+            south.nics[0],
+            Outage {
+                loss: Loss::Replies,
+                ..SILENCE
+            },
+        );
+        rig.network.cut(south.nics[0], north.nics[0], SILENCE);
+        let mut connecting = north.engine.connect(&listener.handle()).unwrap();
+        rig.idle(Duration::from_millis(delay_ms));
+        let mut receiver = rig.wait(|| listener.accept()).unwrap();
+        drop(listener);
+        rig.transfer(
+            &mut rig.wait(|| connecting.poll()).unwrap(),
+            &mut receiver,
+            MIB,
+        );
+    }
+}
+
+#[test]
+fn memory_that_others_have_registered_too_is_given_up_while_its_old_write_hangs() {
+    each_death(|rig, outage, _| {
+        let [north, south] = hosts(rig);
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        let (mut from, into) = (
+            Arena::patterned(&north.engine, MIB),
+            Arena::new(&south.engine, MIB),
+        );
+        let keeper = from.register(&north.engine, 0..MIB).unwrap();
+        let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+        rig.cut([&north, &south], 2, outage);
+        let send = rig.send(&mut sender, from.all(), 0);
+        assert_eq!(rig.sent(&mut sender, send), Ok(MIB));
+        within(rig, SECOND / 100, || from.deregister());
+        rig.received(&mut receiver, receive).unwrap();
+        rig.transfer(&mut sender, &mut receiver, MIB);
+        drop(keeper);
+    });
+}
+
+#[test]
+fn a_rail_that_is_working_off_a_long_queue_is_not_taken_for_dead() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let (from, into) = (Arena::new(&north.engine, 8), Arena::new(&south.engine, 8));
+    let receives = [(); 12].map(|()| rig.receive(&mut receiver, &[(into.all(), 0)]));
+    rig.settle();
+    let mut queue = Duration::ZERO;
+    rig.watch(move |posting| {
+        if (posting.nic, posting.kind) != (0, Kind::Write) {
+            return Fate::Deliver;
+        }
+        queue += SECOND / 4;
+        Fate::Delay(queue)
+    });
+    for _ in receives {
+        rig.send(&mut sender, from.all(), 0);
+    }
+    within(&rig, 4 * SECOND, || {
+        rig.received(&mut receiver, receives[11])
+    })
+    .unwrap();
+    assert!(news(&north).is_empty());
+}
+
+#[test]
+fn a_read_that_hangs_on_a_dead_rail_ends_in_an_error() {
+    let rig = rig(false);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let (into, exported) = (Arena::new(&north.engine, 8), Arena::new(&south.engine, 8));
+    let remote = receiver.export(exported.all()).unwrap();
+    rig.cut([&north, &south], 0, SILENCE);
+    let read = rig.wait(|| sender.read(into.all(), &remote, 0)).unwrap();
+    assert!(within(&rig, 30 * SECOND, || rig.sent(&mut sender, read)).is_err());
+}
+
+#[test]
 fn a_replayed_connect_is_counted_and_not_accepted() {
     let rig = Rig::calm();
     let [north, south] = hosts(&rig);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use multirail_core::platform::Platform;
 use multirail_core::rdma::{Error, Options, Protocol};
-use multirail_core::sim::Fate;
+use multirail_core::sim::{Conditions, Fate};
 
 use crate::failover::{ERRORS, SILENCE, hosts, rig};
 use crate::rig::{Arena, Host, Rig, Slice};
@@ -202,6 +202,25 @@ fn a_sender_waits_for_as_long_as_a_paused_receiver_takes_to_fence() {
     drop(paused);
     assert_eq!(rig.sent(&mut sender, send), Ok(LONG));
     assert_eq!(rig.received(&mut receiver, receive), Ok(vec![LONG as u32]));
+}
+
+#[test]
+fn a_peer_is_not_lost_because_others_hold_every_probe() {
+    let mut conditions = Conditions::hostile();
+    (conditions.offloaded, conditions.limits.transmits) = (true, 12);
+    let rig = Rig::new(0, conditions);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&south.engine, &north.engine);
+    let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+    let mut connects = Vec::new();
+    for _ in 0..3 {
+        let listener = rig.engine(4).listen().unwrap();
+        rig.engines.borrow_mut().pop();
+        connects.push((north.engine.connect(&listener.handle()).unwrap(), listener));
+    }
+    rig.idle(Duration::from_secs(200));
+    rig.send(&mut sender, Slice::EMPTY, 0);
+    assert_eq!(rig.received(&mut receiver, receive), Ok(vec![0]));
 }
 
 #[test]

@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
-use multirail_core::memory::MemoryKind;
 use multirail_core::rail::Address;
 use multirail_core::rdma::{Error, Options};
 use multirail_core::sim::faults::Loss;
@@ -49,7 +48,8 @@ impl Mayhem {
         let mut random = Rng::with_seed(seed);
         conditions.offloaded = random.bool();
         let mut rig = Rig::new(seed, conditions);
-        rig.steps_before_striding = 60;
+        // Other rails could stop a copy that hangs only by closing the engine.
+        (rig.steps_before_striding, rig.has_gpus) = (60, conditions.offloaded);
         let hosts = [4, random.usize(2..=4), 4].map(|rails| {
             let mut options = Options::default();
             (options.stripe_bytes_min, options.cache_registrations) = (32 << 10, false);
@@ -228,13 +228,8 @@ impl Mayhem {
 
     /// Starts other traffic and aborts it, with its keys still valid so that only a fence helps.
     fn abort_a_stream(&mut self) {
-        let stream = self.connect();
-        let memory = *stream.traffic.into.registration().memory();
-        // A copy that hangs there is stopped only by closing the engine.
-        if memory.kind != MemoryKind::Host && !self.rig.offloaded {
-            return self.streams.push(stream);
-        }
-        let mut victim = stream.traffic;
+        let mut victim = self.connect().traffic;
+        let memory = *victim.into.registration().memory();
         let keeper = victim
             .into
             .register(victim.receiver.engine(), 0..memory.len)

@@ -18,7 +18,7 @@ pub(crate) struct Slot(pub(super) sys::fi_addr_t);
 
 impl Slot {
     /// `FI_ADDR_UNSPEC`, and also `FI_ADDR_NOTAVAIL`.
-    pub(super) const NONE: Self = Self(u64::MAX);
+    pub(crate) const NONE: Self = Self(u64::MAX);
 }
 
 /// Room for a `sockaddr_storage`, with its alignment.

@@ -95,10 +95,7 @@ fn peers_and_the_directory_outlive_their_rail() {
         let (directory, address) = (node.rail.directory(), node.rail.address());
         let peer = directory.resolve(&address).unwrap();
         drop(node);
-        assert_eq!(
-            directory.resolve(&address).unwrap_err().reason,
-            "the rail is closed"
-        );
+        assert!(directory.resolve(&address).is_ok());
         drop(peer);
     });
 }

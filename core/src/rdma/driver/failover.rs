@@ -158,7 +158,7 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    /// Gives up a write, or the connection of a read, that a stalling rail has sat on.
+    /// Gives up a write, or the connection of a read, that its rail will not end.
     pub(super) fn give_up_stalled(&mut self, rail: usize, token: Token, purpose: Purpose) {
         match purpose.kind {
             Kind::Piece => {
@@ -192,6 +192,9 @@ impl<P: Platform> Driver<P> {
                     self.give_up(rail, purpose, None);
                 }
             }
+        }
+        for rail in 0..latest.rails() {
+            self.io.lanes[rail].note_fence(id, latest.epoch(rail));
         }
     }
 }

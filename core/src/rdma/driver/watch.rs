@@ -5,10 +5,10 @@ use core::time::Duration;
 
 use super::{Driver, Job};
 use crate::platform::Platform;
-use crate::rail::{RailError, Token};
+use crate::rail::{MAX_RAILS, RailError, Token};
 use crate::rdma::connection::Role;
 use crate::rdma::health::{Need, Verdict};
-use crate::rdma::lane::Kind;
+use crate::rdma::lane::{Kind, Lane};
 use crate::rdma::route::Route;
 use crate::rdma::wire::{ConnectionId, Probe};
 use crate::rdma::{Event, MAX_CONNECTIONS, bits};
@@ -30,6 +30,8 @@ const TICKS_STALLED: u8 = 30;
 /// Every connection is looked at within this many ticks.
 const TICKS_PER_SCAN: usize = 16;
 
+const BUSY_FOR: Duration = Duration::from_millis(400);
+
 const UNSEAL_EVERY: Duration = Duration::from_secs(2);
 
 /// A peer that is being probed, by way of one connection's route.
@@ -39,6 +41,8 @@ pub(super) struct Watch<P: Platform> {
     ticked_at: Instant,
     /// By the driver's clock.
     unsealed_at: Instant,
+    /// Until when each rail counts as busy, since an overdue transmit has ended there.
+    busy_until: [Instant; MAX_RAILS],
     next_to_scan: usize,
     /// Each has a round under way. It has capacity for all from the start.
     patients: Vec<Patient<P>>,
@@ -49,6 +53,7 @@ impl<P: Platform> Watch<P> {
         Self {
             ticked_at: now,
             unsealed_at: Instant(0),
+            busy_until: Default::default(),
             next_to_scan: 0,
             patients: Vec::with_capacity(MAX_CONNECTIONS as usize + 1),
         }
@@ -101,6 +106,9 @@ impl<P: Platform> Driver<P> {
 
     fn look_at_transmits(&mut self) {
         for rail in 0..self.io.lanes.len() {
+            if self.io.lanes[rail].take_longest_wait() >= TICKS_OVERDUE {
+                self.watch.busy_until[rail] = self.io.clock.plus(BUSY_FOR);
+            }
             for token in self.io.lanes[rail].transmit_tokens() {
                 self.rescue(rail, token);
                 let Some((purpose, route)) = self.io.lanes[rail].awaited(token) else {
@@ -108,7 +116,10 @@ impl<P: Platform> Driver<P> {
                 };
                 let route = route.clone();
                 let age = self.io.lanes[rail].age(token);
-                if age >= TICKS_STALLED && self.io.stalling >> rail & 1 == 1 {
+                let is_dead = || route.neighbour.with(|health| health.is_condemned(rail));
+                if (age >= TICKS_STALLED && self.io.stalling >> rail & 1 == 1)
+                    || (age == u8::MAX && is_dead())
+                {
                     self.give_up_stalled(rail, token, purpose);
                 }
                 if age >= TICKS_OVERDUE {
@@ -159,6 +170,10 @@ impl<P: Platform> Driver<P> {
         self.consider(&self.io.loopback.clone(), ConnectionId(0), Need::Idle);
         let count = self.connections.len();
         for _ in 0..count.div_ceil(TICKS_PER_SCAN).max(count.min(64)) {
+            // With very many peers, each simply gets its turn less often.
+            if !self.io.lanes.iter().any(Lane::has_spare_probes) {
+                break;
+            }
             self.watch.next_to_scan = (self.watch.next_to_scan + 1) % count;
             if let Some(connection) = &mut self.connections[self.watch.next_to_scan]
                 && let Some(need) = connection.need(self.io.clock)
@@ -196,9 +211,9 @@ impl<P: Platform> Driver<P> {
         route.neighbour.with(|health| {
             health.post_probes(|rail, may_write| {
                 let mut packet = io.encode(0, &Probe { reserved: 0 }, |_| {});
-                let is_posted = io.lanes[rail].probe(route, &mut packet, may_write);
+                let post = io.lanes[rail].probe(route, &mut packet, may_write);
                 io.recycle(packet);
-                is_posted
+                post
             });
         });
     }
@@ -217,9 +232,12 @@ impl<P: Platform> Driver<P> {
     fn examine(&mut self, route: &FallibleArc<Route<P>>, id: ConnectionId) -> bool {
         let reached = self.with(id, |connection, _| Ok(connection.link.reached)) == Some(true);
         let (lanes, now) = (&mut self.io.lanes, self.io.clock);
+        let busy = (0..MAX_RAILS).fold(0, |set, rail| {
+            set | u8::from(now < self.watch.busy_until[rail]) << rail
+        });
         match route
             .neighbour
-            .with(|health| health.review(now, reached, |rail| lanes[rail].sound(route)))
+            .with(|health| health.review(now, (reached, busy), |rail| lanes[rail].sound(route)))
         {
             Verdict::Pending => {
                 self.post_probes(route);

@@ -50,6 +50,8 @@ pub(super) struct Lane<P: Platform> {
     /// All 0 unless the protocol is SENDRECV.
     tagged: TaggedLimits,
     epoch: u32,
+    /// The greatest age at which an operation has ended, since that was last asked.
+    longest_wait: u8,
     /// Whether it has no landing endpoint just now.
     sealed: bool,
     /// By token: probes, other transmits, receives and tagged receives, in that order.
@@ -84,6 +86,7 @@ impl<P: Platform> Lane<P> {
             limits,
             tagged,
             epoch: 0,
+            longest_wait: 0,
             sealed: false,
             probes,
             free_probes: (0..probes as u16).rev().map(Token).collect(),

@@ -3,12 +3,18 @@
 
 use core::ptr;
 
-use super::{Casualty, Kind, Lane, Purpose};
+use super::{Casualty, Kind, Lane, Operation, Purpose};
 use crate::platform::Platform;
 use crate::rail::{Rail, Token};
 use crate::rdma::memory::Pinned;
 use crate::rdma::route::Route;
+use crate::rdma::wire::ConnectionId;
 use crate::sync::{Arc, FallibleArc};
+
+/// In place of an abandoned operation's piece: what comes of the user's bytes that it reads.
+const OTHER: u8 = 0;
+const MAY_LAND: u8 = 1;
+const LANDS_NOWHERE: u8 = 2;
 
 impl<P: Platform> Lane<P> {
     /// The tokens among which are all transmits in flight but probes.
@@ -41,6 +47,11 @@ impl<P: Platform> Lane<P> {
         *age
     }
 
+    /// The most ticks that a transmit has taken to end, since the last call.
+    pub(in crate::rdma) fn take_longest_wait(&mut self) -> u8 {
+        core::mem::take(&mut self.longest_wait)
+    }
+
     /// What is in the packet of that transmit. The rail only reads it.
     pub(in crate::rdma) fn message(&self, token: Token) -> &[u8] {
         let operation = &self.operations[usize::from(token.0)];
@@ -66,23 +77,45 @@ impl<P: Platform> Lane<P> {
         {
             (casualty.purpose, casualty.route) = (operation.purpose, operation.route.clone());
             self.transmits_awaited_max -= usize::from(operation.purpose.kind != Kind::Fill);
-            // From here on `piece` tells whether it only reads the user's memory.
-            operation.purpose.piece =
-                matches!(operation.purpose.kind, Kind::Piece | Kind::Flush).into();
+            operation.age = 0;
+            operation.purpose.piece = match operation.purpose.kind {
+                Kind::Piece => MAY_LAND,
+                Kind::Flush => LANDS_NOWHERE,
+                _ => OTHER,
+            };
             operation.purpose.kind = Kind::Abandoned;
         }
         casualty
     }
 
-    /// Has the abandoned transmits that read `pinned` let go of it: now if dropping it will stop
-    /// them, and otherwise as soon as the rail can end them.
+    /// Notes that the abandoned writes of `connection` from before `epoch` have been fenced off.
+    pub(in crate::rdma) fn note_fence(&mut self, connection: ConnectionId, epoch: u32) {
+        if self.probes + self.transmits_awaited_max == self.limits.transmits {
+            return;
+        }
+        for Operation { purpose, route, .. } in &mut self.operations[..self.routed_tokens] {
+            if (purpose.kind, purpose.piece, purpose.connection)
+                == (Kind::Abandoned, MAY_LAND, connection)
+                && route
+                    .as_ref()
+                    .is_some_and(|route| route.epoch(self.index) != epoch)
+            {
+                purpose.piece = LANDS_NOWHERE;
+            }
+        }
+    }
+
+    /// Has the abandoned transmits that read `pinned` let go of it. An offloaded one does so now, if
+    /// dropping `pinned` will stop it or its bytes can land nowhere. The rail is asked to end the rest.
     pub(in crate::rdma) fn shake_off_abandoned(&mut self, pinned: &Pinned<P>) {
         for operation in &mut self.operations[..self.routed_tokens] {
             let Purpose { kind, piece, .. } = operation.purpose;
-            if (kind, piece) != (Kind::Abandoned, 1) || !holds(&operation.hold, pinned) {
+            if kind != Kind::Abandoned || piece == OTHER || !holds(&operation.hold, pinned) {
                 continue;
             }
-            if self.rail.is_offloaded() && pinned.is_last_user_of_its_regions() {
+            if self.rail.is_offloaded()
+                && (piece == LANDS_NOWHERE || pinned.is_last_user_of_its_regions())
+            {
                 operation.hold = None;
             } else if let Some(route) = &operation.route {
                 // A flush reads through the stable endpoint.

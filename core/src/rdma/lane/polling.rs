@@ -143,6 +143,7 @@ impl<P: Platform> Lane<P> {
             }
             kind => {
                 self.transmits_awaited_max += usize::from(kind == Kind::Abandoned);
+                self.longest_wait = self.longest_wait.max(operation.age);
                 self.free_transmits.push(token);
             }
         }

@@ -12,7 +12,17 @@ impl<P: Platform> Lane<P> {
         self.rail.is_offloaded()
     }
 
-    /// Posts a probe, and returns whether the rail took it and `packet`, which holds a `Probe`.
+    pub(in crate::rdma) fn delivers_past_failures(&self) -> bool {
+        self.rail.delivers_past_failures()
+    }
+
+    /// Whether probes that are in no hurry may go, and leave tokens for those that are.
+    pub(in crate::rdma) fn has_spare_probes(&self) -> bool {
+        2 * self.free_probes.len() > self.probes
+    }
+
+    /// Posts a probe, and takes `packet`, which holds a `Probe`, if the rail accepts it. Returns
+    /// `None` if the rail was not asked, for want of a token or a packet.
     ///
     /// Where it can, and `may_write`, it writes no bytes to the peer's beacon instead. That needs
     /// no receive, so it succeeds for as long as the peer is paused.
@@ -21,14 +31,14 @@ impl<P: Platform> Lane<P> {
         route: &FallibleArc<Route<P>>,
         packet: &mut Option<Packet<P>>,
         may_write: bool,
-    ) -> bool {
+    ) -> Option<Post> {
         // A rail whose tokens are held by what was given up carries nothing, so it must not answer.
         let is_clogged = self.free_transmits.is_empty()
             && 2 * self.transmits_awaited_max < self.limits.transmits;
-        let (Some(&token), Some(message), false) = (self.free_probes.last(), &*packet, is_clogged)
-        else {
-            return false;
-        };
+        if is_clogged || self.operations.is_empty() {
+            return Some(Post::Refused);
+        }
+        let (&token, message) = self.free_probes.last().zip(packet.as_ref())?;
         let (to, message) = (
             route.stable(self.index),
             local::<P>(message, self.index, **message),
@@ -56,7 +66,7 @@ impl<P: Platform> Lane<P> {
             self.free_probes.pop();
             self.record(token, purpose, route).packet = packet.take();
         }
-        post == Ok(Post::Accepted)
+        Some(post.unwrap_or(Post::Refused))
     }
 
     /// What is known of the host of a peer that answers no probe.

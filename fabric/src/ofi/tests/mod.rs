@@ -7,11 +7,12 @@ use std::ptr;
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::memory::{DmaBuf, Memory, MemoryKind};
-use multirail_core::rail::{Access, Domain as _, Failure, Post, Rail as _, Token};
+use multirail_core::rail::{Access, Confirm, Domain as _, Failure, Post, Rail as _, Token};
 
 use self::disguise::provider;
 use crate::Domain;
-use crate::harness::{LANDING, Node, Operation, Pair, loopback, open};
+use crate::gaps::BEHIND_A_GAP;
+use crate::harness::{LANDING, Node, Operation, Pair, STABLE, loopback, open};
 
 const DEPTH: usize = Domain::MIN_QUEUE_DEPTH;
 
@@ -217,6 +218,33 @@ fn a_failed_request_for_a_handshake_stalls_but_a_peers_failed_write_does_not() {
     };
     assert!(!stalls(sys::FI_REMOTE_WRITE));
     assert!(stalls(sys::FI_WRITE));
+}
+
+#[test]
+fn on_efa_no_message_follows_one_that_failed() {
+    let efa = disguise::open_with_profile(0, 0, 0, DEPTH, |it| it.shakes_hands = true);
+    let mut pair = Pair::on(&efa, &open(&loopback()), 8);
+    let send = Operation::Send {
+        to: STABLE,
+        len: 8,
+        confirm: Confirm::Delivered,
+    };
+    // It has no receive to be delivered to, and so is in flight when its peer closes.
+    pair.post(send, 0);
+    pair.far.rail.close();
+    pair.await_events(1, 0);
+    assert!(matches!(
+        pair.near.only_event(),
+        Err(Failure::Operation(Token(0), _))
+    ));
+
+    assert_eq!(pair.near.post(send, 1), Ok(Post::Accepted));
+    pair.near.poll();
+    assert_eq!(
+        pair.near.only_event(),
+        Err(Failure::Operation(Token(1), BEHIND_A_GAP))
+    );
+    assert!(!pair.near.rail.delivers_past_failures());
 }
 
 #[test]
