@@ -3,7 +3,7 @@
 use multirail_nccl_abi::ResultCode;
 use multirail_nccl_abi::client::{Comm, Result};
 
-use crate::job::Job;
+use crate::job::{Job, finish_all};
 use crate::rank::{RECEIVER, Rank, SENDER};
 use crate::setup::Setup;
 use crate::traffic::{Direction, MIB, Plan, Stream, poll};
@@ -29,6 +29,15 @@ fn stream_until_either_fails<D: Direction>(rank: &Rank, comm: Comm<D>) -> Result
     comm.close()
 }
 
+fn fail_and_abort(rank: &Rank) -> Result<()> {
+    let context = rank.init()?;
+    match rank.number {
+        SENDER => stream_until_either_fails(rank, rank.connect(&context, RECEIVER)?),
+        _ => stream_until_either_fails(rank, rank.accept(&context, SENDER)?),
+    }?;
+    context.finalize()
+}
+
 #[test]
 fn without_failover_a_dead_path_gives_an_error_and_the_abort_finishes() {
     for (setup, nic) in [(Setup::P5, 2), (Setup::P5_EFA, 2), (Setup::P4D, 0)] {
@@ -37,16 +46,25 @@ fn without_failover_a_dead_path_gives_an_error_and_the_abort_finishes() {
                 .on(setup)
                 .set("MULTIRAIL_FAILOVER", "off")
                 .set("EFA_SIM_CUT", format!("{nic}:300:{loss}"))
-                .run(|rank| {
-                    let context = rank.init()?;
-                    match rank.number {
-                        SENDER => {
-                            stream_until_either_fails(rank, rank.connect(&context, RECEIVER)?)
-                        }
-                        _ => stream_until_either_fails(rank, rank.accept(&context, SENDER)?),
-                    }?;
-                    context.finalize()
-                });
+                .run(fail_and_abort);
         }
     }
+}
+
+/// Even if the path is soon back, since what follows a lost message there is never delivered.
+#[test]
+fn the_efa_fabric_never_fails_over() {
+    let cuts = [
+        "2:300:requests",
+        "0:300-302:requests",
+        "0:300:requests:both:silent",
+    ];
+    let start = |setup, cut| {
+        Job::of(2)
+            .on(setup)
+            .set("EFA_SIM_CUT", cut)
+            .start(fail_and_abort)
+    };
+    let jobs = cuts.map(|cut| [Setup::P5_EFA, Setup::P5_OLD].map(|setup| start(setup, cut)));
+    finish_all(jobs.into_iter().flatten());
 }

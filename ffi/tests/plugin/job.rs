@@ -4,6 +4,7 @@
 //! jobs, so whatever a test does outside [`Job::run`] must be harmless to repeat.
 
 use std::cell::Cell;
+use std::fmt::Debug;
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
@@ -14,6 +15,7 @@ use std::{env, thread};
 
 use multirail_nccl_abi::Version;
 use multirail_nccl_abi::client::Result;
+use tempfile::TempDir;
 
 use crate::rank::{Rank, library_path};
 use crate::setup::Setup;
@@ -21,13 +23,14 @@ use crate::setup::Setup;
 /// Far more than most jobs need, even on a busy machine.
 const WATCHDOG: Duration = Duration::from_secs(120);
 
-/// Words that the name of a job's setup must contain, for a developer to run only some.
+/// Words that a job's setup or settings must contain, for a developer to run only some.
 const ONLY: &str = "MULTIRAIL_SETUPS";
 
 const PROVIDER: &str = "libefa-fi.so";
 const DRIVER: &str = "libcuda.so.1";
 
 const JOB: &str = "PLUGIN_TEST_JOB";
+pub(crate) const CASE: &str = "PLUGIN_TEST_CASE";
 const RANK: &str = "PLUGIN_TEST_RANK";
 const FOLDER: &str = "PLUGIN_TEST_FOLDER";
 
@@ -96,6 +99,11 @@ impl Job {
         self
     }
 
+    /// Names the job's case in its failure, and for [`ONLY`].
+    pub(crate) fn case(self, case: impl Debug) -> Self {
+        self.set(CASE, format!("{case:?}"))
+    }
+
     /// Lets it take this many times as long as others may.
     pub(crate) fn longer(self, factor: u32) -> Self {
         Self {
@@ -114,16 +122,21 @@ impl Job {
 
     /// Panics unless every rank gets through `scenario` and then exits cleanly.
     pub(crate) fn run(self, scenario: impl FnOnce(&Rank) -> Result<()>) {
+        finish_all([self.start(scenario)]);
+    }
+
+    /// As [`run`](Self::run), for jobs that mostly wait, and so can go side by side.
+    pub(crate) fn start(self, scenario: impl FnOnce(&Rank) -> Result<()>) -> Started {
         let job = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1).to_string();
         match env::var(JOB) {
-            Err(_) if self.is_chosen() => self.supervise(&job),
+            Err(_) if self.is_chosen() => Started(Some(self.launch(job))),
             Ok(wanted) if wanted == job => self.take_part(scenario),
-            _ => {}
+            _ => Started(None),
         }
     }
 
     fn is_chosen(&self) -> bool {
-        let name = self.setups[0].to_string();
+        let name = format!("{} {:?}", self.setups[0], self.settings);
         env::var(ONLY).map_or(true, |words| {
             words.split(' ').all(|word| name.contains(word))
         })
@@ -145,33 +158,20 @@ impl Job {
         process::exit(0)
     }
 
-    fn supervise(&self, job: &str) {
+    fn launch(self, number: String) -> Running {
         let folder = tempfile::tempdir().unwrap();
-        let folder = folder.path();
         let simulator = library_path().with_file_name("libefa_sim.so");
         for name in self.simulator_names {
-            symlink(&simulator, folder.join(name)).unwrap();
+            symlink(&simulator, folder.path().join(name)).unwrap();
         }
-        let mut processes: Vec<_> = (0..self.setups.len())
-            .map(|rank| self.spawn(job, rank, folder))
-            .collect();
-        let outcome = self.await_ranks(&mut processes, folder);
-        drop(processes);
-        if let Err(problem) = outcome {
-            for rank in 0..self.setups.len() {
-                let output = fs::read(folder.join(format!("output-{rank}"))).unwrap();
-                println!("--- rank {rank}\n{}", String::from_utf8_lossy(&output));
-            }
-            let Self {
-                setups,
-                version,
-                settings,
-                ..
-            } = self;
-            panic!(
-                "{problem}, in job {job}: {}, {version}, {settings:?}",
-                setups[0]
-            );
+        Running {
+            processes: (0..self.setups.len())
+                .map(|rank| self.spawn(&number, rank, folder.path()))
+                .collect(),
+            job: self,
+            number,
+            folder,
+            since: Instant::now(),
         }
     }
 
@@ -198,30 +198,71 @@ impl Job {
             .stderr(output);
         Process(command.spawn().unwrap())
     }
+}
 
-    fn await_ranks(&self, processes: &mut [Process], folder: &Path) -> Result<(), String> {
-        let start = Instant::now();
-        loop {
-            let mut running = Vec::new();
-            for (rank, Process(child)) in processes.iter_mut().enumerate() {
-                let is_victim = self.victim == Some(rank);
-                let finished = || folder.join(format!("finished-{rank}")).exists();
-                match child.try_wait().unwrap() {
-                    None if is_victim => {}
-                    None => running.push(rank),
-                    Some(status) if status.success() && finished() => {}
-                    Some(status) if is_victim && status.signal() == Some(libc::SIGKILL) => {}
-                    Some(status) => return Err(format!("rank {rank} failed ({status})")),
-                }
+/// Empty in a process that does not supervise the job.
+#[must_use]
+pub(crate) struct Started(Option<Running>);
+
+/// Waits for all of `jobs`, and then panics if any has failed.
+pub(crate) fn finish_all(jobs: impl IntoIterator<Item = Started>) {
+    let mut jobs: Vec<_> = jobs.into_iter().filter_map(|job| job.0).collect();
+    let mut problems = Vec::new();
+    while !jobs.is_empty() {
+        thread::sleep(Duration::from_millis(5));
+        jobs.retain_mut(|job| match job.has_finished() {
+            Ok(has_finished) => !has_finished,
+            Err(problem) => {
+                problems.push(job.give_up(&problem));
+                false
             }
-            if running.is_empty() {
-                return Ok(());
+        });
+    }
+    assert!(problems.is_empty(), "{}", problems.join("\n"));
+}
+
+struct Running {
+    /// They must end before their folder does.
+    processes: Vec<Process>,
+    job: Job,
+    number: String,
+    folder: TempDir,
+    since: Instant,
+}
+
+impl Running {
+    fn has_finished(&mut self) -> Result<bool, String> {
+        let mut running = Vec::new();
+        for (rank, Process(child)) in self.processes.iter_mut().enumerate() {
+            let is_victim = self.job.victim == Some(rank);
+            let finished = || self.folder.path().join(format!("finished-{rank}")).exists();
+            match child.try_wait().unwrap() {
+                None if is_victim => {}
+                None => running.push(rank),
+                Some(status) if status.success() && finished() => {}
+                Some(status) if is_victim && status.signal() == Some(libc::SIGKILL) => {}
+                Some(status) => return Err(format!("rank {rank} failed ({status})")),
             }
-            if start.elapsed() > self.watchdog {
-                return Err(format!("ranks {running:?} hang"));
-            }
-            thread::sleep(Duration::from_millis(5));
         }
+        if !running.is_empty() && self.since.elapsed() > self.job.watchdog {
+            return Err(format!("ranks {running:?} hang"));
+        }
+        Ok(running.is_empty())
+    }
+
+    /// Ends the ranks, shows their output, and says which job had the `problem`.
+    fn give_up(&mut self, problem: &str) -> String {
+        self.processes.clear();
+        let (job, number) = (&self.job, &self.number);
+        for rank in 0..job.setups.len() {
+            let output = fs::read(self.folder.path().join(format!("output-{rank}"))).unwrap();
+            let output = String::from_utf8_lossy(&output);
+            println!("--- job {number}, rank {rank}\n{output}");
+        }
+        format!(
+            "{problem}, in job {number}: {}, {}, {:?}",
+            job.setups[0], job.version, job.settings
+        )
     }
 }
 

@@ -16,9 +16,11 @@ mod nic_usage;
 mod rank;
 mod raw;
 mod setup;
+mod signals;
 mod traffic;
 
 mod conformance;
+mod faults;
 
 mod abort_stages;
 mod bad_calls;

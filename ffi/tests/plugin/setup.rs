@@ -32,6 +32,8 @@ impl Protocol {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Machine {
     Loopback,
+    /// Each of two ranks is a host, with veth links to the other.
+    Namespace,
     Simulated {
         profile: &'static str,
         /// A file in `runtime/tests/topologies`.
@@ -78,6 +80,12 @@ impl Setup {
         gpu: 0,
         memory: Memory::Host,
     };
+    pub(crate) const VETH: Self = Self {
+        name: "veth",
+        machine: Machine::Namespace,
+        settings: &[("MULTIRAIL_INTERFACES", "veth0,veth1,veth2,veth3")],
+        ..Self::TCP
+    };
     pub(crate) const P5: Self = Self {
         name: "p5",
         machine: Machine::Simulated {
@@ -87,6 +95,11 @@ impl Setup {
         settings: &[],
         fabric: "efa-direct",
         ..Self::TCP
+    };
+    pub(crate) const P5_SOLICITED: Self = Self {
+        name: "p5-solicited",
+        settings: &[SOLICITED],
+        ..Self::P5
     };
     pub(crate) const P5EN: Self = Self {
         name: "p5en",
@@ -112,6 +125,11 @@ impl Setup {
         settings: &[ONLY_EFA],
         fabric: "efa",
         ..Self::P5
+    };
+    pub(crate) const P5_OLD: Self = Self {
+        name: "p5-1.22",
+        settings: &[OLD_LIBFABRIC],
+        ..Self::P5_EFA
     };
     pub(crate) const P5_SENDRECV: Self = Self {
         settings: &[SENDRECV],
@@ -147,11 +165,7 @@ impl Setup {
             rails: 1,
             ..Self::TCP
         },
-        Self {
-            name: "p5-solicited",
-            settings: &[SOLICITED],
-            ..Self::P5
-        },
+        Self::P5_SOLICITED,
         Self {
             name: "p5-solicited",
             settings: &[SOLICITED, ONLY_EFA],
@@ -159,11 +173,7 @@ impl Setup {
         },
         Self::P5_SENDRECV,
         Self::P5EN,
-        Self {
-            name: "p5-1.22",
-            settings: &[OLD_LIBFABRIC],
-            ..Self::P5_EFA
-        },
+        Self::P5_OLD,
         Self {
             name: "p4d-1.22",
             settings: &[OLD_LIBFABRIC],
@@ -217,6 +227,19 @@ impl Setup {
         }
     }
 
+    pub(crate) fn with_rails(self, rails: usize) -> Self {
+        let settings: &[_] = match rails {
+            2 => &[("OFI_NCCL_FORCE_NUM_RAILS", "2")],
+            3 => &[("OFI_NCCL_FORCE_NUM_RAILS", "3")],
+            _ => unimplemented!("{rails} rails"),
+        };
+        Self {
+            settings,
+            rails,
+            ..self
+        }
+    }
+
     pub(crate) fn with(self, memory: Memory) -> Self {
         Self { memory, ..self }
     }
@@ -245,7 +268,7 @@ impl Setup {
 
     pub(crate) fn provider(&self) -> &'static str {
         match self.machine {
-            Machine::Loopback => "tcp",
+            Machine::Loopback | Machine::Namespace => "tcp",
             _ => "efa",
         }
     }
@@ -287,7 +310,7 @@ impl Setup {
                     .env("EFA_SIM_DIR", folder)
                     .env("EFA_SIM_PROFILE", profile);
             }
-            Machine::Host => {}
+            Machine::Namespace | Machine::Host => {}
         }
         command
             .env("FI_PROVIDER", self.provider())

@@ -209,6 +209,12 @@ impl<'a, D: Direction> Stream<'a, D> {
         poll(|| Ok((self.step()? || self.finished >= count).then_some(())))
     }
 
+    /// Ends an endless plan. Neither end may have posted more than `count` messages.
+    pub(crate) fn end_at(&mut self, count: usize) {
+        assert!(self.prepared <= count);
+        self.plan.count = count;
+    }
+
     /// Gives up the requests in flight.
     pub(crate) fn into_buffers(self) -> Vec<Buffer> {
         self.buffers

@@ -1,0 +1,36 @@
+//! Stops a job's victim, and then continues or kills it.
+
+use std::ffi::c_int;
+use std::{fs, process};
+
+use crate::rank::Rank;
+use crate::traffic::until;
+
+/// Returns if another rank continues this one.
+pub(crate) fn stop_here(rank: &Rank) {
+    rank.tell("victim", &process::id().to_ne_bytes());
+    // SAFETY: it only stops this process.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
+pub(crate) fn die_here() -> ! {
+    // SAFETY: it only ends this process.
+    unsafe { libc::raise(libc::SIGKILL) };
+    unreachable!("SIGKILL cannot be caught")
+}
+
+/// Returns the victim's process id once it has stopped.
+pub(crate) fn await_stop(rank: &Rank) -> c_int {
+    let victim = c_int::from_ne_bytes(rank.hear("victim").try_into().unwrap());
+    until(|| {
+        fs::read_to_string(format!("/proc/{victim}/status"))
+            .unwrap()
+            .contains("(stopped)")
+    });
+    victim
+}
+
+pub(crate) fn signal(stopped_victim: c_int, signal: c_int) {
+    // SAFETY: it is a rank of this job, which is stopped, so the id is still its own.
+    assert_eq!(unsafe { libc::kill(stopped_victim, signal) }, 0);
+}
