@@ -27,7 +27,12 @@ fn is_exhaustive() -> bool {
 }
 
 fn job_on(setup: Setup) -> Job {
-    Job::of(if setup.is_simulated() { 3 } else { 2 }).on(setup)
+    let job = Job::of(if setup.is_simulated() { 3 } else { 2 }).on(setup);
+    match figures::are_wanted() {
+        // A gap should count from the error, and not include the NIC's wait before it.
+        true => job.set("EFA_SIM_SILENCE_MS", 1),
+        false => job,
+    }
 }
 
 /// The other end of the connection between [`SENDER`] and [`RECEIVER`].
