@@ -438,6 +438,11 @@ pub unsafe trait Rail: Send + 'static {
         false
     }
 
+    /// Whether [`Confirm::Delivered`] takes more traffic than [`Confirm::Sent`].
+    fn confirms_at_a_cost(&self) -> bool {
+        false
+    }
+
     /// Whether a message that is [delivered](Confirm::Delivered) reaches the peer's queue even if an
     /// earlier one has failed. Rails fail over only if it does.
     fn delivers_past_failures(&self) -> bool {

@@ -436,6 +436,10 @@ unsafe impl rail::Rail for Rail {
         true
     }
 
+    fn confirms_at_a_cost(&self) -> bool {
+        !self.profile.sends_confirm_delivery
+    }
+
     fn delivers_past_failures(&self) -> bool {
         !self.profile.shakes_hands
     }

@@ -70,6 +70,8 @@ pub(super) struct Bounds {
     pub(super) stripe_bytes_min: u32,
     /// Under SENDRECV, how far a sender may run ahead of the receives.
     pub(super) unexpected: u64,
+    /// Whether an advertisement that may fail over goes unconfirmed at first.
+    pub(super) defers_confirmation: bool,
     immediates: usize,
 }
 
@@ -100,6 +102,7 @@ impl Bounds {
         let eager_room = MAX_EAGER_BYTES.min(packet_bytes - EAGER_HEADER_BYTES);
         Ok(Self {
             protocol: options.protocol,
+            defers_confirmation: lanes.iter().any(Lane::confirms_at_a_cost),
             // NCCL reports sizes as `int`.
             message_bytes_max: message_bytes.min(i32::MAX as usize) as u32,
             eager_bytes_max: options.eager_bytes_max.map(|wanted| wanted.min(eager_room)),

@@ -292,12 +292,16 @@ impl Close {
     pub(super) const UNKNOWN: u8 = 3;
 }
 
+/// The kind of an `Advert` that is sent again, in case the first was lost.
+pub(super) const ADVERT_AGAIN: u8 = 12;
+
 /// A message whose shape has been checked. Its contents have not.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Message<'a> {
     Connect(&'a Connect),
     Routing(&'a Routing),
-    Advert(&'a Advert),
+    /// With whether it is expected to be a repeat.
+    Advert(&'a Advert, bool),
     Eager(&'a Eager, &'a [u8]),
     Landed(&'a Landed),
     Fence(&'a Fence),
@@ -313,12 +317,12 @@ pub(super) enum Message<'a> {
 pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
     let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
     let message = match header.kind {
-        Advert::KIND => {
+        Advert::KIND | ADVERT_AGAIN => {
             let (advert, offers) = Advert::ref_from_prefix(rest).ok()?;
             let offers = <[Offer]>::ref_from_bytes(offers).ok()?;
             (1..=MAX_GROUP)
                 .contains(&offers.len())
-                .then_some(Message::Advert(advert))?
+                .then_some(Message::Advert(advert, header.kind == ADVERT_AGAIN))?
         }
         Eager::KIND => {
             let (eager, payload) = Eager::ref_from_prefix(rest).ok()?;
@@ -442,7 +446,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
-            kind in 0..13u8,
+            kind in 0..14u8,
             len in prop_oneof![0..40usize, 0..900usize],
             filler: u8,
         ) {
@@ -452,7 +456,7 @@ mod tests {
                 (1, Some(321)) | (2, Some(844)) | (10 | 11, Some(1)) | (4, Some(23..)) => true,
                 (5, Some(13)) | (6, Some(5)) | (8, Some(19)) | (9, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
-                (3, Some(body)) => (1..=8).any(|offers| body == 20 + 53 * offers),
+                (3 | 12, Some(body)) => (1..=8).any(|offers| body == 20 + 53 * offers),
                 _ => false,
             };
             prop_assert_eq!(decode(&bytes).is_some(), fits);

@@ -5,6 +5,7 @@ use alloc::collections::{BTreeMap, VecDeque};
 use core::ptr::NonNull;
 
 use super::mailroom::Mailroom;
+use super::outage::UNCONFIRMED;
 use super::world::{self, Bytes, Operation, Port, World, address_of};
 use super::{Conditions, Kind, Network};
 use crate::memory::{HeapPages, Memory, Pages};
@@ -285,14 +286,18 @@ unsafe impl Rail for SimRail {
         &mut self,
         to: &SimPeer,
         message: Local<'_, SimRegion>,
-        _: Confirm,
+        confirm: Confirm,
         token: Token,
     ) -> Result<Post, RailError> {
+        let is_unconfirmed = confirm == Confirm::Sent && self.confirms_at_a_cost();
         self.transmit(
             Kind::Send,
             to,
             &message,
-            Remote { address: 0, key: 0 },
+            Remote {
+                address: 0,
+                key: if is_unconfirmed { UNCONFIRMED } else { 0 },
+            },
             None,
             token,
         )
@@ -417,6 +422,10 @@ unsafe impl Rail for SimRail {
             world.close_endpoint(landing);
         }
         world.conditions.seals
+    }
+
+    fn confirms_at_a_cost(&self) -> bool {
+        !self.is_offloaded()
     }
 
     fn is_offloaded(&self) -> bool {

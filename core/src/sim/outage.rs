@@ -3,12 +3,15 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::NicId;
 use super::faults::Loss;
 use super::world::{Event, Operation, World};
+use super::{Kind, NicId};
 use crate::rail::{RailError, Sounding};
 
 const TIMED_OUT: RailError = RailError::new("transmit", 103, "the peer stopped answering");
+
+/// In place of a send's key: it succeeds whether or not it arrives, as on a socket.
+pub(super) const UNCONFIRMED: u64 = 1;
 
 /// How a path is dead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +40,14 @@ impl World {
             (self.outages[&path], matches!(event, Event::Move(..)));
         match fails_after {
             _ if is_move && loss == Loss::Replies => return Some(event),
+            _ if (operation.kind, operation.remote.key) == (Kind::Send, UNCONFIRMED) => {
+                let straggler = self
+                    .straggler(operation)
+                    .filter(|_| is_move && loss == Loss::Late);
+                self.stalled
+                    .extend(straggler.map(|straggler| (path, straggler)));
+                return Some(Event::End(operation, Ok(())));
+            }
             None => self.stalled.push((path, event)),
             Some(time) => {
                 if is_move
@@ -74,6 +85,11 @@ impl World {
         if self.conditions.offloaded {
             return;
         }
+        let is_doomed = |_: &_, event: &mut Event| matches!(event, Event::Fail(operation, _) if (operation.port, operation.to) == (port, endpoint));
+        let doomed: Vec<_> = self.events.extract_if(.., is_doomed).collect();
+        doomed
+            .into_iter()
+            .for_each(|(_, event)| self.schedule(event));
         for (path, event) in core::mem::take(&mut self.stalled) {
             match event {
                 Event::Move(operation, _) | Event::End(operation, _)

@@ -98,7 +98,7 @@ pub(super) struct World {
     /// The end of each guarded range, by its start.
     pub(super) guards: BTreeMap<usize, usize>,
     pub(super) regions: BTreeMap<u64, Region>,
-    events: BTreeMap<(u64, u64), Event>,
+    pub(super) events: BTreeMap<(u64, u64), Event>,
     held: Vec<Operation>,
     /// The ports and tokens of the operations whose replies are lost.
     unheard: BTreeSet<(usize, u16)>,

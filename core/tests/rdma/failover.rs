@@ -37,7 +37,14 @@ pub(crate) fn hosts(rig: &Rig) -> [Host; 2] {
 fn each_death(mut scenario: impl FnMut(&Rig, Outage, Duration)) {
     for offloaded in [false, true] {
         for loss in Loss::ALL {
-            for (fails_after, limit) in [(Some(Duration::ZERO), SECOND / 10), (None, 2 * SECOND)] {
+            // Where advertisements go unconfirmed, the first error comes when one is sent again.
+            let after_error = SECOND / 10
+                + if offloaded {
+                    Duration::ZERO
+                } else {
+                    SECOND / 4
+                };
+            for (fails_after, limit) in [(Some(Duration::ZERO), after_error), (None, 2 * SECOND)] {
                 println!("offloaded: {offloaded}, {loss:?}, fails after {fails_after:?}");
                 scenario(&rig(offloaded), Outage { loss, fails_after }, limit);
             }
@@ -244,6 +251,27 @@ fn a_read_that_hangs_on_a_dead_rail_ends_in_an_error() {
     rig.cut([&north, &south], 0, SILENCE);
     let read = rig.wait(|| sender.read(into.all(), &remote, 0)).unwrap();
     assert!(within(&rig, 30 * SECOND, || rig.sent(&mut sender, read)).is_err());
+}
+
+#[test]
+fn an_eager_send_ends_though_its_advertisement_is_lost_and_its_receiver_closes() {
+    for closes in [false, true] {
+        each_death(|rig, outage, _| {
+            let [north, south] = hosts(rig);
+            let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+            let sends = [(); 16].map(|()| rig.send(&mut sender, Slice::EMPTY, 0));
+            rig.settle();
+            rig.cut([&north, &south], 0, outage);
+            for _ in sends {
+                let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+                assert_eq!(rig.received(&mut receiver, receive), Ok(vec![0]));
+            }
+            let _receiver = (!closes).then_some(receiver);
+            within(rig, 2 * SECOND, || {
+                sends.map(|send| rig.sent(&mut sender, send).unwrap())
+            });
+        });
+    }
 }
 
 #[test]

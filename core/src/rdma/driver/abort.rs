@@ -24,6 +24,7 @@ pub(in crate::rdma) struct Unfenced;
 impl<P: Platform> Driver<P> {
     /// Closes a connection that has nothing in flight.
     pub(super) fn close(&mut self, id: ConnectionId) {
+        self.repeat_adverts(id.index(), |_, _| true);
         self.with(id, |connection, io| {
             connection.close(io);
             Ok(())

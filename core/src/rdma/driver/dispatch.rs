@@ -163,14 +163,14 @@ impl<P: Platform> Driver<P> {
         let id = ConnectionId(to);
         let is_rdma = self.io.bounds.protocol == Protocol::Rdma;
         match message {
-            Message::Advert(&advert) if is_rdma => {
+            Message::Advert(&advert, again) if is_rdma => {
                 self.with_sender(id, |outgoing, link, io| {
                     *packet = packet
                         .take()
                         .and_then(|packet| outgoing.on_advert(link, io, advert, packet));
                     Ok(())
                 })?;
-                packet.is_none().then_some(())
+                (again || packet.is_none()).then_some(())
             }
             Message::Eager(&eager, _) if is_rdma => {
                 self.with_receiver(id, |incoming, link, io| {
@@ -197,7 +197,7 @@ impl<P: Platform> Driver<P> {
             Message::Routing(_) | Message::Connect(_) | Message::Objection(_) => packet
                 .take()
                 .map(|packet| self.hand_over(Job::Resolve(packet))),
-            Message::Advert(_) | Message::Eager(..) | Message::Fence(_) | Message::Credit(_) => {
+            Message::Advert(..) | Message::Eager(..) | Message::Fence(_) | Message::Credit(_) => {
                 None
             }
         }

@@ -5,10 +5,12 @@ use core::time::Duration;
 use super::Driver;
 use crate::platform::Platform;
 use crate::rail::{Post, RailError};
-use crate::rdma::Error;
+use crate::rdma::connection::{Connection, Role};
+use crate::rdma::incoming::Incoming;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::packet::Packet;
 use crate::rdma::route::Route;
+use crate::rdma::{Error, RequestId};
 use crate::sync::FallibleArc;
 use crate::time::Instant;
 
@@ -22,6 +24,20 @@ pub(super) struct Parcel<P: Platform> {
     pub(super) purpose: Purpose,
     /// Set if it is not to be posted again: when it fails its connection, and with what.
     doom: Option<(Instant, RailError)>,
+    /// Whether a tick has found it here before.
+    pub(super) has_waited: bool,
+}
+
+impl<P: Platform> Parcel<P> {
+    fn new(route: FallibleArc<Route<P>>, packet: Option<Packet<P>>, purpose: Purpose) -> Self {
+        Self {
+            route,
+            packet,
+            purpose,
+            doom: None,
+            has_waited: false,
+        }
+    }
 }
 
 impl<P: Platform> Driver<P> {
@@ -36,12 +52,42 @@ impl<P: Platform> Driver<P> {
         packet: Packet<P>,
         purpose: Purpose,
     ) {
-        self.outbox.push_back(Parcel {
-            route,
-            packet: Some(packet),
-            purpose,
-            doom: None,
-        });
+        self.outbox
+            .push_back(Parcel::new(route, Some(packet), purpose));
+    }
+
+    /// Queues the unconfirmed advertisements of the connection at `index` again, if `wanted` agrees.
+    pub(super) fn repeat_adverts(
+        &mut self,
+        index: u16,
+        wanted: impl FnOnce(&mut Incoming<P>, &Route<P>) -> bool,
+    ) {
+        let Some(Some(connection)) = self.connections.get_mut(usize::from(index)) else {
+            return;
+        };
+        let is_live = !connection.has_ended() && connection.link.peer_finished.is_none();
+        let Connection {
+            link,
+            role: Role::Receiver(incoming),
+            ..
+        } = &mut **connection
+        else {
+            return;
+        };
+        if !(is_live
+            && self.io.bounds.defers_confirmation
+            && link.route.neighbour.fails_over
+            && wanted(incoming, &link.route))
+        {
+            return;
+        }
+        while self.outbox.len() < self.outbox.capacity()
+            && let packet @ Some(_) = incoming.repeat_advert(link, &mut self.io)
+        {
+            let purpose = Purpose::of(Kind::Advert, link.id, RequestId(0));
+            self.outbox
+                .push_back(Parcel::new(link.route.clone(), packet, purpose));
+        }
     }
 
     /// Fails the connection of a message that is lost, unless its peer turns out to have finished.
@@ -59,10 +105,8 @@ impl<P: Platform> Driver<P> {
         }
         let doom = Some((self.io.clock.plus(CLOSE_LAG_MAX), cause));
         self.outbox.push_back(Parcel {
-            route,
-            packet: None,
-            purpose,
             doom,
+            ..Parcel::new(route, None, purpose)
         });
     }
 
@@ -90,6 +134,7 @@ impl<P: Platform> Driver<P> {
             packet,
             purpose,
             doom,
+            ..
         } = parcel;
         let again = Purpose {
             tries: purpose.tries.saturating_add(1),

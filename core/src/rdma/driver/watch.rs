@@ -142,12 +142,11 @@ impl<P: Platform> Driver<P> {
 
     fn look_at_refusals(&mut self) {
         for position in 0..self.outbox.len() {
-            let parcel = &self.outbox[position];
-            self.consider(
-                &parcel.route.clone(),
-                parcel.purpose.connection,
-                Need::Overdue,
-            );
+            let parcel = &mut self.outbox[position];
+            if core::mem::replace(&mut parcel.has_waited, true) {
+                let (route, id) = (parcel.route.clone(), parcel.purpose.connection);
+                self.consider(&route, id, Need::Overdue);
+            }
         }
         for position in 0..self.to_visit.len() {
             let Some(connection) = &mut self.connections[usize::from(self.to_visit[position])]
@@ -175,6 +174,10 @@ impl<P: Platform> Driver<P> {
                 break;
             }
             self.watch.next_to_scan = (self.watch.next_to_scan + 1) % count;
+            let now = self.io.clock;
+            self.repeat_adverts(self.watch.next_to_scan as u16, |incoming, _| {
+                incoming.has_stale_adverts(now)
+            });
             if let Some(connection) = &mut self.connections[self.watch.next_to_scan]
                 && let Some(need) = connection.need(self.io.clock)
             {

@@ -62,6 +62,9 @@ impl<P: Platform> Incoming<P> {
         }
         while let Some(packet) = self.early.claim(Seq(self.eager_taken as u16)) {
             self.eager_taken += 1;
+            if io.bounds.defers_confirmation {
+                self.confirm_before(io, read::<P>(&packet).0.first_receive.get());
+            }
             self.held.push(Held {
                 packet,
                 bound_for: None,
@@ -121,6 +124,7 @@ impl<P: Platform> Incoming<P> {
             let Some(index) = receive.first_free(eager.tag.get()) else {
                 continue;
             };
+            receive.met_eagerly += 1;
             let Some(size) = receive.buffers[index].copy_in(payload) else {
                 receive.buffers[index].reserve(&mut io.slots);
                 return self.copy_out(link, io, position, place(link, number, index));

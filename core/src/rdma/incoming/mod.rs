@@ -5,6 +5,7 @@ mod flush;
 mod receive;
 mod routing;
 mod tagged;
+mod unconfirmed;
 
 use alloc::vec::Vec;
 
@@ -15,6 +16,7 @@ use self::flush::Flushes;
 pub(super) use self::flush::{Flush, FlushQueue};
 pub(super) use self::receive::Receive;
 use self::routing::FenceRun;
+use self::unconfirmed::Unconfirmed;
 use super::io::Io;
 use super::lane::{Kind, Purpose};
 use super::link::Link;
@@ -53,6 +55,7 @@ pub(super) struct Incoming<P: Platform> {
     /// Whether the sender is waiting to be told again.
     asked_for_route: bool,
     fence_run: FenceRun,
+    unconfirmed: Unconfirmed<P>,
     flushes: Flushes<P>,
     /// A hold on each registration that a buffer has been exported from.
     exports: Vec<Span<P>>,
@@ -74,6 +77,7 @@ impl<P: Platform> Incoming<P> {
             routed_at: None,
             asked_for_route: true,
             fence_run: FenceRun::default(),
+            unconfirmed: Unconfirmed::new(),
             flushes: Flushes::new(flushes),
             exports: Vec::new(),
             secret,
@@ -144,21 +148,12 @@ impl<P: Platform> Incoming<P> {
             let receive = self.receives[ring(number)]
                 .as_ref()
                 .expect("open until advertised");
-            let advert = Advert {
-                number: number.into(),
-                credit: self.eager_credit(io).into(),
-                fences: io.fences.into(),
-            };
             let post = io.send(
                 &link.route,
                 link.to(),
-                &advert,
+                &self.advert(io, number),
                 #[inline(always)]
-                |encoder| {
-                    for buffer in &receive.buffers {
-                        buffer.describe(encoder.push());
-                    }
-                },
+                |encoder| receive.describe(encoder),
                 Purpose::of(Kind::Advert, link.id, receive.request),
             )?;
             if post == Post::Refused {
@@ -168,6 +163,15 @@ impl<P: Platform> Incoming<P> {
             self.finish_if_filled(link, io, number);
         }
         Ok(true)
+    }
+
+    #[inline(always)]
+    fn advert(&self, io: &Io<P>, number: u64) -> Advert {
+        Advert {
+            number: number.into(),
+            credit: self.eager_credit(io).into(),
+            fences: io.fences.into(),
+        }
     }
 
     /// The number below which the sender may send without an advertisement.
@@ -290,7 +294,11 @@ impl<P: Platform> Incoming<P> {
             sizes.next().unwrap_or(0),
             sizes,
         );
-        io.receives.put(receive);
+        if io.bounds.defers_confirmation && link.route.neighbour.fails_over {
+            self.keep_until_confirmed(io, number, receive);
+        } else {
+            io.receives.put(receive);
+        }
         while self.oldest < self.posted && self.receives[ring(self.oldest)].is_none() {
             self.oldest += 1;
         }
@@ -379,6 +387,7 @@ impl<P: Platform> Incoming<P> {
     /// Drops all work but the receives and exports, which keep the user's memory until [`Self::abandon`].
     pub(super) fn discard(&mut self, io: &mut Io<P>) {
         self.flushes.discard();
+        self.confirm_before(io, u64::MAX);
         self.held
             .drain(..)
             .for_each(|held| io.packets.put(held.packet));

@@ -7,7 +7,7 @@ use crate::platform::Platform;
 use crate::rdma::memory::{Pinned, Slice, Span};
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::slots::{Grant, Slots};
-use crate::rdma::wire::{Immediate, Offer, Receipt};
+use crate::rdma::wire::{Encoder, Immediate, Offer, Receipt};
 use crate::rdma::{Error, MAX_GROUP, RequestId, rarely};
 
 /// In place of a buffer's pieces: an eager message is on its way into it.
@@ -54,7 +54,7 @@ impl<P: Platform> Buffer<P> {
     }
 
     #[inline(always)]
-    pub(super) fn describe(&self, offer: &mut Offer) {
+    fn describe(&self, offer: &mut Offer) {
         offer.zero();
         (offer.tag, offer.capacity) = (self.tag.into(), self.capacity.into());
         if let (Some(span), Some(grant)) = (&self.span, &self.grant) {
@@ -112,6 +112,8 @@ pub(in crate::rdma) struct Receive<P: Platform> {
     pub(super) request: RequestId,
     pub(super) buffers: ArrayVec<Buffer<P>, MAX_GROUP>,
     pub(super) unfilled: usize,
+    /// How many of its buffers have met an eager message.
+    pub(super) met_eagerly: u8,
 }
 
 impl<P: Platform> Default for Receive<P> {
@@ -120,6 +122,7 @@ impl<P: Platform> Default for Receive<P> {
             request: RequestId(0),
             buffers: ArrayVec::new(),
             unfilled: 0,
+            met_eagerly: 0,
         }
     }
 }
@@ -133,10 +136,18 @@ impl<P: Platform> Receive<P> {
         group: &[(Slice<'_, P>, i32)],
         bytes_max: u32,
     ) {
-        (self.request, self.unfilled) = (request, group.len());
+        (self.request, self.unfilled, self.met_eagerly) = (request, group.len(), 0);
         self.buffers.clear();
         for (slice, tag) in group {
             self.buffers.push(Buffer::new(*tag, slice.pin(bytes_max)));
+        }
+    }
+
+    /// Adds an offer for each buffer.
+    #[inline(always)]
+    pub(super) fn describe(&self, encoder: &mut Encoder<'_>) {
+        for buffer in &self.buffers {
+            buffer.describe(encoder.push());
         }
     }
 

@@ -117,6 +117,18 @@ impl<P: Platform> Lane<P> {
         (self.rail.address(), landing, self.epoch)
     }
 
+    pub(super) fn is_offloaded(&self) -> bool {
+        self.rail.is_offloaded()
+    }
+
+    pub(super) fn delivers_past_failures(&self) -> bool {
+        self.rail.delivers_past_failures()
+    }
+
+    pub(super) fn confirms_at_a_cost(&self) -> bool {
+        self.rail.confirms_at_a_cost()
+    }
+
     pub(super) fn is_sealed(&self) -> bool {
         self.sealed
     }
@@ -174,13 +186,12 @@ impl<P: Platform> Lane<P> {
             route.stable(self.index),
             local::<P>(message, self.index, **message),
         );
-        // A message that may be lost with its rail is kept until it is known to have arrived.
-        let confirm = if route.neighbour.fails_over
-            || matches!(purpose.kind, Kind::Carry | Kind::Objection)
-        {
-            Confirm::Delivered
-        } else {
-            Confirm::Sent
+        let confirm = match purpose.kind {
+            Kind::Carry | Kind::Greeting | Kind::Objection => Confirm::Delivered,
+            Kind::Advert if purpose.tries == 0 && self.rail.confirms_at_a_cost() => Confirm::Sent,
+            // It may be lost with its rail, so it is kept until it is known to have arrived.
+            _ if route.neighbour.fails_over => Confirm::Delivered,
+            _ => Confirm::Sent,
         };
         // SAFETY: rules 1 to 3.
         let post = unsafe { self.rail.post_send(to, message, confirm, token) }

@@ -8,14 +8,6 @@ use crate::rdma::route::Route;
 use crate::sync::FallibleArc;
 
 impl<P: Platform> Lane<P> {
-    pub(in crate::rdma) fn is_offloaded(&self) -> bool {
-        self.rail.is_offloaded()
-    }
-
-    pub(in crate::rdma) fn delivers_past_failures(&self) -> bool {
-        self.rail.delivers_past_failures()
-    }
-
     /// Whether probes that are in no hurry may go, and leave tokens for those that are.
     pub(in crate::rdma) fn has_spare_probes(&self) -> bool {
         2 * self.free_probes.len() > self.probes
