@@ -86,6 +86,8 @@ struct Round {
     beat_at: Instant,
     /// When there was last a reason to think that the peer is there.
     heard_at: Instant,
+    /// Whether its probes go by a route that has the peer's beacon.
+    has_beacon: bool,
 }
 
 /// What a round has found.
@@ -144,19 +146,25 @@ impl Health {
     }
 
     /// Starts a round, and returns whether none was under way.
-    pub(super) fn begin_round(&mut self, now: Instant) -> bool {
+    pub(super) fn begin_round(&mut self, now: Instant, has_beacon: bool) -> bool {
         if self.round.is_some() {
             return false;
         }
         self.round = Some(Round {
             beat_at: now,
             heard_at: now,
+            has_beacon,
         });
         for path in &mut self.paths {
             (path.misses, path.beacon_failed, path.failing) = (0, false, false);
         }
         self.probe_again(self.all);
         true
+    }
+
+    /// Returns whether a round is under way without the beacon, and notes that it now has it.
+    pub(super) fn offer_beacon(&mut self) -> bool {
+        (self.round.as_mut()).is_some_and(|round| !core::mem::replace(&mut round.has_beacon, true))
     }
 
     /// A rail has one probe in flight at most, however many rounds that outlasts.

@@ -11,7 +11,7 @@ use crate::rail::Address;
 use crate::sync::{AtomicU32, FallibleArc, Ordering};
 use crate::try_lock::TryLock;
 
-const BUCKETS: usize = if cfg!(loom) { 1 } else { 256 };
+const BUCKETS: usize = if cfg!(loom) { 2 } else { 256 };
 
 /// Only the holder of the engine's lock uses one, so its own lock is always free, and its atomic
 /// orders nothing.

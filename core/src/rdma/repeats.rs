@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 
 use crate::sync::Mutex;
 
-const SETS: usize = if cfg!(loom) { 1 } else { 512 };
+const SETS: usize = if cfg!(loom) { 2 } else { 512 };
 const WAYS: usize = 16;
 
 /// The latest few thousand, each by a name that is as good as random.

@@ -224,6 +224,20 @@ fn a_peer_is_not_lost_because_others_hold_every_probe() {
 }
 
 #[test]
+fn a_peer_that_falls_silent_during_probes_from_before_it_accepted_is_lost() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    rig.cut([&north, &south], 0, ERRORS);
+    let (mut sender, _receiver) = rig.connect(&north.engine, &south.engine);
+    rig.mend([&north, &south], 0);
+    let (_dead, from) = (rig.pause(1), Arena::new(&north.engine, LONG));
+    Death::AllRailsFallSilent.befall(&rig, [&north, &south]);
+    assert_fails(&rig, "the peer on south was lost", || {
+        sender.send(from.all(), 0)
+    });
+}
+
+#[test]
 fn all_rails_may_fail_for_a_moment() {
     for outage in [ERRORS, SILENCE] {
         let rig = rig(true);

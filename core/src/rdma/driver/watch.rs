@@ -7,7 +7,7 @@ use super::{Driver, Job};
 use crate::platform::Platform;
 use crate::rail::{MAX_RAILS, RailError, Token};
 use crate::rdma::connection::Role;
-use crate::rdma::health::{Need, Verdict};
+use crate::rdma::health::{Health, Need, Verdict};
 use crate::rdma::lane::{Kind, Lane};
 use crate::rdma::route::Route;
 use crate::rdma::wire::{ConnectionId, Probe};
@@ -188,6 +188,13 @@ impl<P: Platform> Driver<P> {
     }
 
     fn consider(&mut self, route: &FallibleArc<Route<P>>, id: ConnectionId, need: Need) {
+        // A round that began before the handshake ended could never tell death from a pause.
+        if route.beacon(0).is_some() && route.neighbour.with(Health::offer_beacon) {
+            let mut patients = self.watch.patients.iter_mut();
+            if let Some(patient) = patients.find(|(own, _)| own.leads_to(&route.neighbour)) {
+                *patient = (route.clone(), id);
+            }
+        }
         if route
             .neighbour
             .with(|health| health.wants_round(need, self.io.clock))
@@ -202,7 +209,7 @@ impl<P: Platform> Driver<P> {
         if patients.len() < patients.capacity()
             && route
                 .neighbour
-                .with(|health| health.begin_round(self.io.clock))
+                .with(|health| health.begin_round(self.io.clock, route.beacon(0).is_some()))
         {
             patients.push((route.clone(), id));
         }
