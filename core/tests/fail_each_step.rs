@@ -168,6 +168,9 @@ fn msgbuff_creation() {
 /// Far more rounds of upkeep than a handshake or a close takes over a rail that never delays.
 const ROUNDS: usize = 32;
 
+/// Likewise for an engine to forget a peer, as each round sweeps only a little of its tables.
+const ROUNDS_TO_FORGET: usize = 2048;
+
 fn connect_to_self(engine: &Engine<Host>) -> Result<(Sender<Host>, Receiver<Host>), Error> {
     let mut listener = engine.listen()?;
     let mut connecting = engine.connect(&listener.handle())?;
@@ -195,7 +198,7 @@ fn connection_set_up() {
     let device = Device::new(Host::new(), vec![Nic, Nic], Options::default()).unwrap();
     let (mut out_of_memory, mut refused) = (0, 0);
     let live_after_closing = |engine: &Engine<Host>| {
-        (0..ROUNDS).for_each(|_| _ = engine.upkeep().unwrap());
+        (0..ROUNDS_TO_FORGET).for_each(|_| _ = engine.upkeep().unwrap());
         LIVE.get()
     };
     let without_engine = LIVE.get();
