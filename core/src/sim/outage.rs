@@ -80,25 +80,32 @@ impl World {
         }
     }
 
-    /// Fails the operations of `port` that are stalled on their way to `endpoint`.
+    /// Fails all that `port` has on its way to `endpoint`, as shutting their socket would.
     pub(super) fn sever(&mut self, port: usize, endpoint: usize) {
         if self.conditions.offloaded {
             return;
         }
-        let is_doomed = |_: &_, event: &mut Event| matches!(event, Event::Fail(operation, _) if (operation.port, operation.to) == (port, endpoint));
-        let doomed: Vec<_> = self.events.extract_if(.., is_doomed).collect();
-        doomed
-            .into_iter()
-            .for_each(|(_, event)| self.schedule(event));
-        for (path, event) in core::mem::take(&mut self.stalled) {
-            match event {
-                Event::Move(operation, _) | Event::End(operation, _)
-                    if (operation.port, operation.to) == (port, endpoint) =>
-                {
-                    self.schedule(Event::Fail(operation, TIMED_OUT));
-                }
-                event => self.stalled.push((path, event)),
+        let victim = |event: &Event| match *event {
+            Event::Launch(operation)
+            | Event::Move(operation, _)
+            | Event::End(operation, _)
+            | Event::Fail(operation, _) => {
+                Some(operation).filter(|_| (operation.port, operation.to) == (port, endpoint))
             }
+            Event::Stray(..) | Event::Straggle(..) => None,
+        };
+        let moving = self
+            .events
+            .extract_if(.., |_, event| victim(event).is_some());
+        let stalled = self
+            .stalled
+            .extract_if(.., |(_, event)| victim(event).is_some());
+        let victims: Vec<_> = moving
+            .filter_map(|(_, event)| victim(&event))
+            .chain(stalled.filter_map(|(_, event)| victim(&event)))
+            .collect();
+        for operation in victims {
+            self.schedule(Event::Fail(operation, TIMED_OUT));
         }
     }
 
