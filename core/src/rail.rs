@@ -455,7 +455,8 @@ pub unsafe trait Rail: Send + 'static {
         false
     }
 
-    /// Asks that the transmits in flight to `to`, over a path that is dead, fail soon. May block.
+    /// Asks that the transmits in flight to `to`, over a path that is dead, fail soon. It must not
+    /// wait for them.
     fn sever(&mut self, to: &Peer<Self>) {
         _ = to;
     }

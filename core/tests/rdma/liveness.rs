@@ -106,6 +106,28 @@ fn whoever_waits_for_a_dead_peer_is_told_that_it_was_lost_and_others_carry_on() 
 }
 
 #[test]
+fn writes_that_hang_on_the_sockets_of_a_lost_peer_leave_room_for_others() {
+    const WRITES: usize = 12;
+    let mut conditions = Conditions::calm();
+    (conditions.offloaded, conditions.limits.transmits) = (false, WRITES);
+    let rig = Rig::new(0, conditions);
+    let [north, south, east] =
+        ["north", "south", "east"].map(|name| rig.host(name, 1, Options::default()));
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let (mut other, mut bystander) = rig.connect(&north.engine, &east.engine);
+    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, LONG));
+    for _ in 0..WRITES {
+        rig.receive(&mut receiver, &[(into.all(), 0)]);
+    }
+    rig.idle(Duration::from_secs(1));
+    let _dead = rig.pause(1);
+    Death::AllRailsFallSilent.befall(&rig, [&north, &south]);
+    let sends = [(); WRITES].map(|()| rig.send(&mut sender, from.all(), 0));
+    assert_fails(&rig, "the peer on south was lost", || sender.test(sends[0]));
+    rig.transfer(&mut other, &mut bystander, LONG);
+}
+
+#[test]
 fn a_peer_that_is_dead_from_the_start_was_never_reached() {
     for death in Death::ALL {
         each_setup(|rig, [north, south, _]| {

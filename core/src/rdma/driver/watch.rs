@@ -312,6 +312,7 @@ impl<P: Platform> Driver<P> {
                     self.give_up(rail, purpose, cause);
                 }
             }
+            self.io.lanes[rail].sever_abandoned(lost);
         }
         for _ in 0..self.outbox.len() {
             match self.outbox.pop_front() {

@@ -7,6 +7,7 @@ use super::{Casualty, Kind, Lane, Operation, Purpose};
 use crate::platform::Platform;
 use crate::rail::{Rail, Token};
 use crate::rdma::memory::Pinned;
+use crate::rdma::neighbour::Neighbour;
 use crate::rdma::route::Route;
 use crate::rdma::wire::ConnectionId;
 use crate::sync::{Arc, FallibleArc};
@@ -124,6 +125,26 @@ impl<P: Platform> Lane<P> {
                         .landing(self.index)
                         .unwrap_or(route.stable(self.index)),
                 );
+            }
+        }
+    }
+
+    /// Asks the rail to end what was abandoned on its way to a peer that is lost. A socket would keep
+    /// those tokens from the other peers for a quarter of an hour.
+    pub(in crate::rdma) fn sever_abandoned(&mut self, lost: &FallibleArc<Neighbour>) {
+        let abandoned = self.operations[..self.routed_tokens]
+            .iter()
+            .filter(|operation| operation.purpose.kind == Kind::Abandoned)
+            .filter_map(|operation| operation.route.as_ref())
+            .filter(|route| route.leads_to(lost));
+        let mut severed = None;
+        for route in abandoned {
+            // Severing is slow, and routes of one epoch have the same endpoints.
+            let landing = route.landing(self.index).ok();
+            let endpoints = Some(landing.map(|_| route.epoch(self.index)));
+            if core::mem::replace(&mut severed, endpoints) != endpoints {
+                self.rail.sever(route.stable(self.index));
+                landing.into_iter().for_each(|to| self.rail.sever(to));
             }
         }
     }
