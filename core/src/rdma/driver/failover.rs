@@ -148,10 +148,7 @@ impl<P: Platform> Driver<P> {
             }
         } else if route.neighbour.with(|health| health.is_condemned(rail)) {
             match purpose.kind {
-                Kind::Piece => {
-                    self.io.lanes[rail].abandon(token);
-                    self.give_up(rail, purpose, None);
-                }
+                Kind::Piece => self.abandon(rail, token, None),
                 Kind::Flush => {
                     self.io.lanes[rail].abandon(token);
                     self.excuse_flush(purpose);
@@ -163,13 +160,16 @@ impl<P: Platform> Driver<P> {
         }
     }
 
+    /// Stops waiting for the transmit with `token`, and tells its connection that it will not succeed.
+    pub(super) fn abandon(&mut self, rail: usize, token: Token, cause: Option<RailError>) {
+        let purpose = self.io.lanes[rail].abandon(token).purpose;
+        self.give_up(rail, purpose, cause);
+    }
+
     /// Gives up a write, or the connection of a read, that its rail will not end.
     pub(super) fn give_up_stalled(&mut self, rail: usize, token: Token, purpose: Purpose) {
         match purpose.kind {
-            Kind::Piece => {
-                self.io.lanes[rail].abandon(token);
-                self.give_up(rail, purpose, None);
-            }
+            Kind::Piece => self.abandon(rail, token, None),
             Kind::Fetch => {
                 self.with(purpose.connection, |connection, _| {
                     Err::<(), _>(connection.link.loss(None))
@@ -193,8 +193,7 @@ impl<P: Platform> Driver<P> {
                     && (purpose.kind, purpose.connection) == (Kind::Piece, id)
                     && route.epoch(rail) != latest.epoch(rail)
                 {
-                    self.io.lanes[rail].abandon(token);
-                    self.give_up(rail, purpose, None);
+                    self.abandon(rail, token, None);
                 }
             }
         }

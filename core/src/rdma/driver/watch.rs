@@ -308,8 +308,7 @@ impl<P: Platform> Driver<P> {
                 if purpose.kind == Kind::Copy {
                     self.want_mending(0, 1 << rail);
                 } else {
-                    self.io.lanes[rail].abandon(token);
-                    self.give_up(rail, purpose, cause);
+                    self.abandon(rail, token, cause);
                 }
             }
             self.io.lanes[rail].sever_abandoned(lost);
