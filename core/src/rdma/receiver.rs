@@ -124,7 +124,7 @@ impl<P: Platform> Receiver<P> {
         if free == MAX_RECEIVES {
             return rarely(Err(Error::TooManyFlushes));
         }
-        let request = RequestId((Flush::<P>::FIRST_ID + free) as u8);
+        let request = Flush::<P>::id_at(free);
         self.end.board.begin(Flush::<P>::place(request));
         self.flushes.push(Flush { request, span });
         if let Some(mut driver) = self.end.engine.enter() {

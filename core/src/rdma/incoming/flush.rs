@@ -30,9 +30,18 @@ impl<P: Platform> Flush<P> {
     /// The ids of flushes follow those of receives.
     pub(in crate::rdma) const FIRST_ID: usize = MAX_RECEIVES;
 
+    /// The id of the flush that has `index` among its connection's flushes.
+    pub(in crate::rdma) fn id_at(index: usize) -> RequestId {
+        RequestId((Self::FIRST_ID + index) as u8)
+    }
+
+    fn index_of(request: RequestId) -> usize {
+        request.index() - Self::FIRST_ID
+    }
+
     /// Where the flush's result stands on the board.
     pub(in crate::rdma) fn place(request: RequestId) -> usize {
-        MAX_RECEIVES * MAX_GROUP + request.index() - Self::FIRST_ID
+        MAX_RECEIVES * MAX_GROUP + Self::index_of(request)
     }
 }
 
@@ -54,7 +63,7 @@ impl<P: Platform> FlushQueue<P> {
     }
 
     pub(in crate::rdma) fn push(&self, Flush { request, span }: Flush<P>) {
-        let index = request.index() - Flush::<P>::FIRST_ID;
+        let index = Flush::<P>::index_of(request);
         *self.places[index]
             .try_lock()
             .expect("the place is the owner's") = Some(span);
@@ -70,7 +79,7 @@ impl<P: Platform> FlushQueue<P> {
             let span = self.places[index]
                 .try_lock()
                 .and_then(|mut place| place.take());
-            let request = RequestId((Flush::<P>::FIRST_ID + index) as u8);
+            let request = Flush::<P>::id_at(index);
             Flush {
                 request,
                 span: span.expect("the place is filled, and the engine's"),
@@ -131,7 +140,7 @@ impl<P: Platform> Flushes<P> {
             .is_some()
         {
             for (index, reads) in core::mem::take(&mut self.excused).into_iter().enumerate() {
-                let request = RequestId((Flush::<P>::FIRST_ID + index) as u8);
+                let request = Flush::<P>::id_at(index);
                 (0..reads).for_each(|_| self.on_read(link, request));
             }
         }
@@ -139,7 +148,7 @@ impl<P: Platform> Flushes<P> {
     }
 
     pub(super) fn excuse(&mut self, io: &Io<P>, request: RequestId) {
-        self.excused[request.index() - Flush::<P>::FIRST_ID] += 1;
+        self.excused[Flush::<P>::index_of(request)] += 1;
         self.settled_at = Some(io.platform.now().plus(SETTLING));
     }
 
@@ -153,7 +162,7 @@ impl<P: Platform> Flushes<P> {
     }
 
     pub(super) fn on_read(&mut self, link: &Link<P>, request: RequestId) {
-        let done = &mut self.reads_done[request.index() - Flush::<P>::FIRST_ID];
+        let done = &mut self.reads_done[Flush::<P>::index_of(request)];
         *done += 1;
         if usize::from(*done) == link.route.rails() {
             *done = 0;
