@@ -7,13 +7,19 @@ LOOM_CARGO := RUSTFLAGS="$(RUSTFLAGS) --cfg loom" CARGO_PROFILE_RELEASE_LTO=off 
 LOOM_CRATE := -p multirail-loom-tests --target-dir "$(TARGET_DIR)/loom"
 # Aborting is set here and not in a profile, because the plugin must unwind.
 NO_STD_CRATE := -p multirail-no-std-test --target-dir "$(TARGET_DIR)/no-std" --config 'profile.dev.panic="abort"'
+# Cargo skips LTO for a library that is also an rlib, as the command needs this one to be. Both builds
+# would write the same file, so this one has a folder of its own.
+LTO_CRATE := -p multirail-ffi --crate-type cdylib --target-dir "$(TARGET_DIR)/lto"
+PLUGIN := libnccl_net_multirail.so
 # A Python that has PyTorch, for the GPU test.
 PYTHON ?= python3
+OTHER_NAME ?= $(notdir $(OTHER))
+CHART ?= $(TARGET_DIR)/bench.svg
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
-.PHONY: help soak demo demo-p5 build qualify bench-core loom-mutants fuzz endurance deps deps-lint
-.PHONY: test lint test-rust examples test-no-std package doc loom test-gpu
+.PHONY: help soak demo demo-p5 build plugin install uninstall dist qualify bench bench-core loom-mutants fuzz endurance deps deps-lint
+.PHONY: test lint test-rust instructions examples test-no-std package test-install doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
 
@@ -30,11 +36,30 @@ demo-p5: build ## Run the benchmark over a simulated p5's EFA, whose speed says 
 	FI_PROVIDER=efa FI_PROVIDER_PATH="@$$folder" EFA_SIM_DIR="$$folder" \
 	HWLOC_XMLFILE=runtime/tests/topologies/p5.48xl-topo.xml "$(TARGET_DIR)/release/multirail" bench
 
-build: deps ## Build the plugin and the multirail command, in target/release
-	cargo build --release -p multirail-ffi -p multirail-cli
+build: plugin ## Build the plugin and the multirail command, in target/release
+	cargo build --release -p multirail-cli
+
+plugin: deps ## Build the plugin alone
+	cargo rustc --release $(LTO_CRATE)
+	install -D "$(TARGET_DIR)/lto/release/$(PLUGIN)" "$(TARGET_DIR)/release/$(PLUGIN)"
+
+# Under sudo, cargo would be missing, or would leave root's files in the checkout.
+install: $(if $(SUDO_USER),,build) ## Install under PREFIX, /usr/local by default; takes a DESTDIR
+	@scripts/install add "$(TARGET_DIR)/release"
+
+uninstall: ## Remove what was installed under PREFIX
+	scripts/install remove
+
+dist: build ## Make a tarball and a .deb, in target/dist; takes the .deb's MAINTAINER
+	@scripts/dist "$(TARGET_DIR)/release" "$(TARGET_DIR)/dist"
 
 qualify: deps ## On a host with EFA: run the conformance tests on its NICs and GPUs, then real NCCL
 	MAKE="$(MAKE)" scripts/qualify --release
+
+bench: plugin ## Time the plugin, beside OTHER=/path/to/plugin.so if given; takes FIGURES, RUNS, OTHER_NAME and CHART
+	cargo build --release -p multirail-plugin-bench -p multirail-efa-sim
+	@"$(TARGET_DIR)/release/plugin-bench" compare $(FIGURES) $(if $(RUNS),--runs $(RUNS)) \
+	$(if $(OTHER),--other "$(OTHER)" --other-name "$(OTHER_NAME)" --chart "$(CHART)")
 
 bench-core: ## Time the core's structures and scheduler beside their rivals; FILTER=freelist picks some
 	cargo bench -p multirail-benches -- $(FILTER)
@@ -57,7 +82,7 @@ endurance: deps ## Check for leaks over 100,000 connections, 100 init cycles and
 soak: ## Run 100,000 seeds of the simulation that mixes every fault; SEEDS=FROM..TO picks others
 	MULTIRAIL_SEEDS=$(or $(SEEDS),0..100000) cargo test -p multirail-core --features sim --profile soak --test rdma any_mix_of_faults
 
-test: lint test-rust examples test-no-std package doc loom test-gpu ## Run every check below
+test: lint test-rust instructions examples test-no-std package test-install doc loom test-gpu ## Run every check below
 
 lint: deps deps-lint ## Check format, lints and types, in Rust and Python
 	cargo fmt --all --check
@@ -71,6 +96,13 @@ test-rust: deps ## Run the unit, integration and doc tests
 	cargo build $(EVERYTHING)
 	cargo test $(EVERYTHING)
 
+# Only the plugin is counted, so the rest need not be built for release.
+instructions: plugin ## Hold the instructions per message to their budget; REWRITE=1 writes it anew
+	@scripts/deps valgrind
+	cargo build $(EVERYTHING)
+	PATH="$$PATH:$(CURDIR)/.deps/valgrind/bin" "$(TARGET_DIR)/debug/plugin-bench" instructions \
+	"$(TARGET_DIR)/release/$(PLUGIN)" benches/plugin/instructions.json $(if $(REWRITE),--rewrite)
+
 examples: deps ## Run every example
 	scripts/run-examples
 
@@ -82,6 +114,10 @@ test-no-std: ## Link the core into a static library without std, and run it from
 package: deps ## Build each library from its package, and from a git URL as another project would
 	scripts/check-packages
 
+test-install: deps ## Install in each way, and run the benchmark where the checkout cannot be seen
+	cargo build $(EVERYTHING)
+	scripts/check-install "$(TARGET_DIR)/debug"
+
 doc: deps ## Build the API documentation, in target/doc
 	RUSTDOCFLAGS="$(RUSTDOCFLAGS) -D warnings" cargo doc $(EVERYTHING) --no-deps
 
@@ -91,7 +127,7 @@ loom: ## Model-check the structures and the protocol
 test-gpu: deps ## Run real NCCL through the plugin, if there is PyTorch and a GPU
 	cargo build $(EVERYTHING)
 	@if command -v "$(PYTHON)" >/dev/null; \
-	then "$(PYTHON)" tests/gpu/real_nccl.py "$(TARGET_DIR)/debug/libnccl_net_multirail.so"; \
+	then "$(PYTHON)" tests/gpu/real_nccl.py "$(TARGET_DIR)/debug/$(PLUGIN)"; \
 	else echo "SKIPPED the real-NCCL test: there is no $(PYTHON)"; fi
 
 deps: ## Find or install libfabric, hwloc and libclang, and tell cargo where they are

@@ -1,43 +1,29 @@
 //! The `multirail` command.
 
-mod bench;
-mod plugin;
-mod terminal;
-mod units;
+use multirail_cli::command::{Command, Role, Task};
+use multirail_cli::{bench, doctor, helper, live};
 
-use std::io;
-
-use clap::{Parser, Subcommand};
-
-/// Tools for multirail, the NCCL network plugin for libfabric and EFA.
-#[derive(Debug, Parser)]
-#[command(name = "multirail", version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Debug, Subcommand)]
-enum Command {
-    Bench(bench::Args),
-}
-
-fn main() {
-    let outcome = match Cli::parse().command {
-        Command::Bench(args) => bench::run(args),
-    };
-    if let Err(error) = outcome {
-        if !error.is::<terminal::Silent>() {
-            terminal::note(format_args!("error: {error:#}"));
-        }
-        exit_at_once(1);
-    }
-}
-
-/// Skips exit handlers: another thread may be stuck inside the plugin that they would tear down.
 #[allow(unsafe_code)]
-fn exit_at_once(status: i32) -> ! {
-    let _ = io::Write::flush(&mut io::stdout());
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(status) }
+fn main() {
+    // SAFETY: the program has only begun, so there is no other thread.
+    unsafe { multirail_cli::main(play) }
+}
+
+fn play(role: Role) -> anyhow::Result<()> {
+    match role {
+        Role::Command(Command::Doctor(args)) => doctor::run(&args),
+        Role::Command(Command::Top(args)) => live::top::run(&args),
+        Role::Command(Command::Metrics(args)) => live::metrics::run(&args),
+        Role::Command(Command::Trace(args)) => live::trace::run(&args),
+        Role::Command(Command::Completions(args)) => args.run(),
+        Role::Command(Command::Bench(args)) | Role::Task(Task::Bench(args)) => {
+            bench::run(args, None)
+        }
+        Role::Task(Task::Follow(args)) => bench::follow(args, None),
+        Role::Task(Task::Plugin { name }) => doctor::try_plugin(&name),
+        Role::Task(Task::Locate { name }) => doctor::locate(&name),
+        Role::Command(Command::Config(_) | Command::Topo(_)) | Role::Task(Task::Survey { .. }) => {
+            helper::hand_over()
+        }
+    }
 }

@@ -2,12 +2,16 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Write};
+use std::sync::OnceLock;
+use std::time::Duration;
 
+use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
 
 /// A failure that needs no message from this process.
 #[derive(Debug)]
-pub(crate) struct Silent(pub(crate) &'static str);
+pub struct Silent(pub &'static str);
 
 impl Display for Silent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -17,9 +21,31 @@ impl Display for Silent {
 
 impl std::error::Error for Silent {}
 
+/// For what is as it should be.
+pub const GOOD: Style = AnsiColor::Green.on_default();
+/// For what deserves a look.
+pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+/// For what is wrong.
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+/// For headings, and what else should stand out.
+pub const HEADING: Style = Style::new().bold();
+/// For what matters less.
+pub const FAINT: Style = Style::new().dimmed();
+
+const PROGRESS_STEPS: u64 = 1000;
+const PROGRESS_REDRAW_INTERVAL: Duration = Duration::from_millis(250);
+
+/// It draws on standard error, and only if that is a terminal.
+static PROGRESS: OnceLock<ProgressBar> = OnceLock::new();
+
+/// Escapes `text` and styles it. [`print()`] drops the style unless it writes to a terminal.
+pub fn paint(style: Style, text: impl Display) -> String {
+    format!("{style}{}{style:#}", escape(&text.to_string()))
+}
+
 /// Writes a line of results to standard output.
-pub(crate) fn print(line: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{line}") {
+pub fn print(line: impl Display) -> Result<()> {
+    match above_progress(|| writeln!(anstream::stdout(), "{line}")) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => {
             Err(Silent("its output was closed").into())
         }
@@ -28,12 +54,42 @@ pub(crate) fn print(line: impl Display) -> Result<()> {
 }
 
 /// Writes an escaped line to standard error, in one piece, since a peer may share the stream.
-pub(crate) fn note(line: impl Display) {
-    let _ = io::stderr().write_all(format!("{}\n", escape(&line.to_string())).as_bytes());
+pub fn note(line: impl Display) {
+    let line = format!("{}\n", escape(&line.to_string()));
+    let _ = above_progress(|| io::stderr().write_all(line.as_bytes()));
+}
+
+/// Shows which share of the work is done, and what is going on, below all other output.
+pub(crate) fn show_progress(share: f64, activity: impl Display) {
+    let bar = PROGRESS.get_or_init(|| {
+        let style =
+            ProgressStyle::with_template("[{bar:20}] {percent:>3}% {elapsed:>3} {wide_msg}");
+        let style = style.expect("the template is valid").progress_chars("=> ");
+        let bar = ProgressBar::new(PROGRESS_STEPS).with_style(style);
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(PROGRESS_REDRAW_INTERVAL);
+        }
+        bar
+    });
+    bar.set_position((share * PROGRESS_STEPS as f64) as u64);
+    bar.set_message(escape(&activity.to_string()));
+}
+
+pub(crate) fn end_progress() {
+    if let Some(bar) = PROGRESS.get() {
+        bar.finish_and_clear();
+    }
+}
+
+fn above_progress<T>(write: impl FnOnce() -> T) -> T {
+    match PROGRESS.get() {
+        Some(bar) => bar.suspend(write),
+        None => write(),
+    }
 }
 
 /// Spells out whatever could move the cursor, start a line or reorder text.
-pub(crate) fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     let mut escaped = String::new();
     for character in text.chars() {
         match character {

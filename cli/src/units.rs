@@ -1,8 +1,13 @@
-//! Sizes and durations, as people write them.
+//! Counts, sizes and durations, as people write them.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+
+/// Such as `1 NIC` or `2 NICs`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
 
 /// Reads `8`, `4K` or `1MiB`. Every unit is a power of 1024.
 pub(crate) fn parse_bytes(text: &str) -> Result<usize> {

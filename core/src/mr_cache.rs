@@ -3,7 +3,7 @@
 use core::fmt;
 use core::ops::Deref;
 
-use self::index::{Index, Listing, Span};
+use self::index::{Index, Insertion, Span};
 use crate::memory::Memory;
 use crate::sync::{Arc, FallibleArc, try_share};
 
@@ -133,6 +133,7 @@ impl<R: Send + Sync> MrCache<R> {
         })
     }
 
+    #[inline(never)]
     fn insert(&self, memory: Memory, registration: R) -> Option<Lease<R>> {
         let region = try_share(Region {
             memory,
@@ -142,11 +143,11 @@ impl<R: Send + Sync> MrCache<R> {
             return Some(Lease::unlisted(region));
         };
         Some(match index.insert(Span::of(&memory), &region)? {
-            Listing::Added => Lease {
-                region,
+            Insertion::Added => Lease {
                 listed_in: Some(Arc::clone(index)),
+                region,
             },
-            Listing::CoveredBy(winner) => Lease::unlisted(winner),
+            Insertion::CoveredBy(winner) => Lease::unlisted(winner),
         })
     }
 }
@@ -163,9 +164,18 @@ impl<R> fmt::Debug for MrCache<R> {
 /// Keeps a registration alive, even beyond its cache. The last lease drops it, with no lock held.
 #[must_use = "dropping the lease releases the registration"]
 pub struct Lease<R> {
-    region: SharedRegion<R>,
     /// Set in the lease that created the region.
     listed_in: Option<Arc<Index<SharedRegion<R>>>>,
+    region: SharedRegion<R>,
+}
+
+impl<R> Drop for Lease<R> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(index) = &self.listed_in {
+            index.remove(Span::of(self.memory()));
+        }
+    }
 }
 
 impl<R> Lease<R> {
@@ -177,13 +187,18 @@ impl<R> Lease<R> {
         }
     }
 
-    /// Whether no other lease has its registration just now.
+    /// If this lease created its region, leaves the region's listing to another, which can end first.
+    #[inline]
+    pub(crate) fn take_listing(&mut self) -> Option<Self> {
+        Some(Self {
+            listed_in: Some(self.listed_in.take()?),
+            region: self.region.clone(),
+        })
+    }
+
+    /// Whether its region is unlisted and has no other lease. Then it can never get one.
     pub(crate) fn is_last(&self) -> bool {
-        let listings = self
-            .listed_in
-            .as_ref()
-            .map_or(0, |_| Span::of(self.memory()).listings());
-        FallibleArc::strong_count(&self.region) == 1 + listings
+        FallibleArc::strong_count(&self.region) == 1
     }
 
     /// What was really registered, which may be more than was asked for.
@@ -199,15 +214,6 @@ impl<R> Deref for Lease<R> {
     #[inline]
     fn deref(&self) -> &R {
         &self.region.registration
-    }
-}
-
-impl<R> Drop for Lease<R> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(index) = &self.listed_in {
-            index.remove(Span::of(self.memory()));
-        }
     }
 }
 

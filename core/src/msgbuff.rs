@@ -248,6 +248,26 @@ impl<M, R> MsgBuff<M, R> {
         })
     }
 
+    /// Claims and completes the tail if its message is there, with no atomic exchange. This and
+    /// [`pass_tail`](Self::pass_tail) must be the only ways in which numbers are completed.
+    #[inline(always)]
+    pub(crate) fn take_tail(&mut self) -> Option<M> {
+        let tail = Seq::at(self.tail_reached.load(Ordering::Relaxed));
+        self.slot(tail).has_message().then(|| self.pass_tail())?
+    }
+
+    /// Completes the tail, for an owner who has its message already. Returns any repeat of that.
+    #[inline(always)]
+    pub(crate) fn pass_tail(&mut self) -> Option<M> {
+        let tail = self.tail_reached.load(Ordering::Relaxed);
+        let (index, next) = (self.index(Seq::at(tail)), tail + self.window() as u64);
+        self.tail_reached.store(tail + 1, Ordering::Relaxed);
+        match self.slots[index].move_on(next)? {
+            Parked::Message(message) => Some(message),
+            Parked::Request(_) => None,
+        }
+    }
+
     #[inline]
     fn index(&self, seq: Seq) -> usize {
         usize::from(seq.0) & (self.window() - 1)

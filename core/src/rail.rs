@@ -14,6 +14,7 @@
 #![allow(unsafe_code)]
 
 use core::fmt;
+use core::hash::{Hash, Hasher};
 
 use crate::memory::Memory;
 
@@ -21,7 +22,7 @@ use crate::memory::Memory;
 pub const MAX_RAILS: usize = 4;
 
 /// An endpoint's name on the fabric.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address {
     len: u8,
     bytes: [u8; Self::MAX_LEN],
@@ -44,6 +45,13 @@ impl Address {
     /// The name, as the fabric gave it.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..usize::from(self.len)]
+    }
+}
+
+impl Hash for Address {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        // One short write: a handshake hashes dozens of these.
+        state.write(&self.bytes[..usize::from(self.len)]);
     }
 }
 
@@ -226,6 +234,17 @@ pub enum Post {
     Accepted,
     /// Not now: poll, and post it again. A refusal may concern only that peer.
     Refused,
+}
+
+impl Post {
+    /// As a comparison, but tells the compiler that refusals are rare.
+    #[inline(always)]
+    pub(crate) fn is_accepted(self) -> bool {
+        if self == Self::Refused {
+            core::hint::cold_path();
+        }
+        self == Self::Accepted
+    }
 }
 
 /// Something that succeeded.
@@ -441,12 +460,6 @@ pub unsafe trait Rail: Send + 'static {
     /// Whether [`Confirm::Delivered`] takes more traffic than [`Confirm::Sent`].
     fn confirms_at_a_cost(&self) -> bool {
         false
-    }
-
-    /// Whether a message that is [delivered](Confirm::Delivered) reaches the peer's queue even if an
-    /// earlier one has failed. Rails fail over only if it does.
-    fn delivers_past_failures(&self) -> bool {
-        true
     }
 
     /// Whether the NICs carry out writes by themselves. Then a write, even of no bytes, succeeds

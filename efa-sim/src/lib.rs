@@ -3,7 +3,8 @@
 //!
 //! `abi` translates libfabric's calls, `device` decides what they do, and `network` carries the
 //! device's packets on a thread that stands in for the NICs. `gpu` makes the same library a
-//! pretend CUDA driver. "Point" numbers refer to the table in `README.md`.
+//! pretend CUDA driver. `instant` is a second data path, for timing clients.
+//! "Point" numbers refer to the table in `README.md`.
 
 mod abi;
 mod cards;
@@ -12,6 +13,7 @@ mod device;
 mod forks;
 mod gpu;
 mod hosts;
+mod instant;
 mod link;
 mod memory;
 mod network;

@@ -208,6 +208,8 @@ pub(crate) struct Settings {
     pub(crate) gpu: GpuSettings,
     pub(crate) unsolicited_writes: bool,
     pub(crate) strict: bool,
+    /// Operations end inside their posts.
+    pub(crate) instant: bool,
     pub(crate) seed: u64,
     pub(crate) eagain_percent: u8,
     /// Transfers of up to this size are not torn.
@@ -226,6 +228,7 @@ pub(crate) struct Settings {
 impl Settings {
     pub(crate) fn from_environment() -> Result<Self, String> {
         let profile = read("PROFILE")?.unwrap_or(Profile::P5);
+        let instant = read("INSTANT")?.unwrap_or(false);
         Ok(Self {
             folder: read("DIR")?.ok_or("EFA_SIM_DIR must name the folder where processes meet")?,
             machine: read("MACHINE")?,
@@ -236,6 +239,7 @@ impl Settings {
             unsolicited_writes: read("UNSOLICITED_WRITES")?.unwrap_or(true)
                 && profile.has_rdma_write,
             strict: read("STRICT")?.unwrap_or(false),
+            instant,
             seed: read("SEED")?.unwrap_or(0),
             eagain_percent: read("EAGAIN_PERCENT")?.unwrap_or(2),
             whole_bytes: read("WHOLE_BYTES")?.unwrap_or(0),
@@ -244,7 +248,8 @@ impl Settings {
             mbps: read("MBPS")?.unwrap_or(List(Vec::new())),
             cuts: read("CUT")?.unwrap_or(List(Vec::new())),
             silence: Duration::from_millis(read::<u32>("SILENCE_MS")?.unwrap_or(100).into()),
-            is_fork_safe: is_fork_safe(),
+            // Its system calls would count as the client's time.
+            is_fork_safe: is_fork_safe() && !instant,
         })
     }
 

@@ -4,7 +4,7 @@
 //! its process is doing. Nothing is ever sent on that connection.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use multirail_core::rail::Sounding;
@@ -22,11 +22,11 @@ pub(crate) struct Lookout {
 }
 
 impl Lookout {
-    /// Looks at `peer` with the lookout in `place`, or posts one there. Never blocks.
-    pub(crate) fn sound(place: &mut Option<Self>, peer: SocketAddr) -> Sounding {
+    /// Looks at `peer` from `ours` with the lookout in `place`, or posts one there. Never blocks.
+    pub(crate) fn sound(place: &mut Option<Self>, ours: IpAddr, peer: SocketAddr) -> Sounding {
         let outcome = match place.take() {
             Some(lookout) => Ok(lookout),
-            None => Self::open(peer),
+            None => Self::open(ours, peer),
         };
         match outcome.and_then(|lookout| Ok((lookout.is_connected()?, lookout))) {
             Ok((is_connected, lookout)) => {
@@ -40,7 +40,8 @@ impl Lookout {
             }
             Err(error) => match error.kind() {
                 ErrorKind::ConnectionRefused => Sounding::Gone,
-                ErrorKind::ConnectionReset
+                ErrorKind::AddrNotAvailable
+                | ErrorKind::ConnectionReset
                 | ErrorKind::HostUnreachable
                 | ErrorKind::NetworkDown
                 | ErrorKind::NetworkUnreachable
@@ -51,12 +52,14 @@ impl Lookout {
         }
     }
 
-    fn open(peer: SocketAddr) -> io::Result<Self> {
+    fn open(ours: IpAddr, peer: SocketAddr) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(peer), Type::STREAM.nonblocking(), None)?;
         let keepalive = TcpKeepalive::new()
             .with_time(KEEPALIVE)
             .with_interval(KEEPALIVE);
         socket.set_tcp_keepalive(&keepalive.with_retries(3))?;
+        // Routing may depend on the source.
+        socket.bind(&SocketAddr::new(ours, 0).into())?;
         match socket.connect(&peer.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(Self {
@@ -87,7 +90,7 @@ mod tests {
     fn sound_until(place: &mut Option<Lookout>, peer: SocketAddr, expected: Sounding) {
         let mut soundings = (0..10_000).map(|_| {
             std::thread::sleep(Duration::from_millis(1));
-            Lookout::sound(place, peer)
+            Lookout::sound(place, peer.ip(), peer)
         });
         assert!(
             soundings.any(|sounding| sounding == expected),
@@ -102,7 +105,10 @@ mod tests {
             let (peer, mut place) = (listener.local_addr().unwrap(), None);
             sound_until(&mut place, peer, Sounding::Answers);
             let accepted = accepts.then(|| listener.accept().unwrap());
-            assert_eq!(Lookout::sound(&mut place, peer), Sounding::Answers);
+            assert_eq!(
+                Lookout::sound(&mut place, peer.ip(), peer),
+                Sounding::Answers
+            );
             drop((listener, accepted));
             sound_until(&mut place, peer, Sounding::Gone);
         }

@@ -53,13 +53,59 @@ impl Poller {
     }
 
     /// Has the next poll report `failure`.
+    #[cold]
     pub(crate) fn defer(&mut self, failure: Failure) {
         self.deferred.push_back(failure);
         self.polls_until_chores = 0;
     }
 
+    /// Reads the queue, if that is all there is to do. `None` leaves it to [`poll`](Self::poll).
     #[inline(always)]
+    pub(crate) fn poll_quickly(
+        &mut self,
+        queues: &Bindings,
+        completions: &mut [Completion],
+    ) -> Option<usize> {
+        if self.immediate_receives.is_some() || self.gaps.as_ref().is_some_and(Gaps::has_messages) {
+            return None;
+        }
+        self.polls_until_chores = self.polls_until_chores.checked_sub(1)?;
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        match (queues.completions).read(&mut room[..completions.len().min(BATCH)]) {
+            Read::Empty => Some(0),
+            Read::Entries(entries) => {
+                Some(self.translate(entries, completions)).filter(|&filled| filled > 0)
+            }
+            Read::ErrorAvailable => None,
+            Read::Broken(error) => {
+                self.defer(Failure::Fatal(error));
+                None
+            }
+        }
+    }
+
     pub(crate) fn poll(
+        &mut self,
+        queues: &Bindings,
+        completions: &mut [Completion],
+    ) -> Result<usize, Failure> {
+        loop {
+            if let Some(gaps) = &mut self.gaps
+                && let released @ 1.. = gaps.release(completions)?
+            {
+                return Ok(released);
+            }
+            let read = self.read(queues, completions)?;
+            let gaps = self.gaps.as_mut();
+            let left = gaps.map_or(read, |gaps| gaps.withhold(&mut completions[..read]));
+            if left > 0 || read == 0 {
+                return Ok(left);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn read(
         &mut self,
         queues: &Bindings,
         completions: &mut [Completion],

@@ -9,7 +9,8 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::net::SocketAddr;
+use std::hint::cold_path;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, PoisonError};
 
 use libfabric_sys::bindgen as sys;
@@ -35,6 +36,8 @@ use crate::region::{BoundRegions, Region};
 
 const MAX_TRANSMITS: usize = 2048;
 const MAX_RECEIVES: usize = 64;
+/// Under SENDRECV they carry only handshakes and credits, and the provider keeps what finds none.
+const MAX_UNTAGGED_RECEIVES: usize = 4;
 const MAX_TAGGED_RECEIVES: usize = 8192;
 
 /// A longer message is mostly data, and does not belong in the low-latency class.
@@ -146,9 +149,10 @@ impl Rail {
         }
     }
 
-    /// Where `peer` listens, if it is a socket.
-    fn socket_of(&self, peer: &Peer) -> Option<SocketAddr> {
-        tcp::socket_address(&peer.address).filter(|_| self.profile.listens_on_tcp)
+    /// Our own IP address and where `peer` listens, if they are sockets.
+    fn path_to(&self, peer: &Peer) -> Option<(IpAddr, SocketAddr)> {
+        let ours = tcp::socket_address(&self.address).filter(|_| self.profile.listens_on_tcp)?;
+        Some((ours.ip(), tcp::socket_address(&peer.address)?))
     }
 
     #[inline(always)]
@@ -172,6 +176,7 @@ impl Rail {
         post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
     ) -> Result<Post, RailError> {
         let Some(open) = &mut self.open else {
+            cold_path();
             return Err(closed(call));
         };
         if let Some(gaps) = &mut open.poller.gaps
@@ -184,8 +189,20 @@ impl Rail {
             _ => &open.stable,
         };
         match post(&from.endpoint, open.poller.contexts.get(token.0)) {
-            Status::ACCEPTED => Ok(Post::Accepted),
-            Status::AGAIN => Ok(Post::Refused),
+            Status::ACCEPTED => {
+                // Only RDMA fails over, and so cares which messages have arrived.
+                if let Some(gaps) = &mut open.poller.gaps
+                    && addressee != Slot::NONE
+                    && self.tagged_limits.is_none()
+                {
+                    gaps.keep_in_order(token);
+                }
+                Ok(Post::Accepted)
+            }
+            Status::AGAIN => {
+                cold_path();
+                Ok(Post::Refused)
+            }
             status => open.post_failed(token, status.error(call)),
         }
     }
@@ -209,6 +226,16 @@ impl Open {
         Ok(Post::Accepted)
     }
 
+    #[inline(never)]
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
+        // Before reading, so that an error here loses no completion.
+        match self.replenish() {
+            // A NIC that has died may take them again later.
+            Err(error) if !concerns_nic(&error) => Err(Failure::Fatal(error)),
+            _ => self.poller.poll(&self.bindings, completions),
+        }
+    }
+
     #[inline(always)]
     fn replenish(&mut self) -> Result<(), RailError> {
         match (&mut self.poller.immediate_receives, &self.landing) {
@@ -222,7 +249,11 @@ impl Open {
 fn limits(domain: &Domain, endpoint: &Endpoint) -> Limits {
     let (attributes, depth) = (&domain.attributes, domain.queue_depth);
     let transmits = attributes.transmit_depth.min(MAX_TRANSMITS).min(depth / 4);
-    let receives = attributes.receive_depth.min(MAX_RECEIVES).min(depth / 4);
+    let receives = match domain.nic.description().protocol {
+        Protocol::SendRecv => MAX_UNTAGGED_RECEIVES,
+        _ => MAX_RECEIVES,
+    };
+    let receives = attributes.receive_depth.min(receives).min(depth / 4);
     // A completion has 32 bits for the length.
     let bytes = |limit: Option<usize>| limit.unwrap_or(attributes.message_bytes).min(u32::MAX as _);
     Limits {
@@ -265,9 +296,12 @@ unsafe impl rail::Rail for Rail {
         token: Token,
     ) -> Result<Post, RailError> {
         // SAFETY: the caller's promise, and invariant 1.
-        self.post("fi_recv", token, |endpoint, context| unsafe {
-            endpoint.receive(Region::buffer(buffer), context)
-        })
+        self.post(
+            "fi_recv",
+            token,
+            #[inline(always)]
+            |endpoint, context| unsafe { endpoint.receive(Region::buffer(buffer), context) },
+        )
     }
 
     #[inline(always)]
@@ -290,6 +324,7 @@ unsafe impl rail::Rail for Rail {
             to.slot,
             "fi_send",
             token,
+            #[inline(always)]
             |endpoint, context| unsafe {
                 endpoint.send(to.slot, Region::buffer(message), await_delivery, context)
             },
@@ -308,9 +343,14 @@ unsafe impl rail::Rail for Rail {
         let await_delivery = !self.profile.writes_confirm_delivery;
         let source = Region::buffer(source);
         // SAFETY: the caller's promise, and invariant 1.
-        self.post("fi_write", token, |endpoint, context| unsafe {
-            endpoint.write(to.slot, source, target, immediate, await_delivery, context)
-        })
+        self.post(
+            "fi_write",
+            token,
+            #[inline(always)]
+            |endpoint, context| unsafe {
+                endpoint.write(to.slot, source, target, immediate, await_delivery, context)
+            },
+        )
     }
 
     #[inline]
@@ -339,9 +379,14 @@ unsafe impl rail::Rail for Rail {
         token: Token,
     ) -> Result<Post, RailError> {
         // SAFETY: the caller's promise, and invariant 1.
-        self.post("fi_trecv", token, |endpoint, context| unsafe {
-            endpoint.receive_tagged(Region::buffer(buffer), tag, context)
-        })
+        self.post(
+            "fi_trecv",
+            token,
+            #[inline(always)]
+            |endpoint, context| unsafe {
+                endpoint.receive_tagged(Region::buffer(buffer), tag, context)
+            },
+        )
     }
 
     #[inline(always)]
@@ -359,6 +404,7 @@ unsafe impl rail::Rail for Rail {
             to.slot,
             "fi_tsend",
             token,
+            #[inline(always)]
             |endpoint, context| unsafe {
                 endpoint.send_tagged(
                     to.slot,
@@ -382,15 +428,13 @@ unsafe impl rail::Rail for Rail {
     #[inline(always)]
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
         let Some(open) = &mut self.open else {
+            cold_path();
             return Ok(0);
         };
-        // Before reading, so that an error here loses no completion.
-        match open.replenish() {
-            // A NIC that has died may take them again later.
-            Err(error) if !concerns_nic(&error) => return Err(Failure::Fatal(error)),
-            _ => {}
+        match open.poller.poll_quickly(&open.bindings, completions) {
+            Some(filled) => Ok(filled),
+            None => open.poll(completions),
         }
-        open.poller.poll(&open.bindings, completions)
     }
 
     fn fence(&mut self) -> Result<(), RailError> {
@@ -440,24 +484,20 @@ unsafe impl rail::Rail for Rail {
         !self.profile.sends_confirm_delivery
     }
 
-    fn delivers_past_failures(&self) -> bool {
-        !self.profile.shakes_hands
-    }
-
     #[inline]
     fn is_offloaded(&self) -> bool {
         self.profile.is_offloaded
     }
 
     fn sever(&mut self, to: &Peer) {
-        if let Some(listener) = self.socket_of(to) {
-            tcp::sever(listener);
+        if let Some((ours, listener)) = self.path_to(to) {
+            tcp::sever(ours, listener);
         }
     }
 
     fn sound(&mut self, to: &Peer) -> Sounding {
-        let sound = |peer| Lookout::sound(&mut lock(&to.lookout), peer);
-        self.socket_of(to).map_or(Sounding::Unknown, sound)
+        let sound = |(ours, peer)| Lookout::sound(&mut lock(&to.lookout), ours, peer);
+        self.path_to(to).map_or(Sounding::Unknown, sound)
     }
 
     fn stop_sounding(&mut self, to: &Peer) {

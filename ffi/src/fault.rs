@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::ffi::c_int;
-use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, process};
@@ -13,7 +12,7 @@ use multirail::gpu::CudaError;
 use multirail::{Error, HostName, TransferError};
 use multirail_nccl_abi::ResultCode;
 
-use crate::logger;
+use crate::{logger, name};
 
 const ABORT_SETTING: &str = "OFI_NCCL_ABORT_ON_ERROR";
 
@@ -167,19 +166,42 @@ fn report(call: &str, Fault(fault): Fault) -> ResultCode {
         // NCCL's logger is silent unless NCCL_DEBUG is set, and a crash must say why.
         let last_words = format!("{call} failed: {fault}. Aborting, as {ABORT_SETTING} is set");
         log::error!(target: multirail_warnings::TARGET, "{last_words}");
-        _ = writeln!(
-            io::stderr(),
-            "multirail: {}",
-            logger::printable(&last_words).to_string_lossy()
-        );
+        logger::write_to_stderr(&last_words);
         process::abort();
     }
     if !matches!(*fault, Cause::Known(_)) {
-        _ = panic::catch_unwind(AssertUnwindSafe(
-            || multirail_warnings::warn!(topic: (call, fault.code()), "{call} failed: {fault}"),
-        ));
+        _ = panic::catch_unwind(AssertUnwindSafe(|| warn(call, &fault)));
     }
     fault.code()
+}
+
+/// Where aws-ofi-nccl has words that monitors search for, the line has them too.
+fn warn(call: &str, fault: &Cause) {
+    let topic = (call, fault.code());
+    match (call, fault) {
+        ("init", _) => {
+            let outcome = match name::asked_for() {
+                Some(_) => "NCCL will now fail too, as NCCL_NET asks for this plugin",
+                None => {
+                    "NCCL will now use sockets, which are far slower, unless it finds InfiniBand. \
+                     NCCL_NET=Libfabric makes it fail instead"
+                }
+            };
+            let text = format!(
+                "init failed: {fault}. {outcome}. \
+                 (This is multirail's form of \"aws-ofi-nccl initialization failed\".)"
+            );
+            multirail_warnings::warn!(topic: topic, "{text}");
+            if !logger::shows_warnings() {
+                logger::write_to_stderr(&text);
+            }
+        }
+        ("test", Cause::Connection(..) | Cause::Transfer(_)) => multirail_warnings::warn!(
+            topic: topic,
+            "Request from NCCL completed with error: test failed: {fault}"
+        ),
+        _ => multirail_warnings::warn!(topic: topic, "{call} failed: {fault}"),
+    }
 }
 
 #[cfg(test)]

@@ -8,11 +8,15 @@ mod comm;
 mod environment;
 mod fault;
 mod logger;
+mod name;
+mod nccl_version;
 mod plugin;
 mod pointers;
 mod session;
 mod setup;
+mod steering;
 mod tables;
+mod topology_file;
 mod transfer;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

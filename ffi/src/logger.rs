@@ -1,7 +1,9 @@
 //! Routes the `log` crate, inside this library only, to NCCL's logger.
 #![allow(unsafe_code)]
 
+use std::env;
 use std::ffi::{CString, c_int};
+use std::io::{self, Write};
 use std::sync::Mutex;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -23,12 +25,24 @@ pub(crate) fn install(logger: Option<Logger>) {
     log::set_max_level(LevelFilter::Info);
 }
 
+/// Whether NCCL's logger writes warnings out. By default it drops them.
+pub(crate) fn shows_warnings() -> bool {
+    let level = env::var("NCCL_DEBUG").unwrap_or_default();
+    ["WARN", "INFO", "ABORT", "TRACE"].contains(&&*level.to_ascii_uppercase())
+}
+
+/// For what must be seen whatever NCCL's logger does. One write keeps the ranks' lines apart.
+pub(crate) fn write_to_stderr(text: &str) {
+    let line = [b"multirail: ", printable(text).as_bytes(), b"\n"].concat();
+    _ = io::stderr().write_all(&line);
+}
+
 struct Sink {
     logger: Mutex<Option<Logger>>,
 }
 
 /// One line of plain text, whatever names or values `text` quotes.
-pub(crate) fn printable(text: &str) -> CString {
+fn printable(text: &str) -> CString {
     let escaped: String = text
         .chars()
         .map(|c| {

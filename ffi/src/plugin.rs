@@ -7,14 +7,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex, Weak};
 use std::{mem, process};
 
-use multirail::config::{Config, Protocol};
+use multirail::config::{Note, Protocol, Report};
 use multirail::gpu::GpuDirect;
 use multirail::{MAX_CONNECTIONS, MAX_GROUP, Runtime};
 use multirail_nccl_abi::{MemberDevices, Properties, PtrKind};
 
 use crate::fault::{self, Cause, Fault, Result, guard};
 use crate::session::Session;
-use crate::{environment, lock};
+use crate::{lock, steering};
 
 static STATE: Mutex<State> = Mutex::new(State {
     current: Weak::new(),
@@ -41,9 +41,11 @@ impl Plugin {
             Some(plugin) if !plugin.is_inherited() => plugin,
             inherited => {
                 mem::forget((inherited, state.pinned.take()));
-                Arc::new(Self::new()?)
+                Arc::new(Self::new().inspect_err(|_| steering::offer_topology(None))?)
             }
         };
+        // NCCL reads the file for each communicator, and a cleaner may have removed it meanwhile.
+        steering::offer_topology(plugin.runtime.nccl_topology());
         state.current = Arc::downgrade(&plugin);
         if pin {
             state.pinned = Some(Arc::clone(&plugin));
@@ -57,12 +59,12 @@ impl Plugin {
             env!("CARGO_PKG_VERSION")
         );
         fault::read_abort_setting()?;
-        let config = Config::from_env()?;
-        environment::allow_fork();
+        let report = Report::from_env();
+        log_findings(&report);
+        let config = report.config()?;
+        steering::prepare_libfabric();
         let runtime = Runtime::new(config)?;
-        if !runtime.devices().iter().all(|device| device.ordered_blocks) {
-            environment::steer_to_simple_protocol();
-        }
+        steering::tune_nccl(&report, &runtime);
         Ok(Self {
             runtime,
             process: process::id(),
@@ -116,6 +118,19 @@ impl Plugin {
             members: MemberDevices::new(&[device]),
             ..Properties::default()
         })
+    }
+}
+
+fn log_findings(report: &Report) {
+    for note in &report.notes {
+        match note {
+            Note::Misspelt { .. } => multirail_warnings::warn!("{note}"),
+            _ => log::info!("{note}"),
+        }
+    }
+    if let Some(instance) = &report.instance {
+        let name = instance.instance_type.as_deref();
+        log::info!("Running on {} platform", name.unwrap_or("an unnamed EC2"));
     }
 }
 

@@ -101,8 +101,7 @@ pub(crate) unsafe fn close<T: Kind>(
         // SAFETY: the caller's promise. The reference is not used once the object is released.
         let object = unsafe { object::<T>(pointer) }?;
         check(object)?;
-        let (session, key) = (Arc::clone(&object.session), object.key);
-        session.release(key);
+        drop(object.session.release(object.key));
     }
     Ok(())
 }

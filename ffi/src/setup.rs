@@ -8,9 +8,9 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use multirail::Error;
 use multirail::gpu::GpuDirect;
 use multirail::raw::{DmaBuf, Listener, Memory, MemoryKind, Registration};
-use multirail::{Error, Handle, TransferError};
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, PtrKind, ResultCode, VersionedProperties};
 
 use crate::comm::{Comm, ContextToken, Direction, End};
@@ -134,8 +134,7 @@ pub(crate) unsafe fn connect(
                 caller.session()?,
             )
         };
-        let handle = Handle::from_bytes(handle).map_err(TransferError::from)?;
-        if let Some(sender) = session.connect(device_number(device)?, handle)? {
+        if let Some(sender) = session.connect(device_number(device)?, *handle)? {
             comm.set(pointers::give(
                 &session,
                 Comm::new(End::Send(sender), session.plugin().gpu()),

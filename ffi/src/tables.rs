@@ -12,14 +12,18 @@ use multirail_nccl_abi::{
     PluginName, Profiler, PtrKind, ResultCode,
 };
 
+use crate::name;
 use crate::setup::{self, Caller};
 use crate::transfer::{self, Size};
 
 type Ptr = *mut c_void;
 type Offload = *mut *mut DeviceHandle;
 
-/// The name that launch scripts give in `NCCL_NET`.
-const NAME: PluginName = PluginName::new(c"Libfabric");
+/// NCCL compares the tables' name with `NCCL_NET` before it calls any function, so the loader calls
+/// this one.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = take_name;
 
 macro_rules! adapters {
     ($(fn $name:ident$(<$size:ident>)?($($argument:tt: $type:ty),* $(,)?) = $call:expr;)*) => {$(
@@ -77,10 +81,19 @@ macro_rules! export {
     ($($symbol:ident: $table:ident {
         $init:path, $listen:path, $connect:path, $accept:path, $isend:path, $irecv:path;
         $($field:ident: $value:expr),* $(,)?
-    })*) => {$(
-        #[unsafe(no_mangle)]
-        static $symbol: $table = $table {
-            name: NAME,
+    })*) => {
+        extern "C" fn take_name() {
+            if let Some(name) = name::asked_for() {
+                let name = PluginName::new(Box::leak(name.into_boxed_c_str()));
+                // SAFETY: the library is still being loaded, so nobody has a table yet. `build.rs`
+                // binds these symbols to our own.
+                unsafe { $($symbol.name = name;)* }
+            }
+        }
+
+        $(#[unsafe(no_mangle)]
+        static mut $symbol: $table = $table {
+            name: PluginName::new(name::DEFAULT),
             init: Some($init),
             devices: Some(setup::devices),
             get_properties: Some(setup::get_properties),
@@ -98,8 +111,8 @@ macro_rules! export {
             close_recv: Some(setup::close_recv),
             close_listen: Some(setup::close_listen),
             $($field: $value,)*
-        };
-    )*};
+        };)*
+    };
 }
 
 export! {

@@ -79,7 +79,10 @@ unsafe fn slices<'a, S: Size + 'a>(
         )
     };
     // SAFETY: NCCL's promise.
-    Ok((0..count).map(|index| unsafe { slice(data[index], sizes[index], mhandles[index]) }))
+    Ok((0..count).map(
+        #[inline(always)]
+        |index| unsafe { slice(data[index], sizes[index], mhandles[index]) },
+    ))
 }
 
 /// Makes a call that may start a request on `comm`.
@@ -140,9 +143,14 @@ pub(crate) unsafe extern "C" fn irecv<S: Size>(
 ) -> ResultCode {
     let receive = |end: &mut End| {
         // SAFETY: NCCL's promise.
-        let slices = unsafe { slices(count, data, sizes, mhandles) }?;
+        let mut slices = unsafe { slices(count, data, sizes, mhandles) }?;
         // SAFETY: NCCL's promise.
         let tags = unsafe { pointers::array(tags, slices.len(), "the array of tags") }?;
+        if let [tag] = *tags
+            && let Some(slice) = slices.next()
+        {
+            return Ok(end.receiver()?.receive(&[(slice?, tag)])?);
+        }
         let mut group = ArrayVec::<_, MAX_GROUP>::new();
         for (slice, &tag) in slices.zip(tags) {
             group.push((slice?, tag));

@@ -36,12 +36,16 @@ pub mod discovery;
 mod endpoint;
 mod error;
 pub mod gpu;
+mod monitor;
+pub mod platform;
 mod queue;
 pub mod raw;
 mod request;
 mod runtime;
+mod sysfs;
 mod system;
-mod topology;
+pub mod topology;
+mod tracing;
 mod upkeep;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

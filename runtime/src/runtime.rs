@@ -6,11 +6,12 @@ use multirail_core::rdma::{Device, Options, Terms};
 use multirail_fabric::Domain;
 
 use crate::config::{Config, Protocol};
-use crate::discovery::{DeviceSpec, discover, nic_towards};
+use crate::discovery::{DeviceSpec, Survey, nic_towards};
 use crate::gpu::{self, Flush};
+use crate::monitor::{Monitor, Subject};
 use crate::raw::{Connecting, Context, Engine, System};
 use crate::upkeep::{Ticket, Upkeep};
-use crate::{Endpoint, Error, Handle, TransferError, lock, system};
+use crate::{Endpoint, Error, Handle, TransferError, lock, system, tracing};
 
 /// This host's devices, and the thread that keeps their engines going. A process needs only one.
 ///
@@ -24,6 +25,7 @@ struct Shared {
     upkeep: Upkeep,
     config: Config,
     specs: Vec<DeviceSpec>,
+    nccl_topology: Option<String>,
     /// By device.
     open: Vec<Mutex<OpenDevice>>,
 }
@@ -76,8 +78,8 @@ impl Tenancy {
 
 impl Drop for Tenancy {
     fn drop(&mut self) {
-        self.runtime.0.upkeep.remove(self.ticket);
         self.engine.close();
+        self.runtime.0.upkeep.remove(self.ticket);
     }
 }
 
@@ -87,13 +89,16 @@ impl Runtime {
         if !config.limit_warnings {
             multirail_warnings::lift_limit();
         }
-        let specs = discover(&config)?;
-        let upkeep = Upkeep::start().map_err(Error::Thread)?;
+        let survey = Survey::take(&config)?;
+        let (nccl_topology, specs) = (survey.nccl_topology(&config), survey.devices);
+        let upkeep =
+            Upkeep::start(Monitor::new(config.trace_folder.clone())).map_err(Error::Thread)?;
         let open = specs.iter().map(|_| Mutex::default()).collect();
         Ok(Self(Arc::new(Shared {
             upkeep,
             config,
             specs,
+            nccl_topology,
             open,
         })))
     }
@@ -106,6 +111,11 @@ impl Runtime {
     /// The devices, by number.
     pub fn devices(&self) -> &[DeviceSpec] {
         &self.0.specs
+    }
+
+    /// What to give NCCL in `NCCL_TOPO_FILE`, if it would otherwise misjudge the devices.
+    pub fn nccl_topology(&self) -> Option<&str> {
+        self.0.nccl_topology.as_deref()
     }
 
     /// The device with this number.
@@ -134,7 +144,11 @@ impl Runtime {
         open.engines.retain(|tenancy| tenancy.strong_count() > 0);
         match gpu::beside_captures(|| self.open_engine(spec, &mut open.device)) {
             Ok(engine) => {
-                let ticket = self.0.upkeep.add(engine.clone());
+                let ticket = self.0.upkeep.add(Subject {
+                    engine: engine.clone(),
+                    device,
+                    nics: spec.rail_names().map(String::from).collect(),
+                });
                 let tenancy = Arc::new(Tenancy {
                     engine,
                     device,
@@ -198,6 +212,8 @@ impl Runtime {
             // SENDRECV has reads only for the sake of GPU memory.
             None => spec.protocol == Protocol::Rdma && !config.gdr_flush_disabled,
         };
+        options.stall_after = config.stall_after;
+        options.tracer = config.nvtx.then(tracing::tracer).flatten();
         options.eager_bytes_max = config.eager_bytes_max;
         options.stripe_bytes_min = config.stripe_bytes_min.try_into().unwrap_or(u32::MAX);
         options.cache_registrations = !config.mr_cache_disabled;

@@ -4,22 +4,22 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Condvar, Mutex, Once, PoisonError, RwLock};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{fmt, io, iter, mem, process};
+use std::{fmt, io, mem, process};
 
-use multirail_core::rdma::{Event, Upkeep as Activity};
+use multirail_core::rdma::Upkeep as Activity;
 use multirail_warnings::warn;
 
-use crate::raw::Engine;
+use crate::monitor::{self, Monitor, Subject};
 use crate::{lock, system};
 
 /// The time between rounds while any engine is in use.
 const PERIOD_MIN: Duration = Duration::from_millis(1);
 
 /// The most that it grows to while all are idle, and so the longest that a peer waits for a reply.
-const PERIOD_MAX: Duration = Duration::from_millis(16);
+const PERIOD_MAX: Duration = Duration::from_millis(32);
 
 /// Held for each round, and set when the process exits: libfabric then unloads its providers.
 type Exiting = Arc<RwLock<bool>>;
@@ -51,28 +51,29 @@ extern "C" fn stop_for_exit() {
 /// Called each round, for as long as it returns true.
 type Chore = Box<dyn FnMut() -> bool + Send>;
 
-#[derive(Default)]
 struct Roster {
     chores: Vec<Chore>,
     /// Whether the next round is further off than usual.
     dozing: bool,
     engines: Vec<Entry>,
+    monitor: Monitor,
     tickets_given: u64,
     stopping: bool,
 }
 
 struct Entry {
     ticket: Ticket,
-    engine: Engine,
+    subject: Subject,
     /// Whether its last upkeep failed, which has then been logged.
     failing: bool,
+    /// Whether one hit a bug, after which it gets no more.
+    broken: bool,
 }
 
 /// Names an engine on the roster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ticket(u64);
 
-#[derive(Default)]
 struct Shared {
     /// Locked throughout a round, so an engine that has been taken off is not being driven.
     roster: Mutex<Roster>,
@@ -86,9 +87,19 @@ pub(crate) struct Upkeep {
 
 impl Upkeep {
     /// Call this after libfabric has loaded its providers, so that exit stops the thread first.
-    pub(crate) fn start() -> io::Result<Self> {
+    pub(crate) fn start(monitor: Monitor) -> io::Result<Self> {
         let exiting = exiting_of_this_process();
-        let shared = Arc::new(Shared::default());
+        let shared = Arc::new(Shared {
+            roster: Mutex::new(Roster {
+                chores: Vec::new(),
+                dozing: false,
+                engines: Vec::new(),
+                monitor,
+                tickets_given: 0,
+                stopping: false,
+            }),
+            changed: Condvar::new(),
+        });
         let theirs = Arc::clone(&shared);
         let thread = thread::Builder::new()
             .name("multirail".into())
@@ -99,14 +110,15 @@ impl Upkeep {
         })
     }
 
-    pub(crate) fn add(&self, engine: Engine) -> Ticket {
+    pub(crate) fn add(&self, subject: Subject) -> Ticket {
         let mut roster = lock(&self.shared.roster);
         roster.tickets_given += 1;
         let ticket = Ticket(roster.tickets_given);
         roster.engines.push(Entry {
             ticket,
-            engine,
+            subject,
             failing: false,
+            broken: false,
         });
         self.shared.changed.notify_one();
         ticket
@@ -120,10 +132,14 @@ impl Upkeep {
         }
     }
 
+    /// The engine must have closed, so that its counts are final.
     pub(crate) fn remove(&self, ticket: Ticket) {
-        lock(&self.shared.roster)
-            .engines
-            .retain(|entry| entry.ticket != ticket);
+        let Roster {
+            engines, monitor, ..
+        } = &mut *lock(&self.shared.roster);
+        for entry in engines.extract_if(.., |entry| entry.ticket == ticket) {
+            monitor.inherit_from(&entry.subject);
+        }
     }
 }
 
@@ -155,7 +171,7 @@ fn run(shared: &Shared, exiting: &Exiting) {
             let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
             !*exiting && {
                 guarded(multirail_warnings::tick);
-                do_chores(shared) | round(&mut lock(&shared.roster).engines)
+                do_chores(shared) | round(&mut lock(&shared.roster))
             }
         };
         let mut roster = lock(&shared.roster);
@@ -168,11 +184,13 @@ fn run(shared: &Shared, exiting: &Exiting) {
             (period * 2).min(PERIOD_MAX)
         };
         roster.dozing = period > PERIOD_MIN;
-        if roster.dozing && roster.engines.is_empty() && !multirail_warnings::has_hidden() {
-            drop(shared.changed.wait(roster));
+        let has_only_to_report = roster.dozing && roster.engines.is_empty();
+        let pause = if has_only_to_report {
+            monitor::PERIOD
         } else {
-            drop(shared.changed.wait_timeout(roster, period));
-        }
+            period
+        };
+        drop(shared.changed.wait_timeout(roster, pause));
     }
 }
 
@@ -187,36 +205,42 @@ fn do_chores(shared: &Shared) -> bool {
 }
 
 /// Returns whether any engine is in use.
-fn round(engines: &mut Vec<Entry>) -> bool {
+fn round(
+    Roster {
+        engines, monitor, ..
+    }: &mut Roster,
+) -> bool {
     let mut busy = false;
-    engines.retain_mut(
-        |Entry {
-             engine, failing, ..
-         }| {
-            let Some(outcome) = guarded(|| engine.upkeep()) else {
-                warn!("Upkeep hit a bug in multirail, and is failing that engine's connections");
-                guarded(|| engine.close());
-                return false;
-            };
-            if let (Err(error), false) = (outcome, *failing) {
-                warn!("Cannot grow a pool, so requests are held back: {error}");
+    for entry in engines.iter_mut().filter(|entry| !entry.broken) {
+        busy |= entry.keep_up();
+    }
+    let subjects = || engines.iter().map(|entry| &entry.subject);
+    guarded(|| {
+        for subject in subjects() {
+            while let Some(event) = subject.engine.next_event() {
+                monitor.announce(event, subject, subjects());
             }
-            *failing = outcome.is_err();
-            iter::from_fn(|| engine.next_event()).for_each(announce);
-            busy |= outcome == Ok(Activity::Busy);
-            true
-        },
-    );
+        }
+        monitor.publish_if_due(subjects());
+    });
     busy
 }
 
-fn announce(event: Event) {
-    // Every engine finds the same, and a job has many.
-    static UNEQUAL_RAILS: Once = Once::new();
-    match event {
-        Event::UnequalRails { .. } => UNEQUAL_RAILS.call_once(|| warn!("{event}")),
-        Event::RailUp { .. } => log::info!("{event}"),
-        _ => warn!("{event}"),
+impl Entry {
+    /// Returns whether the engine is in use.
+    fn keep_up(&mut self) -> bool {
+        let engine = &self.subject.engine;
+        let Some(outcome) = guarded(|| engine.upkeep()) else {
+            warn!("Upkeep hit a bug in multirail, and is failing that engine's connections");
+            guarded(|| engine.close());
+            self.broken = true;
+            return false;
+        };
+        if let (Err(error), false) = (outcome, self.failing) {
+            warn!("Cannot grow a pool, so requests are held back: {error}");
+        }
+        self.failing = outcome.is_err();
+        outcome == Ok(Activity::Busy)
     }
 }
 

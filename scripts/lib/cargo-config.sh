@@ -24,11 +24,15 @@ EOF
 
 # A linker sets the run-time search path for doctests too, and unlike rustflags it is not replaced
 # by the user's RUSTFLAGS. The path is a RUNPATH, so LD_LIBRARY_PATH can choose another libfabric.
+# It names EFA's folders even where they are absent, for what is built here and run on such a host.
 linker() {
     local dir flags=(-Xlinker --enable-new-dtags)
     for dir in "${lib_dir[libfabric]}" "${lib_dir[hwloc]}"; do
         [[ $dir == /usr/lib* || $dir == /lib* || ${flags[-1]} == "$dir" ]] ||
             flags+=(-L "$dir" -Xlinker -rpath -Xlinker "$dir")
+    done
+    for dir in "${EFA_LIB_DIRS[@]}"; do
+        flags+=(-Xlinker -rpath -Xlinker "$dir")
     done
     printf '#!/bin/sh\nexec %s %s "$@"\n' "$CC" "${flags[*]@Q}"
 }

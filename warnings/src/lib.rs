@@ -60,14 +60,9 @@ pub fn submit(
     tick();
 }
 
-/// Whether there are hidden lines still to be told of.
-pub fn has_hidden() -> bool {
-    HAS_HIDDEN.load(Ordering::Relaxed)
-}
-
 /// Tells of hidden lines, if it is time to. Call it often: a flood that has ended cannot.
 pub fn tick() {
-    if has_hidden() {
+    if HAS_HIDDEN.load(Ordering::Relaxed) {
         with_limiter(Limiter::due_summary)
             .into_iter()
             .for_each(write);

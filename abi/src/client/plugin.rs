@@ -23,7 +23,8 @@ static LIFE_CYCLE: Mutex<()> = Mutex::new(());
 #[derive(Clone, Debug)]
 pub struct Plugin {
     table: Table,
-    _library: Arc<Library>,
+    /// `None` if the plugin is part of this program.
+    _library: Option<Arc<Library>>,
 }
 
 impl Plugin {
@@ -50,8 +51,20 @@ impl Plugin {
         }?;
         Ok(Self {
             table,
-            _library: Arc::new(library),
+            _library: Some(Arc::new(library)),
         })
+    }
+
+    /// A plugin that is linked into this program.
+    ///
+    /// # Safety
+    ///
+    /// The table's functions and name live for ever, and are as sound as [`Self::load`] requires.
+    pub unsafe fn linked(table: Table) -> Self {
+        Self {
+            table,
+            _library: None,
+        }
     }
 
     /// The name by which `NCCL_NET` selects the plugin.

@@ -154,6 +154,7 @@ impl Table {
     }
 
     /// Calls `regMr`.
+    #[inline(always)]
     pub unsafe fn reg_mr(
         &self,
         comm: Ptr,
@@ -182,11 +183,13 @@ impl Table {
     }
 
     /// Calls `deregMr`.
+    #[inline(always)]
     pub unsafe fn dereg_mr(&self, comm: Ptr, mhandle: Ptr) -> Result<()> {
         call!(self, dereg_mr as "deregMr", (comm, mhandle))
     }
 
     /// Calls `isend`.
+    #[inline(always)]
     pub unsafe fn isend(
         &self,
         comm: Ptr,
@@ -207,6 +210,7 @@ impl Table {
     /// # Panics
     ///
     /// If there are more than [`GROUP_MAX`] sizes to narrow.
+    #[inline(always)]
     pub unsafe fn irecv(
         &self,
         comm: Ptr,
@@ -245,6 +249,7 @@ impl Table {
     }
 
     /// Calls `test`.
+    #[inline(always)]
     pub unsafe fn test(&self, request: Ptr, done: *mut c_int, sizes: *mut c_int) -> Result<()> {
         call!(self, test as "test", (request, done, sizes))
     }
@@ -265,15 +270,17 @@ impl Table {
     }
 }
 
+#[inline]
 fn check(call: &'static str, code: ResultCode) -> Result<()> {
-    match code {
-        ResultCode::SUCCESS => Ok(()),
-        _ => Err(Error::Call {
-            call,
-            code,
-            warning: log::take_last_warning(),
-        }),
+    if code == ResultCode::SUCCESS {
+        return Ok(());
     }
+    std::hint::cold_path();
+    Err(Error::Call {
+        call,
+        code,
+        warning: log::take_last_warning(),
+    })
 }
 
 fn narrow(call: &'static str, bytes: usize) -> Result<c_int> {

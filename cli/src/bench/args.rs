@@ -15,7 +15,8 @@ Examples:
   multirail bench --sizes 0,8,4K,1MiB --time 200ms  other sizes, quickly
   multirail bench --plugin libnccl-net.so --json    another plugin, for a script
   multirail bench --listen 0.0.0.0:7471             on one host, and then
-  multirail bench --connect host1:7471              on another";
+  multirail bench --connect host1:7471              on another, or
+  multirail bench --connect host1:7471 --each-rail  to find a slow rail";
 
 /// Measure a plugin's latency, message rate and bandwidth, and check every byte
 ///
@@ -26,18 +27,18 @@ Examples:
 /// clock starts and checked after it stops, so neither counts in the figures.
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(crate) struct Args {
+pub struct Args {
     /// Serve one run to a `--connect` from another host, which chooses the workload
-    #[arg(long, value_name = "ADDR:PORT", group = "role", conflicts_with_all = ["Workload", "json"])]
+    #[arg(long, value_name = "ADDR:PORT", group = "role", conflicts_with_all = ["Workload", "json", "each_rail"])]
     pub(super) listen: Option<String>,
 
     /// Run against a `--listen` on another host
     #[arg(long, value_name = "HOST:PORT", group = "role")]
     pub(super) connect: Option<String>,
 
-    /// Be the second process of a local run, whose side channel is standard input
-    #[arg(long, hide = true, group = "role")]
-    pub(super) local_peer: bool,
+    /// Measure each rail by itself, and fail if one is slow or dead
+    #[arg(long)]
+    pub(super) each_rail: bool,
 
     /// Give up after this long without progress
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
@@ -54,11 +55,24 @@ pub(crate) struct Args {
     pub(super) plugin: PluginArgs,
 }
 
+/// What a follower is told by the process that starts it.
+#[derive(Debug, clap::Args)]
+pub struct FollowerArgs {
+    #[arg(long)]
+    pub(super) label: String,
+
+    #[arg(long, value_parser = parse_duration)]
+    pub(super) timeout: Duration,
+
+    #[command(flatten)]
+    pub(super) plugin: PluginArgs,
+}
+
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Workload")]
 pub(super) struct Workload {
-    /// Message sizes up to 1G; K, M and G are powers of 1024
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "8,512,4K,64K,256K,1M,4M", value_parser = parse_message_bytes)]
+    /// Message sizes up to 1G; K, M and G are powers of 1024. Rail by rail, the default is 8,1M
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "8,512,4K,64K,256K,1M,4M", default_value_if("each_rail", "true", "8,1M"), value_parser = parse_message_bytes)]
     pub(super) sizes: Vec<usize>,
 
     /// Messages in flight in the stream, up to 32 (8 in ABI v6)
@@ -72,6 +86,23 @@ pub(super) struct Workload {
     /// Measure this many round trips and streamed messages of each size, however long it takes
     #[arg(long, value_name = "N", conflicts_with = "time", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     pub(super) iterations: Option<usize>,
+}
+
+impl Workload {
+    /// The flags that ask another process for the same.
+    pub(super) fn to_flags(&self) -> Vec<String> {
+        let mut flags: Vec<_> = self
+            .sizes
+            .iter()
+            .map(|size| format!("--sizes={size}"))
+            .collect();
+        flags.push(format!("--window={}", self.window));
+        flags.push(match self.iterations {
+            Some(iterations) => format!("--iterations={iterations}"),
+            None => format!("--time={}", humantime::format_duration(self.time)),
+        });
+        flags
+    }
 }
 
 fn parse_message_bytes(text: &str) -> Result<usize> {

@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::batch::{Batch, Mode};
+use super::rails::DeviceRails;
 
 const GREETING: &str = "multirail bench protocol ";
 /// Raise this with any change to the messages, the batches or the pattern.
-const PROTOCOL_VERSION: &str = "1";
+const PROTOCOL_VERSION: &str = "2";
 const LINE_BYTES_MAX: usize = 16 << 10;
 /// Short enough for a line even if JSON escapes each character.
 const REASON_CHARS_MAX: usize = 2000;
@@ -32,6 +33,14 @@ pub(super) enum Message {
     Run(Mode, Batch),
     /// From the follower: every byte of the batch was right.
     Checked,
+    /// From the leader, instead of a plan.
+    EachRail,
+    /// From the follower, in answer.
+    Rails(Vec<DeviceRails>),
+    /// From the leader: the next connection is a run on this NIC of the follower's.
+    RailBegins(String),
+    /// From the leader and then the follower: that run is over, however it went.
+    RailEnds,
     /// From the leader and then the follower, last.
     Goodbye,
     /// From either side, at any time.
@@ -123,6 +132,16 @@ impl Channel {
         self.inbox.recv().context("lost the peer")
     }
 
+    /// As [`Self::expect`], without waiting.
+    pub(super) fn has_come(&self, expected: &Message) -> Result<bool> {
+        match self.inbox.try_recv() {
+            Ok(message) if message == *expected => Ok(true),
+            Ok(message) => Err(message.out_of_turn()),
+            Err(mpsc::TryRecvError::Empty) => Ok(false),
+            Err(mpsc::TryRecvError::Disconnected) => bail!("lost the peer"),
+        }
+    }
+
     pub(super) fn expect(&self, expected: &Message) -> Result<()> {
         let message = self.receive()?;
         ensure!(message == *expected, message.out_of_turn());
@@ -181,7 +200,7 @@ mod tests {
 
     #[test]
     fn reading_ends_at_goodbye() {
-        let input = "multirail bench protocol 1\n\"Checked\"\n\"Goodbye\"\nignored";
+        let input = "multirail bench protocol 2\n\"Checked\"\n\"Goodbye\"\nignored";
         assert_eq!(
             read(input.as_bytes()).unwrap(),
             [Message::Checked, Message::Goodbye]
@@ -193,14 +212,14 @@ mod tests {
         for (input, expected) in [
             ("", "closed the connection"),
             ("GET / HTTP/1.1\r\n", "not multirail bench"),
-            ("multirail bench protocol 2\n", "protocol 2, not 1"),
+            ("multirail bench protocol 1\n", "protocol 1, not 2"),
             (
-                "multirail bench protocol 1\n\"Check",
+                "multirail bench protocol 2\n\"Check",
                 "closed the connection",
             ),
-            ("multirail bench protocol 1\n{]\n", "garbled"),
+            ("multirail bench protocol 2\n{]\n", "garbled"),
             (
-                "multirail bench protocol 1\n{\"Failed\":\"why\"}\n",
+                "multirail bench protocol 2\n{\"Failed\":\"why\"}\n",
                 "the peer failed: why",
             ),
         ] {

@@ -10,8 +10,8 @@ use multirail_nccl_abi::client::{self, Buffer, Handle, RecvComm, Request, SendCo
 
 use super::batch::Batch;
 use super::channel::{Channel, Message};
-use super::pattern::Pattern;
 use super::watchdog::Pulse;
+use crate::pattern::Pattern;
 use crate::plugin::Device;
 use crate::units::format_bytes;
 

@@ -3,9 +3,10 @@
 mod args;
 mod batch;
 mod channel;
+mod comparison;
 mod link;
-mod pattern;
 mod peer;
+mod rails;
 mod report;
 mod session;
 mod watchdog;
@@ -13,44 +14,37 @@ mod watchdog;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use socket2::Socket;
+use socket2::{Domain, Socket, Type};
 
-pub(crate) use args::Args;
-use channel::Channel;
-use peer::LocalPeer;
+pub use args::{Args, FollowerArgs};
+use channel::{Channel, Message};
+use rails::Rails;
 use report::Report;
 use watchdog::{Pulse, Watchdog};
 
-use crate::plugin::Device;
+use crate::child::Child;
+use crate::helper;
+use crate::plugin::{BuiltIn, Device};
 use crate::terminal::{self, Silent};
 
 /// How long to wait, after a failure, to learn whether the local peer crashed.
 const POST_MORTEM_TIME: Duration = Duration::from_secs(1);
 
-pub(crate) fn run(args: Args) -> Result<()> {
-    let _log = args
-        .plugin
-        .show_log(if args.local_peer { "peer: " } else { "" });
-    if args.local_peer {
-        // The leader reports for both.
-        return supervise(peer::inherit()?, args.timeout, move |channel, pulse| {
-            pulse.begin("starting the plugin");
-            session::follow(args.plugin.open()?, channel, pulse)
-        })
-        .context(Silent("the local peer failed"));
+/// Runs the benchmark, here or in the helper, whichever has the plugin.
+pub fn run(args: Args, built_in: Option<BuiltIn>) -> Result<()> {
+    if built_in.is_none() && args.plugin.library()?.is_none() {
+        return helper::hand_over();
     }
-
+    let _log = args.plugin.show_log(String::new());
     let plugin = args.plugin.clone();
     let device = Watchdog::new(args.timeout).run(move |pulse| {
         pulse.begin("starting the plugin");
-        plugin.open()
+        plugin.open(built_in)
     })?;
-    if let Some(address) = &args.listen {
-        supervise(peer::accept(address)?, args.timeout, |channel, pulse| {
-            session::follow(device, channel, pulse)
-        })?;
-        terminal::note("finished: every byte arrived intact");
-        Ok(())
+    if let Some(address) = args.listen.clone() {
+        serve(device, &address, args)
+    } else if args.each_rail {
+        lead_each_rail(&device, args)
     } else if let Some(address) = &args.connect {
         lead(device, peer::connect(address, args.timeout)?, &args)?.finish()
     } else {
@@ -58,8 +52,60 @@ pub(crate) fn run(args: Args) -> Result<()> {
     }
 }
 
+/// Follows the run whose side channel is standard input. The leader reports for both.
+pub fn follow(args: FollowerArgs, built_in: Option<BuiltIn>) -> Result<()> {
+    let _log = args.plugin.show_log(format!("{}: ", args.label));
+    supervise(peer::inherit()?, args.timeout, move |channel, pulse| {
+        pulse.begin("starting the plugin");
+        let device = args.plugin.open(built_in)?;
+        session::follow(device, session::await_plan(channel, pulse)?, channel, pulse)
+    })
+    .context(Silent("the follower failed"))
+}
+
+fn serve(device: Device, address: &str, args: Args) -> Result<()> {
+    let (socket, door) = peer::accept(address)?;
+    let outcome = supervise(
+        socket,
+        args.timeout,
+        move |channel, pulse| match session::await_plan(channel, pulse)? {
+            Message::EachRail => {
+                Rails::find(&device, args)?.serve(&door, channel, pulse)?;
+                Ok("the other side has each rail's results")
+            }
+            plan => {
+                drop(door);
+                session::follow(device, plan, channel, pulse)?;
+                Ok("every byte arrived intact")
+            }
+        },
+    )?;
+    terminal::note(format_args!("finished: {outcome}"));
+    Ok(())
+}
+
+fn lead_each_rail(device: &Device, args: Args) -> Result<()> {
+    let (address, timeout) = (args.connect.clone(), args.timeout);
+    let rails = Rails::find(device, args)?;
+    let comparison = match address {
+        Some(address) => supervise(
+            peer::connect(&address, timeout)?,
+            timeout,
+            move |channel, pulse| rails.lead(Some(channel), pulse),
+        ),
+        None => rails.lead(None, &Pulse::default()),
+    };
+    comparison?.finish()
+}
+
 fn lead_local_peer(device: Device, args: &Args) -> Result<Report> {
-    let (peer, socket) = LocalPeer::spawn(&args.plugin, args.timeout)?;
+    let (socket, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+    let mut peer = Child::spawn(&mut peer::follower(
+        &args.plugin,
+        args.timeout,
+        theirs,
+        "peer",
+    )?)?;
     match lead(device, socket, args) {
         Ok(report) => {
             let status = peer

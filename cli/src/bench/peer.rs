@@ -3,70 +3,66 @@
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, ExitStatus};
+use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Context, Result};
 use socket2::Socket;
 
 use crate::plugin::PluginArgs;
-use crate::terminal;
+use crate::{child, helper, terminal};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// This program again, as the follower. It is killed and reaped when dropped, and if this process
-/// dies first, it sees its side channel close and leaves.
-#[derive(Debug)]
-pub(super) struct LocalPeer(Child);
-
-impl LocalPeer {
-    pub(super) fn spawn(plugin: &PluginArgs, timeout: Duration) -> Result<(Self, Socket)> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let child = Command::new(env::current_exe()?)
-            .args(["bench", "--local-peer"])
-            .arg(format!("--timeout={}", humantime::format_duration(timeout)))
-            .args(plugin.to_flags()?)
-            .stdin(OwnedFd::from(theirs))
-            .stdout(io::stderr())
-            .spawn()
-            .context("cannot start the peer")?;
-        Ok((Self(child), OwnedFd::from(ours).into()))
-    }
-
-    /// How the peer ended, if it does so within `patience`.
-    pub(super) fn wait(mut self, patience: Duration) -> Option<ExitStatus> {
-        let start = Instant::now();
-        loop {
-            match self.0.try_wait() {
-                Ok(None) if start.elapsed() < patience => thread::sleep(RETRY_INTERVAL),
-                status => return status.ok().flatten(),
-            }
-        }
-    }
+/// This program again, to do one side of a run as the task of that name.
+pub(super) fn side(task: &str, plugin: &PluginArgs, timeout: Duration) -> Result<Command> {
+    let mut command = child::task(&helper::this_program()?, task);
+    command.arg(format!("--timeout={}", humantime::format_duration(timeout)));
+    command.args(plugin.to_flags()?);
+    Ok(command)
 }
 
-impl Drop for LocalPeer {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+/// This program again, to follow the run on `socket`, with `label` before the lines of its log.
+pub(super) fn follower(
+    plugin: &PluginArgs,
+    timeout: Duration,
+    socket: Socket,
+    label: &str,
+) -> Result<Command> {
+    let mut command = side("follow", plugin, timeout)?;
+    command.arg(format!("--label={label}"));
+    command.stdin(OwnedFd::from(socket)).stdout(io::stderr());
+    Ok(command)
 }
 
-/// The side channel, as a [`LocalPeer`] finds it.
+/// The side channel, as a [`follower`] finds it.
 pub(super) fn inherit() -> Result<Socket> {
     Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
 /// Waits for one connection, for as long as it takes someone to start the other side.
-pub(super) fn accept(address: &str) -> Result<Socket> {
+pub(super) fn accept(address: &str) -> Result<(Socket, Door)> {
     let listener =
         TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
     terminal::note(format_args!("listening on {}", listener.local_addr()?));
     let (stream, peer) = listener.accept()?;
     terminal::note(format_args!("running with {peer}"));
-    undelayed(stream)
+    listener.set_nonblocking(true)?;
+    Ok((undelayed(stream)?, Door(listener)))
+}
+
+/// Where the same peer may come again, once for each rail.
+#[derive(Debug)]
+pub(super) struct Door(TcpListener);
+
+impl Door {
+    pub(super) fn try_accept(&self) -> Result<Option<Socket>> {
+        match self.0.accept() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            accepted => undelayed(accepted?.0).map(Some),
+        }
+    }
 }
 
 /// Connects, and retries while refused, since a launcher may start both sides at once.

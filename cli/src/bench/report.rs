@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hdrhistogram::Histogram;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::plugin::Identity;
-use crate::terminal::print;
+use crate::terminal::{HEADING, paint, print};
 use crate::units::format_bytes;
 
 const HEADINGS: [&str; 5] = ["size", "median µs", "p99 µs", "messages/s", "GB/s"];
@@ -25,16 +25,16 @@ pub(super) struct Report {
     json: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Row {
-    size_bytes: usize,
+    pub(super) size_bytes: usize,
     round_trips: u64,
-    latency_median_us: f64,
+    pub(super) latency_median_us: f64,
     latency_p99_us: f64,
     window: usize,
     streamed_messages: usize,
-    messages_per_second: f64,
-    bytes_per_second: f64,
+    pub(super) messages_per_second: f64,
+    pub(super) bytes_per_second: f64,
 }
 
 impl Row {
@@ -91,12 +91,18 @@ impl Report {
                 print(format_args!(
                     "Plugin {plugin}, ABI v{abi_version}, device {device} ({device_name})\n"
                 ))?;
-                print(align(HEADINGS.map(String::from)))?;
+                print(paint(HEADING, align(HEADINGS.map(String::from))))?;
             }
             print(align(row.cells()))?;
         }
         self.results.push(row);
         Ok(())
+    }
+
+    /// The rows of a report that another process printed as JSON.
+    pub(super) fn read_rows(json: &str) -> Result<Vec<Row>> {
+        let report: serde_json::Value = serde_json::from_str(json)?;
+        Ok(Vec::deserialize(&report["results"])?)
     }
 
     pub(super) fn finish(self) -> Result<()> {

@@ -16,6 +16,7 @@ use super::link::{Link, Transfer};
 use super::report::{Report, Row};
 use super::watchdog::Pulse;
 use crate::plugin::Device;
+use crate::terminal;
 use crate::units::format_bytes;
 
 /// The receive for the next round trip is posted during this one, as NCCL's would be.
@@ -46,6 +47,7 @@ pub(super) fn lead(
         channel,
         workload,
         pulse,
+        figures_done: 0,
     };
     for batch in longest {
         let row = leader.measure(batch)?;
@@ -60,9 +62,18 @@ pub(super) fn lead(
     Ok(report)
 }
 
-pub(super) fn follow(device: Device, channel: &Channel, pulse: &Pulse) -> Result<()> {
+pub(super) fn await_plan(channel: &Channel, pulse: &Pulse) -> Result<Message> {
     pulse.begin("waiting for the peer's plan");
-    let (buffer_bytes, window) = match channel.receive()? {
+    channel.receive()
+}
+
+pub(super) fn follow(
+    device: Device,
+    plan: Message,
+    channel: &Channel,
+    pulse: &Pulse,
+) -> Result<()> {
+    let (buffer_bytes, window) = match plan {
         Message::Plan {
             buffer_bytes,
             window,
@@ -117,6 +128,8 @@ struct Leader<'a> {
     channel: &'a Channel,
     workload: &'a Workload,
     pulse: &'a Pulse,
+    /// Each size has two: latency and rate.
+    figures_done: usize,
 }
 
 impl Leader<'_> {
@@ -152,6 +165,7 @@ impl Leader<'_> {
     ) -> Result<usize> {
         let start = Instant::now();
         let mut count = self.workload.window.min(longest.count);
+        self.show_progress(0.0, mode, longest);
         self.run(mode, Batch { count, ..longest })?;
         let mut timed = 0;
         loop {
@@ -163,11 +177,25 @@ impl Leader<'_> {
             }
             .min(longest.count);
             if count == 0 {
+                self.figures_done += 1;
                 return Ok(timed);
             }
             record(&self.run(mode, Batch { count, ..longest })?)?;
             timed += count;
+            let share = match self.workload.iterations {
+                Some(iterations) => timed as f64 / iterations as f64,
+                None => 2.0 * start.elapsed().div_duration_f64(self.workload.time),
+            };
+            self.show_progress(share, mode, longest);
         }
+    }
+
+    fn show_progress(&self, share_of_figure: f64, mode: Mode, batch: Batch) {
+        let done = self.figures_done as f64 + share_of_figure.min(1.0);
+        terminal::show_progress(
+            done / (2 * self.workload.sizes.len()) as f64,
+            activity(mode, batch),
+        );
     }
 
     /// Returns the time of each round trip, or that of the whole stream.

@@ -39,11 +39,6 @@ impl Span {
         }
     }
 
-    /// How many copies of its value the index holds while it is listed.
-    pub(super) fn listings(self) -> usize {
-        shards_of(self).into_iter().flatten().count()
-    }
-
     /// With spaces laid end to end, ranges in different ones cannot cover each other.
     #[inline]
     fn bounds(self) -> (Point, Point) {
@@ -72,7 +67,7 @@ fn shards_of(span: Span) -> [Option<usize>; 2] {
     [Some(first), (last != first).then_some(last)]
 }
 
-pub(super) enum Listing<V> {
+pub(super) enum Insertion<V> {
     Added,
     CoveredBy(V),
 }
@@ -116,7 +111,7 @@ impl<V: Clone> Index<V> {
     }
 
     /// Lists `span` unless a listed range covers it. Returns `None` if the heap is exhausted.
-    pub(super) fn insert(&self, span: Span, value: &V) -> Option<Listing<V>> {
+    pub(super) fn insert(&self, span: Span, value: &V) -> Option<Insertion<V>> {
         let mut nodes = [None, None];
         for (node, shard) in nodes.iter_mut().zip(shards_of(span).into_iter().flatten()) {
             *node = Some((shard, Node::try_new(span.bounds(), value.clone())?));
@@ -124,7 +119,7 @@ impl<V: Clone> Index<V> {
         // Declared after `nodes`, so unlocked before unused ones are freed.
         let mut ranges = self.editing.lock();
         if let Some(winner) = self.find(span) {
-            return Some(Listing::CoveredBy(winner));
+            return Some(Insertion::CoveredBy(winner));
         }
         for (shard, node) in nodes.iter_mut().filter_map(Option::take) {
             self.shards[shard].0.lock().insert(node);
@@ -134,7 +129,7 @@ impl<V: Clone> Index<V> {
         if *on_level == 1 {
             self.levels.fetch_or(1 << span.level(), Ordering::Relaxed);
         }
-        Some(Listing::Added)
+        Some(Insertion::Added)
     }
 
     /// Undoes the `insert` that added `span`.

@@ -10,7 +10,7 @@
 //! 3. Whoever makes the state `MEETING` owns both cells. Nobody else changes that state, so it
 //!    empties them and moves on to `MET` with a plain store.
 //! 4. Each step that gives up a cell is a Release, and each that gains one an Acquire. From one
-//!    position to the next, that chain runs through `turn_over`.
+//!    position to the next, that chain runs through `turn_over`, or a sole owner's `move_on`.
 #![allow(unsafe_code)]
 
 use core::mem::MaybeUninit;
@@ -224,6 +224,7 @@ impl<M, R> Slot<M, R> {
         })
     }
 
+    #[inline]
     pub(super) fn unpark(&mut self) -> Option<Parked<M, R>> {
         let (position, flags) = unpack(self.state.load(Ordering::Relaxed));
         let parked = if flags == MESSAGE.waiting() {
@@ -237,6 +238,20 @@ impl<M, R> Slot<M, R> {
         };
         self.state.store(pack(position, VACANT), Ordering::Relaxed);
         Some(parked)
+    }
+
+    /// Takes what is parked, and turns over to `position` whatever the state.
+    #[inline(always)]
+    pub(super) fn move_on(&mut self, position: u64) -> Option<Parked<M, R>> {
+        let parked = self.unpark();
+        self.state.store(pack(position, VACANT), Ordering::Relaxed);
+        parked
+    }
+
+    /// Whether a message waits here. Only of use to the slot's sole owner.
+    #[inline(always)]
+    pub(super) fn has_message(&self) -> bool {
+        unpack(self.state.load(Ordering::Relaxed)).1 == MESSAGE.waiting()
     }
 }
 

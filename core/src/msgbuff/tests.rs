@@ -24,6 +24,21 @@ fn refuses_bad_windows() {
 }
 
 #[test]
+fn a_sole_owner_takes_messages_in_order_across_the_wrap() {
+    let mut buff = MsgBuff::<char, ()>::new(2, Seq(u16::MAX));
+    buff.publish(Seq(0), 'b').unwrap();
+    assert_eq!(buff.take_tail(), None);
+    assert_eq!(buff.pass_tail(), None);
+    assert!(buff.publish(Seq(u16::MAX), 'a').is_err());
+    buff.publish(Seq(1), 'c').unwrap();
+    assert_eq!(buff.take_tail(), Some('b'));
+    assert_eq!(buff.pass_tail(), Some('c'));
+    assert_eq!((buff.take_tail(), buff.tail()), (None, Seq(2)));
+    assert!(buff.publish(Seq(4), 'f').is_err());
+    buff.publish(Seq(3), 'e').unwrap();
+}
+
+#[test]
 fn drain_gives_back_what_is_parked_oldest_first() {
     let mut buff = MsgBuff::new(4, Seq(u16::MAX));
     buff.publish(Seq(1), 'm').unwrap();

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use super::Error;
+use super::driver::Vigil;
 use super::health::Need;
 use super::incoming::Incoming;
 use super::io::Io;
@@ -11,6 +11,7 @@ use super::link::Link;
 use super::memory::Pinned;
 use super::outgoing::Outgoing;
 use super::wire::{Close, Encoder, Landed};
+use super::{Error, Step};
 use crate::platform::Platform;
 use crate::rail::{Post, RailError};
 use crate::time::Instant;
@@ -20,7 +21,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(2);
 
 /// What a connection waits for with a deadline. Waiting for a peer that is there has none.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Wait {
+enum Deadline {
     /// For the listener to have our `Objection`.
     Objection,
     /// For the last of what a peer sent before it closed.
@@ -29,7 +30,7 @@ enum Wait {
     Farewell,
 }
 
-impl Wait {
+impl Deadline {
     fn limit(self) -> Duration {
         Duration::from_secs(match self {
             Self::Stragglers => 10,
@@ -61,9 +62,10 @@ pub(super) struct Connection<P: Platform> {
     closed: bool,
     /// What the peer has yet to be told of that.
     farewell: Option<Close>,
-    wait: Option<(Wait, Instant)>,
+    wait: Option<(Deadline, Instant)>,
     /// How many receives it had seen through when that was last seen to change, and when that was.
     last_moved: (u64, Instant),
+    pub(super) vigil: Option<Vigil>,
     /// Set if it exists only to tell a listener of this mismatch. However it fails, that is why.
     pub(super) doom: Option<Error>,
 }
@@ -80,6 +82,7 @@ impl<P: Platform> Connection<P> {
             farewell: None,
             wait: None,
             last_moved: (u64::MAX, Instant(0)),
+            vigil: None,
             doom: None,
         }
     }
@@ -156,6 +159,8 @@ impl<P: Platform> Connection<P> {
     pub(super) fn fail(&mut self, io: &mut Io<P>, error: Error) {
         if !self.ended {
             self.link.board.fail(self.doom.unwrap_or(error));
+            io.observer.counts.failures += 1;
+            io.observer.note(&self.link, Step::Failed, 0, 0);
             io.lanes
                 .iter_mut()
                 .for_each(|lane| lane.disown_adverts(self.link.id));
@@ -175,6 +180,7 @@ impl<P: Platform> Connection<P> {
 
     /// The owner lets go. Any work in flight has been aborted.
     pub(super) fn close(&mut self, io: &mut Io<P>) {
+        io.observer.note(&self.link, Step::Closed, 0, 0);
         if !self.ended {
             self.end(Close {
                 reason: Close::FINISHED,
@@ -244,7 +250,7 @@ impl<P: Platform> Connection<P> {
             Role::Sender(outgoing) => outgoing.on_peer_finished(link, io, receives),
             Role::Receiver(incoming) => landed
                 .iter()
-                .try_for_each(|&landed| incoming.on_landed(link, io, landed))?,
+                .try_for_each(|&landed| incoming.on_landed(link, io, landed, &[]))?,
         }
         Ok(())
     }
@@ -300,17 +306,17 @@ impl<P: Platform> Connection<P> {
         )? == Post::Accepted)
     }
 
-    fn waiting_for(&self) -> Option<Wait> {
+    fn waiting_for(&self) -> Option<Deadline> {
         let unannounced =
             matches!(&self.role, Role::Receiver(incoming) if incoming.is_unannounced());
         if self.ended {
-            self.farewell.map(|_| Wait::Farewell)
+            self.farewell.map(|_| Deadline::Farewell)
         } else if self.doom.is_some() {
-            Some(Wait::Objection)
+            Some(Deadline::Objection)
         } else {
             let expects_more =
                 self.link.peer_finished.is_some() && (unannounced || !self.is_idle());
-            expects_more.then_some(Wait::Stragglers)
+            expects_more.then_some(Deadline::Stragglers)
         }
     }
 
@@ -327,9 +333,11 @@ impl<P: Platform> Connection<P> {
         self.wait = Some((wait, since));
         if now.since(since) > wait.limit() {
             match wait {
-                Wait::Farewell => self.farewell = None,
-                Wait::Objection => self.fail(io, self.link.loss(None)),
-                Wait::Stragglers => self.fail(io, self.frozen_by().unwrap_or(Error::PeerClosed)),
+                Deadline::Farewell => self.farewell = None,
+                Deadline::Objection => self.fail(io, self.link.loss(None)),
+                Deadline::Stragglers => {
+                    self.fail(io, self.frozen_by().unwrap_or(Error::PeerClosed))
+                }
             }
         }
     }

@@ -21,7 +21,7 @@ use super::wire::{ConnectionId, Introduction};
 use super::{Error, Options, Protocol, heap};
 use crate::platform::Platform;
 use crate::rail::{Domain, Rail};
-use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering};
+use crate::sync::{Arc, AtomicU32, AtomicU64, FallibleArc, Ordering};
 use crate::try_lock::{Guard, TryLock};
 
 /// How long an abort gives posted transmits to end, before it closes the rails to stop them.
@@ -92,9 +92,7 @@ impl<P: Platform> Engine<P> {
                 .map(|beacon| beacon.location)
                 .unwrap_or_default(),
         };
-        let may_fail_over = failover
-            && protocol == Protocol::Rdma
-            && lanes.iter().all(Lane::delivers_past_failures);
+        let may_fail_over = failover && protocol == Protocol::Rdma;
         let neighbours = Neighbours::new(device.platform.random(), may_fail_over);
         let router = Router {
             directories,
@@ -102,7 +100,7 @@ impl<P: Platform> Engine<P> {
         };
         let mut loopback = router.to_endpoints(&addresses, host, 0)?;
         // Not shared with connections to ourselves, as nobody is told of this one's health.
-        loopback.neighbour = Neighbour::new(lanes.len(), may_fail_over)?;
+        loopback.neighbour = Neighbour::new(host, lanes.len(), may_fail_over)?;
         let mailbox = Arc::new(Mailbox::new());
         let io = Io::new(
             device.platform.clone(),
@@ -259,23 +257,18 @@ impl<P: Platform> Engine<P> {
 
     /// Returns once nothing but the caller holds `pinned`, having aborted whatever did.
     #[cold]
-    pub(super) fn abort_work_on(&self, pinned: &mut Arc<Pinned<P>>) {
+    pub(super) fn abort_work_on(&self, pinned: &mut FallibleArc<Pinned<P>>) {
         let fenced = self.0.lock().abort_users_of(pinned).is_ok();
         // Posted transmits cannot be cancelled.
-        if !fenced
-            || !self
-                .0
-                .drive_until(ABORT_GRACE, |_| Arc::get_mut(pinned).is_some())
+        if fenced && !(self.0).drive_until(ABORT_GRACE, |_| FallibleArc::get_mut(pinned).is_some())
         {
-            if fenced && pinned.is_last_user_of_its_regions() {
-                self.0.lock().shake_off_writes(pinned);
-            }
-            if !fenced || Arc::get_mut(pinned).is_none() {
-                self.close();
-            }
+            self.0.lock().shake_off_writes(pinned);
+        }
+        if !fenced || FallibleArc::get_mut(pinned).is_none() {
+            self.close();
         }
         assert!(
-            Arc::get_mut(pinned).is_some(),
+            FallibleArc::get_mut(pinned).is_some(),
             "closing the rails ends all work"
         );
     }
@@ -314,6 +307,10 @@ impl<P: Platform> Shared<P> {
         self.drive_until(LINGER_FOR_ADVERTS, |driver| !driver.is_advertising());
         self.drive_until(LINGER, |driver| !driver.is_transmitting());
         self.lock().close_rails(error);
+        // The last figures may be read before any tick could make up for a skipped posting.
+        while !self.lock().post_bulletin() {
+            self.device.platform.pause();
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::HostName;
+use super::{HostName, Stall};
 use crate::rail::RailError;
 
 /// Something that an engine has survived. [`Engine::next_event`](super::Engine::next_event) gives them.
@@ -37,6 +37,8 @@ pub enum Event {
         /// The peer's host.
         host: HostName,
     },
+    /// Something has waited too long, and goes on waiting.
+    Stall(Stall),
 }
 
 impl fmt::Display for Event {
@@ -47,6 +49,7 @@ impl fmt::Display for Event {
                 "rail {rail} to {host} is down, and the other rails take over: {}",
                 super::error::LastWord(&cause)
             ),
+            Self::Stall(stall) => stall.fmt(f),
             Self::RailUp { rail, host } => write!(f, "rail {rail} to {host} is back in use"),
             Self::UnequalRails { ours, theirs, host } => write!(
                 f,

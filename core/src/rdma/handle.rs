@@ -113,7 +113,8 @@ fn unpack(mut packed: &[u8]) -> Option<(Addresses, HostName)> {
     let (mut addresses, mut name) = (Addresses::new(), [0; Address::MAX_LEN]);
     while let len @ 1.. = usize::from(*packed.split_off_first()?) {
         let (name, set) = (name.get_mut(..len)?, packed.split_off(..len.div_ceil(8))?);
-        for at in (0..len).filter(|at| set[at / 8] >> (at % 8) & 1 == 1) {
+        let set = (set.iter().rev()).fold(0, |set, &byte| set << 8 | u64::from(byte));
+        for at in bits(set).take_while(|&at| at < len) {
             name[at] = *packed.split_off_first()?;
         }
         addresses.try_push(Address::new(name)?).ok()?;

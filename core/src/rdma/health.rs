@@ -254,14 +254,14 @@ impl Health {
         }
     }
 
-    /// Takes stock, if it is time. `sound` asks after the peer's host on one rail. Unless the peer
-    /// has been `reached` before, rails that take no probe count as silent. The `busy` rails are slow
-    /// for every peer just now.
+    /// Takes stock, if it is time. `sound` asks after the peer's host on one rail, and is told
+    /// whether a probe was offered there. Unless the peer has been `reached` before, rails that take
+    /// no probe count as silent. The `busy` rails are slow for every peer just now.
     pub(super) fn review(
         &mut self,
         now: Instant,
         (reached, busy): (bool, u8),
-        sound: impl FnMut(usize) -> Sounding,
+        sound: impl FnMut(usize, bool) -> Sounding,
     ) -> Verdict {
         let is_settled = [Probe::Answered, Probe::Failed]
             .iter()
@@ -326,7 +326,7 @@ impl Health {
         &self,
         round: &mut Round,
         reached: bool,
-        mut sound: impl FnMut(usize) -> Sounding,
+        mut sound: impl FnMut(usize, bool) -> Sounding,
     ) -> Verdict {
         let silence = round.beat_at.since(round.heard_at);
         let (mut gone, mut excused) = (0, false);
@@ -335,14 +335,14 @@ impl Health {
             match silence {
                 _ if path.failing => gone |= 1 << rail,
                 silence if silence < SOUND_AFTER => {}
-                _ if path.starved && !self.is_condemned(rail) => excused = true,
-                _ => match sound(rail) {
+                _ => match sound(rail, !path.starved || self.is_condemned(rail)) {
                     Sounding::Gone => gone |= 1 << rail,
                     Sounding::Silent => {}
                     Sounding::Answers => excused = true,
                     Sounding::Unknown => {
-                        excused |=
-                            !self.is_condemned(rail) && (reached || path.probe == Probe::InFlight);
+                        let may_be_paused =
+                            reached || path.starved || path.probe == Probe::InFlight;
+                        excused |= may_be_paused && !self.is_condemned(rail);
                     }
                 },
             }

@@ -1,17 +1,20 @@
 //! The parts of an engine that its connections work with.
 
+use core::time::Duration;
+
 use arrayvec::ArrayVec;
 
 use super::incoming::Receive;
 use super::lane::{Lane, Payload, Purpose};
 use super::memory::Span;
+use super::observer::Observer;
 use super::outgoing::Send;
 use super::packet::{Packet, PacketHooks};
 use super::pool::{Plain, Pool, Stock};
 use super::route::Route;
 use super::slots::Slots;
 use super::wire::{Body, CONTROL_BYTES, EAGER_HEADER_BYTES, Encoder, Introduction, PACKET_BYTES};
-use super::{Error, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, Options, Protocol, device, rarely};
+use super::{Error, MAX_GROUP, MAX_RECEIVES, Options, Protocol, Tracer, device, rarely};
 use crate::freelist::Config;
 use crate::msgbuff::{MsgBuff, Parked};
 use crate::platform::Platform;
@@ -66,19 +69,24 @@ impl<P: Platform> Stocks<P> {
 pub(super) struct Bounds {
     pub(super) protocol: Protocol,
     pub(super) message_bytes_max: u32,
+    pub(super) packet_bytes: usize,
     pub(super) eager_bytes_max: Option<usize>,
     pub(super) stripe_bytes_min: u32,
     /// Under SENDRECV, how far a sender may run ahead of the receives.
     pub(super) unexpected: u64,
     /// Whether an advertisement that may fail over goes unconfirmed at first.
     pub(super) defers_confirmation: bool,
+    /// Whether a small send goes in a bundle, rather than as a write.
+    pub(super) bundles: bool,
+    pub(super) stall_after: Option<Duration>,
+    tracer: Option<Tracer>,
     immediates: usize,
 }
 
 impl Bounds {
     pub(super) fn new<P: Platform>(lanes: &Lanes<P>, options: &Options) -> Result<Self, Error> {
         let least = |limit: fn(&Lane<P>) -> usize| lanes.iter().map(limit).min().unwrap_or(0);
-        let packet_bytes = least(|lane| lane.limits().message_bytes);
+        let packet_bytes = least(|lane| lane.limits().message_bytes).min(PACKET_BYTES);
         if packet_bytes < CONTROL_BYTES {
             return Err(Error::Unsupported(
                 "a rail's messages are too short for the handshake",
@@ -99,10 +107,13 @@ impl Bounds {
                 "a rail's queues are too shallow for the protocol, or it has none",
             ));
         }
-        let eager_room = MAX_EAGER_BYTES.min(packet_bytes - EAGER_HEADER_BYTES);
+        let eager_room = packet_bytes - EAGER_HEADER_BYTES;
+        let is_costly = lanes.iter().any(Lane::confirms_at_a_cost);
         Ok(Self {
             protocol: options.protocol,
-            defers_confirmation: lanes.iter().any(Lane::confirms_at_a_cost),
+            defers_confirmation: is_costly,
+            bundles: is_costly,
+            packet_bytes,
             // NCCL reports sizes as `int`.
             message_bytes_max: message_bytes.min(i32::MAX as usize) as u32,
             eager_bytes_max: options.eager_bytes_max.map(|wanted| wanted.min(eager_room)),
@@ -110,6 +121,8 @@ impl Bounds {
             // A tag has 8 bits of a message's number, and none may be in use twice.
             unexpected: least(|lane| lane.tagged_limits().unexpected).min(256 - MAX_RECEIVES)
                 as u64,
+            stall_after: options.stall_after,
+            tracer: options.tracer,
             immediates,
         })
     }
@@ -140,6 +153,7 @@ pub(super) struct Io<P: Platform> {
     pub(super) exporters: usize,
     /// Leads to this engine's own stable endpoints.
     pub(super) loopback: FallibleArc<Route<P>>,
+    pub(super) observer: Observer<P>,
     pub(super) scheduler: Scheduler,
     pub(super) slots: Slots,
     pub(super) packets: Pool<PacketHooks<P>, P>,
@@ -157,6 +171,7 @@ impl<P: Platform> Io<P> {
         stocks: &Stocks<P>,
     ) -> Self {
         Self {
+            observer: Observer::new(platform.clone(), bounds.tracer),
             platform,
             bounds,
             lanes,
@@ -190,11 +205,25 @@ impl<P: Platform> Io<P> {
         trailer: impl FnOnce(&mut Encoder<'_>),
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let (mut packet, home) = (self.encode(to, body, trailer), route.home());
-        self.transmitting |= 1 << home;
-        let post = self.lanes[home].send(route, &mut packet, purpose);
-        self.recycle(packet);
+        let mut packet = self.encode(to, body, trailer);
+        let post = self.post(route, &mut packet, purpose);
+        if let Some(unsent) = packet {
+            rarely(&mut self.packets).put(unsent);
+        }
         post
+    }
+
+    /// Sends the message in `packet` on the route's home rail, which takes it if it accepts.
+    #[inline(always)]
+    pub(super) fn post(
+        &mut self,
+        route: &FallibleArc<Route<P>>,
+        packet: &mut Option<Packet<P>>,
+        purpose: Purpose,
+    ) -> Result<Post, Error> {
+        let home = route.home();
+        self.transmitting |= 1 << home;
+        self.lanes[home].send(route, packet, purpose)
     }
 
     /// A packet that holds such a message.
@@ -220,10 +249,19 @@ impl<P: Platform> Io<P> {
         span: Option<&Span<P>>,
         post: impl FnOnce(&mut Lane<P>, Payload<'_, P>) -> Result<Post, Error>,
     ) -> Result<Post, Error> {
-        if let Some(span) = span {
-            return post(&mut self.lanes[rail], Payload::User(span));
+        match span {
+            Some(span) => post(&mut self.lanes[rail], Payload::User(span)),
+            None => self.post_empty(rail, post),
         }
-        let mut packet = rarely(self.packets.take());
+    }
+
+    #[cold]
+    fn post_empty(
+        &mut self,
+        rail: usize,
+        post: impl FnOnce(&mut Lane<P>, Payload<'_, P>) -> Result<Post, Error>,
+    ) -> Result<Post, Error> {
+        let mut packet = self.packets.take();
         let post = post(&mut self.lanes[rail], Payload::Empty(&mut packet));
         self.recycle(packet);
         post
@@ -255,10 +293,13 @@ impl<P: Platform> Io<P> {
     /// Posts packets on `rail` for incoming messages, as far as it and the pool allow.
     #[inline(always)]
     pub(super) fn replenish(&mut self, rail: usize) -> Result<(), Error> {
-        while self.lanes[rail].wants_packets() {
+        let lane = &mut self.lanes[rail];
+        while lane.wants_packets() {
             let mut packet = self.packets.take_spare();
-            let post = self.lanes[rail].listen(&mut packet);
-            self.recycle(packet);
+            let post = lane.listen(&mut packet);
+            if let Some(unused) = packet {
+                rarely(&mut self.packets).put(unused);
+            }
             if post? == Post::Refused {
                 break;
             }

@@ -49,8 +49,7 @@ pub(super) struct Link<P: Platform> {
     pub(super) needs_visit: bool,
     /// Whether anything is known to have got through, one way or the other.
     pub(super) reached: bool,
-    /// Whether a send has been offered since this was last looked at. One that is put off leaves
-    /// no other trace.
+    /// Whether a send has been put off since this was last looked at.
     pub(super) is_wanted: bool,
     _seat: Seat<P>,
 }

@@ -15,12 +15,12 @@ use core::{fmt, ptr, slice};
 
 use arrayvec::ArrayVec;
 
-use super::{Engine, Error, Protocol, rarely};
+use super::{Engine, Error, Protocol, heap, rarely};
 use crate::memory::{Memory, MemoryKind};
 use crate::mr_cache::{AcquireError, Lease};
 use crate::platform::{Platform, RegionOf};
 use crate::rail::{Access, Domain, MAX_RAILS};
-use crate::sync::Arc;
+use crate::sync::FallibleArc;
 
 /// One range, registered on every rail of a device.
 pub(super) type Regions<P> = ArrayVec<RegionOf<P>, MAX_RAILS>;
@@ -30,6 +30,7 @@ pub(super) type Regions<P> = ArrayVec<RegionOf<P>, MAX_RAILS>;
 /// # Safety
 ///
 /// As for [`Domain::register`].
+#[inline(never)]
 pub(super) unsafe fn register_everywhere<P: Platform>(
     domains: &[P::Domain],
     memory: &Memory,
@@ -60,7 +61,8 @@ impl<P: Platform> Pinned<P> {
 /// Dropping it with work in flight is an abort: the connections concerned fail, and once the drop
 /// returns no byte of the memory is read or written again.
 pub struct Registration<P: Platform> {
-    pinned: Arc<Pinned<P>>,
+    listing: Option<Lease<Regions<P>>>,
+    pinned: FallibleArc<Pinned<P>>,
     memory: Memory,
     engine: Engine<P>,
 }
@@ -79,6 +81,7 @@ impl<P: Platform> Engine<P> {
     /// may only be accessed atomically.
     ///
     /// Peers are trusted to write only where they were invited to.
+    #[inline]
     pub unsafe fn register(&self, memory: Memory) -> Result<Registration<P>, Error> {
         let device = self.device();
         // Under SENDRECV nobody reaches it by its key, unless a flush does.
@@ -86,22 +89,28 @@ impl<P: Platform> Engine<P> {
             (Protocol::SendRecv, false) => Access::Local,
             _ => Access::Remote,
         };
+        let mut outcome = &self.0.service.cache_hits;
         let regions = device.cache.acquire(&memory, |pages| {
+            outcome = &self.0.service.cache_misses;
             // SAFETY: the pages that hold mapped memory are mapped.
             unsafe { register_everywhere::<P>(&device.domains, pages, access) }
         });
-        let regions = regions.map_err(|error| match error {
+        let mut regions = regions.map_err(|error| match error {
             AcquireError::Register(error) => error,
+            AcquireError::OutOfMemory => Error::OutOfMemory,
             _ => Error::BadRange {
                 start: memory.start,
                 len: memory.len,
             },
         })?;
-        let pinned = Arc::new(Pinned {
+        outcome.fetch_add(1, Ordering::Relaxed);
+        let listing = regions.take_listing();
+        let pinned = heap::share(Pinned {
             regions,
             kind: memory.kind,
-        });
+        })?;
         Ok(Registration {
+            listing,
             pinned,
             memory,
             engine: self.clone(),
@@ -117,7 +126,7 @@ impl<P: Platform> Registration<P> {
 
     /// Whether no work is in flight on it, so that dropping it would abort nothing.
     pub fn is_idle(&mut self) -> bool {
-        Arc::get_mut(&mut self.pinned).is_some()
+        FallibleArc::get_mut(&mut self.pinned).is_some()
     }
 
     /// The `len` bytes at address `start`. If there are none, `start` may be anything.
@@ -139,6 +148,8 @@ impl<P: Platform> Registration<P> {
 
 impl<P: Platform> Drop for Registration<P> {
     fn drop(&mut self) {
+        // First, as an abort may count on the regions closing, which a hit would prevent.
+        self.listing = None;
         // Rule 2. `get_mut` also acquires what each other holder did before it let go.
         if !self.is_idle() {
             self.engine.abort_work_on(&mut self.pinned);
@@ -196,7 +207,7 @@ impl<P: Platform> Slice<'_, P> {
         let registration = self.registration.filter(|_| len_max > 0)?;
         let len = self.len.min(len_max as usize) as u32;
         Some(Span {
-            pinned: Arc::clone(&registration.pinned),
+            pinned: FallibleArc::clone(&registration.pinned),
             start: self.start,
             len,
         })
@@ -234,7 +245,7 @@ impl<P: Platform> fmt::Debug for Slice<'_, P> {
 
 /// Some of the user's bytes, at least one, that are in flight.
 pub(super) struct Span<P: Platform> {
-    pinned: Arc<Pinned<P>>,
+    pinned: FallibleArc<Pinned<P>>,
     start: usize,
     len: u32,
 }
@@ -253,6 +264,11 @@ impl<P: Platform> Span<P> {
     #[inline]
     pub(super) fn regions(&self) -> &[RegionOf<P>] {
         &self.pinned.regions
+    }
+
+    #[inline]
+    pub(super) fn is_host(&self) -> bool {
+        self.pinned.kind == MemoryKind::Host
     }
 
     pub(super) fn shares_registration(&self, other: &Self) -> bool {
@@ -275,8 +291,8 @@ impl<P: Platform> Span<P> {
 
     /// Keeps the memory registered, and so mapped, for as long as the result lives.
     #[inline(always)]
-    pub(super) fn hold(&self) -> Arc<Pinned<P>> {
-        Arc::clone(&self.pinned)
+    pub(super) fn hold(&self) -> FallibleArc<Pinned<P>> {
+        FallibleArc::clone(&self.pinned)
     }
 
     /// Copies in as much of `payload` as fits and returns how much, or `None` for device memory.
@@ -284,7 +300,7 @@ impl<P: Platform> Span<P> {
     /// A GPU may be polling flags in these bytes, and trusts the data before each flag. So they
     /// are stored in ascending order, and every aligned word at once.
     pub(super) fn fill(&self, payload: &[u8]) -> Option<u32> {
-        if self.pinned.kind != MemoryKind::Host {
+        if !self.is_host() {
             return None;
         }
         let payload = &payload[..payload.len().min(self.len as usize)];

@@ -29,23 +29,32 @@ mod heap;
 mod host;
 mod incoming;
 mod io;
+mod journal;
 mod lane;
 mod link;
 mod memory;
+mod metrics;
 mod neighbour;
+mod observer;
 mod outgoing;
 mod packet;
 mod pool;
 mod receiver;
 mod remote_buffer;
 mod repeats;
+mod reports;
 mod route;
 mod sealed;
 mod sender;
 mod service;
 mod slots;
+mod stall;
 mod terms;
 mod wire;
+
+use core::time::Duration;
+
+use arrayvec::ArrayVec;
 
 #[cfg(loom)]
 pub use self::board::Board;
@@ -56,12 +65,15 @@ pub use self::event::Event;
 pub use self::handle::Handle;
 pub use self::handshake::{Connecting, Listener};
 pub use self::host::HostName;
+pub use self::journal::{ConnectionName, Journal, Record, Step, Tracer};
 pub use self::memory::{Registration, Slice};
+pub use self::metrics::{Counts, Latencies, Metrics, RailCounts, RailMetrics, Tally};
 pub use self::receiver::{Receiver, Sizes};
 pub use self::remote_buffer::RemoteBuffer;
 pub use self::sealed::HandleError;
 pub use self::sender::Sender;
 pub use self::service::Upkeep;
+pub use self::stall::{Holdup, Stall, Wait, Work};
 pub use self::terms::{Protocol, Terms};
 
 /// The most buffers in one receive.
@@ -101,7 +113,7 @@ impl RequestId {
 }
 
 /// How a [`Device`] behaves. The two ends of a connection need agree only on the protocol.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Options {
     /// What carries the data.
@@ -119,6 +131,10 @@ pub struct Options {
     pub failover: bool,
     /// What peers call this host in their errors.
     pub host: HostName,
+    /// How long a request or a connect waits before that is reported as a [`Stall`], if it is.
+    pub stall_after: Option<Duration>,
+    /// Who is told of every step as it happens.
+    pub tracer: Option<Tracer>,
 }
 
 impl Default for Options {
@@ -131,16 +147,27 @@ impl Default for Options {
             flush_by_read: true,
             failover: true,
             host: HostName::new(""),
+            stall_after: Some(Duration::from_secs(60)),
+            tracer: None,
         }
     }
 }
 
 /// Marks a branch that the data path rarely takes. Without these, the compiler thinks that little
 /// gets past a long run of checks, and neither inlines nor keeps in registers what follows.
-#[cold]
 #[inline(always)]
 fn rarely<T>(value: T) -> T {
+    core::hint::cold_path();
     value
+}
+
+/// As [`ArrayVec::remove`], which is slow even for the only element.
+#[inline(always)]
+fn remove<T, const N: usize>(list: &mut ArrayVec<T, N>, position: usize) -> T {
+    match list.len() - position {
+        1 => list.pop().expect("it is the last"),
+        _ => list.remove(position),
+    }
 }
 
 /// The positions of the set bits of `mask`, lowest first.

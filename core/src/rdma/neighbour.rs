@@ -4,16 +4,16 @@ use core::hash::{Hash, Hasher};
 
 use siphasher::sip::SipHasher13;
 
-use super::Error;
 use super::health::Health;
 use super::heap::{self, List};
+use super::{Error, HostName};
 use crate::rail::Address;
 use crate::sync::{AtomicU32, FallibleArc, Ordering};
 use crate::try_lock::TryLock;
 
 const BUCKETS: usize = if cfg!(loom) { 2 } else { 256 };
 
-/// Only the holder of the engine's lock uses one, so its own lock is always free, and its atomic
+/// Only the holder of the engine's lock changes one, so its own lock is always free, and its atomic
 /// orders nothing.
 pub(super) struct Neighbour {
     /// Follows `health`, for the data path.
@@ -21,15 +21,21 @@ pub(super) struct Neighbour {
     health: TryLock<Health>,
     /// Whether traffic moves off a rail that fails, rather than fail with it.
     pub(super) fails_over: bool,
+    pub(super) host: HostName,
 }
 
 impl Neighbour {
-    pub(super) fn new(rails: usize, may_fail_over: bool) -> Result<FallibleArc<Self>, Error> {
+    pub(super) fn new(
+        host: HostName,
+        rails: usize,
+        may_fail_over: bool,
+    ) -> Result<FallibleArc<Self>, Error> {
         let fails_over = may_fail_over && rails > 1;
         heap::share(Self {
             shunned: AtomicU32::new(0),
             health: TryLock::new(Health::new(rails, fails_over)),
             fails_over,
+            host,
         })
     }
 
@@ -68,7 +74,11 @@ impl Neighbours {
 
     /// The one with these stable endpoints. Two threads that race may each get their own, which
     /// costs only some probes.
-    pub(super) fn at(&self, addresses: &[Address]) -> Result<FallibleArc<Neighbour>, Error> {
+    pub(super) fn at(
+        &self,
+        addresses: &[Address],
+        host: HostName,
+    ) -> Result<FallibleArc<Neighbour>, Error> {
         let mut hasher = SipHasher13::new_with_keys(self.key, 0);
         addresses.hash(&mut hasher);
         let name = hasher.finish();
@@ -79,9 +89,21 @@ impl Neighbours {
         if let Some(known) = known {
             return Ok(known);
         }
-        let neighbour = Neighbour::new(addresses.len(), self.may_fail_over)?;
+        let neighbour = Neighbour::new(host, addresses.len(), self.may_fail_over)?;
         self.buckets[bucket].push((name, neighbour.clone()))?;
         Ok(neighbour)
+    }
+
+    /// Shows each that is in use to `look`, which runs under a spin lock.
+    pub(super) fn for_each(&self, mut look: impl FnMut(&Neighbour)) {
+        for bucket in &self.buckets {
+            bucket.with(|all| {
+                let used = all
+                    .iter()
+                    .filter(|(_, it)| FallibleArc::strong_count(it) > 1);
+                used.for_each(|(_, neighbour)| look(neighbour));
+            });
+        }
     }
 
     /// Forgets a neighbour that nothing refers to, if the next bucket has one.

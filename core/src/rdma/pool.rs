@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 
 use arrayvec::ArrayVec;
 
-use super::Error;
+use super::{Error, rarely};
 use crate::freelist::{Config, Entry, FreeList, GrowError, Hooks};
 use crate::memory::Pages;
 use crate::sync::{Arc, AtomicBool, Ordering};
@@ -129,7 +129,10 @@ impl<H: Hooks<Error = Error>, P: Pages> Pool<H, P> {
 
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<EntryOf<H>> {
-        self.take_spare().or_else(|| self.at_hand.pop())
+        match self.take_spare() {
+            None => rarely(&mut self.at_hand).pop(),
+            spare => spare,
+        }
     }
 
     /// Takes an entry unless that would eat into the reserve.

@@ -36,6 +36,8 @@ pub struct Receiver<P: Platform> {
     /// A bit for each id in use: receives in the low half, flushes in the high half.
     in_use: u64,
     group_lens: [u8; MAX_RECEIVES],
+    /// Whether nothing has been tested since the last receive was started.
+    is_posting: bool,
     flushes: FallibleArc<FlushQueue<P>>,
 }
 
@@ -45,6 +47,7 @@ impl<P: Platform> Receiver<P> {
             end,
             in_use: 0,
             group_lens: [0; _],
+            is_posting: false,
             flushes,
         }
     }
@@ -68,6 +71,9 @@ impl<P: Platform> Receiver<P> {
     ///
     /// `None` means "not yet: call again". That is the answer while the oldest unfinished receive
     /// is [`MAX_RECEIVES`] behind, or the engine has all the buffers open that it can.
+    ///
+    /// Of receives that are started in a row, the sender may hear of several together: when a request
+    /// is next tested and not done, or else when upkeep finds that the engine has been left alone.
     #[inline(always)]
     pub fn receive(&mut self, group: &[(Slice<'_, P>, i32)]) -> Result<Option<RequestId>, Error> {
         let End {
@@ -78,7 +84,7 @@ impl<P: Platform> Receiver<P> {
             ..
         } = &self.end;
         if !(1..=MAX_GROUP).contains(&group.len()) {
-            return Err(Error::BadGroup(group.len()));
+            return rarely(Err(Error::BadGroup(group.len())));
         }
         if group.len() > 1 {
             engine.need_rdma("a receive of several buffers")?;
@@ -96,17 +102,17 @@ impl<P: Platform> Receiver<P> {
                 *id,
                 #[inline(always)]
                 |incoming, link, io| match io.bounds.protocol {
-                    Protocol::Rdma => incoming.receive(link, io, request, group),
+                    Protocol::Rdma => incoming.receive(link, io, request, group, self.is_posting),
                     Protocol::SendRecv => incoming.receive_tagged(link, io, request, group[0].0),
                 },
             ) == Some(true)
         };
         if !started {
-            driver.progress(*home);
+            rarely(&mut driver).progress(*home);
             return board.check().map(|()| None);
         }
         drop(driver);
-        self.group_lens[request.index()] = group.len() as u8;
+        (self.group_lens[request.index()], self.is_posting) = (group.len() as u8, true);
         Ok(Some(self.begin(request)))
     }
 
@@ -173,6 +179,7 @@ impl<P: Platform> Receiver<P> {
         if self.in_use.unbounded_shr(request.0.into()) & 1 == 0 {
             return rarely(Err(Error::UnknownRequest));
         }
+        self.is_posting = false;
         let (place, count) = match self.group_lens.get(request.index()) {
             Some(&len) => (request.index() * MAX_GROUP, len.into()),
             None => (Flush::<P>::place(request), 0),

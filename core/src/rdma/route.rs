@@ -101,7 +101,7 @@ impl<P: Platform> Router<P> {
             .checked_rem(paths.len())
             .ok_or(Error::Protocol("it has no rails"))?;
         Ok(Route {
-            neighbour: self.neighbours.at(&addresses)?,
+            neighbour: self.neighbours.at(&addresses, host)?,
             home,
             all: (1 << paths.len()) - 1,
             sealed,
@@ -163,8 +163,8 @@ impl<P: Platform> Route<P> {
         match self.unwritable() {
             0 => rail,
             // A write that fails is done again, whereas one with nowhere to go is fatal.
-            unwritable if unwritable == self.all => self.nearest(rail, self.sealed),
-            unwritable => self.nearest(rail, unwritable),
+            unwritable if unwritable == self.all => rarely(self).nearest(rail, self.sealed),
+            unwritable => rarely(self).nearest(rail, unwritable),
         }
     }
 
@@ -185,6 +185,12 @@ impl<P: Platform> Route<P> {
 
     pub(super) fn leads_to(&self, neighbour: &FallibleArc<Neighbour>) -> bool {
         FallibleArc::ptr_eq(&self.neighbour, neighbour)
+    }
+
+    /// Whether both lead to the same endpoints on `rail`.
+    pub(super) fn has_same_ends(&self, other: &Self, rail: usize) -> bool {
+        let landing = |route: &Self| route.landing(rail).ok().map(|_| route.epoch(rail));
+        self.leads_to(&other.neighbour) && landing(self) == landing(other)
     }
 
     pub(super) fn routing(&self) -> Option<&Routing> {

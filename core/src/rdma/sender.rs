@@ -6,7 +6,7 @@ use super::driver::Driver;
 use super::end::End;
 use super::io::Io;
 use super::link::Link;
-use super::outgoing::{OneSided, Outgoing};
+use super::outgoing::{Offered, OneSided, Outgoing};
 use super::wire::ConnectionId;
 use super::{
     Engine, Error, HostName, MAX_INLINE_BYTES, MAX_SENDS, Protocol, RemoteBuffer, RequestId, Slice,
@@ -49,6 +49,9 @@ impl<P: Platform> Sender<P> {
     ///
     /// `None` means "not yet: call again". That is the answer while the oldest receive has no such
     /// buffer, unless the message can go eagerly, and while [`MAX_SENDS`] are in flight.
+    ///
+    /// On a rail such as `tcp`, small sends that follow each other may leave together: when a request
+    /// is next tested and not done, or else when upkeep finds that the engine has been left alone.
     #[inline(always)]
     pub fn send(&mut self, data: Slice<'_, P>, tag: i32) -> Result<Option<RequestId>, Error> {
         let End {
@@ -67,10 +70,15 @@ impl<P: Platform> Sender<P> {
             return rarely(board.check().map(|()| None));
         };
         board.begin(request.index());
+        let offered = Offered { data, tag };
         // Poll before going eagerly or giving up: the caller may do nothing but call this again.
-        if !offer(&mut driver, *id, request, (data, tag), false) {
+        if !offer(&mut driver, *id, request, &offered, false) {
             driver.progress(*home);
-            if !offer(&mut driver, *id, request, (data, tag), true) {
+            if !offer(&mut driver, *id, request, &offered, true) {
+                driver.with_sender(*id, |outgoing, link, io| {
+                    outgoing.put_off(link, io, data.len() as u32, tag);
+                    Ok(())
+                });
                 return board.check().map(|()| None);
             }
         }
@@ -216,15 +224,15 @@ fn offer<P: Platform>(
     driver: &mut Driver<P>,
     id: ConnectionId,
     request: RequestId,
-    (data, tag): (Slice<'_, P>, i32),
+    offered: &Offered<'_, P>,
     may_go_eagerly: bool,
 ) -> bool {
     let taken = driver.with_sender(
         id,
         #[inline(always)]
         |outgoing, link, io| match io.bounds.protocol {
-            Protocol::Rdma => outgoing.send(link, io, request, data, tag, may_go_eagerly),
-            Protocol::SendRecv => outgoing.send_tagged(link, io, request, data),
+            Protocol::Rdma => outgoing.send(link, io, request, offered, may_go_eagerly),
+            Protocol::SendRecv => outgoing.send_tagged(link, io, request, &offered.data),
         },
     );
     taken == Some(true)

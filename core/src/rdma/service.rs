@@ -18,7 +18,7 @@ use super::wire::{Close, Connect, ConnectionId, Introduction, Message, VERSION};
 use super::{Engine, Error, Event, Terms};
 use crate::platform::Platform;
 use crate::rail::{Address, MAX_RAILS};
-use crate::sync::{AtomicBool, AtomicU32, AtomicU64, FallibleArc, Mutex, Ordering};
+use crate::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, FallibleArc, Mutex, Ordering};
 
 /// The most connects that wait for one listener's `accept`. Any more are refused.
 const BACKLOG_MAX: usize = 4096;
@@ -28,6 +28,9 @@ const EVENTS_MAX: usize = 64;
 
 /// How many routes one upkeep looks at, to see whether they are still in use.
 const ROUTES_PER_UPKEEP: usize = 64;
+
+/// With nothing going on and nothing closed lately, it stops sooner: at so many that are in use.
+const LIVE_ROUTES_PER_IDLE_UPKEEP: usize = 2;
 
 /// A pool that cannot grow can deadlock its engine, so after this long that is an error.
 const STARVATION_MAX: Duration = Duration::from_secs(30);
@@ -88,8 +91,12 @@ pub(super) struct Service<P: Platform> {
     pub(super) listeners: List<(u64, FallibleArc<Backlog>)>,
     /// A reference to each route, so that the data path never drops the last one, which may block.
     routes: List<FallibleArc<Route<P>>>,
+    /// How many of them have not been looked at since a connection was last dropped.
+    routes_unswept: AtomicUsize,
     next_serial: AtomicU64,
     pub(super) next_home: AtomicU32,
+    pub(super) cache_hits: AtomicU64,
+    pub(super) cache_misses: AtomicU64,
     /// When a pool that has not grown since will have been wanting for too long.
     starved_by: AtomicU64,
 }
@@ -110,22 +117,35 @@ impl<P: Platform> Service<P> {
             addresses,
             listeners: List::new(),
             routes: List::new(),
+            routes_unswept: AtomicUsize::new(0),
             // Another engine may have had our address, and its peers may still be sending.
             next_serial: AtomicU64::new(random),
             next_home: AtomicU32::new(0),
+            cache_hits: AtomicU64::new(0),
+            cache_misses: AtomicU64::new(0),
             starved_by: AtomicU64::new(u64::MAX),
         }
     }
 
     pub(super) fn share(&self, route: Route<P>) -> Result<FallibleArc<Route<P>>, Error> {
         // Sweeping faster than sharing bounds the garbage, however rare upkeep is.
-        self.sweep(2);
+        self.sweep(2, 2);
         let route = heap::share(route)?;
         self.routes.push(FallibleArc::clone(&route))?;
         Ok(route)
     }
 
-    fn sweep(&self, count_max: usize) {
+    fn sweep_for_upkeep(&self, is_busy: bool) {
+        let unswept = self.routes_unswept.load(Ordering::Relaxed);
+        (self.routes_unswept).store(unswept.saturating_sub(ROUTES_PER_UPKEEP), Ordering::Relaxed);
+        let live_max = match is_busy || unswept > 0 {
+            true => ROUTES_PER_UPKEEP,
+            false => LIVE_ROUTES_PER_IDLE_UPKEEP,
+        };
+        self.sweep(ROUTES_PER_UPKEEP, live_max);
+    }
+
+    fn sweep(&self, count_max: usize, mut live_max: usize) {
         for _ in 0..count_max.min(self.routes.with(|routes| routes.len())) {
             let unused = self.routes.with(|routes| {
                 if FallibleArc::strong_count(routes.front()?) == 1 {
@@ -134,7 +154,10 @@ impl<P: Platform> Service<P> {
                 routes.rotate_left(1);
                 None
             });
-            drop(unused);
+            live_max -= usize::from(unused.is_none());
+            if live_max == 0 {
+                break;
+            }
         }
     }
 
@@ -170,7 +193,7 @@ impl<P: Platform> Engine<P> {
     pub fn upkeep(&self) -> Result<Upkeep, Error> {
         let grew = self.restock();
         let busy = self.attend();
-        self.0.service.sweep(ROUTES_PER_UPKEEP);
+        self.0.service.sweep_for_upkeep(busy);
         self.0.service.router.neighbours.sweep();
         Ok(if grew? || busy {
             Upkeep::Busy
@@ -212,7 +235,12 @@ impl<P: Platform> Engine<P> {
                     self.count_dropped();
                     _ = self.turn_away(receiver, route, Close::UNKNOWN);
                 }
-                Job::Drop(connection) => drop(connection),
+                Job::Drop(connection) => {
+                    drop(connection);
+                    let service = &self.0.service;
+                    let routes = service.routes.with(|routes| routes.len());
+                    service.routes_unswept.store(routes, Ordering::Relaxed);
+                }
                 Job::Mend => self.mend_rails(),
                 Job::Report(event) => self.0.service.report(event),
             }

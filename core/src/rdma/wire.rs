@@ -12,7 +12,7 @@ use super::{HostName, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Terms
 use crate::rail::{Address, MAX_RAILS, TAG_BITS};
 
 /// Raised with any change to this module or to the handle.
-pub(super) const VERSION: u16 = 2;
+pub(super) const VERSION: u16 = 3;
 
 /// The longest message.
 pub(super) const PACKET_BYTES: usize = EAGER_HEADER_BYTES + MAX_EAGER_BYTES;
@@ -177,7 +177,7 @@ layouts! {
         fences: U32,
     }
 
-    struct Offer[53] {
+    struct Offer[54] {
         tag: I32,
         capacity: U32,
         location: Location,
@@ -185,6 +185,8 @@ layouts! {
         generation: u8,
         /// The most pieces it may be written in: 0 if it is empty, or already filled eagerly.
         pieces: u8,
+        /// Not 0 if the CPU can fill it, so that its send may come in a bundle.
+        in_host_memory: u8,
     }
 
     /// Sender to receiver: a small message ahead of its advertisement. The payload follows.
@@ -295,8 +297,37 @@ impl Close {
 /// The kind of an `Advert` that is sent again, in case the first was lost.
 pub(super) const ADVERT_AGAIN: u8 = 12;
 
+/// The kind of an `Advert` for a run of receives, which have one `Offer` each.
+pub(super) const ADVERT_RUN: u8 = 13;
+
+/// The kind of a message that holds whole sends: for each a `Landed`, and then its bytes.
+pub(super) const BUNDLE: u8 = 14;
+
+/// The sends in a bundle.
+#[derive(Clone, Debug)]
+pub(super) struct Bundled<'a>(&'a [u8]);
+
+impl<'a> Bundled<'a> {
+    #[inline(never)]
+    fn new(bytes: &'a [u8]) -> Option<Self> {
+        let mut rest = Self(bytes);
+        (rest.by_ref().count() > 0 && rest.0.is_empty()).then_some(Self(bytes))
+    }
+}
+
+impl<'a> Iterator for Bundled<'a> {
+    type Item = (&'a Landed, &'a [u8]);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (label, rest) = Landed::ref_from_prefix(self.0).ok()?;
+        let (payload, rest) = rest.split_at_checked(label.size.get() as usize)?;
+        self.0 = rest;
+        Some((label, payload))
+    }
+}
+
 /// A message whose shape has been checked. Its contents have not.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Message<'a> {
     Connect(&'a Connect),
     Routing(&'a Routing),
@@ -304,6 +335,7 @@ pub(super) enum Message<'a> {
     Advert(&'a Advert, bool),
     Eager(&'a Eager, &'a [u8]),
     Landed(&'a Landed),
+    Bundle(Bundled<'a>),
     Fence(&'a Fence),
     Close(&'a Close, &'a [Landed]),
     Objection(&'a Objection),
@@ -317,7 +349,7 @@ pub(super) enum Message<'a> {
 pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
     let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
     let message = match header.kind {
-        Advert::KIND | ADVERT_AGAIN => {
+        Advert::KIND | ADVERT_AGAIN | ADVERT_RUN => {
             let (advert, offers) = Advert::ref_from_prefix(rest).ok()?;
             let offers = <[Offer]>::ref_from_bytes(offers).ok()?;
             (1..=MAX_GROUP)
@@ -331,6 +363,7 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
         Connect::KIND => Message::Connect(exactly(rest)?),
         Routing::KIND => Message::Routing(exactly(rest)?),
         Landed::KIND => Message::Landed(exactly(rest)?),
+        BUNDLE => Message::Bundle(Bundled::new(rest)?),
         Objection::KIND => Message::Objection(exactly(rest)?),
         Credit::KIND => Message::Credit(exactly(rest)?),
         Probe::KIND => exactly::<Probe>(rest).and(Some(Message::Probe))?,
@@ -361,6 +394,12 @@ pub(super) fn offers(buffer: &[u8]) -> &[Offer; MAX_GROUP] {
         .0
 }
 
+/// The parts of an eager message that [`decode`] has accepted.
+#[inline(always)]
+pub(super) fn eager(message: &[u8]) -> (&Eager, &[u8]) {
+    Eager::ref_from_prefix(&message[size_of::<Header>()..]).expect("it has been decoded")
+}
+
 fn exactly<B: Body>(bytes: &[u8]) -> Option<&B> {
     B::ref_from_bytes(bytes).ok()
 }
@@ -374,16 +413,28 @@ pub(super) struct Encoder<'a> {
 impl<'a> Encoder<'a> {
     #[inline(always)]
     pub(super) fn new<B: Body>(buffer: &'a mut [u8], to: u64, body: &B) -> Self {
-        let buffer = buffer
-            .first_chunk_mut()
-            .expect("a buffer of a packet's size");
-        let mut encoder = Self { buffer, len: 0 };
+        let mut encoder = Self::after(buffer, 0);
         *encoder.push() = Header {
             kind: B::KIND,
             to: to.into(),
         };
         *encoder.push() = *body;
         encoder
+    }
+
+    /// Adds to a message of `len` bytes.
+    #[inline(always)]
+    pub(super) fn after(buffer: &'a mut [u8], len: usize) -> Self {
+        let buffer = buffer
+            .first_chunk_mut()
+            .expect("a buffer of a packet's size");
+        Self { buffer, len }
+    }
+
+    /// Makes it another kind of message with the same body.
+    #[inline(always)]
+    pub(super) fn set_kind(&mut self, kind: u8) {
+        self.buffer[0] = kind;
     }
 
     /// Adds a part for the caller to fill. Until then it holds what the buffer did.
@@ -446,7 +497,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
-            kind in 0..14u8,
+            kind in 0..16u8,
             len in prop_oneof![0..40usize, 0..900usize],
             filler: u8,
         ) {
@@ -456,7 +507,8 @@ mod tests {
                 (1, Some(321)) | (2, Some(844)) | (10 | 11, Some(1)) | (4, Some(23..)) => true,
                 (5, Some(13)) | (6, Some(5)) | (8, Some(19)) | (9, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
-                (3 | 12, Some(body)) => (1..=8).any(|offers| body == 20 + 53 * offers),
+                (3 | 12 | 13, Some(body)) => (1..=8).any(|offers| body == 20 + 54 * offers),
+                (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,
                 _ => false,
             };
             prop_assert_eq!(decode(&bytes).is_some(), fits);

@@ -11,6 +11,7 @@ pub(crate) use spin::mutex::SpinMutex as Mutex;
 pub(crate) use triomphe::Arc as FallibleArc;
 
 /// Shares `value`, or drops it and returns `None` if the heap is exhausted.
+#[inline]
 pub(crate) fn try_share<T>(value: T) -> Option<FallibleArc<T>> {
     FallibleArc::try_new(value).ok()
 }

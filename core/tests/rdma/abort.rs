@@ -9,6 +9,8 @@ use multirail_core::sim::{Conditions, Fate, Kind};
 use crate::rig::{Arena, LANDED, ROUTING, Rig, Slice, nth_writes};
 
 const MIB: usize = 1 << 20;
+/// Too long for a message, and too short to be striped.
+const WRITTEN: usize = 9000;
 
 fn unsealable() -> Rig {
     let mut conditions = Conditions::calm();
@@ -21,11 +23,11 @@ fn without_failover_a_failed_write_shows_on_the_oldest_request_and_stays() {
     let rig = Rig::calm();
     let (mut sender, mut receiver) = rig.brittle_pair();
     let (from, into) = (
-        Arena::new(sender.engine(), 100),
-        Arena::new(receiver.engine(), 800),
+        Arena::new(sender.engine(), WRITTEN),
+        Arena::new(receiver.engine(), 8 * WRITTEN),
     );
     let receives: Vec<_> = (0..8)
-        .map(|index| rig.receive(&mut receiver, &[(into.slice(100 * index, 100), 0)]))
+        .map(|index| rig.receive(&mut receiver, &[(into.slice(WRITTEN * index, WRITTEN), 0)]))
         .collect();
     rig.settle();
     let (mut first, mut fifth) = (nth_writes(0..1, Fate::Hold), nth_writes(4..5, Fate::Fail));
@@ -47,7 +49,7 @@ fn without_failover_a_failed_write_shows_on_the_oldest_request_and_stays() {
         (sender.test(sends[0]), sender.send(from.all(), 0)),
         (Err(error), Err(error))
     );
-    assert_eq!(sender.test(sends[1]), Ok(Some(100)));
+    assert_eq!(sender.test(sends[1]), Ok(Some(WRITTEN)));
     assert_eq!(
         rig.received(&mut receiver, receives[0]),
         Err(Error::PeerWriteFailed(0))
@@ -157,8 +159,8 @@ fn immediates_lost_to_a_fence_are_made_good_without_writing_again() {
         let (mut sender, mut receiver) = rig.pair();
         let (_victim, mut aborted) = rig.connect(sender.engine(), receiver.engine());
         let (from, into) = (
-            Arena::patterned(sender.engine(), 100),
-            Arena::new(receiver.engine(), 100),
+            Arena::patterned(sender.engine(), WRITTEN),
+            Arena::new(receiver.engine(), WRITTEN),
         );
         let doomed = Arena::new(receiver.engine(), 8);
         rig.receive(&mut aborted, &[(doomed.all(), 0)]);
@@ -167,13 +169,16 @@ fn immediates_lost_to_a_fence_are_made_good_without_writing_again() {
         let watch = rig.watch(|_| Fate::Deliver);
         let send = rig.send(&mut sender, from.all(), 0);
         drop(doomed);
-        assert_eq!(rig.sent(&mut sender, send), Ok(100));
-        let expected = from.read(0..100);
+        assert_eq!(rig.sent(&mut sender, send), Ok(WRITTEN));
+        let expected = from.read(0..WRITTEN);
         drop(from);
         // A sender that closes now cannot answer the fence, and must have said it all already.
         let _sender = (seed % 2 == 0).then_some(sender);
-        assert_eq!(rig.received(&mut receiver, receive), Ok(vec![100]));
-        assert_eq!(into.read(0..100), expected);
+        assert_eq!(
+            rig.received(&mut receiver, receive),
+            Ok(vec![WRITTEN as u32])
+        );
+        assert_eq!(into.read(0..WRITTEN), expected);
         let written_once = watch.of(Kind::Write).len() == 1;
         notices += usize::from(
             written_once

@@ -34,7 +34,7 @@ pub(crate) fn hosts(rig: &Rig) -> [Host; 2] {
 }
 
 /// Every way to die, on both kinds of rail, with how soon traffic must resume.
-fn each_death(mut scenario: impl FnMut(&Rig, Outage, Duration)) {
+pub(crate) fn each_death(mut scenario: impl FnMut(&Rig, Outage, Duration)) {
     for offloaded in [false, true] {
         for loss in Loss::ALL {
             // Where advertisements go unconfirmed, the first error comes when one is sent again.
@@ -53,7 +53,7 @@ fn each_death(mut scenario: impl FnMut(&Rig, Outage, Duration)) {
 }
 
 #[track_caller]
-fn within<T>(rig: &Rig, limit: Duration, work: impl FnOnce() -> T) -> T {
+pub(crate) fn within<T>(rig: &Rig, limit: Duration, work: impl FnOnce() -> T) -> T {
     let start = rig.network.now();
     let result = work();
     let time = rig.network.now().since(start);
@@ -195,27 +195,6 @@ fn a_connect_that_comes_again_after_its_listener_has_closed_is_not_refused() {
 }
 
 #[test]
-fn memory_that_others_have_registered_too_is_given_up_while_its_old_write_hangs() {
-    each_death(|rig, outage, _| {
-        let [north, south] = hosts(rig);
-        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
-        let (mut from, into) = (
-            Arena::patterned(&north.engine, MIB),
-            Arena::new(&south.engine, MIB),
-        );
-        let keeper = from.register(&north.engine, 0..MIB).unwrap();
-        let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
-        rig.cut([&north, &south], 2, outage);
-        let send = rig.send(&mut sender, from.all(), 0);
-        assert_eq!(rig.sent(&mut sender, send), Ok(MIB));
-        within(rig, SECOND / 100, || from.deregister());
-        rig.received(&mut receiver, receive).unwrap();
-        rig.transfer(&mut sender, &mut receiver, MIB);
-        drop(keeper);
-    });
-}
-
-#[test]
 fn a_rail_that_is_working_off_a_long_queue_is_not_taken_for_dead() {
     let rig = rig(true);
     let [north, south] = hosts(&rig);
@@ -344,23 +323,6 @@ fn one_peers_dead_rail_is_still_used_for_the_others() {
 }
 
 #[test]
-fn a_rail_that_is_clogged_with_one_peers_transmits_is_given_up_for_the_others_too() {
-    let mut conditions = Conditions::calm();
-    conditions.limits.transmits = 12;
-    let rig = Rig::new(0, conditions);
-    let ([north, south], east) = (hosts(&rig), rig.engine(4));
-    let (_sender, mut receiver) = rig.connect(&north.engine, &south.engine);
-    let (mut other, mut bystander) = rig.connect(&east, &south.engine);
-    rig.cut([&north, &south], 0, SILENCE);
-    for _ in 0..12 {
-        rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
-    }
-    within(&rig, 2 * SECOND, || {
-        rig.transfer(&mut other, &mut bystander, MIB)
-    });
-}
-
-#[test]
 fn a_rail_that_flaps_is_kept_out_for_longer_each_time_and_reported_once() {
     let rig = rig(true);
     let [north, south] = hosts(&rig);
@@ -462,26 +424,6 @@ fn writes_that_fail_on_every_rail_end_in_an_error_though_probes_get_through() {
         receiver.test(receive),
         Err(Error::PeerWriteFailed(_))
     ));
-}
-
-#[test]
-fn an_offloaded_write_that_will_not_end_is_stopped_by_deregistering_it() {
-    let rig = rig(true);
-    let ([north, south], east) = (hosts(&rig), rig.engine(4));
-    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
-    let (mut other, mut bystander) = rig.connect(&north.engine, &east);
-    let (from, into) = (
-        Arena::patterned(&north.engine, MIB),
-        Arena::new(&south.engine, MIB),
-    );
-    rig.receive(&mut receiver, &[(into.all(), 0)]);
-    rig.settle();
-    (0..4).for_each(|rail| rig.cut([&north, &south], rail, SILENCE));
-    rig.send(&mut sender, from.all(), 0);
-    within(&rig, SECOND / 3, || drop(from));
-    (0..4).for_each(|rail| rig.mend([&north, &south], rail));
-    rig.transfer(&mut other, &mut bystander, MIB);
-    assert!(into.read(0..MIB) == vec![0; MIB]);
 }
 
 #[test]

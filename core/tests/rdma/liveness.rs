@@ -1,12 +1,13 @@
 //! Peers that are dead, and peers that only seem so.
 
+use std::iter;
 use std::time::Duration;
 
 use multirail_core::platform::Platform;
-use multirail_core::rdma::{Error, Options, Protocol};
+use multirail_core::rdma::{Error, Event, Options, Protocol};
 use multirail_core::sim::{Conditions, Fate};
 
-use crate::failover::{ERRORS, SILENCE, hosts, rig};
+use crate::failover::{ERRORS, SILENCE, hosts, rig, within};
 use crate::rig::{Arena, Host, Rig, Slice};
 
 const LONG: usize = 200_000;
@@ -106,25 +107,30 @@ fn whoever_waits_for_a_dead_peer_is_told_that_it_was_lost_and_others_carry_on() 
 }
 
 #[test]
-fn writes_that_hang_on_the_sockets_of_a_lost_peer_leave_room_for_others() {
-    const WRITES: usize = 12;
-    let mut conditions = Conditions::calm();
-    (conditions.offloaded, conditions.limits.transmits) = (false, WRITES);
-    let rig = Rig::new(0, conditions);
-    let [north, south, east] =
-        ["north", "south", "east"].map(|name| rig.host(name, 1, Options::default()));
-    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
-    let (mut other, mut bystander) = rig.connect(&north.engine, &east.engine);
-    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, LONG));
-    for _ in 0..WRITES {
-        rig.receive(&mut receiver, &[(into.all(), 0)]);
+fn writes_that_hang_on_their_way_to_a_silent_peer_leave_room_for_others() {
+    const WRITES: usize = 24;
+    for offloaded in [false, true] {
+        let mut conditions = Conditions::calm();
+        (conditions.offloaded, conditions.limits.transmits) = (offloaded, WRITES);
+        let rig = Rig::new(0, conditions);
+        let [north, south, east] =
+            ["north", "south", "east"].map(|name| rig.host(name, 1, Options::default()));
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        let (mut other, mut bystander) = rig.connect(&north.engine, &east.engine);
+        let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, LONG));
+        for _ in 0..WRITES {
+            rig.receive(&mut receiver, &[(into.all(), 0)]);
+        }
+        rig.idle(Duration::from_secs(1));
+        let _dead = rig.pause(1);
+        Death::AllRailsFallSilent.befall(&rig, [&north, &south]);
+        let sends = [(); WRITES].map(|()| rig.send(&mut sender, from.all(), 0));
+        within(&rig, Duration::from_millis(1), || {
+            rig.transfer(&mut other, &mut bystander, LONG)
+        });
+        assert_fails(&rig, "the peer on south was lost", || sender.test(sends[0]));
+        rig.transfer(&mut other, &mut bystander, LONG);
     }
-    rig.idle(Duration::from_secs(1));
-    let _dead = rig.pause(1);
-    Death::AllRailsFallSilent.befall(&rig, [&north, &south]);
-    let sends = [(); WRITES].map(|()| rig.send(&mut sender, from.all(), 0));
-    assert_fails(&rig, "the peer on south was lost", || sender.test(sends[0]));
-    rig.transfer(&mut other, &mut bystander, LONG);
 }
 
 #[test]
@@ -160,7 +166,7 @@ fn a_listener_that_dies_before_it_accepts_was_lost() {
 }
 
 #[test]
-fn a_peer_that_is_paused_for_minutes_causes_no_error_and_no_warning() {
+fn a_peer_that_is_paused_for_minutes_causes_no_error_and_only_stall_reports() {
     each_setup(|rig, [north, south, _]| {
         let (mut sender, mut theirs) = rig.connect(&north.engine, &south.engine);
         let (mut their_sender, mut receiver) = rig.connect(&south.engine, &north.engine);
@@ -198,10 +204,8 @@ fn a_peer_that_is_paused_for_minutes_causes_no_error_and_no_warning() {
         let _accepted = rig.wait(|| listener.accept()).unwrap();
         rig.wait(|| connecting.poll()).unwrap();
         rig.idle(Duration::from_secs(5));
-        assert_eq!(
-            (north.engine.next_event(), south.engine.next_event()),
-            (None, None)
-        );
+        let mut events = [north, south].map(|host| iter::from_fn(move || host.engine.next_event()));
+        assert!((events.iter_mut().flatten()).all(|event| matches!(event, Event::Stall(_))));
     });
 }
 

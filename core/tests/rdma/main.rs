@@ -2,13 +2,16 @@
 
 mod abort;
 mod bad_input;
+mod batching;
 mod connections;
 mod device_memory;
 mod failover;
+mod hanging;
 mod liveness;
 mod matching;
 mod mayhem;
 mod one_sided;
+mod reports;
 mod resources;
 mod rig;
 mod sendrecv;

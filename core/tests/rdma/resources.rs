@@ -221,7 +221,8 @@ fn a_pool_that_cannot_grow_gives_an_error_rather_than_a_hang() {
     };
     // Each advertisement that waits for a send holds one of the sender's packets.
     for index in 0..8 * ends.len() {
-        rig.receive(&mut ends[index / 8].1, &[(Slice::EMPTY, 0)]);
+        // A group, so that it shares its advertisement with no other receive.
+        rig.receive(&mut ends[index / 8].1, &[(Slice::EMPTY, 0); 2]);
         _ = starve(Duration::from_micros(10));
     }
     let (sender, _) = &mut ends[128];

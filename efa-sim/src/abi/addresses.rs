@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libfabric_sys::bindgen as sys;
 
-use super::{absent, close, count, device, fid, id_of, items, publish, shared, status};
+use super::{INSTANT, absent, close, count, device, fid, id_of, items, publish, shared, status};
 use crate::device::{Device, ensure};
 use crate::wire::Name;
 
@@ -56,6 +56,9 @@ unsafe extern "C" fn insert(
         for index in 0..len {
             let name = names.cast::<Name>().add(index).read_unaligned();
             let slot = device().insert_address(id_of(vector), name);
+            if let (Some(instant), Some(slot)) = (INSTANT.get(), slot) {
+                instant.set_address(id_of(vector), slot, Some(name))?;
+            }
             inserted += usize::from(slot.is_some());
             if !slots.is_null() {
                 *slots.add(index) = slot.map_or(NOT_AVAILABLE, |slot| slot as u64);
@@ -73,5 +76,9 @@ unsafe extern "C" fn remove(
 ) -> c_int {
     // SAFETY: invariants 1 and 2.
     let (vector, slots) = unsafe { (id_of(vector), items(slots, len)) };
-    status(|| (slots.iter()).try_for_each(|&slot| device().remove_address(vector, slot as usize)))
+    let remove = |&slot: &u64| {
+        device().remove_address(vector, slot as usize)?;
+        (INSTANT.get()).map_or(Ok(()), |it| it.set_address(vector, slot as usize, None))
+    };
+    status(|| slots.iter().try_for_each(remove))
 }

@@ -2,67 +2,122 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::slice;
 use std::time::Instant;
 
 use libfabric_sys::bindgen as sys;
 
-use super::{id_of, items, status, with_device};
-use crate::device::{Buffer, Filter, Post, Request, ensure};
+use super::{INSTANT, id_of, items, status, with_device};
+use crate::device::{Buffer, Device, Filter, Post, Request, Result};
+use crate::instant::{Lent, Operation};
 use crate::memory::Span;
 use crate::wire::Kind;
 
+/// What every post has, as the client gave it.
+#[derive(Clone, Copy)]
+pub(super) struct Call<'a> {
+    buffers: Buffers<'a>,
+    slot: sys::fi_addr_t,
+    /// The calls that never complete have none.
+    context: Option<Pointer>,
+}
+
+/// Ranges, and their descriptors.
+#[derive(Clone, Copy)]
+enum Buffers<'a> {
+    One(libc::iovec, Pointer),
+    Listed(&'a [libc::iovec], &'a [Pointer]),
+}
+
+impl Buffers<'_> {
+    #[inline(always)]
+    fn lists(&self) -> (&[libc::iovec], &[Pointer]) {
+        match self {
+            Self::One(range, descriptor) => (slice::from_ref(range), slice::from_ref(descriptor)),
+            Self::Listed(ranges, descriptors) => (ranges, descriptors),
+        }
+    }
+}
+
+impl Call<'_> {
+    /// # Safety
+    ///
+    /// It is being posted, so its memory is lent to the provider as libfabric's contract has it.
+    unsafe fn post(self) -> Post {
+        let (ranges, descriptors) = self.buffers.lists();
+        // SAFETY: the caller's promise. The device touches a context only under `FI_CONTEXT2`.
+        let span = |start: Pointer, len| unsafe { Span::new(start.expose_provenance(), len) };
+        let buffers = ranges.iter().enumerate().map(|(index, range)| Buffer {
+            span: span(range.iov_base, range.iov_len),
+            descriptor: descriptors.get(index).map_or(0, |it| it.addr() as u64),
+        });
+        Post {
+            buffers: buffers.collect(),
+            slot: self.slot,
+            context: (self.context).map(|it| span(it, size_of::<sys::fi_context2>())),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::post`].
+    #[inline(always)]
+    unsafe fn operation(self) -> Operation {
+        Operation {
+            // SAFETY: the caller's promise. Whoever asks for the instant path vouches for the rest.
+            bytes: unsafe { Lent::new(self.buffers.lists().0) },
+            slot: self.slot,
+            context: self.context.map(Pointer::expose_provenance),
+        }
+    }
+}
+
 /// Reads the fields that `fi_msg`, `fi_msg_tagged` and `fi_msg_rma` share. It is as unsafe as
-/// [`post_of`].
+/// [`listed`].
 macro_rules! post_in {
     ($message:expr) => {{
         let it = $message;
-        calls::post_of(it.msg_iov, it.desc, it.iov_count, it.addr, it.context)
+        calls::listed(it.msg_iov, it.desc, it.iov_count, it.addr, it.context)
     }};
 }
 pub(super) use post_in;
 
 /// # Safety
 ///
-/// These are being posted, so they are lent to the provider as libfabric's contract has it.
-pub(super) unsafe fn post_of(
+/// Each list is null, or has `count` items that outlive the result.
+#[inline(always)]
+pub(super) unsafe fn listed<'a>(
     ranges: *const libc::iovec,
-    descriptors: *const *mut c_void,
+    descriptors: *const Pointer,
     count: usize,
     slot: sys::fi_addr_t,
-    context: *mut c_void,
-) -> Post {
-    // SAFETY: the caller's promise. The device touches a context only under `FI_CONTEXT2`.
-    unsafe {
-        let (ranges, descriptors) = (items(ranges, count), items(descriptors, count));
-        let buffers = ranges.iter().enumerate().map(|(index, range)| Buffer {
-            span: Span::new(range.iov_base.expose_provenance(), range.iov_len),
-            descriptor: descriptors.get(index).map_or(0, |it| it.addr() as u64),
-        });
-        let context = Span::new(context.expose_provenance(), size_of::<sys::fi_context2>());
-        Post {
-            buffers: buffers.collect(),
-            slot,
-            context: Some(context),
-        }
+    context: Pointer,
+) -> Call<'a> {
+    Call {
+        // SAFETY: the caller's promise.
+        buffers: unsafe { Buffers::Listed(items(ranges, count), items(descriptors, count)) },
+        slot,
+        context: Some(context),
     }
 }
 
-/// # Safety
-///
-/// As for [`post_of`].
-pub(super) unsafe fn single(
-    start: *const c_void,
+#[inline(always)]
+pub(super) fn single(
+    start: Bytes,
     len: usize,
-    descriptor: *mut c_void,
+    descriptor: Pointer,
     slot: sys::fi_addr_t,
-    context: *mut c_void,
-) -> Post {
+    context: Pointer,
+) -> Call<'static> {
     let range = libc::iovec {
         iov_base: start.cast_mut(),
         iov_len: len,
     };
-    // SAFETY: the caller's promise.
-    unsafe { post_of(&range, &descriptor, 1, slot, context) }
+    Call {
+        buffers: Buffers::One(range, descriptor),
+        slot,
+        context: Some(context),
+    }
 }
 
 impl Request {
@@ -89,18 +144,36 @@ impl Request {
 ///
 /// # Safety
 ///
-/// `endpoint` is open.
-pub(super) unsafe fn transmit(endpoint: *mut sys::fid_ep, post: Post, request: Request) -> isize {
+/// `endpoint` is open, and `call` is as for [`Call::post`].
+#[inline(always)]
+pub(super) unsafe fn transmit(
+    endpoint: *mut sys::fid_ep,
+    call: Call<'_>,
+    request: Request,
+) -> isize {
     // SAFETY: the caller's promise.
-    let id = unsafe { id_of(endpoint) };
-    status(|| with_device(|device| device.post(id, post, request, Instant::now()))) as isize
+    unsafe {
+        let id = id_of(endpoint);
+        let Some(instant) = INSTANT.get() else {
+            return simulate(move |it| it.post(id, call.post(), request, Instant::now()));
+        };
+        instant.transmit(id, call.operation(), request);
+    }
+    0
+}
+
+/// Out of line, so that the instant path keeps its arguments in registers.
+#[inline(never)]
+fn simulate(post: impl FnOnce(&mut Device) -> Result<()>) -> isize {
+    status(|| with_device(post)) as isize
 }
 
 /// Likewise, for the calls that copy their bytes at once and report no success.
 ///
 /// # Safety
 ///
-/// As for [`transmit`] and [`post_of`].
+/// As for [`transmit`].
+#[inline(always)]
 pub(super) unsafe fn inject(
     endpoint: *mut sys::fid_ep,
     start: *const c_void,
@@ -108,30 +181,35 @@ pub(super) unsafe fn inject(
     slot: sys::fi_addr_t,
     mut request: Request,
 ) -> isize {
+    let mut call = single(start, len, null_mut(), slot, null_mut());
+    (call.context, request.inject) = (None, true);
     // SAFETY: the caller's promise.
-    unsafe {
-        let mut post = single(start, len, null_mut(), slot, null_mut());
-        (post.context, request.inject) = (None, true);
-        transmit(endpoint, post, request)
-    }
+    unsafe { transmit(endpoint, call, request) }
 }
 
 /// # Safety
 ///
-/// `endpoint` is open.
+/// As for [`transmit`].
+#[inline(always)]
 pub(super) unsafe fn receive(
     endpoint: *mut sys::fid_ep,
-    post: Post,
+    call: Call<'_>,
     filter: Option<Filter>,
     flags: u64,
 ) -> isize {
     let known = u64::from(sys::FI_COMPLETION | sys::FI_MORE);
+    if flags & !known != 0 {
+        return status(|| Err(sys::FI_ENOSYS)) as isize;
+    }
     // SAFETY: the caller's promise.
-    let id = unsafe { id_of(endpoint) };
-    status(|| {
-        ensure(flags & !known == 0, sys::FI_ENOSYS)?;
-        with_device(|device| device.post_receive(id, post, filter, Instant::now()))
-    }) as isize
+    unsafe {
+        let id = id_of(endpoint);
+        let Some(instant) = INSTANT.get() else {
+            return simulate(move |it| it.post_receive(id, call.post(), filter, Instant::now()));
+        };
+        instant.receive(id, call.operation(), filter);
+    }
+    0
 }
 
 /// Defines entries of a table of transfers. Each takes an endpoint, then the arguments listed.

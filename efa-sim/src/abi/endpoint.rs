@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use libfabric_sys::bindgen as sys;
 use zerocopy::IntoBytes;
 
-use super::{absent, close, device, fid, give, id_of, info, messages, options, publish, rma};
+use super::{
+    INSTANT, absent, close, device, fid, give, id_of, info, messages, options, publish, rma,
+};
 use super::{settings, shared, status, tagged, with_device};
 use crate::device::{Device, Options, Result, Sizes, ensure};
 use crate::settings::Fabric;
@@ -96,6 +98,9 @@ unsafe extern "C" fn close_endpoint(endpoint: *mut sys::fid) -> c_int {
     while with_device(|device| device.delays_close(id, start, Instant::now())) {
         thread::sleep(Duration::from_micros(100));
     }
+    if let Some(instant) = INSTANT.get() {
+        instant.unplug(id);
+    }
     // SAFETY: invariant 2.
     unsafe { close(endpoint, Device::close_endpoint) }
 }
@@ -119,7 +124,12 @@ unsafe extern "C" fn control(endpoint: *mut sys::fid, command: c_int, _: *mut c_
     status(|| {
         ensure(command == sys::FI_ENABLE as c_int, sys::FI_ENOSYS)?;
         // SAFETY: invariant 2.
-        device().enable(unsafe { id_of::<sys::fid_ep>(endpoint.cast()) })
+        let id = unsafe { id_of::<sys::fid_ep>(endpoint.cast()) };
+        let wiring = device().enable(id)?;
+        if let Some(instant) = INSTANT.get() {
+            instant.plug(id, &wiring);
+        }
+        Ok(())
     })
 }
 
@@ -138,5 +148,8 @@ unsafe extern "C" fn get_name(
 unsafe extern "C" fn cancel(endpoint: *mut sys::fid, context: *mut c_void) -> isize {
     // SAFETY: invariant 2.
     let id = unsafe { id_of::<sys::fid_ep>(endpoint.cast()) };
-    status(|| device().cancel(id, context.addr())) as isize
+    status(|| match INSTANT.get() {
+        Some(instant) => instant.cancel(id, context.addr()),
+        None => device().cancel(id, context.addr()),
+    }) as isize
 }

@@ -57,6 +57,7 @@ use libfabric_sys::bindgen as sys;
 
 use crate::cards;
 use crate::device::{Device, Id, Result};
+use crate::instant::Switchboard;
 use crate::network::Network;
 use crate::settings::{Release, Settings};
 
@@ -64,6 +65,8 @@ use crate::settings::{Release, Settings};
 const NEWEST_API: u32 = 2 << 16 | 6;
 
 static NETWORK: OnceLock<Option<Network>> = OnceLock::new();
+/// Takes over the data path, if it is set.
+static INSTANT: OnceLock<Switchboard> = OnceLock::new();
 
 /// What libfabric looks for in a provider's library.
 #[unsafe(no_mangle)]
@@ -108,6 +111,9 @@ fn start_network() -> Result<()> {
     let network = NETWORK.get_or_init(|| {
         let (folder, seed) = (settings.folder.display(), settings.seed);
         eprintln!("efa-sim: this EFA is simulated, with seed {seed}");
+        if settings.instant {
+            INSTANT.get_or_init(|| Switchboard::new(settings.profile.nics));
+        }
         let complain = |error| eprintln!("efa-sim: cannot listen in {folder}: {error}");
         Network::start(settings).map_err(complain).ok()
     });
@@ -186,10 +192,12 @@ fn shared<T>(table: &'static T) -> *mut T {
     ptr::from_ref(table).cast_mut()
 }
 
+#[inline(always)]
 fn status(call: impl FnOnce() -> Result<()>) -> c_int {
     count(|| call().map(|()| 0)) as c_int
 }
 
+#[inline(always)]
 fn count(call: impl FnOnce() -> Result<usize>) -> isize {
     call().map_or_else(|error| -(error as isize), usize::cast_signed)
 }

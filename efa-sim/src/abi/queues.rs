@@ -7,9 +7,10 @@ use std::time::Instant;
 use libfabric_sys::bindgen as sys;
 
 use super::{
-    absent, close, count, device, fid, id_of, publish, settings, shared, status, with_device,
+    INSTANT, absent, close, count, device, fid, id_of, publish, settings, shared, status,
+    with_device,
 };
-use crate::device::{Completion, Device, ensure};
+use crate::device::{Device, Entry, Failure, Id, Result, ensure};
 use crate::rules::{Status, broken};
 use crate::settings::Fabric;
 
@@ -18,15 +19,25 @@ const DEFAULT_DEPTH: usize = 1024;
 const ERROR_DATA_BYTES: usize = 1024;
 
 closed_by!(COMPLETIONS_FID, close_completions);
-table!(COMPLETIONS: fi_ops_cq {
-    read: read,
-    readfrom: absent::of4,
-    readerr: read_error,
-    sread: absent::of5,
-    sreadfrom: absent::of6,
-    signal: absent::of1,
-    strerror: explain,
-});
+
+/// Defines the table of a completion queue whose entries are of that type.
+macro_rules! completions {
+    ($name:ident, $entry:ident) => {
+        table!($name: fi_ops_cq {
+            read: read::<{ size_of::<sys::$entry>() / size_of::<usize>() }>,
+            readfrom: absent::of4,
+            readerr: read_error,
+            sread: absent::of5,
+            sreadfrom: absent::of6,
+            signal: absent::of1,
+            strerror: explain,
+        });
+    };
+}
+completions!(CONTEXTS, fi_cq_entry);
+completions!(MESSAGES, fi_cq_msg_entry);
+completions!(DATA, fi_cq_data_entry);
+completions!(TAGGED, fi_cq_tagged_entry);
 
 closed_by!(EVENTS_FID, close_events);
 table!(EVENTS: fi_ops_eq {
@@ -43,10 +54,6 @@ pub(super) unsafe extern "C" fn open_completions(
     out: *mut *mut sys::fid_cq,
     context: *mut c_void,
 ) -> c_int {
-    let queue = sys::fid_cq {
-        fid: fid(sys::FI_CLASS_CQ, context, &COMPLETIONS_FID),
-        ops: shared(&COMPLETIONS),
-    };
     // SAFETY: invariants 1 and 2.
     status(|| unsafe {
         let sys::fi_cq_attr {
@@ -55,19 +62,18 @@ pub(super) unsafe extern "C" fn open_completions(
             wait_obj,
             ..
         } = *attributes;
-        let entry_bytes = match format {
-            sys::fi_cq_format_FI_CQ_FORMAT_MSG => size_of::<sys::fi_cq_msg_entry>(),
-            sys::fi_cq_format_FI_CQ_FORMAT_DATA => size_of::<sys::fi_cq_data_entry>(),
-            sys::fi_cq_format_FI_CQ_FORMAT_TAGGED => size_of::<sys::fi_cq_tagged_entry>(),
-            _ => size_of::<sys::fi_cq_entry>(),
+        let queue = sys::fid_cq {
+            fid: fid(sys::FI_CLASS_CQ, context, &COMPLETIONS_FID),
+            ops: shared(match format {
+                sys::fi_cq_format_FI_CQ_FORMAT_MSG => &MESSAGES,
+                sys::fi_cq_format_FI_CQ_FORMAT_DATA => &DATA,
+                sys::fi_cq_format_FI_CQ_FORMAT_TAGGED => &TAGGED,
+                _ => &CONTEXTS,
+            }),
         };
         ensure(wait_obj == sys::fi_wait_obj_FI_WAIT_NONE, sys::FI_ENOSYS)?;
         let depth = if size == 0 { DEFAULT_DEPTH } else { size };
-        publish(
-            out,
-            device().open_queue(id_of(domain), depth, entry_bytes)?,
-            queue,
-        );
+        publish(out, device().open_queue(id_of(domain), depth)?, queue);
         Ok(())
     })
 }
@@ -77,54 +83,80 @@ unsafe extern "C" fn close_completions(queue: *mut sys::fid) -> c_int {
     unsafe { close::<sys::fid_cq>(queue.cast(), Device::close_queue) }
 }
 
-fn context_of(completion: &Completion) -> *mut c_void {
-    ptr::with_exposed_provenance_mut(completion.context.map_or(0, |context| context.address()))
+/// Writes the first `WORDS` of a tagged entry. Each format is a prefix of that one.
+///
+/// # Safety
+///
+/// `room` holds more than `index` entries of that size.
+#[inline(always)]
+unsafe fn write_entry<const WORDS: usize>(room: *mut c_void, index: usize, entry: Entry) {
+    let entry = sys::fi_cq_tagged_entry {
+        op_context: ptr::with_exposed_provenance_mut(entry.context),
+        flags: entry.flags.into(),
+        len: entry.len,
+        buf: ptr::null_mut(),
+        data: entry.immediate.into(),
+        tag: entry.tag,
+    };
+    let room = room.cast::<[usize; WORDS]>().wrapping_add(index);
+    // SAFETY: the caller's promise.
+    unsafe { room.copy_from_nonoverlapping((&raw const entry).cast(), 1) }
 }
 
-unsafe extern "C" fn read(queue: *mut sys::fid_cq, room: *mut c_void, len: usize) -> isize {
-    // SAFETY: invariants 1 and 2. Each format is a prefix of the tagged one.
-    count(|| unsafe {
-        let id = id_of(queue);
-        let completions = with_device(|device| device.read_queue(id, len, Instant::now()))?;
-        let entry_bytes = device().entry_bytes(id);
-        for (index, completion) in completions.iter().enumerate() {
-            let entry = sys::fi_cq_tagged_entry {
-                op_context: context_of(completion),
-                flags: completion.flags.into(),
-                len: completion.len,
-                buf: ptr::null_mut(),
-                data: completion.immediate.into(),
-                tag: completion.tag,
-            };
-            (room.add(index * entry_bytes)).copy_from((&raw const entry).cast(), entry_bytes);
-        }
-        Ok(completions.len())
+unsafe extern "C" fn read<const WORDS: usize>(
+    queue: *mut sys::fid_cq,
+    room: *mut c_void,
+    len: usize,
+) -> isize {
+    // SAFETY: invariant 2.
+    let id = unsafe { id_of(queue) };
+    // SAFETY: invariant 1. The queue's table is that of its format, and at most `len` are given.
+    let give = |index, entry| unsafe { write_entry::<WORDS>(room, index, entry) };
+    count(|| match INSTANT.get() {
+        Some(instant) => instant.queue(id).read(len, give),
+        None => read_simulated(id, len, give),
     })
+}
+
+#[inline(never)]
+fn read_simulated(queue: Id, most: usize, give: impl Fn(usize, Entry)) -> Result<usize> {
+    let completions = with_device(|device| device.read_queue(queue, most, Instant::now()))?;
+    for (index, completion) in completions.iter().enumerate() {
+        give(index, completion.entry());
+    }
+    Ok(completions.len())
 }
 
 unsafe extern "C" fn read_error(
     queue: *mut sys::fid_cq,
-    entry: *mut sys::fi_cq_err_entry,
+    out: *mut sys::fi_cq_err_entry,
     _flags: u64,
 ) -> isize {
     // SAFETY: invariants 1 and 2. Fields are written one by one, as old clients lack the last.
     count(|| unsafe {
         let is_direct = device().fabric_of_queue(id_of(queue)) == Fabric::Direct;
-        if is_direct && (1..ERROR_DATA_BYTES).contains(&(*entry).err_data_size) {
+        if is_direct && (1..ERROR_DATA_BYTES).contains(&(*out).err_data_size) {
             broken(15, "fi_cq_readerr would overflow err_data");
         }
-        let completion = device().read_error(id_of(queue))?;
-        (*entry).op_context = context_of(&completion);
-        (*entry).flags = completion.flags.into();
-        (*entry).data = completion.immediate.into();
-        ((*entry).buf, (*entry).len) = (ptr::null_mut(), 0);
-        if completion.overflow > 0 {
-            (*entry).len = completion.len;
+        let Failure {
+            entry,
+            status,
+            overflow,
+        } = match INSTANT.get() {
+            Some(instant) => instant.queue(id_of(queue)).read_error(),
+            None => device().read_error(id_of(queue)),
+        }?;
+        (*out).op_context = ptr::with_exposed_provenance_mut(entry.context);
+        (*out).flags = entry.flags.into();
+        (*out).data = entry.immediate.into();
+        ((*out).buf, (*out).len) = (ptr::null_mut(), 0);
+        if overflow > 0 {
+            (*out).len = entry.len;
         }
-        ((*entry).tag, (*entry).olen) = (completion.tag, completion.overflow);
-        (*entry).err_data_size = 0;
-        (*entry).err = completion.status.errno(settings()?.release) as c_int;
-        (*entry).prov_errno = completion.status as c_int;
+        ((*out).tag, (*out).olen) = (entry.tag, overflow);
+        (*out).err_data_size = 0;
+        (*out).err = status.errno(settings()?.release) as c_int;
+        (*out).prov_errno = status as c_int;
         Ok(1)
     })
 }
@@ -177,7 +209,9 @@ unsafe extern "C" fn read_event(
     _flags: u64,
 ) -> isize {
     // SAFETY: invariant 2.
-    let has_error = device().has_event(unsafe { id_of(queue) });
+    let id = unsafe { id_of(queue) };
+    // The instant path has none, and must not wait for the device.
+    let has_error = INSTANT.get().is_none() && device().has_event(id);
     count(|| {
         Err(if has_error {
             sys::FI_EAVAIL

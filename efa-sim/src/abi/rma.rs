@@ -35,6 +35,7 @@ fn rma(kind: Kind, address: u64, key: u64) -> Request {
 /// # Safety
 ///
 /// These are the arguments of `fi_readmsg` or `fi_writemsg`.
+#[inline(always)]
 unsafe fn long(ep: *mut sys::fid_ep, kind: Kind, message: &sys::fi_msg_rma, flags: u64) -> isize {
     // SAFETY: the caller's promise.
     unsafe {

@@ -21,8 +21,6 @@ pub(super) struct Queue {
     pub(super) entries: VecDeque<Completion>,
     /// How many of them, at the back, have come since the last read.
     unseen: usize,
-    /// The size of an entry in the client's format.
-    entry_bytes: usize,
     /// A read has stopped at an error. Until it is taken, EFA keeps the queue locked.
     pub(super) error_announced: bool,
 }
@@ -45,23 +43,57 @@ pub(crate) struct Completion {
     pub(super) flush: Option<Flush>,
 }
 
+/// What the client learns of an operation.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Entry {
+    pub(crate) context: usize,
+    pub(crate) flags: u32,
+    pub(crate) immediate: u32,
+    pub(crate) len: usize,
+    pub(crate) tag: u64,
+}
+
+/// What it learns of one that failed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Failure {
+    pub(crate) entry: Entry,
+    pub(crate) status: Status,
+    /// The bytes that a receive had no room for.
+    pub(crate) overflow: usize,
+}
+
+impl Failure {
+    pub(crate) fn of(entry: Entry, status: Status) -> Self {
+        Self {
+            entry,
+            status,
+            overflow: 0,
+        }
+    }
+}
+
 fn is_lent(context: &Span) -> bool {
     context.len() > 0
 }
 
 impl Completion {
+    pub(crate) fn entry(&self) -> Entry {
+        Entry {
+            context: self.context.map_or(0, Span::address),
+            flags: self.flags,
+            immediate: self.immediate,
+            len: self.len,
+            tag: self.tag,
+        }
+    }
+
     fn ends_transmit(&self) -> bool {
         self.flags & (sys::FI_SEND | sys::FI_WRITE | sys::FI_READ) != 0
     }
 }
 
 impl Device {
-    pub(crate) fn open_queue(
-        &mut self,
-        domain: Id,
-        depth: usize,
-        entry_bytes: usize,
-    ) -> Result<Id> {
+    pub(crate) fn open_queue(&mut self, domain: Id, depth: usize) -> Result<Id> {
         let depth = match self.domains[domain].fabric {
             Fabric::Efa => depth.max(limits::TRANSMITS + limits::RECEIVES),
             Fabric::Direct => depth,
@@ -72,7 +104,6 @@ impl Device {
             depth,
             entries: VecDeque::new(),
             unseen: 0,
-            entry_bytes,
             error_announced: false,
         }))
     }
@@ -83,10 +114,6 @@ impl Device {
         let queue = self.queues.remove(queue);
         self.give_quota_back(queue.domain, Resource::CompletionQueue);
         Ok(())
-    }
-
-    pub(crate) fn entry_bytes(&self, queue: Id) -> usize {
-        self.queues[queue].entry_bytes
     }
 
     pub(crate) fn fabric_of_queue(&self, queue: Id) -> Fabric {
@@ -120,7 +147,7 @@ impl Device {
 
     /// Takes the error that a read has stopped at. `efa` also gives one that it has moved to its
     /// own queue, if that is next.
-    pub(crate) fn read_error(&mut self, queue: Id) -> Result<Completion> {
+    pub(crate) fn read_error(&mut self, queue: Id) -> Result<Failure> {
         let is_efa = self.fabric_of_queue(queue) == Fabric::Efa;
         let queue = &mut self.queues[queue];
         let is_next = is_efa
@@ -132,7 +159,10 @@ impl Device {
         )?;
         let entry = queue.entries.pop_front().ok_or(sys::FI_EAGAIN)?;
         self.retire(&entry);
-        Ok(entry)
+        Ok(Failure {
+            overflow: entry.overflow,
+            ..Failure::of(entry.entry(), entry.status)
+        })
     }
 
     pub(super) fn check_blame(&self, status: Status) {
@@ -143,7 +173,11 @@ impl Device {
     }
 
     pub(super) fn complete(&mut self, entry: Completion) {
-        self.check_blame(entry.status);
+        // No client can keep a probe from crossing its peer's close.
+        let is_probe = entry.flags & sys::FI_WRITE != 0 && entry.len == 0;
+        if !(is_probe && entry.status == Status::UnknownInitiator) {
+            self.check_blame(entry.status);
+        }
         let is_from_peer = entry.flags & sys::FI_REMOTE_WRITE != 0;
         if entry.context.is_none() && entry.status == Status::Success && !is_from_peer {
             return self.retire(&entry);

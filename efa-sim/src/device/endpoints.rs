@@ -45,6 +45,16 @@ pub(super) struct Receive {
     pub(super) from: Option<Name>,
 }
 
+/// What an endpoint was enabled with.
+#[derive(Debug)]
+pub(crate) struct Wiring {
+    pub(crate) name: Name,
+    pub(crate) options: Options,
+    pub(crate) vector: Id,
+    pub(crate) transmit_queue: Id,
+    pub(crate) receive_queue: Id,
+}
+
 impl Endpoint {
     pub(super) fn queues(&self) -> impl Iterator<Item = Id> + use<> {
         self.transmit_queue.into_iter().chain(self.receive_queue)
@@ -139,7 +149,7 @@ impl Device {
         self.options(endpoint).is_zero_copy(self.settings.release)
     }
 
-    pub(crate) fn enable(&mut self, id: Id) -> Result<()> {
+    pub(crate) fn enable(&mut self, id: Id) -> Result<Wiring> {
         self.check_queues_unlocked(id);
         let name = Name {
             host: self.host,
@@ -149,10 +159,15 @@ impl Device {
             ..Name::default()
         };
         let endpoint = self.not_yet_enabled(id)?;
-        ensure(endpoint.queues().count() == 2, sys::FI_ENOCQ)?;
-        ensure(endpoint.vector.is_some(), sys::FI_ENOAV)?;
+        let wiring = Wiring {
+            name,
+            options: endpoint.options,
+            transmit_queue: endpoint.transmit_queue.ok_or(sys::FI_ENOCQ)?,
+            receive_queue: endpoint.receive_queue.ok_or(sys::FI_ENOCQ)?,
+            vector: endpoint.vector.ok_or(sys::FI_ENOAV)?,
+        };
         endpoint.name = Some(name);
-        Ok(())
+        Ok(wiring)
     }
 
     pub(crate) fn name(&self, endpoint: Id) -> Result<Name> {

@@ -22,7 +22,9 @@ use std::time::{Duration, Instant};
 use libfabric_sys::bindgen as sys;
 use slab::Slab;
 
-pub(crate) use self::completions::Completion;
+use self::completions::Completion;
+pub(crate) use self::completions::{Entry, Failure};
+pub(crate) use self::endpoints::Wiring;
 pub(crate) use self::options::{Options, Sizes, limits};
 pub(crate) use self::posting::{Buffer, Post, Remote, Request};
 pub(crate) use self::regions::Registration;
@@ -183,7 +185,7 @@ pub(crate) fn ensure(condition: bool, error: u32) -> Result<()> {
 
 impl Kind {
     /// The right that its local buffer needs, which is also its flag in a completion.
-    fn access(self) -> u32 {
+    pub(crate) fn access(self) -> u32 {
         match self {
             Self::Write => sys::FI_WRITE,
             Self::Read => sys::FI_READ,

@@ -80,7 +80,7 @@ pub(crate) struct Options {
 impl Options {
     pub(crate) const RETRY_FOREVER: usize = 7;
 
-    pub(super) fn has(&self, capability: impl Into<u64>) -> bool {
+    pub(crate) fn has(&self, capability: impl Into<u64>) -> bool {
         self.caps & capability.into() != 0
     }
 

@@ -58,7 +58,9 @@ pub(crate) struct Registered {
 impl Device {
     pub(crate) fn register(&mut self, domain: Id, asked: Registration) -> Result<Registered> {
         let span = self.pin(domain, asked)?;
-        self.take_quota(domain, Resource::Region)?;
+        if !self.settings.instant {
+            self.take_quota(domain, Resource::Region)?;
+        }
         if self.is_withheld(span) {
             self.withheld.add(span);
         }
@@ -89,10 +91,14 @@ impl Device {
         let has_cuda = settings.access != GpuAccess::None;
         ensure(asked.gpu.is_none() || has_cuda, sys::FI_ENOSYS)?;
         ensure(span.len() > 0, sys::FI_EINVAL)?;
-        // Without `FI_HMEM`, EFA takes all memory for the host's.
-        let Some(device) = asked.gpu.filter(|_| domain.knows_gpus) else {
+        // Without `FI_HMEM`, EFA takes all memory for the host's. So does the instant path, which
+        // lets a client that insists on a GPU run with a CUDA stub that allocates on the host.
+        let knows_gpus = domain.knows_gpus && !self.settings.instant;
+        let Some(device) = asked.gpu.filter(|_| knows_gpus) else {
             let is_gpus = asked.dmabuf.is_some() || gpu::is_gpu_address(span.address());
-            return ensure(!is_gpus && span.is_mapped(), sys::FI_EFAULT).map(|()| span);
+            // The system call would count as the client's time.
+            let is_mapped = || self.settings.instant || span.is_mapped();
+            return ensure(!is_gpus && is_mapped(), sys::FI_EFAULT).map(|()| span);
         };
         let (pin, gpu_address) = match asked.dmabuf {
             Some((export, offset)) => {
@@ -118,7 +124,9 @@ impl Device {
         if self.is_withheld(region.span) {
             self.withheld.remove(region.span);
         }
-        self.give_quota_back(region.domain, Resource::Region);
+        if !self.settings.instant {
+            self.give_quota_back(region.domain, Resource::Region);
+        }
         Ok(())
     }
 

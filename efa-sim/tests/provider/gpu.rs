@@ -10,6 +10,7 @@ use libfabric_sys::bindgen as sys;
 
 use crate::client::{ANY, Memory, Node, context, introduce, offer, offers, until};
 use crate::cuda::{allocate, cu, cu_get, download, enter, export, upload};
+use crate::instant::INSTANT;
 use crate::process::{EFA, is_caught, passes, put};
 
 const MIB: usize = 1 << 20;
@@ -59,6 +60,17 @@ impl Node {
 
 fn seen(memory: Memory) -> Vec<u8> {
     download(memory.start, memory.len)
+}
+
+#[test]
+fn the_instant_path_takes_host_memory_for_a_gpus_and_refuses_a_gpus() {
+    passes(&[INSTANT], || {
+        let node = node(0);
+        let register = |start| node.register_with(start, 8, 0, as_gpu(0)).err();
+        enter(0);
+        assert_eq!(register(node.memory(8, ANY).start), None);
+        assert_eq!(register(allocate(8).unwrap()), Some(sys::FI_EFAULT));
+    });
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod forks;
 mod gpu;
 mod handshakes;
 mod hosts;
+mod instant;
 mod mistakes;
 mod offers;
 mod outages;

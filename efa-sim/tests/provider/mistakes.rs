@@ -167,6 +167,16 @@ fn strict_mode_names_the_rule_behind_an_error_completion() {
 }
 
 #[test]
+fn strict_mode_lets_a_write_of_no_bytes_fail_at_a_peer_that_has_forgotten_us() {
+    passes(&[("STRICT", "true")], || {
+        let (here, there) = pair();
+        let (source, target) = (here.memory(1, ANY), there.memory(1, ANY));
+        there.remove(0);
+        assert_eq!(here.end(here.write(source.first(0), target, None)), 14);
+    });
+}
+
+#[test]
 fn a_context_must_have_room_for_the_provider() {
     is_caught("point 5: a context overlaps", &[], || {
         let (node, both) = (Node::open(0, 0), Box::leak(Box::new([0_u64; 12])));

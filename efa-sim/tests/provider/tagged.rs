@@ -8,7 +8,7 @@ use crate::client::{AGAIN, ANY, Memory, Node, assert_quiet, close, introduce, of
 use crate::process::{EFA, OLD, is_caught, passes};
 
 const LONG: usize = 300_000;
-const ANYONE: u64 = u64::MAX;
+pub(crate) const ANYONE: u64 = u64::MAX;
 
 fn node(order: u32) -> Node {
     let info = offer(|hints| {
@@ -21,12 +21,12 @@ fn node(order: u32) -> Node {
     Node::on(info.unwrap(), 0)
 }
 
-fn ordered_pair() -> (Node, Node) {
+pub(crate) fn ordered_pair() -> (Node, Node) {
     introduce(node(sys::FI_ORDER_SAS), node(sys::FI_ORDER_SAS))
 }
 
 impl Node {
-    fn send_tagged(self, message: Memory, tag: u64) {
+    pub(crate) fn send_tagged(self, message: Memory, tag: u64) {
         let (start, len, descriptor) = (message.start.cast(), message.len, message.descriptor);
         // SAFETY: see the client's note.
         let status =
@@ -35,7 +35,7 @@ impl Node {
     }
 
     /// Its context is the tag, which is no address: `efa` must not touch it.
-    fn receive_tagged(self, room: Memory, from: u64, tag: u64, ignore: u64) {
+    pub(crate) fn receive_tagged(self, room: Memory, from: u64, tag: u64, ignore: u64) {
         let (start, len, descriptor) = (room.start.cast(), room.len, room.descriptor);
         let (endpoint, context) = (self.endpoint, without_provenance_mut(tag as usize));
         // SAFETY: see the client's note.
@@ -44,7 +44,7 @@ impl Node {
         assert_eq!(status, 0);
     }
 
-    fn cancel(self, context: usize) -> isize {
+    pub(crate) fn cancel(self, context: usize) -> isize {
         // SAFETY: see the client's note.
         unsafe { sys::fi_cancel(self.endpoint.cast(), without_provenance_mut(context)) }
     }

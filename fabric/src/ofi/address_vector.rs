@@ -17,8 +17,17 @@ use crate::error::{check, refusal};
 pub(crate) struct Slot(pub(super) sys::fi_addr_t);
 
 impl Slot {
+    #[cfg(test)]
+    pub(crate) fn numbered(number: u64) -> Self {
+        Self(number)
+    }
+
     /// `FI_ADDR_UNSPEC`, and also `FI_ADDR_NOTAVAIL`.
     pub(crate) const NONE: Self = Self(u64::MAX);
+
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
 }
 
 /// Room for a `sockaddr_storage`, with its alignment.

@@ -138,7 +138,7 @@ impl Endpoint {
     /// # Safety
     ///
     /// See [posting](self#posting).
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn receive(&self, buffer: Buffer, context: *mut c_void) -> Status {
         let (endpoint, Descriptor(descriptor)) = (self.fid.as_ptr(), buffer.descriptor);
         // SAFETY: the caller's promise.
@@ -159,7 +159,7 @@ impl Endpoint {
     /// # Safety
     ///
     /// See [posting](self#posting).
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn send(
         &self,
         to: Slot,
@@ -198,7 +198,7 @@ impl Endpoint {
     /// # Safety
     ///
     /// See [posting](self#posting).
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn write(
         &self,
         to: Slot,

@@ -11,7 +11,7 @@ impl Endpoint {
     /// # Safety
     ///
     /// See [posting](super::endpoint#posting).
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn receive_tagged(
         &self,
         buffer: Buffer,
@@ -29,7 +29,7 @@ impl Endpoint {
     /// # Safety
     ///
     /// See [posting](super::endpoint#posting).
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn send_tagged(
         &self,
         to: Slot,

@@ -37,7 +37,8 @@ pub(crate) fn socket_address(name: &Address) -> Option<SocketAddr> {
 pub(super) fn end_half_made_connections(listener: SocketAddr, progress: impl Fn()) {
     // The second pass catches what another thread accepted during the first.
     for _ in 0..2 {
-        match shut_down(TcpStream::local_addr, listener, Shutdown::Read) {
+        let is_its = |socket: &TcpStream| is_at(socket.local_addr(), listener);
+        match shut_down(is_its, Shutdown::Read) {
             Ok(descriptors) => {
                 (0..=descriptors.div_ceil(SOCKETS_PER_ROUND)).for_each(|_| progress())
             }
@@ -48,25 +49,26 @@ pub(super) fn end_half_made_connections(listener: SocketAddr, progress: impl Fn(
     }
 }
 
-/// Ends this process's connections to `listener`, so that the provider fails what is queued on them.
-/// With the link down, nothing else would for many minutes.
-pub(crate) fn sever(listener: SocketAddr) {
-    if let Err(error) = shut_down(TcpStream::peer_addr, listener, Shutdown::Both) {
+/// Ends the connections that this process has made from `ours` to `listener`, so that the provider
+/// fails what is queued on them. With the link down, nothing else would for many minutes.
+///
+/// One that the peer made is left: it cannot be told from those of other processes on that host.
+pub(crate) fn sever(ours: IpAddr, listener: SocketAddr) {
+    let is_on_path = |socket: &TcpStream| {
+        is_at(socket.peer_addr(), listener) && socket.local_addr().is_ok_and(|it| it.ip() == ours)
+    };
+    if let Err(error) = shut_down(is_on_path, Shutdown::Both) {
         multirail_warnings::warn!("Cannot list the sockets to {listener}: {error}");
     }
 }
 
-/// Shuts down every socket whose `end` is at `wanted`. Returns how many descriptors are open.
-fn shut_down(
-    end: fn(&TcpStream) -> io::Result<SocketAddr>,
-    wanted: SocketAddr,
-    how: Shutdown,
-) -> io::Result<usize> {
-    let is_match = |socket: &TcpStream| {
-        end(socket)
-            .is_ok_and(|address| (address.ip(), address.port()) == (wanted.ip(), wanted.port()))
-            && socket.nodelay().is_ok()
-    };
+fn is_at(end: io::Result<SocketAddr>, wanted: SocketAddr) -> bool {
+    end.is_ok_and(|address| (address.ip(), address.port()) == (wanted.ip(), wanted.port()))
+}
+
+/// Shuts down every TCP socket that is `wanted`. Returns how many descriptors are open.
+fn shut_down(wanted: impl Fn(&TcpStream) -> bool, how: Shutdown) -> io::Result<usize> {
+    let is_match = |socket: &TcpStream| wanted(socket) && socket.nodelay().is_ok();
     let descriptors: Vec<RawFd> = fs::read_dir("/proc/self/fd")?
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
         .collect();
@@ -83,4 +85,36 @@ fn shut_down(
         }
     }
     Ok(descriptors.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::TcpListener;
+
+    use socket2::{Domain, Socket, Type};
+
+    use super::*;
+
+    #[test]
+    fn severing_spares_other_listeners_and_other_interfaces() {
+        let [dead, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [ours, another] = [[127, 0, 0, 2], [127, 0, 0, 3]].map(IpAddr::from);
+        let connect = |from, to: &TcpListener| {
+            let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+            socket.bind(&SocketAddr::new(from, 0).into()).unwrap();
+            socket.connect(&to.local_addr().unwrap().into()).unwrap();
+            TcpStream::from(socket)
+        };
+        let sockets = [
+            connect(ours, &dead),
+            connect(another, &dead),
+            connect(ours, &other),
+        ];
+        sever(ours, dead.local_addr().unwrap());
+        assert_eq!(
+            sockets.map(|mut it| it.write(b"?").is_ok()),
+            [false, true, true]
+        );
+    }
 }

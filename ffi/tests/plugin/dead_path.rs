@@ -6,7 +6,7 @@ use multirail_nccl_abi::client::{Comm, Result};
 use crate::job::{Job, finish_all};
 use crate::rank::{RECEIVER, Rank, SENDER};
 use crate::setup::Setup;
-use crate::traffic::{Direction, MIB, Plan, Stream, poll};
+use crate::traffic::{Direction, MIB, Plan, Stream, poll, stream};
 
 /// One rank's error makes the other abort, as a job's launcher would have it.
 fn stream_until_either_fails<D: Direction>(rank: &Rank, comm: Comm<D>) -> Result<()> {
@@ -51,20 +51,27 @@ fn without_failover_a_dead_path_gives_an_error_and_the_abort_finishes() {
     }
 }
 
-/// Even if the path is soon back, since what follows a lost message there is never delivered.
+/// The `efa` fabric acknowledges what follows, and never delivers it.
 #[test]
-fn the_efa_fabric_never_fails_over() {
-    let cuts = [
-        "2:300:requests",
-        "0:300-302:requests",
-        "0:300:requests:both:silent",
-    ];
-    let start = |setup, cut| {
-        Job::of(2)
-            .on(setup)
-            .set("EFA_SIM_CUT", cut)
-            .start(fail_and_abort)
+fn the_loss_of_one_message_on_a_path_that_is_soon_back_loses_nothing() {
+    let plan = Plan {
+        count: 1000,
+        ..Plan::once(&[64, 0, 64, 64])
     };
-    let jobs = cuts.map(|cut| [Setup::P5_EFA, Setup::P5_OLD].map(|setup| start(setup, cut)));
+    let start = |setup, first_lost: usize| {
+        let cut = format!("0:{first_lost}-{}:requests", first_lost + 1);
+        let job = Job::of(2).on(setup).set("EFA_SIM_CUT", cut);
+        job.start(move |rank| {
+            let context = rank.init()?;
+            match rank.number {
+                SENDER => stream(&rank.connect(&context, RECEIVER)?, plan),
+                _ => stream(&rank.accept(&context, SENDER)?, plan),
+            }?;
+            rank.barrier("done");
+            context.finalize()
+        })
+    };
+    let setups = [Setup::P5, Setup::P5_EFA, Setup::P5_OLD];
+    let jobs = [300, 303].map(|packet| setups.map(|setup| start(setup, packet)));
     finish_all(jobs.into_iter().flatten());
 }

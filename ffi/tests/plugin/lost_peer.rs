@@ -60,7 +60,9 @@ fn lose_peer_in_mid_transfer(setup: Setup, victim: usize, fate: impl Fn(c_int, &
             let comm = rank.accept(&context, SENDER)?;
             stream(&comm, warm_up)?;
             let mut buffer = comm.register(HUGE_BYTES)?;
-            let request = poll(|| comm.irecv(&mut [buffer.slot(.., 0)]))?;
+            let mut request = poll(|| comm.irecv(&mut [buffer.slot(.., 0)]))?;
+            // Until a test, its advertisement may be held back for others to share.
+            assert!(!request.test()?);
             if victim == RECEIVER {
                 stop_for_good(rank);
             }

@@ -27,7 +27,9 @@ impl NicUsage {
         for descriptor in fs::read_dir("/proc/self/fdinfo").unwrap() {
             // Another thread may have closed it.
             let info = fs::read_to_string(descriptor.unwrap().path()).unwrap_or_default();
-            for lock in info.lines().filter(|line| line.starts_with("lock:")) {
+            // A lock on a whole file is the plugin's, on its metrics.
+            let locks = info.lines().filter(|line| line.starts_with("lock:"));
+            for lock in locks.filter(|line| !line.ends_with("EOF")) {
                 let mut numbers = lock.rsplit(' ').map(|word| word.parse::<usize>().unwrap());
                 let (last, first) = (numbers.next().unwrap(), numbers.next().unwrap());
                 (first..=last).for_each(|byte| counts[byte / REGISTRATIONS_MAX % 3] += 1);

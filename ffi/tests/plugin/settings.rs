@@ -13,7 +13,7 @@ use crate::job::Job;
 use crate::rank::pair;
 use crate::raw::{assert_logged, assert_refused};
 use crate::setup::Setup;
-use crate::traffic::{assert_usable, finish, poll};
+use crate::traffic::{MIXED, Plan, assert_usable, exchange, finish, poll};
 
 const INTERFACES: &str = "MULTIRAIL_INTERFACES";
 const ABORT: &str = "OFI_NCCL_ABORT_ON_ERROR";
@@ -61,6 +61,16 @@ fn init_refuses_names_that_it_cannot_follow_and_lists_those_on_offer() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn sizes_beyond_what_is_used_are_taken_as_aws_ofi_nccl_takes_them() {
+    let job = Job::of(1).set("OFI_NCCL_EAGER_MAX_SIZE", 65536);
+    job.set("OFI_NCCL_MIN_STRIPE_SIZE", 1_u64 << 32)
+        .run(|rank| {
+            let context = rank.init()?;
+            exchange(&pair(&context, &context)?, Plan::once(MIXED))
+        });
 }
 
 /// Runs `work` in a child, which must abort once NCCL's logger and standard error have `words`.

@@ -107,9 +107,7 @@ impl Setup {
             profile: "p5en",
             topology: "p5en.48xl-topo.xml",
         },
-        // Its two NICs have two GPUs beside them, and so make two devices.
-        rails: 1,
-        device: 1,
+        rails: 2,
         ..Self::P5
     };
 
@@ -294,6 +292,8 @@ impl Setup {
         if self.machine != Machine::Host {
             // The outcome must not depend on whether this machine has a real GPU.
             command.env("CUDA_VISIBLE_DEVICES", "");
+            // Nor on whether it is on EC2.
+            command.env("OFI_NCCL_PLATFORM", "Default");
         }
         match self.machine {
             Machine::Loopback => _ = command.env("FI_TCP_IFACE", "lo"),
@@ -308,11 +308,13 @@ impl Setup {
                     .env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap())
                     .env("HWLOC_XMLFILE", topologies.join(topology))
                     .env("EFA_SIM_DIR", folder)
+                    .env("MULTIRAIL_SYSFS", folder.join("sys-0"))
                     .env("EFA_SIM_PROFILE", profile);
             }
             Machine::Namespace | Machine::Host => {}
         }
         command
+            .env("TMPDIR", folder)
             .env("FI_PROVIDER", self.provider())
             .envs(self.settings.iter().copied());
     }

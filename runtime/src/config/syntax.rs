@@ -1,6 +1,8 @@
 //! The kinds of value that settings take.
 
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use super::Protocol;
 
@@ -62,7 +64,9 @@ impl Syntax for Size {
 
     fn allowed(&self) -> String {
         let (least, most) = (self.0.start(), self.0.end());
-        format!("a size from {least} to {most}, such as 4096, 4K or 4KiB")
+        let unit = (most.trailing_zeros() as usize / 10).min(4);
+        let (most, unit) = (most >> (10 * unit), ["", "K", "M", "G", "T"][unit]);
+        format!("a size from {least} to {most}{unit}, such as 4096, 4K or 4KiB")
     }
 }
 
@@ -107,6 +111,43 @@ impl Syntax for Microseconds {
     }
 }
 
+pub(super) struct TimeOrOff;
+
+impl Syntax for TimeOrOff {
+    type Value = Option<Duration>;
+
+    fn parse(&self, text: &str) -> Option<Option<Duration>> {
+        let time = match text.parse() {
+            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
+            Err(_) if Switch.parse(text) == Some(false) => Duration::ZERO,
+            Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok()?,
+        };
+        Some(Some(time).filter(|time| !time.is_zero()))
+    }
+
+    fn allowed(&self) -> String {
+        "0 for off, a number of seconds, or a time such as 500ms, 90s or 5min".into()
+    }
+}
+
+/// For a setting that has no default.
+pub(super) struct OrNothing<S>(pub(super) S);
+
+impl<S: Syntax> Syntax for OrNothing<S> {
+    type Value = Option<S::Value>;
+
+    fn parse(&self, text: &str) -> Option<Self::Value> {
+        match text {
+            "" => Some(None),
+            _ => self.0.parse(text).map(Some),
+        }
+    }
+
+    fn allowed(&self) -> String {
+        self.0.allowed()
+    }
+}
+
 /// Names are the system's, so they keep their case.
 pub(super) struct Name;
 
@@ -119,6 +160,39 @@ impl Syntax for Name {
 
     fn allowed(&self) -> String {
         "a name".into()
+    }
+}
+
+pub(super) struct Folder;
+
+impl Syntax for Folder {
+    type Value = PathBuf;
+
+    fn parse(&self, text: &str) -> Option<PathBuf> {
+        Some(PathBuf::from(text)).filter(|path| path.is_absolute())
+    }
+
+    fn allowed(&self) -> String {
+        "an absolute path".into()
+    }
+}
+
+pub(super) struct IsAws;
+
+impl Syntax for IsAws {
+    type Value = Option<bool>;
+
+    fn parse(&self, text: &str) -> Option<Option<bool>> {
+        match &*text.to_ascii_lowercase() {
+            "" => Some(None),
+            "aws" => Some(Some(true)),
+            "default" => Some(Some(false)),
+            _ => None,
+        }
+    }
+
+    fn allowed(&self) -> String {
+        "AWS or Default".into()
     }
 }
 

@@ -1,4 +1,7 @@
 use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
+
+use multirail_fabric::Domain;
 
 use super::*;
 
@@ -18,6 +21,9 @@ fn the_defaults_are_those_that_launch_scripts_expect() {
         force_num_rails: 0,
         failover: true,
         limit_warnings: true,
+        stall_after: Some(Duration::from_secs(60)),
+        trace_folder: None,
+        nvtx: false,
         interfaces: Vec::new(),
         abort_on_error: false,
         tcp_interface: None,
@@ -28,7 +34,15 @@ fn the_defaults_are_those_that_launch_scripts_expect() {
         eager_bytes_max: Some(8192),
         queue_depth: Domain::DEFAULT_QUEUE_DEPTH,
         net_latency_us: None,
+        skip_nics_without_gpu: false,
+        duplicate_connections: 0,
+        gpudirect_check_disabled: false,
+        is_aws: None,
+        forced_instance_type: None,
+        sysfs: "/sys".into(),
+        provider_filter: None,
         provider: None,
+        platform: None,
     };
     assert_eq!(Config::parse(|_| None), Ok(expected));
 }
@@ -81,6 +95,7 @@ fn sizes_work_as_people_type_them() {
         ("Off", None),
         ("0", Some(0)),
         ("4K", Some(4096)),
+        ("16384", Some(16384)),
     ] {
         assert_eq!(
             with("OFI_NCCL_EAGER_MAX_SIZE", text)
@@ -126,8 +141,11 @@ fn bad_values_are_refused() {
             "OFI_NCCL_MIN_STRIPE_SIZE",
             &["0", "K", "-4K", "4Q", "99999999999999999999999"],
         ),
-        ("OFI_NCCL_EAGER_MAX_SIZE", &["8193", "-2"]),
+        ("OFI_NCCL_EAGER_MAX_SIZE", &["2T", "-2"]),
         ("OFI_NCCL_CQ_SIZE", &["0", "15"]),
+        ("OFI_NCCL_NIC_DUP_CONNS", &["-1", "33"]),
+        ("OFI_NCCL_PLATFORM", &["GCP", "1"]),
+        ("MULTIRAIL_SYSFS", &["sys"]),
         ("OFI_NCCL_NET_LATENCY", &["-1", "nan", "inf", "us", "3ms"]),
     ] {
         for value in values {
@@ -153,4 +171,23 @@ fn an_error_names_the_variable_the_value_and_what_is_allowed() {
             .to_string(),
         r#"OFI_NCCL_FORCE_NUM_RAILS="4\n\xFF" is not valid: expected a whole number from 0 to 4"#
     );
+}
+
+#[test]
+fn times_work_as_people_type_them() {
+    let stall_after = |text| with("MULTIRAIL_STALL_AFTER", text).map(|config| config.stall_after);
+    for (text, millis) in [
+        ("90", 90_000),
+        ("0.5", 500),
+        ("2 MIN\r", 120_000),
+        ("1m30s", 90_000),
+    ] {
+        assert_eq!(stall_after(text), Ok(Some(Duration::from_millis(millis))));
+    }
+    for text in ["0", "0s", "OFF", "no"] {
+        assert_eq!(stall_after(text), Ok(None));
+    }
+    for text in ["-1", "nan", "inf", "yes", "soon"] {
+        assert!(stall_after(text).is_err(), "{text}");
+    }
 }

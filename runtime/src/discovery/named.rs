@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use multirail_core::rail::MAX_RAILS;
 use multirail_fabric::Description;
 
-use super::name;
+use super::nic_name;
 use super::selection::{Reason, objection, rank, uses_sockets};
 use crate::config::Config;
 
@@ -87,7 +87,7 @@ pub(super) fn check(offers: &[Description], config: &Config) -> Result<(), BadIn
         .filter(|nic| objection(nic, config).is_none())
         .collect();
     find_flaw(offers, &usable, config).map_or(Ok(()), |flaw| {
-        let offered = usable.iter().map(|nic| name(nic).to_owned()).collect();
+        let offered = usable.iter().map(|nic| nic_name(nic).to_owned()).collect();
         Err(BadInterfaces { flaw, offered })
     })
 }

@@ -33,6 +33,8 @@ pub(super) fn best_nics(config: &Config, has_gpu: bool) -> Result<Vec<Nic>, Disc
         provider: config.provider.clone(),
         protocol: config.protocol,
         refusals,
+        is_efa_only_by_default: config.platform.is_some()
+            && config.provider.as_deref() == Some("efa"),
     }))
 }
 

@@ -1,108 +1,93 @@
-//! Which NICs are beside which GPU.
+//! A machine's PCI tree: which NICs are beside which GPU.
+//!
+//! ```no_run
+//! use multirail::topology::{Node, Topology};
+//!
+//! fn draw(nodes: &[Node], depth: usize) {
+//!     for node in nodes {
+//!         println!("{:depth$}{}", "", node.part);
+//!         draw(&node.children, depth + 2);
+//!     }
+//! }
+//! draw(&Topology::from_file("p5.xml")?.efa_tree(), 0);
+//! # Ok::<(), multirail::topology::TopologyError>(())
+//! ```
 
+mod grouping;
 mod hwloc;
+mod nccl;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 use std::collections::BTreeMap;
 
-use multirail_core::rail::MAX_RAILS;
-use multirail_fabric::PciAddress;
+pub use multirail_fabric::PciAddress;
 
-/// Tells one PCI bridge from another.
-type Bridge = u64;
+pub(crate) use self::grouping::Group;
+pub use self::hwloc::TopologyError;
+pub(crate) use self::nccl::{Hidden, Uplink};
+pub use self::tree::{Node, Part};
 
-/// A host's PCI tree, as far as it is known.
-#[derive(Debug, Default)]
-pub(crate) struct Topology {
-    /// For each function, the bridges above it, nearest first.
-    bridges_above: BTreeMap<PciAddress, Vec<Bridge>>,
-    gpus: Vec<PciAddress>,
+/// A machine's PCI tree, as far as it is known.
+#[derive(Clone, Debug, Default)]
+pub struct Topology {
+    functions: BTreeMap<PciAddress, Function>,
+    numa_nodes: Vec<usize>,
 }
 
-/// The NICs of one device.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Group {
-    /// Indexes of the NICs, in rail order. At least one, and at most [`MAX_RAILS`].
-    pub(crate) nics: Vec<usize>,
-    /// The GPU that they are beside, if any is.
-    pub(crate) gpu: Option<PciAddress>,
+#[derive(Clone, Debug, Default)]
+struct Function {
+    role: Role,
+    /// The bridges above it, nearest first.
+    bridges: Vec<Bridge>,
+    numa_node: Option<usize>,
+    /// A GPU's model, or a NIC's name.
+    label: Option<String>,
 }
 
-impl Group {
-    /// A group for each of its NICs.
-    pub(crate) fn split(&self) -> impl Iterator<Item = Self> {
-        self.nics.iter().map(|&nic| Self {
-            nics: vec![nic],
-            gpu: self.gpu,
-        })
-    }
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Role {
+    Gpu,
+    Efa,
+    #[default]
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Bridge {
+    Host { domain: u16, bus: u8 },
+    Pci(PciAddress),
 }
 
 impl Topology {
-    /// Puts each of `nics` in one group. Groups come in PCI order, then those with no PCI address.
-    ///
-    /// A GPU belongs to the nearest bridge that has a NIC below it, and a NIC to the nearest bridge
-    /// that a GPU belongs to. Each bridge's NICs are shared out evenly among its GPUs. Any other
-    /// NIC stands alone.
-    pub(crate) fn group(&self, nics: &[Option<PciAddress>]) -> Vec<Group> {
-        let place = |nic: usize| (nics[nic].is_none(), nics[nic], nic);
-        let mut in_pci_order: Vec<usize> = (0..nics.len()).collect();
-        in_pci_order.sort_by_key(|&nic| place(nic));
-
-        let gpus_at = self.gpus_by_bridge(nics);
-        let mut nics_at: BTreeMap<Bridge, Vec<usize>> = BTreeMap::new();
-        let mut groups = Vec::new();
-        for nic in in_pci_order {
-            match self
-                .above(nics[nic])
-                .iter()
-                .find(|bridge| gpus_at.contains_key(bridge))
-            {
-                Some(&bridge) => nics_at.entry(bridge).or_default().push(nic),
-                None => groups.push(Group {
-                    nics: vec![nic],
-                    gpu: None,
-                }),
-            }
-        }
-        for (bridge, nics) in &nics_at {
-            let gpus = &gpus_at[bridge];
-            for (share, &gpu) in split_evenly(nics, gpus.len()).zip(gpus) {
-                let parts = split_evenly(share, share.len().div_ceil(MAX_RAILS));
-                groups.extend(parts.map(|nics| Group {
-                    nics: nics.to_vec(),
-                    gpu: Some(gpu),
-                }));
-            }
-        }
-        groups.sort_by_key(|group| place(group.nics[0]));
-        groups
+    /// Its EFA NICs, in PCI order. A container may be allowed to use only some.
+    pub fn efa_nics(&self) -> impl Iterator<Item = PciAddress> {
+        self.all(Role::Efa)
     }
 
-    fn gpus_by_bridge(&self, nics: &[Option<PciAddress>]) -> BTreeMap<Bridge, Vec<PciAddress>> {
-        let has_nic = |bridge: &&Bridge| nics.iter().any(|&nic| self.above(nic).contains(bridge));
-        let mut gpus_at: BTreeMap<Bridge, Vec<PciAddress>> = BTreeMap::new();
-        for &gpu in &self.gpus {
-            if let Some(&bridge) = self.above(Some(gpu)).iter().find(has_nic) {
-                gpus_at.entry(bridge).or_default().push(gpu);
-            }
-        }
-        gpus_at.values_mut().for_each(|gpus| gpus.sort_unstable());
-        gpus_at
+    /// Its GPUs, in PCI order.
+    pub fn gpus(&self) -> impl Iterator<Item = PciAddress> {
+        self.all(Role::Gpu)
     }
 
-    fn above(&self, function: Option<PciAddress>) -> &[Bridge] {
-        let bridges = function.and_then(|function| self.bridges_above.get(&function));
-        bridges.map_or(&[], Vec::as_slice)
+    fn all(&self, role: Role) -> impl Iterator<Item = PciAddress> {
+        (self.functions.iter())
+            .filter_map(move |(&address, function)| (function.role == role).then_some(address))
+    }
+
+    fn function(&self, address: Option<PciAddress>) -> Option<&Function> {
+        self.functions.get(&address?)
     }
 }
 
-/// Cuts `items` into at most `parts` runs, none empty, with the longer ones first.
-fn split_evenly<T>(mut items: &[T], parts: usize) -> impl Iterator<Item = &[T]> {
-    (1..=parts.min(items.len())).rev().map(move |parts_left| {
-        let (run, rest) = items.split_at(items.len().div_ceil(parts_left));
-        items = rest;
-        run
-    })
+impl Function {
+    /// The switches above it, outermost first. Each is two bridges, and goes by the upper one.
+    fn switches(&self) -> impl Iterator<Item = PciAddress> {
+        let upper = self.bridges.iter().skip(1).step_by(2).rev();
+        upper.filter_map(|bridge| match *bridge {
+            Bridge::Pci(address) => Some(address),
+            Bridge::Host { .. } => None,
+        })
+    }
 }

@@ -24,6 +24,7 @@ pub(in crate::rdma) struct Unfenced;
 impl<P: Platform> Driver<P> {
     /// Closes a connection that has nothing in flight.
     pub(super) fn close(&mut self, id: ConnectionId) {
+        self.disown_failed_adverts();
         self.repeat_adverts(id.index(), |_, _| true);
         self.with(id, |connection, io| {
             connection.close(io);
@@ -167,6 +168,7 @@ impl<P: Platform> Driver<P> {
         for index in self.indices() {
             self.at(index, |connection, io| connection.fail(io, error));
         }
+        self.disown_failed_adverts();
     }
 
     /// Whether a message is still on its way out. Closing the rails would lose it.
@@ -209,6 +211,7 @@ impl<P: Platform> Driver<P> {
         self.fail_all(error);
         self.indices()
             .for_each(|index| self.abandon_receives(index));
+        self.post_bulletin();
     }
 }
 

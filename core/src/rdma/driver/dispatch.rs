@@ -2,12 +2,12 @@
 
 use super::{Driver, Job};
 use crate::platform::Platform;
-use crate::rail::Token;
+use crate::rail::{MAX_RAILS, Token};
 use crate::rdma::connection::Role;
-use crate::rdma::lane::{Event, Kind, Purpose};
+use crate::rdma::lane::{Done, Event, Kind, Purpose};
 use crate::rdma::packet::{self, Packet};
 use crate::rdma::wire::{ConnectionId, Immediate, Message};
-use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES};
+use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES, rarely};
 use crate::time::Instant;
 
 impl<P: Platform> Driver<P> {
@@ -15,46 +15,43 @@ impl<P: Platform> Driver<P> {
     #[inline(always)]
     pub(super) fn poll(&mut self, rail: usize) -> bool {
         let lane = &mut self.io.lanes[rail];
-        if let Err(trouble) = lane.poll(&mut self.batch) {
-            self.on_trouble(rail, trouble);
-            return true;
-        }
-        let any = !self.batch.is_empty();
+        let any = match lane.poll() {
+            Ok(any) => any,
+            Err(trouble) => {
+                self.on_trouble(rail, trouble);
+                return true;
+            }
+        };
         if any || lane.wants_packets() {
             self.dispatch(rail);
         }
         any
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn dispatch(&mut self, rail: usize) {
         let mut now = None;
-        while let Some(event) = self.io.lanes[rail].next(&mut self.batch) {
-            match event {
-                Event::Landed { immediate, len } => {
+        loop {
+            match self.io.lanes[rail].next() {
+                Some(Event::Landed { immediate, len }) => {
+                    self.io.observer.rails[rail % MAX_RAILS].received.count(len);
                     self.on_immediate(Immediate::from_bits(immediate), len)
                 }
-                Event::Done {
-                    purpose,
-                    packet: Some(mut packet),
-                    len,
-                } if purpose.kind == Kind::Listen => {
-                    *packet = len as usize;
-                    self.on_packet(packet);
-                }
-                Event::Done {
-                    purpose,
-                    packet,
-                    len,
-                } => {
-                    self.io.recycle(packet);
-                    self.on_done(rail, purpose, len, &mut now);
-                }
+                Some(Event::Message(packet)) => self.on_packet(rail, packet),
+                Some(Event::Done(done)) => self.on_done(rail, done, &mut now),
+                None => break,
             }
         }
         if !self.io.lanes[rail].is_transmitting() {
             self.io.transmitting &= !(1 << rail);
         }
+        if self.io.lanes[rail].wants_packets() {
+            self.replenish(rail);
+        }
+    }
+
+    #[inline(always)]
+    fn replenish(&mut self, rail: usize) {
         if self.overflow.is_empty()
             && let Err(error) = self.io.replenish(rail)
             // A NIC that has died may take receives again later.
@@ -85,38 +82,53 @@ impl<P: Platform> Driver<P> {
     }
 
     #[inline(always)]
-    fn on_done(&mut self, rail: usize, purpose: Purpose, received: u32, now: &mut Option<Instant>) {
-        let Purpose {
-            kind,
-            connection,
-            request,
-            piece,
-            len,
-            ..
-        } = purpose;
-        match kind {
-            Kind::Advert | Kind::Notice | Kind::Abandoned => {}
-            Kind::Carry | Kind::Piece | Kind::Fetch => {
-                if len > SMALL_WRITE_BYTES {
-                    let now = *now.get_or_insert_with(|| self.io.platform.now());
-                    self.io.scheduler.finished(rail, len, now);
-                }
-                self.with_sender(
-                    connection,
-                    #[inline(always)]
-                    |outgoing, link, io| {
-                        outgoing.on_placed(link, io, request, piece);
-                        Ok(())
-                    },
-                );
+    fn on_done(&mut self, rail: usize, done: Done, now: &mut Option<Instant>) {
+        // Each arm finishes it for itself, and so is compiled for its kind alone.
+        match done.kind {
+            Kind::Advert => _ = self.finish(rail, done),
+            Kind::Carry | Kind::Piece => {
+                let purpose = self.finish(rail, done);
+                let tally = &mut self.io.observer.rails[rail % MAX_RAILS].sent;
+                tally.count(purpose.len);
+                self.on_placed(rail, purpose, now);
             }
-            Kind::Flush => {
-                self.with_receiver(connection, |incoming, link, _| {
-                    incoming.on_flush_read(link, request);
+            _ => self.on_other_done(rail, done, now),
+        }
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, rail: usize, done: Done) -> Purpose {
+        let (purpose, packet) = self.io.lanes[rail].finish(done);
+        self.io.recycle(packet);
+        purpose
+    }
+
+    #[inline(never)]
+    fn on_other_done(&mut self, rail: usize, done: Done, now: &mut Option<Instant>) {
+        if done.kind == Kind::Fill {
+            let (len, purpose) = (done.len, self.finish(rail, done));
+            self.io.observer.rails[rail % MAX_RAILS].received.count(len);
+            return self.on_filled(purpose, Ok(len));
+        }
+        let purpose = self.finish(rail, done);
+        let (connection, len) = (purpose.connection, purpose.len);
+        match purpose.kind {
+            Kind::Fetch => {
+                self.io.observer.rails[rail].received.count(len);
+                self.on_placed(rail, purpose, now);
+            }
+            Kind::Bundle => {
+                self.with_sender(connection, |outgoing, link, io| {
+                    outgoing.on_carried(link, io, rail, purpose.request);
                     Ok(())
                 });
             }
-            Kind::Fill => self.on_filled(purpose, Ok(received)),
+            Kind::Flush => {
+                self.with_receiver(connection, |incoming, link, _| {
+                    incoming.on_flush_read(link, purpose.request);
+                    Ok(())
+                });
+            }
             Kind::Copy => self.on_filled(purpose, Ok(len)),
             Kind::Probe => self.on_answer(rail, Token(len as u16)),
             Kind::Greeting => {
@@ -126,31 +138,53 @@ impl<P: Platform> Driver<P> {
                 });
             }
             Kind::Objection => _ = self.with(connection, |_, _| Err::<(), _>(Error::Refused)),
-            Kind::None | Kind::Listen => self.count_dropped(),
+            Kind::Notice | Kind::Abandoned => {}
+            _ => self.count_dropped(),
         }
     }
 
-    /// An operation that held one of a receiver's buffers has ended, having put so much there.
-    #[inline(never)]
-    pub(super) fn on_filled(&mut self, purpose: Purpose, size: Result<u32, Error>) {
-        self.with(purpose.connection, |connection, io| {
-            let (ended, place) = (connection.has_ended(), purpose.place());
-            let Role::Receiver(incoming) = &mut connection.role else {
-                return Ok(());
-            };
-            match size {
-                Ok(size) if !ended => incoming.on_filled(&connection.link, io, place, size),
-                // Even so the buffer is free, and needs no abort.
-                _ => incoming.fill(io, place, 0).and(size.map(drop)),
-            }
-        });
+    /// A piece, or the message that carried a send, has succeeded.
+    #[inline(always)]
+    fn on_placed(&mut self, rail: usize, purpose: Purpose, now: &mut Option<Instant>) {
+        if purpose.len > SMALL_WRITE_BYTES && purpose.kind != Kind::Carry {
+            let now = *now.get_or_insert_with(|| self.io.observer.read_clock());
+            self.io.scheduler.finished(rail, purpose.len, now);
+        }
+        self.with_sender(
+            purpose.connection,
+            #[inline(always)]
+            |outgoing, link, io| {
+                outgoing.on_placed(link, io, purpose.request, purpose.piece);
+                Ok(())
+            },
+        );
     }
 
+    /// An operation that held one of a receiver's buffers has ended, having put so much there.
     #[inline(always)]
-    fn on_packet(&mut self, packet: Packet<P>) {
+    pub(super) fn on_filled(&mut self, purpose: Purpose, size: Result<u32, Error>) {
+        self.with(
+            purpose.connection,
+            #[inline(always)]
+            |connection, io| {
+                let (ended, place) = (connection.has_ended(), purpose.place());
+                let Role::Receiver(incoming) = &mut connection.role else {
+                    return Ok(());
+                };
+                match size {
+                    Ok(size) if !ended => incoming.on_filled(&connection.link, io, place, size),
+                    // Even so the buffer is free, and needs no abort.
+                    _ => rarely(incoming).fill(io, place, 0).and(size.map(drop)),
+                }
+            },
+        );
+    }
+
+    #[inline(never)]
+    fn on_packet(&mut self, rail: usize, packet: Packet<P>) {
         // Whoever keeps the packet takes it from here.
         let mut unclaimed = Some(packet);
-        if self.deliver(&mut unclaimed).is_none() {
+        if self.deliver(rail, &mut unclaimed).is_none() {
             self.count_dropped();
         }
         self.io.recycle(unclaimed);
@@ -158,31 +192,57 @@ impl<P: Platform> Driver<P> {
 
     /// Returns `None` if the message came to nothing.
     #[inline(always)]
-    fn deliver(&mut self, packet: &mut Option<Packet<P>>) -> Option<()> {
+    fn deliver(&mut self, rail: usize, packet: &mut Option<Packet<P>>) -> Option<()> {
+        let is_rdma = self.io.bounds.protocol == Protocol::Rdma;
+        match packet::decode::<P>(packet.as_ref()?) {
+            Some((to, Message::Advert(&advert, again))) if is_rdma => {
+                self.with_sender(
+                    ConnectionId(to),
+                    #[inline(always)]
+                    |outgoing, link, io| {
+                        if let Some(taken) = packet.take() {
+                            *packet = outgoing.on_advert(link, io, advert, taken);
+                        }
+                        Ok(())
+                    },
+                )?;
+                (again || packet.is_none()).then_some(())
+            }
+            Some((to, Message::Eager(eager, payload))) if is_rdma => {
+                let tally = &mut self.io.observer.rails[rail % MAX_RAILS].received;
+                tally.count(payload.len() as u32);
+                let number = eager.number.get();
+                self.with_receiver(
+                    ConnectionId(to),
+                    #[inline(always)]
+                    |incoming, link, io| {
+                        if let Some(taken) = packet.take() {
+                            *packet = incoming.on_eager(link, io, number, taken)?;
+                        }
+                        Ok(())
+                    },
+                )?;
+                packet.is_none().then_some(())
+            }
+            _ => rarely(self).deliver_control(rail, packet),
+        }
+    }
+
+    /// Likewise, for the messages that not every send needs.
+    #[inline(never)]
+    fn deliver_control(&mut self, rail: usize, packet: &mut Option<Packet<P>>) -> Option<()> {
         let (to, message) = packet::decode::<P>(packet.as_ref()?)?;
         let id = ConnectionId(to);
         let is_rdma = self.io.bounds.protocol == Protocol::Rdma;
         match message {
-            Message::Advert(&advert, again) if is_rdma => {
-                self.with_sender(id, |outgoing, link, io| {
-                    *packet = packet
-                        .take()
-                        .and_then(|packet| outgoing.on_advert(link, io, advert, packet));
-                    Ok(())
-                })?;
-                (again || packet.is_none()).then_some(())
-            }
-            Message::Eager(&eager, _) if is_rdma => {
-                self.with_receiver(id, |incoming, link, io| {
-                    if let Some(taken) = packet.take() {
-                        *packet = incoming.on_eager(link, io, eager.number.get(), taken)?;
-                    }
-                    Ok(())
-                })?;
-                packet.is_none().then_some(())
-            }
             Message::Landed(&landed) => self.with_receiver(id, |incoming, link, io| {
-                incoming.on_landed(link, io, landed)
+                incoming.on_landed(link, io, landed, &[])
+            }),
+            Message::Bundle(mut sends) => self.with_receiver(id, |incoming, link, io| {
+                sends.try_for_each(|(&label, payload)| {
+                    io.observer.rails[rail].received.count(label.size.get());
+                    incoming.on_landed(link, io, label, payload)
+                })
             }),
             Message::Fence(&fence) if is_rdma => self.on_fence(id, fence),
             Message::Shun(&shun) => self.on_shun(id, shun),

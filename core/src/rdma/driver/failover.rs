@@ -7,9 +7,10 @@ use super::{Driver, Job};
 use crate::platform::Platform;
 use crate::rail::{RailError, Token};
 use crate::rdma::lane::{Kind, Purpose};
+use crate::rdma::observer::Part;
 use crate::rdma::route::Route;
 use crate::rdma::wire::{ConnectionId, Fence, Shun};
-use crate::rdma::{Error, bits};
+use crate::rdma::{Error, Step, bits};
 use crate::sync::FallibleArc;
 
 /// Whose fault a failure is.
@@ -40,6 +41,9 @@ impl<P: Platform> Driver<P> {
                 blame != Blame::Nobody && health.blame(rail, now),
             )
         });
+        if is_news {
+            self.count_failover(id, rail);
+        }
         if is_news && blame == Blame::Rail {
             self.tell_peer_to_shun(route, id, rail);
         }
@@ -52,6 +56,18 @@ impl<P: Platform> Driver<P> {
             }
             self.begin_round(route, id);
         }
+    }
+
+    pub(super) fn count_failover(&mut self, id: ConnectionId, rail: usize) {
+        self.io.observer.rails[rail].failovers += 1;
+        self.with(id, |connection, io| {
+            let part = Part {
+                rail,
+                ..Part::default()
+            };
+            (io.observer).note_part(&connection.link, Step::RailDown, part);
+            Ok(())
+        });
     }
 
     /// Spares the peer the time that it would take to find out. Nothing depends on it.
@@ -144,7 +160,7 @@ impl<P: Platform> Driver<P> {
                 packet.bytes_mut()[..message.len()].copy_from_slice(message);
                 *packet = message.len();
                 self.io.lanes[rail].abandon(token);
-                self.post_again(route, packet, purpose);
+                self.post_again(rail, route, packet, purpose);
             }
         } else if route.neighbour.with(|health| health.is_condemned(rail)) {
             match purpose.kind {
@@ -196,9 +212,6 @@ impl<P: Platform> Driver<P> {
                     self.abandon(rail, token, None);
                 }
             }
-        }
-        for rail in 0..latest.rails() {
-            self.io.lanes[rail].note_fence(id, latest.epoch(rail));
         }
     }
 }

@@ -49,6 +49,8 @@ impl<P: Platform> Driver<P> {
             mut packet,
             route,
         } = casualty;
+        let is_ours = !matches!(purpose.kind, Kind::Probe | Kind::None);
+        self.io.observer.rails[rail].errors += u64::from(is_ours);
         let spare_rails = route.clone().filter(|route| route.neighbour.fails_over);
         match (purpose.kind, route, spare_rails) {
             (Kind::Probe, Some(route), _) => {
@@ -73,7 +75,7 @@ impl<P: Platform> Driver<P> {
                     && !self.is_needless(purpose) =>
             {
                 if let Some(packet) = packet.take() {
-                    self.post_again(route.clone(), packet, purpose);
+                    self.post_again(rail, route.clone(), packet, purpose);
                 }
                 self.shun(&route, purpose.connection, rail, Some(cause), Blame::Rail);
             }
@@ -123,10 +125,10 @@ impl<P: Platform> Driver<P> {
                     Ok(())
                 });
             }
-            Kind::Carry => {
+            Kind::Carry | Kind::Bundle => {
                 self.with_sender(connection, |outgoing, link, io| {
                     match (
-                        outgoing.on_message_failed(link, io, request),
+                        outgoing.on_message_failed(link, io, rail, request),
                         link.peer_finished,
                     ) {
                         (true, _) => Ok(()),

@@ -1,6 +1,8 @@
 //! The state behind an engine's lock, and the loop that moves it on.
 
 mod abort;
+mod calm;
+mod census;
 mod dispatch;
 mod failover;
 mod failure;
@@ -10,6 +12,9 @@ mod watch;
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
+use self::calm::Calm;
+use self::census::Census;
+pub(super) use self::census::{Bulletin, Vigil};
 use self::outbox::Parcel;
 pub(super) use self::watch::TICK;
 use self::watch::Watch;
@@ -17,7 +22,6 @@ use super::connection::{Connection, Role};
 use super::heap::Box;
 use super::incoming::Incoming;
 use super::io::Io;
-use super::lane::Batch;
 use super::link::Link;
 use super::outgoing::Outgoing;
 use super::packet::Packet;
@@ -28,6 +32,7 @@ use crate::handoff::{Inbound, Outbound};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
 use crate::sync::{Arc, AtomicBool, AtomicUsize, FallibleArc, Ordering};
+use crate::try_lock::TryLock;
 
 /// On the data path, one round in this many also polls a rail on which nothing is expected.
 const ROUNDS_PER_QUIET_POLL: usize = 8;
@@ -76,6 +81,7 @@ pub(super) struct Mailbox<P: Platform> {
     pub(super) dropped: AtomicUsize,
     /// Whether the rails are closed. Only a hint to open another engine.
     pub(super) closed: AtomicBool,
+    pub(super) bulletin: TryLock<Bulletin>,
 }
 
 impl<P: Platform> Mailbox<P> {
@@ -85,6 +91,7 @@ impl<P: Platform> Mailbox<P> {
             jobs: Outbound::new(JOBS_MAX),
             dropped: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
+            bulletin: TryLock::new(Bulletin::new()),
         }
     }
 }
@@ -102,7 +109,8 @@ pub(super) struct Driver<P: Platform> {
     /// It never grows.
     outbox: VecDeque<Parcel<P>>,
     watch: Watch<P>,
-    batch: Batch,
+    census: Census,
+    calm: Calm,
     rounds: usize,
     fence_failed: bool,
     /// Why the rails were closed, once they are.
@@ -115,13 +123,14 @@ impl<P: Platform> Driver<P> {
         let transmits: usize = io.lanes.iter().map(|lane| lane.limits().transmits).sum();
         let mut driver = Self {
             watch: Watch::new(io.platform.now()),
+            census: Census::default(),
+            calm: Calm::default(),
             outbox: VecDeque::with_capacity(4 * transmits),
             io,
             mailbox,
             connections: Vec::with_capacity(MAX_CONNECTIONS as usize),
             to_visit: VecDeque::with_capacity(MAX_CONNECTIONS as usize),
             overflow: VecDeque::with_capacity(listening + 1),
-            batch: Batch::new(),
             rounds: 0,
             fence_failed: false,
             closed_by: None,
@@ -137,20 +146,28 @@ impl<P: Platform> Driver<P> {
     #[inline(never)]
     pub(super) fn progress(&mut self, home: usize) {
         self.obey();
+        // First, so that what was held back to be batched does not also wait for a poll.
+        self.visit(VISITS_PER_ROUND);
         self.rounds = self.rounds.wrapping_add(1);
-        let mut rails = self.io.transmitting | 1 << home;
+        let mut rails = self.io.transmitting;
         if self.io.slots.has_wide_grants() || self.io.exporters > 0 {
             rails = u8::MAX;
         } else if self.rounds.is_multiple_of(ROUNDS_PER_QUIET_POLL) {
             rails |= 1 << (self.rounds / ROUNDS_PER_QUIET_POLL % MAX_RAILS);
         }
-        for rail in bits(rails) {
-            if rail >= self.io.lanes.len() {
-                break;
-            }
+        self.poll(home);
+        let others = rails & !(1 << home);
+        if others != 0 {
+            self.poll_each(others);
+        }
+    }
+
+    /// Polls those of `rails` that exist.
+    #[inline(never)]
+    fn poll_each(&mut self, rails: u8) {
+        for rail in bits(rails & !(u8::MAX << self.io.lanes.len())) {
             self.poll(rail);
         }
-        self.visit(VISITS_PER_ROUND);
     }
 
     /// One round that leaves nothing out. Returns whether anything happened or is still owed.
@@ -201,6 +218,9 @@ impl<P: Platform> Driver<P> {
     }
 
     fn carry_out(&mut self, command: Command<P>) {
+        if !matches!(command, Command::Tick) {
+            self.calm.disturb();
+        }
         match command {
             Command::Install(mut connection) => {
                 let index = connection.link.id.index();

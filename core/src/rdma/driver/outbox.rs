@@ -45,13 +45,15 @@ impl<P: Platform> Driver<P> {
         self.outbox.len() < self.outbox.capacity()
     }
 
-    /// Queues `packet` for whichever rail works. There must be room.
+    /// Queues `packet`, which was given up on `rail`, for whichever works. There must be room.
     pub(super) fn post_again(
         &mut self,
+        rail: usize,
         route: FallibleArc<Route<P>>,
         packet: Packet<P>,
         purpose: Purpose,
     ) {
+        self.io.observer.rails[rail].retries += 1;
         self.outbox
             .push_back(Parcel::new(route, Some(packet), purpose));
     }
@@ -87,6 +89,21 @@ impl<P: Platform> Driver<P> {
             let purpose = Purpose::of(Kind::Advert, link.id, RequestId(0));
             self.outbox
                 .push_back(Parcel::new(link.route.clone(), packet, purpose));
+        }
+    }
+
+    /// Notes that the queued advertisements of connections that have failed matter no more.
+    pub(super) fn disown_failed_adverts(&mut self) {
+        for Parcel { purpose, .. } in &mut self.outbox {
+            if purpose.kind == Kind::Advert
+                && let Some(Some(owner)) = self
+                    .connections
+                    .get(usize::from(purpose.connection.index()))
+                && owner.link.id == purpose.connection
+                && owner.link.board.has_failed()
+            {
+                purpose.kind = Kind::Notice;
+            }
         }
     }
 
@@ -150,15 +167,10 @@ impl<P: Platform> Driver<P> {
                     incoming.post_copy(link, io, packet, again)
                 })
                 .ok_or(None),
-            None => {
-                self.io.transmitting |= 1 << route.home();
-                self.io.lanes[route.home()]
-                    .send(route, packet, again)
-                    .map_err(|error| match error {
-                        Error::Rail { cause, .. } => Some(cause),
-                        _ => None,
-                    })
-            }
+            None => (self.io.post(route, packet, again)).map_err(|error| match error {
+                Error::Rail { cause, .. } => Some(cause),
+                _ => None,
+            }),
         }
     }
 }

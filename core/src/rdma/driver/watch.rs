@@ -62,17 +62,21 @@ impl<P: Platform> Watch<P> {
 
 impl<P: Platform> Driver<P> {
     pub(super) fn tick_if_due(&mut self) {
-        if self.io.platform.now().since(self.watch.ticked_at) >= TICK {
+        if self.io.observer.read_clock().since(self.watch.ticked_at) >= TICK {
             self.tick();
         }
     }
 
     #[cold]
     pub(super) fn tick(&mut self) {
-        let now = self.io.platform.now();
+        let now = self.io.observer.read_clock();
         let elapsed = now.since(self.watch.ticked_at);
         // Ticks that waited in the mailbox count as one.
-        if elapsed < TICK / 2 || self.closed_by.is_some() {
+        if elapsed < TICK / 2 {
+            return;
+        }
+        if self.closed_by.is_some() {
+            self.post_bulletin();
             return;
         }
         (self.watch.ticked_at, self.io.clock) = (now, self.io.clock.plus(elapsed.min(TICK_MAX)));
@@ -81,7 +85,13 @@ impl<P: Platform> Driver<P> {
         self.look_at_sealed_rails();
         self.look_at_transmits();
         self.look_at_refusals();
-        self.look_at_connections();
+        if !(self.watch.patients.is_empty() && self.outbox.is_empty()) {
+            self.calm.disturb();
+        }
+        let is_calm = (self.calm).holds((self.rounds, self.io.observer.ring.count()));
+        if !is_calm {
+            self.look_at_connections();
+        }
         let mut next = 0;
         while let Some((route, id)) = self.watch.patients.get(next).cloned() {
             if self.examine(&route, id) {
@@ -90,6 +100,11 @@ impl<P: Platform> Driver<P> {
                 self.watch.patients.swap_remove(next);
             }
         }
+        if !is_calm {
+            self.take_census();
+        }
+        self.post_bulletin();
+        self.io.observer.time_next_requests();
     }
 
     /// A NIC that had no endpoint to give when it was fenced may have one now.
@@ -168,19 +183,34 @@ impl<P: Platform> Driver<P> {
     fn look_at_connections(&mut self) {
         self.consider(&self.io.loopback.clone(), ConnectionId(0), Need::Idle);
         let count = self.connections.len();
+        // At least one, as paused peers may hold every probe, and a socket's host can still be asked.
+        let spare = self
+            .io
+            .lanes
+            .iter()
+            .map(Lane::spare_probes)
+            .fold(1, usize::max);
+        let patients_max = self.watch.patients.len() + spare;
         for _ in 0..count.div_ceil(TICKS_PER_SCAN).max(count.min(64)) {
             // With very many peers, each simply gets its turn less often.
-            if !self.io.lanes.iter().any(Lane::has_spare_probes) {
+            if self.watch.patients.len() >= patients_max {
                 break;
             }
             self.watch.next_to_scan = (self.watch.next_to_scan + 1) % count;
-            let now = self.io.clock;
+            let (now, mut has_stale_adverts) = (self.io.clock, false);
             self.repeat_adverts(self.watch.next_to_scan as u16, |incoming, _| {
-                incoming.has_stale_adverts(now)
+                has_stale_adverts = incoming.has_stale_adverts(now);
+                has_stale_adverts
             });
+            if has_stale_adverts {
+                self.calm.disturb();
+            }
             if let Some(connection) = &mut self.connections[self.watch.next_to_scan]
                 && let Some(need) = connection.need(self.io.clock)
             {
+                if connection.link.peer.is_none() || !connection.is_idle() {
+                    self.calm.disturb();
+                }
                 let (route, id) = (connection.link.route.clone(), connection.link.id);
                 self.consider(&route, id, need);
             }
@@ -245,10 +275,11 @@ impl<P: Platform> Driver<P> {
         let busy = (0..MAX_RAILS).fold(0, |set, rail| {
             set | u8::from(now < self.watch.busy_until[rail]) << rail
         });
-        match route
-            .neighbour
-            .with(|health| health.review(now, (reached, busy), |rail| lanes[rail].sound(route)))
-        {
+        match route.neighbour.with(|health| {
+            health.review(now, (reached, busy), |rail, was_probed| {
+                lanes[rail].sound(route, was_probed)
+            })
+        }) {
             Verdict::Pending => {
                 self.post_probes(route);
                 return true;
@@ -266,6 +297,7 @@ impl<P: Platform> Driver<P> {
                 .neighbour
                 .with(|health| health.blame(rail, self.io.clock))
             {
+                self.count_failover(id, rail);
                 self.tell_peer_to_shun(route, id, rail);
             }
             self.rescue_all(rail);
@@ -311,7 +343,7 @@ impl<P: Platform> Driver<P> {
                     self.abandon(rail, token, cause);
                 }
             }
-            self.io.lanes[rail].sever_abandoned(lost);
+            self.io.lanes[rail].sever_from(lost);
         }
         for _ in 0..self.outbox.len() {
             match self.outbox.pop_front() {

@@ -12,10 +12,10 @@ use crate::rail::Post;
 use crate::rdma::io::Io;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
-use crate::rdma::packet::{self, Packet};
+use crate::rdma::packet::Packet;
 use crate::rdma::slots::Place;
-use crate::rdma::wire::{Eager, Message};
-use crate::rdma::{EAGER_WINDOW, Error};
+use crate::rdma::wire::{self, Eager};
+use crate::rdma::{EAGER_WINDOW, Error, rarely, remove};
 
 /// An eager message that is next in order.
 pub(super) struct Held<P: Platform> {
@@ -24,12 +24,9 @@ pub(super) struct Held<P: Platform> {
     bound_for: Option<Place>,
 }
 
-#[inline]
+#[inline(always)]
 fn read<P: Platform>(packet: &Packet<P>) -> (&Eager, &[u8]) {
-    match packet::decode::<P>(packet) {
-        Some((_, Message::Eager(eager, payload))) => (eager, payload),
-        _ => unreachable!("only eager messages are published"),
-    }
+    wire::eager(&packet.bytes()[..**packet])
 }
 
 impl<P: Platform> Incoming<P> {
@@ -39,9 +36,10 @@ impl<P: Platform> Incoming<P> {
         if io.bounds.eager_bytes_max.is_none() {
             return 0;
         }
-        let oldest = self.held.first().map_or(self.eager_taken, |held| {
-            read::<P>(&held.packet).0.number.get()
-        });
+        let oldest = match self.held.first() {
+            Some(held) => read::<P>(&held.packet).0.number.get(),
+            None => self.eager_taken,
+        };
         oldest + EAGER_WINDOW as u64
     }
 
@@ -55,12 +53,15 @@ impl<P: Platform> Incoming<P> {
         packet: Packet<P>,
     ) -> Result<Option<Packet<P>>, Error> {
         if !(self.eager_taken..self.eager_credit(io)).contains(&number) {
-            return Ok(Some(packet));
+            return rarely(Ok(Some(packet)));
         }
-        if let Err(refused) = self.early.publish(Seq(number as u16), packet) {
-            return Ok(Some(refused.value));
+        if number != self.eager_taken {
+            let published = self.early.publish(Seq(number as u16), packet);
+            return rarely(Ok(published.err().map(|refused| refused.value)));
         }
-        while let Some(packet) = self.early.claim(Seq(self.eager_taken as u16)) {
+        io.recycle(self.early.pass_tail());
+        let mut next = Some(packet);
+        while let Some(packet) = next {
             self.eager_taken += 1;
             if io.bounds.defers_confirmation {
                 self.confirm_before(io, read::<P>(&packet).0.first_receive.get());
@@ -70,12 +71,13 @@ impl<P: Platform> Incoming<P> {
                 bound_for: None,
             });
             self.deliver(link, io, self.held.len() - 1)?;
+            next = self.early.take_tail();
         }
         Ok(None)
     }
 
     /// Offers a new receive to the messages that were waiting for one.
-    #[inline]
+    #[inline(never)]
     pub(super) fn deliver_held(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> Result<(), Error> {
         let newest = ring(self.posted - 1);
         let mut next = 0;
@@ -113,10 +115,9 @@ impl<P: Platform> Incoming<P> {
     ) -> Result<bool, Error> {
         let Held { packet, bound_for } = &self.held[position];
         if let Some(place) = *bound_for {
-            return self.copy_out(link, io, position, place);
+            return rarely(self).copy_out(link, io, position, place);
         }
         let (eager, payload) = read::<P>(packet);
-        let seq = Seq(eager.number.get() as u16);
         for number in eager.first_receive.get().max(self.oldest)..self.posted {
             let Some(receive) = &mut self.receives[ring(number)] else {
                 continue;
@@ -130,8 +131,7 @@ impl<P: Platform> Incoming<P> {
                 return self.copy_out(link, io, position, place(link, number, index));
             };
             receive.fill(&mut io.slots, index, size)?;
-            io.packets.put(self.held.remove(position).packet);
-            self.retire(seq);
+            io.packets.put(remove(&mut self.held, position).packet);
             self.finish_if_filled(link, io, number);
             return Ok(true);
         }
@@ -148,8 +148,7 @@ impl<P: Platform> Incoming<P> {
         place: Place,
     ) -> Result<bool, Error> {
         let Held { packet, .. } = self.held.remove(position);
-        let (eager, payload) = read::<P>(&packet);
-        let (seq, len) = (Seq(eager.number.get() as u16), payload.len() as u32);
+        let len = read::<P>(&packet).1.len() as u32;
         let mut packet = Some(packet);
         let post = self.post_copy(
             link,
@@ -158,7 +157,6 @@ impl<P: Platform> Incoming<P> {
             Purpose::filling(Kind::Copy, link.id, place, len),
         );
         let Some(packet) = packet else {
-            self.retire(seq);
             return Ok(true);
         };
         let bound_for = Some(place);
@@ -187,11 +185,5 @@ impl<P: Platform> Incoming<P> {
             .nearest(link.route.first_home(), io.loopback.neighbour.shunned());
         io.transmitting |= 1 << rail;
         io.lanes[rail].copy_out(&io.loopback, packet, span, purpose)
-    }
-
-    #[inline]
-    fn retire(&mut self, seq: Seq) {
-        let completed = self.early.complete(seq);
-        debug_assert!(completed.is_ok(), "a held message was claimed");
     }
 }

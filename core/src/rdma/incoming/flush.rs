@@ -97,6 +97,9 @@ pub(super) struct Flushes<P: Platform> {
     /// How many of each one's reads count as done at `settled_at`, if any do.
     excused: [u8; MAX_RECEIVES],
     settled_at: Option<Instant>,
+    /// How many have been taken, and how many of those are done.
+    taken: u64,
+    done: u64,
 }
 
 impl<P: Platform> Flushes<P> {
@@ -107,12 +110,21 @@ impl<P: Platform> Flushes<P> {
             reads_done: [0; _],
             excused: [0; _],
             settled_at: None,
+            taken: 0,
+            done: 0,
         }
     }
 
     fn collect(&mut self) {
-        self.unposted
-            .extend(self.queue.take().map(|flush| (flush, 0)));
+        for flush in self.queue.take() {
+            self.unposted.push((flush, 0));
+            self.taken += 1;
+        }
+    }
+
+    /// How many are done, unless that is all.
+    pub(super) fn oldest_open(&self) -> Option<u64> {
+        (self.done < self.taken).then_some(self.done)
     }
 
     /// Posts the reads of queued flushes, and returns whether none is left.
@@ -165,7 +177,7 @@ impl<P: Platform> Flushes<P> {
         let done = &mut self.reads_done[Flush::<P>::index_of(request)];
         *done += 1;
         if usize::from(*done) == link.route.rails() {
-            *done = 0;
+            (*done, self.done) = (0, self.done + 1);
             link.board
                 .finish(Flush::<P>::place(request), 0, core::iter::empty());
         }

@@ -1,13 +1,16 @@
 //! The receiving end of a connection: advertises receives, and learns that they are filled.
 
+mod advertising;
 mod early;
 mod flush;
 mod receive;
 mod routing;
 mod tagged;
 mod unconfirmed;
+mod waiting;
 
 use alloc::vec::Vec;
+use core::slice;
 
 use arrayvec::ArrayVec;
 
@@ -18,20 +21,20 @@ pub(super) use self::receive::Receive;
 use self::routing::FenceRun;
 use self::unconfirmed::Unconfirmed;
 use super::io::Io;
-use super::lane::{Kind, Purpose};
 use super::link::Link;
 use super::memory::{Pinned, Slice, Span};
+use super::observer::Part;
 use super::packet::Packet;
 use super::remote_buffer::{Location, RemoteBuffer};
 use super::slots::Place;
-use super::wire::{Advert, Immediate, Landed};
+use super::wire::{Immediate, Landed};
 use super::{
-    EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, SMALL_WRITE_BYTES, rarely,
+    EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, SMALL_WRITE_BYTES, Step,
+    rarely,
 };
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
-use crate::rail::Post;
 use crate::sync::FallibleArc;
 
 pub(super) struct Incoming<P: Platform> {
@@ -42,6 +45,9 @@ pub(super) struct Incoming<P: Platform> {
     oldest: u64,
     advertised: u64,
     posted: u64,
+    /// Whether the last advertisement was of several receives, on rails where each is a system
+    /// call. Then the next receive waits for others too.
+    is_streaming: bool,
     /// Eager messages that overtook an earlier one.
     early: MsgBuff<Packet<P>, ()>,
     /// How many eager messages have been taken from there, in order.
@@ -70,6 +76,7 @@ impl<P: Platform> Incoming<P> {
             oldest: 0,
             advertised: 0,
             posted: 0,
+            is_streaming: false,
             early: MsgBuff::try_new(EAGER_WINDOW, Seq(0)).map_err(|_| Error::OutOfMemory)?,
             eager_taken: 0,
             held: ArrayVec::new(),
@@ -85,13 +92,44 @@ impl<P: Platform> Incoming<P> {
     }
 
     /// Starts a receive as `request`, or returns false if it must be offered again later.
-    #[inline(never)]
+    ///
+    /// If it is `one_of_many`, its advertisement waits for the next visit, to go with the others.
+    #[inline(always)]
     pub(super) fn receive(
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
         request: RequestId,
         group: &[(Slice<'_, P>, i32)],
+        one_of_many: bool,
+    ) -> Result<bool, Error> {
+        match group {
+            [one] => self.receive_one(link, io, request, one, one_of_many),
+            _ => self.start(link, io, request, group, false),
+        }
+    }
+
+    /// Apart, so that it is compiled without loops.
+    #[inline(never)]
+    fn receive_one(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        buffer: &(Slice<'_, P>, i32),
+        one_of_many: bool,
+    ) -> Result<bool, Error> {
+        self.start(link, io, request, slice::from_ref(buffer), one_of_many)
+    }
+
+    #[inline(always)]
+    fn start(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        group: &[(Slice<'_, P>, i32)],
+        one_of_many: bool,
     ) -> Result<bool, Error> {
         if self.posted - self.oldest == MAX_RECEIVES as u64
             || !io.slots.has_room_for(group.len(), self.is_idle())
@@ -101,77 +139,37 @@ impl<P: Platform> Incoming<P> {
         let Some(mut receive) = io.receives.take() else {
             return rarely(Ok(false));
         };
-        receive.start(request, group, io.bounds.message_bytes_max);
         let number = self.posted;
-        self.receives[ring(number)] = Some(receive);
-        self.posted += 1;
+        receive.start(
+            request,
+            group,
+            io.bounds.message_bytes_max,
+            #[inline(always)]
+            |index, len| {
+                let wide = len > SMALL_WRITE_BYTES;
+                let is_striped = wide && len >= io.bounds.stripe_bytes_min;
+                let pieces = if is_striped { link.route.rails() } else { 1 };
+                (io.slots).grant(place(link, number, index), pieces as u8, wide)
+            },
+        );
+        self.open(link, io, receive);
         if !self.held.is_empty() {
             self.deliver_held(link, io)?;
         }
-        self.grant(link, io, number);
-        link.needs_visit |= !self.advertise(link, io)? || link.peer_finished.is_some();
-        Ok(true)
-    }
-
-    #[inline(always)]
-    fn grant(&mut self, link: &Link<P>, io: &mut Io<P>, number: u64) {
-        let Some(receive) = &mut self.receives[ring(number)] else {
-            return;
-        };
-        for (index, buffer) in receive.buffers.iter_mut().enumerate() {
-            let Some(span) = buffer.span.as_ref().filter(|_| !buffer.is_taken()) else {
-                continue;
-            };
-            let (len, place) = (span.len(), place(link, number, index));
-            let wide = len > SMALL_WRITE_BYTES;
-            let pieces = if wide && len >= io.bounds.stripe_bytes_min {
-                link.route.rails()
-            } else {
-                1
-            };
-            buffer.grant = io.slots.grant(place, pieces as u8, wide);
-        }
-    }
-
-    /// Sends the advertisements that are due, and returns whether none is left.
-    #[inline(always)]
-    fn advertise(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
-        if link.peer_finished.is_some() {
-            return Ok(true);
-        }
-        // A connection with nothing open is not told of a fence until it has.
-        if self.follows_fences() && !self.is_routed(io) && !self.send_routing(link, io)? {
-            return rarely(Ok(false));
-        }
-        while self.advertised < self.posted {
-            let number = self.advertised;
-            let receive = self.receives[ring(number)]
-                .as_ref()
-                .expect("open until advertised");
-            let post = io.send(
-                &link.route,
-                link.to(),
-                &self.advert(io, number),
-                #[inline(always)]
-                |encoder| receive.describe(encoder),
-                Purpose::of(Kind::Advert, link.id, receive.request),
-            )?;
-            if post == Post::Refused {
-                return rarely(Ok(false));
-            }
-            self.advertised += 1;
-            self.finish_if_filled(link, io, number);
+        if one_of_many || self.is_streaming || !self.advertise_newest(link, io)? {
+            link.needs_visit = true;
         }
         Ok(true)
     }
 
+    /// Keeps a receive that has started, and returns its number.
     #[inline(always)]
-    fn advert(&self, io: &Io<P>, number: u64) -> Advert {
-        Advert {
-            number: number.into(),
-            credit: self.eager_credit(io).into(),
-            fences: io.fences.into(),
-        }
+    fn open(&mut self, link: &Link<P>, io: &mut Io<P>, mut receive: Entry<Receive<P>, ()>) -> u64 {
+        let (number, room) = (self.posted, receive.buffers[0].capacity);
+        receive.stub = io.observer.receive_started(link, number, room);
+        self.receives[ring(number)] = Some(receive);
+        self.posted += 1;
+        number
     }
 
     /// The number below which the sender may send without an advertisement.
@@ -197,6 +195,15 @@ impl<P: Platform> Incoming<P> {
         let receive = self.receives[usize::from(place.receive)]
             .as_mut()
             .expect("a granted slot has its receive");
+        if io.observer.follows_piece_of(len) {
+            let part = Part {
+                number: receive.stub.number,
+                bytes: len,
+                piece: immediate.piece,
+                rail: 0,
+            };
+            rarely(&mut io.observer).note_part(link, Step::PieceLanded, part);
+        }
         if let Some(size) = receive.buffers[index].add_piece(immediate, len)? {
             receive.fill(&mut io.slots, index, size)?;
             self.finish_if_filled(link, io, self.number_at(place));
@@ -232,11 +239,13 @@ impl<P: Platform> Incoming<P> {
         self.oldest + ring(u64::from(place.receive).wrapping_sub(self.oldest)) as u64
     }
 
+    /// The sender says that a buffer is filled, or that `payload` fills it.
     pub(super) fn on_landed(
         &mut self,
         link: &Link<P>,
         io: &mut Io<P>,
         landed: Landed,
+        payload: &[u8],
     ) -> Result<(), Error> {
         let (number, index) = (landed.number.get(), usize::from(landed.buffer));
         if io.bounds.protocol != Protocol::Rdma {
@@ -259,6 +268,8 @@ impl<P: Platform> Incoming<P> {
             .get(index)
             .ok_or(Error::Protocol("it filled a buffer that does not exist"))?;
         if !buffer.is_taken() {
+            (buffer.copy_in(payload))
+                .ok_or(Error::Protocol("it bundled a send to device memory"))?;
             receive.fill(&mut io.slots, index, landed.size.get())?;
             self.finish_if_filled(link, io, number);
         }
@@ -289,13 +300,11 @@ impl<P: Platform> Incoming<P> {
             return;
         };
         let mut sizes = receive.buffers.iter().map(|buffer| buffer.size);
-        link.board.finish(
-            receive.request.index() * MAX_GROUP,
-            sizes.next().unwrap_or(0),
-            sizes,
-        );
+        let first = sizes.next().unwrap_or(0);
+        io.observer.receive_done(link, receive.stub, first);
+        (link.board).finish(receive.request.index() * MAX_GROUP, first, sizes);
         if io.bounds.defers_confirmation && link.route.neighbour.fails_over {
-            self.keep_until_confirmed(io, number, receive);
+            rarely(&mut *self).keep_until_confirmed(io, number, receive);
         } else {
             io.receives.put(receive);
         }

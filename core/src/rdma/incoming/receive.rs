@@ -5,17 +5,18 @@ use zerocopy::FromZeros;
 
 use crate::platform::Platform;
 use crate::rdma::memory::{Pinned, Slice, Span};
+use crate::rdma::observer::Stub;
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::slots::{Grant, Slots};
 use crate::rdma::wire::{Encoder, Immediate, Offer, Receipt};
-use crate::rdma::{Error, MAX_GROUP, RequestId, rarely};
+use crate::rdma::{Error, Holdup, MAX_GROUP, RequestId, rarely};
 
 /// In place of a buffer's pieces: an eager message is on its way into it.
 const RESERVED: u8 = 0x80;
 
 pub(super) struct Buffer<P: Platform> {
     pub(super) tag: i32,
-    capacity: u32,
+    pub(super) capacity: u32,
     /// Both are given up once the buffer is filled. An empty buffer never has either.
     pub(super) span: Option<Span<P>>,
     pub(super) grant: Option<Grant>,
@@ -27,13 +28,13 @@ pub(super) struct Buffer<P: Platform> {
 
 impl<P: Platform> Buffer<P> {
     #[inline(always)]
-    fn new(tag: i32, span: Option<Span<P>>) -> Self {
+    fn new(tag: i32, span: Option<Span<P>>, grant: Option<Grant>) -> Self {
         let capacity = span.as_ref().map_or(0, Span::len);
         Self {
             tag,
             capacity,
             span,
-            grant: None,
+            grant,
             arrived: 0,
             last_piece: 0,
             size: 0,
@@ -46,6 +47,18 @@ impl<P: Platform> Buffer<P> {
         self.arrived >= RESERVED
     }
 
+    /// Why it is not filled, though it has been advertised.
+    pub(super) fn holdup(&self) -> Holdup {
+        match self.arrived {
+            0 => Holdup::NotSent,
+            RESERVED => Holdup::OwnNic,
+            arrived => Holdup::Incomplete {
+                piece: arrived.trailing_ones() as u8,
+                pieces: self.last_piece + 1,
+            },
+        }
+    }
+
     pub(super) fn reserve(&mut self, slots: &mut Slots) {
         self.arrived = RESERVED;
         if let Some(grant) = self.grant.take() {
@@ -55,13 +68,14 @@ impl<P: Platform> Buffer<P> {
 
     #[inline(always)]
     fn describe(&self, offer: &mut Offer) {
-        offer.zero();
-        (offer.tag, offer.capacity) = (self.tag.into(), self.capacity.into());
         if let (Some(span), Some(grant)) = (&self.span, &self.grant) {
             offer.location = Location::of(span.regions(), span.start());
             (offer.slot, offer.generation) = (grant.ticket.slot.into(), grant.ticket.generation);
-            offer.pieces = grant.pieces;
+            (offer.pieces, offer.in_host_memory) = (grant.pieces, span.is_host().into());
+        } else {
+            rarely(&mut *offer).zero();
         }
+        (offer.tag, offer.capacity) = (self.tag.into(), self.capacity.into());
     }
 
     /// Notes a piece of `len` bytes, unless it is a repeat. Returns the size once all are here.
@@ -90,7 +104,7 @@ impl<P: Platform> Buffer<P> {
         Ok((self.arrived == (2 << last_piece) - 1).then_some(self.size))
     }
 
-    /// Copies in as much of an eager message as fits and returns how much, unless the CPU may not.
+    /// Copies in as much of a message as fits and returns how much, unless the CPU may not.
     #[inline]
     pub(super) fn copy_in(&self, payload: &[u8]) -> Option<u32> {
         match &self.span {
@@ -110,6 +124,7 @@ impl<P: Platform> Buffer<P> {
 
 pub(in crate::rdma) struct Receive<P: Platform> {
     pub(super) request: RequestId,
+    pub(super) stub: Stub,
     pub(super) buffers: ArrayVec<Buffer<P>, MAX_GROUP>,
     pub(super) unfilled: usize,
     /// How many of its buffers have met an eager message.
@@ -120,6 +135,7 @@ impl<P: Platform> Default for Receive<P> {
     fn default() -> Self {
         Self {
             request: RequestId(0),
+            stub: Stub::default(),
             buffers: ArrayVec::new(),
             unfilled: 0,
             met_eagerly: 0,
@@ -128,18 +144,22 @@ impl<P: Platform> Default for Receive<P> {
 }
 
 impl<P: Platform> Receive<P> {
-    /// Becomes `request`, a receive of up to `bytes_max` into each buffer of `group`.
+    /// Becomes `request`, a receive of up to `bytes_max` into each buffer of `group`. `grant` is
+    /// given the index and the length of each that is not empty.
     #[inline(always)]
     pub(super) fn start(
         &mut self,
         request: RequestId,
         group: &[(Slice<'_, P>, i32)],
         bytes_max: u32,
+        mut grant: impl FnMut(usize, u32) -> Option<Grant>,
     ) {
         (self.request, self.unfilled, self.met_eagerly) = (request, group.len(), 0);
-        self.buffers.clear();
-        for (slice, tag) in group {
-            self.buffers.push(Buffer::new(*tag, slice.pin(bytes_max)));
+        while self.buffers.pop().is_some() {}
+        for (index, (slice, tag)) in group.iter().enumerate() {
+            let span = slice.pin(bytes_max);
+            let grant = span.as_ref().and_then(|span| grant(index, span.len()));
+            self.buffers.push(Buffer::new(*tag, span, grant));
         }
     }
 

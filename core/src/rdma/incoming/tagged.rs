@@ -3,7 +3,7 @@
 //! A message that finds none is kept by the rail, so the sender needs credit. That covers every
 //! posted receive, and as many more as the rail keeps gladly.
 
-use super::{Incoming, place, ring};
+use super::{Incoming, place};
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::rdma::io::Io;
@@ -30,20 +30,27 @@ impl<P: Platform> Incoming<P> {
         let Some(mut receive) = io.receives.take() else {
             return rarely(Ok(false));
         };
-        receive.start(request, &[(buffer, 0)], io.bounds.message_bytes_max);
+        receive.start(
+            request,
+            &[(buffer, 0)],
+            io.bounds.message_bytes_max,
+            |_, _| None,
+        );
         let turn = (link.id.tag(number), self.is_idle());
         let purpose = Purpose::filling(Kind::Fill, link.id, place(link, number, 0), 0);
         let span = receive.buffers[0].span.as_ref();
-        let post = io.post_tagged(link.route.home(), span, |lane, payload| {
-            lane.receive_tagged(payload, turn, purpose)
-        });
+        let post = io.post_tagged(
+            link.route.home(),
+            span,
+            #[inline(always)]
+            |lane, payload| lane.receive_tagged(payload, turn, purpose),
+        );
         if !matches!(post, Ok(Post::Accepted)) {
             receive.release(&mut io.slots);
             io.receives.put(receive);
             return rarely(post.map(|_| false));
         }
-        self.receives[ring(number)] = Some(receive);
-        (self.posted, self.advertised) = (number + 1, number + 1);
+        self.advertised = self.open(link, io, receive) + 1;
         link.needs_visit |= !self.extend_credit(link, io)? || link.peer_finished.is_some();
         Ok(true)
     }

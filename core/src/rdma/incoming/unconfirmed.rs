@@ -95,9 +95,10 @@ impl<P: Platform> Incoming<P> {
                 open.or_else(|| Some(&finished.find(|(own, _)| *own == number)?.1))
             {
                 let advert = self.advert(io, number);
-                let again = packet
-                    .insert(io.encode(link.to(), &advert, |encoder| receive.describe(encoder))?);
-                again.bytes_mut()[0] = ADVERT_AGAIN;
+                packet = Some(io.encode(link.to(), &advert, |encoder| {
+                    encoder.set_kind(ADVERT_AGAIN);
+                    receive.describe(encoder);
+                })?);
             }
             self.confirm_before(io, number + 1);
         }

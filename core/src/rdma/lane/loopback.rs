@@ -21,7 +21,7 @@ impl<P: Platform> Lane<P> {
         packet: &mut Option<Packet<P>>,
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let (Some(&token), Some(buffer)) = (self.free_transmits.last(), &*packet) else {
+        let (Some(token), Some(buffer)) = (self.token_for(loopback), &*packet) else {
             return Ok(Post::Refused);
         };
         let (from, buffer) = (
@@ -49,7 +49,7 @@ impl<P: Platform> Lane<P> {
         span: &Span<P>,
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let (Some(&token), Some(message)) = (self.free_transmits.last(), &*packet) else {
+        let (Some(token), Some(message)) = (self.token_for(loopback), &*packet) else {
             return Ok(Post::Refused);
         };
         let len = purpose.len as usize;

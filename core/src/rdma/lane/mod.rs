@@ -2,9 +2,9 @@
 //!
 //! # Access rules
 //!
-//! 1. An operation's packet, route and hold on the user's memory are in `operations` from when the rail accepts it, until
-//!    its end has been polled or the rail has been closed. Only an offloaded write may let go of
-//!    its hold sooner.
+//! 1. An operation's packet, route and hold on the user's memory are in `operations` from when the
+//!    rail accepts it, until its end has been polled or the rail has been closed. Only an offloaded
+//!    write may let go of its hold sooner.
 //! 2. A token is in one of the free lists exactly while its operation is [`Kind::None`].
 //! 3. A lane is given only packets, spans and routes of its own engine, so region and path number
 //!    `index` belong to its rail. Connections check the user's slices with `check_engine`.
@@ -15,12 +15,14 @@ mod overdue;
 mod polling;
 mod probing;
 mod purpose;
+mod share;
 mod tagged;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
-pub(super) use self::polling::{Batch, Casualty, Event, Trouble};
+use self::polling::Batch;
+pub(super) use self::polling::{Casualty, Done, Event, Trouble};
 pub(super) use self::purpose::{Kind, Purpose};
 pub(super) use self::tagged::Payload;
 use super::memory::{Pinned, Span};
@@ -30,14 +32,14 @@ use super::wire::{ConnectionId, PACKET_BYTES};
 use super::{Error, Protocol, rarely};
 use crate::platform::{Platform, RailOf, RegionOf};
 use crate::rail::{Address, Confirm, Limits, Local, Post, Rail, Remote, TaggedLimits, Token};
-use crate::sync::{Arc, FallibleArc};
+use crate::sync::FallibleArc;
 
 struct Operation<P: Platform> {
     purpose: Purpose,
     /// How many ticks it has been in flight.
     age: u8,
     packet: Option<Packet<P>>,
-    hold: Option<Arc<Pinned<P>>>,
+    hold: Option<FallibleArc<Pinned<P>>>,
     /// Kept when the operation ends: the token's next one most likely takes the same route.
     route: Option<FallibleArc<Route<P>>>,
 }
@@ -62,10 +64,13 @@ pub(super) struct Lane<P: Platform> {
     /// How many other transmits are neither free nor abandoned, when none is free.
     transmits_awaited_max: usize,
     free_transmits: Vec<Token>,
+    /// How many of them are [rationed](share).
+    reserve: usize,
     free_receives: Vec<Token>,
     free_fills: Vec<Token>,
     /// No token from here on has a route.
     routed_tokens: usize,
+    batch: Batch,
 }
 
 impl<P: Platform> Lane<P> {
@@ -101,6 +106,8 @@ impl<P: Platform> Lane<P> {
                 })
                 .collect(),
             routed_tokens: 0,
+            batch: Batch::new(),
+            reserve: share::reserve(limits.transmits - probes, protocol),
             free_transmits: (probes as u16..transmits).rev().map(Token).collect(),
             free_receives: (transmits..untagged).rev().map(Token).collect(),
             free_fills: (untagged..all).rev().map(Token).collect(),
@@ -119,10 +126,6 @@ impl<P: Platform> Lane<P> {
 
     pub(super) fn is_offloaded(&self) -> bool {
         self.rail.is_offloaded()
-    }
-
-    pub(super) fn delivers_past_failures(&self) -> bool {
-        self.rail.delivers_past_failures()
     }
 
     pub(super) fn confirms_at_a_cost(&self) -> bool {
@@ -163,7 +166,7 @@ impl<P: Platform> Lane<P> {
         // SAFETY: rules 1 to 3.
         let post =
             unsafe { self.rail.post_receive(buffer, token) }.map_err(Error::on_rail(self.index))?;
-        if post == Post::Accepted {
+        if post.is_accepted() {
             self.free_receives.pop();
             let operation = &mut self.operations[usize::from(token.0)];
             (operation.purpose.kind, operation.packet) = (Kind::Listen, packet.take());
@@ -179,7 +182,7 @@ impl<P: Platform> Lane<P> {
         packet: &mut Option<Packet<P>>,
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let (Some(&token), Some(message)) = (self.free_transmits.last(), &*packet) else {
+        let (Some(token), Some(message)) = (self.token_for(route), &*packet) else {
             return rarely(Ok(Post::Refused));
         };
         let (to, message) = (
@@ -187,7 +190,7 @@ impl<P: Platform> Lane<P> {
             local::<P>(message, self.index, **message),
         );
         let confirm = match purpose.kind {
-            Kind::Carry | Kind::Greeting | Kind::Objection => Confirm::Delivered,
+            Kind::Carry | Kind::Bundle | Kind::Greeting | Kind::Objection => Confirm::Delivered,
             Kind::Advert if purpose.tries == 0 && self.rail.confirms_at_a_cost() => Confirm::Sent,
             // It may be lost with its rail, so it is kept until it is known to have arrived.
             _ if route.neighbour.fails_over => Confirm::Delivered,
@@ -196,7 +199,7 @@ impl<P: Platform> Lane<P> {
         // SAFETY: rules 1 to 3.
         let post = unsafe { self.rail.post_send(to, message, confirm, token) }
             .map_err(Error::on_rail(self.index))?;
-        if post == Post::Accepted {
+        if post.is_accepted() {
             self.begin(token, purpose, route).packet = packet.take();
         }
         Ok(post)
@@ -212,7 +215,7 @@ impl<P: Platform> Lane<P> {
         immediate: Option<u32>,
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let Some(&token) = self.free_transmits.last() else {
+        let Some(token) = self.token_for(route) else {
             return rarely(Ok(Post::Refused));
         };
         let (to, source) = (
@@ -222,7 +225,7 @@ impl<P: Platform> Lane<P> {
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it unchanged.
         let post = unsafe { self.rail.post_write(to, source, target, immediate, token) }
             .map_err(Error::on_rail(self.index))?;
-        if post == Post::Accepted {
+        if post.is_accepted() {
             self.begin(token, purpose, route).hold = Some(span.hold());
         }
         Ok(post)
@@ -236,7 +239,7 @@ impl<P: Platform> Lane<P> {
         source: Remote,
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let Some(&token) = self.free_transmits.last() else {
+        let Some(token) = self.token_for(route) else {
             return Ok(Post::Refused);
         };
         let (from, buffer) = (
@@ -246,7 +249,7 @@ impl<P: Platform> Lane<P> {
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
         let post = unsafe { self.rail.post_read(from, buffer, source, token) }
             .map_err(Error::on_rail(self.index))?;
-        if post == Post::Accepted {
+        if post.is_accepted() {
             self.begin(token, purpose, route).hold = Some(span.hold());
         }
         Ok(post)
@@ -260,7 +263,7 @@ impl<P: Platform> Lane<P> {
         target: Remote,
         purpose: Purpose,
     ) -> Result<Post, Error> {
-        let (Some(&token), Some(source)) = (self.free_transmits.last(), &*packet) else {
+        let (Some(token), Some(source)) = (self.token_for(route), &*packet) else {
             return Ok(Post::Refused);
         };
         let (to, source) = (
@@ -270,7 +273,7 @@ impl<P: Platform> Lane<P> {
         // SAFETY: rules 1 to 3.
         let post = unsafe { self.rail.post_write(to, source, target, None, token) }
             .map_err(Error::on_rail(self.index))?;
-        if post == Post::Accepted {
+        if post.is_accepted() {
             self.begin(token, purpose, route).packet = packet.take();
         }
         Ok(post)
@@ -302,7 +305,7 @@ impl<P: Platform> Lane<P> {
             .as_ref()
             .is_some_and(|kept| FallibleArc::ptr_eq(kept, route))
         {
-            operation.route = Some(FallibleArc::clone(route));
+            operation.route = Some(FallibleArc::clone(rarely(route)));
             self.routed_tokens = self.routed_tokens.max(usize::from(token.0) + 1);
         }
         operation

@@ -6,11 +6,12 @@ use core::ptr;
 use super::{Casualty, Kind, Lane, Operation, Purpose};
 use crate::platform::Platform;
 use crate::rail::{Rail, Token};
+use crate::rdma::RequestId;
 use crate::rdma::memory::Pinned;
 use crate::rdma::neighbour::Neighbour;
 use crate::rdma::route::Route;
 use crate::rdma::wire::ConnectionId;
-use crate::sync::{Arc, FallibleArc};
+use crate::sync::FallibleArc;
 
 /// In place of an abandoned operation's piece: what comes of the user's bytes that it reads.
 const OTHER: u8 = 0;
@@ -89,83 +90,85 @@ impl<P: Platform> Lane<P> {
         casualty
     }
 
-    /// Notes that the abandoned writes of `connection` from before `epoch` have been fenced off.
-    pub(in crate::rdma) fn note_fence(&mut self, connection: ConnectionId, epoch: u32) {
-        if self.probes + self.transmits_awaited_max == self.limits.transmits {
-            return;
-        }
-        for Operation { purpose, route, .. } in &mut self.operations[..self.routed_tokens] {
-            if (purpose.kind, purpose.piece, purpose.connection)
-                == (Kind::Abandoned, MAY_LAND, connection)
-                && route
-                    .as_ref()
-                    .is_some_and(|route| route.epoch(self.index) != epoch)
+    /// Notes that a send is done. So each write of it that was abandoned has either arrived, or been
+    /// fenced off.
+    pub(in crate::rdma) fn note_done(&mut self, connection: ConnectionId, request: RequestId) {
+        for Operation { purpose, .. } in &mut self.operations[..self.routed_tokens] {
+            if (purpose.kind, purpose.piece) == (Kind::Abandoned, MAY_LAND)
+                && (purpose.connection, purpose.request) == (connection, request)
             {
                 purpose.piece = LANDS_NOWHERE;
             }
         }
     }
 
-    /// Has the abandoned transmits that read `pinned` let go of it. An offloaded one does so now, if
-    /// dropping `pinned` will stop it or its bytes can land nowhere. The rail is asked to end the rest.
+    /// Has the abandoned transmits that read `pinned` let go of it, or asks the rail to end them.
     pub(in crate::rdma) fn shake_off_abandoned(&mut self, pinned: &Pinned<P>) {
+        self.release_holds(pinned, |kind| kind == Kind::Abandoned);
+        self.sever_abandoned(Reach::Writes, |operation, _| {
+            operation.purpose.piece != OTHER && holds(&operation.hold, pinned)
+        });
+    }
+
+    /// Has all transmits let go of `pinned` that can. Dropping it must come next.
+    pub(in crate::rdma) fn shake_off_writes(&mut self, pinned: &Pinned<P>) {
+        self.release_holds(pinned, |_| true);
+    }
+
+    /// An offloaded transmit can let go if dropping `pinned` will stop it, or its bytes can land nowhere.
+    fn release_holds(&mut self, pinned: &Pinned<P>, wanted: impl Fn(Kind) -> bool) {
+        let is_last = pinned.is_last_user_of_its_regions();
         for operation in &mut self.operations[..self.routed_tokens] {
             let Purpose { kind, piece, .. } = operation.purpose;
-            if kind != Kind::Abandoned || piece == OTHER || !holds(&operation.hold, pinned) {
+            let can = match (kind, piece) {
+                (Kind::Abandoned, LANDS_NOWHERE) => true,
+                (Kind::Abandoned, MAY_LAND) | (Kind::Piece | Kind::Copy | Kind::Flush, _) => {
+                    is_last
+                }
+                _ => false,
+            };
+            if can && wanted(kind) && self.rail.is_offloaded() && holds(&operation.hold, pinned) {
+                operation.hold = None;
+            }
+        }
+    }
+
+    /// Asks the rail to end the probes and abandoned transmits to a peer that is lost. A socket would
+    /// keep those tokens for a quarter of an hour.
+    pub(in crate::rdma) fn sever_from(&mut self, lost: &FallibleArc<Neighbour>) {
+        self.sever_abandoned(Reach::Everything, |_, route| route.leads_to(lost));
+    }
+
+    fn sever_abandoned(&mut self, reach: Reach, wanted: impl Fn(&Operation<P>, &Route<P>) -> bool) {
+        let mut severed: Option<&Route<P>> = None;
+        for operation in &self.operations[..self.routed_tokens] {
+            let Some(route) = operation.route.as_deref().filter(|route| {
+                matches!(operation.purpose.kind, Kind::Abandoned | Kind::Probe)
+                    && wanted(operation, route)
+            }) else {
+                continue;
+            };
+            // Severing is slow.
+            if (severed.replace(route)).is_some_and(|last| last.has_same_ends(route, self.index)) {
                 continue;
             }
-            if self.rail.is_offloaded()
-                && (piece == LANDS_NOWHERE || pinned.is_last_user_of_its_regions())
-            {
-                operation.hold = None;
-            } else if let Some(route) = &operation.route {
-                // A flush reads through the stable endpoint.
-                self.rail.sever(
-                    route
-                        .landing(self.index)
-                        .unwrap_or(route.stable(self.index)),
-                );
-            }
-        }
-    }
-
-    /// Asks the rail to end what was abandoned on its way to a peer that is lost. A socket would keep
-    /// those tokens from the other peers for a quarter of an hour.
-    pub(in crate::rdma) fn sever_abandoned(&mut self, lost: &FallibleArc<Neighbour>) {
-        let abandoned = self.operations[..self.routed_tokens]
-            .iter()
-            .filter(|operation| operation.purpose.kind == Kind::Abandoned)
-            .filter_map(|operation| operation.route.as_ref())
-            .filter(|route| route.leads_to(lost));
-        let mut severed = None;
-        for route in abandoned {
-            // Severing is slow, and routes of one epoch have the same endpoints.
             let landing = route.landing(self.index).ok();
-            let endpoints = Some(landing.map(|_| route.epoch(self.index)));
-            if core::mem::replace(&mut severed, endpoints) != endpoints {
+            // A flush reads through the stable endpoint.
+            if reach == Reach::Everything || landing.is_none() {
                 self.rail.sever(route.stable(self.index));
-                landing.into_iter().for_each(|to| self.rail.sever(to));
             }
-        }
-    }
-
-    /// Has offloaded writes and flushes let go of `pinned`. Dropping its regions must come next, as
-    /// only that stops them.
-    pub(in crate::rdma) fn shake_off_writes(&mut self, pinned: &Pinned<P>) {
-        for operation in &mut self.operations[..self.routed_tokens] {
-            if self.rail.is_offloaded()
-                && matches!(
-                    operation.purpose.kind,
-                    Kind::Piece | Kind::Copy | Kind::Flush
-                )
-                && holds(&operation.hold, pinned)
-            {
-                operation.hold = None;
-            }
+            landing.into_iter().for_each(|to| self.rail.sever(to));
         }
     }
 }
 
-fn holds<P: Platform>(hold: &Option<Arc<Pinned<P>>>, pinned: &Pinned<P>) -> bool {
+/// What to cut off of the traffic to a peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    Writes,
+    Everything,
+}
+
+fn holds<P: Platform>(hold: &Option<FallibleArc<Pinned<P>>>, pinned: &Pinned<P>) -> bool {
     hold.as_deref().is_some_and(|held| ptr::eq(held, pinned))
 }

@@ -4,48 +4,50 @@ use super::{Kind, Lane, Purpose};
 use crate::platform::Platform;
 use crate::rail::{Completion, Failure, Rail, RailError, Token};
 use crate::rdma::packet::Packet;
+use crate::rdma::rarely;
 use crate::rdma::route::Route;
 use crate::sync::FallibleArc;
 
-/// What a poll found. Only a lane can fill or read it, so no end of an operation can be forged.
-pub(in crate::rdma) struct Batch {
+/// What a lane's last poll found.
+pub(super) struct Batch {
     completions: [Completion; Self::LEN],
-    lane: usize,
     next: usize,
     len: usize,
 }
 
 impl Batch {
-    pub(in crate::rdma) const LEN: usize = 16;
+    const LEN: usize = 16;
 
-    pub(in crate::rdma) fn new() -> Self {
+    pub(super) fn new() -> Self {
         let completions = [Completion::Landed {
             immediate: 0,
             len: 0,
         }; Self::LEN];
         Self {
             completions,
-            lane: 0,
             next: 0,
             len: 0,
         }
     }
-
-    #[inline]
-    pub(in crate::rdma) fn is_empty(&self) -> bool {
-        self.len == 0
-    }
 }
 
 pub(in crate::rdma) enum Event<P: Platform> {
-    /// One of our operations succeeded. For a receive, `len` is the message's length.
-    Done {
-        purpose: Purpose,
-        packet: Option<Packet<P>>,
-        len: u32,
-    },
     /// A peer's write is in place.
     Landed { immediate: u32, len: u32 },
+    /// A peer's message has come.
+    Message(Packet<P>),
+    /// Any other of our operations has succeeded, and must be [finished](Lane::finish).
+    Done(Done),
+}
+
+/// Only a lane makes one, so no end of an operation can be forged.
+#[must_use]
+pub(in crate::rdma) struct Done {
+    lane: usize,
+    token: Token,
+    pub(in crate::rdma) kind: Kind,
+    /// For a tagged receive, the message's length.
+    pub(in crate::rdma) len: u32,
 }
 
 /// An operation that failed, or was given up.
@@ -72,15 +74,17 @@ pub(in crate::rdma) enum Trouble<P: Platform> {
 }
 
 impl<P: Platform> Lane<P> {
-    /// Reads a batch of completions, for [`next`](Self::next) to give out, or one failure.
+    /// Reads a batch of completions, for [`next`](Self::next) to give out, or one failure. Returns
+    /// whether there are any.
     #[inline(always)]
-    pub(in crate::rdma) fn poll(&mut self, batch: &mut Batch) -> Result<(), Trouble<P>> {
-        (batch.lane, batch.next, batch.len) = (self.index, 0, 0);
-        match self.rail.poll(&mut batch.completions) {
-            Ok(len) => batch.len = len,
-            Err(failure) => return Err(self.diagnose(failure)),
+    pub(in crate::rdma) fn poll(&mut self) -> Result<bool, Trouble<P>> {
+        match self.rail.poll(&mut self.batch.completions) {
+            Ok(len) => {
+                (self.batch.next, self.batch.len) = (0, len);
+                Ok(len > 0)
+            }
+            Err(failure) => Err(self.diagnose(failure)),
         }
-        Ok(())
     }
 
     #[cold]
@@ -104,51 +108,83 @@ impl<P: Platform> Lane<P> {
         }
     }
 
-    /// The next completion of `batch`, which this lane filled.
+    /// The next of the last poll's completions.
     #[inline(always)]
-    pub(in crate::rdma) fn next(&mut self, batch: &mut Batch) -> Option<Event<P>> {
+    pub(in crate::rdma) fn next(&mut self) -> Option<Event<P>> {
+        let batch = &mut self.batch;
         if batch.next >= batch.len {
             return None;
         }
-        assert!(batch.lane == self.index, "a batch from another lane");
         let completion = batch.completions[batch.next % Batch::LEN];
         batch.next += 1;
-        Some(match completion {
-            Completion::Done { token, len } => {
-                let (purpose, packet) = self.end(token);
-                Event::Done {
-                    purpose,
-                    packet,
-                    len,
-                }
+        let (token, len) = match completion {
+            Completion::Done { token, len } => (token, len),
+            Completion::Landed { immediate, len } => return Some(Event::Landed { immediate, len }),
+        };
+        let mut kind = Kind::None;
+        if let Some(operation) = self.operations.get_mut(usize::from(token.0)) {
+            kind = operation.purpose.kind;
+            if let Some(mut packet) = operation.packet.take_if(|_| kind == Kind::Listen) {
+                operation.purpose.kind = Kind::None;
+                self.free_receives.push(token);
+                *packet = len as usize;
+                return Some(Event::Message(packet));
             }
-            Completion::Landed { immediate, len } => Event::Landed { immediate, len },
-        })
+        }
+        Some(Event::Done(Done {
+            lane: self.index,
+            token,
+            kind,
+            len,
+        }))
+    }
+
+    /// Frees the operation that is `done`, and returns what it was for and its packet.
+    #[inline(always)]
+    pub(in crate::rdma) fn finish(&mut self, done: Done) -> (Purpose, Option<Packet<P>>) {
+        assert!(done.lane == self.index, "another lane's operation");
+        self.end(done.token)
     }
 
     /// Ends the operation that has `token`. If none has, its purpose is [`Kind::None`].
     #[inline(always)]
     fn end(&mut self, token: Token) -> (Purpose, Option<Packet<P>>) {
         let Some(operation) = self.operations.get_mut(usize::from(token.0)) else {
-            return (Purpose::NONE, None);
+            return rarely((Purpose::NONE, None));
         };
-        let purpose = operation.purpose;
-        match purpose.kind {
-            Kind::None => {}
+        let (purpose, age) = (operation.purpose, operation.age);
+        operation.purpose.kind = Kind::None;
+        operation.hold = None;
+        let packet = operation.packet.take();
+        if purpose.kind.is_awaited_transmit() {
+            self.free_transmit(token, age);
+        } else if purpose.kind == Kind::Fill {
+            self.free_fills.push(token);
+        } else {
+            self.free_other(token, purpose.kind, age);
+        }
+        (purpose, packet)
+    }
+
+    #[inline(always)]
+    fn free_transmit(&mut self, token: Token, age: u8) {
+        self.longest_wait = self.longest_wait.max(age);
+        self.free_transmits.push(token);
+    }
+
+    #[cold]
+    fn free_other(&mut self, token: Token, kind: Kind, age: u8) {
+        match kind {
             Kind::Listen => self.free_receives.push(token),
-            Kind::Fill => self.free_fills.push(token),
             Kind::Probe => self.free_probes.push(token),
             Kind::Abandoned if usize::from(token.0) >= self.limits.transmits => {
                 self.free_fills.push(token);
             }
-            kind => {
-                self.transmits_awaited_max += usize::from(kind == Kind::Abandoned);
-                self.longest_wait = self.longest_wait.max(operation.age);
-                self.free_transmits.push(token);
+            Kind::Abandoned => {
+                self.transmits_awaited_max += 1;
+                self.free_transmit(token, age);
             }
+            _ => {}
         }
-        operation.purpose.kind = Kind::None;
-        operation.hold = None;
-        (purpose, operation.packet.take())
     }
 }

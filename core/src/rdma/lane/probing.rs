@@ -8,9 +8,9 @@ use crate::rdma::route::Route;
 use crate::sync::FallibleArc;
 
 impl<P: Platform> Lane<P> {
-    /// Whether probes that are in no hurry may go, and leave tokens for those that are.
-    pub(in crate::rdma) fn has_spare_probes(&self) -> bool {
-        2 * self.free_probes.len() > self.probes
+    /// How many probes that are in no hurry may go, and leave tokens for those that are.
+    pub(in crate::rdma) fn spare_probes(&self) -> usize {
+        self.free_probes.len() / 2
     }
 
     /// Posts a probe, and takes `packet`, which holds a `Probe`, if the rail accepts it. Returns
@@ -24,10 +24,8 @@ impl<P: Platform> Lane<P> {
         packet: &mut Option<Packet<P>>,
         may_write: bool,
     ) -> Option<Post> {
-        // A rail whose tokens are held by what was given up carries nothing, so it must not answer.
-        let is_clogged = self.free_transmits.is_empty()
-            && 2 * self.transmits_awaited_max < self.limits.transmits;
-        if is_clogged || self.operations.is_empty() {
+        // A rail that can carry nothing for this peer must not answer.
+        if self.is_clogged_for(route) || self.operations.is_empty() {
             return Some(Post::Refused);
         }
         let (&token, message) = self.free_probes.last().zip(packet.as_ref())?;
@@ -61,10 +59,11 @@ impl<P: Platform> Lane<P> {
         Some(post.unwrap_or(Post::Refused))
     }
 
-    /// What is known of the host of a peer that answers no probe.
-    pub(in crate::rdma) fn sound(&mut self, route: &Route<P>) -> Sounding {
+    /// What is known of the host of a peer that answers no probe, or that has had none.
+    pub(in crate::rdma) fn sound(&mut self, route: &Route<P>, was_probed: bool) -> Sounding {
         let is_closed = self.operations.is_empty();
-        if is_closed || (self.rail.is_offloaded() && route.beacon(self.index).is_some()) {
+        let nic_would_answer = self.rail.is_offloaded() && route.beacon(self.index).is_some();
+        if is_closed || (nic_would_answer && was_probed) {
             return Sounding::Silent;
         }
         self.rail.sound(route.stable(self.index))

@@ -10,6 +10,12 @@ pub(in crate::rdma) enum Kind {
     None,
     /// A posted receive.
     Listen,
+    /// A tagged receive into the user's buffer.
+    Fill,
+    /// A message, or if `piece` is 1 a write, that tests a path. `len` is its token.
+    Probe,
+    /// It has been given up, and its end means nothing.
+    Abandoned,
     /// An advertisement. If an eager message has filled its receive, that may be reported done
     /// already, while the sender still waits for this.
     Advert,
@@ -17,6 +23,8 @@ pub(in crate::rdma) enum Kind {
     Notice,
     /// A message that carries a whole send.
     Carry,
+    /// One that carries several. `request` is the newest.
+    Bundle,
     /// A sender's `Connect`.
     Greeting,
     /// One piece of a send or a write.
@@ -29,21 +37,29 @@ pub(in crate::rdma) enum Kind {
     Objection,
     /// A write to ourselves, of an eager message into device memory.
     Copy,
-    /// A tagged receive into the user's buffer.
-    Fill,
-    /// A message, or if `piece` is 1 a write, that tests a path. `len` is its token.
-    Probe,
-    /// It has been given up, and its end means nothing.
-    Abandoned,
 }
 
 impl Kind {
+    /// Whether it has one of the ordinary transmit tokens, and something waits for its end.
+    #[inline(always)]
+    pub(super) fn is_awaited_transmit(self) -> bool {
+        !matches!(
+            self,
+            Self::None | Self::Listen | Self::Fill | Self::Probe | Self::Abandoned
+        )
+    }
+
     /// Whether it is one of the protocol's messages, all of which may be sent twice. Under
     /// SENDRECV a `Carry` is not, but there nothing is sent twice.
     pub(in crate::rdma) fn is_message(self) -> bool {
         matches!(
             self,
-            Self::Advert | Self::Notice | Self::Carry | Self::Greeting | Self::Objection
+            Self::Advert
+                | Self::Notice
+                | Self::Carry
+                | Self::Bundle
+                | Self::Greeting
+                | Self::Objection
         )
     }
 }
@@ -54,7 +70,7 @@ pub(in crate::rdma) struct Purpose {
     pub(in crate::rdma) kind: Kind,
     pub(in crate::rdma) connection: ConnectionId,
     pub(in crate::rdma) request: RequestId,
-    /// For a piece, which one it is and its length.
+    /// For a piece, which one it is. For that or a `Carry`, how many of the user's bytes it has.
     pub(in crate::rdma) piece: u8,
     pub(in crate::rdma) len: u32,
     /// How often it has been posted before.
@@ -77,6 +93,19 @@ impl Purpose {
             piece: 0,
             len: 0,
             tries: 0,
+        }
+    }
+
+    /// For a message that carries all `len` bytes of a send.
+    #[inline]
+    pub(in crate::rdma) const fn carrying(
+        connection: ConnectionId,
+        request: RequestId,
+        len: u32,
+    ) -> Self {
+        Self {
+            len,
+            ..Self::of(Kind::Carry, connection, request)
         }
     }
 

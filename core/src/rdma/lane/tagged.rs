@@ -85,7 +85,7 @@ impl<P: Platform> Lane<P> {
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it unchanged.
         let post = unsafe { self.rail.post_tagged_send(to, message, tag, token) }
             .map_err(Error::on_rail(self.index))?;
-        if post == Post::Accepted {
+        if post.is_accepted() {
             payload.lend_to(self.begin(token, purpose, route));
         }
         Ok(post)
@@ -109,7 +109,7 @@ impl<P: Platform> Lane<P> {
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
         let post = unsafe { self.rail.post_tagged_receive(buffer, tag, token) }
             .map_err(Error::on_rail(self.index))?;
-        if post == Post::Accepted {
+        if post.is_accepted() {
             self.free_fills.pop();
             let operation = &mut self.operations[usize::from(token.0)];
             operation.purpose = purpose;

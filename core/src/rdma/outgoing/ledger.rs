@@ -6,7 +6,7 @@
 
 use super::send::Target;
 use crate::rdma::wire::{Landed, Receipt};
-use crate::rdma::{MAX_GROUP, MAX_RECEIVES, bits};
+use crate::rdma::{MAX_GROUP, MAX_RECEIVES, bits, rarely};
 
 #[derive(Clone, Copy, Default)]
 struct Row {
@@ -49,7 +49,7 @@ impl Ledger {
     pub(super) fn record(&mut self, target: Target, size: u32) -> bool {
         let row = &mut self.rows[target.receive as usize % MAX_RECEIVES];
         if row.receive != target.receive || self.opened == 0 {
-            return false;
+            return rarely(false);
         }
         row.placed |= 1 << target.buffer;
         row.sizes[target.buffer] = size;

@@ -1,30 +1,36 @@
 //! The sending end of a connection: matches sends with advertisements, and sees them through.
 
+mod bundle;
+mod current;
 mod greeting;
 mod ledger;
 mod one_sided;
 mod recovery;
 mod send;
 mod tagged;
+mod waiting;
 
 use alloc::collections::VecDeque;
 
 use arrayvec::ArrayVec;
 
+use self::bundle::Bundle;
+use self::current::Current;
 pub(super) use self::greeting::Greeting;
 use self::ledger::Ledger;
 pub(super) use self::one_sided::OneSided;
 use self::recovery::Recovery;
 pub(super) use self::send::Send;
 use self::send::Target;
+use self::waiting::PutOff;
 use super::heap;
 use super::io::Io;
-use super::lane::{Kind, Purpose};
+use super::lane::Purpose;
 use super::link::Link;
 use super::memory::{Pinned, Slice};
 use super::packet::Packet;
-use super::wire::{self, Advert, Eager, Offer};
-use super::{EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, RequestId, bits, rarely};
+use super::wire::{Advert, Eager};
+use super::{EAGER_WINDOW, Error, MAX_RECEIVES, MAX_SENDS, RequestId, Step, rarely, remove};
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
@@ -34,41 +40,29 @@ use crate::rail::Post;
 /// and so run that much further ahead.
 const ADVERT_WINDOW: usize = (MAX_RECEIVES + EAGER_WINDOW).next_power_of_two();
 
-/// The oldest advertisement that still has free buffers.
-struct Current<P: Platform> {
-    packet: Packet<P>,
-    free: u8,
-}
-
-impl<P: Platform> Current<P> {
-    #[inline(always)]
-    fn new(packet: Packet<P>) -> Self {
-        let free = u8::MAX >> (MAX_GROUP - wire::offer_count(*packet));
-        Self { packet, free }
-    }
-
-    /// The first free buffer with `tag`.
-    #[inline(always)]
-    fn find(&self, tag: i32) -> Option<(usize, &Offer)> {
-        let offers = wire::offers(self.packet.bytes());
-        bits(self.free)
-            .map(|buffer| (buffer, &offers[buffer % MAX_GROUP]))
-            .find(|(_, offer)| offer.tag == tag)
-    }
+/// A send, as its owner offers it.
+pub(super) struct Offered<'a, P: Platform> {
+    pub(super) data: Slice<'a, P>,
+    pub(super) tag: i32,
 }
 
 pub(super) struct Outgoing<P: Platform> {
     /// The listener's token and what we have to say to it, until the rail takes that.
     greeting: Option<(u64, Greeting)>,
-    /// Advertisements wait here for a send, or eager sends for an advertisement.
+    /// The advertisements after `current`.
     adverts: MsgBuff<Packet<P>, ()>,
     current: Option<Current<P>>,
-    /// Receives before this one are fully matched. `current`, if any, is this one.
+    /// Receives before this one are fully matched. `current` is this one, once it has come.
     matched: u64,
     sends: [Option<Entry<Send<P>, ()>>; MAX_SENDS],
     live_sends: usize,
+    sends_started: u64,
+    put_off: Option<PutOff>,
     /// Sends with pieces that a rail refused, oldest first.
     refused: VecDeque<RequestId>,
+    bundle: Option<Bundle<P>>,
+    /// How many more times a send will wait for its advertisement rather than go eagerly.
+    patience: u8,
     /// Eager sends that have not met their receive, oldest first.
     unmatched: ArrayVec<RequestId, EAGER_WINDOW>,
     eager_sent: u64,
@@ -90,7 +84,11 @@ impl<P: Platform> Outgoing<P> {
             matched: 0,
             sends: [const { None }; MAX_SENDS],
             live_sends: 0,
+            sends_started: 0,
+            put_off: None,
             refused: heap::deque(MAX_SENDS)?,
+            bundle: None,
+            patience: 0,
             unmatched: ArrayVec::new(),
             eager_sent: 0,
             credit: 0,
@@ -101,38 +99,40 @@ impl<P: Platform> Outgoing<P> {
         })
     }
 
-    /// Whether there is an advertisement for the next send to look at.
-    #[inline(always)]
-    fn has_advert(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> bool {
-        if self.current.is_none()
-            && let Some(packet) = self.adverts.claim(Seq(self.matched as u16))
-        {
-            self.open(link, io, packet);
-        }
-        self.current.is_some()
-    }
-
     /// Starts a send as `request`, or returns false if it must be offered again later.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn send(
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
         request: RequestId,
-        data: Slice<'_, P>,
-        tag: i32,
+        offered: &Offered<'_, P>,
         may_go_eagerly: bool,
     ) -> Result<bool, Error> {
-        link.is_wanted = true;
-        if !self.has_advert(link, io) {
-            return Ok(may_go_eagerly && self.send_eagerly(link, io, request, data, tag)?);
+        match self.current {
+            Some(_) => self.send_to_buffer(link, io, request, offered),
+            None if may_go_eagerly => self.send_eagerly(link, io, request, offered),
+            None => Ok(false),
         }
+    }
+
+    #[inline(never)]
+    fn send_to_buffer(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        offered: &Offered<'_, P>,
+    ) -> Result<bool, Error> {
+        if io.bounds.bundles && self.send_in_bundle(link, io, request, offered)? {
+            return Ok(true);
+        }
+        let Offered { data, tag } = *offered;
         let Some((buffer, offer)) = self.current.as_ref().and_then(|current| current.find(tag))
         else {
-            return if link.peer_finished.is_some() {
-                Err(Error::PeerClosed)
-            } else {
-                Ok(false)
+            return match rarely(link.peer_finished) {
+                Some(_) => Err(Error::PeerClosed),
+                None => Ok(false),
             };
         };
         if offer.pieces == 0 && offer.capacity != 0 {
@@ -154,9 +154,16 @@ impl<P: Platform> Outgoing<P> {
             offer,
         );
         self.launch(link, io, request, send)?;
-        self.take_buffer(buffer);
-        self.advance(link, io);
+        self.use_up(link, io, buffer);
         Ok(true)
+    }
+
+    #[inline(always)]
+    fn use_up(&mut self, link: &mut Link<P>, io: &mut Io<P>, buffer: usize) {
+        if let Some(current) = &mut self.current {
+            current.take(buffer);
+        }
+        self.advance(link, io);
     }
 
     /// Posts a new send's pieces, or queues them.
@@ -170,8 +177,8 @@ impl<P: Platform> Outgoing<P> {
     ) -> Result<(), Error> {
         // Behind a refused send it waits its turn, so that the oldest is never starved.
         let may_post = self.refused.is_empty() && self.has_current_route();
-        let send = self.keep(request, send);
-        if !(may_post && send.post(link, io, request)?) {
+        let send = self.keep(link, io, request, send);
+        if !(may_post && send.post_new(link, io, request)?) {
             rarely(&mut self.refused).push_back(request);
             link.needs_visit = true;
         }
@@ -184,11 +191,14 @@ impl<P: Platform> Outgoing<P> {
         link: &mut Link<P>,
         io: &mut Io<P>,
         request: RequestId,
-        data: Slice<'_, P>,
-        tag: i32,
+        &Offered { data, tag }: &Offered<'_, P>,
     ) -> Result<bool, Error> {
         if link.peer_finished.is_some() {
             return rarely(Err(Error::PeerClosed));
+        }
+        if self.patience > 0 {
+            self.patience -= 1;
+            return rarely(Ok(false));
         }
         let small = io
             .bounds
@@ -212,24 +222,29 @@ impl<P: Platform> Outgoing<P> {
             link.to(),
             &eager,
             |encoder| encoder.extend(payload.len()).copy_from_slice(payload),
-            Purpose::of(Kind::Carry, link.id, request),
+            Purpose::carrying(link.id, request, payload.len() as u32),
         );
         if !matches!(post, Ok(Post::Accepted)) {
-            io.sends.put(send);
+            io.sends.put(rarely(send));
             return post.map(|_| false);
         }
-        send.start_eager(payload.len() as u32, tag);
-        self.keep(request, send);
+        send.start_eager(payload.len() as u32, tag, link.route.home());
+        self.keep(link, io, request, send);
         self.eager_sent += 1;
         self.unmatched.push(request);
-        if self.unmatched.len() == 1 {
-            self.advance(link, io);
-        }
         Ok(true)
     }
 
     #[inline(always)]
-    fn keep(&mut self, request: RequestId, send: Entry<Send<P>, ()>) -> &mut Send<P> {
+    fn keep(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        mut send: Entry<Send<P>, ()>,
+    ) -> &mut Send<P> {
+        send.stub = (io.observer).send_started(link, self.sends_started, send.size);
+        self.sends_started += 1;
         self.live_sends += 1;
         self.sends[request.index()].insert(send)
     }
@@ -249,33 +264,33 @@ impl<P: Platform> Outgoing<P> {
         }
         self.credit = self.credit.max(advert.credit.get());
         self.fences_heard_of = self.fences_heard_of.max(advert.fences.get());
-        match self.adverts.publish(Seq(number as u16), packet) {
-            Ok(None) => {}
-            Ok(Some((packet, ()))) => {
-                self.open(link, io, packet);
-                self.advance(link, io);
-            }
-            Err(refused) => return Some(refused.value),
+        if number == self.matched && self.current.is_none() {
+            io.recycle(self.adverts.pass_tail());
+            self.current = Some(Current::new(packet));
+            self.open(link, io);
+            self.advance(link, io);
+            return None;
         }
-        None
+        let published = self.adverts.publish(Seq(number as u16), packet);
+        published.err().map(|refused| refused.value)
     }
 
-    /// Makes an advertisement current.
+    /// Starts on a receive that has just become current.
     #[inline(always)]
-    fn open(&mut self, link: &mut Link<P>, io: &mut Io<P>, packet: Packet<P>) {
+    fn open(&mut self, link: &mut Link<P>, io: &mut Io<P>) {
+        (io.observer).note_for_tracer(link, Step::AdvertArrived, self.matched);
         self.ledger.open(self.matched);
-        let mut current = Current::new(packet);
         if !self.unmatched.is_empty() {
-            self.match_eager_sends(link, io, &mut current);
+            self.match_eager_sends(link, io);
         }
-        self.current = Some(current);
     }
 
     /// Eager sends have first call on an advertisement's buffers, in the order in which they were
     /// sent, because the receiver matches them by the same rule.
-    fn match_eager_sends(&mut self, link: &mut Link<P>, io: &mut Io<P>, current: &mut Current<P>) {
+    #[inline(never)]
+    fn match_eager_sends(&mut self, link: &mut Link<P>, io: &mut Io<P>) {
         let mut next = 0;
-        while current.free != 0
+        while let Some(current) = self.current.as_mut().filter(|it| !it.is_used_up())
             && let Some(&request) = self.unmatched.get(next)
         {
             let send = self.sends[request.index()]
@@ -290,36 +305,28 @@ impl<P: Platform> Outgoing<P> {
                 receive: self.matched,
                 buffer,
             });
-            current.free &= !(1 << buffer);
-            self.unmatched.remove(next);
+            current.take(buffer);
+            remove(&mut self.unmatched, next);
             self.finish_if_placed(link, io, request);
         }
     }
 
-    #[inline(always)]
-    fn take_buffer(&mut self, buffer: usize) {
-        if let Some(current) = &mut self.current {
-            current.free &= !(1 << buffer);
-        }
-    }
-
-    /// Moves past used-up advertisements, and has any unmatched eager sends wait for the next.
+    /// Moves past used-up receives.
     #[inline(always)]
     fn advance(&mut self, link: &mut Link<P>, io: &mut Io<P>) {
-        loop {
-            if let Some(used) = self.current.take_if(|current| current.free == 0) {
-                io.packets.put(used.packet);
-                let completed = self.adverts.complete(Seq(self.matched as u16));
-                debug_assert!(completed.is_ok(), "the current advertisement was claimed");
-                self.matched += 1;
+        while let Some(current) = self.current.as_mut().filter(|it| it.is_used_up()) {
+            (io.observer).note_for_tracer(link, Step::AdvertUsed, self.matched);
+            self.matched += 1;
+            if current.move_on() {
+                io.recycle(self.adverts.pass_tail());
+            } else {
+                io.recycle(self.current.take().map(|used| used.packet));
+                let Some(next) = self.adverts.take_tail() else {
+                    return;
+                };
+                self.current = Some(Current::new(next));
             }
-            if self.current.is_some() || self.unmatched.is_empty() {
-                return;
-            }
-            let Ok(Some((packet, ()))) = self.adverts.wait(Seq(self.matched as u16), ()) else {
-                return;
-            };
-            self.open(link, io, packet);
+            self.open(link, io);
         }
     }
 
@@ -334,6 +341,9 @@ impl<P: Platform> Outgoing<P> {
     ) {
         if let Some(send) = &mut self.sends[request.index()] {
             send.unplaced &= !(1 << piece);
+            if io.observer.follows_piece_of(send.size) && send.has_pieces() {
+                (io.observer).note_part(link, Step::PieceDone, send.part(piece));
+            }
             self.finish_if_placed(link, io, request);
         }
     }
@@ -344,9 +354,15 @@ impl<P: Platform> Outgoing<P> {
             return;
         };
         // Before the owner hears of it, so that deregistering at once is no abort.
+        if send.was_troubled {
+            for lane in rarely(&mut io.lanes) {
+                lane.note_done(link.id, request);
+            }
+        }
         if let Some(target) = send.release(io) {
             link.needs_visit |= self.ledger.record(target, send.size);
         }
+        io.observer.send_done(link, send.stub, send.size);
         link.board
             .finish(request.index(), send.size, core::iter::empty());
         io.sends.put(send);
@@ -370,7 +386,7 @@ impl<P: Platform> Outgoing<P> {
             }
             return Ok(true);
         }
-        let notified = self.notify(link, io)?;
+        let notified = self.notify(link, io)? & self.post_bundle(link, io)?;
         if !self.has_current_route() {
             return Ok(notified && self.refused.is_empty());
         }
@@ -412,6 +428,7 @@ impl<P: Platform> Outgoing<P> {
     /// Drops all work. Writes in flight keep their own hold on the user's memory.
     pub(super) fn discard(&mut self, io: &mut Io<P>) {
         for mut send in self.sends.iter_mut().filter_map(Option::take) {
+            send.bundled_after = None;
             send.release(io);
             io.sends.put(send);
         }
@@ -419,6 +436,7 @@ impl<P: Platform> Outgoing<P> {
         self.refused.clear();
         self.unmatched.clear();
         self.recovery = Recovery::default();
+        io.recycle(self.bundle.take().map(|bundle| bundle.packet));
         io.recycle(self.current.take().map(|current| current.packet));
         io.recycle_window(&mut self.adverts);
     }

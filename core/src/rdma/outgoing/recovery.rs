@@ -1,8 +1,9 @@
 //! How a sender gets over a fence.
 //!
 //! A receiver replaces its landing endpoints when it aborts a connection, and one of them when a
-//! sender's write there has failed, under the writes of all others. Failed pieces freeze until the receiver says what arrived, and where the rest
-//! should go. No piece is written twice without that word, since the first may still land.
+//! sender's write there has failed, under the writes of all others. Failed pieces freeze until the
+//! receiver says what arrived, and where the rest should go. No piece is written twice without that
+//! word, since the first may still land.
 
 use super::Outgoing;
 use super::send::Piece;
@@ -11,7 +12,7 @@ use crate::rdma::io::Io;
 use crate::rdma::link::Link;
 use crate::rdma::route::Route;
 use crate::rdma::wire::{ConnectionId, Fence, Landed, Receipt};
-use crate::rdma::{Error, MAX_SENDS, RequestId, bits};
+use crate::rdma::{Error, MAX_SENDS, RequestId, Step, bits};
 use crate::sync::FallibleArc;
 
 #[derive(Default)]
@@ -41,11 +42,14 @@ impl<P: Platform> Outgoing<P> {
         let Some(send) = &mut self.sends[request.index()] else {
             return;
         };
+        send.was_troubled = true;
         let received = send.was_received(link);
         let (Piece { rail, epoch, .. }, bit) = (send.pieces[usize::from(index)], 1 << index);
         if received || send.confirmed & bit != 0 {
             return self.on_placed(link, io, request, index);
         }
+        io.observer.rails[rail].retries += 1;
+        (io.observer).note_part(link, Step::PieceFailed, send.part(index));
         if epoch == link.route.epoch(rail) {
             send.frozen |= bit;
             self.recovery.frozen |= 1 << rail;
@@ -64,13 +68,14 @@ impl<P: Platform> Outgoing<P> {
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
+        rail: usize,
         request: RequestId,
     ) -> bool {
         let received = self.sends[request.index()]
             .as_ref()
             .is_some_and(|send| send.was_received(link));
         if received {
-            self.on_placed(link, io, request, 0);
+            self.on_carried(link, io, rail, request);
         }
         received
     }
@@ -128,7 +133,8 @@ impl<P: Platform> Outgoing<P> {
 
     fn review(&mut self, link: &mut Link<P>, io: &mut Io<P>, receipt: &Receipt) {
         let mut frozen = 0;
-        for request in (0..MAX_SENDS).map(|index| RequestId(index as u8)) {
+        let places = if self.is_idle() { 0 } else { MAX_SENDS };
+        for request in (0..places).map(|index| RequestId(index as u8)) {
             let Some(send) = &mut self.sends[request.index()] else {
                 continue;
             };

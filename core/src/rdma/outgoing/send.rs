@@ -7,9 +7,10 @@ use crate::rdma::io::Io;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
 use crate::rdma::memory::{Slice, Span};
+use crate::rdma::observer::{Part, Stub};
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::wire::{Immediate, Landed, Offer, Receipt, Ticket};
-use crate::rdma::{Error, RequestId, SMALL_WRITE_BYTES, bits};
+use crate::rdma::{Error, RequestId, SMALL_WRITE_BYTES, Step, bits, rarely};
 use crate::scheduler::{Stripe, Transfer};
 
 /// The buffer that a send was matched with.
@@ -28,7 +29,7 @@ pub(super) struct Piece {
     pub(super) epoch: u32,
 }
 
-/// A send that travels as a message, because it is eager, empty or tagged, has one piece.
+/// A send that travels as a message, because it is eager, bundled, empty or tagged, has one piece.
 ///
 /// The sets of pieces below have a bit for each. A piece that is `unplaced`, but neither `unposted`
 /// nor `frozen`, is in flight.
@@ -36,6 +37,7 @@ pub(in crate::rdma) struct Send<P: Platform> {
     /// Until it is matched, its whole length. Then as much as its buffer takes.
     pub(super) size: u32,
     pub(super) tag: i32,
+    pub(super) stub: Stub,
     pub(super) target: Option<Target>,
     pub(super) pieces: [Piece; MAX_RAILS],
     last_piece: u8,
@@ -45,6 +47,10 @@ pub(in crate::rdma) struct Send<P: Platform> {
     pub(super) frozen: u8,
     /// The receiver has said that these arrived: however their writes end, they are placed.
     pub(super) confirmed: u8,
+    /// Whether any write of it has failed or been abandoned.
+    pub(super) was_troubled: bool,
+    /// The send before it in its bundle, until that has arrived.
+    pub(super) bundled_after: Option<RequestId>,
     /// The user's bytes, kept while any is in flight or may have to be written again.
     source: Option<Span<P>>,
     ticket: Ticket,
@@ -58,6 +64,7 @@ impl<P: Platform> Default for Send<P> {
         Self {
             size: 0,
             tag: 0,
+            stub: Stub::default(),
             target: None,
             pieces: Default::default(),
             last_piece: 0,
@@ -65,6 +72,8 @@ impl<P: Platform> Default for Send<P> {
             unposted: 0,
             frozen: 0,
             confirmed: 0,
+            was_troubled: false,
+            bundled_after: None,
             source: None,
             ticket: Ticket::default(),
             one_sided: None,
@@ -74,18 +83,31 @@ impl<P: Platform> Default for Send<P> {
 }
 
 impl<P: Platform> Send<P> {
-    /// Becomes a send whose eager message is already in flight.
+    /// Becomes a send whose eager message is already in flight on `rail`.
     #[inline]
-    pub(super) fn start_eager(&mut self, size: u32, tag: i32) {
+    pub(super) fn start_eager(&mut self, size: u32, tag: i32, rail: usize) {
+        (self.pieces[0].rail, self.pieces[0].len) = (rail, 0);
         (self.size, self.tag, self.target) = (size, tag, None);
         self.reset(1);
         self.unposted = 0;
     }
 
+    /// Becomes a send whose bytes are in a bundle for `rail`.
+    pub(super) fn start_bundled(
+        &mut self,
+        size: u32,
+        target: Target,
+        after: Option<RequestId>,
+        rail: usize,
+    ) {
+        self.start_eager(size, 0, rail);
+        (self.target, self.bundled_after) = (Some(target), after);
+    }
+
     /// Becomes a send whose tagged message is already in flight.
     #[inline]
-    pub(super) fn start_tagged(&mut self, source: Option<Span<P>>, target: Target) {
-        self.start_eager(source.as_ref().map_or(0, Span::len), 0);
+    pub(super) fn start_tagged(&mut self, source: Option<Span<P>>, target: Target, rail: usize) {
+        self.start_eager(source.as_ref().map_or(0, Span::len), 0, rail);
         (self.source, self.target) = (source, Some(target));
     }
 
@@ -150,8 +172,13 @@ impl<P: Platform> Send<P> {
             };
             return self.reset(1);
         }
+        self.stripe(link, io, destination, pieces_max);
+    }
+
+    #[inline(never)]
+    fn stripe(&mut self, link: &Link<P>, io: &mut Io<P>, destination: u32, pieces_max: usize) {
         let transfer = Transfer {
-            len,
+            len: self.size,
             destination,
             rails: link.route.rails(),
             pieces_max,
@@ -172,7 +199,22 @@ impl<P: Platform> Send<P> {
     fn reset(&mut self, pieces: u8) {
         let all = (1 << pieces) - 1;
         (self.last_piece, self.unplaced, self.unposted) = (pieces - 1, all, all);
-        (self.frozen, self.confirmed) = (0, 0);
+        (self.frozen, self.confirmed, self.was_troubled) = (0, 0, false);
+    }
+
+    /// As [`post`](Self::post), for a send that has just started.
+    #[inline(always)]
+    pub(super) fn post_new(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+    ) -> Result<bool, Error> {
+        // The usual case, without the loop and the other kinds of send.
+        if self.unposted == 1 && self.source.is_some() {
+            return self.post_piece(link, io, request, 0);
+        }
+        self.post(link, io, request)
     }
 
     /// Posts the pieces that are waiting, and returns whether none is left.
@@ -184,48 +226,66 @@ impl<P: Platform> Send<P> {
         request: RequestId,
     ) -> Result<bool, Error> {
         for index in bits(self.unposted) {
-            let Piece {
-                rail, offset, len, ..
-            } = self.pieces[index % MAX_RAILS];
-            let (piece, rail) = (index as u8, link.route.writable_for(rail));
-            let remote = Remote {
-                address: self.remote.address.get().wrapping_add(offset.into()),
-                key: self.remote.keys[rail].get(),
-            };
-            let purpose = Purpose {
-                piece,
-                len,
-                ..Purpose::of(Kind::Piece, link.id, request)
-            };
-            let post = if let Some(source) = &self.source {
-                let immediate = Immediate {
-                    ticket: self.ticket,
-                    piece,
-                    last_piece: self.last_piece,
-                };
-                io.lanes[rail].write(
-                    &link.route,
-                    (source, offset),
-                    remote,
-                    Some(immediate.to_bits()),
-                    purpose,
-                )?
-            } else if let Some(operation) = &self.one_sided {
-                operation.post(link, io, rail, offset, remote, purpose)?
-            } else {
-                self.post_empty(link, io, request)?
-            };
-            if post == Post::Accepted {
-                let posted = &mut self.pieces[index % MAX_RAILS];
-                (posted.rail, posted.epoch) = (rail, link.route.epoch(rail));
-                self.unposted &= !(1 << index);
-                io.transmitting |= 1 << rail;
-                if len > SMALL_WRITE_BYTES {
-                    io.scheduler.started(rail, len, || io.platform.now());
-                }
-            }
+            self.post_piece(link, io, request, index % MAX_RAILS)?;
         }
         Ok(self.unposted == 0)
+    }
+
+    /// Returns whether a rail took it.
+    #[inline(always)]
+    fn post_piece(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        index: usize,
+    ) -> Result<bool, Error> {
+        let Piece {
+            rail, offset, len, ..
+        } = self.pieces[index];
+        let (piece, rail) = (index as u8, link.route.writable_for(rail) % MAX_RAILS);
+        // Closures, so that only the rare branch puts them in memory.
+        let remote = || Remote {
+            address: self.remote.address.get().wrapping_add(offset.into()),
+            key: self.remote.keys[rail].get(),
+        };
+        let purpose = || Purpose {
+            piece,
+            len,
+            ..Purpose::of(Kind::Piece, link.id, request)
+        };
+        let post = if let Some(source) = &self.source {
+            let immediate = Immediate {
+                ticket: self.ticket,
+                piece,
+                last_piece: self.last_piece,
+            };
+            io.lanes[rail].write(
+                &link.route,
+                (source, offset),
+                remote(),
+                Some(immediate.to_bits()),
+                purpose(),
+            )?
+        } else if let Some(operation) = &self.one_sided {
+            rarely(operation).post(link, io, rail, offset, remote(), purpose())?
+        } else {
+            rarely(&*self).post_empty(link, io, request)?
+        };
+        if post == Post::Refused {
+            return rarely(Ok(false));
+        }
+        let posted = &mut self.pieces[index];
+        (posted.rail, posted.epoch) = (rail, link.route.epoch(rail));
+        self.unposted &= !(1 << index);
+        io.transmitting |= 1 << rail;
+        if len > SMALL_WRITE_BYTES {
+            io.scheduler.started(rail, len, || io.observer.read_clock());
+        }
+        if io.observer.follows_piece_of(self.size) && self.has_pieces() {
+            (io.observer).note_part(link, Step::PieceStarted, self.part(piece));
+        }
+        Ok(true)
     }
 
     /// A NIC checks the memory even of an empty write, so a notice stands in for it.
@@ -247,7 +307,7 @@ impl<P: Platform> Send<P> {
             link.to(),
             &landed,
             |_| {},
-            Purpose::of(Kind::Carry, link.id, request),
+            Purpose::carrying(link.id, request, 0),
         )
     }
 
@@ -265,6 +325,23 @@ impl<P: Platform> Send<P> {
                 self.frozen &= !(1 << index);
                 self.unposted |= 1 << index;
             }
+        }
+    }
+
+    /// Whether it travels as writes or reads, rather than as a message.
+    #[inline]
+    pub(super) fn has_pieces(&self) -> bool {
+        self.pieces[0].len > 0
+    }
+
+    #[inline]
+    pub(super) fn part(&self, piece: u8) -> Part {
+        let Piece { rail, len, .. } = self.pieces[usize::from(piece) % MAX_RAILS];
+        Part {
+            number: self.stub.number,
+            bytes: len,
+            piece,
+            rail,
         }
     }
 
@@ -299,7 +376,7 @@ impl<P: Platform> Send<P> {
             return self.target;
         }
         if let Some(operation) = self.one_sided.take() {
-            operation.release(io);
+            rarely(operation).release(io);
         }
         None
     }

@@ -8,7 +8,7 @@ use super::send::Target;
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::rdma::io::Io;
-use crate::rdma::lane::{Kind, Purpose};
+use crate::rdma::lane::Purpose;
 use crate::rdma::link::Link;
 use crate::rdma::memory::Slice;
 use crate::rdma::wire::{ConnectionId, Credit};
@@ -22,12 +22,11 @@ impl<P: Platform> Outgoing<P> {
         link: &mut Link<P>,
         io: &mut Io<P>,
         request: RequestId,
-        data: Slice<'_, P>,
+        data: &Slice<'_, P>,
     ) -> Result<bool, Error> {
         if link.peer_finished.is_some() {
             return rarely(Err(Error::PeerClosed));
         }
-        link.is_wanted = true;
         if self.matched >= self.credit {
             return Ok(false);
         }
@@ -36,10 +35,13 @@ impl<P: Platform> Outgoing<P> {
         };
         let (source, home) = (data.pin(u32::MAX), link.route.home());
         let turn = (ConnectionId(link.to()).tag(self.matched), self.is_idle());
-        let purpose = Purpose::of(Kind::Carry, link.id, request);
-        let post = io.post_tagged(home, source.as_ref(), |lane, payload| {
-            lane.send_tagged(&link.route, payload, turn, purpose)
-        });
+        let purpose = Purpose::carrying(link.id, request, data.len() as u32);
+        let post = io.post_tagged(
+            home,
+            source.as_ref(),
+            #[inline(always)]
+            |lane, payload| lane.send_tagged(&link.route, payload, turn, purpose),
+        );
         if !matches!(post, Ok(Post::Accepted)) {
             io.sends.put(send);
             return rarely(post.map(|_| false));
@@ -49,8 +51,8 @@ impl<P: Platform> Outgoing<P> {
             receive: self.matched,
             buffer: 0,
         };
-        send.start_tagged(source, target);
-        self.keep(request, send);
+        send.start_tagged(source, target, home);
+        self.keep(link, io, request, send);
         self.matched += 1;
         Ok(true)
     }

@@ -18,6 +18,12 @@ pub(crate) struct Filter {
     pub(crate) ignore: u64,
 }
 
+impl Filter {
+    pub(crate) fn takes(self, tag: u64) -> bool {
+        (self.tag ^ tag) & !self.ignore == 0
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Matched {
     receive: Receive,
@@ -29,7 +35,7 @@ pub(super) struct Matched {
 impl Receive {
     fn takes(&self, message: &Header) -> bool {
         let takes_tag = match self.filter {
-            Some(Filter { tag, ignore }) => message.is_tagged && (tag ^ message.tag) & !ignore == 0,
+            Some(filter) => message.is_tagged && filter.takes(message.tag),
             None => !message.is_tagged,
         };
         takes_tag && self.from.is_none_or(|from| from == message.from)

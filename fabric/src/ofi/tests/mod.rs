@@ -244,7 +244,6 @@ fn on_efa_no_message_follows_one_that_failed() {
         pair.near.only_event(),
         Err(Failure::Operation(Token(1), BEHIND_A_GAP))
     );
-    assert!(!pair.near.rail.delivers_past_failures());
 }
 
 #[test]

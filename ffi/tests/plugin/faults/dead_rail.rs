@@ -7,7 +7,7 @@ use multirail_nccl_abi::client::log::Capture;
 
 use super::flows::{Ends, Flows, Load, bystanders_edge};
 use super::outage::{ALL_RAILS, Outage};
-use super::{BYSTANDER, figures, hosts, is_exhaustive, job_on, opposite, veth};
+use super::{BYSTANDER, SIMULATED, figures, hosts, is_exhaustive, job_on, opposite, veth};
 use crate::buffers::Memory;
 use crate::job::finish_all;
 use crate::rank::{RECEIVER, Rank, SENDER};
@@ -52,6 +52,15 @@ impl Case {
             load: Load::MIXED,
             memory: Memory::Host,
         }
+    }
+
+    /// The `efa` fabric never again delivers messages on a path that has lost one.
+    fn on(self, setup: Setup) -> Self {
+        let story = match setup.fabric {
+            "efa" => Story::NeverMended,
+            _ => self.story,
+        };
+        Self { story, ..self }
     }
 
     fn at_either_end(outages: &[Outage]) -> impl Iterator<Item = Self> {
@@ -180,6 +189,7 @@ fn survive(setups: &[Setup], cases: impl Iterator<Item = Case>) {
     for (turn, case) in cases.enumerate() {
         for (place, &setup) in setups.iter().enumerate() {
             if is_exhaustive() || place == (turn + turn / setups.len()) % setups.len() {
+                let case = case.on(setup);
                 let job = job_on(setup).with_rank_on(RECEIVER, setup.with(case.memory));
                 jobs.push((job.case(case), case));
             }
@@ -191,9 +201,6 @@ fn survive(setups: &[Setup], cases: impl Iterator<Item = Case>) {
         finish_all(batch.map(|(job, case)| job.start(|rank| take_part(rank, case))));
     }
 }
-
-/// The `efa` fabric does not fail over.
-const EFA_DIRECT: &[Setup] = &[Setup::P5, Setup::P5_SOLICITED];
 
 const BOTH_WAYS: &[Outage] = &[Outage::ERRORS, Outage::SILENCE];
 const SILENT_NIC: Outage = Outage::Cut("requests:both:self:silent");
@@ -212,7 +219,7 @@ fn a_rail_dies_in_any_way_under_data() {
     }
     // Data leaves the sender and comes to the receiver. The other way there may be no traffic.
     let meets_data = |case: &Case| !case.outage.has(["in", "out"][case.victim]);
-    survive(EFA_DIRECT, Case::at_either_end(&outages).filter(meets_data));
+    survive(&SIMULATED, Case::at_either_end(&outages).filter(meets_data));
 }
 
 #[test]
@@ -220,7 +227,7 @@ fn rails_die_down_to_the_last_and_then_stand_in_for_it() {
     let story = Story::ThenTheOthers;
     let cases = Case::at_either_end(BOTH_WAYS).zip(ALL_BUT_ONE);
     survive(
-        EFA_DIRECT,
+        &SIMULATED,
         cases.map(|(case, rails)| Case {
             rails,
             story,
@@ -251,7 +258,7 @@ fn rails_die_under_eager_messages() {
             },
             _ => case,
         });
-    survive(EFA_DIRECT, cases);
+    survive(&SIMULATED, cases);
 }
 
 #[test]
@@ -262,14 +269,14 @@ fn a_whole_nic_dies_under_flushes() {
             ..Case::new(outage, RECEIVER)
         })
     });
-    survive(EFA_DIRECT, cases.into_iter().flatten());
+    survive(&SIMULATED, cases.into_iter().flatten());
 }
 
 #[test]
 fn a_connection_is_made_over_the_last_rail() {
     let cases = Case::at_either_end(BOTH_WAYS).zip(ALL_BUT_ONE);
     survive(
-        EFA_DIRECT,
+        &SIMULATED,
         cases.map(|(case, rails)| Case {
             rails,
             dies_before_connect: true,
@@ -282,7 +289,7 @@ fn a_connection_is_made_over_the_last_rail() {
 fn buffers_are_replaced_while_a_rail_is_dead() {
     let story = Story::NewBuffers;
     let cases = Case::at_either_end(&[Outage::Cut("late:both"), Outage::Cut("late:both:silent")]);
-    survive(EFA_DIRECT, cases.map(|case| Case { story, ..case }));
+    survive(&SIMULATED, cases.map(|case| Case { story, ..case }));
 }
 
 #[test]
@@ -301,5 +308,17 @@ fn a_veth_link_goes_down_and_comes_back() {
             })
         });
         survive(&[Setup::VETH], cases.into_iter().flatten());
+    }
+}
+
+#[test]
+fn a_veth_link_vanishes() {
+    if veth::are_possible() {
+        let case = Case {
+            story: Story::NeverMended,
+            ..Case::new(Outage::LinkDeleted, RECEIVER)
+        };
+        let cases = [&[HOME][..], &[2]].map(|rails| Case { rails, ..case });
+        survive(&[Setup::VETH], cases.into_iter());
     }
 }

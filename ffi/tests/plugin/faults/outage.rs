@@ -12,6 +12,7 @@ pub(super) enum Outage {
     /// A cut of the simulator's, from its loss on.
     Cut(&'static str),
     LinkDown,
+    LinkDeleted,
 }
 
 impl Outage {
@@ -29,6 +30,7 @@ impl Outage {
                 let cuts: String = rails.iter().map(|nic| format!("{nic}:0:{how}\n")).collect();
                 rank.tell(&format!("cuts-{}", process::id()), cuts.as_bytes());
             }
+            Self::LinkDeleted => rails.iter().copied().for_each(veth::delete),
             Self::LinkDown => {
                 for link in ALL_RAILS {
                     veth::set(*link, if rails.contains(link) { "down" } else { "up" });

@@ -78,6 +78,11 @@ pub(super) fn set(link: usize, state: &str) {
     ip(&format!("link set veth{link} {state}")).unwrap();
 }
 
+/// Both ends vanish, with their addresses.
+pub(super) fn delete(link: usize) {
+    ip(&format!("link delete veth{link}")).unwrap();
+}
+
 /// In both directions.
 pub(super) fn bytes_carried(link: usize) -> usize {
     let table = fs::read_to_string("/proc/thread-self/net/dev").unwrap();

@@ -5,12 +5,14 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, ChildStderr, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use multirail_mock_plugin::{Fault, library_path};
 use serde_json::{Value, json};
 
-const GREETING: &str = "multirail bench protocol 1\n";
+use crate::process::{Server, assert_has, run};
+
+const GREETING: &str = "multirail bench protocol 2\n";
 
 fn bench(fault: Fault, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_multirail"));
@@ -21,65 +23,8 @@ fn bench(fault: Fault, flags: &str) -> Command {
     command
 }
 
-/// The standard output and standard error of a run that ends with `status`.
-#[track_caller]
-fn run(command: &mut Command, status: i32) -> (String, String) {
-    let output = command.output().unwrap();
-    let [stdout, stderr] =
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert_eq!(output.status.code(), Some(status), "{stderr}");
-    (stdout, stderr)
-}
-
-#[track_caller]
-fn assert_has(text: &str, expected: &str) {
-    assert!(text.contains(expected), "no {expected:?} in {text:?}");
-    assert!(!text.contains('\x1b'), "a control code in {text:?}");
-}
-
-/// A `--listen` on a free port.
-struct Server {
-    process: Child,
-    stderr: BufReader<ChildStderr>,
-    address: String,
-}
-
-impl Server {
-    fn start(fault: Fault, flags: &str) -> Self {
-        let mut command = bench(fault, &format!("--listen 127.0.0.1:0 {flags}"));
-        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
-        let mut stderr = BufReader::new(process.stderr.take().unwrap());
-        let mut line = String::new();
-        stderr.read_line(&mut line).unwrap();
-        let address = line
-            .trim()
-            .strip_prefix("listening on ")
-            .expect(&line)
-            .into();
-        Self {
-            process,
-            stderr,
-            address,
-        }
-    }
-
-    #[track_caller]
-    fn ends_with(mut self, status: i32, expected: &str) {
-        let stderr = io::read_to_string(&mut self.stderr).unwrap();
-        assert_eq!(
-            self.process.wait().unwrap().code(),
-            Some(status),
-            "{stderr}"
-        );
-        assert_has(&stderr, expected);
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
+fn listen(fault: Fault, flags: &str) -> Server {
+    Server::start(&mut bench(fault, flags))
 }
 
 #[test]
@@ -235,7 +180,7 @@ fn a_closed_output_ends_the_run_quietly() {
 
 #[test]
 fn a_client_and_a_server_may_use_different_versions() {
-    let server = Server::start(Fault::None, "--abi 6");
+    let server = listen(Fault::None, "--abi 6");
     let flags = format!("--connect {} --sizes 8,64K --iterations 20", server.address);
     assert_has(&run(&mut bench(Fault::None, &flags), 0).0, "64 KiB");
     server.ends_with(0, "every byte arrived intact");
@@ -243,7 +188,7 @@ fn a_client_and_a_server_may_use_different_versions() {
 
 #[test]
 fn a_server_hears_of_damage_at_the_client() {
-    let server = Server::start(Fault::None, "");
+    let server = listen(Fault::None, "");
     let (_, stderr) = run(
         &mut bench(
             Fault::Corrupt,
@@ -273,7 +218,7 @@ fn a_server_refuses_a_bad_client() {
         (plan(u64::MAX), "too much memory"),
         (plan(128) + "{\"Handle\":[1]}\n", "garbled handle"),
     ] {
-        let server = Server::start(Fault::None, "");
+        let server = listen(Fault::None, "");
         let mut client = TcpStream::connect(&server.address).unwrap();
         client.write_all(input.as_bytes()).unwrap();
         server.ends_with(1, expected);
@@ -282,11 +227,11 @@ fn a_server_refuses_a_bad_client() {
 
 #[test]
 fn a_server_gives_up_on_a_client_that_is_silent_or_gone() {
-    let server = Server::start(Fault::None, "--timeout 1s");
+    let server = listen(Fault::None, "--timeout 1s");
     let _silent = TcpStream::connect(&server.address).unwrap();
     server.ends_with(1, "no progress for 1s while waiting for the peer's plan");
 
-    let server = Server::start(Fault::None, "");
+    let server = listen(Fault::None, "");
     drop(TcpStream::connect(&server.address).unwrap());
     server.ends_with(1, "lost the peer");
 }

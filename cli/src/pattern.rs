@@ -10,7 +10,7 @@ const WORD_BYTES: usize = size_of::<u64>();
 
 /// An endless run of words that differ from each other and from those of other messages.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Pattern {
+pub struct Pattern {
     first: u64,
     inverted: u64,
 }
@@ -20,7 +20,8 @@ impl Pattern {
     const WORD_STEP: u64 = 0x9E37_79B9_7F4A_7C15;
     const MESSAGE_STEP: u64 = 0xD1B5_4A32_D192_ED03;
 
-    pub(super) fn of_message(number: u64) -> Self {
+    /// The contents of the message with this number.
+    pub fn of_message(number: u64) -> Self {
         Self {
             first: number.wrapping_add(1).wrapping_mul(Self::MESSAGE_STEP),
             inverted: 0,
@@ -28,7 +29,7 @@ impl Pattern {
     }
 
     /// What a receiver's slot holds before the message arrives.
-    pub(super) fn complement(self) -> Self {
+    pub fn complement(self) -> Self {
         Self {
             inverted: !self.inverted,
             ..self
@@ -36,14 +37,14 @@ impl Pattern {
     }
 
     /// Fills a slot, whose length is a multiple of 8.
-    pub(super) fn fill(self, slot: &mut [u8]) {
+    pub fn fill(self, slot: &mut [u8]) {
         for (index, word) in slot.as_chunks_mut().0.iter_mut().enumerate() {
             *word = self.word(index);
         }
     }
 
     /// Checks that a slot holds `size` bytes of the pattern, and then still its complement.
-    pub(super) fn check(self, slot: &[u8], size: usize) -> Result<()> {
+    pub fn check(self, slot: &[u8], size: usize) -> Result<()> {
         let words = slot[..size].as_chunks().0.iter().enumerate();
         let right_words = words
             .take_while(|&(index, word)| *word == self.word(index))

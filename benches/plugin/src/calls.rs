@@ -1,0 +1,246 @@
+//! The calls that are timed, made bare: the safe client's locks and loans would count as theirs.
+//!
+//! # Invariants
+//!
+//! 1. A process loads one plugin, which the user vouches for by naming it.
+//! 2. Nothing is closed, unmapped or unloaded, so whatever the plugin was given stays valid.
+//! 3. As in NCCL, one thread at a time makes a context's data calls, and one its other calls.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::marker::PhantomData;
+use std::path::Path;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use memmap2::{MmapOptions, MmapRaw};
+use multirail_nccl_abi::client::{
+    Buffer, Comm, Context, Plugin, Receiving, RecvComm, SendComm, Sending, Table,
+};
+use multirail_nccl_abi::{GROUP_MAX, PtrKind};
+
+/// NCCL's own, per connection.
+pub(crate) const WINDOW_MAX: usize = 8;
+pub(crate) const DEVICE: c_int = 0;
+
+/// Keeps invariant 2.
+pub(crate) fn keep<T>(value: T) -> &'static mut T {
+    Box::leak(Box::new(value))
+}
+
+/// Ends the process without the libraries' destructors, which do not expect open connections.
+pub(crate) fn exit(status: u8) -> ! {
+    // SAFETY: it may be called at any time.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// The loaded plugin.
+#[derive(Clone, Copy)]
+pub(crate) struct Host(&'static Plugin);
+
+/// Both ends of a connection.
+pub(crate) type Link = &'static (SendComm, RecvComm);
+
+/// Two contexts, or one twice, to connect.
+#[derive(Clone, Copy)]
+pub(crate) struct Ranks {
+    pub(crate) sender: &'static Context,
+    pub(crate) receiver: &'static Context,
+}
+
+impl Host {
+    pub(crate) fn load(path: &Path) -> Result<Self> {
+        // SAFETY: invariant 1.
+        Ok(Self(keep(unsafe { Plugin::load(path, None) }?)))
+    }
+
+    /// A context, which has asked what NCCL asks before it connects.
+    pub(crate) fn rank(self) -> Result<&'static Context> {
+        let context = keep(self.0.init(1)?);
+        ensure!(context.devices()? > DEVICE, "the plugin has no device");
+        context.properties(DEVICE)?;
+        Ok(context)
+    }
+
+    pub(crate) fn ranks(self) -> Result<Ranks> {
+        Ok(Ranks {
+            sender: self.rank()?,
+            receiver: self.rank()?,
+        })
+    }
+}
+
+impl Ranks {
+    /// It has no deadline, as the first process ends a worker that hangs.
+    pub(crate) fn connect(self) -> Result<Link> {
+        let link = (self.sender).connect_to(self.receiver, DEVICE, Duration::MAX)?;
+        Ok(keep(link))
+    }
+}
+
+/// One end of a connection, with a window of messages of one size.
+pub(crate) struct Port<Direction> {
+    table: &'static Table,
+    comm: *mut c_void,
+    data: *mut u8,
+    mhandle: *mut c_void,
+    bytes: usize,
+    window: usize,
+    posted: usize,
+    done: usize,
+    requests: [*mut c_void; WINDOW_MAX],
+    buffer: &'static Buffer,
+    direction: PhantomData<Direction>,
+}
+
+// SAFETY: NCCL too hands these pointers to the thread that makes the data calls.
+unsafe impl<Direction> Send for Port<Direction> {}
+
+impl<Direction> Port<Direction> {
+    /// Its buffer starts full of `filler`.
+    pub(crate) fn new(
+        host: Host,
+        comm: &'static Comm<Direction>,
+        (bytes, window): (usize, usize),
+        filler: u8,
+    ) -> Result<Self> {
+        assert!(window.is_power_of_two() && window <= WINDOW_MAX);
+        let buffer = keep(comm.register(bytes * window)?);
+        buffer.bytes_mut().fill(filler);
+        Ok(Self {
+            table: host.0.table(),
+            comm: comm.as_ptr(),
+            data: buffer.as_ptr(),
+            mhandle: buffer.mhandle(),
+            bytes,
+            window,
+            posted: 0,
+            done: 0,
+            requests: [null_mut(); WINDOW_MAX],
+            buffer,
+            direction: PhantomData,
+        })
+    }
+
+    /// The place of the first message, unless something is in flight.
+    pub(crate) fn first_message(&self) -> Option<&[u8]> {
+        (self.done == self.posted).then(|| &self.buffer.bytes()[..self.bytes])
+    }
+
+    /// Starts requests until the window is full, `goal` is reached, or the plugin says "not yet".
+    #[inline(always)]
+    fn fill(
+        &mut self,
+        goal: usize,
+        start: impl Fn(&Self, *mut c_void, *mut *mut c_void) -> Result<()>,
+    ) -> Result<()> {
+        let end = goal.min(self.done + self.window);
+        while self.posted < end {
+            let (slot, mut request) = (self.posted & (self.window - 1), null_mut());
+            let data = self.data.wrapping_add(slot * self.bytes);
+            start(self, data.cast(), &raw mut request)?;
+            if request.is_null() {
+                break;
+            }
+            self.requests[self.posted % WINDOW_MAX] = request;
+            self.posted += 1;
+        }
+        Ok(())
+    }
+
+    /// Tests requests in order, up to the first that waits. Returns how many are done in all.
+    #[inline(always)]
+    pub(crate) fn reap(&mut self) -> Result<usize> {
+        while self.done < self.posted {
+            let request = self.requests[self.done % WINDOW_MAX];
+            let (mut is_done, mut sizes) = (0, [0; GROUP_MAX]);
+            // SAFETY: the invariants. The request is not yet done, and `sizes` holds any group.
+            unsafe { self.table.test(request, &mut is_done, sizes.as_mut_ptr()) }?;
+            if is_done == 0 {
+                break;
+            }
+            ensure!(sizes[0] as usize == self.bytes, "test gave a wrong size");
+            self.done += 1;
+        }
+        Ok(self.done)
+    }
+}
+
+impl Port<Sending> {
+    #[inline(always)]
+    pub(crate) fn post(&mut self, goal: usize) -> Result<()> {
+        self.fill(
+            goal,
+            #[inline(always)]
+            |it, data, request| {
+                // SAFETY: the invariants. The slot is registered, and in no other request.
+                Ok(unsafe { (it.table).isend(it.comm, data, it.bytes, 0, it.mhandle, request) }?)
+            },
+        )
+    }
+}
+
+impl Port<Receiving> {
+    #[inline(always)]
+    pub(crate) fn post(&mut self, goal: usize) -> Result<()> {
+        self.fill(
+            goal,
+            #[inline(always)]
+            |it, mut data, request| {
+                let (mut sizes, mut tag, mut mhandle) = ([it.bytes], 0, it.mhandle);
+                let (data, sizes, mhandles) =
+                    (&raw mut data, Some(&mut sizes[..]), &raw mut mhandle);
+                // SAFETY: as for a send. Each array has one entry, which the plugin may overwrite.
+                Ok(unsafe {
+                    (it.table).irecv(it.comm, 1, data, sizes, &mut tag, mhandles, request)
+                }?)
+            },
+        )
+    }
+}
+
+/// Separate ranges of host memory to register.
+pub(crate) struct Regions {
+    table: &'static Table,
+    comm: &'static SendComm,
+    pages: &'static MmapRaw,
+    /// A page to register, and a gap after it.
+    stride: usize,
+}
+
+impl Regions {
+    pub(crate) fn new(host: Host, comm: &'static SendComm, count: usize) -> Result<Self> {
+        let stride = 2 * rustix::param::page_size();
+        let pages = MmapOptions::new().len(count * stride).map_anon()?;
+        Ok(Self {
+            table: host.0.table(),
+            comm,
+            pages: keep(pages.into()),
+            stride,
+        })
+    }
+
+    /// Registers one for good.
+    pub(crate) fn hold(&self, index: usize) -> Result<()> {
+        self.register(index, self.stride / 2).map(drop)
+    }
+
+    /// Registers a part of one, and deregisters it.
+    #[inline(always)]
+    pub(crate) fn touch(&self, index: usize) -> Result<()> {
+        let mhandle = self.register(index, self.stride / 4)?;
+        // SAFETY: the invariants. The handle is new, and is not used again.
+        Ok(unsafe { self.table.dereg_mr(self.comm.as_ptr(), mhandle) }?)
+    }
+
+    #[inline(always)]
+    fn register(&self, index: usize, bytes: usize) -> Result<*mut c_void> {
+        assert!(index * self.stride < self.pages.len());
+        let data = self.pages.as_mut_ptr().wrapping_add(index * self.stride);
+        let (comm, mut mhandle) = (self.comm.as_ptr(), null_mut());
+        // SAFETY: the invariants. The range is mapped.
+        unsafe { (self.table).reg_mr(comm, data.cast(), bytes, PtrKind::HOST, &mut mhandle) }?;
+        Ok(mhandle)
+    }
+}

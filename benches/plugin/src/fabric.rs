@@ -1,0 +1,98 @@
+//! The environment that puts a worker on a fabric.
+
+use std::ffi::OsStr;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+const TOPOLOGY: &str = include_str!("../../../runtime/tests/topologies/p5.48xl-topo.xml");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fabric {
+    /// The four NICs beside one GPU of a p5, on the instant simulator.
+    Efa,
+    EfaSendRecv,
+    /// Loopback, with the protocol that the plugin chooses.
+    Tcp,
+}
+
+/// The full path of a library: the one `given`, or else `name` beside this program.
+pub(crate) fn library(given: Option<&Path>, name: &str) -> Result<PathBuf> {
+    let beside = env::current_exe()?.with_file_name(name);
+    let path = given.unwrap_or(&beside);
+    fs::canonicalize(path).with_context(|| format!("cannot find {}", path.display()))
+}
+
+/// A folder with all that the simulated p5 needs.
+pub(crate) struct Stage {
+    folder: TempDir,
+    pub(crate) simulator: PathBuf,
+    /// Whether workers can be given a `/sys/class` of their own.
+    pub(crate) has_namespaces: bool,
+}
+
+impl Stage {
+    pub(crate) fn new(simulator: Option<&Path>) -> Result<Self> {
+        let mut stage = Self {
+            folder: TempDir::new()?,
+            simulator: library(simulator, "libefa_sim.so")?,
+            has_namespaces: false,
+        };
+        symlink(&stage.simulator, stage.path("libefa-fi.so"))?;
+        fs::write(stage.path("topology.xml"), TOPOLOGY)?;
+        fs::create_dir_all(stage.path("sys-0/class"))?;
+        let trial = stage.in_namespace("true".as_ref()).output();
+        stage.has_namespaces = trial.is_ok_and(|it| it.status.success());
+        Ok(stage)
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Some plugins read their NICs' GUIDs from `/sys` and nowhere else.
+    fn in_namespace(&self, program: &OsStr) -> Command {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--mount", "sh", "-c"]);
+        command.arg(r#"mount --bind "$0" /sys/class && exec "$@""#);
+        command.arg(self.path("sys-0/class")).arg(program);
+        command
+    }
+
+    pub(crate) fn command(&self, fabric: Fabric, program: &OsStr) -> Command {
+        let mut command = match fabric != Fabric::Tcp && self.has_namespaces {
+            true => self.in_namespace(program),
+            false => Command::new(program),
+        };
+        match fabric {
+            Fabric::Efa => self.simulate(&mut command, "RDMA"),
+            Fabric::EfaSendRecv => self.simulate(&mut command, "SENDRECV"),
+            Fabric::Tcp => {
+                command.env("FI_PROVIDER", "tcp").env("FI_TCP_IFACE", "lo");
+                command.env("OFI_NCCL_EXCLUDE_TCP_IF", "none");
+                command.env("OFI_NCCL_PLATFORM", "Default");
+            }
+        }
+        command
+    }
+
+    fn simulate(&self, command: &mut Command, protocol: &str) {
+        let folder = self.folder.path();
+        command
+            .env("FI_PROVIDER", "efa")
+            // With @, it beats a built-in efa.
+            .env("FI_PROVIDER_PATH", format!("@{}", folder.display()))
+            .env("EFA_SIM_DIR", folder)
+            .env("EFA_SIM_INSTANT", "true")
+            .env("HWLOC_XMLFILE", self.path("topology.xml"))
+            .env("MULTIRAIL_SYSFS", self.path("sys-0"))
+            .env("OFI_NCCL_FORCE_PRODUCT_NAME", "p5.48xlarge")
+            .env("OFI_NCCL_PROTOCOL", protocol)
+            // Otherwise plugins write one, from PCI links that the simulator does not have.
+            .env("NCCL_TOPO_FILE", "/dev/null");
+    }
+}

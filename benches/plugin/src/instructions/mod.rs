@@ -1,0 +1,105 @@
+//! Counts a plugin's instructions per operation under callgrind, and holds them to a budget.
+//!
+//! Only the calling thread is counted, and the plugin reads a clock that moves in fixed steps.
+
+mod budget;
+mod profile;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+use self::budget::Budget;
+use crate::calls::Host;
+use crate::fabric::{Stage, library};
+use crate::process;
+use crate::workload::{Repeat, Workload};
+
+const WARM_UP: usize = 1000;
+const OPERATIONS: usize = 4000;
+/// Only ends a hang. A count takes seconds.
+const TIMEOUT: Duration = Duration::from_secs(900);
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Options {
+    /// A release build of the plugin
+    plugin: PathBuf,
+    /// The file that holds the budget
+    budget: PathBuf,
+    /// Write the budget anew, from these counts
+    #[arg(long)]
+    rewrite: bool,
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let has_valgrind = Command::new("valgrind").arg("--version").output().is_ok();
+    if options.rewrite {
+        let budget = Budget::above(&count_all(&options.plugin)?);
+        budget.write(&options.budget)?;
+        println!("Wrote {}", options.budget.display());
+        return Ok(());
+    }
+    let budget = Budget::read(&options.budget)?;
+    if budget.architecture != env::consts::ARCH {
+        let architecture = budget.architecture;
+        println!("SKIPPED the instruction counts: the budget is for {architecture}");
+    } else if !has_valgrind {
+        println!("SKIPPED the instruction counts: there is no valgrind on PATH");
+    } else {
+        budget.check(&count_all(&options.plugin)?)?;
+        println!("Every count is within its budget");
+    }
+    Ok(())
+}
+
+fn count_all(plugin: &Path) -> Result<BTreeMap<String, f64>> {
+    let (plugin, stage) = (library(Some(plugin), "")?, Stage::new(None)?);
+    let mut counts = BTreeMap::new();
+    for &workload in Workload::value_variants() {
+        let name = workload.to_possible_value().expect("none is skipped");
+        let name = name.get_name();
+        let count = count(&stage, &plugin, workload, name);
+        let count = count.with_context(|| format!("cannot count {name}"))?;
+        println!("{name:16}{count:8.1} instructions");
+        counts.insert(name.to_owned(), count);
+    }
+    Ok(counts)
+}
+
+fn count(stage: &Stage, plugin: &Path, workload: Workload, name: &str) -> Result<f64> {
+    let profile = stage.path("callgrind.out");
+    let mut command = stage.command(workload.fabric(), "valgrind".as_ref());
+    command
+        .args(["--tool=callgrind", "--quiet", "--fair-sched=yes"])
+        // Collection is toggled for each thread by itself.
+        .args(["--collect-atstart=no", "--toggle-collect=*counted_section*"])
+        .args(["--compress-strings=no", "--compress-pos=no"])
+        .arg(format!("--callgrind-out-file={}", profile.display()))
+        .arg(env::current_exe()?)
+        .args(["count".as_ref(), plugin.as_os_str(), name.as_ref()])
+        .env("LD_PRELOAD", library(None, "libstepped_clock.so")?)
+        .stdin(Stdio::null());
+    process::run(vec![command], TIMEOUT)?;
+    let profile = fs::read_to_string(profile)?;
+    let total = profile::instructions_of(&profile, plugin, &stage.simulator)?;
+    ensure!(total > 0, "callgrind saw nothing of the plugin");
+    Ok(total as f64 / OPERATIONS as f64)
+}
+
+/// The worker's part.
+pub(crate) fn exercise(host: Host, workload: Workload) -> Result<()> {
+    let mut repeat = workload.prepare(host)?;
+    repeat(WARM_UP)?;
+    counted_section(&mut repeat)
+}
+
+/// callgrind finds this by its name.
+#[inline(never)]
+fn counted_section(repeat: &mut Repeat) -> Result<()> {
+    repeat(OPERATIONS)
+}

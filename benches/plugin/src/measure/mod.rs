@@ -1,0 +1,16 @@
+//! How each figure is taken, inside a worker.
+
+mod cores;
+pub(crate) mod scaling;
+pub(crate) mod setup;
+pub(crate) mod tcp;
+pub(crate) mod timing;
+
+use anyhow::Result;
+
+use crate::calls::Host;
+use crate::workload::Workload;
+
+pub(crate) fn cpu_ns(host: Host, workload: Workload) -> Result<f64> {
+    Ok(timing::seconds_each(timing::cpu, workload.prepare(host)?)? * 1e9)
+}

@@ -1,0 +1,54 @@
+//! Clocks, and medians over batches.
+
+use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+
+const BATCH_SECONDS_MIN: f64 = 0.01;
+const BATCHES: usize = 15;
+
+/// Reads seconds.
+pub(crate) type Clock = fn() -> f64;
+
+pub(crate) fn wall() -> f64 {
+    read(ClockId::Monotonic)
+}
+
+/// The time of all threads, so a plugin cannot hide work in one of its own.
+pub(crate) fn cpu() -> f64 {
+    read(ClockId::ProcessCPUTime)
+}
+
+fn read(clock: ClockId) -> f64 {
+    let time = clock_gettime(clock);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+pub(crate) fn seconds(clock: Clock, work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = clock();
+    work()?;
+    Ok(clock() - start)
+}
+
+/// The time of one operation, where `repeat` does so many.
+pub(crate) fn seconds_each(
+    clock: Clock,
+    mut repeat: impl FnMut(usize) -> Result<()>,
+) -> Result<f64> {
+    let mut count = 16;
+    // Finding the batch's size is the warm-up. A slow first try must not settle it.
+    while seconds(clock, || repeat(count))? < BATCH_SECONDS_MIN
+        || seconds(clock, || repeat(count))? < BATCH_SECONDS_MIN
+    {
+        count *= 2;
+    }
+    Ok(median_of(BATCHES, || seconds(clock, || repeat(count)))? / count as f64)
+}
+
+pub(crate) fn median_of(tries: usize, mut take: impl FnMut() -> Result<f64>) -> Result<f64> {
+    Ok(median((0..tries).map(|_| take()).collect::<Result<_>>()?))
+}
+
+pub(crate) fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}

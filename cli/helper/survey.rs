@@ -1,0 +1,120 @@
+//! Looks at this host as the plugin would, and tells the command.
+
+use std::mem;
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use multirail::config::{Config, Note, Protocol, Report};
+use multirail::discovery::{DeviceSpec, DiscoveryError, discover};
+use multirail_cli::child::publish;
+use multirail_cli::survey::{Device, Libfabric, Survey};
+use multirail_fabric::{Query, find_nics};
+
+use crate::loopback;
+
+static LOG: Log = Log(Mutex::new(Vec::new()));
+
+struct Log(Mutex<Vec<String>>);
+
+impl log::Log for Log {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        let mut lines = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        lines.push(record.args().to_string());
+    }
+
+    fn flush(&self) {}
+}
+
+pub(crate) fn run(loopback_time: Option<Duration>) -> Result<()> {
+    log::set_logger(&LOG).map_err(|error| anyhow!("{error}"))?;
+    log::set_max_level(log::LevelFilter::Info);
+
+    let report = Report::from_env();
+    let errors = report.variables.iter().filter_map(|it| it.error.as_ref());
+    let misspellings = report
+        .notes
+        .iter()
+        .filter(|it| matches!(it, Note::Misspelt { .. }));
+    let mut survey = Survey {
+        libfabric: Libfabric::of_this_process(),
+        bad_values: errors.map(ToString::to_string).collect(),
+        misspellings: misspellings.map(ToString::to_string).collect(),
+        expected_nics: report
+            .instance
+            .clone()
+            .and_then(|it| it.instance_type.zip(it.efa_nics)),
+        ..Survey::default()
+    };
+    publish(&survey)?;
+    list_offers(&mut survey);
+    publish(&survey)?;
+    let Ok(config) = report.config() else {
+        return Ok(());
+    };
+
+    let devices = discover(&config);
+    survey.lacks_gpudirect = matches!(devices, Err(DiscoveryError::NoGpuDirect));
+    survey.devices = Some(match devices {
+        Ok(devices) => Ok(devices.iter().map(describe).collect()),
+        Err(error) => Err(error.to_string()),
+    });
+    survey.log = mem::take(&mut LOG.0.lock().unwrap_or_else(PoisonError::into_inner));
+    publish(&survey)?;
+    loopback_time.map_or(Ok(()), |time| try_rails(survey, &config, time))
+}
+
+/// An error here comes again from discovery, which tells of it.
+fn list_offers(survey: &mut Survey) {
+    for &protocol in Protocol::ALL {
+        for nic in find_nics(&Query::default().protocol(protocol)).unwrap_or_default() {
+            let nic = nic.description();
+            // A layer such as `ofi_rxm` follows the provider that it runs on.
+            survey
+                .providers
+                .extend(nic.provider.split(';').next().map(String::from));
+            let address = nic.pci.filter(|_| nic.is_efa());
+            survey
+                .efa_nics
+                .extend(address.map(|address| address.to_string()));
+        }
+    }
+}
+
+fn describe(device: &DeviceSpec) -> Device {
+    let nics = device.rails.iter().map(|nic| nic.description());
+    let first = device.rails[0].description();
+    Device {
+        rails: nics
+            .map(|nic| nic.device.as_ref().unwrap_or(&nic.domain).clone())
+            .collect(),
+        provider: first.provider.clone(),
+        fabric: first.fabric.clone(),
+        protocol: device.protocol.to_string(),
+        gpudirect: device.gpu.is_some(),
+        dmabuf: device.gpu.is_some_and(|gpu| gpu.dmabuf),
+    }
+}
+
+/// Tries all at once, so that dead rails are waited for together.
+fn try_rails(mut survey: Survey, config: &Config, time: Duration) -> Result<()> {
+    let (report, outcomes) = mpsc::channel();
+    for nic in survey.nics().into_iter().cloned() {
+        let (report, config) = (report.clone(), config.clone());
+        thread::Builder::new().spawn(move || {
+            let outcome = loopback::transfer(config, &nic, time);
+            let _ = report.send((nic, outcome.map_err(|error| format!("{error:#}"))));
+        })?;
+    }
+    drop(report);
+    for (nic, outcome) in outcomes {
+        survey.loopbacks.insert(nic, outcome);
+        publish(&survey)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,352 @@
+//! The rails' results side by side, and which of them fall behind.
+
+use std::fmt::{self, Display};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::report::Row;
+use crate::terminal::{BAD, GOOD, HEADING, Silent, escape, note, paint, print};
+use crate::units::format_bytes;
+
+/// A rail is slow below this share of the typical rail's rate.
+const SLOW_SHARE: f64 = 0.7;
+
+/// A suspect is slow once it has lost this many rounds against the typical rail, and sound once it
+/// has kept up in that many. On a busy host, any one round may go either way.
+const LOSSES_TO_CONDEMN: usize = 4;
+const DRAWS_TO_CLEAR: usize = 2;
+
+/// One run of one rail, or why it failed.
+pub(super) type Outcome = Result<Vec<Row>, String>;
+
+/// A rail, and its counterpart on the other side.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Pair {
+    pub(super) device: usize,
+    pub(super) rail: usize,
+    pub(super) nic: String,
+    pub(super) peer_nic: String,
+}
+
+impl Display for Pair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (nic, peer_nic) = (escape(&self.nic), escape(&self.peer_nic));
+        write!(
+            f,
+            "rail {} of device {} ({nic} to {peer_nic})",
+            self.rail, self.device
+        )
+    }
+}
+
+/// Scripts rely on the field names here, in [`Rail`] and in [`Pair`]: add, but never rename.
+#[derive(Debug, Serialize)]
+pub(super) struct Comparison {
+    rails: Vec<Rail>,
+    #[serde(skip)]
+    smallest: usize,
+    #[serde(skip)]
+    largest: usize,
+    #[serde(skip)]
+    json: bool,
+}
+
+#[derive(Debug, Serialize)]
+struct Rail {
+    #[serde(flatten)]
+    pair: Pair,
+    slow: bool,
+    /// If it is slow, its best share of the typical rail's rate in the rounds that it lost.
+    #[serde(skip)]
+    share: f64,
+    error: Option<String>,
+    results: Vec<Row>,
+}
+
+impl Rail {
+    fn new(pair: Pair, outcome: Outcome) -> Self {
+        Self {
+            pair,
+            slow: false,
+            share: 1.0,
+            error: outcome.as_ref().err().cloned(),
+            results: outcome.unwrap_or_default(),
+        }
+    }
+
+    fn row(&self, size: usize) -> Option<&Row> {
+        self.results.iter().find(|row| row.size_bytes == size)
+    }
+
+    /// Unlike bandwidth, this can be compared for empty messages too.
+    fn rate(&self, size: usize) -> Option<f64> {
+        Some(self.row(size)?.messages_per_second)
+    }
+}
+
+impl Comparison {
+    pub(super) fn new(sizes: &[usize], json: bool) -> Self {
+        Self {
+            rails: Vec::new(),
+            smallest: sizes.iter().copied().min().unwrap_or(0),
+            largest: sizes.iter().copied().max().unwrap_or(0),
+            json,
+        }
+    }
+
+    pub(super) fn add(&mut self, pair: Pair, outcome: Outcome) -> Result<()> {
+        let rail = Rail::new(pair, outcome);
+        if !self.json {
+            if self.rails.is_empty() {
+                let latency = format!("µs at {}", format_bytes(self.smallest));
+                let bandwidth = format!("GB/s at {}", format_bytes(self.largest));
+                print(paint(
+                    HEADING,
+                    align([
+                        &"device",
+                        &"rail",
+                        &"NIC",
+                        &"peer's NIC",
+                        &latency,
+                        &bandwidth,
+                    ]),
+                ))?;
+            }
+            let figure = |size, of: fn(&Row) -> String| rail.row(size).map_or("failed".into(), of);
+            let latency = figure(self.smallest, |row| format!("{:.2}", row.latency_median_us));
+            let bandwidth = figure(self.largest, |row| {
+                format!("{:.3}", row.bytes_per_second / 1e9)
+            });
+            let pair = &rail.pair;
+            let (nic, peer_nic) = (escape(&pair.nic), escape(&pair.peer_nic));
+            print(align([
+                &pair.device,
+                &pair.rail,
+                &nic,
+                &peer_nic,
+                &latency,
+                &bandwidth,
+            ]))?;
+        }
+        self.rails.push(rail);
+        Ok(())
+    }
+
+    /// Measures each rail that seems slow again, in turns with the typical one, so that both meet
+    /// the same load.
+    pub(super) fn try_suspects(
+        &mut self,
+        mut measure: impl FnMut(&Pair) -> Result<Outcome>,
+    ) -> Result<()> {
+        for suspect in self.suspects() {
+            let (mut losses, mut draws) = (Vec::new(), 0);
+            while losses.len() < LOSSES_TO_CONDEMN && draws < DRAWS_TO_CLEAR {
+                let Some(typical) = self.typical().filter(|&typical| typical != suspect) else {
+                    break;
+                };
+                // One that has failed is not the typical one next time.
+                let Some(wanted) = self.rerun(typical, &mut measure)? else {
+                    continue;
+                };
+                match self.rerun(suspect, &mut measure)?.map(|rate| rate / wanted) {
+                    Some(share) if share < SLOW_SHARE => losses.push(share),
+                    Some(_) => draws += 1,
+                    None => break,
+                }
+            }
+            let rail = &mut self.rails[suspect];
+            if losses.len() == LOSSES_TO_CONDEMN {
+                (rail.slow, rail.share) = (true, losses.into_iter().fold(0.0, f64::max));
+            } else if draws == DRAWS_TO_CLEAR {
+                note(format_args!(
+                    "{} kept up when it was measured again",
+                    rail.pair
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the new run's rate, and keeps that run if it is the rail's fastest, or failed.
+    fn rerun(
+        &mut self,
+        index: usize,
+        measure: &mut impl FnMut(&Pair) -> Result<Outcome>,
+    ) -> Result<Option<f64>> {
+        let best = &mut self.rails[index];
+        let new = Rail::new(best.pair.clone(), measure(&best.pair)?);
+        let rate = new.rate(self.largest);
+        if rate.is_none() || rate > best.rate(self.largest) {
+            *best = new;
+        }
+        Ok(rate)
+    }
+
+    fn rates(&self) -> impl Iterator<Item = (usize, f64)> {
+        (self.rails.iter().enumerate())
+            .filter_map(|(index, rail)| Some((index, rail.rate(self.largest)?)))
+    }
+
+    fn suspects(&self) -> Vec<usize> {
+        let wanted = self
+            .typical()
+            .and_then(|it| self.rails[it].rate(self.largest));
+        let behind = self
+            .rates()
+            .filter(|&(_, rate)| Some(rate / SLOW_SHARE) < wanted);
+        behind.map(|(index, _)| index).collect()
+    }
+
+    /// The median rail, slow ones apart. Of two middle ones it is the faster, so half may be slow.
+    fn typical(&self) -> Option<usize> {
+        let mut rates = Vec::from_iter(self.rates().filter(|&(index, _)| !self.rails[index].slow));
+        rates.sort_by(|a, b| a.1.total_cmp(&b.1));
+        rates.get(rates.len() / 2).map(|&(index, _)| index)
+    }
+
+    /// Gives the verdict, which is an error if a rail is slow or failed.
+    pub(super) fn finish(self) -> Result<()> {
+        let complaints: Vec<_> = self
+            .rails
+            .iter()
+            .filter_map(|rail| self.complaint(rail))
+            .collect();
+        if self.json {
+            print(serde_json::to_string_pretty(&self)?)?;
+        } else if !complaints.is_empty() {
+            print(format_args!("\n{}", complaints.join("\n")))?;
+        } else if self.rails.len() == 1 {
+            print("\nEvery byte arrived intact. There is no other rail to compare this one with.")?;
+        } else {
+            print(format_args!(
+                "\n{} Every byte arrived intact.",
+                paint(GOOD, "No rail is slow.")
+            ))?;
+        }
+        ensure!(complaints.is_empty(), Silent("a rail is slow or failed"));
+        Ok(())
+    }
+
+    fn complaint(&self, rail: &Rail) -> Option<String> {
+        let pair = &rail.pair;
+        if let Some(error) = &rail.error {
+            return Some(format!(
+                "{} {pair}: {}",
+                paint(BAD, "FAILED"),
+                escape(error)
+            ));
+        }
+        let percent = 100.0 * rail.slow.then_some(rail.share)?;
+        Some(format!(
+            "{} {pair}: at most {percent:.0}% of the median rail's bandwidth, in {LOSSES_TO_CONDEMN} rounds against it",
+            paint(BAD, "SLOW")
+        ))
+    }
+}
+
+fn align([device, rail, nic, peer_nic, latency, bandwidth]: [&dyn Display; 6]) -> String {
+    format!("{device:>6} {rail:>5}  {nic:<15} {peer_nic:<15} {latency:>14} {bandwidth:>16}")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use hdrhistogram::Histogram;
+
+    use super::*;
+
+    /// A rate of 0 stands for a failure.
+    fn outcome(rate: usize) -> Outcome {
+        let row = |size, rate| {
+            Row::new(
+                size,
+                &Histogram::new(3).unwrap(),
+                8,
+                rate,
+                Duration::from_secs(1),
+            )
+        };
+        match rate {
+            0 => Err("dead".into()),
+            _ => Ok(vec![row(1024, rate), row(8, 1000 / rate)]),
+        }
+    }
+
+    fn compare(rates: &[usize]) -> Comparison {
+        let mut comparison = Comparison::new(&[1024, 8], true);
+        for (rail, &rate) in rates.iter().enumerate() {
+            let pair = Pair {
+                device: 0,
+                rail,
+                nic: "a".into(),
+                peer_nic: "b".into(),
+            };
+            comparison.add(pair, outcome(rate)).unwrap();
+        }
+        comparison
+    }
+
+    #[test]
+    fn a_rail_is_suspect_well_below_the_median_at_the_largest_size() {
+        for (rates, slow) in [
+            (&[100, 71, 95, 100][..], &[][..]),
+            (&[100, 69, 100, 100], &[1]),
+            (&[50, 100], &[0]),
+            (&[50, 100, 50, 100], &[0, 2]),
+            (&[100, 100, 400], &[]),
+            (&[0, 0, 50, 100], &[2]),
+            (&[1], &[]),
+            (&[0], &[]),
+        ] {
+            assert_eq!(compare(rates).suspects(), slow, "{rates:?}");
+        }
+    }
+
+    /// The complaints about rails whose last is suspect, if these are the runs that follow, each
+    /// as a rail and its rate.
+    fn complaints_after(runs: &[(usize, usize)]) -> Vec<String> {
+        let (mut comparison, mut runs) = (compare(&[110, 100, 105, 59]), runs.iter());
+        let measure = |pair: &Pair| {
+            let &(rail, rate) = runs.next().expect("no more runs");
+            assert_eq!(pair.rail, rail);
+            Ok(outcome(rate))
+        };
+        comparison.try_suspects(measure).unwrap();
+        assert_eq!(runs.next(), None);
+        let complaints = comparison
+            .rails
+            .iter()
+            .filter_map(|rail| comparison.complaint(rail));
+        complaints
+            .map(|line| console::strip_ansi_codes(&line).into())
+            .collect()
+    }
+
+    const LOSS: [(usize, usize); 2] = [(2, 100), (3, 50)];
+    const DRAW: [(usize, usize); 2] = [(2, 100), (3, 80)];
+
+    #[test]
+    fn load_that_lasts_or_comes_and_goes_condemns_no_rail() {
+        assert!(complaints_after(&[(2, 55), (3, 50), (2, 40), (3, 45)]).is_empty());
+        assert!(complaints_after(&[LOSS, LOSS, DRAW, LOSS, DRAW].concat()).is_empty());
+    }
+
+    #[test]
+    fn one_lucky_round_does_not_clear_a_slow_rail() {
+        let runs = [LOSS, [(2, 50), (3, 50)], LOSS, [(2, 100), (3, 60)], LOSS].concat();
+        let [complaint] = complaints_after(&runs).try_into().unwrap();
+        assert!(
+            complaint.starts_with("SLOW rail 3 of device 0 (a to b): at most 60% "),
+            "{complaint}"
+        );
+    }
+
+    #[test]
+    fn either_rail_may_fail_in_a_round() {
+        let complaints = complaints_after(&[(2, 0), (1, 100), (3, 0)]);
+        let failed = |rail| format!("FAILED rail {rail} of device 0 (a to b): dead");
+        assert_eq!(complaints, [2, 3].map(failed));
+    }
+}

@@ -1,0 +1,92 @@
+//! Whether there is a libfabric, and the right one.
+
+use super::nccl::is_same_file;
+use super::plugin::Search;
+use super::report::Finding;
+use super::{Host, Surveyed};
+use crate::survey::Libfabric;
+
+const OLDEST: (u16, u16) = (1, 22);
+const EFA_INSTALLERS: [&str; 2] = [
+    "opt/amazon/efa/lib64/libfabric.so.1",
+    "opt/amazon/efa/lib/libfabric.so.1",
+];
+const GET_ONE: &str =
+    "run AWS's current EFA installer, or put a libfabric of 1.22 or later first in LD_LIBRARY_PATH";
+
+pub(super) fn check(
+    host: &Host,
+    search: &Search<'_>,
+    libfabric: Option<&Libfabric>,
+    surveyed: &Surveyed,
+) -> Vec<Finding> {
+    let helpers_complaint = surveyed.mishap.as_deref().filter(|_| libfabric.is_none());
+    if let Some(finding) = search
+        .loader_complaint()
+        .into_iter()
+        .chain(helpers_complaint)
+        .find_map(diagnose)
+    {
+        return vec![finding];
+    }
+    let Some(libfabric) = libfabric else {
+        return vec![Finding::skipped("nothing that uses it could be started")];
+    };
+    if libfabric.version < OLDEST {
+        return vec![Finding::failed(
+            format!("{libfabric}, which is too old"),
+            GET_ONE,
+        )];
+    }
+
+    let providers = Vec::from_iter(surveyed.survey.providers.iter().map(String::as_str)).join(", ");
+    let mut findings = vec![match (providers.is_empty(), &surveyed.mishap) {
+        (false, _) => Finding::ok(format!("{libfabric}; providers on offer: {providers}")),
+        (true, Some(_)) => Finding::skipped(format!(
+            "{libfabric}, but its providers could not be listed"
+        )),
+        (true, None) if host.environment.text("FI_PROVIDER").is_some() => Finding::failed(
+            format!(
+                "{libfabric}, and offers no provider under {}",
+                host.environment.quote("FI_PROVIDER")
+            ),
+            "unset FI_PROVIDER, or see why that provider is refused, below or with FI_LOG_LEVEL=info fi_info",
+        ),
+        (true, None) => Finding::failed(format!("{libfabric}, and offers no provider"), GET_ONE),
+    }];
+    findings.extend(hidden_copy(host, libfabric));
+    findings
+}
+
+/// Reads a complaint of the dynamic loader's, if it is about libfabric.
+fn diagnose(complaint: &str) -> Option<Finding> {
+    Some(
+        if complaint.contains("libfabric.so.1: cannot open shared object file") {
+            Finding::failed("the dynamic loader finds no libfabric.so.1", GET_ONE)
+        } else if complaint.contains("version `FABRIC_") {
+            Finding::failed(
+                format!("it is older than the one that the plugin was built with: {complaint}"),
+                "run AWS's current EFA installer, or put a newer libfabric first in LD_LIBRARY_PATH",
+            )
+        } else if complaint.contains("libfabric.so.1: ") {
+            Finding::failed(format!("it is broken: {complaint}"), GET_ONE)
+        } else {
+            return None;
+        },
+    )
+}
+
+/// The EFA installer's copy matches the driver and the rdma-core that came with it.
+fn hidden_copy(host: &Host, used: &Libfabric) -> Option<Finding> {
+    let installers = EFA_INSTALLERS
+        .iter()
+        .map(|path| host.root.join(path))
+        .find(|path| path.exists())?;
+    let folder = installers.parent()?.display();
+    (!is_same_file(&installers, used.path.as_ref())).then(|| {
+        Finding::warning(
+            format!("it hides the EFA installer's, in {folder}"),
+            format!("put {folder} first in LD_LIBRARY_PATH"),
+        )
+    })
+}

@@ -1,0 +1,67 @@
+//! Whether the tuner that a job names would load, and would take the job's variables.
+
+use std::ffi::OsStr;
+
+use anyhow::Result;
+
+use super::Host;
+use super::plugin::spellings;
+use super::report::Finding;
+
+const VARIABLE: &str = "NCCL_TUNER_PLUGIN";
+/// AWS's one setting that takes these words.
+const TAKES_ON_AND_OFF: &str = "OFI_NCCL_GDAKI_EFA_HW_COUNTER";
+
+pub(super) fn check(host: &Host) -> Result<Vec<Finding>> {
+    let environment = &host.environment;
+    let is_named = |name: &&OsStr| !name.is_empty() && !name.eq_ignore_ascii_case("none");
+    let Some(name) = environment.get(VARIABLE).filter(is_named) else {
+        return Ok(Vec::new());
+    };
+    let mut files = spellings("libnccl-tuner-", name).into_iter();
+    let Some(path) = files
+        .find_map(|file| host.locate(file).transpose())
+        .transpose()?
+    else {
+        return Ok(vec![Finding::warning(
+            format!(
+                "{} names no library that loads, so NCCL would run without it",
+                environment.quote(VARIABLE)
+            ),
+            "add its folder, such as /opt/amazon/ofi-nccl/lib, to the end of LD_LIBRARY_PATH",
+        )]);
+    };
+    if !path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .contains("ofi")
+    {
+        return Ok(Vec::new());
+    }
+    let findings = environment.variables().filter_map(|(name, value)| {
+        let name = name
+            .to_str()
+            .filter(|name| name.starts_with("OFI_NCCL_") && *name != TAKES_ON_AND_OFF)?;
+        is_our_spelling(&value.to_string_lossy()).then(|| {
+            Finding::failed(
+                format!(
+                    "AWS's tuner reads {} too, and would fail the job on it",
+                    environment.quote(name)
+                ),
+                "write switches as 0 or 1 and sizes in bytes, and unset what is empty",
+            )
+        })
+    });
+    Ok(findings.collect())
+}
+
+/// Whether it is one of the forms that multirail takes and aws-ofi-nccl does not.
+fn is_our_spelling(value: &str) -> bool {
+    let has_unit = value.starts_with(|first: char| first.is_ascii_digit())
+        && value.ends_with(char::is_alphabetic);
+    has_unit
+        || ["", "yes", "no", "on", "off"]
+            .iter()
+            .any(|word| word.eq_ignore_ascii_case(value))
+}

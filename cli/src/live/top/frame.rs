@@ -1,0 +1,326 @@
+//! One picture of `multirail top`.
+
+use std::time::Duration;
+
+use multirail_telemetry::{DeviceReport, Latencies, Metrics, RailMetrics};
+
+use crate::live::Process;
+use crate::terminal::{BAD, DOUBTFUL, GOOD, HEADING, escape, paint};
+use crate::units::counted;
+
+/// A process that has missed this many updates is not merely busy.
+const STALE_AFTER: Duration = Duration::from_secs(3);
+
+const UNKNOWN: &str = "-";
+
+/// One process at two moments.
+pub(super) struct Interval {
+    pub(super) before: Option<Process>,
+    pub(super) now: Process,
+}
+
+/// One device at the same two.
+struct Change<'a> {
+    /// With the seconds since then.
+    before: Option<(Metrics, f64)>,
+    now: &'a Metrics,
+}
+
+impl Interval {
+    fn change_of<'a>(&self, device: &'a DeviceReport) -> Change<'a> {
+        let is_live = self.now.age() < STALE_AFTER;
+        let before = self.before.as_ref().filter(|_| is_live).and_then(|before| {
+            let time = self.now.confirmed_at.duration_since(before.confirmed_at);
+            let same = before
+                .report
+                .devices
+                .iter()
+                .find(|it| it.number == device.number);
+            let metrics = same.map(|it| it.metrics.clone()).unwrap_or_default();
+            Some((metrics, time.ok()?.as_secs_f64()))
+        });
+        Change {
+            before,
+            now: &device.metrics,
+        }
+    }
+}
+
+impl Change<'_> {
+    /// How fast `count` has grown, per second.
+    fn rate(&self, unit: &str, count: impl Fn(&Metrics) -> u64) -> String {
+        self.before
+            .as_ref()
+            .map_or(UNKNOWN.into(), |(before, seconds)| {
+                let growth = count(self.now).saturating_sub(count(before));
+                format!("{}{unit}", briefly(growth as f64 / seconds))
+            })
+    }
+
+    fn rate_on(&self, rail: usize, bytes: fn(&RailMetrics) -> u64) -> String {
+        self.rate("B", |metrics| metrics.rails.get(rail).map_or(0, bytes))
+    }
+
+    /// The time within which that share of the sampled sends was done.
+    fn send_time(&self, share: f64) -> String {
+        let (Some((before, _)), now) = (&self.before, &self.now.counts.send_latencies) else {
+            return UNKNOWN.into();
+        };
+        match quantile(&before.counts.send_latencies, now, share) {
+            Some(Some(limit)) => format!("{limit:.0?}"),
+            Some(None) => "long".into(),
+            None => UNKNOWN.into(),
+        }
+    }
+}
+
+pub(super) fn draw(intervals: &[Interval]) -> Vec<String> {
+    if intervals.is_empty() {
+        return vec!["No process of yours is running multirail. Root sees everyone's.".into()];
+    }
+    let mut troubles = Vec::new();
+    let mut devices = vec![paint(HEADING, device_line(DEVICE_HEADS.map(String::from)))];
+    let heads = RAIL_HEADS.map(String::from);
+    let mut rails = vec![paint(HEADING, rail_line(heads, "STATE".into()))];
+    for interval in intervals {
+        let process = &interval.now;
+        troubles.extend(troubles_of(process).iter().map(|line| paint(BAD, line)));
+        if process.report.devices.is_empty() {
+            let mut cells = DEVICE_HEADS.map(|_| UNKNOWN.to_owned());
+            (cells[0], cells[1]) = (process.id.to_string(), escape(&process.command));
+            devices.push(device_line(cells));
+        }
+        for device in &process.report.devices {
+            let change = interval.change_of(device);
+            devices.push(describe_device(process, device.number, &change));
+            rails.extend(describe_rails(process.id, device, &change));
+        }
+    }
+    let mut sections = vec![troubles, devices];
+    sections.extend((rails.len() > 1).then_some(rails));
+    sections.retain(|lines| !lines.is_empty());
+    sections.join(&String::new())
+}
+
+fn troubles_of(process: &Process) -> Vec<String> {
+    let (id, mut lines) = (process.id, Vec::from_iter(process.complaint()));
+    if process.age() >= STALE_AFTER {
+        let seconds = process.age().as_secs();
+        lines.push(format!(
+            "process {id} is stopped or stuck: its figures are {seconds} s old"
+        ));
+    }
+    for device in &process.report.devices {
+        let (metrics, place) = (
+            &device.metrics,
+            format!("process {id}, device {}", device.number),
+        );
+        if metrics.stalled > 0 {
+            let stalled = counted(metrics.stalled as usize, "stalled connection");
+            lines.push(format!("{place}: {stalled}. Its log says why"));
+        }
+        for (index, rail) in metrics
+            .rails
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.peers_down > 0)
+        {
+            let (down, peers, hosts) = (rail.peers_down, metrics.peers, rail.hosts_down.join(", "));
+            lines.push(format!(
+                "{place}: rail {index} is down to {down} of {peers} peers, on {hosts}"
+            ));
+        }
+    }
+    lines
+}
+
+const DEVICE_HEADS: [&str; 10] = [
+    "PID", "COMMAND", "DEV", "CONNS", "SENT/s", "RECV/s", "MSG/s", "P50", "P99", "MR HIT",
+];
+
+fn device_line(
+    [
+        id,
+        command,
+        device,
+        ends,
+        sent,
+        received,
+        messages,
+        p50,
+        p99,
+        hits,
+    ]: [String; 10],
+) -> String {
+    format!(
+        "{id:>7} {command:<15.15} {device:>3} {ends:>5} {sent:>7} {received:>7} {messages:>6} {p50:>6} {p99:>6} {hits:>6}"
+    )
+}
+
+fn describe_device(process: &Process, number: usize, change: &Change<'_>) -> String {
+    let over_rails = |bytes: fn(&RailMetrics) -> u64| {
+        change.rate("B", |metrics| {
+            metrics.rails.iter().map(bytes).fold(0, u64::saturating_add)
+        })
+    };
+    let counts = &change.now.counts;
+    let (hits, misses) = (counts.cache_hits as f64, counts.cache_misses as f64);
+    device_line([
+        process.id.to_string(),
+        escape(&process.command),
+        number.to_string(),
+        change.now.connections.to_string(),
+        over_rails(|rail| rail.counts.sent.bytes),
+        over_rails(|rail| rail.counts.received.bytes),
+        change.rate("", |it| it.counts.sends.saturating_add(it.counts.receives)),
+        change.send_time(0.5),
+        change.send_time(0.99),
+        match hits + misses {
+            0.0 => UNKNOWN.into(),
+            all => format!("{:.0}%", 100.0 * hits / all),
+        },
+    ])
+}
+
+const RAIL_HEADS: [&str; 9] = [
+    "PID",
+    "DEV",
+    "RAIL",
+    "NIC",
+    "SENT/s",
+    "RECV/s",
+    "ERRORS",
+    "RETRIES",
+    "FAILOVERS",
+];
+
+fn rail_line(
+    [
+        id,
+        device,
+        rail,
+        nic,
+        sent,
+        received,
+        errors,
+        retries,
+        failovers,
+    ]: [String; 9],
+    state: String,
+) -> String {
+    format!(
+        "{id:>7} {device:>3} {rail:>4} {nic:<14.14} {sent:>7} {received:>7} {errors:>6} {retries:>7} {failovers:>9} {state}"
+    )
+}
+
+fn describe_rails(id: u32, device: &DeviceReport, change: &Change<'_>) -> Vec<String> {
+    let describe = |(index, (rail, nic)): (usize, (&RailMetrics, &String))| {
+        let cells = [
+            id.to_string(),
+            device.number.to_string(),
+            index.to_string(),
+            escape(nic),
+            change.rate_on(index, |rail| rail.counts.sent.bytes),
+            change.rate_on(index, |rail| rail.counts.received.bytes),
+            briefly(rail.counts.errors as f64),
+            briefly(rail.counts.retries as f64),
+            briefly(rail.counts.failovers as f64),
+        ];
+        let state = match rail.peers_down {
+            0 => paint(GOOD, "up"),
+            down if down < change.now.peers => paint(DOUBTFUL, "partly"),
+            _ => paint(BAD, "down"),
+        };
+        rail_line(cells, state)
+    };
+    (change.now.rails.iter().zip(&device.nics))
+        .enumerate()
+        .map(describe)
+        .collect()
+}
+
+/// The limit of the bucket that holds that share of the samples since `before`, if there are any.
+fn quantile(before: &Latencies, now: &Latencies, share: f64) -> Option<Option<Duration>> {
+    let fresh = || {
+        let pairs = now.buckets().zip(before.buckets());
+        pairs.map(|((limit, now), (_, before))| (limit, now.saturating_sub(before) as f64))
+    };
+    let mut wanted = share * fresh().map(|(_, count)| count).sum::<f64>();
+    let mut filled = fresh().filter(|&(_, count)| count > 0.0);
+    let found = filled.find(|(_, count)| {
+        wanted -= count;
+        wanted <= 0.0
+    });
+    found.map(|(limit, _)| limit)
+}
+
+/// Three digits and a prefix, such as `12.5G`.
+fn briefly(number: f64) -> String {
+    let mut scales = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")].into_iter();
+    match scales.find(|(scale, _)| number >= 0.9995 * scale) {
+        Some((scale, prefix)) => {
+            let scaled = number / scale;
+            let decimals = usize::from(scaled < 9.995) + usize::from(scaled < 99.95);
+            format!("{scaled:.decimals$}{prefix}")
+        }
+        None => format!("{number:.0}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use serde_json::json;
+
+    use super::*;
+
+    fn process(age: u64, sends: u64, latencies: [u64; 26]) -> Process {
+        let rail = json!({"counts": {"sent": {"messages": sends, "bytes": 1000 * sends}}});
+        let latencies = json!({"counts": latencies, "sum_ns": 0});
+        let counts = json!({"sends": sends, "send_latencies": latencies, "cache_hits": 3, "cache_misses": 1});
+        let metrics = json!({"connections": 2, "counts": counts, "rails": [rail, rail]});
+        let report = json!({"devices": [{"number": 1, "nics": ["a", "b"], "metrics": metrics}]});
+        Process {
+            id: 7,
+            command: "python".into(),
+            confirmed_at: SystemTime::now() - Duration::from_secs(age),
+            report: serde_json::from_value(report).unwrap(),
+            unreadable: None,
+        }
+    }
+
+    fn words(before: Process, now: Process, line: usize) -> String {
+        let before = Some(before);
+        let lines = draw(&[Interval { before, now }]);
+        Vec::from_iter(console::strip_ansi_codes(&lines[line]).split_whitespace()).join(" ")
+    }
+
+    #[test]
+    fn rates_and_times_are_those_of_the_interval_alone() {
+        let (mut earlier, mut later) = ([0; 26], [0; 26]);
+        (earlier[20], later[20], later[3], later[10]) = (1000, 1000, 98, 2);
+        let line = |line| {
+            words(
+                process(2000, 500, earlier),
+                process(0, 5_000_500, later),
+                line,
+            )
+        };
+        assert_eq!(line(1), "7 python 1 2 5.00MB 0B 2.50k 8µs 1ms 75%");
+        assert_eq!(line(5), "7 1 1 b 2.50MB 0B 0 0 0 up");
+    }
+
+    #[test]
+    fn a_stopped_process_is_called_so_and_shows_no_rates() {
+        let line = |line| words(process(11, 0, [0; 26]), process(10, 500, [1; 26]), line);
+        assert!(line(0).starts_with("process 7 is stopped or stuck"));
+        assert_eq!(line(3), "7 python 1 2 - - - - - 75%");
+    }
+
+    #[test]
+    fn numbers_keep_to_three_digits() {
+        let written = [0.0, 999.0, 999.6, 12_345.0, 99_960.0, 4.5e9].map(briefly);
+        assert_eq!(written, ["0", "999", "1.00k", "12.3k", "100k", "4.50G"]);
+    }
+}

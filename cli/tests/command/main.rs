@@ -1,0 +1,11 @@
+//! The `multirail` command from the outside. All traffic is on loopback or on the simulated EFA.
+
+mod bench;
+mod config;
+mod doctor;
+mod each_rail;
+mod live;
+mod machine;
+mod process;
+mod topo;
+mod usage;

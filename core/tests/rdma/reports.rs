@@ -1,0 +1,354 @@
+//! What an engine tells of itself: stalls, counts and its journal.
+
+use std::cell::RefCell;
+use std::iter;
+use std::time::Duration;
+
+use multirail_core::rdma::{
+    Error, Event, Holdup, HostName, Metrics, Options, Protocol, Record, Stall, Step, Work,
+};
+use multirail_core::sim::{Fate, Kind};
+
+use crate::failover::{ERRORS, hosts, rig};
+use crate::rig::{Arena, Host, Rig, Slice};
+
+const MIB: usize = 1 << 20;
+const MINUTE: Duration = Duration::from_secs(60);
+const TICK: Duration = Duration::from_millis(100);
+
+fn stalls(host: &Host) -> Vec<Stall> {
+    let stall = |event| match event {
+        Event::Stall(stall) => Some(stall),
+        _ => None,
+    };
+    let events = iter::from_fn(|| host.engine.next_event());
+    events.filter_map(stall).collect()
+}
+
+/// Waits for three minutes, with `poll` called all along, and returns `host`'s only stall.
+#[track_caller]
+fn only_stall(rig: &Rig, host: &Host, mut poll: impl FnMut()) -> Stall {
+    let mut wait = |time: Duration| {
+        for _ in 0..time.div_duration_f32(TICK) as usize {
+            poll();
+            rig.idle(TICK);
+        }
+        stalls(host)
+    };
+    assert_eq!(wait(MINUTE - 10 * TICK), []);
+    let [stall] = wait(20 * TICK)[..] else {
+        panic!("not one stall after a minute");
+    };
+    assert_eq!(wait(2 * MINUTE), []);
+    stall
+}
+
+fn summary(stall: Stall) -> (Work, u64, u32, Holdup) {
+    let wait = stall.wait;
+    (wait.work, wait.number, wait.bytes, wait.holdup)
+}
+
+fn metrics(rig: &Rig, host: &Host) -> Metrics {
+    rig.idle(2 * TICK);
+    host.engine.metrics()
+}
+
+#[test]
+fn a_stall_is_one_line_with_both_hosts_the_message_the_rails_and_whose_move_it_is() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    rig.cut([&north, &south], 2, ERRORS);
+    (0..3).for_each(|_| rig.transfer(&mut sender, &mut receiver, MIB));
+    let from = Arena::patterned(&north.engine, MIB);
+    let stall = only_stall(&rig, &north, || {
+        assert_eq!(sender.send(from.all(), 0), Ok(None));
+    });
+    let (ours, theirs) = (stall.connection, stall.peer_connection.unwrap());
+    assert_eq!(
+        stall.to_string(),
+        format!(
+            "Stall on north: send 3 of 1048576 bytes to south has waited 60.0 s: the peer has not \
+             posted the receive. Connection {ours} here, {theirs} there; 3 of 4 rails in use, not rail 2"
+        )
+    );
+    assert_eq!(north.engine.metrics().stalled, 1);
+    assert_eq!(south.engine.journal().hosts, [(theirs, "north".into())]);
+
+    rig.transfer(&mut sender, &mut receiver, MIB);
+    let after = metrics(&rig, &north);
+    assert_eq!((after.stalled, after.counts.stalls), (0, 1));
+}
+
+#[test]
+fn an_engine_that_has_long_been_idle_still_notices_all_that_happens() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (_sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    rig.idle(MINUTE);
+    let (mut closed, _) = rig.connect(&south.engine, &north.engine);
+    assert_eq!(metrics(&rig, &south).connections, 2);
+    rig.idle(MINUTE);
+    assert_eq!(closed.send(Slice::EMPTY, 0), Err(Error::PeerClosed));
+    assert_eq!(metrics(&rig, &south).connections, 1);
+    rig.idle(MINUTE);
+    rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+    let stall = only_stall(&rig, &south, || {});
+    assert_eq!(summary(stall), (Work::Receive, 0, 0, Holdup::NotSent));
+}
+
+#[test]
+fn a_send_that_waits_says_why() {
+    for (protocol, len, posted_tag, holdup) in [
+        (Protocol::Rdma, 8, None, Holdup::NotPosted),
+        (Protocol::Rdma, MIB, Some(5), Holdup::WrongTag(0)),
+        (Protocol::SendRecv, MIB, None, Holdup::NotTaken),
+    ] {
+        let (rig, mut options) = (rig(true), Options::default());
+        options.protocol = protocol;
+        let [north, south] = ["north", "south"].map(|name| rig.host(name, 1, options));
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        let (from, mut send) = (Arena::patterned(&north.engine, len), None);
+        posted_tag.map(|tag| rig.receive(&mut receiver, &[(Slice::EMPTY, tag)]));
+        if protocol == Protocol::SendRecv {
+            rig.watch(|posting| {
+                if posting.len == MIB {
+                    Fate::Hold
+                } else {
+                    Fate::Deliver
+                }
+            });
+        }
+        let stall = only_stall(&rig, &north, || {
+            send = send.or_else(|| sender.send(from.all(), 0).unwrap());
+        });
+        assert_eq!(summary(stall), (Work::Send, 0, len as u32, holdup));
+        rig.network.release();
+    }
+}
+
+#[test]
+fn both_ends_name_the_piece_that_hangs() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, MIB));
+    rig.watch(|posting| match (posting.kind, posting.nic, posting.len) {
+        (Kind::Write, 2, 1..) => Fate::Hold,
+        _ => Fate::Deliver,
+    });
+    rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.send(&mut sender, from.all(), 0);
+    let (piece, rail, pieces) = (2, 2, 4);
+    assert_eq!(
+        summary(only_stall(&rig, &north, || ())),
+        (
+            Work::Send,
+            0,
+            MIB as u32,
+            Holdup::Unacknowledged { piece, rail }
+        )
+    );
+    assert_eq!(
+        summary(stalls(&south)[0]),
+        (
+            Work::Receive,
+            0,
+            MIB as u32,
+            Holdup::Incomplete { piece, pieces }
+        )
+    );
+    rig.network.release();
+}
+
+#[test]
+fn a_failed_piece_waits_for_a_paused_peers_fence() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, MIB));
+    rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.settle();
+    let _paused = rig.pause(1);
+    rig.cut([&north, &south], 1, ERRORS);
+    rig.send(&mut sender, from.all(), 0);
+    let holdup = only_stall(&rig, &north, || ()).wait.holdup;
+    assert_eq!(holdup, Holdup::Unfenced { piece: 1, rail: 1 });
+}
+
+#[test]
+fn a_receive_a_flush_and_a_connect_that_wait_say_why() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (_sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let into = Arena::new(&south.engine, 100);
+    rig.receive(&mut receiver, &[(into.all(), 0)]);
+    let stall = only_stall(&rig, &south, || ());
+    assert_eq!(summary(stall), (Work::Receive, 0, 100, Holdup::NotSent));
+
+    rig.watch(|posting| {
+        if posting.kind == Kind::Read {
+            Fate::Hold
+        } else {
+            Fate::Deliver
+        }
+    });
+    receiver.flush(into.all()).unwrap();
+    let stall = only_stall(&rig, &south, || ());
+    assert_eq!(summary(stall), (Work::Flush, 0, 0, Holdup::OwnNic));
+    rig.network.release();
+
+    let listener = south.engine.listen().unwrap();
+    let _connecting = north.engine.connect(&listener.handle()).unwrap();
+    let stall = only_stall(&rig, &north, || ());
+    assert_eq!(summary(stall), (Work::Connect, 0, 0, Holdup::NotAccepted));
+}
+
+#[test]
+fn nothing_is_reported_of_a_connection_that_is_idle_or_always_busy_or_if_that_is_off() {
+    for (stall_after, pause) in [(Some(MINUTE), MINUTE / 2), (None, 2 * MINUTE)] {
+        let (rig, mut options) = (rig(true), Options::default());
+        options.stall_after = stall_after;
+        let [north, south] = ["north", "south"].map(|name| rig.host(name, 4, options));
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        // A caller who gives up a send is not waiting.
+        let from = Arena::new(&north.engine, MIB);
+        assert_eq!(sender.send(from.all(), 0), Ok(None));
+        rig.idle(2 * MINUTE);
+        for _ in 0..4 {
+            let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+            rig.idle(pause);
+            rig.send(&mut sender, Slice::EMPTY, 0);
+            rig.received(&mut receiver, receive).unwrap();
+        }
+        assert_eq!((stalls(&north), stalls(&south)), (vec![], vec![]));
+    }
+}
+
+#[test]
+fn every_byte_is_counted_once_at_each_end_on_the_rail_that_carried_it() {
+    const SIZES: [usize; 5] = [0, 8, 8192, 100_000, MIB];
+    for (protocol, rails) in [(Protocol::Rdma, 4), (Protocol::SendRecv, 1)] {
+        let (rig, mut options) = (rig(true), Options::default());
+        options.protocol = protocol;
+        let [north, south] = ["north", "south"].map(|name| rig.host(name, rails, options));
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        for len in SIZES.repeat(30) {
+            rig.transfer(&mut sender, &mut receiver, len);
+        }
+        let (out, into) = (metrics(&rig, &north), metrics(&rig, &south));
+        assert_eq!((out.counts.sends, into.counts.receives), (150, 150));
+        assert_eq!((out.connections, out.peers), (1, 1));
+        let sent: Vec<_> = out.rails.iter().map(|it| it.counts.sent.bytes).collect();
+        let received = into.rails.iter().map(|it| it.counts.received.bytes);
+        assert!(received.eq(sent.iter().copied()) && !sent.contains(&0));
+        assert_eq!(
+            sent.iter().sum::<u64>(),
+            30 * SIZES.iter().sum::<usize>() as u64
+        );
+        for latencies in [out.counts.send_latencies, into.counts.receive_latencies] {
+            let samples: u64 = latencies.buckets().map(|(_, count)| count).sum();
+            assert!((1..20).contains(&samples) && !latencies.sum().is_zero());
+        }
+    }
+}
+
+#[test]
+fn a_dead_rail_shows_with_its_peer_until_it_is_back_and_its_counts_outlive_the_engine() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    rig.cut([&north, &south], 1, ERRORS);
+    rig.transfer(&mut sender, &mut receiver, MIB);
+    rig.idle(10 * TICK);
+    let trouble = |metrics: Metrics| -> Vec<_> {
+        let rails = metrics.rails.into_iter();
+        rails
+            .map(|it| {
+                (
+                    [it.counts.errors, it.counts.retries, it.counts.failovers],
+                    it.hosts_down,
+                )
+            })
+            .collect()
+    };
+    let mut expected = vec![([0; 3], vec![]); 4];
+    expected[1] = ([1; 3], vec!["south".to_owned()]);
+    assert_eq!(trouble(north.engine.metrics()), expected);
+
+    rig.mend([&north, &south], 1);
+    rig.idle(30 * TICK);
+    expected[1].1.clear();
+    assert_eq!(trouble(north.engine.metrics()), expected);
+    north.engine.close();
+    let last = north.engine.metrics();
+    assert_eq!((last.connections, last.counts.failures), (0, 1));
+    assert_eq!(trouble(last), expected);
+}
+
+#[test]
+fn registrations_count_as_hits_and_misses() {
+    let rig = rig(true);
+    let engine = rig.engine(2);
+    let arena = Arena::new(&engine, 100);
+    (0..3).for_each(|_| drop(arena.register(&engine, 0..10).unwrap()));
+    let counts = engine.metrics().counts;
+    assert_eq!((counts.cache_hits, counts.cache_misses), (3, 1));
+}
+
+#[test]
+fn the_journal_keeps_the_last_steps_in_order() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    (0..1000).for_each(|_| rig.transfer(&mut sender, &mut receiver, 100_000));
+    rig.idle(TICK);
+    let records = north.engine.journal().records;
+    assert!(records.len() == 512 && records.is_sorted_by_key(|record| record.at));
+    let last = records[508..]
+        .iter()
+        .map(|it| (it.step, it.number, it.bytes));
+    assert_eq!(
+        last.collect::<Vec<_>>(),
+        [
+            (Step::SendStarted, 999, 100_000),
+            (Step::PieceStarted, 999, 100_000),
+            (Step::PieceDone, 999, 100_000),
+            (Step::SendDone, 999, 100_000),
+        ]
+    );
+}
+
+#[test]
+fn a_tracer_is_told_of_every_step_even_of_a_small_message() {
+    thread_local!(static TOLD: RefCell<Vec<(Step, HostName)>> = RefCell::default());
+    let (rig, mut options) = (rig(true), Options::default());
+    options.tracer =
+        Some(|record: &Record, host| TOLD.with_borrow_mut(|told| told.push((record.step, host))));
+    let [north, south] = ["north", "south"].map(|name| rig.host(name, 4, options));
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, 8));
+    rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.settle();
+    rig.send(&mut sender, from.all(), 0);
+    rig.settle();
+    let about = |peer| -> Vec<_> {
+        let told = TOLD.with_borrow(Vec::clone).into_iter();
+        told.filter(|(_, host)| *host == HostName::new(peer))
+            .map(|(step, _)| step)
+            .collect()
+    };
+    use Step::*;
+    assert_eq!(about("north"), [ReceiveStarted, PieceLanded, ReceiveDone]);
+    assert_eq!(
+        about("south"),
+        [
+            AdvertArrived,
+            SendStarted,
+            PieceStarted,
+            AdvertUsed,
+            PieceDone,
+            SendDone
+        ]
+    );
+}

@@ -1,0 +1,118 @@
+//! Steers NCCL and libfabric through their own variables. What the user has set stays.
+
+use std::env;
+use std::ffi::{OsStr, c_int};
+use std::fs::File;
+
+use multirail::Runtime;
+use multirail::config::Report;
+use multirail_warnings::warn;
+
+use crate::{environment, nccl_version, topology_file};
+
+const TOPOLOGY: &str = "NCCL_TOPO_FILE";
+
+/// Before this release, NCCL's NVLink SHARP does not work with EFA.
+const FIRST_WITH_SOUND_NVLS: c_int = 21805;
+
+pub(crate) fn prepare_libfabric() {
+    // It reads these too, and would look for a provider with a stray CR in its name, or no name.
+    for name in ["FI_PROVIDER", "FI_TCP_IFACE"] {
+        let Ok(typed) = env::var(name) else { continue };
+        let meant = Some(OsStr::new(typed.trim())).filter(|value| !value.is_empty());
+        if meant != Some(typed.as_ref()) {
+            environment::set(name, meant);
+        }
+    }
+    // On an old kernel or rdma-core, EFA aborts a process that forks, unless it is told beforehand.
+    set_default("FI_EFA_FORK_SAFE", "1", "so that the process may fork");
+}
+
+/// Only once the runtime has started: NCCL's own transports would be the worse for these.
+pub(crate) fn tune_nccl(report: &Report, runtime: &Runtime) {
+    if let Some(instance) = &report.instance {
+        for (name, value) in instance.platform.nccl_defaults() {
+            set_default(name, value, "for this instance type");
+        }
+        if nccl_version::loaded().is_some_and(|version| version < FIRST_WITH_SOUND_NVLS) {
+            set_default("NCCL_NVLS_ENABLE", "0", "as NCCL is older than 2.18.5");
+        }
+    }
+    if !runtime.devices().iter().all(|device| device.ordered_blocks) {
+        steer_to_simple_protocol();
+    }
+    if let Some(path) = environment::get(TOPOLOGY).filter(|path| !topology_file::is_ours(path)) {
+        match File::open(&path) {
+            Ok(_) => log::info!("Leaving {TOPOLOGY} as it is set: {path:?}"),
+            Err(error) => warn!(
+                "NCCL will ignore {TOPOLOGY}={path:?}: {error}. Unset it, and multirail describes this machine itself"
+            ),
+        }
+    }
+}
+
+/// Points NCCL at a file that holds `xml`, or at none. A file of ours that a parent process has left
+/// in the environment gives way, since this process may have other NICs, or be on another host.
+pub(crate) fn offer_topology(xml: Option<&str>) {
+    let old = environment::get(TOPOLOGY);
+    if (old.as_ref()).is_some_and(|path| !topology_file::is_ours(path)) {
+        return;
+    }
+    let new = xml.and_then(|xml| {
+        topology_file::save(xml)
+            .inspect_err(|error| {
+                warn!("NCCL will underrate the NICs, for want of a topology file: {error}. Set TMPDIR to a folder that can be written");
+            })
+            .ok()
+    });
+    if new != old {
+        (new.iter()).for_each(|path| log::info!("Setting {TOPOLOGY}={}", path.display()));
+        environment::set(TOPOLOGY, new.as_deref());
+    }
+}
+
+fn set_default(name: &str, value: &str, why: &str) {
+    if environment::get(name).is_none() {
+        log::info!("Setting {name}={value}, {why}");
+        environment::set(name, Some(OsStr::new(value)));
+    }
+}
+
+/// LL and LL128 poll flags inside the data, which is right only if the fabric places each aligned
+/// block in order and once. This is for a fabric that does not promise it.
+fn steer_to_simple_protocol() {
+    let why = "as the fabric does not promise the order that LL and LL128 need";
+    set_default("NCCL_PROTO", "simple", why);
+    let value = environment::get("NCCL_PROTO").unwrap_or_default();
+    if !allows_only_simple(&value.to_string_lossy()) {
+        warn!(
+            "NCCL_PROTO={value:?} lets NCCL use LL or LL128, whose results can be wrong on this fabric: unset it, or set it to simple"
+        );
+    }
+}
+
+/// NCCL takes a list of protocols, or after `^` a list of those to leave out.
+fn allows_only_simple(value: &str) -> bool {
+    let value = value.trim().to_ascii_lowercase();
+    match value.strip_prefix('^') {
+        Some(left_out) => ["ll", "ll128"]
+            .iter()
+            .all(|protocol| left_out.split(',').any(|name| name == *protocol)),
+        None => value == "simple",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_value_that_rules_out_both_ll_protocols_is_safe() {
+        for safe in ["simple", "Simple", " SIMPLE\r", "^LL,LL128", "^ll128,ll"] {
+            assert!(allows_only_simple(safe), "{safe}");
+        }
+        for risky in ["", "LL", "LL128", "simple,LL", "^LL", "^LL128", "^simple"] {
+            assert!(!allows_only_simple(risky), "{risky}");
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Every variable: its field in [`Config`], its parser and its entry in [`SETTINGS`].
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use multirail_core::rail::MAX_RAILS;
+use multirail_fabric::Domain;
+
+use super::syntax::{
+    Count, Folder, IsAws, List, Microseconds, Name, OrNothing, ProtocolName, Size, SizeOrOff,
+    Switch, Syntax, TimeOrOff,
+};
+use super::{Protocol, Setting};
+use crate::platform::Platform;
+
+/// Defines [`Config`] and [`SETTINGS`] from rows of `VARIABLE = "default" => field: Type, syntax;`.
+macro_rules! settings {
+    ($(#[doc = $meaning:literal] $name:ident = $default:literal => $vis:vis $field:ident: $type:ty, $syntax:expr;)*) => {
+        /// Everything that can be set. [`Default`] ignores the environment and the platform.
+        #[derive(Clone, Debug, PartialEq)]
+        #[non_exhaustive]
+        pub struct Config {
+            $(
+                #[doc = $meaning]
+                #[doc = concat!("\n\nSet by `", stringify!($name), "`.")]
+                $vis $field: $type,
+            )*
+            /// The only libfabric provider to ask. Users set libfabric's own `FI_PROVIDER`, which
+            /// applies as well.
+            pub provider: Option<String>,
+            /// On EC2, the row whose defaults have been applied.
+            pub(crate) platform: Option<&'static Platform>,
+        }
+
+        impl Default for Config {
+            fn default() -> Self {
+                Self {
+                    $($field: $syntax.parse($default).expect("every default parses"),)*
+                    provider: None,
+                    platform: None,
+                }
+            }
+        }
+
+        /// Every variable that has an effect.
+        pub const SETTINGS: &[Setting] = &[$(
+            Setting {
+                name: stringify!($name),
+                default: $default,
+                meaning: $meaning.trim_ascii(),
+                allowed: || $syntax.allowed(),
+                apply: |config, text| $syntax.parse(text).map(|value| config.$field = value),
+            },
+        )*];
+    };
+}
+
+settings! {
+    /// The protocol that carries the traffic. If unset, RDMA where the NIC has writes of its own.
+    OFI_NCCL_PROTOCOL = "" => pub protocol: Option<Protocol>, ProtocolName;
+    /// Rails per device under RDMA, by dropping or repeating NICs. 0 gives one rail per NIC.
+    OFI_NCCL_FORCE_NUM_RAILS = "0" => pub force_num_rails: usize, Count(0..=MAX_RAILS);
+    /// Whether a dead rail's traffic moves to the others, rather than failing its connections.
+    MULTIRAIL_FAILOVER = "yes" => pub failover: bool, Switch;
+    /// The shortest message to stripe.
+    OFI_NCCL_MIN_STRIPE_SIZE = "128K" => pub stripe_bytes_min: usize, Size(1..=1 << 40);
+    /// The longest message that may be sent before its receive is posted. More than 8K counts as 8K.
+    OFI_NCCL_EAGER_MAX_SIZE = "8K" => pub eager_bytes_max: Option<usize>, SizeOrOff(Size(0..=1 << 40));
+    /// Entries in each rail's completion queue, which bound the receives that can be open.
+    OFI_NCCL_CQ_SIZE = "12288" => pub queue_depth: usize, Size(Domain::MIN_QUEUE_DEPTH..=1 << 24);
+    /// Whether RDMA's control messages go in EFA's low-latency class, on a third endpoint per rail.
+    OFI_NCCL_USE_LOW_LATENCY_TC = "yes" => pub use_low_latency_class: bool, Switch;
+    /// Whether to register memory anew each time, rather than through the cache.
+    OFI_NCCL_MR_CACHE_DISABLE = "no" => pub mr_cache_disabled: bool, Switch;
+    /// The network latency to tell NCCL, in microseconds. If unset, 0.
+    OFI_NCCL_NET_LATENCY = "" => pub net_latency_us: Option<f32>, Microseconds;
+
+    /// Up to 4 IP interfaces or NICs that form the only device, in rail order.
+    MULTIRAIL_INTERFACES = "" => pub interfaces: Vec<String>, List;
+    /// Whether to leave out the NICs that have no GPU on their PCI switch, unless that is all of them.
+    OFI_NCCL_SKIP_NICS_WITHOUT_ACCEL_AT_SAME_PCI_LEVEL = "no" => pub skip_nics_without_gpu: bool, Switch;
+    /// How many devices each NIC is listed as, under SENDRECV without GPUDirect. 0 is one.
+    OFI_NCCL_NIC_DUP_CONNS = "0" => pub duplicate_connections: usize, Count(0..=32);
+    /// libfabric's own filter on providers. If unset, only `efa` is asked on EC2, and all elsewhere.
+    FI_PROVIDER = "" => pub(crate) provider_filter: Option<String>, Name;
+    /// The only IP interface to use, even if it is on the list of those to skip.
+    FI_TCP_IFACE = "" => pub tcp_interface: Option<String>, Name;
+    /// IP interfaces to skip.
+    OFI_NCCL_EXCLUDE_TCP_IF = "lo,docker0" => pub excluded_tcp_interfaces: Vec<String>, List;
+    /// Whether IPv6 addresses may be used.
+    OFI_NCCL_USE_IPV6_TCP = "no" => pub use_ipv6_tcp: bool, Switch;
+
+    /// Whether GPU memory is registered only by its address, never through a dmabuf.
+    OFI_NCCL_DISABLE_DMABUF = "no" => pub dmabuf_disabled: bool, Switch;
+    /// Whether to leave out the flush after a receive into GPU memory.
+    OFI_NCCL_GDR_FLUSH_DISABLE = "no" => pub gdr_flush_disabled: bool, Switch;
+    /// Whether to flush by a call to CUDA, rather than by a read on each rail.
+    OFI_NCCL_CUDA_FLUSH_ENABLE = "no" => pub cuda_flush_enabled: bool, Switch;
+    /// Whether to carry on without GPUDirect on an instance type that should have it.
+    OFI_NCCL_DISABLE_GDR_REQUIRED_CHECK = "no" => pub gpudirect_check_disabled: bool, Switch;
+
+    /// Whether EC2's defaults apply (`AWS`) or not (`Default`). If unset, they apply on EC2.
+    OFI_NCCL_PLATFORM = "" => pub(crate) is_aws: Option<bool>, IsAws;
+    /// The EC2 instance type to assume, in place of the machine's own.
+    OFI_NCCL_FORCE_PRODUCT_NAME = "" => pub(crate) forced_instance_type: Option<String>, Name;
+    /// Where to read the instance type and the NICs' GUIDs and paths, for a container or a simulator.
+    MULTIRAIL_SYSFS = "/sys" => pub sysfs: PathBuf, Folder;
+
+    /// How long a request or a connect waits before one line says what for. It goes on waiting.
+    MULTIRAIL_STALL_AFTER = "60s" => pub stall_after: Option<Duration>, TimeOrOff;
+    /// A folder to write the engines' last events to when something stalls.
+    MULTIRAIL_TRACE_DIR = "" => pub trace_folder: Option<PathBuf>, OrNothing(Folder);
+    /// Whether to give Nsight Systems an NVTX range for each send, receive, advertisement and piece.
+    MULTIRAIL_NVTX = "no" => pub nvtx: bool, Switch;
+    /// Whether warnings are held to a few lines a minute. Off in one runtime is off in the process.
+    MULTIRAIL_LIMIT_WARNINGS = "yes" => pub limit_warnings: bool, Switch;
+    /// Whether the NCCL plugin says why on standard error and aborts, rather than return an error.
+    OFI_NCCL_ABORT_ON_ERROR = "no" => pub abort_on_error: bool, Switch;
+}
+
+/// aws-ofi-nccl's other variables, which take any value. Each group has its reason for having no
+/// effect here.
+pub const IGNORED: &[(&[&str], &str)] = &[
+    (
+        &["OFI_NCCL_DISABLE_NATIVE_RDMA_CHECK"],
+        "RDMA always needs the NIC's own writes, and SENDRECV serves the NICs that have none",
+    ),
+    (
+        &["OFI_NCCL_PROGRESS_MODEL"],
+        "multirail drives progress itself, whichever model the provider has",
+    ),
+    (
+        &["OFI_NCCL_MR_KEY_SIZE"],
+        "memory keys take the size that the provider has",
+    ),
+    (
+        &["OFI_NCCL_SCHED_MAX_SMALL_RR_SIZE", "OFI_NCCL_RR_CTRL_MSG"],
+        "multirail chooses rails by their load and health",
+    ),
+    (
+        &[
+            "OFI_NCCL_CQ_READ_COUNT",
+            "OFI_NCCL_CM_NUM_RX_BUFFERS",
+            "OFI_NCCL_RDMA_MIN_POSTED_EAGER_BUFFERS",
+            "OFI_NCCL_RDMA_MAX_POSTED_EAGER_BUFFERS",
+            "OFI_NCCL_RDMA_MIN_POSTED_CONTROL_BUFFERS",
+            "OFI_NCCL_RDMA_MAX_POSTED_CONTROL_BUFFERS",
+            "OFI_NCCL_RDMA_MIN_POSTED_BOUNCE_BUFFERS",
+            "OFI_NCCL_RDMA_MAX_POSTED_BOUNCE_BUFFERS",
+        ],
+        "multirail sizes its own batches and buffer pools",
+    ),
+    (
+        &[
+            "OFI_NCCL_EARLY_COMPLETION",
+            "OFI_NCCL_DISABLE_CLOSE_MESSAGE",
+            "OFI_NCCL_ENDPOINT_PER_COMM",
+            "OFI_NCCL_ERRORCHECK_MUTEX",
+        ],
+        "it belongs to aws-ofi-nccl's internals",
+    ),
+    (
+        &["OFI_NCCL_NVTX_TRACE_DIMENSION"],
+        "MULTIRAIL_NVTX gives ranges by connection",
+    ),
+    (
+        &[
+            "OFI_NCCL_TUNER_TYPE",
+            "OFI_NCCL_TUNER_NUM_CHANNELS",
+            "OFI_NCCL_TUNER_NET_LATENCY",
+            "OFI_NCCL_TUNER_NET_COMP_OVERHEAD",
+        ],
+        "only AWS's tuner reads it, if NCCL_TUNER_PLUGIN loads that",
+    ),
+    (
+        &[
+            "OFI_NCCL_GIN_CQ_PROCESS_MAX_ITER",
+            "OFI_NCCL_GDAKI_EFA_HW_COUNTER",
+        ],
+        "multirail has no GIN plugin",
+    ),
+];

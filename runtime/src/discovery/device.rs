@@ -1,0 +1,193 @@
+//! What is known of a device before it is opened.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+
+use multirail_fabric::{Description, Nic, PciAddress};
+
+use crate::config::{Config, Protocol};
+use crate::gpu::GpuDirect;
+use crate::system;
+use crate::topology::{Group, Uplink};
+
+/// What NCCL assumes of a NIC that does not say.
+const DEFAULT_SPEED_MBPS: u32 = 10_000;
+
+/// A device before it is opened: its rails, and what NCCL is told of it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceSpec {
+    /// The NIC of each rail: at least one, and at most four. One NIC may serve several.
+    pub rails: Vec<Nic>,
+    /// The name of its first NIC. Where NICs are listed several times, a number follows it.
+    pub name: String,
+    /// Its first NIC's folder under `/sys/devices`, if it has one.
+    pub pci_path: Option<PathBuf>,
+    /// Differs from that of every other device, and is the same in every process on this host.
+    pub guid: u64,
+    /// The GPU whose share of the NICs it is, if any.
+    pub nearest_gpu: Option<PciAddress>,
+    /// The summed speed of its distinct NICs, in megabits per second.
+    pub speed_mbps: u32,
+    /// Its port number. libfabric offers each port as a NIC of its own, so this is always 1.
+    pub port: u16,
+    /// What carries its data.
+    pub protocol: Protocol,
+    /// How it reaches GPU memory, if it does.
+    pub gpu: Option<GpuDirect>,
+    /// Whether data arrives once, and in order within each aligned 128 bytes. Only then may a GPU
+    /// trust flags in the data, as NCCL's LL and LL128 do.
+    pub ordered_blocks: bool,
+    /// Whether memory that one context has registered is found in the cache by any other.
+    pub global_registrations: bool,
+}
+
+impl DeviceSpec {
+    pub(crate) fn rail_names(&self) -> impl Iterator<Item = &str> {
+        self.rails.iter().map(|nic| nic_name(nic.description()))
+    }
+
+    /// Whether all engines on it use the same registrations, rather than each its own.
+    pub(crate) fn shares_registrations(&self) -> bool {
+        self.rails
+            .iter()
+            .all(|nic| nic.description().shares_regions)
+    }
+
+    pub(super) fn new(
+        nics: &[Nic],
+        group: &Group,
+        config: &Config,
+        gpu: Option<GpuDirect>,
+        earlier: &[Self],
+    ) -> Self {
+        let first = nics[group.nics[0]].description();
+        let rail_count = match (first.protocol, config.force_num_rails) {
+            (Protocol::Rdma, forced @ 1..) => forced,
+            _ => group.nics.len(),
+        };
+        let members = group.nics.iter().map(|&nic| &nics[nic]);
+        let earlier = earlier
+            .iter()
+            .map(|device| device.rails[0].description().pci);
+        Self {
+            rails: members.clone().cycle().take(rail_count).cloned().collect(),
+            name: nic_name(first).to_owned(),
+            pci_path: first.pci.and_then(|pci| config.sysfs().pci_path(pci)),
+            guid: guid(&system::boot_id(), first.pci, earlier),
+            nearest_gpu: group.gpu,
+            speed_mbps: speed_mbps(members.take(rail_count).map(Nic::description), config),
+            port: 1,
+            protocol: first.protocol,
+            gpu: gpu.filter(|_| first.gpu_memory),
+            ordered_blocks: first.ordered_blocks,
+            global_registrations: first.shares_regions && !config.mr_cache_disabled,
+        }
+    }
+
+    /// Makes it one of several `copies` of its NIC. NCCL takes those with one name or one path for
+    /// one device.
+    pub(super) fn into_copy(self, copy: usize, copies: usize) -> Self {
+        Self {
+            name: format!("{}-{copy}", self.name),
+            pci_path: None,
+            speed_mbps: self.speed_mbps.div_ceil(copies as u32),
+            ..self
+        }
+    }
+
+    /// Where NCCL will look for it in the PCI tree, if it will.
+    pub(super) fn uplink(&self) -> Option<Uplink> {
+        let first = self.rails[0].description();
+        let has_others = (self.rails.iter()).any(|nic| nic.description().domain != first.domain);
+        Some(Uplink {
+            nic: self.pci_path.as_ref().and(first.pci)?,
+            summed_mbps: has_others.then_some(self.speed_mbps),
+        })
+    }
+}
+
+pub(crate) fn nic_name(nic: &Description) -> &str {
+    nic.device.as_deref().unwrap_or(&nic.domain)
+}
+
+/// Made of the PCI address, so that it does not depend on which other NICs a process can see, and
+/// of a count that tells apart devices with the same address or none. The host counts too: NCCL
+/// lays the hosts of one NVLink domain side by side, and equal GUIDs there would share bandwidth.
+fn guid(
+    host: &str,
+    pci: Option<PciAddress>,
+    earlier: impl Iterator<Item = Option<PciAddress>>,
+) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    host.hash(&mut hasher);
+    let place = pci.map_or(0, |pci| {
+        let [high, low] = pci.domain.to_be_bytes();
+        let slot = pci.device << 3 | pci.function;
+        u64::from_be_bytes([0, 0, 1, high, low, pci.bus, slot, 0])
+    });
+    let count = earlier.filter(|&other| other == pci).count() as u64;
+    hasher.finish() << 41 | (place + 1 + count)
+}
+
+fn speed_mbps<'a>(nics: impl Iterator<Item = &'a Description>, config: &Config) -> u32 {
+    let known = config.platform.and_then(|platform| platform.nic_mbps);
+    let speed = |nic: &Description| {
+        if let Some(mbps) = known.filter(|_| nic.is_efa()) {
+            return mbps;
+        }
+        let mbps = nic.link_bits_per_second.map(|bits| bits / 1_000_000);
+        // Virtual links claim anything from nothing to all ones.
+        mbps.filter(|mbps| (1..=100_000_000).contains(mbps))
+            .map_or(DEFAULT_SPEED_MBPS, |mbps| mbps as u32)
+    };
+    nics.map(speed).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn guids_differ_and_those_of_pci_devices_stay_put() {
+        let at = |domain, bus| {
+            Some(PciAddress {
+                domain,
+                bus,
+                device: 0,
+                function: 0,
+            })
+        };
+        let places = [None, at(0, 0), at(0, 1), at(0, 1), None, at(1, 0)];
+        let guid_of = |device: usize| guid("a", places[device], places[..device].iter().copied());
+        assert_eq!((0..6).map(guid_of).collect::<HashSet<_>>().len(), 6);
+        assert_eq!(guid_of(5), guid("a", places[5], std::iter::empty()));
+        assert_ne!(guid_of(5), guid("b", places[5], std::iter::empty()));
+    }
+
+    #[test]
+    fn p5en_overrules_what_an_old_driver_says_of_its_nics() {
+        let report = crate::config::Report::new([("OFI_NCCL_FORCE_PRODUCT_NAME", "p5en.48xlarge")]);
+        let speed = |provider: &str| {
+            let mut nic = Description::default();
+            (nic.provider, nic.link_bits_per_second) = (provider.into(), Some(100_000_000_000));
+            speed_mbps([&nic, &nic].into_iter(), &report.config().unwrap())
+        };
+        assert_eq!((speed("efa"), speed("tcp")), (400_000, 200_000));
+    }
+
+    #[test]
+    fn speeds_add_up_with_a_default_for_the_unknown_and_the_absurd() {
+        let nics = [Some(400_000_000_000), None, Some(u64::MAX)].map(|bits| {
+            let mut nic = Description::default();
+            nic.link_bits_per_second = bits;
+            nic
+        });
+        assert_eq!(
+            speed_mbps(nics.iter(), &Config::default()),
+            400_000 + 2 * DEFAULT_SPEED_MBPS
+        );
+    }
+}

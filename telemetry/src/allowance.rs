@@ -1,0 +1,45 @@
+//! How much one survey reads on one user's account.
+//!
+//! Root reads everyone's reports, and a user can start any number of processes. So the limit is by
+//! user, and whoever passes it hides only their own.
+
+use std::io;
+
+/// A host whose NICs have no endpoint left has about 1,024 engines, of about 60 KiB each.
+const BYTES_MAX: u64 = 128 << 20;
+const PARTS_MAX: usize = 2048;
+
+/// What is left.
+#[derive(Debug)]
+pub(crate) struct Allowance {
+    bytes: u64,
+    parts: usize,
+}
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self {
+            bytes: BYTES_MAX,
+            parts: PARTS_MAX,
+        }
+    }
+}
+
+impl Allowance {
+    pub(crate) fn take_bytes(&mut self, count: u64) -> io::Result<()> {
+        self.bytes = self.bytes.checked_sub(count).ok_or_else(|| {
+            io::Error::other(format!("its user's reports exceed {} MiB", BYTES_MAX >> 20))
+        })?;
+        Ok(())
+    }
+
+    /// For a report, a device or a journal, each of which can cost far more than its text.
+    pub(crate) fn take_part(&mut self) -> io::Result<()> {
+        self.parts = self.parts.checked_sub(1).ok_or_else(|| {
+            io::Error::other(format!(
+                "its user has more than {PARTS_MAX} reports, devices and engines"
+            ))
+        })?;
+        Ok(())
+    }
+}
