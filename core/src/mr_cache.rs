@@ -101,24 +101,36 @@ impl<R: Send + Sync> MrCache<R> {
     /// # Errors
     ///
     /// See [`AcquireError`].
-    #[inline]
+    #[inline(always)]
     pub fn acquire<E>(
         &self,
         memory: &Memory,
         register: impl FnOnce(&Memory) -> Result<R, E>,
     ) -> Result<Lease<R>, AcquireError<E>> {
-        let memory = self.widen(memory).ok_or(AcquireError::BadRange)?;
+        let Some(memory) = self.widen(memory) else {
+            return Err(AcquireError::BadRange);
+        };
         let span = Span::of(&memory);
         if let Some(region) = self.index.as_ref().and_then(|index| index.find(span)) {
             return Ok(Lease::unlisted(region));
         }
+        self.miss(memory, register)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn miss<E>(
+        &self,
+        memory: Memory,
+        register: impl FnOnce(&Memory) -> Result<R, E>,
+    ) -> Result<Lease<R>, AcquireError<E>> {
         let registration = register(&memory).map_err(AcquireError::Register)?;
         self.insert(memory, registration)
             .ok_or(AcquireError::OutOfMemory)
     }
 
     /// What to register for `memory`.
-    #[inline]
+    #[inline(always)]
     fn widen(&self, memory: &Memory) -> Option<Memory> {
         let slack = match memory.dmabuf {
             Some(_) => 0,
@@ -133,7 +145,6 @@ impl<R: Send + Sync> MrCache<R> {
         })
     }
 
-    #[inline(never)]
     fn insert(&self, memory: Memory, registration: R) -> Option<Lease<R>> {
         let region = try_share(Region {
             memory,
@@ -170,15 +181,22 @@ pub struct Lease<R> {
 }
 
 impl<R> Drop for Lease<R> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(index) = &self.listed_in {
-            index.remove(Span::of(self.memory()));
+        if self.listed_in.is_some() {
+            self.unlist();
         }
     }
 }
 
 impl<R> Lease<R> {
+    #[inline(never)]
+    fn unlist(&mut self) {
+        if let Some(index) = self.listed_in.take() {
+            index.remove(Span::of(self.memory()));
+        }
+    }
+
     #[inline]
     fn unlisted(region: SharedRegion<R>) -> Self {
         Self {

@@ -21,8 +21,10 @@ impl Kind for Exclusive<Listener> {
     const NAME: &'static str = "the listener";
 }
 
-/// `None` is the registration of no bytes.
-impl Kind for Option<Registration> {
+/// One of no bytes needs no registration.
+pub(crate) type MemoryHandle = Option<Registration>;
+
+impl Kind for MemoryHandle {
     const TAG: [u8; 8] = *b"mrailmem";
     const NAME: &'static str = "the memory handle";
 }

@@ -10,6 +10,7 @@ mod fault;
 mod logger;
 mod name;
 mod nccl_version;
+mod objects;
 mod plugin;
 mod pointers;
 mod session;

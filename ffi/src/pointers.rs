@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use multirail::raw::RequestId;
 
-use crate::comm::Comm;
+use crate::comm::{Comm, MemoryHandle};
 use crate::fault::{Cause, Fault, Result};
 use crate::session::Session;
 
@@ -61,7 +61,7 @@ pub(crate) fn give<T: Kind>(session: &Arc<Session>, value: T) -> *mut c_void {
         session: Arc::clone(session),
     };
     let object = NonNull::from(Box::leak(Box::new(object)));
-    session.keep(|key| {
+    session.objects.keep(|key| {
         // SAFETY: nobody else has the pointer yet.
         unsafe { (*object.as_ptr()).key = key };
         Owned(object)
@@ -101,7 +101,61 @@ pub(crate) unsafe fn close<T: Kind>(
         // SAFETY: the caller's promise. The reference is not used once the object is released.
         let object = unsafe { object::<T>(pointer) }?;
         check(object)?;
-        drop(object.session.release(object.key));
+        drop(object.session.objects.release(object.key));
+    }
+    Ok(())
+}
+
+/// A closed memory handle that its session still has, and that nothing else refers to.
+pub(crate) struct Spare(NonNull<Object<MemoryHandle>>);
+
+// SAFETY: it stands for sole use of a value that is `Send`.
+unsafe impl Send for Spare {}
+
+/// In place of a spare's tag, so that a use after `deregMr` is refused.
+const CLOSED: [u8; 8] = *b"mrailend";
+
+/// As [`give`], for a memory handle that `fill` makes out of an old one that covers nothing.
+#[inline]
+pub(crate) fn give_memory(
+    session: &Arc<Session>,
+    fill: impl FnOnce(&mut MemoryHandle) -> Result,
+) -> Result<*mut c_void> {
+    let object: *mut Object<MemoryHandle> = match session.objects.take_spare() {
+        Some(Spare(object)) => object.as_ptr(),
+        None => give::<MemoryHandle>(session, None).cast(),
+    };
+    // SAFETY: the session keeps it, and NCCL does not have it yet.
+    unsafe {
+        (*object).tag = MemoryHandle::TAG;
+        fill(&mut (*object).value).inspect_err(|_| _ = close_memory(object.cast()))?;
+    }
+    Ok(object.cast())
+}
+
+/// As [`close`], for a memory handle.
+///
+/// # Safety
+///
+/// Rules 1 and 2.
+#[inline(always)]
+pub(crate) unsafe fn close_memory(pointer: *mut c_void) -> Result {
+    let Some(mut place) = NonNull::new(pointer.cast::<Object<MemoryHandle>>()) else {
+        return Ok(());
+    };
+    // SAFETY: the caller's promise, which gives this call sole use of it. Once it is a spare,
+    // another thread may reuse it, or free it and its session, so nothing is touched after that.
+    unsafe {
+        object::<MemoryHandle>(pointer)?;
+        let object = place.as_mut();
+        object.tag = CLOSED;
+        if let Some(registration) = &mut object.value {
+            registration.clear();
+        }
+        let (objects, key) = (&(*Arc::as_ptr(&object.session)).objects, object.key);
+        if !objects.keep_spare(Spare(place)) {
+            drop(objects.release(key));
+        }
     }
     Ok(())
 }

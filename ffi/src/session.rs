@@ -5,19 +5,14 @@ use std::sync::{Arc, Mutex};
 
 use multirail::raw::{Connecting, Context, Engine, Sender};
 use multirail::{Handle, TransferError};
-use slab::Slab;
-use spin::mutex::SpinMutex;
-use spin::relax::Yield;
 
 use crate::fault::Result;
 use crate::lock;
+use crate::objects::Objects;
 use crate::plugin::Plugin;
-use crate::pointers::Owned;
 
 pub(crate) struct Session {
-    /// What NCCL holds pointers to. It never closes half-made connections, so `finalize` must.
-    /// No object is made or dropped under this lock, which costs a cache hit half as much as a `Mutex`.
-    objects: SpinMutex<Slab<Owned>, Yield>,
+    pub(crate) objects: Objects,
     /// By device and listener. NCCL polls with the same handle until it has a connection.
     connecting: Mutex<BTreeMap<(usize, [u8; Handle::LEN]), Connecting>>,
     context: Context,
@@ -28,7 +23,7 @@ impl Session {
     pub(crate) fn new(plugin: Arc<Plugin>) -> Arc<Self> {
         let context = plugin.runtime.context();
         Arc::new(Self {
-            objects: SpinMutex::default(),
+            objects: Objects::default(),
             connecting: Mutex::default(),
             context,
             plugin,
@@ -62,24 +57,5 @@ impl Session {
             lock(&self.connecting).insert((device, handle), connecting);
         }
         Ok(sender)
-    }
-
-    /// Keeps the object that `make` builds around the key that it is given.
-    pub(crate) fn keep(&self, make: impl FnOnce(usize) -> Owned) {
-        let mut objects = self.objects.lock();
-        let place = objects.vacant_entry();
-        let object = make(place.key());
-        place.insert(object);
-    }
-
-    /// Gives up the object with `key`. Dropping it may be an abort, and may end this session.
-    pub(crate) fn release(&self, key: usize) -> Option<Owned> {
-        self.objects.lock().try_remove(key)
-    }
-
-    /// Drops every object. Each holds its session, which could not end otherwise.
-    pub(crate) fn release_all(&self) {
-        let objects = std::mem::take(&mut *self.objects.lock());
-        drop(objects);
     }
 }

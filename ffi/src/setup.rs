@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use multirail::Error;
 use multirail::gpu::GpuDirect;
-use multirail::raw::{DmaBuf, Listener, Memory, MemoryKind, Registration};
+use multirail::raw::{DmaBuf, Engine, Listener, Memory, MemoryKind};
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, PtrKind, ResultCode, VersionedProperties};
 
-use crate::comm::{Comm, ContextToken, Direction, End};
+use crate::comm::{Comm, ContextToken, Direction, End, MemoryHandle};
 use crate::fault::{Cause, Result, guard};
 use crate::logger;
 use crate::plugin::{self, Plugin, device_number};
@@ -66,7 +66,7 @@ pub(crate) unsafe extern "C" fn finalize(context: *mut c_void) -> ResultCode {
         // SAFETY: NCCL's promise.
         let session = unsafe { Caller::Context(context).session() }?;
         if !session.plugin().is_inherited() {
-            session.release_all();
+            session.objects.release_all();
         }
         Ok(())
     })
@@ -190,17 +190,29 @@ pub(crate) unsafe fn register(
                 )
             };
             let range = (data.expose_provenance(), len?);
-            let registration = describe(range, kind, dmabuf, comm.value.gpu)?
-                .map(|memory| {
-                    // SAFETY: NCCL keeps the memory until `deregMr`, and leaves alone what is in flight.
-                    unsafe { comm.value.engine.register(memory) }
-                        .map_err(|error| Error::registering(memory.len, error))
-                })
-                .transpose()?;
-            mhandle.set(pointers::give(&comm.session, registration));
+            let memory = describe(range, kind, dmabuf, comm.value.gpu)?;
+            let fill = |handle: &mut _| match memory {
+                // SAFETY: NCCL keeps the memory until `deregMr`, and leaves alone what is in flight.
+                Some(memory) => unsafe { cover(handle, &comm.value.engine, memory) },
+                None => Ok(()),
+            };
+            mhandle.set(pointers::give_memory(&comm.session, fill)?);
             Ok(())
         },
     )
+}
+
+/// Has `handle` cover `memory`. As for [`Engine::register`].
+#[inline(always)]
+unsafe fn cover(handle: &mut MemoryHandle, engine: &Engine, memory: Memory) -> Result {
+    // SAFETY: the caller's promise.
+    let outcome = unsafe {
+        match handle {
+            Some(old) if old.is_for(engine) => old.reuse(memory),
+            _ => engine.register(memory).map(|new| *handle = Some(new)),
+        }
+    };
+    Ok(outcome.map_err(|error| Error::registering(memory.len, error))?)
 }
 
 /// What NCCL wants registered, unless that is no bytes.
@@ -236,9 +248,7 @@ fn describe(
 /// A registration knows its engine, so the communicator is not needed.
 pub(crate) unsafe extern "C" fn deregister(_comm: *mut c_void, mhandle: *mut c_void) -> ResultCode {
     // SAFETY: NCCL's promise.
-    guard("deregMr", || unsafe {
-        pointers::close::<Option<Registration>>(mhandle, |_| Ok(()))
-    })
+    guard("deregMr", || unsafe { pointers::close_memory(mhandle) })
 }
 
 unsafe fn close_comm(comm: *mut c_void, direction: Direction) -> Result {

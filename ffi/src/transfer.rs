@@ -8,11 +8,11 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use arrayvec::ArrayVec;
-use multirail::raw::{Registration, RequestId, Slice};
+use multirail::raw::{RequestId, Slice};
 use multirail::{MAX_GROUP, TransferError};
 use multirail_nccl_abi::{GROUP_MAX, ResultCode};
 
-use crate::comm::{Comm, End};
+use crate::comm::{Comm, End, MemoryHandle};
 use crate::fault::{Cause, Fault, Result, guard};
 use crate::pointers::{self, Out};
 
@@ -46,7 +46,7 @@ unsafe fn slice<'a>(data: *mut c_void, size: impl Size, mhandle: *mut c_void) ->
         return Ok(Slice::EMPTY);
     }
     // SAFETY: NCCL's promise.
-    let registration = &unsafe { pointers::object::<Option<Registration>>(mhandle) }?.value;
+    let registration = &unsafe { pointers::object::<MemoryHandle>(mhandle) }?.value;
     Ok(registration
         .as_ref()
         .ok_or(TransferError::OutsideRegistration { start, len })?

@@ -97,7 +97,7 @@ impl<V: Clone> Index<V> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, span: Span) -> Option<V> {
         let mut levels = self.levels.load(Ordering::Relaxed) & u64::MAX << span.level();
         while levels != 0 {

@@ -12,16 +12,16 @@ use super::device::Common;
 use super::driver::{Command, Driver, Mailbox, TICK};
 use super::io::{Bounds, Io, Lanes, Stocks};
 use super::lane::Lane;
-use super::memory::Pinned;
 use super::neighbour::{Neighbour, Neighbours};
 use super::packet::Beacon;
+use super::pinned::{Owner, Pinned};
 use super::route::Router;
 use super::service::Service;
 use super::wire::{ConnectionId, Introduction};
 use super::{Error, Options, Protocol, heap};
 use crate::platform::Platform;
 use crate::rail::{Domain, Rail};
-use crate::sync::{Arc, AtomicU32, AtomicU64, FallibleArc, Ordering};
+use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering};
 use crate::try_lock::{Guard, TryLock};
 
 /// How long an abort gives posted transmits to end, before it closes the rails to stop them.
@@ -257,20 +257,16 @@ impl<P: Platform> Engine<P> {
 
     /// Returns once nothing but the caller holds `pinned`, having aborted whatever did.
     #[cold]
-    pub(super) fn abort_work_on(&self, pinned: &mut FallibleArc<Pinned<P>>) {
-        let fenced = self.0.lock().abort_users_of(pinned).is_ok();
+    pub(super) fn abort_work_on<'a>(&self, pinned: &'a mut Owner<P>) -> &'a mut Pinned<P> {
+        let fenced = self.0.lock().abort_users_of(pinned.as_hold()).is_ok();
         // Posted transmits cannot be cancelled.
-        if fenced && !(self.0).drive_until(ABORT_GRACE, |_| FallibleArc::get_mut(pinned).is_some())
-        {
-            self.0.lock().shake_off_writes(pinned);
+        if fenced && !(self.0).drive_until(ABORT_GRACE, |_| pinned.is_idle()) {
+            self.0.lock().shake_off_writes(pinned.as_hold());
         }
-        if !fenced || FallibleArc::get_mut(pinned).is_none() {
+        if !fenced || !pinned.is_idle() {
             self.close();
         }
-        assert!(
-            FallibleArc::get_mut(pinned).is_some(),
-            "closing the rails ends all work"
-        );
+        pinned.get_mut().expect("closing the rails ends all work")
     }
 }
 

@@ -10,6 +10,7 @@ use super::memory::Span;
 use super::observer::Observer;
 use super::outgoing::Send;
 use super::packet::{Packet, PacketHooks};
+use super::pinned::Custody;
 use super::pool::{Plain, Pool, Stock};
 use super::route::Route;
 use super::slots::Slots;
@@ -156,6 +157,7 @@ pub(super) struct Io<P: Platform> {
     pub(super) observer: Observer<P>,
     pub(super) scheduler: Scheduler,
     pub(super) slots: Slots,
+    pub(super) custody: Custody,
     pub(super) packets: Pool<PacketHooks<P>, P>,
     pub(super) sends: Pool<Plain<Send<P>>, P>,
     pub(super) receives: Pool<Plain<Receive<P>>, P>,
@@ -189,6 +191,9 @@ impl<P: Platform> Io<P> {
             loopback,
             scheduler: Scheduler::new(bounds.stripe_bytes_min),
             slots: Slots::new(bounds.immediates),
+            #[expect(unsafe_code)]
+            // SAFETY: this is part of its engine's driver, and connections check each slice's engine.
+            custody: unsafe { Custody::new() },
             packets: Pool::new(&stocks.packets),
             sends: Pool::new(&stocks.sends),
             receives: Pool::new(&stocks.receives),

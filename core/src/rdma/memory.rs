@@ -2,10 +2,10 @@
 //!
 //! # Access rules
 //!
-//! 1. A [`Pinned`] is made only by [`Engine::register`], whose caller keeps the memory mapped
-//!    until the [`Registration`] is dropped, and leaves alone each range that is in flight.
-//! 2. Dropping a `Registration` returns only once it holds the last reference to its `Pinned`.
-//! 3. A [`Span`] holds such a reference, and lies within the registered range.
+//! 1. A [`Registration`] gets memory only from [`Registration::reuse`], whose caller keeps that
+//!    mapped until it is cleared or dropped, and leaves alone each range that is in flight.
+//! 2. Either returns only once nothing holds its [`Pinned`].
+//! 3. A [`Span`] has such a hold, and lies within the registered range.
 //!
 //! So a `Span`'s bytes are mapped, and are the protocol's to use.
 #![allow(unsafe_code)]
@@ -15,12 +15,13 @@ use core::{fmt, ptr, slice};
 
 use arrayvec::ArrayVec;
 
-use super::{Engine, Error, Protocol, heap, rarely};
+use super::pinned::{Custody, Hold, Owner, Pinned, QueuedHold};
+use super::service::Service;
+use super::{Engine, Error, Protocol, rarely};
 use crate::memory::{Memory, MemoryKind};
 use crate::mr_cache::{AcquireError, Lease};
 use crate::platform::{Platform, RegionOf};
 use crate::rail::{Access, Domain, MAX_RAILS};
-use crate::sync::FallibleArc;
 
 /// One range, registered on every rail of a device.
 pub(super) type Regions<P> = ArrayVec<RegionOf<P>, MAX_RAILS>;
@@ -43,26 +44,13 @@ pub(super) unsafe fn register_everywhere<P: Platform>(
     domains.iter().enumerate().map(register).collect()
 }
 
-/// A registration's regions. Its reference count is the work in flight on it.
-pub(super) struct Pinned<P: Platform> {
-    regions: Lease<Regions<P>>,
-    kind: MemoryKind,
-}
-
-impl<P: Platform> Pinned<P> {
-    /// Whether dropping it would deregister the memory.
-    pub(super) fn is_last_user_of_its_regions(&self) -> bool {
-        self.regions.is_last()
-    }
-}
-
 /// Memory that an engine's connections may send from and receive into.
 ///
 /// Dropping it with work in flight is an abort: the connections concerned fail, and once the drop
 /// returns no byte of the memory is read or written again.
 pub struct Registration<P: Platform> {
     listing: Option<Lease<Regions<P>>>,
-    pinned: FallibleArc<Pinned<P>>,
+    pinned: Owner<P>,
     memory: Memory,
     engine: Engine<P>,
 }
@@ -81,21 +69,37 @@ impl<P: Platform> Engine<P> {
     /// may only be accessed atomically.
     ///
     /// Peers are trusted to write only where they were invited to.
-    #[inline]
+    #[inline(never)]
     pub unsafe fn register(&self, memory: Memory) -> Result<Registration<P>, Error> {
-        let device = self.device();
-        // Under SENDRECV nobody reaches it by its key, unless a flush does.
-        let access = match (device.options.protocol, device.options.flush_by_read) {
-            (Protocol::SendRecv, false) => Access::Local,
-            _ => Access::Remote,
+        let mut registration = Registration {
+            listing: None,
+            pinned: Owner::new()?,
+            memory: Memory { len: 0, ..memory },
+            engine: self.clone(),
         };
-        let mut outcome = &self.0.service.cache_hits;
-        let regions = device.cache.acquire(&memory, |pages| {
-            outcome = &self.0.service.cache_misses;
+        // SAFETY: the caller's contract.
+        unsafe { registration.reuse(memory) }?;
+        Ok(registration)
+    }
+
+    /// # Safety
+    ///
+    /// The memory stays mapped for as long as the result lives.
+    #[inline(always)]
+    unsafe fn lease(&self, memory: &Memory) -> Result<Lease<Regions<P>>, Error> {
+        let device = self.device();
+        let mut is_hit = true;
+        let regions = device.cache.acquire(memory, |pages| {
+            is_hit = false;
+            // Under SENDRECV nobody reaches it by its key, unless a flush does.
+            let access = match (device.options.protocol, device.options.flush_by_read) {
+                (Protocol::SendRecv, false) => Access::Local,
+                _ => Access::Remote,
+            };
             // SAFETY: the pages that hold mapped memory are mapped.
             unsafe { register_everywhere::<P>(&device.domains, pages, access) }
         });
-        let mut regions = regions.map_err(|error| match error {
+        let regions = regions.map_err(|error| match rarely(error) {
             AcquireError::Register(error) => error,
             AcquireError::OutOfMemory => Error::OutOfMemory,
             _ => Error::BadRange {
@@ -103,22 +107,56 @@ impl<P: Platform> Engine<P> {
                 len: memory.len,
             },
         })?;
-        outcome.fetch_add(1, Ordering::Relaxed);
-        let listing = regions.take_listing();
-        let pinned = heap::share(Pinned {
-            regions,
-            kind: memory.kind,
-        })?;
-        Ok(Registration {
-            listing,
-            pinned,
-            memory,
-            engine: self.clone(),
-        })
+        let Service {
+            cache_hits,
+            cache_misses,
+            ..
+        } = &self.0.service;
+        (if is_hit { cache_hits } else { cache_misses }).fetch_add(1, Ordering::Relaxed);
+        Ok(regions)
     }
 }
 
 impl<P: Platform> Registration<P> {
+    /// Lets go of its memory just as dropping it would. It then covers no bytes.
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.memory.len = 0;
+        // First, as an abort may count on the regions closing, which a hit would prevent.
+        self.listing = None;
+        // Rule 2.
+        let pinned = match self.pinned.get_mut() {
+            Some(pinned) => pinned,
+            None => self.engine.abort_work_on(&mut self.pinned),
+        };
+        pinned.regions = None;
+    }
+
+    /// [Clears](Self::clear) it, and has it cover `memory` instead. A hit in the cache then
+    /// allocates nothing. After an error it covers no bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Engine::register`], where being cleared counts as being dropped.
+    #[inline(always)]
+    pub unsafe fn reuse(&mut self, memory: Memory) -> Result<(), Error> {
+        if self.memory.len > 0 {
+            rarely(&mut *self).clear();
+        }
+        // SAFETY: the caller's contract.
+        let mut regions = unsafe { self.engine.lease(&memory) }?;
+        let pinned = self.pinned.get_mut().expect("it covers no bytes");
+        (self.listing, self.memory) = (regions.take_listing(), memory);
+        (pinned.regions, pinned.kind) = (Some(regions), memory.kind);
+        Ok(())
+    }
+
+    /// Whether it is for the connections of `engine`.
+    #[inline(always)]
+    pub fn is_for(&self, engine: &Engine<P>) -> bool {
+        self.engine.is(engine)
+    }
+
     /// The range that was asked for.
     pub fn memory(&self) -> &Memory {
         &self.memory
@@ -126,7 +164,7 @@ impl<P: Platform> Registration<P> {
 
     /// Whether no work is in flight on it, so that dropping it would abort nothing.
     pub fn is_idle(&mut self) -> bool {
-        FallibleArc::get_mut(&mut self.pinned).is_some()
+        self.pinned.is_idle()
     }
 
     /// The `len` bytes at address `start`. If there are none, `start` may be anything.
@@ -148,12 +186,7 @@ impl<P: Platform> Registration<P> {
 
 impl<P: Platform> Drop for Registration<P> {
     fn drop(&mut self) {
-        // First, as an abort may count on the regions closing, which a hit would prevent.
-        self.listing = None;
-        // Rule 2. `get_mut` also acquires what each other holder did before it let go.
-        if !self.is_idle() {
-            self.engine.abort_work_on(&mut self.pinned);
-        }
+        self.clear();
     }
 }
 
@@ -194,7 +227,7 @@ impl<P: Platform> Slice<'_, P> {
     #[inline(always)]
     pub(super) fn check_engine(&self, engine: &Engine<P>) -> Result<(), Error> {
         match self.registration {
-            Some(registration) if !registration.engine.is(engine) => {
+            Some(registration) if !registration.is_for(engine) => {
                 rarely(Err(Error::ForeignRegistration))
             }
             _ => Ok(()),
@@ -203,13 +236,23 @@ impl<P: Platform> Slice<'_, P> {
 
     /// Pins the first `len_max` bytes, if there are any.
     #[inline(always)]
-    pub(super) fn pin(&self, len_max: u32) -> Option<Span<P>> {
+    pub(super) fn pin(&self, len_max: u32, custody: &mut Custody) -> Option<Span<P>> {
         let registration = self.registration.filter(|_| len_max > 0)?;
         let len = self.len.min(len_max as usize) as u32;
         Some(Span {
-            pinned: FallibleArc::clone(&registration.pinned),
+            hold: custody.hold(registration.pinned.as_hold()),
             start: self.start,
             len,
+        })
+    }
+
+    /// Likewise, without the engine's lock.
+    pub(super) fn queue(&self, len_max: u32) -> Option<QueuedSpan<P>> {
+        let registration = self.registration.filter(|_| len_max > 0)?;
+        Some(QueuedSpan {
+            hold: registration.pinned.queue(),
+            start: self.start,
+            len: self.len.min(len_max as usize) as u32,
         })
     }
 
@@ -243,9 +286,31 @@ impl<P: Platform> fmt::Debug for Slice<'_, P> {
     }
 }
 
-/// Some of the user's bytes, at least one, that are in flight.
+/// A [`Span`] that is waiting for the engine's lock. It lets go when it is dropped.
+pub(super) struct QueuedSpan<P: Platform> {
+    hold: QueuedHold<P>,
+    start: usize,
+    len: u32,
+}
+
+impl<P: Platform> QueuedSpan<P> {
+    pub(super) fn pin(&self, custody: &mut Custody) -> Span<P> {
+        Span {
+            hold: custody.hold(self.hold.as_hold()),
+            start: self.start,
+            len: self.len,
+        }
+    }
+
+    pub(super) fn is_in(&self, pinned: &Pinned<P>) -> bool {
+        self.hold.as_hold().is_on(pinned)
+    }
+}
+
+/// Some of the user's bytes, at least one, that are in flight until it is [released](Self::release).
+#[must_use]
 pub(super) struct Span<P: Platform> {
-    pinned: FallibleArc<Pinned<P>>,
+    hold: Hold<P>,
     start: usize,
     len: u32,
 }
@@ -263,20 +328,20 @@ impl<P: Platform> Span<P> {
 
     #[inline]
     pub(super) fn regions(&self) -> &[RegionOf<P>] {
-        &self.pinned.regions
+        self.hold.regions.as_deref().map_or(&[], |regions| regions)
     }
 
     #[inline]
     pub(super) fn is_host(&self) -> bool {
-        self.pinned.kind == MemoryKind::Host
+        self.hold.kind == MemoryKind::Host
     }
 
     pub(super) fn shares_registration(&self, other: &Self) -> bool {
-        self.is_in(&other.pinned)
+        self.is_in(&other.hold)
     }
 
     pub(super) fn is_in(&self, pinned: &Pinned<P>) -> bool {
-        ptr::eq(&*self.pinned, pinned)
+        self.hold.is_on(pinned)
     }
 
     /// The address of the `len` bytes from `offset`, which must lie in this span.
@@ -289,10 +354,15 @@ impl<P: Platform> Span<P> {
         self.start + offset as usize
     }
 
-    /// Keeps the memory registered, and so mapped, for as long as the result lives.
+    /// Keeps the memory registered, and so mapped, until the result is released too.
     #[inline(always)]
-    pub(super) fn hold(&self) -> FallibleArc<Pinned<P>> {
-        FallibleArc::clone(&self.pinned)
+    pub(super) fn hold(&self, custody: &mut Custody) -> Hold<P> {
+        custody.hold(&self.hold)
+    }
+
+    #[inline(always)]
+    pub(super) fn release(span: Option<Self>, custody: &mut Custody) {
+        custody.release(span.map(|span| span.hold));
     }
 
     /// Copies in as much of `payload` as fits and returns how much, or `None` for device memory.

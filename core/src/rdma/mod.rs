@@ -38,6 +38,7 @@ mod neighbour;
 mod observer;
 mod outgoing;
 mod packet;
+mod pinned;
 mod pool;
 mod receiver;
 mod remote_buffer;

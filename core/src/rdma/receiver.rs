@@ -123,7 +123,7 @@ impl<P: Platform> Receiver<P> {
         data.check_engine(&self.end.engine)?;
         self.end.board.check()?;
         let by_read = self.end.engine.device().options.flush_by_read;
-        let Some(span) = data.pin(FLUSH_BYTES).filter(|_| by_read) else {
+        let Some(span) = by_read.then(|| data.queue(FLUSH_BYTES)).flatten() else {
             return Ok(None);
         };
         let free = (self.in_use >> Flush::<P>::FIRST_ID).trailing_ones() as usize;

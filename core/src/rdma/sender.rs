@@ -101,8 +101,8 @@ impl<P: Platform> Sender<P> {
         offset: u64,
     ) -> Result<Option<RequestId>, Error> {
         self.check(data)?;
-        self.start_one_sided(remote, offset, data.len(), |_| {
-            data.pin(u32::MAX).map(OneSided::Write)
+        self.start_one_sided(remote, offset, data.len(), |io| {
+            data.pin(u32::MAX, &mut io.custody).map(OneSided::Write)
         })
     }
 
@@ -130,8 +130,8 @@ impl<P: Platform> Sender<P> {
         offset: u64,
     ) -> Result<Option<RequestId>, Error> {
         self.check(buffer)?;
-        self.start_one_sided(remote, offset, buffer.len(), |_| {
-            buffer.pin(u32::MAX).map(OneSided::Read)
+        self.start_one_sided(remote, offset, buffer.len(), |io| {
+            buffer.pin(u32::MAX, &mut io.custody).map(OneSided::Read)
         })
     }
 

@@ -117,6 +117,23 @@ fn nothing_lands_after_deregistering_or_closing_though_the_key_stays_valid() {
 }
 
 #[test]
+fn reusing_a_registration_with_work_in_flight_is_an_abort() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let from = Arena::patterned(sender.engine(), MIB);
+    let mut into = Arena::new(receiver.engine(), MIB);
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.network.script(nth_writes(0..4, Fate::Hold));
+    let send = rig.send(&mut sender, from.all(), 0);
+    into.reuse(0..MIB).unwrap();
+    assert_eq!(receiver.test(receive), Err(Error::Aborted));
+    assert_eq!(rig.network.release(), 4);
+    assert!(rig.sent(&mut sender, send).is_err());
+    rig.settle();
+    assert!(into.read(0..MIB) == vec![0; MIB]);
+}
+
+#[test]
 fn a_bystanders_write_that_a_fence_stopped_is_written_again() {
     let rig = Rig::calm();
     let (mut sender, mut receiver) = rig.pair();

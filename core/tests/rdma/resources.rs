@@ -142,6 +142,35 @@ fn a_range_inside_a_registered_one_is_not_registered_again() {
 }
 
 #[test]
+fn a_cleared_registration_covers_nothing_until_it_is_reused() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let from = Arena::patterned(sender.engine(), 100);
+    let before = rig.network.usage().regions;
+    let mut into = Arena::new(receiver.engine(), 100_000);
+    let covers =
+        |arena: &Arena, offset| arena.registration().slice(arena.address(offset), 1).is_ok();
+
+    into.clear();
+    assert_eq!(rig.network.usage().regions, before);
+    assert!(!covers(&into, 0));
+
+    into.reuse(0..100).unwrap();
+    into.reuse(50_000..50_100).unwrap();
+    assert_eq!(rig.network.usage().regions, before + 4);
+    assert!(!covers(&into, 0) && covers(&into, 50_000));
+    let receive = rig.receive(&mut receiver, &[(into.slice(50_000, 100), 0)]);
+    let send = rig.send(&mut sender, from.all(), 0);
+    assert_eq!(rig.sent(&mut sender, send), Ok(100));
+    rig.received(&mut receiver, receive).unwrap();
+    assert_eq!(into.read(50_000..50_100), from.read(0..100));
+
+    assert!(matches!(into.reuse(7..7), Err(Error::BadRange { .. })));
+    assert_eq!(rig.network.usage().regions, before);
+    assert!(!covers(&into, 50_000));
+}
+
+#[test]
 fn receives_wait_rather_than_risk_overrunning_the_completion_queue() {
     let mut conditions = Conditions::calm();
     conditions.limits.immediates = 20;

@@ -372,6 +372,18 @@ impl Arena {
         self.registration = None;
     }
 
+    pub(crate) fn clear(&mut self) {
+        self.registration.as_mut().unwrap().clear();
+    }
+
+    /// Has its registration cover `range` instead.
+    pub(crate) fn reuse(&mut self, range: Range<usize>) -> Result<(), Error> {
+        assert!(range.end <= self.bytes.len());
+        let memory = Memory::new(self.address(range.start), range.len(), self.kind);
+        // SAFETY: the range is in the arena, which outlives the registration.
+        unsafe { self.registration.as_mut().unwrap().reuse(memory) }
+    }
+
     pub(crate) fn registration(&self) -> &Registration {
         self.registration.as_ref().unwrap()
     }

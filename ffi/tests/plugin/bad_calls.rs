@@ -1,6 +1,6 @@
 //! Arguments that are never right: each gets a code and one warning, and harms nothing.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use multirail_nccl_abi::client::{
@@ -240,6 +240,36 @@ fn an_object_of_the_wrong_kind_is_refused() {
         .assert_invalid(table, "the receive communicator is not one");
         Ok(())
     });
+}
+
+#[test]
+fn a_memory_handle_that_was_just_closed_is_refused_and_then_serves_another_range() {
+    with_scene(
+        &[Version::V12],
+        |Scene {
+             table, comms, from, ..
+         }| {
+            let (comm, data) = (comms.0.as_ptr(), from.as_ptr().cast::<c_void>());
+            let (mut first, mut second, mut out) = (NULL, NULL, NULL);
+            // SAFETY: the range is in a live buffer.
+            unsafe {
+                table.reg_mr(comm, data, LEN, PtrKind::HOST, &mut first)?;
+                table.dereg_mr(comm, first)?;
+            }
+            invalid! {
+                "the memory handle is not one" => table.dereg_mr(comm, first);
+                "the memory handle is not one" => table.isend(comm, data, LEN, 0, first, &mut out);
+            }
+            // SAFETY: as above.
+            unsafe { table.reg_mr(comm, data, 8, PtrKind::HOST, &mut second) }?;
+            assert_eq!(second, first);
+            invalid! {
+                "regist" => table.isend(comm, data, LEN, 0, second, &mut out);
+            }
+            // SAFETY: it is live.
+            unsafe { table.dereg_mr(comm, second) }
+        },
+    );
 }
 
 #[test]

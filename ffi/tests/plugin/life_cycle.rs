@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 use std::{fs, mem, thread};
 
-use multirail_nccl_abi::Version;
 use multirail_nccl_abi::client::{Context, Result};
+use multirail_nccl_abi::{PtrKind, Version};
 
 use crate::fork::in_a_forked_child;
 use crate::job::Job;
 use crate::rank::{Rank, pair};
+use crate::raw::NULL;
 use crate::traffic::{MIXED, Plan, Stream, exchange, poll, until};
 
 /// The last version without `finalize`, and the first with it.
@@ -101,6 +102,29 @@ fn before_v11_connections_outlive_the_threads_that_made_them() {
         exchange(&comms, Plan::once(MIXED))?;
         assert!(Usage::now().descriptors > before.descriptors);
         drop((comms, listener));
+        before.assert_restored();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_thread_that_has_ended_leaves_nothing_once_its_objects_are_closed() {
+    Job::of(1).version(Version::V10).run(|rank| {
+        let before = Usage::at_rest(rank)?;
+        let (context, table) = (rank.init()?, *rank.load().table());
+        let comms = on_a_thread(|| pair(&context, &context))?;
+        let (mut bytes, mut handles) = ([0_u8; 64], [NULL; 20]);
+        for handle in &mut handles {
+            let (comm, data) = (comms.0.as_ptr(), bytes.as_mut_ptr().cast());
+            // SAFETY: the bytes outlive their handles.
+            unsafe { table.reg_mr(comm, data, bytes.len(), PtrKind::HOST, handle) }?;
+        }
+        drop(comms);
+        for handle in handles {
+            assert!(Usage::now().descriptors > before.descriptors);
+            // SAFETY: it is live.
+            unsafe { table.dereg_mr(NULL, handle) }?;
+        }
         before.assert_restored();
         Ok(())
     });

@@ -8,7 +8,7 @@ use crate::platform::Platform;
 use crate::rdma::connection::{Connection, Role};
 use crate::rdma::io::Io;
 use crate::rdma::lane::Kind;
-use crate::rdma::memory::Pinned;
+use crate::rdma::pinned::Pinned;
 use crate::rdma::wire::ConnectionId;
 use crate::rdma::{Error, Protocol, bits};
 use crate::sync::Ordering;

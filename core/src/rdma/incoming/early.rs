@@ -130,7 +130,7 @@ impl<P: Platform> Incoming<P> {
                 receive.buffers[index].reserve(&mut io.slots);
                 return self.copy_out(link, io, position, place(link, number, index));
             };
-            receive.fill(&mut io.slots, index, size)?;
+            receive.fill(io, index, size)?;
             io.packets.put(remove(&mut self.held, position).packet);
             self.finish_if_filled(link, io, number);
             return Ok(true);

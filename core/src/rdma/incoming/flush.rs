@@ -12,7 +12,8 @@ use crate::rail::Post;
 use crate::rdma::io::Io;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
-use crate::rdma::memory::{Pinned, Span};
+use crate::rdma::memory::{QueuedSpan, Span};
+use crate::rdma::pinned::Pinned;
 use crate::rdma::{Error, MAX_GROUP, MAX_RECEIVES, RequestId, bits};
 use crate::sync::{AtomicU32, FallibleArc, Ordering};
 use crate::time::Instant;
@@ -23,7 +24,7 @@ const SETTLING: Duration = Duration::from_millis(1);
 /// A flush as its owner asked for it.
 pub(in crate::rdma) struct Flush<P: Platform> {
     pub(in crate::rdma) request: RequestId,
-    pub(in crate::rdma) span: Span<P>,
+    pub(in crate::rdma) span: QueuedSpan<P>,
 }
 
 impl<P: Platform> Flush<P> {
@@ -50,7 +51,7 @@ impl<P: Platform> Flush<P> {
 pub(in crate::rdma) struct FlushQueue<P: Platform> {
     /// By id. A place is its owner's until its bit is set, and then the engine's until the flush is
     /// done, so the locks are always free.
-    places: [TryLock<Option<Span<P>>>; MAX_RECEIVES],
+    places: [TryLock<Option<QueuedSpan<P>>>; MAX_RECEIVES],
     filled: AtomicU32,
 }
 
@@ -167,7 +168,9 @@ impl<P: Platform> Flushes<P> {
     fn read(link: &Link<P>, io: &mut Io<P>, flush: &Flush<P>, rail: usize) -> Result<Post, Error> {
         let mut packet = io.packets.take();
         let purpose = Purpose::of(Kind::Flush, link.id, flush.request);
-        let post = io.lanes[rail].read_back(&io.loopback, &flush.span, &mut packet, purpose);
+        let span = flush.span.pin(&mut io.custody);
+        let post = io.lanes[rail].read_back(&io.loopback, &span, &mut packet, purpose);
+        Span::release(Some(span), &mut io.custody);
         io.recycle(packet);
         io.transmitting |= 1 << rail;
         post

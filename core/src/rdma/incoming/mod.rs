@@ -22,9 +22,10 @@ use self::routing::FenceRun;
 use self::unconfirmed::Unconfirmed;
 use super::io::Io;
 use super::link::Link;
-use super::memory::{Pinned, Slice, Span};
+use super::memory::{Slice, Span};
 use super::observer::Part;
 use super::packet::Packet;
+use super::pinned::Pinned;
 use super::remote_buffer::{Location, RemoteBuffer};
 use super::slots::Place;
 use super::wire::{Immediate, Landed};
@@ -143,9 +144,9 @@ impl<P: Platform> Incoming<P> {
         receive.start(
             request,
             group,
-            io.bounds.message_bytes_max,
+            io,
             #[inline(always)]
-            |index, len| {
+            |io, index, len| {
                 let wide = len > SMALL_WRITE_BYTES;
                 let is_striped = wide && len >= io.bounds.stripe_bytes_min;
                 let pieces = if is_striped { link.route.rails() } else { 1 };
@@ -205,7 +206,7 @@ impl<P: Platform> Incoming<P> {
             rarely(&mut io.observer).note_part(link, Step::PieceLanded, part);
         }
         if let Some(size) = receive.buffers[index].add_piece(immediate, len)? {
-            receive.fill(&mut io.slots, index, size)?;
+            receive.fill(io, index, size)?;
             self.finish_if_filled(link, io, self.number_at(place));
         }
         Ok(())
@@ -229,7 +230,7 @@ impl<P: Platform> Incoming<P> {
     #[inline(always)]
     pub(super) fn fill(&mut self, io: &mut Io<P>, place: Place, size: u32) -> Result<(), Error> {
         match &mut self.receives[usize::from(place.receive)] {
-            Some(receive) => receive.fill(&mut io.slots, place.buffer.into(), size),
+            Some(receive) => receive.fill(io, place.buffer.into(), size),
             None => Ok(()),
         }
     }
@@ -270,7 +271,7 @@ impl<P: Platform> Incoming<P> {
         if !buffer.is_taken() {
             (buffer.copy_in(payload))
                 .ok_or(Error::Protocol("it bundled a send to device memory"))?;
-            receive.fill(&mut io.slots, index, landed.size.get())?;
+            receive.fill(io, index, landed.size.get())?;
             self.finish_if_filled(link, io, number);
         }
         Ok(())
@@ -346,14 +347,12 @@ impl<P: Platform> Incoming<P> {
         buffer: Slice<'_, P>,
     ) -> RemoteBuffer {
         let mut location = Location::default();
-        if let Some(span) = buffer.pin(1) {
+        if let Some(span) = buffer.pin(1, &mut io.custody) {
             location = Location::of(span.regions(), span.start());
             io.exporters += usize::from(self.exports.is_empty());
-            if !self
-                .exports
-                .iter()
-                .any(|kept| kept.shares_registration(&span))
-            {
+            if (self.exports.iter()).any(|kept| kept.shares_registration(&span)) {
+                Span::release(Some(span), &mut io.custody);
+            } else {
                 self.exports.push(span);
             }
             link.needs_visit = true;
@@ -406,12 +405,14 @@ impl<P: Platform> Incoming<P> {
     /// Drops the receives and exports. They must not be [writable](Self::is_writable), or have been fenced.
     pub(super) fn abandon(&mut self, io: &mut Io<P>) {
         for mut receive in self.receives.iter_mut().filter_map(Option::take) {
-            receive.release(&mut io.slots);
+            receive.release(io);
             io.receives.put(receive);
         }
         (self.oldest, self.advertised) = (self.posted, self.posted);
         io.exporters -= usize::from(!self.exports.is_empty());
-        self.exports.clear();
+        for span in self.exports.drain(..) {
+            Span::release(Some(span), &mut io.custody);
+        }
     }
 }
 

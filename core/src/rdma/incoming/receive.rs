@@ -4,8 +4,10 @@ use arrayvec::ArrayVec;
 use zerocopy::FromZeros;
 
 use crate::platform::Platform;
-use crate::rdma::memory::{Pinned, Slice, Span};
+use crate::rdma::io::Io;
+use crate::rdma::memory::{Slice, Span};
 use crate::rdma::observer::Stub;
+use crate::rdma::pinned::Pinned;
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::slots::{Grant, Slots};
 use crate::rdma::wire::{Encoder, Immediate, Offer, Receipt};
@@ -114,10 +116,10 @@ impl<P: Platform> Buffer<P> {
     }
 
     #[inline(always)]
-    fn release(&mut self, slots: &mut Slots) {
-        self.span = None;
+    fn release(&mut self, io: &mut Io<P>) {
+        Span::release(self.span.take(), &mut io.custody);
         if let Some(grant) = self.grant.take() {
-            slots.release(grant);
+            io.slots.release(grant);
         }
     }
 }
@@ -144,21 +146,21 @@ impl<P: Platform> Default for Receive<P> {
 }
 
 impl<P: Platform> Receive<P> {
-    /// Becomes `request`, a receive of up to `bytes_max` into each buffer of `group`. `grant` is
-    /// given the index and the length of each that is not empty.
+    /// Becomes `request`, a receive of one message into each buffer of `group`. `grant` is given the
+    /// index and the length of each that is not empty.
     #[inline(always)]
     pub(super) fn start(
         &mut self,
         request: RequestId,
         group: &[(Slice<'_, P>, i32)],
-        bytes_max: u32,
-        mut grant: impl FnMut(usize, u32) -> Option<Grant>,
+        io: &mut Io<P>,
+        mut grant: impl FnMut(&mut Io<P>, usize, u32) -> Option<Grant>,
     ) {
         (self.request, self.unfilled, self.met_eagerly) = (request, group.len(), 0);
-        while self.buffers.pop().is_some() {}
+        self.buffers.clear();
         for (index, (slice, tag)) in group.iter().enumerate() {
-            let span = slice.pin(bytes_max);
-            let grant = span.as_ref().and_then(|span| grant(index, span.len()));
+            let span = slice.pin(io.bounds.message_bytes_max, &mut io.custody);
+            let grant = span.as_ref().and_then(|span| grant(io, index, span.len()));
             self.buffers.push(Buffer::new(*tag, span, grant));
         }
     }
@@ -181,13 +183,13 @@ impl<P: Platform> Receive<P> {
 
     /// Notes that a buffer which was not yet filled now holds `size` bytes.
     #[inline(always)]
-    pub(super) fn fill(&mut self, slots: &mut Slots, index: usize, size: u32) -> Result<(), Error> {
+    pub(super) fn fill(&mut self, io: &mut Io<P>, index: usize, size: u32) -> Result<(), Error> {
         let buffer = &mut self.buffers[index];
         if size > buffer.capacity {
             return rarely(Err(Error::Protocol("it sent more than the buffer holds")));
         }
         (buffer.arrived, buffer.size) = (Receipt::ALL, size);
-        buffer.release(slots);
+        buffer.release(io);
         self.unfilled -= 1;
         Ok(())
     }
@@ -204,9 +206,9 @@ impl<P: Platform> Receive<P> {
     }
 
     /// Gives up the buffers, on which nothing can land any more.
-    pub(super) fn release(&mut self, slots: &mut Slots) {
+    pub(super) fn release(&mut self, io: &mut Io<P>) {
         self.buffers
             .iter_mut()
-            .for_each(|buffer| buffer.release(slots));
+            .for_each(|buffer| buffer.release(io));
     }
 }

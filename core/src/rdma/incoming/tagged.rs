@@ -30,12 +30,7 @@ impl<P: Platform> Incoming<P> {
         let Some(mut receive) = io.receives.take() else {
             return rarely(Ok(false));
         };
-        receive.start(
-            request,
-            &[(buffer, 0)],
-            io.bounds.message_bytes_max,
-            |_, _| None,
-        );
+        receive.start(request, &[(buffer, 0)], io, |_, _, _| None);
         let turn = (link.id.tag(number), self.is_idle());
         let purpose = Purpose::filling(Kind::Fill, link.id, place(link, number, 0), 0);
         let span = receive.buffers[0].span.as_ref();
@@ -46,7 +41,7 @@ impl<P: Platform> Incoming<P> {
             |lane, payload| lane.receive_tagged(payload, turn, purpose),
         );
         if !matches!(post, Ok(Post::Accepted)) {
-            receive.release(&mut io.slots);
+            receive.release(io);
             io.receives.put(receive);
             return rarely(post.map(|_| false));
         }

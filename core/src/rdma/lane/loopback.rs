@@ -33,8 +33,9 @@ impl<P: Platform> Lane<P> {
         let post = unsafe { self.rail.post_read(from, buffer, source, token) }
             .map_err(Error::on_rail(self.index))?;
         if post == Post::Accepted {
+            let hold = span.hold(&mut self.custody);
             let operation = self.begin(token, purpose, loopback);
-            (operation.packet, operation.hold) = (packet.take(), Some(span.hold()));
+            (operation.packet, operation.hold) = (packet.take(), Some(hold));
         }
         Ok(post)
     }
@@ -65,8 +66,9 @@ impl<P: Platform> Lane<P> {
         let post = unsafe { self.rail.post_write(to, payload, target, None, token) }
             .map_err(Error::on_rail(self.index))?;
         if post == Post::Accepted {
+            let hold = span.hold(&mut self.custody);
             let operation = self.begin(token, purpose, loopback);
-            (operation.packet, operation.hold) = (packet.take(), Some(span.hold()));
+            (operation.packet, operation.hold) = (packet.take(), Some(hold));
         }
         Ok(post)
     }

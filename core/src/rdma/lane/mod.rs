@@ -25,8 +25,9 @@ use self::polling::Batch;
 pub(super) use self::polling::{Casualty, Done, Event, Trouble};
 pub(super) use self::purpose::{Kind, Purpose};
 pub(super) use self::tagged::Payload;
-use super::memory::{Pinned, Span};
+use super::memory::Span;
 use super::packet::Packet;
+use super::pinned::{Custody, Hold};
 use super::route::Route;
 use super::wire::{ConnectionId, PACKET_BYTES};
 use super::{Error, Protocol, rarely};
@@ -39,7 +40,7 @@ struct Operation<P: Platform> {
     /// How many ticks it has been in flight.
     age: u8,
     packet: Option<Packet<P>>,
-    hold: Option<FallibleArc<Pinned<P>>>,
+    hold: Option<Hold<P>>,
     /// Kept when the operation ends: the token's next one most likely takes the same route.
     route: Option<FallibleArc<Route<P>>>,
 }
@@ -71,6 +72,7 @@ pub(super) struct Lane<P: Platform> {
     /// No token from here on has a route.
     routed_tokens: usize,
     batch: Batch,
+    custody: Custody,
 }
 
 impl<P: Platform> Lane<P> {
@@ -107,6 +109,8 @@ impl<P: Platform> Lane<P> {
                 .collect(),
             routed_tokens: 0,
             batch: Batch::new(),
+            // SAFETY: a lane is part of its engine's driver, and rule 3.
+            custody: unsafe { Custody::new() },
             reserve: share::reserve(limits.transmits - probes, protocol),
             free_transmits: (probes as u16..transmits).rev().map(Token).collect(),
             free_receives: (transmits..untagged).rev().map(Token).collect(),
@@ -226,7 +230,7 @@ impl<P: Platform> Lane<P> {
         let post = unsafe { self.rail.post_write(to, source, target, immediate, token) }
             .map_err(Error::on_rail(self.index))?;
         if post.is_accepted() {
-            self.begin(token, purpose, route).hold = Some(span.hold());
+            self.begin(token, purpose, route).hold = Some(span.hold(&mut self.custody));
         }
         Ok(post)
     }
@@ -250,7 +254,7 @@ impl<P: Platform> Lane<P> {
         let post = unsafe { self.rail.post_read(from, buffer, source, token) }
             .map_err(Error::on_rail(self.index))?;
         if post.is_accepted() {
-            self.begin(token, purpose, route).hold = Some(span.hold());
+            self.begin(token, purpose, route).hold = Some(span.hold(&mut self.custody));
         }
         Ok(post)
     }
@@ -368,6 +372,9 @@ impl<P: Platform> Lane<P> {
             &mut self.free_fills,
         ] {
             free.clear();
+        }
+        for operation in &mut self.operations {
+            self.custody.release(operation.hold.take());
         }
         let operations = core::mem::take(&mut self.operations).into_iter();
         operations

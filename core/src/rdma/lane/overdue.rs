@@ -1,14 +1,12 @@
 //! Transmits that do not end. None can be cancelled, but they can be given up: an abandoned one
 //! keeps its token and its memory, and its end means nothing.
 
-use core::ptr;
-
 use super::{Casualty, Kind, Lane, Operation, Purpose};
 use crate::platform::Platform;
 use crate::rail::{Rail, Token};
 use crate::rdma::RequestId;
-use crate::rdma::memory::Pinned;
 use crate::rdma::neighbour::Neighbour;
+use crate::rdma::pinned::{Hold, Pinned};
 use crate::rdma::route::Route;
 use crate::rdma::wire::ConnectionId;
 use crate::sync::FallibleArc;
@@ -128,7 +126,7 @@ impl<P: Platform> Lane<P> {
                 _ => false,
             };
             if can && wanted(kind) && self.rail.is_offloaded() && holds(&operation.hold, pinned) {
-                operation.hold = None;
+                self.custody.release(operation.hold.take());
             }
         }
     }
@@ -169,6 +167,6 @@ enum Reach {
     Everything,
 }
 
-fn holds<P: Platform>(hold: &Option<FallibleArc<Pinned<P>>>, pinned: &Pinned<P>) -> bool {
-    hold.as_deref().is_some_and(|held| ptr::eq(held, pinned))
+fn holds<P: Platform>(hold: &Option<Hold<P>>, pinned: &Pinned<P>) -> bool {
+    hold.as_ref().is_some_and(|hold| hold.is_on(pinned))
 }

@@ -154,7 +154,7 @@ impl<P: Platform> Lane<P> {
         };
         let (purpose, age) = (operation.purpose, operation.age);
         operation.purpose.kind = Kind::None;
-        operation.hold = None;
+        self.custody.release(operation.hold.take());
         let packet = operation.packet.take();
         if purpose.kind.is_awaited_transmit() {
             self.free_transmit(token, age);

@@ -52,9 +52,10 @@ impl<P: Platform> Payload<'_, P> {
     }
 
     #[inline(always)]
-    fn lend_to(self, operation: &mut Operation<P>) {
+    fn lend_to(self, lane: &mut Lane<P>, token: Token) {
+        let operation = &mut lane.operations[usize::from(token.0)];
         match self {
-            Self::User(span) => operation.hold = Some(span.hold()),
+            Self::User(span) => operation.hold = Some(span.hold(&mut lane.custody)),
             Self::Empty(packet) => operation.packet = packet.take(),
         }
     }
@@ -86,7 +87,8 @@ impl<P: Platform> Lane<P> {
         let post = unsafe { self.rail.post_tagged_send(to, message, tag, token) }
             .map_err(Error::on_rail(self.index))?;
         if post.is_accepted() {
-            payload.lend_to(self.begin(token, purpose, route));
+            self.begin(token, purpose, route);
+            payload.lend_to(self, token);
         }
         Ok(post)
     }
@@ -111,9 +113,8 @@ impl<P: Platform> Lane<P> {
             .map_err(Error::on_rail(self.index))?;
         if post.is_accepted() {
             self.free_fills.pop();
-            let operation = &mut self.operations[usize::from(token.0)];
-            operation.purpose = purpose;
-            payload.lend_to(operation);
+            self.operations[usize::from(token.0)].purpose = purpose;
+            payload.lend_to(self, token);
         }
         Ok(post)
     }

@@ -75,8 +75,9 @@ impl<P: Platform> OneSided<P> {
 
     #[cold]
     pub(super) fn release(self, io: &mut Io<P>) {
-        if let Self::Inline(packet) = self {
-            io.packets.put(packet);
+        match self {
+            Self::Write(span) | Self::Read(span) => Span::release(Some(span), &mut io.custody),
+            Self::Inline(packet) => io.packets.put(packet),
         }
     }
 }

@@ -135,7 +135,7 @@ impl<P: Platform> Send<P> {
             generation: offer.generation,
         };
         self.remote = offer.location;
-        self.source = data.pin(len);
+        self.source = data.pin(len, &mut io.custody);
     }
 
     pub(super) fn start_one_sided(
@@ -372,7 +372,7 @@ impl<P: Platform> Send<P> {
     #[inline(always)]
     pub(super) fn release(&mut self, io: &mut Io<P>) -> Option<Target> {
         if self.source.is_some() {
-            self.source = None;
+            Span::release(self.source.take(), &mut io.custody);
             return self.target;
         }
         if let Some(operation) = self.one_sided.take() {

@@ -10,7 +10,7 @@ use crate::rail::Post;
 use crate::rdma::io::Io;
 use crate::rdma::lane::Purpose;
 use crate::rdma::link::Link;
-use crate::rdma::memory::Slice;
+use crate::rdma::memory::{Slice, Span};
 use crate::rdma::wire::{ConnectionId, Credit};
 use crate::rdma::{Error, Protocol, RequestId, rarely};
 
@@ -33,7 +33,7 @@ impl<P: Platform> Outgoing<P> {
         let Some(mut send) = io.sends.take() else {
             return rarely(Ok(false));
         };
-        let (source, home) = (data.pin(u32::MAX), link.route.home());
+        let (source, home) = (data.pin(u32::MAX, &mut io.custody), link.route.home());
         let turn = (ConnectionId(link.to()).tag(self.matched), self.is_idle());
         let purpose = Purpose::carrying(link.id, request, data.len() as u32);
         let post = io.post_tagged(
@@ -43,6 +43,7 @@ impl<P: Platform> Outgoing<P> {
             |lane, payload| lane.send_tagged(&link.route, payload, turn, purpose),
         );
         if !matches!(post, Ok(Post::Accepted)) {
+            Span::release(source, &mut io.custody);
             io.sends.put(send);
             return rarely(post.map(|_| false));
         }
