@@ -7,9 +7,11 @@
 //!    closes the book before its endpoints.
 #![allow(unsafe_code)]
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
+use allocator_api2::boxed::Box;
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{self, Address, RailError};
 
@@ -17,7 +19,7 @@ use crate::error::refusal;
 use crate::lock;
 use crate::lookout::Lookout;
 use crate::nic::{AddressFamily, Nic};
-use crate::ofi::{AddressVector, Slot};
+use crate::ofi::{AddressVector, Slot, tcp};
 
 /// A [`Rail`](crate::Rail)'s address book. Once the rail is closed, its peers lead nowhere.
 #[derive(Clone, Debug)]
@@ -28,19 +30,20 @@ struct Shared {
     own_address: Address,
     family: AddressFamily,
     forgets_addresses: bool,
+    listens_on_tcp: bool,
     book: Mutex<Option<Book>>,
 }
 
 #[derive(Debug)]
 struct Book {
     vector: Arc<AddressVector>,
-    entries: HashMap<Address, Entry>,
-    slots: HashSet<Slot>,
+    slots: HashMap<Address, Slot>,
+    entries: HashMap<Slot, Entry>,
 }
 
 #[derive(Debug)]
 struct Entry {
-    slot: Slot,
+    address: Address,
     peers: usize,
 }
 
@@ -48,10 +51,17 @@ struct Entry {
 #[derive(Debug)]
 pub struct Peer {
     pub(crate) slot: Slot,
-    pub(crate) address: Address,
+    /// Set on `tcp`. Boxed, as every connection has several peers.
+    pub(crate) listener: Option<Box<Listener>>,
+    directory: Directory,
+}
+
+/// Where a peer takes `tcp` connections.
+#[derive(Debug)]
+pub(crate) struct Listener {
+    pub(crate) address: SocketAddr,
     /// Set while its host is being asked after.
     pub(crate) lookout: Mutex<Option<Lookout>>,
-    directory: Directory,
 }
 
 impl Directory {
@@ -62,12 +72,13 @@ impl Directory {
         let book = Book {
             vector,
             entries: HashMap::new(),
-            slots: HashSet::new(),
+            slots: HashMap::new(),
         };
         Self(Arc::new(Shared {
             own_address,
             family: nic.description().family,
             forgets_addresses: nic.profile.forgets_addresses,
+            listens_on_tcp: nic.profile.listens_on_tcp,
             book: Mutex::new(Some(book)),
         }))
     }
@@ -101,14 +112,19 @@ impl rail::Directory for Directory {
             let reason = "the peer's address is garbled, or belongs to another provider or family";
             return Err(refusal("resolve", sys::FI_EINVAL, reason));
         }
+        let listener = (tcp::socket_address(address).filter(|_| self.0.listens_on_tcp))
+            .map(|address| {
+                let lookout = Mutex::new(None);
+                Box::try_new(Listener { address, lookout }).map_err(|_| out_of_memory())
+            })
+            .transpose()?;
         let slot = match &mut *lock(&self.0.book) {
             Some(book) => book.acquire(address)?,
             None => Slot::NONE,
         };
         Ok(Peer {
             slot,
-            address: *address,
-            lookout: Mutex::new(None),
+            listener,
             directory: self.clone(),
         })
     }
@@ -118,56 +134,59 @@ impl Drop for Peer {
     fn drop(&mut self) {
         let shared = &self.directory.0;
         if let Some(book) = &mut *lock(&shared.book) {
-            book.release(&self.address, shared.forgets_addresses);
+            book.release(self.slot, shared.forgets_addresses);
         }
     }
 }
 
 impl Book {
     fn acquire(&mut self, address: &Address) -> Result<Slot, RailError> {
-        if let Some(entry) = self.entries.get_mut(address) {
-            entry.peers += 1;
-            return Ok(entry.slot);
+        if let Some(&slot) = self.slots.get(address) {
+            self.entries
+                .entry(slot)
+                .and_modify(|entry| entry.peers += 1);
+            return Ok(slot);
         }
-        self.entries
-            .try_reserve(1)
-            .and(self.slots.try_reserve(1))
-            .map_err(|_| {
-                refusal(
-                    "resolve",
-                    sys::FI_ENOMEM,
-                    "there is no memory for another peer",
-                )
-            })?;
+        (self.entries.try_reserve(1).and(self.slots.try_reserve(1)))
+            .map_err(|_| out_of_memory())?;
         // SAFETY: invariant 2.
         let slot = unsafe { self.vector.insert(address) }?;
-        if !self.slots.insert(slot) {
+        if self.entries.contains_key(&slot) {
             // With two entries for one slot, dropping either would take it from the other.
             let reason = "the peer's address is a garbled copy of another";
             return Err(refusal("resolve", sys::FI_EINVAL, reason));
         }
-        self.entries.insert(*address, Entry { slot, peers: 1 });
+        let address = *address;
+        self.slots.insert(address, slot);
+        self.entries.insert(slot, Entry { address, peers: 1 });
         Ok(slot)
     }
 
-    fn release(&mut self, address: &Address, forget: bool) {
-        let Some(entry) = self.entries.get_mut(address) else {
+    fn release(&mut self, slot: Slot, forget: bool) {
+        let Some(Entry { address, peers }) = self.entries.get_mut(&slot) else {
             return;
         };
-        entry.peers -= 1;
-        if entry.peers > 0 || !forget {
+        *peers -= 1;
+        if *peers > 0 || !forget {
             return;
         }
-        let slot = entry.slot;
         // SAFETY: invariant 2. Every operation keeps its peer alive, and this was the last.
         match unsafe { self.vector.remove(slot) } {
             Ok(()) => {
-                self.entries.remove(address);
-                self.slots.remove(&slot);
+                self.slots.remove(address);
+                self.entries.remove(&slot);
             }
             Err(error) => multirail_warnings::warn!("Keeping the address {address:?}: {error}"),
         }
     }
+}
+
+fn out_of_memory() -> RailError {
+    refusal(
+        "resolve",
+        sys::FI_ENOMEM,
+        "there is no memory for another peer",
+    )
 }
 
 #[cfg(test)]

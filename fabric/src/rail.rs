@@ -10,7 +10,7 @@
 
 use std::ffi::c_void;
 use std::hint::cold_path;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::{Arc, PoisonError};
 
 use libfabric_sys::bindgen as sys;
@@ -20,7 +20,7 @@ use multirail_core::rail::{
 };
 use multirail_core::rdma::Protocol;
 
-use crate::directory::{Directory, Peer};
+use crate::directory::{Directory, Listener, Peer};
 use crate::domain::Domain;
 use crate::endpoints::{Bindings, Named, closed};
 use crate::error::{concerns_nic, concerns_peer, refusal};
@@ -150,9 +150,9 @@ impl Rail {
     }
 
     /// Our own IP address and where `peer` listens, if they are sockets.
-    fn path_to(&self, peer: &Peer) -> Option<(IpAddr, SocketAddr)> {
-        let ours = tcp::socket_address(&self.address).filter(|_| self.profile.listens_on_tcp)?;
-        Some((ours.ip(), tcp::socket_address(&peer.address)?))
+    fn path_to<'a>(&self, peer: &'a Peer) -> Option<(IpAddr, &'a Listener)> {
+        let listener = peer.listener.as_deref()?;
+        Some((tcp::socket_address(&self.address)?.ip(), listener))
     }
 
     #[inline(always)]
@@ -491,17 +491,20 @@ unsafe impl rail::Rail for Rail {
 
     fn sever(&mut self, to: &Peer) {
         if let Some((ours, listener)) = self.path_to(to) {
-            tcp::sever(ours, listener);
+            tcp::sever(ours, listener.address);
         }
     }
 
     fn sound(&mut self, to: &Peer) -> Sounding {
-        let sound = |(ours, peer)| Lookout::sound(&mut lock(&to.lookout), ours, peer);
+        let sound =
+            |(ours, to): (_, &Listener)| Lookout::sound(&mut lock(&to.lookout), ours, to.address);
         self.path_to(to).map_or(Sounding::Unknown, sound)
     }
 
     fn stop_sounding(&mut self, to: &Peer) {
-        *lock(&to.lookout) = None;
+        if let Some(listener) = &to.listener {
+            *lock(&listener.lookout) = None;
+        }
     }
 
     fn close(&mut self) {

@@ -14,11 +14,13 @@ pub(crate) struct ContextToken;
 impl Kind for ContextToken {
     const TAG: [u8; 8] = *b"mrailctx";
     const NAME: &'static str = "the context";
+    type Alignment = ();
 }
 
 impl Kind for Exclusive<Listener> {
     const TAG: [u8; 8] = *b"mraillis";
     const NAME: &'static str = "the listener";
+    type Alignment = ();
 }
 
 /// One of no bytes needs no registration.
@@ -27,6 +29,7 @@ pub(crate) type MemoryHandle = Option<Registration>;
 impl Kind for MemoryHandle {
     const TAG: [u8; 8] = *b"mrailmem";
     const NAME: &'static str = "the memory handle";
+    type Alignment = ();
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,8 +78,11 @@ impl Direction {
     }
 }
 
-/// One end of a connection. Aligned so that a request's id fits in the low bits of its pointer.
+/// Leaves the low bits of a connection's pointer free for a request's id.
 #[repr(align(256))]
+pub(crate) struct RoomForRequest;
+
+/// One end of a connection.
 pub(crate) struct Comm {
     pub(crate) data_path: Exclusive<DataPath>,
     /// For `regMr` and close, which must stay out of the data path's way.
@@ -88,6 +94,7 @@ pub(crate) struct Comm {
 impl Kind for Comm {
     const TAG: [u8; 8] = *b"mrailcom";
     const NAME: &'static str = "the communicator";
+    type Alignment = RoomForRequest;
 }
 
 impl Comm {

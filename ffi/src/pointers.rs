@@ -28,10 +28,13 @@ pub(crate) trait Kind: Send + Sync + 'static {
     const TAG: [u8; 8];
     /// What to call it in a message.
     const NAME: &'static str;
+    /// Its pointer is aligned as this is.
+    type Alignment: Send + Sync;
 }
 
 #[repr(C)]
-pub(crate) struct Object<T> {
+pub(crate) struct Object<T: Kind> {
+    _alignment: [T::Alignment; 0],
     tag: [u8; 8],
     key: usize,
     pub(crate) value: T,
@@ -55,6 +58,7 @@ impl Drop for Owned {
 /// Has `session` keep `value`, and returns the pointer by which NCCL will name it.
 pub(crate) fn give<T: Kind>(session: &Arc<Session>, value: T) -> *mut c_void {
     let object = Object {
+        _alignment: [],
         tag: T::TAG,
         key: 0,
         value,

@@ -11,7 +11,7 @@ fn sizes(board: &Board) -> Option<Vec<u32>> {
 #[test]
 fn a_finished_request_shows_all_its_sizes_and_bytes() {
     explore(Bound::Exhaustive, || {
-        let state = Shared::new((Board::new(2).unwrap(), Payload::new(0)));
+        let state = Shared::new((Board::new(), Payload::new(0)));
         let (board, bytes) = &*state;
         // The place has been used before, so that a stale size would look like a real one.
         board.finish(0, 1, [2].into_iter());
@@ -31,7 +31,7 @@ fn a_finished_request_shows_all_its_sizes_and_bytes() {
 #[test]
 fn a_failure_shows_its_cause_and_stays() {
     explore(Bound::Exhaustive, || {
-        let board = Shared::new(Board::new(0).unwrap());
+        let board = Shared::new(Board::new());
         let engine = board.spawn(|board| board.fail(Error::Aborted));
         let checks = [board.check(), board.check()];
         assert!(matches!(
@@ -46,7 +46,7 @@ fn a_failure_shows_its_cause_and_stays() {
 #[test]
 fn a_request_that_finished_before_the_failure_is_seen_with_it() {
     explore(Bound::Exhaustive, || {
-        let board = Shared::new(Board::new(2).unwrap());
+        let board = Shared::new(Board::new());
         let engine = board.spawn(|board| {
             board.finish(0, 3, [4].into_iter());
             board.fail(Error::PeerAborted);

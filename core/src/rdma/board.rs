@@ -9,9 +9,7 @@
 //!    that the engine copied. Only then may it use the request's place again.
 #![cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
 
-use alloc::vec::Vec;
-
-use super::Error;
+use super::{Error, MAX_RECEIVES, MAX_SENDS};
 use crate::sync::{AtomicBool, AtomicU32, Mutex, Ordering};
 
 /// Not a size, since messages are shorter than 2 GiB.
@@ -25,23 +23,20 @@ pub struct Board {
     failed: AtomicBool,
     /// Locked by the engine once, before it sets `failed`, and by the owner only afterwards.
     error: Mutex<Option<Error>>,
-    sizes: Vec<AtomicU32>,
+    /// One for each send, or for each buffer of a receive. Then one for each flush.
+    sizes: [AtomicU32; MAX_SENDS + MAX_RECEIVES],
 }
 
 impl Board {
-    /// A board with room for `count` sizes. A request has a run of them, named by its first.
-    pub fn new(count: usize) -> Result<Self, Error> {
-        let mut sizes = Vec::new();
-        sizes
-            .try_reserve_exact(count)
-            .map_err(|_| Error::OutOfMemory)?;
-        sizes.resize_with(count, || AtomicU32::new(PENDING));
-        Ok(Self {
+    /// A board with room for the sizes of either end. A request has a run of them, named by its first.
+    #[cfg_attr(loom, expect(clippy::new_without_default))]
+    pub fn new() -> Self {
+        Self {
             rails: AtomicU32::new(0),
             failed: AtomicBool::new(false),
             error: Mutex::new(None),
-            sizes,
-        })
+            sizes: core::array::from_fn(|_| AtomicU32::new(PENDING)),
+        }
     }
 
     /// Engine: the handshake is over, and the ends share `rails` rails.

@@ -4,6 +4,7 @@ use core::time::Duration;
 
 use super::driver::Vigil;
 use super::health::Need;
+use super::heap::Box;
 use super::incoming::Incoming;
 use super::io::Io;
 use super::lane::Purpose;
@@ -40,13 +41,9 @@ impl Deadline {
     }
 }
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "a box would cost the data path a load, to save 3 KiB"
-)]
 pub(super) enum Role<P: Platform> {
-    Sender(Outgoing<P>),
-    Receiver(Incoming<P>),
+    Sender(Box<Outgoing<P>>),
+    Receiver(Box<Incoming<P>>),
 }
 
 pub(super) struct Connection<P: Platform> {

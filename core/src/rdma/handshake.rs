@@ -12,7 +12,7 @@ use super::link::Link;
 use super::outgoing::{Greeting, Outgoing};
 use super::service::Backlog;
 use super::wire::{Connect, ConnectionId, Objection, VERSION, WireAddress};
-use super::{Engine, Error, Handle, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Receiver, Sender, Terms};
+use super::{Engine, Error, Handle, Receiver, Sender, Terms};
 use crate::platform::Platform;
 use crate::sync::{FallibleArc, Ordering};
 
@@ -84,7 +84,7 @@ impl<P: Platform> Engine<P> {
     fn link_to(&self, handle: &Handle, home: u8) -> Result<Link<P>, Error> {
         let (service, (addresses, host)) = (&self.0.service, handle.places());
         let route = service.router.to_endpoints(&addresses, host, home)?;
-        self.link(None, service.share(route)?, MAX_SENDS)
+        self.link(None, service.share(route)?)
     }
 }
 
@@ -182,7 +182,7 @@ impl<P: Platform> Listener<P> {
         let service = &engine.0.service;
         let route = service.share(service.router.to_sender(connect)?)?;
         service.compare_rails(&connect.introduction);
-        let link = engine.link(Some(sender), route, MAX_RECEIVES * MAX_GROUP + MAX_RECEIVES)?;
+        let link = engine.link(Some(sender), route)?;
         let flushes = heap::share(FlushQueue::new())?;
         let role = Role::Receiver(Incoming::new(
             flushes.clone(),

@@ -27,8 +27,8 @@ pub(super) struct Route<P: Platform> {
     sealed: u8,
     /// Never empty. Path `n` was resolved by rail `n`.
     paths: ArrayVec<Path<P>, MAX_RAILS>,
-    /// The message that a sender's route was made from.
-    routing: Option<Routing>,
+    /// For a sender, those of the landing endpoints.
+    epochs: [u32; MAX_RAILS],
     pub(super) host: HostName,
     /// Known once the peer knows us.
     beacon: Option<Location>,
@@ -73,7 +73,7 @@ impl<P: Platform> Router<P> {
         let rails = routing.endpoints.iter().take(routing.rails.into());
         let names = rails.map(|rail| Ok((read(&rail.stable)?, rail.landing.get())));
         Ok(Route {
-            routing: Some(*routing),
+            epochs: routing.endpoints.map(|rail| rail.epoch.get()),
             beacon: Some(routing.introduction.beacon),
             ..self.resolve(names, routing.introduction.host, routing.home)?
         })
@@ -106,7 +106,7 @@ impl<P: Platform> Router<P> {
             all: (1 << paths.len()) - 1,
             sealed,
             paths,
-            routing: None,
+            epochs: [0; _],
             host,
             beacon: None,
         })
@@ -193,16 +193,10 @@ impl<P: Platform> Route<P> {
         self.leads_to(&other.neighbour) && landing(self) == landing(other)
     }
 
-    pub(super) fn routing(&self) -> Option<&Routing> {
-        self.routing.as_ref()
-    }
-
     /// The epoch of the peer's landing endpoint on `rail`.
     #[inline]
     pub(super) fn epoch(&self, rail: usize) -> u32 {
-        self.routing
-            .as_ref()
-            .map_or(0, |routing| routing.endpoints[rail].epoch.get())
+        self.epochs[rail]
     }
 }
 

@@ -154,9 +154,7 @@ impl<P: Platform> Sender<P> {
         let Some(mut driver) = engine.enter() else {
             return board.check().map(|()| None);
         };
-        if driver.with_sender(*id, |outgoing, link, _| Ok(outgoing.admit(link, remote)))
-            == Some(false)
-        {
+        if driver.with_sender(*id, |outgoing, _, _| Ok(outgoing.admit(remote))) == Some(false) {
             return Err(Error::ForeignRemoteBuffer);
         }
         let started = self.free_id().filter(|&request| {

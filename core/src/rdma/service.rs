@@ -228,10 +228,7 @@ impl<P: Platform> Engine<P> {
         while let Some(job) = self.0.mailbox.jobs.pop() {
             match job {
                 Job::Resolve(packet) => self.resolve(packet),
-                Job::Dismiss(route) => {
-                    let receiver = route
-                        .routing()
-                        .map(|routing| ConnectionId(routing.from.get()));
+                Job::Dismiss(receiver, route) => {
                     self.count_dropped();
                     _ = self.turn_away(receiver, route, Close::UNKNOWN);
                 }
@@ -252,7 +249,7 @@ impl<P: Platform> Engine<P> {
     fn resolve(&self, packet: Packet<P>) {
         let service = &self.0.service;
         match packet::decode::<P>(&packet) {
-            Some((to, Message::Routing(routing))) => {
+            Some((_, Message::Routing(routing))) => {
                 let route = service
                     .router
                     .to_receiver(routing)
@@ -260,11 +257,7 @@ impl<P: Platform> Engine<P> {
                 if route.is_ok() {
                     service.compare_rails(&routing.introduction);
                 }
-                self.command(Command::Reroute {
-                    sender: ConnectionId(to),
-                    receiver: ConnectionId(routing.from.get()),
-                    route,
-                });
+                return self.command(Command::Reroute(packet, route));
             }
             Some((token, Message::Connect(&connect))) if connect.version == VERSION => {
                 self.enqueue(token, connect);
@@ -320,30 +313,29 @@ impl<P: Platform> Engine<P> {
         self.count_dropped();
         let (service, sender) = (&self.0.service, ConnectionId(connect.from.get()));
         let route = service.share(service.router.to_sender(connect)?)?;
-        self.turn_away(Some(sender), route, Close::REFUSED)
+        self.turn_away(sender, route, Close::REFUSED)
     }
 
     /// Sends a `Close` to a peer that we have no connection with.
     fn turn_away(
         &self,
-        peer: Option<ConnectionId>,
+        peer: ConnectionId,
         route: FallibleArc<Route<P>>,
         reason: u8,
     ) -> Result<(), Error> {
-        let link = self.link(peer, route, 0)?;
+        let link = self.link(Some(peer), route)?;
         let role = Role::Receiver(Incoming::new(heap::share(FlushQueue::new())?, 0)?);
         self.install(Connection::refusal(link, role, reason))
     }
 
-    /// A new end of a connection, whose board has room for `sizes`.
+    /// A new end of a connection.
     pub(super) fn link(
         &self,
         peer: Option<ConnectionId>,
         route: FallibleArc<Route<P>>,
-        sizes: usize,
     ) -> Result<Link<P>, Error> {
         let serial = self.0.service.next_serial.fetch_add(1, Ordering::Relaxed);
-        let board = heap::share(Board::new(sizes)?)?;
+        let board = heap::share(Board::new())?;
         Ok(Link::new(
             Seat::take(self.device())?,
             serial,

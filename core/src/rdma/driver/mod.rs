@@ -24,9 +24,9 @@ use super::incoming::Incoming;
 use super::io::Io;
 use super::link::Link;
 use super::outgoing::Outgoing;
-use super::packet::Packet;
+use super::packet::{self, Packet};
 use super::route::Route;
-use super::wire::ConnectionId;
+use super::wire::{ConnectionId, Message, Routing};
 use super::{Error, Event, MAX_CONNECTIONS, bits, rarely};
 use crate::handoff::{Inbound, Outbound};
 use crate::platform::Platform;
@@ -50,11 +50,7 @@ const JOBS_MAX: usize = 256;
 pub(super) enum Command<P: Platform> {
     Install(Box<Connection<P>>),
     /// A `Routing` message, with its addresses resolved.
-    Reroute {
-        sender: ConnectionId,
-        receiver: ConnectionId,
-        route: Result<FallibleArc<Route<P>>, Error>,
-    },
+    Reroute(Packet<P>, Result<FallibleArc<Route<P>>, Error>),
     /// The owner let go of a connection with nothing in flight.
     Close(ConnectionId),
     /// Time has passed.
@@ -65,8 +61,8 @@ pub(super) enum Command<P: Platform> {
 pub(super) enum Job<P: Platform> {
     /// A message for a listener, or a `Routing`, whose addresses must be resolved.
     Resolve(Packet<P>),
-    /// The route to a receiver whose sender is gone, and which must be told so.
-    Dismiss(FallibleArc<Route<P>>),
+    /// A receiver whose sender is gone, and which must be told so by this route.
+    Dismiss(ConnectionId, FallibleArc<Route<P>>),
     Drop(Box<Connection<P>>),
     /// Some rails are to be fenced or closed.
     Mend,
@@ -234,11 +230,12 @@ impl<P: Platform> Driver<P> {
                 self.connections[usize::from(index)] = Some(connection);
                 self.at(index, |_, _| ());
             }
-            Command::Reroute {
-                sender,
-                receiver,
-                route,
-            } => self.reroute(sender, receiver, route),
+            Command::Reroute(packet, route) => {
+                if let Some((to, Message::Routing(routing))) = packet::decode::<P>(&packet) {
+                    self.reroute(ConnectionId(to), routing, route);
+                }
+                self.io.packets.put(packet);
+            }
             Command::Close(id) => self.close(id),
             Command::Tick => self.tick(),
         }
@@ -247,21 +244,22 @@ impl<P: Platform> Driver<P> {
     fn reroute(
         &mut self,
         id: ConnectionId,
-        receiver: ConnectionId,
+        routing: &Routing,
         route: Result<FallibleArc<Route<P>>, Error>,
     ) {
+        let receiver = ConnectionId(routing.from.get());
         self.with_sender(id, |outgoing, link, io| {
             // Even without a route, the listener's address serves to tell it that we have failed.
             let route = route
                 .clone()
                 .inspect_err(|_| _ = link.peer.get_or_insert(receiver))?;
-            outgoing.reroute(link, io, route)
+            outgoing.reroute(link, io, routing, route)
         });
         self.abandon_fenced_writes(id);
         let acquainted = self.with(id, |connection, _| Ok(connection.link.peer.is_some()));
         if let (Ok(route), None | Some(false)) = (route, acquainted) {
             // Its receiver would wait for ever. With no room to say so, it is left to.
-            drop(self.mailbox.jobs.push(Job::Dismiss(route)));
+            drop(self.mailbox.jobs.push(Job::Dismiss(receiver, route)));
         }
     }
 

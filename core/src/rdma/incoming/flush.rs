@@ -17,7 +17,7 @@ use crate::rdma::pinned::Pinned;
 use crate::rdma::{Error, MAX_GROUP, MAX_RECEIVES, RequestId, bits};
 use crate::sync::{AtomicU32, FallibleArc, Ordering};
 use crate::time::Instant;
-use crate::try_lock::TryLock;
+use crate::try_lock::{Guard, TryLock};
 
 const SETTLING: Duration = Duration::from_millis(1);
 
@@ -64,35 +64,29 @@ impl<P: Platform> FlushQueue<P> {
     }
 
     pub(in crate::rdma) fn push(&self, Flush { request, span }: Flush<P>) {
-        let index = Flush::<P>::index_of(request);
-        *self.places[index]
-            .try_lock()
-            .expect("the place is the owner's") = Some(span);
-        self.filled.fetch_or(1 << index, Ordering::Release);
+        *self.place(request) = Some(span);
+        (self.filled).fetch_or(1 << Flush::<P>::index_of(request), Ordering::Release);
     }
 
     pub(in crate::rdma) fn is_empty(&self) -> bool {
         self.filled.load(Ordering::Relaxed) == 0
     }
 
-    fn take(&self) -> impl Iterator<Item = Flush<P>> {
-        bits(self.filled.swap(0, Ordering::Acquire)).map(|index| {
-            let span = self.places[index]
-                .try_lock()
-                .and_then(|mut place| place.take());
-            let request = Flush::<P>::id_at(index);
-            Flush {
-                request,
-                span: span.expect("the place is filled, and the engine's"),
-            }
-        })
+    /// The ids that have been pushed since the last call. Their places are now the engine's.
+    fn take(&self) -> impl Iterator<Item = RequestId> + use<P> {
+        bits(self.filled.swap(0, Ordering::Acquire)).map(Flush::<P>::id_at)
+    }
+
+    fn place(&self, request: RequestId) -> Guard<'_, Option<QueuedSpan<P>>> {
+        let place = self.places[Flush::<P>::index_of(request)].try_lock();
+        place.expect("a place has one user at a time")
     }
 }
 
 pub(super) struct Flushes<P: Platform> {
     queue: FallibleArc<FlushQueue<P>>,
     /// Flushes taken from there, each with the next rail to read on.
-    unposted: ArrayVec<(Flush<P>, usize), MAX_RECEIVES>,
+    unposted: ArrayVec<(RequestId, u8), MAX_RECEIVES>,
     /// How many reads each flush has seen end.
     reads_done: [u8; MAX_RECEIVES],
     /// How many of each one's reads count as done at `settled_at`, if any do.
@@ -117,8 +111,8 @@ impl<P: Platform> Flushes<P> {
     }
 
     fn collect(&mut self) {
-        for flush in self.queue.take() {
-            self.unposted.push((flush, 0));
+        for request in self.queue.take() {
+            self.unposted.push((request, 0));
             self.taken += 1;
         }
     }
@@ -131,17 +125,15 @@ impl<P: Platform> Flushes<P> {
     /// Posts the reads of queued flushes, and returns whether none is left.
     pub(super) fn pump(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
         self.collect();
-        while let Some((flush, rail)) = self.unposted.first_mut() {
-            let (request, is_dead) = (
-                flush.request,
-                io.loopback.neighbour.shunned() >> *rail & 1 == 1,
-            );
-            if !is_dead && Self::read(link, io, flush, *rail)? == Post::Refused {
+        while let Some(&(request, rail)) = self.unposted.first() {
+            let is_dead = io.loopback.neighbour.shunned() >> rail & 1 == 1;
+            if !is_dead && self.read(link, io, request, rail.into())? == Post::Refused {
                 return Ok(false);
             }
-            *rail += 1;
-            if *rail == link.route.rails() {
+            self.unposted[0].1 += 1;
+            if usize::from(rail) + 1 == link.route.rails() {
                 self.unposted.remove(0);
+                *self.queue.place(request) = None;
             }
             if is_dead {
                 self.excuse(io, request);
@@ -165,10 +157,17 @@ impl<P: Platform> Flushes<P> {
         self.settled_at = Some(io.platform.now().plus(SETTLING));
     }
 
-    fn read(link: &Link<P>, io: &mut Io<P>, flush: &Flush<P>, rail: usize) -> Result<Post, Error> {
+    fn read(
+        &self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        rail: usize,
+    ) -> Result<Post, Error> {
         let mut packet = io.packets.take();
-        let purpose = Purpose::of(Kind::Flush, link.id, flush.request);
-        let span = flush.span.pin(&mut io.custody);
+        let purpose = Purpose::of(Kind::Flush, link.id, request);
+        let place = self.queue.place(request);
+        let span = (place.as_ref().expect("it is unposted")).pin(&mut io.custody);
         let post = io.lanes[rail].read_back(&io.loopback, &span, &mut packet, purpose);
         Span::release(Some(span), &mut io.custody);
         io.recycle(packet);
@@ -188,9 +187,11 @@ impl<P: Platform> Flushes<P> {
 
     pub(super) fn uses(&mut self, pinned: &Pinned<P>) -> bool {
         self.collect();
-        self.unposted
+        let mut places = self
+            .unposted
             .iter()
-            .any(|(flush, _)| flush.span.is_in(pinned))
+            .map(|&(request, _)| self.queue.place(request));
+        places.any(|place| place.as_ref().is_some_and(|span| span.is_in(pinned)))
     }
 
     pub(super) fn is_pending(&self) -> bool {
@@ -199,6 +200,8 @@ impl<P: Platform> Flushes<P> {
 
     pub(super) fn discard(&mut self) {
         self.collect();
-        self.unposted.clear();
+        for (request, _) in self.unposted.drain(..) {
+            *self.queue.place(request) = None;
+        }
     }
 }

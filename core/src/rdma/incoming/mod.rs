@@ -31,7 +31,7 @@ use super::slots::Place;
 use super::wire::{Immediate, Landed};
 use super::{
     EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, SMALL_WRITE_BYTES, Step,
-    rarely,
+    heap, rarely,
 };
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
@@ -71,8 +71,11 @@ pub(super) struct Incoming<P: Platform> {
 }
 
 impl<P: Platform> Incoming<P> {
-    pub(super) fn new(flushes: FallibleArc<FlushQueue<P>>, secret: u64) -> Result<Self, Error> {
-        Ok(Self {
+    pub(super) fn new(
+        flushes: FallibleArc<FlushQueue<P>>,
+        secret: u64,
+    ) -> Result<heap::Box<Self>, Error> {
+        heap::boxed(Self {
             receives: [const { None }; MAX_RECEIVES],
             oldest: 0,
             advertised: 0,

@@ -20,6 +20,7 @@ mod tagged;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
+use core::mem;
 
 use self::polling::Batch;
 pub(super) use self::polling::{Casualty, Done, Event, Trouble};
@@ -69,7 +70,8 @@ pub(super) struct Lane<P: Platform> {
     reserve: usize,
     free_receives: Vec<Token>,
     free_fills: Vec<Token>,
-    /// No token from here on has a route.
+    /// No token before the first of these has a route, nor any from the second on.
+    first_routed_token: usize,
     routed_tokens: usize,
     batch: Batch,
     custody: Custody,
@@ -107,6 +109,7 @@ impl<P: Platform> Lane<P> {
                     route: None,
                 })
                 .collect(),
+            first_routed_token: usize::MAX,
             routed_tokens: 0,
             batch: Batch::new(),
             // SAFETY: a lane is part of its engine's driver, and rule 3.
@@ -302,17 +305,19 @@ impl<P: Platform> Lane<P> {
         purpose: Purpose,
         route: &FallibleArc<Route<P>>,
     ) -> &mut Operation<P> {
+        let kept = self.operations[usize::from(token.0)].route.as_ref();
+        if !kept.is_some_and(|kept| FallibleArc::ptr_eq(kept, route)) {
+            self.reroute(token, route);
+        }
         let operation = &mut self.operations[usize::from(token.0)];
         (operation.purpose, operation.age) = (purpose, 0);
-        if !operation
-            .route
-            .as_ref()
-            .is_some_and(|kept| FallibleArc::ptr_eq(kept, route))
-        {
-            operation.route = Some(FallibleArc::clone(rarely(route)));
-            self.routed_tokens = self.routed_tokens.max(usize::from(token.0) + 1);
-        }
         operation
+    }
+
+    #[cold]
+    fn reroute(&mut self, token: Token, route: &FallibleArc<Route<P>>) {
+        self.operations[usize::from(token.0)].route = Some(route.clone());
+        self.note_routed(token.0.into());
     }
 
     /// Whether an advertisement that matters is in flight.
@@ -333,17 +338,18 @@ impl<P: Platform> Lane<P> {
 
     /// Lets go of the routes of operations that have ended, so that their peers can be forgotten.
     pub(super) fn release_routes(&mut self) {
-        let routed = &mut self.operations[..self.routed_tokens];
-        for operation in routed
-            .iter_mut()
-            .filter(|operation| operation.purpose.kind == Kind::None)
-        {
-            operation.route = None;
+        let first = mem::replace(&mut self.first_routed_token, usize::MAX);
+        for token in first..mem::take(&mut self.routed_tokens) {
+            match &mut self.operations[token] {
+                operation if operation.purpose.kind == Kind::None => operation.route = None,
+                _ => self.note_routed(token),
+            }
         }
-        self.routed_tokens = routed
-            .iter()
-            .rposition(|operation| operation.route.is_some())
-            .map_or(0, |last| last + 1);
+    }
+
+    fn note_routed(&mut self, token: usize) {
+        self.first_routed_token = self.first_routed_token.min(token);
+        self.routed_tokens = self.routed_tokens.max(token + 1);
     }
 
     /// Replaces the landing endpoint, or failing that does without one. Returns whether anything
@@ -376,7 +382,7 @@ impl<P: Platform> Lane<P> {
         for operation in &mut self.operations {
             self.custody.release(operation.hold.take());
         }
-        let operations = core::mem::take(&mut self.operations).into_iter();
+        let operations = mem::take(&mut self.operations).into_iter();
         operations
             .filter(|operation| operation.purpose.kind != Kind::None)
             .map(

@@ -72,13 +72,15 @@ pub(super) struct Outgoing<P: Platform> {
     /// How many fences the route is up to date with, and the most that an advertisement spoke of.
     fences_routed: u32,
     fences_heard_of: u32,
+    /// The key with which the receiver signs its exports, once it has accepted.
+    secret: Option<u64>,
     ledger: Ledger,
     recovery: Recovery,
 }
 
 impl<P: Platform> Outgoing<P> {
-    pub(super) fn new(token: u64, greeting: Greeting) -> Result<Self, Error> {
-        Ok(Self {
+    pub(super) fn new(token: u64, greeting: Greeting) -> Result<heap::Box<Self>, Error> {
+        heap::boxed(Self {
             greeting: Some((token, greeting)),
             adverts: MsgBuff::try_new(ADVERT_WINDOW, Seq(0)).map_err(|_| Error::OutOfMemory)?,
             current: None,
@@ -95,6 +97,7 @@ impl<P: Platform> Outgoing<P> {
             credit: 0,
             fences_routed: 0,
             fences_heard_of: 0,
+            secret: None,
             ledger: Ledger::default(),
             recovery: Recovery::default(),
         })
@@ -428,7 +431,8 @@ impl<P: Platform> Outgoing<P> {
 
     /// Drops all work. Writes in flight keep their own hold on the user's memory.
     pub(super) fn discard(&mut self, io: &mut Io<P>) {
-        for mut send in self.sends.iter_mut().filter_map(Option::take) {
+        let live = self.sends.iter_mut().filter_map(Option::take);
+        for mut send in live.take(self.live_sends) {
             send.bundled_after = None;
             send.release(io);
             io.sends.put(send);

@@ -84,11 +84,10 @@ impl<P: Platform> OneSided<P> {
 
 impl<P: Platform> Outgoing<P> {
     /// Whether this connection's receiver exported `remote`, just as it stands.
-    pub(in crate::rdma) fn admit(&mut self, link: &Link<P>, remote: &RemoteBuffer) -> bool {
-        let genuine = link
-            .route
-            .routing()
-            .is_some_and(|routing| remote.is_signed_with(routing.secret.get()));
+    pub(in crate::rdma) fn admit(&mut self, remote: &RemoteBuffer) -> bool {
+        let genuine = self
+            .secret
+            .is_some_and(|secret| remote.is_signed_with(secret));
         if genuine {
             self.fences_heard_of = self.fences_heard_of.max(remote.fences());
         }

@@ -11,7 +11,7 @@ use crate::platform::Platform;
 use crate::rdma::io::Io;
 use crate::rdma::link::Link;
 use crate::rdma::route::Route;
-use crate::rdma::wire::{ConnectionId, Fence, Landed, Receipt};
+use crate::rdma::wire::{ConnectionId, Fence, Landed, Receipt, Routing};
 use crate::rdma::{Error, MAX_SENDS, RequestId, Step, bits};
 use crate::sync::FallibleArc;
 
@@ -90,11 +90,9 @@ impl<P: Platform> Outgoing<P> {
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
+        routing: &Routing,
         route: FallibleArc<Route<P>>,
     ) -> Result<(), Error> {
-        let Some(&routing) = route.routing() else {
-            return Ok(());
-        };
         let from = ConnectionId(routing.from.get());
         if link.peer.is_some() {
             if link.peer != Some(from) || route.rails() != link.route.rails() {
@@ -104,7 +102,7 @@ impl<P: Platform> Outgoing<P> {
                 return Ok(());
             }
         }
-        self.fences_routed = routing.fences();
+        (self.fences_routed, self.secret) = (routing.fences(), Some(routing.secret.get()));
         (link.peer, link.route, link.needs_visit) = (Some(from), route, true);
         link.reached = true;
         link.board.open(link.route.rails());
