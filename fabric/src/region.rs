@@ -4,9 +4,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use allocator_api2::boxed::Box;
+use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{self, Local, RailError, Remote};
 
 use crate::endpoints::closed;
+use crate::error::refusal;
 use crate::keys::Key;
 use crate::lock;
 use crate::ofi::{Buffer, Descriptor, Endpoint, Registration};
@@ -19,12 +22,24 @@ pub struct Region {
     /// The local address that peers call zero.
     origin: usize,
     _owner: Owner,
-    /// After the owner, so that the key is free only once the registration is gone.
+}
+
+/// A cache holds thousands of regions, so what only some providers need is boxed.
+#[derive(Debug)]
+enum Owner {
+    Plain { _registration: Registration },
+    Boxed { _parts: Box<Parts> },
+}
+
+#[derive(Debug)]
+struct Parts {
+    _holder: Holder,
+    /// After the holder, so that the key is free only once the registration is gone.
     _own_key: Option<Key>,
 }
 
 #[derive(Debug)]
-enum Owner {
+enum Holder {
     Region { _registration: Registration },
     Endpoint { regions: Arc<BoundRegions>, id: u64 },
 }
@@ -37,22 +52,38 @@ impl Region {
         own_key: Option<Key>,
         bind_to: Option<&Arc<BoundRegions>>,
     ) -> Result<Self, RailError> {
-        let (descriptor, key, owner) = match bind_to {
-            Some(regions) => regions.adopt(registration)?,
-            None => (
-                registration.descriptor(),
-                registration.key(),
-                Owner::Region {
+        let boxed = |holder, own_key| {
+            let parts = Box::try_new(Parts {
+                _holder: holder,
+                _own_key: own_key,
+            });
+            let parts =
+                parts.map_err(|_| refusal("register", sys::FI_ENOMEM, "the heap is exhausted"))?;
+            Ok(Owner::Boxed { _parts: parts })
+        };
+        let (descriptor, key, owner) = if let Some(regions) = bind_to {
+            let (descriptor, key, holder) = regions.adopt(registration)?;
+            (descriptor, key, boxed(holder, own_key)?)
+        } else {
+            let (descriptor, key) = (registration.descriptor(), registration.key());
+            let owner = match own_key {
+                None => Owner::Plain {
                     _registration: registration,
                 },
-            ),
+                Some(_) => boxed(
+                    Holder::Region {
+                        _registration: registration,
+                    },
+                    own_key,
+                )?,
+            };
+            (descriptor, key, owner)
         };
         Ok(Self {
             descriptor,
             key,
             origin,
             _owner: owner,
-            _own_key: own_key,
         })
     }
 
@@ -76,7 +107,7 @@ impl rail::Region for Region {
     }
 }
 
-impl Drop for Owner {
+impl Drop for Holder {
     fn drop(&mut self) {
         if let Self::Endpoint { regions, id } = self
             && let Some(bound) = &mut *lock(&regions.0)
@@ -113,7 +144,7 @@ impl BoundRegions {
     fn adopt(
         self: &Arc<Self>,
         registration: Registration,
-    ) -> Result<(Descriptor, u64, Owner), RailError> {
+    ) -> Result<(Descriptor, u64, Holder), RailError> {
         let mut guard = lock(&self.0);
         let bound = guard.as_mut().ok_or(closed("register"))?;
         // SAFETY: it is dropped either here under the lock, or from `registrations`. Both come
@@ -128,7 +159,7 @@ impl BoundRegions {
         Ok((
             descriptor,
             key,
-            Owner::Endpoint {
+            Holder::Endpoint {
                 regions: Arc::clone(self),
                 id,
             },
