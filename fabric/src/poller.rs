@@ -165,7 +165,8 @@ impl Poller {
         }
     }
 
-    #[inline(always)]
+    /// Apart, so that a poll that finds nothing saves no registers for it.
+    #[inline(never)]
     fn translate(&mut self, entries: &[Entry], completions: &mut [Completion]) -> usize {
         let mut filled = 0;
         for entry in entries {

@@ -254,20 +254,15 @@ impl<P: Platform> Io<P> {
         span: Option<&Span<P>>,
         post: impl FnOnce(&mut Lane<P>, Payload<'_, P>) -> Result<Post, Error>,
     ) -> Result<Post, Error> {
-        match span {
-            Some(span) => post(&mut self.lanes[rail], Payload::User(span)),
-            None => self.post_empty(rail, post),
-        }
-    }
-
-    #[cold]
-    fn post_empty(
-        &mut self,
-        rail: usize,
-        post: impl FnOnce(&mut Lane<P>, Payload<'_, P>) -> Result<Post, Error>,
-    ) -> Result<Post, Error> {
-        let mut packet = self.packets.take();
-        let post = post(&mut self.lanes[rail], Payload::Empty(&mut packet));
+        let mut packet = None;
+        let payload = match span {
+            Some(span) => Payload::User(span),
+            None => {
+                packet = rarely(&mut self.packets).take();
+                Payload::Empty(&mut packet)
+            }
+        };
+        let post = post(&mut self.lanes[rail], payload);
         self.recycle(packet);
         post
     }

@@ -108,7 +108,7 @@ impl<P: Platform> Receiver<P> {
             ) == Some(true)
         };
         if !started {
-            rarely(&mut driver).progress(*home);
+            driver.progress_meanwhile(*home);
             return board.check().map(|()| None);
         }
         drop(driver);

@@ -66,7 +66,7 @@ impl<P: Platform> Sender<P> {
             return rarely(board.check().map(|()| None));
         };
         let Some(request) = self.free_id() else {
-            driver.progress(*home);
+            driver.progress_meanwhile(*home);
             return rarely(board.check().map(|()| None));
         };
         board.begin(request.index());
@@ -169,7 +169,7 @@ impl<P: Platform> Sender<P> {
             driver.with_sender(*id, start) == Some(true)
         });
         let Some(request) = started else {
-            driver.progress(*home);
+            driver.progress_meanwhile(*home);
             return board.check().map(|()| None);
         };
         drop(driver);

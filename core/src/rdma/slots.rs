@@ -1,7 +1,7 @@
 //! The table that turns a write's immediate data into the buffer it filled.
 
 use alloc::boxed::Box;
-use alloc::collections::VecDeque;
+use core::num::NonZeroU64;
 
 use super::wire::Ticket;
 
@@ -14,27 +14,60 @@ pub(super) struct Place {
     pub(super) buffer: u8,
 }
 
-/// Leave for a peer to write one buffer.
+/// Leave for a peer to write one buffer: `wide:1 | pieces:8 | generation:8 | slot:16`.
+///
+/// One word, as a wider load of fields that were just stored one by one would stall.
 #[derive(Debug)]
-pub(super) struct Grant {
-    pub(super) ticket: Ticket,
-    pub(super) pieces: u8,
+pub(super) struct Grant(NonZeroU64);
+
+impl Grant {
+    #[inline(always)]
+    fn new(Ticket { slot, generation }: Ticket, pieces: u8, wide: bool) -> Self {
+        let bits = u64::from(wide) << 32
+            | u64::from(pieces) << 24
+            | u64::from(generation) << 16
+            | u64::from(slot);
+        Self(NonZeroU64::new(bits).expect("it is for at least one piece"))
+    }
+
+    #[inline(always)]
+    pub(super) fn ticket(&self) -> Ticket {
+        Ticket {
+            slot: self.0.get() as u16,
+            generation: (self.0.get() >> 16) as u8,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn pieces(&self) -> u8 {
+        (self.0.get() >> 24) as u8
+    }
+
     /// Whether its pieces may come on any rail, rather than on the connection's home rail.
-    wide: bool,
+    #[inline(always)]
+    fn is_wide(&self) -> bool {
+        self.0.get() >> 32 != 0
+    }
 }
 
 #[derive(Clone, Copy, Default)]
+#[repr(align(8))]
 struct Slot {
-    place: Option<Place>,
+    place: Place,
     generation: u8,
+    is_granted: bool,
 }
 
 /// Every piece that a peer may write puts an entry in a completion queue, and overrun is fatal.
 /// So pieces are granted from a budget that any one queue can hold.
 pub(super) struct Slots {
     slots: Box<[Slot]>,
-    /// Oldest first, so that a repeated notice meets a later generation for as long as possible.
-    free: VecDeque<u16>,
+    /// A ring of the free slots' next tickets, whose length is a power of two. Oldest first, so that
+    /// a repeated notice meets a later generation for as long as possible.
+    free: Box<[Ticket]>,
+    /// How many tickets have ever left it, and entered it.
+    taken: usize,
+    returned: usize,
     pieces_left: usize,
     wide_grants: usize,
 }
@@ -42,9 +75,15 @@ pub(super) struct Slots {
 impl Slots {
     pub(super) fn new(pieces: usize) -> Self {
         let count = pieces.min(u16::MAX.into());
+        let first_ticket = |slot| Ticket {
+            slot: slot as u16,
+            generation: 0,
+        };
         Self {
             slots: alloc::vec![Slot::default(); count].into(),
-            free: (0..count as u16).collect(),
+            free: (0..count.next_power_of_two()).map(first_ticket).collect(),
+            taken: 0,
+            returned: count,
             pieces_left: count,
             wide_grants: 0,
         }
@@ -66,46 +105,40 @@ impl Slots {
     /// Grants up to `pieces`: fewer when the budget runs low, so that more receives can be open.
     #[inline(always)]
     pub(super) fn grant(&mut self, place: Place, pieces: u8, wide: bool) -> Option<Grant> {
-        let plenty =
-            self.pieces_left > self.slots.len() / 2 + super::MAX_GROUP * usize::from(pieces);
-        let pieces = if plenty { pieces } else { 1 };
+        let is_plenty =
+            || self.pieces_left > self.slots.len() / 2 + super::MAX_GROUP * usize::from(pieces);
+        let pieces = if pieces > 1 && is_plenty() { pieces } else { 1 };
+        // Each slot in use holds a piece of the budget, so one is free.
         self.pieces_left = self.pieces_left.checked_sub(pieces.into())?;
-        let index = self
-            .free
-            .pop_front()
-            .expect("each slot in use holds a piece of the budget");
-        let slot = &mut self.slots[usize::from(index)];
-        slot.place = Some(place);
+        let ticket = self.free[self.taken & (self.free.len() - 1)];
+        self.taken = self.taken.wrapping_add(1);
+        self.slots[usize::from(ticket.slot)] = Slot {
+            place,
+            generation: ticket.generation,
+            is_granted: true,
+        };
         self.wide_grants += usize::from(wide);
-        Some(Grant {
-            ticket: Ticket {
-                slot: index,
-                generation: slot.generation,
-            },
-            pieces,
-            wide,
-        })
+        Some(Grant::new(ticket, pieces, wide))
     }
 
     /// Takes back a grant on which nothing more can be written.
     #[inline(always)]
     pub(super) fn release(&mut self, grant: Grant) {
-        let slot = &mut self.slots[usize::from(grant.ticket.slot)];
-        *slot = Slot {
-            place: None,
-            generation: slot.generation.wrapping_add(1),
+        let Ticket { slot, generation } = grant.ticket();
+        self.slots[usize::from(slot)].is_granted = false;
+        self.free[self.returned & (self.free.len() - 1)] = Ticket {
+            slot,
+            generation: generation.wrapping_add(1),
         };
-        self.free.push_back(grant.ticket.slot);
-        self.pieces_left += usize::from(grant.pieces);
-        self.wide_grants -= usize::from(grant.wide);
+        self.returned = self.returned.wrapping_add(1);
+        self.pieces_left += usize::from(grant.pieces());
+        self.wide_grants -= usize::from(grant.is_wide());
     }
 
     #[inline(always)]
     pub(super) fn find(&self, ticket: Ticket) -> Option<Place> {
-        self.slots
-            .get(usize::from(ticket.slot))
-            .filter(|slot| slot.generation == ticket.generation)?
-            .place
+        let slot = self.slots.get(usize::from(ticket.slot))?;
+        (slot.is_granted && slot.generation == ticket.generation).then_some(slot.place)
     }
 }
 
@@ -120,11 +153,14 @@ mod tests {
         let mut slots = Slots::new(200);
         let grants: Vec<_> =
             core::iter::from_fn(|| slots.grant(Place::default(), 4, true)).collect();
-        assert_eq!((grants[0].pieces, grants[grants.len() - 1].pieces), (4, 1));
+        assert_eq!(
+            (grants[0].pieces(), grants[grants.len() - 1].pieces()),
+            (4, 1)
+        );
         assert_eq!(
             grants
                 .iter()
-                .map(|grant| usize::from(grant.pieces))
+                .map(|grant| usize::from(grant.pieces()))
                 .sum::<usize>(),
             200
         );
@@ -136,7 +172,7 @@ mod tests {
     fn a_released_ticket_does_not_find_the_next_user_of_its_slot() {
         let mut slots = Slots::new(1);
         let first = slots.grant(Place::default(), 1, false).unwrap();
-        let stale = first.ticket;
+        let stale = first.ticket();
         slots.release(first);
         let place = Place {
             connection: 9,
@@ -144,9 +180,9 @@ mod tests {
             buffer: 2,
         };
         let second = slots.grant(place, 1, false).unwrap();
-        assert_eq!(second.ticket.slot, stale.slot);
+        assert_eq!(second.ticket().slot, stale.slot);
         assert_eq!(
-            (slots.find(stale), slots.find(second.ticket)),
+            (slots.find(stale), slots.find(second.ticket())),
             (None, Some(place))
         );
     }

@@ -94,7 +94,7 @@ impl CompletionQueue {
     }
 
     /// Drives the provider, and reads as many entries as fit in `room`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read<'a>(&self, room: &'a mut [MaybeUninit<Entry>]) -> Read<'a> {
         let start = room.as_mut_ptr();
         // SAFETY: there is room for that many entries of the queue's format.

@@ -92,6 +92,11 @@ impl<P: Platform> Driver<P> {
                 tally.count(purpose.len);
                 self.on_placed(rail, purpose, now);
             }
+            Kind::Fill => {
+                let (len, purpose) = (done.len, self.finish(rail, done));
+                self.io.observer.rails[rail % MAX_RAILS].received.count(len);
+                self.on_filled(purpose, Ok(len));
+            }
             _ => self.on_other_done(rail, done, now),
         }
     }
@@ -105,11 +110,6 @@ impl<P: Platform> Driver<P> {
 
     #[inline(never)]
     fn on_other_done(&mut self, rail: usize, done: Done, now: &mut Option<Instant>) {
-        if done.kind == Kind::Fill {
-            let (len, purpose) = (done.len, self.finish(rail, done));
-            self.io.observer.rails[rail % MAX_RAILS].received.count(len);
-            return self.on_filled(purpose, Ok(len));
-        }
         let purpose = self.finish(rail, done);
         let (connection, len) = (purpose.connection, purpose.len);
         match purpose.kind {

@@ -139,11 +139,12 @@ impl<P: Platform> Driver<P> {
 
     /// One round for a caller who waits on a connection with this home rail. Its cost does not
     /// grow with the number of connections.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn progress(&mut self, home: usize) {
-        self.obey();
         // First, so that what was held back to be batched does not also wait for a poll.
-        self.visit(VISITS_PER_ROUND);
+        if self.mailbox.commands.is_ready() || self.has_visits() {
+            self.do_chores();
+        }
         self.rounds = self.rounds.wrapping_add(1);
         let mut rails = self.io.transmitting;
         if self.io.slots.has_wide_grants() || self.io.exporters > 0 {
@@ -156,6 +157,19 @@ impl<P: Platform> Driver<P> {
         if others != 0 {
             self.poll_each(others);
         }
+    }
+
+    /// As [`progress`](Self::progress), for a call that is about to say "not yet" anyway.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn progress_meanwhile(&mut self, home: usize) {
+        self.progress(home);
+    }
+
+    #[cold]
+    fn do_chores(&mut self) {
+        self.obey();
+        self.visit(VISITS_PER_ROUND);
     }
 
     /// Polls those of `rails` that exist.
@@ -197,20 +211,12 @@ impl<P: Platform> Driver<P> {
     }
 
     /// Carries out the commands that have come, and returns whether there were any.
-    #[inline(always)]
     fn obey(&mut self) -> bool {
         let any = self.mailbox.commands.is_ready();
-        if any {
-            self.obey_all();
-        }
-        any
-    }
-
-    #[cold]
-    fn obey_all(&mut self) {
-        while let Some(command) = self.mailbox.commands.pop() {
+        while any && let Some(command) = self.mailbox.commands.pop() {
             self.carry_out(command);
         }
+        any
     }
 
     fn carry_out(&mut self, command: Command<P>) {
@@ -264,14 +270,11 @@ impl<P: Platform> Driver<P> {
     }
 
     #[inline(always)]
-    fn visit(&mut self, count_max: usize) {
-        if self.overflow.len() | self.to_visit.len() | self.outbox.len() != 0 {
-            self.visit_queued(count_max);
-        }
+    fn has_visits(&self) -> bool {
+        self.overflow.len() | self.to_visit.len() | self.outbox.len() != 0
     }
 
-    #[cold]
-    fn visit_queued(&mut self, count_max: usize) {
+    fn visit(&mut self, count_max: usize) {
         while let Some(job) = self.overflow.pop_front() {
             if let Err(job) = self.mailbox.jobs.push(job) {
                 self.overflow.push_front(job);

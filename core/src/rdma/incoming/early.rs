@@ -66,11 +66,7 @@ impl<P: Platform> Incoming<P> {
             if io.bounds.defers_confirmation {
                 self.confirm_before(io, read::<P>(&packet).0.first_receive.get());
             }
-            self.held.push(Held {
-                packet,
-                bound_for: None,
-            });
-            self.deliver(link, io, self.held.len() - 1)?;
+            self.deliver(link, io, packet, self.held.len())?;
             next = self.early.take_tail();
         }
         Ok(None)
@@ -86,7 +82,7 @@ impl<P: Platform> Incoming<P> {
                 .as_ref()
                 .is_some_and(|receive| receive.unfilled > 0)
         {
-            next += usize::from(!self.deliver(link, io, next)?);
+            next += usize::from(!self.deliver_again(link, io, next)?);
         }
         Ok(())
     }
@@ -98,26 +94,39 @@ impl<P: Platform> Incoming<P> {
         io: &mut Io<P>,
     ) -> Result<bool, Error> {
         while let Some(position) = self.held.iter().position(|held| held.bound_for.is_some()) {
-            if !self.deliver(link, io, position)? {
+            if !self.deliver_again(link, io, position)? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Sends one held message to its buffer if that is posted, and returns whether it has left.
-    #[inline]
-    fn deliver(
+    /// As [`deliver`](Self::deliver), for the message that is held at `position`.
+    #[inline(never)]
+    fn deliver_again(
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
         position: usize,
     ) -> Result<bool, Error> {
-        let Held { packet, bound_for } = &self.held[position];
-        if let Some(place) = *bound_for {
-            return rarely(self).copy_out(link, io, position, place);
+        let Held { packet, bound_for } = remove(&mut self.held, position);
+        match bound_for {
+            Some(place) => self.copy_out(link, io, packet, position, place),
+            None => self.deliver(link, io, packet, position),
         }
-        let (eager, payload) = read::<P>(packet);
+    }
+
+    /// Sends a message to its buffer if that is posted, and returns whether it has left. If not,
+    /// it is held at `position`.
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        packet: Packet<P>,
+        position: usize,
+    ) -> Result<bool, Error> {
+        let (eager, payload) = read::<P>(&packet);
         for number in eager.first_receive.get().max(self.oldest)..self.posted {
             let Some(receive) = &mut self.receives[ring(number)] else {
                 continue;
@@ -128,26 +137,33 @@ impl<P: Platform> Incoming<P> {
             receive.met_eagerly += 1;
             let Some(size) = receive.buffers[index].copy_in(payload) else {
                 receive.buffers[index].reserve(&mut io.slots);
-                return self.copy_out(link, io, position, place(link, number, index));
+                return self.copy_out(link, io, packet, position, place(link, number, index));
             };
+            io.packets.put(packet);
             receive.fill(io, index, size)?;
-            io.packets.put(remove(&mut self.held, position).packet);
             self.finish_if_filled(link, io, number);
             return Ok(true);
         }
+        self.hold(packet, position, None);
         Ok(false)
     }
 
-    /// Has the NIC copy a held message into the buffer at `place`, and returns whether it will.
+    #[inline(never)]
+    fn hold(&mut self, packet: Packet<P>, position: usize, bound_for: Option<Place>) {
+        self.held.insert(position, Held { packet, bound_for });
+    }
+
+    /// Has the NIC copy a message into the buffer at `place`, and returns whether it will. If not,
+    /// it is held at `position`.
     #[inline(never)]
     fn copy_out(
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
+        packet: Packet<P>,
         position: usize,
         place: Place,
     ) -> Result<bool, Error> {
-        let Held { packet, .. } = self.held.remove(position);
         let len = read::<P>(&packet).1.len() as u32;
         let mut packet = Some(packet);
         let post = self.post_copy(
@@ -159,8 +175,7 @@ impl<P: Platform> Incoming<P> {
         let Some(packet) = packet else {
             return Ok(true);
         };
-        let bound_for = Some(place);
-        self.held.insert(position, Held { packet, bound_for });
+        self.hold(packet, position, Some(place));
         link.needs_visit = true;
         post.map(|_| false)
     }

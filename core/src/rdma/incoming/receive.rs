@@ -10,7 +10,7 @@ use crate::rdma::observer::Stub;
 use crate::rdma::pinned::Pinned;
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::slots::{Grant, Slots};
-use crate::rdma::wire::{Encoder, Immediate, Offer, Receipt};
+use crate::rdma::wire::{Encoder, Immediate, Offer, Receipt, Ticket};
 use crate::rdma::{Error, Holdup, MAX_GROUP, RequestId, rarely};
 
 /// In place of a buffer's pieces: an eager message is on its way into it.
@@ -72,8 +72,9 @@ impl<P: Platform> Buffer<P> {
     fn describe(&self, offer: &mut Offer) {
         if let (Some(span), Some(grant)) = (&self.span, &self.grant) {
             offer.location = Location::of(span.regions(), span.start());
-            (offer.slot, offer.generation) = (grant.ticket.slot.into(), grant.ticket.generation);
-            (offer.pieces, offer.in_host_memory) = (grant.pieces, span.is_host().into());
+            let Ticket { slot, generation } = grant.ticket();
+            (offer.slot, offer.generation) = (slot.into(), generation);
+            (offer.pieces, offer.in_host_memory) = (grant.pieces(), span.is_host().into());
         } else {
             rarely(&mut *offer).zero();
         }
@@ -90,7 +91,7 @@ impl<P: Platform> Buffer<P> {
         let Immediate {
             piece, last_piece, ..
         } = immediate;
-        let granted = self.grant.as_ref().map_or(0, |grant| grant.pieces);
+        let granted = self.grant.as_ref().map_or(0, Grant::pieces);
         if piece > last_piece
             || last_piece >= granted
             || (self.arrived != 0 && last_piece != self.last_piece)

@@ -284,35 +284,43 @@ impl<P: Platform> Outgoing<P> {
     fn open(&mut self, link: &mut Link<P>, io: &mut Io<P>) {
         (io.observer).note_for_tracer(link, Step::AdvertArrived, self.matched);
         self.ledger.open(self.matched);
-        if !self.unmatched.is_empty() {
-            self.match_eager_sends(link, io);
-        }
+        self.match_eager_sends(link, io);
     }
 
     /// Eager sends have first call on an advertisement's buffers, in the order in which they were
     /// sent, because the receiver matches them by the same rule.
-    #[inline(never)]
+    #[inline(always)]
     fn match_eager_sends(&mut self, link: &mut Link<P>, io: &mut Io<P>) {
         let mut next = 0;
-        while let Some(current) = self.current.as_mut().filter(|it| !it.is_used_up())
-            && let Some(&request) = self.unmatched.get(next)
+        while next < self.unmatched.len()
+            && self.current.as_ref().is_some_and(|it| !it.is_used_up())
         {
-            let send = self.sends[request.index()]
-                .as_mut()
-                .expect("an unmatched send is live");
-            let Some((buffer, offer)) = current.find(send.tag) else {
-                next += 1;
-                continue;
-            };
-            send.size = send.size.min(offer.capacity.get());
-            send.target = Some(Target {
-                receive: self.matched,
-                buffer,
-            });
-            current.take(buffer);
-            remove(&mut self.unmatched, next);
-            self.finish_if_placed(link, io, request);
+            next += usize::from(!self.match_eager_send(link, io, next));
         }
+    }
+
+    /// Returns whether the send at `position` in `unmatched` has met a buffer, and so has left it.
+    #[inline(never)]
+    fn match_eager_send(&mut self, link: &mut Link<P>, io: &mut Io<P>, position: usize) -> bool {
+        let request = self.unmatched[position];
+        let send = self.sends[request.index()]
+            .as_mut()
+            .expect("an unmatched send is live");
+        let Some(current) = &mut self.current else {
+            return false;
+        };
+        let Some((buffer, offer)) = current.find(send.tag) else {
+            return rarely(false);
+        };
+        send.size = send.size.min(offer.capacity.get());
+        send.target = Some(Target {
+            receive: self.matched,
+            buffer,
+        });
+        current.take(buffer);
+        remove(&mut self.unmatched, position);
+        self.finish_if_placed(link, io, request);
+        true
     }
 
     /// Moves past used-up receives.
