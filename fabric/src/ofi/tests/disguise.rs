@@ -38,7 +38,8 @@ pub(super) struct Provider {
     pub(super) next_post_error: Option<u32>,
     immediates_consume_receives: bool,
     binds_regions: bool,
-    stable: Option<*mut sys::fid_ep>,
+    /// Those that are open, oldest first. The first is the stable one.
+    endpoints: Vec<*mut sys::fid_ep>,
     hidden_keys: HashMap<*mut sys::fid, u64>,
     real: Real,
 }
@@ -166,7 +167,7 @@ unsafe extern "C" fn register(
 
 unsafe extern "C" fn bind_region(_: *mut sys::fid, to: *mut sys::fid, _: u64) -> i32 {
     provider(|provider| {
-        assert_eq!(provider.stable, Some(to.cast()));
+        assert_eq!(provider.endpoints.first(), Some(&to.cast()));
         provider.calls.push("bind region");
     });
     0
@@ -204,7 +205,7 @@ unsafe extern "C" fn open_endpoint(
             let endpoint = &mut **out;
             assert!(!provider.queue_locked, "opening would spin for ever");
             provider.calls.push("open endpoint");
-            provider.stable.get_or_insert(*out);
+            provider.endpoints.push(*out);
             provider.real.endpoint = replace(&mut endpoint.fid.ops, |ops| {
                 ops.close = Some(close_endpoint)
             });
@@ -218,7 +219,13 @@ unsafe extern "C" fn open_endpoint(
 unsafe extern "C" fn close_endpoint(closing: *mut sys::fid) -> i32 {
     provider(|provider| {
         assert!(!provider.queue_locked, "closing would spin for ever");
-        provider.calls.push("close endpoint");
+        // A stable endpoint closes last, unless the kernel gave it a retired port and it was turned down.
+        if matches!(provider.endpoints[..], [first, _, ..] if first == closing.cast()) {
+            provider.calls.pop();
+        } else {
+            provider.calls.push("close endpoint");
+        }
+        provider.endpoints.retain(|&open| open != closing.cast());
         provider.landing_receives.retain(|&(endpoint, context)| {
             let stays = endpoint != closing.cast();
             provider
@@ -243,7 +250,7 @@ unsafe extern "C" fn receive(
         if let Some(code) = provider.next_post_error.take() {
             return Some(-(code as isize));
         }
-        if provider.stable == Some(endpoint) {
+        if provider.endpoints.first() == Some(&endpoint) {
             return None;
         }
         let posted = provider.landing_receives.iter().map(|receive| receive.1);
