@@ -60,6 +60,14 @@ impl Lookout {
         socket.set_tcp_keepalive(&keepalive.with_retries(3))?;
         // Routing may depend on the source.
         socket.bind(&SocketAddr::new(ours, 0).into())?;
+        Self::connect(socket, peer)
+    }
+
+    fn connect(socket: Socket, peer: SocketAddr) -> io::Result<Self> {
+        // The kernel has given us the port of a dead peer on this host. We would answer ourselves.
+        if socket.local_addr()?.as_socket() == Some(peer) {
+            return Err(ErrorKind::ConnectionRefused.into());
+        }
         match socket.connect(&peer.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(Self {
@@ -96,6 +104,17 @@ mod tests {
             soundings.any(|sounding| sounding == expected),
             "never {expected:?}"
         );
+    }
+
+    #[test]
+    fn a_peer_whose_port_we_are_given_is_gone() {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket
+            .bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into())
+            .unwrap();
+        let peer = socket.local_addr().unwrap().as_socket().unwrap();
+        let error = Lookout::connect(socket, peer).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
     }
 
     #[test]
