@@ -66,7 +66,7 @@ pub struct MrCache<R> {
 }
 
 impl<R: Send + Sync> MrCache<R> {
-    /// An empty cache, which takes 2 MiB.
+    /// An empty cache, which takes a little over 2 MiB.
     ///
     /// # Panics
     ///

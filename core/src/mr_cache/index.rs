@@ -2,8 +2,11 @@
 //!
 //! Each *level* cuts the address space into cells of 2^level bytes. A range belongs to the lowest
 //! level whose cells are at least as long as it is, so however large, it touches one or two cells.
-//! It is listed in the shards that those hash to. A search looks at the cell of its first byte, on
-//! its own level and each higher one in use.
+//! It is listed in the shards of the buckets that those hash to. A search looks at the cell of its
+//! first byte, on its own level and each higher one in use.
+//!
+//! A bucket gets the next unused shard when it first lists a range. Most of the shards are in no CPU
+//! cache, so a miss reads none of them, and the new ones come in an order that the CPU foresees.
 //!
 //! Lock order: `editing`, then one shard. Nothing is allocated or dropped under either.
 
@@ -11,11 +14,12 @@ use alloc::boxed::Box;
 
 use super::tree::{Node, Point, Tree};
 use crate::memory::{Memory, MemoryKind};
-use crate::sync::{AtomicU64, Mutex, Ordering};
+use crate::sync::{AtomicU32, AtomicU64, Mutex, Ordering};
 
 /// Enough that 10,000 ranges seldom share a shard.
 const SHARD_BITS: u32 = if cfg!(loom) { 1 } else { 15 };
 const LEVELS: usize = u64::BITS as usize;
+const NO_SHARD: u32 = u32::MAX;
 
 /// A non-empty range in one of several address spaces.
 #[derive(Clone, Copy)]
@@ -55,15 +59,15 @@ impl Span {
 
 /// Fibonacci hashing, which spreads evenly spaced cells evenly.
 #[inline]
-fn shard_of(address: u64, level: u32) -> usize {
+fn bucket_of(address: u64, level: u32) -> usize {
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
     let cell = (address >> level) ^ u64::from(level) << 32;
     (cell.wrapping_mul(GOLDEN_RATIO) >> (u64::BITS - SHARD_BITS)) as usize
 }
 
-/// The one or two shards that list `span`.
-fn shards_of(span: Span) -> [Option<usize>; 2] {
-    let [first, last] = [span.first, span.last].map(|address| shard_of(address, span.level()));
+/// The one or two buckets that list `span`.
+fn buckets_of(span: Span) -> [Option<usize>; 2] {
+    let [first, last] = [span.first, span.last].map(|address| bucket_of(address, span.level()));
     [Some(first), (last != first).then_some(last)]
 }
 
@@ -77,32 +81,48 @@ pub(super) enum Insertion<V> {
 #[repr(align(64))]
 struct Shard<V>(Mutex<Tree<V>>);
 
+struct Counts {
+    ranges_on_level: [usize; LEVELS],
+    shards_in_use: u32,
+}
+
 pub(super) struct Index<V> {
+    /// Each bucket's shard, which is set once, under `editing`. A search that reads this or `levels`
+    /// stale misses only a range whose insertion it raced, and `insert` searches again under that lock.
+    buckets: Box<[AtomicU32]>,
     shards: Box<[Shard<V>]>,
-    /// A bit for each level in use. Written under `editing`. A search that reads it stale misses
-    /// only a range whose insertion it raced, and `insert` searches again under that lock.
+    /// A bit for each level in use. Written under `editing`.
     levels: AtomicU64,
-    /// Held while adding or removing a range, never for a hit. Counts the ranges on each level.
-    editing: Mutex<[usize; LEVELS]>,
+    /// Held while adding or removing a range, never for a hit.
+    editing: Mutex<Counts>,
 }
 
 impl<V: Clone> Index<V> {
     pub(super) fn new() -> Self {
+        let all = || 0..1 << SHARD_BITS;
         Self {
-            shards: (0..1 << SHARD_BITS)
-                .map(|_| Shard(Mutex::new(Tree::new())))
-                .collect(),
+            buckets: all().map(|_| AtomicU32::new(NO_SHARD)).collect(),
+            shards: all().map(|_| Shard(Mutex::new(Tree::new()))).collect(),
             levels: AtomicU64::new(0),
-            editing: Mutex::new([0; LEVELS]),
+            editing: Mutex::new(Counts {
+                ranges_on_level: [0; LEVELS],
+                shards_in_use: 0,
+            }),
         }
+    }
+
+    #[inline(always)]
+    fn shard(&self, bucket: usize) -> Option<&Shard<V>> {
+        (self.shards).get(self.buckets[bucket].load(Ordering::Relaxed) as usize)
     }
 
     #[inline(always)]
     pub(super) fn find(&self, span: Span) -> Option<V> {
         let mut levels = self.levels.load(Ordering::Relaxed) & u64::MAX << span.level();
         while levels != 0 {
-            let shard = &self.shards[shard_of(span.first, levels.trailing_zeros())];
-            if let Some(value) = shard.0.lock().find_covering(span.bounds()) {
+            if let Some(shard) = self.shard(bucket_of(span.first, levels.trailing_zeros()))
+                && let Some(value) = shard.0.lock().find_covering(span.bounds())
+            {
                 return Some(value.clone());
             }
             levels &= levels - 1;
@@ -113,18 +133,24 @@ impl<V: Clone> Index<V> {
     /// Lists `span` unless a listed range covers it. Returns `None` if the heap is exhausted.
     pub(super) fn insert(&self, span: Span, value: &V) -> Option<Insertion<V>> {
         let mut nodes = [None, None];
-        for (node, shard) in nodes.iter_mut().zip(shards_of(span).into_iter().flatten()) {
-            *node = Some((shard, Node::try_new(span.bounds(), value.clone())?));
+        for (node, bucket) in nodes.iter_mut().zip(buckets_of(span).into_iter().flatten()) {
+            *node = Some((bucket, Node::try_new(span.bounds(), value.clone())?));
         }
         // Declared after `nodes`, so unlocked before unused ones are freed.
-        let mut ranges = self.editing.lock();
+        let mut counts = self.editing.lock();
         if let Some(winner) = self.find(span) {
             return Some(Insertion::CoveredBy(winner));
         }
-        for (shard, node) in nodes.iter_mut().filter_map(Option::take) {
-            self.shards[shard].0.lock().insert(node);
+        for (bucket, node) in nodes.iter_mut().filter_map(Option::take) {
+            let shard = self.shard(bucket).unwrap_or_else(|| {
+                let unused = counts.shards_in_use;
+                counts.shards_in_use += 1;
+                self.buckets[bucket].store(unused, Ordering::Relaxed);
+                &self.shards[unused as usize]
+            });
+            shard.0.lock().insert(node);
         }
-        let on_level = &mut ranges[span.level() as usize];
+        let on_level = &mut counts.ranges_on_level[span.level() as usize];
         *on_level += 1;
         if *on_level == 1 {
             self.levels.fetch_or(1 << span.level(), Ordering::Relaxed);
@@ -134,15 +160,16 @@ impl<V: Clone> Index<V> {
 
     /// Undoes the `insert` that added `span`.
     pub(super) fn remove(&self, span: Span) {
-        let mut ranges = self.editing.lock();
-        let nodes = shards_of(span).map(|shard| self.shards[shard?].0.lock().remove(span.bounds()));
-        let on_level = &mut ranges[span.level() as usize];
+        let mut counts = self.editing.lock();
+        let nodes =
+            buckets_of(span).map(|bucket| self.shard(bucket?)?.0.lock().remove(span.bounds()));
+        let on_level = &mut counts.ranges_on_level[span.level() as usize];
         *on_level -= 1;
         if *on_level == 0 {
             self.levels
                 .fetch_and(!(1 << span.level()), Ordering::Relaxed);
         }
-        drop(ranges);
+        drop(counts);
         drop(nodes);
     }
 }
