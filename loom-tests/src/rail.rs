@@ -44,14 +44,14 @@ impl Model {
         engine.upkeep().unwrap();
     }
 
-    /// Has the rail refuse the next `count` writes.
-    pub fn refuse_writes(&self, count: usize) {
+    /// Has the rail refuse the next `count` writes or reads.
+    pub fn refuse_transfers(&self, count: usize) {
         self.refusals.store(count, Ordering::Relaxed);
     }
 
     fn refuses(&self) -> bool {
         let left = self.refusals.load(Ordering::Relaxed);
-        self.refuse_writes(left.saturating_sub(1));
+        self.refuse_transfers(left.saturating_sub(1));
         left > 0
     }
 }
@@ -258,6 +258,9 @@ unsafe impl Rail for ModelRail {
         source: Remote,
         token: Token,
     ) -> Result<Post, RailError> {
+        if self.nic.refuses() {
+            return Ok(Post::Refused);
+        }
         self.start(Step::Read(source.address as usize, token))
     }
 

@@ -28,7 +28,7 @@ fn ending<T>(result: Result<Option<T>, Error>) -> &'static str {
 fn deregistering_a_source_races_the_progress_of_its_queued_write() {
     static OUTCOMES: Outcomes = Outcomes::new();
     explore_engine(Bound::Preemptions(5), |mut rig, [source, _]| {
-        rig.nic.refuse_writes(2);
+        rig.nic.refuse_transfers(2);
         let (_, send) = (rig.receive(), rig.send());
         let mut sender = rig.sender;
         let caller = spawn(move || {
@@ -86,10 +86,34 @@ fn deregistering_finds_a_flush_that_was_queued_behind_upkeep() {
     });
 }
 
+/// The flush passes from one of the registration's counts to the other as they are being read.
+#[test]
+fn deregistering_races_the_post_of_a_queued_flush() {
+    static OUTCOMES: Outcomes = Outcomes::new();
+    explore_engine(Bound::Preemptions(5), |mut rig, [_, target]| {
+        rig.nic.refuse_transfers(2);
+        let flush = rig.receiver.flush(Rig::whole(&rig.target));
+        let (flush, mut receiver) = (flush.unwrap().unwrap(), rig.receiver);
+        let caller = spawn(move || {
+            let ended = (0..3).find_map(|_| receiver.test(flush).transpose());
+            (receiver, ended)
+        });
+        drop(rig.target);
+        target.free();
+
+        let (mut receiver, ended) = caller.join();
+        OUTCOMES.note(ending(
+            ended.map_or_else(|| receiver.test(flush), |ended| ended.map(Some)),
+        ));
+        run_on(&rig.engine);
+    });
+    OUTCOMES.assert_were(["done", "aborted"]);
+}
+
 #[test]
 fn deregistering_races_both_a_caller_and_upkeep() {
     explore_engine(Bound::Preemptions(2), |mut rig, [source, _]| {
-        rig.nic.refuse_writes(1);
+        rig.nic.refuse_transfers(1);
         let (receive, send) = (rig.receive(), rig.send());
         Model::upkeep(&rig.engine);
         let (mut receiver, engine) = (rig.receiver, rig.engine.clone());
