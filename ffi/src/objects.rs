@@ -64,6 +64,16 @@ impl Objects {
         self.0.lock().spares.pop()
     }
 
+    /// Drops the spares, which may be all that keeps an engine that has closed.
+    pub(crate) fn release_spares(&self) {
+        let mut table = self.0.lock();
+        let Table { all, spares } = &mut *table;
+        let released: ArrayVec<_, SPARES_MAX> =
+            (spares.drain(..).map(|spare| all.remove(spare.key()))).collect();
+        drop(table);
+        drop(released);
+    }
+
     /// Drops every object. Each holds its session, which could not end otherwise.
     pub(crate) fn release_all(&self) {
         let table = mem::take(&mut *self.0.lock());

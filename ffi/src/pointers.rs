@@ -5,7 +5,7 @@
 //! 1. A pointer that is not null is valid for its purpose: an out-parameter or array has room, and
 //!    an object is one that we gave out and that has not been closed.
 //! 2. Data calls on one connection never overlap, and nor do accepts on one listener. Nothing
-//!    overlaps an object's close.
+//!    overlaps an object's close, and `finalize` closes all that was made from its context.
 //!
 //! Null, misalignment and an object of the wrong kind are caught. A dangling pointer cannot be.
 #![allow(unsafe_code)]
@@ -16,7 +16,7 @@ use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::Arc;
 
-use multirail::raw::RequestId;
+use multirail::raw::{Registration, RequestId};
 
 use crate::comm::{Comm, MemoryHandle};
 use crate::fault::{Cause, Fault, Result};
@@ -116,6 +116,13 @@ pub(crate) struct Spare(NonNull<Object<MemoryHandle>>);
 // SAFETY: it stands for sole use of a value that is `Send`.
 unsafe impl Send for Spare {}
 
+impl Spare {
+    pub(crate) fn key(&self) -> usize {
+        // SAFETY: its session still has it, and nothing else uses it.
+        unsafe { self.0.as_ref() }.key
+    }
+}
+
 /// In place of a spare's tag, so that a use after `deregMr` is refused.
 const CLOSED: [u8; 8] = *b"mrailend";
 
@@ -153,15 +160,24 @@ pub(crate) unsafe fn close_memory(pointer: *mut c_void) -> Result {
         object::<MemoryHandle>(pointer)?;
         let object = place.as_mut();
         object.tag = CLOSED;
-        if let Some(registration) = &mut object.value {
-            registration.clear();
-        }
+        let is_reusable = object.value.as_mut().is_none_or(clear_for_reuse);
         let (objects, key) = (&(*Arc::as_ptr(&object.session)).objects, object.key);
-        if !objects.keep_spare(Spare(place)) {
+        if !(is_reusable && objects.keep_spare(Spare(place))) {
             drop(objects.release(key));
         }
     }
     Ok(())
+}
+
+/// Clears it and returns true, unless that would be an abort, which may panic and so must find
+/// the handle already given up. Nor may a spare keep a closed engine's pinned packets.
+#[inline(always)]
+fn clear_for_reuse(registration: &mut Registration) -> bool {
+    let is_reusable = registration.is_idle() && !registration.engine().is_closed();
+    if is_reusable {
+        registration.clear();
+    }
+    is_reusable
 }
 
 /// A request costs no memory: it is its connection's pointer, with its id in the low bits.

@@ -35,7 +35,13 @@ impl Session {
     }
 
     pub(crate) fn engine(&self, device: usize) -> Result<Engine> {
-        Ok(self.context.engine(device)?)
+        Ok(self.renewing_context().engine(device)?)
+    }
+
+    /// The context, for a call that replaces its engine if that has closed.
+    fn renewing_context(&self) -> &Context {
+        self.objects.release_spares();
+        &self.context
     }
 
     /// Starts or polls the connection to `handle`.
@@ -49,7 +55,7 @@ impl Session {
             Some(connecting) => connecting,
             None => {
                 let handle = Handle::from_bytes(&handle).map_err(TransferError::from)?;
-                self.context.connect(device, &handle)?
+                self.renewing_context().connect(device, &handle)?
             }
         };
         let sender = connecting.poll()?;

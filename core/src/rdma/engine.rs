@@ -148,6 +148,7 @@ impl<P: Platform> Engine<P> {
 
     /// Whether its endpoints are closed: by [`close`](Self::close), because a rail broke, or as the
     /// only way to carry out an abort. Every connection on it has then failed, and new ones will.
+    #[inline]
     pub fn is_closed(&self) -> bool {
         self.0.mailbox.closed.load(Ordering::Relaxed)
     }

@@ -157,12 +157,19 @@ impl<P: Platform> Registration<P> {
         self.engine.is(engine)
     }
 
+    /// The engine that made it, which it keeps in memory even once that has closed.
+    #[inline(always)]
+    pub fn engine(&self) -> &Engine<P> {
+        &self.engine
+    }
+
     /// The range that was asked for.
     pub fn memory(&self) -> &Memory {
         &self.memory
     }
 
     /// Whether no work is in flight on it, so that dropping it would abort nothing.
+    #[inline(always)]
     pub fn is_idle(&mut self) -> bool {
         self.pinned.is_idle()
     }

@@ -177,3 +177,24 @@ fn finalize_gives_back_every_endpoint_and_registration_that_was_never_closed() {
         });
     }
 }
+
+/// Under SENDRECV an abort closes the engine, whose registered packets last as long as any handle on it.
+#[test]
+fn no_closed_memory_handle_keeps_an_engine_that_was_replaced() {
+    on_one_machine(Job::of(1).on(Setup::P4D)).run(|rank| {
+        let (here, there) = (rank.init()?, rank.init()?);
+        let (sender, receiver) = pair(&here, &there)?;
+        let before = NicUsage::now();
+        let (early, late) = (receiver.register(KIB)?, receiver.register(KIB)?);
+        let mut aborted = receiver.register(KIB)?;
+        early.deregister()?;
+        drop(poll(|| receiver.irecv(&mut [aborted.slot(.., 0)]))?);
+        aborted.deregister()?;
+
+        let _successors = pair(&here, &there)?;
+        late.deregister()?;
+        drop((sender, receiver));
+        assert_eq!(NicUsage::now().registrations, before.registrations);
+        Ok(())
+    });
+}
