@@ -24,25 +24,40 @@ fn ending<T>(result: Result<Option<T>, Error>) -> &'static str {
     }
 }
 
+/// How a request of `end` ends, if another thread tests it while this one deregisters its memory.
+fn ending_of_race<End: Send + 'static, T: Send + 'static>(
+    engine: &Engine<Model>,
+    mut end: End,
+    test: impl Fn(&mut End) -> Result<Option<T>, Error> + Copy + Send + 'static,
+    deregister: impl FnOnce(),
+) -> &'static str {
+    let caller = spawn(move || {
+        let ended = (0..3).find_map(|_| test(&mut end).transpose());
+        (end, ended)
+    });
+    deregister();
+
+    let (mut end, ended) = caller.join();
+    let ending = ending(ended.map_or_else(|| test(&mut end), |ended| ended.map(Some)));
+    run_on(engine);
+    ending
+}
+
 #[test]
 fn deregistering_a_source_races_the_progress_of_its_queued_write() {
     static OUTCOMES: Outcomes = Outcomes::new();
     explore_engine(Bound::Preemptions(5), |mut rig, [source, _]| {
         rig.nic.refuse_transfers(2);
         let (_, send) = (rig.receive(), rig.send());
-        let mut sender = rig.sender;
-        let caller = spawn(move || {
-            let ended = (0..3).find_map(|_| sender.test(send).transpose());
-            (sender, ended)
-        });
-        drop(rig.source);
-        source.free();
-
-        let (mut sender, ended) = caller.join();
-        OUTCOMES.note(ending(
-            ended.map_or_else(|| sender.test(send), |ended| ended.map(Some)),
+        OUTCOMES.note(ending_of_race(
+            &rig.engine,
+            rig.sender,
+            move |sender| sender.test(send),
+            || {
+                drop(rig.source);
+                source.free();
+            },
         ));
-        run_on(&rig.engine);
     });
     OUTCOMES.assert_were(["done", "aborted"]);
 }
@@ -93,19 +108,16 @@ fn deregistering_races_the_post_of_a_queued_flush() {
     explore_engine(Bound::Preemptions(5), |mut rig, [_, target]| {
         rig.nic.refuse_transfers(2);
         let flush = rig.receiver.flush(Rig::whole(&rig.target));
-        let (flush, mut receiver) = (flush.unwrap().unwrap(), rig.receiver);
-        let caller = spawn(move || {
-            let ended = (0..3).find_map(|_| receiver.test(flush).transpose());
-            (receiver, ended)
-        });
-        drop(rig.target);
-        target.free();
-
-        let (mut receiver, ended) = caller.join();
-        OUTCOMES.note(ending(
-            ended.map_or_else(|| receiver.test(flush), |ended| ended.map(Some)),
+        let flush = flush.unwrap().unwrap();
+        OUTCOMES.note(ending_of_race(
+            &rig.engine,
+            rig.receiver,
+            move |receiver| receiver.test(flush),
+            || {
+                drop(rig.target);
+                target.free();
+            },
         ));
-        run_on(&rig.engine);
     });
     OUTCOMES.assert_were(["done", "aborted"]);
 }
