@@ -277,8 +277,8 @@ pub enum Failure {
     Overflowed(Token),
     /// Nothing posted here, such as a peer's write. The rail still works.
     Stray(RailError),
-    /// The rail's own dealings with some peer. From now on a write, read or tagged send may never
-    /// end, though its path works.
+    /// The rail's own dealings with some peer. A [handshake](Rail::awaits_handshake) or a tagged
+    /// send may now never end, though its path works.
     Stalled(RailError),
     /// The rail itself, which can no longer be trusted to report anything.
     Fatal(RailError),
@@ -290,7 +290,7 @@ pub enum Failure {
 pub enum Sounding {
     /// The rail cannot tell. If the path is dead, transmits will fail in the end.
     Unknown,
-    /// The host answers for the endpoint, whose process may be paused.
+    /// The host answers, so the endpoint's process may only be paused.
     Answers,
     /// The host has not answered.
     Silent,
@@ -370,7 +370,7 @@ pub unsafe trait Rail: Send + 'static {
     /// Writes `source` to `target` through the landing endpoint `to`, which then reports
     /// `immediate`, if there is one. The owner of `to` must have resolved this rail's [`address`](Self::address).
     ///
-    /// Without an immediate, `to` may also be this rail's own stable endpoint.
+    /// Without an immediate, `to` may also be one of this rail's own endpoints.
     ///
     /// # Safety
     ///
@@ -463,10 +463,31 @@ pub unsafe trait Rail: Send + 'static {
     }
 
     /// Whether the NICs carry out writes by themselves. Then a write, even of no bytes, succeeds
-    /// while the target's process is paused, and its region may be dropped under it: it then fails.
+    /// while the target's process is paused.
     fn is_offloaded(&self) -> bool {
         false
     }
+
+    /// Whether the region of a write or read may be dropped under it. It then touches no more of
+    /// its bytes.
+    fn lets_go_of_regions(&self) -> bool {
+        self.is_offloaded()
+    }
+
+    /// Whether writes and reads through `to` are refused until its owner has answered a greeting of
+    /// the rail's own. One that is lost is not repeated, so the refusals may last until `to` is replaced.
+    fn awaits_handshake(&self, to: &Peer<Self>) -> bool {
+        _ = to;
+        false
+    }
+
+    /// Whether it has work for [`mend`](Self::mend). Asked many times a second.
+    fn wants_mending(&self) -> bool {
+        false
+    }
+
+    /// Does what a failure has called for, and was too slow for a post or a poll. May block.
+    fn mend(&mut self) {}
 
     /// Asks that the transmits in flight to `to`, over a path that is dead, fail soon. It must not
     /// wait for them.

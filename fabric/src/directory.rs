@@ -51,6 +51,8 @@ struct Entry {
 #[derive(Debug)]
 pub struct Peer {
     pub(crate) slot: Slot,
+    /// Whether it is the rail's own stable endpoint.
+    pub(crate) is_own: bool,
     /// Set on `tcp`. Boxed, as every connection has several peers.
     pub(crate) listener: Option<Box<Listener>>,
     directory: Directory,
@@ -85,6 +87,14 @@ impl Directory {
 
     pub(crate) fn close(&self) {
         *lock(&self.0.book) = None;
+    }
+
+    pub(crate) fn own_address(&self) -> Address {
+        self.0.own_address
+    }
+
+    pub(crate) fn address_at(&self, slot: Slot) -> Option<Address> {
+        Some(lock(&self.0.book).as_ref()?.entries.get(&slot)?.address)
     }
 
     /// Whether `address` has the form of our own. Providers take that on trust.
@@ -124,6 +134,7 @@ impl rail::Directory for Directory {
         };
         Ok(Peer {
             slot,
+            is_own: *address == self.0.own_address,
             listener,
             directory: self.clone(),
         })

@@ -38,18 +38,22 @@ impl Drop for Named {
 #[derive(Debug)]
 pub(crate) struct Bindings {
     pub(crate) completions: Arc<CompletionQueue>,
+    /// Those of the endpoints that have their own.
+    pub(crate) side_queues: Vec<Arc<CompletionQueue>>,
     pub(crate) events: Arc<EventQueue>,
-    /// The landing endpoint's own, if writers can cause events there. Events name no endpoint.
+    /// For the endpoints that come and go, if peers can cause events there. Events name no endpoint.
     pub(crate) landing_events: Option<Arc<EventQueue>>,
     pub(crate) addresses: Arc<AddressVector>,
     domain: Arc<ofi::Domain>,
-    nic: Nic,
+    pub(crate) nic: Nic,
+    queue_depth: usize,
 }
 
 impl Bindings {
     pub(crate) fn open(domain: &Domain) -> Result<Self, RailError> {
         Ok(Self {
             completions: CompletionQueue::open(&domain.raw, domain.queue_depth)?,
+            side_queues: Vec::new(),
             events: EventQueue::open(&domain.raw)?,
             landing_events: (domain.nic.profile.shakes_hands)
                 .then(|| EventQueue::open(&domain.raw))
@@ -57,49 +61,74 @@ impl Bindings {
             addresses: AddressVector::open(&domain.raw)?,
             domain: Arc::clone(&domain.raw),
             nic: domain.nic.clone(),
+            queue_depth: domain.queue_depth,
         })
     }
 
     pub(crate) fn open_stable(&self) -> Result<Named, RailError> {
-        self.open_endpoint(true, &self.events, Class::Default)
+        self.open_endpoint(Class::Default, &self.completions, &self.events, || {
+            Ok(Arc::clone(&self.addresses))
+        })
     }
 
     /// One that only sends, so that no peer need know of it.
     pub(crate) fn open_control(&self) -> Result<Named, RailError> {
-        self.open_endpoint(true, &self.events, Class::LowLatency)
+        self.open_endpoint(Class::LowLatency, &self.completions, &self.events, || {
+            Ok(Arc::clone(&self.addresses))
+        })
+    }
+
+    pub(crate) fn open_landing(&self) -> Result<Named, RailError> {
+        self.open_landing_on(&self.completions)
+    }
+
+    /// The same, once the completion queue may have been read.
+    pub(crate) fn open_late_landing(&self) -> Result<Named, RailError> {
+        match self.nic.profile.serves_late_endpoints {
+            true => self.open_landing(),
+            false => self.open_landing_on(&self.open_side_queue()?),
+        }
     }
 
     /// One that cannot share the address vector gets an empty one, which the provider fills as
     /// writers introduce themselves.
-    pub(crate) fn open_landing(&self) -> Result<Named, RailError> {
-        let events = self.landing_events.as_ref().unwrap_or(&self.events);
-        self.open_endpoint(
-            self.nic.profile.shares_address_vector,
-            events,
-            Class::Default,
-        )
+    fn open_landing_on(&self, queue: &Arc<CompletionQueue>) -> Result<Named, RailError> {
+        self.open_endpoint(Class::Default, queue, self.passing_events(), || match self
+            .nic
+            .profile
+            .shares_address_vector
+        {
+            true => Ok(Arc::clone(&self.addresses)),
+            false => AddressVector::open(&self.domain),
+        })
+    }
+
+    /// One that only sends, with an address vector and a queue of its own. Before libfabric 2.3,
+    /// completions that it left in another would be taken for its successor's.
+    pub(crate) fn open_courier(&self) -> Result<Named, RailError> {
+        let queue = self.open_side_queue()?;
+        self.open_endpoint(Class::FewReceives, &queue, self.passing_events(), || {
+            AddressVector::open(&self.domain)
+        })
+    }
+
+    fn passing_events(&self) -> &Arc<EventQueue> {
+        self.landing_events.as_ref().unwrap_or(&self.events)
+    }
+
+    fn open_side_queue(&self) -> Result<Arc<CompletionQueue>, RailError> {
+        CompletionQueue::open(&self.domain, self.queue_depth)
     }
 
     fn open_endpoint(
         &self,
-        use_rails_addresses: bool,
-        events: &Arc<EventQueue>,
         class: Class,
+        queue: &Arc<CompletionQueue>,
+        events: &Arc<EventQueue>,
+        addresses: impl Fn() -> Result<Arc<AddressVector>, RailError>,
     ) -> Result<Named, RailError> {
-        let open = || {
-            let addresses = if use_rails_addresses {
-                Arc::clone(&self.addresses)
-            } else {
-                AddressVector::open(&self.domain)?
-            };
-            Endpoint::open(
-                (&self.nic, class),
-                &self.domain,
-                &self.completions,
-                events,
-                &addresses,
-            )
-        };
+        let kind = (&self.nic, class);
+        let open = || Endpoint::open(kind, &self.domain, queue, events, &addresses()?);
         let (endpoint, name) = open_fresh(&RETIRED, open)?;
         Ok(Named {
             endpoint: Arc::new(endpoint),

@@ -3,6 +3,10 @@
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::RailError;
 
+const EFA_BAD_KEY_OR_RANGE: i32 = 7;
+const EFA_NO_SUCH_QUEUE_PAIR: i32 = 9;
+const EFA_NEVER_ANSWERED: i32 = 15;
+
 /// An error that we raise ourselves, under libfabric's nearest number.
 pub(crate) const fn refusal(call: &'static str, code: u32, reason: &'static str) -> RailError {
     RailError::new(call, code as i32, reason)
@@ -13,6 +17,17 @@ pub(crate) const fn refusal(call: &'static str, code: u32, reason: &'static str)
 pub(crate) fn from_code(call: &'static str, code: i32) -> RailError {
     let code = code.unsigned_abs();
     refusal(call, code, reason(code))
+}
+
+/// The error of a completion or an event.
+#[cold]
+pub(crate) fn from_codes(call: &'static str, code: i32, provider_code: i32) -> RailError {
+    // libfabric 1.22 has no number for it, and later releases give it this one.
+    let code = match (code.unsigned_abs(), provider_code) {
+        (sys::FI_EOTHER, EFA_NEVER_ANSWERED) => libc::EHOSTUNREACH,
+        _ => code,
+    };
+    from_code(call, code).with_provider_code(provider_code)
 }
 
 /// Turns the negative status of a libfabric call into an error.
@@ -44,6 +59,16 @@ pub(crate) fn concerns_peer(error: &RailError) -> bool {
     )
 }
 
+/// Whether an EFA NIC has answered that it has no such endpoint.
+pub(crate) fn is_closed_endpoint(error: &RailError) -> bool {
+    error.provider_code == EFA_NO_SUCH_QUEUE_PAIR
+}
+
+/// Whether it has answered that, or that it has no such key. Either way the path works.
+pub(crate) fn is_turned_down(error: &RailError) -> bool {
+    is_closed_endpoint(error) || error.provider_code == EFA_BAD_KEY_OR_RANGE
+}
+
 /// Whether `error` is about our NIC, and so would not happen on another rail.
 pub(crate) fn concerns_nic(error: &RailError) -> bool {
     matches!(
@@ -54,8 +79,7 @@ pub(crate) fn concerns_nic(error: &RailError) -> bool {
 
 /// Whether an event on a landing endpoint was a writer's doing, and leaves the endpoint working.
 pub(crate) fn concerns_writer(event: &RailError) -> bool {
-    const EFA_BAD_KEY_OR_RANGE: i32 = 7;
-    concerns_peer(event) || event.provider_code == EFA_BAD_KEY_OR_RANGE
+    concerns_peer(event) || is_turned_down(event)
 }
 
 /// `fi_strerror` would not do: its text is not always static, and rarely says what to check.

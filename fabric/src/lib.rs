@@ -19,19 +19,23 @@
 extern crate self as multirail_fabric;
 
 mod contexts;
+mod couriers;
 mod directory;
 mod domain;
 mod endpoints;
 mod error;
 mod gaps;
+mod handshakes;
 #[cfg(test)]
 #[path = "../tests/rails/harness.rs"]
 mod harness;
 mod immediates;
 mod keys;
+mod knocks;
 mod lookout;
 mod nic;
 mod ofi;
+mod open;
 mod poller;
 mod probe;
 mod profile;

@@ -5,15 +5,17 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use libfabric_sys::bindgen as sys;
-use multirail_core::rail::{Completion, Failure, Token};
+use multirail_core::rail::{Completion, Failure, RailError, Token};
+use multirail_core::rdma::Protocol;
 
 use crate::contexts::Contexts;
 use crate::endpoints::Bindings;
 use crate::error::{self, refusal};
 use crate::gaps::Gaps;
 use crate::immediates::ImmediateReceives;
-use crate::ofi::{Entry, ErrorEntry, Read};
-use crate::profile::Profile;
+use crate::knocks::Knocks;
+use crate::nic::Nic;
+use crate::ofi::{CompletionQueue, Entry, ErrorEntry, Read};
 
 /// The most completions that one poll reports.
 const BATCH: usize = 64;
@@ -30,25 +32,32 @@ pub(crate) struct Poller {
     pub(crate) immediate_receives: Option<ImmediateReceives>,
     /// Set on the `efa` fabric.
     pub(crate) gaps: Option<Gaps>,
+    pub(crate) knocks: Knocks,
+    /// Whose turn it is: a side queue's, or after the last of those the rail's own.
+    next_queue: usize,
     /// Has room for every token and one more, so it never grows.
     deferred: VecDeque<Failure>,
     polls_until_chores: u32,
     shakes_hands: bool,
+    protocol: Protocol,
 }
 
 impl Poller {
     pub(crate) fn new(
-        profile: &Profile,
-        tokens: usize,
+        nic: &Nic,
+        (tokens, knocks): (usize, usize),
         immediate_receives: Option<ImmediateReceives>,
     ) -> Self {
         Self {
             contexts: Contexts::new(tokens),
             immediate_receives,
-            gaps: profile.shakes_hands.then(|| Gaps::new(tokens)),
+            gaps: nic.profile.shakes_hands.then(|| Gaps::new(tokens)),
+            knocks: Knocks::new(knocks),
+            next_queue: 0,
             deferred: VecDeque::with_capacity(tokens + 1),
             polls_until_chores: 0,
-            shakes_hands: profile.shakes_hands,
+            shakes_hands: nic.profile.shakes_hands,
+            protocol: nic.description().protocol,
         }
     }
 
@@ -66,7 +75,9 @@ impl Poller {
         queues: &Bindings,
         completions: &mut [Completion],
     ) -> Option<usize> {
-        if self.immediate_receives.is_some() || self.gaps.as_ref().is_some_and(Gaps::has_messages) {
+        // Only the `efa` fabric has side queues.
+        let needs_care = |gaps: &Gaps| gaps.has_messages() || !queues.side_queues.is_empty();
+        if self.immediate_receives.is_some() || self.gaps.as_ref().is_some_and(needs_care) {
             return None;
         }
         self.polls_until_chores = self.polls_until_chores.checked_sub(1)?;
@@ -95,7 +106,7 @@ impl Poller {
             {
                 return Ok(released);
             }
-            let read = self.read(queues, completions)?;
+            let read = self.read_any(queues, completions)?;
             let gaps = self.gaps.as_mut();
             let left = gaps.map_or(read, |gaps| gaps.withhold(&mut completions[..read]));
             if left > 0 || read == 0 {
@@ -104,9 +115,27 @@ impl Poller {
         }
     }
 
+    /// Reads the queues in turn, up to the first that has anything.
+    fn read_any(
+        &mut self,
+        queues: &Bindings,
+        completions: &mut [Completion],
+    ) -> Result<usize, Failure> {
+        for _ in 0..=queues.side_queues.len() {
+            let side_queue = queues.side_queues.get(self.next_queue);
+            self.next_queue = side_queue.map_or(0, |_| self.next_queue + 1);
+            let queue = side_queue.unwrap_or(&queues.completions);
+            if let read @ 1.. = self.read(queue, queues, completions)? {
+                return Ok(read);
+            }
+        }
+        Ok(0)
+    }
+
     #[inline(always)]
     fn read(
         &mut self,
+        queue: &CompletionQueue,
         queues: &Bindings,
         completions: &mut [Completion],
     ) -> Result<usize, Failure> {
@@ -118,7 +147,7 @@ impl Poller {
         let room = &mut room[..completions.len().min(BATCH)];
         let mut error_tries_left = ERROR_READ_TRIES;
         loop {
-            match queues.completions.read(room) {
+            match queue.read(room) {
                 Read::Empty => {
                     if let Some(receives) = &mut self.immediate_receives
                         && !completions.is_empty()
@@ -131,7 +160,7 @@ impl Poller {
                     0 => self.do_chores(queues)?,
                     filled => return Ok(filled),
                 },
-                Read::ErrorAvailable => match queues.completions.read_error() {
+                Read::ErrorAvailable => match queue.read_error() {
                     Ok(Some(entry)) => self.report(entry)?,
                     // Not "empty": completions may be waiting behind that error.
                     Ok(None) if error_tries_left == 0 => {
@@ -197,6 +226,9 @@ impl Poller {
 
     #[cold]
     fn note_stray(&mut self, context: *mut c_void) {
+        if self.knocks.end(context, None) {
+            return;
+        }
         let reason = if self.take_back_hidden(context) {
             "a message came to the landing endpoint"
         } else {
@@ -221,7 +253,7 @@ impl Poller {
         if let Some(event) = queues.events.read_error() {
             self.polls_until_chores = 0;
             return Err(match self.shakes_hands && error::concerns_peer(&event) {
-                true => Failure::Stalled(event),
+                true => self.stall(event),
                 false => Failure::Fatal(event),
             });
         }
@@ -237,6 +269,15 @@ impl Poller {
             }
             Some(event) => Err(Failure::Fatal(event)),
             None => Ok(()),
+        }
+    }
+
+    /// Under RDMA an endpoint that has closed was fenced, and its owner will name another. Taking
+    /// that for a lost handshake would bring a fence elsewhere, and so on across the job.
+    fn stall(&self, error: RailError) -> Failure {
+        match self.protocol == Protocol::Rdma && error::is_turned_down(&error) {
+            true => Failure::Stray(error),
+            false => Failure::Stalled(error),
         }
     }
 
@@ -256,7 +297,7 @@ impl Poller {
             if self
                 .gaps
                 .as_mut()
-                .is_some_and(|gaps| !gaps.note_failure(Token(index)))
+                .is_some_and(|gaps| !gaps.note_failure(Token(index), &error))
             {
                 return Err(Failure::Fatal(error));
             }
@@ -269,9 +310,11 @@ impl Poller {
                 }
                 token => Failure::Operation(token, error),
             })
+        } else if self.knocks.end(context, Some(&error)) {
+            Ok(())
         } else if self.shakes_hands && is_write {
-            // The provider's request for a handshake. The writes queued behind it never end.
-            Err(Failure::Stalled(error))
+            // The provider's request for a handshake, or the write by which we tested for one.
+            Err(self.stall(error))
         } else if self.take_back_hidden(context) && error::is(&error, sys::FI_ECANCELED) {
             Ok(())
         } else {

@@ -17,6 +17,10 @@ const EFA_SERVES_LATE_ENDPOINTS: Version = Version::new(200, 0);
 /// reused that number, the newer address loses its record, and removing it in turn crashes.
 const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version::new(206, 0);
 
+/// From libfabric 2.4, the `efa` fabric emulates writes to a peer whose features differ, unless it is
+/// told that there is none. Earlier ones fail those writes, as `efa-direct` does.
+const EFA_EMULATES_WRITES: Version = Version::new(204, 0);
+
 /// What a NIC's provider needs of us, beyond the letter of libfabric's API.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
@@ -24,6 +28,10 @@ pub(crate) struct Profile {
     pub(crate) writes_confirm_delivery: bool,
     /// The device carries out writes, with no help from either process.
     pub(crate) is_offloaded: bool,
+    /// The provider is done with a write or read once the device has it, so its region may be closed.
+    pub(crate) lets_go_of_regions: bool,
+    /// For that, it must be told that all peers are like us. Then it needs no handshake to write.
+    pub(crate) assumes_like_peers: bool,
     /// A send succeeds only once the peer has it, without `FI_DELIVERY_COMPLETE`.
     pub(crate) sends_confirm_delivery: bool,
     /// Endpoints shake hands before the first write, by operations of the provider's own.
@@ -32,6 +40,8 @@ pub(crate) struct Profile {
     pub(crate) immediates_consume_receives: bool,
     /// Both endpoints of a rail can use one address vector.
     pub(crate) shares_address_vector: bool,
+    /// The peer's NIC answers a message for an endpoint that does not exist.
+    pub(crate) answers_knocks: bool,
     /// An endpoint works even if it joins a completion queue that has already been read.
     pub(crate) serves_late_endpoints: bool,
     /// An address can be removed, and inserted again later, without the peer noticing.
@@ -48,15 +58,19 @@ impl Profile {
     pub(crate) fn new(nic: &Description, attributes: &Attributes) -> Self {
         let (tcp, version) = (nic.provider == "tcp", attributes.provider_version);
         let shares_address_vector = !nic.is_efa() || version >= EFA_SHARES_ADDRESS_VECTORS;
+        let is_rdma_on_efa = nic.is_efa() && nic.protocol == Protocol::Rdma;
+        let shakes_hands = nic.is_efa() && !nic.is_efa_direct();
         Self {
-            // An EFA device completes an operation on the far device's acknowledgement. But the
-            // `efa` fabric falls back to emulating writes if the peer's features differ.
-            writes_confirm_delivery: nic.is_efa_direct(),
+            // An EFA device completes an operation on the far device's acknowledgement.
+            writes_confirm_delivery: nic.is_efa(),
             is_offloaded: nic.is_efa_direct(),
+            lets_go_of_regions: is_rdma_on_efa,
+            assumes_like_peers: is_rdma_on_efa && shakes_hands && version >= EFA_EMULATES_WRITES,
             sends_confirm_delivery: nic.is_efa(),
-            shakes_hands: nic.is_efa() && !nic.is_efa_direct(),
+            shakes_hands,
             immediates_consume_receives: attributes.immediates_consume_receives,
             shares_address_vector,
+            answers_knocks: nic.is_efa(),
             serves_late_endpoints: !nic.is_efa() || version >= EFA_SERVES_LATE_ENDPOINTS,
             // `efa-direct` keeps no state per peer, and `tcp` ties its connections to addresses
             // rather than to slots. `efa` would lose its half of the handshake and its message
@@ -64,9 +78,7 @@ impl Profile {
             forgets_addresses: tcp
                 || (nic.is_efa_direct() && version >= EFA_REMOVES_THE_RIGHT_ADDRESS),
             // SENDRECV's credits are sent ahead of need, and are not worth an endpoint.
-            favours_control: nic.is_efa()
-                && nic.protocol == Protocol::Rdma
-                && shares_address_vector,
+            favours_control: is_rdma_on_efa && shares_address_vector,
             // EFA sets them aside. `tcp` does so for 64 per peer, and then stops reading the socket
             // that all connections with that peer share.
             unexpected_messages: if nic.is_efa() { 16 } else { 0 },

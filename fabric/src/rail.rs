@@ -4,7 +4,7 @@
 //!
 //! 1. A token's context is in use only while the token is in flight, as the caller promises.
 //! 2. Closing goes in this order: the directory, regions bound to the endpoint, the endpoints, and
-//!    only then the contexts and queues. Nothing reads the queue after the endpoints are closed.
+//!    only then the contexts and queues. Nothing reads a queue after its endpoints are closed.
 //! 3. Once the queue has been read, it is released before any endpoint opens or closes.
 #![allow(unsafe_code)]
 
@@ -20,16 +20,19 @@ use multirail_core::rail::{
 };
 use multirail_core::rdma::Protocol;
 
+use crate::couriers::Couriers;
 use crate::directory::{Directory, Listener, Peer};
 use crate::domain::Domain;
-use crate::endpoints::{Bindings, Named, closed};
-use crate::error::{concerns_nic, concerns_peer, refusal};
-use crate::gaps::BEHIND_A_GAP;
+use crate::endpoints::{Bindings, closed};
+use crate::error::refusal;
+use crate::gaps::{BEHIND_A_GAP, Way};
+use crate::handshakes::Handshakes;
 use crate::immediates::ImmediateReceives;
 use crate::lock;
 use crate::lookout::Lookout;
 use crate::nic::Description;
 use crate::ofi::{Class, Endpoint, Slot, Status, tcp};
+use crate::open::{Landing, Open};
 use crate::poller::Poller;
 use crate::profile::Profile;
 use crate::region::{BoundRegions, Region};
@@ -39,6 +42,7 @@ const MAX_RECEIVES: usize = 64;
 /// Under SENDRECV they carry only handshakes and credits, and the provider keeps what finds none.
 const MAX_UNTAGGED_RECEIVES: usize = 4;
 const MAX_TAGGED_RECEIVES: usize = 8192;
+const MAX_KNOCKS: usize = 32;
 
 /// A longer message is mostly data, and does not belong in the low-latency class.
 const CONTROL_BYTES_MAX: usize = 1024;
@@ -56,26 +60,6 @@ pub struct Rail {
     directory: Directory,
     address: Address,
     landing_address: Address,
-}
-
-/// All that closing frees. The order of the fields is invariant 2.
-#[derive(Debug)]
-struct Open {
-    landing: Landing,
-    /// Sends the short messages, if that is done in another traffic class.
-    control: Option<Named>,
-    stable: Named,
-    poller: Poller,
-    bindings: Bindings,
-}
-
-#[derive(Debug)]
-enum Landing {
-    Separate(Named),
-    /// Writes land on the stable endpoint, which these regions are bound to.
-    Stable(Arc<BoundRegions>),
-    /// SENDRECV needs none, or a fence closed the old one and could not open another.
-    Absent,
 }
 
 impl Rail {
@@ -116,11 +100,11 @@ impl Rail {
         let immediate_receives = (nic.profile.immediates_consume_receives)
             .then(|| ImmediateReceives::new(domain, limits.immediates))
             .transpose()?;
-        let poller = Poller::new(
-            &nic.profile,
-            limits.transmits + limits.receives + tagged_limits.map_or(0, |tagged| tagged.receives),
-            immediate_receives,
-        );
+        let tokens =
+            limits.transmits + limits.receives + tagged_limits.map_or(0, |tagged| tagged.receives);
+        let poller = Poller::new(nic, (tokens, knocks(domain)), immediate_receives);
+        let is_rdma_on_efa = nic.profile.shakes_hands && protocol == Protocol::Rdma;
+        let waits_for_handshakes = is_rdma_on_efa && !nic.profile.assumes_like_peers;
         let mut rail = Self {
             profile: nic.profile,
             limits,
@@ -131,8 +115,10 @@ impl Rail {
             landing_address,
             open: Some(Open {
                 landing,
+                couriers: is_rdma_on_efa.then(Couriers::new),
                 control,
                 stable,
+                handshakes: waits_for_handshakes.then(Handshakes::new),
                 poller,
                 bindings,
             }),
@@ -162,10 +148,11 @@ impl Rail {
         token: Token,
         post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
     ) -> Result<Post, RailError> {
+        let post = |from: &Endpoint, _, context| post(from, context);
         self.post_as(Class::Default, Slot::NONE, call, token, post)
     }
 
-    /// `addressee` is the peer of a message.
+    /// `addressee` is the peer of a message. `post` is given its slot with the endpoint chosen.
     #[inline(always)]
     fn post_as(
         &mut self,
@@ -173,22 +160,22 @@ impl Rail {
         addressee: Slot,
         call: &'static str,
         token: Token,
-        post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
+        post: impl FnOnce(&Endpoint, Slot, *mut c_void) -> Status,
     ) -> Result<Post, RailError> {
         let Some(open) = &mut self.open else {
             cold_path();
             return Err(closed(call));
         };
-        if let Some(gaps) = &mut open.poller.gaps
-            && !gaps.admit(token, addressee)
-        {
-            return open.post_failed(token, BEHIND_A_GAP);
-        }
-        let from = match (class, &open.control) {
-            (Class::LowLatency, Some(control)) => control,
-            _ => &open.stable,
+        let way = (open.poller.gaps.as_mut()).map_or(Way::DIRECT, |it| it.admit(token, addressee));
+        let (from, to) = match (way, class, &open.control) {
+            (Way::DIRECT, Class::LowLatency, Some(control)) => (&*control.endpoint, addressee),
+            (Way::DIRECT, ..) => (&*open.stable.endpoint, addressee),
+            _ => match (open.couriers.as_ref()).and_then(|it| it.get(way, addressee)) {
+                Some(courier) => courier,
+                None => return open.post_failed(token, BEHIND_A_GAP),
+            },
         };
-        match post(&from.endpoint, open.poller.contexts.get(token.0)) {
+        match post(from, to, open.poller.contexts.get(token.0)) {
             Status::ACCEPTED => {
                 // Only RDMA fails over, and so cares which messages have arrived.
                 if let Some(gaps) = &mut open.poller.gaps
@@ -206,43 +193,30 @@ impl Rail {
             status => open.post_failed(token, status.error(call)),
         }
     }
+
+    /// Returns [`Status::ACCEPTED`] unless an operation on `target` must wait for a handshake.
+    ///
+    /// # Safety
+    ///
+    /// `peer` came from this rail's directory.
+    #[inline(always)]
+    unsafe fn shake_hands(&mut self, peer: &Peer, target: Remote) -> Status {
+        match &mut self.open {
+            Some(Open {
+                handshakes: Some(handshakes),
+                stable,
+                ..
+            }) if !peer.is_own => {
+                // SAFETY: the caller's promise.
+                unsafe { handshakes.ensure(peer.slot, &stable.endpoint, target) }
+            }
+            _ => Status::ACCEPTED,
+        }
+    }
 }
 
-impl Open {
-    fn replace_landing(&mut self, landing: Landing) {
-        self.landing = landing;
-        if let Some(receives) = &mut self.poller.immediate_receives {
-            receives.endpoint_replaced();
-        }
-    }
-
-    /// A provider may find at once that a peer is gone, or its NIC. That fails the operation, not the rail.
-    #[cold]
-    fn post_failed(&mut self, token: Token, error: RailError) -> Result<Post, RailError> {
-        if !concerns_peer(&error) && !concerns_nic(&error) {
-            return Err(error);
-        }
-        self.poller.defer(Failure::Operation(token, error));
-        Ok(Post::Accepted)
-    }
-
-    #[inline(never)]
-    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
-        // Before reading, so that an error here loses no completion.
-        match self.replenish() {
-            // A NIC that has died may take them again later.
-            Err(error) if !concerns_nic(&error) => Err(Failure::Fatal(error)),
-            _ => self.poller.poll(&self.bindings, completions),
-        }
-    }
-
-    #[inline(always)]
-    fn replenish(&mut self) -> Result<(), RailError> {
-        match (&mut self.poller.immediate_receives, &self.landing) {
-            (Some(receives), Landing::Separate(landing)) => receives.replenish(&landing.endpoint),
-            _ => Ok(()),
-        }
-    }
+fn knocks(domain: &Domain) -> usize {
+    usize::from(domain.nic.profile.answers_knocks) * MAX_KNOCKS.min(domain.queue_depth / 8)
 }
 
 /// Shares out the completion queue so that it cannot overrun.
@@ -261,7 +235,7 @@ fn limits(domain: &Domain, endpoint: &Endpoint) -> Limits {
         write_bytes: bytes(endpoint.write_bytes()),
         transmits,
         receives,
-        immediates: depth - transmits - receives,
+        immediates: depth - transmits - receives - knocks(domain),
     }
 }
 
@@ -325,8 +299,8 @@ unsafe impl rail::Rail for Rail {
             "fi_send",
             token,
             #[inline(always)]
-            |endpoint, context| unsafe {
-                endpoint.send(to.slot, Region::buffer(message), await_delivery, context)
+            |endpoint, to, context| unsafe {
+                endpoint.send(to, Region::buffer(message), await_delivery, context)
             },
         )
     }
@@ -342,6 +316,11 @@ unsafe impl rail::Rail for Rail {
     ) -> Result<Post, RailError> {
         let await_delivery = !self.profile.writes_confirm_delivery;
         let source = Region::buffer(source);
+        // SAFETY: the caller's promise.
+        let status = unsafe { self.shake_hands(to, target) };
+        if status != Status::ACCEPTED {
+            return self.post("fi_write", token, |_, _| status);
+        }
         // SAFETY: the caller's promise, and invariant 1.
         self.post(
             "fi_write",
@@ -361,6 +340,11 @@ unsafe impl rail::Rail for Rail {
         source: Remote,
         token: Token,
     ) -> Result<Post, RailError> {
+        // SAFETY: the caller's promise.
+        let status = unsafe { self.shake_hands(from, source) };
+        if status != Status::ACCEPTED {
+            return self.post("fi_read", token, |_, _| status);
+        }
         // SAFETY: the caller's promise, and invariant 1.
         self.post("fi_read", token, |endpoint, context| unsafe {
             endpoint.read(from.slot, Region::buffer(buffer), source, context)
@@ -405,14 +389,8 @@ unsafe impl rail::Rail for Rail {
             "fi_tsend",
             token,
             #[inline(always)]
-            |endpoint, context| unsafe {
-                endpoint.send_tagged(
-                    to.slot,
-                    Region::buffer(message),
-                    tag,
-                    await_delivery,
-                    context,
-                )
+            |endpoint, to, context| unsafe {
+                endpoint.send_tagged(to, Region::buffer(message), tag, await_delivery, context)
             },
         )
     }
@@ -439,45 +417,31 @@ unsafe impl rail::Rail for Rail {
 
     fn fence(&mut self) -> Result<(), RailError> {
         let open = self.open.as_mut().ok_or(closed("fence"))?;
-        if let Landing::Stable(_) = open.landing {
-            let reason = "this provider ties memory to one endpoint, which cannot be replaced";
-            return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
-        }
         if self.tagged_limits.is_some() {
-            return Err(refusal(
-                "fence",
-                sys::FI_EOPNOTSUPP,
-                "SENDRECV has no landing endpoint",
-            ));
-        }
-        if !self.profile.serves_late_endpoints {
-            let reason = "replacing an endpoint on EFA needs libfabric 2.0 or later";
+            let reason = "SENDRECV has no landing endpoint";
             return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
         }
-        open.poller.release_queue(&open.bindings);
-        // Opening first keeps the old name from coming back, but a NIC may have no endpoint to spare.
-        let landing = open.bindings.open_landing().or_else(|_| {
-            open.replace_landing(Landing::Absent);
-            open.bindings.open_landing()
-        })?;
-        self.landing_address = landing.name;
-        open.replace_landing(Landing::Separate(landing));
+        self.landing_address = open.fence()?;
         Ok(())
     }
 
     fn seal(&mut self) -> bool {
-        match &mut self.open {
-            Some(Open {
-                landing: Landing::Stable(_),
-                ..
-            }) => return false,
-            Some(open) => {
-                open.poller.release_queue(&open.bindings);
-                open.replace_landing(Landing::Absent);
-            }
-            None => {}
+        self.open.as_mut().is_none_or(Open::seal)
+    }
+
+    fn awaits_handshake(&self, to: &Peer) -> bool {
+        let handshakes = self.open.as_ref().and_then(|open| open.handshakes.as_ref());
+        handshakes.is_some_and(|handshakes| handshakes.is_awaited(to.slot))
+    }
+
+    fn wants_mending(&self) -> bool {
+        self.open.as_ref().is_some_and(Open::wants_mending)
+    }
+
+    fn mend(&mut self) {
+        if let Some(open) = &mut self.open {
+            open.mend(&self.directory);
         }
-        true
     }
 
     fn confirms_at_a_cost(&self) -> bool {
@@ -489,6 +453,10 @@ unsafe impl rail::Rail for Rail {
         self.profile.is_offloaded
     }
 
+    fn lets_go_of_regions(&self) -> bool {
+        self.profile.lets_go_of_regions
+    }
+
     fn sever(&mut self, to: &Peer) {
         if let Some((ours, listener)) = self.path_to(to) {
             tcp::sever(ours, listener.address);
@@ -496,14 +464,18 @@ unsafe impl rail::Rail for Rail {
     }
 
     fn sound(&mut self, to: &Peer) -> Sounding {
-        let sound =
-            |(ours, to): (_, &Listener)| Lookout::sound(&mut lock(&to.lookout), ours, to.address);
-        self.path_to(to).map_or(Sounding::Unknown, sound)
+        match (self.path_to(to), &mut self.open) {
+            (Some((ours, to)), _) => Lookout::sound(&mut lock(&to.lookout), ours, to.address),
+            (None, Some(open)) => open.poller.knocks.sound(to.slot),
+            (None, None) => Sounding::Unknown,
+        }
     }
 
     fn stop_sounding(&mut self, to: &Peer) {
         if let Some(listener) = &to.listener {
             *lock(&listener.lookout) = None;
+        } else if let Some(open) = &mut self.open {
+            open.poller.knocks.stop(to.slot);
         }
     }
 

@@ -109,7 +109,7 @@ impl<P: Platform> Engine<P> {
             heap::share(loopback)?,
             introduction,
             &stocks,
-        );
+        )?;
         Ok(Self(Arc::new(Shared {
             driver: TryLock::new(Driver::new(io, Arc::clone(&mailbox))?),
             calls: AtomicU32::new(0),
@@ -224,9 +224,9 @@ impl<P: Platform> Engine<P> {
         true
     }
 
-    /// Fences and closes the rails that the driver wants, which may block.
-    pub(super) fn mend_rails(&self) {
-        let outcome = self.0.lock().mend_rails();
+    /// Makes the repairs that the driver wants, which may block.
+    pub(super) fn repair_rails(&self) {
+        let outcome = self.0.lock().repair_rails();
         if let Err(error) = outcome {
             self.0.close(error);
         }

@@ -131,6 +131,11 @@ impl Health {
         self.shunned
     }
 
+    /// The rails whose probe is in flight.
+    pub(super) fn unanswered(&self) -> u8 {
+        self.with(Probe::InFlight)
+    }
+
     pub(super) fn is_condemned(&self, rail: usize) -> bool {
         self.condemned >> rail & 1 == 1
     }

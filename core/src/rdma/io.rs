@@ -9,6 +9,7 @@ use super::lane::{Lane, Payload, Purpose};
 use super::memory::Span;
 use super::observer::Observer;
 use super::outgoing::Send;
+use super::own_landings::OwnLandings;
 use super::packet::{Packet, PacketHooks};
 use super::pinned::Custody;
 use super::pool::{Plain, Pool, Stock};
@@ -142,11 +143,6 @@ pub(super) struct Io<P: Platform> {
     /// When that was, and when senders may be told of it.
     pub(super) fenced_at: Instant,
     pub(super) reroute_at: Instant,
-    /// The rails whose landing endpoint a sender wants replaced, and those to close for good.
-    pub(super) to_fence: u8,
-    pub(super) to_retire: u8,
-    /// The rails that may leave a write hanging, though its path works.
-    pub(super) stalling: u8,
     /// Moves on at each tick, and all but stands still while this process does.
     pub(super) clock: Instant,
     pub(super) introduction: Introduction,
@@ -154,6 +150,7 @@ pub(super) struct Io<P: Platform> {
     pub(super) exporters: usize,
     /// Leads to this engine's own stable endpoints.
     pub(super) loopback: FallibleArc<Route<P>>,
+    pub(super) own_landings: OwnLandings<P>,
     pub(super) observer: Observer<P>,
     pub(super) scheduler: Scheduler,
     pub(super) slots: Slots,
@@ -171,8 +168,9 @@ impl<P: Platform> Io<P> {
         loopback: FallibleArc<Route<P>>,
         introduction: Introduction,
         stocks: &Stocks<P>,
-    ) -> Self {
-        Self {
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            own_landings: OwnLandings::new(&loopback, &lanes)?,
             observer: Observer::new(platform.clone(), bounds.tracer),
             platform,
             bounds,
@@ -180,9 +178,6 @@ impl<P: Platform> Io<P> {
             transmitting: 0,
             fences: 0,
             fences_at_abort: 0,
-            to_fence: 0,
-            to_retire: 0,
-            stalling: 0,
             clock: Instant(0),
             introduction,
             exporters: 0,
@@ -197,7 +192,7 @@ impl<P: Platform> Io<P> {
             packets: Pool::new(&stocks.packets),
             sends: Pool::new(&stocks.sends),
             receives: Pool::new(&stocks.receives),
-        }
+        })
     }
 
     /// Sends `body`, and whatever `trailer` adds, to `to` on the route's home rail.

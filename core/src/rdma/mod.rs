@@ -37,6 +37,7 @@ mod metrics;
 mod neighbour;
 mod observer;
 mod outgoing;
+mod own_landings;
 mod packet;
 mod pinned;
 mod pool;

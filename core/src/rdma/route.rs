@@ -2,6 +2,7 @@
 
 use arrayvec::ArrayVec;
 
+use super::lane::Lane;
 use super::neighbour::{Neighbour, Neighbours};
 use super::remote_buffer::Location;
 use super::wire::{Connect, Introduction, Routing, WireAddress};
@@ -15,6 +16,21 @@ struct Path<P: Platform> {
     stable: PeerOf<P>,
     /// Known only to a sender, and only once it is accepted.
     landing: Option<PeerOf<P>>,
+}
+
+impl<P: Platform> Path<P> {
+    fn resolve(
+        directory: &DirectoryOf<P>,
+        rail: usize,
+        stable: Address,
+        landing: Option<Address>,
+    ) -> Result<Self, Error> {
+        let resolve = |name: Address| directory.resolve(&name).map_err(Error::on_rail(rail));
+        Ok(Self {
+            stable: resolve(stable)?,
+            landing: landing.map(resolve).transpose()?,
+        })
+    }
 }
 
 /// A path on each rail that both ends have. It never changes: a fence brings a new one.
@@ -88,12 +104,8 @@ impl<P: Platform> Router<P> {
         let (mut paths, mut addresses, mut sealed) =
             (ArrayVec::new(), ArrayVec::<_, MAX_RAILS>::new(), 0);
         for (rail, (directory, names)) in self.directories.iter().zip(names).enumerate() {
-            let resolve = |name: Address| directory.resolve(&name).map_err(Error::on_rail(rail));
             let (stable, landing) = names?;
-            paths.push(Path {
-                stable: resolve(stable)?,
-                landing: landing.map(resolve).transpose()?,
-            });
+            paths.push(Path::resolve(directory, rail, stable, landing)?);
             addresses.push(stable);
             sealed |= u8::from(landing.is_none()) << rail;
         }
@@ -125,6 +137,28 @@ impl<P: Platform> Route<P> {
             Some(landing) => Ok(landing),
             None => rarely(Err(Error::Protocol("it gave no landing address"))),
         }
+    }
+
+    pub(super) fn has_landing(&self, rail: usize) -> bool {
+        self.sealed >> rail & 1 == 0
+    }
+
+    /// The route to the same endpoints, which are those of `lanes`, and to their landing endpoints.
+    pub(super) fn with_landings(&self, lanes: &[Lane<P>]) -> Result<Self, Error> {
+        let mut route = Self {
+            neighbour: self.neighbour.clone(),
+            paths: ArrayVec::new(),
+            sealed: 0,
+            ..*self
+        };
+        for (rail, lane) in lanes.iter().enumerate() {
+            let (stable, landing, epoch) = lane.endpoints();
+            let landing = landing.filter(|&landing| landing != stable);
+            (route.paths).push(Path::resolve(&lane.directory(), rail, stable, landing)?);
+            route.sealed |= u8::from(landing.is_none()) << rail;
+            route.epochs[rail] = epoch;
+        }
+        Ok(route)
     }
 
     pub(super) fn beacon(&self, rail: usize) -> Option<Remote> {

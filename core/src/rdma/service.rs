@@ -238,7 +238,7 @@ impl<P: Platform> Engine<P> {
                     let routes = service.routes.with(|routes| routes.len());
                     service.routes_unswept.store(routes, Ordering::Relaxed);
                 }
-                Job::Mend => self.mend_rails(),
+                Job::Repair => self.repair_rails(),
                 Job::Report(event) => self.0.service.report(event),
             }
             served = true;

@@ -15,7 +15,7 @@ const DENIED: RailError = RailError::new("transmit", 22, "the peer's NIC refused
 impl World {
     /// A copy of `operation` that is already on the wire. There is no wire from a NIC to itself.
     pub(super) fn straggler(&self, operation: Operation) -> Option<Event> {
-        let is_loopback = operation.to == self.ports[operation.port].stable;
+        let is_loopback = self.endpoints[operation.to].port == operation.port;
         if operation.kind == Kind::Read
             || is_loopback
             || self.target_of(&operation).is_none()

@@ -165,8 +165,12 @@ pub enum Fate {
     Fail,
     /// It fails, and its path does this with it. What is late comes after a millisecond.
     Lose(faults::Loss),
-    /// It never ends, and its rail reports only that [something has stalled](crate::rail::Failure::Stalled).
-    Stall,
+    /// Its [handshake](crate::rail::Rail::awaits_handshake) is lost: it is refused, as is all that
+    /// follows from its rail to that endpoint.
+    Stall {
+        /// Whether its rail reports that [something has stalled](crate::rail::Failure::Stalled).
+        is_reported: bool,
+    },
     /// Its post returns an error.
     Reject,
 }

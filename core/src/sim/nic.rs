@@ -432,6 +432,10 @@ unsafe impl Rail for SimRail {
         self.network.0.lock().conditions.offloaded
     }
 
+    fn awaits_handshake(&self, to: &SimPeer) -> bool {
+        (self.network.0.lock().lost_handshakes).contains(&(self.port, to.endpoint))
+    }
+
     fn sever(&mut self, to: &SimPeer) {
         self.network.0.lock().sever(self.port, to.endpoint);
     }

@@ -357,7 +357,8 @@ fn a_run_of_aborts_needs_one_fence() {
         rig.receive(receiver, &[(arena.all(), 0)]);
     }
     let watch = rig.watch(|_| Fate::Deliver);
-    rig.network.fail_after(Some(4));
+    // Four endpoints, and the eight addresses by which it then reaches itself.
+    rig.network.fail_after(Some(4 + 8));
     for (ends, arena) in ends {
         drop((arena, ends));
         rig.settle();

@@ -6,8 +6,10 @@ use multirail_core::memory::MemoryKind;
 use multirail_core::rdma::{Error, Options};
 use multirail_core::sim::{Fate, Kind};
 
+use crate::failover::{SILENCE, hosts, rails_in_use, rig, within};
 use crate::rig::{Arena, Receiver, Rig, Sender, nth_writes};
 
+const SECOND: Duration = Duration::from_secs(1);
 const GPU: MemoryKind = MemoryKind::Cuda(1);
 
 /// A pair whose sender has sent `len` bytes eagerly, and the memory of both.
@@ -66,6 +68,33 @@ fn a_copy_that_fails_is_made_again_and_one_that_always_does_fails_its_receive() 
         );
         assert_eq!(into.read(0..100) == from.read(0..100), arrives);
     }
+}
+
+#[test]
+fn a_copy_that_hangs_is_fenced_off_and_made_again_and_its_rail_comes_back() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let mut pair = rig.connect(&north.engine, &south.engine);
+    let from = Arena::patterned(&north.engine, 100);
+    let mut into = Arena::of_kind(&south.engine, 100, GPU);
+    let keeper = into.register(&south.engine, 0..100).unwrap();
+    let send = rig.send(&mut pair.0, from.all(), 0);
+    rig.settle();
+    rig.cut([&south, &south], 0, SILENCE);
+    let receive = rig.receive(&mut pair.1, &[(into.all(), 0)]);
+    let sizes = within(&rig, 2 * SECOND, || rig.received(&mut pair.1, receive));
+    assert_eq!(
+        (sizes, into.read(0..100)),
+        (Ok(vec![100]), from.read(0..100))
+    );
+    rig.sent(&mut pair.0, send).unwrap();
+
+    into.deregister();
+    rig.network.guard(into.address(0)..into.address(100));
+    rig.mend([&south, &south], 0);
+    rig.idle(2 * SECOND);
+    assert_eq!(rails_in_use(&rig, &mut pair), [0, 1, 2, 3]);
+    drop(keeper);
 }
 
 #[test]

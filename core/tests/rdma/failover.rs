@@ -9,7 +9,7 @@ use multirail_core::rdma::{Error, Event, Options};
 use multirail_core::sim::faults::Loss;
 use multirail_core::sim::{Conditions, Fate, Kind, Outage};
 
-use crate::rig::{ADVERT, Arena, CONNECT, Host, Receiver, Rig, Sender, Slice, nth_writes};
+use crate::rig::{ADVERT, Arena, CONNECT, Host, Receiver, Rig, Sender, Slice};
 
 const MIB: usize = 1 << 20;
 const SECOND: Duration = Duration::from_secs(1);
@@ -61,14 +61,14 @@ pub(crate) fn within<T>(rig: &Rig, limit: Duration, work: impl FnOnce() -> T) ->
     result
 }
 
-fn news(host: &Host) -> Vec<String> {
+pub(crate) fn news(host: &Host) -> Vec<String> {
     iter::from_fn(|| host.engine.next_event())
         .map(|event| event.to_string())
         .collect()
 }
 
 /// The rails on which a run of transfers writes.
-fn rails_in_use(rig: &Rig, (sender, receiver): &mut (Sender, Receiver)) -> Vec<usize> {
+pub(crate) fn rails_in_use(rig: &Rig, (sender, receiver): &mut (Sender, Receiver)) -> Vec<usize> {
     let seen = rig.watch(|_| Fate::Deliver);
     // Enough for a rail that looks slow to be tried again.
     (0..500).for_each(|_| rig.transfer(sender, receiver, 9000));
@@ -383,24 +383,6 @@ fn a_rail_that_cannot_be_fenced_is_sealed_until_it_can() {
     assert_eq!(rails_in_use(&rig, &mut pair), [0, 1, 3]);
     rig.idle(2 * SECOND);
     assert_eq!(rails_in_use(&rig, &mut pair), [0, 1, 2, 3]);
-}
-
-#[test]
-fn a_write_that_its_rail_sits_on_is_done_again_after_a_fence() {
-    let rig = rig(true);
-    let (mut sender, mut receiver) = rig.pair();
-    let seen = rig.watch(nth_writes(1..2, Fate::Stall));
-    within(&rig, 2 * SECOND, || {
-        rig.transfer(&mut sender, &mut receiver, MIB)
-    });
-    assert_eq!(
-        seen.of(Kind::Write)
-            .iter()
-            .filter(|write| write.len > 0)
-            .count(),
-        5
-    );
-    assert!(!sender.engine().is_closed());
 }
 
 #[test]

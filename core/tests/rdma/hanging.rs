@@ -280,15 +280,20 @@ fn a_rail_is_given_up_for_a_peer_whose_whole_share_hangs_there_though_another_pe
     let receives = [(); 20].map(|()| rig.receive(&mut receiver, &[(into.all(), 0)]));
     rig.settle();
     rig.watch(|posting| match (posting.nic, posting.kind, posting.len) {
-        (0, Kind::Write, 1..) => Fate::Stall,
+        (0, Kind::Write, 1..) => Fate::Hold,
         _ => Fate::Deliver,
     });
+    rig.cut([&north, &south], 0, SILENCE);
     let sends = receives.map(|_| rig.send(&mut sender, from.all(), 0));
     rig.settle();
     rig.watch(|_| Fate::Hold);
     rig.receive(&mut bystander, &[(Slice::EMPTY, 0)]);
     rig.watch(|_| Fate::Deliver);
-    for send in sends {
+    for (send, receive) in sends.into_iter().zip(receives) {
         assert_eq!(rig.sent(&mut sender, send), Ok(100));
+        rig.received(&mut receiver, receive).unwrap();
     }
+    rig.mend([&north, &south], 0);
+    rig.idle(3 * SECOND);
+    rig.transfer(&mut sender, &mut receiver, 100);
 }

@@ -6,6 +6,7 @@ mod batching;
 mod connections;
 mod device_memory;
 mod failover;
+mod handshakes;
 mod hanging;
 mod liveness;
 mod matching;

@@ -39,6 +39,8 @@ struct Mayhem {
     dead: Option<usize>,
     sent: Sent,
     slow_rail: Arc<Mutex<Option<usize>>>,
+    /// What becomes of the next write of any bytes.
+    next_write: Arc<Mutex<Option<Fate>>>,
     random: Rng,
     rig: Rig,
 }
@@ -48,7 +50,7 @@ impl Mayhem {
         let mut random = Rng::with_seed(seed);
         conditions.offloaded = random.bool();
         let mut rig = Rig::new(seed, conditions);
-        // Other rails could stop a copy that hangs only by closing the engine.
+        // On other rails, an abort could stop a copy that hangs only by closing the engine.
         (rig.steps_before_striding, rig.has_gpus) = (60, conditions.offloaded);
         let hosts = [4, random.usize(2..=4), 4].map(|rails| {
             let mut options = Options::default();
@@ -58,7 +60,14 @@ impl Mayhem {
         });
         let (sent, slow_rail) = (Sent::default(), Arc::<Mutex<Option<usize>>>::default());
         let (log, slow) = (Arc::clone(&sent), Arc::clone(&slow_rail));
+        let next_write = Arc::<Mutex<Option<Fate>>>::default();
+        let next = Arc::clone(&next_write);
         rig.network.script(move |posting| {
+            if (posting.kind == Kind::Write && posting.len > 0)
+                && let Some(fate) = next.lock().unwrap().take()
+            {
+                return fate;
+            }
             if posting.kind == Kind::Send && posting.len < 1000 {
                 log.lock()
                     .unwrap()
@@ -77,6 +86,7 @@ impl Mayhem {
             dead: None,
             sent,
             slow_rail,
+            next_write,
             random,
             rig,
         }
@@ -168,6 +178,10 @@ impl Mayhem {
                 self.bury(one);
             }
             (18, _) => self.fail_a_registration(one),
+            (19, _) => {
+                let is_reported = self.random.bool();
+                *self.next_write.lock().unwrap() = Some(Fate::Stall { is_reported });
+            }
             _ => {}
         }
     }

@@ -23,6 +23,7 @@ pub(super) struct Queue {
     unseen: usize,
     /// A read has stopped at an error. Until it is taken, EFA keeps the queue locked.
     pub(super) error_announced: bool,
+    pub(super) was_read: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -105,6 +106,7 @@ impl Device {
             entries: VecDeque::new(),
             unseen: 0,
             error_announced: false,
+            was_read: false,
         }))
     }
 
@@ -173,9 +175,14 @@ impl Device {
     }
 
     pub(super) fn complete(&mut self, entry: Completion) {
-        // No client can keep a probe from crossing its peer's close.
+        // No client can keep a probe from crossing its peer's close or deregistration.
         let is_probe = entry.flags & sys::FI_WRITE != 0 && entry.len == 0;
-        if !(is_probe && entry.status == Status::UnknownInitiator) {
+        if !(is_probe
+            && matches!(
+                entry.status,
+                Status::UnknownInitiator | Status::BadRemoteRegion
+            ))
+        {
             self.check_blame(entry.status);
         }
         let is_from_peer = entry.flags & sys::FI_REMOTE_WRITE != 0;

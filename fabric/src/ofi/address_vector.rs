@@ -12,6 +12,9 @@ use multirail_core::rail::{Address, RailError};
 use super::{Domain, Fid};
 use crate::error::{check, refusal};
 
+/// How many slots a table by slot has room for. They count up from 0.
+pub(crate) const SLOTS: usize = 1 << 20;
+
 /// An address's place in an address vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Slot(pub(super) sys::fi_addr_t);

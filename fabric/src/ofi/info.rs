@@ -36,11 +36,13 @@ pub(crate) enum Offer {
     ReceivePerImmediate,
 }
 
-/// How the network is asked to treat an endpoint's transmits.
+/// What is asked of an endpoint, beyond its entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
     Default,
     LowLatency,
+    /// It gets only the provider's own packets, and so need not pin 70 MB for them.
+    FewReceives,
 }
 
 /// The parts of an `fi_info` that only this crate acts on.
@@ -149,11 +151,17 @@ impl Info {
         Self::own(unsafe { sys::fi_dupinfo(self.as_ptr()) })
     }
 
-    /// The same entry, for an endpoint that transmits in `class`.
+    /// The same entry, for an endpoint of `class`.
     pub(super) fn in_class(self, class: Class) -> Self {
-        if class == Class::LowLatency {
-            // SAFETY: the entry is ours alone, and has its attributes.
-            unsafe { (*(*self.as_ptr()).tx_attr).tclass = sys::FI_TC_LOW_LATENCY };
+        // SAFETY: the entry is ours alone, and has its attributes.
+        let (transmits, receives) = unsafe {
+            let info = &*self.as_ptr();
+            (&mut *info.tx_attr, &mut *info.rx_attr)
+        };
+        match class {
+            Class::Default => {}
+            Class::LowLatency => transmits.tclass = sys::FI_TC_LOW_LATENCY,
+            Class::FewReceives => receives.size = receives.size.min(256),
         }
         self
     }

@@ -26,7 +26,7 @@ use std::ptr::{self, NonNull};
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::RailError;
 
-pub(crate) use address_vector::{AddressVector, Slot};
+pub(crate) use address_vector::{AddressVector, SLOTS, Slot};
 pub(crate) use domain::Domain;
 pub(crate) use endpoint::{Buffer, Endpoint, Status};
 pub(crate) use info::{Attributes, Class, Info, Offer, library_version};

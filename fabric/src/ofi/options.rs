@@ -8,14 +8,20 @@ use multirail_core::rdma::Protocol;
 
 use super::Endpoint;
 use crate::error::{check, refusal};
-use crate::nic::Description;
+use crate::nic::Nic;
 
-/// The call that a refusal of [`Description::ordered_blocks`] is reported under.
+/// The call that a refusal of [`ordered_blocks`](crate::Description::ordered_blocks) is reported under.
 pub(crate) const IN_ORDER_CALL: &str = "fi_setopt(IN_ORDER_ALIGNED_128_BYTES)";
+
+/// `FI_OPT_EFA_HOMOGENEOUS_PEERS`, which libfabric 1.22's headers lack.
+const EFA_HOMOGENEOUS_PEERS: i32 = sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES + 1;
+
+const RETRY_FOR_EVER: usize = 7;
 
 impl Endpoint {
     /// Sets the options, which must be done before it is enabled.
-    pub(super) fn configure(&self, nic: &Description) -> Result<(), RailError> {
+    pub(super) fn configure(&self, nic: &Nic) -> Result<(), RailError> {
+        let (profile, nic) = (&nic.profile, nic.description());
         // A write through shared memory would escape both the flush and the fence. Providers that
         // do not know the option have no such path.
         let no_shared_memory = self.set(sys::FI_OPT_SHARED_MEMORY_PERMITTED as i32, false);
@@ -26,6 +32,15 @@ impl Endpoint {
                 let reason = "this EFA device has no RDMA write, which the RDMA protocol needs";
                 return Err(refusal("fi_getopt", sys::FI_EOPNOTSUPP, reason));
             }
+        }
+        if profile.lets_go_of_regions && profile.shakes_hands {
+            // Otherwise the provider posts a write again, by a region that may be gone. A device
+            // that lacks the option retries for ever as it is.
+            self.set(sys::FI_OPT_EFA_RNR_RETRY, RETRY_FOR_EVER);
+        }
+        if profile.assumes_like_peers {
+            let status = self.set(EFA_HOMOGENEOUS_PEERS, true);
+            check("fi_setopt(HOMOGENEOUS_PEERS)", status)?;
         }
         // A provider's CUDA calls can deadlock NCCL. One that will not forswear them would copy.
         let no_cuda_calls = self.set(sys::FI_OPT_CUDA_API_PERMITTED as i32, false);
@@ -43,10 +58,10 @@ impl Endpoint {
         Ok(())
     }
 
-    fn set(&self, option: i32, on: bool) -> i32 {
-        let (level, value) = (sys::FI_OPT_ENDPOINT as i32, ptr::from_ref(&on).cast());
+    fn set<T>(&self, option: i32, value: T) -> i32 {
+        let (level, value) = (sys::FI_OPT_ENDPOINT as i32, ptr::from_ref(&value).cast());
         // SAFETY: the value is as long as we say.
-        unsafe { sys::fi_setopt(self.fid.as_fid(), level, option, value, size_of::<bool>()) }
+        unsafe { sys::fi_setopt(self.fid.as_fid(), level, option, value, size_of::<T>()) }
     }
 
     /// Reads an option, if the provider has it. `T` is an integer of the option's size.

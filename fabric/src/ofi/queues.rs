@@ -13,7 +13,7 @@ use multirail_core::rail::RailError;
 
 use super::domain::Fabric;
 use super::{Domain, Fid};
-use crate::error::from_code;
+use crate::error::{from_code, from_codes};
 
 const AGAIN: isize = -(sys::FI_EAGAIN as isize);
 const ERROR_AVAILABLE: isize = -(sys::FI_EAVAIL as isize);
@@ -122,16 +122,13 @@ impl CompletionQueue {
         // SAFETY: the entry is ours to write, and offers no buffer.
         match unsafe { sys::fi_cq_readerr(self.fid.as_ptr(), &raw mut entry, 0) } {
             AGAIN | 0 => Ok(None),
-            1.. => {
-                let error = from_code(operation_name(entry.flags), entry.err);
-                Ok(Some(ErrorEntry {
-                    context: entry.op_context,
-                    is_write: entry.flags & u64::from(sys::FI_WRITE) != 0,
-                    is_tagged: entry.flags & u64::from(sys::FI_TAGGED) != 0,
-                    is_receive: entry.flags & u64::from(sys::FI_RECV) != 0,
-                    error: error.with_provider_code(entry.prov_errno),
-                }))
-            }
+            1.. => Ok(Some(ErrorEntry {
+                context: entry.op_context,
+                is_write: entry.flags & u64::from(sys::FI_WRITE) != 0,
+                is_tagged: entry.flags & u64::from(sys::FI_TAGGED) != 0,
+                is_receive: entry.flags & u64::from(sys::FI_RECV) != 0,
+                error: from_codes(operation_name(entry.flags), entry.err, entry.prov_errno),
+            })),
             status => Err(from_code("fi_cq_readerr", status as i32)),
         }
     }
@@ -194,6 +191,6 @@ impl EventQueue {
         let mut entry = sys::fi_eq_err_entry::default();
         // SAFETY: the entry is ours to write, and offers no buffer.
         let status = unsafe { sys::fi_eq_readerr(queue, &raw mut entry, 0) };
-        (status > 0).then(|| from_code("endpoint", entry.err).with_provider_code(entry.prov_errno))
+        (status > 0).then(|| from_codes("endpoint", entry.err, entry.prov_errno))
     }
 }

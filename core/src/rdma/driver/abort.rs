@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use super::repairs::Repair;
 use super::{Driver, Job, Parcel};
 use crate::platform::Platform;
 use crate::rdma::connection::{Connection, Role};
@@ -125,11 +126,12 @@ impl<P: Platform> Driver<P> {
             return Err(Error::EngineClosed);
         }
         let count = self.io.lanes.len();
+        self.io.own_landings.suspend();
         for rail in bits(rails).filter(|&rail| rail < count) {
             // Closing may lose unread immediates, and each loss costs a round trip.
             self.drain(rail);
             self.io.fences += u32::from(self.io.lanes[rail].fence()?);
-            self.io.to_fence &= !(1 << rail);
+            self.repairs.note_done(Repair::Fence, rail);
             // A receipt must count all that arrived: the sender writes the rest again, and that
             // must not land after a forgotten immediate has completed its receive.
             let depth = self.queue_depth(rail);
@@ -145,6 +147,8 @@ impl<P: Platform> Driver<P> {
             ));
         }
         self.fence_failed = false;
+        // Without them, copies go through the stable endpoints.
+        _ = (self.io.own_landings).renew(&self.io.loopback, &self.io.lanes);
         for index in self.indices() {
             self.at(index, |connection, _| {
                 connection.link.needs_visit |=

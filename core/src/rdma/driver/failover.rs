@@ -3,14 +3,15 @@
 //! A message is simply sent again on another rail, as its receiver knows a repeat. A write is not,
 //! for it may still land: its piece freezes until the receiver has fenced that rail.
 
-use super::{Driver, Job};
+use super::Driver;
+use super::repairs::Repair;
 use crate::platform::Platform;
 use crate::rail::{RailError, Token};
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::observer::Part;
 use crate::rdma::route::Route;
 use crate::rdma::wire::{ConnectionId, Fence, Shun};
-use crate::rdma::{Error, Step, bits};
+use crate::rdma::{Step, bits};
 use crate::sync::FallibleArc;
 
 /// Whose fault a failure is.
@@ -99,41 +100,17 @@ impl<P: Platform> Driver<P> {
     #[cold]
     pub(super) fn on_fence(&mut self, id: ConnectionId, fence: Fence) -> Option<()> {
         if self.with_receiver(id, |incoming, link, io| incoming.on_fence(link, io, fence))? {
-            self.want_mending(1 << fence.rail, 0);
-            let route = self.route_of(id)?;
-            self.shun(&route, id, fence.rail.into(), None, Blame::Rail);
+            self.want(Repair::Fence, fence.rail.into());
+            if fence.write_failed != 0 {
+                let route = self.route_of(id)?;
+                self.shun(&route, id, fence.rail.into(), None, Blame::Rail);
+            }
         }
         Some(())
     }
 
     fn route_of(&mut self, id: ConnectionId) -> Option<FallibleArc<Route<P>>> {
         self.with(id, |connection, _| Ok(connection.link.route.clone()))
-    }
-
-    pub(super) fn want_mending(&mut self, to_fence: u8, to_retire: u8) {
-        if self.io.to_fence | self.io.to_retire == 0 {
-            self.hand_over(Job::Mend);
-        }
-        self.io.to_fence |= to_fence;
-        self.io.to_retire |= to_retire;
-    }
-
-    /// Does what [`want_mending`](Self::want_mending) asked. After an error the rails must be closed.
-    pub(in crate::rdma) fn mend_rails(&mut self) -> Result<(), Error> {
-        const DEAD: RailError = RailError::new("transmit", 110, "the NIC does not answer itself");
-        while self.closed_by.is_none() && self.io.to_fence | self.io.to_retire != 0 {
-            for rail in bits(self.io.to_retire) {
-                self.drain(rail);
-                self.io.fences += 1;
-                for casualty in self.io.lanes[rail].close() {
-                    self.on_failed(rail, casualty, DEAD);
-                }
-                self.io.to_retire &= !(1 << rail);
-            }
-            self.fence(self.io.to_fence)?;
-        }
-        self.visit(usize::MAX);
-        Ok(())
     }
 
     pub(super) fn rescue_all(&mut self, rail: usize) {
@@ -147,11 +124,12 @@ impl<P: Platform> Driver<P> {
         let Some((purpose, route)) = self.io.lanes[rail].awaited(token) else {
             return;
         };
-        if route.neighbour.shunned() >> rail & 1 == 0 || !route.is_open() {
+        let is_fenced_copy = self.is_fenced_copy(rail, purpose, route);
+        if !is_fenced_copy && (route.neighbour.shunned() >> rail & 1 == 0 || !route.is_open()) {
             return;
         }
         let route = route.clone();
-        if purpose.kind.is_message() {
+        if purpose.kind.is_message() || is_fenced_copy {
             // The rail still has the first packet. Without a second, the next tick tries again.
             if self.has_room_for_parcel()
                 && let Some(mut packet) = self.io.packets.take()
@@ -160,6 +138,9 @@ impl<P: Platform> Driver<P> {
                 packet.bytes_mut()[..message.len()].copy_from_slice(message);
                 *packet = message.len();
                 self.io.lanes[rail].abandon(token);
+                if is_fenced_copy {
+                    self.io.lanes[rail].release_target(token);
+                }
                 self.post_again(rail, route, packet, purpose);
             }
         } else if route.neighbour.with(|health| health.is_condemned(rail)) {
@@ -169,11 +150,18 @@ impl<P: Platform> Driver<P> {
                     self.io.lanes[rail].abandon(token);
                     self.excuse_flush(purpose);
                 }
-                // Only closing its endpoint stops it, and a NIC that ignores itself is no loss.
-                Kind::Copy => self.want_mending(0, 1 << rail),
+                Kind::Copy if route.has_landing(rail) => self.want(Repair::Fence, rail),
+                Kind::Copy => self.want(Repair::Retire, rail),
                 _ => {}
             }
         }
+    }
+
+    /// Whether it is a copy through one of our own landing endpoints that has since been closed.
+    pub(super) fn is_fenced_copy(&self, rail: usize, purpose: Purpose, route: &Route<P>) -> bool {
+        purpose.kind == Kind::Copy
+            && route.has_landing(rail)
+            && route.epoch(rail) != self.io.lanes[rail].epoch()
     }
 
     /// Stops waiting for the transmit with `token`, and tells its connection that it will not succeed.
@@ -182,28 +170,13 @@ impl<P: Platform> Driver<P> {
         self.give_up(rail, purpose, cause);
     }
 
-    /// Gives up a write, or the connection of a read, that its rail will not end.
-    pub(super) fn give_up_stalled(&mut self, rail: usize, token: Token, purpose: Purpose) {
-        match purpose.kind {
-            Kind::Piece => self.abandon(rail, token, None),
-            Kind::Fetch => {
-                self.with(purpose.connection, |connection, _| {
-                    Err::<(), _>(connection.link.loss(None))
-                });
-            }
-            _ => {}
-        }
-    }
-
     /// Gives up the writes of sender `id` that a fence has overtaken on a rail that has failed. Its
     /// receiver has just said which of them arrived.
     pub(super) fn abandon_fenced_writes(&mut self, id: ConnectionId) {
         let Some(latest) = self.route_of(id) else {
             return;
         };
-        for rail in bits(latest.neighbour.shunned() | self.io.stalling)
-            .take_while(|&rail| rail < latest.rails())
-        {
+        for rail in bits(latest.neighbour.shunned()).take_while(|&rail| rail < latest.rails()) {
             for token in self.io.lanes[rail].transmit_tokens() {
                 if let Some((purpose, route)) = self.io.lanes[rail].awaited(token)
                     && (purpose.kind, purpose.connection) == (Kind::Piece, id)

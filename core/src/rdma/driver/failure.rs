@@ -33,8 +33,8 @@ impl<P: Platform> Driver<P> {
             }
             Trouble::Stray => self.count_dropped(),
             // A tagged send may rightly wait for ever, so one that hangs could not be told.
-            Trouble::Stalled(_) if self.io.bounds.protocol == Protocol::Rdma => {
-                self.io.stalling |= 1 << rail
+            Trouble::Stalled(cause) if self.io.bounds.protocol == Protocol::Rdma => {
+                self.on_handshake_failed(rail, cause)
             }
             Trouble::Stalled(cause) | Trouble::Fatal(cause) => {
                 self.close_rails(Error::Rail { rail, cause })
@@ -77,7 +77,9 @@ impl<P: Platform> Driver<P> {
                 if let Some(packet) = packet.take() {
                     self.post_again(rail, route.clone(), packet, purpose);
                 }
-                self.shun(&route, purpose.connection, rail, Some(cause), Blame::Rail);
+                if !self.is_fenced_copy(rail, purpose, &route) {
+                    self.shun(&route, purpose.connection, rail, Some(cause), Blame::Rail);
+                }
             }
             (kind, Some(route), _) if kind.is_message() => self.give_up_soon(route, purpose, cause),
             _ => self.give_up(rail, purpose, Some(cause)),

@@ -6,7 +6,9 @@ mod census;
 mod dispatch;
 mod failover;
 mod failure;
+mod handshakes;
 mod outbox;
+mod repairs;
 mod watch;
 
 use alloc::collections::VecDeque;
@@ -16,6 +18,7 @@ use self::calm::Calm;
 use self::census::Census;
 pub(super) use self::census::{Bulletin, Vigil};
 use self::outbox::Parcel;
+use self::repairs::Repairs;
 pub(super) use self::watch::TICK;
 use self::watch::Watch;
 use super::connection::{Connection, Role};
@@ -64,8 +67,8 @@ pub(super) enum Job<P: Platform> {
     /// A receiver whose sender is gone, and which must be told so by this route.
     Dismiss(ConnectionId, FallibleArc<Route<P>>),
     Drop(Box<Connection<P>>),
-    /// Some rails are to be fenced or closed.
-    Mend,
+    /// Some rails await [repairs](repairs).
+    Repair,
     Report(Event),
 }
 
@@ -105,6 +108,7 @@ pub(super) struct Driver<P: Platform> {
     /// It never grows.
     outbox: VecDeque<Parcel<P>>,
     watch: Watch<P>,
+    repairs: Repairs,
     census: Census,
     calm: Calm,
     rounds: usize,
@@ -119,6 +123,7 @@ impl<P: Platform> Driver<P> {
         let transmits: usize = io.lanes.iter().map(|lane| lane.limits().transmits).sum();
         let mut driver = Self {
             watch: Watch::new(io.platform.now()),
+            repairs: Repairs::default(),
             census: Census::default(),
             calm: Calm::default(),
             outbox: VecDeque::with_capacity(4 * transmits),

@@ -3,9 +3,10 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use super::repairs::Repair;
 use super::{Driver, Job};
 use crate::platform::Platform;
-use crate::rail::{MAX_RAILS, RailError, Token};
+use crate::rail::{MAX_RAILS, RailError, Sounding, Token};
 use crate::rdma::connection::Role;
 use crate::rdma::health::{Health, Need, Verdict};
 use crate::rdma::lane::{Kind, Lane};
@@ -24,7 +25,7 @@ const TICK_MAX: Duration = Duration::from_millis(200);
 /// After this many ticks, a transmit or a refusal is overdue.
 const TICKS_OVERDUE: u8 = 5;
 
-/// After this many, on a rail that is known to stall, a write is taken to have.
+/// After this many, a handshake is given up.
 const TICKS_STALLED: u8 = 30;
 
 /// Every connection is looked at within this many ticks.
@@ -32,7 +33,8 @@ const TICKS_PER_SCAN: usize = 16;
 
 const BUSY_FOR: Duration = Duration::from_millis(400);
 
-const UNSEAL_EVERY: Duration = Duration::from_secs(2);
+/// How often a rail whose landing endpoint is missing, or deaf to its own copies, tries for a new one.
+const NEW_LANDINGS_EVERY: Duration = Duration::from_secs(2);
 
 /// A peer that is being probed, by way of one connection's route.
 type Patient<P> = (FallibleArc<Route<P>>, ConnectionId);
@@ -40,7 +42,9 @@ type Patient<P> = (FallibleArc<Route<P>>, ConnectionId);
 pub(super) struct Watch<P: Platform> {
     ticked_at: Instant,
     /// By the driver's clock.
-    unsealed_at: Instant,
+    new_landings_at: Instant,
+    /// Whether each rail's copies were then newly waiting for a handshake.
+    own_handshakes: [bool; MAX_RAILS],
     /// Until when each rail counts as busy, since an overdue transmit has ended there.
     busy_until: [Instant; MAX_RAILS],
     next_to_scan: usize,
@@ -52,7 +56,8 @@ impl<P: Platform> Watch<P> {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             ticked_at: now,
-            unsealed_at: Instant(0),
+            new_landings_at: Instant(0),
+            own_handshakes: Default::default(),
             busy_until: Default::default(),
             next_to_scan: 0,
             patients: Vec::with_capacity(MAX_CONNECTIONS as usize + 1),
@@ -82,7 +87,7 @@ impl<P: Platform> Driver<P> {
         (self.watch.ticked_at, self.io.clock) = (now, self.io.clock.plus(elapsed.min(TICK_MAX)));
         // An answer that nobody has read is not silence.
         (0..self.io.lanes.len()).for_each(|rail| _ = self.drain(rail));
-        self.look_at_sealed_rails();
+        self.look_at_rails();
         self.look_at_transmits();
         self.look_at_refusals();
         if !(self.watch.patients.is_empty() && self.outbox.is_empty()) {
@@ -107,13 +112,20 @@ impl<P: Platform> Driver<P> {
         self.io.observer.time_next_requests();
     }
 
-    /// A NIC that had no endpoint to give when it was fenced may have one now.
-    fn look_at_sealed_rails(&mut self) {
-        if self.io.clock.since(self.watch.unsealed_at) >= UNSEAL_EVERY {
-            self.watch.unsealed_at = self.io.clock;
+    fn look_at_rails(&mut self) {
+        for rail in 0..self.io.lanes.len() {
+            if self.io.lanes[rail].wants_mending() {
+                self.want(Repair::Mend, rail);
+            }
+        }
+        if self.io.clock.since(self.watch.new_landings_at) >= NEW_LANDINGS_EVERY {
+            self.watch.new_landings_at = self.io.clock;
             for rail in 0..self.io.lanes.len() {
-                if self.io.lanes[rail].is_sealed() {
-                    self.want_mending(1 << rail, 0);
+                let was_awaited = self.watch.own_handshakes[rail];
+                let is_awaited = self.awaits_own_handshake(rail);
+                self.watch.own_handshakes[rail] = is_awaited && !was_awaited;
+                if self.io.lanes[rail].is_sealed() || (is_awaited && was_awaited) {
+                    self.want(Repair::Fence, rail);
                 }
             }
         }
@@ -132,10 +144,11 @@ impl<P: Platform> Driver<P> {
                 let route = route.clone();
                 let age = self.io.lanes[rail].age(token);
                 let is_dead = || route.neighbour.with(|health| health.is_condemned(rail));
-                if (age >= TICKS_STALLED && self.io.stalling >> rail & 1 == 1)
-                    || (age == u8::MAX && is_dead())
-                {
-                    self.give_up_stalled(rail, token, purpose);
+                // No fence stops a read, so it cannot be done again.
+                if age == u8::MAX && purpose.kind == Kind::Fetch && is_dead() {
+                    self.with(purpose.connection, |connection, _| {
+                        Err::<(), _>(connection.link.loss(None))
+                    });
                 }
                 if age >= TICKS_OVERDUE {
                     // Under SENDRECV a send waits for the peer's user, so it is never late.
@@ -168,7 +181,11 @@ impl<P: Platform> Driver<P> {
             else {
                 continue;
             };
-            connection.ticks_refused = connection.ticks_refused.saturating_add(1);
+            connection.ticks_refused += 1;
+            let is_stalled = connection.ticks_refused == TICKS_STALLED;
+            if is_stalled {
+                connection.ticks_refused = TICKS_OVERDUE;
+            }
             if connection.ticks_refused >= TICKS_OVERDUE {
                 let (route, id) = (connection.link.route.clone(), connection.link.id);
                 if matches!(&connection.role, Role::Receiver(incoming) if incoming.awaits_loopback())
@@ -176,6 +193,9 @@ impl<P: Platform> Driver<P> {
                     self.consider(&self.io.loopback.clone(), id, Need::Overdue);
                 }
                 self.consider(&route, id, Need::Overdue);
+                if is_stalled {
+                    self.give_up_handshakes(id, !route.neighbour.shunned());
+                }
             }
         }
     }
@@ -275,12 +295,23 @@ impl<P: Platform> Driver<P> {
         let busy = (0..MAX_RAILS).fold(0, |set, rail| {
             set | u8::from(now < self.watch.busy_until[rail]) << rail
         });
-        match route.neighbour.with(|health| {
-            health.review(now, (reached, busy), |rail, was_probed| {
-                lanes[rail].sound(route, was_probed)
-            })
-        }) {
+        // A NIC that does not even answer itself needs no telling from a pause.
+        let loopback = &self.io.loopback;
+        let is_peer = !route.leads_to(&loopback.neighbour);
+        let self_silent = loopback.neighbour.with(|health| health.unanswered());
+        let mut is_in_doubt = false;
+        let sound = |rail: usize, was_probed| match lanes[rail].sound(route, was_probed) {
+            Sounding::Unknown if is_peer && self_silent >> rail & 1 == 1 => Sounding::Silent,
+            sounding => {
+                is_in_doubt |= sounding == Sounding::Unknown;
+                sounding
+            }
+        };
+        match (route.neighbour).with(|health| health.review(now, (reached, busy), sound)) {
             Verdict::Pending => {
+                if is_in_doubt {
+                    self.consider(&self.io.loopback.clone(), id, Need::Overdue);
+                }
                 self.post_probes(route);
                 return true;
             }
@@ -338,7 +369,7 @@ impl<P: Platform> Driver<P> {
                     continue;
                 };
                 if purpose.kind == Kind::Copy {
-                    self.want_mending(0, 1 << rail);
+                    self.want(Repair::Retire, rail);
                 } else {
                     self.abandon(rail, token, cause);
                 }

@@ -199,6 +199,7 @@ impl<P: Platform> Incoming<P> {
             .route
             .nearest(link.route.first_home(), io.loopback.neighbour.shunned());
         io.transmitting |= 1 << rail;
-        io.lanes[rail].copy_out(&io.loopback, packet, span, purpose)
+        let route = io.own_landings.on(rail).unwrap_or(&io.loopback);
+        io.lanes[rail].copy_out(route, packet, span, purpose)
     }
 }

@@ -78,8 +78,8 @@ impl<P: Platform> Incoming<P> {
         receipt
     }
 
-    /// The sender's write failed. If a fence of ours explains that, it must be told of the fence.
-    /// If none does, it may still land, and one is needed: then this returns true.
+    /// The sender cannot write. If a fence of ours explains that, it must be told of the fence.
+    /// If none does, one is needed: then this returns true.
     pub(in crate::rdma) fn on_fence(
         &mut self,
         link: &mut Link<P>,
@@ -97,7 +97,8 @@ impl<P: Platform> Incoming<P> {
                 run.count = 0;
             }
             (run.count, run.oldest_receive, run.last_at) = (run.count + 1, self.oldest, io.clock);
-            if !link.route.neighbour.fails_over || run.count > FUTILE_FENCES_MAX {
+            let is_fatal = fence.write_failed != 0 && !link.route.neighbour.fails_over;
+            if is_fatal || run.count > FUTILE_FENCES_MAX {
                 return Err(Error::PeerWriteFailed(rail));
             }
         }

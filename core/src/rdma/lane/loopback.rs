@@ -1,10 +1,10 @@
 //! Operations from a lane to itself, for device memory, which only the NIC may touch.
 //!
-//! In each, `loopback` leads to this lane's own stable endpoint.
+//! In each, `loopback` leads to this lane's own endpoints.
 
 use super::{Kind, Lane, Purpose, local};
 use crate::platform::Platform;
-use crate::rail::{Local, Post, Rail, Region};
+use crate::rail::{Local, Post, Rail, Region, Token};
 use crate::rdma::Error;
 use crate::rdma::memory::Span;
 use crate::rdma::packet::Packet;
@@ -60,7 +60,7 @@ impl<P: Platform> Lane<P> {
             len,
             ..whole
         };
-        let to = loopback.stable(self.index);
+        let to = (loopback.landing(self.index)).unwrap_or(loopback.stable(self.index));
         let target = span.regions()[self.index].remote(span.address_of(0, purpose.len));
         // SAFETY: rules 1 to 3. The target lies in the span, which the user leaves alone.
         let post = unsafe { self.rail.post_write(to, payload, target, None, token) }
@@ -71,6 +71,11 @@ impl<P: Platform> Lane<P> {
             (operation.packet, operation.hold) = (packet.take(), Some(hold));
         }
         Ok(post)
+    }
+
+    /// Lets go of the target of the copy that has `token`. A fence has stopped it.
+    pub(in crate::rdma) fn release_target(&mut self, token: Token) {
+        (self.custody).release(self.operations[usize::from(token.0)].hold.take());
     }
 
     /// Whether a [copy](Self::copy_out) into a buffer of `connection` is in flight.

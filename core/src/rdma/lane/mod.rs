@@ -3,8 +3,9 @@
 //! # Access rules
 //!
 //! 1. An operation's packet, route and hold on the user's memory are in `operations` from when the
-//!    rail accepts it, until its end has been polled or the rail has been closed. Only an offloaded
-//!    write may let go of its hold sooner.
+//!    rail accepts it, until its end has been polled or the rail has been closed. It lets go of
+//!    its hold sooner only if the rail [allows that](Rail::lets_go_of_regions), or it is a copy that
+//!    is fenced off.
 //! 2. A token is in one of the free lists exactly while its operation is [`Kind::None`].
 //! 3. A lane is given only packets, spans and routes of its own engine, so region and path number
 //!    `index` belong to its rail. Connections check the user's slices with `check_engine`.
@@ -32,7 +33,7 @@ use super::pinned::{Custody, Hold};
 use super::route::Route;
 use super::wire::{ConnectionId, PACKET_BYTES};
 use super::{Error, Protocol, rarely};
-use crate::platform::{Platform, RailOf, RegionOf};
+use crate::platform::{DirectoryOf, Platform, RailOf, RegionOf};
 use crate::rail::{Address, Confirm, Limits, Local, Post, Rail, Remote, TaggedLimits, Token};
 use crate::sync::FallibleArc;
 
@@ -137,6 +138,23 @@ impl<P: Platform> Lane<P> {
 
     pub(super) fn confirms_at_a_cost(&self) -> bool {
         self.rail.confirms_at_a_cost()
+    }
+
+    pub(super) fn directory(&self) -> DirectoryOf<P> {
+        self.rail.directory()
+    }
+
+    /// Whether it refuses what goes through the landing endpoint of `route`, for want of a handshake.
+    pub(super) fn awaits_handshake(&self, route: &Route<P>) -> bool {
+        (route.landing(self.index)).is_ok_and(|landing| self.rail.awaits_handshake(landing))
+    }
+
+    pub(super) fn wants_mending(&self) -> bool {
+        self.rail.wants_mending()
+    }
+
+    pub(super) fn mend(&mut self) {
+        self.rail.mend();
     }
 
     pub(super) fn is_sealed(&self) -> bool {

@@ -55,10 +55,9 @@ impl<P: Platform> Lane<P> {
     /// What is in the packet of that transmit. The rail only reads it.
     pub(in crate::rdma) fn message(&self, token: Token) -> &[u8] {
         let operation = &self.operations[usize::from(token.0)];
-        let packet = operation
-            .packet
-            .as_ref()
-            .filter(|_| operation.purpose.kind.is_message());
+        let packet = operation.packet.as_ref().filter(|_| {
+            operation.purpose.kind.is_message() || operation.purpose.kind == Kind::Copy
+        });
         packet.map_or(&[], |packet| &packet.bytes()[..**packet])
     }
 
@@ -113,7 +112,7 @@ impl<P: Platform> Lane<P> {
         self.release_holds(pinned, |_| true);
     }
 
-    /// An offloaded transmit can let go if dropping `pinned` will stop it, or its bytes can land nowhere.
+    /// Where the rail allows, a transmit can let go if dropping `pinned` will stop it, or its bytes can land nowhere.
     fn release_holds(&mut self, pinned: &Pinned<P>, wanted: impl Fn(Kind) -> bool) {
         let is_last = pinned.is_last_user_of_its_regions();
         for operation in &mut self.operations[..self.routed_tokens] {
@@ -125,7 +124,11 @@ impl<P: Platform> Lane<P> {
                 }
                 _ => false,
             };
-            if can && wanted(kind) && self.rail.is_offloaded() && holds(&operation.hold, pinned) {
+            if can
+                && wanted(kind)
+                && self.rail.lets_go_of_regions()
+                && holds(&operation.hold, pinned)
+            {
                 self.custody.release(operation.hold.take());
             }
         }

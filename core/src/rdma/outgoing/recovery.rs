@@ -19,7 +19,9 @@ use crate::sync::FallibleArc;
 pub(super) struct Recovery {
     /// The rails with frozen pieces.
     frozen: u8,
-    /// Those of them that the receiver has been told of.
+    /// Those on which the handshake with the landing endpoint is given up.
+    stalled: u8,
+    /// Those of either kind that the receiver has been told of.
     reported: u8,
     /// Why the first piece froze.
     cause: Option<Error>,
@@ -60,6 +62,12 @@ impl<P: Platform> Outgoing<P> {
             self.requeue(request);
         }
         link.needs_visit = true;
+    }
+
+    /// Asks for other landing endpoints on `rails`. Nothing was written to these, so no piece freezes.
+    pub(in crate::rdma) fn on_handshakes_stalled(&mut self, link: &mut Link<P>, rails: u8) {
+        self.recovery.stalled |= rails;
+        link.needs_visit |= rails != 0;
     }
 
     /// The message that carried a send has failed. Returns whether it arrived nonetheless, as it
@@ -149,6 +157,7 @@ impl<P: Platform> Outgoing<P> {
             .retain(|request| self.sends[request.index()].is_some());
         self.recovery = Recovery {
             frozen,
+            stalled: 0,
             reported: 0,
             cause: self.recovery.cause.filter(|_| frozen != 0),
         };
@@ -162,12 +171,19 @@ impl<P: Platform> Outgoing<P> {
 
     /// Reports failed writes, and writes that landed unseen. Returns whether nothing is left.
     pub(super) fn notify(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
-        for rail in bits(self.recovery.frozen & !self.recovery.reported) {
+        let Recovery {
+            frozen,
+            stalled,
+            reported,
+            ..
+        } = self.recovery;
+        for rail in bits((frozen | stalled) & !reported) {
             if !link.notify(
                 io,
                 &Fence {
                     rail: rail as u8,
                     epoch: link.route.epoch(rail).into(),
+                    write_failed: frozen >> rail & 1,
                 },
             )? {
                 return Ok(false);

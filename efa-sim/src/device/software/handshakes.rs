@@ -142,6 +142,7 @@ impl Device {
         };
         let theirs = peer.and_then(|peer| peer.features).unwrap_or(assumed);
         let emulates_mismatch = self.settings.release != Release::V1_22
+            && !endpoint.options.homogeneous_peers
             && header.has_immediate
             && theirs.unsolicited_writes != ours.unsolicited_writes;
         match header.kind {

@@ -25,7 +25,7 @@ use crate::wire::{Header, Kind, Name, Packet};
 #[derive(Debug, Default)]
 pub(super) struct Software {
     /// The inbox has no buffers until the first poll.
-    was_polled: bool,
+    has_buffers: bool,
     inbox: VecDeque<Packet>,
     peers: HashMap<Name, Peer>,
     /// The operations that wait for a handshake.
@@ -43,7 +43,7 @@ impl Software {
     }
 
     pub(super) fn accept(&mut self, packet: &Packet) -> Result<(), Status> {
-        if !self.was_polled || self.inbox.len() == limits::RECEIVES {
+        if !self.has_buffers || self.inbox.len() == limits::RECEIVES {
             return Err(Status::ReceiverNotReady);
         }
         self.inbox.push_back(packet.clone());
@@ -66,14 +66,18 @@ impl Device {
                 && it.name.is_some()
                 && it.queues().any(|id| id == queue)
         });
-        for id in endpoints.map(|(id, _)| id).collect::<Vec<_>>() {
+        let endpoints: Vec<_> = endpoints.map(|(id, _)| id).collect();
+        // An old release gives buffers only to the endpoints that a queue has at its first read.
+        let was_read = mem::replace(&mut self.queues[queue].was_read, true);
+        let serves_all = !was_read || self.settings.release != Release::V1_22;
+        for id in endpoints {
+            self.endpoints[id].software.has_buffers |= serves_all;
             self.progress(id, now);
         }
     }
 
     fn progress(&mut self, id: Id, now: Instant) {
         let software = &mut self.endpoints[id].software;
-        software.was_polled = true;
         let (inbox, refused) = (
             mem::take(&mut software.inbox),
             mem::take(&mut software.refused),

@@ -197,14 +197,6 @@ fn an_error_that_locks_the_queue_is_taken_before_endpoints_change() {
 }
 
 #[test]
-fn a_fence_is_refused_if_the_new_endpoint_would_be_deaf() {
-    let domain = disguise::open_with_profile(0, 0, 0, DEPTH, |it| it.serves_late_endpoints = false);
-    let mut pair = Pair::on(&open(&loopback()), &domain, 100);
-    assert_eq!(pair.far.rail.fence().unwrap_err().code, libc::EOPNOTSUPP);
-    pair.assert_write_lands(LANDING, 1);
-}
-
-#[test]
 fn a_failed_request_for_a_handshake_stalls_but_a_peers_failed_write_does_not() {
     let mut node = handshaking_node();
     let mut stalls = |flags| {

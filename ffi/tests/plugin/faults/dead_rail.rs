@@ -54,15 +54,6 @@ impl Case {
         }
     }
 
-    /// The `efa` fabric never again delivers messages on a path that has lost one.
-    fn on(self, setup: Setup) -> Self {
-        let story = match setup.fabric {
-            "efa" => Story::NeverMended,
-            _ => self.story,
-        };
-        Self { story, ..self }
-    }
-
     fn at_either_end(outages: &[Outage]) -> impl Iterator<Item = Self> {
         (outages.iter()).flat_map(|&outage| [SENDER, RECEIVER].map(|end| Self::new(outage, end)))
     }
@@ -189,7 +180,6 @@ fn survive(setups: &[Setup], cases: impl Iterator<Item = Case>) {
     for (turn, case) in cases.enumerate() {
         for (place, &setup) in setups.iter().enumerate() {
             if is_exhaustive() || place == (turn + turn / setups.len()) % setups.len() {
-                let case = case.on(setup);
                 let job = job_on(setup).with_rank_on(RECEIVER, setup.with(case.memory));
                 jobs.push((job.case(case), case));
             }
@@ -203,8 +193,10 @@ fn survive(setups: &[Setup], cases: impl Iterator<Item = Case>) {
 }
 
 const BOTH_WAYS: &[Outage] = &[Outage::ERRORS, Outage::SILENCE];
-const SILENT_NIC: Outage = Outage::Cut("requests:both:self:silent");
-const WHOLE_NIC: &[Outage] = &[Outage::Cut("requests:both:self"), SILENT_NIC];
+const WHOLE_NIC: &[Outage] = &[
+    Outage::Cut("requests:both:self"),
+    Outage::Cut("requests:both:self:silent"),
+];
 const ALL_BUT_ONE: [&[usize]; 4] = [&[0, 1, 2], &[3, 0, 1], &[2, 3, 0], &[1, 2, 3]];
 
 #[test]
@@ -247,18 +239,7 @@ fn rails_die_under_eager_messages() {
                 ..case
             })
         });
-    // A NIC that is silent under its own copy into GPU memory is closed for good.
-    let cases = cases
-        .into_iter()
-        .flatten()
-        .map(|case| match (case.outage, case.victim) {
-            (SILENT_NIC, RECEIVER) => Case {
-                story: Story::NeverMended,
-                ..case
-            },
-            _ => case,
-        });
-    survive(&SIMULATED, cases);
+    survive(&SIMULATED, cases.into_iter().flatten());
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod outage;
 mod veth;
 
 mod dead_rail;
+mod lost_packets;
 mod silent_peer;
 mod uneven_rails;
 

@@ -14,7 +14,7 @@ use crate::job::{Job, Started, finish_all};
 use crate::rank::{RECEIVER, Rank, SENDER};
 use crate::setup::Setup;
 use crate::signals::{await_stop, die_here, signal, stop_here};
-use crate::traffic::assert_usable;
+use crate::traffic::{assert_usable, poll};
 
 /// Longer than the plugin bears any silence.
 const STOPPED_FOR: Duration = Duration::from_secs(26);
@@ -182,29 +182,44 @@ fn wait_out_a_stop(setup: Setup) -> Started {
     })
 }
 
-/// Whether the plugin promises an error, and to spare the bystander. `docs/failures.md` says why not.
-fn is_promised(setup: Setup, fate: Fate, victim: usize) -> bool {
-    let looks_stopped = fate == Fate::CutOff(Outage::SILENCE) && setup.fabric == "efa";
-    let must_abort_without_fence = setup == Setup::P5_OLD && victim == SENDER;
-    !looks_stopped && !must_abort_without_fence
+fn wait_out_a_stopped_listener(setup: Setup) -> Started {
+    let job = Job::of(2).on(setup).case("stopped listener");
+    job.start(|rank| {
+        let (context, log) = (hosts::boot(rank)?, Capture::all_threads());
+        if rank.number == RECEIVER {
+            let mut listener = rank.listen(&context, SENDER)?;
+            stop_here(rank);
+            let _comm = poll(|| listener.accept())?;
+            rank.barrier("connected");
+        } else {
+            let (victim, since) = (await_stop(rank), Instant::now());
+            let handle = rank.hear(&format!("handle-{SENDER}-{RECEIVER}"));
+            let mut connector = context.connector(setup.device, Handle(handle.try_into().unwrap()));
+            while since.elapsed() < STOPPED_FOR {
+                assert!(connector.connect()?.is_none(), "it connected");
+                thread::sleep(NAP);
+            }
+            signal(victim, libc::SIGCONT);
+            let _comm = poll(|| connector.connect())?;
+            rank.barrier("connected");
+        }
+        assert_eq!(log.warnings(), [""; 0]);
+        rank.barrier("checked");
+        context.finalize()
+    })
 }
 
 fn start_all(setup: Setup, fates: &[Fate]) -> Vec<Started> {
-    let mut jobs = vec![wait_out_a_stop(setup)];
+    let mut jobs = vec![wait_out_a_stop(setup), wait_out_a_stopped_listener(setup)];
     let mut cases = vec![(RECEIVER, Moment::MidStream), (SENDER, Moment::Waiting)];
     if is_exhaustive() || setup == Setup::VETH {
         cases.extend([(SENDER, Moment::MidStream), (RECEIVER, Moment::Waiting)]);
     }
     for &fate in fates {
         for &(victim, moment) in &cases {
-            if is_promised(setup, fate, victim) {
-                jobs.push(lose(setup, victim, fate, moment));
-            }
+            jobs.push(lose(setup, victim, fate, moment));
         }
-        // Until a first answer, such silence cannot be told from a listener that is stopped.
-        if fate != Fate::CutOff(Outage::SILENCE) {
-            jobs.push(never_reach(setup, fate));
-        }
+        jobs.push(never_reach(setup, fate));
     }
     jobs
 }
@@ -213,15 +228,19 @@ fn start_all(setup: Setup, fates: &[Fate]) -> Vec<Started> {
 fn on_the_simulated_efa_only_a_stopped_peer_is_waited_for() {
     let [errors, silence] = [Outage::ERRORS, Outage::SILENCE].map(Fate::CutOff);
     let fates = [Fate::Killed, errors, silence];
+    // With no NIC to answer a knock, only the silence of our own shows that it is no pause.
+    let dead_nics = Fate::CutOff(Outage::Cut("requests:both:self:silent"));
+    let deaf = lose(Setup::P5_EFA, RECEIVER, dead_nics, Moment::Waiting);
     if is_exhaustive() {
         SIMULATED
             .into_iter()
             .for_each(|setup| finish_all(start_all(setup, &fates)));
     } else {
-        let shares = [&fates[..], &[], &[errors], &[Fate::Killed]];
+        let shares = [&fates[..], &[], &[errors], &[Fate::Killed, silence]];
         let shares = SIMULATED.into_iter().zip(shares);
         finish_all(shares.flat_map(|(setup, fates)| start_all(setup, fates)));
     }
+    finish_all([deaf]);
 }
 
 #[test]

@@ -1,0 +1,77 @@
+//! A rail's own handshake is lost, though its path works.
+
+use std::time::Duration;
+
+use multirail_core::memory::MemoryKind;
+use multirail_core::rdma::Options;
+use multirail_core::sim::Fate;
+
+use crate::failover::{hosts, news, rails_in_use, rig, within};
+use crate::rig::{Arena, nth_writes};
+
+const MIB: usize = 1 << 20;
+const SECOND: Duration = Duration::from_secs(1);
+const UNREPORTED: Fate = Fate::Stall { is_reported: false };
+
+#[test]
+fn the_write_goes_through_a_new_landing_endpoint_and_the_rail_stays_in_use() {
+    for (is_reported, time) in [(true, SECOND / 10), (false, 2 * SECOND)] {
+        let rig = rig(true);
+        let [north, south] = hosts(&rig);
+        let mut pair = rig.connect(&north.engine, &south.engine);
+        rig.watch(nth_writes(1..2, Fate::Stall { is_reported }));
+        within(&rig, time, || rig.transfer(&mut pair.0, &mut pair.1, MIB));
+        rig.idle(SECOND);
+        assert_eq!(rails_in_use(&rig, &mut pair), [0, 1, 2, 3]);
+        assert_eq!([news(&north), news(&south)].concat(), [""; 0]);
+    }
+}
+
+#[test]
+fn it_takes_neither_failover_nor_a_second_rail() {
+    for (rails, failover) in [(4, false), (1, true)] {
+        let (rig, mut options) = (rig(true), Options::default());
+        options.failover = failover;
+        let [north, south] = ["north", "south"].map(|name| rig.host(name, rails, options));
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        rig.watch(nth_writes(0..1, UNREPORTED));
+        within(&rig, 2 * SECOND, || {
+            rig.transfer(&mut sender, &mut receiver, MIB)
+        });
+    }
+}
+
+#[test]
+fn a_receiver_that_is_paused_meanwhile_is_waited_for() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let from = Arena::patterned(&north.engine, MIB);
+    let into = Arena::new(&south.engine, MIB);
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.settle();
+    rig.watch(nth_writes(0..1, UNREPORTED));
+    let paused = rig.pause(1);
+    let send = rig.send(&mut sender, from.all(), 0);
+    rig.idle(50 * SECOND);
+    assert_eq!(sender.test(send), Ok(None));
+    drop(paused);
+    assert_eq!(rig.sent(&mut sender, send), Ok(MIB));
+    rig.received(&mut receiver, receive).unwrap();
+    assert!(into.read(0..MIB) == from.read(0..MIB));
+}
+
+#[test]
+fn the_copy_of_an_eager_message_gets_a_new_landing_endpoint_too() {
+    let rig = rig(true);
+    let (mut sender, mut receiver) = rig.pair();
+    let from = Arena::patterned(sender.engine(), 100);
+    let into = Arena::of_kind(receiver.engine(), 100, MemoryKind::Cuda(0));
+    rig.send(&mut sender, from.all(), 0);
+    rig.settle();
+    rig.watch(nth_writes(0..1, UNREPORTED));
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    let sizes = within(&rig, 5 * SECOND, || rig.received(&mut receiver, receive));
+    assert_eq!(sizes, Ok(vec![100]));
+    assert_eq!(into.read(0..100), from.read(0..100));
+}
