@@ -131,6 +131,10 @@ impl Health {
         self.shunned
     }
 
+    pub(super) fn is_probing(&self) -> bool {
+        self.round.is_some()
+    }
+
     /// The rails whose probe is in flight.
     pub(super) fn unanswered(&self) -> u8 {
         self.with(Probe::InFlight)

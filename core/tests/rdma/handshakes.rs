@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use multirail_core::memory::MemoryKind;
 use multirail_core::rdma::Options;
-use multirail_core::sim::Fate;
+use multirail_core::sim::{Fate, Kind};
 
-use crate::failover::{hosts, news, rails_in_use, rig, within};
+use crate::failover::{ERRORS, SILENCE, hosts, news, rails_in_use, rig, within};
 use crate::rig::{Arena, nth_writes};
 
 const MIB: usize = 1 << 20;
@@ -24,6 +24,38 @@ fn the_write_goes_through_a_new_landing_endpoint_and_the_rail_stays_in_use() {
         rig.idle(SECOND);
         assert_eq!(rails_in_use(&rig, &mut pair), [0, 1, 2, 3]);
         assert_eq!([news(&north), news(&south)].concat(), [""; 0]);
+    }
+}
+
+#[test]
+fn while_its_reply_cannot_get_back_the_rail_is_shunned_and_nothing_is_fenced() {
+    for outage in [ERRORS, SILENCE] {
+        let rig = rig(true);
+        let [north, south] = hosts(&rig);
+        let mut pair = rig.connect(&north.engine, &south.engine);
+        rig.network.cut(south.nics[2], north.nics[2], outage);
+        let seen = rig.watch(|posting| match (posting.nic, posting.kind, posting.len) {
+            (2, Kind::Write, 1..) => UNREPORTED,
+            _ => Fate::Deliver,
+        });
+        for _ in 0..12 {
+            within(&rig, 2 * SECOND, || {
+                rig.transfer(&mut pair.0, &mut pair.1, MIB)
+            });
+            rig.idle(SECOND / 4);
+        }
+        let writes = seen.of(Kind::Write).into_iter();
+        let handshakes = writes.filter(|write| write.nic == 2 && write.len > 0);
+        assert_eq!(handshakes.count(), 1);
+        let warnings = news(&north).into_iter().filter(|it| it.contains("is down"));
+        assert_eq!(warnings.count(), 1);
+
+        rig.watch(|_| Fate::Deliver);
+        rig.mend([&north, &south], 2);
+        rig.idle(20 * SECOND);
+        rig.transfer(&mut pair.0, &mut pair.1, MIB);
+        rig.idle(SECOND);
+        assert_eq!(rails_in_use(&rig, &mut pair), [0, 1, 2, 3]);
     }
 }
 
@@ -50,7 +82,7 @@ fn a_receiver_that_is_paused_meanwhile_is_waited_for() {
     let into = Arena::new(&south.engine, MIB);
     let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
     rig.settle();
-    rig.watch(nth_writes(0..1, UNREPORTED));
+    rig.watch(nth_writes(0..4, UNREPORTED));
     let paused = rig.pause(1);
     let send = rig.send(&mut sender, from.all(), 0);
     rig.idle(50 * SECOND);

@@ -71,45 +71,53 @@ impl<P: Platform> Driver<P> {
         });
     }
 
-    /// Spares the peer the time that it would take to find out. Nothing depends on it.
+    /// Spares the peer the time that it would take to find out, or answers its [plea](Self::on_plea).
+    /// Returns false if that must be tried again.
     pub(super) fn tell_peer_to_shun(
         &mut self,
         route: &FallibleArc<Route<P>>,
         id: ConnectionId,
         rail: usize,
-    ) {
-        if route.is_open() && !route.leads_to(&self.io.loopback.neighbour) {
-            self.with(id, |connection, io| {
-                if connection.link.peer.is_some() && !connection.has_ended() {
-                    _ = connection.link.notify(io, &Shun { rail: rail as u8 });
-                }
-                Ok(())
-            });
+    ) -> bool {
+        if !route.is_open() || route.leads_to(&self.io.loopback.neighbour) {
+            return false;
         }
+        let is_refused = self.with(id, |connection, io| {
+            let listens = connection.link.peer.is_some() && !connection.has_ended();
+            Ok(listens && connection.link.notify(io, &Shun { rail: rail as u8 }) != Ok(true))
+        });
+        is_refused != Some(true)
     }
 
     /// Returns `None` if the message came to nothing.
     #[cold]
     pub(super) fn on_shun(&mut self, id: ConnectionId, Shun { rail }: Shun) -> Option<()> {
         let (route, rail) = (self.route_of(id)?, usize::from(rail));
-        (route.neighbour.fails_over && rail < route.rails())
-            .then(|| self.shun(&route, id, rail, None, Blame::RailByHearsay))
+        (route.neighbour.fails_over && rail < route.rails()).then(|| {
+            self.with_sender(id, |outgoing, _, _| {
+                outgoing.forget_stall(rail);
+                Ok(())
+            });
+            self.shun(&route, id, rail, None, Blame::RailByHearsay);
+        })
     }
 
     /// Likewise.
     #[cold]
     pub(super) fn on_fence(&mut self, id: ConnectionId, fence: Fence) -> Option<()> {
         if self.with_receiver(id, |incoming, link, io| incoming.on_fence(link, io, fence))? {
-            self.want(Repair::Fence, fence.rail.into());
-            if fence.write_failed != 0 {
-                let route = self.route_of(id)?;
-                self.shun(&route, id, fence.rail.into(), None, Blame::Rail);
+            if fence.write_failed == 0 {
+                self.on_plea(id, fence.rail);
+                return Some(());
             }
+            self.want(Repair::Fence, fence.rail.into());
+            let route = self.route_of(id)?;
+            self.shun(&route, id, fence.rail.into(), None, Blame::Rail);
         }
         Some(())
     }
 
-    fn route_of(&mut self, id: ConnectionId) -> Option<FallibleArc<Route<P>>> {
+    pub(super) fn route_of(&mut self, id: ConnectionId) -> Option<FallibleArc<Route<P>>> {
         self.with(id, |connection, _| Ok(connection.link.route.clone()))
     }
 

@@ -17,6 +17,7 @@ use alloc::vec::Vec;
 use self::calm::Calm;
 use self::census::Census;
 pub(super) use self::census::{Bulletin, Vigil};
+use self::handshakes::Pleas;
 use self::outbox::Parcel;
 use self::repairs::Repairs;
 pub(super) use self::watch::TICK;
@@ -109,6 +110,7 @@ pub(super) struct Driver<P: Platform> {
     outbox: VecDeque<Parcel<P>>,
     watch: Watch<P>,
     repairs: Repairs,
+    pleas: Pleas,
     census: Census,
     calm: Calm,
     rounds: usize,
@@ -124,6 +126,7 @@ impl<P: Platform> Driver<P> {
         let mut driver = Self {
             watch: Watch::new(io.platform.now()),
             repairs: Repairs::default(),
+            pleas: Pleas::new(),
             census: Census::default(),
             calm: Calm::default(),
             outbox: VecDeque::with_capacity(4 * transmits),

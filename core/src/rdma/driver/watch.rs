@@ -25,8 +25,8 @@ const TICK_MAX: Duration = Duration::from_millis(200);
 /// After this many ticks, a transmit or a refusal is overdue.
 const TICKS_OVERDUE: u8 = 5;
 
-/// After this many, a handshake is given up.
-const TICKS_STALLED: u8 = 30;
+/// After this many, a handshake is given up. A rail that is dead has been found so by then.
+const TICKS_STALLED: u8 = 22;
 
 /// Every connection is looked at within this many ticks.
 const TICKS_PER_SCAN: usize = 16;
@@ -105,6 +105,7 @@ impl<P: Platform> Driver<P> {
                 self.watch.patients.swap_remove(next);
             }
         }
+        self.look_at_pleas();
         if !is_calm {
             self.take_census();
         }
@@ -194,7 +195,7 @@ impl<P: Platform> Driver<P> {
                 }
                 self.consider(&route, id, Need::Overdue);
                 if is_stalled {
-                    self.give_up_handshakes(id, !route.neighbour.shunned());
+                    self.give_up_handshakes(id, !route.neighbour.shunned(), None);
                 }
             }
         }

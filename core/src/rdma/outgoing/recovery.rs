@@ -70,6 +70,12 @@ impl<P: Platform> Outgoing<P> {
         link.needs_visit |= rails != 0;
     }
 
+    /// The receiver would rather have `rail` shunned, so it must be asked anew if that stalls again.
+    pub(in crate::rdma) fn forget_stall(&mut self, rail: usize) {
+        self.recovery.stalled &= !(1 << rail);
+        self.recovery.reported &= self.recovery.frozen | self.recovery.stalled;
+    }
+
     /// The message that carried a send has failed. Returns whether it arrived nonetheless, as it
     /// has if only its acknowledgement was lost to the receiver's closing.
     pub(in crate::rdma) fn on_message_failed(

@@ -267,6 +267,16 @@ fn a_connection_is_made_over_the_last_rail() {
 }
 
 #[test]
+fn a_rail_is_dead_one_way_before_its_first_handshake() {
+    let outages = ["requests:out", "requests:out:silent", "replies:in:silent"].map(Outage::Cut);
+    let cases = outages.map(|outage| Case {
+        dies_before_connect: true,
+        ..Case::new(outage, RECEIVER)
+    });
+    survive(&[Setup::P5_OLD], cases.into_iter());
+}
+
+#[test]
 fn buffers_are_replaced_while_a_rail_is_dead() {
     let story = Story::NewBuffers;
     let cases = Case::at_either_end(&[Outage::Cut("late:both"), Outage::Cut("late:both:silent")]);
