@@ -11,14 +11,14 @@ NO_STD_CRATE := -p multirail-no-std-test --target-dir "$(TARGET_DIR)/no-std" --c
 # would write the same file, so this one has a folder of its own.
 LTO_CRATE := -p multirail-ffi --crate-type cdylib --target-dir "$(TARGET_DIR)/lto"
 PLUGIN := libnccl_net_multirail.so
-# A Python that has PyTorch, for the GPU test.
+# A Python that has PyTorch, for the GPU test and benchmark.
 PYTHON ?= python3
 OTHER_NAME ?= $(notdir $(OTHER))
 CHART ?= $(TARGET_DIR)/bench.svg
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
-.PHONY: help soak demo demo-p5 build plugin install uninstall dist qualify bench bench-core loom-mutants fuzz endurance deps deps-lint
+.PHONY: help soak demo demo-p5 build plugin install uninstall dist qualify bench bench-core bench-gpu loom-mutants fuzz endurance deps deps-lint
 .PHONY: test lint test-rust instructions examples test-no-std package test-install doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
@@ -63,6 +63,10 @@ bench: plugin ## Time the plugin, beside OTHER=/path/to/plugin.so if given; take
 
 bench-core: ## Time the core's structures and scheduler beside their rivals; FILTER=freelist picks some
 	cargo bench -p multirail-benches -- $(FILTER)
+
+bench-gpu: plugin ## Time real NCCL on one GPU, beside its own sockets and OTHER if given; takes RUNS and OTHER_NAME
+	"$(PYTHON)" benches/gpu/collectives.py multirail="$(TARGET_DIR)/release/$(PLUGIN)" \
+	$(if $(OTHER),"$(OTHER_NAME)=$(OTHER)") $(if $(RUNS),--runs $(RUNS))
 
 loom-mutants: ## Weaken each memory ordering in turn, and name the model that notices; takes a FILTER
 	scripts/loom-mutants $(FILTER)

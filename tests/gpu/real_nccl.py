@@ -1,24 +1,47 @@
-"""Runs real NCCL through the plugin, with several ranks on one GPU.
-
-NCCL takes ranks with different NCCL_HOSTIDs for separate hosts. It then lets them share a GPU, and
-sends all their traffic through the net plugin.
-"""
+"""Runs real NCCL through the plugin, with several ranks on one GPU."""
 
 import argparse
 import importlib.util
-import itertools
-import os
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-RANK_COUNTS = (2, 4)
-RAIL_COUNTS = (1, 4)
-TIMEOUT_SECONDS = 240
-RANK_PROGRAM = Path(__file__).with_name("rank.py")
+from job import SIMULATOR, Job
+
+TCP = {"FI_PROVIDER": "tcp"}
+# The simulator cannot reach a real GPU's memory, so NCCL stages data through the host.
+SIMULATED = {"FI_PROVIDER": "efa", "EFA_SIM_GPU": "none"}
+P5 = SIMULATED | {"MULTIRAIL_INTERFACES": "rdmap79s0,rdmap80s0,rdmap81s0,rdmap82s0"}
+NETWORKS = {
+    "tcp, 1 rail": TCP,
+    "tcp, 4 rails": TCP | {"OFI_NCCL_FORCE_NUM_RAILS": "4"},
+    "tcp, SENDRECV": TCP | {"OFI_NCCL_PROTOCOL": "SENDRECV"},
+    "simulated p5": P5,
+    "simulated p5, LL": P5 | {"NCCL_PROTO": "LL"},
+    "simulated p5, LL128": P5 | {"NCCL_PROTO": "LL128"},
+    "simulated p5, efa fabric": P5 | {"EFA_SIM_FABRIC": "efa"},
+    "simulated p4d": SIMULATED | {"EFA_SIM_PROFILE": "p4d"},
+}
+
+
+def on(network: str, scenario: str, ranks: int = 2) -> Job:
+    return Job(scenario, network, NETWORKS[network], ranks)
+
+
+JOBS = [
+    *(on(network, "collectives") for network in NETWORKS),
+    on("tcp, 4 rails", "collectives", ranks=4),
+    on("simulated p5", "collectives", ranks=4),
+    on("tcp, 4 rails", "captured"),
+    on("simulated p5", "dead_rails"),
+    on("simulated p5, LL128", "dead_rails"),
+    on("simulated p5, efa fabric", "dead_rails"),
+    on("tcp, 4 rails", "abort"),
+    on("tcp, SENDRECV", "abort"),
+    on("simulated p5", "abort"),
+    on("tcp, 4 rails", "dead_peer"),
+    on("simulated p5", "dead_peer"),
+]
 
 
 def reason_to_skip() -> str | None:
@@ -33,70 +56,32 @@ def reason_to_skip() -> str | None:
     return None
 
 
-def environment(plugin: Path, rails: int, rank: int) -> dict[str, str]:
-    return {
-        "NCCL_DEBUG": "WARN",
-        **os.environ,
-        "NCCL_HOSTID": f"multirail-test-{rank}",
-        "NCCL_NET_PLUGIN": str(plugin),
-        # Makes it an error for NCCL to fall back on its own sockets.
-        "NCCL_NET": "Libfabric",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "FI_PROVIDER": "tcp",
-        "FI_TCP_IFACE": "lo",
-        "OFI_NCCL_FORCE_NUM_RAILS": str(rails),
-    }
-
-
-def first_failure(ranks: Sequence[subprocess.Popen[bytes]]) -> str | None:
-    """Waits until all ranks succeed or one fails, which would leave the others waiting."""
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while time.monotonic() < deadline:
-        statuses = [rank.poll() for rank in ranks]
-        for rank, status in enumerate(statuses):
-            if status:
-                return f"rank {rank} exited with status {status}"
-        if None not in statuses:
-            return None
-        time.sleep(0.1)
-    return f"not finished after {TIMEOUT_SECONDS} s"
-
-
-def run_job(plugin: Path, rank_count: int, rails: int) -> str | None:
-    """Returns what went wrong, if anything did."""
-    ranks: list[subprocess.Popen[bytes]] = []
-    with tempfile.TemporaryDirectory() as scratch:
-        # After unloading a plugin, NCCL 2.28 and 2.29 look for it under the default name only.
-        Path(scratch, "libnccl-net.so").symlink_to(plugin)
-        search_path = os.pathsep.join(filter(None, [scratch, os.environ.get("LD_LIBRARY_PATH")]))
-        try:
-            for rank in range(rank_count):
-                command = [sys.executable, str(RANK_PROGRAM), str(rank), str(rank_count), scratch]
-                env = environment(plugin, rails, rank) | {"LD_LIBRARY_PATH": search_path}
-                ranks.append(subprocess.Popen(command, env=env))
-            return first_failure(ranks)
-        finally:
-            for process in ranks:
-                process.kill()
-                process.wait()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("plugin", type=Path, help="the path of libnccl_net_multirail.so")
-    plugin = parser.parse_args().plugin.resolve()
-    if not plugin.is_file():
-        parser.error(f"{plugin} does not exist")
+    parser.add_argument("plugin", type=Path, help=f"the plugin, with {SIMULATOR} beside it")
+    parser.add_argument("words", nargs="*", help="run only the jobs whose names have all of these")
+    parser.add_argument("--at-once", type=int, default=1, help="how many jobs share the GPU")
+    arguments = parser.parse_args()
+    plugin = arguments.plugin.resolve()
+    for library in (plugin, plugin.with_name(SIMULATOR)):
+        if not library.is_file():
+            parser.error(f"{library} does not exist")
+    jobs = [job for job in JOBS if all(word in str(job) for word in arguments.words)]
+    if not jobs:
+        parser.error("no job has all of those words in its name")
+    if arguments.at_once < 1:
+        parser.error("--at-once must be 1 or more")
     if reason := reason_to_skip():
         print(f"SKIPPED the real-NCCL test: {reason}")
         return 0
 
-    failures = []
-    for rank_count, rails in itertools.product(RANK_COUNTS, RAIL_COUNTS):
-        failure = run_job(plugin, rank_count, rails)
-        print(f"real NCCL, ranks={rank_count} rails={rails}: {failure or 'ok'}", flush=True)
-        failures.append(failure)
-    return 1 if any(failures) else 0
+    def passes(job: Job) -> bool:
+        failure = job.run(plugin)
+        print(f"real NCCL, {job}: {failure or 'ok'}", flush=True)
+        return failure is None
+
+    with ThreadPoolExecutor(arguments.at_once) as pool:
+        return 0 if all(list(pool.map(passes, jobs))) else 1
 
 
 if __name__ == "__main__":
