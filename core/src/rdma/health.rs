@@ -264,7 +264,7 @@ impl Health {
     }
 
     /// Takes stock, if it is time. `sound` asks after the peer's host on one rail, and is told
-    /// whether a probe was offered there. Unless the peer has been `reached` before, rails that take
+    /// whether a probe that may be a write was offered there. Unless the peer has been `reached` before, rails that take
     /// no probe count as silent. The `busy` rails are slow for every peer just now.
     pub(super) fn review(
         &mut self,
@@ -341,17 +341,19 @@ impl Health {
         let (mut gone, mut excused) = (0, false);
         for rail in bits(self.all) {
             let path = &self.paths[rail];
+            let was_probed = (!path.starved || self.is_condemned(rail)) && !path.beacon_failed;
             match silence {
-                _ if path.failing => gone |= 1 << rail,
+                // Once its errors have stopped, a probe may hang at a peer that is paused.
+                _ if path.failing && path.probe != Probe::InFlight => gone |= 1 << rail,
                 silence if silence < SOUND_AFTER => {}
-                _ => match sound(rail, !path.starved || self.is_condemned(rail)) {
+                _ => match sound(rail, was_probed) {
                     Sounding::Gone => gone |= 1 << rail,
                     Sounding::Silent => {}
                     Sounding::Answers => excused = true,
                     Sounding::Unknown => {
                         let may_be_paused =
                             reached || path.starved || path.probe == Probe::InFlight;
-                        excused |= may_be_paused && !self.is_condemned(rail);
+                        excused |= may_be_paused && !self.is_condemned(rail) && !path.failing;
                     }
                 },
             }

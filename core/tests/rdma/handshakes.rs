@@ -60,6 +60,47 @@ fn while_its_reply_cannot_get_back_the_rail_is_shunned_and_nothing_is_fenced() {
 }
 
 #[test]
+fn a_write_that_fails_while_a_new_handshake_is_asked_for_is_still_fenced() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, 100));
+    let receives = [(); 2].map(|()| rig.receive(&mut receiver, &[(into.all(), 0)]));
+    rig.settle();
+    let mut fates = [Fate::Hold, Fate::Stall { is_reported: true }].into_iter();
+    rig.watch(move |posting| match (posting.kind, posting.len) {
+        (Kind::Write, 1..) => fates.next().unwrap_or(Fate::Deliver),
+        _ => Fate::Deliver,
+    });
+    rig.cut([&north, &south], 0, ERRORS);
+    rig.send(&mut sender, from.all(), 0);
+    rig.send(&mut sender, from.all(), 0);
+    rig.idle(SECOND / 5);
+    rig.network.release();
+    for receive in receives {
+        assert_eq!(rig.received(&mut receiver, receive), Ok(vec![100]));
+    }
+}
+
+#[test]
+fn a_sender_without_failover_asks_again_when_it_is_told_to_shun() {
+    let (rig, mut options) = (rig(true), Options::default());
+    let south = rig.host("south", 4, options);
+    options.failover = false;
+    let north = rig.host("north", 4, options);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, MIB));
+    rig.network.cut(south.nics[2], north.nics[2], SILENCE);
+    rig.watch(nth_writes(2..3, UNREPORTED));
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    let send = rig.send(&mut sender, from.all(), 0);
+    rig.idle(3 * SECOND);
+    assert_eq!(sender.test(send), Ok(None));
+    rig.mend([&north, &south], 2);
+    assert_eq!(rig.received(&mut receiver, receive), Ok(vec![MIB as u32]));
+}
+
+#[test]
 fn it_takes_neither_failover_nor_a_second_rail() {
     for (rails, failover) in [(4, false), (1, true)] {
         let (rig, mut options) = (rig(true), Options::default());

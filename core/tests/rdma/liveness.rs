@@ -11,6 +11,7 @@ use crate::failover::{ERRORS, SILENCE, hosts, rig, within};
 use crate::rig::{Arena, Host, Rig, Slice};
 
 const LONG: usize = 200_000;
+const SECOND: Duration = Duration::from_secs(1);
 const LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
@@ -301,4 +302,24 @@ fn idle_connections_send_nothing() {
     rig.watch(|posting| panic!("{posting:?}"));
     rig.idle(Duration::from_secs(60));
     rig.watch(|_| Fate::Deliver);
+}
+
+#[test]
+fn a_paused_peer_that_takes_no_more_messages_is_waited_for_through_a_moment_of_errors() {
+    let rig = rig(false);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+    rig.idle(SECOND);
+    let paused = rig.pause(0);
+    let mut failures = 0..4;
+    rig.watch(move |_| failures.next().map_or(Fate::Hold, |_| Fate::Fail));
+    rig.idle(40 * SECOND);
+    assert_eq!(receiver.test(receive), Ok(None));
+
+    rig.watch(|_| Fate::Deliver);
+    rig.network.release();
+    drop(paused);
+    rig.send(&mut sender, Slice::EMPTY, 0);
+    assert_eq!(rig.received(&mut receiver, receive), Ok(vec![0]));
 }

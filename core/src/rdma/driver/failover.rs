@@ -93,13 +93,15 @@ impl<P: Platform> Driver<P> {
     #[cold]
     pub(super) fn on_shun(&mut self, id: ConnectionId, Shun { rail }: Shun) -> Option<()> {
         let (route, rail) = (self.route_of(id)?, usize::from(rail));
-        (route.neighbour.fails_over && rail < route.rails()).then(|| {
-            self.with_sender(id, |outgoing, _, _| {
-                outgoing.forget_stall(rail);
-                Ok(())
-            });
-            self.shun(&route, id, rail, None, Blame::RailByHearsay);
-        })
+        if rail >= route.rails() {
+            return None;
+        }
+        self.with_sender(id, |outgoing, _, _| {
+            outgoing.forget_stall(rail);
+            Ok(())
+        });
+        (route.neighbour.fails_over)
+            .then(|| self.shun(&route, id, rail, None, Blame::RailByHearsay))
     }
 
     /// Likewise.

@@ -64,7 +64,12 @@ impl<P: Platform> Driver<P> {
                     self.pleas.push((id, rail));
                 }
                 Some(route) if route.neighbour.shunned() >> rail & 1 == 1 => {
-                    if !self.tell_peer_to_shun(&route, id, rail.into()) {
+                    if self.tell_peer_to_shun(&route, id, rail.into()) {
+                        self.with_receiver(id, |incoming, _, _| {
+                            incoming.on_fence_declined();
+                            Ok(())
+                        });
+                    } else {
                         self.pleas.push((id, rail));
                     }
                 }

@@ -107,6 +107,11 @@ impl<P: Platform> Incoming<P> {
         Ok(is_needed)
     }
 
+    /// One that was not made was not futile.
+    pub(in crate::rdma) fn on_fence_declined(&mut self) {
+        self.fence_run.count = self.fence_run.count.saturating_sub(1);
+    }
+
     /// Whether the peer knows of all the present landing endpoints.
     #[inline]
     pub(super) fn is_routed(&self, io: &Io<P>) -> bool {

@@ -54,6 +54,8 @@ impl<P: Platform> Outgoing<P> {
         (io.observer).note_part(link, Step::PieceFailed, send.part(index));
         if epoch == link.route.epoch(rail) {
             send.frozen |= bit;
+            // A stalled handshake may have been reported, but that need not bring a fence.
+            self.recovery.reported &= self.recovery.frozen | !(1 << rail);
             self.recovery.frozen |= 1 << rail;
             self.recovery.cause.get_or_insert(error);
         } else {
