@@ -353,7 +353,8 @@ impl Health {
                     Sounding::Unknown => {
                         let may_be_paused =
                             reached || path.starved || path.probe == Probe::InFlight;
-                        excused |= may_be_paused && !self.is_condemned(rail) && !path.failing;
+                        let has_failed = path.failing || (path.beacon_failed && !path.starved);
+                        excused |= may_be_paused && !self.is_condemned(rail) && !has_failed;
                     }
                 },
             }

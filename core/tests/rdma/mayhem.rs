@@ -339,6 +339,12 @@ fn every_message_arrives_once_and_intact_through_any_mix_of_faults() {
     for_each_seed(0..200, |seed| play(seed, Conditions::hostile()));
 }
 
+/// In this seed a write to the beacon fails, and the probes that follow hang at a dead peer.
+#[test]
+fn a_death_is_noticed_after_a_probe_has_failed() {
+    play(3670, Conditions::hostile());
+}
+
 #[test]
 fn without_the_fence_it_finds_a_late_write() {
     let mut conditions = Conditions::hostile();
