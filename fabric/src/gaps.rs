@@ -182,9 +182,12 @@ impl Gaps {
         if slot.index() >= SLOTS {
             return slot == Slot::NONE;
         }
-        if error::is_closed_endpoint(error) && self.way(slot) == way {
+        if self.way(slot) != way {
+            return true;
+        }
+        if error::is_closed_endpoint(error) {
             self.redirect(slot, Way::CLOSED);
-        } else if self.way(slot) == way {
+        } else {
             self.has_new_trouble |= way == Way::DIRECT;
             self.redirect(slot, Way::CUT);
         }

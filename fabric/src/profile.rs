@@ -17,9 +17,9 @@ const EFA_SERVES_LATE_ENDPOINTS: Version = Version::new(200, 0);
 /// reused that number, the newer address loses its record, and removing it in turn crashes.
 const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version::new(206, 0);
 
-/// From libfabric 2.4, the `efa` fabric emulates writes to a peer whose features differ, unless it is
-/// told that there is none. Earlier ones fail those writes, as `efa-direct` does.
-const EFA_EMULATES_WRITES: Version = Version::new(204, 0);
+/// From libfabric 2.2, the `efa` fabric can be told that no peer's features differ. Then it emulates
+/// no write, and a landing endpoint has no handshake to answer, for which closing it might wait.
+const EFA_TAKES_PEERS_ON_TRUST: Version = Version::new(202, 0);
 
 /// What a NIC's provider needs of us, beyond the letter of libfabric's API.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +32,10 @@ pub(crate) struct Profile {
     pub(crate) lets_go_of_regions: bool,
     /// For that, it must be told that all peers are like us. Then it needs no handshake to write.
     pub(crate) assumes_like_peers: bool,
+    /// Where it cannot be told so, we hold writes back until their handshake has ended.
+    pub(crate) waits_for_handshakes: bool,
+    /// After a lost message, only a new endpoint gets through to that peer, and failover needs one.
+    pub(crate) needs_couriers: bool,
     /// A send succeeds only once the peer has it, without `FI_DELIVERY_COMPLETE`.
     pub(crate) sends_confirm_delivery: bool,
     /// Endpoints shake hands before the first write, by operations of the provider's own.
@@ -60,12 +64,16 @@ impl Profile {
         let shares_address_vector = !nic.is_efa() || version >= EFA_SHARES_ADDRESS_VECTORS;
         let is_rdma_on_efa = nic.is_efa() && nic.protocol == Protocol::Rdma;
         let shakes_hands = nic.is_efa() && !nic.is_efa_direct();
+        let is_rdma_on_efa_fabric = is_rdma_on_efa && shakes_hands;
+        let takes_peers_on_trust = version >= EFA_TAKES_PEERS_ON_TRUST;
         Self {
             // An EFA device completes an operation on the far device's acknowledgement.
             writes_confirm_delivery: nic.is_efa(),
             is_offloaded: nic.is_efa_direct(),
             lets_go_of_regions: is_rdma_on_efa,
-            assumes_like_peers: is_rdma_on_efa && shakes_hands && version >= EFA_EMULATES_WRITES,
+            assumes_like_peers: is_rdma_on_efa_fabric && takes_peers_on_trust,
+            waits_for_handshakes: is_rdma_on_efa_fabric && !takes_peers_on_trust,
+            needs_couriers: is_rdma_on_efa_fabric,
             sends_confirm_delivery: nic.is_efa(),
             shakes_hands,
             immediates_consume_receives: attributes.immediates_consume_receives,
@@ -107,6 +115,7 @@ mod tests {
         let nic = Description {
             provider: "efa".into(),
             fabric: fabric.into(),
+            protocol: Protocol::Rdma,
             ..Description::default()
         };
         let attributes = Attributes {
@@ -129,6 +138,14 @@ mod tests {
     fn efa_serves_late_endpoints_from_libfabric_2() {
         assert!(!efa("efa", 122).serves_late_endpoints);
         assert!(efa("efa", 200).serves_late_endpoints);
+    }
+
+    #[test]
+    fn efa_writes_without_a_handshake_from_libfabric_2_2() {
+        let ways = |it: Profile| (it.waits_for_handshakes, it.assumes_like_peers);
+        assert_eq!(ways(efa("efa", 201)), (true, false));
+        assert_eq!(ways(efa("efa", 202)), (false, true));
+        assert_eq!(ways(efa("efa-direct", 202)), (false, false));
     }
 
     #[test]

@@ -103,8 +103,6 @@ impl Rail {
         let tokens =
             limits.transmits + limits.receives + tagged_limits.map_or(0, |tagged| tagged.receives);
         let poller = Poller::new(nic, (tokens, knocks(domain)), immediate_receives);
-        let is_rdma_on_efa = nic.profile.shakes_hands && protocol == Protocol::Rdma;
-        let waits_for_handshakes = is_rdma_on_efa && !nic.profile.assumes_like_peers;
         let mut rail = Self {
             profile: nic.profile,
             limits,
@@ -115,10 +113,10 @@ impl Rail {
             landing_address,
             open: Some(Open {
                 landing,
-                couriers: is_rdma_on_efa.then(Couriers::new),
+                couriers: nic.profile.needs_couriers.then(Couriers::new),
                 control,
                 stable,
-                handshakes: waits_for_handshakes.then(Handshakes::new),
+                handshakes: nic.profile.waits_for_handshakes.then(Handshakes::new),
                 poller,
                 bindings,
             }),
