@@ -277,8 +277,8 @@ pub enum Failure {
     Overflowed(Token),
     /// Nothing posted here, such as a peer's write. The rail still works.
     Stray(RailError),
-    /// The rail's own dealings with some peer. A [handshake](Rail::awaits_handshake) or a tagged
-    /// send may now never end, though its path works.
+    /// The rail's own dealings with some peer. A [handshake](Rail::awaits_handshake) may now never
+    /// end, though its path works.
     Stalled(RailError),
     /// The rail itself, which can no longer be trusted to report anything.
     Fatal(RailError),

@@ -7,7 +7,9 @@
 //! knock has been answered, for which our own NIC gets one too.
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::ffi::c_void;
+use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -32,42 +34,56 @@ static ARE_ANSWERED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
-    Due,
-    InFlight,
+    DueSince(Instant),
+    /// In that place.
+    InFlight(u16),
     EndedAt(Instant),
+}
+
+/// What is known of a peer that is being asked after.
+#[derive(Debug)]
+struct Inquiry {
+    stage: Stage,
+    /// What has been learnt since the last question.
+    news: Option<Sounding>,
 }
 
 #[derive(Debug)]
 struct Knock {
-    /// The peer that is being asked after, until that stops.
-    about: Option<Slot>,
-    stage: Stage,
-    /// What has been learnt since the last question.
-    news: Option<Sounding>,
-    nobody: Option<Peer>,
+    about: Slot,
+    has_ended: bool,
+    /// Letting go of it may block, so an ended knock keeps its place until the rail is mended.
+    _nobody: Peer,
 }
 
 #[derive(Debug)]
 pub(crate) struct Knocks {
+    /// Only [`mend`](Self::mend) makes it grow.
+    inquiries: HashMap<Slot, Inquiry>,
+    wants_room: bool,
+    /// Grows up to `places_max`.
     places: Vec<Option<Knock>>,
+    places_max: usize,
     /// One for each place.
     contexts: Contexts,
 }
 
 impl Knocks {
-    pub(crate) fn new(count: usize) -> Self {
+    pub(crate) fn new(places_max: usize) -> Self {
         Self {
-            places: std::iter::repeat_with(|| None).take(count).collect(),
-            contexts: Contexts::new(count),
+            inquiries: HashMap::new(),
+            wants_room: false,
+            places: Vec::new(),
+            places_max,
+            contexts: Contexts::new(places_max),
         }
-    }
-
-    fn about(&mut self, peer: Slot) -> Option<&mut Knock> {
-        (self.places.iter_mut().flatten()).find(|knock| knock.about == Some(peer))
     }
 
     /// As [`Rail::sound`](multirail_core::rail::Rail::sound). Each answer is reported once.
     pub(crate) fn sound(&mut self, peer: Slot) -> Sounding {
+        if self.places_max == 0 {
+            return Sounding::Unknown;
+        }
         if ARE_ANSWERED.load(Ordering::Relaxed) {
             self.stop(OURSELVES);
             return self.ask_after(peer);
@@ -76,87 +92,118 @@ impl Knocks {
         Sounding::Unknown
     }
 
+    /// A peer whose knock finds no place counts as silent. Only knocks that hang keep theirs, so the
+    /// rail is then all but dead.
     fn ask_after(&mut self, peer: Slot) -> Sounding {
-        if let Some(knock) = self.about(peer) {
-            if matches!(knock.stage, Stage::EndedAt(time) if time.elapsed() >= REST) {
-                knock.stage = Stage::Due;
+        let now = Instant::now();
+        if let Some(inquiry) = self.inquiries.get_mut(&peer) {
+            if matches!(inquiry.stage, Stage::EndedAt(time) if now - time >= REST) {
+                inquiry.stage = Stage::DueSince(now);
             }
-            return knock.news.take().unwrap_or(Sounding::Silent);
+            return inquiry.news.take().unwrap_or(Sounding::Silent);
         }
-        if let Some(place) = self.places.iter_mut().find(|place| place.is_none()) {
-            *place = Some(Knock {
-                about: Some(peer),
-                stage: Stage::Due,
-                news: None,
-                nobody: None,
-            });
+        if self.inquiries.len() < self.inquiries.capacity() {
+            let (stage, news) = (Stage::DueSince(now), None);
+            self.inquiries.insert(peer, Inquiry { stage, news });
+        } else {
+            self.wants_room = true;
         }
         Sounding::Unknown
     }
 
     pub(crate) fn stop(&mut self, peer: Slot) {
-        if let Some(knock) = self.about(peer) {
-            knock.about = None;
-        }
+        self.inquiries.remove(&peer);
     }
 
     pub(crate) fn wants_mending(&self) -> bool {
-        (self.places.iter().flatten()).any(|knock| knock.stage == Stage::Due || knock.is_spent())
+        let knocks = || self.places.iter().flatten();
+        self.wants_room
+            || knocks().any(|knock| knock.has_ended)
+            || (knocks().count() < self.places_max && self.due().next().is_some())
     }
 
-    /// Posts those that are due. It may block, as the address book does.
+    fn due(&self) -> impl Iterator<Item = (Instant, Slot)> {
+        (self.inquiries.iter()).filter_map(|(&peer, inquiry)| match inquiry.stage {
+            Stage::DueSince(time) => Some((time, peer)),
+            Stage::InFlight(_) | Stage::EndedAt(_) => None,
+        })
+    }
+
+    /// Posts those that are due, oldest first. It may block, as the address book does.
     pub(crate) fn mend(&mut self, from: &Endpoint, book: &Directory) {
-        for (index, place) in (0..).zip(&mut self.places) {
-            place.take_if(|knock| knock.is_spent());
-            let Some(knock) = place.as_mut().filter(|knock| knock.stage == Stage::Due) else {
+        if mem::take(&mut self.wants_room) {
+            // Thousands of peers can fall silent together, and each try for room delays their errors.
+            let more = (3 * self.inquiries.len()).max(self.places_max);
+            self.inquiries.reserve(more);
+        }
+        for place in &mut self.places {
+            place.take_if(|knock| knock.has_ended);
+        }
+        let mut due = Vec::from_iter(self.due());
+        due.sort_unstable_by_key(|&(since, _)| since);
+        let wanted = (self.places.iter().flatten().count() + due.len()).min(self.places_max);
+        (self.places).resize_with(wanted.max(self.places.len()), || None);
+
+        let free = (0..).zip(&mut self.places).filter(|(_, it)| it.is_none());
+        for ((index, place), (_, about)) in free.zip(due) {
+            let inquiry = self.inquiries.get_mut(&about).expect("it is due");
+            let Some(nobody) = nobody_beside(about, book) else {
+                inquiry.end(Sounding::Unknown);
                 continue;
             };
-            if knock.nobody.is_none() {
-                let address = knock.about.and_then(|peer| match peer {
-                    OURSELVES => Some(book.own_address()),
-                    _ => book.address_at(peer),
-                });
-                knock.nobody = address.and_then(|it| book.resolve(&nobody_beside(it)?).ok());
-            }
-            let context = self.contexts.get(index);
             // SAFETY: the peer and the context stay in their place while it is in flight, and the
             // rail closes its endpoints before it drops this.
-            match (knock.nobody.as_ref()).map(|to| unsafe { from.send_a_byte(to.slot, context) }) {
-                Some(Status::ACCEPTED) => knock.stage = Stage::InFlight,
-                Some(Status::AGAIN) => knock.news = Some(Sounding::Unknown),
-                _ => knock.end(Sounding::Unknown),
+            match unsafe { from.send_a_byte(nobody.slot, self.contexts.get(index)) } {
+                Status::ACCEPTED => {
+                    inquiry.stage = Stage::InFlight(index);
+                    *place = Some(Knock {
+                        about,
+                        has_ended: false,
+                        _nobody: nobody,
+                    });
+                }
+                Status::AGAIN => inquiry.news = Some(Sounding::Unknown),
+                _ => inquiry.end(Sounding::Unknown),
             }
         }
     }
 
     /// Ends the knock that has `context`, and returns whether there is one.
     pub(crate) fn end(&mut self, context: *mut c_void, error: Option<&RailError>) -> bool {
-        let place = self.contexts.index_of(context).map(usize::from);
-        if let Some(knock) = place.and_then(|place| self.places[place].as_mut()) {
-            knock.end(match error {
-                Some(error) if error::is_closed_endpoint(error) => Sounding::Answers,
-                Some(error) if error::concerns_peer(error) => Sounding::Silent,
-                _ => Sounding::Unknown,
-            });
+        let Some(index) = self.contexts.index_of(context) else {
+            return false;
+        };
+        let news = match error {
+            Some(error) if error::is_closed_endpoint(error) => Sounding::Answers,
+            Some(error) if error::concerns_peer(error) => Sounding::Silent,
+            _ => Sounding::Unknown,
+        };
+        if let Some(Some(knock)) = self.places.get_mut(usize::from(index)) {
+            knock.has_ended = true;
+            ARE_ANSWERED.fetch_or(news == Sounding::Answers, Ordering::Relaxed);
+            // Its slot may be another peer's by now.
+            let inquiry = self.inquiries.get_mut(&knock.about);
+            if let Some(inquiry) = inquiry.filter(|it| it.stage == Stage::InFlight(index)) {
+                inquiry.end(news);
+            }
         }
-        place.is_some()
+        true
     }
 }
 
-impl Knock {
+impl Inquiry {
     fn end(&mut self, news: Sounding) {
-        ARE_ANSWERED.fetch_or(news == Sounding::Answers, Ordering::Relaxed);
         (self.stage, self.news) = (Stage::EndedAt(Instant::now()), Some(news));
     }
-
-    fn is_spent(&self) -> bool {
-        self.about.is_none() && self.stage != Stage::InFlight
-    }
 }
 
-/// An endpoint that does not exist, on the same NIC.
-fn nobody_beside(address: Address) -> Option<Address> {
+/// An endpoint that does not exist, on the same NIC as `peer`.
+fn nobody_beside(peer: Slot, book: &Directory) -> Option<Peer> {
+    let address = match peer {
+        OURSELVES => book.own_address(),
+        _ => book.address_at(peer)?,
+    };
     let mut name = address.as_bytes().to_vec();
     name.get_mut(QUEUE_PAIR)?.fill(0xff);
-    Address::new(&name)
+    book.resolve(&Address::new(&name)?).ok()
 }

@@ -6,7 +6,6 @@ use std::mem::MaybeUninit;
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{Completion, Failure, RailError, Token};
-use multirail_core::rdma::Protocol;
 
 use crate::contexts::Contexts;
 use crate::endpoints::Bindings;
@@ -39,7 +38,6 @@ pub(crate) struct Poller {
     deferred: VecDeque<Failure>,
     polls_until_chores: u32,
     shakes_hands: bool,
-    protocol: Protocol,
 }
 
 impl Poller {
@@ -57,7 +55,6 @@ impl Poller {
             deferred: VecDeque::with_capacity(tokens + 1),
             polls_until_chores: 0,
             shakes_hands: nic.profile.shakes_hands,
-            protocol: nic.description().protocol,
         }
     }
 
@@ -253,7 +250,7 @@ impl Poller {
         if let Some(event) = queues.events.read_error() {
             self.polls_until_chores = 0;
             return Err(match self.shakes_hands && error::concerns_peer(&event) {
-                true => self.stall(event),
+                true => stall(event),
                 false => Failure::Fatal(event),
             });
         }
@@ -269,15 +266,6 @@ impl Poller {
             }
             Some(event) => Err(Failure::Fatal(event)),
             None => Ok(()),
-        }
-    }
-
-    /// Under RDMA an endpoint that has closed was fenced, and its owner will name another. Taking
-    /// that for a lost handshake would bring a fence elsewhere, and so on across the job.
-    fn stall(&self, error: RailError) -> Failure {
-        match self.protocol == Protocol::Rdma && error::is_turned_down(&error) {
-            true => Failure::Stray(error),
-            false => Failure::Stalled(error),
         }
     }
 
@@ -314,11 +302,20 @@ impl Poller {
             Ok(())
         } else if self.shakes_hands && is_write {
             // The provider's request for a handshake, or the write by which we tested for one.
-            Err(self.stall(error))
+            Err(stall(error))
         } else if self.take_back_hidden(context) && error::is(&error, sys::FI_ECANCELED) {
             Ok(())
         } else {
             Err(Failure::Stray(error))
         }
+    }
+}
+
+/// An endpoint that has closed was fenced, and its owner will name another. Taking that for a lost
+/// handshake would bring a fence elsewhere, and so on across the job.
+fn stall(error: RailError) -> Failure {
+    match error::is_turned_down(&error) {
+        true => Failure::Stray(error),
+        false => Failure::Stalled(error),
     }
 }

@@ -264,8 +264,8 @@ impl Health {
     }
 
     /// Takes stock, if it is time. `sound` asks after the peer's host on one rail, and is told
-    /// whether a probe that may be a write was offered there. Unless the peer has been `reached` before, rails that take
-    /// no probe count as silent. The `busy` rails are slow for every peer just now.
+    /// whether a probe that may be a write was offered there. Unless the peer has been `reached`
+    /// before, rails that take no probe count as silent. The `busy` ones are slow for every peer.
     pub(super) fn review(
         &mut self,
         now: Instant,

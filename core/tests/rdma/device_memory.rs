@@ -98,6 +98,27 @@ fn a_copy_that_hangs_is_fenced_off_and_made_again_and_its_rail_comes_back() {
 }
 
 #[test]
+fn a_copy_that_hangs_on_every_rail_fails_its_receive_and_costs_no_rail() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let mut other = rig.connect(&north.engine, &south.engine);
+    let from = Arena::patterned(&north.engine, 100);
+    let into = Arena::of_kind(&south.engine, 100, GPU);
+    rig.send(&mut sender, from.all(), 0);
+    rig.settle();
+    (0..4).for_each(|rail| rig.cut([&south, &south], rail, SILENCE));
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    let outcome = within(&rig, 30 * SECOND, || rig.received(&mut receiver, receive));
+    assert!(matches!(outcome, Err(Error::Rail { .. })), "{outcome:?}");
+
+    rig.network.guard(into.address(0)..into.address(100));
+    (0..4).for_each(|rail| rig.mend([&south, &south], rail));
+    rig.idle(2 * SECOND);
+    assert_eq!(rails_in_use(&rig, &mut other), [0, 1, 2, 3]);
+}
+
+#[test]
 fn no_copy_lands_after_an_abort() {
     for fate in [Fate::Delay(Duration::from_millis(5)), Fate::Hold] {
         for deregister in [true, false] {

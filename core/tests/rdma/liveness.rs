@@ -251,6 +251,29 @@ fn a_peer_is_not_lost_because_others_hold_every_probe() {
 }
 
 #[test]
+fn far_more_silent_peers_than_probes_are_all_lost_in_time() {
+    let mut conditions = Conditions::calm();
+    (conditions.offloaded, conditions.limits.transmits) = (false, 96);
+    let rig = Rig::new(0, conditions);
+    let host = |name| rig.host(name, 1, Options::default());
+    let (north, crowd) = (host("north"), Vec::from_iter((0..250).map(|_| host("one"))));
+    let mut waits = Vec::new();
+    for peer in &crowd {
+        let (sender, receiver) = rig.connect(&peer.engine, &north.engine);
+        waits.push((receiver, sender));
+    }
+    let _dead = Vec::from_iter(crowd.iter().map(|_| rig.pause(1)));
+    (crowd.iter()).for_each(|peer| rig.cut([&north, peer], 0, SILENCE));
+    let receives = Vec::from_iter(
+        (waits.iter_mut()).map(|(receiver, _)| rig.receive(receiver, &[(Slice::EMPTY, 0)])),
+    );
+    rig.idle(LIMIT);
+    for ((receiver, _), receive) in waits.iter_mut().zip(receives) {
+        assert!(matches!(receiver.test(receive), Err(Error::Lost { .. })));
+    }
+}
+
+#[test]
 fn a_peer_that_falls_silent_during_probes_from_before_it_accepted_is_lost() {
     let rig = rig(true);
     let [north, south] = hosts(&rig);

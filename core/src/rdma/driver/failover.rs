@@ -139,7 +139,10 @@ impl<P: Platform> Driver<P> {
             return;
         }
         let route = route.clone();
-        if purpose.kind.is_message() || is_fenced_copy {
+        if is_fenced_copy && purpose.is_last_try() {
+            self.io.lanes[rail].release_target(token);
+            self.abandon(rail, token, None);
+        } else if purpose.kind.is_message() || is_fenced_copy {
             // The rail still has the first packet. Without a second, the next tick tries again.
             if self.has_room_for_parcel()
                 && let Some(mut packet) = self.io.packets.take()
@@ -160,8 +163,7 @@ impl<P: Platform> Driver<P> {
                     self.io.lanes[rail].abandon(token);
                     self.excuse_flush(purpose);
                 }
-                Kind::Copy if route.has_landing(rail) => self.want(Repair::Fence, rail),
-                Kind::Copy => self.want(Repair::Retire, rail),
+                Kind::Copy => self.want(Repair::to_stop_copy(&route, rail), rail),
                 _ => {}
             }
         }

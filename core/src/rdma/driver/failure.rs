@@ -7,9 +7,6 @@ use crate::rail::RailError;
 use crate::rdma::lane::{Casualty, Kind, Purpose, Trouble};
 use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES};
 
-/// A message that has failed this often, with probes getting through in between, always will.
-const TRIES_MAX: u8 = 16;
-
 impl<P: Platform> Driver<P> {
     #[cold]
     pub(super) fn on_trouble(&mut self, rail: usize, trouble: Trouble<P>) {
@@ -31,14 +28,12 @@ impl<P: Platform> Driver<P> {
                     _ => self.give_up(rail, purpose, None),
                 }
             }
-            Trouble::Stray => self.count_dropped(),
-            // A tagged send may rightly wait for ever, so one that hangs could not be told.
             Trouble::Stalled(cause) if self.io.bounds.protocol == Protocol::Rdma => {
                 self.on_handshake_failed(rail, cause)
             }
-            Trouble::Stalled(cause) | Trouble::Fatal(cause) => {
-                self.close_rails(Error::Rail { rail, cause })
-            }
+            // Only writes and reads wait for a handshake.
+            Trouble::Stalled(_) | Trouble::Stray => self.count_dropped(),
+            Trouble::Fatal(cause) => self.close_rails(Error::Rail { rail, cause }),
         }
     }
 
@@ -70,7 +65,7 @@ impl<P: Platform> Driver<P> {
             }
             (kind, _, Some(route))
                 if (kind.is_message() || kind == Kind::Copy)
-                    && purpose.tries < TRIES_MAX
+                    && !purpose.is_last_try()
                     && self.has_room_for_parcel()
                     && !self.is_needless(purpose) =>
             {

@@ -3,6 +3,7 @@
 use super::{Driver, Job};
 use crate::platform::Platform;
 use crate::rail::RailError;
+use crate::rdma::route::Route;
 use crate::rdma::{Error, bits};
 
 #[derive(Clone, Copy)]
@@ -13,6 +14,16 @@ pub(super) enum Repair {
     Retire,
     /// Whatever [the rail itself](crate::rail::Rail::mend) wants.
     Mend,
+}
+
+impl Repair {
+    /// What keeps a copy that went by `route` from landing.
+    pub(super) fn to_stop_copy<P: Platform>(route: &Route<P>, rail: usize) -> Self {
+        match route.has_landing(rail) {
+            true => Self::Fence,
+            false => Self::Retire,
+        }
+    }
 }
 
 /// For each kind of repair the rails that await it, a bit for each.

@@ -134,6 +134,7 @@ impl<P: Platform> Driver<P> {
 
     fn look_at_transmits(&mut self) {
         for rail in 0..self.io.lanes.len() {
+            self.io.lanes[rail].age_probes();
             if self.io.lanes[rail].take_longest_wait() >= TICKS_OVERDUE {
                 self.watch.busy_until[rail] = self.io.clock.plus(BUSY_FOR);
             }
@@ -204,7 +205,7 @@ impl<P: Platform> Driver<P> {
     fn look_at_connections(&mut self) {
         self.consider(&self.io.loopback.clone(), ConnectionId(0), Need::Idle);
         let count = self.connections.len();
-        // At least one, as paused peers may hold every probe, and a socket's host can still be asked.
+        // At least one, as a rail may have a single probe.
         let spare = self
             .io
             .lanes
@@ -297,12 +298,10 @@ impl<P: Platform> Driver<P> {
             set | u8::from(now < self.watch.busy_until[rail]) << rail
         });
         // A NIC that does not even answer itself needs no telling from a pause.
-        let loopback = &self.io.loopback;
-        let is_peer = !route.leads_to(&loopback.neighbour);
-        let self_silent = loopback.neighbour.with(|health| health.unanswered());
+        let self_silent = (self.io.loopback.neighbour).with(|health| health.unanswered());
         let mut is_in_doubt = false;
         let sound = |rail: usize, was_probed| match lanes[rail].sound(route, was_probed) {
-            Sounding::Unknown if is_peer && self_silent >> rail & 1 == 1 => Sounding::Silent,
+            Sounding::Unknown if self_silent >> rail & 1 == 1 => Sounding::Silent,
             sounding => {
                 is_in_doubt |= sounding == Sounding::Unknown;
                 sounding
@@ -317,7 +316,13 @@ impl<P: Platform> Driver<P> {
                 return true;
             }
             Verdict::Dead(rails) => self.condemn(route, id, rails),
-            Verdict::Lost(cause) => self.lose(route, cause),
+            Verdict::Lost(cause) => {
+                self.lose(route, cause);
+                // Other rounds may go by our own silence, and a break in it would start them over.
+                if route.leads_to(&self.io.loopback.neighbour) && self.watch.patients.len() > 1 {
+                    self.begin_round(route, id);
+                }
+            }
         }
         (0..route.rails()).for_each(|rail| self.io.lanes[rail].stop_sounding(route));
         false
@@ -363,14 +368,15 @@ impl<P: Platform> Driver<P> {
         }
         for rail in 0..self.io.lanes.len() {
             for token in self.io.lanes[rail].transmit_tokens() {
-                let Some((purpose, _)) = self.io.lanes[rail]
+                let Some((purpose, route)) = self.io.lanes[rail]
                     .awaited(token)
                     .filter(|(_, route)| route.leads_to(lost))
                 else {
                     continue;
                 };
                 if purpose.kind == Kind::Copy {
-                    self.want(Repair::Retire, rail);
+                    self.want(Repair::to_stop_copy(route, rail), rail);
+                    self.io.lanes[rail].make_last_try(token);
                 } else {
                     self.abandon(rail, token, cause);
                 }

@@ -47,6 +47,11 @@ impl<P: Platform> Lane<P> {
         *age
     }
 
+    /// Sees to it that that transmit is not made again.
+    pub(in crate::rdma) fn make_last_try(&mut self, token: Token) {
+        self.operations[usize::from(token.0)].purpose.tries = Purpose::TRIES_MAX;
+    }
+
     /// The most ticks that a transmit has taken to end, since the last call.
     pub(in crate::rdma) fn take_longest_wait(&mut self) -> u8 {
         core::mem::take(&mut self.longest_wait)
@@ -112,7 +117,8 @@ impl<P: Platform> Lane<P> {
         self.release_holds(pinned, |_| true);
     }
 
-    /// Where the rail allows, a transmit can let go if dropping `pinned` will stop it, or its bytes can land nowhere.
+    /// Where the rail allows, a transmit can let go if dropping `pinned` will stop it, or its bytes
+    /// can land nowhere.
     fn release_holds(&mut self, pinned: &Pinned<P>, wanted: impl Fn(Kind) -> bool) {
         let is_last = pinned.is_last_user_of_its_regions();
         for operation in &mut self.operations[..self.routed_tokens] {

@@ -7,10 +7,27 @@ use crate::rdma::packet::Packet;
 use crate::rdma::route::Route;
 use crate::sync::FallibleArc;
 
+/// A probe of this age is not merely behind a queue.
+const TICKS_HANGING: u8 = 20;
+
 impl<P: Platform> Lane<P> {
-    /// How many probes that are in no hurry may go, and leave tokens for those that are.
+    /// Counts a tick against each probe in flight.
+    pub(in crate::rdma) fn age_probes(&mut self) {
+        if self.free_probes.len() < self.probes {
+            for operation in self.operations.iter_mut().take(self.probes) {
+                operation.age = operation.age.saturating_add(1);
+            }
+        }
+    }
+
+    /// How many rounds that are in no hurry may begin, and leave tokens for those that are.
+    ///
+    /// Waiting for a probe that hangs would spare nobody anything. A round does without it, and
+    /// [sounds](Self::sound) the host instead.
     pub(in crate::rdma) fn spare_probes(&self) -> usize {
-        self.free_probes.len() / 2
+        let probes = self.operations.iter().take(self.probes);
+        let hanging = probes.filter(|it| it.purpose.kind == Kind::Probe && it.age >= TICKS_HANGING);
+        (self.free_probes.len() + hanging.count()) / 2
     }
 
     /// Posts a probe, and takes `packet`, which holds a `Probe`, if the rail accepts it. Returns

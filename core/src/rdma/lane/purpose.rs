@@ -78,6 +78,9 @@ pub(in crate::rdma) struct Purpose {
 }
 
 impl Purpose {
+    /// A message that has failed this often, with probes getting through in between, always will.
+    pub(super) const TRIES_MAX: u8 = 16;
+
     pub(in crate::rdma) const NONE: Self = Self::of(Kind::None, ConnectionId(0), RequestId(0));
 
     #[inline]
@@ -122,6 +125,10 @@ impl Purpose {
             len,
             ..Self::of(kind, connection, RequestId(place.receive))
         }
+    }
+
+    pub(in crate::rdma) fn is_last_try(&self) -> bool {
+        self.tries >= Self::TRIES_MAX
     }
 
     /// The place that [`filling`](Self::filling) was given.

@@ -6,6 +6,7 @@ mod hosts;
 mod outage;
 mod veth;
 
+mod crowds;
 mod dead_rail;
 mod lost_packets;
 mod silent_peer;
