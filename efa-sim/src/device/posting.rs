@@ -95,7 +95,7 @@ impl Device {
         let is_full = self.endpoints[id].transmits_taken == limits::TRANSMITS;
         let is_refused = is_full || self.chance.u8(..100) < self.settings.eagain_percent;
         let is_queued = ensure(!is_refused, sys::FI_EAGAIN)
-            .and_then(|()| self.await_handshake(id, &header, request.inject, now))
+            .and_then(|()| self.await_handshake(id, &header, request, now))
             .inspect_err(|_| self.ring(id, now))?;
         let options = self.endpoints[id].options;
         if options.fabric == Fabric::Efa && header.kind == Kind::Send {

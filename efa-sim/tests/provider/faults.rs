@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::client::{AGAIN, ANY, Node, assert_quiet, close, introduce, pair, until};
-use crate::process::{EFA, passes};
+use crate::process::{EFA, OLD, passes};
 
 #[test]
 fn a_path_that_never_worked_is_unreachable() {
@@ -118,6 +118,19 @@ fn a_long_message_whose_grant_is_lost_fails_its_receive() {
         assert_eq!(here.send(here.memory(1 << 20, ANY)), 0);
         assert!(matches!(there.next_with(here), Err(4124 | 4126)));
         assert_quiet(&[here]);
+    });
+}
+
+#[test]
+fn a_long_message_needs_no_handshake_and_a_lost_one_is_an_event_in_the_old_release() {
+    passes(&[EFA, OLD, ("CUT", "1:0-1:requests:out")], || {
+        let (here, there) = introduce(Node::on_nic(0), Node::on_nic(1));
+        _ = (here.peek(), there.peek());
+        let buffer = there.memory(1 << 20, ANY);
+        assert_eq!(there.receive(buffer, std::ptr::null_mut()), 0);
+        assert_eq!(here.send(here.memory(1 << 20, ANY)), 0);
+        assert!(there.next_with(here).is_ok());
+        assert!(matches!(there.next_event(here), 4124 | 4126));
     });
 }
 

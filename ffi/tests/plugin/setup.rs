@@ -147,6 +147,11 @@ impl Setup {
         device: 0,
         ..Self::P5_SENDRECV
     };
+    pub(crate) const P4D_OLD: Self = Self {
+        name: "p4d-1.22",
+        settings: &[OLD_LIBFABRIC],
+        ..Self::P4D
+    };
 
     /// One for each pair of fabric and protocol.
     const PRINCIPAL: &[Self] = &[
@@ -172,11 +177,7 @@ impl Setup {
         Self::P5_SENDRECV,
         Self::P5EN,
         Self::P5_OLD,
-        Self {
-            name: "p4d-1.22",
-            settings: &[OLD_LIBFABRIC],
-            ..Self::P4D
-        },
+        Self::P4D_OLD,
     ];
 
     /// The whole matrix.

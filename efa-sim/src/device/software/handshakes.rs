@@ -6,7 +6,7 @@ use std::time::Instant;
 use libfabric_sys::bindgen as sys;
 
 use crate::device::parts::{self, Protocol};
-use crate::device::{Device, Id, Result, ensure, limits};
+use crate::device::{Device, Id, Request, Result, ensure, limits};
 use crate::rules::Status;
 use crate::settings::{Fabric, Release};
 use crate::wire::{Features, Header, Kind, Name, Packet};
@@ -43,15 +43,16 @@ impl Device {
         &mut self,
         id: Id,
         header: &Header,
-        inject: bool,
+        request: Request,
         now: Instant,
     ) -> Result<bool> {
         let options = self.endpoints[id].options;
-        let is_eager = header.kind == Kind::Send && header.len <= EAGER_BYTES;
+        // Every peer is taken to know the plain protocols for messages, however long.
+        let is_plain = header.kind == Kind::Send && !request.awaits_delivery;
         if options.fabric == Fabric::Direct
             || options.homogeneous_peers
             || header.to == header.from
-            || (is_eager && !self.is_zero_copy(id))
+            || (is_plain && !self.is_zero_copy(id))
             || self.has_handshake(id, &header.to)
         {
             return Ok(false);
@@ -61,7 +62,7 @@ impl Device {
         }
         let queued = &mut self.endpoints[id].software.queued;
         queued.retain(|operation| self.transmits.contains_key(operation));
-        ensure(!inject && queued.len() < QUEUED_MAX, sys::FI_EAGAIN)?;
+        ensure(!request.inject && queued.len() < QUEUED_MAX, sys::FI_EAGAIN)?;
         queued.push(header.operation);
         Ok(true)
     }

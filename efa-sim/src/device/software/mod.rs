@@ -168,6 +168,11 @@ impl Device {
         match header.kind {
             // What waits for that handshake now waits for ever.
             Kind::Trigger => self.report_internal(id, status),
+            Kind::Handshake
+                if self.settings.release == Release::V1_22 && status != Status::PeerGone =>
+            {
+                self.report_internal(id, status)
+            }
             Kind::Grant => {
                 let offer = Header {
                     from: header.to,

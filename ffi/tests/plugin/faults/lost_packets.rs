@@ -1,16 +1,17 @@
 //! What the `efa` fabric never gets over by itself: a lost handshake, and a lost message.
 
-use std::process;
+use std::thread;
 
 use multirail_nccl_abi::client::Result;
 use multirail_nccl_abi::client::log::Capture;
 
-use super::flows::{Ends, Flows, Load};
-use super::outage::Outage;
+use super::flows::{Ends, Flows, Load, NAP};
+use super::outage::{Outage, set_cuts};
 use crate::job::{Job, Started, finish_all};
 use crate::nic_usage::{NicUsage, on_one_machine};
 use crate::rank::{RECEIVER, Rank, SENDER};
 use crate::setup::Setup;
+use crate::traffic::{KIB, Plan, Stream, stream};
 
 const SETUPS: [Setup; 2] = [Setup::P5_EFA, Setup::P5_OLD];
 
@@ -20,7 +21,7 @@ fn stream_through(job: Job, victim: usize, cuts: String, is_from_start: bool) ->
         let context = rank.init()?;
         let cut_if = |is_time| {
             if is_time && rank.number == victim {
-                rank.tell(&format!("cuts-{}", process::id()), cuts.as_bytes());
+                set_cuts(rank, &cuts);
             }
         };
         cut_if(is_from_start);
@@ -46,6 +47,34 @@ fn a_lost_handshake_is_made_again_with_or_without_failover() {
             .on(Setup::P5_OLD)
             .set("MULTIRAIL_FAILOVER", failover);
         stream_through(job, victim, "2:0-1:requests:out".into(), true)
+    }));
+}
+
+/// The receiver's first packet answers the sender's, and is the provider's own.
+#[test]
+fn under_sendrecv_a_lost_handshake_is_done_without() {
+    finish_all([Setup::P4D, Setup::P4D_OLD].map(|setup| {
+        let job = Job::of(2).on(setup).set("EFA_SIM_SILENCE_MS", 1);
+        job.start(|rank| {
+            let (context, plan) = (rank.init()?, Plan::once(&[256 * KIB]));
+            if rank.number == RECEIVER {
+                set_cuts(rank, "0:0-1:requests:out");
+                let comm = rank.accept(&context, SENDER)?;
+                let mut receiving = Stream::new(&comm, plan)?;
+                thread::sleep(NAP);
+                // The provider's error is in a queue that is seldom read.
+                (0..10_000).try_for_each(|_| receiving.step().map(drop))?;
+                rank.tell("waited", &[]);
+                receiving.run_to(1)?;
+                rank.barrier("done");
+            } else {
+                let comm = rank.connect(&context, RECEIVER)?;
+                rank.hear("waited");
+                stream(&comm, plan)?;
+                rank.barrier("done");
+            }
+            context.finalize()
+        })
     }));
 }
 

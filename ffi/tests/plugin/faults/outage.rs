@@ -28,7 +28,7 @@ impl Outage {
         match self {
             Self::Cut(how) => {
                 let cuts: String = rails.iter().map(|nic| format!("{nic}:0:{how}\n")).collect();
-                rank.tell(&format!("cuts-{}", process::id()), cuts.as_bytes());
+                set_cuts(rank, &cuts);
             }
             Self::LinkDeleted => rails.iter().copied().for_each(veth::delete),
             Self::LinkDown => {
@@ -38,4 +38,9 @@ impl Outage {
             }
         }
     }
+}
+
+/// Replaces the simulator's cuts for this process.
+pub(super) fn set_cuts(rank: &Rank, cuts: &str) {
+    rank.tell(&format!("cuts-{}", process::id()), cuts.as_bytes());
 }
