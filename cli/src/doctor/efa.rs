@@ -14,10 +14,17 @@ pub(super) fn check(host: &Host, libfabric: Option<&Libfabric>, surveyed: &Surve
             );
         }
 
-        return Finding::ok(format!(
+        let used = format!(
             "EFA is used, on the fabric {}, with the {} protocol",
             device.fabric, device.protocol
-        ));
+        );
+        return match libfabric.filter(|it| closes_slowly(&device.fabric, it.version)) {
+            None => Finding::ok(used),
+            Some(_) => Finding::warning(
+                format!("{used}, where this libfabric can delay an abort while a path is silent"),
+                "run AWS's current EFA installer, for libfabric 2.5 or later",
+            ),
+        };
     }
     let instead = chosen.map_or(String::new(), |device| {
         format!(", so traffic would go over {}", device.provider)
@@ -32,6 +39,11 @@ pub(super) fn check(host: &Host, libfabric: Option<&Libfabric>, surveyed: &Surve
         Some((cause, fix)) => Finding::failed(format!("EFA is refused{instead}: {cause}"), fix),
         None => Finding::skipped("libfabric could not be asked"),
     }
+}
+
+/// Whether closing an endpoint waits for all its transmits.
+fn closes_slowly(fabric: &str, libfabric: (u16, u16)) -> bool {
+    fabric == "efa" && libfabric < (2, 5)
 }
 
 /// The first cause, from the driver upwards, and its fix.
@@ -116,6 +128,12 @@ fn lets_efa_through(filter: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_efa_fabric_before_libfabric_2_5_closes_slowly() {
+        assert!(closes_slowly("efa", (1, 22)) && closes_slowly("efa", (2, 4)));
+        assert!(!closes_slowly("efa", (2, 5)) && !closes_slowly("efa-direct", (2, 2)));
+    }
 
     #[test]
     fn a_filter_is_read_as_libfabric_reads_it() {

@@ -66,9 +66,16 @@ fn fewer_nics_than_the_instance_type_takes_fail() {
         "found 4 EFA NICs, where a p5.48xlarge takes 32",
     );
     machine.write("sys/devices/virtual/dmi/id/product_name", "p4d.24xlarge\n");
-    Diagnosis::of(&machine)
-        .complaints(0)
-        .has("nics ok", "as a p4d.24xlarge should have");
+    Diagnosis::of(&machine).has("nics ok", "as a p4d.24xlarge should have");
+}
+
+#[test]
+fn an_old_libfabric_is_warned_of_on_the_efa_fabric() {
+    let diagnosis = Diagnosis::of(healthy().set("EFA_SIM_FABRIC", "efa"));
+    match diagnosis.libfabric_release() < (2, 5) {
+        true => diagnosis.complaints(1).has("efa warning", "delay an abort"),
+        false => diagnosis.complaints(0).has("efa ok", "on the fabric efa,"),
+    };
 }
 
 #[test]

@@ -84,6 +84,15 @@ impl Diagnosis {
         self
     }
 
+    fn libfabric_release(&self) -> (u16, u16) {
+        let mut messages = self.0.iter().filter_map(|line| line["message"].as_str());
+        let (_, rest) = messages
+            .find_map(|it| it.split_once(" is libfabric "))
+            .unwrap();
+        let mut numbers = rest.split(['.', ';']).map(|it| it.parse().unwrap());
+        (numbers.next().unwrap(), numbers.next().unwrap())
+    }
+
     /// Asserts that this many lines are warnings or failures.
     #[track_caller]
     fn complaints(&self, count: usize) -> &Self {
