@@ -81,9 +81,6 @@ impl Knocks {
 
     /// As [`Rail::sound`](multirail_core::rail::Rail::sound). Each answer is reported once.
     pub(crate) fn sound(&mut self, peer: Slot) -> Sounding {
-        if self.places_max == 0 {
-            return Sounding::Unknown;
-        }
         if ARE_ANSWERED.load(Ordering::Relaxed) {
             self.stop(OURSELVES);
             return self.ask_after(peer);
@@ -92,13 +89,14 @@ impl Knocks {
         Sounding::Unknown
     }
 
-    /// A peer whose knock finds no place counts as silent. Only knocks that hang keep theirs, so the
-    /// rail is then all but dead.
     fn ask_after(&mut self, peer: Slot) -> Sounding {
         let now = Instant::now();
         if let Some(inquiry) = self.inquiries.get_mut(&peer) {
-            if matches!(inquiry.stage, Stage::EndedAt(time) if now - time >= REST) {
-                inquiry.stage = Stage::DueSince(now);
+            match inquiry.stage {
+                // Its knock has found no place.
+                Stage::DueSince(_) => return Sounding::Unknown,
+                Stage::EndedAt(time) if now - time >= REST => inquiry.stage = Stage::DueSince(now),
+                Stage::EndedAt(_) | Stage::InFlight(_) => {}
             }
             return inquiry.news.take().unwrap_or(Sounding::Silent);
         }
@@ -162,7 +160,7 @@ impl Knocks {
                         _nobody: nobody,
                     });
                 }
-                Status::AGAIN => inquiry.news = Some(Sounding::Unknown),
+                Status::AGAIN => {}
                 _ => inquiry.end(Sounding::Unknown),
             }
         }

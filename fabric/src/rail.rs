@@ -42,7 +42,7 @@ const MAX_RECEIVES: usize = 64;
 /// Under SENDRECV they carry only handshakes and credits, and the provider keeps what finds none.
 const MAX_UNTAGGED_RECEIVES: usize = 4;
 const MAX_TAGGED_RECEIVES: usize = 8192;
-const MAX_KNOCKS: usize = 512;
+const MAX_KNOCKS: usize = 1024;
 
 /// A longer message is mostly data, and does not belong in the low-latency class.
 const CONTROL_BYTES_MAX: usize = 1024;

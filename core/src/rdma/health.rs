@@ -135,11 +135,6 @@ impl Health {
         self.round.is_some()
     }
 
-    /// The rails whose probe is in flight.
-    pub(super) fn unanswered(&self) -> u8 {
-        self.with(Probe::InFlight)
-    }
-
     pub(super) fn is_condemned(&self, rail: usize) -> bool {
         self.condemned >> rail & 1 == 1
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use multirail_core::memory::MemoryKind;
-use multirail_core::rdma::Options;
+use multirail_core::rdma::{Error, Options};
 use multirail_core::sim::{Fate, Kind};
 
 use crate::failover::{ERRORS, SILENCE, hosts, news, rails_in_use, rig, within};
@@ -132,6 +132,25 @@ fn a_receiver_that_is_paused_meanwhile_is_waited_for() {
     assert_eq!(rig.sent(&mut sender, send), Ok(MIB));
     rig.received(&mut receiver, receive).unwrap();
     assert!(into.read(0..MIB) == from.read(0..MIB));
+}
+
+#[test]
+fn a_copy_that_is_refused_while_no_nic_reaches_itself_fails_its_receive() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let from = Arena::patterned(&north.engine, 100);
+    let into = Arena::of_kind(&south.engine, 100, MemoryKind::Cuda(1));
+    rig.send(&mut sender, from.all(), 0);
+    rig.settle();
+    (0..4).for_each(|rail| rig.cut([&south, &south], rail, SILENCE));
+    rig.watch(|posting| match (posting.kind, posting.len) {
+        (Kind::Write, 100) => UNREPORTED,
+        _ => Fate::Deliver,
+    });
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    let outcome = within(&rig, 30 * SECOND, || rig.received(&mut receiver, receive));
+    assert!(matches!(outcome, Err(Error::Rail { .. })), "{outcome:?}");
 }
 
 #[test]

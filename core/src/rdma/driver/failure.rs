@@ -7,6 +7,13 @@ use crate::rail::RailError;
 use crate::rdma::lane::{Casualty, Kind, Purpose, Trouble};
 use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES};
 
+/// The error for an operation on `rail` that will not succeed, for `cause` or for silence.
+pub(super) fn failure_on(rail: usize, cause: Option<RailError>) -> Error {
+    const SILENCE: RailError = RailError::new("transmit", 110, "nothing answers");
+    let cause = cause.unwrap_or(SILENCE);
+    Error::Rail { rail, cause }
+}
+
 impl<P: Platform> Driver<P> {
     #[cold]
     pub(super) fn on_trouble(&mut self, rail: usize, trouble: Trouble<P>) {
@@ -99,7 +106,6 @@ impl<P: Platform> Driver<P> {
 
     /// Tells its connection that an operation will not succeed, for `cause` or for silence.
     pub(super) fn give_up(&mut self, rail: usize, purpose: Purpose, cause: Option<RailError>) {
-        const SILENCE: RailError = RailError::new("transmit", 110, "nothing answers");
         let Purpose {
             kind,
             connection,
@@ -108,10 +114,7 @@ impl<P: Platform> Driver<P> {
             len,
             ..
         } = purpose;
-        let on_rail = Error::Rail {
-            rail,
-            cause: cause.unwrap_or(SILENCE),
-        };
+        let on_rail = failure_on(rail, cause);
         match kind {
             Kind::Piece | Kind::Fetch => {
                 if len > SMALL_WRITE_BYTES {

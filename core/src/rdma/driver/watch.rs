@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use super::failure::failure_on;
 use super::repairs::Repair;
 use super::{Driver, Job};
 use crate::platform::Platform;
@@ -47,6 +48,8 @@ pub(super) struct Watch<P: Platform> {
     own_handshakes: [bool; MAX_RAILS],
     /// Until when each rail counts as busy, since an overdue transmit has ended there.
     busy_until: [Instant; MAX_RAILS],
+    /// The rails with a probe in flight to themselves, of any round.
+    self_silent: u8,
     next_to_scan: usize,
     /// Each has a round under way. It has capacity for all from the start.
     patients: Vec<Patient<P>>,
@@ -59,6 +62,7 @@ impl<P: Platform> Watch<P> {
             new_landings_at: Instant(0),
             own_handshakes: Default::default(),
             busy_until: Default::default(),
+            self_silent: 0,
             next_to_scan: 0,
             patients: Vec::with_capacity(MAX_CONNECTIONS as usize + 1),
         }
@@ -88,6 +92,7 @@ impl<P: Platform> Driver<P> {
         // An answer that nobody has read is not silence.
         (0..self.io.lanes.len()).for_each(|rail| _ = self.drain(rail));
         self.look_at_rails();
+        self.look_at_probes();
         self.look_at_transmits();
         self.look_at_refusals();
         if !(self.watch.patients.is_empty() && self.outbox.is_empty()) {
@@ -132,9 +137,17 @@ impl<P: Platform> Driver<P> {
         }
     }
 
+    fn look_at_probes(&mut self) {
+        self.watch.self_silent = 0;
+        for (rail, lane) in self.io.lanes.iter_mut().enumerate() {
+            lane.age_probes();
+            self.watch.self_silent |=
+                u8::from(lane.is_probing(&self.io.loopback.neighbour)) << rail;
+        }
+    }
+
     fn look_at_transmits(&mut self) {
         for rail in 0..self.io.lanes.len() {
-            self.io.lanes[rail].age_probes();
             if self.io.lanes[rail].take_longest_wait() >= TICKS_OVERDUE {
                 self.watch.busy_until[rail] = self.io.clock.plus(BUSY_FOR);
             }
@@ -270,10 +283,11 @@ impl<P: Platform> Driver<P> {
 
     fn post_probes(&mut self, route: &FallibleArc<Route<P>>) {
         let io = &mut self.io;
+        let is_own = route.leads_to(&io.loopback.neighbour);
         route.neighbour.with(|health| {
             health.post_probes(|rail, may_write| {
                 let mut packet = io.encode(0, &Probe { reserved: 0 }, |_| {});
-                let post = io.lanes[rail].probe(route, &mut packet, may_write);
+                let post = io.lanes[rail].probe((route, is_own), &mut packet, may_write);
                 io.recycle(packet);
                 post
             });
@@ -298,7 +312,7 @@ impl<P: Platform> Driver<P> {
             set | u8::from(now < self.watch.busy_until[rail]) << rail
         });
         // A NIC that does not even answer itself needs no telling from a pause.
-        let self_silent = (self.io.loopback.neighbour).with(|health| health.unanswered());
+        let self_silent = self.watch.self_silent;
         let mut is_in_doubt = false;
         let sound = |rail: usize, was_probed| match lanes[rail].sound(route, was_probed) {
             Sounding::Unknown if self_silent >> rail & 1 == 1 => Sounding::Silent,
@@ -316,13 +330,7 @@ impl<P: Platform> Driver<P> {
                 return true;
             }
             Verdict::Dead(rails) => self.condemn(route, id, rails),
-            Verdict::Lost(cause) => {
-                self.lose(route, cause);
-                // Other rounds may go by our own silence, and a break in it would start them over.
-                if route.leads_to(&self.io.loopback.neighbour) && self.watch.patients.len() > 1 {
-                    self.begin_round(route, id);
-                }
-            }
+            Verdict::Lost(cause) => self.lose(route, cause),
         }
         (0..route.rails()).for_each(|rail| self.io.lanes[rail].stop_sounding(route));
         false
@@ -358,11 +366,16 @@ impl<P: Platform> Driver<P> {
     /// Fails all that depends on the peer that `route` leads to.
     fn lose(&mut self, route: &FallibleArc<Route<P>>, cause: Option<RailError>) {
         let lost = &route.neighbour;
+        let is_own = self.io.loopback.leads_to(lost);
         for index in self.indices() {
             self.at(index, |connection, io| {
                 // What a peer sent before it finished is still good.
                 if connection.link.route.leads_to(lost) && connection.link.peer_finished.is_none() {
                     connection.lose(io, cause);
+                } else if is_own
+                    && matches!(&connection.role, Role::Receiver(it) if it.has_refused_copy())
+                {
+                    connection.fail(io, failure_on(connection.link.route.home(), cause));
                 }
             });
         }

@@ -180,6 +180,10 @@ impl<P: Platform> Incoming<P> {
         post.map(|_| false)
     }
 
+    pub(in crate::rdma) fn has_refused_copy(&self) -> bool {
+        self.held.iter().any(|held| held.bound_for.is_some())
+    }
+
     /// Posts the copy of as much of `packet` as fits into the reserved buffer that `purpose` names.
     pub(in crate::rdma) fn post_copy(
         &self,

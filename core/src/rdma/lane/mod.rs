@@ -439,3 +439,9 @@ fn part<P: Platform>(span: &Span<P>, rail: usize, offset: u32, len: u32) -> Loca
         region: &span.regions()[rail],
     }
 }
+
+/// The next of the `free` tokens, unless no more than `reserve` are left.
+#[inline(always)]
+fn spare(free: &[Token], reserve: usize) -> Option<Token> {
+    free.last().copied().filter(|_| free.len() > reserve)
+}

@@ -1,8 +1,9 @@
 //! Tests of the path to a peer's stable endpoint.
 
-use super::{Kind, Lane, Purpose, local};
+use super::{Kind, Lane, Operation, Purpose, local, spare};
 use crate::platform::Platform;
 use crate::rail::{Confirm, Local, Post, Rail, Sounding};
+use crate::rdma::neighbour::Neighbour;
 use crate::rdma::packet::Packet;
 use crate::rdma::route::Route;
 use crate::sync::FallibleArc;
@@ -11,13 +12,27 @@ use crate::sync::FallibleArc;
 const TICKS_HANGING: u8 = 20;
 
 impl<P: Platform> Lane<P> {
+    /// How many of the first operations may be probes in flight. An idle engine looks at none.
+    fn probes_to_look_at(&self) -> usize {
+        usize::from(self.free_probes.len() < self.probes) * self.probes
+    }
+
+    fn probes_in_flight(&self) -> impl Iterator<Item = &Operation<P>> {
+        let operations = self.operations.iter().take(self.probes_to_look_at());
+        operations.filter(|operation| operation.purpose.kind == Kind::Probe)
+    }
+
     /// Counts a tick against each probe in flight.
     pub(in crate::rdma) fn age_probes(&mut self) {
-        if self.free_probes.len() < self.probes {
-            for operation in self.operations.iter_mut().take(self.probes) {
-                operation.age = operation.age.saturating_add(1);
-            }
+        let count = self.probes_to_look_at();
+        for operation in self.operations.iter_mut().take(count) {
+            operation.age = operation.age.saturating_add(1);
         }
+    }
+
+    pub(in crate::rdma) fn is_probing(&self, peer: &FallibleArc<Neighbour>) -> bool {
+        let mut routes = self.probes_in_flight().filter_map(|it| it.route.as_ref());
+        routes.any(|route| route.leads_to(peer))
     }
 
     /// How many rounds that are in no hurry may begin, and leave tokens for those that are.
@@ -25,8 +40,7 @@ impl<P: Platform> Lane<P> {
     /// Waiting for a probe that hangs would spare nobody anything. A round does without it, and
     /// [sounds](Self::sound) the host instead.
     pub(in crate::rdma) fn spare_probes(&self) -> usize {
-        let probes = self.operations.iter().take(self.probes);
-        let hanging = probes.filter(|it| it.purpose.kind == Kind::Probe && it.age >= TICKS_HANGING);
+        let hanging = self.probes_in_flight().filter(|it| it.age >= TICKS_HANGING);
         (self.free_probes.len() + hanging.count()) / 2
     }
 
@@ -37,7 +51,7 @@ impl<P: Platform> Lane<P> {
     /// no receive, so it succeeds for as long as the peer is paused.
     pub(in crate::rdma) fn probe(
         &mut self,
-        route: &FallibleArc<Route<P>>,
+        (route, is_own): (&FallibleArc<Route<P>>, bool),
         packet: &mut Option<Packet<P>>,
         may_write: bool,
     ) -> Option<Post> {
@@ -45,7 +59,9 @@ impl<P: Platform> Lane<P> {
         if self.is_clogged_for(route) || self.operations.is_empty() {
             return Some(Post::Refused);
         }
-        let (&token, message) = self.free_probes.last().zip(packet.as_ref())?;
+        // When a crowd is silent, the last token finds out whether that is our own NIC's doing.
+        let reserve = usize::from(!is_own && self.probes > 1);
+        let (token, message) = spare(&self.free_probes, reserve).zip(packet.as_ref())?;
         let (to, message) = (
             route.stable(self.index),
             local::<P>(message, self.index, **message),

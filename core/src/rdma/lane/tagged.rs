@@ -4,7 +4,7 @@
 //! quarter of the tokens is kept for each connection's `first` operation, lest those that run ahead
 //! shut out the ones that the peer is waiting for.
 
-use super::{Kind, Lane, Operation, Purpose, local, part};
+use super::{Kind, Lane, Operation, Purpose, local, part, spare};
 use crate::platform::{Platform, RegionOf};
 use crate::rail::{Local, Post, Rail, TaggedLimits, Token};
 use crate::rdma::memory::Span;
@@ -127,10 +127,4 @@ impl<P: Platform> Lane<P> {
             }
         }
     }
-}
-
-/// The next of the `free` tokens, unless no more than `reserve` are left.
-#[inline(always)]
-fn spare(free: &[Token], reserve: usize) -> Option<Token> {
-    free.last().copied().filter(|_| free.len() > reserve)
 }

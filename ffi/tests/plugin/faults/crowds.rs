@@ -1,6 +1,7 @@
-//! More peers fall silent than a rail has probes and knocks for.
+//! More peers fall silent than a rail has probes for, or knocks.
 
 use std::thread;
+use std::time::{Duration, Instant};
 
 use multirail_nccl_abi::ResultCode;
 use multirail_nccl_abi::client::{Context, Receiving, RecvComm, Result, SendComm};
@@ -19,113 +20,157 @@ const LONER: usize = 2;
 
 /// Each of the crowd's contexts is a peer.
 const PEERS: usize = 12;
-/// Leaves a rail 8 knocks and 2 probes.
-const QUEUE_DEPTH: usize = 64;
 
-fn join_the_hub(rank: &Rank, peers: usize) -> Result<Vec<(SendComm, Context)>> {
+/// Queue depths. Both leave a rail fewer probes than there are peers.
+const WITH_16_KNOCKS: usize = 128;
+const WITH_8_KNOCKS: usize = 64;
+
+/// Long enough for those who have it to take every knock.
+const HEAD_START: Duration = Duration::from_secs(6);
+
+/// The hub's wait for a message that never comes, on each of some connections.
+struct Waits<'a>(Vec<Stream<'a, Receiving>>);
+
+impl<'a> Waits<'a> {
+    fn on(comms: &'a [RecvComm]) -> Result<Self> {
+        let plan = Plan::once(&[64]);
+        let streams = comms.iter().map(|comm| Stream::new(comm, plan));
+        streams.collect::<Result<_>>().map(Self)
+    }
+
+    /// Returns how many have not ended with the loss of their peer.
+    fn left(&mut self) -> usize {
+        thread::sleep(NAP);
+        self.0.retain_mut(|stream| {
+            let code = stream.step().err().map(|error| error.code());
+            assert!(code.is_none_or(|it| it == Some(ResultCode::REMOTE_ERROR)));
+            code.is_none()
+        });
+        self.0.len()
+    }
+
+    fn stay(&mut self, time: Duration) {
+        let (count, start) = (self.0.len(), Instant::now());
+        while start.elapsed() < time {
+            assert_eq!(self.left(), count);
+        }
+    }
+}
+
+fn peers_at(rank: usize) -> usize {
+    if rank == CROWD { PEERS } else { 1 }
+}
+
+fn join_the_hub(rank: &Rank) -> Result<Vec<(SendComm, Context)>> {
     let join = |peer| {
         let context = rank.init()?;
         rank.hear(&format!("turn-{}-{peer}", rank.number));
         Ok((rank.connect(&context, HUB)?, context))
     };
-    (0..peers).map(join).collect()
+    (0..peers_at(rank.number)).map(join).collect()
 }
 
-fn admit(hub: &Rank, context: &Context, from: usize, peers: usize) -> Result<Vec<RecvComm>> {
+fn admit(hub: &Rank, context: &Context, from: usize) -> Result<Vec<RecvComm>> {
     let admit = |peer| {
         let mut listener = hub.listen(context, from)?;
         hub.tell(&format!("turn-{from}-{peer}"), &[]);
         poll(|| listener.accept())
     };
-    (0..peers).map(admit).collect()
+    (0..peers_at(from)).map(admit).collect()
 }
 
-fn waits_on(comms: &[RecvComm]) -> Result<Vec<Stream<'_, Receiving>>> {
-    let plan = Plan {
-        window: 1,
-        ..Plan::endless(&[64])
-    };
-    comms.iter().map(|comm| Stream::new(comm, plan)).collect()
-}
-
-/// Until each of the `doomed` has failed. None of the `spared` may.
-fn await_losses(
-    mut doomed: Vec<Stream<'_, Receiving>>,
-    spared: &mut [Stream<'_, Receiving>],
-) -> Result<()> {
-    while !doomed.is_empty() {
-        thread::sleep(NAP);
-        spared.iter_mut().try_for_each(|it| it.step().map(drop))?;
-        doomed.retain_mut(|stream| {
-            let error = stream.step().err();
-            let code = error.as_ref().map(|error| error.code());
-            assert!(code.is_none_or(|it| it == Some(ResultCode::REMOTE_ERROR)));
-            error.is_none()
-        });
-    }
-    Ok(())
-}
-
-fn lose_a_crowd(setup: Setup) -> Started {
-    let job = Job::of(2).on(setup).set("OFI_NCCL_CQ_SIZE", QUEUE_DEPTH);
-    job.case("cut off").start(|rank| {
-        if rank.number == CROWD {
-            let _peers = join_the_hub(rank, PEERS)?;
-            rank.hear("admitted");
-            Outage::SILENCE.afflict(rank, ALL_RAILS);
-            rank.barrier("struck");
-            rank.hear("lost");
+/// All connect to the hub, and then `strike`. The hub goes on to `wait` for the crowd and the loner.
+fn start(
+    job: Job,
+    queue_depth: usize,
+    strike: fn(&Rank),
+    wait: fn(&Rank, Waits<'_>, &[RecvComm]) -> Result<()>,
+) -> Started {
+    job.set("OFI_NCCL_CQ_SIZE", queue_depth).start(|rank| {
+        if rank.number != HUB {
+            let _peers = join_the_hub(rank)?;
+            rank.barrier("admitted");
+            strike(rank);
+            rank.hear("done");
             return Ok(());
         }
         let context = rank.init()?;
-        let crowd = admit(rank, &context, CROWD, PEERS)?;
-        rank.tell("admitted", &[]);
-        rank.barrier("struck");
-        await_losses(waits_on(&crowd)?, &mut [])?;
-        rank.tell("lost", &[]);
+        let (crowd, loner) = (admit(rank, &context, CROWD)?, admit(rank, &context, LONER)?);
+        rank.barrier("admitted");
+        strike(rank);
+        wait(rank, Waits::on(&crowd)?, &loner)?;
+        rank.tell("done", &[]);
         Ok(())
     })
 }
 
-fn lose_one_beside_a_stopped_crowd(setup: Setup) -> Started {
-    let job = Job::of(3).on(setup).set("OFI_NCCL_CQ_SIZE", QUEUE_DEPTH);
-    job.case("stopped").start(|rank| {
-        if rank.number != HUB {
-            let _peers = join_the_hub(rank, if rank.number == CROWD { PEERS } else { 1 })?;
-            rank.hear("admitted");
-            if rank.number == CROWD {
-                stop_here(rank);
-            } else {
-                Outage::SILENCE.afflict(rank, ALL_RAILS);
-                rank.tell("struck", &[]);
-            }
-            rank.hear("lost");
-            return Ok(());
-        }
-        let context = rank.init()?;
-        let crowd = admit(rank, &context, CROWD, PEERS)?;
-        let loner = admit(rank, &context, LONER, 1)?;
-        rank.tell("admitted", &[]);
-        let stopped = await_stop(rank);
+/// The hub returns once `victim` has the `outage`.
+fn cut_off(rank: &Rank, victim: usize, outage: Outage) {
+    if rank.number == victim {
+        outage.afflict(rank, ALL_RAILS);
+        rank.tell("struck", &[]);
+    } else if rank.number == HUB {
         rank.hear("struck");
-        let mut spared = waits_on(&crowd)?;
-        // The crowd has its knocks first, and would be lost first.
-        for _ in 0..100 {
-            thread::sleep(NAP);
-            spared.iter_mut().try_for_each(|it| it.step().map(drop))?;
+    }
+}
+
+fn await_every_loss(_: &Rank, mut crowd: Waits<'_>, _: &[RecvComm]) -> Result<()> {
+    while crowd.left() > 0 {}
+    Ok(())
+}
+
+fn lose_a_crowd(setup: Setup) -> Started {
+    let strike = |rank: &Rank| cut_off(rank, CROWD, Outage::SILENCE);
+    let job = Job::of(3).on(setup).case("cut off");
+    start(job, WITH_16_KNOCKS, strike, await_every_loss)
+}
+
+/// No knock is ever answered, so only a probe to itself shows the hub that it is no pause.
+fn lose_a_crowd_to_dead_nics() -> Started {
+    let strike = |rank: &Rank| cut_off(rank, HUB, Outage::Cut("requests:both:self:silent"));
+    let job = Job::of(3).on(Setup::P5_EFA).case("dead NICs");
+    start(job, WITH_16_KNOCKS, strike, await_every_loss)
+}
+
+fn spare_one_for_whom_no_knock_is_left() -> Started {
+    let strike = |rank: &Rank| cut_off(rank, CROWD, Outage::SILENCE);
+    let job = Job::of(3).on(Setup::P5_EFA).case("no knock left");
+    start(job, WITH_8_KNOCKS, strike, |_, mut crowd, loner| {
+        crowd.stay(HEAD_START);
+        let mut loner = Waits::on(loner)?;
+        while crowd.left() > PEERS - 8 {
+            assert_eq!(loner.left(), 1);
         }
-        let outcome = await_losses(waits_on(&loner)?, &mut spared);
+        loner.stay(2 * HEAD_START);
+        Ok(())
+    })
+}
+
+fn lose_one_beside_a_stopped_crowd() -> Started {
+    let strike = |rank: &Rank| match rank.number {
+        CROWD => stop_here(rank),
+        _ => cut_off(rank, LONER, Outage::SILENCE),
+    };
+    let job = Job::of(3).on(Setup::P5_EFA).case("stopped");
+    start(job, WITH_8_KNOCKS, strike, |rank, mut crowd, loner| {
+        let stopped = await_stop(rank);
+        crowd.stay(HEAD_START);
+        let mut loner = Waits::on(loner)?;
+        while loner.left() > 0 {
+            assert_eq!(crowd.left(), PEERS);
+        }
         signal(stopped, libc::SIGCONT);
-        rank.tell("lost", &[]);
-        outcome
+        Ok(())
     })
 }
 
 #[test]
-fn any_number_of_silent_peers_are_lost_and_stopped_ones_hide_none() {
+fn in_a_crowd_the_silent_are_lost_and_no_others() {
     finish_all([
         lose_a_crowd(Setup::P5),
         lose_a_crowd(Setup::P5_EFA),
-        lose_one_beside_a_stopped_crowd(Setup::P5_EFA),
+        lose_a_crowd_to_dead_nics(),
+        spare_one_for_whom_no_knock_is_left(),
+        lose_one_beside_a_stopped_crowd(),
     ]);
 }
