@@ -8,6 +8,7 @@ use core::time::Duration;
 
 use arrayvec::ArrayVec;
 
+use super::courtesy::Courtesy;
 use super::device::Common;
 use super::driver::{Command, Driver, Mailbox, TICK};
 use super::io::{Bounds, Io, Lanes, Stocks};
@@ -21,7 +22,7 @@ use super::wire::{ConnectionId, Introduction};
 use super::{Error, Options, Protocol, heap};
 use crate::platform::Platform;
 use crate::rail::{Domain, Rail};
-use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering};
+use crate::sync::{Arc, AtomicU64, Ordering};
 use crate::try_lock::{Guard, TryLock};
 
 /// How long an abort gives posted transmits to end, before it closes the rails to stop them.
@@ -34,18 +35,11 @@ const LINGER: Duration = Duration::from_millis(100);
 /// take that long only if the peer has stopped, and has a full queue.
 const LINGER_FOR_ADVERTS: Duration = Duration::from_secs(10);
 
-/// How long after a data call other threads leave the engine alone.
-const COURTESY: Duration = Duration::from_millis(1);
-
 pub(super) struct Shared<P: Platform> {
     /// Declared first: it gives its entries back to the stocks as it is dropped.
     driver: TryLock<Driver<P>>,
-    /// Counts data calls, roughly. This and the next two are only signs of life, and order nothing.
-    calls: AtomicU32,
-    calls_seen: AtomicU32,
-    /// When other threads may drive, unless `calls` has moved on from `calls_seen`.
-    idle_from: AtomicU64,
-    /// When a busy driver is next to be told that time has passed.
+    courtesy: Courtesy,
+    /// When a busy driver is next to be told that time has passed. It orders nothing.
     tick_at: AtomicU64,
     pub(super) mailbox: Arc<Mailbox<P>>,
     pub(super) bounds: Bounds,
@@ -112,9 +106,7 @@ impl<P: Platform> Engine<P> {
         )?;
         Ok(Self(Arc::new(Shared {
             driver: TryLock::new(Driver::new(io, Arc::clone(&mailbox))?),
-            calls: AtomicU32::new(0),
-            calls_seen: AtomicU32::new(0),
-            idle_from: AtomicU64::new(0),
+            courtesy: Courtesy::new(),
             tick_at: AtomicU64::new(device.platform.now().plus(TICK).0),
             mailbox,
             bounds,
@@ -188,31 +180,15 @@ impl<P: Platform> Engine<P> {
     /// The driver, for a data call.
     #[inline(always)]
     pub(super) fn enter(&self) -> Option<Guard<'_, Driver<P>>> {
-        let calls = &self.0.calls;
-        calls.store(
-            calls.load(Ordering::Relaxed).wrapping_add(1),
-            Ordering::Relaxed,
-        );
+        self.0.courtesy.note_call();
         self.0.driver.try_lock()
     }
 
     /// Drives the engine, unless data calls are being made. Returns whether it is, or may be, in use.
     pub(super) fn drive_if_idle(&self) -> bool {
-        let Shared {
-            driver,
-            calls,
-            calls_seen,
-            idle_from,
-            device,
-            ..
-        } = &*self.0;
-        let (calls, now) = (calls.load(Ordering::Relaxed), device.platform.now());
-        if calls_seen.load(Ordering::Relaxed) != calls {
-            calls_seen.store(calls, Ordering::Relaxed);
-            idle_from.store(now.plus(COURTESY).0, Ordering::Relaxed);
-        }
-        if now.0 >= idle_from.load(Ordering::Relaxed)
-            && let Some(mut driver) = driver.try_lock()
+        let now = self.0.device.platform.now();
+        if self.0.courtesy.is_left_alone(now)
+            && let Some(mut driver) = self.0.driver.try_lock()
         {
             return driver.progress_fully();
         }

@@ -16,6 +16,7 @@
 
 mod board;
 mod connection;
+mod courtesy;
 mod device;
 mod driver;
 mod end;

@@ -79,7 +79,8 @@ pub enum Upkeep {
     Idle,
 }
 
-/// The atomics here count, and order nothing.
+/// The atomics here count, and order nothing. It shares no cache line with what data calls read.
+#[repr(align(64))]
 pub(super) struct Service<P: Platform> {
     pub(super) router: Router<P>,
     pub(super) introduction: Introduction,

@@ -96,6 +96,8 @@ impl<P: Platform> Mailbox<P> {
     }
 }
 
+/// Aligned, so that neither it nor its lock shares a cache line with what other threads poll.
+#[repr(align(64))]
 pub(super) struct Driver<P: Platform> {
     io: Io<P>,
     mailbox: Arc<Mailbox<P>>,
