@@ -34,6 +34,13 @@ impl Drop for Named {
     }
 }
 
+/// Which address vector an endpoint has.
+#[derive(Clone, Copy)]
+enum Addresses {
+    Shared,
+    Own,
+}
+
 /// What the endpoints of one rail are bound to.
 #[derive(Debug)]
 pub(crate) struct Bindings {
@@ -66,16 +73,22 @@ impl Bindings {
     }
 
     pub(crate) fn open_stable(&self) -> Result<Named, RailError> {
-        self.open_endpoint(Class::Default, &self.completions, &self.events, || {
-            Ok(Arc::clone(&self.addresses))
-        })
+        self.open_endpoint(
+            Class::Default,
+            &self.completions,
+            &self.events,
+            Addresses::Shared,
+        )
     }
 
     /// One that only sends, so that no peer need know of it.
     pub(crate) fn open_control(&self) -> Result<Named, RailError> {
-        self.open_endpoint(Class::LowLatency, &self.completions, &self.events, || {
-            Ok(Arc::clone(&self.addresses))
-        })
+        self.open_endpoint(
+            Class::LowLatency,
+            &self.completions,
+            &self.events,
+            Addresses::Shared,
+        )
     }
 
     pub(crate) fn open_landing(&self) -> Result<Named, RailError> {
@@ -93,23 +106,23 @@ impl Bindings {
     /// One that cannot share the address vector gets an empty one, which the provider fills as
     /// writers introduce themselves.
     fn open_landing_on(&self, queue: &Arc<CompletionQueue>) -> Result<Named, RailError> {
-        self.open_endpoint(Class::Default, queue, self.passing_events(), || match self
-            .nic
-            .profile
-            .shares_address_vector
-        {
-            true => Ok(Arc::clone(&self.addresses)),
-            false => AddressVector::open(&self.domain),
-        })
+        let addresses = match self.nic.profile.shares_address_vector {
+            true => Addresses::Shared,
+            false => Addresses::Own,
+        };
+        self.open_endpoint(Class::Default, queue, self.passing_events(), addresses)
     }
 
     /// One that only sends, with an address vector and a queue of its own. Before libfabric 2.3,
     /// completions that it left in another would be taken for its successor's.
     pub(crate) fn open_courier(&self) -> Result<Named, RailError> {
         let queue = self.open_side_queue()?;
-        self.open_endpoint(Class::FewReceives, &queue, self.passing_events(), || {
-            AddressVector::open(&self.domain)
-        })
+        self.open_endpoint(
+            Class::FewReceives,
+            &queue,
+            self.passing_events(),
+            Addresses::Own,
+        )
     }
 
     fn passing_events(&self) -> &Arc<EventQueue> {
@@ -125,10 +138,16 @@ impl Bindings {
         class: Class,
         queue: &Arc<CompletionQueue>,
         events: &Arc<EventQueue>,
-        addresses: impl Fn() -> Result<Arc<AddressVector>, RailError>,
+        addresses: Addresses,
     ) -> Result<Named, RailError> {
         let kind = (&self.nic, class);
-        let open = || Endpoint::open(kind, &self.domain, queue, events, &addresses()?);
+        let open = || {
+            let vector = match addresses {
+                Addresses::Shared => Arc::clone(&self.addresses),
+                Addresses::Own => AddressVector::open(&self.domain)?,
+            };
+            Endpoint::open(kind, &self.domain, queue, events, &vector)
+        };
         let (endpoint, name) = open_fresh(&RETIRED, open)?;
         Ok(Named {
             endpoint: Arc::new(endpoint),

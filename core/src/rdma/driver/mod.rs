@@ -9,6 +9,7 @@ mod failure;
 mod handshakes;
 mod outbox;
 mod repairs;
+mod rounds;
 mod watch;
 
 use alloc::collections::VecDeque;
