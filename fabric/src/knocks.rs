@@ -26,6 +26,9 @@ const QUEUE_PAIR: std::ops::Range<usize> = 16..18;
 /// Between knocks at one host. The `efa` fabric keeps a record of each send that fails.
 const REST: Duration = Duration::from_secs(5);
 
+/// A knock that has not left by then has found no place, so its peer's silence means nothing.
+const WAIT_MAX: Duration = Duration::from_secs(3);
+
 /// Stands for the rail's own endpoint, which its address book need not have.
 const OURSELVES: Slot = Slot::NONE;
 
@@ -81,6 +84,9 @@ impl Knocks {
 
     /// As [`Rail::sound`](multirail_core::rail::Rail::sound). Each answer is reported once.
     pub(crate) fn sound(&mut self, peer: Slot) -> Sounding {
+        if self.places_max == 0 {
+            return Sounding::Unknown;
+        }
         if ARE_ANSWERED.load(Ordering::Relaxed) {
             self.stop(OURSELVES);
             return self.ask_after(peer);
@@ -93,10 +99,9 @@ impl Knocks {
         let now = Instant::now();
         if let Some(inquiry) = self.inquiries.get_mut(&peer) {
             match inquiry.stage {
-                // Its knock has found no place.
-                Stage::DueSince(_) => return Sounding::Unknown,
+                Stage::DueSince(time) if now - time >= WAIT_MAX => return Sounding::Unknown,
                 Stage::EndedAt(time) if now - time >= REST => inquiry.stage = Stage::DueSince(now),
-                Stage::EndedAt(_) | Stage::InFlight(_) => {}
+                _ => {}
             }
             return inquiry.news.take().unwrap_or(Sounding::Silent);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use multirail_core::platform::Platform;
 use multirail_core::rdma::{Error, Event, Options, Protocol};
-use multirail_core::sim::{Conditions, Fate};
+use multirail_core::sim::{Conditions, Fate, Outage};
 
 use crate::failover::{ERRORS, SILENCE, hosts, rig, within};
 use crate::rig::{Arena, Host, Rig, Slice};
@@ -250,26 +250,44 @@ fn a_peer_is_not_lost_because_others_hold_every_probe() {
     assert_eq!(rig.received(&mut receiver, receive), Ok(vec![0]));
 }
 
-#[test]
-fn far_more_silent_peers_than_probes_are_all_lost_in_time() {
+/// Waits for far more peers than there are probes, after `outage` has cut them all off.
+fn assert_a_crowd_is_lost_in_time(offloaded: bool, outage: Outage, reaches_itself: bool) {
     let mut conditions = Conditions::calm();
-    (conditions.offloaded, conditions.limits.transmits) = (false, 96);
+    (conditions.offloaded, conditions.limits.transmits) = (offloaded, 96);
     let rig = Rig::new(0, conditions);
     let host = |name| rig.host(name, 1, Options::default());
     let (north, crowd) = (host("north"), Vec::from_iter((0..250).map(|_| host("one"))));
-    let mut waits = Vec::new();
-    for peer in &crowd {
-        let (sender, receiver) = rig.connect(&peer.engine, &north.engine);
-        waits.push((receiver, sender));
-    }
-    let _dead = Vec::from_iter(crowd.iter().map(|_| rig.pause(1)));
-    (crowd.iter()).for_each(|peer| rig.cut([&north, peer], 0, SILENCE));
-    let receives = Vec::from_iter(
-        (waits.iter_mut()).map(|(receiver, _)| rig.receive(receiver, &[(Slice::EMPTY, 0)])),
+    let mut pairs = Vec::from_iter(
+        crowd
+            .iter()
+            .map(|it| rig.connect(&it.engine, &north.engine)),
     );
+    let wait = |(_, receiver): &mut (_, _)| rig.receive(receiver, &[(Slice::EMPTY, 0)]);
+    let receives = Vec::from_iter(pairs.iter_mut().map(wait));
+    rig.settle();
+    let _dead = Vec::from_iter(crowd.iter().map(|_| rig.pause(1)));
+    for peer in crowd.iter().chain((!reaches_itself).then_some(&north)) {
+        rig.cut([&north, peer], 0, outage);
+    }
     rig.idle(LIMIT);
-    for ((receiver, _), receive) in waits.iter_mut().zip(receives) {
+    for ((_, receiver), receive) in pairs.iter_mut().zip(receives) {
         assert!(matches!(receiver.test(receive), Err(Error::Lost { .. })));
+    }
+}
+
+#[test]
+fn a_silent_crowd_is_lost_in_time() {
+    assert_a_crowd_is_lost_in_time(false, SILENCE, true);
+}
+
+#[test]
+fn so_is_one_behind_a_nic_that_is_silent_or_slow_to_fail() {
+    for fails_after in [None, Some(10 * SECOND)] {
+        let outage = Outage {
+            fails_after,
+            ..SILENCE
+        };
+        assert_a_crowd_is_lost_in_time(true, outage, false);
     }
 }
 

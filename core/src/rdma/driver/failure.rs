@@ -56,9 +56,7 @@ impl<P: Platform> Driver<P> {
         let spare_rails = route.clone().filter(|route| route.neighbour.fails_over);
         match (purpose.kind, route, spare_rails) {
             (Kind::Probe, Some(route), _) => {
-                route
-                    .neighbour
-                    .with(|health| health.on_probe_failed(rail, purpose.piece == 1, cause));
+                self.on_probe_failed(rail, &route, purpose.piece == 1, cause)
             }
             (Kind::Piece | Kind::Fetch, _, Some(route)) => {
                 self.give_up(rail, purpose, Some(cause));

@@ -60,10 +60,24 @@ impl<P: Platform> Driver<P> {
     #[cold]
     pub(super) fn on_answer(&mut self, rail: usize, token: Token) {
         if let Some(route) = self.io.lanes[rail].route_of(token) {
+            let is_own = route.leads_to(&self.io.loopback.neighbour);
+            self.watch.self_failing &= !(u8::from(is_own) << rail);
             route
                 .neighbour
                 .with(|health| health.on_answer(rail, self.io.clock));
         }
+    }
+
+    pub(super) fn on_probe_failed(
+        &mut self,
+        rail: usize,
+        route: &Route<P>,
+        was_write: bool,
+        cause: RailError,
+    ) {
+        let is_own = route.leads_to(&self.io.loopback.neighbour);
+        self.watch.self_failing |= u8::from(is_own) << rail;
+        (route.neighbour).with(|health| health.on_probe_failed(rail, was_write, cause));
     }
 
     pub(super) fn examine_patients(&mut self) {
@@ -85,13 +99,14 @@ impl<P: Platform> Driver<P> {
             set | u8::from(now < self.watch.busy_until[rail]) << rail
         });
         // A NIC that does not even answer itself needs no telling from a pause.
-        let self_silent = self.watch.self_silent;
+        let deaf = self.watch.self_silent | self.watch.self_failing;
         let mut is_in_doubt = false;
-        let sound = |rail: usize, was_probed| match lanes[rail].sound(route, was_probed) {
-            Sounding::Unknown if self_silent >> rail & 1 == 1 => Sounding::Silent,
-            sounding => {
-                is_in_doubt |= sounding == Sounding::Unknown;
-                sounding
+        let sound = |rail: usize, was_probed| {
+            let sounding = lanes[rail].sound(route, was_probed);
+            is_in_doubt |= sounding == Sounding::Unknown;
+            match sounding {
+                Sounding::Unknown if deaf >> rail & 1 == 1 => Sounding::Silent,
+                _ => sounding,
             }
         };
         match (route.neighbour).with(|health| health.review(now, (reached, busy), sound)) {
@@ -145,10 +160,10 @@ impl<P: Platform> Driver<P> {
                 // What a peer sent before it finished is still good.
                 if connection.link.route.leads_to(lost) && connection.link.peer_finished.is_none() {
                     connection.lose(io, cause);
-                } else if is_own
-                    && matches!(&connection.role, Role::Receiver(it) if it.has_refused_copy())
+                } else if let (true, Role::Receiver(incoming)) = (is_own, &connection.role)
+                    && let Some(rail) = incoming.rail_of_refused_copy(&connection.link, io)
                 {
-                    connection.fail(io, failure_on(connection.link.route.home(), cause));
+                    connection.fail(io, failure_on(rail, cause));
                 }
             });
         }

@@ -49,6 +49,8 @@ pub(super) struct Watch<P: Platform> {
     pub(super) busy_until: [Instant; MAX_RAILS],
     /// The rails with a probe in flight to themselves, of any round.
     pub(super) self_silent: u8,
+    /// Those whose last probe to themselves that ended, failed.
+    pub(super) self_failing: u8,
     next_to_scan: usize,
     /// Each has a round under way. It has capacity for all from the start.
     pub(super) patients: Vec<Patient<P>>,
@@ -62,6 +64,7 @@ impl<P: Platform> Watch<P> {
             own_handshakes: Default::default(),
             busy_until: Default::default(),
             self_silent: 0,
+            self_failing: 0,
             next_to_scan: 0,
             patients: Vec::with_capacity(MAX_CONNECTIONS as usize + 1),
         }

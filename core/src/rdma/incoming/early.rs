@@ -180,8 +180,12 @@ impl<P: Platform> Incoming<P> {
         post.map(|_| false)
     }
 
-    pub(in crate::rdma) fn has_refused_copy(&self) -> bool {
-        self.held.iter().any(|held| held.bound_for.is_some())
+    pub(in crate::rdma) fn rail_of_refused_copy(
+        &self,
+        link: &Link<P>,
+        io: &Io<P>,
+    ) -> Option<usize> {
+        (self.held.iter().any(|held| held.bound_for.is_some())).then(|| rail_for_copies(link, io))
     }
 
     /// Posts the copy of as much of `packet` as fits into the reserved buffer that `purpose` names.
@@ -198,12 +202,14 @@ impl<P: Platform> Incoming<P> {
             .and_then(|receive| receive.buffers[usize::from(place.buffer)].span.as_ref())
             .expect("a reserved buffer stays open until it is filled");
         purpose.len = purpose.len.min(span.len());
-        // One of the connection's own rails, since a flush reads on no other.
-        let rail = link
-            .route
-            .nearest(link.route.first_home(), io.loopback.neighbour.shunned());
+        let rail = rail_for_copies(link, io);
         io.transmitting |= 1 << rail;
         let route = io.own_landings.on(rail).unwrap_or(&io.loopback);
         io.lanes[rail].copy_out(route, packet, span, purpose)
     }
+}
+
+/// One of the connection's own rails, since a flush reads on no other.
+fn rail_for_copies<P: Platform>(link: &Link<P>, io: &Io<P>) -> usize {
+    (link.route).nearest(link.route.first_home(), io.loopback.neighbour.shunned())
 }
