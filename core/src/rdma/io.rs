@@ -301,4 +301,9 @@ impl<P: Platform> Io<P> {
         }
         Ok(())
     }
+
+    /// Whether `route` is one by which our NICs reach themselves. A connection's never is.
+    pub(super) fn is_loopback(&self, route: &Route<P>) -> bool {
+        route.leads_to(&self.loopback.neighbour)
+    }
 }

@@ -79,7 +79,7 @@ impl<P: Platform> Driver<P> {
         id: ConnectionId,
         rail: usize,
     ) -> bool {
-        if !route.is_open() || route.leads_to(&self.io.loopback.neighbour) {
+        if !route.is_open() || self.io.is_loopback(route) {
             return false;
         }
         let is_refused = self.with(id, |connection, io| {

@@ -45,7 +45,7 @@ impl<P: Platform> Driver<P> {
 
     fn post_probes(&mut self, route: &FallibleArc<Route<P>>) {
         let io = &mut self.io;
-        let is_own = route.leads_to(&io.loopback.neighbour);
+        let is_own = io.is_loopback(route);
         route.neighbour.with(|health| {
             health.post_probes(|rail, may_write| {
                 let mut packet = io.encode(0, &Probe { reserved: 0 }, |_| {});
@@ -60,7 +60,7 @@ impl<P: Platform> Driver<P> {
     #[cold]
     pub(super) fn on_answer(&mut self, rail: usize, token: Token) {
         if let Some(route) = self.io.lanes[rail].route_of(token) {
-            let is_own = route.leads_to(&self.io.loopback.neighbour);
+            let is_own = self.io.is_loopback(route);
             self.watch.self_failing &= !(u8::from(is_own) << rail);
             route
                 .neighbour
@@ -75,7 +75,7 @@ impl<P: Platform> Driver<P> {
         was_write: bool,
         cause: RailError,
     ) {
-        let is_own = route.leads_to(&self.io.loopback.neighbour);
+        let is_own = self.io.is_loopback(route);
         self.watch.self_failing |= u8::from(is_own) << rail;
         (route.neighbour).with(|health| health.on_probe_failed(rail, was_write, cause));
     }
@@ -137,7 +137,7 @@ impl<P: Platform> Driver<P> {
         }
         // A peer that is closing loses its rails one by one. Then that is nobody's business.
         if self.with(id, |connection, _| Ok(connection.has_ended())) != Some(false)
-            || route.leads_to(&self.io.loopback.neighbour)
+            || self.io.is_loopback(route)
         {
             return;
         }
@@ -154,7 +154,7 @@ impl<P: Platform> Driver<P> {
     /// Fails all that depends on the peer that `route` leads to.
     fn lose(&mut self, route: &FallibleArc<Route<P>>, cause: Option<RailError>) {
         let lost = &route.neighbour;
-        let is_own = self.io.loopback.leads_to(lost);
+        let is_own = self.io.is_loopback(route);
         for index in self.indices() {
             self.at(index, |connection, io| {
                 // What a peer sent before it finished is still good.
