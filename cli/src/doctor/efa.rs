@@ -18,13 +18,13 @@ pub(super) fn check(host: &Host, libfabric: Option<&Libfabric>, surveyed: &Surve
             "EFA is used, on the fabric {}, with the {} protocol",
             device.fabric, device.protocol
         );
-        return match libfabric.filter(|it| closes_slowly(&device.fabric, it.version)) {
-            None => Finding::ok(used),
-            Some(_) => Finding::warning(
+        if libfabric.is_some_and(|it| closes_slowly(&device.fabric, it.version)) {
+            return Finding::warning(
                 format!("{used}, where this libfabric can delay an abort while a path is silent"),
                 "run AWS's current EFA installer, for libfabric 2.5 or later",
-            ),
-        };
+            );
+        }
+        return Finding::ok(used);
     }
     let instead = chosen.map_or(String::new(), |device| {
         format!(", so traffic would go over {}", device.provider)

@@ -66,7 +66,11 @@ fn fewer_nics_than_the_instance_type_takes_fail() {
         "found 4 EFA NICs, where a p5.48xlarge takes 32",
     );
     machine.write("sys/devices/virtual/dmi/id/product_name", "p4d.24xlarge\n");
-    Diagnosis::of(&machine).has("nics ok", "as a p4d.24xlarge should have");
+    let diagnosis = Diagnosis::of(&machine);
+    // A p4d uses the `efa` fabric, and so gets the next test's warning.
+    diagnosis
+        .complaints(usize::from(diagnosis.libfabric_release() < (2, 5)))
+        .has("nics ok", "as a p4d.24xlarge should have");
 }
 
 #[test]
