@@ -13,10 +13,11 @@ use super::device::Common;
 use super::driver::{Command, Driver, Mailbox, TICK};
 use super::io::{Bounds, Io, Lanes, Stocks};
 use super::lane::Lane;
-use super::neighbour::{Neighbour, Neighbours};
+use super::neighbour::Neighbour;
 use super::packet::Beacon;
 use super::pinned::{Owner, Pinned};
-use super::route::Router;
+use super::route::Itinerary;
+use super::router::Router;
 use super::service::Service;
 use super::wire::{ConnectionId, Introduction};
 use super::{Error, Options, Protocol, heap};
@@ -87,12 +88,9 @@ impl<P: Platform> Engine<P> {
                 .unwrap_or_default(),
         };
         let may_fail_over = failover && protocol == Protocol::Rdma;
-        let neighbours = Neighbours::new(device.platform.random(), may_fail_over);
-        let router = Router {
-            directories,
-            neighbours,
-        };
-        let mut loopback = router.to_endpoints(&addresses, host, 0)?;
+        let router = Router::new(directories, device.platform.random(), may_fail_over);
+        let mut loopback =
+            router.resolve(&Itinerary::to_endpoints(&addresses, host, 0, lanes.len())?)?;
         // Not shared with connections to ourselves, as nobody is told of this one's health.
         loopback.neighbour = Neighbour::new(host, lanes.len(), may_fail_over)?;
         let mailbox = Arc::new(Mailbox::new());

@@ -10,6 +10,7 @@ use super::heap;
 use super::incoming::{FlushQueue, Incoming};
 use super::link::Link;
 use super::outgoing::{Greeting, Outgoing};
+use super::route::Itinerary;
 use super::service::Backlog;
 use super::wire::{Connect, ConnectionId, Objection, VERSION, WireAddress};
 use super::{Engine, Error, Handle, Receiver, Sender, Terms};
@@ -82,9 +83,9 @@ impl<P: Platform> Engine<P> {
     }
 
     fn link_to(&self, handle: &Handle, home: u8) -> Result<Link<P>, Error> {
-        let (service, (addresses, host)) = (&self.0.service, handle.places());
-        let route = service.router.to_endpoints(&addresses, host, home)?;
-        self.link(None, service.share(route)?)
+        let (addresses, host) = handle.places();
+        let itinerary = Itinerary::to_endpoints(&addresses, host, home, self.rails())?;
+        self.link(None, self.0.service.router.route(&itinerary)?)
     }
 }
 
@@ -180,7 +181,7 @@ impl<P: Platform> Listener<P> {
     fn start(&self, connect: &Connect) -> Result<Accepting<P>, Error> {
         let (engine, sender) = (&self.engine, ConnectionId(connect.from.get()));
         let service = &engine.0.service;
-        let route = service.share(service.router.to_sender(connect)?)?;
+        let route = service.route_to_sender(connect)?;
         service.compare_rails(&connect.introduction);
         let link = engine.link(Some(sender), route)?;
         let flushes = heap::share(FlushQueue::new())?;

@@ -47,6 +47,7 @@ mod remote_buffer;
 mod repeats;
 mod reports;
 mod route;
+mod router;
 mod sealed;
 mod sender;
 mod service;

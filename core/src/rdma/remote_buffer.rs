@@ -22,6 +22,7 @@ const MAGIC: [u8; 4] = *b"MRAB";
     Default,
     PartialEq,
     Eq,
+    Hash,
     FromBytes,
     IntoBytes,
     Immutable,

@@ -1,11 +1,11 @@
-//! How one connection reaches its peer.
+//! How a connection reaches its peer.
 
 use arrayvec::ArrayVec;
 
 use super::lane::Lane;
 use super::neighbour::{Neighbour, Neighbours};
 use super::remote_buffer::Location;
-use super::wire::{Connect, Introduction, Routing, WireAddress};
+use super::wire::{Connect, Routing, WireAddress};
 use super::{Error, HostName, rarely};
 use crate::platform::{DirectoryOf, PeerOf, Platform};
 use crate::rail::{Address, Directory, MAX_RAILS, Remote};
@@ -33,7 +33,73 @@ impl<P: Platform> Path<P> {
     }
 }
 
+/// All that decides a route.
+#[derive(Hash)]
+pub(super) struct Itinerary {
+    /// The peer's endpoints on each rail that both ends have, and the epochs of the landing ones.
+    stable: ArrayVec<Address, MAX_RAILS>,
+    landings: [Option<Address>; MAX_RAILS],
+    epochs: [u32; MAX_RAILS],
+    home: usize,
+    host: HostName,
+    beacon: Option<Location>,
+}
+
+impl Itinerary {
+    /// To stable endpoints, the first on rail 0 and so on, from an engine with so many `rails`.
+    pub(super) fn to_endpoints(
+        stable: &[Address],
+        host: HostName,
+        home: u8,
+        rails: usize,
+    ) -> Result<Self, Error> {
+        Self::new(stable.iter().take(rails).copied().map(Ok), host, home)
+    }
+
+    /// Back to whoever sent `connect`.
+    pub(super) fn to_sender(connect: &Connect, rails: usize) -> Result<Self, Error> {
+        let peer = &connect.introduction;
+        let stable = connect.stable.iter().take(rails.min(peer.rails.into()));
+        Ok(Self {
+            beacon: Some(peer.beacon),
+            ..Self::new(stable.map(read), peer.host, connect.home)?
+        })
+    }
+
+    pub(super) fn to_receiver(routing: &Routing, rails: usize) -> Result<Self, Error> {
+        let (peer, endpoints) = (&routing.introduction, &routing.endpoints);
+        let shared = endpoints.iter().take(rails.min(routing.rails.into()));
+        let stable = shared.map(|rail| read(&rail.stable));
+        Ok(Self {
+            landings: endpoints.each_ref().map(|rail| rail.landing.get()),
+            epochs: endpoints.each_ref().map(|rail| rail.epoch.get()),
+            beacon: Some(peer.beacon),
+            ..Self::new(stable, peer.host, routing.home)?
+        })
+    }
+
+    fn new(
+        stable: impl Iterator<Item = Result<Address, Error>>,
+        host: HostName,
+        home: u8,
+    ) -> Result<Self, Error> {
+        let stable: ArrayVec<_, MAX_RAILS> = stable.collect::<Result<_, _>>()?;
+        let home = usize::from(home).checked_rem(stable.len());
+        Ok(Self {
+            home: home.ok_or(Error::Protocol("it has no rails"))?,
+            stable,
+            landings: [None; _],
+            epochs: [0; _],
+            host,
+            beacon: None,
+        })
+    }
+}
+
 /// A path on each rail that both ends have. It never changes: a fence brings a new one.
+///
+/// Aligned, so that threads which connect count their references on a cache line of its own.
+#[repr(align(64))]
 pub(super) struct Route<P: Platform> {
     pub(super) neighbour: FallibleArc<Neighbour>,
     /// The rail for messages and small writes, while that works.
@@ -50,82 +116,30 @@ pub(super) struct Route<P: Platform> {
     beacon: Option<Location>,
 }
 
-/// Makes an engine's routes.
-pub(super) struct Router<P: Platform> {
-    pub(super) directories: ArrayVec<DirectoryOf<P>, MAX_RAILS>,
-    pub(super) neighbours: Neighbours,
-}
-
-impl<P: Platform> Router<P> {
-    /// A route to stable endpoints, the first on rail 0 and so on.
-    pub(super) fn to_endpoints(
-        &self,
-        stable: &[Address],
-        host: HostName,
-        home: u8,
-    ) -> Result<Route<P>, Error> {
-        self.resolve(stable.iter().map(|&stable| Ok((stable, None))), host, home)
-    }
-
-    /// The route back to whoever sent `connect`.
-    pub(super) fn to_sender(&self, connect: &Connect) -> Result<Route<P>, Error> {
-        let Introduction {
-            rails,
-            host,
-            beacon,
-        } = connect.introduction;
-        let stable = connect.stable.iter().take(rails.into());
-        Ok(Route {
-            beacon: Some(beacon),
-            ..self.resolve(
-                stable.map(|stable| Ok((read(stable)?, None))),
-                host,
-                connect.home,
-            )?
-        })
-    }
-
-    pub(super) fn to_receiver(&self, routing: &Routing) -> Result<Route<P>, Error> {
-        let rails = routing.endpoints.iter().take(routing.rails.into());
-        let names = rails.map(|rail| Ok((read(&rail.stable)?, rail.landing.get())));
-        Ok(Route {
-            epochs: routing.endpoints.map(|rail| rail.epoch.get()),
-            beacon: Some(routing.introduction.beacon),
-            ..self.resolve(names, routing.introduction.host, routing.home)?
-        })
-    }
-
-    fn resolve(
-        &self,
-        names: impl Iterator<Item = Result<(Address, Option<Address>), Error>>,
-        host: HostName,
-        home: u8,
-    ) -> Result<Route<P>, Error> {
-        let (mut paths, mut addresses, mut sealed) =
-            (ArrayVec::new(), ArrayVec::<_, MAX_RAILS>::new(), 0);
-        for (rail, (directory, names)) in self.directories.iter().zip(names).enumerate() {
-            let (stable, landing) = names?;
-            paths.push(Path::resolve(directory, rail, stable, landing)?);
-            addresses.push(stable);
+impl<P: Platform> Route<P> {
+    pub(super) fn resolve(
+        itinerary: &Itinerary,
+        directories: &[DirectoryOf<P>],
+        neighbours: &Neighbours,
+    ) -> Result<Self, Error> {
+        let (mut paths, mut sealed) = (ArrayVec::new(), 0);
+        for (rail, &stable) in itinerary.stable.iter().enumerate() {
+            let landing = itinerary.landings[rail];
+            paths.push(Path::resolve(&directories[rail], rail, stable, landing)?);
             sealed |= u8::from(landing.is_none()) << rail;
         }
-        let home = usize::from(home)
-            .checked_rem(paths.len())
-            .ok_or(Error::Protocol("it has no rails"))?;
-        Ok(Route {
-            neighbour: self.neighbours.at(&addresses, host)?,
-            home,
+        Ok(Self {
+            neighbour: neighbours.at(&itinerary.stable, itinerary.host)?,
+            home: itinerary.home,
             all: (1 << paths.len()) - 1,
             sealed,
             paths,
-            epochs: [0; _],
-            host,
-            beacon: None,
+            epochs: itinerary.epochs,
+            host: itinerary.host,
+            beacon: itinerary.beacon,
         })
     }
-}
 
-impl<P: Platform> Route<P> {
     #[inline(always)]
     pub(super) fn stable(&self, rail: usize) -> &PeerOf<P> {
         &self.paths[rail].stable

@@ -13,24 +13,19 @@ use super::incoming::{FlushQueue, Incoming};
 use super::link::{Link, Seat};
 use super::packet::{self, Packet};
 use super::repeats::Repeats;
-use super::route::{Route, Router};
+use super::route::{Itinerary, Route};
+use super::router::Router;
 use super::wire::{Close, Connect, ConnectionId, Introduction, Message, VERSION};
 use super::{Engine, Error, Event, Terms};
 use crate::platform::Platform;
 use crate::rail::{Address, MAX_RAILS};
-use crate::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, FallibleArc, Mutex, Ordering};
+use crate::sync::{AtomicBool, AtomicU32, AtomicU64, FallibleArc, Mutex, Ordering};
 
 /// The most connects that wait for one listener's `accept`. Any more are refused.
 const BACKLOG_MAX: usize = 4096;
 
 /// The most events that wait to be asked for. Any more are dropped.
 const EVENTS_MAX: usize = 64;
-
-/// How many routes one upkeep looks at, to see whether they are still in use.
-const ROUTES_PER_UPKEEP: usize = 64;
-
-/// With nothing going on and nothing closed lately, it stops sooner: at so many that are in use.
-const LIVE_ROUTES_PER_IDLE_UPKEEP: usize = 2;
 
 /// A pool that cannot grow can deadlock its engine, so after this long that is an error.
 const STARVATION_MAX: Duration = Duration::from_secs(30);
@@ -90,10 +85,6 @@ pub(super) struct Service<P: Platform> {
     pub(super) addresses: ArrayVec<Address, MAX_RAILS>,
     /// Each with its token.
     pub(super) listeners: List<(u64, FallibleArc<Backlog>)>,
-    /// A reference to each route, so that the data path never drops the last one, which may block.
-    routes: List<FallibleArc<Route<P>>>,
-    /// How many of them have not been looked at since a connection was last dropped.
-    routes_unswept: AtomicUsize,
     next_serial: AtomicU64,
     pub(super) next_home: AtomicU32,
     pub(super) cache_hits: AtomicU64,
@@ -117,8 +108,6 @@ impl<P: Platform> Service<P> {
             has_met_unequal_rails: AtomicBool::new(false),
             addresses,
             listeners: List::new(),
-            routes: List::new(),
-            routes_unswept: AtomicUsize::new(0),
             // Another engine may have had our address, and its peers may still be sending.
             next_serial: AtomicU64::new(random),
             next_home: AtomicU32::new(0),
@@ -128,38 +117,12 @@ impl<P: Platform> Service<P> {
         }
     }
 
-    pub(super) fn share(&self, route: Route<P>) -> Result<FallibleArc<Route<P>>, Error> {
-        // Sweeping faster than sharing bounds the garbage, however rare upkeep is.
-        self.sweep(2, 2);
-        let route = heap::share(route)?;
-        self.routes.push(FallibleArc::clone(&route))?;
-        Ok(route)
-    }
-
-    fn sweep_for_upkeep(&self, is_busy: bool) {
-        let unswept = self.routes_unswept.load(Ordering::Relaxed);
-        (self.routes_unswept).store(unswept.saturating_sub(ROUTES_PER_UPKEEP), Ordering::Relaxed);
-        let live_max = match is_busy || unswept > 0 {
-            true => ROUTES_PER_UPKEEP,
-            false => LIVE_ROUTES_PER_IDLE_UPKEEP,
-        };
-        self.sweep(ROUTES_PER_UPKEEP, live_max);
-    }
-
-    fn sweep(&self, count_max: usize, mut live_max: usize) {
-        for _ in 0..count_max.min(self.routes.with(|routes| routes.len())) {
-            let unused = self.routes.with(|routes| {
-                if FallibleArc::strong_count(routes.front()?) == 1 {
-                    return routes.pop_front();
-                }
-                routes.rotate_left(1);
-                None
-            });
-            live_max -= usize::from(unused.is_none());
-            if live_max == 0 {
-                break;
-            }
-        }
+    /// The route back to whoever sent `connect`.
+    pub(super) fn route_to_sender(
+        &self,
+        connect: &Connect,
+    ) -> Result<FallibleArc<Route<P>>, Error> {
+        (self.router).route(&Itinerary::to_sender(connect, self.addresses.len())?)
     }
 
     fn report(&self, event: Event) {
@@ -194,8 +157,7 @@ impl<P: Platform> Engine<P> {
     pub fn upkeep(&self) -> Result<Upkeep, Error> {
         let grew = self.restock();
         let busy = self.attend();
-        self.0.service.sweep_for_upkeep(busy);
-        self.0.service.router.neighbours.sweep();
+        self.0.service.router.upkeep(busy);
         Ok(if grew? || busy {
             Upkeep::Busy
         } else {
@@ -235,9 +197,7 @@ impl<P: Platform> Engine<P> {
                 }
                 Job::Drop(connection) => {
                     drop(connection);
-                    let service = &self.0.service;
-                    let routes = service.routes.with(|routes| routes.len());
-                    service.routes_unswept.store(routes, Ordering::Relaxed);
+                    self.0.service.router.note_dropped_connection();
                 }
                 Job::Repair => self.repair_rails(),
                 Job::Report(event) => self.0.service.report(event),
@@ -251,10 +211,8 @@ impl<P: Platform> Engine<P> {
         let service = &self.0.service;
         match packet::decode::<P>(&packet) {
             Some((_, Message::Routing(routing))) => {
-                let route = service
-                    .router
-                    .to_receiver(routing)
-                    .and_then(|route| service.share(route));
+                let route = Itinerary::to_receiver(routing, self.rails())
+                    .and_then(|itinerary| service.router.route(&itinerary));
                 if route.is_ok() {
                     service.compare_rails(&routing.introduction);
                 }
@@ -312,9 +270,8 @@ impl<P: Platform> Engine<P> {
 
     pub(super) fn refuse(&self, connect: &Connect) -> Result<(), Error> {
         self.count_dropped();
-        let (service, sender) = (&self.0.service, ConnectionId(connect.from.get()));
-        let route = service.share(service.router.to_sender(connect)?)?;
-        self.turn_away(sender, route, Close::REFUSED)
+        let route = self.0.service.route_to_sender(connect)?;
+        self.turn_away(ConnectionId(connect.from.get()), route, Close::REFUSED)
     }
 
     /// Sends a `Close` to a peer that we have no connection with.

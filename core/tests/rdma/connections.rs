@@ -42,8 +42,8 @@ fn one_thread_opens_many_connections_to_itself_through_refusals() {
     for (_, _, sender, receiver) in &mut ends {
         rig.transfer(sender.as_mut().unwrap(), receiver.as_mut().unwrap(), 100);
     }
-    // 12 of its own, and for each connection 4 addresses one way and 8 the other.
-    assert_eq!(rig.network.usage().peers, 12 + 256 * 12);
+    // 12 of its own, and for each home rail 4 addresses one way and 8 the other.
+    assert_eq!(rig.network.usage().peers, 12 + 4 * 12);
 }
 
 #[test]

@@ -75,6 +75,8 @@ fn each_step_of_a_handshake_can_fail_and_be_retried() {
         &mut receiver,
         8,
     );
+    // Or the next would share its addresses, and have fewer steps.
+    drop(receiver);
 
     let (failures, _ends) = fail_each_in_turn(&rig, || {
         let mut connecting = from.connect(&listener.handle())?;
@@ -125,6 +127,30 @@ fn connections_made_and_closed_leave_nothing_behind() {
     }
     rig.settle();
     assert_eq!(rig.network.usage(), before);
+}
+
+#[test]
+fn connections_with_one_peer_share_its_addresses_until_the_last_has_closed() {
+    let rig = Rig::calm();
+    let (from, to) = (rig.engine(4), rig.engine(4));
+    let peers = || {
+        rig.settle();
+        rig.network.usage().peers
+    };
+    let none = peers();
+    // One for each home rail.
+    let first: Vec<_> = (0..4).map(|_| rig.connect(&from, &to)).collect();
+    let with_first = peers();
+    assert_eq!(with_first - none, 4 * (8 + 4));
+    let mut more: Vec<_> = (0..40).map(|_| rig.connect(&from, &to)).collect();
+    assert_eq!(peers(), with_first);
+    drop(first);
+    assert_eq!(peers(), with_first);
+    for (sender, receiver) in &mut more {
+        rig.transfer(sender, receiver, 1 << 20);
+    }
+    drop(more);
+    assert_eq!(peers(), none);
 }
 
 #[test]
