@@ -28,6 +28,9 @@ use crate::time::Instant;
 /// Loom builds an engine anew for each interleaving, so there its freelists are this much smaller.
 const SHRINK: usize = if cfg!(loom) { 32 } else { 1 };
 
+/// Where a transmit is no system call, copying more than this at both ends costs as much as a write.
+const CHEAP_COPY_BYTES: usize = 1024;
+
 pub(super) type Lanes<P> = ArrayVec<Lane<P>, MAX_RAILS>;
 
 /// An engine's freelists. They belong to the engine, so an idle connection holds nothing of them.
@@ -78,8 +81,10 @@ pub(super) struct Bounds {
     pub(super) unexpected: u64,
     /// Whether an advertisement that may fail over goes unconfirmed at first.
     pub(super) defers_confirmation: bool,
-    /// Whether a small send goes in a bundle, rather than as a write.
-    pub(super) bundles: bool,
+    /// The longest send that may go in a bundle, rather than as a write.
+    pub(super) bundle_bytes_max: Option<usize>,
+    /// Whether even one that comes alone does.
+    pub(super) bundles_lone_sends: bool,
     pub(super) stall_after: Option<Duration>,
     tracer: Option<Tracer>,
     immediates: usize,
@@ -111,14 +116,21 @@ impl Bounds {
         }
         let eager_room = packet_bytes - EAGER_HEADER_BYTES;
         let is_costly = lanes.iter().any(Lane::confirms_at_a_cost);
+        let eager_bytes_max = options.eager_bytes_max.map(|wanted| wanted.min(eager_room));
+        let worth_copying = if is_costly {
+            usize::MAX
+        } else {
+            CHEAP_COPY_BYTES
+        };
         Ok(Self {
             protocol: options.protocol,
             defers_confirmation: is_costly,
-            bundles: is_costly,
+            bundle_bytes_max: eager_bytes_max.map(|max| max.min(worth_copying)),
+            bundles_lone_sends: is_costly,
             packet_bytes,
             // NCCL reports sizes as `int`.
             message_bytes_max: message_bytes.min(i32::MAX as usize) as u32,
-            eager_bytes_max: options.eager_bytes_max.map(|wanted| wanted.min(eager_room)),
+            eager_bytes_max,
             stripe_bytes_min: options.stripe_bytes_min,
             // A tag has 8 bits of a message's number, and none may be in use twice.
             unexpected: least(|lane| lane.tagged_limits().unexpected).min(256 - MAX_RECEIVES)

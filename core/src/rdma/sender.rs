@@ -20,6 +20,8 @@ pub struct Sender<P: Platform> {
     end: End<P>,
     /// A bit for each id in use.
     in_use: [u64; MAX_SENDS / 64],
+    /// Whether nothing has been tested since the last send was started.
+    is_posting: bool,
 }
 
 impl<P: Platform> Sender<P> {
@@ -27,6 +29,7 @@ impl<P: Platform> Sender<P> {
         Self {
             end,
             in_use: [0; _],
+            is_posting: false,
         }
     }
 
@@ -50,8 +53,8 @@ impl<P: Platform> Sender<P> {
     /// `None` means "not yet: call again". That is the answer while the oldest receive has no such
     /// buffer, unless the message can go eagerly, and while [`MAX_SENDS`] are in flight.
     ///
-    /// On a rail such as `tcp`, small sends that follow each other may leave together: when a request
-    /// is next tested and not done, or else when upkeep finds that the engine has been left alone.
+    /// Small sends that follow each other may leave together: when a request is next tested and not
+    /// done, or else when upkeep finds that the engine has been left alone.
     #[inline(always)]
     pub fn send(&mut self, data: Slice<'_, P>, tag: i32) -> Result<Option<RequestId>, Error> {
         let End {
@@ -70,7 +73,11 @@ impl<P: Platform> Sender<P> {
             return rarely(board.check().map(|()| None));
         };
         board.begin(request.index());
-        let offered = Offered { data, tag };
+        let offered = Offered {
+            data,
+            tag,
+            one_of_many: self.is_posting,
+        };
         // Poll before going eagerly or giving up: the caller may do nothing but call this again.
         if !offer(&mut driver, *id, request, &offered, false) {
             driver.progress(*home);
@@ -83,6 +90,7 @@ impl<P: Platform> Sender<P> {
             }
         }
         drop(driver);
+        self.is_posting = true;
         Ok(Some(self.begin(request)))
     }
 
@@ -207,6 +215,7 @@ impl<P: Platform> Sender<P> {
         if self.in_use[word] & bit == 0 {
             return rarely(Err(Error::UnknownRequest));
         }
+        self.is_posting = false;
         let size = self.end.test(request.index(), |_| {})?;
         if size.is_some() {
             self.in_use[word] &= !bit;

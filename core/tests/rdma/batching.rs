@@ -72,6 +72,16 @@ fn bundles(watch: &Watch) -> Vec<Seen> {
     messages.filter(|seen| seen.message[0] == BUNDLE).collect()
 }
 
+fn bundles_and_writes(watch: &Watch) -> (usize, usize) {
+    (bundles(watch).len(), watch.of(Kind::Write).len())
+}
+
+fn calm(offloaded: bool) -> Rig {
+    let mut conditions = Conditions::calm();
+    conditions.offloaded = offloaded;
+    Rig::new(0, conditions)
+}
+
 #[test]
 fn of_receives_in_a_row_the_first_is_advertised_at_once_and_the_rest_by_eights() {
     let rig = Rig::calm();
@@ -140,35 +150,70 @@ fn a_stream_of_small_sends_waits_a_little_for_its_advertisements_and_then_goes_e
 }
 
 #[test]
-fn a_nic_that_does_its_own_writes_and_device_memory_get_no_bundles() {
-    let (host, device) = (MemoryKind::Host, MemoryKind::Cuda(0));
-    for (offloaded, from, into) in [
-        (true, host, host),
-        (false, device, host),
-        (false, host, device),
+fn on_a_nic_that_does_its_own_writes_only_short_sends_that_follow_another_are_bundled() {
+    for (count, len, expected) in [
+        (1, 8, (0, 1)),
+        (8, 8, (1, 1)),
+        (8, 1024, (1, 1)),
+        (8, 1025, (0, 8)),
     ] {
-        let mut conditions = Conditions::calm();
-        conditions.offloaded = offloaded;
-        let rig = Rig::new(0, conditions);
-        let mut burst = Burst::new(rig.pair(), 4, 8);
-        burst.from = Arena::of_kind(burst.sender.engine(), 32, from);
-        burst.into = Arena::of_kind(burst.receiver.engine(), 32, into);
+        let rig = calm(true);
+        let mut burst = Burst::new(rig.pair(), count, len);
         let watch = rig.watch(|_| Fate::Deliver);
         burst.run(&rig);
-        assert_eq!((bundles(&watch).len(), watch.of(Kind::Write).len()), (0, 4));
+        assert_eq!(bundles_and_writes(&watch), expected, "{count} of {len}");
+    }
+}
+
+#[test]
+fn once_a_stream_has_thinned_out_nothing_is_held_back() {
+    let rig = calm(true);
+    let mut burst = Burst::new(rig.pair(), 8, 8);
+    burst.run(&rig);
+    burst.count = 1;
+    for (at_once, expected) in [(false, (1, 0)), (true, (0, 1))] {
+        let watch = rig.watch(|_| Fate::Deliver);
+        let receives = burst.receive();
+        assert_eq!(kinds(&watch) == [ADVERT], at_once);
+        rig.settle();
+        let send = burst.send()[0];
+        assert_eq!(bundles_and_writes(&watch) != (0, 0), at_once);
+        assert_eq!(rig.sent(&mut burst.sender, send), Ok(8));
+        assert_eq!(bundles_and_writes(&watch), expected);
+        burst.assert_received(&rig, receives);
+    }
+}
+
+#[test]
+fn device_memory_gets_no_bundles() {
+    let (host, device) = (MemoryKind::Host, MemoryKind::Cuda(0));
+    for offloaded in [false, true] {
+        for (from, into) in [(device, host), (host, device)] {
+            let rig = calm(offloaded);
+            let mut burst = Burst::new(rig.pair(), 4, 8);
+            burst.from = Arena::of_kind(burst.sender.engine(), 32, from);
+            burst.into = Arena::of_kind(burst.receiver.engine(), 32, into);
+            let watch = rig.watch(|_| Fate::Deliver);
+            burst.run(&rig);
+            assert_eq!(bundles_and_writes(&watch), (0, 4));
+        }
     }
 }
 
 #[test]
 fn a_bundle_that_fails_is_sent_again_and_arrives_once() {
-    for loss in Loss::ALL {
-        let rig = Rig::calm();
+    for (loss, offloaded) in Loss::ALL
+        .into_iter()
+        .flat_map(|it| [(it, false), (it, true)])
+    {
+        let rig = calm(offloaded);
         let mut burst = Burst::new(rig.pair(), 8, 100);
-        let mut seen = 0;
+        // The first send goes alone, as a write or else as a bundle.
+        let (shared, mut seen) = (usize::from(!offloaded), 0);
         let watch = rig.watch(move |posting| {
             let is_bundle = posting.message.first() == Some(&BUNDLE);
             seen += usize::from(is_bundle);
-            match is_bundle && seen == 2 {
+            match is_bundle && seen == shared + 1 {
                 true => Fate::Lose(loss),
                 false => Fate::Deliver,
             }
@@ -176,12 +221,14 @@ fn a_bundle_that_fails_is_sent_again_and_arrives_once() {
         burst.run(&rig);
         let sent = bundles(&watch);
         // The first may be sent again too, as it was in flight on that rail.
-        let copies = sent.iter().filter(|seen| seen.message == sent[1].message);
+        let copies = sent
+            .iter()
+            .filter(|seen| seen.message == sent[shared].message);
         assert_eq!(copies.count(), 2, "{loss:?}");
 
         burst.into.write(0, &[0; 800]);
         let receives = burst.receive();
-        rig.network.inject(&sent[1].to, &sent[1].message);
+        rig.network.inject(&sent[shared].to, &sent[shared].message);
         rig.idle(Duration::from_millis(20));
         assert_eq!(burst.into.read(0..800), [0; 800]);
         assert_eq!(burst.receiver.test(receives[1]), Ok(None));

@@ -70,7 +70,7 @@ impl<P: Platform> Incoming<P> {
         if post == Post::Refused {
             return rarely(Ok(false));
         }
-        (self.advertised, self.is_streaming) = (first + count, count > 1 && io.bounds.bundles);
+        (self.advertised, self.is_streaming) = (first + count, count > 1);
         for number in numbers {
             self.finish_if_filled(link, io, number);
         }

@@ -46,8 +46,7 @@ pub(super) struct Incoming<P: Platform> {
     oldest: u64,
     advertised: u64,
     posted: u64,
-    /// Whether the last advertisement was of several receives, on rails where each is a system
-    /// call. Then the next receive waits for others too.
+    /// Whether the last advertisement was of several receives. Then the next waits for others too.
     is_streaming: bool,
     /// Eager messages that overtook an earlier one.
     early: MsgBuff<Packet<P>, ()>,

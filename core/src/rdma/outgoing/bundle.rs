@@ -1,4 +1,4 @@
-//! Small sends that travel together in one message, where every transmit is a system call.
+//! Small sends that travel together in one message, which costs less than a write for each.
 //!
 //! Each has met its buffer and names it, so a bundle needs no credit and no order, and may come twice.
 
@@ -27,9 +27,29 @@ pub(super) struct Bundle<P: Platform> {
 }
 
 impl<P: Platform> Outgoing<P> {
-    /// Starts a send as `request`, in a bundle. Returns false if it cannot go that way.
+    #[inline(always)]
+    pub(super) fn prefers_bundle(&self, io: &Io<P>, offered: &Offered<'_, P>) -> bool {
+        (offered.one_of_many || self.patience > 0 || io.bounds.bundles_lone_sends)
+            && Some(offered.data.len()) <= io.bounds.bundle_bytes_max
+    }
+
+    /// As [`send_to_buffer`](Self::send_to_buffer), in a bundle if it can go that way.
     #[inline(never)]
     pub(super) fn send_in_bundle(
+        &mut self,
+        link: &mut Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        offered: &Offered<'_, P>,
+    ) -> Result<bool, Error> {
+        if self.add_to_bundle(link, io, request, offered)? {
+            return Ok(true);
+        }
+        self.send_to_buffer(link, io, request, offered)
+    }
+
+    #[inline(always)]
+    fn add_to_bundle(
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
@@ -44,9 +64,7 @@ impl<P: Platform> Outgoing<P> {
             return Ok(false);
         };
         let payload = &bytes[..bytes.len().min(offer.capacity.get() as usize)];
-        if io.bounds.eager_bytes_max < Some(payload.len())
-            || !self.make_room(link, io, payload.len())?
-        {
+        if !self.make_room(link, io, payload.len())? {
             return Ok(false);
         }
         let Some(mut send) = io.sends.take() else {

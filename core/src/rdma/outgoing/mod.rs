@@ -45,6 +45,8 @@ const ADVERT_WINDOW: usize = (MAX_RECEIVES + EAGER_WINDOW).next_power_of_two();
 pub(super) struct Offered<'a, P: Platform> {
     pub(super) data: Slice<'a, P>,
     pub(super) tag: i32,
+    /// Whether nothing has been tested since the last send was started.
+    pub(super) one_of_many: bool,
 }
 
 pub(super) struct Outgoing<P: Platform> {
@@ -114,6 +116,9 @@ impl<P: Platform> Outgoing<P> {
         may_go_eagerly: bool,
     ) -> Result<bool, Error> {
         match self.current {
+            Some(_) if self.prefers_bundle(io, offered) => {
+                self.send_in_bundle(link, io, request, offered)
+            }
             Some(_) => self.send_to_buffer(link, io, request, offered),
             None if may_go_eagerly => self.send_eagerly(link, io, request, offered),
             None => Ok(false),
@@ -128,10 +133,7 @@ impl<P: Platform> Outgoing<P> {
         request: RequestId,
         offered: &Offered<'_, P>,
     ) -> Result<bool, Error> {
-        if io.bounds.bundles && self.send_in_bundle(link, io, request, offered)? {
-            return Ok(true);
-        }
-        let Offered { data, tag } = *offered;
+        let Offered { data, tag, .. } = *offered;
         let Some((buffer, offer)) = self.current.as_ref().and_then(|current| current.find(tag))
         else {
             return match rarely(link.peer_finished) {
@@ -195,7 +197,7 @@ impl<P: Platform> Outgoing<P> {
         link: &mut Link<P>,
         io: &mut Io<P>,
         request: RequestId,
-        &Offered { data, tag }: &Offered<'_, P>,
+        &Offered { data, tag, .. }: &Offered<'_, P>,
     ) -> Result<bool, Error> {
         if link.peer_finished.is_some() {
             return rarely(Err(Error::PeerClosed));
