@@ -97,6 +97,11 @@ impl Deref for Plan {
     }
 }
 
+pub(crate) enum Choice {
+    Whole(usize),
+    Striped(Plan),
+}
+
 /// The load and speed of one engine's rails.
 ///
 /// ```
@@ -138,6 +143,15 @@ impl Scheduler {
     /// As [`plan`](Self::plan), without the rails whose bits are set in `shunned`, unless that is all.
     #[inline]
     pub fn plan_without(&mut self, transfer: Transfer, shunned: u8) -> Plan {
+        match self.choose(transfer, shunned) {
+            Choice::Whole(rail) => Plan::whole(rail, transfer.len),
+            Choice::Striped(plan) => plan,
+        }
+    }
+
+    /// As [`plan_without`](Self::plan_without), but a message that is not cut needs no plan in memory.
+    #[inline(always)]
+    pub(crate) fn choose(&mut self, transfer: Transfer, shunned: u8) -> Choice {
         self.plans = self.plans.wrapping_add(1);
         let all: usize = (1 << transfer.rails.clamp(1, MAX_RAILS)) - 1;
         let rails = match all & !usize::from(shunned) {
@@ -161,10 +175,10 @@ impl Scheduler {
             && bids.shortest_wait_ns(rails) < whole_ns / 2.0
             && let Some(shares) = bids.share(rails, len, transfer.pieces_max, finish_ns)
         {
-            return self.cut(transfer, shares);
+            return Choice::Striped(self.cut(transfer, shares));
         }
         self.chosen |= 1 << best;
-        Plan::whole(best, transfer.len)
+        Choice::Whole(best)
     }
 
     /// Notes that a write of `len` bytes was posted on `rail`. Reads `now` only if it was idle.

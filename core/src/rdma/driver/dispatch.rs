@@ -6,7 +6,7 @@ use crate::rail::{MAX_RAILS, Token};
 use crate::rdma::connection::Role;
 use crate::rdma::lane::{Done, Event, Kind, Purpose};
 use crate::rdma::packet::{self, Packet};
-use crate::rdma::wire::{ConnectionId, Immediate, Message};
+use crate::rdma::wire::{Bundled, ConnectionId, Immediate, Message};
 use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES, rarely};
 use crate::time::Instant;
 
@@ -224,25 +224,32 @@ impl<P: Platform> Driver<P> {
                 )?;
                 packet.is_none().then_some(())
             }
-            _ => rarely(self).deliver_control(rail, packet),
+            Some((to, Message::Bundle(sends))) => self.on_bundle(rail, ConnectionId(to), sends),
+            _ => rarely(self).deliver_control(packet),
         }
+    }
+
+    #[inline(never)]
+    fn on_bundle(&mut self, rail: usize, id: ConnectionId, sends: Bundled<'_>) -> Option<()> {
+        self.with_receiver(id, |incoming, link, io| {
+            for (&label, payload) in sends {
+                let tally = &mut io.observer.rails[rail % MAX_RAILS].received;
+                tally.count(label.size.get());
+                incoming.on_landed(link, io, label, payload)?;
+            }
+            Ok(())
+        })
     }
 
     /// Likewise, for the messages that not every send needs.
     #[inline(never)]
-    fn deliver_control(&mut self, rail: usize, packet: &mut Option<Packet<P>>) -> Option<()> {
+    fn deliver_control(&mut self, packet: &mut Option<Packet<P>>) -> Option<()> {
         let (to, message) = packet::decode::<P>(packet.as_ref()?)?;
         let id = ConnectionId(to);
         let is_rdma = self.io.bounds.protocol == Protocol::Rdma;
         match message {
             Message::Landed(&landed) => self.with_receiver(id, |incoming, link, io| {
                 incoming.on_landed(link, io, landed, &[])
-            }),
-            Message::Bundle(mut sends) => self.with_receiver(id, |incoming, link, io| {
-                sends.try_for_each(|(&label, payload)| {
-                    io.observer.rails[rail].received.count(label.size.get());
-                    incoming.on_landed(link, io, label, payload)
-                })
             }),
             Message::Fence(&fence) if is_rdma => self.on_fence(id, fence),
             Message::Shun(&shun) => self.on_shun(id, shun),
@@ -257,9 +264,11 @@ impl<P: Platform> Driver<P> {
             Message::Routing(_) | Message::Connect(_) | Message::Objection(_) => packet
                 .take()
                 .map(|packet| self.hand_over(Job::Resolve(packet))),
-            Message::Advert(..) | Message::Eager(..) | Message::Fence(_) | Message::Credit(_) => {
-                None
-            }
+            Message::Advert(..)
+            | Message::Eager(..)
+            | Message::Bundle(_)
+            | Message::Fence(_)
+            | Message::Credit(_) => None,
         }
     }
 }

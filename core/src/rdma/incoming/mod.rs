@@ -243,6 +243,7 @@ impl<P: Platform> Incoming<P> {
     }
 
     /// The sender says that a buffer is filled, or that `payload` fills it.
+    #[inline(always)]
     pub(super) fn on_landed(
         &mut self,
         link: &Link<P>,

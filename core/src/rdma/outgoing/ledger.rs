@@ -33,6 +33,8 @@ pub(super) struct Ledger {
     rows: [Row; MAX_RECEIVES],
     /// How many receives have had a row.
     opened: u64,
+    /// Whether any row may have a doubt.
+    has_doubts: bool,
 }
 
 impl Ledger {
@@ -58,6 +60,7 @@ impl Ledger {
 
     /// Doubts every buffer that was not complete at a fence.
     pub(super) fn doubt(&mut self, receipt: &Receipt) {
+        self.has_doubts = true;
         for row in self
             .rows
             .iter_mut()
@@ -75,6 +78,9 @@ impl Ledger {
         &mut self,
         mut post: impl FnMut(&Landed) -> Result<bool, E>,
     ) -> Result<bool, E> {
+        if !self.has_doubts {
+            return Ok(true);
+        }
         for row in &mut self.rows {
             for buffer in bits(row.placed & row.doubted) {
                 if !post(&row.landed(buffer))? {
@@ -83,6 +89,7 @@ impl Ledger {
                 row.doubted &= !(1 << buffer);
             }
         }
+        self.has_doubts = self.rows.iter().any(|row| row.doubted != 0);
         Ok(true)
     }
 

@@ -11,7 +11,7 @@ use crate::rdma::observer::{Part, Stub};
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::wire::{Immediate, Landed, Offer, Receipt, Ticket};
 use crate::rdma::{Error, RequestId, SMALL_WRITE_BYTES, Step, bits, rarely};
-use crate::scheduler::{Stripe, Transfer};
+use crate::scheduler::{Choice, Stripe, Transfer};
 
 /// The buffer that a send was matched with.
 #[derive(Clone, Copy, Debug)]
@@ -164,15 +164,20 @@ impl<P: Platform> Send<P> {
     ) {
         self.size = len;
         if len <= SMALL_WRITE_BYTES {
-            self.pieces[0] = Piece {
-                rail: link.route.first_home(),
-                offset: 0,
-                len,
-                epoch: 0,
-            };
-            return self.reset(1);
+            return self.leave_whole(link.route.first_home());
         }
         self.stripe(link, io, destination, pieces_max);
+    }
+
+    #[inline(always)]
+    fn leave_whole(&mut self, rail: usize) {
+        self.pieces[0] = Piece {
+            rail,
+            offset: 0,
+            len: self.size,
+            epoch: 0,
+        };
+        self.reset(1);
     }
 
     #[inline(never)]
@@ -183,7 +188,10 @@ impl<P: Platform> Send<P> {
             rails: link.route.rails(),
             pieces_max,
         };
-        let plan = io.scheduler.plan_without(transfer, link.route.unwritable());
+        let plan = match io.scheduler.choose(transfer, link.route.unwritable()) {
+            Choice::Whole(rail) => return self.leave_whole(rail),
+            Choice::Striped(plan) => plan,
+        };
         for (piece, &Stripe { rail, offset, len }) in self.pieces.iter_mut().zip(&*plan) {
             *piece = Piece {
                 rail,
