@@ -185,7 +185,7 @@ impl<P: Platform> Engine<P> {
     /// Drives the engine, unless data calls are being made. Returns whether it is, or may be, in use.
     pub(super) fn drive_if_idle(&self) -> bool {
         let now = self.0.device.platform.now();
-        if self.0.courtesy.is_left_alone(now)
+        if self.0.courtesy.is_left_alone(now, &self.0.mailbox.is_busy)
             && let Some(mut driver) = self.0.driver.try_lock()
         {
             return driver.progress_fully();

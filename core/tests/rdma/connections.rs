@@ -296,3 +296,27 @@ fn a_pending_accept_leaves_the_engine_to_its_data_calls() {
         "it took the engine after {polls} polls"
     );
 }
+
+#[test]
+fn only_busy_data_calls_put_a_connect_off_and_for_no_more_than_32_polls() {
+    for (polls_per_millisecond, expected) in [(100, 1), (1000, 32)] {
+        let rig = Rig::calm();
+        let (sender, mut receiver) = rig.pair();
+        let (engine, listener) = (receiver.engine().clone(), sender.engine().listen().unwrap());
+        let request = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
+        let mut poll = || assert_eq!(receiver.test(request), Ok(None));
+        (0..polls_per_millisecond).for_each(|_| poll());
+        rig.stride(Duration::from_millis(1));
+        let mut polls_for_a_connect = || {
+            let watch = rig.watch(|_| Fate::Deliver);
+            let _connecting = engine.connect(&listener.handle()).unwrap();
+            let has_left = |_: &_| {
+                poll();
+                (watch.of(Kind::Send).iter()).any(|send| send.message[0] == CONNECT)
+            };
+            (1..100).find(has_left)
+        };
+        assert!(polls_for_a_connect().is_some_and(|polls| polls <= expected));
+        assert_eq!(polls_for_a_connect(), Some(expected));
+    }
+}

@@ -42,6 +42,10 @@ use crate::try_lock::TryLock;
 /// On the data path, one round in this many also polls a rail on which nothing is expected.
 const ROUNDS_PER_QUIET_POLL: usize = 8;
 
+/// While data calls come thick and fast, only one round in this many obeys commands. So a thread
+/// that connects without pause gets little of their time.
+const ROUNDS_PER_BUSY_OBEYING: usize = 32;
+
 /// The most connections that the data path visits in one round.
 const VISITS_PER_ROUND: usize = 4;
 
@@ -82,6 +86,8 @@ pub(super) struct Mailbox<P: Platform> {
     pub(super) dropped: AtomicUsize,
     /// Whether the rails are closed. Only a hint to open another engine.
     pub(super) closed: AtomicBool,
+    /// Whether data calls came thick and fast, when that was last looked at. Only a hint.
+    pub(super) is_busy: AtomicBool,
     pub(super) bulletin: TryLock<Bulletin>,
 }
 
@@ -92,6 +98,7 @@ impl<P: Platform> Mailbox<P> {
             jobs: Outbound::new(JOBS_MAX),
             dropped: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
+            is_busy: AtomicBool::new(false),
             bulletin: TryLock::new(Bulletin::new()),
         }
     }
@@ -179,8 +186,14 @@ impl<P: Platform> Driver<P> {
 
     #[cold]
     fn do_chores(&mut self) {
-        self.obey();
-        self.visit(VISITS_PER_ROUND);
+        if self.rounds.is_multiple_of(ROUNDS_PER_BUSY_OBEYING)
+            || !self.mailbox.is_busy.load(Ordering::Relaxed)
+        {
+            self.obey();
+        }
+        if self.has_visits() {
+            self.visit(VISITS_PER_ROUND);
+        }
     }
 
     /// Polls those of `rails` that exist.

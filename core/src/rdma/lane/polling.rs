@@ -79,9 +79,10 @@ impl<P: Platform> Lane<P> {
     #[inline(always)]
     pub(in crate::rdma) fn poll(&mut self) -> Result<bool, Trouble<P>> {
         match self.rail.poll(&mut self.batch.completions) {
+            Ok(0) => Ok(false),
             Ok(len) => {
                 (self.batch.next, self.batch.len) = (0, len);
-                Ok(len > 0)
+                Ok(true)
             }
             Err(failure) => Err(self.diagnose(failure)),
         }
