@@ -19,7 +19,8 @@ use crate::{lock, system};
 const PERIOD_MIN: Duration = Duration::from_millis(1);
 
 /// The most that it grows to while all are idle, and so the longest that a peer waits for a reply.
-const PERIOD_MAX: Duration = Duration::from_millis(32);
+/// On a virtual machine, waking up costs more than all that a round does.
+const PERIOD_MAX: Duration = Duration::from_millis(50);
 
 /// Held for each round, and set when the process exits: libfabric then unloads its providers.
 type Exiting = Arc<RwLock<bool>>;
