@@ -14,12 +14,13 @@ use alloc::boxed::Box;
 
 use super::tree::{Node, Point, Tree};
 use crate::memory::{Memory, MemoryKind};
-use crate::sync::{AtomicU32, AtomicU64, Mutex, Ordering};
+use crate::sync::{AtomicU16, AtomicU64, Mutex, Ordering};
 
 /// Enough that 10,000 ranges seldom share a shard.
 const SHARD_BITS: u32 = if cfg!(loom) { 1 } else { 15 };
 const LEVELS: usize = u64::BITS as usize;
-const NO_SHARD: u32 = u32::MAX;
+const NO_SHARD: u16 = u16::MAX;
+static_assertions::const_assert!(SHARD_BITS < u16::BITS);
 
 /// A non-empty range in one of several address spaces.
 #[derive(Clone, Copy)]
@@ -83,13 +84,13 @@ struct Shard<V>(Mutex<Tree<V>>);
 
 struct Counts {
     ranges_on_level: [usize; LEVELS],
-    shards_in_use: u32,
+    shards_in_use: u16,
 }
 
 pub(super) struct Index<V> {
     /// Each bucket's shard, which is set once, under `editing`. A search that reads this or `levels`
     /// stale misses only a range whose insertion it raced, and `insert` searches again under that lock.
-    buckets: Box<[AtomicU32]>,
+    buckets: Box<[AtomicU16]>,
     shards: Box<[Shard<V>]>,
     /// A bit for each level in use. Written under `editing`.
     levels: AtomicU64,
@@ -101,7 +102,7 @@ impl<V: Clone> Index<V> {
     pub(super) fn new() -> Self {
         let all = || 0..1 << SHARD_BITS;
         Self {
-            buckets: all().map(|_| AtomicU32::new(NO_SHARD)).collect(),
+            buckets: all().map(|_| AtomicU16::new(NO_SHARD)).collect(),
             shards: all().map(|_| Shard(Mutex::new(Tree::new()))).collect(),
             levels: AtomicU64::new(0),
             editing: Mutex::new(Counts {
@@ -113,7 +114,7 @@ impl<V: Clone> Index<V> {
 
     #[inline(always)]
     fn shard(&self, bucket: usize) -> Option<&Shard<V>> {
-        (self.shards).get(self.buckets[bucket].load(Ordering::Relaxed) as usize)
+        (self.shards).get(usize::from(self.buckets[bucket].load(Ordering::Relaxed)))
     }
 
     #[inline(always)]
@@ -146,7 +147,7 @@ impl<V: Clone> Index<V> {
                 let unused = counts.shards_in_use;
                 counts.shards_in_use += 1;
                 self.buckets[bucket].store(unused, Ordering::Relaxed);
-                &self.shards[unused as usize]
+                &self.shards[usize::from(unused)]
             });
             shard.0.lock().insert(node);
         }

@@ -16,6 +16,7 @@ pub(crate) use loom::sync::{Arc, Arc as FallibleArc};
 
 pub(crate) type AtomicBool = Atomic<atomic::AtomicBool>;
 pub(crate) type AtomicPtr<T> = Atomic<atomic::AtomicPtr<T>>;
+pub(crate) type AtomicU16 = Atomic<atomic::AtomicU16>;
 pub(crate) type AtomicU32 = Atomic<atomic::AtomicU32>;
 pub(crate) type AtomicU64 = Atomic<atomic::AtomicU64>;
 pub(crate) type AtomicUsize = Atomic<atomic::AtomicUsize>;
@@ -46,7 +47,7 @@ macro_rules! new_and_load {
     )*};
 }
 
-new_and_load! { AtomicBool(bool), AtomicPtr<T>(*mut T), AtomicU32(u32), AtomicU64(u64), AtomicUsize(usize) }
+new_and_load! { AtomicBool(bool), AtomicPtr<T>(*mut T), AtomicU16(u16), AtomicU32(u32), AtomicU64(u64), AtomicUsize(usize) }
 
 impl<A> Deref for Atomic<A> {
     type Target = A;

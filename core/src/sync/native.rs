@@ -2,7 +2,7 @@
 
 pub(crate) use alloc::sync::Arc;
 pub(crate) use core::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering,
+    AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, Ordering,
 };
 
 pub(crate) use crossbeam_queue::ArrayQueue;
