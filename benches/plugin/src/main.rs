@@ -14,6 +14,7 @@ mod workload;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::thread;
 
 use anyhow::Result;
 use clap::Parser;
@@ -43,6 +44,12 @@ fn main() -> ExitCode {
         Task::Instructions(options) => instructions::run(&options),
         Task::Measure { plugin, figure } => work(|| {
             let measure = Figure::named(&figure)?.measure;
+            // NCCL always has several threads. With one, glibc would spare a plugin's locks their atomics.
+            thread::spawn(|| {
+                loop {
+                    thread::park()
+                }
+            });
             process::publish(measure(Host::load(&plugin)?)?)
         }),
         Task::Count { plugin, workload } => {
