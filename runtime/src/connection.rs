@@ -74,7 +74,7 @@ impl Sender {
     /// is done only once that has been posted. If it is shorter, the message is cut to fit.
     ///
     /// The buffer comes back with its length set to what was sent. Sends and receives that are
-    /// started in a row may be batched, and then wait up to 51 ms if no request is polled.
+    /// started in a row, and the next after those, may wait up to 51 ms if no request is polled.
     pub fn send(&self, message: Buffer, tag: i32) -> Request<Buffer> {
         self.0
             .start(Transmit::Send(message, tag), Transmit::into_buffer)

@@ -72,8 +72,8 @@ impl<P: Platform> Receiver<P> {
     /// `None` means "not yet: call again". That is the answer while the oldest unfinished receive
     /// is [`MAX_RECEIVES`] behind, or the engine has all the buffers open that it can.
     ///
-    /// Of receives that are started in a row, the sender may hear of several together: when a request
-    /// is next tested and not done, or else when upkeep finds that the engine has been left alone.
+    /// Of receives that are started in a row, and of the next after those, the sender may hear later:
+    /// when a request is next tested and not done, or else when upkeep finds the engine left alone.
     #[inline(always)]
     pub fn receive(&mut self, group: &[(Slice<'_, P>, i32)]) -> Result<Option<RequestId>, Error> {
         let End {

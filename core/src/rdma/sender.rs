@@ -53,8 +53,8 @@ impl<P: Platform> Sender<P> {
     /// `None` means "not yet: call again". That is the answer while the oldest receive has no such
     /// buffer, unless the message can go eagerly, and while [`MAX_SENDS`] are in flight.
     ///
-    /// Small sends that follow each other may leave together: when a request is next tested and not
-    /// done, or else when upkeep finds that the engine has been left alone.
+    /// Small sends that are started in a row, and the next after those, may leave later: when a
+    /// request is next tested and not done, or else when upkeep finds the engine left alone.
     #[inline(always)]
     pub fn send(&mut self, data: Slice<'_, P>, tag: i32) -> Result<Option<RequestId>, Error> {
         let End {

@@ -8,6 +8,7 @@ use multirail_core::sim::faults::Loss;
 use multirail_core::sim::{Conditions, Fate, Kind};
 
 use crate::rig::{ADVERT, ADVERT_RUN, Arena, BUNDLE, EAGER, Receiver, Rig, Seen, Sender, Watch};
+use crate::simulation::hostile_either_way;
 
 /// Messages of one length, whose receives are all started before any of the sends.
 struct Burst {
@@ -232,6 +233,46 @@ fn a_bundle_that_fails_is_sent_again_and_arrives_once() {
         rig.idle(Duration::from_millis(20));
         assert_eq!(burst.into.read(0..800), [0; 800]);
         assert_eq!(burst.receiver.test(receives[1]), Ok(None));
+    }
+}
+
+#[test]
+fn bundled_sends_complete_though_either_engine_closes_as_soon_as_it_is_done() {
+    for seed in 0..200 {
+        let (rig, sender_closes) = (hostile_either_way(seed), seed % 4 < 2);
+        let mut burst = Burst::new(rig.pair(), 8, 100);
+        let watch = rig.watch(|_| Fate::Deliver);
+        let receives = burst.receive();
+        rig.settle();
+        let (sends, expected) = (burst.send(), burst.from.read(0..800));
+        let Burst {
+            from,
+            into,
+            mut sender,
+            mut receiver,
+            ..
+        } = burst;
+        let finish_sends = |sender: &mut Sender| {
+            (sends.iter()).for_each(|&it| assert_eq!(rig.sent(sender, it), Ok(100), "{seed}"));
+        };
+        let finish_receives = |receiver: &mut Receiver| {
+            for &receive in &receives {
+                assert_eq!(rig.received(receiver, receive), Ok(vec![100]), "{seed}");
+            }
+            assert!(into.read(0..800) == expected);
+        };
+        if sender_closes {
+            rig.engines.borrow_mut().remove(0);
+            finish_sends(&mut sender);
+            drop((from, sender));
+            finish_receives(&mut receiver);
+        } else {
+            rig.engines.borrow_mut().remove(1);
+            finish_receives(&mut receiver);
+            drop((into, receiver));
+            finish_sends(&mut sender);
+        }
+        assert!(!bundles(&watch).is_empty());
     }
 }
 

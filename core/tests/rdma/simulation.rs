@@ -89,10 +89,17 @@ pub(crate) fn assert_nothing_leaks(rig: Rig) {
     assert_eq!(network.usage(), Usage::default());
 }
 
+/// Odd seeds have NICs that do their own writes, where other sends are bundled.
+pub(crate) fn hostile_either_way(seed: u64) -> Rig {
+    let mut conditions = Conditions::hostile();
+    conditions.offloaded = seed % 2 == 1;
+    Rig::new(seed, conditions)
+}
+
 #[test]
 fn random_traffic_arrives_intact() {
-    for_each_seed(0..40, |seed| {
-        let (rig, mut random) = (Rig::hostile(seed), Rng::with_seed(seed));
+    for_each_seed(0..60, |seed| {
+        let (rig, mut random) = (hostile_either_way(seed), Rng::with_seed(seed));
         let engines = engines(&rig, &mut random);
         let mut streams: Vec<_> = (0..4)
             .map(|_| stream(&rig, &engines, &mut random, 300))
@@ -210,8 +217,8 @@ fn abort_a_neighbour(rig: &Rig, engines: &[Engine], random: &mut Rng, bystanders
 
 #[test]
 fn aborts_touch_nothing_afterwards_and_cost_bystanders_nothing() {
-    for_each_seed(0..40, |seed| {
-        let (rig, mut random) = (Rig::hostile(seed), Rng::with_seed(seed));
+    for_each_seed(0..60, |seed| {
+        let (rig, mut random) = (hostile_either_way(seed), Rng::with_seed(seed));
         let engines = engines(&rig, &mut random);
         let mut streams: Vec<_> = (0..4)
             .map(|_| stream(&rig, &engines, &mut random, 300))

@@ -1,6 +1,7 @@
 //! A path of the simulated EFA that dies under a stream.
 
 use multirail_nccl_abi::ResultCode;
+use multirail_nccl_abi::client::log::Capture;
 use multirail_nccl_abi::client::{Comm, Result};
 
 use crate::job::{Job, finish_all};
@@ -55,18 +56,21 @@ fn without_failover_a_dead_path_gives_an_error_and_the_abort_finishes() {
 #[test]
 fn the_loss_of_one_message_on_a_path_that_is_soon_back_loses_nothing() {
     let plan = Plan {
-        count: 1000,
+        // Eight may share a packet.
+        count: 4000,
         ..Plan::once(&[64, 0, 64, 64])
     };
     let start = |setup, first_lost: usize| {
         let cut = format!("0:{first_lost}-{}:requests", first_lost + 1);
         let job = Job::of(2).on(setup).set("EFA_SIM_CUT", cut);
         job.start(move |rank| {
-            let context = rank.init()?;
+            let (log, context) = (Capture::all_threads(), rank.init()?);
             match rank.number {
                 SENDER => stream(&rank.connect(&context, RECEIVER)?, plan),
                 _ => stream(&rank.accept(&context, SENDER)?, plan),
             }?;
+            let tells_of_the_loss = |line: &String| line.contains("rail 0 to ");
+            poll(|| Ok(log.warnings().into_iter().find(tells_of_the_loss)))?;
             rank.barrier("done");
             context.finalize()
         })
