@@ -86,6 +86,8 @@ pub(super) struct Bounds {
     /// Whether even one that comes alone does.
     pub(super) bundles_lone_sends: bool,
     pub(super) stall_after: Option<Duration>,
+    /// Whether posts and polls are so brief that one reading of the clock can serve several.
+    shares_readings: bool,
     tracer: Option<Tracer>,
     immediates: usize,
 }
@@ -136,6 +138,7 @@ impl Bounds {
             unexpected: least(|lane| lane.tagged_limits().unexpected).min(256 - MAX_RECEIVES)
                 as u64,
             stall_after: options.stall_after,
+            shares_readings: !is_costly,
             tracer: options.tracer,
             immediates,
         })
@@ -183,7 +186,7 @@ impl<P: Platform> Io<P> {
     ) -> Result<Self, Error> {
         Ok(Self {
             own_landings: OwnLandings::new(&loopback, &lanes)?,
-            observer: Observer::new(platform.clone(), bounds.tracer),
+            observer: Observer::new(platform.clone(), bounds.tracer, bounds.shares_readings),
             platform,
             bounds,
             lanes,

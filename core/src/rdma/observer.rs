@@ -36,6 +36,13 @@ enum Direction {
     Receive,
 }
 
+/// The two moments of a large write whose times the scheduler wants.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Edge {
+    Start,
+    End,
+}
+
 pub(super) struct Observer<P> {
     pub(super) counts: Counts,
     pub(super) rails: [RailCounts; MAX_RAILS],
@@ -46,17 +53,22 @@ pub(super) struct Observer<P> {
     piece_bytes_min: u32,
     /// The last reading of the clock.
     now: Instant,
+    /// The edges that it stands for, until the next round of polls.
+    shared_by: Option<Edge>,
+    shares_readings: bool,
     /// By [`Direction`], how many requests go untimed before the next that is.
     untimed: [u8; 2],
 }
 
 impl<P: Platform> Observer<P> {
-    pub(super) fn new(platform: P, tracer: Option<Tracer>) -> Self {
+    pub(super) fn new(platform: P, tracer: Option<Tracer>, shares_readings: bool) -> Self {
         Self {
             counts: Counts::default(),
             rails: Default::default(),
             ring: Ring::new(),
             now: platform.now(),
+            shared_by: None,
+            shares_readings,
             platform,
             tracer,
             piece_bytes_min: tracer.map_or(SMALL_WRITE_BYTES + 1, |_| 0),
@@ -69,6 +81,22 @@ impl<P: Platform> Observer<P> {
     pub(super) fn read_clock(&mut self) -> Instant {
         self.now = self.platform.now();
         self.now
+    }
+
+    /// One reading serves all writes that end in a round of polls, and one all that start before
+    /// the next. No end could be seen sooner, so this skews no rail against another.
+    #[inline(always)]
+    pub(super) fn time_of(&mut self, edge: Edge) -> Instant {
+        if self.shared_by != Some(edge) {
+            self.shared_by = self.shares_readings.then_some(edge);
+            self.read_clock();
+        }
+        self.now
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_polls(&mut self) {
+        self.shared_by = None;
     }
 
     /// Has the next requests timed, so that sparse traffic is sampled too.

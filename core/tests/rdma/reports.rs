@@ -320,6 +320,42 @@ fn the_journal_keeps_the_last_steps_in_order() {
 }
 
 #[test]
+fn large_writes_share_a_reading_of_the_clock_only_until_the_next_poll() {
+    const LEN: usize = 100_000;
+    const GAP: Duration = Duration::from_micros(1);
+    for (offloaded, expected) in [(true, [0, 0, 2]), (false, [0, 1, 2])] {
+        let rig = rig(offloaded);
+        let [north, south] = hosts(&rig);
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, 4 * LEN));
+        for nth in 0..4 {
+            rig.receive(&mut receiver, &[(into.slice(nth * LEN, LEN), 0)]);
+        }
+        rig.settle();
+        // The first send is timed for the metrics, which reads the clock.
+        let first = rig.send(&mut sender, from.slice(0, 8), 0);
+        assert_eq!(rig.sent(&mut sender, first), Ok(8));
+        for nth in 0..3 {
+            if nth == 2 {
+                north.engine.progress();
+            }
+            assert!(sender.send(from.slice(0, LEN), 0).unwrap().is_some());
+            rig.network.advance(GAP);
+        }
+        rig.idle(TICK);
+        let records = north.engine.journal().records;
+        let times_of = |step| -> Vec<_> {
+            let those = records.iter().filter(|record| record.step == step);
+            those.map(|record| record.at).collect()
+        };
+        let (starts, ends) = (times_of(Step::PieceStarted), times_of(Step::PieceDone));
+        let offsets: Vec<_> = starts.iter().map(|at| at.since(starts[0])).collect();
+        assert_eq!(offsets, expected.map(|gaps| gaps * GAP));
+        assert!(ends.len() == 3 && ends[2] > starts[2], "{ends:?}");
+    }
+}
+
+#[test]
 fn a_tracer_is_told_of_every_step_even_of_a_small_message() {
     thread_local!(static TOLD: RefCell<Vec<(Step, HostName)>> = RefCell::default());
     let (rig, mut options) = (rig(true), Options::default());

@@ -5,10 +5,10 @@ use crate::platform::Platform;
 use crate::rail::{MAX_RAILS, Token};
 use crate::rdma::connection::Role;
 use crate::rdma::lane::{Done, Event, Kind, Purpose};
+use crate::rdma::observer::Edge;
 use crate::rdma::packet::{self, Packet};
 use crate::rdma::wire::{Bundled, ConnectionId, Immediate, Message};
 use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES, rarely};
-use crate::time::Instant;
 
 impl<P: Platform> Driver<P> {
     /// Reads one batch of completions from `rail`, and returns whether there were any.
@@ -30,7 +30,6 @@ impl<P: Platform> Driver<P> {
 
     #[inline(never)]
     fn dispatch(&mut self, rail: usize) {
-        let mut now = None;
         loop {
             match self.io.lanes[rail].next() {
                 Some(Event::Landed { immediate, len }) => {
@@ -38,7 +37,7 @@ impl<P: Platform> Driver<P> {
                     self.on_immediate(Immediate::from_bits(immediate), len)
                 }
                 Some(Event::Message(packet)) => self.on_packet(rail, packet),
-                Some(Event::Done(done)) => self.on_done(rail, done, &mut now),
+                Some(Event::Done(done)) => self.on_done(rail, done),
                 None => break,
             }
         }
@@ -82,7 +81,7 @@ impl<P: Platform> Driver<P> {
     }
 
     #[inline(always)]
-    fn on_done(&mut self, rail: usize, done: Done, now: &mut Option<Instant>) {
+    fn on_done(&mut self, rail: usize, done: Done) {
         // Each arm finishes it for itself, and so is compiled for its kind alone.
         match done.kind {
             Kind::Advert => _ = self.finish(rail, done),
@@ -90,14 +89,14 @@ impl<P: Platform> Driver<P> {
                 let purpose = self.finish(rail, done);
                 let tally = &mut self.io.observer.rails[rail % MAX_RAILS].sent;
                 tally.count(purpose.len);
-                self.on_placed(rail, purpose, now);
+                self.on_placed(rail, purpose);
             }
             Kind::Fill => {
                 let (len, purpose) = (done.len, self.finish(rail, done));
                 self.io.observer.rails[rail % MAX_RAILS].received.count(len);
                 self.on_filled(purpose, Ok(len));
             }
-            _ => self.on_other_done(rail, done, now),
+            _ => self.on_other_done(rail, done),
         }
     }
 
@@ -109,13 +108,13 @@ impl<P: Platform> Driver<P> {
     }
 
     #[inline(never)]
-    fn on_other_done(&mut self, rail: usize, done: Done, now: &mut Option<Instant>) {
+    fn on_other_done(&mut self, rail: usize, done: Done) {
         let purpose = self.finish(rail, done);
         let (connection, len) = (purpose.connection, purpose.len);
         match purpose.kind {
             Kind::Fetch => {
                 self.io.observer.rails[rail].received.count(len);
-                self.on_placed(rail, purpose, now);
+                self.on_placed(rail, purpose);
             }
             Kind::Bundle => {
                 self.with_sender(connection, |outgoing, link, io| {
@@ -145,9 +144,9 @@ impl<P: Platform> Driver<P> {
 
     /// A piece, or the message that carried a send, has succeeded.
     #[inline(always)]
-    fn on_placed(&mut self, rail: usize, purpose: Purpose, now: &mut Option<Instant>) {
+    fn on_placed(&mut self, rail: usize, purpose: Purpose) {
         if purpose.len > SMALL_WRITE_BYTES && purpose.kind != Kind::Carry {
-            let now = *now.get_or_insert_with(|| self.io.observer.read_clock());
+            let now = self.io.observer.time_of(Edge::End);
             self.io.scheduler.finished(rail, purpose.len, now);
         }
         self.with_sender(

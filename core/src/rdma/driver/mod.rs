@@ -170,6 +170,7 @@ impl<P: Platform> Driver<P> {
         } else if self.rounds.is_multiple_of(ROUNDS_PER_QUIET_POLL) {
             rails |= 1 << (self.rounds / ROUNDS_PER_QUIET_POLL % MAX_RAILS);
         }
+        self.io.observer.begin_polls();
         self.poll(home);
         let others = rails & !(1 << home);
         if others != 0 {
@@ -225,7 +226,10 @@ impl<P: Platform> Driver<P> {
     /// found something.
     fn drain(&mut self, rail: usize) -> usize {
         (0..self.queue_depth(rail))
-            .take_while(|_| self.poll(rail))
+            .take_while(|_| {
+                self.io.observer.begin_polls();
+                self.poll(rail)
+            })
             .count()
     }
 

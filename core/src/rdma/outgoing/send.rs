@@ -7,7 +7,7 @@ use crate::rdma::io::Io;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
 use crate::rdma::memory::{Slice, Span};
-use crate::rdma::observer::{Part, Stub};
+use crate::rdma::observer::{Edge, Part, Stub};
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::wire::{Immediate, Landed, Offer, Receipt, Ticket};
 use crate::rdma::{Error, RequestId, SMALL_WRITE_BYTES, Step, bits, rarely};
@@ -288,7 +288,8 @@ impl<P: Platform> Send<P> {
         self.unposted &= !(1 << index);
         io.transmitting |= 1 << rail;
         if len > SMALL_WRITE_BYTES {
-            io.scheduler.started(rail, len, || io.observer.read_clock());
+            io.scheduler
+                .started(rail, len, || io.observer.time_of(Edge::Start));
         }
         if io.observer.follows_piece_of(self.size) && self.has_pieces() {
             (io.observer).note_part(link, Step::PieceStarted, self.part(piece));
