@@ -298,8 +298,8 @@ fn a_pending_accept_leaves_the_engine_to_its_data_calls() {
 }
 
 #[test]
-fn only_busy_data_calls_put_a_connect_off_and_for_no_more_than_32_polls() {
-    for (polls_per_millisecond, expected) in [(100, 1), (1000, 32)] {
+fn only_busy_data_calls_put_a_connect_off_and_for_no_more_than_64_polls() {
+    for (polls_per_millisecond, expected) in [(100, 1), (1000, 64)] {
         let rig = Rig::calm();
         let (sender, mut receiver) = rig.pair();
         let (engine, listener) = (receiver.engine().clone(), sender.engine().listen().unwrap());

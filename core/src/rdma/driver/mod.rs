@@ -44,7 +44,7 @@ const ROUNDS_PER_QUIET_POLL: usize = 8;
 
 /// While data calls come thick and fast, only one round in this many obeys commands. So a thread
 /// that connects without pause gets little of their time.
-const ROUNDS_PER_BUSY_OBEYING: usize = 32;
+const ROUNDS_PER_BUSY_OBEYING: usize = 64;
 
 /// The most connections that the data path visits in one round.
 const VISITS_PER_ROUND: usize = 4;
