@@ -108,7 +108,7 @@ impl<P: Platform> Engine<P> {
             tick_at: AtomicU64::new(device.platform.now().plus(TICK).0),
             mailbox,
             bounds,
-            service: Service::new(router, introduction, addresses, device.platform.random()),
+            service: Service::new(router, introduction, addresses, &device.platform),
             stocks,
             _beacon: beacon,
             device,

@@ -22,10 +22,7 @@ const ACCEPT_FAILURES_MAX: u8 = 8;
 impl<P: Platform> Engine<P> {
     /// Starts to listen. Peers need its [`handle`](Listener::handle).
     pub fn listen(&self) -> Result<Listener<P>, Error> {
-        let (token, backlog) = (
-            self.device().platform.random(),
-            heap::share(Backlog::new())?,
-        );
+        let (token, backlog) = (self.0.service.secrets.draw(), heap::share(Backlog::new())?);
         self.0.service.listeners.push((token, backlog.clone()))?;
         Ok(Listener {
             engine: self.clone(),
@@ -185,10 +182,7 @@ impl<P: Platform> Listener<P> {
         service.compare_rails(&connect.introduction);
         let link = engine.link(Some(sender), route)?;
         let flushes = heap::share(FlushQueue::new())?;
-        let role = Role::Receiver(Incoming::new(
-            flushes.clone(),
-            engine.device().platform.random(),
-        )?);
+        let role = Role::Receiver(Incoming::new(flushes.clone(), service.secrets.draw())?);
         let end = End::install(engine, Connection::new(link, role), connect.home)?;
         Ok((end, flushes))
     }

@@ -49,6 +49,7 @@ mod reports;
 mod route;
 mod router;
 mod sealed;
+mod secrets;
 mod sender;
 mod service;
 mod slots;

@@ -1,5 +1,6 @@
 //! The envelope of what users carry between hosts: handles and remote buffers.
 
+use crc::{CRC_32_ISCSI, Crc, Table};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -8,7 +9,7 @@ use super::wire::VERSION;
 /// The length of an envelope in bytes.
 pub(super) const LEN: usize = 128;
 
-const CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
+static CRC: Crc<u32, Table<16>> = Crc::<u32, Table<16>>::new(&CRC_32_ISCSI);
 
 /// Every version has this layout.
 #[derive(FromBytes, IntoBytes, Immutable)]

@@ -15,6 +15,7 @@ use super::packet::{self, Packet};
 use super::repeats::Repeats;
 use super::route::{Itinerary, Route};
 use super::router::Router;
+use super::secrets::Secrets;
 use super::wire::{Close, Connect, ConnectionId, Introduction, Message, VERSION};
 use super::{Engine, Error, Event, Terms};
 use crate::platform::Platform;
@@ -79,6 +80,7 @@ pub enum Upkeep {
 pub(super) struct Service<P: Platform> {
     pub(super) router: Router<P>,
     pub(super) introduction: Introduction,
+    pub(super) secrets: Secrets,
     repeats: Repeats,
     events: List<Event>,
     has_met_unequal_rails: AtomicBool,
@@ -98,18 +100,19 @@ impl<P: Platform> Service<P> {
         router: Router<P>,
         introduction: Introduction,
         addresses: ArrayVec<Address, MAX_RAILS>,
-        random: u64,
+        platform: &P,
     ) -> Self {
         Self {
             router,
             introduction,
+            secrets: Secrets::new(platform),
             repeats: Repeats::new(),
             events: List::new(),
             has_met_unequal_rails: AtomicBool::new(false),
             addresses,
             listeners: List::new(),
             // Another engine may have had our address, and its peers may still be sending.
-            next_serial: AtomicU64::new(random),
+            next_serial: AtomicU64::new(platform.random()),
             next_home: AtomicU32::new(0),
             cache_hits: AtomicU64::new(0),
             cache_misses: AtomicU64::new(0),
