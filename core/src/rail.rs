@@ -458,6 +458,9 @@ pub unsafe trait Rail: Send + 'static {
     }
 
     /// Whether [`Confirm::Delivered`] takes more traffic than [`Confirm::Sent`].
+    ///
+    /// Then each post is also taken to be slow: lone sends are bundled, and each large write is timed
+    /// by its own readings of the clock.
     fn confirms_at_a_cost(&self) -> bool {
         false
     }

@@ -83,8 +83,8 @@ impl<P: Platform> Observer<P> {
         self.now
     }
 
-    /// One reading serves all writes that end in a round of polls, and one all that start before
-    /// the next. No end could be seen sooner, so this skews no rail against another.
+    /// Where readings are shared, one serves the writes that end in a round of polls, and one those
+    /// that start before the next. So a caller's pause between two starts is charged to both rails.
     #[inline(always)]
     pub(super) fn time_of(&mut self, edge: Edge) -> Instant {
         if self.shared_by != Some(edge) {

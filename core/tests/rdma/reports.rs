@@ -5,12 +5,13 @@ use std::iter;
 use std::time::Duration;
 
 use multirail_core::rdma::{
-    Error, Event, Holdup, HostName, Metrics, Options, Protocol, Record, Stall, Step, Work,
+    Error, Event, Holdup, HostName, Metrics, Options, Protocol, Record, RequestId, Stall, Step,
+    Work,
 };
-use multirail_core::sim::{Fate, Kind};
+use multirail_core::sim::{Conditions, Fate, Kind};
 
 use crate::failover::{ERRORS, hosts, rig};
-use crate::rig::{Arena, Host, Rig, Slice};
+use crate::rig::{Arena, Host, Rig, Sender, Slice};
 
 const MIB: usize = 1 << 20;
 const MINUTE: Duration = Duration::from_secs(60);
@@ -319,39 +320,48 @@ fn the_journal_keeps_the_last_steps_in_order() {
     );
 }
 
+/// Starts three writes a microsecond apart, with a `poll` before the third, and then polls every
+/// microsecond. Returns the microseconds by which the journal dates their starts and their ends.
+fn dates_of_three_writes(offloaded: bool, poll: fn(&mut Sender, RequestId)) -> [Vec<u128>; 2] {
+    const LEN: usize = 100_000;
+    let rig = rig(offloaded);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, 4 * LEN));
+    for nth in 0..4 {
+        rig.receive(&mut receiver, &[(into.slice(nth * LEN, LEN), 0)]);
+    }
+    rig.settle();
+    // The first send is timed for the metrics, which reads the clock.
+    let mut newest = rig.send(&mut sender, from.slice(0, 8), 0);
+    assert_eq!(rig.sent(&mut sender, newest), Ok(8));
+    for microsecond in 0..10 {
+        if microsecond >= 2 {
+            poll(&mut sender, newest);
+        }
+        if microsecond <= 2 {
+            newest = sender.send(from.slice(0, LEN), 0).unwrap().unwrap();
+        }
+        rig.network.advance(Duration::from_micros(1));
+    }
+    rig.idle(TICK);
+    let records = north.engine.journal().records;
+    let those = |step| records.iter().filter(move |record| record.step == step);
+    let first = those(Step::PieceStarted).next().unwrap().at;
+    [Step::PieceStarted, Step::PieceDone]
+        .map(|step| (those(step).map(|record| record.at.since(first).as_micros())).collect())
+}
+
 #[test]
 fn large_writes_share_a_reading_of_the_clock_only_until_the_next_poll() {
-    const LEN: usize = 100_000;
-    const GAP: Duration = Duration::from_micros(1);
-    for (offloaded, expected) in [(true, [0, 0, 2]), (false, [0, 1, 2])] {
-        let rig = rig(offloaded);
-        let [north, south] = hosts(&rig);
-        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
-        let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, 4 * LEN));
-        for nth in 0..4 {
-            rig.receive(&mut receiver, &[(into.slice(nth * LEN, LEN), 0)]);
+    let by_test = |sender: &mut Sender, request| _ = sender.test(request);
+    let by_progress = |sender: &mut Sender, _| sender.engine().progress();
+    let round_trip = 2 * Conditions::calm().delay.as_micros();
+    for poll in [by_test, by_progress] {
+        for (offloaded, starts) in [(true, [0, 0, 2]), (false, [0, 1, 2])] {
+            let ends = [0, 1, 2].map(|start| start + round_trip);
+            assert_eq!(dates_of_three_writes(offloaded, poll), [starts, ends]);
         }
-        rig.settle();
-        // The first send is timed for the metrics, which reads the clock.
-        let first = rig.send(&mut sender, from.slice(0, 8), 0);
-        assert_eq!(rig.sent(&mut sender, first), Ok(8));
-        for nth in 0..3 {
-            if nth == 2 {
-                north.engine.progress();
-            }
-            assert!(sender.send(from.slice(0, LEN), 0).unwrap().is_some());
-            rig.network.advance(GAP);
-        }
-        rig.idle(TICK);
-        let records = north.engine.journal().records;
-        let times_of = |step| -> Vec<_> {
-            let those = records.iter().filter(|record| record.step == step);
-            those.map(|record| record.at).collect()
-        };
-        let (starts, ends) = (times_of(Step::PieceStarted), times_of(Step::PieceDone));
-        let offsets: Vec<_> = starts.iter().map(|at| at.since(starts[0])).collect();
-        assert_eq!(offsets, expected.map(|gaps| gaps * GAP));
-        assert!(ends.len() == 3 && ends[2] > starts[2], "{ends:?}");
     }
 }
 
