@@ -55,7 +55,8 @@ fn a_lost_handshake_is_made_again_with_or_without_failover() {
 fn under_sendrecv_a_lost_handshake_is_done_without() {
     finish_all([Setup::P4D, Setup::P4D_OLD].map(|setup| {
         let job = Job::of(2).on(setup).set("EFA_SIM_SILENCE_MS", 1);
-        job.start(|rank| {
+        // With jitter, our acceptance could overtake the handshake and be lost in its place.
+        job.set("EFA_SIM_JITTER_US", 0).start(|rank| {
             let (context, plan) = (rank.init()?, Plan::once(&[256 * KIB]));
             if rank.number == RECEIVER {
                 set_cuts(rank, "0:0-1:requests:out");
