@@ -5,8 +5,9 @@ use std::time::Duration;
 use multirail_core::memory::MemoryKind;
 use multirail_core::rdma::{Error, RequestId};
 use multirail_core::sim::faults::Loss;
-use multirail_core::sim::{Conditions, Fate, Kind};
+use multirail_core::sim::{Fate, Kind};
 
+use crate::failover::rig;
 use crate::rig::{ADVERT, ADVERT_RUN, Arena, BUNDLE, EAGER, Receiver, Rig, Seen, Sender, Watch};
 use crate::simulation::hostile_either_way;
 
@@ -75,12 +76,6 @@ fn bundles(watch: &Watch) -> Vec<Seen> {
 
 fn bundles_and_writes(watch: &Watch) -> (usize, usize) {
     (bundles(watch).len(), watch.of(Kind::Write).len())
-}
-
-fn calm(offloaded: bool) -> Rig {
-    let mut conditions = Conditions::calm();
-    conditions.offloaded = offloaded;
-    Rig::new(0, conditions)
 }
 
 #[test]
@@ -158,7 +153,7 @@ fn on_a_nic_that_does_its_own_writes_only_short_sends_that_follow_another_are_bu
         (8, 1024, (1, 1)),
         (8, 1025, (0, 8)),
     ] {
-        let rig = calm(true);
+        let rig = rig(true);
         let mut burst = Burst::new(rig.pair(), count, len);
         let watch = rig.watch(|_| Fate::Deliver);
         burst.run(&rig);
@@ -168,7 +163,7 @@ fn on_a_nic_that_does_its_own_writes_only_short_sends_that_follow_another_are_bu
 
 #[test]
 fn once_a_stream_has_thinned_out_nothing_is_held_back() {
-    let rig = calm(true);
+    let rig = rig(true);
     let mut burst = Burst::new(rig.pair(), 8, 8);
     burst.run(&rig);
     burst.count = 1;
@@ -190,7 +185,7 @@ fn device_memory_gets_no_bundles() {
     let (host, device) = (MemoryKind::Host, MemoryKind::Cuda(0));
     for offloaded in [false, true] {
         for (from, into) in [(device, host), (host, device)] {
-            let rig = calm(offloaded);
+            let rig = rig(offloaded);
             let mut burst = Burst::new(rig.pair(), 4, 8);
             burst.from = Arena::of_kind(burst.sender.engine(), 32, from);
             burst.into = Arena::of_kind(burst.receiver.engine(), 32, into);
@@ -207,7 +202,7 @@ fn a_bundle_that_fails_is_sent_again_and_arrives_once() {
         .into_iter()
         .flat_map(|it| [(it, false), (it, true)])
     {
-        let rig = calm(offloaded);
+        let rig = rig(offloaded);
         let mut burst = Burst::new(rig.pair(), 8, 100);
         // The first send goes alone, as a write or else as a bundle.
         let (shared, mut seen) = (usize::from(!offloaded), 0);
