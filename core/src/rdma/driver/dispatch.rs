@@ -228,18 +228,6 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    #[inline(never)]
-    fn on_bundle(&mut self, rail: usize, id: ConnectionId, sends: Bundled<'_>) -> Option<()> {
-        self.with_receiver(id, |incoming, link, io| {
-            for (&label, payload) in sends {
-                let tally = &mut io.observer.rails[rail % MAX_RAILS].received;
-                tally.count(label.size.get());
-                incoming.on_landed(link, io, label, payload)?;
-            }
-            Ok(())
-        })
-    }
-
     /// Likewise, for the messages that not every send needs.
     #[inline(never)]
     fn deliver_control(&mut self, packet: &mut Option<Packet<P>>) -> Option<()> {
@@ -269,5 +257,17 @@ impl<P: Platform> Driver<P> {
             | Message::Fence(_)
             | Message::Credit(_) => None,
         }
+    }
+
+    #[inline(never)]
+    fn on_bundle(&mut self, rail: usize, id: ConnectionId, sends: Bundled<'_>) -> Option<()> {
+        self.with_receiver(id, |incoming, link, io| {
+            for (&label, payload) in sends {
+                let tally = &mut io.observer.rails[rail % MAX_RAILS].received;
+                tally.count(label.size.get());
+                incoming.on_landed(link, io, label, payload)?;
+            }
+            Ok(())
+        })
     }
 }
