@@ -1,10 +1,10 @@
 //! A path of the simulated EFA that dies under a stream.
 
 use multirail_nccl_abi::ResultCode;
-use multirail_nccl_abi::client::log::Capture;
 use multirail_nccl_abi::client::{Comm, Result};
 
 use crate::job::{Job, finish_all};
+use crate::metrics;
 use crate::rank::{RECEIVER, Rank, SENDER};
 use crate::setup::Setup;
 use crate::traffic::{Direction, MIB, Plan, Stream, poll, stream};
@@ -52,27 +52,43 @@ fn without_failover_a_dead_path_gives_an_error_and_the_abort_finishes() {
     }
 }
 
+/// Eight may share a packet, so there are still more packets than come before a cut.
+const MESSAGES: usize = 4000;
+
+fn stream_small_messages(rank: &Rank) -> Result<()> {
+    let plan = Plan {
+        count: MESSAGES,
+        ..Plan::once(&[64, 0, 64, 64])
+    };
+    let context = rank.init()?;
+    match rank.number {
+        SENDER => stream(&rank.connect(&context, RECEIVER)?, plan),
+        _ => stream(&rank.accept(&context, SENDER)?, plan),
+    }?;
+    metrics::offer(rank);
+    rank.barrier("done");
+    context.finalize()
+}
+
+/// A single error brings no warning. And only one end need have any, since the probes that follow
+/// the first loss may take the second.
+fn assert_that_a_message_was_lost(watcher: &Rank) -> Result<()> {
+    let ends = [SENDER, RECEIVER].map(|end| metrics::after(watcher, end, MESSAGES as u64));
+    let errors = ends.map(|metrics| metrics.rails[0].counts.errors);
+    assert_ne!(errors, [0, 0], "the stream never met the cut");
+    watcher.barrier("done");
+    Ok(())
+}
+
 /// The `efa` fabric acknowledges what follows, and never delivers it.
 #[test]
 fn the_loss_of_one_message_on_a_path_that_is_soon_back_loses_nothing() {
-    let plan = Plan {
-        // Eight may share a packet.
-        count: 4000,
-        ..Plan::once(&[64, 0, 64, 64])
-    };
     let start = |setup, first_lost: usize| {
         let cut = format!("0:{first_lost}-{}:requests", first_lost + 1);
-        let job = Job::of(2).on(setup).set("EFA_SIM_CUT", cut);
-        job.start(move |rank| {
-            let (log, context) = (Capture::all_threads(), rank.init()?);
-            match rank.number {
-                SENDER => stream(&rank.connect(&context, RECEIVER)?, plan),
-                _ => stream(&rank.accept(&context, SENDER)?, plan),
-            }?;
-            let tells_of_the_loss = |line: &String| line.contains("rail 0 to ");
-            poll(|| Ok(log.warnings().into_iter().find(tells_of_the_loss)))?;
-            rank.barrier("done");
-            context.finalize()
+        let job = Job::of(3).on(setup).set("EFA_SIM_CUT", cut);
+        job.start(|rank| match rank.number {
+            SENDER | RECEIVER => stream_small_messages(rank),
+            _ => assert_that_a_message_was_lost(rank),
         })
     };
     let setups = [Setup::P5, Setup::P5_EFA, Setup::P5_OLD];

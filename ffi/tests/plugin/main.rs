@@ -12,6 +12,7 @@ mod footprint;
 mod fork;
 mod host;
 mod job;
+mod metrics;
 mod nic_usage;
 mod rank;
 mod raw;

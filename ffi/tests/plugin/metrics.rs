@@ -1,0 +1,29 @@
+//! A rank's metrics, as `multirail metrics` reads them.
+
+use std::process;
+
+use multirail_telemetry::{Metrics, survey};
+
+use crate::rank::Rank;
+use crate::traffic::until;
+
+/// Lets other ranks find this one's.
+pub(crate) fn offer(rank: &Rank) {
+    let topic = format!("process-{}", rank.number);
+    rank.tell(&topic, &process::id().to_ne_bytes());
+}
+
+/// Those of another rank's one device, once they count `requests` as done. They lag by a second.
+pub(crate) fn after(rank: &Rank, other: usize, requests: u64) -> Metrics {
+    let note = rank.hear(&format!("process-{other}"));
+    let process = u32::from_ne_bytes(note.try_into().unwrap());
+    let mut metrics = Metrics::default();
+    until(|| {
+        let sighting = survey(|it| it == process).unwrap().pop();
+        if let Some(device) = sighting.and_then(|it| it.report.ok()?.devices.pop()) {
+            metrics = device.metrics;
+        }
+        metrics.counts.sends + metrics.counts.receives == requests
+    });
+    metrics
+}
