@@ -1,7 +1,7 @@
 //! Rails that die and come back, while others reach the peer.
 
-use std::iter;
 use std::time::Duration;
+use std::{iter, mem};
 
 use multirail_core::memory::MemoryKind;
 use multirail_core::platform::Platform;
@@ -122,6 +122,30 @@ fn one_warning_names_the_rail_and_the_peer_and_it_is_used_again_once_it_is_back(
         assert_eq!(rails_in_use(rig, &mut pairs[0]), [0, 1, 2, 3]);
         assert_eq!(news(&north), ["rail 1 to south is back in use"]);
     });
+}
+
+#[test]
+fn one_error_is_only_counted_and_a_second_within_a_minute_brings_the_warning() {
+    for (pause, warnings) in [(50 * SECOND, 1), (70 * SECOND, 0)] {
+        let rig = rig(true);
+        let [north, south] = hosts(&rig);
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        for (failures, warnings) in [(1, 0), (2, warnings)] {
+            let mut fate = Fate::Fail;
+            rig.watch(move |posting| match posting.message.first() {
+                Some(&ADVERT) => mem::replace(&mut fate, Fate::Deliver),
+                _ => Fate::Deliver,
+            });
+            rig.transfer(&mut sender, &mut receiver, 100);
+            rig.idle(pause);
+            let counts = south.engine.metrics().rails[0].counts;
+            assert_eq!((counts.errors, counts.failovers), (failures, failures));
+            for news in [&north, &south].map(news) {
+                let down = news.iter().filter(|line| line.contains(" is down"));
+                assert_eq!(down.count(), warnings, "{news:?}");
+            }
+        }
+    }
 }
 
 #[test]
