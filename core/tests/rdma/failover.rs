@@ -132,7 +132,7 @@ fn one_error_is_only_counted_and_a_second_within_a_minute_brings_the_warning() {
         let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
         for (failures, warnings) in [(1, 0), (2, warnings)] {
             let mut fate = Fate::Fail;
-            rig.watch(move |posting| match posting.message.first() {
+            rig.network.script(move |it| match it.message.first() {
                 Some(&ADVERT) => mem::replace(&mut fate, Fate::Deliver),
                 _ => Fate::Deliver,
             });

@@ -1,7 +1,5 @@
 //! A rank's metrics, as `multirail metrics` reads them.
 
-use std::process;
-
 use multirail_telemetry::{Metrics, survey};
 
 use crate::rank::Rank;
@@ -9,14 +7,12 @@ use crate::traffic::until;
 
 /// Lets other ranks find this one's.
 pub(crate) fn offer(rank: &Rank) {
-    let topic = format!("process-{}", rank.number);
-    rank.tell(&topic, &process::id().to_ne_bytes());
+    rank.tell_process_id(&format!("process-{}", rank.number));
 }
 
 /// Those of another rank's one device, once they count `requests` as done. They lag by a second.
 pub(crate) fn after(rank: &Rank, other: usize, requests: u64) -> Metrics {
-    let note = rank.hear(&format!("process-{other}"));
-    let process = u32::from_ne_bytes(note.try_into().unwrap());
+    let process = rank.hear_process_id(&format!("process-{other}"));
     let mut metrics = Metrics::default();
     until(|| {
         let sighting = survey(|it| it == process).unwrap().pop();

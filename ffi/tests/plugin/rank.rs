@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
-use std::{env, fs};
+use std::{env, fs, process};
 
 use multirail_nccl_abi::Version;
 use multirail_nccl_abi::client::log::Subscription;
@@ -110,6 +110,14 @@ impl Rank {
     pub(crate) fn hear(&self, topic: &str) -> Vec<u8> {
         until(|| self.has_heard(topic));
         fs::read(self.folder.join(topic)).unwrap()
+    }
+
+    pub(crate) fn tell_process_id(&self, topic: &str) {
+        self.tell(topic, &process::id().to_ne_bytes());
+    }
+
+    pub(crate) fn hear_process_id(&self, topic: &str) -> u32 {
+        u32::from_ne_bytes(self.hear(topic).try_into().unwrap())
     }
 
     pub(crate) fn barrier(&self, name: &str) {

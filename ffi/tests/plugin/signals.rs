@@ -1,14 +1,14 @@
 //! Stops a job's victim, and then continues or kills it.
 
 use std::ffi::c_int;
-use std::{fs, process};
+use std::fs;
 
 use crate::rank::Rank;
 use crate::traffic::until;
 
 /// Returns if another rank continues this one.
 pub(crate) fn stop_here(rank: &Rank) {
-    rank.tell("victim", &process::id().to_ne_bytes());
+    rank.tell_process_id("victim");
     // SAFETY: it only stops this process.
     unsafe { libc::raise(libc::SIGSTOP) };
 }
@@ -21,7 +21,7 @@ pub(crate) fn die_here() -> ! {
 
 /// Returns the victim's process id once it has stopped.
 pub(crate) fn await_stop(rank: &Rank) -> c_int {
-    let victim = c_int::from_ne_bytes(rank.hear("victim").try_into().unwrap());
+    let victim = rank.hear_process_id("victim").cast_signed();
     until(|| {
         fs::read_to_string(format!("/proc/{victim}/status"))
             .unwrap()
