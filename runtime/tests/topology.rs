@@ -75,7 +75,8 @@ fn a_file_may_be_saved_on_windows_or_pasted_and_its_names_stay_text() {
     let xml = fs::read_to_string(file("p4d.24xl")).unwrap();
     let expected = draw_file(&xml).unwrap();
     let windows = format!("\u{feff}{}", xml.replace('\n', "\r\n"));
-    for variant in [windows, format!("\n  {xml}")] {
+    let annotated = xml.replace("<object ", "\n<!-- <object/>\n -->\n\n<object ");
+    for variant in [windows, format!("\n  {xml}"), annotated] {
         assert_eq!(draw_file(variant).as_ref(), Ok(&expected));
     }
     let tree = draw_file(xml.replace("rdmap16s27", "a&#10;b")).unwrap();

@@ -272,3 +272,22 @@ fn nvls_is_switched_off_for_an_nccl_that_gets_it_wrong() {
         });
     }
 }
+
+#[test]
+fn a_topology_that_cannot_be_read_gets_one_plain_warning() {
+    for (text, words) in [
+        (None, "No such file or directory (os error 2)"),
+        (Some("<topology"), "`lstopo --whole-io FILE.xml` writes one"),
+    ] {
+        Job::of(1).on(Setup::P5).run(|rank| {
+            let (file, log) = (rank.folder.join("hwloc.xml"), Capture::all_threads());
+            text.inspect(|text| fs::write(&file, text).unwrap());
+            set_path("HWLOC_XMLFILE", &file);
+            assert_eq!(rank.init()?.devices()?, 4);
+            let [warning] = log.warnings().try_into().unwrap();
+            let is_plain = warning.contains(&format!("{file:?}")) && warning.ends_with(words);
+            assert!(is_plain, "{warning}");
+            Ok(())
+        });
+    }
+}

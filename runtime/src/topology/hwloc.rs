@@ -1,10 +1,12 @@
 //! Reads the PCI tree with hwloc.
 
+use std::env;
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use hwlocality::errors::RawHwlocError;
 use hwlocality::object::TopologyObject;
 use hwlocality::object::attributes::{
     DownstreamAttributes, ObjectAttributes, PCIDeviceAttributes, UpstreamAttributes,
@@ -13,6 +15,7 @@ use hwlocality::object::types::{BridgeType, ObjectType};
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
 
 use super::{Bridge, Function, PciAddress, Role, Topology};
+use crate::config::is_blank;
 use crate::sysfs::AMAZON;
 
 const GPU_VENDORS: [u16; 2] = [0x10de /* NVIDIA */, 0x1002 /* AMD */];
@@ -49,6 +52,10 @@ pub enum TopologyError {
 impl Topology {
     /// This host's, or the one in `HWLOC_XMLFILE`.
     pub fn of_this_host() -> Result<Self, TopologyError> {
+        // hwloc would read that itself, but not every build takes the same files.
+        if let Some(path) = env::var_os("HWLOC_XMLFILE").filter(|path| !is_blank(path)) {
+            return Self::from_file(path);
+        }
         // The x86 component would run this thread on every CPU in turn, to learn nothing of PCI.
         let builder = TopologyBuilder::new().without_component("x86");
         // To look for the system's own devices, hwloc would start CUDA, OpenCL and more.
@@ -72,8 +79,8 @@ impl Topology {
     }
 
     pub(super) fn from_xml(xml: &str) -> Result<Self, Box<dyn Error>> {
-        let xml = xml.trim_start_matches('\u{feff}').trim_start();
-        Self::load(TopologyBuilder::new().from_xml(xml)?, TypeFilter::KeepAll)
+        let builder = TopologyBuilder::new().from_xml(&as_lstopo_writes(xml))?;
+        Self::load(builder, TypeFilter::KeepAll)
     }
 
     fn load(builder: TopologyBuilder, named: TypeFilter) -> Result<Self, Box<dyn Error>> {
@@ -84,7 +91,8 @@ impl Topology {
             .with_type_filter(ObjectType::Bridge, TypeFilter::KeepImportant)?
             .with_type_filter(ObjectType::PCIDevice, TypeFilter::KeepImportant)?
             .with_type_filter(ObjectType::OSDevice, named)?
-            .build()?;
+            .build()
+            .map_err(in_plain_words)?;
 
         let numa_nodes = host.objects_with_type(ObjectType::NUMANode);
         let functions = host.pci_devices().map(|it| match it.attributes()? {
@@ -96,6 +104,24 @@ impl Topology {
             numa_nodes: numa_nodes.filter_map(TopologyObject::os_index).collect(),
         })
     }
+}
+
+/// Without libxml2, hwloc reads only its own output: no comments, blank lines or carriage returns.
+fn as_lstopo_writes(xml: &str) -> String {
+    let mut parts = xml.trim_start_matches('\u{feff}').split("<!--");
+    let start = parts.next().into_iter();
+    let after_comments = parts.filter_map(|part| Some(part.split_once("-->")?.1));
+    let bare: String = start.chain(after_comments).collect();
+    let lines = bare.lines().map(str::trim).filter(|line| !line.is_empty());
+    lines.flat_map(|line| [line, "\n"]).collect()
+}
+
+/// hwlocality shows the error number in its `Debug` form.
+fn in_plain_words(RawHwlocError { api, errno }: RawHwlocError) -> String {
+    errno.map_or_else(
+        || format!("{api} failed"),
+        |errno| format!("{api} failed: {errno}"),
+    )
 }
 
 fn function(object: &TopologyObject, pci: &PCIDeviceAttributes) -> Option<Function> {
