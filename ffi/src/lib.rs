@@ -5,6 +5,7 @@
 //! their arguments through `pointers` and run under the one panic guard in `fault`.
 
 mod comm;
+mod connects;
 mod environment;
 mod fault;
 mod logger;

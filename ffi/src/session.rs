@@ -1,20 +1,18 @@
 //! One NCCL context: its engines, its connects under way, and all that it has given to NCCL.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use multirail::raw::{Connecting, Context, Engine, Sender};
+use multirail::raw::{ConnectOptions, Context, Engine, Sender};
 use multirail::{Handle, TransferError};
 
+use crate::connects::Connects;
 use crate::fault::Result;
-use crate::lock;
 use crate::objects::Objects;
 use crate::plugin::Plugin;
 
 pub(crate) struct Session {
     pub(crate) objects: Objects,
-    /// By device and listener. NCCL polls with the same handle until it has a connection.
-    connecting: Mutex<BTreeMap<(usize, [u8; Handle::LEN]), Connecting>>,
+    connects: Connects,
     context: Context,
     plugin: Arc<Plugin>,
 }
@@ -24,7 +22,7 @@ impl Session {
         let context = plugin.runtime.context();
         Arc::new(Self {
             objects: Objects::default(),
-            connecting: Mutex::default(),
+            connects: Connects::default(),
             context,
             plugin,
         })
@@ -50,18 +48,12 @@ impl Session {
         device: usize,
         handle: [u8; Handle::LEN],
     ) -> Result<Option<Sender>> {
-        let under_way = lock(&self.connecting).remove(&(device, handle));
-        let mut connecting = match under_way {
-            Some(connecting) => connecting,
-            None => {
-                let handle = Handle::from_bytes(&handle).map_err(TransferError::from)?;
-                self.renewing_context().connect(device, &handle)?
-            }
+        let start = || {
+            let handle = Handle::from_bytes(&handle).map_err(TransferError::from)?;
+            let mut options = ConnectOptions::default();
+            options.is_tentative = true;
+            Ok((self.renewing_context()).connect_with(device, &handle, options)?)
         };
-        let sender = connecting.poll()?;
-        if sender.is_none() {
-            lock(&self.connecting).insert((device, handle), connecting);
-        }
-        Ok(sender)
+        (self.connects).poll(&self.plugin.runtime, (device, handle), start)
     }
 }

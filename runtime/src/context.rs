@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::raw::{Connecting, Engine};
+use crate::raw::{ConnectOptions, Connecting, Engine};
 use crate::runtime::Tenancy;
 use crate::{Error, Handle, Runtime, lock};
 
@@ -33,7 +33,17 @@ impl Context {
     /// Starts to connect from this context's engine on `device`. Unlike [`Engine::connect`], this
     /// can tell a listener on another fabric why it will get no connection.
     pub fn connect(&self, device: usize, handle: &Handle) -> Result<Connecting, Error> {
-        Ok(self.tenancy(device)?.connect(handle)?)
+        self.connect_with(device, handle, ConnectOptions::default())
+    }
+
+    /// As [`connect`](Self::connect), with `options`.
+    pub fn connect_with(
+        &self,
+        device: usize,
+        handle: &Handle,
+        options: ConnectOptions,
+    ) -> Result<Connecting, Error> {
+        Ok(self.tenancy(device)?.connect(handle, options)?)
     }
 
     fn tenancy(&self, device: usize) -> Result<Arc<Tenancy>, Error> {

@@ -43,7 +43,8 @@ impl Endpoint {
 
     /// Connects to a listener, which may be this endpoint's own. It is done once that has accepted.
     pub fn connect(&self, handle: &Handle) -> Request<Sender> {
-        let (endpoint, mut connecting) = (self.clone(), self.0.connect(handle));
+        let mut connecting = self.0.connect(handle, raw::ConnectOptions::default());
+        let endpoint = self.clone();
         Request::new(self, move || {
             let sender = connecting.as_mut().map_err(|error| *error)?.poll()?;
             Ok(sender.map(|sender| Sender::new(&endpoint, sender)))
@@ -55,9 +56,9 @@ impl Endpoint {
         self.0.engine.progress();
     }
 
-    /// Has the upkeep thread call `chore` about once a millisecond, for as long as it returns true.
+    /// As [`Runtime::repeat`](crate::Runtime::repeat).
     pub(crate) fn repeat(&self, chore: impl FnMut() -> bool + Send + 'static) {
-        self.0.upkeep().repeat(Box::new(chore));
+        self.0.runtime().repeat(chore);
     }
 }
 

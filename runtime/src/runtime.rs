@@ -9,7 +9,7 @@ use crate::config::{Config, Protocol};
 use crate::discovery::{DeviceSpec, Survey, nic_towards};
 use crate::gpu::{self, Flush};
 use crate::monitor::{Monitor, Subject};
-use crate::raw::{Connecting, Context, Engine, System};
+use crate::raw::{ConnectOptions, Connecting, Context, Engine, System};
 use crate::upkeep::{Ticket, Upkeep};
 use crate::{Endpoint, Error, Handle, TransferError, lock, system, tracing};
 
@@ -47,14 +47,18 @@ pub(crate) struct Tenancy {
 }
 
 impl Tenancy {
-    pub(crate) fn upkeep(&self) -> &Upkeep {
-        &self.runtime.0.upkeep
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.runtime
     }
 
-    /// As [`Engine::connect`]. A listener on another fabric is told that it is, if this host has
+    /// As [`Engine::connect_with`]. A listener on another fabric is told that it is, if this host has
     /// that fabric too: it would otherwise wait for ever.
-    pub(crate) fn connect(&self, handle: &Handle) -> Result<Connecting, TransferError> {
-        self.engine.connect(handle).or_else(|error| {
+    pub(crate) fn connect(
+        &self,
+        handle: &Handle,
+        options: ConnectOptions,
+    ) -> Result<Connecting, TransferError> {
+        self.engine.connect_with(handle, options).or_else(|error| {
             let TransferError::Mismatch { ours, theirs } = error else {
                 return Err(error);
             };
@@ -134,6 +138,12 @@ impl Runtime {
     /// A new context for the [`raw`](crate::raw) layer, with no engines yet.
     pub fn context(&self) -> Context {
         Context::new(self.clone())
+    }
+
+    /// Has the upkeep thread call `chore` about once a millisecond, for as long as it returns true.
+    /// No engine has its upkeep meanwhile, so a chore must be brief.
+    pub fn repeat(&self, chore: impl FnMut() -> bool + Send + 'static) {
+        self.0.upkeep.repeat(Box::new(chore));
     }
 
     /// Opens an engine on `device`. A NIC has few endpoints for all processes together, so if that

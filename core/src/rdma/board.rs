@@ -10,7 +10,7 @@
 #![cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
 
 use super::{Error, MAX_RECEIVES, MAX_SENDS};
-use crate::sync::{AtomicBool, AtomicU32, Mutex, Ordering};
+use crate::sync::{AtomicBool, AtomicU32, AtomicU64, Mutex, Ordering};
 
 /// Not a size, since messages are shorter than 2 GiB.
 const PENDING: u32 = u32::MAX;
@@ -18,8 +18,8 @@ const PENDING: u32 = u32::MAX;
 /// The state of one connection, and the sizes of its finished requests.
 #[derive(Debug)]
 pub struct Board {
-    /// 0 until the handshake is over. It publishes nothing but itself.
-    rails: AtomicU32,
+    /// `private_data:32 | rails:32`, or 0 until the handshake is over. It publishes nothing but itself.
+    opened: AtomicU64,
     failed: AtomicBool,
     /// Locked by the engine once, before it sets `failed`, and by the owner only afterwards.
     error: Mutex<Option<Error>>,
@@ -32,16 +32,17 @@ impl Board {
     #[cfg_attr(loom, expect(clippy::new_without_default))]
     pub fn new() -> Self {
         Self {
-            rails: AtomicU32::new(0),
+            opened: AtomicU64::new(0),
             failed: AtomicBool::new(false),
             error: Mutex::new(None),
             sizes: core::array::from_fn(|_| AtomicU32::new(PENDING)),
         }
     }
 
-    /// Engine: the handshake is over, and the ends share `rails` rails.
-    pub fn open(&self, rails: usize) {
-        self.rails.store(rails as u32, Ordering::Relaxed);
+    /// Engine: the handshake is over. The ends share `rails` rails, and the peer gave `private_data`.
+    pub fn open(&self, rails: usize, private_data: u32) {
+        let opened = u64::from(private_data) << u32::BITS | rails as u64;
+        self.opened.store(opened, Ordering::Relaxed);
     }
 
     /// Engine: the connection has failed. Its last word.
@@ -50,10 +51,11 @@ impl Board {
         self.failed.store(true, Ordering::Release);
     }
 
-    /// Owner: how many rails the connection has, once it is open.
-    pub fn rails(&self) -> Result<Option<usize>, Error> {
+    /// Owner: what [`open`](Self::open) was given, once it has been called.
+    pub fn opened(&self) -> Result<Option<(usize, u32)>, Error> {
         self.check()?;
-        Ok(Some(self.rails.load(Ordering::Relaxed) as usize).filter(|&rails| rails > 0))
+        let opened = self.opened.load(Ordering::Relaxed);
+        Ok((opened != 0).then_some((opened as u32 as usize, (opened >> u32::BITS) as u32)))
     }
 
     /// Owner: whether the connection has failed.

@@ -115,11 +115,23 @@ impl<P: Platform> Connection<P> {
         }
     }
 
+    /// Whether it comes of a tentative connect that the sender's owner has not taken.
+    fn is_tentative(&self) -> bool {
+        match &self.role {
+            Role::Sender(outgoing) => outgoing.is_tentative(),
+            Role::Receiver(incoming) => incoming.is_tentative(),
+        }
+    }
+
+    /// Whether the handshake waits for the peer. An untaken connect waits for its listener to close.
+    pub(super) fn is_connecting(&self) -> bool {
+        self.link.peer.is_none() || self.is_tentative()
+    }
+
     /// Why its peer may need probing. Only offers to send since the last call count.
     pub(super) fn need(&mut self, now: Instant) -> Option<Need> {
-        let is_awaited = core::mem::take(&mut self.link.is_wanted)
-            || self.link.peer.is_none()
-            || !self.is_idle();
+        let is_awaited =
+            core::mem::take(&mut self.link.is_wanted) || self.is_connecting() || !self.is_idle();
         if self.receives_done() != self.last_moved.0 {
             self.last_moved = (self.receives_done(), now);
         }
@@ -156,7 +168,9 @@ impl<P: Platform> Connection<P> {
     pub(super) fn fail(&mut self, io: &mut Io<P>, error: Error) {
         if !self.ended {
             self.link.board.fail(self.doom.unwrap_or(error));
-            io.observer.counts.failures += 1;
+            // Of several tentative connects, all but one are refused.
+            let has_lost = error == Error::Refused && self.is_tentative();
+            io.observer.counts.failures += u64::from(!has_lost);
             io.observer.note(&self.link, Step::Failed, 0, 0);
             io.lanes
                 .iter_mut()
@@ -180,7 +194,11 @@ impl<P: Platform> Connection<P> {
         io.observer.note(&self.link, Step::Closed, 0, 0);
         if !self.ended {
             self.end(Close {
-                reason: Close::FINISHED,
+                reason: match (self.is_tentative(), &self.role) {
+                    (true, Role::Sender(_)) => Close::ABORTED,
+                    (true, Role::Receiver(_)) => Close::UNACCEPTED,
+                    (false, _) => Close::FINISHED,
+                },
                 receives: self.receives_done().into(),
             });
         }
@@ -210,7 +228,13 @@ impl<P: Platform> Connection<P> {
     ) -> Result<(), Error> {
         match close.reason {
             _ if self.ended => self.farewell = None,
-            Close::FINISHED => self.on_peer_finished(io, close.receives.get(), landed)?,
+            Close::FINISHED => {
+                // Only a connection that was taken can finish, and this may overtake its `Ready`.
+                if let Role::Receiver(incoming) = &mut self.role {
+                    incoming.on_ready(&self.link);
+                }
+                self.on_peer_finished(io, close.receives.get(), landed)?;
+            }
             // Its own `Close` may be just behind this one, and says how far it got.
             Close::UNKNOWN if matches!(self.role, Role::Receiver(_)) => {
                 self.on_peer_finished(
@@ -222,10 +246,9 @@ impl<P: Platform> Connection<P> {
             // The answer to a repeat of the `Connect` that was accepted.
             Close::REFUSED if self.link.peer.is_some() => {}
             reason => {
-                let reported = if reason == Close::REFUSED {
-                    Error::Refused
-                } else {
-                    Error::PeerAborted
+                let reported = match reason {
+                    Close::REFUSED | Close::UNACCEPTED => Error::Refused,
+                    _ => Error::PeerAborted,
                 };
                 self.fail(io, self.frozen_by().unwrap_or(reported));
                 self.farewell = None;
@@ -304,15 +327,15 @@ impl<P: Platform> Connection<P> {
     }
 
     fn waiting_for(&self) -> Option<Deadline> {
-        let unannounced =
-            matches!(&self.role, Role::Receiver(incoming) if incoming.is_unannounced());
+        let is_accepting =
+            matches!(&self.role, Role::Receiver(incoming) if incoming.is_accepting());
         if self.ended {
             self.farewell.map(|_| Deadline::Farewell)
         } else if self.doom.is_some() {
             Some(Deadline::Objection)
         } else {
             let expects_more =
-                self.link.peer_finished.is_some() && (unannounced || !self.is_idle());
+                self.link.peer_finished.is_some() && (is_accepting || !self.is_idle());
             expects_more.then_some(Deadline::Stragglers)
         }
     }

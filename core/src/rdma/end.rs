@@ -22,6 +22,8 @@ pub(super) struct End<P: Platform> {
     pub(super) outstanding: usize,
     pub(super) has_exported: bool,
     pub(super) peer_host: HostName,
+    /// What the peer gave in the handshake, once the connection is open.
+    pub(super) private_data: u32,
 }
 
 impl<P: Platform> End<P> {
@@ -42,16 +44,18 @@ impl<P: Platform> End<P> {
             outstanding: 0,
             has_exported: false,
             peer_host,
+            private_data: 0,
         })
     }
 
     /// Whether the handshake is over.
     pub(super) fn poll_open(&mut self) -> Result<bool, Error> {
         self.engine.attend();
-        let Some(rails) = self.board.rails()? else {
+        let Some((rails, private_data)) = self.board.opened()? else {
             return Ok(false);
         };
         (self.rails, self.home) = (rails, self.home % rails);
+        self.private_data = private_data;
         Ok(true)
     }
 
@@ -82,9 +86,10 @@ impl<P: Platform> End<P> {
 impl<P: Platform> Drop for End<P> {
     fn drop(&mut self) {
         // The call that failed a connection may have left work behind, and got no request for it.
+        let was_open = self.rails > 0;
         self.engine.close_connection(
             self.id,
-            self.outstanding > 0 || self.has_exported || self.board.has_failed(),
+            self.outstanding > 0 || self.has_exported || (was_open && self.board.has_failed()),
         );
     }
 }

@@ -5,9 +5,10 @@ use core::fmt;
 use zerocopy::FromZeros;
 
 use super::connection::{Connection, Role};
+use super::driver::Command;
 use super::end::End;
 use super::heap;
-use super::incoming::{FlushQueue, Incoming};
+use super::incoming::{Acceptance, FlushQueue, Incoming};
 use super::link::Link;
 use super::outgoing::{Greeting, Outgoing};
 use super::route::Itinerary;
@@ -19,14 +20,33 @@ use crate::sync::{FallibleArc, Ordering};
 
 const ACCEPT_FAILURES_MAX: u8 = 8;
 
+/// How to [connect](Engine::connect_with).
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct ConnectOptions {
+    /// Whether the listener's `accept` waits until [`Connecting::poll`] has returned the sender.
+    ///
+    /// So a caller may start several connects and keep the first to succeed, and the peer gets that
+    /// one too. Meanwhile the listener accepts no other.
+    pub is_tentative: bool,
+    /// What the peer reads from [`Receiver::peer_private_data`].
+    pub private_data: u32,
+}
+
 impl<P: Platform> Engine<P> {
     /// Starts to listen. Peers need its [`handle`](Listener::handle).
     pub fn listen(&self) -> Result<Listener<P>, Error> {
+        self.listen_with(0)
+    }
+
+    /// As [`listen`](Self::listen). Peers read `private_data` from [`Sender::peer_private_data`].
+    pub fn listen_with(&self, private_data: u32) -> Result<Listener<P>, Error> {
         let (token, backlog) = (self.0.service.secrets.draw(), heap::share(Backlog::new())?);
         self.0.service.listeners.push((token, backlog.clone()))?;
         Ok(Listener {
             engine: self.clone(),
             token,
+            private_data,
             backlog,
             accepting: None,
         })
@@ -37,6 +57,15 @@ impl<P: Platform> Engine<P> {
     /// If that has other [`Terms`], both ends get an [`Error::Mismatch`]. A listener on another
     /// fabric cannot be told from here: this call fails, and [`object`](Self::object) is for that.
     pub fn connect(&self, handle: &Handle) -> Result<Connecting<P>, Error> {
+        self.connect_with(handle, ConnectOptions::default())
+    }
+
+    /// As [`connect`](Self::connect), with `options`.
+    pub fn connect_with(
+        &self,
+        handle: &Handle,
+        options: ConnectOptions,
+    ) -> Result<Connecting<P>, Error> {
         let (service, ours) = (&self.0.service, self.device().terms);
         if handle.terms != ours {
             return self.object(handle, ours);
@@ -49,14 +78,18 @@ impl<P: Platform> Engine<P> {
             from: link.id.0.into(),
             introduction: service.introduction,
             home,
+            private_data: options.private_data.into(),
+            is_tentative: options.is_tentative.into(),
             ..Connect::new_zeroed()
         };
         for (place, address) in connect.stable.iter_mut().zip(&service.addresses) {
             *place = WireAddress::new(address);
         }
         let role = Role::Sender(Outgoing::new(handle.token, Greeting::Connect(connect))?);
-        let end = End::install(self, Connection::new(link, role), home)?;
-        Ok(Connecting(Some(end)))
+        Ok(Connecting {
+            end: Some(End::install(self, Connection::new(link, role), home)?),
+            is_tentative: options.is_tentative,
+        })
     }
 
     /// Tells a listener on this engine's fabric that a peer with the terms `ours` cannot connect.
@@ -76,7 +109,10 @@ impl<P: Platform> Engine<P> {
             connection.doom = Some(mismatch);
             End::install(self, connection, 0)
         };
-        Ok(Connecting(Some(start().map_err(|_| mismatch)?)))
+        Ok(Connecting {
+            end: Some(start().map_err(|_| mismatch)?),
+            is_tentative: false,
+        })
     }
 
     fn link_to(&self, handle: &Handle, home: u8) -> Result<Link<P>, Error> {
@@ -87,33 +123,45 @@ impl<P: Platform> Engine<P> {
 }
 
 /// A connection that has not been accepted yet. Dropping it gives up.
-pub struct Connecting<P: Platform>(Option<End<P>>);
+pub struct Connecting<P: Platform> {
+    end: Option<End<P>>,
+    is_tentative: bool,
+}
 
 impl<P: Platform> Connecting<P> {
-    /// Returns the sending end, once, when the listener has accepted.
+    /// Returns the sending end, once, when the listener has answered.
     pub fn poll(&mut self) -> Result<Option<Sender<P>>, Error> {
-        let end = self.0.as_mut().ok_or(Error::UnknownRequest)?;
-        Ok(if end.poll_open()? {
-            self.0.take().map(Sender::new)
-        } else {
-            None
-        })
+        let end = self.end.as_mut().ok_or(Error::UnknownRequest)?;
+        if !end.poll_open()? {
+            return Ok(None);
+        }
+        if self.is_tentative {
+            end.engine.command(Command::Confirm(end.id));
+            end.engine.attend();
+        }
+        Ok(self.end.take().map(Sender::new))
+    }
+
+    /// Whether it has failed. Unlike [`poll`](Self::poll), this never takes the connection.
+    pub fn has_failed(&self) -> bool {
+        self.end.as_ref().is_some_and(|end| end.board.has_failed())
     }
 }
 
 impl<P: Platform> fmt::Debug for Connecting<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Connecting").field(&self.0).finish()
+        f.debug_tuple("Connecting").field(&self.end).finish()
     }
 }
 
-/// A connection whose acceptance has yet to leave.
+/// A connection whose acceptance has yet to leave, or to be confirmed.
 type Accepting<P> = (End<P>, FallibleArc<FlushQueue<P>>);
 
 /// Accepts any number of connections. Dropping it refuses those that are still waiting.
 pub struct Listener<P: Platform> {
     engine: Engine<P>,
     token: u64,
+    private_data: u32,
     backlog: FallibleArc<Backlog>,
     accepting: Option<Accepting<P>>,
 }
@@ -182,7 +230,13 @@ impl<P: Platform> Listener<P> {
         service.compare_rails(&connect.introduction);
         let link = engine.link(Some(sender), route)?;
         let flushes = heap::share(FlushQueue::new())?;
-        let role = Role::Receiver(Incoming::new(flushes.clone(), service.secrets.draw())?);
+        let acceptance = Acceptance {
+            secret: service.secrets.draw(),
+            private_data: self.private_data,
+            peer_private_data: connect.private_data.get(),
+            awaits_ready: connect.is_tentative != 0,
+        };
+        let role = Role::Receiver(Incoming::new(flushes.clone(), acceptance)?);
         let end = End::install(engine, Connection::new(link, role), connect.home)?;
         Ok((end, flushes))
     }

@@ -68,7 +68,7 @@ pub use self::engine::Engine;
 pub use self::error::Error;
 pub use self::event::Event;
 pub use self::handle::Handle;
-pub use self::handshake::{Connecting, Listener};
+pub use self::handshake::{ConnectOptions, Connecting, Listener};
 pub use self::host::HostName;
 pub use self::journal::{ConnectionName, Journal, Record, Step, Tracer};
 pub use self::memory::{Registration, Slice};

@@ -62,6 +62,11 @@ impl<P: Platform> Receiver<P> {
         self.end.peer_host
     }
 
+    /// The private data that the other end gave, in [`ConnectOptions`](super::ConnectOptions).
+    pub fn peer_private_data(&self) -> u32 {
+        self.end.private_data
+    }
+
     /// How many rails the two ends share.
     pub fn rails(&self) -> usize {
         self.end.rails

@@ -43,6 +43,11 @@ impl<P: Platform> Sender<P> {
         self.end.peer_host
     }
 
+    /// The private data that the other end gave, in [`Engine::listen_with`].
+    pub fn peer_private_data(&self) -> u32 {
+        self.end.private_data
+    }
+
     /// How many rails the two ends share.
     pub fn rails(&self) -> usize {
         self.end.rails

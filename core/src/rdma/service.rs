@@ -9,7 +9,7 @@ use super::board::Board;
 use super::connection::{Connection, Role};
 use super::driver::{Command, Job};
 use super::heap::{self, List};
-use super::incoming::{FlushQueue, Incoming};
+use super::incoming::{Acceptance, FlushQueue, Incoming};
 use super::link::{Link, Seat};
 use super::packet::{self, Packet};
 use super::repeats::Repeats;
@@ -285,7 +285,8 @@ impl<P: Platform> Engine<P> {
         reason: u8,
     ) -> Result<(), Error> {
         let link = self.link(Some(peer), route)?;
-        let role = Role::Receiver(Incoming::new(heap::share(FlushQueue::new())?, 0)?);
+        let flushes = heap::share(FlushQueue::new())?;
+        let role = Role::Receiver(Incoming::new(flushes, Acceptance::default())?);
         self.install(Connection::refusal(link, role, reason))
     }
 

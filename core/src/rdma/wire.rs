@@ -12,7 +12,7 @@ use super::{HostName, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Terms
 use crate::rail::{Address, MAX_RAILS, TAG_BITS};
 
 /// Raised with any change to this module or to the handle.
-pub(super) const VERSION: u16 = 4;
+pub(super) const VERSION: u16 = 5;
 
 /// The longest message.
 pub(super) const PACKET_BYTES: usize = EAGER_HEADER_BYTES + MAX_EAGER_BYTES;
@@ -128,13 +128,16 @@ layouts! {
     }
 
     /// Sender to listener: asks for a connection.
-    struct Connect[321] = 1 {
+    struct Connect[326] = 1 {
         version: U16,
         from: U64,
         /// Modulo the number of shared rails, the rail for messages and small writes.
         home: u8,
         stable: [WireAddress; MAX_RAILS],
         introduction: Introduction,
+        private_data: U32,
+        /// Not 0 if the connection opens only with a `Ready`.
+        is_tentative: u8,
     }
 
     /// One of the receiver's rails.
@@ -155,7 +158,7 @@ layouts! {
     }
 
     /// Receiver to sender: where to write. Accepts a connection, and follows each fence.
-    struct Routing[844] = 2 {
+    struct Routing[848] = 2 {
         from: U64,
         rails: u8,
         home: u8,
@@ -166,6 +169,7 @@ layouts! {
         endpoints: [Endpoints; MAX_RAILS],
         receipt: Receipt,
         introduction: Introduction,
+        private_data: U32,
     }
 
     /// Receiver to sender: a receive. An `Offer` for each of its buffers follows.
@@ -241,6 +245,11 @@ layouts! {
     struct Shun[1] = 11 {
         rail: u8,
     }
+
+    /// Sender to receiver: its owner has taken the connection of a tentative `Connect`.
+    struct Ready[1] = 15 {
+        reserved: u8,
+    }
 }
 
 const_assert!(EAGER_HEADER_BYTES.is_multiple_of(8));
@@ -294,6 +303,8 @@ impl Close {
     pub(super) const REFUSED: u8 = 2;
     /// The answer to a `Routing` for a connection that no longer exists.
     pub(super) const UNKNOWN: u8 = 3;
+    /// The listener has closed while it waited for a `Ready`.
+    pub(super) const UNACCEPTED: u8 = 4;
 }
 
 /// The kind of an `Advert` that is sent again, in case the first was lost.
@@ -344,6 +355,7 @@ pub(super) enum Message<'a> {
     Credit(&'a Credit),
     Probe,
     Shun(&'a Shun),
+    Ready,
 }
 
 /// Returns whom `bytes` are for, and what they say.
@@ -369,6 +381,7 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
         Objection::KIND => Message::Objection(exactly(rest)?),
         Credit::KIND => Message::Credit(exactly(rest)?),
         Probe::KIND => exactly::<Probe>(rest).and(Some(Message::Probe))?,
+        Ready::KIND => exactly::<Ready>(rest).and(Some(Message::Ready))?,
         Shun::KIND => Message::Shun(exactly(rest)?),
         Fence::KIND => Message::Fence(exactly(rest)?),
         Close::KIND => {
@@ -503,14 +516,14 @@ mod tests {
     proptest! {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
-            kind in 0..16u8,
+            kind in 0..17u8,
             len in prop_oneof![0..40usize, 0..900usize],
             filler: u8,
         ) {
             let mut bytes = std::vec![filler; len];
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
-                (1, Some(321)) | (2, Some(844)) | (10 | 11, Some(1)) | (4, Some(23..)) => true,
+                (1, Some(326)) | (2, Some(848)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
                 (5, Some(13)) | (6, Some(6)) | (8, Some(19)) | (9, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
                 (3 | 12 | 13, Some(body)) => (1..=8).any(|offers| body == 20 + 54 * offers),

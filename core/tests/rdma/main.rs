@@ -17,6 +17,7 @@ mod resources;
 mod rig;
 mod sendrecv;
 mod simulation;
+mod tentative;
 mod terms;
 mod traffic;
 mod transfers;

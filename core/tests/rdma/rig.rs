@@ -27,6 +27,7 @@ pub(crate) const LANDED: u8 = 5;
 pub(crate) const CREDIT: u8 = 9;
 pub(crate) const ADVERT_RUN: u8 = 13;
 pub(crate) const BUNDLE: u8 = 14;
+pub(crate) const READY: u8 = 15;
 
 const STEP: Duration = Duration::from_micros(2);
 const STEPS_PER_UPKEEP: u32 = 100;

@@ -53,18 +53,20 @@ fn a_listener_that_closes_before_it_accepts_fails_the_connect() {
 }
 
 #[test]
-fn a_connect_that_is_accepted_and_never_claimed_fails_the_receive() {
+fn a_connect_that_is_answered_and_never_claimed_fails_the_accept() {
     beside_a_bystander(|aborter, survivor| {
         let device = Setup::current().device;
         let mut listener = survivor.listen(device)?;
         let mut connector = aborter.connector(device, listener.handle());
         assert!(connector.connect()?.is_none());
-        let receiver = poll(|| listener.accept())?;
-        // Time for the answer to arrive.
-        exchange(&pair(&aborter, survivor)?, Plan::once(SIZES))?;
+        for _ in 0..2 {
+            // Time for the connect to arrive, and then the answer.
+            exchange(&pair(&aborter, survivor)?, Plan::once(SIZES))?;
+            assert!(listener.accept()?.is_none());
+        }
         drop(connector);
         aborter.finalize()?;
-        assert_peer_failed(Stream::new(&receiver, Plan::once(SIZES))?.run_to(1));
+        assert_peer_failed(poll(|| listener.accept()));
         Ok(())
     });
 }

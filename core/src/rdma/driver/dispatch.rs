@@ -241,6 +241,10 @@ impl<P: Platform> Driver<P> {
             Message::Fence(&fence) if is_rdma => self.on_fence(id, fence),
             Message::Shun(&shun) => self.on_shun(id, shun),
             Message::Probe => Some(()),
+            Message::Ready => self.with_receiver(id, |incoming, link, _| {
+                incoming.on_ready(link);
+                Ok(())
+            }),
             Message::Close(&close, landed) => {
                 self.with(id, |connection, io| connection.on_close(io, close, landed))
             }

@@ -60,6 +60,8 @@ pub(super) enum Command<P: Platform> {
     Install(Box<Connection<P>>),
     /// A `Routing` message, with its addresses resolved.
     Reroute(Packet<P>, Result<FallibleArc<Route<P>>, Error>),
+    /// The owner has taken the connection of a tentative connect.
+    Confirm(ConnectionId),
     /// The owner let go of a connection with nothing in flight.
     Close(ConnectionId),
     /// Time has passed.
@@ -269,6 +271,12 @@ impl<P: Platform> Driver<P> {
                     self.reroute(ConnectionId(to), routing, route);
                 }
                 self.io.packets.put(packet);
+            }
+            Command::Confirm(id) => {
+                self.with_sender(id, |outgoing, link, _| {
+                    outgoing.confirm(link);
+                    Ok(())
+                });
             }
             Command::Close(id) => self.close(id),
             Command::Tick => self.tick(),

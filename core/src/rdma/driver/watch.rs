@@ -238,7 +238,7 @@ impl<P: Platform> Driver<P> {
             if let Some(connection) = &mut self.connections[self.watch.next_to_scan]
                 && let Some(need) = connection.need(self.io.clock)
             {
-                if connection.link.peer.is_none() || !connection.is_idle() {
+                if connection.is_connecting() || !connection.is_idle() {
                     self.calm.disturb();
                 }
                 let (route, id) = (connection.link.route.clone(), connection.link.id);

@@ -18,6 +18,7 @@ use self::early::Held;
 use self::flush::Flushes;
 pub(super) use self::flush::{Flush, FlushQueue};
 pub(super) use self::receive::Receive;
+pub(super) use self::routing::Acceptance;
 use self::routing::FenceRun;
 use self::unconfirmed::Unconfirmed;
 use super::io::Io;
@@ -65,14 +66,13 @@ pub(super) struct Incoming<P: Platform> {
     flushes: Flushes<P>,
     /// A hold on each registration that a buffer has been exported from.
     exports: Vec<Span<P>>,
-    /// Signs their descriptions.
-    secret: u64,
+    acceptance: Acceptance,
 }
 
 impl<P: Platform> Incoming<P> {
     pub(super) fn new(
         flushes: FallibleArc<FlushQueue<P>>,
-        secret: u64,
+        acceptance: Acceptance,
     ) -> Result<heap::Box<Self>, Error> {
         heap::boxed(Self {
             receives: [const { None }; MAX_RECEIVES],
@@ -90,7 +90,7 @@ impl<P: Platform> Incoming<P> {
             unconfirmed: Unconfirmed::new(),
             flushes: Flushes::new(flushes),
             exports: Vec::new(),
-            secret,
+            acceptance,
         })
     }
 
@@ -332,11 +332,6 @@ impl<P: Platform> Incoming<P> {
         Ok(advertised & self.post_copies(link, io)? & self.flushes.pump(link, io)?)
     }
 
-    /// Whether the sender has yet to be told that it is accepted.
-    pub(super) fn is_unannounced(&self) -> bool {
-        self.routed_at.is_none()
-    }
-
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.oldest == self.posted
@@ -360,7 +355,7 @@ impl<P: Platform> Incoming<P> {
             }
             link.needs_visit = true;
         }
-        RemoteBuffer::new(location, buffer.len(), io.fences, self.secret)
+        RemoteBuffer::new(location, buffer.len(), io.fences, self.acceptance.secret)
     }
 
     pub(super) fn receives_finished(&self) -> u64 {

@@ -17,6 +17,17 @@ use crate::time::Instant;
 const FUTILE_FENCES_MAX: u8 = 16;
 const SOON: Duration = Duration::from_secs(10);
 
+/// A receiver's side of the handshake.
+#[derive(Default)]
+pub(in crate::rdma) struct Acceptance {
+    /// Signs the descriptions of exported buffers.
+    pub(in crate::rdma) secret: u64,
+    pub(in crate::rdma) private_data: u32,
+    pub(in crate::rdma) peer_private_data: u32,
+    /// Whether the connect is tentative, and the sender's owner has yet to take it.
+    pub(in crate::rdma) awaits_ready: bool,
+}
+
 /// The latest run of fences that one sender has asked for.
 #[derive(Default)]
 pub(super) struct FenceRun {
@@ -36,7 +47,8 @@ impl<P: Platform> Incoming<P> {
             rails: link.route.rails() as u8,
             home: link.route.first_home() as u8,
             credit: self.credit(io).into(),
-            secret: self.secret.into(),
+            secret: self.acceptance.secret.into(),
+            private_data: self.acceptance.private_data.into(),
             receipt: self.receipt(),
             introduction: io.introduction,
             ..Routing::new_zeroed()
@@ -55,9 +67,30 @@ impl<P: Platform> Incoming<P> {
         if sent {
             (self.routed_at, self.asked_for_route) = (Some(io.fences), false);
             self.credited = routing.credit.get();
-            link.board.open(link.route.rails());
+            self.open_if_agreed(link);
         }
         Ok(sent)
+    }
+
+    /// The sender's owner has taken the connection.
+    pub(in crate::rdma) fn on_ready(&mut self, link: &Link<P>) {
+        self.acceptance.awaits_ready = false;
+        self.open_if_agreed(link);
+    }
+
+    fn open_if_agreed(&self, link: &Link<P>) {
+        if !self.is_accepting() {
+            (link.board).open(link.route.rails(), self.acceptance.peer_private_data);
+        }
+    }
+
+    /// Whether the handshake is still under way.
+    pub(in crate::rdma) fn is_accepting(&self) -> bool {
+        self.routed_at.is_none() || self.is_tentative()
+    }
+
+    pub(in crate::rdma) fn is_tentative(&self) -> bool {
+        self.acceptance.awaits_ready
     }
 
     fn receipt(&self) -> Receipt {

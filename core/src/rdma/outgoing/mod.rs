@@ -16,6 +16,7 @@ use arrayvec::ArrayVec;
 
 use self::bundle::Bundle;
 use self::current::Current;
+use self::greeting::Confirmation;
 pub(super) use self::greeting::Greeting;
 use self::ledger::Ledger;
 pub(super) use self::one_sided::OneSided;
@@ -52,6 +53,7 @@ pub(super) struct Offered<'a, P: Platform> {
 pub(super) struct Outgoing<P: Platform> {
     /// The listener's token and what we have to say to it, until the rail takes that.
     greeting: Option<(u64, Greeting)>,
+    confirmation: Confirmation,
     /// The advertisements after `current`.
     adverts: MsgBuff<Packet<P>, ()>,
     current: Option<Current<P>>,
@@ -83,6 +85,7 @@ pub(super) struct Outgoing<P: Platform> {
 impl<P: Platform> Outgoing<P> {
     pub(super) fn new(token: u64, greeting: Greeting) -> Result<heap::Box<Self>, Error> {
         heap::boxed(Self {
+            confirmation: greeting.confirmation(),
             greeting: Some((token, greeting)),
             adverts: MsgBuff::try_new(ADVERT_WINDOW, Seq(0)).map_err(|_| Error::OutOfMemory)?,
             current: None,
@@ -385,11 +388,8 @@ impl<P: Platform> Outgoing<P> {
 
     /// Posts what is owed to the peer, and returns whether nothing is left.
     pub(super) fn pump(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
-        if let Some((token, greeting)) = &self.greeting {
-            if greeting.post(link, io, *token)? == Post::Refused {
-                return Ok(false);
-            }
-            self.greeting = None;
+        if !self.greet(link, io)? {
+            return Ok(false);
         }
         if let Some(receives) = link.peer_finished {
             if (self.matched >= receives && !self.unmatched.is_empty())

@@ -121,7 +121,7 @@ impl<P: Platform> Outgoing<P> {
         (self.fences_routed, self.secret) = (routing.fences(), Some(routing.secret.get()));
         (link.peer, link.route, link.needs_visit) = (Some(from), route, true);
         link.reached = true;
-        link.board.open(link.route.rails());
+        (link.board).open(link.route.rails(), routing.private_data.get());
         self.credit = self.credit.max(routing.credit.get());
         self.ledger.doubt(&routing.receipt);
         self.review(link, io, &routing.receipt);

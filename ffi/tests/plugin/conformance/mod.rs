@@ -10,3 +10,4 @@ mod gpu;
 mod messages;
 mod registration;
 mod sendrecv;
+mod shared_comms;

@@ -1,0 +1,76 @@
+//! The connects that NCCL has started, and that have given it neither a communicator nor an error.
+//!
+//! Under PXN, NCCL 2.18 to 2.26 poll up to 8 handles for one shared communicator. They keep the
+//! first that connects, and never poll the others again. So every connect is tentative, which makes
+//! the peer keep the same one, and the others are dropped once their listeners have refused them.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::{Arc, Mutex};
+
+use multirail::raw::{Connecting, Sender};
+use multirail::{Handle, Runtime};
+
+use crate::fault::Result;
+use crate::lock;
+
+/// A device and a listener's handle. NCCL polls with the same ones until it has a connection.
+pub(crate) type Key = (usize, [u8; Handle::LEN]);
+
+#[derive(Default)]
+pub(crate) struct Connects(Arc<Mutex<Table>>);
+
+#[derive(Default)]
+struct Table {
+    /// Each with the value of `successes` when it was last polled.
+    pending: BTreeMap<Key, (Connecting, u64)>,
+    successes: u64,
+    /// Whether the upkeep thread is calling [`drop_losers`].
+    is_watched: bool,
+}
+
+impl Connects {
+    /// Polls the connect with `key`, which `start` makes if it is not under way.
+    pub(crate) fn poll(
+        &self,
+        runtime: &Runtime,
+        key: Key,
+        start: impl FnOnce() -> Result<Connecting>,
+    ) -> Result<Option<Sender>> {
+        let under_way = lock(&self.0).pending.remove(&key);
+        let mut connecting = under_way.map_or_else(start, |(connecting, _)| Ok(connecting))?;
+        let sender = connecting.poll()?;
+        let mut table = lock(&self.0);
+        if sender.is_none() {
+            let successes = table.successes;
+            table.pending.insert(key, (connecting, successes));
+            return Ok(None);
+        }
+        table.successes += 1;
+        if !table.pending.is_empty() && !mem::replace(&mut table.is_watched, true) {
+            drop(table);
+            let table = Arc::downgrade(&self.0);
+            runtime.repeat(move || table.upgrade().is_some_and(|table| drop_losers(&table)));
+        }
+        Ok(sender)
+    }
+}
+
+/// Drops each connect that has failed, and that NCCL has not polled since another succeeded. Returns
+/// whether any more may come to that.
+///
+/// Should NCCL poll one after all, it starts anew, and so meets its error again.
+fn drop_losers(table: &Mutex<Table>) -> bool {
+    let mut table = lock(table);
+    let successes = table.successes;
+    let losers: Vec<_> = (table.pending)
+        .extract_if(.., |_, (connecting, seen)| {
+            *seen < successes && connecting.has_failed()
+        })
+        .collect();
+    let is_watched = table.pending.values().any(|&(_, seen)| seen < successes);
+    table.is_watched = is_watched;
+    drop(table);
+    drop(losers);
+    is_watched
+}
