@@ -1,27 +1,12 @@
 //! The objects behind NCCL's opaque pointers.
 
 use multirail::gpu::GpuDirect;
-use multirail::raw::{Engine, Listener, Receiver, Registration, Sender};
+use multirail::raw::{Engine, Receiver, Registration, Sender};
 use multirail::{HostName, TransferError};
 use multirail_nccl_abi::ResultCode;
 
 use crate::fault::{self, Cause, Fault, Result};
 use crate::pointers::{Exclusive, Kind};
-
-/// What `init` gives NCCL, from ABI v11. The session itself is the object's.
-pub(crate) struct ContextToken;
-
-impl Kind for ContextToken {
-    const TAG: [u8; 8] = *b"mrailctx";
-    const NAME: &'static str = "the context";
-    type Alignment = ();
-}
-
-impl Kind for Exclusive<Listener> {
-    const TAG: [u8; 8] = *b"mraillis";
-    const NAME: &'static str = "the listener";
-    type Alignment = ();
-}
 
 /// One of no bytes needs no registration.
 pub(crate) type MemoryHandle = Option<Registration>;
@@ -29,6 +14,7 @@ pub(crate) type MemoryHandle = Option<Registration>;
 impl Kind for MemoryHandle {
     const TAG: [u8; 8] = *b"mrailmem";
     const NAME: &'static str = "the memory handle";
+    const IS_COMM: bool = false;
     type Alignment = ();
 }
 
@@ -94,6 +80,7 @@ pub(crate) struct Comm {
 impl Kind for Comm {
     const TAG: [u8; 8] = *b"mrailcom";
     const NAME: &'static str = "the communicator";
+    const IS_COMM: bool = true;
     type Alignment = RoomForRequest;
 }
 

@@ -54,6 +54,11 @@ impl Connects {
         }
         Ok(sender)
     }
+
+    pub(crate) fn clear(&self) {
+        let pending = mem::take(&mut lock(&self.0).pending);
+        drop(pending);
+    }
 }
 
 /// Drops each connect that has failed, and that NCCL has not polled since another succeeded. Returns

@@ -24,6 +24,8 @@ pub(crate) enum Cause {
     Null(&'static str),
     #[error("{0} is not one that multirail gave out for this purpose")]
     Foreign(&'static str),
+    #[error("the listener has been closed, or has ended with its context or thread")]
+    ListenerClosed,
     #[error("{0} is {1}, which is out of range")]
     Range(&'static str, i64),
     #[error("memory of type {0} cannot be registered: it must be host (1) or CUDA (2) memory")]
@@ -71,6 +73,7 @@ impl Cause {
         match self {
             Self::Null(_)
             | Self::Foreign(_)
+            | Self::ListenerClosed
             | Self::Range(..)
             | Self::MemoryKind(_)
             | Self::NoGpuDirect

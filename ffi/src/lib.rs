@@ -6,14 +6,17 @@
 
 mod comm;
 mod connects;
+mod contexts;
 mod environment;
 mod fault;
+mod listeners;
 mod logger;
 mod name;
 mod nccl_version;
 mod objects;
 mod plugin;
 mod pointers;
+mod registry;
 mod session;
 mod setup;
 mod steering;

@@ -1,4 +1,4 @@
-//! All that one session has given to NCCL, which never closes half-made connections.
+//! The communicators and memory handles that one session has given to NCCL.
 
 use std::mem;
 
@@ -18,6 +18,8 @@ pub(crate) struct Objects(SpinMutex<Table, Yield>);
 #[derive(Default)]
 struct Table {
     all: Slab<Owned>,
+    /// How many of them are communicators.
+    comms: usize,
     /// Those that are closed memory handles, kept so that the next `regMr` need not allocate.
     spares: ArrayVec<Spare, SPARES_MAX>,
 }
@@ -33,15 +35,20 @@ impl Objects {
     /// Keeps the object that `make` builds around the key that it is given.
     pub(crate) fn keep(&self, make: impl FnOnce(usize) -> Owned) {
         let mut table = self.0.lock();
-        let place = table.all.vacant_entry();
-        let object = make(place.key());
-        place.insert(object);
+        let object = make(table.all.vacant_key());
+        table.comms += usize::from(object.is_comm);
+        table.all.insert(object);
+    }
+
+    pub(crate) fn has_comms(&self) -> bool {
+        self.0.lock().comms > 0
     }
 
     /// Gives up the object with `key`. Each holds its session, so the spares go with the last in use.
     pub(crate) fn release(&self, key: usize) -> Released {
         let mut table = self.0.lock();
         let object = table.all.try_remove(key);
+        table.comms -= usize::from(object.as_ref().is_some_and(|it| it.is_comm));
         let spares = match table.in_use() {
             0 => mem::take(&mut *table).all,
             _ => Slab::new(),
@@ -67,11 +74,19 @@ impl Objects {
     /// Drops the spares, which may be all that keeps an engine that has closed.
     pub(crate) fn release_spares(&self) {
         let mut table = self.0.lock();
-        let Table { all, spares } = &mut *table;
+        let Table { all, spares, .. } = &mut *table;
         let released: ArrayVec<_, SPARES_MAX> =
             (spares.drain(..).map(|spare| all.remove(spare.key()))).collect();
         drop(table);
         drop(released);
+    }
+
+    /// Drops the memory handles, unless a communicator is open. An abort leaves those of user buffers.
+    pub(crate) fn release_orphans(&self) {
+        let mut table = self.0.lock();
+        let orphans = (table.comms == 0).then(|| mem::take(&mut *table));
+        drop(table);
+        drop(orphans);
     }
 
     /// Drops every object. Each holds its session, which could not end otherwise.

@@ -1,6 +1,5 @@
 //! What the whole process shares: the runtime, and what NCCL is told of its devices.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -12,8 +11,7 @@ use multirail::gpu::GpuDirect;
 use multirail::{MAX_CONNECTIONS, MAX_GROUP, Runtime};
 use multirail_nccl_abi::{MemberDevices, Properties, PtrKind};
 
-use crate::fault::{self, Cause, Fault, Result, guard};
-use crate::session::Session;
+use crate::fault::{self, Cause, Fault, Result};
 use crate::{lock, steering};
 
 static STATE: Mutex<State> = Mutex::new(State {
@@ -148,40 +146,5 @@ fn intern(text: &[u8]) -> &'static CStr {
         let leaked = &*Box::leak(text.into_boxed_c_str());
         known.insert(leaked);
         leaked
-    })
-}
-
-/// Before ABI v11 there are no contexts, so each thread that connects stands for one.
-struct ThreadSession(Option<Arc<Session>>);
-
-impl Drop for ThreadSession {
-    fn drop(&mut self) {
-        let Some(session) = self.0.take() else { return };
-        // A forked child runs this when it exits.
-        if session.plugin().is_inherited() {
-            return mem::forget(session);
-        }
-        _ = guard("closing a thread's endpoints", || {
-            drop(session);
-            Ok(())
-        });
-    }
-}
-
-/// The calling thread's session. It ends when the thread has, and all that it made is closed.
-pub(crate) fn thread_session() -> Result<Arc<Session>> {
-    thread_local!(static OWN: RefCell<ThreadSession> = const { RefCell::new(ThreadSession(None)) });
-    let plugin = Plugin::current()?;
-    OWN.with_borrow_mut(|own| {
-        if own
-            .0
-            .as_ref()
-            .is_some_and(|session| !Arc::ptr_eq(session.plugin(), &plugin))
-        {
-            *own = ThreadSession(None);
-        }
-        Ok(Arc::clone(
-            own.0.get_or_insert_with(|| Session::new(plugin)),
-        ))
     })
 }

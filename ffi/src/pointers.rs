@@ -1,11 +1,13 @@
-//! Every pointer that crosses the ABI is made, checked and followed here.
+//! Every pointer that crosses the ABI is made, checked and followed here. Contexts and listeners
+//! are [numbers](crate::registry) instead.
 //!
 //! # What NCCL is trusted with
 //!
 //! 1. A pointer that is not null is valid for its purpose: an out-parameter or array has room, and
 //!    an object is one that we gave out and that has not been closed.
-//! 2. Data calls on one connection never overlap, and nor do accepts on one listener. Nothing
-//!    overlaps an object's close, and `finalize` closes all that was made from its context.
+//! 2. Data calls on one connection never overlap, and nothing overlaps an object's close.
+//! 3. A memory handle counts as closed once its context or thread has ended with no communicator
+//!    open. So does every object of a context, once all contexts are finalized.
 //!
 //! Null, misalignment and an object of the wrong kind are caught. A dangling pointer cannot be.
 #![allow(unsafe_code)]
@@ -18,7 +20,7 @@ use std::sync::Arc;
 
 use multirail::raw::{Registration, RequestId};
 
-use crate::comm::{Comm, MemoryHandle};
+use crate::comm::{Comm, Direction, MemoryHandle};
 use crate::fault::{Cause, Fault, Result};
 use crate::session::Session;
 
@@ -28,6 +30,8 @@ pub(crate) trait Kind: Send + Sync + 'static {
     const TAG: [u8; 8];
     /// What to call it in a message.
     const NAME: &'static str;
+    /// Whether it keeps its session from ending.
+    const IS_COMM: bool;
     /// Its pointer is aligned as this is.
     type Alignment: Send + Sync;
 }
@@ -43,15 +47,18 @@ pub(crate) struct Object<T: Kind> {
 }
 
 /// An object, as its session keeps it. NCCL's pointer to it rules out a `Box`.
-pub(crate) struct Owned(NonNull<dyn Send + Sync>);
+pub(crate) struct Owned {
+    object: NonNull<dyn Send + Sync>,
+    pub(crate) is_comm: bool,
+}
 
 // SAFETY: it owns a value that is `Send`.
 unsafe impl Send for Owned {}
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // SAFETY: it came from a box in `give`, and by rule 2 nothing is using it.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        // SAFETY: it came from a box in `give`, and by rules 2 and 3 nothing is using it.
+        drop(unsafe { Box::from_raw(self.object.as_ptr()) });
     }
 }
 
@@ -68,7 +75,10 @@ pub(crate) fn give<T: Kind>(session: &Arc<Session>, value: T) -> *mut c_void {
     session.objects.keep(|key| {
         // SAFETY: nobody else has the pointer yet.
         unsafe { (*object.as_ptr()).key = key };
-        Owned(object)
+        Owned {
+            object,
+            is_comm: T::IS_COMM,
+        }
     });
     object.as_ptr().cast()
 }
@@ -91,23 +101,24 @@ pub(crate) unsafe fn object<'a, T: Kind>(pointer: *mut c_void) -> Result<&'a Obj
     }
 }
 
-/// Drops an object, if `check` lets it. NCCL cleans up even what it failed to make, and stops at
-/// the first error, so null is no fault.
+/// Drops a communicator, and returns whether it was its session's last. NCCL cleans up even what it
+/// failed to make, and stops at the first error, so null is no fault.
 ///
 /// # Safety
 ///
 /// Rules 1 and 2.
-pub(crate) unsafe fn close<T: Kind>(
-    pointer: *mut c_void,
-    check: impl FnOnce(&Object<T>) -> Result,
-) -> Result {
-    if !pointer.is_null() {
-        // SAFETY: the caller's promise. The reference is not used once the object is released.
-        let object = unsafe { object::<T>(pointer) }?;
-        check(object)?;
-        drop(object.session.objects.release(object.key));
+pub(crate) unsafe fn close_comm(pointer: *mut c_void, direction: Direction) -> Result<bool> {
+    if pointer.is_null() {
+        return Ok(false);
     }
-    Ok(())
+    // SAFETY: the caller's promise. The reference is not used once the object is released.
+    let comm = unsafe { object::<Comm>(pointer) }?;
+    if comm.value.direction != direction {
+        return Err(direction.mismatch());
+    }
+    let (session, key) = (Arc::clone(&comm.session), comm.key);
+    drop(session.objects.release(key));
+    Ok(!session.objects.has_comms())
 }
 
 /// A closed memory handle that its session still has, and that nothing else refers to.
@@ -144,7 +155,7 @@ pub(crate) fn give_memory(
     Ok(object.cast())
 }
 
-/// As [`close`], for a memory handle.
+/// Drops a memory handle, or keeps it for reuse. Null is no fault, as for [`close_comm`].
 ///
 /// # Safety
 ///

@@ -7,6 +7,7 @@ use multirail::{Handle, TransferError};
 
 use crate::connects::Connects;
 use crate::fault::Result;
+use crate::listeners;
 use crate::objects::Objects;
 use crate::plugin::Plugin;
 
@@ -40,6 +41,13 @@ impl Session {
     fn renewing_context(&self) -> &Context {
         self.objects.release_spares();
         &self.context
+    }
+
+    /// Drops what an abort leaves behind, and NCCL never closes. Each would keep the engines open.
+    pub(crate) fn release_abandoned(&self) {
+        listeners::close_all_of(self);
+        self.connects.clear();
+        self.objects.release_orphans();
     }
 
     /// Starts or polls the connection to `handle`.

@@ -1,44 +1,23 @@
 //! The calls of NCCL's service thread: devices, connections and registrations.
 //!
-//! Every function here is `unsafe` for the reasons in [`pointers`](crate::pointers), and each
-//! `unsafe` block passes that promise on.
+//! A function here is `unsafe` for the reasons in [`pointers`](crate::pointers), and each `unsafe`
+//! block passes that promise on.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
 
 use multirail::Error;
 use multirail::gpu::GpuDirect;
-use multirail::raw::{DmaBuf, Engine, Listener, Memory, MemoryKind};
+use multirail::raw::{DmaBuf, Engine, Memory, MemoryKind};
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, PtrKind, ResultCode, VersionedProperties};
 
-use crate::comm::{Comm, ContextToken, Direction, End, MemoryHandle};
+use crate::comm::{Comm, Direction, End, MemoryHandle};
+use crate::contexts::{self, Caller};
 use crate::fault::{Cause, Result, guard};
-use crate::logger;
-use crate::plugin::{self, Plugin, device_number};
-use crate::pointers::{self, Exclusive, Out};
-use crate::session::Session;
-
-/// How a call names its session.
-#[derive(Clone, Copy)]
-pub(crate) enum Caller {
-    /// Before ABI v11.
-    Thread,
-    Context(*mut c_void),
-}
-
-impl Caller {
-    unsafe fn session(self) -> Result<Arc<Session>> {
-        match self {
-            Self::Thread => plugin::thread_session(),
-            // SAFETY: NCCL's promise.
-            Self::Context(context) => Ok(Arc::clone(
-                &unsafe { pointers::object::<ContextToken>(context) }?.session,
-            )),
-        }
-    }
-}
+use crate::plugin::{Plugin, device_number};
+use crate::pointers::{self, Out};
+use crate::{listeners, logger};
 
 pub(crate) fn init_for_good(logger: Option<Logger>) -> ResultCode {
     guard("init", || {
@@ -53,23 +32,13 @@ pub(crate) unsafe fn init(context: *mut *mut c_void, logger: Option<Logger>) -> 
         // SAFETY: NCCL's promise.
         let context =
             unsafe { Out::starting_at(null_mut(), context, "the place for the context") }?;
-        context.set(pointers::give(
-            &Session::new(Plugin::start(false)?),
-            ContextToken,
-        ));
+        context.set(contexts::insert(Plugin::start(false)?));
         Ok(())
     })
 }
 
-pub(crate) unsafe extern "C" fn finalize(context: *mut c_void) -> ResultCode {
-    guard("finalize", || {
-        // SAFETY: NCCL's promise.
-        let session = unsafe { Caller::Context(context).session() }?;
-        if !session.plugin().is_inherited() {
-            session.objects.release_all();
-        }
-        Ok(())
-    })
+pub(crate) extern "C" fn finalize(context: *mut c_void) -> ResultCode {
+    guard("finalize", || contexts::finalize(context))
 }
 
 pub(crate) unsafe extern "C" fn devices(count: *mut c_int) -> ResultCode {
@@ -101,16 +70,16 @@ pub(crate) unsafe fn listen(
 ) -> ResultCode {
     guard("listen", || {
         // SAFETY: NCCL's promise.
-        let (place, handle, session) = unsafe {
+        let (place, handle) = unsafe {
             (
                 Out::starting_at(null_mut(), listener, "the place for the listener")?,
                 Out::new(handle.cast::<[u8; HANDLE_BYTES]>(), "the connection handle")?,
-                caller.session()?,
             )
         };
+        let session = caller.session()?;
         let listener = session.engine(device_number(device)?)?.listen()?;
         handle.set(listener.handle().to_bytes());
-        place.set(pointers::give(&session, Exclusive::new(listener)));
+        place.set(listeners::insert(session, listener));
         Ok(())
     })
 }
@@ -123,7 +92,7 @@ pub(crate) unsafe fn connect(
 ) -> ResultCode {
     guard("connect", || {
         // SAFETY: NCCL's promise.
-        let (comm, handle, session) = unsafe {
+        let (comm, handle) = unsafe {
             (
                 Out::starting_at(null_mut(), comm, "the place for the communicator")?,
                 &pointers::array(
@@ -131,9 +100,9 @@ pub(crate) unsafe fn connect(
                     1,
                     "the connection handle",
                 )?[0],
-                caller.session()?,
             )
         };
+        let session = caller.session()?;
         if let Some(sender) = session.connect(device_number(device)?, *handle)? {
             comm.set(pointers::give(
                 &session,
@@ -150,17 +119,11 @@ pub(crate) unsafe extern "C" fn accept(
 ) -> ResultCode {
     guard("accept", || {
         // SAFETY: NCCL's promise.
-        let (comm, object) = unsafe {
-            (
-                Out::starting_at(null_mut(), comm, "the place for the communicator")?,
-                pointers::object::<Exclusive<Listener>>(listener)?,
-            )
-        };
-        // SAFETY: NCCL's promise.
-        if let Some(receiver) = unsafe { object.value.get() }.accept()? {
+        let comm = unsafe { Out::starting_at(null_mut(), comm, "the place for the communicator") }?;
+        if let Some((receiver, session)) = listeners::accept(listener)? {
             comm.set(pointers::give(
-                &object.session,
-                Comm::new(End::Receive(receiver), object.session.plugin().gpu()),
+                &session,
+                Comm::new(End::Receive(receiver), session.plugin().gpu()),
             ));
         }
         Ok(())
@@ -252,13 +215,11 @@ pub(crate) unsafe extern "C" fn deregister(_comm: *mut c_void, mhandle: *mut c_v
 }
 
 unsafe fn close_comm(comm: *mut c_void, direction: Direction) -> Result {
-    let check = |comm: &pointers::Object<Comm>| {
-        (comm.value.direction == direction)
-            .then_some(())
-            .ok_or_else(|| direction.mismatch())
-    };
     // SAFETY: NCCL's promise.
-    unsafe { pointers::close(comm, check) }
+    if unsafe { pointers::close_comm(comm, direction) }? {
+        contexts::end_unused();
+    }
+    Ok(())
 }
 
 pub(crate) unsafe extern "C" fn close_send(comm: *mut c_void) -> ResultCode {
@@ -273,9 +234,6 @@ pub(crate) unsafe extern "C" fn close_recv(comm: *mut c_void) -> ResultCode {
     })
 }
 
-pub(crate) unsafe extern "C" fn close_listen(listener: *mut c_void) -> ResultCode {
-    // SAFETY: NCCL's promise.
-    guard("closeListen", || unsafe {
-        pointers::close::<Exclusive<Listener>>(listener, |_| Ok(()))
-    })
+pub(crate) extern "C" fn close_listen(listener: *mut c_void) -> ResultCode {
+    guard("closeListen", || listeners::close(listener))
 }

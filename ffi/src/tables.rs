@@ -12,9 +12,9 @@ use multirail_nccl_abi::{
     PluginName, Profiler, PtrKind, ResultCode,
 };
 
-use crate::name;
-use crate::setup::{self, Caller};
+use crate::contexts::Caller;
 use crate::transfer::{self, Size};
+use crate::{name, setup};
 
 type Ptr = *mut c_void;
 type Offload = *mut *mut DeviceHandle;

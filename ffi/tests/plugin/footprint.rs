@@ -16,7 +16,7 @@ pub(crate) struct Footprint {
     resident_bytes: usize,
     descriptors: usize,
     threads: usize,
-    nics: NicUsage,
+    pub(crate) nics: NicUsage,
 }
 
 pub(crate) fn resident_bytes() -> usize {

@@ -1,5 +1,6 @@
 //! Loading, unloading, forking and exiting, and what is left behind.
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{fs, mem, thread};
 
@@ -50,7 +51,7 @@ impl Usage {
     }
 }
 
-fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join().unwrap())
 }
 
@@ -89,19 +90,26 @@ fn before_v11_connections_outlive_the_threads_that_made_them() {
     Job::of(1).version(Version::V10).run(|rank| {
         let before = Usage::at_rest(rank)?;
         let context = rank.init()?;
-        let mut listener = on_a_thread(|| context.listen(0))?;
-        let mut connector = context.connector(0, listener.handle());
+        let (handles, handle) = mpsc::channel();
         let (sender, receiver) = thread::scope(|scope| {
-            let accepting = scope.spawn(|| poll(|| listener.accept()));
+            let accepting = scope.spawn(|| -> Result<_> {
+                let mut listener = context.listen(0)?;
+                handles.send(listener.handle()).unwrap();
+                Ok((poll(|| listener.accept())?, listener))
+            });
+            let mut connector = context.connector(0, handle.recv().unwrap());
             (
                 on_a_thread(|| poll(|| connector.connect())),
                 accepting.join().unwrap(),
             )
         });
-        let comms = (sender?, receiver?);
+        let (receiver, listener) = receiver?;
+        let comms = (sender?, receiver);
         exchange(&comms, Plan::once(MIXED))?;
         assert!(Usage::now().descriptors > before.descriptors);
-        drop((comms, listener));
+        drop(comms);
+        // As NCCL's bootstrap does, long after its thread has gone.
+        listener.close()?;
         before.assert_restored();
         Ok(())
     });

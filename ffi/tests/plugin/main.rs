@@ -23,6 +23,7 @@ mod traffic;
 mod conformance;
 mod faults;
 
+mod abandoned;
 mod abort_stages;
 mod bad_calls;
 mod bad_setup;
