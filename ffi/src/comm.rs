@@ -1,8 +1,7 @@
 //! The objects behind NCCL's opaque pointers.
 
 use multirail::gpu::GpuDirect;
-use multirail::raw::{Engine, Receiver, Registration, Sender};
-use multirail::{HostName, TransferError};
+use multirail::raw::{Engine, Peer, Receiver, Registration, Sender};
 use multirail_nccl_abi::ResultCode;
 
 use crate::fault::{self, Cause, Fault, Result};
@@ -30,10 +29,10 @@ pub(crate) enum End {
 }
 
 impl End {
-    fn peer_host(&self) -> HostName {
+    fn peer(&self) -> &Peer {
         match self {
-            Self::Send(sender) => sender.peer_host(),
-            Self::Receive(receiver) => receiver.peer_host(),
+            Self::Send(sender) => sender.peer(),
+            Self::Receive(receiver) => receiver.peer(),
         }
     }
 
@@ -141,10 +140,7 @@ impl DataPath {
             return Cause::Known(fault.0.code()).into();
         }
         match *fault.0 {
-            Cause::Transfer(TransferError::Lost { .. } | TransferError::Unreachable { .. }) => {
-                fault
-            }
-            Cause::Transfer(error) => Cause::Connection(error, self.end.peer_host()).into(),
+            Cause::Transfer(error) => Cause::of_connection(error, self.end.peer()).into(),
             _ => fault,
         }
     }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use multirail::raw::{Connecting, Sender};
 use multirail::{Handle, Runtime};
 
-use crate::fault::Result;
+use crate::fault::{Cause, Result};
 use crate::lock;
 
 /// A device and a listener's handle. NCCL polls with the same ones until it has a connection.
@@ -39,7 +39,10 @@ impl Connects {
     ) -> Result<Option<Sender>> {
         let under_way = lock(&self.0).pending.remove(&key);
         let mut connecting = under_way.map_or_else(start, |(connecting, _)| Ok(connecting))?;
-        let sender = connecting.poll()?;
+        let sender = connecting.poll().map_err(|error| match connecting.peer() {
+            Some(peer) => Cause::of_connection(error, peer),
+            None => error.into(),
+        })?;
         let mut table = lock(&self.0);
         if sender.is_none() {
             let successes = table.successes;

@@ -9,7 +9,8 @@ use std::{env, process};
 use multirail::config::{BadValue, Config};
 use multirail::discovery::DiscoveryError;
 use multirail::gpu::CudaError;
-use multirail::{Error, HostName, TransferError};
+use multirail::raw::Peer;
+use multirail::{Error, TransferError};
 use multirail_nccl_abi::ResultCode;
 
 use crate::{logger, name};
@@ -46,8 +47,8 @@ pub(crate) enum Cause {
     Runtime(#[from] Error),
     #[error(transparent)]
     Transfer(#[from] TransferError),
-    #[error("{0} (the peer is on {1})")]
-    Connection(TransferError, HostName),
+    #[error("{}", with_peer(.0, .1))]
+    Connection(TransferError, Peer),
     #[error("a bug in multirail: {0}")]
     Panic(String),
     /// It has been logged before.
@@ -94,12 +95,33 @@ impl Cause {
         }
     }
 
+    /// The failure of a connection with `peer`. One that all of them meet is logged for the first.
+    pub(crate) fn of_connection(error: TransferError, peer: &Peer) -> Self {
+        use TransferError::*;
+        match error {
+            Lost { .. } | Unreachable { .. } | Refused | PeerClosed | PeerAborted
+                if !peer.claim_failure() =>
+            {
+                Self::Known(transfer_code(&error))
+            }
+            _ => Self::Connection(error, peer.clone()),
+        }
+    }
+
     fn from_panic(payload: &(dyn Any + Send)) -> Self {
         let text = payload
             .downcast_ref::<&str>()
             .copied()
             .or(payload.downcast_ref::<String>().map(String::as_str));
         Self::Panic(text.unwrap_or("it panicked").to_owned())
+    }
+}
+
+fn with_peer(error: &TransferError, peer: &Peer) -> String {
+    match (error, peer.rank()) {
+        // These name the host themselves.
+        (TransferError::Lost { .. } | TransferError::Unreachable { .. }, None) => error.to_string(),
+        _ => format!("{error} (the peer is {peer})"),
     }
 }
 

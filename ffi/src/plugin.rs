@@ -59,7 +59,8 @@ impl Plugin {
         fault::read_abort_setting()?;
         let report = Report::from_env();
         log_findings(&report);
-        let config = report.config()?;
+        let mut config = report.config()?;
+        config.caller_is_nccl = true;
         steering::prepare_libfabric();
         let runtime = Runtime::new(config)?;
         steering::tune_nccl(&report, &runtime);

@@ -25,7 +25,7 @@
 
 pub use multirail_core::memory::{DmaBuf, Memory, MemoryKind};
 use multirail_core::rdma;
-pub use multirail_core::rdma::{ConnectOptions, Journal, Metrics, RequestId, Sizes};
+pub use multirail_core::rdma::{ConnectOptions, Journal, Metrics, Peer, RequestId, Sizes};
 
 pub use crate::context::Context;
 pub use crate::system::System;

@@ -222,6 +222,8 @@ impl Runtime {
             // SENDRECV has reads only for the sake of GPU memory.
             None => spec.protocol == Protocol::Rdma && !config.gdr_flush_disabled,
         };
+        options.tags_are_ranks = config.caller_is_nccl;
+        options.closes_together = config.caller_is_nccl;
         options.stall_after = config.stall_after;
         options.tracer = config.nvtx.then(tracing::tracer).flatten();
         options.eager_bytes_max = config.eager_bytes_max;

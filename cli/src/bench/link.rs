@@ -1,6 +1,7 @@
 //! A connection through the plugin in each direction, and the loop that moves batches over them.
 
 use std::collections::VecDeque;
+use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::thread;
@@ -24,6 +25,8 @@ pub(super) struct Link<'a> {
     receiver: RecvComm,
     outgoing: Buffer,
     incoming: Buffer,
+    /// 0 or 1. As under NCCL, a message's tag is its sender's rank, which plugins may name in errors.
+    rank: c_int,
     /// The messages filled and checked so far, which number the next ones.
     filled: u64,
     checked: u64,
@@ -38,6 +41,7 @@ impl<'a> Link<'a> {
     pub(super) fn connect(
         device: &Device,
         channel: &Channel,
+        rank: c_int,
         buffer_bytes: usize,
         pulse: &'a Pulse,
     ) -> Result<ManuallyDrop<Self>> {
@@ -79,6 +83,7 @@ impl<'a> Link<'a> {
             receiver,
             outgoing,
             incoming,
+            rank,
             filled: 0,
             checked: 0,
             pulse,
@@ -153,11 +158,12 @@ impl<'a> Link<'a> {
     ) -> Result<()> {
         let mut idle_polls = 0;
         loop {
-            transfer
-                .sends
-                .post(sends, |range| self.sender.isend(&self.outgoing, range, 0))?;
+            transfer.sends.post(sends, |range| {
+                self.sender.isend(&self.outgoing, range, self.rank)
+            })?;
             transfer.receives.post(usize::MAX, |range| {
-                self.receiver.irecv(&mut [self.incoming.slot(range, 0)])
+                self.receiver
+                    .irecv(&mut [self.incoming.slot(range, 1 - self.rank)])
             })?;
             if transfer.sends.reap()? | transfer.receives.reap()? {
                 self.pulse.beat();

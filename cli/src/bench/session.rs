@@ -41,7 +41,7 @@ pub(super) fn lead(
         window,
     })?;
 
-    let link = Link::connect(&device, channel, buffer_bytes, pulse)?;
+    let link = Link::connect(&device, channel, 0, buffer_bytes, pulse)?;
     let mut leader = Leader {
         link,
         channel,
@@ -86,7 +86,7 @@ pub(super) fn follow(
         "the peer asks for too much memory: {buffer_bytes} bytes"
     );
 
-    let mut link = Link::connect(&device, channel, buffer_bytes, pulse)?;
+    let mut link = Link::connect(&device, channel, 1, buffer_bytes, pulse)?;
     loop {
         let (mode, batch) = match channel.receive()? {
             Message::Run(mode, batch) if batch.fits(buffer_bytes) => (mode, batch),

@@ -57,6 +57,8 @@ pub(super) struct Connection<P: Platform> {
     ended: bool,
     /// Whether its owner has let go of it.
     closed: bool,
+    /// Whether the peer closed it in good order, but as part of an abort.
+    peer_is_aborting: bool,
     /// What the peer has yet to be told of that.
     farewell: Option<Close>,
     wait: Option<(Deadline, Instant)>,
@@ -76,6 +78,7 @@ impl<P: Platform> Connection<P> {
             ticks_refused: 0,
             ended: false,
             closed: false,
+            peer_is_aborting: false,
             farewell: None,
             wait: None,
             last_moved: (u64::MAX, Instant(0)),
@@ -167,6 +170,10 @@ impl<P: Platform> Connection<P> {
     #[cold]
     pub(super) fn fail(&mut self, io: &mut Io<P>, error: Error) {
         if !self.ended {
+            let error = match error {
+                Error::PeerClosed if self.peer_is_aborting => Error::PeerAborted,
+                _ => error,
+            };
             self.link.board.fail(self.doom.unwrap_or(error));
             // Of several tentative connects, all but one are refused.
             let has_lost = error == Error::Refused && self.is_tentative();
@@ -193,10 +200,12 @@ impl<P: Platform> Connection<P> {
     pub(super) fn close(&mut self, io: &mut Io<P>) {
         io.observer.note(&self.link, Step::Closed, 0, 0);
         if !self.ended {
+            let in_abort = io.bounds.closes_together && io.observer.has_unfinished();
             self.end(Close {
                 reason: match (self.is_tentative(), &self.role) {
                     (true, Role::Sender(_)) => Close::ABORTED,
                     (true, Role::Receiver(_)) => Close::UNACCEPTED,
+                    (false, _) if in_abort => Close::FINISHED_IN_ABORT,
                     (false, _) => Close::FINISHED,
                 },
                 receives: self.receives_done().into(),
@@ -228,7 +237,8 @@ impl<P: Platform> Connection<P> {
     ) -> Result<(), Error> {
         match close.reason {
             _ if self.ended => self.farewell = None,
-            Close::FINISHED => {
+            _ if close.is_orderly() => {
+                self.peer_is_aborting = close.reason == Close::FINISHED_IN_ABORT;
                 // Only a connection that was taken can finish, and this may overtake its `Ready`.
                 if let Role::Receiver(incoming) = &mut self.role {
                     incoming.on_ready(&self.link);
@@ -310,7 +320,7 @@ impl<P: Platform> Connection<P> {
             return Ok(true);
         };
         let last_words = |encoder: &mut Encoder<'_>| {
-            if let (Role::Sender(outgoing), Close::FINISHED) = (&self.role, farewell.reason) {
+            if let (Role::Sender(outgoing), true) = (&self.role, farewell.is_orderly()) {
                 outgoing
                     .last_words()
                     .for_each(|landed| *encoder.push() = landed);

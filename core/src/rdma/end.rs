@@ -6,7 +6,7 @@ use super::board::Board;
 use super::connection::Connection;
 use super::driver::Driver;
 use super::wire::ConnectionId;
-use super::{Engine, Error, HostName};
+use super::{Engine, Error, Peer};
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 
@@ -21,7 +21,7 @@ pub(super) struct End<P: Platform> {
     /// How many requests have not been reported done.
     pub(super) outstanding: usize,
     pub(super) has_exported: bool,
-    pub(super) peer_host: HostName,
+    pub(super) peer: Peer,
     /// What the peer gave in the handshake, once the connection is open.
     pub(super) private_data: u32,
 }
@@ -33,7 +33,8 @@ impl<P: Platform> End<P> {
         home: u8,
     ) -> Result<Self, Error> {
         let (id, board) = (connection.link.id, connection.link.board.clone());
-        let peer_host = connection.link.route.host;
+        let route = &connection.link.route;
+        let peer = Peer::new(route.neighbour.clone(), route.host);
         engine.install(connection)?;
         Ok(Self {
             engine: engine.clone(),
@@ -43,7 +44,7 @@ impl<P: Platform> End<P> {
             home: home.into(),
             outstanding: 0,
             has_exported: false,
-            peer_host,
+            peer,
             private_data: 0,
         })
     }

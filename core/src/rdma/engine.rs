@@ -20,7 +20,7 @@ use super::route::Itinerary;
 use super::router::Router;
 use super::service::Service;
 use super::wire::{ConnectionId, Introduction};
-use super::{Error, Options, Protocol, heap};
+use super::{Error, HostName, Options, Protocol, heap};
 use crate::platform::Platform;
 use crate::rail::{Domain, Rail};
 use crate::sync::{Arc, AtomicU64, Ordering};
@@ -118,6 +118,11 @@ impl<P: Platform> Engine<P> {
     /// How many rails it has.
     pub fn rails(&self) -> usize {
         self.0.device.domains.len()
+    }
+
+    /// What peers call its host.
+    pub fn host(&self) -> HostName {
+        self.0.device.options.host
     }
 
     /// What carries its data.

@@ -62,7 +62,7 @@ pub enum Error {
     /// The peer closed the connection before it met this request.
     #[error("the peer closed the connection")]
     PeerClosed,
-    /// The peer failed, or gave up with work in flight.
+    /// The peer failed, or gave up with work in flight, [perhaps elsewhere](super::Options::closes_together).
     #[error("the peer aborted the connection")]
     PeerAborted,
     /// The peer's write failed on its way here.

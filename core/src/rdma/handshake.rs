@@ -14,7 +14,7 @@ use super::outgoing::{Greeting, Outgoing};
 use super::route::Itinerary;
 use super::service::Backlog;
 use super::wire::{Connect, ConnectionId, Objection, VERSION, WireAddress};
-use super::{Engine, Error, Handle, Receiver, Sender, Terms};
+use super::{Engine, Error, Handle, Peer, Receiver, Sender, Terms};
 use crate::platform::Platform;
 use crate::sync::{FallibleArc, Ordering};
 
@@ -140,6 +140,11 @@ impl<P: Platform> Connecting<P> {
             end.engine.attend();
         }
         Ok(self.end.take().map(Sender::new))
+    }
+
+    /// The listener's engine, until [`poll`](Self::poll) has returned the sender.
+    pub fn peer(&self) -> Option<&Peer> {
+        self.end.as_ref().map(|end| &end.peer)
     }
 
     /// Whether it has failed. Unlike [`poll`](Self::poll), this never takes the connection.

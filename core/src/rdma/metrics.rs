@@ -114,7 +114,7 @@ pub struct Counts {
     pub receive_latencies: Latencies,
     /// Connections that have failed or been aborted.
     pub failures: u64,
-    /// [Stalls](super::Stall) that have been reported.
+    /// [Stalls](super::Stall), of each connection.
     pub stalls: u64,
     /// As [`Engine::dropped`](super::Engine::dropped).
     pub dropped: u64,
@@ -162,7 +162,7 @@ pub struct Metrics {
     pub counts: Counts,
     /// Connection ends that are open.
     pub connections: u64,
-    /// Those of them whose [stall](super::Stall) has been reported, and still lasts.
+    /// Those of them that are in a [stall](super::Stall).
     pub stalled: u64,
     /// The engines that they lead to.
     pub peers: u64,

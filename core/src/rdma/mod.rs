@@ -40,6 +40,7 @@ mod observer;
 mod outgoing;
 mod own_landings;
 mod packet;
+mod peer;
 mod pinned;
 mod pool;
 mod receiver;
@@ -73,6 +74,7 @@ pub use self::host::HostName;
 pub use self::journal::{ConnectionName, Journal, Record, Step, Tracer};
 pub use self::memory::{Registration, Slice};
 pub use self::metrics::{Counts, Latencies, Metrics, RailCounts, RailMetrics, Tally};
+pub use self::peer::Peer;
 pub use self::receiver::{Receiver, Sizes};
 pub use self::remote_buffer::RemoteBuffer;
 pub use self::sealed::HandleError;
@@ -140,6 +142,11 @@ pub struct Options {
     pub stall_after: Option<Duration>,
     /// Who is told of every step as it happens.
     pub tracer: Option<Tracer>,
+    /// Whether a receive's tag is its sender's rank, as under NCCL. Reports then name that rank.
+    pub tags_are_ranks: bool,
+    /// Whether an engine's connections are closed only once all have finished, as under NCCL, unless
+    /// their owner is aborting. If any has not, peers then hear of an abort on the idle ones too.
+    pub closes_together: bool,
 }
 
 impl Default for Options {
@@ -154,6 +161,8 @@ impl Default for Options {
             host: HostName::new(""),
             stall_after: Some(Duration::from_secs(60)),
             tracer: None,
+            tags_are_ranks: false,
+            closes_together: false,
         }
     }
 }

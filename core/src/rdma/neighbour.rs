@@ -1,4 +1,5 @@
-//! What all of an engine's connections with one peer share: the health of the rails between them.
+//! What all of an engine's connections with one peer share: the health of the rails between them,
+//! and what has been reported of it.
 
 use core::hash::{Hash, Hasher};
 
@@ -8,13 +9,13 @@ use super::health::Health;
 use super::heap::{self, List};
 use super::{Error, HostName};
 use crate::rail::Address;
-use crate::sync::{AtomicU32, FallibleArc, Ordering};
+use crate::sync::{AtomicU32, AtomicU64, FallibleArc, Ordering};
+use crate::time::Instant;
 use crate::try_lock::TryLock;
 
 const BUCKETS: usize = if cfg!(loom) { 2 } else { 256 };
 
-/// Only the holder of the engine's lock changes one, so its own lock is always free, and its atomic
-/// orders nothing.
+/// Its atomics order nothing. Only the holder of the engine's lock takes its own, so that is always free.
 pub(super) struct Neighbour {
     /// Follows `health`, for the data path.
     shunned: AtomicU32,
@@ -22,6 +23,11 @@ pub(super) struct Neighbour {
     /// Whether traffic moves off a rail that fails, rather than fail with it.
     pub(super) fails_over: bool,
     pub(super) host: HostName,
+    /// The tag of a recent receive from it. A negative one is no rank.
+    rank: AtomicU32,
+    failure_claims: AtomicU32,
+    /// By the driver's clock, and written only by the driver.
+    stall_reported_at: AtomicU64,
 }
 
 impl Neighbour {
@@ -36,7 +42,40 @@ impl Neighbour {
             health: TryLock::new(Health::new(rails, fails_over)),
             fails_over,
             host,
+            rank: AtomicU32::new(u32::MAX),
+            failure_claims: AtomicU32::new(0),
+            stall_reported_at: AtomicU64::new(0),
         })
+    }
+
+    pub(super) fn note_rank(&self, tag: i32) {
+        self.rank.store(tag.cast_unsigned(), Ordering::Relaxed);
+    }
+
+    pub(super) fn rank(&self) -> Option<u32> {
+        self.rank
+            .load(Ordering::Relaxed)
+            .cast_signed()
+            .try_into()
+            .ok()
+    }
+
+    pub(super) fn failure_claims(&self) -> u32 {
+        self.failure_claims.load(Ordering::Relaxed)
+    }
+
+    /// Makes a claim, unless there has been one since there were `before`.
+    pub(super) fn claim_failure(&self, before: u32) -> bool {
+        (self.failure_claims).fetch_max(before.saturating_add(1), Ordering::Relaxed) == before
+    }
+
+    /// Whether to report a stall that began at `since`: not if another was while it lasted.
+    pub(super) fn claim_stall(&self, since: Instant, now: Instant) -> bool {
+        let is_news = self.stall_reported_at.load(Ordering::Relaxed) <= since.0;
+        if is_news {
+            self.stall_reported_at.store(now.0, Ordering::Relaxed);
+        }
+        is_news
     }
 
     /// The rails not to use, a bit for each.

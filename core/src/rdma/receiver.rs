@@ -6,7 +6,9 @@ use core::ops::Deref;
 use super::end::End;
 use super::incoming::{Flush, FlushQueue};
 use super::remote_buffer::RemoteBuffer;
-use super::{Engine, Error, HostName, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, Slice, rarely};
+use super::{
+    Engine, Error, HostName, MAX_GROUP, MAX_RECEIVES, Peer, Protocol, RequestId, Slice, rarely,
+};
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 
@@ -38,6 +40,8 @@ pub struct Receiver<P: Platform> {
     group_lens: [u8; MAX_RECEIVES],
     /// Whether nothing has been tested since the last receive was started.
     is_posting: bool,
+    /// The tag of the last receive's first buffer.
+    last_tag: i32,
     flushes: FallibleArc<FlushQueue<P>>,
 }
 
@@ -48,6 +52,7 @@ impl<P: Platform> Receiver<P> {
             in_use: 0,
             group_lens: [0; _],
             is_posting: false,
+            last_tag: -1,
             flushes,
         }
     }
@@ -59,7 +64,12 @@ impl<P: Platform> Receiver<P> {
 
     /// The host of the other end.
     pub fn peer_host(&self) -> HostName {
-        self.end.peer_host
+        self.end.peer.host()
+    }
+
+    /// The engine of the other end.
+    pub fn peer(&self) -> &Peer {
+        &self.end.peer
     }
 
     /// The private data that the other end gave, in [`ConnectOptions`](super::ConnectOptions).
@@ -81,6 +91,12 @@ impl<P: Platform> Receiver<P> {
     /// when a request is next tested and not done, or else when upkeep finds the engine left alone.
     #[inline(always)]
     pub fn receive(&mut self, group: &[(Slice<'_, P>, i32)]) -> Result<Option<RequestId>, Error> {
+        if !(1..=MAX_GROUP).contains(&group.len()) {
+            return rarely(Err(Error::BadGroup(group.len())));
+        }
+        if group[0].1 != self.last_tag {
+            self.note_tag(group[0].1);
+        }
         let End {
             engine,
             id,
@@ -88,9 +104,6 @@ impl<P: Platform> Receiver<P> {
             home,
             ..
         } = &self.end;
-        if !(1..=MAX_GROUP).contains(&group.len()) {
-            return rarely(Err(Error::BadGroup(group.len())));
-        }
         if group.len() > 1 {
             engine.need_rdma("a receive of several buffers")?;
         }
@@ -119,6 +132,14 @@ impl<P: Platform> Receiver<P> {
         drop(driver);
         (self.group_lens[request.index()], self.is_posting) = (group.len() as u8, true);
         Ok(Some(self.begin(request)))
+    }
+
+    #[cold]
+    fn note_tag(&mut self, tag: i32) {
+        self.last_tag = tag;
+        if self.end.engine.device().options.tags_are_ranks {
+            self.end.peer.neighbour.note_rank(tag);
+        }
     }
 
     /// Starts to make what was received into `data` visible to the device that owns the memory.

@@ -9,8 +9,8 @@ use super::link::Link;
 use super::outgoing::{Offered, OneSided, Outgoing};
 use super::wire::ConnectionId;
 use super::{
-    Engine, Error, HostName, MAX_INLINE_BYTES, MAX_SENDS, Protocol, RemoteBuffer, RequestId, Slice,
-    rarely,
+    Engine, Error, HostName, MAX_INLINE_BYTES, MAX_SENDS, Peer, Protocol, RemoteBuffer, RequestId,
+    Slice, rarely,
 };
 use crate::platform::Platform;
 
@@ -40,7 +40,12 @@ impl<P: Platform> Sender<P> {
 
     /// The host of the other end.
     pub fn peer_host(&self) -> HostName {
-        self.end.peer_host
+        self.end.peer.host()
+    }
+
+    /// The engine of the other end.
+    pub fn peer(&self) -> &Peer {
+        &self.end.peer
     }
 
     /// The private data that the other end gave, in [`Engine::listen_with`].

@@ -90,7 +90,8 @@ pub struct Wait {
     pub holdup: Holdup,
 }
 
-/// A [`Wait`] that has lasted [too long](super::Options::stall_after). Each is reported once.
+/// A [`Wait`] that has lasted [too long](super::Options::stall_after). Each is reported once,
+/// unless another with the same peer was reported while it lasted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stall {
@@ -102,6 +103,8 @@ pub struct Stall {
     pub host: HostName,
     /// The peer's.
     pub peer_host: HostName,
+    /// As [`Peer::rank`](super::Peer::rank).
+    pub peer_rank: Option<u32>,
     /// Our end.
     pub connection: ConnectionName,
     /// What the peer calls its end, once it has accepted.
@@ -122,6 +125,9 @@ impl fmt::Display for Stall {
             Work::Receive => write!(f, "receive {number} of up to {bytes} bytes from"),
             Work::Flush => write!(f, "flush {number} of data from"),
         }?;
+        if let Some(rank) = self.peer_rank {
+            write!(f, " rank {rank} on")?;
+        }
         let (seconds, holdup) = (self.time.as_secs_f32(), self.wait.holdup);
         write!(f, " {} has waited {seconds:.1} s: ", self.peer_host)?;
         write!(f, "{holdup}. Connection {}", self.connection)?;

@@ -305,6 +305,13 @@ impl Close {
     pub(super) const UNKNOWN: u8 = 3;
     /// The listener has closed while it waited for a `Ready`.
     pub(super) const UNACCEPTED: u8 = 4;
+    /// As `FINISHED`, but its owner is aborting other connections.
+    pub(super) const FINISHED_IN_ABORT: u8 = 5;
+
+    /// Whether its sender had nothing in flight.
+    pub(super) fn is_orderly(&self) -> bool {
+        matches!(self.reason, Self::FINISHED | Self::FINISHED_IN_ABORT)
+    }
 }
 
 /// The kind of an `Advert` that is sent again, in case the first was lost.

@@ -5,12 +5,11 @@ use multirail_nccl_abi::client::log::Capture;
 use multirail_nccl_abi::{HANDLE_BYTES, ResultCode};
 
 use crate::job::Job;
-use crate::rank::pairs;
+use crate::rank::pair;
 use crate::raw::assert_refused;
 use crate::traffic::{Plan, Stream};
 
 const ERRORS: usize = 2000;
-const BATCH: usize = 100;
 
 /// How many warnings with `words` were written, and how many were said to be hidden.
 fn tally(warnings: &[String], words: &str) -> (usize, usize) {
@@ -29,24 +28,20 @@ fn connections_that_each_fail_once_and_calls_that_always_do_take_a_few_lines() {
     let job = Job::of(1).rails(1).set("MULTIRAIL_LIMIT_WARNINGS", "");
     job.run(|rank| {
         let (log, context) = (Capture::all_threads(), rank.init()?);
-        for batch in 0..ERRORS / BATCH {
-            for (index, (sender, receiver)) in
-                pairs(&context, &context, BATCH)?.into_iter().enumerate()
-            {
-                let mut stream = Stream::new(&receiver, Plan::once(&[8]))?;
-                stream.post()?;
-                sender.close()?;
-                assert!(stream.run_to(1).is_err());
-                // No two of these have the same text.
-                assert!(context.listen((1 + batch * BATCH + index) as _).is_err());
-                assert!(
-                    context
-                        .connector(0, Handle([0; HANDLE_BYTES]))
-                        .connect()
-                        .is_err()
-                );
-            }
+        let peer = rank.init()?;
+        for index in 0..ERRORS {
+            // Each is made after the last has failed, or they would share one line.
+            let (sender, receiver) = pair(&peer, &context)?;
+            let mut stream = Stream::new(&receiver, Plan::once(&[8]))?;
+            stream.post()?;
+            sender.close()?;
+            assert!(stream.run_to(1).is_err());
+            // No two of these have the same text.
+            assert!(context.listen((1 + index) as _).is_err());
+            let mut connector = context.connector(0, Handle([0; HANDLE_BYTES]));
+            assert!(connector.connect().is_err());
         }
+        peer.finalize()?;
         assert_refused(ResultCode::INVALID_ARGUMENT, "getProperties failed", || {
             context.properties(1).map(drop)
         });

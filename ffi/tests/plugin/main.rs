@@ -38,6 +38,7 @@ mod life_cycle;
 mod lost_peer;
 mod names;
 mod nvtx;
+mod peer_reports;
 mod platforms;
 mod settings;
 mod stalls;

@@ -12,6 +12,13 @@ pub(crate) fn offer(rank: &Rank) {
 
 /// Those of another rank's one device, once they count `requests` as done. They lag by a second.
 pub(crate) fn after(rank: &Rank, other: usize, requests: u64) -> Metrics {
+    once(rank, other, |it| {
+        it.counts.sends + it.counts.receives == requests
+    })
+}
+
+/// Likewise, once they are `wanted`.
+pub(crate) fn once(rank: &Rank, other: usize, wanted: impl Fn(&Metrics) -> bool) -> Metrics {
     let process = rank.hear_process_id(&format!("process-{other}"));
     let mut metrics = Metrics::default();
     until(|| {
@@ -19,7 +26,7 @@ pub(crate) fn after(rank: &Rank, other: usize, requests: u64) -> Metrics {
         if let Some(device) = sighting.and_then(|it| it.report.ok()?.devices.pop()) {
             metrics = device.metrics;
         }
-        metrics.counts.sends + metrics.counts.receives == requests
+        wanted(&metrics)
     });
     metrics
 }

@@ -112,7 +112,7 @@ fn abort_on_error_ends_the_process_at_the_first_error_and_says_why() {
         assert_aborts("test failed: the peer closed the connection", || {
             let context = rank.init()?;
             assert_usable(&context)?;
-            let (sender, receiver) = pair(&context, &context)?;
+            let (sender, receiver) = pair(&rank.init()?, &context)?;
             let mut buffer = receiver.register(64)?;
             let mut request = poll(|| receiver.irecv(&mut [buffer.slot(.., 0)]))?;
             sender.close()?;

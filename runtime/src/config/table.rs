@@ -28,6 +28,9 @@ macro_rules! settings {
             /// The only libfabric provider to ask. Users set libfabric's own `FI_PROVIDER`, which
             /// applies as well.
             pub provider: Option<String>,
+            /// Whether the caller is NCCL, whose tags are ranks, and which closes connections with work
+            /// left on others only when it aborts. Errors and stall reports then say more.
+            pub caller_is_nccl: bool,
             /// On EC2, the row whose defaults have been applied.
             pub(crate) platform: Option<&'static Platform>,
         }
@@ -37,6 +40,7 @@ macro_rules! settings {
                 Self {
                     $($field: $syntax.parse($default).expect("every default parses"),)*
                     provider: None,
+                    caller_is_nccl: false,
                     platform: None,
                 }
             }

@@ -42,6 +42,7 @@ fn the_defaults_are_those_that_launch_scripts_expect() {
         sysfs: "/sys".into(),
         provider_filter: None,
         provider: None,
+        caller_is_nccl: false,
         platform: None,
     };
     assert_eq!(Config::parse(|_| None), Ok(expected));

@@ -122,7 +122,7 @@ impl<P: Platform> Driver<P> {
     }
 }
 
-/// The connection's stall, if it has only now lasted long enough.
+/// The connection's stall, if it has only now lasted long enough, and is its peer's first.
 fn new_stall<P: Platform>(connection: &mut Connection<P>, io: &mut Io<P>) -> Option<Stall> {
     let (limit, link, before) = (
         io.bounds.stall_after?,
@@ -146,11 +146,13 @@ fn new_stall<P: Platform>(connection: &mut Connection<P>, io: &mut Io<P>) -> Opt
     }
     io.observer.counts.stalls += 1;
     (io.observer).note(link, Step::Stalled, wait.number, wait.bytes);
-    Some(Stall {
+    let is_news = link.route.neighbour.claim_stall(vigil.since, io.clock);
+    is_news.then(|| Stall {
         wait,
         time,
         host: io.introduction.host,
         peer_host: link.route.host,
+        peer_rank: link.route.neighbour.rank(),
         connection: ConnectionName::of(link.id),
         peer_connection: link.peer.map(ConnectionName::of),
         rails: link.route.rails(),

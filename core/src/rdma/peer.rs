@@ -1,0 +1,59 @@
+//! What an owner may know of the engine at the other end of a connection.
+
+use core::fmt;
+
+use super::HostName;
+use super::neighbour::Neighbour;
+use crate::sync::FallibleArc;
+
+/// The engine at the other end of a connection, which may have others with the same one.
+#[derive(Clone)]
+pub struct Peer {
+    pub(super) neighbour: FallibleArc<Neighbour>,
+    host: HostName,
+    /// How many of its failures had been claimed when this connection was made.
+    claims_before: u32,
+}
+
+impl Peer {
+    pub(super) fn new(neighbour: FallibleArc<Neighbour>, host: HostName) -> Self {
+        Self {
+            claims_before: neighbour.failure_claims(),
+            neighbour,
+            host,
+        }
+    }
+
+    /// Its host.
+    pub fn host(&self) -> HostName {
+        self.host
+    }
+
+    /// Its rank, if [tags are ranks](super::Options::tags_are_ranks) and any connection has had a
+    /// receive from it. Of a peer that sends for several ranks, this is a recent one.
+    pub fn rank(&self) -> Option<u32> {
+        self.neighbour.rank()
+    }
+
+    /// Returns true for the first of its connections to ask, so that its failure is reported once.
+    /// Connections that are made after that start anew.
+    pub fn claim_failure(&self) -> bool {
+        self.neighbour.claim_failure(self.claims_before)
+    }
+}
+
+/// Such as `rank 5 on north`, or `on north`.
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(rank) = self.rank() {
+            write!(f, "rank {rank} ")?;
+        }
+        write!(f, "on {}", self.host)
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Peer({self})")
+    }
+}
