@@ -36,6 +36,8 @@ pub(crate) struct Profile {
     pub(crate) has_rdma_write: bool,
     /// Whether it grants order and single delivery within aligned 128-byte blocks.
     pub(crate) grants_block_order: bool,
+    /// Whether its writes keep that order unasked, though they are placed twice.
+    pub(crate) keeps_write_order: bool,
 }
 
 impl Profile {
@@ -47,6 +49,7 @@ impl Profile {
         link_gbps: 100,
         has_rdma_write: false,
         grants_block_order: false,
+        keeps_write_order: false,
     };
     const P5: Self = Self {
         nics: 4,
@@ -56,6 +59,7 @@ impl Profile {
         link_gbps: 100,
         has_rdma_write: true,
         grants_block_order: true,
+        keeps_write_order: false,
     };
     const P5EN: Self = Self {
         nics: 2,
@@ -63,6 +67,7 @@ impl Profile {
         pci_device_id: 0xefa2,
         link_gbps: 200,
         grants_block_order: false,
+        keeps_write_order: true,
         ..Self::P5
     };
 

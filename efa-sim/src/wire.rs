@@ -53,6 +53,28 @@ pub(crate) struct Features {
     pub(crate) zero_copy: bool,
 }
 
+/// How the aligned 128-byte blocks of an operation are placed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
+#[repr(u8)]
+pub(crate) enum Blocks {
+    /// In any pieces, and perhaps twice.
+    #[default]
+    Torn,
+    /// Each whole and in order, and perhaps twice.
+    Ordered,
+    OrderedAndOnce,
+}
+
+impl Blocks {
+    pub(crate) fn are_ordered(self) -> bool {
+        self != Self::Torn
+    }
+
+    pub(crate) fn may_repeat(self) -> bool {
+        self != Self::OrderedAndOnce
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes, TryFromBytes)]
 #[repr(C)]
 pub(crate) struct Header {
@@ -77,7 +99,7 @@ pub(crate) struct Header {
     pub(crate) status: Status,
     pub(crate) has_immediate: bool,
     pub(crate) is_tagged: bool,
-    pub(crate) block_order: bool,
+    pub(crate) blocks: Blocks,
     /// It is a write that the target's provider places.
     pub(crate) emulated: bool,
     pub(crate) features: Features,

@@ -29,7 +29,21 @@ pub(crate) enum End {
 }
 
 impl End {
-    fn peer(&self) -> &Peer {
+    pub(crate) fn engine(&self) -> &Engine {
+        match self {
+            Self::Send(sender) => sender.engine(),
+            Self::Receive(receiver) => receiver.engine(),
+        }
+    }
+
+    pub(crate) fn peer_private_data(&self) -> u32 {
+        match self {
+            Self::Send(sender) => sender.peer_private_data(),
+            Self::Receive(receiver) => receiver.peer_private_data(),
+        }
+    }
+
+    pub(crate) fn peer(&self) -> &Peer {
         match self {
             Self::Send(sender) => sender.peer(),
             Self::Receive(receiver) => receiver.peer(),
@@ -85,10 +99,11 @@ impl Kind for Comm {
 
 impl Comm {
     pub(crate) fn new(end: End, gpu: Option<GpuDirect>) -> Self {
-        let (engine, direction) = match &end {
-            End::Send(sender) => (sender.engine().clone(), Direction::Send),
-            End::Receive(receiver) => (receiver.engine().clone(), Direction::Receive),
+        let direction = match end {
+            End::Send(_) => Direction::Send,
+            End::Receive(_) => Direction::Receive,
         };
+        let engine = end.engine().clone();
         Self {
             data_path: Exclusive::new(DataPath {
                 end,

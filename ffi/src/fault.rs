@@ -13,6 +13,7 @@ use multirail::raw::Peer;
 use multirail::{Error, TransferError};
 use multirail_nccl_abi::ResultCode;
 
+use crate::protocols::Disagreement;
 use crate::{logger, name};
 
 const ABORT_SETTING: &str = "OFI_NCCL_ABORT_ON_ERROR";
@@ -49,6 +50,8 @@ pub(crate) enum Cause {
     Transfer(#[from] TransferError),
     #[error("{}", with_peer(.0, .1))]
     Connection(TransferError, Peer),
+    #[error("{0}")]
+    Disagreement(Disagreement),
     #[error("a bug in multirail: {0}")]
     Panic(String),
     /// It has been logged before.
@@ -82,6 +85,7 @@ impl Cause {
             Self::Runtime(Error::NoSuchDevice { .. }) => ResultCode::INVALID_ARGUMENT,
             Self::NotInitialised
             | Self::Setting(_)
+            | Self::Disagreement(_)
             | Self::Runtime(Error::Discovery(DiscoveryError::Interfaces(_))) => {
                 ResultCode::INVALID_USAGE
             }

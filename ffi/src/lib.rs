@@ -16,6 +16,7 @@ mod nccl_version;
 mod objects;
 mod plugin;
 mod pointers;
+mod protocols;
 mod registry;
 mod session;
 mod setup;

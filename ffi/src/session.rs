@@ -2,18 +2,23 @@
 
 use std::sync::Arc;
 
-use multirail::raw::{ConnectOptions, Context, Engine, Sender};
+use multirail::raw::{ConnectOptions, Context, Listener, Sender};
 use multirail::{Handle, TransferError};
+use multirail_nccl_abi::ResultCode;
 
+use crate::comm::End;
 use crate::connects::Connects;
-use crate::fault::Result;
+use crate::fault::{Cause, Result};
 use crate::listeners;
 use crate::objects::Objects;
 use crate::plugin::Plugin;
+use crate::protocols::{Disagreement, Protocols};
 
 pub(crate) struct Session {
     pub(crate) objects: Objects,
     connects: Connects,
+    /// Read for each session, as NCCL reads them for each communicator.
+    protocols: Protocols,
     context: Context,
     plugin: Arc<Plugin>,
 }
@@ -24,6 +29,7 @@ impl Session {
         Arc::new(Self {
             objects: Objects::default(),
             connects: Connects::default(),
+            protocols: Protocols::from_env(),
             context,
             plugin,
         })
@@ -33,8 +39,24 @@ impl Session {
         &self.plugin
     }
 
-    pub(crate) fn engine(&self, device: usize) -> Result<Engine> {
-        Ok(self.renewing_context().engine(device)?)
+    pub(crate) fn listen(&self, device: usize) -> Result<Listener> {
+        let engine = self.renewing_context().engine(device)?;
+        Ok(engine.listen_with(self.protocols.0)?)
+    }
+
+    /// Fails if the peer of a new connection would choose other protocols.
+    pub(crate) fn check_agreement(&self, end: &End) -> Result {
+        let theirs = Protocols(end.peer_private_data());
+        // A peer that uses the Rust API gives none.
+        if theirs == self.protocols || theirs.0 == 0 {
+            return Ok(());
+        }
+        let (ours, peer) = ((end.engine().host(), self.protocols), end.peer());
+        Err(match peer.claim_failure() {
+            true => Cause::Disagreement(Disagreement([ours, (peer.host(), theirs)])),
+            false => Cause::Known(ResultCode::INVALID_USAGE),
+        }
+        .into())
     }
 
     /// The context, for a call that replaces its engine if that has closed.
@@ -59,7 +81,7 @@ impl Session {
         let start = || {
             let handle = Handle::from_bytes(&handle).map_err(TransferError::from)?;
             let mut options = ConnectOptions::default();
-            options.is_tentative = true;
+            (options.is_tentative, options.private_data) = (true, self.protocols.0);
             Ok((self.renewing_context()).connect_with(device, &handle, options)?)
         };
         (self.connects).poll(&self.plugin.runtime, (device, handle), start)

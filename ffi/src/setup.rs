@@ -6,6 +6,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use multirail::Error;
 use multirail::gpu::GpuDirect;
@@ -17,6 +18,7 @@ use crate::contexts::{self, Caller};
 use crate::fault::{Cause, Result, guard};
 use crate::plugin::{Plugin, device_number};
 use crate::pointers::{self, Out};
+use crate::session::Session;
 use crate::{listeners, logger};
 
 pub(crate) fn init_for_good(logger: Option<Logger>) -> ResultCode {
@@ -77,7 +79,7 @@ pub(crate) unsafe fn listen(
             )
         };
         let session = caller.session()?;
-        let listener = session.engine(device_number(device)?)?.listen()?;
+        let listener = session.listen(device_number(device)?)?;
         handle.set(listener.handle().to_bytes());
         place.set(listeners::insert(session, listener));
         Ok(())
@@ -104,10 +106,7 @@ pub(crate) unsafe fn connect(
         };
         let session = caller.session()?;
         if let Some(sender) = session.connect(device_number(device)?, *handle)? {
-            comm.set(pointers::give(
-                &session,
-                Comm::new(End::Send(sender), session.plugin().gpu()),
-            ));
+            comm.set(give_comm(&session, End::Send(sender))?);
         }
         Ok(())
     })
@@ -121,13 +120,18 @@ pub(crate) unsafe extern "C" fn accept(
         // SAFETY: NCCL's promise.
         let comm = unsafe { Out::starting_at(null_mut(), comm, "the place for the communicator") }?;
         if let Some((receiver, session)) = listeners::accept(listener)? {
-            comm.set(pointers::give(
-                &session,
-                Comm::new(End::Receive(receiver), session.plugin().gpu()),
-            ));
+            comm.set(give_comm(&session, End::Receive(receiver))?);
         }
         Ok(())
     })
+}
+
+fn give_comm(session: &Arc<Session>, end: End) -> Result<*mut c_void> {
+    session.check_agreement(&end)?;
+    Ok(pointers::give(
+        session,
+        Comm::new(end, session.plugin().gpu()),
+    ))
 }
 
 pub(crate) unsafe fn register(

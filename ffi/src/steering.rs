@@ -8,6 +8,7 @@ use multirail::Runtime;
 use multirail::config::Report;
 use multirail_warnings::warn;
 
+use crate::protocols::{LL_THRESHOLD, PROTO, Protocols};
 use crate::{environment, nccl_version, topology_file};
 
 const TOPOLOGY: &str = "NCCL_TOPO_FILE";
@@ -38,7 +39,7 @@ pub(crate) fn tune_nccl(report: &Report, runtime: &Runtime) {
             set_default("NCCL_NVLS_ENABLE", "0", "as NCCL is older than 2.18.5");
         }
     }
-    if !runtime.devices().iter().all(|device| device.ordered_blocks) {
+    if !runtime.devices().iter().all(|device| device.carries_ll) {
         steer_to_simple_protocol();
     }
     if let Some(path) = environment::get(TOPOLOGY).filter(|path| !topology_file::is_ours(path)) {
@@ -79,40 +80,26 @@ fn set_default(name: &str, value: &str, why: &str) {
 }
 
 /// LL and LL128 poll flags inside the data, which is right only if the fabric places each aligned
-/// block in order and once. This is for a fabric that does not promise it.
+/// block in order. This is for a fabric that does not promise it.
 fn steer_to_simple_protocol() {
     let why = "as the fabric does not promise the order that LL and LL128 need";
-    set_default("NCCL_PROTO", "simple", why);
-    let value = environment::get("NCCL_PROTO").unwrap_or_default();
-    if !allows_only_simple(&value.to_string_lossy()) {
+    set_default(PROTO, "simple", why);
+    // Only if need be, since it takes LL from NVLink too. Older NCCLs would read -1 as no limit.
+    if Protocols::from_env().sendrecv_uses_ll() {
+        set_default(LL_THRESHOLD, "0", why);
+    }
+    let protocols = Protocols::from_env();
+    let value = |name| environment::get(name).unwrap_or_default();
+    if !protocols.collectives_are_simple() {
         warn!(
-            "NCCL_PROTO={value:?} lets NCCL use LL or LL128, whose results can be wrong on this fabric: unset it, or set it to simple"
+            "{PROTO}={:?} lets NCCL use LL or LL128, whose results can be wrong on this fabric: unset it, or set it to simple",
+            value(PROTO)
         );
     }
-}
-
-/// NCCL takes a list of protocols, or after `^` a list of those to leave out.
-fn allows_only_simple(value: &str) -> bool {
-    let value = value.trim().to_ascii_lowercase();
-    match value.strip_prefix('^') {
-        Some(left_out) => ["ll", "ll128"]
-            .iter()
-            .all(|protocol| left_out.split(',').any(|name| name == *protocol)),
-        None => value == "simple",
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_value_that_rules_out_both_ll_protocols_is_safe() {
-        for safe in ["simple", "Simple", " SIMPLE\r", "^LL,LL128", "^ll128,ll"] {
-            assert!(allows_only_simple(safe), "{safe}");
-        }
-        for risky in ["", "LL", "LL128", "simple,LL", "^LL", "^LL128", "^simple"] {
-            assert!(!allows_only_simple(risky), "{risky}");
-        }
+    if protocols.sendrecv_uses_ll() {
+        warn!(
+            "{LL_THRESHOLD}={:?} lets send/recv use LL, whose results can be wrong on this fabric: unset it, or set it to 0",
+            value(LL_THRESHOLD)
+        );
     }
 }

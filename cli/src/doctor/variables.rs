@@ -123,8 +123,14 @@ fn from_plugin(warning: &str) -> Finding {
         "the plugin warns: {}",
         warning.trim_start_matches("NET/OFI ")
     );
-    match warning.contains("NCCL_PROTO") {
-        true => Finding::failed(message, "unset NCCL_PROTO"),
-        false => Finding::warning(message, "change or unset what it names"),
+    let fixes = [("NCCL_PROTO", "simple"), ("NCCL_P2P_LL_THRESHOLD", "0")];
+    match fixes
+        .iter()
+        .find(|(name, _)| warning.contains(&format!(" {name}=")))
+    {
+        Some((name, safe)) => {
+            Finding::failed(message, format!("unset {name}, or set it to {safe}"))
+        }
+        None => Finding::warning(message, "change or unset what it names"),
     }
 }

@@ -66,13 +66,13 @@ pub(super) fn plan(
 }
 
 fn cut(operation: &Header, whole_bytes: usize, chance: &mut fastrand::Rng) -> Vec<Range<usize>> {
-    let repeats = !operation.block_order && !operation.emulated;
+    let repeats = operation.blocks.may_repeat() && !operation.emulated;
     if operation.len <= whole_bytes {
         return vec![0..operation.len; 1 + usize::from(repeats)];
     }
     let tearing = Tearing {
         part_bytes_max: PART_BYTES_MAX,
-        whole_blocks_at: operation.block_order.then_some(operation.address),
+        whole_blocks_at: operation.blocks.are_ordered().then_some(operation.address),
         repeats,
     };
     tearing.parts(operation.len, chance)
@@ -81,13 +81,14 @@ fn cut(operation: &Header, whole_bytes: usize, chance: &mut fastrand::Rng) -> Ve
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::Blocks;
 
-    fn kinds_sent(block_order: bool, whole_bytes: usize) -> Vec<Kind> {
+    fn kinds_sent(blocks: Blocks, whole_bytes: usize) -> Vec<Kind> {
         let write = Header {
             kind: Kind::Write,
             len: 128,
             has_immediate: true,
-            block_order,
+            blocks,
             ..Header::default()
         };
         let parts = plan(
@@ -101,15 +102,24 @@ mod tests {
 
     #[test]
     fn a_block_goes_whole_and_once_only_if_granted_and_its_immediate_last() {
-        assert_eq!(kinds_sent(true, 0), [Kind::Write, Kind::Immediate]);
-        let torn = kinds_sent(false, 127);
+        assert_eq!(
+            kinds_sent(Blocks::OrderedAndOnce, 0),
+            [Kind::Write, Kind::Immediate]
+        );
+        let torn = kinds_sent(Blocks::Torn, 127);
         assert!(torn.len() > 3 && torn.last() == Some(&Kind::Immediate));
+    }
+
+    #[test]
+    fn a_block_that_keeps_its_order_unasked_goes_whole_and_twice() {
+        let twice = [Kind::Write, Kind::Write, Kind::Immediate];
+        assert_eq!(kinds_sent(Blocks::Ordered, 0), twice);
     }
 
     #[test]
     fn a_write_that_is_spared_tearing_is_still_placed_twice() {
         assert_eq!(
-            kinds_sent(false, 128),
+            kinds_sent(Blocks::Torn, 128),
             [Kind::Write, Kind::Write, Kind::Immediate]
         );
     }

@@ -10,7 +10,7 @@ use super::{Device, Filter, Id, Result, Sizes, ensure, limits};
 use crate::memory::Span;
 use crate::rules::broken;
 use crate::settings::Fabric;
-use crate::wire::{Features, Header, Kind, Name};
+use crate::wire::{Blocks, Features, Header, Kind, Name};
 
 /// `FI_ADDR_UNSPEC`.
 const ANY_SOURCE: u64 = u64::MAX;
@@ -154,6 +154,13 @@ impl Device {
         self.name(id)?;
         self.check_tagged(id, request.tag.is_some());
         let options = self.endpoints[id].options;
+        let blocks = match request.kind {
+            Kind::Write if options.write_order => Blocks::OrderedAndOnce,
+            Kind::Write if self.settings.profile.keeps_write_order => Blocks::Ordered,
+            Kind::Write => Blocks::Torn,
+            _ if options.message_order => Blocks::OrderedAndOnce,
+            _ => Blocks::Torn,
+        };
         Ok(Header {
             kind: request.kind,
             key: request.remote.key,
@@ -163,10 +170,7 @@ impl Device {
             is_tagged: request.tag.is_some(),
             immediate: request.immediate.unwrap_or(0) as u32,
             has_immediate: request.immediate.is_some(),
-            block_order: match request.kind {
-                Kind::Write => options.write_order,
-                _ => options.message_order,
-            },
+            blocks,
             ..self.blank_header(id, self.resolve(id, post.slot))
         })
     }

@@ -134,7 +134,12 @@ impl Device {
         Packet { header, payload }: &Packet,
     ) -> Result<(), Status> {
         let target = self.write_target(id, header)?;
-        scatter(&[target], header.part_offset, payload, header.block_order);
+        scatter(
+            &[target],
+            header.part_offset,
+            payload,
+            header.blocks.are_ordered(),
+        );
         Ok(())
     }
 
@@ -146,7 +151,7 @@ impl Device {
     fn deliver_message(&mut self, id: Id, message: &Packet, now: Instant) -> Result<(), Status> {
         let receive = self.take_receive(id)?;
         let placed = self.place_message(id, &receive, message);
-        if placed.is_ok() && !message.header.block_order {
+        if placed.is_ok() && message.header.blocks.may_repeat() {
             let time = now + self.jitter();
             let message = message.clone();
             self.echoes.push(Echo {
@@ -169,7 +174,12 @@ impl Device {
         if room.iter().map(|it| it.len()).sum::<usize>() < message.payload.len() {
             return Err(Status::ReceiveTooShort);
         }
-        scatter(&room, 0, &message.payload, message.header.block_order);
+        scatter(
+            &room,
+            0,
+            &message.payload,
+            message.header.blocks.are_ordered(),
+        );
         Ok(())
     }
 

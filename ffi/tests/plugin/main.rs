@@ -36,6 +36,7 @@ mod full_nic;
 mod gpudirect;
 mod life_cycle;
 mod lost_peer;
+mod low_latency;
 mod names;
 mod nvtx;
 mod peer_reports;

@@ -84,7 +84,7 @@ fn each_instance_type_gets_its_layout_its_properties_and_nccls_defaults() {
             "p5en.48xlarge",
             "rdmap85s0, rdmap86s0, beside GPU 0000:59:00.0",
             (c"rdmap85s0", "0000:55:00.0", 400_000, 35.0),
-            format!("BUFFSIZE=8388608 NETDEVS_POLICY=max:1 {HOPPER} {BUFFERS} PROTO=simple"),
+            format!("BUFFSIZE=8388608 NETDEVS_POLICY=max:1 {HOPPER} {BUFFERS}"),
         ),
     ] {
         on_ec2(setup, instance_type).run(|rank| {

@@ -35,9 +35,11 @@ pub struct DeviceSpec {
     pub protocol: Protocol,
     /// How it reaches GPU memory, if it does.
     pub gpu: Option<GpuDirect>,
-    /// Whether data arrives once, and in order within each aligned 128 bytes. Only then may a GPU
-    /// trust flags in the data, as NCCL's LL and LL128 do.
+    /// Whether data arrives once, and in order within each aligned 128 bytes.
     pub ordered_blocks: bool,
+    /// Whether it keeps that order, though it may arrive twice before its receive is done. Only then
+    /// may a GPU trust flags in the data, as NCCL's LL and LL128 do.
+    pub carries_ll: bool,
     /// Whether memory that one context has registered is found in the cache by any other.
     pub global_registrations: bool,
 }
@@ -70,6 +72,8 @@ impl DeviceSpec {
         let earlier = earlier
             .iter()
             .map(|device| device.rails[0].description().pci);
+        let keeps_write_order =
+            first.is_efa() && config.platform.is_some_and(|it| it.keeps_write_order);
         Self {
             rails: members.clone().cycle().take(rail_count).cloned().collect(),
             name: nic_name(first).to_owned(),
@@ -81,6 +85,9 @@ impl DeviceSpec {
             protocol: first.protocol,
             gpu: gpu.filter(|_| first.gpu_memory),
             ordered_blocks: first.ordered_blocks,
+            // Under SENDRECV the provider cuts messages where it likes.
+            carries_ll: first.ordered_blocks
+                || (keeps_write_order && first.protocol == Protocol::Rdma),
             global_registrations: first.shares_regions && !config.mr_cache_disabled,
         }
     }

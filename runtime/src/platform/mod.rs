@@ -63,6 +63,8 @@ pub struct Platform {
     pub duplicate_connections: usize,
     /// Whether NICs with no GPU on their PCI switch are left out.
     pub skips_nics_without_gpu: bool,
+    /// Whether its EFA NICs keep the order that LL and LL128 need under RDMA, though they deny it.
+    pub keeps_write_order: bool,
     nccl_defaults: &'static [&'static [Assignment]],
     /// Each NIC's speed, where old drivers report a wrong one.
     pub(crate) nic_mbps: Option<u32>,

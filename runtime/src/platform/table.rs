@@ -24,6 +24,7 @@ const UNLISTED: Platform = Platform {
     requires_gpudirect: false,
     duplicate_connections: 0,
     skips_nics_without_gpu: false,
+    keeps_write_order: false,
     nccl_defaults: &[],
     nic_mbps: None,
     hidden: None,
@@ -71,6 +72,9 @@ pub static PLATFORMS: &[Platform] = &[
         instance_types: &["p5en.*"],
         nccl_defaults: &[BUFFERS, HOPPER, OWN_DEVICE],
         nic_mbps: Some(200_000),
+        // The NIC denies the order only because it may place a write's bytes twice before the write
+        // completes. NCCL reuses no buffer until its receive is done, which is after that.
+        keeps_write_order: true,
         ..AFTER_P5
     },
     Platform {

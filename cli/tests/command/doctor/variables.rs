@@ -48,7 +48,14 @@ fn a_protocol_that_the_fabric_cannot_carry_fails() {
     let mut machine = healthy();
     Diagnosis::of(machine.set("NCCL_PROTO", "LL128")).complaints(0);
     Diagnosis::of(machine.set("EFA_SIM_PROFILE", "p5en"))
-        .has("variables failed", "unset NCCL_PROTO");
+        .has("variables failed", "unset NCCL_PROTO, or set it to simple");
+    machine
+        .set("NCCL_PROTO", "simple")
+        .set("NCCL_NET_SHARED_BUFFERS", "0");
+    Diagnosis::of(machine.set("NCCL_P2P_LL_THRESHOLD", "1024")).has(
+        "variables failed",
+        "unset NCCL_P2P_LL_THRESHOLD, or set it to 0",
+    );
 }
 
 #[test]

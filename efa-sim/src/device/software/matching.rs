@@ -89,7 +89,12 @@ impl Device {
         };
         self.check_still_registered(&matched.receive.buffers);
         match self.local(endpoint.domain, &matched.receive.buffers, sys::FI_RECV) {
-            Ok(room) => scatter(&room, header.part_offset, payload, header.block_order),
+            Ok(room) => scatter(
+                &room,
+                header.part_offset,
+                payload,
+                header.blocks.are_ordered(),
+            ),
             Err(status) => {
                 let matched = self.endpoints[id].software.matched.entry(key(header));
                 matched.and_modify(|matched| matched.status = status);

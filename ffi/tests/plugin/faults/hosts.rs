@@ -9,7 +9,7 @@ use crate::rank::Rank;
 use crate::setup::Setup;
 
 /// Without root all ranks keep the machine's name.
-fn take_name(rank: &Rank) {
+pub(crate) fn take_name(rank: &Rank) {
     let name = format!("host-{}", rank.number);
     // SAFETY: `name` has that length, and only this thread's new namespace is renamed.
     unsafe {
@@ -34,6 +34,6 @@ pub(super) fn boot(rank: &Rank) -> Result<Context> {
     rank.init()
 }
 
-pub(super) fn name_of(rank: &Rank, peer: usize) -> String {
+pub(crate) fn name_of(rank: &Rank, peer: usize) -> String {
     String::from_utf8(rank.hear(&format!("name-{peer}"))).unwrap()
 }

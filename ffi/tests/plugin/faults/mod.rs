@@ -2,7 +2,7 @@
 
 mod figures;
 mod flows;
-mod hosts;
+pub(crate) mod hosts;
 mod outage;
 mod veth;
 

@@ -1,0 +1,182 @@
+//! Which of LL, LL128 and Simple NCCL's variables let it choose.
+//!
+//! Each rank chooses alone, and a job whose ranks differ hangs. So the two ends of each connection
+//! compare these, as its private data.
+
+use std::fmt;
+
+use multirail::HostName;
+
+use crate::environment;
+
+pub(crate) const PROTO: &str = "NCCL_PROTO";
+pub(crate) const LL_THRESHOLD: &str = "NCCL_P2P_LL_THRESHOLD";
+
+const COLLECTIVES: [&str; 5] = [
+    "broadcast",
+    "reduce",
+    "allgather",
+    "reducescatter",
+    "allreduce",
+];
+
+/// A collective has a bit for each.
+const NAMES: [&str; 3] = ["LL", "LL128", "simple"];
+const ALL: u32 = 0b111;
+const SIMPLE: u32 = 0b100;
+/// NCCL's default is not [`ALL`]: it leaves out LL128 on some hardware.
+const UNSET: u32 = 0b1111;
+const BITS: usize = 4;
+
+const SENDRECV_LL: u32 = 1 << (BITS * COLLECTIVES.len());
+
+/// [`BITS`] for each of [`COLLECTIVES`], and then [`SENDRECV_LL`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Protocols(pub(crate) u32);
+
+impl Protocols {
+    pub(crate) fn from_env() -> Self {
+        Self::read(|name| environment::get(name).map(|value| value.to_string_lossy().into()))
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<String>) -> Self {
+        let is = |name, number| variable(name).map(|value| value.trim() == number);
+        // Send/recv ignores NCCL_PROTO, and uses LL on any connection that has a buffer for it.
+        let has_ll_buffers = is("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "0") == Some(false)
+            || is("NCCL_NET_SHARED_BUFFERS", "1") == Some(false);
+        let uses_ll = has_ll_buffers && is(LL_THRESHOLD, "0") != Some(true);
+        let sets = parse(&variable(PROTO).unwrap_or_default());
+        Self((sets.iter().rev()).fold(u32::from(uses_ll), |bits, set| bits << BITS | set))
+    }
+
+    fn by_collective(self) -> [u32; COLLECTIVES.len()] {
+        std::array::from_fn(|index| self.0 >> (BITS * index) & UNSET)
+    }
+
+    pub(crate) fn collectives_are_simple(self) -> bool {
+        self.by_collective().iter().all(|&set| set == SIMPLE)
+    }
+
+    pub(crate) fn sendrecv_uses_ll(self) -> bool {
+        self.0 & SENDRECV_LL != 0
+    }
+}
+
+/// NCCL takes a list of protocols, or after `^` a list of those to leave out. From 2.24 more may
+/// follow, each for one collective, as in `LL,simple;allreduce:^LL`.
+fn parse(value: &str) -> [u32; COLLECTIVES.len()] {
+    let mut sets = [UNSET; _];
+    for entry in value.split(';').map(str::trim).filter(|it| !it.is_empty()) {
+        let (only, list) = entry.split_once(':').unwrap_or(("", entry));
+        let is_listed = |name: &str| {
+            (list.trim_start_matches('^').split(',')).any(|it| it.eq_ignore_ascii_case(name))
+        };
+        let listed =
+            (NAMES.iter().rev()).fold(0, |set, name| set << 1 | u32::from(is_listed(name)));
+        for (set, collective) in sets.iter_mut().zip(COLLECTIVES) {
+            if only.is_empty() || only.eq_ignore_ascii_case(collective) {
+                *set = if list.starts_with('^') {
+                    ALL ^ listed
+                } else {
+                    listed
+                };
+            }
+        }
+    }
+    sets
+}
+
+/// As a value of `NCCL_PROTO`.
+impl fmt::Display for Protocols {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |set: u32| match set {
+            UNSET => "unset".into(),
+            0 => "none".into(),
+            _ => {
+                let chosen = (0..NAMES.len()).filter(|bit| set >> bit & 1 == 1);
+                Vec::from_iter(chosen.map(|bit| NAMES[bit])).join(",")
+            }
+        };
+        let sets = self.by_collective();
+        f.write_str(&list(sets[0]))?;
+        let mut others = (COLLECTIVES.iter().zip(sets)).filter(|&(_, set)| set != sets[0]);
+        others.try_for_each(|(collective, set)| write!(f, ";{collective}:{}", list(set)))
+    }
+}
+
+/// Two ends whose protocols differ, ours first.
+#[derive(Debug)]
+pub(crate) struct Disagreement(pub(crate) [(HostName, Protocols); 2]);
+
+impl fmt::Display for Disagreement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [(here, ours), (there, theirs)] = self.0;
+        if ours.by_collective() != theirs.by_collective() {
+            return write!(
+                f,
+                "{PROTO} is {ours} here on {here}, and {theirs} on {there}, so NCCL would hang. Give \
+                 every rank the same value. {PROTO}=simple suits any mix of hosts"
+            );
+        }
+        let (with, without) = match ours.sendrecv_uses_ll() {
+            true => (here, there),
+            false => (there, here),
+        };
+        write!(
+            f,
+            "send/recv would use LL on {with}, and not on {without}, so NCCL would hang. Set \
+             {LL_THRESHOLD}=0 on every rank"
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of(value: &str) -> Protocols {
+        Protocols::read(|name| (name == PROTO).then(|| value.into()))
+    }
+
+    #[test]
+    fn only_a_value_that_rules_out_both_ll_protocols_is_safe() {
+        for safe in [
+            "simple",
+            "Simple",
+            " SIMPLE\r",
+            "^LL,LL128",
+            "^ll128,ll",
+            "simple;reduce:^LL,LL128",
+        ] {
+            assert!(of(safe).collectives_are_simple(), "{safe}");
+            assert_eq!(of(safe), of("simple"));
+        }
+        for risky in [
+            "",
+            "LL",
+            "LL128",
+            "simple,LL",
+            "^LL",
+            "^LL128",
+            "^simple",
+            "allreduce:simple",
+            "simple;AllGather:LL",
+        ] {
+            assert!(!of(risky).collectives_are_simple(), "{risky}");
+        }
+    }
+
+    #[test]
+    fn a_value_is_shown_by_what_it_means() {
+        for (value, shown) in [
+            ("", "unset"),
+            ("Simple,ll128,LL", "LL,LL128,simple"),
+            ("^LL128", "LL,simple"),
+            ("\x1b[2J", "none"),
+            ("AllReduce:^ll", "unset;allreduce:LL128,simple"),
+            ("^LL128;reduce:LL128;", "LL,simple;reduce:LL128"),
+        ] {
+            assert_eq!(of(value).to_string(), shown);
+        }
+    }
+}
