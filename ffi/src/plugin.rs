@@ -108,7 +108,9 @@ impl Plugin {
                 .map(|path| intern(path.as_os_str().as_bytes())),
             guid: spec.guid,
             ptr_support: pointers,
-            reg_is_global: spec.global_registrations,
+            // NCCL 2.20 to 2.23 would send whole user buffers and count on a shorter receive to cut
+            // them, which a tagged receive does not.
+            reg_is_global: spec.global_registrations && spec.protocol == Protocol::Rdma,
             speed_mbps: spec.speed_mbps.try_into().unwrap_or(c_int::MAX),
             port: spec.port.into(),
             latency_us: config.net_latency_us.unwrap_or(0.0),

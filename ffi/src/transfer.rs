@@ -53,14 +53,27 @@ unsafe fn slice<'a>(data: *mut c_void, size: impl Size, mhandle: *mut c_void) ->
         .slice(start, len)?)
 }
 
+/// NCCL 2.20 to 2.23 flush the size just received at the address after it, where only one byte is
+/// sure to be registered. So a flush ignores the size, and reads what it can from `data` on.
+unsafe fn slice_to_flush<'a>(data: *mut c_void, mhandle: *mut c_void) -> Result<Slice<'a>> {
+    // SAFETY: NCCL's promise.
+    let registration = &unsafe { pointers::object::<MemoryHandle>(mhandle) }?.value;
+    let end = (registration.as_ref()).map_or(0, |it| it.memory().start + it.memory().len);
+    // SAFETY: NCCL's promise.
+    unsafe { slice(data, end.saturating_sub(data.addr()).max(1), mhandle) }
+}
+
+/// A buffer as NCCL names it: its address, size and memory handle.
+type Buffer<S> = (*mut c_void, S, *mut c_void);
+
 /// The `count` buffers of a receive or a flush.
 #[inline(always)]
-unsafe fn slices<'a, S: Size + 'a>(
+unsafe fn buffers<'a, S: Size + 'a>(
     count: c_int,
     data: *mut *mut c_void,
     sizes: *mut S,
     mhandles: *mut *mut c_void,
-) -> Result<impl ExactSizeIterator<Item = Result<Slice<'a>>>> {
+) -> Result<impl ExactSizeIterator<Item = Buffer<S>> + 'a> {
     let in_range = usize::try_from(count)
         .ok()
         .filter(|count| (1..=MAX_GROUP).contains(count));
@@ -78,10 +91,9 @@ unsafe fn slices<'a, S: Size + 'a>(
             pointers::array(mhandles, count, "the array of memory handles")?,
         )
     };
-    // SAFETY: NCCL's promise.
     Ok((0..count).map(
         #[inline(always)]
-        |index| unsafe { slice(data[index], sizes[index], mhandles[index]) },
+        |index| (data[index], sizes[index], mhandles[index]),
     ))
 }
 
@@ -143,7 +155,11 @@ pub(crate) unsafe extern "C" fn irecv<S: Size>(
 ) -> ResultCode {
     let receive = |end: &mut End| {
         // SAFETY: NCCL's promise.
-        let mut slices = unsafe { slices(count, data, sizes, mhandles) }?;
+        let mut slices = unsafe { buffers(count, data, sizes, mhandles) }?.map(
+            #[inline(always)]
+            // SAFETY: NCCL's promise.
+            |(data, size, mhandle)| unsafe { slice(data, size, mhandle) },
+        );
         // SAFETY: NCCL's promise.
         let tags = unsafe { pointers::array(tags, slices.len(), "the array of tags") }?;
         if let [tag] = *tags
@@ -171,13 +187,16 @@ pub(crate) unsafe extern "C" fn iflush(
 ) -> ResultCode {
     let flush = |end: &mut End| {
         // The buffers are on one GPU, so a read of any of them flushes them all.
-        let mut last = Slice::EMPTY;
+        let mut last = None;
         // SAFETY: NCCL's promise.
-        for slice in unsafe { slices(count, data, sizes, mhandles) }? {
-            last = Some(slice?)
-                .filter(|slice| !slice.is_empty())
-                .unwrap_or(last);
+        for (data, size, mhandle) in unsafe { buffers(count, data, sizes, mhandles) }? {
+            last = (size.get()? > 0).then_some((data, mhandle)).or(last);
         }
+        let last = match last {
+            // SAFETY: NCCL's promise.
+            Some((data, mhandle)) => unsafe { slice_to_flush(data, mhandle) }?,
+            None => Slice::EMPTY,
+        };
         let request = end.receiver()?.flush(last)?;
         // SAFETY: NCCL's promise.
         if let Some(gpu) = &unsafe { pointers::object::<Comm>(comm) }?.value.gpu

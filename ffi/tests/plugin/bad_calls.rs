@@ -294,14 +294,16 @@ fn numbers_out_of_range_are_refused() {
         for count in [c_int::MIN, -1, 0, 9, c_int::MAX] {
             Group { count, ..good }.assert_invalid(table, &format!("must be 1 to 8, is {count}"));
         }
+        let (into, past_the_end) = (&scene.into, scene.into.as_ptr().wrapping_add(LEN).cast());
         Group {
-            size: Some(c_int::MAX),
+            data: Some(past_the_end),
             ..good
         }
         .assert_invalid(table, "outside their registration");
         let (comm, data, mut out) = (comms.0.as_ptr(), from.as_ptr().cast(), NULL);
         invalid! {
             "outside their registration" => table.isend(comm, data, LEN + 1, 0, from.mhandle(), &mut out);
+            "outside their registration" => table.irecv(good.comm, 1, &mut into.as_ptr().cast(), Some(&mut [c_int::MAX as usize]), &mut 0, &mut into.mhandle(), &mut out);
             "CUDA memory" => table.reg_mr(comm, data, LEN, PtrKind::CUDA, &mut out);
             "must be host (1) or CUDA (2)" => table.reg_mr(comm, data, LEN, PtrKind::empty(), &mut out);
             "descriptor is -1" => table.reg_mr_dma_buf(comm, data, LEN, PtrKind::HOST, 0, -1, &mut out);

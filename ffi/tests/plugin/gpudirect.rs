@@ -1,12 +1,15 @@
 //! What the plugin offers of GPUDirect, and how it flushes, as only the simulator can show.
 
-use multirail_nccl_abi::PtrKind;
+use std::ptr::null_mut;
+
+use multirail_nccl_abi::{PtrKind, Version};
 
 use crate::buffers::{Memory, read, register};
 use crate::job::Job;
 use crate::rank::pair;
+use crate::raw::{NULL, RawComm};
 use crate::setup::Setup;
-use crate::traffic::{MIB, assert_filled, assert_usable, carry, finish, put_message};
+use crate::traffic::{KIB, MIB, assert_filled, assert_usable, carry, finish, put_message};
 
 const PROTOCOLS: [Setup; 2] = [Setup::P5, Setup::P4D];
 
@@ -61,18 +64,58 @@ fn without_a_cuda_driver_only_host_memory_is_offered() {
     }
 }
 
+/// Under SENDRECV, NCCL 2.20 to 2.23 would count on a receive to cut a registered send.
 #[test]
-fn registrations_are_global_unless_the_cache_is_off() {
-    for setup in PROTOCOLS {
+fn registrations_are_global_under_rdma_unless_the_cache_is_off() {
+    for (setup, is_rdma) in PROTOCOLS.into_iter().zip([true, false]) {
         for cache_disabled in [false, true] {
             Job::of(1)
                 .on(setup)
+                .version(Version::V8)
                 .set("OFI_NCCL_MR_CACHE_DISABLE", cache_disabled)
                 .run(|rank| {
-                    assert_eq!(rank.init()?.properties(0)?.reg_is_global, !cache_disabled);
+                    let is_global = rank.init()?.properties(0)?.reg_is_global;
+                    assert_eq!(is_global, is_rdma && !cache_disabled);
                     Ok(())
                 });
         }
+    }
+}
+
+/// As NCCL 2.20 to 2.23 do when a registered receive is met by a shorter send.
+#[test]
+fn a_flush_may_give_the_size_received_with_the_address_after_it() {
+    const CHUNK: usize = 512 * KIB;
+    for (setup, left) in PROTOCOLS
+        .into_iter()
+        .flat_map(|it| [(it, CHUNK / 2), (it, 1)])
+    {
+        let job = Job::of(1).on(setup.with(Memory::GpuPointer)).strict();
+        job.version(Version::V8).run(|rank| {
+            let (context, table) = (rank.init()?, *rank.load().table());
+            let comms = pair(&context, &context)?;
+            let mut from = register(&comms.0, CHUNK)?;
+            let mut into = register(&comms.1, CHUNK + left)?;
+            put_message(&mut from, CHUNK, 1);
+            carry(&comms, &from, &mut into, CHUNK)?;
+
+            let (receiver, mut request) = (RawComm(&table, comms.1.as_ptr()), NULL);
+            let (mut after, mut size) = (into.as_ptr().wrapping_add(CHUNK).cast(), CHUNK as _);
+            // SAFETY: each array has one entry, and nothing else uses the connection.
+            unsafe {
+                table.iflush(
+                    receiver.1,
+                    1,
+                    &mut after,
+                    &mut size,
+                    &mut into.mhandle(),
+                    &mut request,
+                )?;
+                receiver.finish(request, null_mut())?;
+            }
+            assert_filled(&read(&into, CHUNK), 1);
+            Ok(())
+        });
     }
 }
 
