@@ -8,6 +8,7 @@ use std::{mem, process};
 
 use multirail::config::{Note, Protocol, Report};
 use multirail::gpu::GpuDirect;
+use multirail::topology::HostHash;
 use multirail::{MAX_CONNECTIONS, MAX_GROUP, Runtime};
 use multirail_nccl_abi::{MemberDevices, Properties, PtrKind};
 
@@ -33,7 +34,7 @@ pub(crate) struct Plugin {
 
 impl Plugin {
     /// The plugin, started if need be. `pin` keeps it until the process ends.
-    pub(crate) fn start(pin: bool) -> Result<Arc<Self>> {
+    pub(crate) fn start(pin: bool, hash: HostHash) -> Result<Arc<Self>> {
         let mut state = lock(&STATE);
         let plugin = match state.current.upgrade() {
             Some(plugin) if !plugin.is_inherited() => plugin,
@@ -43,7 +44,7 @@ impl Plugin {
             }
         };
         // NCCL reads the file for each communicator, and a cleaner may have removed it meanwhile.
-        steering::offer_topology(plugin.runtime.nccl_topology());
+        steering::offer_topology(plugin.runtime.nccl_topology(hash).as_deref());
         state.current = Arc::downgrade(&plugin);
         if pin {
             state.pinned = Some(Arc::clone(&plugin));

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use multirail::Error;
 use multirail::gpu::GpuDirect;
 use multirail::raw::{DmaBuf, Engine, Memory, MemoryKind};
+use multirail::topology::HostHash;
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, PtrKind, ResultCode, VersionedProperties};
 
 use crate::comm::{Comm, Direction, End, MemoryHandle};
@@ -21,10 +22,10 @@ use crate::pointers::{self, Out};
 use crate::session::Session;
 use crate::{listeners, logger};
 
-pub(crate) fn init_for_good(logger: Option<Logger>) -> ResultCode {
+pub(crate) fn init_for_good(logger: Option<Logger>, hash: HostHash) -> ResultCode {
     guard("init", || {
         logger::install(logger);
-        Plugin::start(true).map(drop)
+        Plugin::start(true, hash).map(drop)
     })
 }
 
@@ -34,7 +35,7 @@ pub(crate) unsafe fn init(context: *mut *mut c_void, logger: Option<Logger>) -> 
         // SAFETY: NCCL's promise.
         let context =
             unsafe { Out::starting_at(null_mut(), context, "the place for the context") }?;
-        context.set(contexts::insert(Plugin::start(false)?));
+        context.set(contexts::insert(Plugin::start(false, HostHash::From2_26)?));
         Ok(())
     })
 }

@@ -7,6 +7,7 @@
 use std::ffi::{c_int, c_void};
 
 use multirail::raw::DmaBuf;
+use multirail::topology::HostHash;
 use multirail_nccl_abi::{
     CommConfig, DeviceHandle, Logger, NetV6, NetV7, NetV8, NetV9, NetV10, NetV11, NetV12,
     PluginName, Profiler, PtrKind, ResultCode,
@@ -35,11 +36,11 @@ macro_rules! adapters {
 }
 
 extern "C" fn init_v6(logger: Option<Logger>) -> ResultCode {
-    setup::init_for_good(logger)
+    setup::init_for_good(logger, HostHash::Before2_26)
 }
 
 extern "C" fn init_v10(logger: Option<Logger>, _: Option<Profiler>) -> ResultCode {
-    setup::init_for_good(logger)
+    setup::init_for_good(logger, HostHash::From2_26)
 }
 
 adapters! {

@@ -10,6 +10,7 @@ use crate::discovery::{DeviceSpec, Survey, nic_towards};
 use crate::gpu::{self, Flush};
 use crate::monitor::{Monitor, Subject};
 use crate::raw::{ConnectOptions, Connecting, Context, Engine, System};
+use crate::topology::HostHash;
 use crate::upkeep::{Ticket, Upkeep};
 use crate::{Endpoint, Error, Handle, TransferError, lock, system, tracing};
 
@@ -24,8 +25,7 @@ struct Shared {
     /// Declared first, so that the thread ends before any device closes.
     upkeep: Upkeep,
     config: Config,
-    specs: Vec<DeviceSpec>,
-    nccl_topology: Option<String>,
+    survey: Survey,
     /// By device.
     open: Vec<Mutex<OpenDevice>>,
 }
@@ -68,8 +68,12 @@ impl Tenancy {
     }
 
     fn open_courier(&self, theirs: &Terms) -> Option<Engine> {
-        let Shared { config, specs, .. } = &*self.runtime.0;
-        let nic = nic_towards(theirs, specs[self.device].rails[0].description(), config)?;
+        let Shared { config, survey, .. } = &*self.runtime.0;
+        let nic = nic_towards(
+            theirs,
+            survey.devices[self.device].rails[0].description(),
+            config,
+        )?;
         let mut options = Options::default();
         (options.protocol, options.cache_registrations) = (nic.description().protocol, false);
         let domain = Domain::open(&nic, config.queue_depth).ok()?;
@@ -94,15 +98,13 @@ impl Runtime {
             multirail_warnings::lift_limit();
         }
         let survey = Survey::take(&config)?;
-        let (nccl_topology, specs) = (survey.nccl_topology(&config), survey.devices);
         let upkeep =
             Upkeep::start(Monitor::new(config.trace_folder.clone())).map_err(Error::Thread)?;
-        let open = specs.iter().map(|_| Mutex::default()).collect();
+        let open = survey.devices.iter().map(|_| Mutex::default()).collect();
         Ok(Self(Arc::new(Shared {
             upkeep,
             config,
-            specs,
-            nccl_topology,
+            survey,
             open,
         })))
     }
@@ -114,19 +116,19 @@ impl Runtime {
 
     /// The devices, by number.
     pub fn devices(&self) -> &[DeviceSpec] {
-        &self.0.specs
+        &self.0.survey.devices
     }
 
     /// What to give NCCL in `NCCL_TOPO_FILE`, if it would otherwise misjudge the devices.
-    pub fn nccl_topology(&self) -> Option<&str> {
-        self.0.nccl_topology.as_deref()
+    pub fn nccl_topology(&self, hash: HostHash) -> Option<String> {
+        self.0.survey.nccl_topology(self.config(), hash)
     }
 
     /// The device with this number.
     pub fn device(&self, device: usize) -> Result<&DeviceSpec, Error> {
-        self.0.specs.get(device).ok_or(Error::NoSuchDevice {
+        self.devices().get(device).ok_or(Error::NoSuchDevice {
             device,
-            count: self.0.specs.len(),
+            count: self.devices().len(),
         })
     }
 

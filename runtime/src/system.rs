@@ -81,8 +81,11 @@ pub(crate) fn boot_id() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
+pub(crate) fn full_host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default()
+}
+
 /// What peers are to call this host.
 pub(crate) fn host_name() -> HostName {
-    let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-    HostName::new(name.trim())
+    HostName::new(full_host_name().trim())
 }

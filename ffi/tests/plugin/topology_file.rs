@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use multirail_nccl_abi::Version;
 use multirail_nccl_abi::client::log::Capture;
 
 use crate::fork::in_a_forked_child;
@@ -58,6 +59,46 @@ fn it_lists_the_first_nic_of_each_device_that_is_there() {
             Ok(())
         });
     }
+}
+
+fn host_hashes() -> Vec<String> {
+    let xml = contents();
+    let tags = xml.split("<cpu ").skip(1);
+    tags.map(|tag| tag.split([' ', '/', '>']).nth(1).unwrap().into())
+        .collect()
+}
+
+/// The hashes are what NCCL 2.21.5 and 2.26.2 make of that id.
+#[test]
+fn each_cpu_has_the_host_hash_of_the_nccl_that_calls() {
+    for (version, hash) in [
+        (Version::V8, "0xbf1e7f3d717c7d0a"),
+        (Version::V9, "0xbf1e7f3d717c7d0a"),
+        (Version::V10, "0x6917e9d06a2390c0"),
+    ] {
+        let job = Job::of(1).on(Setup::P5).version(version);
+        job.set("NCCL_HOSTID", "ip-10-0-0-7").run(|rank| {
+            rank.init()?;
+            assert_eq!(host_hashes(), [&*format!(r#"host_hash="{hash}""#); 2]);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn without_nccl_hostid_the_hash_is_of_the_hosts_name_and_boot_id() {
+    Job::of(1).on(Setup::P5).version(Version::V10).run(|rank| {
+        rank.init()?;
+        let own = host_hashes();
+        let read = |file| fs::read_to_string(format!("/proc/sys/kernel/{file}")).unwrap();
+        let id = (read("hostname") + &read("random/boot_id")).replace('\n', "");
+        for (id, is_the_same) in [(&*id, true), ("another", false)] {
+            set_path("NCCL_HOSTID", id.as_ref());
+            rank.init()?;
+            assert_eq!(host_hashes() == own, is_the_same);
+        }
+        Ok(())
+    });
 }
 
 #[test]

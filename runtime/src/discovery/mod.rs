@@ -17,7 +17,7 @@ pub(crate) use self::search::nic_towards;
 pub use self::selection::{Reason, Refusal};
 use crate::config::{Config, Protocol};
 use crate::gpu::{self, GpuDirect};
-use crate::topology::{Group, Topology};
+use crate::topology::{Group, HostHash, Topology};
 
 /// Chooses a provider, and groups its NICs into devices. There is at least one.
 pub fn discover(config: &Config) -> Result<Vec<DeviceSpec>, DiscoveryError> {
@@ -25,6 +25,7 @@ pub fn discover(config: &Config) -> Result<Vec<DeviceSpec>, DiscoveryError> {
 }
 
 /// The devices, and the tree from which they were made.
+#[derive(Debug)]
 pub(crate) struct Survey {
     pub(crate) devices: Vec<DeviceSpec>,
     topology: Topology,
@@ -66,10 +67,11 @@ impl Survey {
 
     /// NCCL hangs a device with no PCI path off the file's first CPU, and fails if it has learnt
     /// nothing of that one. So every device must have a path.
-    pub(crate) fn nccl_topology(&self, config: &Config) -> Option<String> {
+    pub(crate) fn nccl_topology(&self, config: &Config, hash: HostHash) -> Option<String> {
         let uplinks: Option<Vec<_>> = self.devices.iter().map(DeviceSpec::uplink).collect();
         let hidden = config.platform.and_then(|platform| platform.hidden);
-        self.topology.nccl_xml(&uplinks?, hidden)
+        self.topology
+            .nccl_xml(&uplinks?, hidden, hash.of_this_host())
     }
 }
 

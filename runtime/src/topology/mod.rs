@@ -14,6 +14,7 @@
 //! ```
 
 mod grouping;
+mod host_hash;
 mod hwloc;
 mod nccl;
 #[cfg(test)]
@@ -25,6 +26,7 @@ use std::collections::BTreeMap;
 pub use multirail_fabric::PciAddress;
 
 pub(crate) use self::grouping::Group;
+pub use self::host_hash::HostHash;
 pub use self::hwloc::TopologyError;
 pub(crate) use self::nccl::{Hidden, Uplink};
 pub use self::tree::{Node, Part};

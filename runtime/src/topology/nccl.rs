@@ -38,7 +38,12 @@ struct Elements(BTreeMap<String, Elements>);
 
 impl Topology {
     /// The file for `devices`, unless NCCL needs none.
-    pub(crate) fn nccl_xml(&self, devices: &[Uplink], hidden: Option<Hidden>) -> Option<String> {
+    pub(crate) fn nccl_xml(
+        &self,
+        devices: &[Uplink],
+        hidden: Option<Hidden>,
+        host_hash: u64,
+    ) -> Option<String> {
         let gpus: Vec<_> = self.gpus().collect();
         let hidden = hidden.filter(|hidden| {
             let is_hidden = |gpu| match hidden {
@@ -48,9 +53,9 @@ impl Topology {
             !gpus.is_empty() && gpus.iter().all(is_hidden)
         });
         let mut system = Elements::default();
-        // Older NCCLs take a node that they add themselves to be on another host than these.
+        // If the hash is not NCCL's after all, it takes a node that it adds to be on another host.
         for &node in &self.numa_nodes {
-            system.add([cpu(Some(node))]);
+            system.add([cpu(host_hash, Some(node))]);
         }
         let mut is_needed = false;
         for device in devices {
@@ -59,13 +64,16 @@ impl Topology {
             };
             let link = device.summed_mbps.map(link).unwrap_or_default();
             let last_node = self.numa_nodes.last().copied();
-            system.add(way_to(nic, hidden, last_node).chain([pci(device.nic) + &link]));
+            system.add(way_to(nic, host_hash, hidden, last_node).chain([pci(device.nic) + &link]));
             is_needed |= hidden.is_some() || device.summed_mbps.is_some();
         }
         if hidden.is_some() {
             for (index, &gpu) in gpus.iter().enumerate() {
                 let node = (self.numa_nodes).get(index * self.numa_nodes.len() / gpus.len());
-                system.add(way_to(&self.functions[&gpu], hidden, node.copied()).chain([pci(gpu)]));
+                system.add(
+                    way_to(&self.functions[&gpu], host_hash, hidden, node.copied())
+                        .chain([pci(gpu)]),
+                );
             }
         }
         is_needed.then(|| format!("<system version=\"1\">\n{system:2}</system>\n"))
@@ -74,6 +82,7 @@ impl Topology {
 
 fn way_to(
     function: &Function,
+    host_hash: u64,
     hidden: Option<Hidden>,
     hidden_node: Option<usize>,
 ) -> impl Iterator<Item = String> {
@@ -91,13 +100,13 @@ fn way_to(
         }
         _ => (function.numa_node, None),
     };
-    let top = [cpu(node)].into_iter().chain(restored);
+    let top = [cpu(host_hash, node)].into_iter().chain(restored);
     top.chain(function.switches().map(switch))
 }
 
-fn cpu(numa_node: Option<usize>) -> String {
+fn cpu(host_hash: u64, numa_node: Option<usize>) -> String {
     let id = numa_node.map_or("-1".into(), |node| node.to_string());
-    format!(r#"cpu numaid="{id}""#)
+    format!(r#"cpu numaid="{id}" host_hash="{host_hash:#x}""#)
 }
 
 fn pci(address: PciAddress) -> String {

@@ -70,7 +70,7 @@ fn xml(
         summed_mbps: (rails.len() > 1).then_some(rails.len() as u32 * gbps * 1000),
     };
     let devices: Vec<_> = topology.group(nics).into_iter().map(uplink).collect();
-    topology.nccl_xml(&devices, hidden)
+    topology.nccl_xml(&devices, hidden, 0xc0ffee)
 }
 
 #[test]
@@ -244,7 +244,7 @@ fn nccl_is_told_of_a_link_as_wide_as_each_device_and_of_no_other_nic() {
     assert_eq!(
         xml(&topology, &visible, 100, None).unwrap(),
         r#"<system version="1">
-  <cpu numaid="0">
+  <cpu numaid="0" host_hash="0xc0ffee">
     <pci busid="0000:45:00.0" class="0x060400">
       <pci busid="0000:4f:00.0" link_speed="32.0 GT/s PCIe" link_width="16"/>
     </pci>
@@ -252,7 +252,7 @@ fn nccl_is_told_of_a_link_as_wide_as_each_device_and_of_no_other_nic() {
       <pci busid="0000:61:00.0" link_speed="32.0 GT/s PCIe" link_width="8"/>
     </pci>
   </cpu>
-  <cpu numaid="1">
+  <cpu numaid="1" host_hash="0xc0ffee">
     <pci busid="0000:bc:00.0" class="0x060400">
       <pci busid="0000:c9:00.0"/>
     </pci>
