@@ -35,6 +35,9 @@ pub struct Memory {
     pub kind: MemoryKind,
     /// Set if the range is to be registered through a dmabuf.
     pub dmabuf: Option<DmaBuf>,
+    /// Tells the memory behind these addresses from any that was there before. A registration is
+    /// shared only with ranges that have the same. Leave it 0 if no registration outlives its memory.
+    pub allocation: u64,
 }
 
 impl Memory {
@@ -45,6 +48,7 @@ impl Memory {
             len,
             kind,
             dmabuf: None,
+            allocation: 0,
         }
     }
 

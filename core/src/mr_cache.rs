@@ -38,8 +38,8 @@ type SharedRegion<R> = FallibleArc<Region<R>>;
 
 /// Shares registrations `R` between all users of the same memory.
 ///
-/// A range hits if it lies inside one registered range of the same kind, and both or neither go
-/// through a dmabuf. Descriptors are not compared: each export of a buffer makes a new one.
+/// A range hits if it lies inside one registered range of the same kind and allocation, and both or
+/// neither go through a dmabuf. Descriptors are not compared: each export of a buffer makes a new one.
 ///
 /// A registration serves hits only while the lease that created it lives. After that its memory
 /// may have been freed and mapped anew, so the remaining leases keep it to themselves.

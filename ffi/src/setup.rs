@@ -160,7 +160,8 @@ pub(crate) unsafe fn register(
             let range = (data.expose_provenance(), len?);
             let memory = describe(range, kind, dmabuf, comm.value.gpu)?;
             let fill = |handle: &mut _| match memory {
-                // SAFETY: NCCL keeps the memory until `deregMr`, and leaves alone what is in flight.
+                // SAFETY: NCCL keeps the memory while it has requests on it, and leaves alone what is in
+                // flight. It may free GPU memory before `deregMr`, so that names its allocation.
                 Some(memory) => unsafe { cover(handle, &comm.value.engine, memory) },
                 None => Ok(()),
             };
@@ -204,11 +205,10 @@ fn describe(
     if start == 0 {
         return Err(Cause::Null("the memory to register").into());
     }
-    let kind = match gpu {
-        Some(gpu) => gpu.kind_at(start).ok_or(Cause::NotOnGpu(start))?,
-        None => MemoryKind::Host,
+    let mut memory = match gpu {
+        Some(gpu) => gpu.memory_at(start, len).ok_or(Cause::NotOnGpu(start))?,
+        None => Memory::new(start, len, MemoryKind::Host),
     };
-    let mut memory = Memory::new(start, len, kind);
     memory.dmabuf = dmabuf;
     Ok(Some(memory))
 }

@@ -12,7 +12,7 @@
 
 use alloc::boxed::Box;
 
-use super::tree::{Node, Point, Tree};
+use super::tree::{Node, Point, Space, Tree};
 use crate::memory::{Memory, MemoryKind};
 use crate::sync::{AtomicU16, AtomicU64, Mutex, Ordering};
 
@@ -25,7 +25,7 @@ static_assertions::const_assert!(SHARD_BITS < u16::BITS);
 /// A non-empty range in one of several address spaces.
 #[derive(Clone, Copy)]
 pub(super) struct Span {
-    space: u64,
+    space: Space,
     first: u64,
     last: u64,
 }
@@ -38,7 +38,10 @@ impl Span {
             MemoryKind::Cuda(ordinal) => u64::from(ordinal) + 1,
         };
         Self {
-            space: device << 1 | u64::from(memory.dmabuf.is_some()),
+            space: (
+                memory.allocation,
+                device << 1 | u64::from(memory.dmabuf.is_some()),
+            ),
             first: memory.start as u64,
             last: (memory.start + (memory.len - 1)) as u64,
         }

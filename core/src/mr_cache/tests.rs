@@ -137,14 +137,18 @@ fn memory() -> impl Strategy<Value = Memory> {
     let kind =
         prop::sample::select(&[MemoryKind::Host, MemoryKind::Cuda(0), MemoryKind::Cuda(1)][..]);
     let len = prop_oneof![1..PAGE, 1..8 * PAGE, 1..100 * PAGE];
-    (0..70 * PAGE, len, kind, any::<bool>()).prop_map(|(start, len, kind, dmabuf)| Memory {
-        dmabuf: dmabuf.then_some(DMABUF),
-        ..Memory::new(start, len, kind)
-    })
+    (0..70 * PAGE, len, kind, any::<bool>(), 0..2u64).prop_map(
+        |(start, len, kind, dmabuf, allocation)| Memory {
+            allocation,
+            dmabuf: dmabuf.then_some(DMABUF),
+            ..Memory::new(start, len, kind)
+        },
+    )
 }
 
 fn serves(registered: &Memory, wanted: &Memory) -> bool {
     (registered.kind, registered.dmabuf) == (wanted.kind, wanted.dmabuf)
+        && registered.allocation == wanted.allocation
         && registered.contains(wanted.start, wanted.len)
 }
 

@@ -6,8 +6,11 @@ use core::cmp::Ordering;
 
 use allocator_api2::boxed::Box;
 
+/// Names an address space.
+pub(super) type Space = (u64, u64);
+
 /// An address space, and an address in it.
-pub(super) type Point = (u64, u64);
+pub(super) type Point = (Space, u64);
 
 /// A range's first and last points.
 type Bounds = (Point, Point);
@@ -162,7 +165,7 @@ mod tests {
     /// Checks the balance and the summaries, and returns the tree's height and reach.
     fn audit(tree: &Tree<Bounds>) -> (u8, Point) {
         let Some(node) = &tree.0 else {
-            return (0, (0, 0));
+            return (0, Point::default());
         };
         let [left, right] = node.children.each_ref().map(audit);
         assert!(left.0.abs_diff(right.0) <= 1);
@@ -172,7 +175,8 @@ mod tests {
     }
 
     fn bounds() -> impl Strategy<Value = Bounds> {
-        (0..2u64, 0..16u64, 0..6u64).prop_map(|(space, at, len)| ((space, at), (space, at + len)))
+        (0..2u64, 0..16u64, 0..6u64)
+            .prop_map(|(space, at, len)| (((space, 0), at), ((space, 0), at + len)))
     }
 
     proptest! {

@@ -65,6 +65,9 @@ impl<P: Platform> Engine<P> {
     /// received or read into nothing else may read or write them, except as a device polls for flags. That
     /// lasts until the request is reported done, or the registration is dropped.
     ///
+    /// Device memory that names its [`allocation`](Memory::allocation) may be freed sooner, once
+    /// nothing is in flight on it or exported from it, if the registration is then only dropped.
+    ///
     /// Bytes that are [exported](super::Receiver::export) are shared with the peer from then on, and
     /// may only be accessed atomically.
     ///

@@ -11,7 +11,10 @@ use std::sync::OnceLock;
 use std::{ptr, slice};
 
 use super::contexts::{self, CaptureMode};
-use super::{DEVICES, Export, Failure, Ordinal, Result, is_gpu_address, memory, result_name};
+use super::memory::Description;
+use super::{
+    DEVICES, Export, Failure, Ordinal, Result, check, is_gpu_address, memory, result_name,
+};
 use crate::memory::page_bytes;
 use crate::settings::GpuSettings;
 
@@ -30,32 +33,28 @@ const ALL_DEVICES: c_int = 200;
 /// Set by `cuInit`.
 static SETTINGS: OnceLock<GpuSettings> = OnceLock::new();
 
-type CUresult = c_uint;
-type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+pub(super) type CUresult = c_uint;
+pub(super) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 fn result(outcome: Result<()>) -> CUresult {
     outcome.map_or_else(|failure| failure as CUresult, |()| 0)
 }
 
 /// Makes a call that needs `cuInit`.
-fn call(body: impl FnOnce(GpuSettings) -> Result<()>) -> CUresult {
+pub(super) fn call(body: impl FnOnce(GpuSettings) -> Result<()>) -> CUresult {
     let settings = SETTINGS.get().ok_or(Failure::NotInitialized);
     result(settings.copied().and_then(body))
 }
 
 /// Likewise, for one that has a result.
-fn answer<T>(out: Out<'_, T>, body: impl FnOnce(GpuSettings) -> Result<T>) -> CUresult {
+pub(super) fn answer<T>(out: Out<'_, T>, body: impl FnOnce(GpuSettings) -> Result<T>) -> CUresult {
     call(|settings| {
         out.ok_or(Failure::InvalidValue)?.write(body(settings)?);
         Ok(())
     })
 }
 
-fn check(condition: bool) -> Result<()> {
-    condition.then_some(()).ok_or(Failure::InvalidValue)
-}
-
-fn ordinal(device: c_int) -> Result<Ordinal> {
+pub(super) fn ordinal(device: c_int) -> Result<Ordinal> {
     let ordinal = usize::try_from(device).ok().filter(|&it| it < DEVICES);
     ordinal.ok_or(Failure::InvalidDevice)
 }
@@ -179,20 +178,40 @@ unsafe extern "C" fn cuPointerGetAttribute(
 ) -> CUresult {
     const CONTEXT: c_uint = 1;
     const MEMORY_TYPE: c_uint = 2;
+    const BUFFER_ID: c_uint = 7;
     const DEVICE_ORDINAL: c_uint = 9;
     const DEVICE_MEMORY: c_uint = 2;
     call(|_| {
         check(!out.is_null())?;
-        let device = memory().owner(address)?;
+        let Description {
+            device, buffer_id, ..
+        } = memory().describe(address)?;
         // SAFETY: the caller's contract, by which the attribute decides the type.
         unsafe {
             match which {
                 CONTEXT => *out.cast() = FIRST_CONTEXT + device,
                 MEMORY_TYPE => *out.cast() = DEVICE_MEMORY,
+                BUFFER_ID => *out.cast() = buffer_id,
                 DEVICE_ORDINAL => *out.cast() = device as c_int,
                 _ => return Err(Failure::InvalidValue),
             }
         }
+        Ok(())
+    })
+}
+
+/// Of memory that is made of several mappings, it gives the one at `address`.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetAddressRange_v2(
+    start: Out<'_, usize>,
+    len: Out<'_, usize>,
+    address: usize,
+) -> CUresult {
+    call(|_| {
+        contexts::required()?;
+        let addresses = memory().describe(address)?.addresses;
+        start.map(|it| it.write(addresses.start));
+        len.map(|it| it.write(addresses.len()));
         Ok(())
     })
 }
@@ -239,11 +258,10 @@ unsafe extern "C" fn cuMemcpyHtoD_v2(to: usize, from: *const u8, len: usize) -> 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyDtoH_v2(to: *mut u8, from: usize, len: usize) -> CUresult {
     copy(to, len, || {
-        let mut memory = memory();
-        let bytes = memory.visible(from, len)?;
-        // SAFETY: the caller's contract.
-        unsafe { to.copy_from(bytes.as_ptr(), len) };
-        Ok(())
+        memory().copy_out(from, len, |offset, bytes| {
+            // SAFETY: the caller's contract.
+            unsafe { to.add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
+        })
     })
 }
 

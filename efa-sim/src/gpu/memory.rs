@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rangemap::{RangeMap, RangeSet};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Failure, Ordinal, Result, arena};
+use super::{Failure, Ordinal, Result, arena, check};
 use crate::memory::page_bytes;
 use crate::rules::broken;
 
@@ -22,6 +22,8 @@ pub(crate) struct Memory {
     /// By the address of their first page.
     allocations: BTreeMap<usize, Allocation>,
     taken: RangeSet<usize>,
+    /// The lengths of the ranges that are kept for mappings, by their first address.
+    reservations: BTreeMap<usize, usize>,
     /// Numbers allocations and the NICs' writes.
     serial: u64,
     /// By NIC, the last of its writes that need no flush, but only time.
@@ -30,7 +32,12 @@ pub(crate) struct Memory {
 
 #[derive(Debug)]
 struct Allocation {
-    pin: Pin,
+    device: Ordinal,
+    first_page: usize,
+    /// Also its buffer id.
+    serial: u64,
+    /// Whether it is mapped into reserved addresses. A range may run on from one such into the next.
+    is_mapping: bool,
     /// The addresses that the client asked for, among those of the pages.
     asked: Range<usize>,
     landed: Vec<u8>,
@@ -46,13 +53,28 @@ struct HiddenWrite {
     time: Instant,
 }
 
-/// Names one allocation, and not a later one at its address.
+/// Names what was at some addresses, and not what is allocated there later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub(crate) struct Pin {
     pub(crate) device: Ordinal,
-    first_page: usize,
+    /// No allocation of those is newer.
     serial: u64,
+}
+
+/// What the driver says of an allocation.
+#[derive(Clone, Debug)]
+pub(super) struct Description {
+    pub(super) device: Ordinal,
+    pub(super) buffer_id: u64,
+    pub(super) addresses: Range<usize>,
+}
+
+/// The share of a range that one allocation holds.
+struct Piece {
+    first_page: usize,
+    in_allocation: Range<usize>,
+    in_range: Range<usize>,
 }
 
 /// What a self read will have made visible: one NIC's earlier writes to one GPU.
@@ -64,9 +86,8 @@ pub(crate) struct Flush {
 }
 
 impl Allocation {
-    fn offsets(&self, address: usize, len: usize) -> Range<usize> {
-        let start = address - self.pin.first_page;
-        start..start + len
+    fn pages(&self) -> Range<usize> {
+        self.first_page..self.first_page + self.landed.len()
     }
 
     fn reveal(&mut self, is_flushed: impl Fn(&HiddenWrite) -> bool) {
@@ -81,73 +102,182 @@ impl Allocation {
 /// As the driver sees it.
 impl Memory {
     /// Takes the lowest free addresses, so that those just freed come back at once.
-    pub(super) fn allocate(&mut self, device: Ordinal, len: usize) -> Result<usize> {
+    fn take(&mut self, len: usize) -> Result<Range<usize>> {
         let arena = arena::addresses().filter(|arena| len <= arena.len());
         let arena = arena.ok_or(Failure::OutOfMemory)?;
-        let slack = usize::from(len < SMALL_BYTES) * SMALL_ALIGNMENT;
-        let pages_len = (slack + len).next_multiple_of(page_bytes());
-        let gap = self.taken.gaps(&arena).find(|gap| gap.len() >= pages_len);
-        let first_page = gap.ok_or(Failure::OutOfMemory)?.start;
-        self.taken.insert(first_page..first_page + pages_len);
+        let len = len.next_multiple_of(page_bytes());
+        let gap = self.taken.gaps(&arena).find(|gap| gap.len() >= len);
+        let start = gap.ok_or(Failure::OutOfMemory)?.start;
+        self.taken.insert(start..start + len);
+        Ok(start..start + len)
+    }
+
+    fn back(
+        &mut self,
+        device: Ordinal,
+        pages: Range<usize>,
+        asked: Range<usize>,
+        is_mapping: bool,
+    ) {
         self.serial += 1;
-        let address = first_page + slack;
         let allocation = Allocation {
-            pin: Pin {
-                device,
-                first_page,
-                serial: self.serial,
-            },
-            asked: address..address + len,
-            landed: vec![0; pages_len],
-            visible: vec![0; pages_len],
+            device,
+            first_page: pages.start,
+            serial: self.serial,
+            is_mapping,
+            asked,
+            landed: vec![0; pages.len()],
+            visible: vec![0; pages.len()],
             hidden: RangeMap::new(),
         };
-        self.allocations.insert(first_page, allocation);
+        self.allocations.insert(pages.start, allocation);
+    }
+
+    pub(super) fn allocate(&mut self, device: Ordinal, len: usize) -> Result<usize> {
+        let slack = usize::from(len < SMALL_BYTES) * SMALL_ALIGNMENT;
+        let pages = self.take(slack + len)?;
+        let address = pages.start + slack;
+        self.back(device, pages, address..address + len, false);
         Ok(address)
     }
 
     pub(super) fn free(&mut self, address: usize) -> Result<()> {
-        let freed = self.free_where(|allocation| allocation.asked.start == address);
-        (freed > 0).then_some(()).ok_or(Failure::InvalidValue)
+        self.free_where(|it| !it.is_mapping && it.asked.start == address)
     }
 
+    /// As when its context is destroyed, which mappings survive.
     pub(super) fn free_all(&mut self, device: Ordinal) {
-        self.free_where(|allocation| allocation.pin.device == device);
+        _ = self.free_where(|it| !it.is_mapping && it.device == device);
     }
 
-    fn free_where(&mut self, is_freed: impl Fn(&Allocation) -> bool) -> usize {
-        let freed = self.allocations.extract_if(.., |_, it| is_freed(it));
-        (freed.map(|(start, it)| self.taken.remove(start..start + it.landed.len()))).count()
+    /// Fails if there is none to free.
+    fn free_where(&mut self, is_freed: impl Fn(&Allocation) -> bool) -> Result<()> {
+        let mut outcome = Err(Failure::InvalidValue);
+        for (_, freed) in self.allocations.extract_if(.., |_, it| is_freed(it)) {
+            if !freed.is_mapping {
+                self.taken.remove(freed.pages());
+            }
+            outcome = Ok(());
+        }
+        outcome
     }
 
-    fn holding(&mut self, address: usize, len: usize) -> Result<&mut Allocation> {
-        let nearest = self.allocations.range_mut(..=address).next_back();
-        (nearest.map(|(_, allocation)| allocation))
-            .filter(|it| it.asked.contains(&address) && len <= it.asked.end - address)
-            .ok_or(Failure::InvalidValue)
+    pub(super) fn reserve(&mut self, len: usize) -> Result<usize> {
+        let pages = self.take(len)?;
+        self.reservations.insert(pages.start, len);
+        Ok(pages.start)
     }
 
-    pub(super) fn owner(&mut self, address: usize) -> Result<Ordinal> {
-        Ok(self.holding(address, 1)?.pin.device)
-    }
-
-    pub(super) fn copy_in(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
-        let allocation = self.holding(address, bytes.len())?;
-        let offsets = allocation.offsets(address, bytes.len());
-        allocation.landed[offsets.clone()].copy_from_slice(bytes);
-        allocation.visible[offsets].copy_from_slice(bytes);
+    pub(super) fn unreserve(&mut self, pages: Range<usize>) -> Result<()> {
+        check(self.reservations.get(&pages.start) == Some(&pages.len()) && self.is_bare(&pages))?;
+        self.reservations.remove(&pages.start);
+        self.taken.remove(pages);
         Ok(())
     }
 
-    pub(super) fn visible(&mut self, address: usize, len: usize) -> Result<&[u8]> {
-        let (settling, now) = (self.settling.clone(), Instant::now());
-        let allocation = self.holding(address, len)?;
-        if !settling.is_empty() {
-            allocation.reveal(|write| {
-                Some(&write.serial) <= settling.get(&write.nic) && write.time + SETTLING_TIME <= now
+    pub(super) fn map(&mut self, device: Ordinal, pages: Range<usize>) -> Result<()> {
+        let reservation = self.reservations.range(..=pages.start).next_back();
+        check(
+            reservation.is_some_and(|(start, len)| pages.end <= start + len)
+                && self.is_bare(&pages),
+        )?;
+        self.back(device, pages.clone(), pages, true);
+        Ok(())
+    }
+
+    pub(super) fn unmap(&mut self, pages: Range<usize>) -> Result<()> {
+        self.free_where(|it| {
+            it.is_mapping && pages.start <= it.first_page && it.pages().end <= pages.end
+        })
+    }
+
+    fn is_bare(&self, pages: &Range<usize>) -> bool {
+        let last = self.allocations.range(..pages.end).next_back();
+        last.is_none_or(|(_, it)| it.pages().end <= pages.start)
+    }
+
+    fn at(&self, address: usize) -> Option<&Allocation> {
+        let (_, nearest) = self.allocations.range(..=address).next_back()?;
+        nearest.pages().contains(&address).then_some(nearest)
+    }
+
+    /// Cuts a range where its allocations meet, if it lies within the `bounds` of each.
+    fn pieces(
+        &self,
+        address: usize,
+        len: usize,
+        bounds: impl Fn(&Allocation) -> Option<Range<usize>>,
+    ) -> Option<Vec<Piece>> {
+        let (mut pieces, mut start, end) = (Vec::new(), address, address.checked_add(len)?);
+        while start < end {
+            let allocation = self.at(start)?;
+            let stop = bounds(allocation)
+                .filter(|it| it.contains(&start))?
+                .end
+                .min(end);
+            if !allocation.is_mapping && (start, stop) != (address, end) {
+                return None;
+            }
+            let first_page = allocation.first_page;
+            pieces.push(Piece {
+                first_page,
+                in_allocation: start - first_page..stop - first_page,
+                in_range: start - address..stop - address,
             });
+            start = stop;
         }
-        Ok(&allocation.visible[allocation.offsets(address, len)])
+        Some(pieces)
+    }
+
+    fn holder(&mut self, piece: &Piece) -> &mut Allocation {
+        (self.allocations.get_mut(&piece.first_page)).expect("it was just found")
+    }
+
+    fn asked_pieces(&self, address: usize, len: usize) -> Result<Vec<Piece>> {
+        (self.pieces(address, len, |it| Some(it.asked.clone()))).ok_or(Failure::InvalidValue)
+    }
+
+    pub(super) fn describe(&self, address: usize) -> Result<Description> {
+        let allocation = self.at(address).filter(|it| it.asked.contains(&address));
+        let allocation = allocation.ok_or(Failure::InvalidValue)?;
+        Ok(Description {
+            device: allocation.device,
+            buffer_id: allocation.serial,
+            addresses: allocation.asked.clone(),
+        })
+    }
+
+    pub(super) fn copy_in(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
+        for piece in self.asked_pieces(address, bytes.len())? {
+            let (allocation, bytes) = (self.holder(&piece), &bytes[piece.in_range]);
+            allocation.landed[piece.in_allocation.clone()].copy_from_slice(bytes);
+            allocation.visible[piece.in_allocation].copy_from_slice(bytes);
+        }
+        Ok(())
+    }
+
+    /// Gives `copy` each piece of what the GPU sees, with its offset in the range.
+    pub(super) fn copy_out(
+        &mut self,
+        address: usize,
+        len: usize,
+        mut copy: impl FnMut(usize, &[u8]),
+    ) -> Result<()> {
+        let (settling, now) = (self.settling.clone(), Instant::now());
+        for piece in self.asked_pieces(address, len)? {
+            let allocation = self.holder(&piece);
+            if !settling.is_empty() {
+                allocation.reveal(|write| {
+                    Some(&write.serial) <= settling.get(&write.nic)
+                        && write.time + SETTLING_TIME <= now
+                });
+            }
+            copy(
+                piece.in_range.start,
+                &allocation.visible[piece.in_allocation],
+            );
+        }
+        Ok(())
     }
 
     pub(super) fn reveal_all(&mut self, device: Ordinal) {
@@ -155,29 +285,32 @@ impl Memory {
     }
 
     fn of_device(&mut self, device: Ordinal) -> impl Iterator<Item = &mut Allocation> {
-        (self.allocations.values_mut()).filter(move |it| it.pin.device == device)
+        (self.allocations.values_mut()).filter(move |it| it.device == device)
     }
 }
 
 /// As NICs see it.
 impl Memory {
-    /// The allocation in whose pages this range lies.
+    /// The allocations in whose pages this range lies, if they are one GPU's.
     pub(crate) fn pin(&self, address: usize, len: usize) -> Option<Pin> {
-        let (first_page, allocation) = self.allocations.range(..=address).next_back()?;
-        let end = (address - first_page).checked_add(len)?;
-        (end <= allocation.landed.len()).then_some(allocation.pin)
+        let (device, serial) = (self.at(address)?.device, self.serial);
+        self.pieces(address, len, |it| (it.device == device).then(|| it.pages()))?;
+        Some(Pin { device, serial })
     }
 
-    fn pinned(&mut self, pin: Pin) -> &mut Allocation {
-        match self.allocations.get_mut(&pin.first_page) {
-            Some(allocation) if allocation.pin == pin => allocation,
-            _ => broken(16, "GPU memory was freed under a live operation"),
-        }
+    fn pinned(&self, pin: Pin, address: usize, len: usize) -> Vec<Piece> {
+        self.pieces(address, len, |it| {
+            (it.serial <= pin.serial).then(|| it.pages())
+        })
+        .unwrap_or_else(|| broken(16, "GPU memory was freed under a live operation"))
     }
 
     pub(crate) fn read(&mut self, pin: Pin, address: usize, len: usize) -> Vec<u8> {
-        let allocation = self.pinned(pin);
-        allocation.landed[allocation.offsets(address, len)].to_vec()
+        let mut bytes = Vec::with_capacity(len);
+        for piece in self.pinned(pin, address, len) {
+            bytes.extend_from_slice(&self.holder(&piece).landed[piece.in_allocation]);
+        }
+        bytes
     }
 
     /// If `hidden_by` names a NIC, the GPU sees the bytes only once that one is flushed.
@@ -190,13 +323,14 @@ impl Memory {
     ) {
         self.serial += 1;
         let (serial, time) = (self.serial, Instant::now());
-        let allocation = self.pinned(pin);
-        let offsets = allocation.offsets(address, bytes.len());
-        allocation.landed[offsets.clone()].copy_from_slice(bytes);
-        match hidden_by {
-            Some(_) if bytes.is_empty() => {}
-            Some(nic) => (allocation.hidden).insert(offsets, HiddenWrite { nic, serial, time }),
-            None => allocation.visible[offsets].copy_from_slice(bytes),
+        for piece in self.pinned(pin, address, bytes.len()) {
+            let (allocation, bytes) = (self.holder(&piece), &bytes[piece.in_range]);
+            let offsets = piece.in_allocation;
+            allocation.landed[offsets.clone()].copy_from_slice(bytes);
+            match hidden_by {
+                Some(nic) => (allocation.hidden).insert(offsets, HiddenWrite { nic, serial, time }),
+                None => allocation.visible[offsets].copy_from_slice(bytes),
+            }
         }
     }
 

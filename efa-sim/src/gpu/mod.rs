@@ -6,6 +6,7 @@ mod arena;
 mod contexts;
 mod cuda;
 mod dmabuf;
+mod mappings;
 mod memory;
 
 use std::sync::{LazyLock, Mutex, MutexGuard};
@@ -57,3 +58,7 @@ failures! {
 }
 
 type Result<T> = std::result::Result<T, Failure>;
+
+fn check(condition: bool) -> Result<()> {
+    condition.then_some(()).ok_or(Failure::InvalidValue)
+}

@@ -365,3 +365,46 @@ fn gpu_memory_is_still_watched_after_another_handler_has_taken_a_signal() {
         }
     });
 }
+
+#[test]
+fn driver_mappings_lie_side_by_side_and_each_has_an_id_that_never_comes_back() {
+    const BUFFER_ID: u32 = 7;
+    const LEN: usize = 2 * MIB;
+    passes(&[("HIDE_GPU_WRITES", "false")], || {
+        enter(0);
+        let first = cu_get!(cuMemAddressReserve::<*mut u8>(
+            2 * LEN,
+            0_usize,
+            0_usize,
+            0_u64
+        ))
+        .unwrap();
+        let (second, properties) = (first.wrapping_add(LEN), [1, 0, 1, 0, 0, 0, 0, 0_i32]);
+        let handle = cu_get!(cuMemCreate::<u64>(LEN, &raw const properties, 0_u64)).unwrap();
+        let map = |start: *mut u8| cu!(cuMemMap(start, LEN, 0_usize, handle, 0_u64));
+        let id = |start: *mut u8| cu_get!(cuPointerGetAttribute::<u64>(BUFFER_ID, start));
+        let past_the_end = second.wrapping_add(LEN);
+        assert_eq!([first, second, second, past_the_end].map(map), [0, 0, 1, 1]);
+        let (mut len, inside) = (0_usize, second.wrapping_add(9));
+        let start = cu_get!(cuMemGetAddressRange_v2::<*mut u8>(&raw mut len, inside));
+        assert_eq!((start, len), (Ok(second), LEN));
+
+        let node = node(0).loopback();
+        let astride = node
+            .register_with(second.wrapping_sub(4), 8, 0, as_gpu(0))
+            .unwrap();
+        assert_eq!(
+            node.end(node.write(node.memory(8, ANY).fill(1), astride, None)),
+            0
+        );
+        assert_eq!(seen(astride), [1; 8]);
+
+        let before = [first, second].map(id);
+        assert_eq!(
+            (cu!(cuMemUnmap(second, LEN)), id(second), map(second)),
+            (0, Err(1), 0)
+        );
+        assert!(id(first) == before[0] && !before.contains(&id(second)));
+        assert_eq!(seen(astride), [1, 1, 1, 1, 0, 0, 0, 0]);
+    });
+}

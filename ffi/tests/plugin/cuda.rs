@@ -145,15 +145,20 @@ impl Allocation {
     }
 
     pub(crate) fn export(&self) -> OwnedFd {
-        const DMA_BUF_FD: c_uint = 1;
-        let mut fd = -1;
-        // SAFETY: the pointer is to a local, and the descriptor that it gets is new.
-        unsafe {
-            call!(cuMemGetHandleForAddressRange(
-                &mut fd => *mut c_int, self.start() => usize, self.used.len() => usize, DMA_BUF_FD => c_uint, 0 => u64
-            ));
-            OwnedFd::from_raw_fd(fd)
-        }
+        export(self.used.clone())
+    }
+}
+
+/// A dmabuf of these pages.
+pub(crate) fn export(pages: Range<usize>) -> OwnedFd {
+    const DMA_BUF_FD: c_uint = 1;
+    let mut fd = -1;
+    // SAFETY: the pointer is to a local, and the descriptor that it gets is new.
+    unsafe {
+        call!(cuMemGetHandleForAddressRange(
+            &mut fd => *mut c_int, pages.start => usize, pages.len() => usize, DMA_BUF_FD => c_uint, 0 => u64
+        ));
+        OwnedFd::from_raw_fd(fd)
     }
 }
 
@@ -169,5 +174,79 @@ impl Drop for Allocation {
         Gpu::enter();
         // SAFETY: `allocate` gave the address.
         unsafe { call!(cuMemFree_v2(self.base => usize)) };
+    }
+}
+
+/// Memory made of several mappings side by side, as PyTorch's expandable segments are.
+#[derive(Debug)]
+pub(crate) struct Segments(Range<usize>);
+
+impl Segments {
+    pub(crate) const EACH_BYTES: usize = 2 << 20;
+
+    pub(crate) fn new(_: Gpu, count: usize) -> Self {
+        let (mut start, len) = (0, count * Self::EACH_BYTES);
+        // SAFETY: the pointer is to a local.
+        unsafe {
+            call!(cuMemAddressReserve(&mut start => *mut usize, len => usize, 0 => usize, 0 => usize, 0 => u64))
+        };
+        let segments = Self(start..start + len);
+        (0..count).for_each(|index| segments.map(index));
+        segments
+    }
+
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.0.clone()
+    }
+
+    /// Frees one segment's memory, and puts new memory at its addresses.
+    pub(crate) fn remap(&self, index: usize) {
+        let start = self.0.start + index * Self::EACH_BYTES;
+        // SAFETY: those addresses are one of our mappings.
+        unsafe { call!(cuMemUnmap(start => usize, Self::EACH_BYTES => usize)) };
+        self.map(index);
+    }
+
+    fn map(&self, index: usize) {
+        const PINNED: c_int = 1;
+        const ON_DEVICE: c_int = 1;
+        const READ_WRITE: c_int = 3;
+        /// `CUmemAllocationProp`.
+        #[repr(C)]
+        struct Properties {
+            kinds: [c_int; 2],
+            location: [c_int; 2],
+            windows_only: usize,
+            /// The second is `gpuDirectRDMACapable`.
+            flags: [u8; 8],
+        }
+        let gpu = Setup::current().gpu;
+        let properties = Properties {
+            kinds: [PINNED, 0],
+            location: [ON_DEVICE, gpu],
+            windows_only: 0,
+            flags: [0, 1, 0, 0, 0, 0, 0, 0],
+        };
+        let (start, len) = (self.0.start + index * Self::EACH_BYTES, Self::EACH_BYTES);
+        let (mut handle, access) = (0, [ON_DEVICE, gpu, READ_WRITE]);
+        // SAFETY: the pointers are to locals, and the addresses are reserved and bare.
+        unsafe {
+            call!(cuMemCreate(&mut handle => *mut u64, len => usize, &properties => *const Properties, 0 => u64));
+            call!(cuMemMap(start => usize, len => usize, 0 => usize, handle => u64, 0 => u64));
+            call!(cuMemSetAccess(start => usize, len => usize, &access => *const [c_int; 3], 1 => usize));
+            call!(cuMemRelease(handle => u64));
+        }
+    }
+}
+
+impl Drop for Segments {
+    fn drop(&mut self) {
+        // SAFETY: `new` reserved the addresses, and each segment is mapped.
+        unsafe {
+            for start in self.0.clone().step_by(Self::EACH_BYTES) {
+                call!(cuMemUnmap(start => usize, Self::EACH_BYTES => usize));
+            }
+            call!(cuMemAddressFree(self.0.start => usize, self.0.len() => usize));
+        }
     }
 }

@@ -10,6 +10,7 @@ use libloading::Library;
 type Status = c_int;
 
 const POINTER_MEMORY_TYPE: c_int = 2;
+const POINTER_BUFFER_ID: c_int = 7;
 const POINTER_DEVICE_ORDINAL: c_int = 9;
 const MEMORY_TYPE_DEVICE: c_uint = 2;
 const FLUSH_CURRENT_CONTEXT: c_int = 0;
@@ -69,6 +70,7 @@ driver! {
     cuDeviceGet(*mut c_int, c_int);
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
     cuPointerGetAttribute(*mut c_void, c_int, u64);
+    cuMemGetAddressRange_v2(*mut u64, *mut usize, u64);
     cuFlushGPUDirectRDMAWrites(c_int, c_int);
     cuThreadExchangeStreamCaptureMode(*mut c_int);
 }
@@ -113,6 +115,17 @@ impl Driver {
         };
         (attribute(POINTER_MEMORY_TYPE)? == MEMORY_TYPE_DEVICE)
             .then(|| attribute(POINTER_DEVICE_ORDINAL))?
+    }
+
+    /// Of the allocation or mapping at `address`: its id, which no other ever has, and its end.
+    pub(super) fn allocation_at(&self, address: usize) -> Option<(u64, usize)> {
+        let (address, mut id, mut start, mut len) = (address as u64, 0_u64, 0, 0);
+        // SAFETY: each result is 64 bits wide, and the address is only looked up.
+        let is_known = unsafe {
+            (self.cuPointerGetAttribute)((&raw mut id).cast(), POINTER_BUFFER_ID, address) == 0
+                && (self.cuMemGetAddressRange_v2)(&raw mut start, &raw mut len, address) == 0
+        };
+        is_known.then_some((id, (start as usize).saturating_add(len)))
     }
 
     /// Makes what NICs have written visible to the GPU of this thread's context.

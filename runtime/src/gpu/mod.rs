@@ -2,10 +2,15 @@
 
 mod driver;
 
+use std::hash::{DefaultHasher, Hasher};
+
+use multirail_core::memory::Pages;
+use multirail_core::platform::Platform;
+
 pub use self::driver::CudaError;
 use self::driver::{Ability, Driver};
 use crate::config::Config;
-use crate::raw::MemoryKind;
+use crate::raw::{Memory, MemoryKind, System};
 
 /// The first kernel that registers dmabufs with RDMA devices.
 const DMABUF_KERNEL: [u32; 2] = [5, 12];
@@ -63,6 +68,34 @@ impl GpuDirect {
     /// The kind to register the memory at `address` as, or `None` if it is no GPU's.
     pub fn kind_at(&self, address: usize) -> Option<MemoryKind> {
         self.driver.owner_of(address).map(MemoryKind::Cuda)
+    }
+
+    /// Describes the `len` bytes at `start` to register them, or gives `None` if they are no GPU's.
+    ///
+    /// The cache then never takes them for memory that was freed from those addresses while it was
+    /// still registered. Call it with a CUDA context current, or the cache will not find them at all.
+    pub fn memory_at(&self, start: usize, len: usize) -> Option<Memory> {
+        let mut memory = Memory::new(start, len, self.kind_at(start)?);
+        // A number that nothing else has, if the driver cannot tell.
+        memory.allocation = self
+            .hash_allocations(&memory)
+            .unwrap_or_else(|| System.random());
+        Some(memory)
+    }
+
+    /// A range may be made of many mappings, any of which can be replaced by itself.
+    fn hash_allocations(&self, memory: &Memory) -> Option<u64> {
+        let (mut hasher, mut address) = (DefaultHasher::new(), memory.start);
+        while address - memory.start < memory.len {
+            let (id, end) = self
+                .driver
+                .allocation_at(address)
+                .filter(|it| it.1 > address)?;
+            hasher.write_u64(id);
+            // NCCL registers whole pages, and a page stays the same while any allocation is in it.
+            address = end.checked_next_multiple_of(System.page_size())?;
+        }
+        Some(hasher.finish())
     }
 
     /// Under [`Flush::Cuda`], flushes the GPU of this thread's CUDA context.

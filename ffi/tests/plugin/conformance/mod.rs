@@ -11,3 +11,4 @@ mod messages;
 mod registration;
 mod sendrecv;
 mod shared_comms;
+mod stale_memory;

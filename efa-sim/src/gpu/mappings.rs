@@ -1,0 +1,96 @@
+//! CUDA's virtual memory management, on which PyTorch's expandable segments are built.
+//!
+//! A handle stands only for its device, so each mapping gets new memory, open to every GPU.
+#![allow(unsafe_code, non_snake_case)]
+
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+
+use super::cuda::{CUresult, Out, answer, call, ordinal};
+use super::{Failure, Result, check, memory};
+
+const GRANULARITY: usize = 2 << 20;
+
+/// A handle is this plus its device's ordinal.
+const FIRST_HANDLE: u64 = 0xa110_0000;
+
+/// The start of a `CUmemAllocationProp`.
+#[repr(C)]
+struct Properties {
+    _kinds: [c_int; 3],
+    device: c_int,
+}
+
+fn pages(start: usize, len: usize) -> Result<Range<usize>> {
+    check(len > 0 && len.is_multiple_of(GRANULARITY))?;
+    Ok(start..start.checked_add(len).ok_or(Failure::InvalidValue)?)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemAddressReserve(
+    start: Out<'_, usize>,
+    len: usize,
+    _alignment: usize,
+    _hint: usize,
+    flags: u64,
+) -> CUresult {
+    answer(start, |_| {
+        check(flags == 0)?;
+        memory().reserve(pages(0, len)?.len())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemAddressFree(start: usize, len: usize) -> CUresult {
+    call(|_| memory().unreserve(pages(start, len)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemCreate(
+    handle: Out<'_, u64>,
+    len: usize,
+    properties: Option<&Properties>,
+    flags: u64,
+) -> CUresult {
+    answer(handle, |_| {
+        check(flags == 0).and(pages(0, len))?;
+        Ok(FIRST_HANDLE + ordinal(properties.ok_or(Failure::InvalidValue)?.device)? as u64)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemRelease(handle: u64) -> CUresult {
+    call(|_| ordinal(handle.wrapping_sub(FIRST_HANDLE) as c_int).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemMap(
+    start: usize,
+    len: usize,
+    offset: usize,
+    handle: u64,
+    flags: u64,
+) -> CUresult {
+    call(|_| {
+        check(offset == 0 && flags == 0)?;
+        memory().map(
+            ordinal(handle.wrapping_sub(FIRST_HANDLE) as c_int)?,
+            pages(start, len)?,
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemSetAccess(
+    start: usize,
+    len: usize,
+    _rights: *const c_void,
+    _count: usize,
+) -> CUresult {
+    call(|_| check(memory().pin(start, len).is_some()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemUnmap(start: usize, len: usize) -> CUresult {
+    call(|_| memory().unmap(pages(start, len)?))
+}
