@@ -64,6 +64,7 @@ class Job:
             "NCCL_DEBUG_SUBSYS": "INIT,NET",
             "NCCL_HOSTID": f"multirail-test-{rank}",
             "NCCL_NET_PLUGIN": str(plugin),
+            "NCCL_NET_PLUGIN_REF_COUNT": "1",
             # Makes it an error for NCCL to fall back on its own sockets.
             "NCCL_NET": "Libfabric",
             "NCCL_SOCKET_IFNAME": "lo",

@@ -269,6 +269,29 @@ fn an_nccl_that_would_reload_another_plugin_is_warned_of() {
 }
 
 #[test]
+fn the_readmes_recipe_keeps_the_plugin_in_every_release() {
+    let lines = include_str!("../../../../README.md").lines();
+    let recipe = lines.filter_map(|line| line.strip_prefix("export ")?.split(' ').next());
+    let mut machine = healthy();
+    let plugin = machine.path(PLUGIN).display().to_string();
+    for (name, value) in recipe.filter_map(|line| line.split_once('=')) {
+        let built = "$PWD/target/release/libnccl_net_multirail.so";
+        machine.set(name, value.replace(built, &plugin));
+    }
+    // As on an image that has aws-ofi-nccl.
+    replace_plugin(&machine, ["", ""], 1, &[]);
+    for (release, abi) in [
+        ("2.21.5", 8),
+        ("2.28.3", 11),
+        ("2.29.7", 11),
+        ("2.30.7", 12),
+    ] {
+        add_nccl(&machine, NCCL, release, 6..=abi);
+        Diagnosis::of(&machine).complaints(0);
+    }
+}
+
+#[test]
 fn a_missing_libfabric_is_named() {
     let mut machine = healthy();
     // Unlike ours, this plugin has no folder of its own to look in.
