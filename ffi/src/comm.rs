@@ -155,7 +155,7 @@ impl DataPath {
             return Cause::Known(fault.0.code()).into();
         }
         match *fault.0 {
-            Cause::Transfer(error) => Cause::of_connection(error, self.end.peer()).into(),
+            Cause::Transfer(error) => Cause::of_connection(error, Some(self.end.peer())).into(),
             _ => fault,
         }
     }

@@ -39,10 +39,9 @@ impl Connects {
     ) -> Result<Option<Sender>> {
         let under_way = lock(&self.0).pending.remove(&key);
         let mut connecting = under_way.map_or_else(start, |(connecting, _)| Ok(connecting))?;
-        let sender = connecting.poll().map_err(|error| match connecting.peer() {
-            Some(peer) => Cause::of_connection(error, peer),
-            None => error.into(),
-        })?;
+        let sender = connecting
+            .poll()
+            .map_err(|error| Cause::of_connection(error, connecting.peer()))?;
         let mut table = lock(&self.0);
         if sender.is_none() {
             let successes = table.successes;

@@ -3,18 +3,23 @@
 //! From ABI v11 a session is a context, which `finalize` ends. Before that it is a thread.
 //!
 //! NCCL 2.28.3 finalizes a communicator's context even while a child made with `splitShare` goes on
-//! using it. So a context lasts until its communicators are closed, or until all contexts are
-//! finalized, since the child has one too.
+//! using it. So unless NCCL is known to be another release, a context lasts until its communicators
+//! are closed, or until all contexts are finalized, since the child has one too.
 
 use std::cell::RefCell;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::fault::{Result, guard};
+use crate::nccl_version;
 use crate::plugin::Plugin;
+use crate::protocols::Protocols;
 use crate::registry::{Kind, Registry};
 use crate::session::Session;
+
+const FINALIZING_EARLY: Range<c_int> = 22800..22807;
 
 static CONTEXTS: Registry<Context> = Registry::new(Kind::Context);
 
@@ -47,7 +52,8 @@ impl Caller {
 /// Makes a context, and returns what NCCL will name it by.
 pub(crate) fn insert(plugin: Arc<Plugin>) -> *mut c_void {
     CONTEXTS.insert(Context {
-        session: Session::new(plugin),
+        // NCCL reads them for each communicator, just after this.
+        session: Session::new(plugin, Protocols::from_env()),
         is_finalized: false,
     })
 }
@@ -64,19 +70,24 @@ pub(crate) fn finalize(pointer: *mut c_void) -> Result {
 
 /// Ends the finalized contexts that nothing can be using.
 pub(crate) fn end_unused() {
+    let may_be_early = nccl_version::loaded().is_none_or(|it| FINALIZING_EARLY.contains(&it));
     let mut table = CONTEXTS.lock();
     // A forked child must leave its parent's alone.
     let is_ours = |context: &Context| !context.session.plugin().is_inherited();
-    let any_in_use = (table.live.values()).any(|it| !it.is_finalized && is_ours(it));
+    let may_have_child = may_be_early
+        && table
+            .live
+            .values()
+            .any(|it| !it.is_finalized && is_ours(it));
     let unused = Vec::from_iter(table.live.extract_if(.., |_, it| {
-        it.is_finalized && is_ours(it) && !(any_in_use && it.session.objects.has_comms())
+        it.is_finalized && is_ours(it) && !(may_have_child && it.session.is_in_use())
     }));
     drop(table);
     for (_, Context { session, .. }) in unused {
-        session.release_abandoned();
-        if !any_in_use {
+        if !may_have_child {
             session.objects.release_all();
         }
+        session.release_abandoned();
     }
 }
 
@@ -101,6 +112,8 @@ impl Drop for ThreadSession {
 fn thread_session() -> Result<Arc<Session>> {
     thread_local!(static OWN: RefCell<ThreadSession> = const { RefCell::new(ThreadSession(None)) });
     let plugin = Plugin::current()?;
+    // The thread may first connect long after NCCL has read them.
+    let protocols = plugin.protocols;
     OWN.with_borrow_mut(|own| {
         if own
             .0
@@ -110,7 +123,7 @@ fn thread_session() -> Result<Arc<Session>> {
             *own = ThreadSession(None);
         }
         Ok(Arc::clone(
-            own.0.get_or_insert_with(|| Session::new(plugin)),
+            own.0.get_or_insert_with(|| Session::new(plugin, protocols)),
         ))
     })
 }

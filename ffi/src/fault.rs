@@ -100,8 +100,11 @@ impl Cause {
     }
 
     /// The failure of a connection with `peer`. One that all of them meet is logged for the first.
-    pub(crate) fn of_connection(error: TransferError, peer: &Peer) -> Self {
+    pub(crate) fn of_connection(error: TransferError, peer: Option<&Peer>) -> Self {
         use TransferError::*;
+        let Some(peer) = peer else {
+            return error.into();
+        };
         match error {
             Lost { .. } | Unreachable { .. } | Refused | PeerClosed | PeerAborted
                 if !peer.claim_failure() =>

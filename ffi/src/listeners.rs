@@ -30,7 +30,11 @@ pub(crate) fn accept(pointer: *mut c_void) -> Result<Option<(Receiver, Arc<Sessi
     let (table, key) = LISTENERS.find(pointer)?;
     let entry = Arc::clone(table.live.get(&key).ok_or(Cause::ListenerClosed)?);
     drop(table);
-    let receiver = lock(&entry.listener).accept()?;
+    let mut listener = lock(&entry.listener);
+    let receiver = listener.accept().map_err(|error| {
+        entry.session.note_failed_connect();
+        Cause::of_connection(error, listener.failed_peer())
+    })?;
     Ok(receiver.map(|receiver| (receiver, Arc::clone(&entry.session))))
 }
 

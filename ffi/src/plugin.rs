@@ -13,7 +13,8 @@ use multirail::{MAX_CONNECTIONS, MAX_GROUP, Runtime};
 use multirail_nccl_abi::{MemberDevices, Properties, PtrKind};
 
 use crate::fault::{self, Cause, Fault, Result};
-use crate::{lock, steering};
+use crate::protocols::Protocols;
+use crate::{environment, lock, steering};
 
 static STATE: Mutex<State> = Mutex::new(State {
     current: Weak::new(),
@@ -29,6 +30,8 @@ struct State {
 
 pub(crate) struct Plugin {
     pub(crate) runtime: Runtime,
+    /// As they were at the first `init`.
+    pub(crate) protocols: Protocols,
     process: u32,
 }
 
@@ -61,12 +64,15 @@ impl Plugin {
         let report = Report::from_env();
         log_findings(&report);
         let mut config = report.config()?;
-        config.caller_is_nccl = true;
+        config.closes_together = true;
+        // NCCL's bootstrap, if it goes through the plugin, has other tags.
+        config.tags_are_ranks = environment::get("NCCL_OOB_NET_ENABLE").is_none_or(|it| it == "0");
         steering::prepare_libfabric();
         let runtime = Runtime::new(config)?;
         steering::tune_nccl(&report, &runtime);
         Ok(Self {
             runtime,
+            protocols: Protocols::from_env(),
             process: process::id(),
         })
     }

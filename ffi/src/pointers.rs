@@ -7,7 +7,7 @@
 //!    an object is one that we gave out and that has not been closed.
 //! 2. Data calls on one connection never overlap, and nothing overlaps an object's close.
 //! 3. A memory handle counts as closed once its context or thread has ended with no communicator
-//!    open. So does every object of a context, once all contexts are finalized.
+//!    open. So does every object of a finalized context that [no child](crate::contexts) can be using.
 //!
 //! Null, misalignment and an object of the wrong kind are caught. A dangling pointer cannot be.
 #![allow(unsafe_code)]

@@ -66,7 +66,7 @@ impl Protocols {
 /// follow, each for one collective, as in `LL,simple;allreduce:^LL`.
 fn parse(value: &str) -> [u32; COLLECTIVES.len()] {
     let mut sets = [UNSET; _];
-    for entry in value.split(';').map(str::trim).filter(|it| !it.is_empty()) {
+    for entry in value.trim().split(';').filter(|it| !it.is_empty()) {
         let (only, list) = entry.split_once(':').unwrap_or(("", entry));
         let is_listed = |name: &str| {
             (list.trim_start_matches('^').split(',')).any(|it| it.eq_ignore_ascii_case(name))

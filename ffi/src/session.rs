@@ -1,6 +1,7 @@
 //! One NCCL context: its engines, its connects under way, and all that it has given to NCCL.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use multirail::raw::{ConnectOptions, Context, Listener, Sender};
 use multirail::{Handle, TransferError};
@@ -17,19 +18,21 @@ use crate::protocols::{Disagreement, Protocols};
 pub(crate) struct Session {
     pub(crate) objects: Objects,
     connects: Connects,
-    /// Read for each session, as NCCL reads them for each communicator.
     protocols: Protocols,
+    /// Whether a connect or an accept has failed. It orders nothing.
+    has_failed_to_connect: AtomicBool,
     context: Context,
     plugin: Arc<Plugin>,
 }
 
 impl Session {
-    pub(crate) fn new(plugin: Arc<Plugin>) -> Arc<Self> {
+    pub(crate) fn new(plugin: Arc<Plugin>, protocols: Protocols) -> Arc<Self> {
         let context = plugin.runtime.context();
         Arc::new(Self {
             objects: Objects::default(),
             connects: Connects::default(),
-            protocols: Protocols::from_env(),
+            protocols,
+            has_failed_to_connect: AtomicBool::new(false),
             context,
             plugin,
         })
@@ -51,6 +54,7 @@ impl Session {
         if theirs == self.protocols || theirs.0 == 0 {
             return Ok(());
         }
+        self.note_failed_connect();
         let (ours, peer) = ((end.engine().host(), self.protocols), end.peer());
         Err(match peer.claim_failure() {
             true => Cause::Disagreement(Disagreement([ours, (peer.host(), theirs)])),
@@ -65,11 +69,24 @@ impl Session {
         &self.context
     }
 
+    pub(crate) fn note_failed_connect(&self) {
+        self.has_failed_to_connect.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether NCCL may still use its communicators. After a connection has failed to open, NCCL's
+    /// clean-up stops at that one, and the rest stay open for good.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.objects.has_comms() && !self.has_failed_to_connect.load(Ordering::Relaxed)
+    }
+
     /// Drops what an abort leaves behind, and NCCL never closes. Each would keep the engines open.
     pub(crate) fn release_abandoned(&self) {
         listeners::close_all_of(self);
         self.connects.clear();
         self.objects.release_orphans();
+        if !self.is_in_use() {
+            self.context.close_engines();
+        }
     }
 
     /// Starts or polls the connection to `handle`.
@@ -84,6 +101,7 @@ impl Session {
             (options.is_tentative, options.private_data) = (true, self.protocols.0);
             Ok((self.renewing_context()).connect_with(device, &handle, options)?)
         };
-        (self.connects).poll(&self.plugin.runtime, (device, handle), start)
+        let outcome = (self.connects).poll(&self.plugin.runtime, (device, handle), start);
+        outcome.inspect_err(|_| self.note_failed_connect())
     }
 }

@@ -18,13 +18,7 @@ const FIRST_WITH_SOUND_NVLS: c_int = 21805;
 
 pub(crate) fn prepare_libfabric() {
     // It reads these too, and would look for a provider with a stray CR in its name, or no name.
-    for name in ["FI_PROVIDER", "FI_TCP_IFACE"] {
-        let Ok(typed) = env::var(name) else { continue };
-        let meant = Some(OsStr::new(typed.trim())).filter(|value| !value.is_empty());
-        if meant != Some(typed.as_ref()) {
-            environment::set(name, meant);
-        }
-    }
+    ["FI_PROVIDER", "FI_TCP_IFACE"].into_iter().for_each(trim);
     // On an old kernel or rdma-core, EFA aborts a process that forks, unless it is told beforehand.
     set_default("FI_EFA_FORK_SAFE", "1", "so that the process may fork");
 }
@@ -39,6 +33,8 @@ pub(crate) fn tune_nccl(report: &Report, runtime: &Runtime) {
             set_default("NCCL_NVLS_ENABLE", "0", "as NCCL is older than 2.18.5");
         }
     }
+    // An older NCCL would skip a name with a stray CR, and so take `^LL,LL128` for `^LL`.
+    trim(PROTO);
     if !runtime.devices().iter().all(|device| device.carries_ll) {
         steer_to_simple_protocol();
     }
@@ -69,6 +65,15 @@ pub(crate) fn offer_topology(xml: Option<&str>) {
     if new != old {
         (new.iter()).for_each(|path| log::info!("Setting {TOPOLOGY}={}", path.display()));
         environment::set(TOPOLOGY, new.as_deref());
+    }
+}
+
+/// Takes the space from around a variable's value, and unsets it if nothing is left.
+fn trim(name: &str) {
+    let Ok(typed) = env::var(name) else { return };
+    let meant = Some(OsStr::new(typed.trim())).filter(|value| !value.is_empty());
+    if meant != Some(typed.as_ref()) {
+        environment::set(name, meant);
     }
 }
 

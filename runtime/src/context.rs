@@ -46,6 +46,12 @@ impl Context {
         Ok(self.tenancy(device)?.connect(handle, options)?)
     }
 
+    /// Closes its engines now, as dropping it would.
+    pub fn close_engines(&self) {
+        let engines = Vec::from_iter(lock(&self.engines).iter_mut().filter_map(Option::take));
+        drop(engines);
+    }
+
     fn tenancy(&self, device: usize) -> Result<Arc<Tenancy>, Error> {
         self.runtime.device(device)?;
         let place = &mut lock(&self.engines)[device];

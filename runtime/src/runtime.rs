@@ -224,8 +224,8 @@ impl Runtime {
             // SENDRECV has reads only for the sake of GPU memory.
             None => spec.protocol == Protocol::Rdma && !config.gdr_flush_disabled,
         };
-        options.tags_are_ranks = config.caller_is_nccl;
-        options.closes_together = config.caller_is_nccl;
+        options.tags_are_ranks = config.tags_are_ranks;
+        options.closes_together = config.closes_together;
         options.stall_after = config.stall_after;
         options.tracer = config.nvtx.then(tracing::tracer).flatten();
         options.eager_bytes_max = config.eager_bytes_max;

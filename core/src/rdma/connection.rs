@@ -183,7 +183,10 @@ impl<P: Platform> Connection<P> {
                 .iter_mut()
                 .for_each(|lane| lane.disown_adverts(self.link.id));
             self.end(Close {
-                reason: Close::ABORTED,
+                reason: match error {
+                    Error::Aborted | Error::EngineClosed => Close::ABORTED,
+                    _ => Close::FAILED,
+                },
                 receives: 0.into(),
             });
         }
@@ -196,11 +199,10 @@ impl<P: Platform> Connection<P> {
         self.farewell = None;
     }
 
-    /// The owner lets go. Any work in flight has been aborted.
-    pub(super) fn close(&mut self, io: &mut Io<P>) {
+    /// The owner lets go. Any work in flight has been aborted. `in_abort` is for the peer's error.
+    pub(super) fn close(&mut self, io: &mut Io<P>, in_abort: bool) {
         io.observer.note(&self.link, Step::Closed, 0, 0);
         if !self.ended {
-            let in_abort = io.bounds.closes_together && io.observer.has_unfinished();
             self.end(Close {
                 reason: match (self.is_tentative(), &self.role) {
                     (true, Role::Sender(_)) => Close::ABORTED,
@@ -256,11 +258,13 @@ impl<P: Platform> Connection<P> {
             // The answer to a repeat of the `Connect` that was accepted.
             Close::REFUSED if self.link.peer.is_some() => {}
             reason => {
-                let reported = match reason {
+                let error = match reason {
                     Close::REFUSED | Close::UNACCEPTED => Error::Refused,
-                    _ => Error::PeerAborted,
+                    // Its fence may have failed our writes, which is then no fault of the rail's.
+                    Close::ABORTED => Error::PeerAborted,
+                    _ => self.frozen_by().unwrap_or(Error::PeerAborted),
                 };
-                self.fail(io, self.frozen_by().unwrap_or(reported));
+                self.fail(io, error);
                 self.farewell = None;
             }
         }

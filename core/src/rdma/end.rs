@@ -19,7 +19,7 @@ pub(super) struct End<P: Platform> {
     pub(super) rails: usize,
     pub(super) home: usize,
     /// How many requests have not been reported done.
-    pub(super) outstanding: usize,
+    outstanding: usize,
     pub(super) has_exported: bool,
     pub(super) peer: Peer,
     /// What the peer gave in the handshake, once the connection is open.
@@ -58,6 +58,18 @@ impl<P: Platform> End<P> {
         (self.rails, self.home) = (rails, self.home % rails);
         self.private_data = private_data;
         Ok(true)
+    }
+
+    #[inline(always)]
+    pub(super) fn note_started(&mut self) {
+        self.outstanding += 1;
+        self.engine.count_untested(1);
+    }
+
+    #[inline(always)]
+    pub(super) fn note_reported_done(&mut self) {
+        self.outstanding -= 1;
+        self.engine.count_untested(-1);
     }
 
     /// The first size at `place` on the board, if that request is done. Otherwise it lets `prepare`

@@ -40,6 +40,9 @@ pub(super) struct Shared<P: Platform> {
     /// Declared first: it gives its entries back to the stocks as it is dropped.
     driver: TryLock<Driver<P>>,
     courtesy: Courtesy,
+    /// How many requests have started, and have not been reported done to their owner. It orders
+    /// nothing, and only chooses an error's words, so threads that race may lose an update.
+    untested: AtomicU64,
     /// When a busy driver is next to be told that time has passed. It orders nothing.
     tick_at: AtomicU64,
     pub(super) mailbox: Arc<Mailbox<P>>,
@@ -105,6 +108,7 @@ impl<P: Platform> Engine<P> {
         Ok(Self(Arc::new(Shared {
             driver: TryLock::new(Driver::new(io, Arc::clone(&mailbox))?),
             courtesy: Courtesy::new(),
+            untested: AtomicU64::new(0),
             tick_at: AtomicU64::new(device.platform.now().plus(TICK).0),
             mailbox,
             bounds,
@@ -187,6 +191,13 @@ impl<P: Platform> Engine<P> {
         self.0.driver.try_lock()
     }
 
+    /// Counts a request in, or with -1 out.
+    #[inline(always)]
+    pub(super) fn count_untested(&self, change: i64) {
+        let count = self.0.untested.load(Ordering::Relaxed);
+        (self.0.untested).store(count.wrapping_add_signed(change), Ordering::Relaxed);
+    }
+
     /// Drives the engine, unless data calls are being made. Returns whether it is, or may be, in use.
     pub(super) fn drive_if_idle(&self) -> bool {
         let now = self.0.device.platform.now();
@@ -221,8 +232,11 @@ impl<P: Platform> Engine<P> {
 
     /// Closes a connection. If it may have work in flight, that is aborted.
     pub(super) fn close_connection(&self, id: ConnectionId, may_have_work: bool) {
+        // The driver may well have finished the requests of an owner that has stopped testing them.
+        let in_abort =
+            self.device().options.closes_together && self.0.untested.load(Ordering::Relaxed) != 0;
         let aborted = may_have_work && {
-            let outcome = self.0.lock().abort_and_close(id);
+            let outcome = self.0.lock().abort_and_close(id, in_abort);
             let still = |driver: &Driver<P>| !driver.is_copying_for(id);
             if outcome.is_err() || !self.0.drive_until(ABORT_GRACE, still) {
                 self.close();
@@ -230,7 +244,7 @@ impl<P: Platform> Engine<P> {
             outcome.is_ok()
         };
         if !aborted {
-            self.command(Command::Close(id));
+            self.command(Command::Close { id, in_abort });
         }
         self.attend();
     }

@@ -49,6 +49,7 @@ impl<P: Platform> Engine<P> {
             private_data,
             backlog,
             accepting: None,
+            failed_peer: None,
         })
     }
 
@@ -169,6 +170,7 @@ pub struct Listener<P: Platform> {
     private_data: u32,
     backlog: FallibleArc<Backlog>,
     accepting: Option<Accepting<P>>,
+    failed_peer: Option<Peer>,
 }
 
 impl<P: Platform> Listener<P> {
@@ -189,6 +191,7 @@ impl<P: Platform> Listener<P> {
     /// by later calls, and refused after 8 failures. If even a refusal finds no memory, only this
     /// end gets an error. A peer with other terms causes one [`Error::Mismatch`].
     pub fn accept(&mut self) -> Result<Option<Receiver<P>>, Error> {
+        self.failed_peer = None;
         if self.accepting.is_none() {
             self.engine.attend();
             self.accepting = self.start_next()?;
@@ -196,11 +199,17 @@ impl<P: Platform> Listener<P> {
         let Some((mut end, flushes)) = self.accepting.take() else {
             return Ok(None);
         };
-        if end.poll_open()? {
+        let is_open = end.poll_open();
+        if is_open.inspect_err(|_| self.failed_peer = Some(end.peer.clone()))? {
             return Ok(Some(Receiver::new(end, flushes)));
         }
         self.accepting = Some((end, flushes));
         Ok(None)
+    }
+
+    /// The peer of the connection that failed the last [`accept`](Self::accept), if one did.
+    pub fn failed_peer(&self) -> Option<&Peer> {
+        self.failed_peer.as_ref()
     }
 
     fn start_next(&self) -> Result<Option<Accepting<P>>, Error> {

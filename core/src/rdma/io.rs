@@ -86,7 +86,6 @@ pub(super) struct Bounds {
     /// Whether even one that comes alone does.
     pub(super) bundles_lone_sends: bool,
     pub(super) stall_after: Option<Duration>,
-    pub(super) closes_together: bool,
     /// Whether posts and polls are so brief that one reading of the clock can serve several.
     shares_readings: bool,
     tracer: Option<Tracer>,
@@ -139,7 +138,6 @@ impl Bounds {
             unexpected: least(|lane| lane.tagged_limits().unexpected).min(256 - MAX_RECEIVES)
                 as u64,
             stall_after: options.stall_after,
-            closes_together: options.closes_together,
             shares_readings: !is_costly,
             tracer: options.tracer,
             immediates,

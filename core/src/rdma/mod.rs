@@ -144,8 +144,8 @@ pub struct Options {
     pub tracer: Option<Tracer>,
     /// Whether a receive's tag is its sender's rank, as under NCCL. Reports then name that rank.
     pub tags_are_ranks: bool,
-    /// Whether an engine's connections are closed only once all have finished, as under NCCL, unless
-    /// their owner is aborting. If any has not, peers then hear of an abort on the idle ones too.
+    /// Whether connections are closed only once all the engine's requests have been reported done, as
+    /// under NCCL, unless their owner is aborting. Peers then hear of an abort on the idle ones too.
     pub closes_together: bool,
 }
 

@@ -47,8 +47,6 @@ pub(super) struct Observer<P> {
     pub(super) counts: Counts,
     pub(super) rails: [RailCounts; MAX_RAILS],
     pub(super) ring: Ring,
-    /// How many sends and receives have started.
-    started: u64,
     platform: P,
     tracer: Option<Tracer>,
     /// The shortest piece that is recorded.
@@ -68,7 +66,6 @@ impl<P: Platform> Observer<P> {
             counts: Counts::default(),
             rails: Default::default(),
             ring: Ring::new(),
-            started: 0,
             now: platform.now(),
             shared_by: None,
             shares_readings,
@@ -102,11 +99,6 @@ impl<P: Platform> Observer<P> {
         self.shared_by = None;
     }
 
-    /// Whether any request is in flight, or has ever failed or been aborted.
-    pub(super) fn has_unfinished(&self) -> bool {
-        self.started != self.counts.sends + self.counts.receives
-    }
-
     /// Has the next requests timed, so that sparse traffic is sampled too.
     pub(super) fn time_next_requests(&mut self) {
         self.untimed = [0; 2];
@@ -114,7 +106,6 @@ impl<P: Platform> Observer<P> {
 
     #[inline(always)]
     pub(super) fn send_started(&mut self, link: &Link<P>, number: u64, bytes: u32) -> Stub {
-        self.started += 1;
         let started_at = self.start_timing(Direction::Send);
         self.note(link, Step::SendStarted, number, bytes);
         Stub { number, started_at }
@@ -131,7 +122,6 @@ impl<P: Platform> Observer<P> {
 
     #[inline(always)]
     pub(super) fn receive_started(&mut self, link: &Link<P>, number: u64, bytes: u32) -> Stub {
-        self.started += 1;
         let started_at = self.start_timing(Direction::Receive);
         self.note(link, Step::ReceiveStarted, number, bytes);
         Stub { number, started_at }

@@ -192,7 +192,7 @@ impl<P: Platform> Receiver<P> {
     #[inline]
     fn begin(&mut self, request: RequestId) -> RequestId {
         self.in_use |= 1 << request.index();
-        self.end.outstanding += 1;
+        self.end.note_started();
         request
     }
 
@@ -222,7 +222,7 @@ impl<P: Platform> Receiver<P> {
             *size = self.end.board.size(place, index);
         }
         self.in_use &= !(1 << request.index());
-        self.end.outstanding -= 1;
+        self.end.note_reported_done();
         Ok(Some(Sizes { count, sizes }))
     }
 }

@@ -203,7 +203,7 @@ impl<P: Platform> Sender<P> {
     #[inline(always)]
     fn begin(&mut self, request: RequestId) -> RequestId {
         self.in_use[request.index() / 64] |= 1 << (request.index() % 64);
-        self.end.outstanding += 1;
+        self.end.note_started();
         request
     }
 
@@ -229,7 +229,7 @@ impl<P: Platform> Sender<P> {
         let size = self.end.test(request.index(), |_| {})?;
         if size.is_some() {
             self.in_use[word] &= !bit;
-            self.end.outstanding -= 1;
+            self.end.note_reported_done();
         }
         Ok(size.map(|size| size as usize))
     }

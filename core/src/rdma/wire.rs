@@ -307,6 +307,8 @@ impl Close {
     pub(super) const UNACCEPTED: u8 = 4;
     /// As `FINISHED`, but its owner is aborting other connections.
     pub(super) const FINISHED_IN_ABORT: u8 = 5;
+    /// It met an error, whereas `ABORTED` is its owner's doing.
+    pub(super) const FAILED: u8 = 6;
 
     /// Whether its sender had nothing in flight.
     pub(super) fn is_orderly(&self) -> bool {

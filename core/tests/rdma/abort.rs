@@ -117,6 +117,22 @@ fn nothing_lands_after_deregistering_or_closing_though_the_key_stays_valid() {
 }
 
 #[test]
+fn a_write_that_the_receivers_abort_fails_is_not_blamed_on_the_rail() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.brittle_pair();
+    let (from, into) = (
+        Arena::new(sender.engine(), WRITTEN),
+        Arena::new(receiver.engine(), WRITTEN),
+    );
+    rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.settle();
+    rig.network.script(nth_writes(0..1, Fate::Fail));
+    let send = rig.send(&mut sender, from.all(), 0);
+    drop(receiver);
+    assert_eq!(rig.sent(&mut sender, send), Err(Error::PeerAborted));
+}
+
+#[test]
 fn reusing_a_registration_with_work_in_flight_is_an_abort() {
     let rig = Rig::calm();
     let (mut sender, mut receiver) = rig.pair();

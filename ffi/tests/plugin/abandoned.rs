@@ -9,11 +9,12 @@ use multirail_nccl_abi::{PtrKind, ResultCode, Version};
 use crate::footprint::Footprint;
 use crate::job::Job;
 use crate::life_cycle::on_a_thread;
-use crate::nic_usage::on_one_machine;
+use crate::nic_usage::{NicUsage, on_one_machine};
+use crate::platforms::pretend_nccl;
 use crate::rank::{Rank, pair};
 use crate::raw::{NULL, assert_refused};
 use crate::setup::Setup;
-use crate::traffic::{MIXED, Plan, assert_usable, exchange};
+use crate::traffic::{MIXED, Plan, assert_usable, exchange, poll};
 
 /// A service thread whose communicator is aborted while it connects. NCCL closes what is connected,
 /// but neither the listeners, nor the connects, nor the handles of the user's buffers.
@@ -45,6 +46,44 @@ fn before_v11_a_hundred_aborts_while_connecting_leave_nothing() {
             (0..100).try_for_each(|_| abort_while_connecting(rank))?;
             before.assert_restored();
             assert_eq!(log.warnings(), [""; 0]);
+            Ok(())
+        });
+    }
+}
+
+/// Once a connection has failed to open, NCCL's clean-up stops there, and closes none of the rest.
+#[test]
+fn a_failed_connect_leaves_no_endpoint_though_nothing_is_closed() {
+    for version in [Version::V10, Version::V12] {
+        on_one_machine(Job::of(1).on(Setup::P5).version(version)).run(|rank| {
+            let (plugin, _another_communicator) = (rank.load(), rank.init()?);
+            let context = plugin.init(1)?;
+            on_a_thread(|| -> Result<()> {
+                mem::forget(pair(&context, &context)?);
+                let mut connector = context.connector(0, context.listen(0)?.handle());
+                assert!(poll(|| connector.connect()).is_err());
+                Ok(())
+            })?;
+            // SAFETY: all that was made from the context is forgotten, and so never used again.
+            unsafe { plugin.table().finalize(context.as_ptr()) }?;
+            mem::forget(context);
+            assert_eq!(NicUsage::now().endpoints, 0);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn an_nccl_that_is_known_to_finalize_last_gets_everything_freed_at_once() {
+    for (release, frees) in [(22803, false), (22807, true)] {
+        on_one_machine(Job::of(1).on(Setup::P5).version(Version::V11)).run(|rank| {
+            let _nccl = pretend_nccl(rank, release);
+            let (plugin, _another_communicator) = (rank.load(), rank.init()?);
+            let context = plugin.init(1)?;
+            mem::forget(pair(&context, &context)?);
+            // SAFETY: all that was made from the context is forgotten, and so never used again.
+            unsafe { plugin.table().finalize(context.as_ptr()) }?;
+            assert_eq!(NicUsage::now() == NicUsage::default(), frees);
             Ok(())
         });
     }

@@ -41,6 +41,15 @@ fn p5en() -> Job {
 }
 
 #[test]
+fn nccl_gets_the_value_without_the_space_around_it() {
+    Job::of(1).set("NCCL_PROTO", " ^LL,LL128\r").run(|rank| {
+        rank.init()?;
+        assert_eq!(env::var("NCCL_PROTO").unwrap(), "^LL,LL128");
+        Ok(())
+    });
+}
+
+#[test]
 fn ll_is_left_on_only_where_the_nic_keeps_its_order() {
     let jobs: [(fn() -> Job, bool); _] = [
         (|| Job::of(1).on(Setup::P5), true),

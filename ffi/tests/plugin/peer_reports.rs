@@ -13,7 +13,7 @@ use crate::rank::{RECEIVER, SENDER, pair, pairs};
 use crate::raw::assert_refused;
 use crate::setup::Setup;
 use crate::signals::{await_stop, signal, stop_here};
-use crate::traffic::{MIB, finish, poll};
+use crate::traffic::{MIB, MIXED, Plan, exchange, finish, poll};
 
 const SETUPS: [Setup; 3] = [Setup::TCP, Setup::P5, Setup::P4D];
 const CHANNELS: usize = 12;
@@ -87,17 +87,48 @@ fn a_peer_that_never_answers_gets_one_line_for_all_its_connects() {
     });
 }
 
-/// NCCL closes its connections one by one, and in an abort most of them have nothing in flight.
+#[test]
+fn a_peer_that_aborts_while_it_connects_gets_one_line_for_all_its_listeners() {
+    Job::of(1).on(Setup::P5).run(|rank| {
+        let (here, there) = (rank.init()?, rank.init()?);
+        let mut listeners = Result::<Vec<_>>::from_iter((0..CHANNELS).map(|_| here.listen(0)))?;
+        for listener in &listeners {
+            assert!(there.connector(0, listener.handle()).connect()?.is_none());
+        }
+        for _ in 0..2 {
+            // Time for the connects to arrive, and then the answers.
+            exchange(&pair(&there, &here)?, Plan::once(MIXED))?;
+            for listener in &mut listeners {
+                assert!(listener.accept()?.is_none());
+            }
+        }
+        there.finalize()?;
+        assert_refused(ResultCode::REMOTE_ERROR, "accept failed: the peer", || {
+            let outcomes = listeners.iter_mut().map(|it| poll(|| it.accept()));
+            let mut errors = Vec::from_iter(outcomes.map(Result::unwrap_err));
+            Err::<(), _>(errors.remove(0))
+        });
+        Ok(())
+    });
+}
+
+/// NCCL stops testing, and half a second later closes its connections one by one. By then most of
+/// them are idle, and the requests that it left may all have finished.
 #[test]
 fn an_abort_is_told_from_a_close_even_on_a_connection_that_was_idle() {
     for setup in SETUPS {
         for (is_abort, deed) in [(false, "closed"), (true, "aborted")] {
             Job::of(1).on(setup).case(deed).run(|rank| {
                 let (here, there) = (rank.init()?, rank.init()?);
-                let ((_to_peer, from_us), (to_us, from_peer)) =
+                let ((to_peer, from_us), (to_us, from_peer)) =
                     (pair(&here, &there)?, pair(&there, &here)?);
+                let (mut last_receive, _its_buffer) = await_peer(&from_us)?;
+                let from = to_peer.register(MIB)?;
+                finish(&mut poll(|| to_peer.isend(&from, .., PEER))?)?;
+                if !is_abort {
+                    finish(&mut last_receive)?;
+                }
                 let (mut receive, _buffer) = await_peer(&from_peer)?;
-                let _in_flight = is_abort.then(|| await_peer(&from_us)).transpose()?;
                 to_us.close()?;
                 let words = format!("the peer {deed} the connection (the peer is rank {PEER} on ");
                 assert_refused(ResultCode::REMOTE_ERROR, &words, || finish(&mut receive));

@@ -253,19 +253,24 @@ fn p3dn_lists_its_nic_four_times_unless_that_would_cost_gpudirect() {
     }
 }
 
+/// Loads a library that answers `ncclGetVersion`.
+pub(crate) fn pretend_nccl(rank: &Rank, version: c_int) -> Library {
+    let source = format!("int ncclGetVersion(int *it) {{ *it = {version}; return 0; }}");
+    fs::write(rank.folder.join("nccl.c"), source).unwrap();
+    // `cc` is the linker.
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-onccl.so", "nccl.c"]);
+    assert!(cc.current_dir(&rank.folder).status().unwrap().success());
+    let library = Some(rank.folder.join("nccl.so"));
+    // SAFETY: it runs nothing as it loads.
+    unsafe { Library::open(library, RTLD_NOW | RTLD_GLOBAL) }.unwrap()
+}
+
 #[test]
 fn nvls_is_switched_off_for_an_nccl_that_gets_it_wrong() {
     for (version, expected) in [(21803, Some("0")), (21805, None)] {
         on_ec2(Setup::P5, "p5.48xlarge").case(version).run(|rank| {
-            let source = format!("int ncclGetVersion(int *it) {{ *it = {version}; return 0; }}");
-            fs::write(rank.folder.join("nccl.c"), source).unwrap();
-            // `cc` is the linker.
-            let mut cc = Command::new("cc");
-            cc.args(["-shared", "-fPIC", "-onccl.so", "nccl.c"]);
-            assert!(cc.current_dir(&rank.folder).status().unwrap().success());
-            let library = Some(rank.folder.join("nccl.so"));
-            // SAFETY: it runs nothing as it loads.
-            let _nccl = unsafe { Library::open(library, RTLD_NOW | RTLD_GLOBAL) }.unwrap();
+            let _nccl = pretend_nccl(rank, version);
             rank.init()?;
             assert_eq!(env::var("NCCL_NVLS_ENABLE").ok().as_deref(), expected);
             Ok(())

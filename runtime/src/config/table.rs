@@ -28,9 +28,11 @@ macro_rules! settings {
             /// The only libfabric provider to ask. Users set libfabric's own `FI_PROVIDER`, which
             /// applies as well.
             pub provider: Option<String>,
-            /// Whether the caller is NCCL, whose tags are ranks, and which closes connections with work
-            /// left on others only when it aborts. Errors and stall reports then say more.
-            pub caller_is_nccl: bool,
+            /// Whether a receive's tag is its sender's rank, for errors and stall reports to name.
+            pub tags_are_ranks: bool,
+            /// Whether closing a connection while others have requests that are not yet reported done
+            /// is part of an abort, as it is under NCCL. Peers' errors then say so.
+            pub closes_together: bool,
             /// On EC2, the row whose defaults have been applied.
             pub(crate) platform: Option<&'static Platform>,
         }
@@ -40,7 +42,8 @@ macro_rules! settings {
                 Self {
                     $($field: $syntax.parse($default).expect("every default parses"),)*
                     provider: None,
-                    caller_is_nccl: false,
+                    tags_are_ranks: false,
+                    closes_together: false,
                     platform: None,
                 }
             }

@@ -42,7 +42,8 @@ fn the_defaults_are_those_that_launch_scripts_expect() {
         sysfs: "/sys".into(),
         provider_filter: None,
         provider: None,
-        caller_is_nccl: false,
+        tags_are_ranks: false,
+        closes_together: false,
         platform: None,
     };
     assert_eq!(Config::parse(|_| None), Ok(expected));

@@ -1,7 +1,7 @@
 //! The number by which NCCL knows this host.
 //!
 //! NCCL 2.21 to 2.26 leave a topology file's `host_hash` as it is. Where NVLink spans hosts they lay
-//! the hosts' files side by side, merge those whose hash is the same, and look for their own.
+//! the hosts' files side by side, and merge those whose hash is the same.
 
 use std::env;
 use std::ffi::c_char;

@@ -24,17 +24,21 @@ pub(in crate::rdma) struct Unfenced;
 
 impl<P: Platform> Driver<P> {
     /// Closes a connection that has nothing in flight.
-    pub(super) fn close(&mut self, id: ConnectionId) {
+    pub(super) fn close(&mut self, id: ConnectionId, in_abort: bool) {
         self.disown_failed_adverts();
         self.repeat_adverts(id.index(), |_, _| true);
         self.with(id, |connection, io| {
-            connection.close(io);
+            connection.close(io, in_abort);
             Ok(())
         });
     }
 
     /// Closes a connection, aborting whatever turns out to be still in flight on it.
-    pub(in crate::rdma) fn abort_and_close(&mut self, id: ConnectionId) -> Result<(), Unfenced> {
+    pub(in crate::rdma) fn abort_and_close(
+        &mut self,
+        id: ConnectionId,
+        in_abort: bool,
+    ) -> Result<(), Unfenced> {
         self.progress_fully();
         let closing = self.with(id, |connection, io| {
             if !connection.is_idle() {
@@ -43,7 +47,7 @@ impl<P: Platform> Driver<P> {
             Ok(id.index())
         });
         self.seal_off(closing.as_slice())?;
-        self.close(id);
+        self.close(id, in_abort);
         self.visit(usize::MAX);
         Ok(())
     }

@@ -63,7 +63,10 @@ pub(super) enum Command<P: Platform> {
     /// The owner has taken the connection of a tentative connect.
     Confirm(ConnectionId),
     /// The owner let go of a connection with nothing in flight.
-    Close(ConnectionId),
+    Close {
+        id: ConnectionId,
+        in_abort: bool,
+    },
     /// Time has passed.
     Tick,
 }
@@ -278,7 +281,7 @@ impl<P: Platform> Driver<P> {
                     Ok(())
                 });
             }
-            Command::Close(id) => self.close(id),
+            Command::Close { id, in_abort } => self.close(id, in_abort),
             Command::Tick => self.tick(),
         }
     }
