@@ -17,7 +17,7 @@ use multirail_core::freelist::{Config, FreeList, GrowError, Hooks};
 use multirail_core::memory::{HeapPages, Memory, MemoryKind};
 use multirail_core::mr_cache::{AcquireError, MrCache};
 use multirail_core::msgbuff::{MsgBuff, NewError, Seq};
-use multirail_core::rdma::{Device, Engine, Error, Options, Receiver, Sender};
+use multirail_core::rdma::{ConnectOptions, Device, Engine, Error, Options, Receiver, Sender};
 
 use self::host::Host;
 use self::loopback::Nic;
@@ -173,15 +173,18 @@ const ROUNDS_TO_FORGET: usize = 2048;
 
 fn connect_to_self(engine: &Engine<Host>) -> Result<(Sender<Host>, Receiver<Host>), Error> {
     let mut listener = engine.listen()?;
-    let mut connecting = engine.connect(&listener.handle())?;
+    let mut options = ConnectOptions::default();
+    options.is_tentative = true;
+    let mut connecting = engine.connect_with(&listener.handle(), options)?;
     let (mut sender, mut receiver) = (None, None);
     for _ in 0..ROUNDS {
         engine.upkeep()?;
-        if receiver.is_none() {
-            receiver = listener.accept()?;
-        }
+        // First, as `accept` would only say that a sender which has failed has aborted.
         if sender.is_none() {
             sender = connecting.poll()?;
+        }
+        if receiver.is_none() {
+            receiver = listener.accept()?;
         }
     }
     Ok(sender.zip(receiver).unwrap_or_else(|| {

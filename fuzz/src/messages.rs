@@ -9,7 +9,7 @@ use multirail_core::rail::Address;
 
 use crate::edit::{Edit, garble, rarely};
 use crate::flow::Flow;
-use crate::world::{Engine, ID, Message, World};
+use crate::world::{Engine, ID, Message, World, tentative};
 use crate::{Outcome, decode};
 
 /// In each direction. Many forgeries fail a connection, and leave less of it to reach.
@@ -120,8 +120,10 @@ fn lie(world: &World, input: &Input) -> Outcome {
     let mut victims = Vec::from_iter((0..VICTIMS).flat_map(|_| both_ways(&liar)));
     Flow::new(world, &liar, &target).assert_works(world);
     let (mut listener, liars_listener) = (target.listen().unwrap(), liar.listen().unwrap());
-    let _unaccepted = liar.connect(&listener.handle()).unwrap();
-    let mut connecting = target.connect(&liars_listener.handle()).ok();
+    let _unaccepted = liar.connect_with(&listener.handle(), tentative()).unwrap();
+    let mut connecting = target
+        .connect_with(&liars_listener.handle(), tentative())
+        .ok();
     victims.iter_mut().for_each(|flow| flow.assert_works(world));
 
     for outgoing in victims.iter_mut().step_by(2) {

@@ -11,7 +11,7 @@ use std::{mem, slice, thread};
 use memmap2::{MmapMut, MmapRaw};
 use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::rail::Address;
-use multirail_core::rdma::{self, Device, Options, Protocol};
+use multirail_core::rdma::{self, ConnectOptions, Device, Options, Protocol};
 use multirail_core::sim::{Conditions, Fate, Kind, Network, Usage};
 
 pub(crate) type Engine = rdma::Engine<Network>;
@@ -89,7 +89,7 @@ impl World {
 
     pub(crate) fn connect(&self, from: &Engine, to: &Engine) -> (Sender, Receiver) {
         let mut listener = to.listen().unwrap();
-        let mut connecting = from.connect(&listener.handle()).unwrap();
+        let mut connecting = from.connect_with(&listener.handle(), tentative()).unwrap();
         let mut receiver = None;
         let sender = self.until(|| {
             if receiver.is_none() {
@@ -190,4 +190,11 @@ impl Drop for Arena {
             self.bytes();
         }
     }
+}
+
+/// As the plugin connects.
+pub(crate) fn tentative() -> ConnectOptions {
+    let mut options = ConnectOptions::default();
+    options.is_tentative = true;
+    options
 }

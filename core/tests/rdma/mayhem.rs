@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use multirail_core::rail::Address;
-use multirail_core::rdma::{Error, Options};
+use multirail_core::rdma::{ConnectOptions, Error, Options};
 use multirail_core::sim::faults::Loss;
 use multirail_core::sim::{Conditions, Fate, Kind, Outage};
 
@@ -99,9 +99,10 @@ impl Mayhem {
 
     fn connect(&mut self) -> Stream {
         let hosts = [self.live_host(), self.live_host()];
-        let ends = self
-            .rig
-            .connect(&self.hosts[hosts[0]].engine, &self.hosts[hosts[1]].engine);
+        let mut options = ConnectOptions::default();
+        options.is_tentative = self.random.bool();
+        let [from, to] = hosts.map(|host| &self.hosts[host].engine);
+        let ends = self.rig.connect_with(from, to, options);
         let (window, bytes_max) = [(16, 500), (4, 10_000), (2, 70_000)][self.random.usize(..3)];
         let shape = Shape {
             receives: 40,

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::platform::Platform;
-use multirail_core::rdma::{self, Device, Error, HostName, Options, Protocol, RequestId};
+use multirail_core::rdma::{
+    self, ConnectOptions, Device, Error, HostName, Options, Protocol, RequestId,
+};
 use multirail_core::sim::{Conditions, Fate, Kind, Network, Nic, NicId, Outage, Posting};
 
 pub(crate) type Engine = rdma::Engine<Network>;
@@ -134,8 +136,17 @@ impl Rig {
     }
 
     pub(crate) fn connect(&self, from: &Engine, to: &Engine) -> (Sender, Receiver) {
+        self.connect_with(from, to, ConnectOptions::default())
+    }
+
+    pub(crate) fn connect_with(
+        &self,
+        from: &Engine,
+        to: &Engine,
+        options: ConnectOptions,
+    ) -> (Sender, Receiver) {
         let mut listener = to.listen().unwrap();
-        let mut connecting = from.connect(&listener.handle()).unwrap();
+        let mut connecting = from.connect_with(&listener.handle(), options).unwrap();
         let (mut sender, mut receiver) = (None, None);
         self.until(|| {
             if sender.is_none() {

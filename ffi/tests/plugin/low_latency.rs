@@ -51,8 +51,8 @@ fn nccl_gets_the_value_without_the_space_around_it() {
 
 #[test]
 fn ll_is_left_on_only_where_the_nic_keeps_its_order() {
-    let jobs: [(fn() -> Job, bool); _] = [
-        (|| Job::of(1).on(Setup::P5), true),
+    let jobs = [
+        ((|| Job::of(1).on(Setup::P5)) as fn() -> Job, true),
         (|| Job::of(1).on(Setup::P5_EFA), true),
         (p5en, true),
         (|| p5en().set("OFI_NCCL_PROTOCOL", "SENDRECV"), false),
