@@ -57,6 +57,10 @@ impl Protocols {
         self.by_collective().iter().all(|&set| set == SIMPLE)
     }
 
+    pub(crate) fn leaves_a_collective_none(self) -> bool {
+        self.by_collective().contains(&0)
+    }
+
     pub(crate) fn sendrecv_uses_ll(self) -> bool {
         self.0 & SENDRECV_LL != 0
     }
@@ -98,8 +102,10 @@ impl fmt::Display for Protocols {
             }
         };
         let sets = self.by_collective();
-        f.write_str(&list(sets[0]))?;
-        let mut others = (COLLECTIVES.iter().zip(sets)).filter(|&(_, set)| set != sets[0]);
+        let count = |set: &u32| sets.iter().filter(|&it| it == set).count();
+        let usual = sets.into_iter().max_by_key(count).unwrap_or(UNSET);
+        f.write_str(&list(usual))?;
+        let mut others = (COLLECTIVES.iter().zip(sets)).filter(|&(_, set)| set != usual);
         others.try_for_each(|(collective, set)| write!(f, ";{collective}:{}", list(set)))
     }
 }
@@ -174,6 +180,7 @@ mod tests {
             ("^LL128", "LL,simple"),
             ("\x1b[2J", "none"),
             ("AllReduce:^ll", "unset;allreduce:LL128,simple"),
+            ("simple;broadcast:LL", "simple;broadcast:LL"),
             ("^LL128;reduce:LL128;", "LL,simple;reduce:LL128"),
         ] {
             assert_eq!(of(value).to_string(), shown);

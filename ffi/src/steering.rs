@@ -95,7 +95,12 @@ fn steer_to_simple_protocol() {
     }
     let protocols = Protocols::from_env();
     let value = |name| environment::get(name).unwrap_or_default();
-    if !protocols.collectives_are_simple() {
+    if protocols.leaves_a_collective_none() {
+        warn!(
+            "{PROTO}={:?} allows none of LL, LL128 and simple: unset it, or set it to simple",
+            value(PROTO)
+        );
+    } else if !protocols.collectives_are_simple() {
         warn!(
             "{PROTO}={:?} lets NCCL use LL or LL128, whose results can be wrong on this fabric: unset it, or set it to simple",
             value(PROTO)

@@ -20,14 +20,15 @@ use crate::sync::{FallibleArc, Ordering};
 
 const ACCEPT_FAILURES_MAX: u8 = 8;
 
-/// How to [connect](Engine::connect_with).
+/// How to [connect](Engine::connect_with). Start from `default()`, and set its fields.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct ConnectOptions {
     /// Whether the listener's `accept` waits until [`Connecting::poll`] has returned the sender.
     ///
-    /// So a caller may start several connects and keep the first to succeed, and the peer gets that
-    /// one too. Meanwhile the listener accepts no other.
+    /// So a caller may start a connect to each of several listeners and keep the first to succeed,
+    /// and the peer gets that one too. Meanwhile a listener accepts no other. The peer should then
+    /// close the rest, since a connect that is dropped fails one `accept` of its listener.
     pub is_tentative: bool,
     /// What the peer reads from [`Receiver::peer_private_data`].
     pub private_data: u32,
