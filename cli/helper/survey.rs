@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use multirail::config::{Config, Note, Protocol, Report};
-use multirail::discovery::{DeviceSpec, DiscoveryError, discover};
+use multirail::discovery::{DeviceSpec, DiscoveryError, NoFailover, discover};
 use multirail_cli::child::publish;
 use multirail_cli::survey::{Device, Libfabric, Survey};
 use multirail_fabric::{Query, find_nics};
@@ -98,6 +98,8 @@ fn describe(device: &DeviceSpec) -> Device {
         protocol: device.protocol.to_string(),
         gpudirect: device.gpu.is_some(),
         dmabuf: device.gpu.is_some_and(|gpu| gpu.dmabuf),
+        failover: device.failover.map_err(|why| why.to_string()),
+        lacks_fence: device.failover == Err(NoFailover::NoFence),
     }
 }
 

@@ -50,6 +50,10 @@ pub struct Device {
     pub gpudirect: bool,
     /// Whether it may do so through a dmabuf.
     pub dmabuf: bool,
+    /// Whether its rails fail over, or why not.
+    pub failover: Result<(), String>,
+    /// Whether they would, if they could fence.
+    pub lacks_fence: bool,
 }
 
 impl Survey {

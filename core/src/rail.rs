@@ -7,10 +7,12 @@
 //! - the **landing** endpoint is only the target of writes and reads, so [`Rail::fence`] can replace it to
 //!   stop late ones without disturbing anything else.
 //!
+//! On a rail that [cannot fence](Rail::can_fence), they are one and the same.
+//!
 //! A rail promises no order, between operations or within one.
 //!
-//! The RDMA protocol needs its writes and its landing endpoint. The SENDRECV protocol needs neither,
-//! but [tagged messages](Rail::tagged_limits) instead.
+//! The RDMA protocol needs its writes. The SENDRECV protocol needs [tagged messages](Rail::tagged_limits)
+//! instead.
 #![allow(unsafe_code)]
 
 use core::fmt;
@@ -277,9 +279,6 @@ pub enum Failure {
     Overflowed(Token),
     /// Nothing posted here, such as a peer's write. The rail still works.
     Stray(RailError),
-    /// The rail's own dealings with some peer. A [handshake](Rail::awaits_handshake) may now never
-    /// end, though its path works.
-    Stalled(RailError),
     /// The rail itself, which can no longer be trusted to report anything.
     Fatal(RailError),
 }
@@ -443,6 +442,12 @@ pub unsafe trait Rail: Send + 'static {
     /// Returns how many it filled: 0 only if it has nothing to report just now.
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure>;
 
+    /// Whether [`fence`](Self::fence) can work. If not, the rail does not fail over, and aborting a
+    /// receive closes its engine.
+    fn can_fence(&self) -> bool {
+        true
+    }
+
     /// Replaces the landing endpoint by one with another name. May block.
     ///
     /// Once it succeeds, no write or read through the old one moves another byte. Their unread
@@ -466,31 +471,11 @@ pub unsafe trait Rail: Send + 'static {
     }
 
     /// Whether the NICs carry out writes by themselves. Then a write, even of no bytes, succeeds
-    /// while the target's process is paused.
+    /// while the target's process is paused. The region of a write or read may also be dropped under
+    /// it, which then touches no more of its bytes.
     fn is_offloaded(&self) -> bool {
         false
     }
-
-    /// Whether the region of a write or read may be dropped under it. It then touches no more of
-    /// its bytes.
-    fn lets_go_of_regions(&self) -> bool {
-        self.is_offloaded()
-    }
-
-    /// Whether writes and reads through `to` are refused until its owner has answered a greeting of
-    /// the rail's own. One that is lost is not repeated, so the refusals may last until `to` is replaced.
-    fn awaits_handshake(&self, to: &Peer<Self>) -> bool {
-        _ = to;
-        false
-    }
-
-    /// Whether it has work for [`mend`](Self::mend). Asked many times a second.
-    fn wants_mending(&self) -> bool {
-        false
-    }
-
-    /// Does what a failure has called for, and was too slow for a post or a poll. May block.
-    fn mend(&mut self) {}
 
     /// Asks that the transmits in flight to `to`, over a path that is dead, fail soon. It must not
     /// wait for them.

@@ -121,11 +121,13 @@ named!(Fabrics {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Release {
     V1_22,
+    V2_1,
     V2_6,
 }
 
 named!(Release {
     "1.22" => V1_22,
+    "2.1" => V2_1,
     "2.6" => V2_6,
 });
 

@@ -137,13 +137,7 @@ impl Header {
 
     /// Whether it does nothing at its target, and so only asks for an answer.
     pub(crate) fn is_probe(&self) -> bool {
-        let is_empty = self.len == 0 && !self.has_immediate && !self.emulated;
-        (self.kind == Kind::Write && is_empty) || self.is_for_nobody()
-    }
-
-    /// Whether no NIC ever has that queue pair.
-    pub(crate) fn is_for_nobody(&self) -> bool {
-        self.to.queue_pair == u16::MAX
+        self.kind == Kind::Write && self.len == 0 && !self.has_immediate && !self.emulated
     }
 }
 

@@ -89,14 +89,6 @@ impl Directory {
         *lock(&self.0.book) = None;
     }
 
-    pub(crate) fn own_address(&self) -> Address {
-        self.0.own_address
-    }
-
-    pub(crate) fn address_at(&self, slot: Slot) -> Option<Address> {
-        Some(lock(&self.0.book).as_ref()?.entries.get(&slot)?.address)
-    }
-
     /// Whether `address` has the form of our own. Providers take that on trust.
     fn is_well_formed(&self, address: &Address) -> bool {
         let (ours, theirs) = (self.0.own_address.as_bytes(), address.as_bytes());

@@ -34,120 +34,36 @@ impl Drop for Named {
     }
 }
 
-/// Which address vector an endpoint has.
-#[derive(Clone, Copy)]
-enum Addresses {
-    Shared,
-    Own,
-}
-
 /// What the endpoints of one rail are bound to.
 #[derive(Debug)]
 pub(crate) struct Bindings {
     pub(crate) completions: Arc<CompletionQueue>,
-    /// Those of the endpoints that have their own.
-    pub(crate) side_queues: Vec<Arc<CompletionQueue>>,
     pub(crate) events: Arc<EventQueue>,
-    /// For the endpoints that come and go, if peers can cause events there. Events name no endpoint.
-    pub(crate) landing_events: Option<Arc<EventQueue>>,
     pub(crate) addresses: Arc<AddressVector>,
     domain: Arc<ofi::Domain>,
-    pub(crate) nic: Nic,
-    queue_depth: usize,
+    nic: Nic,
 }
 
 impl Bindings {
     pub(crate) fn open(domain: &Domain) -> Result<Self, RailError> {
         Ok(Self {
             completions: CompletionQueue::open(&domain.raw, domain.queue_depth)?,
-            side_queues: Vec::new(),
             events: EventQueue::open(&domain.raw)?,
-            landing_events: (domain.nic.profile.shakes_hands)
-                .then(|| EventQueue::open(&domain.raw))
-                .transpose()?,
             addresses: AddressVector::open(&domain.raw)?,
             domain: Arc::clone(&domain.raw),
             nic: domain.nic.clone(),
-            queue_depth: domain.queue_depth,
         })
     }
 
-    pub(crate) fn open_stable(&self) -> Result<Named, RailError> {
-        self.open_endpoint(
-            Class::Default,
-            &self.completions,
-            &self.events,
-            Addresses::Shared,
-        )
-    }
-
-    /// One that only sends, so that no peer need know of it.
-    pub(crate) fn open_control(&self) -> Result<Named, RailError> {
-        self.open_endpoint(
-            Class::LowLatency,
-            &self.completions,
-            &self.events,
-            Addresses::Shared,
-        )
-    }
-
-    pub(crate) fn open_landing(&self) -> Result<Named, RailError> {
-        self.open_landing_on(&self.completions)
-    }
-
-    /// The same, once the completion queue may have been read.
-    pub(crate) fn open_late_landing(&self) -> Result<Named, RailError> {
-        match self.nic.profile.serves_late_endpoints {
-            true => self.open_landing(),
-            false => self.open_landing_on(&self.open_side_queue()?),
-        }
-    }
-
-    /// One that cannot share the address vector gets an empty one, which the provider fills as
-    /// writers introduce themselves.
-    fn open_landing_on(&self, queue: &Arc<CompletionQueue>) -> Result<Named, RailError> {
-        let addresses = match self.nic.profile.shares_address_vector {
-            true => Addresses::Shared,
-            false => Addresses::Own,
-        };
-        self.open_endpoint(Class::Default, queue, self.passing_events(), addresses)
-    }
-
-    /// One that only sends, with an address vector and a queue of its own. Before libfabric 2.3,
-    /// completions that it left in another would be taken for its successor's.
-    pub(crate) fn open_courier(&self) -> Result<Named, RailError> {
-        let queue = self.open_side_queue()?;
-        self.open_endpoint(
-            Class::FewReceives,
-            &queue,
-            self.passing_events(),
-            Addresses::Own,
-        )
-    }
-
-    fn passing_events(&self) -> &Arc<EventQueue> {
-        self.landing_events.as_ref().unwrap_or(&self.events)
-    }
-
-    fn open_side_queue(&self) -> Result<Arc<CompletionQueue>, RailError> {
-        CompletionQueue::open(&self.domain, self.queue_depth)
-    }
-
-    fn open_endpoint(
-        &self,
-        class: Class,
-        queue: &Arc<CompletionQueue>,
-        events: &Arc<EventQueue>,
-        addresses: Addresses,
-    ) -> Result<Named, RailError> {
-        let kind = (&self.nic, class);
-        let open = || {
-            let vector = match addresses {
-                Addresses::Shared => Arc::clone(&self.addresses),
-                Addresses::Own => AddressVector::open(&self.domain)?,
-            };
-            Endpoint::open(kind, &self.domain, queue, events, &vector)
-        };
+    pub(crate) fn open_endpoint(&self, class: Class) -> Result<Named, RailError> {
+        let Self {
+            completions,
+            events,
+            addresses,
+            domain,
+            nic,
+        } = self;
+        let open = || Endpoint::open((nic, class), domain, completions, events, addresses);
         let (endpoint, name) = open_fresh(&RETIRED, open)?;
         Ok(Named {
             endpoint: Arc::new(endpoint),

@@ -4,6 +4,7 @@ use libfabric_sys::bindgen as sys;
 use multirail_core::rail::RailError;
 
 const EFA_BAD_KEY_OR_RANGE: i32 = 7;
+const EFA_RESET_BY_PEER: i32 = 8;
 const EFA_NO_SUCH_QUEUE_PAIR: i32 = 9;
 const EFA_NEVER_ANSWERED: i32 = 15;
 
@@ -59,14 +60,14 @@ pub(crate) fn concerns_peer(error: &RailError) -> bool {
     )
 }
 
-/// Whether an EFA NIC has answered that it has no such endpoint.
-pub(crate) fn is_closed_endpoint(error: &RailError) -> bool {
-    error.provider_code == EFA_NO_SUCH_QUEUE_PAIR
-}
-
-/// Whether it has answered that, or that it has no such key. Either way the path works.
+/// Whether an EFA NIC has answered that the endpoint is closed, or has no such key. Either way the path works.
 pub(crate) fn is_turned_down(error: &RailError) -> bool {
-    is_closed_endpoint(error) || error.provider_code == EFA_BAD_KEY_OR_RANGE
+    [
+        EFA_RESET_BY_PEER,
+        EFA_NO_SUCH_QUEUE_PAIR,
+        EFA_BAD_KEY_OR_RANGE,
+    ]
+    .contains(&error.provider_code)
 }
 
 /// Whether `error` is about our NIC, and so would not happen on another rail.
@@ -75,11 +76,6 @@ pub(crate) fn concerns_nic(error: &RailError) -> bool {
         error.code,
         libc::EADDRNOTAVAIL | libc::EIO | libc::ENETDOWN | libc::ENODEV | libc::ENXIO
     )
-}
-
-/// Whether an event on a landing endpoint was a writer's doing, and leaves the endpoint working.
-pub(crate) fn concerns_writer(event: &RailError) -> bool {
-    concerns_peer(event) || is_turned_down(event)
 }
 
 /// `fi_strerror` would not do: its text is not always static, and rarely says what to check.

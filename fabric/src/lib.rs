@@ -19,7 +19,6 @@
 extern crate self as multirail_fabric;
 
 mod contexts;
-mod couriers;
 mod directory;
 mod domain;
 mod endpoints;
@@ -31,7 +30,6 @@ mod handshakes;
 mod harness;
 mod immediates;
 mod keys;
-mod knocks;
 mod lookout;
 mod nic;
 mod ofi;

@@ -157,6 +157,11 @@ impl Nic {
     pub fn description(&self) -> &Description {
         &self.description
     }
+
+    /// Whether its rails [can fence](multirail_core::rail::Rail::can_fence), and so fail over.
+    pub fn can_fence(&self) -> bool {
+        self.profile.fences
+    }
 }
 
 impl AsRef<Description> for Nic {

@@ -12,9 +12,8 @@ use crate::endpoints::Bindings;
 use crate::error::{self, refusal};
 use crate::gaps::Gaps;
 use crate::immediates::ImmediateReceives;
-use crate::knocks::Knocks;
 use crate::nic::Nic;
-use crate::ofi::{CompletionQueue, Entry, ErrorEntry, Read};
+use crate::ofi::{Entry, ErrorEntry, Read};
 
 /// The most completions that one poll reports.
 const BATCH: usize = 64;
@@ -31,30 +30,28 @@ pub(crate) struct Poller {
     pub(crate) immediate_receives: Option<ImmediateReceives>,
     /// Set on the `efa` fabric.
     pub(crate) gaps: Option<Gaps>,
-    pub(crate) knocks: Knocks,
-    /// Whose turn it is: a side queue's, or after the last of those the rail's own.
-    next_queue: usize,
     /// Has room for every token and one more, so it never grows.
     deferred: VecDeque<Failure>,
     polls_until_chores: u32,
     shakes_hands: bool,
+    /// Whether it carries writes, which wait for a handshake.
+    needs_handshakes: bool,
 }
 
 impl Poller {
     pub(crate) fn new(
         nic: &Nic,
-        (tokens, knocks): (usize, usize),
+        tokens: usize,
         immediate_receives: Option<ImmediateReceives>,
     ) -> Self {
         Self {
             contexts: Contexts::new(tokens),
             immediate_receives,
             gaps: nic.profile.shakes_hands.then(|| Gaps::new(tokens)),
-            knocks: Knocks::new(knocks),
-            next_queue: 0,
             deferred: VecDeque::with_capacity(tokens + 1),
             polls_until_chores: 0,
             shakes_hands: nic.profile.shakes_hands,
+            needs_handshakes: nic.profile.waits_for_handshakes,
         }
     }
 
@@ -72,9 +69,7 @@ impl Poller {
         queues: &Bindings,
         completions: &mut [Completion],
     ) -> Option<usize> {
-        // Only the `efa` fabric has side queues.
-        let needs_care = |gaps: &Gaps| gaps.has_messages() || !queues.side_queues.is_empty();
-        if self.immediate_receives.is_some() || self.gaps.as_ref().is_some_and(needs_care) {
+        if self.immediate_receives.is_some() || self.gaps.as_ref().is_some_and(Gaps::has_messages) {
             return None;
         }
         self.polls_until_chores = self.polls_until_chores.checked_sub(1)?;
@@ -103,7 +98,7 @@ impl Poller {
             {
                 return Ok(released);
             }
-            let read = self.read_any(queues, completions)?;
+            let read = self.read(queues, completions)?;
             let gaps = self.gaps.as_mut();
             let left = gaps.map_or(read, |gaps| gaps.withhold(&mut completions[..read]));
             if left > 0 || read == 0 {
@@ -112,30 +107,13 @@ impl Poller {
         }
     }
 
-    /// Reads the queues in turn, up to the first that has anything.
-    fn read_any(
-        &mut self,
-        queues: &Bindings,
-        completions: &mut [Completion],
-    ) -> Result<usize, Failure> {
-        for _ in 0..=queues.side_queues.len() {
-            let side_queue = queues.side_queues.get(self.next_queue);
-            self.next_queue = side_queue.map_or(0, |_| self.next_queue + 1);
-            let queue = side_queue.unwrap_or(&queues.completions);
-            if let read @ 1.. = self.read(queue, queues, completions)? {
-                return Ok(read);
-            }
-        }
-        Ok(0)
-    }
-
     #[inline(always)]
     fn read(
         &mut self,
-        queue: &CompletionQueue,
         queues: &Bindings,
         completions: &mut [Completion],
     ) -> Result<usize, Failure> {
+        let queue = &queues.completions;
         match self.polls_until_chores.checked_sub(1) {
             Some(polls) => self.polls_until_chores = polls,
             None => self.do_chores(queues)?,
@@ -223,9 +201,6 @@ impl Poller {
 
     #[cold]
     fn note_stray(&mut self, context: *mut c_void) {
-        if self.knocks.end(context, None) {
-            return;
-        }
         let reason = if self.take_back_hidden(context) {
             "a message came to the landing endpoint"
         } else {
@@ -246,26 +221,26 @@ impl Poller {
             return Err(failure);
         }
         self.polls_until_chores = POLLS_PER_EVENT_READ;
-        // After such an error on `efa`, some operations may never complete.
-        if let Some(event) = queues.events.read_error() {
-            self.polls_until_chores = 0;
-            return Err(match self.shakes_hands && error::concerns_peer(&event) {
-                true => stall(event),
-                false => Failure::Fatal(event),
-            });
-        }
-        match queues
-            .landing_events
-            .as_ref()
-            .and_then(|events| events.read_error())
-        {
-            Some(event) if error::concerns_writer(&event) => {
-                // One abort can cause many.
-                self.polls_until_chores = 0;
-                Err(Failure::Stray(event))
-            }
-            Some(event) => Err(Failure::Fatal(event)),
-            None => Ok(()),
+        let Some(event) = queues.events.read_error() else {
+            return Ok(());
+        };
+        self.polls_until_chores = 0;
+        let is_about_peer = error::concerns_peer(&event) || error::is_turned_down(&event);
+        Err(match self.shakes_hands && is_about_peer {
+            true => self.lost_handshake(event),
+            false => Failure::Fatal(event),
+        })
+    }
+
+    /// The provider never repeats a handshake, and does not say whose it was. So writes, ours or a
+    /// peer's, would wait for ever, unless the peer has closed its endpoint.
+    fn lost_handshake(&self, error: RailError) -> Failure {
+        match self.needs_handshakes && !error::is_turned_down(&error) {
+            true => Failure::Fatal(
+                RailError::new("handshake with a new peer", error.code, error.reason)
+                    .with_provider_code(error.provider_code),
+            ),
+            false => Failure::Stray(error),
         }
     }
 
@@ -285,7 +260,7 @@ impl Poller {
             if self
                 .gaps
                 .as_mut()
-                .is_some_and(|gaps| !gaps.note_failure(Token(index), &error))
+                .is_some_and(|gaps| !gaps.note_failure(Token(index)))
             {
                 return Err(Failure::Fatal(error));
             }
@@ -298,24 +273,13 @@ impl Poller {
                 }
                 token => Failure::Operation(token, error),
             })
-        } else if self.knocks.end(context, Some(&error)) {
-            Ok(())
         } else if self.shakes_hands && is_write {
             // The provider's request for a handshake, or the write by which we tested for one.
-            Err(stall(error))
+            Err(self.lost_handshake(error))
         } else if self.take_back_hidden(context) && error::is(&error, sys::FI_ECANCELED) {
             Ok(())
         } else {
             Err(Failure::Stray(error))
         }
-    }
-}
-
-/// An endpoint that has closed was fenced, and its owner will name another. Taking that for a lost
-/// handshake would bring a fence elsewhere, and so on across the job.
-fn stall(error: RailError) -> Failure {
-    match error::is_turned_down(&error) {
-        true => Failure::Stray(error),
-        false => Failure::Stalled(error),
     }
 }

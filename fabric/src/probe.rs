@@ -7,7 +7,7 @@ use crate::domain::Domain;
 use crate::endpoints::Bindings;
 use crate::error;
 use crate::nic::Nic;
-use crate::ofi::IN_ORDER_CALL;
+use crate::ofi::{Class, IN_ORDER_CALL};
 
 /// Opens an endpoint on one of `nics`, which are alike, and notes in each whether it grants
 /// [`ordered_blocks`](crate::Description::ordered_blocks).
@@ -54,5 +54,7 @@ fn grants_order(nic: &Nic) -> Result<bool, RailError> {
 
 fn open_endpoint(nic: &Nic) -> Result<(), RailError> {
     let domain = Domain::open(nic, Domain::DEFAULT_QUEUE_DEPTH)?;
-    Bindings::open(&domain)?.open_stable().map(drop)
+    Bindings::open(&domain)?
+        .open_endpoint(Class::Default)
+        .map(drop)
 }

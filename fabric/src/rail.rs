@@ -13,19 +13,16 @@ use std::hint::cold_path;
 use std::net::IpAddr;
 use std::sync::{Arc, PoisonError};
 
-use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{
     self, Address, Completion, Confirm, Failure, Limits, Local, Post, RailError, Remote, Sounding,
     TaggedLimits, Token,
 };
 use multirail_core::rdma::Protocol;
 
-use crate::couriers::Couriers;
 use crate::directory::{Directory, Listener, Peer};
 use crate::domain::Domain;
 use crate::endpoints::{Bindings, closed};
-use crate::error::refusal;
-use crate::gaps::{BEHIND_A_GAP, Way};
+use crate::gaps::BEHIND_A_GAP;
 use crate::handshakes::Handshakes;
 use crate::immediates::ImmediateReceives;
 use crate::lock;
@@ -42,7 +39,6 @@ const MAX_RECEIVES: usize = 64;
 /// Under SENDRECV they carry only handshakes and credits, and the provider keeps what finds none.
 const MAX_UNTAGGED_RECEIVES: usize = 4;
 const MAX_TAGGED_RECEIVES: usize = 8192;
-const MAX_KNOCKS: usize = 1024;
 
 /// A longer message is mostly data, and does not belong in the low-latency class.
 const CONTROL_BYTES_MAX: usize = 1024;
@@ -70,24 +66,25 @@ impl Rail {
             .write()
             .unwrap_or_else(PoisonError::into_inner);
         let bindings = Bindings::open(domain)?;
-        let stable = bindings.open_stable()?;
+        let stable = bindings.open_endpoint(Class::Default)?;
         drop(opening);
         let Description {
             shares_regions,
             protocol,
             ..
         } = *nic.description();
-        let landing = match (shares_regions, protocol) {
-            (false, _) => Landing::Stable(BoundRegions::new(Arc::clone(&stable.endpoint))),
-            (true, Protocol::Rdma) => Landing::Separate(bindings.open_landing()?),
-            (true, _) => Landing::Absent,
+        let landing = match nic.profile.fences {
+            true => Landing::Separate(bindings.open_endpoint(Class::Default)?),
+            false => Landing::Stable(
+                (!shares_regions).then(|| BoundRegions::new(Arc::clone(&stable.endpoint))),
+            ),
         };
         let landing_address = match &landing {
             Landing::Separate(landing) => landing.name,
             Landing::Stable(_) | Landing::Absent => stable.name,
         };
-        let control = (nic.profile.favours_control && shares_regions)
-            .then(|| bindings.open_control())
+        let control = (nic.profile.favours_control)
+            .then(|| bindings.open_endpoint(Class::LowLatency))
             .transpose()?;
         let limits = limits(domain, &stable.endpoint);
         let tagged_limits = (protocol == Protocol::SendRecv).then(|| TaggedLimits {
@@ -102,7 +99,7 @@ impl Rail {
             .transpose()?;
         let tokens =
             limits.transmits + limits.receives + tagged_limits.map_or(0, |tagged| tagged.receives);
-        let poller = Poller::new(nic, (tokens, knocks(domain)), immediate_receives);
+        let poller = Poller::new(nic, tokens, immediate_receives);
         let mut rail = Self {
             profile: nic.profile,
             limits,
@@ -113,7 +110,6 @@ impl Rail {
             landing_address,
             open: Some(Open {
                 landing,
-                couriers: nic.profile.needs_couriers.then(Couriers::new),
                 control,
                 stable,
                 handshakes: nic.profile.waits_for_handshakes.then(Handshakes::new),
@@ -128,7 +124,7 @@ impl Rail {
     /// The regions bound to its endpoint, if it has only one.
     pub(crate) fn bound_regions(&self) -> Option<Arc<BoundRegions>> {
         match &self.open.as_ref()?.landing {
-            Landing::Stable(regions) => Some(Arc::clone(regions)),
+            Landing::Stable(regions) => regions.clone(),
             Landing::Separate(_) | Landing::Absent => None,
         }
     }
@@ -146,11 +142,10 @@ impl Rail {
         token: Token,
         post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
     ) -> Result<Post, RailError> {
-        let post = |from: &Endpoint, _, context| post(from, context);
         self.post_as(Class::Default, Slot::NONE, call, token, post)
     }
 
-    /// `addressee` is the peer of a message. `post` is given its slot with the endpoint chosen.
+    /// `addressee` is the peer of a message.
     #[inline(always)]
     fn post_as(
         &mut self,
@@ -158,24 +153,21 @@ impl Rail {
         addressee: Slot,
         call: &'static str,
         token: Token,
-        post: impl FnOnce(&Endpoint, Slot, *mut c_void) -> Status,
+        post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
     ) -> Result<Post, RailError> {
         let Some(open) = &mut self.open else {
             cold_path();
             return Err(closed(call));
         };
-        let way = (open.poller.gaps.as_mut()).map_or(Way::DIRECT, |it| it.admit(token, addressee));
-        let (from, to) = match (way, class, &open.control) {
-            (Way::DIRECT, Class::LowLatency, Some(control)) => (&*control.endpoint, addressee),
-            (Way::DIRECT, ..) => (&*open.stable.endpoint, addressee),
-            _ => match (open.couriers.as_ref()).and_then(|it| it.get(way, addressee)) {
-                Some(courier) => courier,
-                None => return open.post_failed(token, BEHIND_A_GAP),
-            },
+        if (open.poller.gaps.as_mut()).is_some_and(|gaps| !gaps.admit(token, addressee)) {
+            return open.post_failed(token, BEHIND_A_GAP);
+        }
+        let from = match (class, &open.control) {
+            (Class::LowLatency, Some(control)) => control,
+            _ => &open.stable,
         };
-        match post(from, to, open.poller.contexts.get(token.0)) {
+        match post(&from.endpoint, open.poller.contexts.get(token.0)) {
             Status::ACCEPTED => {
-                // Only RDMA fails over, and so cares which messages have arrived.
                 if let Some(gaps) = &mut open.poller.gaps
                     && addressee != Slot::NONE
                     && self.tagged_limits.is_none()
@@ -213,10 +205,6 @@ impl Rail {
     }
 }
 
-fn knocks(domain: &Domain) -> usize {
-    usize::from(domain.nic.profile.answers_knocks) * MAX_KNOCKS.min(domain.queue_depth / 8)
-}
-
 /// Shares out the completion queue so that it cannot overrun.
 fn limits(domain: &Domain, endpoint: &Endpoint) -> Limits {
     let (attributes, depth) = (&domain.attributes, domain.queue_depth);
@@ -233,7 +221,7 @@ fn limits(domain: &Domain, endpoint: &Endpoint) -> Limits {
         write_bytes: bytes(endpoint.write_bytes()),
         transmits,
         receives,
-        immediates: depth - transmits - receives - knocks(domain),
+        immediates: depth - transmits - receives,
     }
 }
 
@@ -297,8 +285,8 @@ unsafe impl rail::Rail for Rail {
             "fi_send",
             token,
             #[inline(always)]
-            |endpoint, to, context| unsafe {
-                endpoint.send(to, Region::buffer(message), await_delivery, context)
+            |endpoint, context| unsafe {
+                endpoint.send(to.slot, Region::buffer(message), await_delivery, context)
             },
         )
     }
@@ -387,8 +375,14 @@ unsafe impl rail::Rail for Rail {
             "fi_tsend",
             token,
             #[inline(always)]
-            |endpoint, to, context| unsafe {
-                endpoint.send_tagged(to, Region::buffer(message), tag, await_delivery, context)
+            |endpoint, context| unsafe {
+                endpoint.send_tagged(
+                    to.slot,
+                    Region::buffer(message),
+                    tag,
+                    await_delivery,
+                    context,
+                )
             },
         )
     }
@@ -413,33 +407,18 @@ unsafe impl rail::Rail for Rail {
         }
     }
 
+    fn can_fence(&self) -> bool {
+        self.profile.fences
+    }
+
     fn fence(&mut self) -> Result<(), RailError> {
         let open = self.open.as_mut().ok_or(closed("fence"))?;
-        if self.tagged_limits.is_some() {
-            let reason = "SENDRECV has no landing endpoint";
-            return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
-        }
         self.landing_address = open.fence()?;
         Ok(())
     }
 
     fn seal(&mut self) -> bool {
         self.open.as_mut().is_none_or(Open::seal)
-    }
-
-    fn awaits_handshake(&self, to: &Peer) -> bool {
-        let handshakes = self.open.as_ref().and_then(|open| open.handshakes.as_ref());
-        handshakes.is_some_and(|handshakes| handshakes.is_awaited(to.slot))
-    }
-
-    fn wants_mending(&self) -> bool {
-        self.open.as_ref().is_some_and(Open::wants_mending)
-    }
-
-    fn mend(&mut self) {
-        if let Some(open) = &mut self.open {
-            open.mend(&self.directory);
-        }
     }
 
     fn confirms_at_a_cost(&self) -> bool {
@@ -451,10 +430,6 @@ unsafe impl rail::Rail for Rail {
         self.profile.is_offloaded
     }
 
-    fn lets_go_of_regions(&self) -> bool {
-        self.profile.lets_go_of_regions
-    }
-
     fn sever(&mut self, to: &Peer) {
         if let Some((ours, listener)) = self.path_to(to) {
             tcp::sever(ours, listener.address);
@@ -462,18 +437,14 @@ unsafe impl rail::Rail for Rail {
     }
 
     fn sound(&mut self, to: &Peer) -> Sounding {
-        match (self.path_to(to), &mut self.open) {
-            (Some((ours, to)), _) => Lookout::sound(&mut lock(&to.lookout), ours, to.address),
-            (None, Some(open)) => open.poller.knocks.sound(to.slot),
-            (None, None) => Sounding::Unknown,
-        }
+        self.path_to(to).map_or(Sounding::Unknown, |(ours, to)| {
+            Lookout::sound(&mut lock(&to.lookout), ours, to.address)
+        })
     }
 
     fn stop_sounding(&mut self, to: &Peer) {
         if let Some(listener) = &to.listener {
             *lock(&listener.lookout) = None;
-        } else if let Some(open) = &mut self.open {
-            open.poller.knocks.stop(to.slot);
         }
     }
 

@@ -41,6 +41,23 @@ pub(super) fn check(host: &Host, libfabric: Option<&Libfabric>, surveyed: &Surve
     }
 }
 
+pub(super) fn check_failover(surveyed: &Surveyed) -> Finding {
+    let Some(device) = surveyed.survey.devices().first() else {
+        return Finding::skipped("there is no device");
+    };
+    match &device.failover {
+        Ok(()) => Finding::ok("a dead rail's traffic moves to the others"),
+        Err(_) if device.lacks_fence => Finding::warning(
+            format!(
+                "rails do not fail over on {} with this libfabric, so a dead one fails the job",
+                device.fabric
+            ),
+            "run AWS's EFA installer 1.44 or later, whose efa-direct is new enough, and put its libfabric first",
+        ),
+        Err(why) => Finding::ok(format!("rails do not fail over: {why}")),
+    }
+}
+
 /// Whether closing an endpoint waits for all its transmits.
 fn closes_slowly(fabric: &str, libfabric: (u16, u16)) -> bool {
     fabric == "efa" && libfabric < (2, 5)

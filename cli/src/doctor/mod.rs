@@ -109,6 +109,7 @@ pub fn run(args: &Args) -> Result<()> {
         libfabric::check(&host, &search, libfabric, &surveyed),
     )?;
     report.add("efa", [efa::check(&host, libfabric, &surveyed)])?;
+    report.add("failover", [efa::check_failover(&surveyed)])?;
     report.add("nics", [host.hardware.check_nics(&surveyed.survey)])?;
     report.add("device-files", [host.hardware.check_device_files()])?;
     report.add("locked-memory", [locked_memory::check(&host)])?;

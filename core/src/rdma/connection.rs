@@ -194,8 +194,8 @@ impl<P: Platform> Connection<P> {
     }
 
     /// No rail reaches the peer, so there is nobody to tell.
-    pub(super) fn lose(&mut self, io: &mut Io<P>, cause: Option<RailError>) {
-        self.fail(io, self.link.loss(cause));
+    pub(super) fn lose(&mut self, io: &mut Io<P>, rail: Option<usize>, cause: Option<RailError>) {
+        self.fail(io, self.link.loss(rail, cause));
         self.farewell = None;
     }
 
@@ -368,7 +368,7 @@ impl<P: Platform> Connection<P> {
         if now.since(since) > wait.limit() {
             match wait {
                 Deadline::Farewell => self.farewell = None,
-                Deadline::Objection => self.fail(io, self.link.loss(None)),
+                Deadline::Objection => self.fail(io, self.link.loss(None, None)),
                 Deadline::Stragglers => {
                     self.fail(io, self.frozen_by().unwrap_or(Error::PeerClosed))
                 }

@@ -90,7 +90,8 @@ impl<P: Platform> Engine<P> {
                 .map(|beacon| beacon.location)
                 .unwrap_or_default(),
         };
-        let may_fail_over = failover && protocol == Protocol::Rdma;
+        let may_fail_over =
+            failover && protocol == Protocol::Rdma && lanes.iter().all(Lane::can_fence);
         let router = Router::new(directories, device.platform.random(), may_fail_over);
         let mut loopback =
             router.resolve(&Itinerary::to_endpoints(&addresses, host, 0, lanes.len())?)?;

@@ -41,19 +41,23 @@ pub enum Error {
         theirs: Terms,
     },
     /// Nothing is known to have got through to the peer.
-    #[error("the peer on {host} was never reached: {}", LastWord(cause))]
+    #[error("the peer on {host} was never reached: {}", LastWord(*rail, cause))]
     Unreachable {
         /// The peer's host.
         host: HostName,
-        /// What a rail last reported, unless all were silent.
+        /// The rail that failed, or one of them, unless all were silent.
+        rail: Option<u8>,
+        /// What that rail last reported, unless it was silent.
         cause: Option<RailError>,
     },
     /// The peer was reached, and now no rail reaches it.
-    #[error("the peer on {host} was lost: {}", LastWord(cause))]
+    #[error("the peer on {host} was lost: {}", LastWord(*rail, cause))]
     Lost {
         /// The peer's host.
         host: HostName,
-        /// What a rail last reported, unless all were silent.
+        /// The rail that failed, or one of them, unless all were silent.
+        rail: Option<u8>,
+        /// What that rail last reported, unless it was silent.
         cause: Option<RailError>,
     },
     /// The peer has no such listener, or the listener has too many connects waiting.
@@ -144,11 +148,14 @@ impl Error {
 }
 
 /// Shows why a path is taken for dead.
-pub(super) struct LastWord<'a>(pub(super) &'a Option<RailError>);
+pub(super) struct LastWord<'a>(pub(super) Option<u8>, pub(super) &'a Option<RailError>);
 
 impl fmt::Display for LastWord<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
+        if let Some(rail) = self.0 {
+            write!(f, "rail {rail}: ")?;
+        }
+        match self.1 {
             Some(cause) => cause.fmt(f),
             None => f.write_str("nothing answers"),
         }

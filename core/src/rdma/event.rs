@@ -47,7 +47,7 @@ impl fmt::Display for Event {
             Self::RailDown { rail, host, cause } => write!(
                 f,
                 "rail {rail} to {host} is down, and the other rails take over: {}",
-                super::error::LastWord(&cause)
+                super::error::LastWord(None, &cause)
             ),
             Self::Stall(stall) => stall.fmt(f),
             Self::RailUp { rail, host } => write!(f, "rail {rail} to {host} is back in use"),

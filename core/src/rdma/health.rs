@@ -96,8 +96,9 @@ pub(super) enum Verdict {
     Pending,
     /// The peer is there, and these rails do not reach it.
     Dead(u8),
-    /// No rail does. Its health is as new, for whoever connects next.
-    Lost(Option<RailError>),
+    /// No rail does, or one that cannot be done without: a rail to blame, and what it reported. Its
+    /// health is as new, for whoever connects next.
+    Lost(Option<usize>, Option<RailError>),
 }
 
 /// The sets of rails here have a bit for each.
@@ -129,10 +130,6 @@ impl Health {
 
     pub(super) fn shunned(&self) -> u8 {
         self.shunned
-    }
-
-    pub(super) fn is_probing(&self) -> bool {
-        self.round.is_some()
     }
 
     pub(super) fn is_condemned(&self, rail: usize) -> bool {
@@ -281,7 +278,7 @@ impl Health {
             0 => self.judge_peer(&mut round, reached, sound),
             answered => {
                 round.heard_at = now;
-                self.judge_rails(answered, busy, now)
+                self.judge_rails(answered, busy, now, sound)
             }
         };
         match verdict {
@@ -290,21 +287,38 @@ impl Health {
                 self.probe_again(self.all);
             }
             Verdict::Dead(_) => (self.round, self.rested_at) = (None, now),
-            Verdict::Lost(_) => *self = Self::new(self.all.count_ones() as usize, self.fails_over),
+            Verdict::Lost(..) => *self = Self::new(self.all.count_ones() as usize, self.fails_over),
         }
         verdict
     }
 
-    fn judge_rails(&mut self, answered: u8, busy: u8, now: Instant) -> Verdict {
+    fn judge_rails(
+        &mut self,
+        answered: u8,
+        busy: u8,
+        now: Instant,
+        mut sound: impl FnMut(usize, bool) -> Sounding,
+    ) -> Verdict {
         let misses_max = if self.fails_over {
             MISSES_MAX
         } else {
             MISSES_MAX_WITHOUT_FAILOVER
         };
-        for (rail, path) in self.paths.iter_mut().enumerate() {
+        for (rail, path) in bits(self.all).zip(&mut self.paths) {
             let is_busy = !path.failing && (path.starved || busy >> rail & 1 == 1);
             path.misses = match path.probe {
                 Probe::Answered => 0,
+                // A paused peer may have receives left on some rails only. That costs a rail which
+                // can be spared, and must not cost the peer.
+                _ if !self.fails_over
+                    && !path.failing
+                    && matches!(
+                        sound(rail, !path.starved && !path.beacon_failed),
+                        Sounding::Answers | Sounding::Unknown
+                    ) =>
+                {
+                    0
+                }
                 _ if is_busy => path.misses.saturating_add(MISS_WHILE_BUSY),
                 _ => path.misses.saturating_add(MISS),
             };
@@ -314,7 +328,7 @@ impl Health {
             return Verdict::Pending;
         }
         if !self.fails_over && dead != 0 {
-            return Verdict::Lost(bits(dead).find_map(|rail| self.paths[rail].cause));
+            return self.loss(dead, bits(dead).next());
         }
         for rail in bits(dead) {
             self.shun(rail, None, now);
@@ -369,9 +383,18 @@ impl Health {
                 SILENCE_MAX
             }
         {
-            return Verdict::Lost(self.paths.iter().find_map(|path| path.cause));
+            return self.loss(self.all, None);
         }
         Verdict::Pending
+    }
+
+    /// Blames the first of `rails` that has reported an error, or else `silent`.
+    fn loss(&self, rails: u8, silent: Option<usize>) -> Verdict {
+        let rail = bits(rails).find(|&rail| self.paths[rail].cause.is_some());
+        Verdict::Lost(
+            rail.or(silent),
+            rail.and_then(|rail| self.paths[rail].cause),
+        )
     }
 
     /// The next rail that the operator has yet to hear of: with its cause if it is down, or else

@@ -85,12 +85,12 @@ impl<P: Platform> Link<P> {
     }
 
     /// The error of a peer that no rail reaches.
-    pub(super) fn loss(&self, cause: Option<RailError>) -> Error {
-        let host = self.route.host;
+    pub(super) fn loss(&self, rail: Option<usize>, cause: Option<RailError>) -> Error {
+        let (host, rail) = (self.route.host, rail.map(|rail| rail as u8));
         if self.reached {
-            Error::Lost { host, cause }
+            Error::Lost { host, rail, cause }
         } else {
-            Error::Unreachable { host, cause }
+            Error::Unreachable { host, rail, cause }
         }
     }
 

@@ -211,11 +211,9 @@ layouts! {
     }
 
     /// Sender to receiver: this landing endpoint must be replaced.
-    struct Fence[6] = 6 {
+    struct Fence[5] = 6 {
         rail: u8,
         epoch: U32,
-        /// 0 if only a handshake with it has not ended, which a pause would explain too.
-        write_failed: u8,
     }
 
     /// Either way: this end is gone. A sender that has `FINISHED` adds a `Landed` for each of its
@@ -512,14 +510,10 @@ mod tests {
             &Fence {
                 rail: 3,
                 epoch: 0x0a09.into(),
-                write_failed: 1,
             },
         )
         .len();
-        assert_eq!(
-            buffer[..len],
-            [6, 7, 8, 0, 0, 0, 0, 0, 0, 3, 9, 10, 0, 0, 1]
-        );
+        assert_eq!(buffer[..len], [6, 7, 8, 0, 0, 0, 0, 0, 0, 3, 9, 10, 0, 0]);
     }
 
     proptest! {
@@ -533,7 +527,7 @@ mod tests {
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
                 (1, Some(326)) | (2, Some(848)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
-                (5, Some(13)) | (6, Some(6)) | (8, Some(19)) | (9, Some(8)) => true,
+                (5, Some(13)) | (6, Some(5)) | (8, Some(19)) | (9, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
                 (3 | 12 | 13, Some(body)) => (1..=8).any(|offers| body == 20 + 54 * offers),
                 (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,

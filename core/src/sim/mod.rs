@@ -66,6 +66,8 @@ pub struct Conditions {
     /// Whether the rails are [offloaded](crate::rail::Rail::is_offloaded), as EFA's are. If not,
     /// they can sound a host and sever a path, as `tcp`'s can.
     pub offloaded: bool,
+    /// Whether the rails [can fence](crate::rail::Rail::can_fence).
+    pub fences: bool,
     /// Whether a rail whose fence has failed can be sealed.
     pub seals: bool,
     /// Whether a fence stops anything. Switch it off to see that a test would notice.
@@ -93,6 +95,7 @@ impl Conditions {
             },
             page_bytes: 4096,
             offloaded: false,
+            fences: true,
             seals: true,
             fences_work: true,
         }
@@ -165,12 +168,6 @@ pub enum Fate {
     Fail,
     /// It fails, and its path does this with it. What is late comes after a millisecond.
     Lose(faults::Loss),
-    /// Its [handshake](crate::rail::Rail::awaits_handshake) is lost: it is refused, as is all that
-    /// follows from its rail to that endpoint.
-    Stall {
-        /// Whether its rail reports that [something has stalled](crate::rail::Failure::Stalled).
-        is_reported: bool,
-    },
     /// Its post returns an error.
     Reject,
 }

@@ -395,7 +395,14 @@ unsafe impl Rail for SimRail {
         Ok(filled)
     }
 
+    fn can_fence(&self) -> bool {
+        self.network.0.lock().conditions.fences
+    }
+
     fn fence(&mut self) -> Result<(), RailError> {
+        if !self.can_fence() {
+            return Err(RailError::new("fence", 95, "the rail cannot fence"));
+        }
         let world = &mut *self.network.0.lock();
         world.provide("open")?;
         if !world.ports[self.port].open {
@@ -418,10 +425,11 @@ unsafe impl Rail for SimRail {
     fn seal(&mut self) -> bool {
         let mut world = self.network.0.lock();
         let landing = world.ports[self.port].landing;
-        if world.conditions.seals {
+        let seals = world.conditions.fences && world.conditions.seals;
+        if seals {
             world.close_endpoint(landing);
         }
-        world.conditions.seals
+        seals
     }
 
     fn confirms_at_a_cost(&self) -> bool {
@@ -430,10 +438,6 @@ unsafe impl Rail for SimRail {
 
     fn is_offloaded(&self) -> bool {
         self.network.0.lock().conditions.offloaded
-    }
-
-    fn awaits_handshake(&self, to: &SimPeer) -> bool {
-        (self.network.0.lock().lost_handshakes).contains(&(self.port, to.endpoint))
     }
 
     fn sever(&mut self, to: &SimPeer) {

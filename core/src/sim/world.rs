@@ -102,8 +102,6 @@ pub(super) struct World {
     held: Vec<Operation>,
     /// The ports and tokens of the operations whose replies are lost.
     unheard: BTreeSet<(usize, u16)>,
-    /// Each is a port and an endpoint.
-    pub(super) lost_handshakes: BTreeSet<(usize, usize)>,
     /// By port, the messages that found no receive posted.
     pub(super) not_ready: BTreeMap<usize, Vec<Event>>,
     serial: u64,
@@ -128,7 +126,6 @@ impl World {
             events: BTreeMap::new(),
             held: Vec::new(),
             unheard: BTreeSet::new(),
-            lost_handshakes: BTreeSet::new(),
             not_ready: BTreeMap::new(),
             serial: 0,
         }
@@ -197,9 +194,6 @@ impl World {
             token,
             ..
         } = operation;
-        if self.lost_handshakes.contains(&(port, to)) {
-            return Ok(Post::Refused);
-        }
         self.admit(port, local, token);
         let Conditions { limits, tagged, .. } = self.conditions;
         let lens = match kind {
@@ -234,14 +228,6 @@ impl World {
             Fate::Hold => self.held.push(operation),
             Fate::Fail => self.lose(operation, Loss::Requests),
             Fate::Lose(loss) => self.lose(operation, loss),
-            Fate::Stall { is_reported } => {
-                self.ports[port].tokens_in_use[usize::from(token.0)] = false;
-                self.lost_handshakes.insert((port, to));
-                if is_reported {
-                    self.report(port, Err(Failure::Stalled(SCRIPTED)));
-                }
-                return Ok(Post::Refused);
-            }
             Fate::Reject => {
                 self.ports[port].tokens_in_use[usize::from(token.0)] = false;
                 return Err(SCRIPTED);

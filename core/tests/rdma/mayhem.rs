@@ -39,8 +39,6 @@ struct Mayhem {
     dead: Option<usize>,
     sent: Sent,
     slow_rail: Arc<Mutex<Option<usize>>>,
-    /// What becomes of the next write of any bytes.
-    next_write: Arc<Mutex<Option<Fate>>>,
     random: Rng,
     rig: Rig,
 }
@@ -60,14 +58,7 @@ impl Mayhem {
         });
         let (sent, slow_rail) = (Sent::default(), Arc::<Mutex<Option<usize>>>::default());
         let (log, slow) = (Arc::clone(&sent), Arc::clone(&slow_rail));
-        let next_write = Arc::<Mutex<Option<Fate>>>::default();
-        let next = Arc::clone(&next_write);
         rig.network.script(move |posting| {
-            if (posting.kind == Kind::Write && posting.len > 0)
-                && let Some(fate) = next.lock().unwrap().take()
-            {
-                return fate;
-            }
             if posting.kind == Kind::Send && posting.len < 1000 {
                 log.lock()
                     .unwrap()
@@ -86,7 +77,6 @@ impl Mayhem {
             dead: None,
             sent,
             slow_rail,
-            next_write,
             random,
             rig,
         }
@@ -154,7 +144,7 @@ impl Mayhem {
             .get(rail)
             .copied()
             .zip(self.hosts[other].nics.get(rail).copied());
-        match (self.random.u8(..20), nics) {
+        match (self.random.u8(..19), nics) {
             (0..9, Some((from, to))) if rail != self.lifeline => {
                 let outage = Outage {
                     loss: Loss::ALL[self.random.usize(..3)],
@@ -179,10 +169,6 @@ impl Mayhem {
                 self.bury(one);
             }
             (18, _) => self.fail_a_registration(one),
-            (19, _) => {
-                let is_reported = self.random.bool();
-                *self.next_write.lock().unwrap() = Some(Fate::Stall { is_reported });
-            }
             _ => {}
         }
     }

@@ -73,6 +73,7 @@ static INSTANT: OnceLock<Switchboard> = OnceLock::new();
 extern "C" fn fi_prov_ini() -> *mut sys::fi_provider {
     let release = match settings().map(|settings| settings.release) {
         Ok(Release::V1_22) => 122,
+        Ok(Release::V2_1) => 201,
         _ => 206,
     };
     // libfabric writes to it, and keeps it until the process ends.

@@ -13,6 +13,7 @@ use crate::memory::Span;
 use crate::quotas::Resource;
 use crate::rules::broken;
 use crate::settings::Fabric;
+use crate::settings::Release;
 use crate::wire::{Header, Name};
 
 /// How many times the silence of a dead path a close may take.
@@ -110,6 +111,14 @@ impl Device {
 
     pub(crate) fn bind_vector(&mut self, endpoint: Id, vector: Id) -> Result<()> {
         let domain = self.vectors[vector].domain;
+        let is_taken = self
+            .endpoints
+            .iter()
+            .any(|(_, it)| it.vector == Some(vector));
+        ensure(
+            !is_taken || self.settings.release == Release::V2_6,
+            sys::FI_ENOSYS,
+        )?;
         let endpoint = self.not_yet_enabled(endpoint)?;
         ensure(endpoint.domain == domain, sys::FI_EINVAL)?;
         endpoint.vector = Some(vector);

@@ -127,11 +127,7 @@ impl Device {
         for header in self.headers(Transmit::awaits_probe_reply) {
             let host = header.to.host;
             if *(stopped.entry(host)).or_insert_with(|| hosts::is_stopped(host)) {
-                let status = match header.is_for_nobody() {
-                    true => Status::PeerGone,
-                    false => Status::Success,
-                };
-                self.answer_for_target(&header, status, &mut survey, now);
+                self.answer_for_target(&header, Status::Success, &mut survey, now);
             }
         }
     }

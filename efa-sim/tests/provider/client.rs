@@ -131,8 +131,7 @@ impl Node {
         let mut node = unsafe {
             let fabric = open(|out| sys::fi_fabric((*info).fabric_attr, out, null_mut())).unwrap();
             let domain = open(|out| sys::fi_domain(fabric, info, out, null_mut())).unwrap();
-            let mut any = sys::fi_av_attr::default();
-            let vector = open(|out| sys::fi_av_open(domain, &mut any, out, null_mut())).unwrap();
+            let vector = open_vector(domain);
             let mut any = sys::fi_eq_attr::default();
             let events = open(|out| sys::fi_eq_open(fabric, &mut any, out, null_mut())).unwrap();
             Self {
@@ -173,12 +172,16 @@ impl Node {
         Ok(self.enable(self.disabled_endpoint()?))
     }
 
-    /// Another endpoint, with one option set.
+    /// Another endpoint, with one option set, and an address vector of its own as old releases need.
     pub(crate) fn with_option<T>(self, option: i32, value: T) -> Result<Self, u32> {
         let (endpoint, value) = (self.disabled_endpoint()?, (&raw const value).cast());
         // SAFETY: see the module's note.
         match unsafe { sys::fi_setopt(endpoint.cast(), OPTIONS, option, value, size_of::<T>()) } {
-            0 => Ok(self.enable(endpoint)),
+            0 => Ok(Self {
+                vector: open_vector(self.domain),
+                ..self
+            }
+            .enable(endpoint)),
             status => Err(status.unsigned_abs()),
         }
     }
@@ -441,4 +444,10 @@ pub(crate) fn assert_quiet(nodes: &[Node]) {
         nodes.iter().for_each(|node| assert_eq!(node.peek(), AGAIN));
     }
     close(clock.endpoint);
+}
+
+fn open_vector(domain: *mut sys::fid_domain) -> *mut sys::fid_av {
+    let mut any = sys::fi_av_attr::default();
+    // SAFETY: see the module's note.
+    open(|out| unsafe { sys::fi_av_open(domain, &mut any, out, null_mut()) }).unwrap()
 }

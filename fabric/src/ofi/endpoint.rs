@@ -68,7 +68,7 @@ pub(crate) struct Endpoint {
     pub(super) fid: Fid<sys::fid_ep>,
     completions: Arc<CompletionQueue>,
     _events: Arc<EventQueue>,
-    addresses: Arc<AddressVector>,
+    _addresses: Arc<AddressVector>,
     /// Set if this is a listening socket of the `tcp` provider.
     listener: Option<std::net::SocketAddr>,
 }
@@ -98,7 +98,7 @@ impl Endpoint {
             fid,
             completions: Arc::clone(completions),
             _events: Arc::clone(events),
-            addresses: Arc::clone(addresses),
+            _addresses: Arc::clone(addresses),
             listener: None,
         };
         for (object, flags) in [
@@ -121,14 +121,6 @@ impl Endpoint {
             endpoint.listener = tcp::socket_address(&name);
         }
         Ok((endpoint, name))
-    }
-
-    pub(crate) fn completions(&self) -> &Arc<CompletionQueue> {
-        &self.completions
-    }
-
-    pub(crate) fn addresses(&self) -> &Arc<AddressVector> {
-        &self.addresses
     }
 
     fn name(&self) -> Result<Address, RailError> {
@@ -199,29 +191,6 @@ impl Endpoint {
         };
         // SAFETY: the caller's promise. Without `FI_ASYNC_IOV`, providers copy the vectors.
         Status(unsafe { sys::fi_sendmsg(endpoint, &raw const message, DELIVERY_COMPLETE) })
-    }
-
-    /// Sends a message that needs no buffer.
-    ///
-    /// # Safety
-    ///
-    /// See [posting](self#posting).
-    pub(crate) unsafe fn send_a_byte(&self, to: Slot, context: *mut c_void) -> Status {
-        let mut byte = 0u8;
-        let message = sys::fi_msg {
-            msg_iov: &libc::iovec {
-                iov_base: (&raw mut byte).cast(),
-                iov_len: 1,
-            },
-            desc: ptr::null_mut(),
-            iov_count: 1,
-            addr: to.0,
-            context,
-            data: 0,
-        };
-        let flags = (sys::FI_INJECT | sys::FI_COMPLETION).into();
-        // SAFETY: the caller's promise. What is injected is copied at once, and needs no descriptor.
-        Status(unsafe { sys::fi_sendmsg(self.fid.as_ptr(), &raw const message, flags) })
     }
 
     /// Injects a write of no bytes, which reports only a failure, and that without a context.

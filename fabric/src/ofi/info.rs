@@ -41,8 +41,6 @@ pub(crate) enum Offer {
 pub(crate) enum Class {
     Default,
     LowLatency,
-    /// It gets only the provider's own packets, and so need not pin 70 MB for them.
-    FewReceives,
 }
 
 /// The parts of an `fi_info` that only this crate acts on.
@@ -153,15 +151,9 @@ impl Info {
 
     /// The same entry, for an endpoint of `class`.
     pub(super) fn in_class(self, class: Class) -> Self {
-        // SAFETY: the entry is ours alone, and has its attributes.
-        let (transmits, receives) = unsafe {
-            let info = &*self.as_ptr();
-            (&mut *info.tx_attr, &mut *info.rx_attr)
-        };
-        match class {
-            Class::Default => {}
-            Class::LowLatency => transmits.tclass = sys::FI_TC_LOW_LATENCY,
-            Class::FewReceives => receives.size = receives.size.min(256),
+        if class == Class::LowLatency {
+            // SAFETY: the entry is ours alone, and has its attributes.
+            unsafe { (*(*self.as_ptr()).tx_attr).tclass = sys::FI_TC_LOW_LATENCY };
         }
         self
     }

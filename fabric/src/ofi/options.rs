@@ -16,8 +16,6 @@ pub(crate) const IN_ORDER_CALL: &str = "fi_setopt(IN_ORDER_ALIGNED_128_BYTES)";
 /// `FI_OPT_EFA_HOMOGENEOUS_PEERS`, which libfabric 1.22's headers lack.
 const EFA_HOMOGENEOUS_PEERS: i32 = sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES + 1;
 
-const RETRY_FOR_EVER: usize = 7;
-
 impl Endpoint {
     /// Sets the options, which must be done before it is enabled.
     pub(super) fn configure(&self, nic: &Nic) -> Result<(), RailError> {
@@ -32,11 +30,6 @@ impl Endpoint {
                 let reason = "this EFA device has no RDMA write, which the RDMA protocol needs";
                 return Err(refusal("fi_getopt", sys::FI_EOPNOTSUPP, reason));
             }
-        }
-        if profile.lets_go_of_regions && profile.shakes_hands {
-            // Otherwise the provider posts a write again, by a region that may be gone. A device
-            // that lacks the option retries for ever as it is.
-            self.set(sys::FI_OPT_EFA_RNR_RETRY, RETRY_FOR_EVER);
         }
         if profile.assumes_like_peers {
             let status = self.set(EFA_HOMOGENEOUS_PEERS, true);

@@ -8,7 +8,7 @@ use multirail_nccl_abi::client::{Context, RecvComm, Result, SendComm};
 use crate::job::Job;
 use crate::nic_usage::{NicUsage, on_one_machine};
 use crate::rank::pair;
-use crate::setup::{Protocol, Setup};
+use crate::setup::Setup;
 use crate::traffic::{KIB, MIXED, Plan, Stream, exchange, finish, poll};
 
 const SIZES: &[usize] = &[64, 300 * KIB, 9 * KIB];
@@ -20,14 +20,14 @@ fn assert_peer_failed<T: std::fmt::Debug>(outcome: Result<T>) {
 }
 
 /// The peer of each abort has a connection with a third context, which must not notice.
-/// Under SENDRECV that peer may have to abort in turn, which ends its own context's connections.
+/// On plain rails that peer may have to abort in turn, which ends its own context's connections.
 fn beside_a_bystander(abort: fn(Context, &Context) -> Result<()>) {
     for setup in Setup::principal() {
         Job::of(1).on(setup).run(|rank| {
             let survivor = rank.init()?;
-            let host = match setup.protocol {
-                Protocol::Rdma => &survivor,
-                Protocol::SendRecv => &rank.init()?,
+            let host = match setup.fences() {
+                true => &survivor,
+                false => &rank.init()?,
             };
             let bystander = pair(&rank.init()?, host)?;
             abort(rank.init()?, &survivor)?;

@@ -80,7 +80,6 @@ fn assert_that_a_message_was_lost(watcher: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// The `efa` fabric acknowledges what follows, and never delivers it.
 #[test]
 fn the_loss_of_one_message_on_a_path_that_is_soon_back_loses_nothing() {
     let start = |setup, first_lost: usize| {
@@ -91,7 +90,7 @@ fn the_loss_of_one_message_on_a_path_that_is_soon_back_loses_nothing() {
             _ => assert_that_a_message_was_lost(rank),
         })
     };
-    let setups = [Setup::P5, Setup::P5_EFA, Setup::P5_OLD];
+    let setups = [Setup::P5, Setup::P5_SOLICITED];
     let jobs = [300, 303].map(|packet| setups.map(|setup| start(setup, packet)));
     finish_all(jobs.into_iter().flatten());
 }

@@ -65,6 +65,7 @@ const SENDRECV: Setting = ("OFI_NCCL_PROTOCOL", "SENDRECV");
 const ONLY_EFA: Setting = ("EFA_SIM_FABRIC", "efa");
 const SOLICITED: Setting = ("EFA_SIM_UNSOLICITED_WRITES", "false");
 const OLD_LIBFABRIC: Setting = ("EFA_SIM_RELEASE", "1.22");
+const LIBFABRIC_2_1: Setting = ("EFA_SIM_RELEASE", "2.1");
 
 static CURRENT: OnceLock<Setup> = OnceLock::new();
 
@@ -99,6 +100,12 @@ impl Setup {
     pub(crate) const P5_SOLICITED: Self = Self {
         name: "p5-solicited",
         settings: &[SOLICITED],
+        ..Self::P5
+    };
+    /// Its `efa-direct` takes one endpoint for each address vector.
+    pub(crate) const P5_2_1: Self = Self {
+        name: "p5-2.1",
+        settings: &[LIBFABRIC_2_1],
         ..Self::P5
     };
     pub(crate) const P5EN: Self = Self {
@@ -176,9 +183,17 @@ impl Setup {
         },
         Self::P5_SENDRECV,
         Self::P5EN,
+        Self::P5_2_1,
         Self::P5_OLD,
         Self::P4D_OLD,
     ];
+
+    /// Whether its rails can fence.
+    pub(crate) fn fences(&self) -> bool {
+        self.protocol == Protocol::Rdma
+            && self.fabric != "efa"
+            && !self.settings.contains(&LIBFABRIC_2_1)
+    }
 
     /// The whole matrix.
     pub(crate) fn all() -> Vec<Self> {

@@ -42,6 +42,25 @@ pub struct DeviceSpec {
     pub carries_ll: bool,
     /// Whether memory that one context has registered is found in the cache by any other.
     pub global_registrations: bool,
+    /// Whether a dead rail's traffic moves to the others, or why not.
+    pub failover: Result<(), NoFailover>,
+}
+
+/// Why a dead rail fails its connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NoFailover {
+    /// There is nowhere to move to.
+    #[error("each device has only one")]
+    OneRail,
+    /// The user's choice.
+    #[error("MULTIRAIL_FAILOVER is off")]
+    SwitchedOff,
+    /// Its rails cannot stop a late write.
+    #[error(
+        "that needs tcp, or efa-direct from libfabric 2.2, which AWS's EFA installer has from 1.44"
+    )]
+    NoFence,
 }
 
 impl DeviceSpec {
@@ -89,6 +108,12 @@ impl DeviceSpec {
             carries_ll: first.ordered_blocks
                 || (keeps_write_order && first.protocol == Protocol::Rdma),
             global_registrations: first.shares_regions && !config.mr_cache_disabled,
+            failover: match rail_count {
+                1 => Err(NoFailover::OneRail),
+                _ if !config.failover => Err(NoFailover::SwitchedOff),
+                _ if !nics[group.nics[0]].can_fence() => Err(NoFailover::NoFence),
+                _ => Ok(()),
+            },
         }
     }
 

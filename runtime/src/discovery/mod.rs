@@ -9,8 +9,8 @@ mod selection;
 use multirail_core::rail::MAX_RAILS;
 use multirail_fabric::{Description, Nic, Version};
 
-pub use self::device::DeviceSpec;
 pub(crate) use self::device::nic_name;
+pub use self::device::{DeviceSpec, NoFailover};
 pub use self::error::{DiscoveryError, NoNic};
 pub use self::named::{BadInterfaces, Flaw};
 pub(crate) use self::search::nic_towards;
@@ -61,6 +61,10 @@ impl Survey {
                     _ => device.into_copy(copy, copies),
                 });
             }
+        }
+        match devices[0].failover {
+            Ok(()) => log::info!("Rails fail over"),
+            Err(why) => log::info!("Rails do not fail over: {why}"),
         }
         Ok(Self { devices, topology })
     }

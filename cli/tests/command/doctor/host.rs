@@ -77,9 +77,20 @@ fn fewer_nics_than_the_instance_type_takes_fail() {
 fn an_old_libfabric_is_warned_of_on_the_efa_fabric() {
     let diagnosis = Diagnosis::of(healthy().set("EFA_SIM_FABRIC", "efa"));
     match diagnosis.libfabric_release() < (2, 5) {
-        true => diagnosis.complaints(1).has("efa warning", "delay an abort"),
-        false => diagnosis.complaints(0).has("efa ok", "on the fabric efa,"),
+        true => diagnosis.complaints(2).has("efa warning", "delay an abort"),
+        false => diagnosis.complaints(1).has("efa ok", "on the fabric efa,"),
     };
+}
+
+#[test]
+fn it_says_whether_rails_fail_over_and_what_to_install() {
+    Diagnosis::of(&healthy()).has("failover ok", "moves to the others");
+    Diagnosis::of(healthy().set("MULTIRAIL_FAILOVER", "no")).has("failover ok", "is off");
+    for (release, fabric) in [("1.22", "on efa with"), ("2.1", "on efa-direct with")] {
+        Diagnosis::of(healthy().set("EFA_SIM_RELEASE", release))
+            .has("failover warning", fabric)
+            .has("failover warning", "EFA installer 1.44");
+    }
 }
 
 #[test]

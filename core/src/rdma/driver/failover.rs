@@ -71,22 +71,17 @@ impl<P: Platform> Driver<P> {
         });
     }
 
-    /// Spares the peer the time that it would take to find out, or answers its [plea](Self::on_plea).
-    /// Returns false if that must be tried again.
-    pub(super) fn tell_peer_to_shun(
-        &mut self,
-        route: &FallibleArc<Route<P>>,
-        id: ConnectionId,
-        rail: usize,
-    ) -> bool {
+    /// Spares the peer the time that it would take to find out.
+    pub(super) fn tell_peer_to_shun(&mut self, route: &Route<P>, id: ConnectionId, rail: usize) {
         if !route.is_open() || self.io.is_loopback(route) {
-            return false;
+            return;
         }
-        let is_refused = self.with(id, |connection, io| {
-            let listens = connection.link.peer.is_some() && !connection.has_ended();
-            Ok(listens && connection.link.notify(io, &Shun { rail: rail as u8 }) != Ok(true))
+        self.with(id, |connection, io| {
+            if connection.link.peer.is_some() && !connection.has_ended() {
+                _ = connection.link.notify(io, &Shun { rail: rail as u8 });
+            }
+            Ok(())
         });
-        is_refused != Some(true)
     }
 
     /// Returns `None` if the message came to nothing.
@@ -96,10 +91,6 @@ impl<P: Platform> Driver<P> {
         if rail >= route.rails() {
             return None;
         }
-        self.with_sender(id, |outgoing, _, _| {
-            outgoing.forget_stall(rail);
-            Ok(())
-        });
         (route.neighbour.fails_over)
             .then(|| self.shun(&route, id, rail, None, Blame::RailByHearsay))
     }
@@ -108,10 +99,6 @@ impl<P: Platform> Driver<P> {
     #[cold]
     pub(super) fn on_fence(&mut self, id: ConnectionId, fence: Fence) -> Option<()> {
         if self.with_receiver(id, |incoming, link, io| incoming.on_fence(link, io, fence))? {
-            if fence.write_failed == 0 {
-                self.on_plea(id, fence.rail);
-                return Some(());
-            }
             self.want(Repair::Fence, fence.rail.into());
             let route = self.route_of(id)?;
             self.shun(&route, id, fence.rail.into(), None, Blame::Rail);

@@ -5,7 +5,7 @@ use super::failover::Blame;
 use crate::platform::Platform;
 use crate::rail::RailError;
 use crate::rdma::lane::{Casualty, Kind, Purpose, Trouble};
-use crate::rdma::{Error, Protocol, SMALL_WRITE_BYTES};
+use crate::rdma::{Error, SMALL_WRITE_BYTES};
 
 /// The error for an operation on `rail` that will not succeed, for `cause` or for silence.
 pub(super) fn failure_on(rail: usize, cause: Option<RailError>) -> Error {
@@ -22,7 +22,7 @@ impl<P: Platform> Driver<P> {
             // Its buffer stays open, so that only closing the rails frees it.
             Trouble::Unfinished(Casualty { purpose, .. }, cause) if purpose.kind == Kind::Fill => {
                 self.with(purpose.connection, |connection, _| {
-                    Err::<(), _>(connection.link.loss(Some(cause)))
+                    Err::<(), _>(connection.link.loss(Some(rail), Some(cause)))
                 });
             }
             Trouble::Unfinished(casualty, cause) => self.on_failed(rail, casualty, cause),
@@ -35,11 +35,7 @@ impl<P: Platform> Driver<P> {
                     _ => self.give_up(rail, purpose, None),
                 }
             }
-            Trouble::Stalled(cause) if self.io.bounds.protocol == Protocol::Rdma => {
-                self.on_handshake_failed(rail, cause)
-            }
-            // Only writes and reads wait for a handshake.
-            Trouble::Stalled(_) | Trouble::Stray => self.count_dropped(),
+            Trouble::Stray => self.count_dropped(),
             Trouble::Fatal(cause) => self.close_rails(Error::Rail { rail, cause }),
         }
     }
@@ -131,20 +127,22 @@ impl<P: Platform> Driver<P> {
                     ) {
                         (true, _) => Ok(()),
                         (false, Some(_)) => Err(Error::PeerClosed),
-                        (false, None) => Err(link.loss(cause)),
+                        (false, None) => Err(link.loss(Some(rail), cause)),
                     }
                 });
             }
             Kind::Advert | Kind::Notice | Kind::Greeting | Kind::Objection => {
                 if !self.is_needless(purpose) {
                     self.with(connection, |connection, _| {
-                        Err::<(), _>(connection.link.loss(cause))
+                        Err::<(), _>(connection.link.loss(Some(rail), cause))
                     });
                 }
             }
             Kind::Flush => _ = self.with(connection, |_, _| Err::<(), _>(on_rail)),
             Kind::Fill => {
-                let loss = self.with(connection, |connection, _| Ok(connection.link.loss(cause)));
+                let loss = self.with(connection, |connection, _| {
+                    Ok(connection.link.loss(Some(rail), cause))
+                });
                 self.on_filled(purpose, Err(loss.unwrap_or(on_rail)));
             }
             Kind::Copy => self.on_filled(purpose, Err(on_rail)),

@@ -6,7 +6,6 @@ mod census;
 mod dispatch;
 mod failover;
 mod failure;
-mod handshakes;
 mod outbox;
 mod repairs;
 mod rounds;
@@ -18,7 +17,6 @@ use alloc::vec::Vec;
 use self::calm::Calm;
 use self::census::Census;
 pub(super) use self::census::{Bulletin, Vigil};
-use self::handshakes::Pleas;
 use self::outbox::Parcel;
 use self::repairs::Repairs;
 pub(super) use self::watch::TICK;
@@ -125,7 +123,6 @@ pub(super) struct Driver<P: Platform> {
     outbox: VecDeque<Parcel<P>>,
     watch: Watch<P>,
     repairs: Repairs,
-    pleas: Pleas,
     census: Census,
     calm: Calm,
     rounds: usize,
@@ -141,7 +138,6 @@ impl<P: Platform> Driver<P> {
         let mut driver = Self {
             watch: Watch::new(io.platform.now()),
             repairs: Repairs::default(),
-            pleas: Pleas::new(),
             census: Census::default(),
             calm: Calm::default(),
             outbox: VecDeque::with_capacity(4 * transmits),

@@ -12,8 +12,6 @@ pub(super) enum Repair {
     Fence,
     /// Closes the rail for good.
     Retire,
-    /// Whatever [the rail itself](crate::rail::Rail::mend) wants.
-    Mend,
 }
 
 impl Repair {
@@ -28,7 +26,7 @@ impl Repair {
 
 /// For each kind of repair the rails that await it, a bit for each.
 #[derive(Default)]
-pub(super) struct Repairs([u8; 3]);
+pub(super) struct Repairs([u8; 2]);
 
 impl Repairs {
     fn of(&self, repair: Repair) -> u8 {
@@ -36,7 +34,7 @@ impl Repairs {
     }
 
     fn is_empty(&self) -> bool {
-        self.0 == [0; 3]
+        self.0 == [0; 2]
     }
 
     pub(super) fn note_done(&mut self, repair: Repair, rail: usize) {
@@ -56,12 +54,6 @@ impl<P: Platform> Driver<P> {
     pub(in crate::rdma) fn repair_rails(&mut self) -> Result<(), Error> {
         const DEAD: RailError = RailError::new("transmit", 110, "the NIC does not answer itself");
         while self.closed_by.is_none() && !self.repairs.is_empty() {
-            for rail in bits(self.repairs.of(Repair::Mend)) {
-                self.io.lanes[rail].mend();
-                // A new endpoint's first poll may allocate its buffers.
-                self.drain(rail);
-                self.repairs.note_done(Repair::Mend, rail);
-            }
             let retiring = self.repairs.of(Repair::Retire);
             for rail in bits(retiring) {
                 self.drain(rail);

@@ -118,7 +118,7 @@ impl<P: Platform> Driver<P> {
                 return true;
             }
             Verdict::Dead(rails) => self.condemn(route, id, rails),
-            Verdict::Lost(cause) => self.lose(route, cause),
+            Verdict::Lost(rail, cause) => self.lose(route, rail, cause),
         }
         (0..route.rails()).for_each(|rail| self.io.lanes[rail].stop_sounding(route));
         false
@@ -152,14 +152,19 @@ impl<P: Platform> Driver<P> {
     }
 
     /// Fails all that depends on the peer that `route` leads to.
-    fn lose(&mut self, route: &FallibleArc<Route<P>>, cause: Option<RailError>) {
+    fn lose(
+        &mut self,
+        route: &FallibleArc<Route<P>>,
+        blamed: Option<usize>,
+        cause: Option<RailError>,
+    ) {
         let lost = &route.neighbour;
         let is_own = self.io.is_loopback(route);
         for index in self.indices() {
             self.at(index, |connection, io| {
                 // What a peer sent before it finished is still good.
                 if connection.link.route.leads_to(lost) && connection.link.peer_finished.is_none() {
-                    connection.lose(io, cause);
+                    connection.lose(io, blamed, cause);
                 } else if let (true, Role::Receiver(incoming)) = (is_own, &connection.role)
                     && let Some(rail) = incoming.rail_of_refused_copy(&connection.link, io)
                 {

@@ -25,15 +25,12 @@ const TICK_MAX: Duration = Duration::from_millis(200);
 /// After this many ticks, a transmit or a refusal is overdue.
 const TICKS_OVERDUE: u8 = 5;
 
-/// After this many, a handshake is given up. A rail that is dead has been found so by then.
-const TICKS_STALLED: u8 = 22;
-
 /// Every connection is looked at within this many ticks.
 const TICKS_PER_SCAN: usize = 16;
 
 const BUSY_FOR: Duration = Duration::from_millis(400);
 
-/// How often a rail whose landing endpoint is missing, or deaf to its own copies, tries for a new one.
+/// How often a rail whose landing endpoint is missing tries for a new one.
 const NEW_LANDINGS_EVERY: Duration = Duration::from_secs(2);
 
 /// A peer that is being probed, by way of one connection's route.
@@ -43,8 +40,6 @@ pub(super) struct Watch<P: Platform> {
     ticked_at: Instant,
     /// By the driver's clock.
     new_landings_at: Instant,
-    /// Whether each rail's copies were then newly waiting for a handshake.
-    own_handshakes: [bool; MAX_RAILS],
     /// Until when each rail counts as busy, since an overdue transmit has ended there.
     pub(super) busy_until: [Instant; MAX_RAILS],
     /// The rails with a probe in flight to themselves, of any round.
@@ -61,7 +56,6 @@ impl<P: Platform> Watch<P> {
         Self {
             ticked_at: now,
             new_landings_at: Instant(0),
-            own_handshakes: Default::default(),
             busy_until: Default::default(),
             self_silent: 0,
             self_failing: 0,
@@ -105,7 +99,6 @@ impl<P: Platform> Driver<P> {
             self.look_at_connections();
         }
         self.examine_patients();
-        self.look_at_pleas();
         if !is_calm {
             self.take_census();
         }
@@ -114,18 +107,10 @@ impl<P: Platform> Driver<P> {
     }
 
     fn look_at_rails(&mut self) {
-        for rail in 0..self.io.lanes.len() {
-            if self.io.lanes[rail].wants_mending() {
-                self.want(Repair::Mend, rail);
-            }
-        }
         if self.io.clock.since(self.watch.new_landings_at) >= NEW_LANDINGS_EVERY {
             self.watch.new_landings_at = self.io.clock;
             for rail in 0..self.io.lanes.len() {
-                let was_awaited = self.watch.own_handshakes[rail];
-                let is_awaited = self.awaits_own_handshake(rail);
-                self.watch.own_handshakes[rail] = is_awaited && !was_awaited;
-                if self.io.lanes[rail].is_sealed() || (is_awaited && was_awaited) {
+                if self.io.lanes[rail].is_sealed() {
                     self.want(Repair::Fence, rail);
                 }
             }
@@ -157,7 +142,7 @@ impl<P: Platform> Driver<P> {
                 // No fence stops a read, so it cannot be done again.
                 if age == u8::MAX && purpose.kind == Kind::Fetch && is_dead() {
                     self.with(purpose.connection, |connection, _| {
-                        Err::<(), _>(connection.link.loss(None))
+                        Err::<(), _>(connection.link.loss(Some(rail), None))
                     });
                 }
                 if age >= TICKS_OVERDUE {
@@ -191,11 +176,7 @@ impl<P: Platform> Driver<P> {
             else {
                 continue;
             };
-            connection.ticks_refused += 1;
-            let is_stalled = connection.ticks_refused == TICKS_STALLED;
-            if is_stalled {
-                connection.ticks_refused = TICKS_OVERDUE;
-            }
+            connection.ticks_refused = connection.ticks_refused.saturating_add(1);
             if connection.ticks_refused >= TICKS_OVERDUE {
                 let (route, id) = (connection.link.route.clone(), connection.link.id);
                 if matches!(&connection.role, Role::Receiver(incoming) if incoming.awaits_loopback())
@@ -203,9 +184,6 @@ impl<P: Platform> Driver<P> {
                     self.consider(&self.io.loopback.clone(), id, Need::Overdue);
                 }
                 self.consider(&route, id, Need::Overdue);
-                if is_stalled {
-                    self.give_up_handshakes(id, !route.neighbour.shunned(), None);
-                }
             }
         }
     }

@@ -130,19 +130,13 @@ impl<P: Platform> Incoming<P> {
                 run.count = 0;
             }
             (run.count, run.oldest_receive, run.last_at) = (run.count + 1, self.oldest, io.clock);
-            let is_fatal = fence.write_failed != 0 && !link.route.neighbour.fails_over;
-            if is_fatal || run.count > FUTILE_FENCES_MAX {
+            if !link.route.neighbour.fails_over || run.count > FUTILE_FENCES_MAX {
                 return Err(Error::PeerWriteFailed(rail));
             }
         }
         self.asked_for_route |= is_needed || !self.is_routed(io);
         link.needs_visit = true;
         Ok(is_needed)
-    }
-
-    /// One that was not made was not futile.
-    pub(in crate::rdma) fn on_fence_declined(&mut self) {
-        self.fence_run.count = self.fence_run.count.saturating_sub(1);
     }
 
     /// Whether the peer knows of all the present landing endpoints.

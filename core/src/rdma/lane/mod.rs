@@ -4,7 +4,7 @@
 //!
 //! 1. An operation's packet, route and hold on the user's memory are in `operations` from when the
 //!    rail accepts it, until its end has been polled or the rail has been closed. It lets go of
-//!    its hold sooner only if the rail [allows that](Rail::lets_go_of_regions), or it is a copy that
+//!    its hold sooner only if the rail [allows that](Rail::is_offloaded), or it is a copy that
 //!    is fenced off.
 //! 2. A token is in one of the free lists exactly while its operation is [`Kind::None`].
 //! 3. A lane is given only packets, spans and routes of its own engine, so region and path number
@@ -144,17 +144,8 @@ impl<P: Platform> Lane<P> {
         self.rail.directory()
     }
 
-    /// Whether it refuses what goes through the landing endpoint of `route`, for want of a handshake.
-    pub(super) fn awaits_handshake(&self, route: &Route<P>) -> bool {
-        (route.landing(self.index)).is_ok_and(|landing| self.rail.awaits_handshake(landing))
-    }
-
-    pub(super) fn wants_mending(&self) -> bool {
-        self.rail.wants_mending()
-    }
-
-    pub(super) fn mend(&mut self) {
-        self.rail.mend();
+    pub(super) fn can_fence(&self) -> bool {
+        self.rail.can_fence()
     }
 
     pub(super) fn is_sealed(&self) -> bool {

@@ -130,11 +130,7 @@ impl<P: Platform> Lane<P> {
                 }
                 _ => false,
             };
-            if can
-                && wanted(kind)
-                && self.rail.lets_go_of_regions()
-                && holds(&operation.hold, pinned)
-            {
+            if can && wanted(kind) && self.rail.is_offloaded() && holds(&operation.hold, pinned) {
                 self.custody.release(operation.hold.take());
             }
         }

@@ -67,8 +67,6 @@ pub(in crate::rdma) enum Trouble<P: Platform> {
     Overflowed(Casualty<P>),
     /// Something failed that is no operation of ours.
     Stray,
-    /// The rail may leave writes hanging.
-    Stalled(RailError),
     /// The rail is broken.
     Fatal(RailError),
 }
@@ -95,7 +93,6 @@ impl<P: Platform> Lane<P> {
             Failure::Overflowed(token) => Trouble::Overflowed(self.casualty(token)),
             Failure::Unfinished(token, cause) => Trouble::Unfinished(self.abandon(token), cause),
             Failure::Stray(_) => Trouble::Stray,
-            Failure::Stalled(cause) => Trouble::Stalled(cause),
             Failure::Fatal(cause) => Trouble::Fatal(cause),
         }
     }

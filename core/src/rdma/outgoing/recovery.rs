@@ -19,9 +19,7 @@ use crate::sync::FallibleArc;
 pub(super) struct Recovery {
     /// The rails with frozen pieces.
     frozen: u8,
-    /// Those on which the handshake with the landing endpoint is given up.
-    stalled: u8,
-    /// Those of either kind that the receiver has been told of.
+    /// Those of them that the receiver has been told of.
     reported: u8,
     /// Why the first piece froze.
     cause: Option<Error>,
@@ -54,8 +52,6 @@ impl<P: Platform> Outgoing<P> {
         (io.observer).note_part(link, Step::PieceFailed, send.part(index));
         if epoch == link.route.epoch(rail) {
             send.frozen |= bit;
-            // A stalled handshake may have been reported, but that need not bring a fence.
-            self.recovery.reported &= self.recovery.frozen | !(1 << rail);
             self.recovery.frozen |= 1 << rail;
             self.recovery.cause.get_or_insert(error);
         } else {
@@ -64,18 +60,6 @@ impl<P: Platform> Outgoing<P> {
             self.requeue(request);
         }
         link.needs_visit = true;
-    }
-
-    /// Asks for other landing endpoints on `rails`. Nothing was written to these, so no piece freezes.
-    pub(in crate::rdma) fn on_handshakes_stalled(&mut self, link: &mut Link<P>, rails: u8) {
-        self.recovery.stalled |= rails;
-        link.needs_visit |= rails != 0;
-    }
-
-    /// The receiver would rather have `rail` shunned, so it must be asked anew if that stalls again.
-    pub(in crate::rdma) fn forget_stall(&mut self, rail: usize) {
-        self.recovery.stalled &= !(1 << rail);
-        self.recovery.reported &= self.recovery.frozen | self.recovery.stalled;
     }
 
     /// The message that carried a send has failed. Returns whether it arrived nonetheless, as it
@@ -165,7 +149,6 @@ impl<P: Platform> Outgoing<P> {
             .retain(|request| self.sends[request.index()].is_some());
         self.recovery = Recovery {
             frozen,
-            stalled: 0,
             reported: 0,
             cause: self.recovery.cause.filter(|_| frozen != 0),
         };
@@ -180,18 +163,14 @@ impl<P: Platform> Outgoing<P> {
     /// Reports failed writes, and writes that landed unseen. Returns whether nothing is left.
     pub(super) fn notify(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
         let Recovery {
-            frozen,
-            stalled,
-            reported,
-            ..
+            frozen, reported, ..
         } = self.recovery;
-        for rail in bits((frozen | stalled) & !reported) {
+        for rail in bits(frozen & !reported) {
             if !link.notify(
                 io,
                 &Fence {
                     rail: rail as u8,
                     epoch: link.route.epoch(rail).into(),
-                    write_failed: frozen >> rail & 1,
                 },
             )? {
                 return Ok(false);

@@ -169,7 +169,7 @@ impl Device {
             // What waits for that handshake now waits for ever.
             Kind::Trigger => self.report_internal(id, status),
             Kind::Handshake
-                if self.settings.release == Release::V1_22 && status != Status::PeerGone =>
+                if self.settings.release != Release::V2_6 && status != Status::PeerGone =>
             {
                 self.report_internal(id, status)
             }

@@ -21,7 +21,9 @@ fn take_calls() -> Vec<&'static str> {
 }
 
 fn handshaking_node() -> Node {
-    let domain = disguise::open_with_profile(0, 0, 0, DEPTH, |it| it.shakes_hands = true);
+    let domain = disguise::open_with_profile(0, 0, 0, DEPTH, |it| {
+        (it.shakes_hands, it.waits_for_handshakes) = (true, true)
+    });
     Node::new(&domain, 8)
 }
 
@@ -197,19 +199,19 @@ fn an_error_that_locks_the_queue_is_taken_before_endpoints_change() {
 }
 
 #[test]
-fn a_failed_request_for_a_handshake_stalls_but_a_peers_failed_write_does_not() {
+fn a_failed_request_for_a_handshake_breaks_the_rail_but_a_peers_failed_write_does_not() {
     let mut node = handshaking_node();
-    let mut stalls = |flags| {
+    let mut is_fatal = |flags| {
         provider(|provider| {
             let error = (ptr::null_mut(), sys::FI_ENOTCONN);
             provider.errors.push_back(Some(error));
             provider.error_flags = sys::FI_RMA | flags;
         });
         node.poll();
-        matches!(node.only_event().unwrap_err(), Failure::Stalled(_))
+        matches!(node.only_event().unwrap_err(), Failure::Fatal(_))
     };
-    assert!(!stalls(sys::FI_REMOTE_WRITE));
-    assert!(stalls(sys::FI_WRITE));
+    assert!(!is_fatal(sys::FI_REMOTE_WRITE));
+    assert!(is_fatal(sys::FI_WRITE));
 }
 
 #[test]
@@ -239,16 +241,10 @@ fn on_efa_no_message_follows_one_that_failed() {
 }
 
 #[test]
-fn a_writer_that_vanishes_does_not_break_the_rail() {
-    let (stable, landing) = (0, 1);
+fn a_handshake_that_is_lost_in_answer_to_a_writer_breaks_the_rail() {
     let mut node = handshaking_node();
-    let mut is_fatal = |queue, code| {
-        provider(|provider| provider.event_error = Some((queue, code)));
-        (0..2000).for_each(|_| node.poll());
-        matches!(node.only_event().unwrap_err(), Failure::Fatal(_))
-    };
-    assert!(!is_fatal(landing, sys::FI_ECONNABORTED));
-    assert!(is_fatal(landing, sys::FI_ENOMEM));
-    assert!(!is_fatal(stable, sys::FI_ECONNABORTED));
-    assert!(is_fatal(stable, sys::FI_ENOMEM));
+    provider(|provider| provider.event_error = Some((0, sys::FI_ECONNABORTED)));
+    (0..2000).for_each(|_| node.poll());
+    let failure = node.only_event().unwrap_err();
+    assert!(matches!(failure, Failure::Fatal(error) if error.call.starts_with("handshake")));
 }

@@ -11,7 +11,7 @@ use crate::cuda::{Allocation, Gpu};
 use crate::job::Job;
 use crate::rank::{RECEIVER, Rank, SENDER, pair};
 use crate::raw::{Ptr, assert_refused};
-use crate::setup::{Protocol, Setup};
+use crate::setup::Setup;
 use crate::traffic::{Direction, KIB, MIB, Plan, Stream, assert_usable, poll, stream};
 
 const BULK_BYTES: usize = 4 * MIB;
@@ -134,10 +134,9 @@ fn a_connection_may_be_closed_before_its_memory_is_deregistered() {
 /// Aborts one connection after another, at its receiver, beside one that must not notice.
 fn abort_receives_beside_a_bystander(before_abort: fn(), wanted: fn(&Setup) -> bool) {
     const ABORTS: usize = 12;
-    // On the `efa` fabric, a receiver's abort takes its whole context.
-    let fences = |setup: &Setup| setup.protocol == Protocol::Rdma && setup.fabric != "efa";
+    // On a plain rail, a receiver's abort takes its whole context.
     for setup in
-        Setup::those(|setup| fences(setup) && setup.memory == Memory::Host && wanted(setup))
+        Setup::those(|setup| setup.fences() && setup.memory == Memory::Host && wanted(setup))
     {
         Job::of(1).on(setup).run(|rank| {
             let (here, there) = (rank.init()?, rank.init()?);

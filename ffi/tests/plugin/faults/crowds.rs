@@ -1,4 +1,4 @@
-//! More peers fall silent than a rail has probes for, or knocks.
+//! More peers fall silent than a rail has probes for.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -21,11 +21,10 @@ const LONER: usize = 2;
 /// Each of the crowd's contexts is a peer.
 const PEERS: usize = 12;
 
-/// Queue depths. Both leave a rail fewer probes than there are peers.
-const WITH_16_KNOCKS: usize = 128;
-const WITH_8_KNOCKS: usize = 64;
+/// It leaves a rail fewer probes than there are peers.
+const QUEUE_DEPTH: usize = 128;
 
-/// Long enough for those who have it to take every knock.
+/// Long enough for those who have it to take every probe.
 const HEAD_START: Duration = Duration::from_secs(6);
 
 /// The hub's wait for a message that never comes, on each of some connections.
@@ -82,11 +81,10 @@ fn admit(hub: &Rank, context: &Context, from: usize) -> Result<Vec<RecvComm>> {
 /// All connect to the hub, and then `strike`. The hub goes on to `wait` for the crowd and the loner.
 fn start(
     job: Job,
-    queue_depth: usize,
     strike: fn(&Rank),
     wait: fn(&Rank, Waits<'_>, &[RecvComm]) -> Result<()>,
 ) -> Started {
-    job.set("OFI_NCCL_CQ_SIZE", queue_depth).start(|rank| {
+    job.set("OFI_NCCL_CQ_SIZE", QUEUE_DEPTH).start(|rank| {
         if rank.number != HUB {
             let _peers = join_the_hub(rank)?;
             rank.barrier("admitted");
@@ -119,31 +117,18 @@ fn await_every_loss(_: &Rank, mut crowd: Waits<'_>, _: &[RecvComm]) -> Result<()
     Ok(())
 }
 
-fn lose_a_crowd(setup: Setup) -> Started {
-    let strike = |rank: &Rank| cut_off(rank, CROWD, Outage::SILENCE);
-    let job = Job::of(3).on(setup).case("cut off");
-    start(job, WITH_16_KNOCKS, strike, await_every_loss)
+/// Silent peers keep their probes, so those beyond the first few are lost only by the NIC's errors.
+fn lose_a_crowd() -> Started {
+    let strike = |rank: &Rank| cut_off(rank, CROWD, Outage::ERRORS);
+    let job = Job::of(3).on(Setup::P5).case("cut off");
+    start(job, strike, await_every_loss)
 }
 
-/// No knock is ever answered, so only a probe to itself shows the hub that it is no pause.
+/// On this fabric, only a probe to itself shows the hub that it is no pause.
 fn lose_a_crowd_to_dead_nics() -> Started {
     let strike = |rank: &Rank| cut_off(rank, HUB, Outage::Cut("requests:both:self:silent"));
     let job = Job::of(3).on(Setup::P5_EFA).case("dead NICs");
-    start(job, WITH_16_KNOCKS, strike, await_every_loss)
-}
-
-fn spare_one_for_whom_no_knock_is_left() -> Started {
-    let strike = |rank: &Rank| cut_off(rank, CROWD, Outage::SILENCE);
-    let job = Job::of(3).on(Setup::P5_EFA).case("no knock left");
-    start(job, WITH_8_KNOCKS, strike, |_, mut crowd, loner| {
-        crowd.stay(HEAD_START);
-        let mut loner = Waits::on(loner)?;
-        while crowd.left() > PEERS - 8 {
-            assert_eq!(loner.left(), 1);
-        }
-        loner.stay(2 * HEAD_START);
-        Ok(())
-    })
+    start(job, strike, await_every_loss)
 }
 
 fn lose_one_beside_a_stopped_crowd() -> Started {
@@ -151,8 +136,8 @@ fn lose_one_beside_a_stopped_crowd() -> Started {
         CROWD => stop_here(rank),
         _ => cut_off(rank, LONER, Outage::SILENCE),
     };
-    let job = Job::of(3).on(Setup::P5_EFA).case("stopped");
-    start(job, WITH_8_KNOCKS, strike, |rank, mut crowd, loner| {
+    let job = Job::of(3).on(Setup::P5).case("stopped");
+    start(job, strike, |rank, mut crowd, loner| {
         let stopped = await_stop(rank);
         crowd.stay(HEAD_START);
         let mut loner = Waits::on(loner)?;
@@ -167,10 +152,8 @@ fn lose_one_beside_a_stopped_crowd() -> Started {
 #[test]
 fn in_a_crowd_the_silent_are_lost_and_no_others() {
     finish_all([
-        lose_a_crowd(Setup::P5),
-        lose_a_crowd(Setup::P5_EFA),
+        lose_a_crowd(),
         lose_a_crowd_to_dead_nics(),
-        spare_one_for_whom_no_knock_is_left(),
         lose_one_beside_a_stopped_crowd(),
     ]);
 }

@@ -7,7 +7,7 @@ use multirail_nccl_abi::client::log::Capture;
 
 use super::flows::{Ends, Flows, Load, bystanders_edge};
 use super::outage::{ALL_RAILS, Outage};
-use super::{BYSTANDER, SIMULATED, figures, hosts, is_exhaustive, job_on, opposite, veth};
+use super::{BYSTANDER, FAILING_OVER, figures, hosts, is_exhaustive, job_on, opposite, veth};
 use crate::buffers::Memory;
 use crate::job::finish_all;
 use crate::rank::{RECEIVER, Rank, SENDER};
@@ -211,7 +211,10 @@ fn a_rail_dies_in_any_way_under_data() {
     }
     // Data leaves the sender and comes to the receiver. The other way there may be no traffic.
     let meets_data = |case: &Case| !case.outage.has(["in", "out"][case.victim]);
-    survive(&SIMULATED, Case::at_either_end(&outages).filter(meets_data));
+    survive(
+        &FAILING_OVER,
+        Case::at_either_end(&outages).filter(meets_data),
+    );
 }
 
 #[test]
@@ -219,7 +222,7 @@ fn rails_die_down_to_the_last_and_then_stand_in_for_it() {
     let story = Story::ThenTheOthers;
     let cases = Case::at_either_end(BOTH_WAYS).zip(ALL_BUT_ONE);
     survive(
-        &SIMULATED,
+        &FAILING_OVER,
         cases.map(|(case, rails)| Case {
             rails,
             story,
@@ -239,7 +242,7 @@ fn rails_die_under_eager_messages() {
                 ..case
             })
         });
-    survive(&SIMULATED, cases.into_iter().flatten());
+    survive(&FAILING_OVER, cases.into_iter().flatten());
 }
 
 #[test]
@@ -250,14 +253,14 @@ fn a_whole_nic_dies_under_flushes() {
             ..Case::new(outage, RECEIVER)
         })
     });
-    survive(&SIMULATED, cases.into_iter().flatten());
+    survive(&FAILING_OVER, cases.into_iter().flatten());
 }
 
 #[test]
 fn a_connection_is_made_over_the_last_rail() {
     let cases = Case::at_either_end(BOTH_WAYS).zip(ALL_BUT_ONE);
     survive(
-        &SIMULATED,
+        &FAILING_OVER,
         cases.map(|(case, rails)| Case {
             rails,
             dies_before_connect: true,
@@ -267,20 +270,10 @@ fn a_connection_is_made_over_the_last_rail() {
 }
 
 #[test]
-fn a_rail_is_dead_one_way_before_its_first_handshake() {
-    let outages = ["requests:out", "requests:out:silent", "replies:in:silent"].map(Outage::Cut);
-    let cases = outages.map(|outage| Case {
-        dies_before_connect: true,
-        ..Case::new(outage, RECEIVER)
-    });
-    survive(&[Setup::P5_OLD], cases.into_iter());
-}
-
-#[test]
 fn buffers_are_replaced_while_a_rail_is_dead() {
     let story = Story::NewBuffers;
     let cases = Case::at_either_end(&[Outage::Cut("late:both"), Outage::Cut("late:both:silent")]);
-    survive(&SIMULATED, cases.map(|case| Case { story, ..case }));
+    survive(&FAILING_OVER, cases.map(|case| Case { story, ..case }));
 }
 
 #[test]

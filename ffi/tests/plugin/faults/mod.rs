@@ -8,7 +8,7 @@ mod veth;
 
 mod crowds;
 mod dead_rail;
-mod lost_packets;
+mod plain_rails;
 mod silent_peer;
 mod uneven_rails;
 
@@ -21,7 +21,8 @@ use crate::setup::Setup;
 /// The third rank of a simulated job. Nothing is wrong with its paths.
 const BYSTANDER: usize = 2;
 
-const SIMULATED: [Setup; 4] = [Setup::P5, Setup::P5_SOLICITED, Setup::P5_EFA, Setup::P5_OLD];
+const FAILING_OVER: [Setup; 2] = [Setup::P5, Setup::P5_SOLICITED];
+const PLAIN: [Setup; 2] = [Setup::P5_EFA, Setup::P5_OLD];
 
 /// Whether to run every case on every setup.
 fn is_exhaustive() -> bool {

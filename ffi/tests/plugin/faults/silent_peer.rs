@@ -9,7 +9,9 @@ use multirail_nccl_abi::client::{Context, Error, Handle, Result};
 
 use super::flows::{Ends, Flows, Load, NAP, bystanders_edge};
 use super::outage::{ALL_RAILS, Outage};
-use super::{BYSTANDER, SIMULATED, figures, hosts, is_exhaustive, job_on, opposite, veth};
+use super::{
+    BYSTANDER, FAILING_OVER, PLAIN, figures, hosts, is_exhaustive, job_on, opposite, veth,
+};
 use crate::job::{Job, Started, finish_all};
 use crate::rank::{RECEIVER, Rank, SENDER};
 use crate::setup::Setup;
@@ -84,7 +86,13 @@ fn lose(setup: Setup, victim: usize, fate: Fate, moment: Moment) -> Started {
     job.start(|rank| {
         let (context, log) = (hosts::boot(rank)?, Capture::all_threads());
         let doomed_ends = Ends::connect(rank, &context, &[(SENDER, RECEIVER)])?;
-        let sound_ends = Ends::connect(rank, &context, &[bystanders_edge(victim)])?;
+        // On a plain rail, an abort closes its context's endpoints.
+        let apart = (!setup.fences()).then(|| rank.init()).transpose()?;
+        let sound_ends = Ends::connect(
+            rank,
+            apart.as_ref().unwrap_or(&context),
+            &[bystanders_edge(victim)],
+        )?;
         let mut doomed = Flows::start(rank, "doomed", &doomed_ends, Load::MIXED)?;
         let mut sound = Flows::start(rank, "sound", &sound_ends, Load::EAGER)?;
         if rank.number == victim {
@@ -122,6 +130,7 @@ fn lose(setup: Setup, victim: usize, fate: Fate, moment: Moment) -> Started {
             assert_usable(&context)?;
         }
         drop(sound_ends);
+        apart.map_or(Ok(()), Context::finalize)?;
         leave_together(rank, context, fate, victim)
     })
 }
@@ -219,7 +228,10 @@ fn start_all(setup: Setup, fates: &[Fate]) -> Vec<Started> {
         for &(victim, moment) in &cases {
             jobs.push(lose(setup, victim, fate, moment));
         }
-        jobs.push(never_reach(setup, fate));
+        // Until the peer has accepted, only the NIC's error tells a silent path from a pause.
+        if fate != Fate::CutOff(Outage::SILENCE) {
+            jobs.push(never_reach(setup, fate));
+        }
     }
     jobs
 }
@@ -228,19 +240,14 @@ fn start_all(setup: Setup, fates: &[Fate]) -> Vec<Started> {
 fn on_the_simulated_efa_only_a_stopped_peer_is_waited_for() {
     let [errors, silence] = [Outage::ERRORS, Outage::SILENCE].map(Fate::CutOff);
     let fates = [Fate::Killed, errors, silence];
-    // With no NIC to answer a knock, only the silence of our own shows that it is no pause.
-    let dead_nics = Fate::CutOff(Outage::Cut("requests:both:self:silent"));
-    let deaf = lose(Setup::P5_EFA, RECEIVER, dead_nics, Moment::Waiting);
+    let setups = FAILING_OVER.into_iter().chain(PLAIN);
     if is_exhaustive() {
-        SIMULATED
-            .into_iter()
-            .for_each(|setup| finish_all(start_all(setup, &fates)));
+        let shares = setups.zip([&fates[..], &fates, &fates[..2], &fates[..2]]);
+        shares.for_each(|(setup, fates)| finish_all(start_all(setup, fates)));
     } else {
-        let shares = [&fates[..], &[], &[errors], &[Fate::Killed, silence]];
-        let shares = SIMULATED.into_iter().zip(shares);
+        let shares = setups.zip([&fates[..], &[], &fates[1..2], &fates[..1]]);
         finish_all(shares.flat_map(|(setup, fates)| start_all(setup, fates)));
     }
-    finish_all([deaf]);
 }
 
 #[test]

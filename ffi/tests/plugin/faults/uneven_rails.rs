@@ -4,7 +4,7 @@ use multirail_nccl_abi::client::Result;
 use multirail_nccl_abi::client::log::Capture;
 
 use super::flows::{Ends, Flows, Load};
-use super::{SIMULATED, hosts, opposite};
+use super::{FAILING_OVER, PLAIN, hosts, opposite};
 use crate::job::Job;
 use crate::rank::Rank;
 use crate::setup::Setup;
@@ -48,7 +48,7 @@ fn unequal_rail_counts_work_with_one_warning() {
 
 #[test]
 fn a_slow_rail_carries_the_right_bytes_and_is_not_taken_for_dead() {
-    for setup in SIMULATED {
+    for setup in FAILING_OVER.into_iter().chain(PLAIN) {
         Job::of(2)
             .on(setup)
             .strict()
