@@ -1,11 +1,12 @@
 //! What a protocol needs of a NIC.
 //!
 //! A [`Domain`] is one NIC: it registers memory and opens rails. A [`Rail`] is one engine's way
-//! through that NIC, and has two endpoints that report to one completion queue:
+//! through that NIC, and has three endpoints that report to one completion queue:
 //!
-//! - the **stable** endpoint makes every transmit, and receives messages;
-//! - the **landing** endpoint is only the target of writes and reads, so [`Rail::fence`] can replace it to
-//!   stop late ones without disturbing anything else.
+//! - the **stable** endpoint sends and receives messages;
+//! - the **landing** endpoint is the target of peers' writes and reads, so [`Rail::fence`] can
+//!   replace it to stop late ones;
+//! - the **initiator** endpoint posts our own, so [`Rail::cancel_rma`] can replace it to stop those.
 //!
 //! On a rail that [cannot fence](Rail::can_fence), they are one and the same.
 //!
@@ -179,7 +180,7 @@ pub struct Limits {
     pub write_bytes: usize,
     /// How many sends, writes and reads may be in flight together.
     pub transmits: usize,
-    /// How many receives may be posted together.
+    /// How many receives may be posted together. An engine posts 64, and more as it meets more peers.
     pub receives: usize,
     /// How many [`Completion::Landed`] may wait unread, beside a completion for every transmit and
     /// receive, before the queue overruns.
@@ -319,11 +320,11 @@ pub type Peer<R> = <<R as Rail>::Directory as Directory>::Peer;
 /// The protocol frees and reuses memory on a rail's word:
 ///
 /// - an operation touches its local bytes only until its one completion or failure is polled, unless
-///   that is [`Failure::Unfinished`], or [`close`](Self::close) returns;
+///   that is [`Failure::Unfinished`], or [`cancel_rma`](Self::cancel_rma) or [`close`](Self::close) ends it;
 /// - a receive writes no more than its buffer holds;
 /// - nothing of a write lands after its own [`Completion::Landed`], and a write that succeeded
 ///   is in place;
-/// - [`fence`](Self::fence) and [`close`](Self::close) do what they say.
+/// - [`fence`](Self::fence), [`cancel_rma`](Self::cancel_rma) and [`close`](Self::close) do what they say.
 pub unsafe trait Rail: Send + 'static {
     /// Memory registered with this rail's domain.
     type Region: Region;
@@ -335,6 +336,12 @@ pub unsafe trait Rail: Send + 'static {
 
     /// A handle on this rail's address book. It and its peers may outlive the rail.
     fn directory(&self) -> Self::Directory;
+
+    /// Whether its directory may resolve an address while another thread posts or polls. If not,
+    /// that is done under the engine's lock.
+    fn resolves_concurrently(&self) -> bool {
+        true
+    }
 
     /// The name of the stable endpoint.
     fn address(&self) -> Address;
@@ -462,6 +469,15 @@ pub unsafe trait Rail: Send + 'static {
         false
     }
 
+    /// Stops every write and read that was posted here, to any peer. May block.
+    ///
+    /// Once it succeeds, none of them touches its local bytes again, though what a write has already
+    /// sent may still land. Each is either reported before [`poll`](Self::poll) next returns 0, or
+    /// never. If it fails, as it does where a rail cannot fence, the rail must be closed.
+    fn cancel_rma(&mut self) -> Result<(), RailError> {
+        Err(RailError::new("cancel", 95, "the rail cannot stop a write"))
+    }
+
     /// Whether [`Confirm::Delivered`] takes more traffic than [`Confirm::Sent`].
     ///
     /// Then each post is also taken to be slow: lone sends are bundled, and each large write is timed
@@ -495,7 +511,7 @@ pub unsafe trait Rail: Send + 'static {
         _ = to;
     }
 
-    /// Closes both endpoints, as dropping the rail does. May block.
+    /// Closes its endpoints, as dropping the rail does. May block.
     ///
     /// Afterwards no operation, ours or a peer's, touches memory through this rail. Nothing more
     /// is reported, and posts fail.
