@@ -205,20 +205,6 @@ impl<R> Lease<R> {
         }
     }
 
-    /// If this lease created its region, leaves the region's listing to another, which can end first.
-    #[inline]
-    pub(crate) fn take_listing(&mut self) -> Option<Self> {
-        Some(Self {
-            listed_in: Some(self.listed_in.take()?),
-            region: self.region.clone(),
-        })
-    }
-
-    /// Whether its region is unlisted and has no other lease. Then it can never get one.
-    pub(crate) fn is_last(&self) -> bool {
-        FallibleArc::strong_count(&self.region) == 1
-    }
-
     /// What was really registered, which may be more than was asked for.
     #[inline]
     pub fn memory(&self) -> &Memory {

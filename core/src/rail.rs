@@ -167,7 +167,7 @@ pub trait Directory: Send + Sync + 'static {
     /// Makes `address`, which may come from a peer and be garbage, reachable. May block.
     ///
     /// One address may be resolved many times over; each result stands alone. It still succeeds
-    /// once the rail has closed, since the engine's other rails may live on.
+    /// once the rail has closed.
     fn resolve(&self, address: &Address) -> Result<Self::Peer, RailError>;
 }
 
@@ -376,7 +376,7 @@ pub unsafe trait Rail: Send + 'static {
     /// Writes `source` to `target` through the landing endpoint `to`, which then reports
     /// `immediate`, if there is one. The owner of `to` must have resolved this rail's [`address`](Self::address).
     ///
-    /// Without an immediate, `to` may also be one of this rail's own endpoints.
+    /// Without an immediate, `to` may also be this rail's own stable endpoint.
     ///
     /// # Safety
     ///
@@ -472,7 +472,7 @@ pub unsafe trait Rail: Send + 'static {
     /// Stops every write and read that was posted here, to any peer. May block.
     ///
     /// Once it succeeds, none of them touches its local bytes again, though what a write has already
-    /// sent may still land. Each is either reported before [`poll`](Self::poll) next returns 0, or
+    /// sent may still land at a peer. Each is either reported before [`poll`](Self::poll) next returns 0, or
     /// never. If it fails, as it does where a rail cannot fence, the rail must be closed.
     fn cancel_rma(&mut self) -> Result<(), RailError> {
         Err(RailError::new("cancel", 95, "the rail cannot stop a write"))
@@ -487,8 +487,7 @@ pub unsafe trait Rail: Send + 'static {
     }
 
     /// Whether the NICs carry out writes by themselves. Then a write, even of no bytes, succeeds
-    /// while the target's process is paused. The region of a write or read may also be dropped under
-    /// it, which then touches no more of its bytes.
+    /// while the target's process is paused.
     fn is_offloaded(&self) -> bool {
         false
     }

@@ -7,7 +7,7 @@ use super::health::Need;
 use super::heap::Box;
 use super::incoming::Incoming;
 use super::io::Io;
-use super::lane::Purpose;
+use super::lane::{Purpose, Target};
 use super::link::Link;
 use super::outgoing::Outgoing;
 use super::pinned::Pinned;
@@ -55,6 +55,8 @@ pub(super) struct Connection<P: Platform> {
     pub(super) ticks_refused: u8,
     /// Whether it has failed or been closed, and so takes no more traffic.
     ended: bool,
+    /// The error that failed it, until its owner has been shown that.
+    failure: Option<Error>,
     /// Whether its owner has let go of it.
     closed: bool,
     /// Whether the peer closed it in good order, but as part of an abort.
@@ -77,6 +79,7 @@ impl<P: Platform> Connection<P> {
             queued: false,
             ticks_refused: 0,
             ended: false,
+            failure: None,
             closed: false,
             peer_is_aborting: false,
             farewell: None,
@@ -174,7 +177,7 @@ impl<P: Platform> Connection<P> {
                 Error::PeerClosed if self.peer_is_aborting => Error::PeerAborted,
                 _ => error,
             };
-            self.link.board.fail(self.doom.unwrap_or(error));
+            self.failure = Some(self.doom.unwrap_or(error));
             // Of several tentative connects, all but one are refused.
             let has_lost = error == Error::Refused && self.is_tentative();
             io.observer.counts.failures += u64::from(!has_lost);
@@ -191,6 +194,26 @@ impl<P: Platform> Connection<P> {
             });
         }
         self.discard(io);
+        self.report_failure(io);
+    }
+
+    /// Shows the owner its error, unless that must wait. A sender's gives the memory of its requests
+    /// back, so where transmits can be stopped it waits until they have ended.
+    pub(super) fn report_failure(&mut self, io: &Io<P>) {
+        let must_wait = || {
+            matches!(self.role, Role::Sender(_))
+                && io.bounds.can_fence
+                && !self.closed
+                && io.rails_holding(Target::Connection(self.link.id)) != 0
+        };
+        if let Some(error) = self.failure.filter(|_| !must_wait()) {
+            self.failure = None;
+            self.link.board.fail(error);
+        }
+    }
+
+    pub(super) fn withholds_failure(&self) -> bool {
+        self.failure.is_some()
     }
 
     /// No rail reaches the peer, so there is nobody to tell.
@@ -313,6 +336,8 @@ impl<P: Platform> Connection<P> {
             self.farewell = None;
         }
         self.check_deadline(io);
+        self.report_failure(io);
+        all_posted &= !self.withholds_failure();
         if all_posted && self.farewell.is_none() {
             self.ticks_refused = 0;
         }

@@ -7,8 +7,11 @@ use core::time::Duration;
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use crate::time::Instant;
 
-/// How long after a data call other threads leave the engine alone.
-const COURTESY: Duration = Duration::from_millis(1);
+/// How long after a data call other threads leave the engine alone. It grows by the factor each
+/// time that one comes straight back and finds more calls.
+const COURTESY_MIN: Duration = Duration::from_micros(2);
+const COURTESY_MAX: Duration = Duration::from_millis(1);
+const COURTESY_FACTOR: u32 = 8;
 
 /// With this many data calls between two looks, an engine is busy.
 const BUSY_CALLS: u32 = 512;
@@ -22,6 +25,8 @@ pub(super) struct Courtesy {
     calls_seen: AtomicU32,
     /// When other threads may drive, unless `calls` has moved on from `calls_seen`.
     idle_from: AtomicU64,
+    /// The last courtesy, in nanoseconds.
+    last_wait: AtomicU64,
 }
 
 impl Courtesy {
@@ -30,6 +35,7 @@ impl Courtesy {
             calls: Calls(AtomicU32::new(0)),
             calls_seen: AtomicU32::new(0),
             idle_from: AtomicU64::new(0),
+            last_wait: AtomicU64::new(0),
         }
     }
 
@@ -39,10 +45,11 @@ impl Courtesy {
         (self.calls.0).store(calls.wrapping_add(1), Ordering::Relaxed);
     }
 
-    /// About once a millisecond, it also notes in `is_busy` whether there have been many calls.
+    /// It also notes in `is_busy` whether there have been many calls since it last looked.
     pub(super) fn is_left_alone(&self, now: Instant, is_busy: &AtomicBool) -> bool {
         // A thread that connects asks without pause, and each look at the count slows a data call.
-        if now.0 < self.idle_from.load(Ordering::Relaxed) {
+        let idle_from = Instant(self.idle_from.load(Ordering::Relaxed));
+        if now < idle_from {
             return false;
         }
         let calls = self.calls.0.load(Ordering::Relaxed);
@@ -50,8 +57,41 @@ impl Courtesy {
         is_busy.store(new_calls >= BUSY_CALLS, Ordering::Relaxed);
         if new_calls > 0 {
             self.calls_seen.store(calls, Ordering::Relaxed);
-            (self.idle_from).store(now.plus(COURTESY).0, Ordering::Relaxed);
+            let last_wait = Duration::from_nanos(self.last_wait.load(Ordering::Relaxed));
+            let wait = match now.since(idle_from) < last_wait {
+                true => (last_wait * COURTESY_FACTOR).min(COURTESY_MAX),
+                false => COURTESY_MIN,
+            };
+            (self.last_wait).store(wait.as_nanos() as u64, Ordering::Relaxed);
+            (self.idle_from).store(now.plus(wait).0, Ordering::Relaxed);
         }
         new_calls == 0
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    /// When an engine is first found left alone, in microseconds, with calls for `busy_us` and a
+    /// look every microsecond.
+    fn left_alone_at(busy_us: u64) -> Option<u64> {
+        let (courtesy, is_busy) = (Courtesy::new(), AtomicBool::new(false));
+        (1..100_000).find(|&us| {
+            if us <= busy_us {
+                courtesy.note_call();
+            }
+            courtesy.is_left_alone(Instant(1000 * us), &is_busy)
+        })
+    }
+
+    #[test]
+    fn a_lone_call_keeps_others_away_for_microseconds() {
+        assert_eq!(left_alone_at(1), Some(3));
+    }
+
+    #[test]
+    fn steady_calls_keep_them_away_until_a_millisecond_or_two_after_the_last() {
+        assert!((51_000..=52_000).contains(&left_alone_at(50_000).unwrap()));
     }
 }

@@ -21,6 +21,8 @@ pub(super) struct End<P: Platform> {
     /// How many requests have not been reported done.
     outstanding: usize,
     pub(super) has_exported: bool,
+    /// Whether closing it leaves its posted transmits to end by themselves.
+    pub(super) is_detached: bool,
     pub(super) peer: Peer,
     /// What the peer gave in the handshake, once the connection is open.
     pub(super) private_data: u32,
@@ -44,6 +46,7 @@ impl<P: Platform> End<P> {
             home: home.into(),
             outstanding: 0,
             has_exported: false,
+            is_detached: false,
             peer,
             private_data: 0,
         })
@@ -100,10 +103,11 @@ impl<P: Platform> Drop for End<P> {
     fn drop(&mut self) {
         // The call that failed a connection may have left work behind, and got no request for it.
         let was_open = self.rails > 0;
-        self.engine.close_connection(
-            self.id,
-            self.outstanding > 0 || self.has_exported || (was_open && self.board.has_failed()),
-        );
+        if self.outstanding > 0 || self.has_exported || (was_open && self.board.has_failed()) {
+            self.engine.abort_connection(self.id, self.is_detached);
+        } else {
+            self.engine.close_connection(self.id);
+        }
     }
 }
 

@@ -12,25 +12,22 @@ use super::courtesy::Courtesy;
 use super::device::Common;
 use super::driver::{Command, Driver, Mailbox, TICK};
 use super::io::{Bounds, Io, Lanes, Stocks};
-use super::lane::Lane;
+use super::lane::{Lane, Target};
 use super::neighbour::Neighbour;
 use super::packet::Beacon;
 use super::pinned::{Owner, Pinned};
-use super::route::Itinerary;
+use super::route::{Itinerary, Route};
 use super::router::Router;
 use super::service::Service;
 use super::wire::{ConnectionId, Introduction};
 use super::{Error, HostName, Options, Protocol, heap};
 use crate::platform::Platform;
-use crate::rail::{Domain, Rail};
-use crate::sync::{Arc, AtomicU64, Ordering};
+use crate::rail::{Domain, MAX_RAILS, Rail};
+use crate::sync::{Arc, AtomicU64, FallibleArc, Ordering};
 use crate::try_lock::{Guard, TryLock};
 
-/// How long an abort gives posted transmits to end, before it closes the rails to stop them.
-const ABORT_GRACE: Duration = Duration::from_millis(250);
-
-/// How long a closing engine gives its last messages to leave.
-const LINGER: Duration = Duration::from_millis(100);
+/// How long a closing engine gives its last messages to leave by each rail in turn.
+const LINGER_PER_RAIL: Duration = Duration::from_millis(25);
 
 /// How long it gives advertisements, without which a peer's eager sends would never finish. They
 /// take that long only if the peer has stopped, and has a full queue.
@@ -73,12 +70,7 @@ impl<P: Platform> Engine<P> {
         }
         let bounds = Bounds::new(&lanes, &device.options)?;
         let stocks = Stocks::new(&device, &lanes)?;
-        let Options {
-            host,
-            failover,
-            protocol,
-            ..
-        } = device.options;
+        let Options { host, failover, .. } = device.options;
         let beacon = (lanes[0].is_offloaded())
             .then(|| Beacon::new(&device))
             .transpose()?;
@@ -90,8 +82,7 @@ impl<P: Platform> Engine<P> {
                 .map(|beacon| beacon.location)
                 .unwrap_or_default(),
         };
-        let may_fail_over =
-            failover && protocol == Protocol::Rdma && lanes.iter().all(Lane::can_fence);
+        let may_fail_over = failover && bounds.can_fence;
         let router = Router::new(directories, device.platform.random(), may_fail_over);
         let mut loopback =
             router.resolve(&Itinerary::to_endpoints(&addresses, host, 0, lanes.len())?)?;
@@ -105,7 +96,7 @@ impl<P: Platform> Engine<P> {
             heap::share(loopback)?,
             introduction,
             &stocks,
-        )?;
+        );
         Ok(Self(Arc::new(Shared {
             driver: TryLock::new(Driver::new(io, Arc::clone(&mailbox))?),
             courtesy: Courtesy::new(),
@@ -231,37 +222,70 @@ impl<P: Platform> Engine<P> {
         }
     }
 
-    /// Closes a connection. If it may have work in flight, that is aborted.
-    pub(super) fn close_connection(&self, id: ConnectionId, may_have_work: bool) {
-        // The driver may well have finished the requests of an owner that has stopped testing them.
-        let in_abort =
-            self.device().options.closes_together && self.0.untested.load(Ordering::Relaxed) != 0;
-        let aborted = may_have_work && {
-            let outcome = self.0.lock().abort_and_close(id, in_abort);
-            let still = |driver: &Driver<P>| !driver.is_copying_for(id);
-            if outcome.is_err() || !self.0.drive_until(ABORT_GRACE, still) {
-                self.close();
-            }
-            outcome.is_ok()
-        };
-        if !aborted {
-            self.command(Command::Close { id, in_abort });
+    /// Closes a connection that has nothing in flight.
+    pub(super) fn close_connection(&self, id: ConnectionId) {
+        let in_abort = self.is_in_abort();
+        self.command(Command::Close { id, in_abort });
+        self.attend();
+    }
+
+    /// Closes a connection and aborts its work. Unless it `is_detached`, its transmits have ended on return.
+    pub(super) fn abort_connection(&self, id: ConnectionId, is_detached: bool) {
+        let outcome = self.0.lock().abort_and_close(id, self.is_in_abort());
+        if outcome.is_err() {
+            self.close();
+            return self.close_connection(id);
+        }
+        if !is_detached {
+            self.end_transmits_of(Target::Connection(id));
         }
         self.attend();
     }
 
-    /// Returns once nothing but the caller holds `pinned`, having aborted whatever did.
+    /// The driver may well have finished the requests of an owner that has stopped testing them.
+    fn is_in_abort(&self) -> bool {
+        self.device().options.closes_together && self.0.untested.load(Ordering::Relaxed) != 0
+    }
+
+    /// Returns once nothing but the caller holds `pinned`, having aborted whatever did. That is most
+    /// likely the connection with the index `last_user`.
     #[cold]
-    pub(super) fn abort_work_on<'a>(&self, pinned: &'a mut Owner<P>) -> &'a mut Pinned<P> {
-        let fenced = self.0.lock().abort_users_of(pinned.as_hold()).is_ok();
-        // Posted transmits cannot be cancelled.
-        if fenced && !(self.0).drive_until(ABORT_GRACE, |_| pinned.is_idle()) {
-            self.0.lock().shake_off_writes(pinned.as_hold());
+    pub(super) fn abort_work_on<'a>(
+        &self,
+        pinned: &'a mut Owner<P>,
+        last_user: u16,
+    ) -> &'a mut Pinned<P> {
+        let outcome = self.0.lock().abort_users_of(pinned.as_hold(), last_user);
+        if let Ok(aborted) = &outcome {
+            self.end_transmits_of(Target::Registration(pinned.as_hold()));
+            self.0.lock().report_aborts(aborted);
         }
-        if !fenced || !pinned.is_idle() {
+        if outcome.is_err() || !pinned.is_idle() {
             self.close();
         }
         pinned.get_mut().expect("closing the rails ends all work")
+    }
+
+    /// Gives the transmits that hold memory of `target` a moment to end, and stops those that do not.
+    fn end_transmits_of(&self, target: Target<'_, P>) {
+        let mut driver = self.0.lock();
+        if driver.awaits_transmits_of(target) {
+            let grace = driver.grace();
+            drop(driver);
+            (self.0).drive_until(grace, |driver| !driver.awaits_transmits_of(target));
+            driver = self.0.lock();
+        }
+        let outcome = driver.stop_transmits_of(target);
+        drop(driver);
+        if outcome.is_err() {
+            self.close();
+        }
+    }
+
+    /// The route that `itinerary` describes.
+    pub(super) fn route(&self, itinerary: &Itinerary) -> Result<FallibleArc<Route<P>>, Error> {
+        let lock = || (!self.0.bounds.resolves_concurrently).then(|| self.0.lock());
+        self.0.service.router.route(itinerary, lock)
     }
 }
 
@@ -284,6 +308,7 @@ impl<P: Platform> Shared<P> {
             let overdue = platform.now().since(start) > limit;
             let mut driver = self.lock();
             driver.progress_fully();
+            driver.review_rounds_if_due();
             let done = done(&driver);
             drop(driver);
             if done || overdue {
@@ -296,7 +321,13 @@ impl<P: Platform> Shared<P> {
     pub(super) fn close(&self, error: Error) {
         self.lock().fail_all(error);
         self.drive_until(LINGER_FOR_ADVERTS, |driver| !driver.is_advertising());
-        self.drive_until(LINGER, |driver| !driver.is_transmitting());
+        // A sender whose acknowledgements are lost learns only from our `Close` that its data arrived.
+        for _ in 0..MAX_RAILS {
+            if self.drive_until(LINGER_PER_RAIL, |driver| !driver.is_transmitting()) {
+                break;
+            }
+            self.lock().hurry_messages();
+        }
         self.lock().close_rails(error);
         // The last figures may be read before any tick could make up for a skipped posting.
         while !self.lock().post_bulletin() {

@@ -27,6 +27,13 @@ pub enum Event {
         /// The peer's host.
         host: HostName,
     },
+    /// A rail has stayed 8 times as slow as the best or worse, and carries next to nothing. Not repeated until
+    /// it has kept up again.
+    #[non_exhaustive]
+    RailSlow {
+        /// The rail's index.
+        rail: usize,
+    },
     /// A peer has another number of rails. Only the first such peer is reported.
     #[non_exhaustive]
     UnequalRails {
@@ -48,6 +55,10 @@ impl fmt::Display for Event {
                 f,
                 "rail {rail} to {host} is down, and the other rails take over: {}",
                 super::error::LastWord(None, &cause)
+            ),
+            Self::RailSlow { rail } => write!(
+                f,
+                "rail {rail} is far slower than the others, which take over its traffic"
             ),
             Self::Stall(stall) => stall.fmt(f),
             Self::RailUp { rail, host } => write!(f, "rail {rail} to {host} is back in use"),

@@ -120,7 +120,7 @@ impl<P: Platform> Engine<P> {
     fn link_to(&self, handle: &Handle, home: u8) -> Result<Link<P>, Error> {
         let (addresses, host) = handle.places();
         let itinerary = Itinerary::to_endpoints(&addresses, host, home, self.rails())?;
-        self.link(None, self.0.service.router.route(&itinerary)?)
+        self.link(None, self.route(&itinerary)?)
     }
 }
 
@@ -241,7 +241,7 @@ impl<P: Platform> Listener<P> {
     fn start(&self, connect: &Connect) -> Result<Accepting<P>, Error> {
         let (engine, sender) = (&self.engine, ConnectionId(connect.from.get()));
         let service = &engine.0.service;
-        let route = service.route_to_sender(connect)?;
+        let route = engine.route_to_sender(connect)?;
         service.compare_rails(&connect.introduction);
         let link = engine.link(Some(sender), route)?;
         let flushes = heap::share(FlushQueue::new())?;

@@ -83,6 +83,7 @@ struct Path {
 
 #[derive(Clone, Copy, Debug)]
 struct Round {
+    began_at: Instant,
     beat_at: Instant,
     /// When there was last a reason to think that the peer is there.
     heard_at: Instant,
@@ -152,6 +153,7 @@ impl Health {
             return false;
         }
         self.round = Some(Round {
+            began_at: now,
             beat_at: now,
             heard_at: now,
             has_beacon,
@@ -161,6 +163,11 @@ impl Health {
         }
         self.probe_again(self.all);
         true
+    }
+
+    /// Whether a round has outlasted its first beat. Until then a review sounds no host, and loses no peer.
+    pub(super) fn has_long_round(&self, now: Instant) -> bool {
+        (self.round).is_some_and(|round| now.since(round.began_at) >= BEAT)
     }
 
     /// Returns whether a round is under way without the beacon, and notes that it now has it.
@@ -244,6 +251,10 @@ impl Health {
         path.beacon_failed |= was_write;
         path.failing |= !was_write;
         path.probe = if was_write { Probe::Due } else { Probe::Failed };
+    }
+
+    pub(super) fn on_probe_cancelled(&mut self, rail: usize) {
+        self.paths[rail].probe = Probe::Due;
     }
 
     fn restore(&mut self, rail: usize, now: Instant) {
@@ -398,10 +409,12 @@ impl Health {
     }
 
     /// The next rail that the operator has yet to hear of: with its cause if it is down, or else
-    /// because it is back. Down means found dead, or failed twice, while another rail works.
+    /// because it is back. Down means found dead, or failed twice, while another rail works. The
+    /// peer's word is not enough: our probes may get through, and would then say that it is back.
     pub(super) fn next_news(&mut self) -> Option<(usize, Result<(), Option<RailError>>)> {
         bits(self.all).find_map(|rail| {
-            let is_down = self.is_condemned(rail) || self.paths[rail].strikes > 1;
+            let Path { strikes, cause, .. } = self.paths[rail];
+            let is_down = self.is_condemned(rail) || (strikes > 1 && cause.is_some());
             let (path, is_shunned) = (&mut self.paths[rail], self.shunned >> rail & 1 == 1);
             if is_shunned && is_down && !path.reported {
                 (path.reported, path.awaits_good_news) = (true, true);

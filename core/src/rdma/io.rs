@@ -5,11 +5,10 @@ use core::time::Duration;
 use arrayvec::ArrayVec;
 
 use super::incoming::Receive;
-use super::lane::{Lane, Payload, Purpose};
+use super::lane::{Lane, Payload, Purpose, Target};
 use super::memory::Span;
 use super::observer::Observer;
 use super::outgoing::Send;
-use super::own_landings::OwnLandings;
 use super::packet::{Packet, PacketHooks};
 use super::pinned::Custody;
 use super::pool::{Plain, Pool, Stock};
@@ -43,7 +42,7 @@ pub(super) struct Stocks<P: Platform> {
 impl<P: Platform> Stocks<P> {
     pub(super) fn new(device: &Arc<device::Common<P>>, lanes: &Lanes<P>) -> Result<Self, Error> {
         let pages = || device.platform.clone();
-        let listening: usize = lanes.iter().map(|lane| lane.limits().receives).sum();
+        let listening: usize = lanes.iter().map(Lane::receives).sum();
         let packets = Config::new(PACKET_BYTES, 128 / SHRINK).aligned(64);
         let (sends, receives) = (512 / SHRINK, 256 / SHRINK);
         Ok(Self {
@@ -86,6 +85,9 @@ pub(super) struct Bounds {
     /// Whether even one that comes alone does.
     pub(super) bundles_lone_sends: bool,
     pub(super) stall_after: Option<Duration>,
+    /// Whether writes in flight can be stopped, at either end, with the engine left open.
+    pub(super) can_fence: bool,
+    pub(super) resolves_concurrently: bool,
     /// Whether posts and polls are so brief that one reading of the clock can serve several.
     shares_readings: bool,
     tracer: Option<Tracer>,
@@ -138,6 +140,8 @@ impl Bounds {
             unexpected: least(|lane| lane.tagged_limits().unexpected).min(256 - MAX_RECEIVES)
                 as u64,
             stall_after: options.stall_after,
+            can_fence: options.protocol == Protocol::Rdma && lanes.iter().all(Lane::can_fence),
+            resolves_concurrently: lanes.iter().all(Lane::resolves_concurrently),
             shares_readings: !is_costly,
             tracer: options.tracer,
             immediates,
@@ -153,11 +157,6 @@ pub(super) struct Io<P: Platform> {
     pub(super) transmitting: u8,
     /// How many times a landing endpoint has been replaced, on any rail.
     pub(super) fences: u32,
-    /// What that was when all were last replaced together, for an abort.
-    pub(super) fences_at_abort: u32,
-    /// When that was, and when senders may be told of it.
-    pub(super) fenced_at: Instant,
-    pub(super) reroute_at: Instant,
     /// Moves on at each tick, and all but stands still while this process does.
     pub(super) clock: Instant,
     pub(super) introduction: Introduction,
@@ -165,7 +164,6 @@ pub(super) struct Io<P: Platform> {
     pub(super) exporters: usize,
     /// Leads to this engine's own stable endpoints.
     pub(super) loopback: FallibleArc<Route<P>>,
-    pub(super) own_landings: OwnLandings<P>,
     pub(super) observer: Observer<P>,
     pub(super) scheduler: Scheduler,
     pub(super) slots: Slots,
@@ -183,21 +181,17 @@ impl<P: Platform> Io<P> {
         loopback: FallibleArc<Route<P>>,
         introduction: Introduction,
         stocks: &Stocks<P>,
-    ) -> Result<Self, Error> {
-        Ok(Self {
-            own_landings: OwnLandings::new(&loopback, &lanes)?,
+    ) -> Self {
+        Self {
             observer: Observer::new(platform.clone(), bounds.tracer, bounds.shares_readings),
             platform,
             bounds,
             lanes,
             transmitting: 0,
             fences: 0,
-            fences_at_abort: 0,
             clock: Instant(0),
             introduction,
             exporters: 0,
-            fenced_at: Instant(0),
-            reroute_at: Instant(0),
             loopback,
             scheduler: Scheduler::new(bounds.stripe_bytes_min),
             slots: Slots::new(bounds.immediates),
@@ -207,7 +201,7 @@ impl<P: Platform> Io<P> {
             packets: Pool::new(&stocks.packets),
             sends: Pool::new(&stocks.sends),
             receives: Pool::new(&stocks.receives),
-        })
+        }
     }
 
     /// Sends `body`, and whatever `trailer` adds, to `to` on the route's home rail.
@@ -315,6 +309,12 @@ impl<P: Platform> Io<P> {
             }
         }
         Ok(())
+    }
+
+    /// The rails with a transmit in flight that holds memory of `target`, a bit for each.
+    pub(super) fn rails_holding(&self, target: Target<'_, P>) -> u8 {
+        let holding = self.lanes.iter().map(|lane| lane.holders(target).next());
+        (holding.rev()).fold(0, |rails, holder| rails << 1 | u8::from(holder.is_some()))
     }
 
     /// Whether `route` is one by which our NICs reach themselves. A connection's never is.

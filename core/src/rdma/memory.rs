@@ -10,13 +10,14 @@
 //! So a `Span`'s bytes are mapped, and are the protocol's to use.
 #![allow(unsafe_code)]
 
-use core::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 use core::{fmt, ptr, slice};
 
 use arrayvec::ArrayVec;
 
 use super::pinned::{Custody, Hold, Owner, Pinned, QueuedHold};
 use super::service::Service;
+use super::wire::ConnectionId;
 use super::{Engine, Error, Protocol, rarely};
 use crate::memory::{Memory, MemoryKind};
 use crate::mr_cache::{AcquireError, Lease};
@@ -49,8 +50,9 @@ pub(super) unsafe fn register_everywhere<P: Platform>(
 /// Dropping it with work in flight is an abort: the connections concerned fail, and once the drop
 /// returns no byte of the memory is read or written again.
 pub struct Registration<P: Platform> {
-    listing: Option<Lease<Regions<P>>>,
     pinned: Owner<P>,
+    /// The index of the connection that was last offered it, so that an abort need not search.
+    last_user: AtomicU16,
     memory: Memory,
     engine: Engine<P>,
 }
@@ -63,7 +65,7 @@ impl<P: Platform> Engine<P> {
     /// The memory is readable and writable, and stays so until the registration is dropped. While
     /// a [`Slice`] of it is being sent, written or flushed nothing else may write those bytes, and while it is being
     /// received or read into nothing else may read or write them, except as a device polls for flags. That
-    /// lasts until the request is reported done, or the registration is dropped.
+    /// lasts until the request is reported done, or its sender, receiver or registration is dropped.
     ///
     /// Device memory that names its [`allocation`](Memory::allocation) may be freed sooner, once
     /// nothing is in flight on it or exported from it, if the registration is then only dropped.
@@ -75,8 +77,8 @@ impl<P: Platform> Engine<P> {
     #[inline(never)]
     pub unsafe fn register(&self, memory: Memory) -> Result<Registration<P>, Error> {
         let mut registration = Registration {
-            listing: None,
             pinned: Owner::new()?,
+            last_user: AtomicU16::new(0),
             memory: Memory { len: 0, ..memory },
             engine: self.clone(),
         };
@@ -125,12 +127,10 @@ impl<P: Platform> Registration<P> {
     #[inline(always)]
     pub fn clear(&mut self) {
         self.memory.len = 0;
-        // First, as an abort may count on the regions closing, which a hit would prevent.
-        self.listing = None;
         // Rule 2.
         let pinned = match self.pinned.get_mut() {
             Some(pinned) => pinned,
-            None => self.engine.abort_work_on(&mut self.pinned),
+            None => (self.engine).abort_work_on(&mut self.pinned, *self.last_user.get_mut()),
         };
         pinned.regions = None;
     }
@@ -147,9 +147,9 @@ impl<P: Platform> Registration<P> {
             rarely(&mut *self).clear();
         }
         // SAFETY: the caller's contract.
-        let mut regions = unsafe { self.engine.lease(&memory) }?;
+        let regions = unsafe { self.engine.lease(&memory) }?;
         let pinned = self.pinned.get_mut().expect("it covers no bytes");
-        (self.listing, self.memory) = (regions.take_listing(), memory);
+        self.memory = memory;
         (pinned.regions, pinned.kind) = (Some(regions), memory.kind);
         Ok(())
     }
@@ -234,14 +234,16 @@ impl<P: Platform> Slice<'_, P> {
         self.len == 0
     }
 
+    /// Checks that it may be used on connection `id` of `engine`.
     #[inline(always)]
-    pub(super) fn check_engine(&self, engine: &Engine<P>) -> Result<(), Error> {
-        match self.registration {
-            Some(registration) if !registration.is_for(engine) => {
-                rarely(Err(Error::ForeignRegistration))
+    pub(super) fn check_for(&self, engine: &Engine<P>, id: ConnectionId) -> Result<(), Error> {
+        if let Some(registration) = self.registration {
+            if !registration.is_for(engine) {
+                return rarely(Err(Error::ForeignRegistration));
             }
-            _ => Ok(()),
+            (registration.last_user).store(id.index(), Ordering::Relaxed);
         }
+        Ok(())
     }
 
     /// Pins the first `len_max` bytes, if there are any.

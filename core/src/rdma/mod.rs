@@ -38,7 +38,6 @@ mod metrics;
 mod neighbour;
 mod observer;
 mod outgoing;
-mod own_landings;
 mod packet;
 mod peer;
 mod pinned;
@@ -106,6 +105,9 @@ const EAGER_WINDOW: usize = 16;
 
 /// A write up to this long stays on its connection's home rail, and the clock is not read for it.
 const SMALL_WRITE_BYTES: u32 = 8192;
+
+/// How many bytes are read through a NIC, to make what it has written visible to a GPU.
+const FLUSH_BYTES: u32 = 4;
 
 /// Names a request of one connection from its posting until it is reported done. Like a file
 /// descriptor, it may then be given to another.

@@ -97,6 +97,7 @@ impl Neighbour {
 pub(super) struct Neighbours {
     buckets: [List<(u64, FallibleArc<Neighbour>)>; BUCKETS],
     next_to_sweep: AtomicU32,
+    count: AtomicU32,
     key: u64,
     may_fail_over: bool,
 }
@@ -106,6 +107,7 @@ impl Neighbours {
         Self {
             buckets: core::array::from_fn(|_| List::new()),
             next_to_sweep: AtomicU32::new(0),
+            count: AtomicU32::new(0),
             key,
             may_fail_over,
         }
@@ -130,7 +132,12 @@ impl Neighbours {
         }
         let neighbour = Neighbour::new(host, addresses.len(), self.may_fail_over)?;
         self.buckets[bucket].push((name, neighbour.clone()))?;
+        self.count.fetch_add(1, Ordering::Relaxed);
         Ok(neighbour)
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count.load(Ordering::Relaxed) as usize
     }
 
     /// Shows each that is in use to `look`, which runs under a spin lock.
@@ -157,6 +164,6 @@ impl Neighbours {
                 .position(|(_, neighbour)| FallibleArc::strong_count(neighbour) == 1);
             all.swap_remove_back(position?)
         });
-        drop(unused);
+        (self.count).fetch_sub(unused.is_some().into(), Ordering::Relaxed);
     }
 }

@@ -33,9 +33,9 @@ pub(super) struct Pinned<P: Platform> {
 }
 
 impl<P: Platform> Pinned<P> {
-    /// Whether dropping it would deregister the memory.
-    pub(super) fn is_last_user_of_its_regions(&self) -> bool {
-        self.regions.as_ref().is_some_and(Lease::is_last)
+    /// How many holds there are, of both kinds. Under the engine's lock it can only fall.
+    pub(super) fn holds(&self) -> usize {
+        self.queued.load(Ordering::Relaxed) + self.holds.load(Ordering::Relaxed)
     }
 }
 

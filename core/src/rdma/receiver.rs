@@ -7,13 +7,11 @@ use super::end::End;
 use super::incoming::{Flush, FlushQueue};
 use super::remote_buffer::RemoteBuffer;
 use super::{
-    Engine, Error, HostName, MAX_GROUP, MAX_RECEIVES, Peer, Protocol, RequestId, Slice, rarely,
+    Engine, Error, FLUSH_BYTES, HostName, MAX_GROUP, MAX_RECEIVES, Peer, Protocol, RequestId,
+    Slice, rarely,
 };
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
-
-/// How many bytes a flush reads on each rail.
-const FLUSH_BYTES: u32 = 4;
 
 /// How many bytes each buffer of a receive got, in the order of the buffers. A flush has none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -109,7 +107,7 @@ impl<P: Platform> Receiver<P> {
         }
         group
             .iter()
-            .try_for_each(|(slice, _)| slice.check_engine(engine))?;
+            .try_for_each(|(slice, _)| slice.check_for(engine, *id))?;
         let Some(mut driver) = engine.enter() else {
             return rarely(board.check().map(|()| None));
         };
@@ -146,7 +144,7 @@ impl<P: Platform> Receiver<P> {
     ///
     /// Unlike the other calls it is never put off: `None` means that there is nothing to flush.
     pub fn flush(&mut self, data: Slice<'_, P>) -> Result<Option<RequestId>, Error> {
-        data.check_engine(&self.end.engine)?;
+        data.check_for(&self.end.engine, self.end.id)?;
         self.end.board.check()?;
         let by_read = self.end.engine.device().options.flush_by_read;
         let Some(span) = by_read.then(|| data.queue(FLUSH_BYTES)).flatten() else {
@@ -160,7 +158,7 @@ impl<P: Platform> Receiver<P> {
         self.end.board.begin(Flush::<P>::place(request));
         self.flushes.push(Flush { request, span });
         if let Some(mut driver) = self.end.engine.enter() {
-            driver.start_flushes(self.end.id);
+            driver.visit_now(self.end.id);
         }
         Ok(Some(self.begin(request)))
     }
@@ -179,7 +177,7 @@ impl<P: Platform> Receiver<P> {
             has_exported,
             ..
         } = &mut self.end;
-        buffer.check_engine(engine)?;
+        buffer.check_for(engine, *id)?;
         engine.need_rdma("exporting a buffer")?;
         *has_exported = true;
         let remote = engine.0.lock().with_receiver(*id, |incoming, link, io| {
@@ -212,7 +210,7 @@ impl<P: Platform> Receiver<P> {
         };
         let first = self.end.test(place, |driver| {
             if count == 0 && !self.flushes.is_empty() {
-                driver.start_flushes(self.end.id);
+                driver.visit_now(self.end.id);
             }
         })?;
         let Some(first) = first else { return Ok(None) };

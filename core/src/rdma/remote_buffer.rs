@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use super::Error;
 use super::sealed::{self, HandleError};
 use super::wire::VERSION;
-use crate::rail::{MAX_RAILS, Region};
+use crate::rail::{MAX_RAILS, Region, Remote};
 use crate::scheduler::CUT_ALIGNMENT;
 
 const MAGIC: [u8; 4] = *b"MRAB";
@@ -51,6 +51,15 @@ impl Location {
         location.address = regions[0].remote(start).address.into();
         location
     }
+
+    /// How `rail` names the byte at `offset` from here.
+    #[inline(always)]
+    pub(super) fn at(&self, rail: usize, offset: u32) -> Remote {
+        Remote {
+            address: self.address.get().wrapping_add(offset.into()),
+            key: self.keys[rail].get(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -58,6 +67,8 @@ impl Location {
 struct Contents {
     len: U64,
     location: Location,
+    /// Not 0 unless it is a GPU's memory.
+    is_host: u8,
     /// The sum of the exporter's epochs at the time.
     fences: U32,
     /// A keyed hash of the above. The sender's check of bounds is all that keeps safe code from
@@ -80,10 +91,16 @@ impl RemoteBuffer {
     /// The length of [`to_bytes`](Self::to_bytes).
     pub const ENCODED_LEN: usize = sealed::LEN;
 
-    pub(super) fn new(location: Location, len: usize, fences: u32, secret: u64) -> Self {
+    pub(super) fn new(
+        (location, is_host): (Location, bool),
+        len: usize,
+        fences: u32,
+        secret: u64,
+    ) -> Self {
         let mut contents = Contents {
             len: (len as u64).into(),
             location,
+            is_host: is_host.into(),
             fences: fences.into(),
             signature: 0.into(),
         };
@@ -111,6 +128,10 @@ impl RemoteBuffer {
 
     pub(super) fn is_signed_with(&self, secret: u64) -> bool {
         self.0.signature == self.0.true_signature(secret)
+    }
+
+    pub(super) fn is_host(&self) -> bool {
+        self.0.is_host != 0
     }
 
     pub(super) fn fences(&self) -> u32 {

@@ -2,7 +2,6 @@
 
 use arrayvec::ArrayVec;
 
-use super::lane::Lane;
 use super::neighbour::{Neighbour, Neighbours};
 use super::remote_buffer::Location;
 use super::wire::{Connect, Routing, WireAddress};
@@ -151,28 +150,6 @@ impl<P: Platform> Route<P> {
             Some(landing) => Ok(landing),
             None => rarely(Err(Error::Protocol("it gave no landing address"))),
         }
-    }
-
-    pub(super) fn has_landing(&self, rail: usize) -> bool {
-        self.sealed >> rail & 1 == 0
-    }
-
-    /// The route to the same endpoints, which are those of `lanes`, and to their landing endpoints.
-    pub(super) fn with_landings(&self, lanes: &[Lane<P>]) -> Result<Self, Error> {
-        let mut route = Self {
-            neighbour: self.neighbour.clone(),
-            paths: ArrayVec::new(),
-            sealed: 0,
-            ..*self
-        };
-        for (rail, lane) in lanes.iter().enumerate() {
-            let (stable, landing, epoch) = lane.endpoints();
-            let landing = landing.filter(|&landing| landing != stable);
-            (route.paths).push(Path::resolve(&lane.directory(), rail, stable, landing)?);
-            route.sealed |= u8::from(landing.is_none()) << rail;
-            route.epochs[rail] = epoch;
-        }
-        Ok(route)
     }
 
     pub(super) fn beacon(&self, rail: usize) -> Option<Remote> {

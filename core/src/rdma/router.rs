@@ -60,7 +60,12 @@ impl<P: Platform> Router<P> {
     }
 
     /// A route for a connection: the one that another with this itinerary has, or else a new one.
-    pub(super) fn route(&self, itinerary: &Itinerary) -> Result<FallibleArc<Route<P>>, Error> {
+    /// What `lock` returns is held while addresses are resolved.
+    pub(super) fn route<G>(
+        &self,
+        itinerary: &Itinerary,
+        lock: impl FnOnce() -> G,
+    ) -> Result<FallibleArc<Route<P>>, Error> {
         let mut hasher = SipHasher13::new_with_keys(self.key, 0);
         itinerary.hash(&mut hasher);
         let name = hasher.finish128().as_u128();
@@ -71,7 +76,10 @@ impl<P: Platform> Router<P> {
         }
         // Sweeping faster than resolving bounds the garbage, however rare upkeep is.
         self.sweep(2, 2);
-        let route = heap::share(self.resolve(itinerary)?)?;
+        let guard = lock();
+        let route = self.resolve(itinerary);
+        drop(guard);
+        let route = heap::share(route?)?;
         self.all.push((name, route.clone()))?;
         *self.place_of(name).lock() = Some((name, route.clone()));
         Ok(route)

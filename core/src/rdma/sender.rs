@@ -14,8 +14,12 @@ use super::{
 };
 use crate::platform::Platform;
 
-/// The end of a connection that sends. Dropping it closes the connection, and aborts any sends
-/// that are still in flight.
+/// The end of a connection that sends. Dropping it closes the connection, and aborts any requests
+/// that are still in flight: once the drop returns, nothing touches their memory.
+///
+/// That takes up to 250 ms if the peer does not answer. On rails that
+/// [cannot fence](crate::rail::Rail::can_fence) it then closes the engine, which
+/// [`detach`](Self::detach) avoids.
 pub struct Sender<P: Platform> {
     end: End<P>,
     /// A bit for each id in use.
@@ -56,6 +60,13 @@ impl<P: Platform> Sender<P> {
     /// How many rails the two ends share.
     pub fn rails(&self) -> usize {
         self.end.rails
+    }
+
+    /// Closes the connection as dropping it would, but neither waits for what a NIC has already
+    /// taken nor stops it. That memory stays in flight until its registration
+    /// [is idle](super::Registration::is_idle), or is dropped.
+    pub fn detach(mut self) {
+        self.end.is_detached = true;
     }
 
     /// Starts to send `data` to the next receive buffer with `tag`.
@@ -105,7 +116,7 @@ impl<P: Platform> Sender<P> {
     }
 
     /// Starts to write `data` at `offset` in a buffer that the receiver has exported. Once the
-    /// request is done, the bytes are in place.
+    /// request is done, the bytes are in place, and a GPU that owns them sees them.
     ///
     /// One-sided operations are in no order with each other or with sends, and the receiver does
     /// not hear of them. Until it is done a write may land more than once, so the target must not
@@ -168,7 +179,7 @@ impl<P: Platform> Sender<P> {
             ..
         } = &self.end;
         engine.need_rdma("a one-sided operation")?;
-        let location = remote.locate(offset, len)?;
+        let location = (remote.locate(offset, len)?, remote.is_host());
         let Some(mut driver) = engine.enter() else {
             return board.check().map(|()| None);
         };
@@ -196,7 +207,7 @@ impl<P: Platform> Sender<P> {
 
     #[inline(always)]
     fn check(&self, data: Slice<'_, P>) -> Result<(), Error> {
-        data.check_engine(&self.end.engine)?;
+        data.check_for(&self.end.engine, self.end.id)?;
         check_len(data.len(), self.end.engine.message_bytes_max())
     }
 
@@ -218,7 +229,8 @@ impl<P: Platform> Sender<P> {
     /// Returns how many bytes were moved once `request` is done, which is less than was offered if
     /// the receive buffer was shorter. Its id is then free.
     ///
-    /// Once the connection has failed, every request that was not done gives that error.
+    /// Once the connection has failed, every request that was not done gives that error. On rails
+    /// that can fence, nothing touches the memory of any by then. On others, drop the sender first.
     #[inline(always)]
     pub fn test(&mut self, request: RequestId) -> Result<Option<usize>, Error> {
         let (word, bit) = (request.index() / 64, 1 << (request.index() % 64));

@@ -120,14 +120,6 @@ impl<P: Platform> Service<P> {
         }
     }
 
-    /// The route back to whoever sent `connect`.
-    pub(super) fn route_to_sender(
-        &self,
-        connect: &Connect,
-    ) -> Result<FallibleArc<Route<P>>, Error> {
-        (self.router).route(&Itinerary::to_sender(connect, self.addresses.len())?)
-    }
-
     fn report(&self, event: Event) {
         if self.events.with(|events| events.len()) < EVENTS_MAX {
             _ = self.events.push(event);
@@ -215,7 +207,7 @@ impl<P: Platform> Engine<P> {
         match packet::decode::<P>(&packet) {
             Some((_, Message::Routing(routing))) => {
                 let route = Itinerary::to_receiver(routing, self.rails())
-                    .and_then(|itinerary| service.router.route(&itinerary));
+                    .and_then(|itinerary| self.route(&itinerary));
                 if route.is_ok() {
                     service.compare_rails(&routing.introduction);
                 }
@@ -261,6 +253,14 @@ impl<P: Platform> Engine<P> {
         }
     }
 
+    /// The route back to whoever sent `connect`.
+    pub(super) fn route_to_sender(
+        &self,
+        connect: &Connect,
+    ) -> Result<FallibleArc<Route<P>>, Error> {
+        self.route(&Itinerary::to_sender(connect, self.rails())?)
+    }
+
     fn count_dropped(&self) {
         self.0.mailbox.dropped.fetch_add(1, Ordering::Relaxed);
     }
@@ -273,7 +273,7 @@ impl<P: Platform> Engine<P> {
 
     pub(super) fn refuse(&self, connect: &Connect) -> Result<(), Error> {
         self.count_dropped();
-        let route = self.0.service.route_to_sender(connect)?;
+        let route = self.route_to_sender(connect)?;
         self.turn_away(ConnectionId(connect.from.get()), route, Close::REFUSED)
     }
 
@@ -308,7 +308,8 @@ impl<P: Platform> Engine<P> {
     }
 
     pub(super) fn install(&self, connection: Connection<P>) -> Result<(), Error> {
-        self.command(Command::Install(heap::boxed(connection)?));
+        let peers = self.0.service.router.neighbours.count();
+        self.command(Command::Install(heap::boxed(connection)?, peers));
         Ok(())
     }
 }

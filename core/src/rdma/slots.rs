@@ -3,6 +3,7 @@
 use alloc::boxed::Box;
 use core::num::NonZeroU64;
 
+use super::rarely;
 use super::wire::Ticket;
 
 /// Where an advertised buffer is kept.
@@ -74,7 +75,7 @@ pub(super) struct Slots {
 
 impl Slots {
     pub(super) fn new(pieces: usize) -> Self {
-        let count = pieces.min(u16::MAX.into());
+        let count = pieces.min(Ticket::NO_SLOT.into());
         let first_ticket = |slot| Ticket {
             slot: slot as u16,
             generation: 0,
@@ -89,11 +90,11 @@ impl Slots {
         }
     }
 
-    /// Whether a receive may take that many grants. The last quarter of the budget is for each
-    /// connection's `first` open receive, so that those that run ahead cannot shut out the rest.
+    /// Whether a receive that is not its connection's oldest may take that many grants. The last
+    /// quarter of the budget is for the oldest.
     #[inline]
-    pub(super) fn has_room_for(&self, buffers: usize, first: bool) -> bool {
-        self.pieces_left >= buffers + if first { 0 } else { self.slots.len() / 4 }
+    pub(super) fn has_room_to_run_ahead(&self, buffers: usize) -> bool {
+        self.pieces_left >= buffers + self.slots.len() / 4
     }
 
     /// Whether writes are expected on every rail.
@@ -103,13 +104,19 @@ impl Slots {
     }
 
     /// Grants up to `pieces`: fewer when the budget runs low, so that more receives can be open.
+    /// Once it is spent, the grant is for a write without an immediate.
     #[inline(always)]
-    pub(super) fn grant(&mut self, place: Place, pieces: u8, wide: bool) -> Option<Grant> {
+    pub(super) fn grant(&mut self, place: Place, pieces: u8, wide: bool) -> Grant {
         let is_plenty =
             || self.pieces_left > self.slots.len() / 2 + super::MAX_GROUP * usize::from(pieces);
         let pieces = if pieces > 1 && is_plenty() { pieces } else { 1 };
+        self.wide_grants += usize::from(wide);
+        let Some(pieces_left) = self.pieces_left.checked_sub(pieces.into()) else {
+            let (slot, generation) = (Ticket::NO_SLOT, 0);
+            return rarely(Grant::new(Ticket { slot, generation }, pieces, wide));
+        };
         // Each slot in use holds a piece of the budget, so one is free.
-        self.pieces_left = self.pieces_left.checked_sub(pieces.into())?;
+        self.pieces_left = pieces_left;
         let ticket = self.free[self.taken & (self.free.len() - 1)];
         self.taken = self.taken.wrapping_add(1);
         self.slots[usize::from(ticket.slot)] = Slot {
@@ -117,22 +124,24 @@ impl Slots {
             generation: ticket.generation,
             is_granted: true,
         };
-        self.wide_grants += usize::from(wide);
-        Some(Grant::new(ticket, pieces, wide))
+        Grant::new(ticket, pieces, wide)
     }
 
     /// Takes back a grant on which nothing more can be written.
     #[inline(always)]
     pub(super) fn release(&mut self, grant: Grant) {
         let Ticket { slot, generation } = grant.ticket();
-        self.slots[usize::from(slot)].is_granted = false;
+        self.wide_grants -= usize::from(grant.is_wide());
+        let Some(granted) = self.slots.get_mut(usize::from(slot)) else {
+            return rarely(());
+        };
+        granted.is_granted = false;
         self.free[self.returned & (self.free.len() - 1)] = Ticket {
             slot,
             generation: generation.wrapping_add(1),
         };
         self.returned = self.returned.wrapping_add(1);
         self.pieces_left += usize::from(grant.pieces());
-        self.wide_grants -= usize::from(grant.is_wide());
     }
 
     #[inline(always)]
@@ -151,8 +160,9 @@ mod tests {
     #[test]
     fn grants_shrink_and_then_stop_within_the_budget() {
         let mut slots = Slots::new(200);
-        let grants: Vec<_> =
-            core::iter::from_fn(|| slots.grant(Place::default(), 4, true)).collect();
+        let grants: Vec<_> = core::iter::repeat_with(|| slots.grant(Place::default(), 4, false))
+            .take_while(|grant| grant.ticket().slot != Ticket::NO_SLOT)
+            .collect();
         assert_eq!(
             (grants[0].pieces(), grants[grants.len() - 1].pieces()),
             (4, 1)
@@ -165,13 +175,13 @@ mod tests {
             200
         );
         grants.into_iter().for_each(|grant| slots.release(grant));
-        assert!(slots.has_room_for(200, true) && !slots.has_wide_grants());
+        assert!(slots.has_room_to_run_ahead(150) && !slots.has_room_to_run_ahead(151));
     }
 
     #[test]
     fn a_released_ticket_does_not_find_the_next_user_of_its_slot() {
         let mut slots = Slots::new(1);
-        let first = slots.grant(Place::default(), 1, false).unwrap();
+        let first = slots.grant(Place::default(), 1, false);
         let stale = first.ticket();
         slots.release(first);
         let place = Place {
@@ -179,7 +189,7 @@ mod tests {
             receive: 1,
             buffer: 2,
         };
-        let second = slots.grant(place, 1, false).unwrap();
+        let second = slots.grant(place, 1, false);
         assert_eq!(second.ticket().slot, stale.slot);
         assert_eq!(
             (slots.find(stale), slots.find(second.ticket())),

@@ -52,6 +52,11 @@ pub(super) struct Ticket {
     pub(super) generation: u8,
 }
 
+impl Ticket {
+    /// In place of a slot: the buffer's writes carry no immediates, and a `Landed` follows them.
+    pub(super) const NO_SLOT: u16 = u16::MAX;
+}
+
 /// A write's immediate data: `slot:16 | generation:8 | piece:4 | last_piece:4`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Immediate {
@@ -211,9 +216,11 @@ layouts! {
     }
 
     /// Sender to receiver: this landing endpoint must be replaced.
-    struct Fence[5] = 6 {
+    struct Fence[6] = 6 {
         rail: u8,
         epoch: U32,
+        /// Not 0 if a write has failed there. Otherwise the sender has cancelled it.
+        has_failed: u8,
     }
 
     /// Either way: this end is gone. A sender that has `FINISHED` adds a `Landed` for each of its
@@ -247,6 +254,16 @@ layouts! {
     /// Sender to receiver: its owner has taken the connection of a tentative `Connect`.
     struct Ready[1] = 15 {
         reserved: u8,
+    }
+
+    /// Receiver to sender, under SENDRECV: this receive is posted only once its message is announced.
+    struct Deferred[8] = 16 {
+        number: U64,
+    }
+
+    /// Sender to receiver, in answer: that message has been sent, or waits for credit.
+    struct Announce[8] = 17 {
+        number: U64,
     }
 }
 
@@ -363,6 +380,8 @@ pub(super) enum Message<'a> {
     Probe,
     Shun(&'a Shun),
     Ready,
+    Deferred(&'a Deferred),
+    Announce(&'a Announce),
 }
 
 /// Returns whom `bytes` are for, and what they say.
@@ -389,6 +408,8 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
         Credit::KIND => Message::Credit(exactly(rest)?),
         Probe::KIND => exactly::<Probe>(rest).and(Some(Message::Probe))?,
         Ready::KIND => exactly::<Ready>(rest).and(Some(Message::Ready))?,
+        Deferred::KIND => Message::Deferred(exactly(rest)?),
+        Announce::KIND => Message::Announce(exactly(rest)?),
         Shun::KIND => Message::Shun(exactly(rest)?),
         Fence::KIND => Message::Fence(exactly(rest)?),
         Close::KIND => {
@@ -510,16 +531,20 @@ mod tests {
             &Fence {
                 rail: 3,
                 epoch: 0x0a09.into(),
+                has_failed: 1,
             },
         )
         .len();
-        assert_eq!(buffer[..len], [6, 7, 8, 0, 0, 0, 0, 0, 0, 3, 9, 10, 0, 0]);
+        assert_eq!(
+            buffer[..len],
+            [6, 7, 8, 0, 0, 0, 0, 0, 0, 3, 9, 10, 0, 0, 1]
+        );
     }
 
     proptest! {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
-            kind in 0..17u8,
+            kind in 0..19u8,
             len in prop_oneof![0..40usize, 0..900usize],
             filler: u8,
         ) {
@@ -527,7 +552,7 @@ mod tests {
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
                 (1, Some(326)) | (2, Some(848)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
-                (5, Some(13)) | (6, Some(5)) | (8, Some(19)) | (9, Some(8)) => true,
+                (5, Some(13)) | (6, Some(6)) | (8, Some(19)) | (9 | 16 | 17, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
                 (3 | 12 | 13, Some(body)) => (1..=8).any(|offers| body == 20 + 54 * offers),
                 (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,

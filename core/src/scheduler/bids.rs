@@ -49,9 +49,13 @@ impl Bids {
         self.ns_per_byte[rail] = gauge.ns_per_byte();
     }
 
-    /// Counts `rail` a shade faster than the fastest, so that if it is idle it wins.
-    pub(super) fn favour(&mut self, rail: usize, rails: usize) {
-        self.ns_per_byte[rail] = 0.99 * least(add(self.ns_per_byte, BEYOND[rails]));
+    pub(super) fn best_ns_per_byte(&self, rails: usize) -> f32 {
+        least(add(self.ns_per_byte, BEYOND[rails]))
+    }
+
+    /// The summed rate of `rails`.
+    pub(super) fn bytes_per_ns(&self, rails: usize) -> f32 {
+        sum(add(self.ns_per_byte, BEYOND[rails]).map(f32::recip))
     }
 
     #[inline]

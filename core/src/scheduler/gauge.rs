@@ -71,6 +71,13 @@ impl Gauge {
         self.ns_per_byte = self.busy_ns / self.carried_bytes;
     }
 
+    /// Has its next write decide its speed, as what it has seen is old.
+    pub(super) fn forget(&mut self) {
+        let kept = (ASSUMED_BUSY_NS / self.busy_ns).min(1.0);
+        self.busy_ns *= kept;
+        self.carried_bytes *= kept;
+    }
+
     #[inline]
     pub(super) fn dequeue(&mut self, len: u32) {
         self.queued_bytes = self.queued_bytes.saturating_sub(len.into());

@@ -5,6 +5,7 @@
 
 mod bids;
 mod gauge;
+mod sampling;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use core::ops::Deref;
 
 use self::bids::{Bids, PerRail};
 use self::gauge::Gauge;
+use self::sampling::{SHORT_BYTES, Sample, Sampler};
 use crate::rail::MAX_RAILS;
 use crate::time::Instant;
 
@@ -25,8 +27,8 @@ const PIECE_BYTES_MIN: u32 = 16 << 10;
 /// What one more write and its completions cost the two hosts.
 const WRITE_OVERHEAD_NS: f32 = 1000.0;
 
-/// Once in this many plans it is one rail's turn to be tried, if it has been passed over since its
-/// last turn, so that its recovery is seen. A prime, to keep out of step with the traffic.
+/// Once in this many plans it is one rail's turn to be [sampled](sampling), if it has been passed
+/// over since its last turn. A prime, to keep out of step with the traffic.
 const PLANS_PER_TURN: u32 = 61;
 
 /// A message to find rails for.
@@ -119,6 +121,9 @@ pub struct Scheduler {
     /// A bit for each rail that was chosen since its last turn.
     chosen: u8,
     plans: u32,
+    samplers: [Sampler; MAX_RAILS],
+    /// A bit for each rail that has been found slow, until that is asked for.
+    slow: u8,
     stripe_bytes_min: u32,
 }
 
@@ -130,6 +135,8 @@ impl Scheduler {
             bids: Bids::new(&Gauge::new()),
             chosen: 0,
             plans: 0,
+            samplers: [Sampler::NEW; MAX_RAILS],
+            slow: 0,
             stripe_bytes_min,
         }
     }
@@ -158,13 +165,12 @@ impl Scheduler {
             0 => all,
             rest => rest,
         };
-        let probe;
-        let bids = if self.plans.is_multiple_of(PLANS_PER_TURN) {
-            probe = self.take_turn(rails);
-            &probe
-        } else {
-            &self.bids
-        };
+        if self.plans.is_multiple_of(PLANS_PER_TURN)
+            && let Some(sample) = self.take_turn(transfer, rails)
+        {
+            return sample;
+        }
+        let bids = &self.bids;
         let len = transfer.len as f32;
         let (best, finish_ns) = bids.first_to_finish(rails, len);
 
@@ -201,16 +207,50 @@ impl Scheduler {
         self.bids.update(rail, &self.gauges[rail]);
     }
 
-    /// The bids for a plan in which it is some rail's turn.
+    /// The rails that have stayed far slower than the best, a bit for each. Each is given once, until
+    /// it has kept up again.
+    pub(crate) fn take_slow_rails(&mut self) -> u8 {
+        core::mem::take(&mut self.slow)
+    }
+
+    /// Returns the plan that samples the rail whose turn it is, if it is to be.
     #[cold]
-    fn take_turn(&mut self, rails: usize) -> Bids {
-        let mut bids = self.bids;
+    fn take_turn(&mut self, transfer: Transfer, rails: usize) -> Option<Choice> {
         let rail = (self.plans / PLANS_PER_TURN) as usize % MAX_RAILS;
-        if rails & 1 << rail != 0 && self.chosen & 1 << rail == 0 && self.gauges[rail].is_idle() {
-            bids.favour(rail, rails);
-        }
+        let was_chosen = self.chosen & 1 << rail != 0;
         self.chosen &= !(1 << rail);
-        bids
+        if rails & 1 << rail == 0 {
+            return None;
+        }
+        let (own, best) = (
+            self.bids.ns_per_byte(rail),
+            self.bids.best_ns_per_byte(rails),
+        );
+        // This message stands for all since its last turn.
+        let bytes = (PLANS_PER_TURN * MAX_RAILS as u32) as f32 * transfer.len as f32;
+        let (busy_ns, sampler) = (
+            bytes / self.bids.bytes_per_ns(rails),
+            &mut self.samplers[rail],
+        );
+        self.slow |= u8::from(sampler.account(busy_ns, own / best)) << rail;
+        if was_chosen || !self.gauges[rail].is_idle() {
+            return None;
+        }
+        let others = rails & !(1 << rail);
+        let may_cut = transfer.pieces_max > 1
+            && transfer.len >= self.stripe_bytes_min.max(2 * SHORT_BYTES)
+            && others != 0;
+        let sample = sampler.sample(transfer.len, own - best, may_cut)?;
+        self.gauges[rail].forget();
+        if sample == Sample::Whole {
+            return Some(Choice::Whole(rail));
+        }
+        let (mut shares, rest) = ([0.0; MAX_RAILS], (transfer.len - SHORT_BYTES) as f32);
+        shares[self.bids.first_to_finish(others, rest).0] = rest;
+        shares[rail] = SHORT_BYTES as f32;
+        let plan = self.cut(transfer, shares);
+        self.chosen &= !(1 << rail);
+        Some(Choice::Striped(plan))
     }
 
     /// Turns shares into stripes that end on block boundaries. The last takes what is left.

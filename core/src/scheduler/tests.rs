@@ -105,6 +105,35 @@ fn a_slow_rail_carries_its_share_and_no_more() {
 }
 
 #[test]
+fn a_very_slow_rail_costs_little_and_is_reported_once() {
+    for ratio in [4, 10, 20, 40, 100, 400] {
+        let (mut stream, gbps) = (Stream::new(), [400, 400 / ratio, 400, 400]);
+        stream.run(gbps, 300);
+        let (share, _) = stream.run(gbps, 600_000);
+        let of_the_good_rails = share * gbps.iter().sum::<u64>() as f64 / 1200.0;
+        assert!(of_the_good_rails > 0.95, "{ratio}: {of_the_good_rails}");
+        let slow = stream.scheduler.take_slow_rails();
+        assert_eq!(slow, u8::from(ratio >= 10) << 1, "{ratio}");
+        stream.run(gbps, 600_000);
+        assert_eq!(stream.scheduler.take_slow_rails(), 0);
+    }
+}
+
+#[test]
+fn one_long_delay_is_soon_forgotten_and_never_reported() {
+    for delay_ns in [1_000_000, 10_000_000_000] {
+        let mut stream = Stream::new();
+        (stream.scheduler).started(2, MESSAGE, || Instant(0));
+        (stream.scheduler).finished(2, MESSAGE, Instant(delay_ns));
+        stream.now = delay_ns;
+        stream.run([100; 4], 1000);
+        let (share, _) = stream.run([100; 4], 200_000);
+        assert!(share > 0.98, "{share}");
+        assert_eq!(stream.scheduler.take_slow_rails(), 0);
+    }
+}
+
+#[test]
 fn a_rail_that_recovers_is_used_again() {
     let mut stream = Stream::new();
     stream.run([100, 1, 100, 100], 5000);

@@ -77,9 +77,6 @@ impl World {
             remote,
             ..
         } = operation;
-        if self.conditions.offloaded && kind == Kind::Write && !self.is_registered(port, local) {
-            return self.schedule(Event::Fail(operation, DENIED));
-        }
         self.assert_registered(port, local);
         let Some(target) = self.target_of(&operation) else {
             return self.schedule(Event::End(operation, Err(GONE)));

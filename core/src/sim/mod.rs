@@ -271,6 +271,16 @@ impl Network {
         self.0.lock().inject(to, message);
     }
 
+    /// How many calls have been made that may block or enter the kernel, as no data call may.
+    pub fn blocking_calls(&self) -> u64 {
+        self.0.lock().blocking_calls
+    }
+
+    /// How many messages are being held back, as their target has no receive posted.
+    pub fn messages_without_a_receive(&self) -> usize {
+        self.0.lock().not_ready.values().map(Vec::len).sum()
+    }
+
     /// What is in use.
     pub fn usage(&self) -> Usage {
         self.0.lock().usage

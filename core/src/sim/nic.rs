@@ -432,6 +432,16 @@ unsafe impl Rail for SimRail {
         seals
     }
 
+    fn cancel_rma(&mut self) -> Result<(), RailError> {
+        if !self.can_fence() {
+            return Err(RailError::new("cancel", 95, "the rail cannot fence"));
+        }
+        let mut world = self.network.0.lock();
+        world.provide("open")?;
+        world.cancel_rma(self.port);
+        Ok(())
+    }
+
     fn confirms_at_a_cost(&self) -> bool {
         !self.is_offloaded()
     }
@@ -441,11 +451,15 @@ unsafe impl Rail for SimRail {
     }
 
     fn sever(&mut self, to: &SimPeer) {
-        self.network.0.lock().sever(self.port, to.endpoint);
+        let mut world = self.network.0.lock();
+        world.blocking_calls += 1;
+        world.sever(self.port, to.endpoint);
     }
 
     fn sound(&mut self, to: &SimPeer) -> Sounding {
-        self.network.0.lock().sound(self.port, to.endpoint)
+        let mut world = self.network.0.lock();
+        world.blocking_calls += 1;
+        world.sound(self.port, to.endpoint)
     }
 
     fn close(&mut self) {

@@ -85,26 +85,8 @@ impl World {
         if self.conditions.offloaded {
             return;
         }
-        let victim = |event: &Event| match *event {
-            Event::Launch(operation)
-            | Event::Move(operation, _)
-            | Event::End(operation, _)
-            | Event::Fail(operation, _) => {
-                Some(operation).filter(|_| (operation.port, operation.to) == (port, endpoint))
-            }
-            Event::Stray(..) | Event::Straggle(..) => None,
-        };
-        let moving = self
-            .events
-            .extract_if(.., |_, event| victim(event).is_some());
-        let stalled = self
-            .stalled
-            .extract_if(.., |(_, event)| victim(event).is_some());
-        let victims: Vec<_> = moving
-            .filter_map(|(_, event)| victim(&event))
-            .chain(stalled.filter_map(|(_, event)| victim(&event)))
-            .collect();
-        for operation in victims {
+        let victims = self.withdraw(|it| (it.port, it.to) == (port, endpoint));
+        for operation in victims.iter().filter_map(Event::operation) {
             self.schedule(Event::Fail(operation, TIMED_OUT));
         }
     }

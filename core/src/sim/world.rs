@@ -15,6 +15,7 @@ use crate::rail::{Access, Address, Completion, Failure, Post, RailError, Remote,
 
 pub(super) const GONE: RailError = RailError::new("transmit", 107, "the peer's endpoint is gone");
 const SCRIPTED: RailError = RailError::new("transmit", 113, "failed by the script");
+const CANCELLED: RailError = RailError::new("transmit", 125, "cancelled");
 const LATE_NANOSECONDS: u64 = 1_000_000;
 
 /// A name that can be checked, as a real one from a peer can be garbage.
@@ -79,6 +80,19 @@ pub(super) enum Event {
     Straggle(Operation, Vec<u8>),
 }
 
+impl Event {
+    /// The operation that it moves on, if its poster still waits for that.
+    pub(super) fn operation(&self) -> Option<Operation> {
+        match *self {
+            Self::Launch(operation)
+            | Self::Move(operation, _)
+            | Self::End(operation, _)
+            | Self::Fail(operation, _) => Some(operation),
+            Self::Stray(..) | Self::Straggle(..) => None,
+        }
+    }
+}
+
 type Script = Box<dyn FnMut(&Posting<'_>) -> Fate + Send>;
 
 pub(super) struct World {
@@ -89,6 +103,7 @@ pub(super) struct World {
     pub(super) refusals_due: usize,
     pub(super) failure_in: Option<usize>,
     pub(super) usage: Usage,
+    pub(super) blocking_calls: u64,
     pub(super) ports: Vec<Port>,
     /// All that there have ever been.
     pub(super) endpoints: Vec<Endpoint>,
@@ -117,6 +132,7 @@ impl World {
             refusals_due: 0,
             failure_in: None,
             usage: Usage::default(),
+            blocking_calls: 0,
             ports: Vec::new(),
             endpoints: Vec::new(),
             outages: BTreeMap::new(),
@@ -138,6 +154,7 @@ impl World {
 
     /// Fails if this is the request for a resource that was set up to.
     pub(super) fn provide(&mut self, call: &'static str) -> Result<(), RailError> {
+        self.blocking_calls += 1;
         let fails = self.failure_in == Some(0);
         self.failure_in = self.failure_in.and_then(|count| count.checked_sub(1));
         if fails {
@@ -274,6 +291,39 @@ impl World {
             }
         }
         self.retry_messages_for(index);
+    }
+
+    /// Takes the operations that are `wanted` off the network.
+    pub(super) fn withdraw(&mut self, wanted: impl Fn(&Operation) -> bool) -> Vec<Event> {
+        let is_wanted = |event: &Event| event.operation().as_ref().is_some_and(&wanted);
+        let moving = self.events.extract_if(.., |_, event| is_wanted(event));
+        let stalled = self.stalled.extract_if(.., |(_, event)| is_wanted(event));
+        (moving.map(|(_, event)| event))
+            .chain(stalled.map(|(_, event)| event))
+            .collect()
+    }
+
+    /// Ends the writes and reads of `port`. Some are reported, and some writes still land.
+    pub(super) fn cancel_rma(&mut self, port: usize) {
+        let is_its =
+            |it: &Operation| it.port == port && matches!(it.kind, Kind::Write | Kind::Read);
+        let mut events = self.withdraw(is_its);
+        events.extend(self.held.extract_if(.., |it| is_its(it)).map(Event::Launch));
+        for event in events {
+            let operation = event.operation().expect("it was chosen by that");
+            if matches!(event, Event::Move(..))
+                && self.random.bool()
+                && let Some(straggler) = self.straggler(operation)
+            {
+                self.schedule_in(LATE_NANOSECONDS, straggler);
+            }
+            self.unheard.remove(&(port, operation.token.0));
+            if self.random.bool() {
+                self.report(port, Err(Failure::Operation(operation.token, CANCELLED)));
+            } else {
+                self.ports[port].tokens_in_use[usize::from(operation.token.0)] = false;
+            }
+        }
     }
 
     pub(super) fn port_of(&self, endpoint: usize) -> Option<usize> {

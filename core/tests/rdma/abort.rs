@@ -6,7 +6,7 @@ use multirail_core::platform::Platform;
 use multirail_core::rdma::Error;
 use multirail_core::sim::{Conditions, Fate, Kind};
 
-use crate::rig::{Arena, LANDED, ROUTING, Rig, Slice, nth_writes};
+use crate::rig::{Arena, LANDED, Rig, Slice, nth_writes};
 
 const MIB: usize = 1 << 20;
 /// Too long for a message, and too short to be striped.
@@ -40,7 +40,9 @@ fn without_failover_a_failed_write_shows_on_the_oldest_request_and_stays() {
         .collect();
     let start = rig.network.now();
     let error = rig.sent(&mut sender, sends[0]).unwrap_err();
-    assert!(rig.network.now().since(start) < Duration::from_millis(5));
+    // The error waits until the first write has been stopped.
+    assert!(rig.network.now().since(start) < Duration::from_millis(400));
+    assert_eq!(rig.network.release(), 0);
     assert!(
         matches!(error, Error::Rail { rail: 0, cause } if cause.code == 113),
         "{error}"
@@ -269,30 +271,6 @@ fn deregistering_purges_queued_posts() {
 }
 
 #[test]
-fn a_write_that_will_not_end_is_stopped_by_closing_the_engine() {
-    let rig = Rig::calm();
-    let (mut sender, mut receiver) = rig.pair();
-    let (mut neighbour, mut its_receiver) = rig.connect(sender.engine(), receiver.engine());
-    let (from, into) = (
-        Arena::new(sender.engine(), MIB),
-        Arena::new(receiver.engine(), MIB),
-    );
-    rig.receive(&mut receiver, &[(into.all(), 0)]);
-    let waiting = rig.receive(&mut its_receiver, &[(Slice::EMPTY, 0)]);
-    rig.network.script(nth_writes(0..1, Fate::Hold));
-    rig.send(&mut sender, from.all(), 0);
-    let start = rig.network.now();
-    drop(from);
-    assert!(rig.network.now().since(start) < Duration::from_millis(400));
-    // The network panics if this reads memory that is no longer registered.
-    assert_eq!(rig.network.release(), 1);
-    rig.settle();
-    assert!(sender.engine().is_closed());
-    assert_eq!(neighbour.send(Slice::EMPTY, 0), Err(Error::EngineClosed));
-    assert_eq!(its_receiver.test(waiting), Err(Error::PeerAborted));
-}
-
-#[test]
 fn a_fence_that_fails_closes_the_engine_instead() {
     let rig = unsealable();
     let (mut sender, mut receiver) = rig.pair();
@@ -360,35 +338,6 @@ fn an_idle_bystander_never_writes_to_the_closed_endpoints() {
     let watch = rig.watch(|_| Fate::Deliver);
     rig.transfer(&mut sender, &mut receiver, MIB);
     assert_eq!(watch.of(Kind::Write).len(), 4);
-}
-
-#[test]
-fn a_run_of_aborts_needs_one_fence() {
-    let rig = Rig::calm();
-    let (from, to) = (rig.engine(4), rig.engine(4));
-    let mut ends: Vec<_> = (0..64)
-        .map(|_| (rig.connect(&from, &to), Arena::new(&to, 8)))
-        .collect();
-    for ((_, receiver), arena) in &mut ends {
-        rig.receive(receiver, &[(arena.all(), 0)]);
-    }
-    let watch = rig.watch(|_| Fate::Deliver);
-    // Four endpoints, and the eight addresses by which it then reaches itself.
-    rig.network.fail_after(Some(4 + 8));
-    for (ends, arena) in ends {
-        drop((arena, ends));
-        rig.settle();
-    }
-    assert!(
-        rig.network.fail_after(None),
-        "more than four endpoints were opened"
-    );
-    assert!(
-        watch
-            .of(Kind::Send)
-            .iter()
-            .all(|send| send.message[0] != ROUTING)
-    );
 }
 
 #[test]

@@ -42,8 +42,8 @@ fn one_thread_opens_many_connections_to_itself_through_refusals() {
     for (_, _, sender, receiver) in &mut ends {
         rig.transfer(sender.as_mut().unwrap(), receiver.as_mut().unwrap(), 100);
     }
-    // 12 of its own, and for each home rail 4 addresses one way and 8 the other.
-    assert_eq!(rig.network.usage().peers, 12 + 4 * 12);
+    // 4 of its own, and for each home rail 4 addresses one way and 8 the other.
+    assert_eq!(rig.network.usage().peers, 4 + 4 * 12);
 }
 
 #[test]
@@ -269,7 +269,7 @@ fn an_eager_send_whose_acknowledgement_is_lost_to_a_close_succeeds() {
 }
 
 #[test]
-fn a_pending_accept_leaves_the_engine_to_its_data_calls() {
+fn an_accept_is_not_held_up_by_data_calls_that_have_stopped() {
     let rig = Rig::calm();
     let (mut sender, mut receiver) = rig.pair();
     let mut listener = receiver.engine().listen().unwrap();
@@ -280,7 +280,7 @@ fn a_pending_accept_leaves_the_engine_to_its_data_calls() {
     rig.send(&mut sender, Slice::EMPTY, 0);
     let mut polls = 0;
     while listener.accept().unwrap().is_none() {
-        rig.network.advance(Duration::from_micros(100));
+        rig.network.advance(Duration::from_micros(1));
         polls += 1;
     }
     assert_eq!(
@@ -291,10 +291,7 @@ fn a_pending_accept_leaves_the_engine_to_its_data_calls() {
             .count(),
         1
     );
-    assert!(
-        (10..15).contains(&polls),
-        "it took the engine after {polls} polls"
-    );
+    assert!(polls < 10, "it took the engine after {polls} microseconds");
 }
 
 #[test]

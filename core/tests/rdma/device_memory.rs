@@ -136,7 +136,7 @@ fn no_copy_lands_after_an_abort() {
             rig.network.release();
             rig.network.advance(Duration::from_millis(10));
             assert_eq!(into.read(0..100), [0; 100]);
-            assert_eq!(engine.is_closed(), fate == Fate::Hold);
+            assert!(!engine.is_closed());
         }
     }
 }

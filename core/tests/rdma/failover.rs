@@ -140,10 +140,9 @@ fn one_error_is_only_counted_and_a_second_within_a_minute_brings_the_warning() {
             rig.idle(pause);
             let counts = south.engine.metrics().rails[0].counts;
             assert_eq!((counts.errors, counts.failovers), (failures, failures));
-            for news in [&north, &south].map(news) {
-                let down = news.iter().filter(|line| line.contains(" is down"));
-                assert_eq!(down.count(), warnings, "{news:?}");
-            }
+            let news = news(&south);
+            let down = news.iter().filter(|line| line.contains(" is down"));
+            assert_eq!(down.count(), warnings, "{news:?}");
         }
     }
 }
@@ -245,15 +244,25 @@ fn a_rail_that_is_working_off_a_long_queue_is_not_taken_for_dead() {
 }
 
 #[test]
-fn a_read_that_hangs_on_a_dead_rail_ends_in_an_error() {
+fn a_read_that_hangs_on_a_dead_rail_is_done_again_and_never_lands_late() {
     let rig = rig(false);
     let [north, south] = hosts(&rig);
     let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
-    let (into, exported) = (Arena::new(&north.engine, 8), Arena::new(&south.engine, 8));
+    let (into, exported) = (
+        Arena::new(&north.engine, 8),
+        Arena::patterned(&south.engine, 8),
+    );
     let remote = receiver.export(exported.all()).unwrap();
     rig.cut([&north, &south], 0, SILENCE);
     let read = rig.wait(|| sender.read(into.all(), &remote, 0)).unwrap();
-    assert!(within(&rig, 30 * SECOND, || rig.sent(&mut sender, read)).is_err());
+    assert_eq!(
+        within(&rig, 2 * SECOND, || rig.sent(&mut sender, read)),
+        Ok(8)
+    );
+    assert_eq!(into.read(0..8), exported.read(0..8));
+    rig.network.guard(into.address(0)..into.address(8));
+    rig.mend([&north, &south], 0);
+    rig.idle(SECOND);
 }
 
 #[test]

@@ -1,11 +1,7 @@
 //! Transmits that never end, and must hold up neither an abort nor another peer.
-#![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::Duration;
 
-use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::rdma::{Error, Options};
 use multirail_core::sim::faults::Loss;
 use multirail_core::sim::{Conditions, Fate, Kind, Outage};
@@ -38,27 +34,7 @@ fn memory_that_others_have_registered_too_is_given_up_while_its_old_write_hangs(
 }
 
 #[test]
-fn an_offloaded_write_that_will_not_end_is_stopped_by_deregistering_it() {
-    let rig = rig(true);
-    let ([north, south], east) = (hosts(&rig), rig.engine(4));
-    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
-    let (mut other, mut bystander) = rig.connect(&north.engine, &east);
-    let (from, into) = (
-        Arena::patterned(&north.engine, MIB),
-        Arena::new(&south.engine, MIB),
-    );
-    rig.receive(&mut receiver, &[(into.all(), 0)]);
-    rig.settle();
-    (0..4).for_each(|rail| rig.cut([&north, &south], rail, SILENCE));
-    rig.send(&mut sender, from.all(), 0);
-    within(&rig, SECOND / 3, || drop(from));
-    (0..4).for_each(|rail| rig.mend([&north, &south], rail));
-    rig.transfer(&mut other, &mut bystander, MIB);
-    assert!(into.read(0..MIB) == vec![0; MIB]);
-}
-
-#[test]
-fn so_is_one_that_is_given_up_during_the_abort() {
+fn a_write_that_is_given_up_during_an_abort_is_stopped_too() {
     for wait_ms in (0..1500).step_by(100) {
         let rig = rig(true);
         let [north, south] = hosts(&rig);
@@ -89,52 +65,6 @@ fn one_peers_transmits_on_a_dead_path_do_not_hold_up_the_others_on_that_rail() {
     within(&rig, SECOND / 100, || {
         rig.transfer(&mut other, &mut bystander, MIB)
     });
-}
-
-#[test]
-fn a_registration_of_the_same_pages_during_the_abort_does_not_keep_the_write_alive() {
-    for seed in 0..4 {
-        let mut conditions = Conditions::calm();
-        conditions.offloaded = true;
-        let rig = Rig::new(seed, conditions);
-        let [north, south] = hosts(&rig);
-        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
-        let [mut from, into] = [&north, &south].map(|host| Arena::new(&host.engine, MIB));
-        rig.receive(&mut receiver, &[(into.all(), 0)]);
-        rig.settle();
-        let _paused = rig.pause(1);
-        rig.cut([&north, &south], 1, SILENCE);
-        rig.send(&mut sender, from.all(), 0);
-        rig.idle(2 * SECOND);
-
-        // It starts as the abort posts its `Close`. A hit ends at once, and a miss waits for the network.
-        let (rival, engine) = (Arc::new(Mutex::new(None)), north.engine.clone());
-        let (place, memory) = (
-            Arc::clone(&rival),
-            Memory::new(from.address(0), 8, MemoryKind::Host),
-        );
-        rig.network.script(move |_| {
-            place.lock().unwrap().get_or_insert_with(|| {
-                let engine = engine.clone();
-                // SAFETY: `from` stays mapped until the result has been dropped.
-                let rival = thread::spawn(move || unsafe { engine.register(memory) }.unwrap());
-                thread::sleep(SECOND / 10);
-                rival
-            });
-            Fate::Deliver
-        });
-        from.deregister();
-        rig.network.script(|_| Fate::Deliver);
-        let rival = rival.lock().unwrap().take().unwrap().join().unwrap();
-        from.write(0, &vec![0xEE; MIB]);
-        rig.mend([&north, &south], 1);
-        rig.idle(SECOND);
-        assert!(
-            !into.read(0..MIB).contains(&0xEE),
-            "it was read after deregistering"
-        );
-        drop(rival);
-    }
 }
 
 #[test]

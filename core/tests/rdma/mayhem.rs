@@ -32,7 +32,6 @@ type Sent = Arc<Mutex<Vec<(Address, Vec<u8>)>>>;
 
 struct Mayhem {
     streams: Vec<Stream>,
-    streams_aborted: Vec<Traffic>,
     hosts: Vec<Host>,
     /// Of the first two rails, which every host has, the one that is never cut.
     lifeline: usize,
@@ -47,9 +46,12 @@ impl Mayhem {
     fn new(seed: u64, mut conditions: Conditions) -> Self {
         let mut random = Rng::with_seed(seed);
         conditions.offloaded = random.bool();
+        // With so few, some buffers get no immediates.
+        if random.u8(..4) == 0 {
+            conditions.limits.immediates = 12;
+        }
         let mut rig = Rig::new(seed, conditions);
-        // On other rails, an abort could stop a copy that hangs only by closing the engine.
-        (rig.steps_before_striding, rig.has_gpus) = (60, conditions.offloaded);
+        rig.steps_before_striding = 60;
         let hosts = [4, random.usize(2..=4), 4].map(|rails| {
             let mut options = Options::default();
             (options.stripe_bytes_min, options.cache_registrations) = (32 << 10, false);
@@ -71,7 +73,6 @@ impl Mayhem {
         });
         Self {
             streams: Vec::new(),
-            streams_aborted: Vec::new(),
             hosts: hosts.into(),
             lifeline: random.usize(..2),
             dead: None,
@@ -107,10 +108,12 @@ impl Mayhem {
 
     /// Steps every stream. Only those with a dead peer may fail, and they must say so.
     fn step(&mut self) {
-        let dead = self.dead;
+        let (dead, network) = (self.dead, &self.rig.network);
         self.streams.retain_mut(|Stream { traffic, hosts }| {
             let Some(dead) = dead.filter(|dead| hosts.contains(dead)) else {
+                let before = network.blocking_calls();
                 traffic.step().unwrap();
+                assert_eq!(network.blocking_calls(), before, "a data call may block");
                 return true;
             };
             let outcome = match *hosts {
@@ -144,7 +147,7 @@ impl Mayhem {
             .get(rail)
             .copied()
             .zip(self.hosts[other].nics.get(rail).copied());
-        match (self.random.u8(..19), nics) {
+        match (self.random.u8(..21), nics) {
             (0..9, Some((from, to))) if rail != self.lifeline => {
                 let outage = Outage {
                     loss: Loss::ALL[self.random.usize(..3)],
@@ -159,7 +162,8 @@ impl Mayhem {
             (9..12, _) => self.mend(rail),
             (12, _) => *self.slow_rail.lock().unwrap() = self.random.bool().then_some(rail),
             (13..15, _) => self.replay(),
-            (15, _) => self.abort_a_stream(),
+            (15 | 19, _) => self.abort_a_stream(),
+            (20, _) => self.fail_the_lifeline_briefly(one, other),
             (16, _) if self.dead.is_none() => {
                 let _paused = self.rig.pause(one);
                 self.rig
@@ -227,32 +231,53 @@ impl Mayhem {
         }
     }
 
-    /// Starts other traffic and aborts it, with its keys still valid so that only a fence helps.
+    /// With the other rails dead or failing too, errors last for under the two seconds allowed.
+    fn fail_the_lifeline_briefly(&mut self, one: usize, other: usize) {
+        let rails = self.hosts[one].nics.len().min(self.hosts[other].nics.len());
+        for rail in 0..rails {
+            let outage = Outage {
+                loss: Loss::ALL[self.random.usize(..3)],
+                fails_after: Some(Duration::from_millis(self.random.u64(..30))),
+            };
+            self.rig
+                .cut([&self.hosts[one], &self.hosts[other]], rail, outage);
+        }
+        for steps in [self.random.usize(..60), 30] {
+            for _ in 0..steps {
+                self.step();
+                self.rig.stride(Duration::from_millis(25));
+            }
+            self.mend(self.lifeline);
+        }
+    }
+
+    /// Starts other traffic and aborts it, with its keys still valid so that only replacing an
+    /// endpoint helps.
     fn abort_a_stream(&mut self) {
         let mut victim = self.connect().traffic;
-        let memory = *victim.into.registration().memory();
-        let keeper = victim
-            .into
-            .register(victim.receiver.engine(), 0..memory.len)
-            .unwrap();
+        let ends = [
+            (&victim.from, victim.sender.engine()),
+            (&victim.into, victim.receiver.engine()),
+        ];
+        let keepers = ends.map(|(arena, engine)| {
+            let len = arena.registration().memory().len;
+            (
+                arena.register(engine, 0..len).unwrap(),
+                arena.address(0)..arena.address(len),
+            )
+        });
         for _ in 0..self.random.usize(..20) {
             victim.step().unwrap();
             self.rig.step();
         }
-        if self.rig.offloaded && self.random.bool() {
-            victim.from.deregister();
+        let first = self.random.usize(..2);
+        for end in [first, 1 - first] {
+            [&mut victim.from, &mut victim.into][end].deregister();
+            self.rig.network.unguard(keepers[end].1.clone());
+            self.rig.network.guard(keepers[end].1.clone());
+            self.run_for_a_while();
         }
-        victim.into.deregister();
-        self.rig
-            .network
-            .unguard(memory.start..memory.start + memory.len);
-        self.rig
-            .network
-            .guard(memory.start..memory.start + memory.len);
-        self.run_for_a_while();
-        drop(keeper);
-        // Its sender's writes may hang on a dead rail, and then its abort would close its engine.
-        self.streams_aborted.push(victim);
+        drop(keepers);
     }
 
     fn play(&mut self) {
@@ -312,12 +337,11 @@ fn play(seed: u64, conditions: Conditions) {
     mayhem.play();
     let Mayhem {
         streams,
-        streams_aborted,
         hosts,
         rig,
         ..
     } = mayhem;
-    drop((streams, streams_aborted, hosts));
+    drop((streams, hosts));
     assert_nothing_leaks(rig);
 }
 

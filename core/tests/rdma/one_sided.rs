@@ -1,7 +1,10 @@
 //! Writes and reads into a buffer that the receiver has exported.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
+use multirail_core::memory::MemoryKind;
 use multirail_core::rdma::{Error, HandleError, MAX_INLINE_BYTES, RemoteBuffer};
 use multirail_core::sim::{Fate, Kind};
 
@@ -268,4 +271,50 @@ fn a_buffer_exported_after_a_fence_is_not_written_through_the_old_endpoints() {
     let write = rig.wait(|| sender.write_inline(&[1], &remote, 0)).unwrap();
     assert_eq!(rig.sent(&mut sender, write), Ok(1));
     assert_eq!(watch.of(Kind::Write).len(), 1);
+}
+
+#[test]
+fn each_piece_that_lands_in_device_memory_is_read_back_through_its_nic_before_it_is_done() {
+    for (is_read, fails) in [(false, false), (true, false), (false, true), (true, true)] {
+        let rig = Rig::calm();
+        let (mut sender, mut receiver) = rig.pair();
+        let kind_if = |is_gpu| [MemoryKind::Host, MemoryKind::Cuda(0)][usize::from(is_gpu)];
+        let ours = Arena::of_kind(sender.engine(), MIB, kind_if(is_read));
+        let theirs = Arena::of_kind(receiver.engine(), MIB, kind_if(!is_read));
+        let (source, destination) = if is_read {
+            (&theirs, &ours)
+        } else {
+            (&ours, &theirs)
+        };
+        source.write(0, &pattern(1, MIB));
+        let remote = receiver.export(theirs.all()).unwrap();
+        // The rails that have carried data since their last read of the destination that succeeded.
+        let (unflushed, mut must_fail) = (Arc::new(AtomicU8::new(0)), fails);
+        let (rails, range) = (
+            Arc::clone(&unflushed),
+            destination.address(0)..destination.address(MIB),
+        );
+        rig.network.script(move |posting| {
+            let (bit, address) = (1 << posting.nic, posting.remote_address as usize);
+            if posting.len > 9000 {
+                rails.fetch_or(bit, Ordering::Relaxed);
+                rails.fetch_and(!0x80, Ordering::Relaxed);
+            } else if posting.kind == Kind::Read && range.contains(&address) {
+                rails.fetch_and(!bit, Ordering::Relaxed);
+                if std::mem::take(&mut must_fail) {
+                    // Only doing its piece again clears this.
+                    rails.fetch_or(0x80, Ordering::Relaxed);
+                    return Fate::Fail;
+                }
+            }
+            Fate::Deliver
+        });
+        let request = rig.wait(|| match is_read {
+            true => sender.read(ours.all(), &remote, 0),
+            false => sender.write(ours.all(), &remote, 0),
+        });
+        assert_eq!(rig.sent(&mut sender, request.unwrap()), Ok(MIB));
+        assert_eq!(unflushed.load(Ordering::Relaxed), 0);
+        assert!(destination.read(0..MIB) == pattern(1, MIB));
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use multirail_core::rdma::Error;
 use multirail_core::sim::{Conditions, Fate};
 
-use crate::failover::{ERRORS, SILENCE, hosts};
+use crate::failover::{ERRORS, SILENCE, hosts, within};
 use crate::rig::{Arena, Rig, Slice, nth_writes};
 
 const MIB: usize = 1 << 20;
@@ -64,4 +64,27 @@ fn aborting_a_receive_closes_its_engine_and_nothing_lands() {
     assert_eq!(rig.network.release(), 4);
     assert_eq!(rig.sent(&mut sender, send), Err(Error::PeerAborted));
     assert!(into.read(0..MIB) == vec![0; MIB]);
+}
+
+#[test]
+fn a_write_that_will_not_end_is_stopped_by_closing_the_engine_unless_its_sender_is_detached() {
+    for detaches in [false, true] {
+        let rig = rig(true);
+        let (mut sender, mut receiver) = rig.pair();
+        let engine = sender.engine().clone();
+        let (from, into) = (Arena::new(&engine, MIB), Arena::new(receiver.engine(), MIB));
+        rig.receive(&mut receiver, &[(into.all(), 0)]);
+        rig.network.script(nth_writes(0..1, Fate::Hold));
+        rig.send(&mut sender, from.all(), 0);
+        within(&rig, Duration::from_millis(400), || match detaches {
+            true => sender.detach(),
+            false => drop(sender),
+        });
+        assert_eq!(engine.is_closed(), !detaches);
+        drop(from);
+        assert!(engine.is_closed());
+        // The network panics if this reads memory that is no longer registered.
+        assert_eq!(rig.network.release(), 1);
+        rig.settle();
+    }
 }

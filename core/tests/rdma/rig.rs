@@ -50,8 +50,6 @@ pub(crate) struct Rig {
     pub(crate) network: Network,
     pub(crate) engines: RefCell<Vec<Engine>>,
     pub(crate) offloaded: bool,
-    /// Whether random traffic may be received into device memory.
-    pub(crate) has_gpus: bool,
     pub(crate) steps_before_striding: u32,
     steps: Cell<u32>,
 }
@@ -62,7 +60,6 @@ impl Rig {
             network: Network::new(seed, conditions),
             engines: RefCell::default(),
             offloaded: conditions.offloaded,
-            has_gpus: true,
             steps_before_striding: STEPS_BEFORE_STRIDING,
             steps: Cell::new(0),
         }

@@ -85,8 +85,7 @@ impl Traffic {
                 .for_each(|(index, message)| unsent[message.tag].push_back((number, index)));
         }
         let len = shape.window * MAX_GROUP * (shape.bytes_max + SLACK);
-        let kind = [MemoryKind::Host, MemoryKind::Cuda(0)]
-            [usize::from(random.u8(..3) == 0 && rig.has_gpus)];
+        let kind = [MemoryKind::Host, MemoryKind::Cuda(0)][usize::from(random.u8(..3) == 0)];
         let into = Arena::of_kind(receiver.engine(), len, kind);
         into.write(0, &vec![POISON; len]);
         Self {

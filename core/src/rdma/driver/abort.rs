@@ -3,21 +3,20 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::repairs::Repair;
 use super::{Driver, Job, Parcel};
 use crate::platform::Platform;
-use crate::rdma::connection::{Connection, Role};
-use crate::rdma::io::Io;
-use crate::rdma::lane::Kind;
+use crate::rdma::connection::Role;
+use crate::rdma::lane::{Kind, Target};
 use crate::rdma::pinned::Pinned;
 use crate::rdma::wire::ConnectionId;
 use crate::rdma::{Error, Protocol, bits};
 use crate::sync::Ordering;
 
-/// Aborts come in runs, and each would need a fence of its own if the remaining senders learnt of
-/// the last one at once. So they are told only after a pause in the run, or after the longer time.
-const REROUTE_DELAY: Duration = Duration::from_millis(10);
-const REROUTE_DELAY_MAX: Duration = Duration::from_millis(500);
+/// How long an abort gives posted transmits to end, before it stops them.
+const GRACE: Duration = Duration::from_millis(250);
+
+/// NCCL aborts a communicator one registration at a time. Aborts this close together are one run.
+pub(super) const RUN_GAP_MAX: Duration = Duration::from_secs(1);
 
 /// Late writes could not be fenced off, so only closing the rails will stop them.
 pub(in crate::rdma) struct Unfenced;
@@ -39,7 +38,7 @@ impl<P: Platform> Driver<P> {
         id: ConnectionId,
         in_abort: bool,
     ) -> Result<(), Unfenced> {
-        self.progress_fully();
+        self.catch_up();
         let closing = self.with(id, |connection, io| {
             if !connection.is_idle() {
                 connection.fail(io, Error::Aborted);
@@ -48,28 +47,74 @@ impl<P: Platform> Driver<P> {
         });
         self.seal_off(closing.as_slice())?;
         self.close(id, in_abort);
-        self.visit(usize::MAX);
+        self.visit_now(id);
         Ok(())
     }
 
-    /// Fails each connection with work on `pinned`. Afterwards only operations that a rail has
-    /// already taken can hold it.
-    pub(in crate::rdma) fn abort_users_of(&mut self, pinned: &Pinned<P>) -> Result<(), Unfenced> {
-        self.progress_fully();
-        let abort = |connection: &mut Connection<P>, io: &mut Io<P>| {
-            connection
-                .uses(pinned)
-                .then(|| connection.fail(io, Error::Aborted))
+    /// Fails each connection with work on `pinned`, and returns their indices. Afterwards only
+    /// transmits that a rail has already taken can hold it.
+    pub(in crate::rdma) fn abort_users_of(
+        &mut self,
+        pinned: &Pinned<P>,
+        likeliest: u16,
+    ) -> Result<Vec<u16>, Unfenced> {
+        self.catch_up();
+        let mut aborted = self.abort_users_among([likeliest].into_iter(), pinned)?;
+        let lanes = self.io.lanes.iter();
+        let posted = lanes.flat_map(|lane| lane.holders(Target::Registration(pinned)));
+        if pinned.holds() > posted.count() {
+            aborted.append(&mut self.abort_users_among(self.indices(), pinned)?);
+        }
+        Ok(aborted)
+    }
+
+    fn abort_users_among(
+        &mut self,
+        indices: impl Iterator<Item = u16>,
+        pinned: &Pinned<P>,
+    ) -> Result<Vec<u16>, Unfenced> {
+        let abort = |&index: &u16| {
+            let aborted = self.at(index, |connection, io| {
+                (connection.uses(pinned)).then(|| connection.fail(io, Error::Aborted))
+            });
+            aborted.flatten().is_some()
         };
-        let aborted: Vec<u16> = self
-            .indices()
-            .filter(|&index| self.at(index, abort).flatten().is_some())
-            .collect();
-        self.io
-            .lanes
-            .iter_mut()
-            .for_each(|lane| lane.shake_off_abandoned(pinned));
-        self.seal_off(&aborted)
+        let aborted: Vec<u16> = indices.filter(abort).collect();
+        self.seal_off(&aborted).map(|()| aborted)
+    }
+
+    /// How long to wait for transmits before [stopping](Self::stop_transmits_of) them. A run of
+    /// aborts waits in vain only once.
+    pub(in crate::rdma) fn grace(&self) -> Duration {
+        let now = self.io.platform.now();
+        match self.cancelled_at {
+            Some(at) if now.since(at) < RUN_GAP_MAX => Duration::ZERO,
+            _ => GRACE,
+        }
+    }
+
+    /// Whether a transmit that holds memory of `target` is worth waiting for.
+    pub(in crate::rdma) fn awaits_transmits_of(&self, target: Target<'_, P>) -> bool {
+        let mut holders = self.io.lanes.iter().flat_map(|lane| lane.holders(target));
+        holders.any(|kind| kind != Kind::Abandoned || !self.io.bounds.can_fence)
+    }
+
+    /// Cancels the transmits that hold memory of `target`. After an error the rails must be closed.
+    pub(in crate::rdma) fn stop_transmits_of(
+        &mut self,
+        target: Target<'_, P>,
+    ) -> Result<(), Error> {
+        if self.awaits_transmits_of(target) {
+            self.cancelled_at = Some(self.io.platform.now());
+        }
+        bits(self.io.rails_holding(target)).try_for_each(|rail| self.cancel_rma(rail))
+    }
+
+    /// Shows the owners of the connections that an abort has failed their errors.
+    pub(in crate::rdma) fn report_aborts(&mut self, aborted: &[u16]) {
+        for &index in aborted {
+            self.at(index, |connection, io| connection.report_failure(io));
+        }
     }
 
     pub(super) fn indices(&self) -> impl Iterator<Item = u16> + use<P> {
@@ -79,13 +124,14 @@ impl<P: Platform> Driver<P> {
     /// Makes sure that nothing more lands for these connections, and frees what they had open.
     fn seal_off(&mut self, ending: &[u16]) -> Result<(), Unfenced> {
         let (mut writable, mut reachable) = (false, false);
+        let fences_at_abort = self.rerouting.fences_at_abort;
         for &index in ending {
             self.at(index, |connection, io| {
                 if let Role::Receiver(incoming) = &connection.role
                     && incoming.is_writable(&connection.link, io)
                 {
                     writable = true;
-                    reachable |= incoming.is_reachable(io);
+                    reachable |= incoming.knows_of(fences_at_abort);
                 }
             });
         }
@@ -96,16 +142,10 @@ impl<P: Platform> Driver<P> {
         }
         if reachable {
             self.fence(u8::MAX).map_err(|_| Unfenced)?;
-            self.io.fences_at_abort = self.io.fences;
-            self.io.fenced_at = self.io.platform.now();
+            (self.rerouting).note_fence(self.io.fences, self.io.platform.now());
         }
         if writable {
-            let io = &mut self.io;
-            io.reroute_at = io
-                .platform
-                .now()
-                .plus(REROUTE_DELAY)
-                .min(io.fenced_at.plus(REROUTE_DELAY_MAX));
+            self.rerouting.note_abort(self.io.platform.now());
         }
         ending
             .iter()
@@ -119,55 +159,6 @@ impl<P: Platform> Driver<P> {
                 incoming.abandon(io);
             }
         });
-    }
-
-    /// Stops every write to this engine on `rails` that is under way or yet to come, until its
-    /// sender has been told of the new landing endpoints. Aborted connections never are.
-    ///
-    /// After an error the rails must be closed.
-    pub(super) fn fence(&mut self, rails: u8) -> Result<(), Error> {
-        if core::mem::replace(&mut self.fence_failed, true) {
-            return Err(Error::EngineClosed);
-        }
-        let count = self.io.lanes.len();
-        self.io.own_landings.suspend();
-        for rail in bits(rails).filter(|&rail| rail < count) {
-            // Closing may lose unread immediates, and each loss costs a round trip.
-            self.drain(rail);
-            self.io.fences += u32::from(self.io.lanes[rail].fence()?);
-            self.repairs.note_done(Repair::Fence, rail);
-            // A receipt must count all that arrived: the sender writes the rest again, and that
-            // must not land after a forgotten immediate has completed its receive.
-            let depth = self.queue_depth(rail);
-            if depth > 0 && self.drain(rail) == depth {
-                return Err(Error::Unsupported(
-                    "a completion queue that cannot be emptied",
-                ));
-            }
-        }
-        if self.io.lanes.iter().all(|lane| lane.is_sealed()) {
-            return Err(Error::Unsupported(
-                "no rail can open an endpoint to take writes",
-            ));
-        }
-        self.fence_failed = false;
-        // Without them, copies go through the stable endpoints.
-        _ = (self.io.own_landings).renew(&self.io.loopback, &self.io.lanes);
-        for index in self.indices() {
-            self.at(index, |connection, _| {
-                connection.link.needs_visit |=
-                    matches!(&connection.role, Role::Receiver(incoming) if incoming.follows_fences());
-            });
-        }
-        Ok(())
-    }
-
-    /// See [`Lane::shake_off_writes`](crate::rdma::lane::Lane::shake_off_writes).
-    pub(in crate::rdma) fn shake_off_writes(&mut self, pinned: &Pinned<P>) {
-        self.io
-            .lanes
-            .iter_mut()
-            .for_each(|lane| lane.shake_off_writes(pinned));
     }
 
     /// Fails every connection, so that each tells its peer.
@@ -198,20 +189,13 @@ impl<P: Platform> Driver<P> {
         self.io.lanes.iter().any(|lane| lane.is_advertising()) || self.outbox.iter().any(matters)
     }
 
-    /// Whether a NIC is still copying an eager message into a buffer of connection `id`.
-    pub(in crate::rdma) fn is_copying_for(&self, id: ConnectionId) -> bool {
-        self.io.lanes.iter().any(|lane| lane.is_copying_for(id))
-    }
-
     /// Closes the rails, which stops everything, and fails every connection with `error`.
     #[cold]
     pub(in crate::rdma) fn close_rails(&mut self, error: Error) {
         let error = *self.closed_by.get_or_insert(error);
         self.mailbox.closed.store(true, Ordering::Relaxed);
         for lane in &mut self.io.lanes {
-            lane.close()
-                .filter_map(|casualty| casualty.packet)
-                .for_each(|packet| self.io.packets.put(packet));
+            lane.close().for_each(|packet| self.io.packets.put(packet));
         }
         for parcel in self.outbox.drain(..) {
             self.io.recycle(parcel.packet);

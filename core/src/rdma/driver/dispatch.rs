@@ -116,6 +116,7 @@ impl<P: Platform> Driver<P> {
                 self.io.observer.rails[rail].received.count(len);
                 self.on_placed(rail, purpose);
             }
+            Kind::Readback => self.on_placed(rail, purpose),
             Kind::Bundle => {
                 self.with_sender(connection, |outgoing, link, io| {
                     outgoing.on_carried(link, io, rail, purpose.request);
@@ -252,6 +253,16 @@ impl<P: Platform> Driver<P> {
                 outgoing.on_credit(credit);
                 Ok(())
             }),
+            Message::Deferred(&deferred) if !is_rdma => {
+                self.with_sender(id, |outgoing, link, _| {
+                    outgoing.on_deferred(link, deferred);
+                    Ok(())
+                })
+            }
+            Message::Announce(&announce) => self.with_receiver(id, |incoming, link, _| {
+                incoming.on_announce(link, announce);
+                Ok(())
+            }),
             Message::Routing(_) | Message::Connect(_) | Message::Objection(_) => packet
                 .take()
                 .map(|packet| self.hand_over(Job::Resolve(packet))),
@@ -259,7 +270,8 @@ impl<P: Platform> Driver<P> {
             | Message::Eager(..)
             | Message::Bundle(_)
             | Message::Fence(_)
-            | Message::Credit(_) => None,
+            | Message::Credit(_)
+            | Message::Deferred(_) => None,
         }
     }
 

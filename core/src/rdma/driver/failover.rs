@@ -7,7 +7,7 @@ use super::Driver;
 use super::repairs::Repair;
 use crate::platform::Platform;
 use crate::rail::{RailError, Token};
-use crate::rdma::lane::{Kind, Purpose};
+use crate::rdma::lane::Kind;
 use crate::rdma::observer::Part;
 use crate::rdma::route::Route;
 use crate::rdma::wire::{ConnectionId, Fence, Shun};
@@ -98,8 +98,16 @@ impl<P: Platform> Driver<P> {
     /// Likewise.
     #[cold]
     pub(super) fn on_fence(&mut self, id: ConnectionId, fence: Fence) -> Option<()> {
-        if self.with_receiver(id, |incoming, link, io| incoming.on_fence(link, io, fence))? {
+        let will_be_told = self.rerouting.is_pending();
+        let is_needed = self.with_receiver(id, |incoming, link, io| {
+            let is_needed = incoming.on_fence(link, io, fence)?;
+            link.needs_visit |= !is_needed && !will_be_told;
+            Ok(is_needed)
+        })?;
+        if is_needed {
             self.want(Repair::Fence, fence.rail.into());
+        }
+        if is_needed && fence.has_failed != 0 {
             let route = self.route_of(id)?;
             self.shun(&route, id, fence.rail.into(), None, Blame::Rail);
         }
@@ -121,15 +129,11 @@ impl<P: Platform> Driver<P> {
         let Some((purpose, route)) = self.io.lanes[rail].awaited(token) else {
             return;
         };
-        let is_fenced_copy = self.is_fenced_copy(rail, purpose, route);
-        if !is_fenced_copy && (route.neighbour.shunned() >> rail & 1 == 0 || !route.is_open()) {
+        if route.neighbour.shunned() >> rail & 1 == 0 || !route.is_open() {
             return;
         }
         let route = route.clone();
-        if is_fenced_copy && purpose.is_last_try() {
-            self.io.lanes[rail].release_target(token);
-            self.abandon(rail, token, None);
-        } else if purpose.kind.is_message() || is_fenced_copy {
+        if purpose.kind.is_message() {
             // The rail still has the first packet. Without a second, the next tick tries again.
             if self.has_room_for_parcel()
                 && let Some(mut packet) = self.io.packets.take()
@@ -138,29 +142,41 @@ impl<P: Platform> Driver<P> {
                 packet.bytes_mut()[..message.len()].copy_from_slice(message);
                 *packet = message.len();
                 self.io.lanes[rail].abandon(token);
-                if is_fenced_copy {
-                    self.io.lanes[rail].release_target(token);
-                }
                 self.post_again(rail, route, packet, purpose);
             }
         } else if route.neighbour.with(|health| health.is_condemned(rail)) {
             match purpose.kind {
-                Kind::Piece => self.abandon(rail, token, None),
+                Kind::Piece | Kind::Readback => self.abandon(rail, token, None),
                 Kind::Flush => {
                     self.io.lanes[rail].abandon(token);
                     self.excuse_flush(purpose);
                 }
-                Kind::Copy => self.want(Repair::to_stop_copy(&route, rail), rail),
+                // They land in our own user's memory, where no fence stops them.
+                Kind::Copy | Kind::Fetch => self.want(Repair::Cancel, rail),
                 _ => {}
             }
         }
     }
 
-    /// Whether it is a copy through one of our own landing endpoints that has since been closed.
-    pub(super) fn is_fenced_copy(&self, rail: usize, purpose: Purpose, route: &Route<P>) -> bool {
-        purpose.kind == Kind::Copy
-            && route.has_landing(rail)
-            && route.epoch(rail) != self.io.lanes[rail].epoch()
+    /// Sends each message that is still in flight again on another rail, for an engine that is
+    /// closing and cannot wait for probes.
+    pub(in crate::rdma) fn hurry_messages(&mut self) {
+        for rail in 0..self.io.lanes.len() {
+            for token in self.io.lanes[rail].transmit_tokens() {
+                if let Some((purpose, route)) = self.io.lanes[rail].awaited(token)
+                    && purpose.kind.is_message()
+                    && route.neighbour.fails_over
+                {
+                    self.shun(
+                        &route.clone(),
+                        purpose.connection,
+                        rail,
+                        None,
+                        Blame::Nobody,
+                    );
+                }
+            }
+        }
     }
 
     /// Stops waiting for the transmit with `token`, and tells its connection that it will not succeed.

@@ -19,6 +19,7 @@ impl<P: Platform> Driver<P> {
     pub(super) fn on_trouble(&mut self, rail: usize, trouble: Trouble<P>) {
         match trouble {
             Trouble::Failed(casualty, cause) => self.on_failed(rail, casualty, cause),
+            Trouble::Cancelled(casualty) => self.on_cancelled(rail, casualty),
             // Its buffer stays open, so that only closing the rails frees it.
             Trouble::Unfinished(Casualty { purpose, .. }, cause) if purpose.kind == Kind::Fill => {
                 self.with(purpose.connection, |connection, _| {
@@ -54,7 +55,7 @@ impl<P: Platform> Driver<P> {
             (Kind::Probe, Some(route), _) => {
                 self.on_probe_failed(rail, &route, purpose.piece == 1, cause)
             }
-            (Kind::Piece | Kind::Fetch, _, Some(route)) => {
+            (Kind::Piece | Kind::Fetch | Kind::Readback, _, Some(route)) => {
                 self.give_up(rail, purpose, Some(cause));
                 if !self.is_needless(purpose) {
                     self.shun(&route, purpose.connection, rail, Some(cause), Blame::Nobody);
@@ -73,14 +74,52 @@ impl<P: Platform> Driver<P> {
                 if let Some(packet) = packet.take() {
                     self.post_again(rail, route.clone(), packet, purpose);
                 }
-                if !self.is_fenced_copy(rail, purpose, &route) {
-                    self.shun(&route, purpose.connection, rail, Some(cause), Blame::Rail);
-                }
+                self.shun(&route, purpose.connection, rail, Some(cause), Blame::Rail);
             }
             (kind, Some(route), _) if kind.is_message() => self.give_up_soon(route, purpose, cause),
             _ => self.give_up(rail, purpose, Some(cause)),
         }
         self.io.recycle(packet);
+    }
+
+    /// Has a write or read done again that was stopped through no fault of its own, or of its rail's.
+    pub(super) fn on_cancelled(&mut self, rail: usize, casualty: Casualty<P>) {
+        let Casualty {
+            purpose,
+            mut packet,
+            route,
+        } = casualty;
+        match (purpose.kind, route) {
+            (Kind::Probe, Some(route)) => route.neighbour.with(|it| it.on_probe_cancelled(rail)),
+            (Kind::Piece | Kind::Fetch | Kind::Readback, _) => self.freeze(rail, purpose, None),
+            (Kind::Flush, _) => self.excuse_flush(purpose),
+            (Kind::Copy, Some(route)) if !purpose.is_last_try() && self.has_room_for_parcel() => {
+                if let Some(packet) = packet.take() {
+                    self.post_again(rail, route, packet, purpose);
+                }
+            }
+            _ => self.give_up(rail, purpose, None),
+        }
+        self.io.recycle(packet);
+    }
+
+    /// Tells its sender that a piece has not been placed, because of a `fault` or else a cancel.
+    fn freeze(&mut self, rail: usize, purpose: Purpose, fault: Option<Error>) {
+        if purpose.len > SMALL_WRITE_BYTES {
+            self.io.scheduler.failed(rail, purpose.len);
+        }
+        self.with_sender(purpose.connection, |outgoing, link, io| {
+            outgoing.on_write_failed(link, io, (purpose.request, purpose.piece), fault);
+            Ok(())
+        });
+    }
+
+    /// Whether it carries a send that its receiver had when it closed.
+    pub(super) fn has_arrived(&mut self, purpose: Purpose) -> bool {
+        matches!(purpose.kind, Kind::Piece | Kind::Carry | Kind::Bundle)
+            && self.with_sender(purpose.connection, |outgoing, link, _| {
+                Ok(outgoing.was_received(link, purpose.request))
+            }) == Some(true)
     }
 
     /// Whether its peer has finished, and so needs no more from us and may well be gone.
@@ -104,21 +143,11 @@ impl<P: Platform> Driver<P> {
             kind,
             connection,
             request,
-            piece,
-            len,
             ..
         } = purpose;
         let on_rail = failure_on(rail, cause);
         match kind {
-            Kind::Piece | Kind::Fetch => {
-                if len > SMALL_WRITE_BYTES {
-                    self.io.scheduler.failed(rail, len);
-                }
-                self.with_sender(connection, |outgoing, link, io| {
-                    outgoing.on_write_failed(link, io, request, piece, on_rail);
-                    Ok(())
-                });
-            }
+            Kind::Piece | Kind::Fetch | Kind::Readback => self.freeze(rail, purpose, Some(on_rail)),
             Kind::Carry | Kind::Bundle => {
                 self.with_sender(connection, |outgoing, link, io| {
                     match (

@@ -6,6 +6,7 @@ mod census;
 mod dispatch;
 mod failover;
 mod failure;
+mod fence;
 mod outbox;
 mod repairs;
 mod rounds;
@@ -17,6 +18,7 @@ use alloc::vec::Vec;
 use self::calm::Calm;
 use self::census::Census;
 pub(super) use self::census::{Bulletin, Vigil};
+use self::fence::Rerouting;
 use self::outbox::Parcel;
 use self::repairs::Repairs;
 pub(super) use self::watch::TICK;
@@ -35,6 +37,7 @@ use crate::handoff::{Inbound, Outbound};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
 use crate::sync::{Arc, AtomicBool, AtomicUsize, FallibleArc, Ordering};
+use crate::time::Instant;
 use crate::try_lock::TryLock;
 
 /// On the data path, one round in this many also polls a rail on which nothing is expected.
@@ -47,6 +50,10 @@ const ROUNDS_PER_BUSY_OBEYING: usize = 64;
 /// The most connections that the data path visits in one round.
 const VISITS_PER_ROUND: usize = 4;
 
+/// Any round stops once it has visited this many that must be visited again, as all those to a
+/// silent peer must.
+const FRUITLESS_VISITS_MAX: usize = 64;
+
 /// The most commands that wait. Whoever has one more drives the engine.
 const COMMANDS_MAX: usize = 1024;
 
@@ -55,16 +62,14 @@ const JOBS_MAX: usize = 256;
 
 /// What other threads ask of the driver.
 pub(super) enum Command<P: Platform> {
-    Install(Box<Connection<P>>),
+    /// A new connection, and how many peers the engine has with it.
+    Install(Box<Connection<P>>, usize),
     /// A `Routing` message, with its addresses resolved.
     Reroute(Packet<P>, Result<FallibleArc<Route<P>>, Error>),
     /// The owner has taken the connection of a tentative connect.
     Confirm(ConnectionId),
     /// The owner let go of a connection with nothing in flight.
-    Close {
-        id: ConnectionId,
-        in_abort: bool,
-    },
+    Close { id: ConnectionId, in_abort: bool },
     /// Time has passed.
     Tick,
 }
@@ -127,6 +132,9 @@ pub(super) struct Driver<P: Platform> {
     calm: Calm,
     rounds: usize,
     fence_failed: bool,
+    rerouting: Rerouting,
+    /// When an abort last gave up waiting for transmits.
+    cancelled_at: Option<Instant>,
     /// Why the rails were closed, once they are.
     closed_by: Option<Error>,
 }
@@ -148,6 +156,8 @@ impl<P: Platform> Driver<P> {
             overflow: VecDeque::with_capacity(listening + 1),
             rounds: 0,
             fence_failed: false,
+            rerouting: Rerouting::default(),
+            cancelled_at: None,
             closed_by: None,
         };
         for rail in 0..driver.io.lanes.len() {
@@ -206,13 +216,19 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    /// One round that leaves nothing out. Returns whether anything happened or is still owed.
-    pub(super) fn progress_fully(&mut self) -> bool {
+    /// Takes in all commands and completions, and returns whether there were any.
+    fn catch_up(&mut self) -> bool {
         let mut active = self.obey();
         for rail in 0..self.io.lanes.len() {
             active |= self.drain(rail) > 0;
             self.io.lanes[rail].release_routes();
         }
+        active
+    }
+
+    /// One round that leaves nothing out. Returns whether anything happened or is still owed.
+    pub(super) fn progress_fully(&mut self) -> bool {
+        let active = self.catch_up();
         self.tick_if_due();
         self.visit(usize::MAX);
         // Where the CPU does the NIC's work, a peer's one-sided operations need polls that show nothing.
@@ -253,7 +269,9 @@ impl<P: Platform> Driver<P> {
             self.calm.disturb();
         }
         match command {
-            Command::Install(mut connection) => {
+            Command::Install(mut connection, peers) => {
+                let rails = self.io.lanes.len();
+                (self.io.lanes.iter_mut()).for_each(|lane| lane.expect_peers(peers, rails));
                 let index = connection.link.id.index();
                 if let Some(error) = self.closed_by {
                     connection.fail(&mut self.io, error);
@@ -317,6 +335,7 @@ impl<P: Platform> Driver<P> {
             }
         }
         self.post_parcels(count_max);
+        let mut fruitless = 0;
         for _ in 0..count_max.min(self.to_visit.len()) {
             let Some(index) = self.to_visit.pop_front() else {
                 break;
@@ -332,6 +351,10 @@ impl<P: Platform> Driver<P> {
             }
             if place.as_ref().is_some_and(|connection| connection.queued) {
                 self.to_visit.push_back(index);
+                fruitless += 1;
+            }
+            if fruitless == FRUITLESS_VISITS_MAX {
+                break;
             }
         }
     }
@@ -415,8 +438,8 @@ impl<P: Platform> Driver<P> {
         )?
     }
 
-    /// Posts the flushes that a receiver has queued, and whatever else it owes.
-    pub(super) fn start_flushes(&mut self, id: ConnectionId) {
+    /// Posts what a connection owes, such as the flushes that its owner has queued.
+    pub(super) fn visit_now(&mut self, id: ConnectionId) {
         self.with(id, |connection, io| {
             connection.visit(io);
             Ok(())

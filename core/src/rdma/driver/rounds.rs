@@ -80,10 +80,20 @@ impl<P: Platform> Driver<P> {
         (route.neighbour).with(|health| health.on_probe_failed(rail, was_write, cause));
     }
 
-    pub(super) fn examine_patients(&mut self) {
+    /// Moves every round on. One that lasts may sound or sever, which can make system calls, so
+    /// unless this `may_block` it is left to a caller that may.
+    pub(super) fn examine_patients(&mut self, may_block: bool) {
         let mut next = 0;
         while let Some((route, id)) = self.watch.patients.get(next).cloned() {
-            if self.examine(&route, id) {
+            let now = self.io.clock;
+            let is_put_off = !may_block && route.neighbour.with(|it| it.has_long_round(now));
+            if is_put_off {
+                self.want_review();
+            }
+            if self.closed_by.is_some() {
+                return;
+            }
+            if is_put_off || self.examine(&route, id) {
                 next += 1;
             } else {
                 self.watch.patients.swap_remove(next);
@@ -174,14 +184,16 @@ impl<P: Platform> Driver<P> {
         }
         for rail in 0..self.io.lanes.len() {
             for token in self.io.lanes[rail].transmit_tokens() {
-                let Some((purpose, route)) = self.io.lanes[rail]
+                let Some((purpose, _)) = self.io.lanes[rail]
                     .awaited(token)
                     .filter(|(_, route)| route.leads_to(lost))
                 else {
                     continue;
                 };
-                if purpose.kind == Kind::Copy {
-                    self.want(Repair::to_stop_copy(route, rail), rail);
+                if purpose.kind == Kind::Copy && !self.io.bounds.can_fence {
+                    return self.close_rails(failure_on(rail, cause));
+                } else if purpose.kind == Kind::Copy {
+                    self.want(Repair::Cancel, rail);
                     self.io.lanes[rail].make_last_try(token);
                 } else {
                     self.abandon(rail, token, cause);

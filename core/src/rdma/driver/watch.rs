@@ -3,16 +3,16 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::Driver;
 use super::repairs::Repair;
+use super::{Driver, Job};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
-use crate::rdma::MAX_CONNECTIONS;
 use crate::rdma::connection::Role;
 use crate::rdma::health::Need;
-use crate::rdma::lane::{Kind, Lane};
+use crate::rdma::lane::{Kind, Lane, Target};
 use crate::rdma::route::Route;
 use crate::rdma::wire::ConnectionId;
+use crate::rdma::{Event, MAX_CONNECTIONS, bits};
 use crate::sync::FallibleArc;
 use crate::time::Instant;
 
@@ -67,7 +67,9 @@ impl<P: Platform> Watch<P> {
 
 impl<P: Platform> Driver<P> {
     pub(super) fn tick_if_due(&mut self) {
-        if self.io.observer.read_clock().since(self.watch.ticked_at) >= TICK {
+        let now = self.io.observer.read_clock();
+        self.reroute_senders_if_due(now);
+        if now.since(self.watch.ticked_at) >= TICK {
             self.tick();
         }
     }
@@ -87,6 +89,7 @@ impl<P: Platform> Driver<P> {
         (self.watch.ticked_at, self.io.clock) = (now, self.io.clock.plus(elapsed.min(TICK_MAX)));
         // An answer that nobody has read is not silence.
         (0..self.io.lanes.len()).for_each(|rail| _ = self.drain(rail));
+        self.reroute_senders_if_due(now);
         self.look_at_rails();
         self.look_at_probes();
         self.look_at_transmits();
@@ -98,7 +101,7 @@ impl<P: Platform> Driver<P> {
         if !is_calm {
             self.look_at_connections();
         }
-        self.examine_patients();
+        self.examine_patients(false);
         if !is_calm {
             self.take_census();
         }
@@ -107,6 +110,9 @@ impl<P: Platform> Driver<P> {
     }
 
     fn look_at_rails(&mut self) {
+        for rail in bits(self.io.scheduler.take_slow_rails()) {
+            drop((self.mailbox.jobs).push(Job::Report(Event::RailSlow { rail })));
+        }
         if self.io.clock.since(self.watch.new_landings_at) >= NEW_LANDINGS_EVERY {
             self.watch.new_landings_at = self.io.clock;
             for rail in 0..self.io.lanes.len() {
@@ -138,12 +144,10 @@ impl<P: Platform> Driver<P> {
                 };
                 let route = route.clone();
                 let age = self.io.lanes[rail].age(token);
-                let is_dead = || route.neighbour.with(|health| health.is_condemned(rail));
-                // No fence stops a read, so it cannot be done again.
-                if age == u8::MAX && purpose.kind == Kind::Fetch && is_dead() {
-                    self.with(purpose.connection, |connection, _| {
-                        Err::<(), _>(connection.link.loss(Some(rail), None))
-                    });
+                if age >= TICKS_OVERDUE && route.neighbour.fails_over && self.has_arrived(purpose) {
+                    // Its receiver may have exited, so no probe could show that this rail is at fault.
+                    self.abandon(rail, token, None);
+                    continue;
                 }
                 if age >= TICKS_OVERDUE {
                     // Under SENDRECV a send waits for the peer's user, so it is never late.
@@ -179,11 +183,16 @@ impl<P: Platform> Driver<P> {
             connection.ticks_refused = connection.ticks_refused.saturating_add(1);
             if connection.ticks_refused >= TICKS_OVERDUE {
                 let (route, id) = (connection.link.route.clone(), connection.link.id);
+                let withholds_failure = connection.withholds_failure();
                 if matches!(&connection.role, Role::Receiver(incoming) if incoming.awaits_loopback())
                 {
                     self.consider(&self.io.loopback.clone(), id, Need::Overdue);
                 }
                 self.consider(&route, id, Need::Overdue);
+                if withholds_failure {
+                    let rails = self.io.rails_holding(Target::Connection(id));
+                    bits(rails).for_each(|rail| self.want(Repair::Cancel, rail));
+                }
             }
         }
     }

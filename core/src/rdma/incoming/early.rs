@@ -204,8 +204,7 @@ impl<P: Platform> Incoming<P> {
         purpose.len = purpose.len.min(span.len());
         let rail = rail_for_copies(link, io);
         io.transmitting |= 1 << rail;
-        let route = io.own_landings.on(rail).unwrap_or(&io.loopback);
-        io.lanes[rail].copy_out(route, packet, span, purpose)
+        io.lanes[rail].copy_out(&io.loopback, packet, span, purpose)
     }
 }
 

@@ -168,7 +168,8 @@ impl<P: Platform> Flushes<P> {
         let purpose = Purpose::of(Kind::Flush, link.id, request);
         let place = self.queue.place(request);
         let span = (place.as_ref().expect("it is unposted")).pin(&mut io.custody);
-        let post = io.lanes[rail].read_back(&io.loopback, &span, &mut packet, purpose);
+        let post =
+            io.lanes[rail].read_back(&io.loopback, (&span, 0, span.len()), &mut packet, purpose);
         Span::release(Some(span), &mut io.custody);
         io.recycle(packet);
         io.transmitting |= 1 << rail;

@@ -20,6 +20,7 @@ pub(super) use self::flush::{Flush, FlushQueue};
 pub(super) use self::receive::Receive;
 pub(super) use self::routing::Acceptance;
 use self::routing::FenceRun;
+use self::tagged::Deferral;
 use self::unconfirmed::Unconfirmed;
 use super::io::Io;
 use super::link::Link;
@@ -57,6 +58,8 @@ pub(super) struct Incoming<P: Platform> {
     held: ArrayVec<Held<P>, EAGER_WINDOW>,
     /// Under SENDRECV, the credit that the sender was last given.
     credited: u64,
+    /// Set while the only open receive has not been posted.
+    deferral: Option<Deferral>,
     /// The engine's count of fences when the sender was last told where to write.
     routed_at: Option<u32>,
     /// Whether the sender is waiting to be told again.
@@ -84,6 +87,7 @@ impl<P: Platform> Incoming<P> {
             eager_taken: 0,
             held: ArrayVec::new(),
             credited: 0,
+            deferral: None,
             routed_at: None,
             asked_for_route: true,
             fence_run: FenceRun::default(),
@@ -135,7 +139,7 @@ impl<P: Platform> Incoming<P> {
         one_of_many: bool,
     ) -> Result<bool, Error> {
         if self.posted - self.oldest == MAX_RECEIVES as u64
-            || !io.slots.has_room_for(group.len(), self.is_idle())
+            || !(io.slots.has_room_to_run_ahead(group.len()) || self.is_idle())
         {
             return rarely(Ok(false));
         }
@@ -152,7 +156,7 @@ impl<P: Platform> Incoming<P> {
                 let wide = len > SMALL_WRITE_BYTES;
                 let is_striped = wide && len >= io.bounds.stripe_bytes_min;
                 let pieces = if is_striped { link.route.rails() } else { 1 };
-                (io.slots).grant(place(link, number, index), pieces as u8, wide)
+                Some((io.slots).grant(place(link, number, index), pieces as u8, wide))
             },
         );
         self.open(link, io, receive);
@@ -180,7 +184,9 @@ impl<P: Platform> Incoming<P> {
     fn credit(&self, io: &Io<P>) -> u64 {
         match io.bounds.protocol {
             Protocol::Rdma => self.eager_credit(io),
-            Protocol::SendRecv => self.posted + io.bounds.unexpected,
+            Protocol::SendRecv => {
+                self.posted - u64::from(self.deferral.is_some()) + io.bounds.unexpected
+            }
         }
     }
 
@@ -328,7 +334,9 @@ impl<P: Platform> Incoming<P> {
             io.lanes[link.route.home()].cancel_fills(link.id);
             return Err(Error::PeerClosed);
         }
-        let advertised = self.advertise(link, io)? && self.extend_credit(link, io)?;
+        let advertised = self.advertise(link, io)?
+            && self.post_deferred(link, io)?
+            && self.extend_credit(link, io)?;
         Ok(advertised & self.post_copies(link, io)? & self.flushes.pump(link, io)?)
     }
 
@@ -344,9 +352,9 @@ impl<P: Platform> Incoming<P> {
         io: &mut Io<P>,
         buffer: Slice<'_, P>,
     ) -> RemoteBuffer {
-        let mut location = Location::default();
+        let mut location = (Location::default(), true);
         if let Some(span) = buffer.pin(1, &mut io.custody) {
-            location = Location::of(span.regions(), span.start());
+            location = (Location::of(span.regions(), span.start()), span.is_host());
             io.exporters += usize::from(self.exports.is_empty());
             if (self.exports.iter()).any(|kept| kept.shares_registration(&span)) {
                 Span::release(Some(span), &mut io.custody);
@@ -378,7 +386,8 @@ impl<P: Platform> Incoming<P> {
     /// Whether the peer has been invited to write anywhere.
     pub(super) fn is_writable(&self, link: &Link<P>, io: &Io<P>) -> bool {
         if io.bounds.protocol == Protocol::SendRecv {
-            return (self.receives.iter().flatten()).any(|receive| receive.unfilled > 0);
+            return self.deferral.is_none()
+                && (self.receives.iter().flatten()).any(|receive| receive.unfilled > 0);
         }
         // A sender that closes in good order has nothing in flight.
         let sender_is_done = link
@@ -406,7 +415,7 @@ impl<P: Platform> Incoming<P> {
             receive.release(io);
             io.receives.put(receive);
         }
-        (self.oldest, self.advertised) = (self.posted, self.posted);
+        (self.oldest, self.advertised, self.deferral) = (self.posted, self.posted, None);
         io.exporters -= usize::from(!self.exports.is_empty());
         for span in self.exports.drain(..) {
             Span::release(Some(span), &mut io.custody);

@@ -39,9 +39,6 @@ pub(super) struct FenceRun {
 impl<P: Platform> Incoming<P> {
     #[cold]
     pub(super) fn send_routing(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
-        if self.routed_at.is_some() && io.platform.now() < io.reroute_at {
-            return Ok(false);
-        }
         let mut routing = Routing {
             from: link.id.0.into(),
             rails: link.route.rails() as u8,
@@ -115,7 +112,7 @@ impl<P: Platform> Incoming<P> {
     /// If none does, one is needed: then this returns true.
     pub(in crate::rdma) fn on_fence(
         &mut self,
-        link: &mut Link<P>,
+        link: &Link<P>,
         io: &Io<P>,
         fence: Fence,
     ) -> Result<bool, Error> {
@@ -124,7 +121,7 @@ impl<P: Platform> Incoming<P> {
             return Err(Error::Protocol("it named a rail that does not exist"));
         }
         let is_needed = fence.epoch.get() >= io.lanes[rail].epoch();
-        if is_needed {
+        if is_needed && fence.has_failed != 0 {
             let run = &mut self.fence_run;
             if run.oldest_receive != self.oldest || io.clock.since(run.last_at) > SOON {
                 run.count = 0;
@@ -135,7 +132,6 @@ impl<P: Platform> Incoming<P> {
             }
         }
         self.asked_for_route |= is_needed || !self.is_routed(io);
-        link.needs_visit = true;
         Ok(is_needed)
     }
 
@@ -145,10 +141,9 @@ impl<P: Platform> Incoming<P> {
         self.routed_at == Some(io.fences)
     }
 
-    /// Whether it may know of any.
-    pub(in crate::rdma) fn is_reachable(&self, io: &Io<P>) -> bool {
-        self.routed_at
-            .is_some_and(|fences| fences >= io.fences_at_abort)
+    /// Whether it may know of any that the engine has had since its count of fences was `fences`.
+    pub(in crate::rdma) fn knows_of(&self, fences: u32) -> bool {
+        self.routed_at.is_some_and(|routed_at| routed_at >= fences)
     }
 
     /// Whether the sender must hear of the next fence.

@@ -2,16 +2,28 @@
 //!
 //! A message that finds none is kept by the rail, so the sender needs credit. That covers every
 //! posted receive, and as many more as the rail keeps gladly.
+//!
+//! A rail takes only so many tagged receives. A connection's first that finds no room is deferred
+//! until the sender announces its message, so that those that wait cannot shut out one that need not.
 
-use super::{Incoming, place};
+use super::{Incoming, Receive, place, ring};
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::rdma::io::Io;
-use crate::rdma::lane::{Kind, Purpose};
+use crate::rdma::lane::{Kind, Purpose, Rank};
 use crate::rdma::link::Link;
 use crate::rdma::memory::Slice;
-use crate::rdma::wire::Credit;
+use crate::rdma::wire::{Announce, Credit, Deferred};
 use crate::rdma::{Error, MAX_RECEIVES, Protocol, RequestId, rarely};
+
+/// How far a deferred receive is from being posted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Deferral {
+    /// The sender has yet to be told of it.
+    Untold,
+    Told,
+    Announced,
+}
 
 impl<P: Platform> Incoming<P> {
     /// Starts a receive as `request`, or returns false if it must be offered again later.
@@ -24,30 +36,56 @@ impl<P: Platform> Incoming<P> {
         buffer: Slice<'_, P>,
     ) -> Result<bool, Error> {
         let number = self.posted;
-        if number - self.oldest == MAX_RECEIVES as u64 {
+        if number - self.oldest == MAX_RECEIVES as u64 || self.deferral.is_some() {
             return rarely(Ok(false));
         }
         let Some(mut receive) = io.receives.take() else {
             return rarely(Ok(false));
         };
         receive.start(request, &[(buffer, 0)], io, |_, _, _| None);
-        let turn = (link.id.tag(number), self.is_idle());
-        let purpose = Purpose::filling(Kind::Fill, link.id, place(link, number, 0), 0);
-        let span = receive.buffers[0].span.as_ref();
-        let post = io.post_tagged(
-            link.route.home(),
-            span,
-            #[inline(always)]
-            |lane, payload| lane.receive_tagged(payload, turn, purpose),
-        );
-        if !matches!(post, Ok(Post::Accepted)) {
-            receive.release(io);
-            io.receives.put(receive);
-            return rarely(post.map(|_| false));
+        let rank = if self.is_idle() {
+            Rank::First
+        } else {
+            Rank::Ahead
+        };
+        match post(link, io, &receive, number, rank) {
+            Ok(Post::Accepted) => {}
+            Ok(Post::Refused) if rank == Rank::First => {
+                (self.deferral, link.needs_visit) = rarely((Some(Deferral::Untold), true));
+            }
+            post => {
+                receive.release(io);
+                io.receives.put(receive);
+                return rarely(post.map(|_| false));
+            }
         }
         self.advertised = self.open(link, io, receive) + 1;
         link.needs_visit |= !self.extend_credit(link, io)? || link.peer_finished.is_some();
         Ok(true)
+    }
+
+    pub(in crate::rdma) fn on_announce(&mut self, link: &mut Link<P>, announce: Announce) {
+        if self.deferral.is_some() && announce.number.get() == self.oldest {
+            (self.deferral, link.needs_visit) = (Some(Deferral::Announced), true);
+        }
+    }
+
+    /// Moves a deferred receive on, and returns whether it owes the rail nothing for now.
+    pub(super) fn post_deferred(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
+        let (number, Some(deferral)) = (self.oldest, self.deferral) else {
+            return Ok(true);
+        };
+        // A sender that has closed announces nothing, and may have sent it.
+        if deferral == Deferral::Announced || link.peer_finished.is_some() {
+            let receive = self.receives[ring(number)].as_ref().expect("it is open");
+            let is_posted = post(link, io, receive, number, Rank::Announced)? == Post::Accepted;
+            self.deferral = (!is_posted).then_some(Deferral::Announced);
+            return Ok(is_posted);
+        }
+        let number = number.into();
+        let is_told = deferral == Deferral::Told || link.notify(io, &Deferred { number })?;
+        self.deferral = Some(if is_told { Deferral::Told } else { deferral });
+        Ok(is_told)
     }
 
     /// Tells the sender of its credit once half the lead is used up, which is before any posted
@@ -72,4 +110,21 @@ impl<P: Platform> Incoming<P> {
         }
         Ok(sent)
     }
+}
+
+#[inline(always)]
+fn post<P: Platform>(
+    link: &Link<P>,
+    io: &mut Io<P>,
+    receive: &Receive<P>,
+    number: u64,
+    rank: Rank,
+) -> Result<Post, Error> {
+    let purpose = Purpose::filling(Kind::Fill, link.id, place(link, number, 0), 0);
+    io.post_tagged(
+        link.route.home(),
+        receive.buffers[0].span.as_ref(),
+        #[inline(always)]
+        |lane, payload| lane.receive_tagged(payload, (link.id.tag(number), rank), purpose),
+    )
 }

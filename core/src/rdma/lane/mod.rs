@@ -3,14 +3,13 @@
 //! # Access rules
 //!
 //! 1. An operation's packet, route and hold on the user's memory are in `operations` from when the
-//!    rail accepts it, until its end has been polled or the rail has been closed. It lets go of
-//!    its hold sooner only if the rail [allows that](Rail::is_offloaded), or it is a copy that
-//!    is fenced off.
+//!    rail accepts it, until its end has been polled, or the rail has cancelled it or been closed.
 //! 2. A token is in one of the free lists exactly while its operation is [`Kind::None`].
 //! 3. A lane is given only packets, spans and routes of its own engine, so region and path number
-//!    `index` belong to its rail. Connections check the user's slices with `check_engine`.
+//!    `index` belong to its rail. Connections check the user's slices with `check_for`.
 #![allow(unsafe_code)]
 
+mod cancel;
 mod loopback;
 mod overdue;
 mod polling;
@@ -19,21 +18,21 @@ mod purpose;
 mod share;
 mod tagged;
 
-use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::mem;
 
+pub(super) use self::cancel::Target;
 use self::polling::Batch;
 pub(super) use self::polling::{Casualty, Done, Event, Trouble};
 pub(super) use self::purpose::{Kind, Purpose};
-pub(super) use self::tagged::Payload;
+pub(super) use self::tagged::{Payload, Rank};
 use super::memory::Span;
 use super::packet::Packet;
 use super::pinned::{Custody, Hold};
 use super::route::Route;
 use super::wire::{ConnectionId, PACKET_BYTES};
 use super::{Error, Protocol, rarely};
-use crate::platform::{DirectoryOf, Platform, RailOf, RegionOf};
+use crate::platform::{PeerOf, Platform, RailOf, RegionOf};
 use crate::rail::{Address, Confirm, Limits, Local, Post, Rail, Remote, TaggedLimits, Token};
 use crate::sync::FallibleArc;
 
@@ -41,11 +40,31 @@ struct Operation<P: Platform> {
     purpose: Purpose,
     /// How many ticks it has been in flight.
     age: u8,
+    /// Whether the rail has [cancelled](cancel) it, and may yet report it.
+    is_cancelled: bool,
     packet: Option<Packet<P>>,
     hold: Option<Hold<P>>,
     /// Kept when the operation ends: the token's next one most likely takes the same route.
     route: Option<FallibleArc<Route<P>>>,
 }
+
+impl<P: Platform> Operation<P> {
+    const UNUSED: Self = Self {
+        purpose: Purpose::NONE,
+        age: 0,
+        is_cancelled: false,
+        packet: None,
+        hold: None,
+        route: None,
+    };
+}
+
+/// How many receives a rail posts before it has peers.
+const RECEIVES_MIN: usize = 64;
+
+/// How many more an engine posts for each peer, over all its rails: NCCL's window on a connection.
+/// A message that finds none waits out the NIC's back-off, and a late rank takes none for a while.
+const RECEIVES_PER_PEER: usize = 8;
 
 pub(super) struct Lane<P: Platform> {
     /// Declared first, so that it is closed before `operations` let go of their memory.
@@ -60,7 +79,8 @@ pub(super) struct Lane<P: Platform> {
     /// Whether it has no landing endpoint just now.
     sealed: bool,
     /// By token: probes, other transmits, receives and tagged receives, in that order.
-    operations: Box<[Operation<P>]>,
+    /// It has capacity for all, and gets those of receives as they are needed.
+    operations: Vec<Operation<P>>,
     /// Probes have tokens of their own, so that a busy rail does not look dead.
     probes: usize,
     free_probes: Vec<Token>,
@@ -80,16 +100,26 @@ pub(super) struct Lane<P: Platform> {
 
 impl<P: Platform> Lane<P> {
     pub(super) fn new(rail: RailOf<P>, index: usize, protocol: Protocol) -> Self {
-        let offered = rail.limits();
+        let (offered, tagged) = (rail.limits(), tagged::limits(&rail, protocol));
+        // The tokens of tagged receives leave no room for more of the others.
+        let receives_max = if tagged.receives > 0 {
+            RECEIVES_MIN
+        } else {
+            4096
+        };
         let limits = Limits {
             transmits: offered.transmits.min(4096),
-            receives: offered.receives.min(256),
+            receives: offered.receives.min(receives_max),
             ..offered
         };
-        let tagged = tagged::limits(&rail, protocol);
         let (transmits, probes) = (limits.transmits as u16, (limits.transmits / 6).min(128));
-        let untagged = transmits + limits.receives as u16;
+        let untagged = transmits + limits.receives.min(RECEIVES_MIN) as u16;
         let all = untagged + tagged.receives as u16;
+        let mut operations =
+            Vec::with_capacity(limits.transmits + limits.receives + tagged.receives);
+        operations.resize_with(all.into(), || Operation::UNUSED);
+        let mut free_receives = Vec::with_capacity(limits.receives);
+        free_receives.extend((transmits..untagged).rev().map(Token));
         Self {
             rail,
             index,
@@ -101,15 +131,7 @@ impl<P: Platform> Lane<P> {
             probes,
             free_probes: (0..probes as u16).rev().map(Token).collect(),
             transmits_awaited_max: limits.transmits - probes,
-            operations: (0..all)
-                .map(|_| Operation {
-                    purpose: Purpose::NONE,
-                    age: 0,
-                    packet: None,
-                    hold: None,
-                    route: None,
-                })
-                .collect(),
+            operations,
             first_routed_token: usize::MAX,
             routed_tokens: 0,
             batch: Batch::new(),
@@ -117,13 +139,28 @@ impl<P: Platform> Lane<P> {
             custody: unsafe { Custody::new() },
             reserve: share::reserve(limits.transmits - probes, protocol),
             free_transmits: (probes as u16..transmits).rev().map(Token).collect(),
-            free_receives: (transmits..untagged).rev().map(Token).collect(),
+            free_receives,
             free_fills: (untagged..all).rev().map(Token).collect(),
         }
     }
 
     pub(super) fn limits(&self) -> &Limits {
         &self.limits
+    }
+
+    /// How many receives it keeps posted.
+    pub(super) fn receives(&self) -> usize {
+        let others = self.limits.transmits + self.tagged.receives;
+        self.operations.len().saturating_sub(others)
+    }
+
+    /// Keeps its share of receives posted for so many `peers`, who have so many `rails` to use.
+    pub(super) fn expect_peers(&mut self, peers: usize, rails: usize) {
+        let wanted = RECEIVES_MIN + RECEIVES_PER_PEER * peers / rails;
+        while self.receives() < wanted.min(self.limits.receives) {
+            self.free_receives.push(Token(self.operations.len() as u16));
+            self.operations.push(Operation::UNUSED);
+        }
     }
 
     /// The stable endpoint, the landing endpoint, and how often the latter has been replaced.
@@ -140,8 +177,8 @@ impl<P: Platform> Lane<P> {
         self.rail.confirms_at_a_cost()
     }
 
-    pub(super) fn directory(&self) -> DirectoryOf<P> {
-        self.rail.directory()
+    pub(super) fn resolves_concurrently(&self) -> bool {
+        self.rail.resolves_concurrently()
     }
 
     pub(super) fn can_fence(&self) -> bool {
@@ -295,6 +332,41 @@ impl<P: Platform> Lane<P> {
         Ok(post)
     }
 
+    /// Reads `len` bytes of `source` into `packet` through the peer's landing endpoint.
+    pub(super) fn read_packet(
+        &mut self,
+        route: &FallibleArc<Route<P>>,
+        (source, len): (Remote, u32),
+        packet: &mut Option<Packet<P>>,
+        purpose: Purpose,
+    ) -> Result<Post, Error> {
+        let from = route.landing(self.index)?;
+        let token = self.read_into_packet(route, (from, source, len), packet, purpose)?;
+        Ok(token.map_or(Post::Refused, |_| Post::Accepted))
+    }
+
+    /// Returns the read's token, if the rail accepted it. `from` is an endpoint of `route`.
+    fn read_into_packet(
+        &mut self,
+        route: &FallibleArc<Route<P>>,
+        (from, source, len): (&PeerOf<P>, Remote, u32),
+        packet: &mut Option<Packet<P>>,
+        purpose: Purpose,
+    ) -> Result<Option<Token>, Error> {
+        let (Some(token), Some(buffer)) = (self.token_for(route), &*packet) else {
+            return Ok(None);
+        };
+        let buffer = local::<P>(buffer, self.index, len as usize);
+        // SAFETY: rules 1 to 3.
+        let post = unsafe { self.rail.post_read(from, buffer, source, token) }
+            .map_err(Error::on_rail(self.index))?;
+        if post == Post::Refused {
+            return Ok(None);
+        }
+        self.begin(token, purpose, route).packet = packet.take();
+        Ok(Some(token))
+    }
+
     /// Records a transmit that the rail accepted with `token`, the last of the free ones.
     #[inline(always)]
     fn begin(
@@ -319,7 +391,7 @@ impl<P: Platform> Lane<P> {
             self.reroute(token, route);
         }
         let operation = &mut self.operations[usize::from(token.0)];
-        (operation.purpose, operation.age) = (purpose, 0);
+        (operation.purpose, operation.age, operation.is_cancelled) = (purpose, 0, false);
         operation
     }
 
@@ -374,12 +446,12 @@ impl<P: Platform> Lane<P> {
         Ok(true)
     }
 
-    /// Closes the rail, which is also a fence, and returns what was in flight.
-    pub(super) fn close(&mut self) -> impl Iterator<Item = Casualty<P>> + use<P> {
+    /// Closes the rail, and returns the packets that were in flight.
+    pub(super) fn close(&mut self) -> impl Iterator<Item = Packet<P>> + use<P> {
         self.rail.close();
         (self.limits.transmits, self.limits.receives) = (0, 0);
         (self.transmits_awaited_max, self.routed_tokens) = (0, 0);
-        (self.sealed, self.epoch) = (true, self.epoch.wrapping_add(1));
+        self.sealed = true;
         for free in [
             &mut self.free_probes,
             &mut self.free_transmits,
@@ -391,21 +463,7 @@ impl<P: Platform> Lane<P> {
         for operation in &mut self.operations {
             self.custody.release(operation.hold.take());
         }
-        let operations = mem::take(&mut self.operations).into_iter();
-        operations
-            .filter(|operation| operation.purpose.kind != Kind::None)
-            .map(
-                |Operation {
-                     purpose,
-                     packet,
-                     route,
-                     ..
-                 }| Casualty {
-                    purpose,
-                    packet,
-                    route,
-                },
-            )
+        (mem::take(&mut self.operations).into_iter()).filter_map(|operation| operation.packet)
     }
 }
 

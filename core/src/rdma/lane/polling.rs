@@ -61,6 +61,8 @@ pub(in crate::rdma) struct Casualty<P: Platform> {
 pub(in crate::rdma) enum Trouble<P: Platform> {
     /// One of our operations failed.
     Failed(Casualty<P>, RailError),
+    /// One that was cancelled has ended.
+    Cancelled(Casualty<P>),
     /// One failed, and still has its memory.
     Unfinished(Casualty<P>, RailError),
     /// A tagged receive was too short.
@@ -89,6 +91,9 @@ impl<P: Platform> Lane<P> {
     #[cold]
     fn diagnose(&mut self, failure: Failure) -> Trouble<P> {
         match failure {
+            Failure::Operation(token, _) if self.is_cancelled(token) => {
+                Trouble::Cancelled(self.casualty(token))
+            }
             Failure::Operation(token, cause) => Trouble::Failed(self.casualty(token), cause),
             Failure::Overflowed(token) => Trouble::Overflowed(self.casualty(token)),
             Failure::Unfinished(token, cause) => Trouble::Unfinished(self.abandon(token), cause),
@@ -97,7 +102,7 @@ impl<P: Platform> Lane<P> {
         }
     }
 
-    fn casualty(&mut self, token: Token) -> Casualty<P> {
+    pub(super) fn casualty(&mut self, token: Token) -> Casualty<P> {
         let ((purpose, packet), route) = (self.end(token), self.route_of(token).cloned());
         Casualty {
             purpose,

@@ -56,7 +56,7 @@ impl<P: Platform> Lane<P> {
         may_write: bool,
     ) -> Option<Post> {
         // A rail that can carry nothing for this peer must not answer.
-        if self.is_clogged_for(route) || self.operations.is_empty() {
+        if self.is_clogged_for(route) {
             return Some(Post::Refused);
         }
         // When a crowd is silent, the last token finds out whether that is our own NIC's doing.
@@ -94,9 +94,8 @@ impl<P: Platform> Lane<P> {
 
     /// What is known of the host of a peer that answers no probe, or that has had none.
     pub(in crate::rdma) fn sound(&mut self, route: &Route<P>, was_probed: bool) -> Sounding {
-        let is_closed = self.operations.is_empty();
         let nic_would_answer = self.rail.is_offloaded() && route.beacon(self.index).is_some();
-        if is_closed || (nic_would_answer && was_probed) {
+        if nic_would_answer && was_probed {
             return Sounding::Silent;
         }
         self.rail.sound(route.stable(self.index))

@@ -14,7 +14,7 @@ pub(in crate::rdma) enum Kind {
     Fill,
     /// A message, or if `piece` is 1 a write, that tests a path. `len` is its token.
     Probe,
-    /// It has been given up, and its end means nothing.
+    /// It has been given up, and its end means nothing. `piece` is 1 if it is a write or a read.
     Abandoned,
     /// An advertisement. If an eager message has filled its receive, that may be reported done
     /// already, while the sender still waits for this.
@@ -29,8 +29,11 @@ pub(in crate::rdma) enum Kind {
     Greeting,
     /// One piece of a send or a write.
     Piece,
-    /// One piece of a read. Its bytes land here, where no fence stops them, so it is never given up.
+    /// One piece of a read. Its bytes land here, where no fence stops them, so it must be cancelled
+    /// before it is done again.
     Fetch,
+    /// Reads back a few bytes of a one-sided piece, which makes it visible to the GPU that got it.
+    Readback,
     /// One rail's read for a flush.
     Flush,
     /// Tells a listener that we have other terms.
@@ -124,6 +127,15 @@ impl Purpose {
             piece: place.buffer,
             len,
             ..Self::of(kind, connection, RequestId(place.receive))
+        }
+    }
+
+    /// Whether it is a write or a read, rather than a message.
+    pub(super) fn is_rma(&self) -> bool {
+        match self.kind {
+            Kind::Piece | Kind::Fetch | Kind::Readback | Kind::Flush | Kind::Copy => true,
+            Kind::Probe | Kind::Abandoned => self.piece == 1,
+            _ => false,
         }
     }
 

@@ -31,6 +31,16 @@ pub(super) fn limits(rail: &impl Rail, protocol: Protocol) -> TaggedLimits {
     }
 }
 
+/// How soon a tagged receive is likely to end, and so how few free tokens it may leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::rdma) enum Rank {
+    /// Its connection has an older one open.
+    Ahead,
+    First,
+    /// Its message is on its way.
+    Announced,
+}
+
 /// The local side of a tagged operation.
 pub(in crate::rdma) enum Payload<'a, P: Platform> {
     User(&'a Span<P>),
@@ -98,11 +108,15 @@ impl<P: Platform> Lane<P> {
     pub(in crate::rdma) fn receive_tagged(
         &mut self,
         payload: Payload<'_, P>,
-        (tag, first): (u64, bool),
+        (tag, rank): (u64, Rank),
         purpose: Purpose,
     ) -> Result<Post, Error> {
         debug_assert!(purpose.kind == Kind::Fill, "its token would be misfiled");
-        let reserve = if first { 0 } else { self.tagged.receives / 4 };
+        let reserve = match rank {
+            Rank::Ahead => self.tagged.receives / 4,
+            Rank::First => self.tagged.receives.div_ceil(16),
+            Rank::Announced => 0,
+        };
         let (Some(token), Some(buffer)) =
             (spare(&self.free_fills, reserve), payload.on(self.index))
         else {

@@ -13,7 +13,7 @@ struct Row {
     receive: u64,
     /// The buffers that were written in full.
     placed: u8,
-    /// The buffers whose immediates may have been lost.
+    /// The buffers whose immediates may have been lost, or that get none.
     doubted: u8,
     sizes: [u32; MAX_GROUP],
 }
@@ -56,6 +56,12 @@ impl Ledger {
         row.placed |= 1 << target.buffer;
         row.sizes[target.buffer] = size;
         row.doubted >> target.buffer & 1 == 1
+    }
+
+    /// Notes that a buffer of the newest receive gets no immediates.
+    pub(super) fn doubt_one(&mut self, target: Target) {
+        self.rows[target.receive as usize % MAX_RECEIVES].doubted |= 1 << target.buffer;
+        self.has_doubts = true;
     }
 
     /// Doubts every buffer that was not complete at a fence.

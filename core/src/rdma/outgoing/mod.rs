@@ -31,7 +31,7 @@ use super::link::Link;
 use super::memory::Slice;
 use super::packet::Packet;
 use super::pinned::Pinned;
-use super::wire::{Advert, Eager};
+use super::wire::{Advert, Eager, Ticket};
 use super::{EAGER_WINDOW, Error, MAX_RECEIVES, MAX_SENDS, RequestId, Step, rarely, remove};
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
@@ -73,6 +73,8 @@ pub(super) struct Outgoing<P: Platform> {
     eager_sent: u64,
     /// Eager messages, or under SENDRECV all, may be sent while their number is below this.
     credit: u64,
+    /// Under SENDRECV, a receive that waits for its message to be announced.
+    deferred: Option<u64>,
     /// How many fences the route is up to date with, and the most that an advertisement spoke of.
     fences_routed: u32,
     fences_heard_of: u32,
@@ -100,6 +102,7 @@ impl<P: Platform> Outgoing<P> {
             unmatched: ArrayVec::new(),
             eager_sent: 0,
             credit: 0,
+            deferred: None,
             fences_routed: 0,
             fences_heard_of: 0,
             secret: None,
@@ -152,16 +155,12 @@ impl<P: Platform> Outgoing<P> {
         let Some(mut send) = io.sends.take() else {
             return rarely(Ok(false));
         };
-        send.start_matched(
-            link,
-            io,
-            data,
-            Target {
-                receive: self.matched,
-                buffer,
-            },
-            offer,
-        );
+        let receive = self.matched;
+        let target = Target { receive, buffer };
+        send.start_matched(link, io, data, target, offer);
+        if offer.slot == Ticket::NO_SLOT {
+            rarely(&mut self.ledger).doubt_one(target);
+        }
         self.launch(link, io, request, send)?;
         self.use_up(link, io, buffer);
         Ok(true)
@@ -357,6 +356,10 @@ impl<P: Platform> Outgoing<P> {
         piece: u8,
     ) {
         if let Some(send) = &mut self.sends[request.index()] {
+            if send.unflushed != 0 && rarely(&mut **send).start_readback(piece) {
+                link.needs_visit = true;
+                return self.requeue(request);
+            }
             send.unplaced &= !(1 << piece);
             if io.observer.follows_piece_of(send.size) && send.has_pieces() {
                 (io.observer).note_part(link, Step::PieceDone, send.part(piece));
@@ -370,14 +373,12 @@ impl<P: Platform> Outgoing<P> {
         let Some(mut send) = self.sends[request.index()].take_if(|send| send.is_finished()) else {
             return;
         };
-        // Before the owner hears of it, so that deregistering at once is no abort.
-        if send.was_troubled {
-            for lane in rarely(&mut io.lanes) {
-                lane.note_done(link.id, request);
-            }
-        }
-        if let Some(target) = send.release(io) {
-            link.needs_visit |= self.ledger.record(target, send.size);
+        if let Some(target) = send.release(io)
+            && self.ledger.record(target, send.size)
+        {
+            // Now, as the owner may make no more calls. After a refusal or an error, a visit tries again.
+            let notified = rarely(&mut self.ledger).notify(|landed| link.notify(io, landed));
+            link.needs_visit |= notified != Ok(true);
         }
         io.observer.send_done(link, send.stub, send.size);
         link.board
@@ -400,7 +401,12 @@ impl<P: Platform> Outgoing<P> {
             }
             return Ok(true);
         }
-        let notified = self.notify(link, io)? & self.post_bundle(link, io)?;
+        // Until a probe gets through, each write would only fail, and cost the receiver a fence.
+        if !link.route.is_open() {
+            return Ok(false);
+        }
+        let notified =
+            self.notify(link, io)? & self.post_bundle(link, io)? & self.announce(link, io)?;
         if !self.has_current_route() {
             return Ok(notified && self.refused.is_empty());
         }

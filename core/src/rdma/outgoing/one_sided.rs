@@ -73,6 +73,27 @@ impl<P: Platform> OneSided<P> {
         }
     }
 
+    /// Reads `len` bytes from `offset` in its destination, which for a write is `remote`, on `rail`.
+    pub(super) fn read_back(
+        &self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        rail: usize,
+        (offset, len): (u32, u32),
+        remote: Remote,
+        purpose: Purpose,
+    ) -> Result<Post, Error> {
+        let (mut packet, lane) = (io.packets.take(), &mut io.lanes[rail]);
+        let post = match self {
+            Self::Read(span) => {
+                lane.read_back(&io.loopback, (span, offset, len), &mut packet, purpose)
+            }
+            _ => lane.read_packet(&link.route, (remote, len), &mut packet, purpose),
+        };
+        io.recycle(packet);
+        post
+    }
+
     #[cold]
     pub(super) fn release(self, io: &mut Io<P>) {
         match self {
@@ -95,12 +116,13 @@ impl<P: Platform> Outgoing<P> {
     }
 
     /// Starts what `operation` makes as `request`, or returns false if it must be offered again.
+    /// With its `remote` side comes whether that is host memory.
     pub(in crate::rdma) fn start_one_sided(
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
         request: RequestId,
-        remote: Location,
+        remote: (Location, bool),
         operation: impl FnOnce(&mut Io<P>) -> Option<OneSided<P>>,
     ) -> Result<bool, Error> {
         if link.peer_finished.is_some() {

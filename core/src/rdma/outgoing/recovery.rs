@@ -21,7 +21,9 @@ pub(super) struct Recovery {
     frozen: u8,
     /// Those of them that the receiver has been told of.
     reported: u8,
-    /// Why the first piece froze.
+    /// Those of them where a write has failed, rather than been cancelled.
+    failed: u8,
+    /// Why the first of those did.
     cause: Option<Error>,
 }
 
@@ -31,29 +33,31 @@ impl<P: Platform> Outgoing<P> {
         self.recovery.cause
     }
 
+    /// A piece of a send has not been placed, because of a `fault` or else a cancel.
     pub(in crate::rdma) fn on_write_failed(
         &mut self,
         link: &mut Link<P>,
         io: &mut Io<P>,
-        request: RequestId,
-        index: u8,
-        error: Error,
+        (request, index): (RequestId, u8),
+        fault: Option<Error>,
     ) {
         let Some(send) = &mut self.sends[request.index()] else {
             return;
         };
-        send.was_troubled = true;
         let received = send.was_received(link);
         let (Piece { rail, epoch, .. }, bit) = (send.pieces[usize::from(index)], 1 << index);
         if received || send.confirmed & bit != 0 {
             return self.on_placed(link, io, request, index);
         }
+        send.unflushed |= send.reading_back & bit;
+        send.reading_back &= !bit;
         io.observer.rails[rail].retries += 1;
         (io.observer).note_part(link, Step::PieceFailed, send.part(index));
         if epoch == link.route.epoch(rail) {
             send.frozen |= bit;
             self.recovery.frozen |= 1 << rail;
-            self.recovery.cause.get_or_insert(error);
+            self.recovery.failed |= u8::from(fault.is_some()) << rail;
+            self.recovery.cause = self.recovery.cause.or(fault);
         } else {
             // That endpoint's fence has been reported, and this piece was not among the arrived.
             send.unposted |= bit;
@@ -71,13 +75,16 @@ impl<P: Platform> Outgoing<P> {
         rail: usize,
         request: RequestId,
     ) -> bool {
-        let received = self.sends[request.index()]
-            .as_ref()
-            .is_some_and(|send| send.was_received(link));
+        let received = self.was_received(link, request);
         if received {
             self.on_carried(link, io, rail, request);
         }
         received
+    }
+
+    /// Whether its receiver closed with that send complete.
+    pub(in crate::rdma) fn was_received(&self, link: &Link<P>, request: RequestId) -> bool {
+        (self.sends[request.index()].as_ref()).is_some_and(|send| send.was_received(link))
     }
 
     /// All that a receiver may yet need to hear from a sender that is closing.
@@ -150,11 +157,12 @@ impl<P: Platform> Outgoing<P> {
         self.recovery = Recovery {
             frozen,
             reported: 0,
+            failed: self.recovery.failed & frozen,
             cause: self.recovery.cause.filter(|_| frozen != 0),
         };
     }
 
-    fn requeue(&mut self, request: RequestId) {
+    pub(super) fn requeue(&mut self, request: RequestId) {
         if !self.refused.contains(&request) {
             self.refused.push_back(request);
         }
@@ -163,7 +171,10 @@ impl<P: Platform> Outgoing<P> {
     /// Reports failed writes, and writes that landed unseen. Returns whether nothing is left.
     pub(super) fn notify(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
         let Recovery {
-            frozen, reported, ..
+            frozen,
+            reported,
+            failed,
+            ..
         } = self.recovery;
         for rail in bits(frozen & !reported) {
             if !link.notify(
@@ -171,6 +182,7 @@ impl<P: Platform> Outgoing<P> {
                 &Fence {
                     rail: rail as u8,
                     epoch: link.route.epoch(rail).into(),
+                    has_failed: failed >> rail & 1,
                 },
             )? {
                 return Ok(false);

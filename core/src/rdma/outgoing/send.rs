@@ -2,7 +2,7 @@
 
 use super::one_sided::OneSided;
 use crate::platform::Platform;
-use crate::rail::{MAX_RAILS, Post, Remote};
+use crate::rail::{MAX_RAILS, Post};
 use crate::rdma::io::Io;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::link::Link;
@@ -10,7 +10,7 @@ use crate::rdma::memory::{Slice, Span};
 use crate::rdma::observer::{Edge, Part, Stub};
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::wire::{Immediate, Landed, Offer, Receipt, Ticket};
-use crate::rdma::{Error, RequestId, SMALL_WRITE_BYTES, Step, bits, rarely};
+use crate::rdma::{Error, FLUSH_BYTES, RequestId, SMALL_WRITE_BYTES, Step, bits, rarely};
 use crate::scheduler::{Choice, Stripe, Transfer};
 
 /// The buffer that a send was matched with.
@@ -47,8 +47,10 @@ pub(in crate::rdma) struct Send<P: Platform> {
     pub(super) frozen: u8,
     /// The receiver has said that these arrived: however their writes end, they are placed.
     pub(super) confirmed: u8,
-    /// Whether any write of it has failed or been abandoned.
-    pub(super) was_troubled: bool,
+    /// Of a one-sided operation into GPU memory: these must be read back once they have landed.
+    pub(super) unflushed: u8,
+    /// These have landed, and their next post is that read.
+    pub(super) reading_back: u8,
     /// The send before it in its bundle, until that has arrived.
     pub(super) bundled_after: Option<RequestId>,
     /// The user's bytes, kept while any is in flight or may have to be written again.
@@ -72,7 +74,8 @@ impl<P: Platform> Default for Send<P> {
             unposted: 0,
             frozen: 0,
             confirmed: 0,
-            was_troubled: false,
+            unflushed: 0,
+            reading_back: 0,
             bundled_after: None,
             source: None,
             ticket: Ticket::default(),
@@ -143,13 +146,14 @@ impl<P: Platform> Send<P> {
         link: &Link<P>,
         io: &mut Io<P>,
         operation: OneSided<P>,
-        remote: Location,
+        (remote, is_remote_host): (Location, bool),
     ) {
-        let destination = match &operation {
-            OneSided::Read(into) => into.start() as u32,
-            _ => remote.phase.into(),
+        let (destination, is_host) = match &operation {
+            OneSided::Read(into) => (into.start() as u32, into.is_host()),
+            _ => (remote.phase.into(), is_remote_host),
         };
         self.cut(link, io, operation.len(), destination, MAX_RAILS);
+        self.unflushed = if is_host { 0 } else { self.unplaced };
         (self.target, self.one_sided, self.remote) = (None, Some(operation), remote);
     }
 
@@ -207,7 +211,21 @@ impl<P: Platform> Send<P> {
     fn reset(&mut self, pieces: u8) {
         let all = (1 << pieces) - 1;
         (self.last_piece, self.unplaced, self.unposted) = (pieces - 1, all, all);
-        (self.frozen, self.confirmed, self.was_troubled) = (0, 0, false);
+        (
+            self.frozen,
+            self.confirmed,
+            self.unflushed,
+            self.reading_back,
+        ) = (0, 0, 0, 0);
+    }
+
+    /// Returns whether `piece`, which has landed, has yet to be read back.
+    pub(super) fn start_readback(&mut self, piece: u8) -> bool {
+        let bit = self.unflushed & 1 << piece;
+        self.unflushed &= !bit;
+        self.reading_back |= bit;
+        self.unposted |= bit;
+        bit != 0
     }
 
     /// As [`post`](Self::post), for a send that has just started.
@@ -234,9 +252,47 @@ impl<P: Platform> Send<P> {
         request: RequestId,
     ) -> Result<bool, Error> {
         for index in bits(self.unposted) {
-            self.post_piece(link, io, request, index % MAX_RAILS)?;
+            match self.reading_back >> index & 1 {
+                0 => _ = self.post_piece(link, io, request, index % MAX_RAILS)?,
+                _ => self.post_readback(link, io, request, index % MAX_RAILS)?,
+            }
         }
         Ok(self.unposted == 0)
+    }
+
+    /// A completion can be seen before its data is visible to a GPU, but a read through the same
+    /// NIC cannot pass that data. If that rail is out of use, the piece is done again on another.
+    #[cold]
+    fn post_readback(
+        &mut self,
+        link: &Link<P>,
+        io: &mut Io<P>,
+        request: RequestId,
+        index: usize,
+    ) -> Result<(), Error> {
+        let (
+            Piece {
+                rail, offset, len, ..
+            },
+            bit,
+        ) = (self.pieces[index], 1 << index);
+        if link.route.writable_for(rail) != rail {
+            self.reading_back &= !bit;
+            self.unflushed |= bit;
+            return self.post_piece(link, io, request, index).map(drop);
+        }
+        let purpose = Purpose {
+            piece: index as u8,
+            ..Purpose::of(Kind::Readback, link.id, request)
+        };
+        let operation = self.one_sided.as_ref().expect("only those are read back");
+        let (part, remote) = ((offset, len.min(FLUSH_BYTES)), self.remote.at(rail, offset));
+        if operation.read_back(link, io, rail, part, remote, purpose)? == Post::Accepted {
+            self.pieces[index].epoch = link.route.epoch(rail);
+            self.unposted &= !bit;
+            io.transmitting |= 1 << rail;
+        }
+        Ok(())
     }
 
     /// Returns whether a rail took it.
@@ -253,10 +309,7 @@ impl<P: Platform> Send<P> {
         } = self.pieces[index];
         let (piece, rail) = (index as u8, link.route.writable_for(rail) % MAX_RAILS);
         // Closures, so that only the rare branch puts them in memory.
-        let remote = || Remote {
-            address: self.remote.address.get().wrapping_add(offset.into()),
-            key: self.remote.keys[rail].get(),
-        };
+        let remote = || self.remote.at(rail, offset);
         let purpose = || Purpose {
             piece,
             len,
@@ -272,7 +325,7 @@ impl<P: Platform> Send<P> {
                 &link.route,
                 (source, offset),
                 remote(),
-                Some(immediate.to_bits()),
+                (self.ticket.slot != Ticket::NO_SLOT).then(|| immediate.to_bits()),
                 purpose(),
             )?
         } else if let Some(operation) = &self.one_sided {

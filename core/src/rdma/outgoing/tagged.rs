@@ -11,7 +11,7 @@ use crate::rdma::io::Io;
 use crate::rdma::lane::Purpose;
 use crate::rdma::link::Link;
 use crate::rdma::memory::{Slice, Span};
-use crate::rdma::wire::{ConnectionId, Credit};
+use crate::rdma::wire::{Announce, ConnectionId, Credit, Deferred};
 use crate::rdma::{Error, Protocol, RequestId, rarely};
 
 impl<P: Platform> Outgoing<P> {
@@ -27,6 +27,7 @@ impl<P: Platform> Outgoing<P> {
         if link.peer_finished.is_some() {
             return rarely(Err(Error::PeerClosed));
         }
+        link.needs_visit |= self.deferred.is_some();
         if self.matched >= self.credit {
             return Ok(false);
         }
@@ -61,6 +62,26 @@ impl<P: Platform> Outgoing<P> {
     /// Credits may overtake each other.
     pub(in crate::rdma) fn on_credit(&mut self, credit: Credit) {
         self.credit = self.credit.max(credit.limit.get());
+    }
+
+    pub(in crate::rdma) fn on_deferred(&mut self, link: &mut Link<P>, deferred: Deferred) {
+        self.deferred = self.deferred.max(Some(deferred.number.get()));
+        link.needs_visit = true;
+    }
+
+    /// Announces the message of a deferred receive, if there is one. Returns whether nothing is left.
+    pub(super) fn announce(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
+        let Some(number) = self.deferred.filter(|&it| it < self.sends_offered()) else {
+            return Ok(true);
+        };
+        let is_told = link.notify(
+            io,
+            &Announce {
+                number: number.into(),
+            },
+        )?;
+        self.deferred.take_if(|_| is_told);
+        Ok(is_told)
     }
 
     /// Whether a message is in flight that the receiver closed without.

@@ -39,6 +39,11 @@ impl<P: Platform> Outgoing<P> {
         });
     }
 
+    /// How many sends have been started, or offered and put off.
+    pub(super) fn sends_offered(&self) -> u64 {
+        (self.put_off.map_or(0, |send| send.number + 1)).max(self.sends_started)
+    }
+
     pub(in crate::rdma) fn oldest_wait(&self, link: &Link<P>, io: &Io<P>) -> Option<Wait> {
         let put_off = self.put_off.filter(|send| {
             send.number == self.sends_started && io.clock.since(send.offered_at) < GIVEN_UP_AFTER

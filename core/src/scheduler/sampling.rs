@@ -1,0 +1,82 @@
+//! How much to send over a rail that is being passed over, so that its recovery is seen.
+//!
+//! Messages complete in order, so a sample on a slow rail holds up all that follow it. Samples are
+//! therefore paid for out of the time that the other rails have been busy.
+
+/// The share of that time that each kind of sample may take.
+const BUDGET: f32 = 0.01;
+
+/// What a rail that has just fallen behind may spend on whole messages. One late poll is enough
+/// to make a good rail look slow, and only a whole message shows its speed.
+const FIRST_CREDIT_NS: f32 = 20e6;
+
+/// The length of a short sample. It is timed like any write of over 8 KiB.
+pub(super) const SHORT_BYTES: u32 = 12 << 10;
+
+/// A rail has kept up if it takes less than this many times as long as the best.
+const KEEPING_UP: f32 = 2.0;
+
+/// A rail is slow if it takes this many times as long, and is reported after this much traffic.
+const SLOW: f32 = 8.0;
+const REPORT_AFTER_NS: f32 = 1e9;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sample {
+    Whole,
+    /// [`SHORT_BYTES`] of the message.
+    Short,
+}
+
+/// One rail's account, since it last kept up.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sampler {
+    whole_credit_ns: f32,
+    short_credit_ns: f32,
+    has_sampled: bool,
+    /// For how much of the latest traffic it has been slow.
+    slow_ns: f32,
+    is_reported: bool,
+}
+
+impl Sampler {
+    pub(super) const NEW: Self = Self {
+        whole_credit_ns: FIRST_CREDIT_NS,
+        short_credit_ns: 0.0,
+        has_sampled: false,
+        slow_ns: 0.0,
+        is_reported: false,
+    };
+
+    /// Notes `busy_ns` more of traffic, with its rail `slowdown` times as slow as the best. Returns
+    /// whether the operator is now to be told.
+    pub(super) fn account(&mut self, busy_ns: f32, slowdown: f32) -> bool {
+        if slowdown < KEEPING_UP {
+            *self = Self::NEW;
+        }
+        self.whole_credit_ns += BUDGET * busy_ns;
+        self.short_credit_ns += BUDGET * busy_ns;
+        self.slow_ns = if slowdown < SLOW {
+            0.0
+        } else {
+            self.slow_ns + busy_ns
+        };
+        self.slow_ns >= REPORT_AFTER_NS && !core::mem::replace(&mut self.is_reported, true)
+    }
+
+    /// The sample that it can afford of a message of `len` bytes, each of which takes `extra_ns`
+    /// longer on its rail. The first is free, so that one long delay is soon forgotten.
+    pub(super) fn sample(&mut self, len: u32, extra_ns: f32, may_cut: bool) -> Option<Sample> {
+        let (is_first, may_cut) = (!self.has_sampled, may_cut && self.slow_ns > 0.0);
+        let whole_ns = len as f32 * extra_ns;
+        let sample = if self.whole_credit_ns >= whole_ns || (is_first && !may_cut) {
+            self.whole_credit_ns = (self.whole_credit_ns - whole_ns).clamp(0.0, FIRST_CREDIT_NS);
+            Sample::Whole
+        } else if may_cut && (is_first || self.short_credit_ns >= SHORT_BYTES as f32 * extra_ns) {
+            Sample::Short
+        } else {
+            return None;
+        };
+        (self.short_credit_ns, self.has_sampled) = (0.0, true);
+        Some(sample)
+    }
+}

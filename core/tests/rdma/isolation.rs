@@ -1,0 +1,159 @@
+//! Aborts on rails that fence: each is quick, costs the same however many come, and fails no other connection.
+
+use std::time::Duration;
+
+use multirail_core::rdma::{Error, Options};
+use multirail_core::sim::{Conditions, Fate, Kind};
+
+use crate::failover::{SILENCE, hosts, news, rig, within};
+use crate::rig::{Arena, ROUTING, Rig};
+
+const MIB: usize = 1 << 20;
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, Debug)]
+enum Ending {
+    Deregistration,
+    Drop,
+    Error,
+}
+
+/// The victim's writes hang at a silent peer, and a bystander's are in flight to another.
+fn end_a_sender(offloaded: bool, rails: usize, failover: bool, ending: Ending) {
+    println!("offloaded: {offloaded}, {rails} rails, failover: {failover}, {ending:?}");
+    let (rig, mut options) = (rig(offloaded), Options::default());
+    options.failover = failover;
+    let [north, south, east] = ["north", "south", "east"].map(|it| rig.host(it, rails, options));
+    let (mut victim, mut silent) = rig.connect(&north.engine, &south.engine);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &east.engine);
+    let [mut doomed, from] = [(); 2].map(|()| Arena::patterned(&north.engine, MIB));
+    let [unfilled, into] = [&south, &east].map(|host| Arena::new(&host.engine, MIB));
+    // With this, deregistering closes no region.
+    let _keeper = doomed.register(&north.engine, 0..MIB).unwrap();
+    rig.receive(&mut silent, &[(unfilled.all(), 0)]);
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.settle();
+    let paused = rig.pause(1);
+    (0..rails).for_each(|rail| rig.cut([&north, &south], rail, SILENCE));
+    let hung = rig.send(&mut victim, doomed.all(), 0);
+    rig.watch(|posting| match posting.len {
+        9000.. => Fate::Hold,
+        _ => Fate::Deliver,
+    });
+    let send = rig.send(&mut sender, from.all(), 0);
+    rig.watch(|_| Fate::Deliver);
+
+    match ending {
+        Ending::Deregistration => {
+            within(&rig, 260 * MILLISECOND, || doomed.deregister());
+            assert_eq!(victim.test(hung), Err(Error::Aborted));
+        }
+        Ending::Drop => within(&rig, 260 * MILLISECOND, || drop(victim)),
+        Ending::Error => {
+            let error = rig.sent(&mut victim, hung);
+            assert!(matches!(error, Err(Error::Lost { .. })), "{error:?}");
+        }
+    }
+    rig.network.guard(doomed.address(0)..doomed.address(MIB));
+    (0..rails).for_each(|rail| rig.mend([&north, &south], rail));
+    drop(paused);
+    rig.network.release();
+    assert_eq!(rig.sent(&mut sender, send), Ok(MIB));
+    assert_eq!(rig.received(&mut receiver, receive), Ok(vec![MIB as u32]));
+    assert!(into.read(0..MIB) == from.read(0..MIB));
+    rig.idle(1000 * MILLISECOND);
+    let metrics = east.engine.metrics();
+    assert!(metrics.rails.iter().all(|rail| rail.counts.failovers == 0));
+    assert_eq!(news(&east), [""; 0]);
+}
+
+#[test]
+fn once_a_sender_has_ended_nothing_reads_its_memory_and_other_peers_carry_on() {
+    for ending in [Ending::Deregistration, Ending::Drop, Ending::Error] {
+        for (rails, failover) in [(4, true), (4, false), (1, true)] {
+            for offloaded in [false, true] {
+                end_a_sender(offloaded, rails, failover, ending);
+            }
+        }
+    }
+}
+
+#[test]
+fn many_connections_to_a_silent_peer_are_aborted_in_one_grace() {
+    let mut conditions = Conditions::calm();
+    // So few that most writes are posted only once the first have been stopped.
+    (conditions.offloaded, conditions.limits.transmits) = (true, 48);
+    let rig = Rig::new(0, conditions);
+    let [north, south] = hosts(&rig);
+    let into = Arena::new(&south.engine, MIB);
+    let mut pairs: Vec<_> = (0..128)
+        .map(|_| rig.connect(&north.engine, &south.engine))
+        .collect();
+    for (_, receiver) in &mut pairs {
+        rig.receive(receiver, &[(into.all(), 0)]);
+    }
+    rig.settle();
+    (0..4).for_each(|rail| rig.cut([&north, &south], rail, SILENCE));
+    let (senders, _receivers): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+    let ends: Vec<_> = (senders.into_iter())
+        .map(|mut sender| {
+            let from = Arena::new(&north.engine, MIB);
+            rig.send(&mut sender, from.all(), 0);
+            (from, sender)
+        })
+        .collect();
+    within(&rig, 400 * MILLISECOND, || {
+        drop(ends);
+        assert!(!north.engine.is_closed());
+        north.engine.close();
+    });
+}
+
+/// How many times senders are told of a fence while so many receives are aborted, `gap` apart.
+fn routings_in_a_run_of_aborts(count: usize, gap: Duration) -> usize {
+    let rig = rig(true);
+    let (from, to) = (rig.engine(4), rig.engine(4));
+    let mut ends: Vec<_> = (0..count)
+        .map(|_| (Arena::new(&to, 8), rig.connect(&from, &to)))
+        .collect();
+    for (arena, (_, receiver)) in &mut ends {
+        rig.receive(receiver, &[(arena.all(), 0)]);
+    }
+    let watch = rig.watch(|_| Fate::Deliver);
+    for end in ends {
+        drop(end);
+        (0..4).for_each(|_| rig.stride(gap / 4));
+    }
+    let sends = watch.of(Kind::Send);
+    sends.iter().filter(|it| it.message[0] == ROUTING).count()
+}
+
+#[test]
+fn a_run_of_aborts_tells_each_sender_of_a_few_fences_at_most() {
+    assert_eq!(routings_in_a_run_of_aborts(64, MILLISECOND), 0);
+    for gap_ms in [5, 12, 30] {
+        let routings = routings_in_a_run_of_aborts(400, gap_ms * MILLISECOND);
+        assert!(routings <= 3 * 400, "{gap_ms} ms apart: {routings}");
+    }
+}
+
+#[test]
+fn a_run_of_aborts_that_never_ends_does_not_starve_a_bystander() {
+    let rig = rig(false);
+    let (from, to) = (rig.engine(4), rig.engine(4));
+    let (mut sender, mut receiver) = rig.connect(&from, &to);
+    let (source, into) = (Arena::new(&from, MIB), Arena::new(&to, MIB));
+    let mut victims: Vec<_> = (0..100)
+        .map(|_| (Arena::new(&to, 8), rig.connect(&from, &to)))
+        .collect();
+    for (arena, (_, receiver)) in &mut victims {
+        rig.receive(receiver, &[(arena.all(), 0)]);
+    }
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    drop(victims.pop());
+    rig.send(&mut sender, source.all(), 0);
+    while receiver.test(receive).unwrap().is_none() {
+        drop(victims.pop().expect("it waited for the whole run"));
+        (0..20).for_each(|_| rig.stride(MILLISECOND / 4));
+    }
+}
