@@ -82,7 +82,7 @@ impl Status {
                 (10, c"the receive is shorter than the message")
             }
             Self::PeerSilent | Self::SilentAfterHandshake => (14, c"the peer stopped answering"),
-            Self::UnknownInitiator => (11, c"the target's address vector lacks the initiator"),
+            Self::UnknownInitiator => (11, c"the target's domain has no address of that NIC"),
             Self::PeerUnreachable | Self::SilentBeforeHandshake => (14, c"the peer never answered"),
             Self::FeatureMismatch => (10, c"the peers disagree on unsolicited write receives"),
             Self::ZeroCopyMismatch => (10, c"the peers disagree on zero-copy receives"),

@@ -19,6 +19,12 @@ pub(crate) struct Name {
     pub(crate) spare: u64,
 }
 
+impl Name {
+    pub(crate) fn gid(&self) -> (Host, u64) {
+        (self.host, self.nic)
+    }
+}
+
 static_assertions::assert_eq_size!(Name, [u8; 32]);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
@@ -128,7 +134,7 @@ impl Header {
 
     /// Whether it goes from a NIC to that same NIC.
     pub(crate) fn is_loopback(&self) -> bool {
-        (self.from.host, self.from.nic) == (self.to.host, self.to.nic)
+        self.from.gid() == self.to.gid()
     }
 
     pub(crate) fn is_self_read(&self) -> bool {

@@ -70,6 +70,16 @@ impl Bindings {
             name,
         })
     }
+
+    /// Closes `endpoint`, even if it fails to put another in its place. Returns the new name.
+    pub(crate) fn replace(&self, endpoint: &mut Option<Named>) -> Result<Address, RailError> {
+        // Opening first keeps the old name from coming back, but a NIC may have no endpoint to spare.
+        let new = self.open_endpoint(Class::Default).or_else(|_| {
+            *endpoint = None;
+            self.open_endpoint(Class::Default)
+        })?;
+        Ok(endpoint.insert(new).name)
+    }
 }
 
 struct Retired(VecDeque<Address>);

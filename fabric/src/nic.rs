@@ -201,8 +201,8 @@ impl<'a> Query<'a> {
         Self { protocol, ..self }
     }
 
-    /// Sends control messages like data. Otherwise, on EFA, RDMA's go from an endpoint of their
-    /// own in the low-latency class.
+    /// Sends control messages like data. Otherwise, on EFA, a rail that can fence sends its messages
+    /// in the low-latency class.
     #[must_use]
     pub fn one_traffic_class(self) -> Self {
         Self {

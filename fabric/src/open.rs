@@ -8,16 +8,13 @@ use multirail_core::rail::{Address, Completion, Failure, Post, RailError, Token}
 use crate::endpoints::{Bindings, Named};
 use crate::error::{concerns_nic, concerns_peer, refusal};
 use crate::handshakes::Handshakes;
-use crate::ofi::Class;
 use crate::poller::Poller;
 use crate::region::BoundRegions;
 
 /// The order of the fields is [invariant 2](crate::rail#invariants).
 #[derive(Debug)]
 pub(crate) struct Open {
-    pub(crate) landing: Landing,
-    /// Sends the short messages, if that is done in another traffic class.
-    pub(crate) control: Option<Named>,
+    pub(crate) rma: Rma,
     pub(crate) stable: Named,
     /// Set where a write needs one.
     pub(crate) handshakes: Option<Handshakes>,
@@ -25,47 +22,50 @@ pub(crate) struct Open {
     pub(crate) bindings: Bindings,
 }
 
+/// The endpoints of writes and reads.
 #[derive(Debug)]
-pub(crate) enum Landing {
-    Separate(Named),
+pub(crate) enum Rma {
+    /// One is `None` if it was closed, and no other could be opened.
+    Separate {
+        landing: Option<Named>,
+        initiator: Option<Named>,
+    },
     /// The rail cannot fence, and has only its stable endpoint. Regions may be bound to that.
     Stable(Option<Arc<BoundRegions>>),
-    /// A fence closed the old one and could not open another.
-    Absent,
+}
+
+const fn only_one_endpoint(call: &'static str) -> RailError {
+    let reason = "the rail has only one endpoint, which cannot be replaced";
+    refusal(call, sys::FI_EOPNOTSUPP, reason)
 }
 
 impl Open {
     /// Returns the name of the new landing endpoint.
     pub(crate) fn fence(&mut self) -> Result<Address, RailError> {
-        if let Landing::Stable(_) = self.landing {
-            let reason = "the rail has only one endpoint, which cannot be replaced";
-            return Err(refusal("fence", sys::FI_EOPNOTSUPP, reason));
-        }
+        let Rma::Separate { landing, .. } = &mut self.rma else {
+            return Err(only_one_endpoint("fence"));
+        };
         self.poller.release_queue(&self.bindings);
-        // Opening first keeps the old name from coming back, but a NIC may have no endpoint to spare.
-        let landing = self.bindings.open_endpoint(Class::Default).or_else(|_| {
-            self.replace_landing(Landing::Absent);
-            self.bindings.open_endpoint(Class::Default)
-        })?;
-        let name = landing.name;
-        self.replace_landing(Landing::Separate(landing));
-        Ok(name)
+        self.poller.forget_immediate_receives();
+        self.bindings.replace(landing)
     }
 
     pub(crate) fn seal(&mut self) -> bool {
-        let can = !matches!(self.landing, Landing::Stable(_));
-        if can {
-            self.poller.release_queue(&self.bindings);
-            self.replace_landing(Landing::Absent);
-        }
-        can
+        let Rma::Separate { landing, .. } = &mut self.rma else {
+            return false;
+        };
+        self.poller.release_queue(&self.bindings);
+        self.poller.forget_immediate_receives();
+        *landing = None;
+        true
     }
 
-    fn replace_landing(&mut self, landing: Landing) {
-        self.landing = landing;
-        if let Some(receives) = &mut self.poller.immediate_receives {
-            receives.endpoint_replaced();
-        }
+    pub(crate) fn cancel_rma(&mut self) -> Result<(), RailError> {
+        let Rma::Separate { initiator, .. } = &mut self.rma else {
+            return Err(only_one_endpoint("cancel"));
+        };
+        self.poller.release_queue(&self.bindings);
+        self.bindings.replace(initiator).map(drop)
     }
 
     /// A provider may find at once that a peer is gone, or its NIC. That fails the operation, not the rail.
@@ -94,8 +94,14 @@ impl Open {
 
     #[inline(always)]
     pub(crate) fn replenish(&mut self) -> Result<(), RailError> {
-        match (&mut self.poller.immediate_receives, &self.landing) {
-            (Some(receives), Landing::Separate(landing)) => receives.replenish(&landing.endpoint),
+        match (&mut self.poller.immediate_receives, &self.rma) {
+            (
+                Some(receives),
+                Rma::Separate {
+                    landing: Some(landing),
+                    ..
+                },
+            ) => receives.replenish(&landing.endpoint),
             _ => Ok(()),
         }
     }

@@ -169,6 +169,13 @@ impl Poller {
         }
     }
 
+    /// The landing endpoint is about to close, with the receives that were posted on it.
+    pub(crate) fn forget_immediate_receives(&mut self) {
+        if let Some(receives) = &mut self.immediate_receives {
+            receives.endpoint_replaced();
+        }
+    }
+
     /// Apart, so that a poll that finds nothing saves no registers for it.
     #[inline(never)]
     fn translate(&mut self, entries: &[Entry], completions: &mut [Completion]) -> usize {

@@ -27,7 +27,7 @@ pub(crate) struct Profile {
     pub(crate) writes_confirm_delivery: bool,
     /// The device carries out writes, with no help from either process.
     pub(crate) is_offloaded: bool,
-    /// Writes land on an endpoint of their own, which can be replaced.
+    /// Writes leave from one endpoint and land on another, and both can be replaced.
     pub(crate) fences: bool,
     /// A send succeeds only once the peer has it, without `FI_DELIVERY_COMPLETE`.
     pub(crate) sends_confirm_delivery: bool,
@@ -41,7 +41,7 @@ pub(crate) struct Profile {
     pub(crate) immediates_consume_receives: bool,
     /// An address can be removed, and inserted again later, without the peer noticing.
     pub(crate) forgets_addresses: bool,
-    /// Control messages go from an endpoint of their own, in the low-latency class.
+    /// The stable endpoint, which carries messages alone, is in the low-latency class.
     pub(crate) favours_control: bool,
     /// How many tagged messages each connection may send ahead of their receives.
     pub(crate) unexpected_messages: usize,
@@ -73,7 +73,7 @@ impl Profile {
             // numbers while the peer kept the other half, and the next write would wait forever.
             forgets_addresses: tcp
                 || (nic.is_efa_direct() && version >= EFA_REMOVES_THE_RIGHT_ADDRESS),
-            // SENDRECV's credits are sent ahead of need, and are not worth an endpoint.
+            // On a rail's only endpoint, bulk data would share that class.
             favours_control: nic.is_efa() && fences,
             // EFA sets them aside. `tcp` does so for 64 per peer, and then stops reading the socket
             // that all connections with that peer share.

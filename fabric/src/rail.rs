@@ -29,19 +29,26 @@ use crate::lock;
 use crate::lookout::Lookout;
 use crate::nic::Description;
 use crate::ofi::{Class, Endpoint, Slot, Status, tcp};
-use crate::open::{Landing, Open};
+use crate::open::{Open, Rma};
 use crate::poller::Poller;
 use crate::profile::Profile;
 use crate::region::{BoundRegions, Region};
 
 const MAX_TRANSMITS: usize = 2048;
+/// A message that finds no receive waits in the NIC's back-off, so many peers need many.
+const MAX_OFFLOADED_RECEIVES: usize = 2048;
 const MAX_RECEIVES: usize = 64;
 /// Under SENDRECV they carry only handshakes and credits, and the provider keeps what finds none.
 const MAX_UNTAGGED_RECEIVES: usize = 4;
 const MAX_TAGGED_RECEIVES: usize = 8192;
 
-/// A longer message is mostly data, and does not belong in the low-latency class.
-const CONTROL_BYTES_MAX: usize = 1024;
+/// What is posted, which decides the endpoint.
+#[derive(Clone, Copy)]
+enum Work {
+    Receive,
+    Send(Slot),
+    Rma,
+}
 
 /// One engine's way through a NIC.
 ///
@@ -66,26 +73,27 @@ impl Rail {
             .write()
             .unwrap_or_else(PoisonError::into_inner);
         let bindings = Bindings::open(domain)?;
-        let stable = bindings.open_endpoint(Class::Default)?;
+        let stable = bindings.open_endpoint(match nic.profile.favours_control {
+            true => Class::LowLatency,
+            false => Class::Default,
+        })?;
         drop(opening);
         let Description {
             shares_regions,
             protocol,
             ..
         } = *nic.description();
-        let landing = match nic.profile.fences {
-            true => Landing::Separate(bindings.open_endpoint(Class::Default)?),
-            false => Landing::Stable(
-                (!shares_regions).then(|| BoundRegions::new(Arc::clone(&stable.endpoint))),
-            ),
+        let (landing_address, rma) = if nic.profile.fences {
+            let landing = bindings.open_endpoint(Class::Default)?;
+            let name = landing.name;
+            let landing = Some(landing);
+            let initiator = Some(bindings.open_endpoint(Class::Default)?);
+            (name, Rma::Separate { landing, initiator })
+        } else {
+            let regions =
+                (!shares_regions).then(|| BoundRegions::new(Arc::clone(&stable.endpoint)));
+            (stable.name, Rma::Stable(regions))
         };
-        let landing_address = match &landing {
-            Landing::Separate(landing) => landing.name,
-            Landing::Stable(_) | Landing::Absent => stable.name,
-        };
-        let control = (nic.profile.favours_control)
-            .then(|| bindings.open_endpoint(Class::LowLatency))
-            .transpose()?;
         let limits = limits(domain, &stable.endpoint);
         let tagged_limits = (protocol == Protocol::SendRecv).then(|| TaggedLimits {
             message_bytes: limits.message_bytes,
@@ -109,8 +117,7 @@ impl Rail {
             address: stable.name,
             landing_address,
             open: Some(Open {
-                landing,
-                control,
+                rma,
                 stable,
                 handshakes: nic.profile.waits_for_handshakes.then(Handshakes::new),
                 poller,
@@ -123,9 +130,9 @@ impl Rail {
 
     /// The regions bound to its endpoint, if it has only one.
     pub(crate) fn bound_regions(&self) -> Option<Arc<BoundRegions>> {
-        match &self.open.as_ref()?.landing {
-            Landing::Stable(regions) => regions.clone(),
-            Landing::Separate(_) | Landing::Absent => None,
+        match &self.open.as_ref()?.rma {
+            Rma::Stable(regions) => regions.clone(),
+            Rma::Separate { .. } => None,
         }
     }
 
@@ -138,19 +145,7 @@ impl Rail {
     #[inline(always)]
     fn post(
         &mut self,
-        call: &'static str,
-        token: Token,
-        post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
-    ) -> Result<Post, RailError> {
-        self.post_as(Class::Default, Slot::NONE, call, token, post)
-    }
-
-    /// `addressee` is the peer of a message.
-    #[inline(always)]
-    fn post_as(
-        &mut self,
-        class: Class,
-        addressee: Slot,
+        work: Work,
         call: &'static str,
         token: Token,
         post: impl FnOnce(&Endpoint, *mut c_void) -> Status,
@@ -159,13 +154,18 @@ impl Rail {
             cold_path();
             return Err(closed(call));
         };
+        let (from, addressee) = match (work, &open.rma) {
+            (Work::Send(to), _) => (Some(&open.stable), to),
+            (Work::Rma, Rma::Separate { initiator, .. }) => (initiator.as_ref(), Slot::NONE),
+            _ => (Some(&open.stable), Slot::NONE),
+        };
+        let Some(from) = from else {
+            cold_path();
+            return Err(closed(call));
+        };
         if (open.poller.gaps.as_mut()).is_some_and(|gaps| !gaps.admit(token, addressee)) {
             return open.post_failed(token, BEHIND_A_GAP);
         }
-        let from = match (class, &open.control) {
-            (Class::LowLatency, Some(control)) => control,
-            _ => &open.stable,
-        };
         match post(&from.endpoint, open.poller.contexts.get(token.0)) {
             Status::ACCEPTED => {
                 if let Some(gaps) = &mut open.poller.gaps
@@ -211,6 +211,7 @@ fn limits(domain: &Domain, endpoint: &Endpoint) -> Limits {
     let transmits = attributes.transmit_depth.min(MAX_TRANSMITS).min(depth / 4);
     let receives = match domain.nic.description().protocol {
         Protocol::SendRecv => MAX_UNTAGGED_RECEIVES,
+        _ if domain.nic.profile.is_offloaded => MAX_OFFLOADED_RECEIVES,
         _ => MAX_RECEIVES,
     };
     let receives = attributes.receive_depth.min(receives).min(depth / 4);
@@ -227,7 +228,8 @@ fn limits(domain: &Domain, endpoint: &Endpoint) -> Limits {
 
 // SAFETY: libfabric lets go of a buffer when its operation completes or its endpoint closes, and
 // cuts a message to its receive. It reports an immediate after the data, and a write that asks for
-// delivery (or needs not, by `Profile`) once it is placed. A closed endpoint takes no more writes.
+// delivery (or needs not, by `Profile`) once it is placed. A closed endpoint takes no more
+// writes, and queues no more completions.
 unsafe impl rail::Rail for Rail {
     type Region = Region;
     type Directory = Directory;
@@ -257,6 +259,7 @@ unsafe impl rail::Rail for Rail {
     ) -> Result<Post, RailError> {
         // SAFETY: the caller's promise, and invariant 1.
         self.post(
+            Work::Receive,
             "fi_recv",
             token,
             #[inline(always)]
@@ -273,15 +276,9 @@ unsafe impl rail::Rail for Rail {
         token: Token,
     ) -> Result<Post, RailError> {
         let await_delivery = confirm == Confirm::Delivered && !self.profile.sends_confirm_delivery;
-        let class = if message.len <= CONTROL_BYTES_MAX {
-            Class::LowLatency
-        } else {
-            Class::Default
-        };
         // SAFETY: the caller's promise, and invariant 1.
-        self.post_as(
-            class,
-            to.slot,
+        self.post(
+            Work::Send(to.slot),
             "fi_send",
             token,
             #[inline(always)]
@@ -305,10 +302,11 @@ unsafe impl rail::Rail for Rail {
         // SAFETY: the caller's promise.
         let status = unsafe { self.shake_hands(to, target) };
         if status != Status::ACCEPTED {
-            return self.post("fi_write", token, |_, _| status);
+            return self.post(Work::Rma, "fi_write", token, |_, _| status);
         }
         // SAFETY: the caller's promise, and invariant 1.
         self.post(
+            Work::Rma,
             "fi_write",
             token,
             #[inline(always)]
@@ -329,10 +327,10 @@ unsafe impl rail::Rail for Rail {
         // SAFETY: the caller's promise.
         let status = unsafe { self.shake_hands(from, source) };
         if status != Status::ACCEPTED {
-            return self.post("fi_read", token, |_, _| status);
+            return self.post(Work::Rma, "fi_read", token, |_, _| status);
         }
         // SAFETY: the caller's promise, and invariant 1.
-        self.post("fi_read", token, |endpoint, context| unsafe {
+        self.post(Work::Rma, "fi_read", token, |endpoint, context| unsafe {
             endpoint.read(from.slot, Region::buffer(buffer), source, context)
         })
     }
@@ -350,6 +348,7 @@ unsafe impl rail::Rail for Rail {
     ) -> Result<Post, RailError> {
         // SAFETY: the caller's promise, and invariant 1.
         self.post(
+            Work::Receive,
             "fi_trecv",
             token,
             #[inline(always)]
@@ -369,9 +368,8 @@ unsafe impl rail::Rail for Rail {
     ) -> Result<Post, RailError> {
         let await_delivery = !self.profile.sends_confirm_delivery;
         // SAFETY: the caller's promise, and invariant 1.
-        self.post_as(
-            Class::Default,
-            to.slot,
+        self.post(
+            Work::Send(to.slot),
             "fi_tsend",
             token,
             #[inline(always)]
@@ -419,6 +417,10 @@ unsafe impl rail::Rail for Rail {
 
     fn seal(&mut self) -> bool {
         self.open.as_mut().is_none_or(Open::seal)
+    }
+
+    fn cancel_rma(&mut self) -> Result<(), RailError> {
+        self.open.as_mut().ok_or(closed("cancel"))?.cancel_rma()
     }
 
     fn confirms_at_a_cost(&self) -> bool {

@@ -13,7 +13,7 @@ pub(super) struct Vector {
 }
 
 impl Vector {
-    pub(super) fn slot_of(&self, name: &Name) -> Option<usize> {
+    fn slot_of(&self, name: &Name) -> Option<usize> {
         let mut names = self.names.iter();
         names.find_map(|(slot, known)| (known == name).then_some(slot))
     }
@@ -30,6 +30,13 @@ impl Device {
         ensure(!is_bound, sys::FI_EBUSY)?;
         self.vectors.remove(vector);
         Ok(())
+    }
+
+    /// A NIC knows no address vectors, only a handle for each GID that a protection domain uses (point 11).
+    pub(super) fn has_address_handle(&self, domain: Id, of: &Name) -> bool {
+        let vectors = self.vectors.iter().filter(|(_, it)| it.domain == domain);
+        let mut names = vectors.flat_map(|(_, vector)| &vector.names);
+        names.any(|(_, name)| name.gid() == of.gid())
     }
 
     /// Returns the slot of `name`, unless its GID is empty. A repeat is not counted.

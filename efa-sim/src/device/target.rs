@@ -96,8 +96,9 @@ impl Device {
 
     fn execute_rma(&mut self, id: Id, packet: &Packet) -> Result<Vec<u8>, Status> {
         let (endpoint, header) = (&self.endpoints[id], &packet.header);
-        let has_initiator = |vector| self.vectors[vector].slot_of(&header.from).is_some();
-        if !endpoint.vector.is_some_and(has_initiator) && !endpoint.software.knows(&header.from) {
+        if !self.has_address_handle(endpoint.domain, &header.from)
+            && !endpoint.software.knows(&header.from)
+        {
             return Err(Status::UnknownInitiator);
         }
         let is_unsolicited = endpoint.options.unsolicited_writes;

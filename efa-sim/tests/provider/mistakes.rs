@@ -158,7 +158,7 @@ fn strict_mode_names_the_rule_behind_an_error_completion() {
         here.end(here.send(memory.first(2)))
     });
     catches(
-        "point 11: the target's address vector",
+        "point 11: the target's domain has no address",
         |here, there, memory| {
             there.remove(0);
             here.end(here.write(memory, there.memory(memory.len, ANY), None))

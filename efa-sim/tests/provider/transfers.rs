@@ -188,3 +188,24 @@ fn short_receives_and_unknown_initiators_fail() {
         assert_eq!(here.end(here.read(source, target)), 14);
     });
 }
+
+#[test]
+fn rma_needs_any_address_of_the_initiators_nic_in_the_targets_domain() {
+    passes(&[], || {
+        let (known, there) = pair();
+        let (source, target) = (known.memory(1, ANY), there.memory(1, ANY));
+        let stranger = known.another_endpoint().unwrap();
+        let landing = there.with_option(
+            libfabric_sys::bindgen::FI_OPT_CUDA_API_PERMITTED as i32,
+            false,
+        );
+        known.remove(0);
+        assert_eq!(known.insert(landing.unwrap().name()), 0);
+        assert_eq!(stranger.end(stranger.write(source, target, None)), 0);
+
+        let elsewhere = Node::on_nic(1);
+        elsewhere.insert(there.name());
+        let posted = elsewhere.write(elsewhere.memory(1, ANY), target, None);
+        assert_eq!(elsewhere.end(posted), 14);
+    });
+}

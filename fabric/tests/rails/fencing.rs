@@ -62,6 +62,39 @@ fn on_tcp_closing_stops_a_half_received_write_though_the_domain_lives_on() {
     assert_eq!(neighbour.events, []);
 }
 
+#[test]
+fn on_tcp_a_cancelled_write_reads_no_more_of_its_source() {
+    let nic = loopback();
+    let mut pair = half_written(&open(&nic), &open(&nic));
+    pair.near.rail.cancel_rma().unwrap();
+    pair.near.fill(&vec![2; LONG]);
+    pair.near.poll();
+    assert!(matches!(
+        pair.near.only_event(),
+        Err(Failure::Operation(Token(1), _))
+    ));
+    pair.run_for(10_000);
+    assert!(!pair.far.contents().contains(&2));
+    assert_eq!(pair.near.events, []);
+
+    pair.far.events.clear();
+    pair.assert_write_lands(LANDING, 8);
+}
+
+#[test]
+fn on_tcp_a_cancelled_read_leaves_its_buffer_alone() {
+    let mut pair = Pair::new(&loopback(), LONG);
+    pair.far.fill(&vec![1; LONG]);
+    let (from, len, source) = (LANDING, LONG, pair.far.remote(0));
+    pair.post(Operation::Read { from, len, source }, 1);
+    pair.run_until(|pair| pair.near.has_first_byte());
+    pair.near.rail.cancel_rma().unwrap();
+    let read = pair.near.contents();
+    assert_eq!(read.last(), Some(&0), "the read was to be cut short");
+    pair.run_for(10_000);
+    assert!(pair.near.contents() == read);
+}
+
 /// The provider accepts a socket in one poll, and reads its greeting in a later one.
 #[test]
 fn on_tcp_a_connection_may_be_at_any_stage_when_its_endpoint_closes() {
@@ -122,7 +155,7 @@ fn writes_to_a_fenced_endpoint_fail_alone_and_place_nothing() {
 }
 
 #[test]
-fn a_fence_leaves_the_stable_endpoint_alone_and_gives_a_new_name() {
+fn replacing_endpoints_leaves_the_stable_one_alone_and_gives_new_names() {
     on_each_provider(|nic| {
         let mut pair = Pair::new(nic, 8);
         assert_eq!(
@@ -132,6 +165,7 @@ fn a_fence_leaves_the_stable_endpoint_alone_and_gives_a_new_name() {
         let mut names = HashSet::from([pair.far.rail.address(), pair.far.rail.landing_address()]);
         for _ in 0..20 {
             pair.far.rail.fence().unwrap();
+            pair.far.rail.cancel_rma().unwrap();
             assert!(names.insert(pair.far.rail.landing_address()));
         }
         pair.post(
@@ -162,6 +196,7 @@ fn a_closed_rail_takes_nothing_and_reports_nothing() {
         let error = pair.near.post(pair.write(LANDING, 8, 0), 2).unwrap_err();
         assert_eq!(error.reason, "the rail is closed");
         assert!(pair.near.rail.fence().is_err());
+        assert!(pair.near.rail.cancel_rma().is_err());
         pair.near.poll();
         assert_eq!(pair.near.events, []);
     });

@@ -43,6 +43,7 @@ fn with_endpoint_regions_one_endpoint_does_everything_and_closes_last() {
     assert_eq!(domain.open_rail().unwrap_err().code, libc::EBUSY);
     assert_eq!(pair.far.rail.landing_address(), pair.far.rail.address());
     assert_eq!(pair.far.rail.fence().unwrap_err().code, libc::EOPNOTSUPP);
+    assert!(pair.far.rail.cancel_rma().is_err());
     pair.assert_write_lands(LANDING, 1);
 
     let bytes = [0_u8; 8];
@@ -193,6 +194,9 @@ fn an_error_that_locks_the_queue_is_taken_before_endpoints_change() {
     node.rail.fence().unwrap();
     node.poll();
     assert!(matches!(node.only_event(), Err(Failure::Stray(_))));
+
+    stop_at_an_error();
+    node.rail.cancel_rma().unwrap();
 
     stop_at_an_error();
     node.rail.close();
