@@ -118,16 +118,18 @@ named!(Fabrics {
 });
 
 /// The release of libfabric whose provider is imitated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Release {
     V1_22,
     V2_1,
+    V2_4,
     V2_6,
 }
 
 named!(Release {
     "1.22" => V1_22,
     "2.1" => V2_1,
+    "2.4" => V2_4,
     "2.6" => V2_6,
 });
 

@@ -30,6 +30,7 @@ mod handshakes;
 mod harness;
 mod immediates;
 mod keys;
+mod ledger;
 mod lookout;
 mod nic;
 mod ofi;

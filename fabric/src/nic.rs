@@ -8,6 +8,7 @@ use multirail_core::rail::{RailError, TAG_BITS};
 use multirail_core::rdma::Protocol;
 
 use crate::error::refusal;
+use crate::ledger::Ledger;
 use crate::ofi::{self, Info, Offer};
 use crate::profile::{self, Profile};
 
@@ -135,6 +136,7 @@ impl Description {
 pub struct Nic {
     pub(crate) info: Arc<Info>,
     pub(crate) profile: Profile,
+    pub(crate) ledger: &'static Ledger,
     pub(crate) description: Description,
 }
 
@@ -148,6 +150,7 @@ impl Nic {
         profile.favours_control &= !query.one_traffic_class;
         Self {
             profile,
+            ledger: Ledger::of(&description),
             info: Arc::new(info),
             description,
         }

@@ -20,6 +20,9 @@ const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version::new(206, 0);
 /// for no handshake, whose loss its later releases would report to nobody.
 const EFA_TAKES_PEERS_ON_TRUST: Version = Version::new(202, 0);
 
+/// Earlier EFA providers break `FI_THREAD_SAFE` in two places.
+const EFA_IS_THREAD_SAFE: Version = Version::new(205, 0);
+
 /// What a NIC's provider needs of us, beyond the letter of libfabric's API.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
@@ -41,6 +44,10 @@ pub(crate) struct Profile {
     pub(crate) immediates_consume_receives: bool,
     /// An address can be removed, and inserted again later, without the peer noticing.
     pub(crate) forgets_addresses: bool,
+    /// Inserting an address changes tables that posts and polls read without a lock.
+    pub(crate) insert_races_data_path: bool,
+    /// Closing an endpoint can erase the provider's record of another that opens meanwhile.
+    pub(crate) close_races_open: bool,
     /// The stable endpoint, which carries messages alone, is in the low-latency class.
     pub(crate) favours_control: bool,
     /// How many tagged messages each connection may send ahead of their receives.
@@ -73,6 +80,8 @@ impl Profile {
             // numbers while the peer kept the other half, and the next write would wait forever.
             forgets_addresses: tcp
                 || (nic.is_efa_direct() && version >= EFA_REMOVES_THE_RIGHT_ADDRESS),
+            insert_races_data_path: shakes_hands && version < EFA_IS_THREAD_SAFE,
+            close_races_open: nic.is_efa() && version < EFA_IS_THREAD_SAFE,
             // On a rail's only endpoint, bulk data would share that class.
             favours_control: nic.is_efa() && fences,
             // EFA sets them aside. `tcp` does so for 64 per peer, and then stops reading the socket

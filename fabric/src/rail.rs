@@ -243,6 +243,10 @@ unsafe impl rail::Rail for Rail {
         self.directory.clone()
     }
 
+    fn resolves_concurrently(&self) -> bool {
+        !self.profile.insert_races_data_path
+    }
+
     fn address(&self) -> Address {
         self.address
     }

@@ -4,7 +4,9 @@ use std::ffi::{c_int, c_void};
 
 use libfabric_sys::bindgen as sys;
 
-use super::{INSTANT, absent, close, count, device, fid, id_of, items, publish, shared, status};
+use super::{
+    INSTANT, absent, close, count, device, fid, id_of, items, publish, shared, status, widen,
+};
 use crate::device::{Device, ensure};
 use crate::wire::Name;
 
@@ -52,6 +54,8 @@ unsafe extern "C" fn insert(
     // SAFETY: invariants 1 and 2. Any bytes make a name.
     count(|| unsafe {
         ensure(flags & !u64::from(sys::FI_MORE) == 0, sys::FI_ENOSYS)?;
+        let race = device().begin_insert(id_of(vector));
+        widen(race);
         let mut inserted = 0;
         for index in 0..len {
             let name = names.cast::<Name>().add(index).read_unaligned();

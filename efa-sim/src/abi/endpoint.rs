@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 use super::{
     INSTANT, absent, close, device, fid, give, id_of, info, messages, options, publish, rma,
 };
-use super::{settings, shared, status, tagged, with_device};
+use super::{settings, shared, status, tagged, widen, with_device};
 use crate::device::{Device, Options, Result, Sizes, ensure};
 use crate::settings::Fabric;
 
@@ -101,8 +101,11 @@ unsafe extern "C" fn close_endpoint(endpoint: *mut sys::fid) -> c_int {
     if let Some(instant) = INSTANT.get() {
         instant.unplug(id);
     }
+    let race = device().begin_close(id);
     // SAFETY: invariant 2.
-    unsafe { close(endpoint, Device::close_endpoint) }
+    let status = unsafe { close(endpoint, Device::close_endpoint) };
+    widen(race);
+    status
 }
 
 unsafe extern "C" fn bind(endpoint: *mut sys::fid, other: *mut sys::fid, flags: u64) -> c_int {

@@ -51,12 +51,13 @@ mod tagged;
 
 use std::ffi::{c_int, c_void};
 use std::sync::{LazyLock, MutexGuard, OnceLock};
-use std::{ptr, slice};
+use std::time::Duration;
+use std::{ptr, slice, thread};
 
 use libfabric_sys::bindgen as sys;
 
 use crate::cards;
-use crate::device::{Device, Id, Result};
+use crate::device::{Device, Id, Race, Result};
 use crate::instant::Switchboard;
 use crate::network::Network;
 use crate::settings::{Release, Settings};
@@ -74,6 +75,7 @@ extern "C" fn fi_prov_ini() -> *mut sys::fi_provider {
     let release = match settings().map(|settings| settings.release) {
         Ok(Release::V1_22) => 122,
         Ok(Release::V2_1) => 201,
+        Ok(Release::V2_4) => 204,
         _ => 206,
     };
     // libfabric writes to it, and keeps it until the process ends.
@@ -139,6 +141,14 @@ fn with_device<T>(call: impl FnOnce(&mut Device) -> T) -> T {
         network().ring();
     }
     result
+}
+
+/// Keeps the window of a race open for long enough that another thread's call can fall into it.
+fn widen(race: Option<Race>) {
+    if let Some(race) = race {
+        thread::sleep(Duration::from_micros(500));
+        device().end_race(race);
+    }
 }
 
 /// What the client holds. `T` is one of libfabric's structures that start with a `struct fid`.

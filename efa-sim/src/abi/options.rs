@@ -109,8 +109,8 @@ fn change(options: &mut Options, option: c_int, value: &[u8], settings: &Setting
         WRITE_ORDER => options.write_order = insisted(grants_order)?,
         MESSAGE_ORDER if is_new && !is_direct => return flag.and(Err(sys::FI_EOPNOTSUPP)),
         MESSAGE_ORDER => options.message_order = insisted(grants_order)?,
-        HOMOGENEOUS_PEERS if release == Release::V2_6 => options.homogeneous_peers = flag?,
-        USE_UNSOLICITED_WRITE_RECV if release == Release::V2_6 => {
+        HOMOGENEOUS_PEERS if release >= Release::V2_4 => options.homogeneous_peers = flag?,
+        USE_UNSOLICITED_WRITE_RECV if release >= Release::V2_4 => {
             let has_receives = !is_direct || options.mode & sys::FI_RX_CQ_DATA != 0;
             ensure(flag? || has_receives, sys::FI_EOPNOTSUPP)?;
             options.unsolicited_writes = flag? && settings.unsolicited_writes;

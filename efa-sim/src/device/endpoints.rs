@@ -116,7 +116,7 @@ impl Device {
             .iter()
             .any(|(_, it)| it.vector == Some(vector));
         ensure(
-            !is_taken || self.settings.release == Release::V2_6,
+            !is_taken || self.settings.release >= Release::V2_4,
             sys::FI_ENOSYS,
         )?;
         let endpoint = self.not_yet_enabled(endpoint)?;
@@ -160,6 +160,7 @@ impl Device {
 
     pub(crate) fn enable(&mut self, id: Id) -> Result<Wiring> {
         self.check_queues_unlocked(id);
+        self.check_none_closing(id);
         let name = Name {
             host: self.host,
             nic: self.domains[self.endpoints[id].domain].nic as u64,

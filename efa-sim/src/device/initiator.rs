@@ -213,7 +213,7 @@ impl Device {
         match (self.options(id).fabric, self.settings.release) {
             _ if !has_answered => Status::PeerUnreachable,
             (Fabric::Efa, _) if self.has_handshake(id, &to) => Status::SilentAfterHandshake,
-            (Fabric::Efa, Release::V2_1 | Release::V2_6) => Status::SilentBeforeHandshake,
+            (Fabric::Efa, release) if release >= Release::V2_1 => Status::SilentBeforeHandshake,
             _ => Status::PeerSilent,
         }
     }

@@ -12,6 +12,7 @@ mod options;
 mod outages;
 mod parts;
 mod posting;
+mod races;
 mod regions;
 mod software;
 mod target;
@@ -27,6 +28,7 @@ pub(crate) use self::completions::{Entry, Failure};
 pub(crate) use self::endpoints::Wiring;
 pub(crate) use self::options::{Options, Sizes, limits};
 pub(crate) use self::posting::{Buffer, Post, Remote, Request};
+pub(crate) use self::races::Race;
 pub(crate) use self::regions::Registration;
 pub(crate) use self::software::Filter;
 use crate::forks::Withheld;
@@ -70,6 +72,8 @@ pub(crate) struct Device {
     /// Stragglers that wait for a silent path to be mended.
     stranded: Vec<Packet>,
     echoes: Vec<target::Echo>,
+    /// The calls under way that others must not overlap.
+    races: Vec<Race>,
     /// A client's call has given the NICs something to do.
     has_new_work: bool,
 }
@@ -120,6 +124,7 @@ impl Device {
             stragglers: VecDeque::new(),
             stranded: Vec::new(),
             echoes: Vec::new(),
+            races: Vec::new(),
             has_new_work: false,
         }
     }

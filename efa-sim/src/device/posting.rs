@@ -89,6 +89,7 @@ impl Device {
         request: Request,
         now: Instant,
     ) -> Result<()> {
+        self.check_none_inserting(id);
         let mut header = self.header(id, &post, request)?;
         let is_on_gpu = post.buffers.iter().any(|it| self.is_on_gpu(it));
         ensure(!(request.inject && is_on_gpu), sys::FI_EOPNOTSUPP)?;

@@ -17,5 +17,6 @@ mod mistakes;
 mod offers;
 mod outages;
 mod queues;
+mod races;
 mod tagged;
 mod transfers;

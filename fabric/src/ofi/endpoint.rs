@@ -10,6 +10,7 @@
 //! - the context is an `fi_context2` that nothing else uses.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ use super::{
     AddressVector, Class, CompletionQueue, Descriptor, Domain, EventQueue, Fid, Slot, tcp,
 };
 use crate::error::{check, from_code, refusal};
+use crate::ledger::Ledger;
 use crate::nic::Nic;
 
 pub(super) const DELIVERY_COMPLETE: u64 = (sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE) as u64;
@@ -65,12 +67,14 @@ impl Status {
 /// An enabled endpoint.
 #[derive(Debug)]
 pub(crate) struct Endpoint {
-    pub(super) fid: Fid<sys::fid_ep>,
+    pub(super) fid: ManuallyDrop<Fid<sys::fid_ep>>,
     completions: Arc<CompletionQueue>,
     _events: Arc<EventQueue>,
     _addresses: Arc<AddressVector>,
     /// Set if this is a listening socket of the `tcp` provider.
     listener: Option<std::net::SocketAddr>,
+    /// Set if no other endpoint of its NIC may open while it closes.
+    ledger: Option<&'static Ledger>,
 }
 
 impl Endpoint {
@@ -95,11 +99,12 @@ impl Endpoint {
             })
         }?;
         let mut endpoint = Self {
-            fid,
+            fid: ManuallyDrop::new(fid),
             completions: Arc::clone(completions),
             _events: Arc::clone(events),
             _addresses: Arc::clone(addresses),
             listener: None,
+            ledger: nic.profile.close_races_open.then_some(nic.ledger),
         };
         for (object, flags) in [
             (completions.fid.as_fid(), sys::FI_TRANSMIT | sys::FI_RECV),
@@ -110,6 +115,8 @@ impl Endpoint {
             let status = unsafe { sys::fi_ep_bind(endpoint.fid.as_ptr(), object, flags.into()) };
             check("fi_ep_bind", status)?;
         }
+        // Options make a queue pair too, to query it. On failure this is dropped before the endpoint.
+        let _opening = endpoint.ledger.map(Ledger::opening);
         endpoint.configure(nic)?;
         // SAFETY: it is open and bound.
         check("fi_enable", unsafe {
@@ -288,5 +295,8 @@ impl Drop for Endpoint {
         if let Some(listener) = self.listener {
             tcp::end_half_made_connections(listener, || _ = self.completions.read(&mut []));
         }
+        let _closing = self.ledger.map(Ledger::closing);
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.fid) };
     }
 }

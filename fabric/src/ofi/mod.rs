@@ -6,7 +6,8 @@
 //! 2. Each type holds its `Fid` in its first field, and an `Arc` of every object that must outlive
 //!    it in later ones. Fields drop in order, so children close before their parents.
 //! 3. Every object descends from an [`Info`], which is only ever made by asking for
-//!    `FI_THREAD_SAFE`. So any thread may call any of them at any time.
+//!    `FI_THREAD_SAFE`. So any thread may call any of them at any time, but for the two races of
+//!    old EFA providers that [`Profile`](crate::profile::Profile) names.
 #![allow(unsafe_code)]
 
 mod address_vector;

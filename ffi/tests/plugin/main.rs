@@ -41,6 +41,7 @@ mod names;
 mod nvtx;
 mod peer_reports;
 mod platforms;
+mod races;
 mod settings;
 mod stalls;
 mod topology_file;

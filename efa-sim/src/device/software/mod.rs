@@ -71,6 +71,7 @@ impl Device {
         let was_read = mem::replace(&mut self.queues[queue].was_read, true);
         let serves_all = !was_read || self.settings.release != Release::V1_22;
         for id in endpoints {
+            self.check_none_inserting(id);
             self.endpoints[id].software.has_buffers |= serves_all;
             self.progress(id, now);
         }
@@ -169,7 +170,7 @@ impl Device {
             // What waits for that handshake now waits for ever.
             Kind::Trigger => self.report_internal(id, status),
             Kind::Handshake
-                if self.settings.release != Release::V2_6 && status != Status::PeerGone =>
+                if self.settings.release < Release::V2_4 && status != Status::PeerGone =>
             {
                 self.report_internal(id, status)
             }
