@@ -1,20 +1,15 @@
 //! Opening a rail's endpoints, under names that late traffic cannot be meant for.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{Address, RailError};
 
 use crate::domain::Domain;
 use crate::error::refusal;
-use crate::lock;
 use crate::nic::Nic;
 use crate::ofi::{self, AddressVector, Class, CompletionQueue, Endpoint, EventQueue};
-
-/// The names of the endpoints that this process closed last. On `tcp` a name is a port, which the
-/// kernel may hand out again at once, to any rail.
-static RETIRED: Mutex<Retired> = Mutex::new(Retired(VecDeque::new()));
+use crate::retired::Retired;
 
 /// The error of any call on a closed rail.
 pub(crate) const fn closed(call: &'static str) -> RailError {
@@ -26,11 +21,12 @@ pub(crate) const fn closed(call: &'static str) -> RailError {
 pub(crate) struct Named {
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) name: Address,
+    retired: &'static Retired,
 }
 
 impl Drop for Named {
     fn drop(&mut self) {
-        lock(&RETIRED).push(self.name);
+        self.retired.push(self.name);
     }
 }
 
@@ -55,7 +51,8 @@ impl Bindings {
         })
     }
 
-    pub(crate) fn open_endpoint(&self, class: Class) -> Result<Named, RailError> {
+    /// For an endpoint whose name no peer will learn.
+    pub(crate) fn open_any(&self, class: Class) -> Result<(Endpoint, Address), RailError> {
         let Self {
             completions,
             events,
@@ -63,11 +60,17 @@ impl Bindings {
             domain,
             nic,
         } = self;
-        let open = || Endpoint::open((nic, class), domain, completions, events, addresses);
-        let (endpoint, name) = open_fresh(&RETIRED, open)?;
+        Endpoint::open((nic, class), domain, completions, events, addresses)
+    }
+
+    pub(crate) fn open_endpoint(&self, class: Class) -> Result<Named, RailError> {
+        let retired = &self.nic.ledger.retired;
+        let (endpoint, name) =
+            retired.open_fresh(self.nic.profile.avoids, || self.open_any(class))?;
         Ok(Named {
             endpoint: Arc::new(endpoint),
             name,
+            retired,
         })
     }
 
@@ -79,73 +82,5 @@ impl Bindings {
             self.open_endpoint(Class::Default)
         })?;
         Ok(endpoint.insert(new).name)
-    }
-}
-
-struct Retired(VecDeque<Address>);
-
-impl Retired {
-    const CAPACITY: usize = 256;
-
-    fn push(&mut self, name: Address) {
-        if self.0.len() == Self::CAPACITY {
-            self.0.pop_front();
-        }
-        self.0.push_back(name);
-    }
-}
-
-/// Calls `open` until it gives a name that is not retired.
-fn open_fresh<T>(
-    retired: &Mutex<Retired>,
-    mut open: impl FnMut() -> Result<(T, Address), RailError>,
-) -> Result<(T, Address), RailError> {
-    // These stay open meanwhile, so that each try gets another name.
-    let mut rejected = Vec::new();
-    while rejected.len() <= Retired::CAPACITY {
-        let (endpoint, name) = open()?;
-        if !lock(retired).0.contains(&name) {
-            return Ok((endpoint, name));
-        }
-        rejected.push(endpoint);
-    }
-    let reason = "every name on offer was in use a moment ago";
-    Err(refusal("fi_endpoint", sys::FI_EADDRINUSE, reason))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::rc::Rc;
-
-    use super::*;
-
-    fn name(port: usize) -> Address {
-        Address::new(&port.to_le_bytes()).unwrap()
-    }
-
-    fn retired(ports: std::ops::Range<usize>) -> Mutex<Retired> {
-        let mut retired = Retired(VecDeque::new());
-        ports.for_each(|port| retired.push(name(port)));
-        Mutex::new(retired)
-    }
-
-    #[test]
-    fn a_provider_that_reuses_the_lowest_free_name_is_asked_until_it_gives_a_fresh_one() {
-        let ports = Rc::new(());
-        let open = || {
-            let lowest_free = name(Rc::strong_count(&ports) - 1);
-            Ok((Rc::clone(&ports), lowest_free))
-        };
-        let (_endpoint, fresh) = open_fresh(&retired(0..Retired::CAPACITY), open).unwrap();
-        assert_eq!(fresh, name(Retired::CAPACITY));
-        assert_eq!(Rc::strong_count(&ports), 2, "the rejected ones are closed");
-    }
-
-    #[test]
-    fn only_the_oldest_names_come_back() {
-        let retired = retired(0..Retired::CAPACITY + 1);
-        assert!(open_fresh(&retired, || Ok(((), name(0)))).is_ok());
-        let error = open_fresh(&retired, || Ok(((), name(1)))).unwrap_err();
-        assert_eq!(error.code, libc::EADDRINUSE);
     }
 }

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use crate::lock;
 use crate::nic::Description;
+use crate::retired::Retired;
 
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
+    pub(crate) retired: Retired,
     /// Before libfabric 2.5, closing an EFA endpoint frees its queue pair number and only then clears
     /// its entry in a table, which may by then be that of a new one. So opening excludes closing.
     queue_pairs: RwLock<()>,

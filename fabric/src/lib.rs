@@ -40,6 +40,7 @@ mod probe;
 mod profile;
 mod rail;
 mod region;
+mod retired;
 
 pub use directory::{Directory, Peer};
 pub use domain::Domain;

@@ -54,7 +54,5 @@ fn grants_order(nic: &Nic) -> Result<bool, RailError> {
 
 fn open_endpoint(nic: &Nic) -> Result<(), RailError> {
     let domain = Domain::open(nic, Domain::DEFAULT_QUEUE_DEPTH)?;
-    Bindings::open(&domain)?
-        .open_endpoint(Class::Default)
-        .map(drop)
+    Bindings::open(&domain)?.open_any(Class::Default).map(drop)
 }

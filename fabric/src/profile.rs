@@ -6,6 +6,7 @@ use multirail_core::rdma::Protocol;
 
 use crate::nic::{Description, Nic, Version};
 use crate::ofi::Attributes;
+use crate::retired::Avoid;
 
 /// EFA binds only one endpoint to an address vector before libfabric 2.2, which its providers
 /// report as 202.0. With the rdma-core of those days, replacing an endpoint can also corrupt the
@@ -32,6 +33,8 @@ pub(crate) struct Profile {
     pub(crate) is_offloaded: bool,
     /// Writes leave from one endpoint and land on another, and both can be replaced.
     pub(crate) fences: bool,
+    /// The ports that a new endpoint keeps clear of.
+    pub(crate) avoids: Avoid,
     /// A send succeeds only once the peer has it, without `FI_DELIVERY_COMPLETE`.
     pub(crate) sends_confirm_delivery: bool,
     /// Endpoints shake hands before the first write, and number their messages to each other.
@@ -70,6 +73,12 @@ impl Profile {
             writes_confirm_delivery: nic.is_efa(),
             is_offloaded: nic.is_efa_direct(),
             fences,
+            avoids: match (nic.is_efa(), fences) {
+                (false, _) => Avoid::SOCKETS,
+                (true, true) => Avoid::QUEUE_PAIRS,
+                // A second try would bind a second endpoint, which old address vectors refuse.
+                (true, false) => Avoid::NONE,
+            },
             sends_confirm_delivery: nic.is_efa(),
             shakes_hands,
             assumes_like_peers: writes_after_handshake && version >= EFA_TAKES_PEERS_ON_TRUST,

@@ -52,10 +52,10 @@ impl Device {
         let name = name.ok_or(sys::FI_EINVAL)?;
         let endpoints = &self.endpoints;
         let dropped = self.transmits.extract_if(.., |_, transmit| {
-            transmit.header.to == name && endpoints[transmit.endpoint()].vector == Some(vector)
+            transmit.header.to == name && endpoints[transmit.endpoint].vector == Some(vector)
         });
         for (_, transmit) in dropped.collect::<Vec<_>>() {
-            self.endpoints[transmit.endpoint()].transmits_taken -=
+            self.endpoints[transmit.endpoint].transmits_taken -=
                 usize::from(!transmit.header.kind.is_control());
             self.forget_context(transmit.context);
         }

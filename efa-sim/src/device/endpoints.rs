@@ -7,7 +7,7 @@ use libfabric_sys::bindgen as sys;
 
 use super::initiator::State;
 use super::software::Software;
-use super::{Buffer, Completion, Device, Filter, Id, Options, Result, ensure};
+use super::{Buffer, Completion, Device, Filter, Id, Options, Result, ensure, limits};
 use crate::hosts;
 use crate::memory::Span;
 use crate::quotas::Resource;
@@ -161,10 +161,15 @@ impl Device {
     pub(crate) fn enable(&mut self, id: Id) -> Result<Wiring> {
         self.check_queues_unlocked(id);
         self.check_none_closing(id);
+        let nic = self.domains[self.endpoints[id].domain].nic as u64;
         let name = Name {
             host: self.host,
-            nic: self.domains[self.endpoints[id].domain].nic as u64,
-            queue_pair: id as u16,
+            nic,
+            queue_pair: match self.settings.instant {
+                // It finds an endpoint by this number alone.
+                true => id as u16,
+                false => self.lowest_free_queue_pair(nic),
+            },
             queue_key: self.queue_keys.u32(..),
             ..Name::default()
         };
@@ -178,6 +183,15 @@ impl Device {
         };
         endpoint.name = Some(name);
         Ok(wiring)
+    }
+
+    fn lowest_free_queue_pair(&self, nic: u64) -> u16 {
+        let mut is_taken = [false; limits::ENDPOINTS];
+        let names = self.endpoints.iter().filter_map(|(_, it)| it.name);
+        for name in names.filter(|name| name.nic == nic) {
+            is_taken[usize::from(name.queue_pair)] = true;
+        }
+        is_taken.iter().take_while(|&&it| it).count() as u16
     }
 
     pub(crate) fn name(&self, endpoint: Id) -> Result<Name> {
@@ -209,7 +223,7 @@ impl Device {
         for queue in endpoint.queues() {
             self.discard_completions(queue, id, endpoint.options.fabric);
         }
-        let transmits = self.transmits.extract_if(.., |_, it| it.endpoint() == id);
+        let transmits = self.transmits.extract_if(.., |_, it| it.endpoint == id);
         let echoes = self.echoes.extract_if(.., |it| it.endpoint == id);
         let contexts: Vec<_> = (transmits.map(|(_, transmit)| transmit.context))
             .chain(endpoint.receives.iter().map(|receive| receive.context))

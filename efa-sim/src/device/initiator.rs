@@ -24,6 +24,7 @@ pub(super) const NOT_READY_BACKOFF: Duration = Duration::from_micros(500);
 
 #[derive(Debug)]
 pub(super) struct Transmit {
+    pub(super) endpoint: Id,
     pub(super) header: Header,
     /// What is left to do, last first.
     pub(super) parts: Vec<Part>,
@@ -59,8 +60,9 @@ pub(super) enum State {
 }
 
 impl Transmit {
-    pub(super) fn new(header: Header) -> Self {
+    pub(super) fn new(endpoint: Id, header: Header) -> Self {
         Self {
+            endpoint,
             header,
             parts: Vec::new(),
             state: State::Unrung,
@@ -73,10 +75,6 @@ impl Transmit {
             is_granted: false,
             was_refused: false,
         }
-    }
-
-    pub(super) fn endpoint(&self) -> Id {
-        self.header.from.queue_pair.into()
     }
 
     pub(super) fn nic(&self) -> usize {
@@ -206,7 +204,7 @@ impl Device {
     }
 
     fn silence_status(&self, transmit: &Transmit) -> Status {
-        let (id, to) = (transmit.endpoint(), transmit.header.to);
+        let (id, to) = (transmit.endpoint, transmit.header.to);
         let has_answered = self.nics[transmit.nic()]
             .answered_by
             .contains(&(to.host, to.nic));
@@ -219,7 +217,7 @@ impl Device {
     }
 
     fn spans(&self, transmit: &Transmit) -> Result<Vec<Span>, Status> {
-        let domain = self.endpoints[transmit.endpoint()].domain;
+        let domain = self.endpoints[transmit.endpoint].domain;
         self.local(domain, &transmit.buffers, transmit.header.kind.access())
     }
 
@@ -246,7 +244,7 @@ impl Device {
 
     fn retry(&mut self, operation: u64, now: Instant) {
         let transmit = self.transmits.get_mut(&operation).expect("it has a reply");
-        let endpoint = &mut self.endpoints[transmit.endpoint()];
+        let endpoint = &mut self.endpoints[transmit.endpoint];
         transmit.was_refused = true;
         if endpoint.options.not_ready_retries == Options::RETRY_FOREVER {
             transmit.state = State::Ready(now + NOT_READY_BACKOFF);
@@ -301,14 +299,14 @@ impl Device {
         let class = match kind {
             _ if kind.is_control() && status == Status::Success => return,
             _ if kind.is_control() => {
-                return self.fail_control(transmit.endpoint(), &transmit.header, status);
+                return self.fail_control(transmit.endpoint, &transmit.header, status);
             }
             Kind::Send if transmit.header.is_tagged => sys::FI_TAGGED,
             Kind::Send => sys::FI_MSG,
             _ => sys::FI_RMA,
         };
         self.complete(Completion {
-            endpoint: Some(transmit.endpoint()),
+            endpoint: Some(transmit.endpoint),
             context: transmit.context,
             flags: class | kind.access(),
             len,

@@ -1,7 +1,7 @@
 //! One process's simulated NICs. This moves no packets itself, and is told the time.
 //!
-//! Objects are numbered by slabs, so keys, queue pair numbers and address vector slots come back
-//! at once (point 4).
+//! Objects are numbered by slabs, so keys and address vector slots come back at once, as do queue
+//! pair numbers (point 4).
 
 mod addresses;
 mod completions;

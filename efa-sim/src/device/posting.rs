@@ -116,7 +116,7 @@ impl Device {
                 .begin_flush(&header)
                 .filter(|_| !options.bypasses_nic_locally()),
             awaits_delivery: request.awaits_delivery && !request.inject,
-            ..Transmit::new(header)
+            ..Transmit::new(id, header)
         };
         transmit.sample = self.sample(&transmit);
         self.transmits.insert(header.operation, transmit);

@@ -75,10 +75,10 @@ impl Device {
     /// Returns the payload of the reply.
     fn execute(&mut self, packet: &Packet, now: Instant) -> Result<Vec<u8>, Status> {
         let header = &packet.header;
-        let id = Id::from(header.to.queue_pair);
         // The name has the queue key, so a reused queue pair refuses the old one's packets.
-        let endpoint = (self.endpoints.get(id)).filter(|it| it.name == Some(header.to));
-        let is_direct = endpoint.ok_or(Status::PeerGone)?.options.fabric == Fabric::Direct;
+        let found = (self.endpoints.iter()).find(|(_, it)| it.name == Some(header.to));
+        let (id, endpoint) = found.ok_or(Status::PeerGone)?;
+        let is_direct = endpoint.options.fabric == Fabric::Direct;
         match header.kind {
             Kind::Read | Kind::Write | Kind::Immediate if !header.emulated => {
                 return self.execute_rma(id, packet);

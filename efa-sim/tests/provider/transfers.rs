@@ -79,7 +79,10 @@ fn keys_queue_pairs_and_slots_come_back_at_once() {
         assert_eq!(there.memory(1, ANY).key, old.key);
 
         let old = there.name();
+        let higher = there.another_endpoint().unwrap();
         close(there.endpoint);
+        close(higher.endpoint);
+        Node::on_nic(1);
         let new = there.another_endpoint().unwrap().name();
         assert_eq!(new[..18], old[..18], "the GID and queue pair number");
         assert_eq!(here.end(here.send(here.memory(1, ANY))), 9);

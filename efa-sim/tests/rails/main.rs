@@ -9,6 +9,7 @@ mod harness;
 mod process;
 
 mod cancelling;
+mod queue_pairs;
 
 use multirail_fabric::{Nic, Query, find_nics};
 

@@ -117,7 +117,7 @@ impl Device {
     pub(in crate::device) fn plan(&mut self, operation: u64) {
         let transmit = &self.transmits[&operation];
         let protocol = self.protocol(
-            transmit.endpoint(),
+            transmit.endpoint,
             &transmit.header,
             transmit.awaits_delivery,
         );

@@ -159,7 +159,7 @@ impl Device {
             subject: cause.operation,
             ..self.blank_header(id, cause.from)
         };
-        let mut transmit = Transmit::new(header);
+        let mut transmit = Transmit::new(id, header);
         transmit.parts.push(Part { kind, bytes: 0..0 });
         self.transmits.insert(header.operation, transmit);
         self.start(header.operation, now);
@@ -200,7 +200,7 @@ impl Device {
                 State::Refused => waits_for_all,
                 _ => waits_for_all || it.header.kind == Kind::Grant,
             };
-            waits && it.endpoint() == id && is_awaited
+            waits && it.endpoint == id && is_awaited
         })
     }
 }
