@@ -157,6 +157,12 @@ pub unsafe trait Domain: Send + Sync + 'static {
     fn fabric(&self) -> &str {
         ""
     }
+
+    /// Whether each write with an immediate takes a receive at its target, as on an EFA without
+    /// unsolicited write receives. Peers that differ in this are refused.
+    fn immediates_take_receives(&self) -> bool {
+        false
+    }
 }
 
 /// A rail's address book, which any thread may use while another drives the rail.

@@ -246,7 +246,8 @@ impl Settings {
             release: read("RELEASE")?.unwrap_or(Release::V2_6),
             gpu: GpuSettings::from_environment()?,
             unsolicited_writes: read("UNSOLICITED_WRITES")?.unwrap_or(true)
-                && profile.has_rdma_write,
+                && profile.has_rdma_write
+                && flag("FI_EFA_USE_UNSOLICITED_WRITE_RECV").unwrap_or(true),
             strict: read("STRICT")?.unwrap_or(false),
             instant,
             seed: read("SEED")?.unwrap_or(0),
@@ -268,10 +269,14 @@ impl Settings {
     }
 }
 
-/// These are the variables that EFA's own provider reads.
+/// One of the variables that EFA's own provider reads.
+fn flag(name: &str) -> Option<bool> {
+    let value = env::var(name).ok()?.to_lowercase();
+    Some(["1", "true", "yes", "on"].contains(&&*value))
+}
+
 fn is_fork_safe() -> bool {
-    let asked = env::var("FI_EFA_FORK_SAFE").unwrap_or_default();
-    ["1", "true", "yes", "on"].contains(&&*asked.to_lowercase())
+    flag("FI_EFA_FORK_SAFE").unwrap_or(false)
         || ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"]
             .iter()
             .any(|name| env::var_os(name).is_some())

@@ -126,6 +126,10 @@ unsafe impl rail::Domain for Domain {
         self.nic.description().dialect()
     }
 
+    fn immediates_take_receives(&self) -> bool {
+        self.nic.profile.immediates_consume_receives
+    }
+
     fn open_rail(&self) -> Result<Rail, RailError> {
         let Some(only) = &self.only_rail else {
             return Rail::open(self);

@@ -83,7 +83,8 @@ impl Profile {
             shakes_hands,
             assumes_like_peers: writes_after_handshake && version >= EFA_TAKES_PEERS_ON_TRUST,
             waits_for_handshakes: writes_after_handshake && version < EFA_TAKES_PEERS_ON_TRUST,
-            immediates_consume_receives: attributes.immediates_consume_receives,
+            immediates_consume_receives: attributes.immediates_consume_receives
+                || (nic.is_efa_direct() && are_unsolicited_writes_switched_off()),
             // `efa-direct` keeps no state per peer, and `tcp` ties its connections to addresses
             // rather than to slots. `efa` would lose its half of the handshake and its message
             // numbers while the peer kept the other half, and the next write would wait forever.
@@ -108,12 +109,10 @@ pub(crate) fn is_usable(nic: &Nic) -> bool {
         return description.protocol != Protocol::Rdma;
     }
     // On a rail's only endpoint, immediates would take the receives that are meant for messages.
-    let takes_receives = nic.profile.immediates_consume_receives
-        || (description.is_efa_direct() && are_unsolicited_writes_switched_off());
-    nic.profile.fences || !takes_receives
+    nic.profile.fences || !nic.profile.immediates_consume_receives
 }
 
-/// libfabric 2.1 obeys this without asking for `FI_RX_CQ_DATA`.
+/// Before 2.4, libfabric obeys this without asking for `FI_RX_CQ_DATA`.
 fn are_unsolicited_writes_switched_off() -> bool {
     let value = env::var("FI_EFA_USE_UNSOLICITED_WRITE_RECV").unwrap_or_default();
     ["0", "no", "off", "false"].contains(&value.to_ascii_lowercase().as_str())

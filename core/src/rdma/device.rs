@@ -38,7 +38,8 @@ impl<P: Platform> Device<P> {
         Ok(Self(Arc::new(Common {
             platform,
             options,
-            terms: Terms::new(options.protocol, domains[0].fabric()),
+            terms: Terms::new(options.protocol, domains[0].fabric())
+                .taking_receives(domains[0].immediates_take_receives()),
             cache,
             ids,
             domains,

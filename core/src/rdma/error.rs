@@ -31,9 +31,7 @@ pub enum Error {
     #[error(transparent)]
     Handle(#[from] HandleError),
     /// The two ends cannot talk to each other.
-    #[error(
-        "the peer speaks {theirs}, and we speak {ours}: all ranks need the same multirail, OFI_NCCL_PROTOCOL and kind of NIC"
-    )]
+    #[error("the peer speaks {theirs}, and we speak {ours}: {}", ours.remedy(theirs))]
     Mismatch {
         /// This end's terms.
         ours: Terms,

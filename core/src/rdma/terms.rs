@@ -41,6 +41,9 @@ impl fmt::Display for Protocol {
     }
 }
 
+/// A write with an immediate fails between NICs that differ in this.
+const TAKES_RECEIVES: u8 = 0x80;
+
 /// An engine's protocol, the version of that, and its fabric. Every version has this layout.
 #[derive(
     Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
@@ -48,6 +51,7 @@ impl fmt::Display for Protocol {
 #[repr(C)]
 pub struct Terms {
     pub(super) version: U16,
+    /// May have [`TAKES_RECEIVES`] added.
     protocol: u8,
     /// Padded with zeros.
     fabric: [u8; 16],
@@ -59,6 +63,24 @@ impl Terms {
             version: VERSION.into(),
             protocol: protocol as u8,
             fabric: padded(fabric),
+        }
+    }
+
+    /// See [`Domain::immediates_take_receives`](crate::rail::Domain::immediates_take_receives).
+    pub(super) fn taking_receives(self, does: bool) -> Self {
+        Self {
+            protocol: self.protocol & !TAKES_RECEIVES | if does { TAKES_RECEIVES } else { 0 },
+            ..self
+        }
+    }
+
+    /// What would make these agree with `other`.
+    pub(super) fn remedy(&self, other: &Self) -> &'static str {
+        if self.taking_receives(false) == other.taking_receives(false) {
+            "give all hosts the same EFA driver, rdma-core and FI_EFA_USE_UNSOLICITED_WRITE_RECV, \
+             or set that to 0 on all"
+        } else {
+            "all ranks need the same multirail, OFI_NCCL_PROTOCOL and kind of NIC"
         }
     }
 
@@ -78,15 +100,19 @@ fn padded(name: &str) -> [u8; 16] {
 
 impl fmt::Display for Terms {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match Protocol::ALL.get(usize::from(self.protocol)) {
+        let number = self.protocol & !TAKES_RECEIVES;
+        match Protocol::ALL.get(usize::from(number)) {
             Some(protocol) => write!(f, "{protocol}")?,
-            None => write!(f, "protocol {}", self.protocol)?,
+            None => write!(f, "protocol {number}")?,
         }
         write!(f, " version {}", self.version)?;
-        match self.fabric.split(|&byte| byte == 0).next() {
-            Some(name @ [_, ..]) => write!(f, " on {}", name.escape_ascii()),
-            _ => Ok(()),
+        if let Some(name @ [_, ..]) = self.fabric.split(|&byte| byte == 0).next() {
+            write!(f, " on {}", name.escape_ascii())?;
         }
+        if self.protocol & TAKES_RECEIVES != 0 {
+            f.write_str(" without unsolicited write receives")?;
+        }
+        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use crate::job::Job;
 use crate::rank::{RECEIVER, SENDER, pair};
 use crate::raw::assert_refused;
 use crate::setup::Setup;
-use crate::traffic::{assert_usable, poll};
+use crate::traffic::{MIXED, Plan, assert_usable, poll, stream};
 
 /// Connects `from` one setup `to` another. Both ends' warnings must have both `words`.
 fn assert_both_fail(from: Setup, to: Setup, words: [&str; 2]) {
@@ -40,6 +40,31 @@ fn ranks_of_different_protocols_both_fail() {
 #[test]
 fn ranks_on_different_fabrics_both_fail() {
     assert_both_fail(Setup::P5, Setup::P5_EFA, ["on efa-direct", "on efa"]);
+}
+
+/// Every write with an immediate would fail between them.
+#[test]
+fn ranks_that_differ_in_unsolicited_write_receives_both_fail() {
+    let words = [
+        "without unsolicited write receives",
+        "FI_EFA_USE_UNSOLICITED_WRITE_RECV",
+    ];
+    assert_both_fail(Setup::P5, Setup::P5_SOLICITED, words);
+    assert_both_fail(Setup::P5_SOLICITED, Setup::P5, words);
+}
+
+/// The fix that the error names.
+#[test]
+fn they_agree_once_all_have_switched_those_off() {
+    let job = Job::of(2).on(Setup::P5);
+    let job = job.with_rank_on(RECEIVER, Setup::P5_SOLICITED).strict();
+    job.set("FI_EFA_USE_UNSOLICITED_WRITE_RECV", 0).run(|rank| {
+        let context = rank.init()?;
+        match rank.number {
+            SENDER => stream(&rank.connect(&context, RECEIVER)?, Plan::once(MIXED)),
+            _ => stream(&rank.accept(&context, SENDER)?, Plan::once(MIXED)),
+        }
+    });
 }
 
 /// It has no way to tell the listener.
