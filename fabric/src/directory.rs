@@ -5,9 +5,11 @@
 //! 1. The provider sees an address once, however often it is resolved.
 //! 2. The address vector is used only under the lock and while the book is open, and the rail
 //!    closes the book before its endpoints.
+//! 3. On EFA, the first address of each GID is never removed. The last to go would destroy the
+//!    address handle, without which our NIC fails that NIC's writes and probes.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
@@ -39,6 +41,8 @@ struct Book {
     vector: Arc<AddressVector>,
     slots: HashMap<Address, Slot>,
     entries: HashMap<Slot, Entry>,
+    /// On EFA, the GIDs that have an address here.
+    gids: Option<HashSet<[u8; 16]>>,
 }
 
 #[derive(Debug)]
@@ -75,6 +79,7 @@ impl Directory {
             vector,
             entries: HashMap::new(),
             slots: HashMap::new(),
+            gids: nic.description().is_efa().then(HashSet::new),
         };
         Self(Arc::new(Shared {
             own_address,
@@ -151,6 +156,11 @@ impl Book {
             return Ok(slot);
         }
         (self.entries.try_reserve(1).and(self.slots.try_reserve(1)))
+            .and(
+                self.gids
+                    .as_mut()
+                    .map_or(Ok(()), |gids| gids.try_reserve(1)),
+            )
             .map_err(|_| out_of_memory())?;
         // SAFETY: invariant 2.
         let slot = unsafe { self.vector.insert(address) }?;
@@ -159,9 +169,12 @@ impl Book {
             let reason = "the peer's address is a garbled copy of another";
             return Err(refusal("resolve", sys::FI_EINVAL, reason));
         }
+        let gid = self.gids.as_mut().zip(address.as_bytes().first_chunk());
+        // Invariant 3, by a reference that nobody releases.
+        let peers = 1 + usize::from(gid.is_some_and(|(gids, gid)| gids.insert(*gid)));
         let address = *address;
         self.slots.insert(address, slot);
-        self.entries.insert(slot, Entry { address, peers: 1 });
+        self.entries.insert(slot, Entry { address, peers });
         Ok(slot)
     }
 

@@ -8,6 +8,7 @@ mod harness;
 #[path = "../provider/process.rs"]
 mod process;
 
+mod addresses;
 mod cancelling;
 mod queue_pairs;
 
