@@ -61,6 +61,7 @@ impl Bindings {
             nic,
         } = self;
         Endpoint::open((nic, class), domain, completions, events, addresses)
+            .map_err(|error| (nic.ledger.quota.as_ref()).map_or(error, |it| it.explain(error)))
     }
 
     pub(crate) fn open_endpoint(&self, class: Class) -> Result<Named, RailError> {

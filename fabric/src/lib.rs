@@ -38,6 +38,7 @@ mod open;
 mod poller;
 mod probe;
 mod profile;
+mod quota;
 mod rail;
 mod region;
 mod retired;

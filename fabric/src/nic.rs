@@ -150,7 +150,7 @@ impl Nic {
         profile.favours_control &= !query.one_traffic_class;
         Self {
             profile,
-            ledger: Ledger::of(&description),
+            ledger: Ledger::of(&description, info.attributes().endpoints),
             info: Arc::new(info),
             description,
         }

@@ -9,6 +9,7 @@ use crate::endpoints::{Bindings, Named};
 use crate::error::{concerns_nic, concerns_peer, refusal};
 use crate::handshakes::Handshakes;
 use crate::poller::Poller;
+use crate::quota::Share;
 use crate::region::BoundRegions;
 
 /// The order of the fields is [invariant 2](crate::rail#invariants).
@@ -20,6 +21,7 @@ pub(crate) struct Open {
     pub(crate) handshakes: Option<Handshakes>,
     pub(crate) poller: Poller,
     pub(crate) bindings: Bindings,
+    pub(crate) _share: Option<Share>,
 }
 
 /// The endpoints of writes and reads.

@@ -68,6 +68,10 @@ pub struct Rail {
 impl Rail {
     pub(crate) fn open(domain: &Domain) -> Result<Self, RailError> {
         let nic = &domain.nic;
+        let endpoints = if nic.profile.fences { 3 } else { 1 };
+        let share = (nic.ledger.quota.as_ref())
+            .map(|quota| quota.take(endpoints))
+            .transpose()?;
         let opening = domain
             .opening
             .write()
@@ -122,6 +126,7 @@ impl Rail {
                 handshakes: nic.profile.waits_for_handshakes.then(Handshakes::new),
                 poller,
                 bindings,
+                _share: share,
             }),
         };
         rail.open.as_mut().map_or(Ok(()), Open::replenish)?;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use multirail_core::rdma::{Device, Options, Terms};
-use multirail_fabric::Domain;
+use multirail_fabric::{Domain, Nic};
 
 use crate::config::{Config, Protocol};
 use crate::discovery::{DeviceSpec, Survey, nic_towards};
@@ -149,7 +149,8 @@ impl Runtime {
     }
 
     /// Opens an engine on `device`. A NIC has few endpoints for all processes together, so if that
-    /// fails, the engine that the fewest contexts use is shared instead.
+    /// fails, the engine that the fewest contexts use is shared instead. That is done only where
+    /// rails can fence: elsewhere one context's abort would close the engine under the others.
     pub(crate) fn lease_engine(&self, device: usize) -> Result<Arc<Tenancy>, Error> {
         let spec = self.device(device)?;
         let mut open = lock(&self.0.open[device]);
@@ -171,11 +172,12 @@ impl Runtime {
                 Ok(tenancy)
             }
             Err(cause) => {
+                let can_fence = spec.rails.iter().all(Nic::can_fence);
                 let working = open
                     .engines
                     .iter()
                     .filter_map(Weak::upgrade)
-                    .filter(|tenancy| !tenancy.engine.is_closed());
+                    .filter(|tenancy| can_fence && !tenancy.engine.is_closed());
                 let shared = working.min_by_key(Arc::strong_count);
                 let shared = shared.ok_or_else(|| Error::Open {
                     name: spec.name.clone(),

@@ -2,6 +2,9 @@
 
 #![allow(unsafe_code)]
 
+#[allow(dead_code, reason = "these tests use only part of it")]
+#[path = "../provider/client.rs"]
+mod client;
 #[path = "../../../fabric/tests/rails/harness.rs"]
 mod harness;
 #[allow(dead_code, reason = "these tests use only part of it")]

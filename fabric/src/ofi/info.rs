@@ -52,6 +52,7 @@ pub(crate) struct Attributes {
     pub(crate) virtual_addresses: bool,
     /// The width of a key, if we are to choose them.
     pub(crate) own_key_bytes: Option<usize>,
+    pub(crate) endpoints: usize,
     pub(crate) transmit_depth: usize,
     pub(crate) receive_depth: usize,
     pub(crate) message_bytes: usize,
@@ -181,6 +182,7 @@ impl Info {
             immediates_consume_receives: (info.mode | receive.mode) & sys::FI_RX_CQ_DATA != 0,
             virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,
             own_key_bytes: (mr_mode & sys::FI_MR_PROV_KEY == 0).then_some(domain.mr_key_size),
+            endpoints: domain.ep_cnt,
             transmit_depth: transmit.size,
             receive_depth: receive.size,
             message_bytes: endpoint.max_msg_size,

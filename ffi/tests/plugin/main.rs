@@ -37,6 +37,7 @@ mod gpudirect;
 mod life_cycle;
 mod lost_peer;
 mod low_latency;
+mod many_communicators;
 mod names;
 mod nvtx;
 mod peer_reports;
