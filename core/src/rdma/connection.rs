@@ -270,6 +270,11 @@ impl<P: Platform> Connection<P> {
                 }
                 self.on_peer_finished(io, close.receives.get(), landed)?;
             }
+            // The connect was dropped. Waiting for stragglers would hold up the listener.
+            Close::UNKNOWN if self.is_tentative() => {
+                self.fail(io, Error::PeerClosed);
+                self.farewell = None;
+            }
             // Its own `Close` may be just behind this one, and says how far it got.
             Close::UNKNOWN if matches!(self.role, Role::Receiver(_)) => {
                 self.on_peer_finished(

@@ -87,8 +87,10 @@ fn accept_fails_if_the_sender_gives_up_before_or_after_the_answer() {
     rig.settle();
     drop(connecting);
     rig.settle();
+    let start = rig.network.now();
     let error = rig.wait(|| listener.accept()).err();
     assert_eq!(error, Some(Error::PeerClosed));
+    assert!(rig.network.now().since(start) < Duration::from_secs(1));
 }
 
 #[test]
