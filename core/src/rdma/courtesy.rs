@@ -45,6 +45,11 @@ impl Courtesy {
         (self.calls.0).store(calls.wrapping_add(1), Ordering::Relaxed);
     }
 
+    /// Whether there has been a data call since [`is_left_alone`](Self::is_left_alone) last looked.
+    pub(super) fn has_new_calls(&self) -> bool {
+        self.calls.0.load(Ordering::Relaxed) != self.calls_seen.load(Ordering::Relaxed)
+    }
+
     /// It also notes in `is_busy` whether there have been many calls since it last looked.
     pub(super) fn is_left_alone(&self, now: Instant, is_busy: &AtomicBool) -> bool {
         // A thread that connects asks without pause, and each look at the count slows a data call.

@@ -190,6 +190,12 @@ impl<P: Platform> Engine<P> {
         (self.0.untested).store(count.wrapping_add_signed(change), Ordering::Relaxed);
     }
 
+    /// Whether its owner has used it since its last [`upkeep`](Self::upkeep), or handed it work. This
+    /// polls no rail, so it is cheap to ask of many idle engines.
+    pub fn wants_upkeep(&self) -> bool {
+        self.0.courtesy.has_new_calls() || self.0.mailbox.commands.is_ready()
+    }
+
     /// Drives the engine, unless data calls are being made. Returns whether it is, or may be, in use.
     pub(super) fn drive_if_idle(&self) -> bool {
         let now = self.0.device.platform.now();
