@@ -54,7 +54,7 @@ impl Forgery {
         let pick = |back: u8| &genuine[genuine.len() - 1 - usize::from(back) % genuine.len()].bytes;
         let mut bytes = pick(self.model >> (self.shift % 8)).clone();
         if let Some(kind) = self.kind {
-            bytes[0] = kind % 16;
+            bytes[0] = kind % 19;
         }
         if let Some(other) = self.len_of {
             bytes.resize(pick(other).len(), 0);

@@ -20,6 +20,11 @@ pub struct Sizes {
     sizes: [u32; MAX_GROUP],
 }
 
+impl Sizes {
+    /// In place of a size: the buffer was [recalled](Receiver::recall), and has had no message.
+    pub const RETURNED: u32 = 1 << 31;
+}
+
 impl Deref for Sizes {
     type Target = [u32];
 
@@ -130,6 +135,21 @@ impl<P: Platform> Receiver<P> {
         drop(driver);
         (self.group_lens[request.index()], self.is_posting) = (group.len() as u8, true);
         Ok(Some(self.begin(request)))
+    }
+
+    /// Asks the sender not to let the receives that are in flight cut a send or hold it up.
+    ///
+    /// Each stays open until it meets a send, or is in the way of one. Then it is done, and its
+    /// buffers that have had no message have the size [`Sizes::RETURNED`]. Under SENDRECV this does
+    /// nothing. Unlike the data calls, it may wait for another thread.
+    pub fn recall(&mut self) {
+        let End { engine, id, .. } = &self.end;
+        if engine.protocol() == Protocol::Rdma {
+            engine.0.lock().with_receiver(*id, |incoming, link, io| {
+                incoming.recall(link);
+                incoming.pump(link, io)
+            });
+        }
     }
 
     #[cold]

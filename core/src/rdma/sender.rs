@@ -99,7 +99,7 @@ impl<P: Platform> Sender<P> {
             tag,
             one_of_many: self.is_posting,
         };
-        // Poll before going eagerly or giving up: the caller may do nothing but call this again.
+        // Poll before going eagerly, cutting or giving up: the caller may do nothing but call this again.
         if !offer(&mut driver, *id, request, &offered, false) {
             driver.progress(*home);
             if !offer(&mut driver, *id, request, &offered, true) {
@@ -254,13 +254,13 @@ fn offer<P: Platform>(
     id: ConnectionId,
     request: RequestId,
     offered: &Offered<'_, P>,
-    may_go_eagerly: bool,
+    has_polled: bool,
 ) -> bool {
     let taken = driver.with_sender(
         id,
         #[inline(always)]
         |outgoing, link, io| match io.bounds.protocol {
-            Protocol::Rdma => outgoing.send(link, io, request, offered, may_go_eagerly),
+            Protocol::Rdma => outgoing.send(link, io, request, offered, has_polled),
             Protocol::SendRecv => outgoing.send_tagged(link, io, request, &offered.data),
         },
     );

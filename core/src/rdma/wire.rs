@@ -12,7 +12,7 @@ use super::{HostName, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Terms
 use crate::rail::{Address, MAX_RAILS, TAG_BITS};
 
 /// Raised with any change to this module or to the handle.
-pub(super) const VERSION: u16 = 5;
+pub(super) const VERSION: u16 = 6;
 
 /// The longest message.
 pub(super) const PACKET_BYTES: usize = EAGER_HEADER_BYTES + MAX_EAGER_BYTES;
@@ -212,6 +212,7 @@ layouts! {
     struct Landed[13] = 5 {
         number: U64,
         buffer: u8,
+        /// `Sizes::RETURNED` for a recalled buffer that no send will meet.
         size: U32,
     }
 
@@ -256,13 +257,18 @@ layouts! {
         reserved: u8,
     }
 
+    /// Receiver to sender: the receives before this one are not to cut a send or hold it up.
+    struct Recall[8] = 16 {
+        before: U64,
+    }
+
     /// Receiver to sender, under SENDRECV: this receive is posted only once its message is announced.
-    struct Deferred[8] = 16 {
+    struct Deferred[8] = 17 {
         number: U64,
     }
 
     /// Sender to receiver, in answer: that message has been sent, or waits for credit.
-    struct Announce[8] = 17 {
+    struct Announce[8] = 18 {
         number: U64,
     }
 }
@@ -380,6 +386,7 @@ pub(super) enum Message<'a> {
     Probe,
     Shun(&'a Shun),
     Ready,
+    Recall(&'a Recall),
     Deferred(&'a Deferred),
     Announce(&'a Announce),
 }
@@ -408,6 +415,7 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
         Credit::KIND => Message::Credit(exactly(rest)?),
         Probe::KIND => exactly::<Probe>(rest).and(Some(Message::Probe))?,
         Ready::KIND => exactly::<Ready>(rest).and(Some(Message::Ready))?,
+        Recall::KIND => Message::Recall(exactly(rest)?),
         Deferred::KIND => Message::Deferred(exactly(rest)?),
         Announce::KIND => Message::Announce(exactly(rest)?),
         Shun::KIND => Message::Shun(exactly(rest)?),
@@ -544,7 +552,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
-            kind in 0..19u8,
+            kind in 0..20u8,
             len in prop_oneof![0..40usize, 0..900usize],
             filler: u8,
         ) {
@@ -552,7 +560,7 @@ mod tests {
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
                 (1, Some(326)) | (2, Some(848)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
-                (5, Some(13)) | (6, Some(6)) | (8, Some(19)) | (9 | 16 | 17, Some(8)) => true,
+                (5, Some(13)) | (6, Some(6)) | (8, Some(19)) | (9 | 16..=18, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
                 (3 | 12 | 13, Some(body)) => (1..=8).any(|offers| body == 20 + 54 * offers),
                 (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,

@@ -15,6 +15,7 @@ mod mayhem;
 mod one_sided;
 mod outages;
 mod plain_rails;
+mod recall;
 mod reports;
 mod resources;
 mod rig;

@@ -263,6 +263,10 @@ impl<P: Platform> Driver<P> {
                 incoming.on_announce(link, announce);
                 Ok(())
             }),
+            Message::Recall(&recall) if is_rdma => self.with_sender(id, |outgoing, link, _| {
+                outgoing.on_recall(link, recall);
+                Ok(())
+            }),
             Message::Routing(_) | Message::Connect(_) | Message::Objection(_) => packet
                 .take()
                 .map(|packet| self.hand_over(Job::Resolve(packet))),
@@ -270,6 +274,7 @@ impl<P: Platform> Driver<P> {
             | Message::Eager(..)
             | Message::Bundle(_)
             | Message::Fence(_)
+            | Message::Recall(_)
             | Message::Credit(_)
             | Message::Deferred(_) => None,
         }

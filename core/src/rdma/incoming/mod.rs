@@ -30,10 +30,10 @@ use super::packet::Packet;
 use super::pinned::Pinned;
 use super::remote_buffer::{Location, RemoteBuffer};
 use super::slots::Place;
-use super::wire::{Immediate, Landed};
+use super::wire::{Immediate, Landed, Recall};
 use super::{
-    EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, SMALL_WRITE_BYTES, Step,
-    heap, rarely,
+    EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, SMALL_WRITE_BYTES, Sizes,
+    Step, heap, rarely,
 };
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
@@ -48,6 +48,9 @@ pub(super) struct Incoming<P: Platform> {
     oldest: u64,
     advertised: u64,
     posted: u64,
+    /// Receives before this one have been recalled.
+    recalled: u64,
+    owes_recall: bool,
     /// Whether the last advertisement was of several receives. Then the next waits for others too.
     is_streaming: bool,
     /// Eager messages that overtook an earlier one.
@@ -82,6 +85,8 @@ impl<P: Platform> Incoming<P> {
             oldest: 0,
             advertised: 0,
             posted: 0,
+            recalled: 0,
+            owes_recall: false,
             is_streaming: false,
             early: MsgBuff::try_new(EAGER_WINDOW, Seq(0)).map_err(|_| Error::OutOfMemory)?,
             eager_taken: 0,
@@ -277,13 +282,35 @@ impl<P: Platform> Incoming<P> {
             .buffers
             .get(index)
             .ok_or(Error::Protocol("it filled a buffer that does not exist"))?;
-        if !buffer.is_taken() {
+        if buffer.is_taken() {
+            return Ok(());
+        }
+        if landed.size == Sizes::RETURNED && number < self.recalled {
+            rarely(&mut *receive).fill(io, index, 0)?;
+            receive.buffers[index].size = Sizes::RETURNED;
+        } else {
             (buffer.copy_in(payload))
                 .ok_or(Error::Protocol("it bundled a send to device memory"))?;
             receive.fill(io, index, landed.size.get())?;
-            self.finish_if_filled(link, io, number);
         }
+        self.finish_if_filled(link, io, number);
         Ok(())
+    }
+
+    /// Recalls every open receive.
+    pub(super) fn recall(&mut self, link: &mut Link<P>) {
+        self.owes_recall |= !self.is_idle() && self.recalled < self.posted;
+        (self.recalled, link.needs_visit) = (self.posted, true);
+    }
+
+    /// Returns whether the sender has been told of the last recall.
+    fn send_recall(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
+        if self.owes_recall && link.peer_finished.is_none() {
+            let before = self.recalled.into();
+            self.owes_recall = !link.notify(io, &Recall { before })?;
+            return Ok(!self.owes_recall);
+        }
+        Ok(true)
     }
 
     pub(super) fn on_flush_read(&mut self, link: &Link<P>, request: RequestId) {
@@ -311,7 +338,7 @@ impl<P: Platform> Incoming<P> {
         };
         let mut sizes = receive.buffers.iter().map(|buffer| buffer.size);
         let first = sizes.next().unwrap_or(0);
-        io.observer.receive_done(link, receive.stub, first);
+        (io.observer).receive_done(link, receive.stub, first & !Sizes::RETURNED);
         (link.board).finish(receive.request.index() * MAX_GROUP, first, sizes);
         if io.bounds.defers_confirmation && link.route.neighbour.fails_over {
             rarely(&mut *self).keep_until_confirmed(io, number, receive);
@@ -334,7 +361,9 @@ impl<P: Platform> Incoming<P> {
             io.lanes[link.route.home()].cancel_fills(link.id);
             return Err(Error::PeerClosed);
         }
-        let advertised = self.advertise(link, io)?
+        // The recall goes first, so that no send is cut by an advertisement that was held back.
+        let advertised = self.send_recall(link, io)?
+            && self.advertise(link, io)?
             && self.post_deferred(link, io)?
             && self.extend_credit(link, io)?;
         Ok(advertised & self.post_copies(link, io)? & self.flushes.pump(link, io)?)

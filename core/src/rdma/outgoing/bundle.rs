@@ -41,11 +41,12 @@ impl<P: Platform> Outgoing<P> {
         io: &mut Io<P>,
         request: RequestId,
         offered: &Offered<'_, P>,
+        has_polled: bool,
     ) -> Result<bool, Error> {
-        if self.add_to_bundle(link, io, request, offered)? {
+        if self.add_to_bundle(link, io, request, offered, has_polled)? {
             return Ok(true);
         }
-        self.send_to_buffer(link, io, request, offered)
+        self.send_to_buffer(link, io, request, offered, has_polled)
     }
 
     #[inline(always)]
@@ -55,6 +56,7 @@ impl<P: Platform> Outgoing<P> {
         io: &mut Io<P>,
         request: RequestId,
         offered: &Offered<'_, P>,
+        has_polled: bool,
     ) -> Result<bool, Error> {
         let found = self.current.as_ref().and_then(|it| it.find(offered.tag));
         let (Some((buffer, offer)), Some(bytes)) = (
@@ -63,6 +65,9 @@ impl<P: Platform> Outgoing<P> {
         ) else {
             return Ok(false);
         };
+        if offered.overflows(offer) && !has_polled {
+            return Ok(false);
+        }
         let payload = &bytes[..bytes.len().min(offer.capacity.get() as usize)];
         if !self.make_room(link, io, payload.len())? {
             return Ok(false);

@@ -40,6 +40,16 @@ impl<P: Platform> Current<P> {
             .find(|(_, offer)| offer.tag == tag)
     }
 
+    pub(super) fn first_free(&self) -> usize {
+        self.free.trailing_zeros() as usize
+    }
+
+    /// Whether all its buffers are free.
+    pub(super) fn is_untouched(&self) -> bool {
+        self.packet.bytes()[0] == ADVERT_RUN
+            || self.free.count_ones() as usize == wire::offer_count(*self.packet)
+    }
+
     #[inline(always)]
     pub(super) fn take(&mut self, buffer: usize) {
         self.free &= !(1 << buffer);

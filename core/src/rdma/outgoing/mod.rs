@@ -5,6 +5,7 @@ mod current;
 mod greeting;
 mod ledger;
 mod one_sided;
+mod recall;
 mod recovery;
 mod send;
 mod tagged;
@@ -31,7 +32,7 @@ use super::link::Link;
 use super::memory::Slice;
 use super::packet::Packet;
 use super::pinned::Pinned;
-use super::wire::{Advert, Eager, Ticket};
+use super::wire::{Advert, Eager, Offer, Ticket};
 use super::{EAGER_WINDOW, Error, MAX_RECEIVES, MAX_SENDS, RequestId, Step, rarely, remove};
 use crate::freelist::Entry;
 use crate::msgbuff::{MsgBuff, Seq};
@@ -50,6 +51,13 @@ pub(super) struct Offered<'a, P: Platform> {
     pub(super) one_of_many: bool,
 }
 
+impl<P: Platform> Offered<'_, P> {
+    #[inline(always)]
+    fn overflows(&self, offer: &Offer) -> bool {
+        self.data.len() > offer.capacity.get() as usize
+    }
+}
+
 pub(super) struct Outgoing<P: Platform> {
     /// The listener's token and what we have to say to it, until the rail takes that.
     greeting: Option<(u64, Greeting)>,
@@ -59,6 +67,8 @@ pub(super) struct Outgoing<P: Platform> {
     current: Option<Current<P>>,
     /// Receives before this one are fully matched. `current` is this one, once it has come.
     matched: u64,
+    /// Receives before this one have been recalled.
+    recalled: u64,
     sends: [Option<Entry<Send<P>, ()>>; MAX_SENDS],
     live_sends: usize,
     sends_started: u64,
@@ -92,6 +102,7 @@ impl<P: Platform> Outgoing<P> {
             adverts: MsgBuff::try_new(ADVERT_WINDOW, Seq(0)).map_err(|_| Error::OutOfMemory)?,
             current: None,
             matched: 0,
+            recalled: 0,
             sends: [const { None }; MAX_SENDS],
             live_sends: 0,
             sends_started: 0,
@@ -112,6 +123,9 @@ impl<P: Platform> Outgoing<P> {
     }
 
     /// Starts a send as `request`, or returns false if it must be offered again later.
+    ///
+    /// Until the caller `has_polled`, it neither goes eagerly nor is cut: an advertisement or a
+    /// recall may be waiting to be read.
     #[inline(always)]
     pub(super) fn send(
         &mut self,
@@ -119,14 +133,20 @@ impl<P: Platform> Outgoing<P> {
         io: &mut Io<P>,
         request: RequestId,
         offered: &Offered<'_, P>,
-        may_go_eagerly: bool,
+        has_polled: bool,
     ) -> Result<bool, Error> {
+        if self.is_recalled() {
+            link.needs_visit = true;
+            if !self.return_recalled(link, io, Some(offered))? {
+                return Ok(false);
+            }
+        }
         match self.current {
             Some(_) if self.prefers_bundle(io, offered) => {
-                self.send_in_bundle(link, io, request, offered)
+                self.send_in_bundle(link, io, request, offered, has_polled)
             }
-            Some(_) => self.send_to_buffer(link, io, request, offered),
-            None if may_go_eagerly => self.send_eagerly(link, io, request, offered),
+            Some(_) => self.send_to_buffer(link, io, request, offered, has_polled),
+            None if has_polled => self.send_eagerly(link, io, request, offered),
             None => Ok(false),
         }
     }
@@ -138,6 +158,7 @@ impl<P: Platform> Outgoing<P> {
         io: &mut Io<P>,
         request: RequestId,
         offered: &Offered<'_, P>,
+        has_polled: bool,
     ) -> Result<bool, Error> {
         let Offered { data, tag, .. } = *offered;
         let Some((buffer, offer)) = self.current.as_ref().and_then(|current| current.find(tag))
@@ -147,6 +168,9 @@ impl<P: Platform> Outgoing<P> {
                 None => Ok(false),
             };
         };
+        if offered.overflows(offer) && !has_polled {
+            return rarely(Ok(false));
+        }
         if offer.pieces == 0 && offer.capacity != 0 {
             return rarely(Err(Error::Protocol(
                 "it advertised a buffer that cannot be written",
@@ -288,6 +312,7 @@ impl<P: Platform> Outgoing<P> {
     fn open(&mut self, link: &mut Link<P>, io: &mut Io<P>) {
         (io.observer).note_for_tracer(link, Step::AdvertArrived, self.matched);
         self.ledger.open(self.matched);
+        link.needs_visit |= self.is_recalled();
         self.match_eager_sends(link, io);
     }
 
@@ -405,8 +430,10 @@ impl<P: Platform> Outgoing<P> {
         if !link.route.is_open() {
             return Ok(false);
         }
-        let notified =
-            self.notify(link, io)? & self.post_bundle(link, io)? & self.announce(link, io)?;
+        let notified = (!self.is_recalled() || self.return_recalled(link, io, None)?)
+            & self.notify(link, io)?
+            & self.post_bundle(link, io)?
+            & self.announce(link, io)?;
         if !self.has_current_route() {
             return Ok(notified && self.refused.is_empty());
         }
