@@ -3,71 +3,25 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::queue::{Queue, Work};
-use crate::raw::{self, RequestId};
-use crate::{Buffer, Endpoint, Error, Exported, RemoteBuffer, Request, TransferError};
-
-enum Transmit {
-    Send(Buffer, i32),
-    Write(Buffer, RemoteBuffer, u64),
-    Inline(Vec<u8>, RemoteBuffer, u64),
-    Read(Buffer, RemoteBuffer, u64),
-}
-
-impl Transmit {
-    fn into_buffer(self) -> Buffer {
-        match self {
-            Self::Send(buffer, _) | Self::Write(buffer, ..) | Self::Read(buffer, ..) => buffer,
-            Self::Inline(..) => unreachable!("an inline write gives nothing back"),
-        }
-    }
-}
-
-impl Work for Transmit {
-    type End = raw::Sender;
-
-    fn lane(&self) -> Option<i32> {
-        if let Self::Send(_, tag) = self {
-            Some(*tag)
-        } else {
-            None
-        }
-    }
-
-    fn post(&self, sender: &mut raw::Sender) -> Result<Option<RequestId>, TransferError> {
-        match self {
-            Self::Send(buffer, tag) => sender.send(buffer.contents()?, *tag),
-            Self::Write(buffer, remote, offset) => {
-                sender.write(buffer.contents()?, remote, *offset)
-            }
-            Self::Inline(bytes, remote, offset) => sender.write_inline(bytes, remote, *offset),
-            Self::Read(buffer, remote, offset) => sender.read(buffer.contents()?, remote, *offset),
-        }
-    }
-
-    fn test(&mut self, sender: &mut raw::Sender, id: RequestId) -> Result<bool, TransferError> {
-        let size = sender.test(id)?;
-        if let (Self::Send(buffer, _), Some(size)) = (self, size) {
-            buffer.set_len(size);
-        }
-        Ok(size.is_some())
-    }
-}
+use crate::queue::Queue;
+use crate::receives::Receives;
+use crate::transmits::{Transmit, Transmits};
+use crate::{Buffer, Endpoint, Error, Exported, RemoteBuffer, Request, raw};
 
 /// The end of a connection that sends, writes and reads.
 ///
 /// Clones are the same end. It closes once they, and all its requests, have been dropped.
 #[derive(Clone)]
-pub struct Sender(Arc<Queue<Transmit>>);
+pub struct Sender(Arc<Queue<Transmits>>);
 
 impl Sender {
     pub(crate) fn new(endpoint: &Endpoint, sender: raw::Sender) -> Self {
-        Self(Queue::new(endpoint, sender))
+        Self(Queue::new(endpoint, Transmits::new(sender)))
     }
 
     /// How many rails the two ends share.
     pub fn rails(&self) -> usize {
-        self.0.with_end(|sender| sender.rails())
+        self.0.with(|it| it.sender.rails())
     }
 
     /// Sends `message`. The n-th send with some tag meets the n-th receive buffer with that tag, and
@@ -127,35 +81,7 @@ impl Sender {
 
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.with_end(|sender| sender.fmt(f))
-    }
-}
-
-struct Group(Vec<(Buffer, i32)>);
-
-impl Work for Group {
-    type End = raw::Receiver;
-
-    fn lane(&self) -> Option<i32> {
-        None
-    }
-
-    fn post(&self, receiver: &mut raw::Receiver) -> Result<Option<RequestId>, TransferError> {
-        let group = self
-            .0
-            .iter()
-            .map(|(buffer, tag)| Ok((buffer.contents()?, *tag)));
-        receiver.receive(&group.collect::<Result<Vec<_>, TransferError>>()?)
-    }
-
-    fn test(&mut self, receiver: &mut raw::Receiver, id: RequestId) -> Result<bool, TransferError> {
-        let Some(sizes) = receiver.test(id)? else {
-            return Ok(false);
-        };
-        for ((buffer, _), &size) in self.0.iter_mut().zip(&*sizes) {
-            buffer.set_len(size as usize);
-        }
-        Ok(true)
+        self.0.with(|it| it.sender.fmt(f))
     }
 }
 
@@ -163,16 +89,16 @@ impl Work for Group {
 ///
 /// Clones are the same end. It closes once they, and all its requests, have been dropped.
 #[derive(Clone)]
-pub struct Receiver(Arc<Queue<Group>>);
+pub struct Receiver(Arc<Queue<Receives>>);
 
 impl Receiver {
     pub(crate) fn new(endpoint: &Endpoint, receiver: raw::Receiver) -> Self {
-        Self(Queue::new(endpoint, receiver))
+        Self(Queue::new(endpoint, Receives::new(endpoint, receiver)))
     }
 
     /// How many rails the two ends share.
     pub fn rails(&self) -> usize {
-        self.0.with_end(|receiver| receiver.rails())
+        self.0.with(|it| it.receiver.rails())
     }
 
     /// Receives the next message with `tag`, up to the capacity of `buffer`, which comes back with
@@ -181,31 +107,29 @@ impl Receiver {
     /// Receives are served in order, whatever their tags: a message may wait until every earlier
     /// receive has had its own. For messages that come in any order, use
     /// [`receive_group`](Self::receive_group).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the request is dropped, its message goes to the next receive with that tag, and it holds up
+    /// no other. That receive may come back with another buffer than it gave, of at least the same
+    /// capacity: a message that had arrived is never cut to fit a later buffer.
+    ///
+    /// The dropped buffer still cuts a message that is sent before the sender has heard of the drop,
+    /// as that send's result shows. Under SENDRECV the sender never hears, and a message that is too
+    /// long for the dropped buffer fails the connection.
     pub fn receive(&self, buffer: Buffer, tag: i32) -> Request<Buffer> {
-        self.start([(buffer, tag)], |Group(mut group)| group.swap_remove(0).0)
+        self.0
+            .start(vec![(buffer, tag)], |mut group| group.swap_remove(0))
     }
 
     /// Receives a message into each of 1 to [`MAX_GROUP`](crate::MAX_GROUP) buffers, chosen by the
-    /// tag beside it. They may be sent in any order.
+    /// tag beside it. They may be sent in any order. It is as [cancel-safe](Self::receive#cancel-safety)
+    /// as a single receive, however many of its messages have come.
     pub fn receive_group(
         &self,
         group: impl IntoIterator<Item = (Buffer, i32)>,
     ) -> Request<Vec<Buffer>> {
-        self.start(group, |Group(group)| {
-            group.into_iter().map(|(buffer, _)| buffer).collect()
-        })
-    }
-
-    fn start<T: 'static>(
-        &self,
-        group: impl IntoIterator<Item = (Buffer, i32)>,
-        result: fn(Group) -> T,
-    ) -> Request<T> {
-        let mut group: Vec<_> = group.into_iter().collect();
-        group
-            .iter_mut()
-            .for_each(|(buffer, _)| buffer.set_len(buffer.capacity()));
-        self.0.start(Group(group), result)
+        self.0.start(group.into_iter().collect(), |group| group)
     }
 
     /// Lets the sender [write](Sender::write) and [read](Sender::read) `buffer`, to its length, for
@@ -217,15 +141,13 @@ impl Receiver {
     /// On `tcp` the CPU does a NIC's work, once a millisecond unless this endpoint is being polled.
     /// For full speed, call [`Endpoint::progress`] meanwhile.
     pub fn export(&self, buffer: Buffer) -> Result<Exported, Error> {
-        let remote = self
-            .0
-            .with_end(|receiver| receiver.export(buffer.contents()?))?;
+        let remote = self.0.with(|it| it.receiver.export(buffer.contents()?))?;
         Ok(Exported::new(buffer, remote))
     }
 }
 
 impl fmt::Debug for Receiver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.with_end(|receiver| receiver.fmt(f))
+        self.0.with(|it| it.receiver.fmt(f))
     }
 }

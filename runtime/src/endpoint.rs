@@ -1,7 +1,9 @@
 //! An open device, and how connections are made on it.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use crate::handshake::{self, Outcome};
 use crate::runtime::Tenancy;
 use crate::{Buffer, Error, Handle, Receiver, Request, Sender, TransferError, lock, raw};
 
@@ -36,19 +38,26 @@ impl Endpoint {
     /// Starts to listen. Peers need its [`handle`](Listener::handle).
     pub fn listen(&self) -> Result<Listener, Error> {
         Ok(Listener {
-            raw: Arc::new(Mutex::new(self.0.engine.listen()?)),
+            arrivals: Arc::new(Mutex::new(Arrivals {
+                raw: self.0.engine.listen()?,
+                unclaimed: VecDeque::new(),
+            })),
             endpoint: self.clone(),
         })
     }
 
     /// Connects to a listener, which may be this endpoint's own. It is done once that has accepted.
+    ///
+    /// If the request is dropped before then, no `accept` sees it, so it is safe to connect again.
     pub fn connect(&self, handle: &Handle) -> Request<Sender> {
-        let mut connecting = self.0.connect(handle, raw::ConnectOptions::default());
-        let endpoint = self.clone();
-        Request::new(self, move || {
-            let sender = connecting.as_mut().map_err(|error| *error)?.poll()?;
-            Ok(sender.map(|sender| Sender::new(&endpoint, sender)))
-        })
+        let mut options = raw::ConnectOptions::default();
+        options.is_tentative = true;
+        let mut connecting = self.0.connect(handle, options);
+        let poll = move || match &mut connecting {
+            Ok(connecting) => connecting.poll().transpose(),
+            Err(error) => Some(Err(*error)),
+        };
+        handshake::start(self, poll, Sender::new, drop)
     }
 
     /// Drives every rail once. Only the target of one-sided operations on `tcp` gains by it.
@@ -65,7 +74,7 @@ impl Endpoint {
 /// Accepts any number of connections. Once it and its requests are dropped, it refuses the rest.
 #[derive(Debug)]
 pub struct Listener {
-    raw: Arc<Mutex<raw::Listener>>,
+    arrivals: Arc<Mutex<Arrivals>>,
     endpoint: Endpoint,
 }
 
@@ -73,49 +82,39 @@ impl Listener {
     /// What a peer passes to [`Endpoint::connect`]. [`Handle::to_bytes`] makes it fit to be carried
     /// there. Whoever has it can connect.
     pub fn handle(&self) -> Handle {
-        lock(&self.raw).handle()
+        lock(&self.arrivals).raw.handle()
     }
 
-    /// Accepts the next connection. That goes ahead whether or not the request is being tested, and
-    /// dropping the request closes a connection that it has already accepted.
+    /// Accepts the next connection. That goes ahead whether or not the request is being tested. If
+    /// the request is dropped, a connection that it has accepted goes to the next `accept`.
     pub fn accept(&self) -> Request<Receiver> {
-        let (raw, outcome) = (Some(Arc::clone(&self.raw)), None);
-        let accepting = Arc::new(Mutex::new(Accepting { raw, outcome }));
-        let (endpoint, for_upkeep) = (self.endpoint.clone(), Arc::downgrade(&accepting));
-        self.endpoint.repeat(move || {
-            for_upkeep
-                .upgrade()
-                .is_some_and(|accepting| lock(&accepting).is_pending())
-        });
-        Request::new(&self.endpoint, move || {
-            let mut accepting = lock(&accepting);
-            if accepting.is_pending() {
-                return Ok(None);
+        let (arrivals, weak) = (Arc::clone(&self.arrivals), Arc::downgrade(&self.arrivals));
+        let give_back = move |outcome| {
+            if let Some(arrivals) = weak.upgrade() {
+                lock(&arrivals).unclaimed.push_back(outcome);
             }
-            Ok(accepting
-                .outcome
-                .take()
-                .transpose()?
-                .map(|receiver| Receiver::new(&endpoint, receiver)))
-        })
+        };
+        let poll = move || lock(&arrivals).next();
+        handshake::start(&self.endpoint, poll, Receiver::new, give_back)
     }
 }
 
-struct Accepting {
-    /// Given up once there is an outcome, so that there is never a second.
-    raw: Option<Arc<Mutex<raw::Listener>>>,
-    outcome: Option<Result<raw::Receiver, TransferError>>,
+#[derive(Debug)]
+struct Arrivals {
+    raw: raw::Listener,
+    /// What dropped requests had accepted.
+    unclaimed: VecDeque<Outcome<raw::Receiver>>,
 }
 
-impl Accepting {
-    fn is_pending(&mut self) -> bool {
-        if let Some(outcome) = self
-            .raw
-            .as_ref()
-            .and_then(|raw| lock(raw).accept().transpose())
-        {
-            (self.raw, self.outcome) = (None, Some(outcome));
-        }
-        self.raw.is_some()
+impl Arrivals {
+    fn next(&mut self) -> Option<Outcome<raw::Receiver>> {
+        use TransferError::{PeerAborted, PeerClosed};
+        self.unclaimed
+            .pop_front()
+            .or_else(|| match self.raw.accept() {
+                // That peer has dropped its connect.
+                Err(PeerAborted | PeerClosed) => None,
+                outcome => outcome.transpose(),
+            })
     }
 }

@@ -6,7 +6,8 @@
 //!
 //! Each operation takes its buffer, and returns a [`Request`] that gives it back when it is done.
 //! So no safe code can touch or free memory in flight. A request can be tested, waited for, or
-//! awaited on any executor.
+//! awaited on any executor. Dropping one, as a timeout does, [loses nothing](Request#dropping-it)
+//! that the peer has sent.
 //!
 //! ```
 //! use multirail::Runtime;
@@ -36,16 +37,19 @@ pub mod discovery;
 mod endpoint;
 mod error;
 pub mod gpu;
+mod handshake;
 mod monitor;
 pub mod platform;
 mod queue;
 pub mod raw;
+mod receives;
 mod request;
 mod runtime;
 mod sysfs;
 mod system;
 pub mod topology;
 mod tracing;
+mod transmits;
 mod upkeep;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -11,7 +11,7 @@ use crate::{Endpoint, Error, TransferError, lock};
 /// How long a task polls a request without a pause. After that it is polled once a millisecond.
 const EAGER_POLLING: Duration = Duration::from_millis(1);
 
-type Step<T> = Box<dyn FnMut() -> Result<Option<T>, TransferError> + Send>;
+type Step<T> = Box<dyn FnMut() -> Result<Option<T>, Error> + Send>;
 
 /// An operation that has been started, and that will give a `T`.
 ///
@@ -19,8 +19,19 @@ type Step<T> = Box<dyn FnMut() -> Result<Option<T>, TransferError> + Send>;
 /// polled, so a task that awaits it yields and runs again at once for the first millisecond, and is
 /// woken by a timer from then on.
 ///
-/// Dropping it gives up its result. A transfer that has not been posted yet is withdrawn. One that
-/// has goes on, and its buffer is freed when it ends. Forgetting it leaks the buffer.
+/// # Dropping it
+///
+/// Every request is cancel-safe, so it may be put under a timeout or in a `select!`.
+///
+/// | Request | Dropping it |
+/// | --- | --- |
+/// | [`receive`](crate::Receiver::receive), [`receive_group`](crate::Receiver::receive_group) | Takes no message. The next receives with its tags get what it would have. |
+/// | [`accept`](crate::Listener::accept) | Takes no connection. The next `accept` gets it. |
+/// | [`connect`](crate::Endpoint::connect) | Withdraws it, and no `accept` sees it. If it was done already, the connection closes. |
+/// | [`send`](crate::Sender::send), [`write`](crate::Sender::write), [`read`](crate::Sender::read) | Withdraws it if it was not posted yet. Otherwise it runs to its end, for as long as the connection is open. |
+///
+/// Nothing says which of the two befell a send or a write. To know, time out on `&mut request`, which
+/// leaves the request alive. A dropped request's buffer is freed, and a forgotten one's leaks.
 #[must_use = "dropping a request gives up its result, and may withdraw it"]
 pub struct Request<T> {
     /// Looks once. `None` when the result has been given.
@@ -35,7 +46,7 @@ pub struct Request<T> {
 impl<T> Request<T> {
     pub(crate) fn new(
         endpoint: &Endpoint,
-        step: impl FnMut() -> Result<Option<T>, TransferError> + Send + 'static,
+        step: impl FnMut() -> Result<Option<T>, Error> + Send + 'static,
     ) -> Self {
         Self {
             step: Some(Box::new(step)),
@@ -56,7 +67,7 @@ impl<T> Request<T> {
         if !matches!(outcome, Ok(None)) {
             self.step = None;
         }
-        Ok(outcome?)
+        outcome
     }
 
     /// Tests it until it is done, yielding the CPU in between.

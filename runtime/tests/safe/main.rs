@@ -1,5 +1,7 @@
 //! The safe API, over tcp on loopback.
 
+mod dropping;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -23,8 +25,12 @@ struct Pair {
 }
 
 fn pair() -> Pair {
+    pair_with(&Config::loopback(4))
+}
+
+fn pair_with(config: &Config) -> Pair {
     // Within one runtime, either end's polls would move the other's bytes too.
-    let [from, to] = [(); 2].map(|()| Runtime::new(Config::loopback(4)).unwrap().open(0).unwrap());
+    let [from, to] = [(); 2].map(|()| Runtime::new(config.clone()).unwrap().open(0).unwrap());
     let (sender, receiver) = connect(&from, &to);
     Pair {
         from,
@@ -166,25 +172,6 @@ fn a_tag_that_must_wait_holds_up_no_other() {
         .unwrap();
     assert!(*group[0] == pattern(0, MIB) && *group[1] == pattern(1, MIB));
     assert!(*receiver.receive(to.buffer(MIB).unwrap(), 2).wait().unwrap() == pattern(2, MIB));
-    assert!(sends.into_iter().all(|send| send.wait().is_ok()));
-}
-
-#[test]
-fn a_request_that_is_dropped_is_withdrawn_only_if_it_was_not_posted() {
-    let Pair {
-        from,
-        to,
-        sender,
-        receiver,
-    } = pair();
-    drop(sender.send(patterned(&from, 1, MIB), 0));
-    // Posted at once, so it takes the first message that is really sent.
-    let mut dropped = receiver.receive(to.buffer(MIB).unwrap(), 0);
-    thread::sleep(Duration::from_millis(20));
-    assert!(dropped.test().unwrap().is_none());
-    drop(dropped);
-    let sends = [2, 3].map(|salt| sender.send(patterned(&from, salt, MIB), 0));
-    assert!(*receiver.receive(to.buffer(MIB).unwrap(), 0).wait().unwrap() == pattern(3, MIB));
     assert!(sends.into_iter().all(|send| send.wait().is_ok()));
 }
 

@@ -1,0 +1,184 @@
+//! A sender's sends, writes and reads.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+
+use slab::Slab;
+
+use crate::queue::Operations;
+use crate::raw::{self, RequestId};
+use crate::{Buffer, Error, RemoteBuffer, TransferError};
+
+pub(crate) enum Transmit {
+    Send(Buffer, i32),
+    Write(Buffer, RemoteBuffer, u64),
+    Inline(Vec<u8>, RemoteBuffer, u64),
+    Read(Buffer, RemoteBuffer, u64),
+}
+
+impl Transmit {
+    pub(crate) fn into_buffer(self) -> Buffer {
+        match self {
+            Self::Send(buffer, _) | Self::Write(buffer, ..) | Self::Read(buffer, ..) => buffer,
+            Self::Inline(..) => unreachable!("an inline write gives nothing back"),
+        }
+    }
+
+    /// Operations in one lane are posted in order. One that must wait holds up only its own lane.
+    fn lane(&self) -> Option<i32> {
+        if let Self::Send(_, tag) = self {
+            Some(*tag)
+        } else {
+            None
+        }
+    }
+
+    fn post(&self, sender: &mut raw::Sender) -> Result<Option<RequestId>, TransferError> {
+        match self {
+            Self::Send(buffer, tag) => sender.send(buffer.contents()?, *tag),
+            Self::Write(buffer, remote, offset) => {
+                sender.write(buffer.contents()?, remote, *offset)
+            }
+            Self::Inline(bytes, remote, offset) => sender.write_inline(bytes, remote, *offset),
+            Self::Read(buffer, remote, offset) => sender.read(buffer.contents()?, remote, *offset),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Unposted,
+    Posted(RequestId),
+    Ended(Result<(), TransferError>),
+}
+
+struct Operation {
+    work: Transmit,
+    stage: Stage,
+    /// Whether its request has been dropped.
+    abandoned: bool,
+}
+
+pub(crate) struct Transmits {
+    /// Declared first: the connection closes, and then the buffers can go.
+    pub(crate) sender: raw::Sender,
+    operations: Slab<Operation>,
+    /// By lane. None is empty.
+    unposted: BTreeMap<Option<i32>, VecDeque<usize>>,
+    posted: VecDeque<usize>,
+    /// How many of those have no request any more.
+    abandoned: usize,
+}
+
+impl Transmits {
+    pub(crate) fn new(sender: raw::Sender) -> Self {
+        Self {
+            sender,
+            operations: Slab::new(),
+            unposted: BTreeMap::new(),
+            posted: VecDeque::new(),
+            abandoned: 0,
+        }
+    }
+
+    /// Returns false if the operation must be offered again later.
+    fn post(&mut self, key: usize) -> bool {
+        let Operation { work, stage, .. } = &mut self.operations[key];
+        match work.post(&mut self.sender) {
+            Ok(None) => return false,
+            Ok(Some(id)) => {
+                *stage = Stage::Posted(id);
+                self.posted.push_back(key);
+            }
+            Err(error) => *stage = Stage::Ended(Err(error)),
+        }
+        true
+    }
+
+    /// Returns whether a posted operation has ended.
+    fn test(&mut self, key: usize) -> bool {
+        let operation = &mut self.operations[key];
+        if let Stage::Posted(id) = operation.stage {
+            let Some(outcome) = self.sender.test(id).transpose() else {
+                return false;
+            };
+            if let (Transmit::Send(buffer, _), Ok(size)) = (&mut operation.work, outcome) {
+                buffer.set_len(size);
+            }
+            operation.stage = Stage::Ended(outcome.map(drop));
+        }
+        if operation.abandoned {
+            self.operations.remove(key);
+            self.abandoned -= 1;
+        }
+        true
+    }
+}
+
+impl Operations for Transmits {
+    type Work = Transmit;
+    type Output = Transmit;
+
+    fn start(&mut self, work: Transmit) -> usize {
+        let lane = work.lane();
+        let key = self.operations.insert(Operation {
+            work,
+            stage: Stage::Unposted,
+            abandoned: false,
+        });
+        if self.unposted.contains_key(&lane) || !self.post(key) {
+            self.unposted.entry(lane).or_default().push_back(key);
+        }
+        key
+    }
+
+    /// Tests posted operations in turn until one is not done. Each round starts with another, so
+    /// that ids are freed even if their requests are not being tested.
+    fn pump(&mut self) {
+        while let Some(key) = self.posted.pop_front() {
+            if !self.test(key) {
+                self.posted.push_back(key);
+                break;
+            }
+        }
+        let mut unposted = mem::take(&mut self.unposted);
+        unposted.retain(|_, lane| {
+            while lane.front().is_some_and(|&key| self.post(key)) {
+                lane.pop_front();
+            }
+            !lane.is_empty()
+        });
+        self.unposted = unposted;
+    }
+
+    fn collect(&mut self, key: usize) -> Option<Result<Transmit, Error>> {
+        let is_posted = matches!(self.operations[key].stage, Stage::Posted(_));
+        if is_posted && self.posted.len() > 1 && self.test(key) {
+            self.posted.retain(|&posted| posted != key);
+        }
+        let Stage::Ended(outcome) = self.operations[key].stage else {
+            return None;
+        };
+        let work = self.operations.remove(key).work;
+        Some(outcome.map(|()| work).map_err(Error::from))
+    }
+
+    fn abandon(&mut self, key: usize) {
+        if let Stage::Posted(_) = self.operations[key].stage {
+            self.operations[key].abandoned = true;
+            self.abandoned += 1;
+            return;
+        }
+        let lane = self.operations.remove(key).work.lane();
+        if let Some(waiting) = self.unposted.get_mut(&lane) {
+            waiting.retain(|&unposted| unposted != key);
+            if waiting.is_empty() {
+                self.unposted.remove(&lane);
+            }
+        }
+    }
+
+    fn needs_help(&self) -> bool {
+        !self.unposted.is_empty() || self.abandoned > 0
+    }
+}
