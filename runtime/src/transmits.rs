@@ -71,7 +71,9 @@ pub(crate) struct Transmits {
 }
 
 impl Transmits {
-    pub(crate) fn new(sender: raw::Sender) -> Self {
+    pub(crate) fn new(mut sender: raw::Sender) -> Self {
+        // Nobody can change these buffers, so a drop need not block, nor close a plain rail.
+        sender.detach_on_drop();
         Self {
             sender,
             operations: Slab::new(),

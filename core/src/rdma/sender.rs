@@ -19,7 +19,7 @@ use crate::platform::Platform;
 ///
 /// That takes up to 250 ms if the peer does not answer. On rails that
 /// [cannot fence](crate::rail::Rail::can_fence) it then closes the engine, which
-/// [`detach`](Self::detach) avoids.
+/// [`detach_on_drop`](Self::detach_on_drop) avoids.
 pub struct Sender<P: Platform> {
     end: End<P>,
     /// A bit for each id in use.
@@ -62,10 +62,9 @@ impl<P: Platform> Sender<P> {
         self.end.rails
     }
 
-    /// Closes the connection as dropping it would, but neither waits for what a NIC has already
-    /// taken nor stops it. That memory stays in flight until its registration
-    /// [is idle](super::Registration::is_idle), or is dropped.
-    pub fn detach(mut self) {
+    /// Has its drop neither wait for what a NIC has already taken, nor stop it. That memory then
+    /// stays in flight until its registration [is idle](super::Registration::is_idle), or is dropped.
+    pub fn detach_on_drop(&mut self) {
         self.end.is_detached = true;
     }
 

@@ -232,7 +232,7 @@ impl Scheduler {
             bytes / self.bids.bytes_per_ns(rails),
             &mut self.samplers[rail],
         );
-        self.slow |= u8::from(sampler.account(busy_ns, own / best)) << rail;
+        self.slow |= u8::from(sampler.account(busy_ns, own / best, was_chosen)) << rail;
         if was_chosen || !self.gauges[rail].is_idle() {
             return None;
         }

@@ -16,9 +16,11 @@ pub(super) const SHORT_BYTES: u32 = 12 << 10;
 /// A rail has kept up if it takes less than this many times as long as the best.
 const KEEPING_UP: f32 = 2.0;
 
-/// A rail is slow if it takes this many times as long, and is reported after this much traffic.
+/// A rail is slow if it takes this many times as long. It is reported once it has been sampled,
+/// and passed over as slow for this much traffic and this many turns.
 const SLOW: f32 = 8.0;
 const REPORT_AFTER_NS: f32 = 1e9;
+const REPORT_AFTER_TURNS: u8 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Sample {
@@ -33,8 +35,9 @@ pub(super) struct Sampler {
     whole_credit_ns: f32,
     short_credit_ns: f32,
     has_sampled: bool,
-    /// For how much of the latest traffic it has been slow.
+    /// For how much of the latest traffic it has been passed over as slow.
     slow_ns: f32,
+    slow_turns: u8,
     is_reported: bool,
 }
 
@@ -44,29 +47,32 @@ impl Sampler {
         short_credit_ns: 0.0,
         has_sampled: false,
         slow_ns: 0.0,
+        slow_turns: 0,
         is_reported: false,
     };
 
-    /// Notes `busy_ns` more of traffic, with its rail `slowdown` times as slow as the best. Returns
-    /// whether the operator is now to be told.
-    pub(super) fn account(&mut self, busy_ns: f32, slowdown: f32) -> bool {
+    /// Notes a turn, after `busy_ns` of traffic, with its rail `slowdown` times as slow as the best.
+    /// Returns whether the operator is now to be told.
+    pub(super) fn account(&mut self, busy_ns: f32, slowdown: f32, was_chosen: bool) -> bool {
         if slowdown < KEEPING_UP {
             *self = Self::NEW;
         }
         self.whole_credit_ns += BUDGET * busy_ns;
         self.short_credit_ns += BUDGET * busy_ns;
-        self.slow_ns = if slowdown < SLOW {
-            0.0
-        } else {
-            self.slow_ns + busy_ns
+        (self.slow_ns, self.slow_turns) = match slowdown < SLOW || was_chosen {
+            true => (0.0, 0),
+            false => (self.slow_ns + busy_ns, self.slow_turns.saturating_add(1)),
         };
-        self.slow_ns >= REPORT_AFTER_NS && !core::mem::replace(&mut self.is_reported, true)
+        self.has_sampled
+            && self.slow_ns >= REPORT_AFTER_NS
+            && self.slow_turns >= REPORT_AFTER_TURNS
+            && !core::mem::replace(&mut self.is_reported, true)
     }
 
     /// The sample that it can afford of a message of `len` bytes, each of which takes `extra_ns`
     /// longer on its rail. The first is free, so that one long delay is soon forgotten.
     pub(super) fn sample(&mut self, len: u32, extra_ns: f32, may_cut: bool) -> Option<Sample> {
-        let (is_first, may_cut) = (!self.has_sampled, may_cut && self.slow_ns > 0.0);
+        let (is_first, may_cut) = (!self.has_sampled, may_cut && self.slow_turns > 0);
         let whole_ns = len as f32 * extra_ns;
         let sample = if self.whole_credit_ns >= whole_ns || (is_first && !may_cut) {
             self.whole_credit_ns = (self.whole_credit_ns - whole_ns).clamp(0.0, FIRST_CREDIT_NS);

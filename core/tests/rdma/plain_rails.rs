@@ -76,10 +76,10 @@ fn a_write_that_will_not_end_is_stopped_by_closing_the_engine_unless_its_sender_
         rig.receive(&mut receiver, &[(into.all(), 0)]);
         rig.network.script(nth_writes(0..1, Fate::Hold));
         rig.send(&mut sender, from.all(), 0);
-        within(&rig, Duration::from_millis(400), || match detaches {
-            true => sender.detach(),
-            false => drop(sender),
-        });
+        if detaches {
+            sender.detach_on_drop();
+        }
+        within(&rig, Duration::from_millis(400), || drop(sender));
         assert_eq!(engine.is_closed(), !detaches);
         drop(from);
         assert!(engine.is_closed());

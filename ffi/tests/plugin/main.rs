@@ -40,6 +40,7 @@ mod low_latency;
 mod many_communicators;
 mod names;
 mod nvtx;
+mod one_sided_gpu;
 mod peer_reports;
 mod platforms;
 mod races;

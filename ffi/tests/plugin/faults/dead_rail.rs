@@ -306,3 +306,22 @@ fn a_veth_link_vanishes() {
         survive(&[Setup::VETH], cases.into_iter());
     }
 }
+
+#[test]
+fn nothing_is_lost_when_every_rail_reports_errors_for_a_second() {
+    let job = job_on(Setup::P5).set("EFA_SIM_SILENCE_MS", 10);
+    job.run(|rank| {
+        let context = hosts::boot(rank)?;
+        let ends = Ends::connect(rank, &context, &[(SENDER, RECEIVER), (RECEIVER, SENDER)])?;
+        let mut flows = Flows::start(rank, "both", &ends, Load::MIXED)?;
+        flows.meet("flowing")?;
+        if rank.number == RECEIVER {
+            let cut_at = Instant::now();
+            Outage::Cut("replies:both").afflict(rank, ALL_RAILS);
+            flows.until(|_| cut_at.elapsed().as_secs() >= 1)?;
+            Outage::ERRORS.afflict(rank, &[]);
+        }
+        flows.meet("mended")?;
+        flows.finish()
+    });
+}

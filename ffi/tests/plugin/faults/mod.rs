@@ -6,6 +6,7 @@ pub(crate) mod hosts;
 mod outage;
 mod veth;
 
+mod aborts;
 mod crowds;
 mod dead_rail;
 mod plain_rails;
