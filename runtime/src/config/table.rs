@@ -73,7 +73,7 @@ settings! {
     OFI_NCCL_MIN_STRIPE_SIZE = "128K" => pub stripe_bytes_min: usize, Size(1..=1 << 40);
     /// The longest message that may be sent before its receive is posted. More than 8K counts as 8K.
     OFI_NCCL_EAGER_MAX_SIZE = "8K" => pub eager_bytes_max: Option<usize>, SizeOrOff(Size(0..=1 << 40));
-    /// Entries in each rail's completion queue, which bound the receives that can be open.
+    /// Entries in each rail's completion queue, which bound the receives that connections can open ahead of their first.
     OFI_NCCL_CQ_SIZE = "12288" => pub queue_depth: usize, Size(Domain::MIN_QUEUE_DEPTH..=1 << 24);
     /// Whether RDMA's control messages go in EFA's low-latency class, on a third endpoint per rail.
     OFI_NCCL_USE_LOW_LATENCY_TC = "yes" => pub use_low_latency_class: bool, Switch;
