@@ -1,4 +1,4 @@
-//! Safe libfabric, 1.22 to 2.6, as the rails of [`multirail_core`].
+//! Safe libfabric, 1.22 to 2.7, as the rails of [`multirail_core`].
 //!
 //! [`find_nics`] lists the NICs that offer a protocol, [`probe`] tries them, and [`Domain::open`]
 //! opens one. From there on, everything goes through the traits in [`multirail_core::rail`].

@@ -125,7 +125,7 @@ fn on_tcp_a_connection_may_be_at_any_stage_when_its_endpoint_closes() {
 #[test]
 fn writes_to_a_fenced_endpoint_fail_alone_and_place_nothing() {
     on_each_provider(|nic| {
-        if !nic.description().reaches_other_hosts {
+        if !nic.can_fence() || !nic.description().reaches_other_hosts {
             return;
         }
         let mut pair = Pair::new(nic, 100);
@@ -157,6 +157,9 @@ fn writes_to_a_fenced_endpoint_fail_alone_and_place_nothing() {
 #[test]
 fn replacing_endpoints_leaves_the_stable_one_alone_and_gives_new_names() {
     on_each_provider(|nic| {
+        if !nic.can_fence() {
+            return;
+        }
         let mut pair = Pair::new(nic, 8);
         assert_eq!(
             pair.far.post(Operation::Receive { len: 8 }, 3),
