@@ -14,6 +14,7 @@ mod process;
 mod addresses;
 mod cancelling;
 mod queue_pairs;
+mod receives;
 
 use multirail_fabric::{Nic, Query, find_nics};
 
