@@ -75,7 +75,7 @@ settings! {
     OFI_NCCL_EAGER_MAX_SIZE = "8K" => pub eager_bytes_max: Option<usize>, SizeOrOff(Size(0..=1 << 40));
     /// Entries in each rail's completion queue, which bound the receives that connections can open ahead of their first.
     OFI_NCCL_CQ_SIZE = "12288" => pub queue_depth: usize, Size(Domain::MIN_QUEUE_DEPTH..=1 << 24);
-    /// Whether RDMA's control messages go in EFA's low-latency class, on a third endpoint per rail.
+    /// Whether rails that can fence send their messages in EFA's low-latency class.
     OFI_NCCL_USE_LOW_LATENCY_TC = "yes" => pub use_low_latency_class: bool, Switch;
     /// Whether to register memory anew each time, rather than through the cache.
     OFI_NCCL_MR_CACHE_DISABLE = "no" => pub mr_cache_disabled: bool, Switch;
