@@ -39,6 +39,7 @@ mod error;
 pub mod gpu;
 mod handshake;
 mod monitor;
+mod pace;
 pub mod platform;
 mod queue;
 pub mod raw;

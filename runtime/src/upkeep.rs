@@ -6,21 +6,15 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::Instant;
 use std::{fmt, io, mem, process};
 
 use multirail_core::rdma::Upkeep as Activity;
 use multirail_warnings::warn;
 
 use crate::monitor::{self, Monitor, Subject};
+use crate::pace::{PERIOD_MIN, Pace, SWEEP_PERIOD};
 use crate::{lock, system};
-
-/// The time between rounds while any engine is in use.
-const PERIOD_MIN: Duration = Duration::from_millis(1);
-
-/// The most that it grows to while all are idle, and so the longest that a peer waits for a reply.
-/// On a virtual machine, waking up costs more than all that a round does.
-const PERIOD_MAX: Duration = Duration::from_millis(50);
 
 /// Held for each round, and set when the process exits: libfabric then unloads its providers.
 type Exiting = Arc<RwLock<bool>>;
@@ -57,6 +51,8 @@ struct Roster {
     /// Whether the next round is further off than usual.
     dozing: bool,
     engines: Vec<Entry>,
+    /// When all engines next have their upkeep, idle or not.
+    sweep_at: Instant,
     monitor: Monitor,
     tickets_given: u64,
     stopping: bool,
@@ -65,6 +61,7 @@ struct Roster {
 struct Entry {
     ticket: Ticket,
     subject: Subject,
+    pace: Pace,
     /// Whether its last upkeep failed, which has then been logged.
     failing: bool,
     /// Whether one hit a bug, after which it gets no more.
@@ -91,14 +88,7 @@ impl Upkeep {
     pub(crate) fn start(monitor: Monitor) -> io::Result<Self> {
         let exiting = exiting_of_this_process();
         let shared = Arc::new(Shared {
-            roster: Mutex::new(Roster {
-                chores: Vec::new(),
-                dozing: false,
-                engines: Vec::new(),
-                monitor,
-                tickets_given: 0,
-                stopping: false,
-            }),
+            roster: Mutex::new(Roster::new(monitor)),
             changed: Condvar::new(),
         });
         let theirs = Arc::clone(&shared);
@@ -115,12 +105,7 @@ impl Upkeep {
         let mut roster = lock(&self.shared.roster);
         roster.tickets_given += 1;
         let ticket = Ticket(roster.tickets_given);
-        roster.engines.push(Entry {
-            ticket,
-            subject,
-            failing: false,
-            broken: false,
-        });
+        roster.engines.push(Entry::new(ticket, subject));
         self.shared.changed.notify_one();
         ticket
     }
@@ -166,31 +151,29 @@ impl fmt::Debug for Upkeep {
 }
 
 fn run(shared: &Shared, exiting: &Exiting) {
-    let mut period = PERIOD_MIN;
     loop {
-        let busy = {
-            let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
-            !*exiting && {
-                guarded(multirail_warnings::tick);
-                do_chores(shared) | round(&mut lock(&shared.roster))
-            }
-        };
+        let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
+        let mut had_chores = false;
+        if !*exiting {
+            guarded(multirail_warnings::tick);
+            had_chores = do_chores(shared);
+            lock(&shared.roster).round(Instant::now());
+        }
+        let is_exiting = *exiting;
+        drop(exiting);
         let mut roster = lock(&shared.roster);
         if roster.stopping {
             return;
         }
-        period = if busy || !roster.chores.is_empty() {
+        // A task that a chore has woken is about to add another.
+        let pause = if had_chores || !roster.chores.is_empty() {
             PERIOD_MIN
-        } else {
-            (period * 2).min(PERIOD_MAX)
-        };
-        roster.dozing = period > PERIOD_MIN;
-        let has_only_to_report = roster.dozing && roster.engines.is_empty();
-        let pause = if has_only_to_report {
+        } else if is_exiting || roster.engines.is_empty() {
             monitor::PERIOD
         } else {
-            period
+            (roster.due_at().saturating_duration_since(Instant::now())).max(PERIOD_MIN)
         };
+        roster.dozing = pause > PERIOD_MIN;
         drop(shared.changed.wait_timeout(roster, pause));
     }
 }
@@ -205,29 +188,66 @@ fn do_chores(shared: &Shared) -> bool {
     any
 }
 
-/// Returns whether any engine is in use.
-fn round(
-    Roster {
-        engines, monitor, ..
-    }: &mut Roster,
-) -> bool {
-    let mut busy = false;
-    for entry in engines.iter_mut().filter(|entry| !entry.broken) {
-        busy |= entry.keep_up();
-    }
-    let subjects = || engines.iter().map(|entry| &entry.subject);
-    guarded(|| {
-        for subject in subjects() {
-            while let Some(event) = subject.engine.next_event() {
-                monitor.announce(event, subject, subjects());
-            }
+impl Roster {
+    fn new(monitor: Monitor) -> Self {
+        Self {
+            chores: Vec::new(),
+            dozing: false,
+            engines: Vec::new(),
+            sweep_at: Instant::now(),
+            monitor,
+            tickets_given: 0,
+            stopping: false,
         }
-        monitor.publish_if_due(subjects());
-    });
-    busy
+    }
+
+    /// When the next engine is due.
+    fn due_at(&self) -> Instant {
+        let times = self.engines.iter().filter_map(|entry| entry.pace.due_at());
+        times.fold(self.sweep_at, Instant::min)
+    }
+
+    /// Gives their upkeep to the engines that are due or have been used, and returns how many.
+    fn round(&mut self, now: Instant) -> usize {
+        let is_sweep = now >= self.sweep_at;
+        if is_sweep {
+            self.sweep_at = now + SWEEP_PERIOD;
+        }
+        let (engines, monitor, mut count) = (&mut self.engines, &mut self.monitor, 0);
+        for index in 0..engines.len() {
+            let entry = &mut engines[index];
+            let is_due = is_sweep || entry.pace.due_at().is_some_and(|at| at <= now);
+            if !is_due && !entry.subject.engine.wants_upkeep() {
+                continue;
+            }
+            let is_busy = !entry.broken && entry.keep_up();
+            entry.pace.note_upkeep(now, is_busy);
+            count += 1;
+            let subject = &engines[index].subject;
+            guarded(|| {
+                while let Some(event) = subject.engine.next_event() {
+                    monitor.announce(event, subject, engines.iter().map(|entry| &entry.subject));
+                }
+            });
+        }
+        guarded(|| monitor.publish_if_due(engines.iter().map(|entry| &entry.subject)));
+        count
+    }
 }
 
 impl Entry {
+    fn new(ticket: Ticket, subject: Subject) -> Self {
+        let mut pace = Pace::default();
+        pace.note_upkeep(Instant::now(), true);
+        Self {
+            ticket,
+            subject,
+            pace,
+            failing: false,
+            broken: false,
+        }
+    }
+
     /// Returns whether the engine is in use.
     fn keep_up(&mut self) -> bool {
         let engine = &self.subject.engine;
@@ -247,4 +267,49 @@ impl Entry {
 
 fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use multirail_core::rdma::{Device, Options};
+    use multirail_fabric::Domain;
+
+    use super::*;
+    use crate::config::Config;
+    use crate::discovery::discover;
+    use crate::raw::System;
+
+    #[test]
+    fn idle_engines_beside_a_busy_one_are_only_swept_until_they_are_used() {
+        const IDLE: usize = 3;
+        let nic = discover(&Config::loopback(1))
+            .unwrap()
+            .remove(0)
+            .rails
+            .remove(0);
+        let domain = Domain::open(&nic, Domain::DEFAULT_QUEUE_DEPTH).unwrap();
+        let device = Device::new(System, vec![domain], Options::default()).unwrap();
+        let engines = [(); 1 + IDLE].map(|()| device.open_engine().unwrap());
+        let mut roster = Roster::new(Monitor::new(None));
+        for engine in engines.iter().cloned() {
+            let subject = Subject {
+                engine,
+                device: 0,
+                nics: Vec::new(),
+            };
+            roster.engines.push(Entry::new(Ticket(0), subject));
+        }
+        let mut now = Instant::now();
+        let mut upkeeps_in = |rounds, busy: &[usize]| -> usize {
+            let round = |_| {
+                busy.iter().for_each(|&index| engines[index].progress());
+                now += PERIOD_MIN;
+                roster.round(now)
+            };
+            (0..rounds).map(round).sum()
+        };
+        upkeeps_in(110, &[0]);
+        assert_eq!(upkeeps_in(100, &[0]), 100 + 2 * IDLE);
+        assert_eq!(upkeeps_in(1, &[0, 2]), 2);
+    }
 }
