@@ -7,9 +7,9 @@
 //! libfabric has no call that ends those sockets. So we find them by their local address, and shut
 //! them down, which makes the provider let go of them while the endpoint is still there.
 //!
-//! Descriptors that are not ours are only queried and duplicated. We never close one, and only shut
-//! down a duplicate of our own that we have seen to be a TCP socket with the endpoint's address
-//! at one end.
+//! We never close a descriptor that is not ours, and only shut down one that we have seen to be a TCP
+//! socket with the endpoint's address at one end. We do that through a duplicate, so that its number
+//! cannot change hands meanwhile, unless the process has none to spare.
 
 use std::mem::ManuallyDrop;
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
@@ -62,29 +62,47 @@ pub(crate) fn sever(ours: IpAddr, listener: SocketAddr) {
     }
 }
 
-fn is_at(end: io::Result<SocketAddr>, wanted: SocketAddr) -> bool {
+pub(super) fn is_at(end: io::Result<SocketAddr>, wanted: SocketAddr) -> bool {
     end.is_ok_and(|address| (address.ip(), address.port()) == (wanted.ip(), wanted.port()))
 }
 
 /// Shuts down every TCP socket that is `wanted`. Returns how many descriptors are open.
 fn shut_down(wanted: impl Fn(&TcpStream) -> bool, how: Shutdown) -> io::Result<usize> {
     let is_match = |socket: &TcpStream| wanted(socket) && socket.nodelay().is_ok();
-    let descriptors: Vec<RawFd> = fs::read_dir("/proc/self/fd")?
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .collect();
+    let descriptors = descriptors()?;
     for &descriptor in &descriptors {
-        // SAFETY: it is never dropped, and only queried or duplicated. If its owner has closed it,
-        // those calls fail or concern another file, and change nothing.
-        let theirs = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(descriptor) });
-        if is_match(&theirs)
-            && let Ok(ours) = theirs.try_clone()
-            && is_match(&ours)
-        {
-            // It fails only if the socket has ended already.
-            _ = ours.shutdown(how);
-        }
+        inspect(descriptor, |theirs| {
+            if is_match(theirs) {
+                let ours = theirs.try_clone();
+                let socket = ours.as_ref().unwrap_or(theirs);
+                // It fails only if the socket has ended already.
+                _ = is_match(socket).then(|| socket.shutdown(how));
+            }
+        });
     }
     Ok(descriptors.len())
+}
+
+/// This process's open descriptors, in ascending order.
+pub(super) fn descriptors() -> io::Result<Vec<RawFd>> {
+    let entries = match fs::read_dir("/proc/self/fd") {
+        // Then every number is taken.
+        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+            // SAFETY: it only reads this process's limit.
+            return Ok((0..unsafe { libc::sysconf(libc::_SC_OPEN_MAX) } as RawFd).collect());
+        }
+        entries => entries?,
+    };
+    Ok((entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())).collect())
+}
+
+/// Lends a descriptor that is not ours.
+pub(super) fn inspect<T>(descriptor: RawFd, query: impl FnOnce(&TcpStream) -> T) -> T {
+    // SAFETY: it is never dropped. If its owner has closed it, queries fail or concern another file,
+    // and change nothing.
+    query(&ManuallyDrop::new(unsafe {
+        TcpStream::from_raw_fd(descriptor)
+    }))
 }
 
 #[cfg(test)]
