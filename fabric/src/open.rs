@@ -86,6 +86,13 @@ impl Open {
 
     #[inline(never)]
     pub(crate) fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
+        self.stable
+            .endpoint
+            .check_accepts()
+            .map_err(Failure::Fatal)?;
+        if let Landing::Separate(landing) = &self.landing {
+            landing.endpoint.check_accepts().map_err(Failure::Fatal)?;
+        }
         // Before reading, so that an error here loses no completion.
         match self.replenish() {
             // A NIC that has died may take them again later.

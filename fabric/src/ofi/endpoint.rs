@@ -17,6 +17,7 @@ use std::sync::Arc;
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{Address, RailError, Remote};
 
+use super::listener::Listener;
 use super::{
     AddressVector, Class, CompletionQueue, Descriptor, Domain, EventQueue, Fid, Slot, tcp,
 };
@@ -75,6 +76,7 @@ pub(crate) struct Endpoint {
     listener: Option<std::net::SocketAddr>,
     /// Set if no other endpoint of its NIC may open while it closes.
     ledger: Option<&'static Ledger>,
+    socket: Option<Listener>,
 }
 
 impl Endpoint {
@@ -105,6 +107,7 @@ impl Endpoint {
             _addresses: Arc::clone(addresses),
             listener: None,
             ledger: nic.profile.close_races_open.then_some(nic.ledger),
+            socket: None,
         };
         for (object, flags) in [
             (completions.fid.as_fid(), sys::FI_TRANSMIT | sys::FI_RECV),
@@ -126,8 +129,14 @@ impl Endpoint {
         let name = endpoint.name()?;
         if nic.profile.listens_on_tcp {
             endpoint.listener = tcp::socket_address(&name);
+            endpoint.socket = endpoint.listener.and_then(Listener::adopt);
         }
         Ok((endpoint, name))
+    }
+
+    /// Fails if peers cannot connect to it, for want of descriptors.
+    pub(crate) fn check_accepts(&self) -> Result<(), RailError> {
+        self.socket.as_ref().map_or(Ok(()), Listener::check)
     }
 
     fn name(&self) -> Result<Address, RailError> {
@@ -292,6 +301,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        self.socket = None;
         if let Some(listener) = self.listener {
             tcp::end_half_made_connections(listener, || _ = self.completions.read(&mut []));
         }

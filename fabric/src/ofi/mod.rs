@@ -14,6 +14,7 @@ mod address_vector;
 mod domain;
 mod endpoint;
 mod info;
+mod listener;
 mod options;
 mod queues;
 mod registration;

@@ -41,6 +41,7 @@ mod many_communicators;
 mod names;
 mod nvtx;
 mod one_sided_gpu;
+mod orphans;
 mod peer_reports;
 mod platforms;
 mod races;
