@@ -1,16 +1,17 @@
 //! Child processes, for work that may crash or hang, or that needs an environment of its own.
 
 use std::fmt::{self, Display};
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{self, Command, ExitStatus, Stdio};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rustix::fs::{MemfdFlags, memfd_create};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -22,7 +23,7 @@ pub(crate) const NAME: &str = "multirail-child";
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A process that is stuck in a driver does not die, and must not hold us up.
 const REAPING_TIME: Duration = Duration::from_secs(1);
-const OUTPUT_BYTES_MAX: u64 = 1 << 20;
+const OUTPUT_BYTES_MAX: usize = 1 << 20;
 
 /// One of our programs, to do the task of that name.
 pub(crate) fn task(program: &Path, name: &str) -> Command {
@@ -108,17 +109,13 @@ impl Output {
         command: &mut Command,
         watch: impl FnOnce(&mut Child) -> Ending,
     ) -> Result<Self> {
-        // Unlike a pipe, a file neither fills up nor waits for a grandchild to close it.
-        let capture = || memfd_create("output", MemfdFlags::CLOEXEC).map(File::from);
-        let (stdout, stderr) = (capture()?, capture()?);
-        command.stdin(Stdio::null());
-        command.stdout(stdout.try_clone()?);
-        command.stderr(stderr.try_clone()?);
+        let ((stdout, their_stdout), (stderr, their_stderr)) = (Capture::new()?, Capture::new()?);
+        (command.stdin(Stdio::null()).stdout(their_stdout)).stderr(their_stderr);
         let ending = watch(&mut Child::spawn(command)?);
         Ok(Self {
             ending,
-            stdout: tail(stdout)?,
-            stderr: tail(stderr)?,
+            stdout: stdout.finish()?,
+            stderr: stderr.finish()?,
         })
     }
 
@@ -147,10 +144,36 @@ impl From<ExitStatus> for Ending {
     }
 }
 
-fn tail(mut file: File) -> Result<String> {
-    let start = file.metadata()?.len().saturating_sub(OUTPUT_BYTES_MAX);
-    file.seek(SeekFrom::Start(start))?;
-    let mut bytes = Vec::new();
-    file.take(OUTPUT_BYTES_MAX).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+/// The last of what a child writes. A file would be subject to `ulimit -f`, and a pipe would not end
+/// until every grandchild had closed it.
+struct Capture {
+    socket: UnixStream,
+    reader: JoinHandle<io::Result<Vec<u8>>>,
+}
+
+impl Capture {
+    /// Also returns the end for the child.
+    fn new() -> Result<(Self, OwnedFd)> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let ours = socket.try_clone()?;
+        let reader = thread::Builder::new().spawn(move || {
+            let mut tail = Vec::new();
+            while (&ours)
+                .take(OUTPUT_BYTES_MAX as u64)
+                .read_to_end(&mut tail)?
+                > 0
+            {
+                tail.drain(..tail.len().saturating_sub(OUTPUT_BYTES_MAX));
+            }
+            Ok(tail)
+        })?;
+        Ok((Self { socket, reader }, theirs.into()))
+    }
+
+    fn finish(self) -> Result<String> {
+        // What has been written can still be read.
+        self.socket.shutdown(Shutdown::Read)?;
+        let tail = self.reader.join().expect("reading does not panic")?;
+        Ok(String::from_utf8_lossy(&tail).into_owned())
+    }
 }

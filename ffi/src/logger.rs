@@ -8,6 +8,7 @@ use std::sync::Mutex;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use multirail_nccl_abi::{LogFlags, LogLevel, Logger};
+use multirail_telemetry::without_sigxfsz;
 
 use crate::lock;
 
@@ -34,7 +35,7 @@ pub(crate) fn shows_warnings() -> bool {
 /// For what must be seen whatever NCCL's logger does. One write keeps the ranks' lines apart.
 pub(crate) fn write_to_stderr(text: &str) {
     let line = [b"multirail: ", printable(text).as_bytes(), b"\n"].concat();
-    _ = io::stderr().write_all(&line);
+    _ = without_sigxfsz(|| io::stderr().write_all(&line));
 }
 
 struct Sink {
@@ -83,7 +84,7 @@ impl Log for Sink {
         );
         let line = record.line().unwrap_or(0) as c_int;
         // SAFETY: the logger formats as `printf` does, and the format takes the one C string given.
-        unsafe {
+        without_sigxfsz(|| unsafe {
             logger(
                 level,
                 flags,
@@ -92,7 +93,7 @@ impl Log for Sink {
                 c"%s".as_ptr(),
                 text.as_ptr(),
             )
-        };
+        });
     }
 
     fn flush(&self) {}

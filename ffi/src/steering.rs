@@ -58,7 +58,7 @@ pub(crate) fn offer_topology(xml: Option<&str>) {
     let new = xml.and_then(|xml| {
         topology_file::save(xml)
             .inspect_err(|error| {
-                warn!("NCCL will underrate the NICs, for want of a topology file: {error}. Set TMPDIR to a folder that can be written");
+                warn!("NCCL will underrate the NICs, for want of a topology file: {error}. Set TMPDIR to a folder that can be written, and check `ulimit -f`");
             })
             .ok()
     });

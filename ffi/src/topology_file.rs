@@ -11,6 +11,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{self, Path};
 
+use multirail_telemetry::without_sigxfsz;
 use tempfile::NamedTempFile;
 
 const FOLDER: &str = "multirail-";
@@ -53,7 +54,7 @@ fn save_under(shared: &Path, xml: &str) -> io::Result<OsString> {
     if fs::read(&path).ok().as_deref() != Some(xml.as_bytes()) {
         // Other ranks may be reading it.
         let mut draft = NamedTempFile::new_in(&folder)?;
-        draft.write_all(xml.as_bytes())?;
+        without_sigxfsz(|| draft.write_all(xml.as_bytes()))?;
         draft.persist(&path)?;
     }
     Ok(path.into())

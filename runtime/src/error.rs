@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::discovery::DiscoveryError;
-use crate::{TransferError, system};
+use crate::{TransferError, headroom, system};
 
 /// Why something failed.
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +37,7 @@ pub enum Error {
         count: usize,
     },
     /// A device's NICs or endpoints could not be opened.
-    #[error("cannot open device {name}: {cause}")]
+    #[error("cannot open device {name}: {}", with_advice(cause))]
     Open {
         /// The device's name.
         name: String,
@@ -57,6 +57,13 @@ impl Error {
             },
             _ => cause.into(),
         }
+    }
+}
+
+fn with_advice(cause: &TransferError) -> String {
+    match cause {
+        TransferError::OutOfMemory => format!("{cause}: {}", headroom::ADVICE),
+        _ => cause.to_string(),
     }
 }
 

@@ -38,6 +38,7 @@ mod endpoint;
 mod error;
 pub mod gpu;
 mod handshake;
+mod headroom;
 mod monitor;
 mod pace;
 pub mod platform;

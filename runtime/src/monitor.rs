@@ -11,11 +11,11 @@ use std::{fmt, process, thread};
 
 use multirail_core::rdma::{Event, Stall};
 use multirail_telemetry::perfetto::Trace;
-use multirail_telemetry::{Publisher, Report};
+use multirail_telemetry::{Publisher, Report, without_sigxfsz};
 use multirail_warnings::warn;
 
 use crate::raw::Engine;
-use crate::system;
+use crate::{headroom, system};
 
 /// How often the report is brought up to date.
 pub(crate) const PERIOD: Duration = Duration::from_secs(1);
@@ -69,17 +69,19 @@ impl Monitor {
         device.metrics += &subject.engine.metrics().legacy();
     }
 
-    pub(crate) fn publish_if_due<'a>(&mut self, all: impl Iterator<Item = &'a Subject>) {
+    pub(crate) fn publish_if_due<'a>(&mut self, all: impl ExactSizeIterator<Item = &'a Subject>) {
         let now = Instant::now();
         if now < self.due_at {
             return;
         }
         self.due_at = now + PERIOD;
-        let report = self.report(all);
-        let outcome = match &mut self.publisher {
-            Some(publisher) if report == self.published => publisher.confirm(),
-            Some(publisher) => publisher.publish(&report),
-            None => Ok(()),
+        let report = self.publisher.as_ref().and_then(|_| self.report(all));
+        let (Some(publisher), Some(report)) = (&mut self.publisher, report) else {
+            return;
+        };
+        let outcome = match report == self.published {
+            true => publisher.confirm(),
+            false => publisher.publish(&report),
         };
         self.published = report;
         if let Err(error) = outcome {
@@ -88,14 +90,16 @@ impl Monitor {
         }
     }
 
-    fn report<'a>(&self, all: impl Iterator<Item = &'a Subject>) -> Report {
+    /// `None` if memory is short: a job that still works must not die of being watched.
+    fn report<'a>(&self, all: impl ExactSizeIterator<Item = &'a Subject>) -> Option<Report> {
+        headroom::check(headroom::to_report(all.len())).ok()?;
         let mut report = self.legacy.clone();
         for subject in all {
             let device = report.device(subject.device, &subject.nics);
             device.metrics += &subject.engine.metrics();
             device.journals.push(subject.engine.journal());
         }
-        report
+        Some(report)
     }
 
     /// Logs what has happened to `subject`, which is among `all`.
@@ -103,7 +107,7 @@ impl Monitor {
         &mut self,
         event: Event,
         subject: &Subject,
-        all: impl Iterator<Item = &'a Subject>,
+        all: impl ExactSizeIterator<Item = &'a Subject>,
     ) {
         // Every engine finds the same, and a job has many.
         static UNEQUAL_RAILS: Once = Once::new();
@@ -119,15 +123,16 @@ impl Monitor {
         &mut self,
         stall: &Stall,
         subject: &Subject,
-        all: impl Iterator<Item = &'a Subject>,
+        all: impl ExactSizeIterator<Item = &'a Subject>,
     ) {
         static DUMPS: AtomicU32 = AtomicU32::new(0);
         self.last_dump.take_if(|(at, _)| at.elapsed() >= DUMP_EVERY);
         if let (Some(folder), None) = (&self.dump_folder, &self.last_dump)
             && DUMPS.fetch_add(1, Ordering::Relaxed) < DUMPS_MAX
+            && let Some(report) = self.report(all)
         {
             let path = folder.join(dump_name());
-            dump_in_background(self.report(all), path.clone());
+            dump_in_background(report, path.clone());
             self.last_dump = Some((Instant::now(), path));
         }
         let advice = match &self.last_dump {
@@ -152,7 +157,7 @@ fn dump_name() -> String {
 /// The folder may be on a file server that is as stuck as the job, and upkeep must go on.
 fn dump_in_background(report: Report, path: PathBuf) {
     let dump = move || {
-        if let Err(error) = dump(&report, &path) {
+        if let Err(error) = without_sigxfsz(|| dump(&report, &path)) {
             warn!("Cannot write {}: {error}", path.display());
         }
     };

@@ -16,7 +16,7 @@ use rustix::fs::{FlockOperation, MemfdFlags, Mode, OFlags};
 use rustix::process::FlockType;
 
 use crate::allowance::Allowance;
-use crate::{Report, parse};
+use crate::{Report, parse, without_sigxfsz};
 
 const NAME: &str = "multirail-report";
 const LINK: &str = "/memfd:multirail-report (deleted)";
@@ -41,8 +41,19 @@ impl Publisher {
         Ok(publisher)
     }
 
-    /// Replaces the report.
+    /// Replaces the report. If there is no room for all of it, as under `ulimit -f`, its journals are
+    /// left out.
     pub fn publish(&mut self, report: &Report) -> io::Result<()> {
+        without_sigxfsz(|| {
+            self.write(report).or_else(|_| {
+                let mut figures = report.clone();
+                (figures.devices.iter_mut()).for_each(|device| device.journals.clear());
+                self.write(&figures)
+            })
+        })
+    }
+
+    fn write(&mut self, report: &Report) -> io::Result<()> {
         let json = serde_json::to_vec(report)?;
         self.changes += 2;
         self.file

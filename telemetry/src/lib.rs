@@ -7,12 +7,14 @@ mod allowance;
 mod exchange;
 mod parse;
 pub mod perfetto;
+mod size_limit;
 pub mod spans;
 
 pub use multirail_core::rdma::{Journal, Latencies, Metrics, RailMetrics};
 use serde::{Deserialize, Serialize};
 
 pub use self::exchange::{Publisher, Sighting, survey};
+pub use self::size_limit::without_sigxfsz;
 
 /// What one process shows.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use multirail_fabric::Version;
 
 use super::{BadInterfaces, Refusal};
 use crate::config::Protocol;
+use crate::headroom;
 
 /// Why there are no devices.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -36,6 +37,9 @@ pub enum DiscoveryError {
          OFI_NCCL_DISABLE_GDR_REQUIRED_CHECK=1 to stage all data through the host"
     )]
     NoGpuDirect,
+    /// The process cannot map the memory that starting takes.
+    #[error("out of memory: {}", headroom::ADVICE)]
+    OutOfMemory,
     /// No NIC will do.
     #[error(transparent)]
     NoNic(#[from] NoNic),

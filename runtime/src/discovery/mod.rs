@@ -17,6 +17,7 @@ pub(crate) use self::search::nic_towards;
 pub use self::selection::{Reason, Refusal};
 use crate::config::{Config, Protocol};
 use crate::gpu::{self, GpuDirect};
+use crate::headroom;
 use crate::topology::{Group, HostHash, Topology};
 
 /// Chooses a provider, and groups its NICs into devices. There is at least one.
@@ -36,6 +37,7 @@ impl Survey {
         if config.force_num_rails > MAX_RAILS {
             return Err(DiscoveryError::TooManyRails(config.force_num_rails));
         }
+        headroom::check(headroom::TO_START).map_err(|_| DiscoveryError::OutOfMemory)?;
         log::info!("Using Libfabric version {}", Version::loaded());
         let gpu = GpuDirect::of_this_host(config);
         let mut nics = gpu::beside_captures(|| search::best_nics(config, gpu.is_some()))?;

@@ -107,6 +107,18 @@ impl Diagnosis {
 }
 
 #[test]
+fn it_needs_no_room_for_files() {
+    let machine = Machine::installed();
+    let failed_under = |limit| {
+        let script = format!("ulimit -f {limit}; exec multirail doctor --json --timeout 3min");
+        let Diagnosis(lines) = Diagnosis::by(machine.command("/bin/sh").args(["-c", &script]));
+        let failures = lines.iter().filter(|line| line["status"] == "failed");
+        Vec::from_iter(failures.map(|line| line["check"].clone()))
+    };
+    assert_eq!(failed_under("0"), failed_under("$(ulimit -f)"));
+}
+
+#[test]
 fn a_healthy_host_passes_every_check() {
     Diagnosis::of(&healthy())
         .complaints(0)
