@@ -12,7 +12,7 @@ use crate::monitor::{Monitor, Subject};
 use crate::raw::{ConnectOptions, Connecting, Context, Engine, System};
 use crate::topology::HostHash;
 use crate::upkeep::{Ticket, Upkeep};
-use crate::{Endpoint, Error, Handle, TransferError, lock, system, tracing};
+use crate::{Endpoint, Error, Handle, TransferError, headroom, lock, system, tracing};
 
 /// This host's devices, and the thread that keeps their engines going. A process needs only one.
 ///
@@ -197,6 +197,7 @@ impl Runtime {
         spec: &DeviceSpec,
         kept: &mut Option<Device<System>>,
     ) -> Result<Engine, TransferError> {
+        headroom::check(headroom::to_open(spec.rails.len()))?;
         if let Some(device) = kept {
             return device.open_engine();
         }

@@ -35,6 +35,7 @@ mod flood;
 mod full_nic;
 mod gpudirect;
 mod life_cycle;
+mod limits;
 mod lost_peer;
 mod low_latency;
 mod many_communicators;
