@@ -455,6 +455,12 @@ pub unsafe trait Rail: Send + 'static {
     /// Returns how many it filled: 0 only if it has nothing to report just now.
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure>;
 
+    /// Looks for a fault that no poll would show, and which closes the engine. It is called about
+    /// twice a second, never in a data call. May block.
+    fn check(&mut self) -> Result<(), RailError> {
+        Ok(())
+    }
+
     /// Whether [`fence`](Self::fence) can work. If not, the rail does not fail over, and aborting a
     /// receive closes its engine.
     fn can_fence(&self) -> bool {
@@ -478,8 +484,8 @@ pub unsafe trait Rail: Send + 'static {
     /// Stops every write and read that was posted here, to any peer. May block.
     ///
     /// Once it succeeds, none of them touches its local bytes again, though what a write has already
-    /// sent may still land at a peer. Each is either reported before [`poll`](Self::poll) next returns 0, or
-    /// never. If it fails, as it does where a rail cannot fence, the rail must be closed.
+    /// sent may still land at a peer. One to this rail's own device memory places no more. Each is either
+    /// reported before [`poll`](Self::poll) next returns 0, or never. If it fails, as it does where a rail cannot fence, the rail must be closed.
     fn cancel_rma(&mut self) -> Result<(), RailError> {
         Err(RailError::new("cancel", 95, "the rail cannot stop a write"))
     }

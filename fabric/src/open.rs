@@ -8,6 +8,7 @@ use multirail_core::rail::{Address, Completion, Failure, Post, RailError, Token}
 use crate::endpoints::{Bindings, Named};
 use crate::error::{concerns_nic, concerns_peer, refusal};
 use crate::handshakes::Handshakes;
+use crate::ofi::Class;
 use crate::poller::Poller;
 use crate::quota::Share;
 use crate::region::BoundRegions;
@@ -67,7 +68,9 @@ impl Open {
             return Err(only_one_endpoint("cancel"));
         };
         self.poller.release_queue(&self.bindings);
-        self.bindings.replace(initiator).map(drop)
+        // Closing the old one is all that was asked. Until a check opens another, this rail's writes fail.
+        _ = self.bindings.replace(initiator);
+        Ok(())
     }
 
     /// A provider may find at once that a peer is gone, or its NIC. That fails the operation, not the rail.
@@ -84,15 +87,20 @@ impl Open {
         Ok(Post::Accepted)
     }
 
+    /// Opens an initiator if there is none. Fails if peers cannot connect to one of its endpoints.
+    pub(crate) fn check(&mut self) -> Result<(), RailError> {
+        if let Rma::Separate { landing, initiator } = &mut self.rma {
+            if initiator.is_none() {
+                self.poller.release_queue(&self.bindings);
+                *initiator = self.bindings.open_endpoint(Class::Default).ok();
+            }
+            (landing.iter()).try_for_each(|landing| landing.endpoint.check_accepts())?;
+        }
+        self.stable.endpoint.check_accepts()
+    }
+
     #[inline(never)]
     pub(crate) fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
-        self.stable
-            .endpoint
-            .check_accepts()
-            .map_err(Failure::Fatal)?;
-        if let Landing::Separate(landing) = &self.landing {
-            landing.endpoint.check_accepts().map_err(Failure::Fatal)?;
-        }
         // Before reading, so that an error here loses no completion.
         match self.replenish() {
             // A NIC that has died may take them again later.

@@ -165,8 +165,8 @@ impl Rail {
             _ => (Some(&open.stable), Slot::NONE),
         };
         let Some(from) = from else {
-            cold_path();
-            return Err(closed(call));
+            let reason = "the NIC has opened no endpoint in place of one that was closed";
+            return open.post_failed(token, RailError::new(call, libc::ENODEV, reason));
         };
         if (open.poller.gaps.as_mut()).is_some_and(|gaps| !gaps.admit(token, addressee)) {
             return open.post_failed(token, BEHIND_A_GAP);
@@ -412,6 +412,10 @@ unsafe impl rail::Rail for Rail {
             Some(filled) => Ok(filled),
             None => open.poll(completions),
         }
+    }
+
+    fn check(&mut self) -> Result<(), RailError> {
+        self.open.as_mut().map_or(Ok(()), Open::check)
     }
 
     fn can_fence(&self) -> bool {

@@ -5,6 +5,7 @@ use std::mem;
 
 use slab::Slab;
 
+use crate::config::Protocol;
 use crate::queue::Operations;
 use crate::raw::{self, RequestId};
 use crate::{Buffer, Error, RemoteBuffer, TransferError};
@@ -25,11 +26,11 @@ impl Transmit {
     }
 
     /// Operations in one lane are posted in order. One that must wait holds up only its own lane.
-    fn lane(&self) -> Option<i32> {
-        if let Self::Send(_, tag) = self {
-            Some(*tag)
-        } else {
-            None
+    /// SENDRECV ignores tags, and so has one lane.
+    fn lane(&self, sender: &raw::Sender) -> Option<i32> {
+        match (self, sender.engine().protocol()) {
+            (Self::Send(_, tag), Protocol::Rdma) => Some(*tag),
+            _ => None,
         }
     }
 
@@ -122,7 +123,7 @@ impl Operations for Transmits {
     type Output = Transmit;
 
     fn start(&mut self, work: Transmit) -> usize {
-        let lane = work.lane();
+        let lane = work.lane(&self.sender);
         let key = self.operations.insert(Operation {
             work,
             stage: Stage::Unposted,
@@ -171,7 +172,7 @@ impl Operations for Transmits {
             self.abandoned += 1;
             return;
         }
-        let lane = self.operations.remove(key).work.lane();
+        let lane = self.operations.remove(key).work.lane(&self.sender);
         if let Some(waiting) = self.unposted.get_mut(&lane) {
             waiting.retain(|&unposted| unposted != key);
             if waiting.is_empty() {

@@ -33,6 +33,8 @@ const LINGER_PER_RAIL: Duration = Duration::from_millis(25);
 /// take that long only if the peer has stopped, and has a full queue.
 const LINGER_FOR_ADVERTS: Duration = Duration::from_secs(10);
 
+const CHECK_EVERY: Duration = Duration::from_millis(500);
+
 pub(super) struct Shared<P: Platform> {
     /// Declared first: it gives its entries back to the stocks as it is dropped.
     driver: TryLock<Driver<P>>,
@@ -42,6 +44,8 @@ pub(super) struct Shared<P: Platform> {
     untested: AtomicU64,
     /// When a busy driver is next to be told that time has passed. It orders nothing.
     tick_at: AtomicU64,
+    /// When the rails are next to be checked. It orders nothing.
+    check_at: AtomicU64,
     pub(super) mailbox: Arc<Mailbox<P>>,
     pub(super) bounds: Bounds,
     pub(super) service: Service<P>,
@@ -70,7 +74,12 @@ impl<P: Platform> Engine<P> {
         }
         let bounds = Bounds::new(&lanes, &device.options)?;
         let stocks = Stocks::new(&device, &lanes)?;
-        let Options { host, failover, .. } = device.options;
+        let Options {
+            host,
+            failover,
+            closes_together,
+            ..
+        } = device.options;
         let beacon = (lanes[0].is_offloaded())
             .then(|| Beacon::new(&device))
             .transpose()?;
@@ -98,10 +107,11 @@ impl<P: Platform> Engine<P> {
             &stocks,
         );
         Ok(Self(Arc::new(Shared {
-            driver: TryLock::new(Driver::new(io, Arc::clone(&mailbox))?),
+            driver: TryLock::new(Driver::new(io, Arc::clone(&mailbox), closes_together)?),
             courtesy: Courtesy::new(),
             untested: AtomicU64::new(0),
             tick_at: AtomicU64::new(device.platform.now().plus(TICK).0),
+            check_at: AtomicU64::new(device.platform.now().plus(CHECK_EVERY).0),
             mailbox,
             bounds,
             service: Service::new(router, introduction, addresses, &device.platform),
@@ -210,6 +220,19 @@ impl<P: Platform> Engine<P> {
             drop(self.0.mailbox.commands.push(Command::Tick));
         }
         true
+    }
+
+    /// Has the rails [check](Rail::check) themselves, if that is due and the engine is free.
+    pub(super) fn check_rails(&self) {
+        let now = self.0.device.platform.now();
+        if now.0 < self.0.check_at.load(Ordering::Relaxed) {
+            return;
+        }
+        match self.0.driver.try_lock().map(|mut it| it.check_rails()) {
+            Some(Ok(())) => (self.0.check_at).store(now.plus(CHECK_EVERY).0, Ordering::Relaxed),
+            Some(Err(error)) => self.0.close(error),
+            None => {}
+        }
     }
 
     /// Makes the repairs that the driver wants, which may block.

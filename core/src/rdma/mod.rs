@@ -147,7 +147,8 @@ pub struct Options {
     /// Whether a receive's tag is its sender's rank, as under NCCL. Reports then name that rank.
     pub tags_are_ranks: bool,
     /// Whether connections are closed only once all the engine's requests have been reported done, as
-    /// under NCCL, unless their owner is aborting. Peers then hear of an abort on the idle ones too.
+    /// under NCCL, unless their owner is aborting. Peers then hear of an abort on the idle ones too,
+    /// and a run of aborts is given longer pauses before the remaining connections carry on.
     pub closes_together: bool,
 }
 

@@ -152,6 +152,7 @@ impl<P: Platform> Engine<P> {
     pub fn upkeep(&self) -> Result<Upkeep, Error> {
         let grew = self.restock();
         let busy = self.attend();
+        self.check_rails();
         self.0.service.router.upkeep(busy);
         Ok(if grew? || busy {
             Upkeep::Busy

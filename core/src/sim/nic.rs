@@ -437,7 +437,7 @@ unsafe impl Rail for SimRail {
             return Err(RailError::new("cancel", 95, "the rail cannot fence"));
         }
         let mut world = self.network.0.lock();
-        world.provide("open")?;
+        world.blocking_calls += 1;
         world.cancel_rma(self.port);
         Ok(())
     }

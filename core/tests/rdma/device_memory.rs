@@ -71,7 +71,7 @@ fn a_copy_that_fails_is_made_again_and_one_that_always_does_fails_its_receive() 
 }
 
 #[test]
-fn a_copy_that_hangs_is_fenced_off_and_made_again_and_its_rail_comes_back() {
+fn a_copy_that_hangs_is_cancelled_and_made_again_and_its_rail_comes_back() {
     let rig = rig(true);
     let [north, south] = hosts(&rig);
     let mut pair = rig.connect(&north.engine, &south.engine);

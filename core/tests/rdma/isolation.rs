@@ -111,8 +111,9 @@ fn many_connections_to_a_silent_peer_are_aborted_in_one_grace() {
 
 /// How many times senders are told of a fence while so many receives are aborted, `gap` apart.
 fn routings_in_a_run_of_aborts(count: usize, gap: Duration) -> usize {
-    let rig = rig(true);
-    let (from, to) = (rig.engine(4), rig.engine(4));
+    let (rig, mut options) = (rig(true), Options::default());
+    options.closes_together = true;
+    let (from, to) = (rig.engine(4), rig.engine_with(4, options));
     let mut ends: Vec<_> = (0..count)
         .map(|_| (Arena::new(&to, 8), rig.connect(&from, &to)))
         .collect();
@@ -137,23 +138,48 @@ fn a_run_of_aborts_tells_each_sender_of_a_few_fences_at_most() {
     }
 }
 
+/// Each victim is new, and so needs a fence of its own.
 #[test]
 fn a_run_of_aborts_that_never_ends_does_not_starve_a_bystander() {
-    let rig = rig(false);
-    let (from, to) = (rig.engine(4), rig.engine(4));
-    let (mut sender, mut receiver) = rig.connect(&from, &to);
-    let (source, into) = (Arena::new(&from, MIB), Arena::new(&to, MIB));
-    let mut victims: Vec<_> = (0..100)
-        .map(|_| (Arena::new(&to, 8), rig.connect(&from, &to)))
-        .collect();
-    for (arena, (_, receiver)) in &mut victims {
-        rig.receive(receiver, &[(arena.all(), 0)]);
+    for (closes_together, gap_ms, aborts_max) in [(false, 300, 2), (false, 8, 30), (true, 300, 40)]
+    {
+        let (rig, mut options) = (rig(false), Options::default());
+        options.closes_together = closes_together;
+        let (from, to) = (rig.engine(4), rig.engine_with(4, options));
+        let (mut sender, mut receiver) = rig.connect(&from, &to);
+        let [source, into, doomed] = [&from, &to, &to].map(|engine| Arena::new(engine, MIB));
+        let abort_another = || {
+            let (_sender, mut victim) = rig.connect(&from, &to);
+            rig.receive(&mut victim, &[(doomed.all(), 0)]);
+        };
+        let pause = || (0..40).for_each(|_| rig.stride(gap_ms * MILLISECOND / 40));
+        for _ in 0..4 {
+            let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+            abort_another();
+            let send = rig.send(&mut sender, source.all(), 0);
+            let is_done = (0..aborts_max).any(|_| {
+                pause();
+                abort_another();
+                receiver.test(receive).unwrap().is_some()
+            });
+            assert!(is_done, "{closes_together}, {gap_ms} ms apart");
+            rig.sent(&mut sender, send).unwrap();
+        }
     }
-    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
-    drop(victims.pop());
-    rig.send(&mut sender, source.all(), 0);
-    while receiver.test(receive).unwrap().is_none() {
-        drop(victims.pop().expect("it waited for the whole run"));
-        (0..20).for_each(|_| rig.stride(MILLISECOND / 4));
-    }
+}
+
+#[test]
+fn a_read_whose_second_piece_is_rejected_has_a_request_until_its_first_is_stopped() {
+    let rig = rig(true);
+    let (mut sender, mut receiver) = rig.pair();
+    let [into, shared] = [sender.engine(), receiver.engine()].map(|it| Arena::new(it, MIB));
+    let remote = receiver.export(shared.all()).unwrap();
+    rig.network.script(|it| match (it.kind, it.nic) {
+        (Kind::Read, 0) => Fate::Hold,
+        (Kind::Read, _) => Fate::Reject,
+        _ => Fate::Deliver,
+    });
+    assert!(sender.read(into.all(), &remote, 0).unwrap().is_some());
+    drop(sender);
+    assert_eq!(rig.network.release(), 0);
 }

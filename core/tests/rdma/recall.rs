@@ -1,9 +1,11 @@
 //! Receives that their owner has recalled.
 
 use multirail_core::rdma::Sizes;
+use multirail_core::sim::Fate;
 
 use crate::rig::{Arena, Rig};
 
+const RECALL: u8 = 16;
 const RETURNED: u32 = Sizes::RETURNED;
 
 /// Recalls a group with these capacities and tags, posts one more buffer, and sends one message with
@@ -48,4 +50,24 @@ fn a_recalled_receive_takes_a_send_that_fits_and_is_returned_for_one_that_does_n
             assert_eq!(sizes(&group, settles), [RETURNED, len as u32, RETURNED]);
         }
     }
+}
+
+#[test]
+fn a_recalled_group_keeps_its_message_if_the_sender_closes_before_it_hears_of_the_recall() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let [from, into] = [sender.engine(), receiver.engine()].map(|it| Arena::new(it, 16));
+    let group = rig.receive(
+        &mut receiver,
+        &[(into.slice(0, 8), 0), (into.slice(8, 8), 1)],
+    );
+    let send = rig.send(&mut sender, from.slice(0, 8), 1);
+    rig.sent(&mut sender, send).unwrap();
+    rig.network.script(|posting| match posting.message.first() {
+        Some(&RECALL) => Fate::Hold,
+        _ => Fate::Deliver,
+    });
+    receiver.recall();
+    drop(sender);
+    assert_eq!(rig.received(&mut receiver, group), Ok(vec![RETURNED, 8]));
 }

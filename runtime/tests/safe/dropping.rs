@@ -213,3 +213,12 @@ fn no_accept_sees_a_dropped_connect() {
     let receiver = end(accepting);
     assert_joined(from, to, end(connecting), receiver);
 }
+
+#[test]
+fn under_sendrecv_sends_that_wait_keep_their_order_whatever_their_tags() {
+    let pair = one_rail(Protocol::SendRecv);
+    let _sends = [5, 1].map(|tag| pair.send(tag as usize, 100, tag));
+    for (receive, salt) in [5, 1].map(|tag| (pair.receive(100, tag), tag as usize)) {
+        assert_holds(receive, salt, 100);
+    }
+}

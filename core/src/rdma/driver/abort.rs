@@ -104,10 +104,11 @@ impl<P: Platform> Driver<P> {
         &mut self,
         target: Target<'_, P>,
     ) -> Result<(), Error> {
-        if self.awaits_transmits_of(target) {
-            self.cancelled_at = Some(self.io.platform.now());
+        bits(self.io.rails_holding(target)).try_for_each(|rail| self.cancel_rma(rail))?;
+        match self.io.rails_holding(target) {
+            0 => Ok(()),
+            _ => Err(Error::Unsupported("cancelling a tagged send")),
         }
-        bits(self.io.rails_holding(target)).try_for_each(|rail| self.cancel_rma(rail))
     }
 
     /// Shows the owners of the connections that an abort has failed their errors.

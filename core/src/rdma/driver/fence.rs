@@ -11,7 +11,7 @@ use crate::rdma::{Error, bits};
 use crate::time::Instant;
 
 /// The pause in a run of aborts after which senders are told of its fence. Each time that proves
-/// too soon, it grows by the factor.
+/// too soon, it grows by the factor, if the rest are likely to be aborted too.
 const PAUSE_MIN: Duration = Duration::from_millis(10);
 const PAUSE_MAX: Duration = Duration::from_millis(640);
 const PAUSE_FACTOR: u32 = 8;
@@ -21,27 +21,48 @@ const PAUSES_MAX: u32 = 16;
 
 /// When to tell senders of the fence of an abort. If they learnt of it at once, the next abort
 /// would need another, and a run of aborts would cost the square of its length.
-#[derive(Default)]
 pub(super) struct Rerouting {
     /// The engine's count of fences when all its landing endpoints were last replaced together.
     pub(super) fences_at_abort: u32,
+    /// The time of the first fence that senders have not been told of.
     fenced_at: Instant,
     aborted_at: Option<Instant>,
     pause: Duration,
+    pause_max: Duration,
     /// Set while senders have yet to be told.
     due_at: Option<Instant>,
 }
 
 impl Rerouting {
+    /// See [`closes_together`](crate::rdma::Options::closes_together).
+    pub(super) fn new(closes_together: bool) -> Self {
+        Self {
+            fences_at_abort: 0,
+            fenced_at: Instant(0),
+            aborted_at: None,
+            pause: PAUSE_MIN,
+            pause_max: if closes_together {
+                PAUSE_MAX
+            } else {
+                PAUSE_MIN
+            },
+            due_at: None,
+        }
+    }
+
     /// An abort has fenced every rail, which brings the engine's count to `fences`.
     pub(super) fn note_fence(&mut self, fences: u32, now: Instant) {
+        self.fences_at_abort = fences;
+        if self.is_pending() {
+            return;
+        }
         self.pause = match self.aborted_at {
             Some(at) if now.since(at) < RUN_GAP_MAX => {
-                (self.pause * PAUSE_FACTOR).clamp(PAUSE_MIN, PAUSE_MAX)
+                (self.pause * PAUSE_FACTOR).min(self.pause_max)
             }
             _ => PAUSE_MIN,
         };
-        (self.fences_at_abort, self.fenced_at, self.due_at) = (fences, now, Some(now));
+        (self.fenced_at, self.due_at) = (now, Some(now));
     }
 
     /// An open receive has been aborted, with or without a fence of its own.
@@ -107,6 +128,7 @@ impl<P: Platform> Driver<P> {
     /// After an error the rails must be closed.
     pub(super) fn cancel_rma(&mut self, rail: usize) -> Result<(), Error> {
         self.repairs.note_done(Repair::Cancel, rail);
+        self.cancelled_at = Some(self.io.platform.now());
         self.drain(rail);
         self.io.lanes[rail].cancel_rma()?;
         self.empty_queue(rail)?;

@@ -133,14 +133,18 @@ pub(super) struct Driver<P: Platform> {
     rounds: usize,
     fence_failed: bool,
     rerouting: Rerouting,
-    /// When an abort last gave up waiting for transmits.
+    /// When transmits were last cancelled, by an abort or by upkeep on its behalf.
     cancelled_at: Option<Instant>,
     /// Why the rails were closed, once they are.
     closed_by: Option<Error>,
 }
 
 impl<P: Platform> Driver<P> {
-    pub(super) fn new(io: Io<P>, mailbox: Arc<Mailbox<P>>) -> Result<Self, Error> {
+    pub(super) fn new(
+        io: Io<P>,
+        mailbox: Arc<Mailbox<P>>,
+        closes_together: bool,
+    ) -> Result<Self, Error> {
         let listening: usize = io.lanes.iter().map(|lane| lane.limits().receives).sum();
         let transmits: usize = io.lanes.iter().map(|lane| lane.limits().transmits).sum();
         let mut driver = Self {
@@ -156,7 +160,7 @@ impl<P: Platform> Driver<P> {
             overflow: VecDeque::with_capacity(listening + 1),
             rounds: 0,
             fence_failed: false,
-            rerouting: Rerouting::default(),
+            rerouting: Rerouting::new(closes_together),
             cancelled_at: None,
             closed_by: None,
         };

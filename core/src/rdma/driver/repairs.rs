@@ -2,6 +2,7 @@
 
 use super::{Driver, Job};
 use crate::platform::Platform;
+use crate::rdma::lane::Lane;
 use crate::rdma::{Error, bits};
 
 #[derive(Clone, Copy)]
@@ -54,6 +55,11 @@ impl<P: Platform> Driver<P> {
         if self.closed_by.is_none() && core::mem::take(&mut self.repairs.is_review_due) {
             self.examine_patients(true);
         }
+    }
+
+    /// After an error the rails must be closed.
+    pub(in crate::rdma) fn check_rails(&mut self) -> Result<(), Error> {
+        self.io.lanes.iter_mut().try_for_each(Lane::check)
     }
 
     /// Does what was [wanted](Self::want). After an error the rails must be closed.

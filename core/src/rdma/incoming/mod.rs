@@ -3,6 +3,7 @@
 mod advertising;
 mod early;
 mod flush;
+mod recall;
 mod receive;
 mod routing;
 mod tagged;
@@ -30,7 +31,7 @@ use super::packet::Packet;
 use super::pinned::Pinned;
 use super::remote_buffer::{Location, RemoteBuffer};
 use super::slots::Place;
-use super::wire::{Immediate, Landed, Recall};
+use super::wire::{Immediate, Landed};
 use super::{
     EAGER_WINDOW, Error, MAX_GROUP, MAX_RECEIVES, Protocol, RequestId, SMALL_WRITE_BYTES, Sizes,
     Step, heap, rarely,
@@ -297,22 +298,6 @@ impl<P: Platform> Incoming<P> {
         Ok(())
     }
 
-    /// Recalls every open receive.
-    pub(super) fn recall(&mut self, link: &mut Link<P>) {
-        self.owes_recall |= !self.is_idle() && self.recalled < self.posted;
-        (self.recalled, link.needs_visit) = (self.posted, true);
-    }
-
-    /// Returns whether the sender has been told of the last recall.
-    fn send_recall(&mut self, link: &Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
-        if self.owes_recall && link.peer_finished.is_none() {
-            let before = self.recalled.into();
-            self.owes_recall = !link.notify(io, &Recall { before })?;
-            return Ok(!self.owes_recall);
-        }
-        Ok(true)
-    }
-
     pub(super) fn on_flush_read(&mut self, link: &Link<P>, request: RequestId) {
         self.flushes.on_read(link, request);
     }
@@ -352,6 +337,7 @@ impl<P: Platform> Incoming<P> {
 
     /// Posts what is owed to the peer, and returns whether nothing is left.
     pub(super) fn pump(&mut self, link: &mut Link<P>, io: &mut Io<P>) -> Result<bool, Error> {
+        self.take_back_recalled(link, io)?;
         if link
             .peer_finished
             .is_some_and(|receives| self.oldest >= receives)

@@ -181,6 +181,10 @@ impl<P: Platform> Lane<P> {
         self.rail.resolves_concurrently()
     }
 
+    pub(super) fn check(&mut self) -> Result<(), Error> {
+        self.rail.check().map_err(Error::on_rail(self.index))
+    }
+
     pub(super) fn can_fence(&self) -> bool {
         self.rail.can_fence()
     }

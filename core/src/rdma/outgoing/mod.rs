@@ -185,7 +185,7 @@ impl<P: Platform> Outgoing<P> {
         if offer.slot == Ticket::NO_SLOT {
             rarely(&mut self.ledger).doubt_one(target);
         }
-        self.launch(link, io, request, send)?;
+        self.launch(link, io, request, send);
         self.use_up(link, io, buffer);
         Ok(true)
     }
@@ -198,7 +198,8 @@ impl<P: Platform> Outgoing<P> {
         self.advance(link, io);
     }
 
-    /// Posts a new send's pieces, or queues them.
+    /// Posts a new send's pieces, or queues them. An error is left to the next visit, as the owner
+    /// must get a request for any piece that is in flight.
     #[inline(always)]
     fn launch(
         &mut self,
@@ -206,15 +207,14 @@ impl<P: Platform> Outgoing<P> {
         io: &mut Io<P>,
         request: RequestId,
         send: Entry<Send<P>, ()>,
-    ) -> Result<(), Error> {
+    ) {
         // Behind a refused send it waits its turn, so that the oldest is never starved.
         let may_post = self.refused.is_empty() && self.has_current_route();
         let send = self.keep(link, io, request, send);
-        if !(may_post && send.post_new(link, io, request)?) {
+        if !(may_post && matches!(send.post_new(link, io, request), Ok(true))) {
             rarely(&mut self.refused).push_back(request);
             link.needs_visit = true;
         }
-        Ok(())
     }
 
     #[inline(never)]

@@ -136,7 +136,8 @@ impl<P: Platform> Outgoing<P> {
             return Ok(false);
         };
         send.start_one_sided(link, io, operation, remote);
-        self.launch(link, io, request, send).map(|()| true)
+        self.launch(link, io, request, send);
+        Ok(true)
     }
 
     /// Whether a one-sided operation is waiting to be posted, or for a fence.
