@@ -27,7 +27,6 @@ fn fork() -> u32 {
 }
 
 /// By `posix_spawn`, which runs no fork handlers.
-#[expect(clippy::zombie_processes, reason = "it is to outlive this process")]
 fn spawn() -> u32 {
     let child = Command::new("sleep").arg(CHILD_SECONDS.to_string()).spawn();
     child.unwrap().id()
