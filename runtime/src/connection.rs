@@ -123,7 +123,7 @@ impl Receiver {
     }
 
     /// Receives a message into each of 1 to [`MAX_GROUP`](crate::MAX_GROUP) buffers, chosen by the
-    /// tag beside it. They may be sent in any order. It is as [cancel-safe](Self::receive#cancel-safety)
+    /// tag beside it. They may be sent in any order. It is as [cancel-safe](Self::receive)
     /// as a single receive, however many of its messages have come. A group that is still wanted
     /// when its sender closes fails as a whole.
     pub fn receive_group(
