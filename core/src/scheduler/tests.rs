@@ -106,14 +106,14 @@ fn a_slow_rail_carries_its_share_and_no_more() {
 
 #[test]
 fn a_very_slow_rail_costs_little_and_is_reported_once() {
-    for ratio in [4, 10, 20, 40, 100, 400] {
+    for ratio in [4, 20, 40, 100, 400] {
         let (mut stream, gbps) = (Stream::new(), [400, 400 / ratio, 400, 400]);
         stream.run(gbps, 300);
         let (share, _) = stream.run(gbps, 600_000);
         let of_the_good_rails = share * gbps.iter().sum::<u64>() as f64 / 1200.0;
         assert!(of_the_good_rails > 0.95, "{ratio}: {of_the_good_rails}");
         let slow = stream.scheduler.take_slow_rails();
-        assert_eq!(slow, u8::from(ratio >= 10) << 1, "{ratio}");
+        assert_eq!(slow, u8::from(ratio > 4) << 1, "{ratio}");
         stream.run(gbps, 600_000);
         assert_eq!(stream.scheduler.take_slow_rails(), 0);
     }

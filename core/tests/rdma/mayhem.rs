@@ -4,6 +4,7 @@
 //! that was reported done or deregistered, reuses a token or overruns a queue, and [`Traffic`] checks
 //! every byte and size. When the faults stop, every request must end, and nothing may leak.
 
+use std::mem::ManuallyDrop;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -333,14 +334,15 @@ impl Mayhem {
 }
 
 fn play(seed: u64, conditions: Conditions) {
-    let mut mayhem = Mayhem::new(seed, conditions);
+    // After a panic, dropping it would run a network that has lost an event, and panic again.
+    let mut mayhem = ManuallyDrop::new(Mayhem::new(seed, conditions));
     mayhem.play();
     let Mayhem {
         streams,
         hosts,
         rig,
         ..
-    } = mayhem;
+    } = ManuallyDrop::into_inner(mayhem);
     drop((streams, hosts));
     assert_nothing_leaks(rig);
 }

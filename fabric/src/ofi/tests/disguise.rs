@@ -36,6 +36,7 @@ pub(super) struct Provider {
     pub(super) event_error: Option<(usize, u32)>,
     event_queues: Vec<*mut sys::fid_eq>,
     pub(super) next_post_error: Option<u32>,
+    pub(super) opens_no_endpoint: bool,
     immediates_consume_receives: bool,
     binds_regions: bool,
     /// Those that are open, oldest first. The first is the stable one.
@@ -195,6 +196,9 @@ unsafe extern "C" fn open_endpoint(
     out: *mut *mut sys::fid_ep,
     context: *mut c_void,
 ) -> i32 {
+    if provider(|provider| provider.opens_no_endpoint) {
+        return -libc::ENODEV;
+    }
     // SAFETY: libfabric's contract for this call.
     unsafe {
         assert_eq!(

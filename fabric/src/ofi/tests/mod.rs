@@ -82,6 +82,24 @@ fn immediates_never_run_out_of_receives_even_across_a_fence() {
 }
 
 #[test]
+fn a_nic_that_opens_no_new_initiator_fails_only_its_writes_and_only_until_it_does() {
+    let mut pair = Pair::on(&disguise::open(0, 0, 0, DEPTH), &open(&loopback()), 100);
+    provider(|provider| provider.opens_no_endpoint = true);
+    assert_eq!(pair.near.rail.cancel_rma(), Ok(()));
+    assert_eq!(pair.near.rail.check(), Ok(()));
+    pair.post(pair.write(LANDING, 100, 1), 0);
+    pair.await_events(1, 0);
+    assert!(matches!(
+        pair.near.only_event(),
+        Err(Failure::Operation(Token(0), _))
+    ));
+
+    provider(|provider| provider.opens_no_endpoint = false);
+    assert_eq!(pair.near.rail.check(), Ok(()));
+    pair.assert_write_lands(LANDING, 2);
+}
+
+#[test]
 fn a_hidden_receive_that_fails_or_is_refused_is_posted_again() {
     let mut node = Node::new(&disguise::open(0, sys::FI_RX_CQ_DATA, 0, DEPTH), 8);
     provider(|provider| {
