@@ -261,14 +261,16 @@ impl<P: Platform> Engine<P> {
     /// Closes a connection and aborts its work. Unless it `is_detached`, its transmits have ended on return.
     pub(super) fn abort_connection(&self, id: ConnectionId, is_detached: bool) {
         let outcome = self.0.lock().abort_and_close(id, self.is_in_abort());
-        if outcome.is_err() {
+        let Ok(is_held) = outcome else {
             self.close();
             return self.close_connection(id);
-        }
+        };
         if !is_detached {
             self.end_transmits_of(Target::Connection(id));
         }
-        self.attend();
+        if !is_held {
+            self.attend();
+        }
     }
 
     /// The driver may well have finished the requests of an owner that has stopped testing them.

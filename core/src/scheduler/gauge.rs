@@ -71,6 +71,11 @@ impl Gauge {
         self.ns_per_byte = self.busy_ns / self.carried_bytes;
     }
 
+    /// When a write last ended, or began on the idle rail.
+    pub(super) fn last_read_clock(&self) -> Instant {
+        self.counted_until
+    }
+
     /// Has its next write decide its speed, as what it has seen is old.
     pub(super) fn forget(&mut self) {
         let kept = (ASSUMED_BUSY_NS / self.busy_ns).min(1.0);

@@ -13,7 +13,7 @@ use core::ops::Deref;
 
 use self::bids::{Bids, PerRail};
 use self::gauge::Gauge;
-use self::sampling::{SHORT_BYTES, Sample, Sampler};
+use self::sampling::{SHORT_BYTES, Sample, Sampler, Turn};
 use crate::rail::MAX_RAILS;
 use crate::time::Instant;
 
@@ -228,11 +228,15 @@ impl Scheduler {
         );
         // This message stands for all since its last turn.
         let bytes = (PLANS_PER_TURN * MAX_RAILS as u32) as f32 * transfer.len as f32;
-        let (busy_ns, sampler) = (
-            bytes / self.bids.bytes_per_ns(rails),
-            &mut self.samplers[rail],
-        );
-        self.slow |= u8::from(sampler.account(busy_ns, own / best, was_chosen)) << rail;
+        let turn = Turn {
+            busy_ns: bytes / self.bids.bytes_per_ns(rails),
+            slowdown: own / best,
+            has_backlog: self.gauges[rail].queued_bytes() > transfer.len as f32,
+            measured_at: self.gauges[rail].last_read_clock(),
+            now: (self.gauges.iter().map(Gauge::last_read_clock)).fold(Instant(0), Instant::max),
+        };
+        let sampler = &mut self.samplers[rail];
+        self.slow |= u8::from(sampler.account(turn)) << rail;
         if was_chosen || !self.gauges[rail].is_idle() {
             return None;
         }

@@ -3,6 +3,10 @@
 //! Messages complete in order, so a sample on a slow rail holds up all that follow it. Samples are
 //! therefore paid for out of the time that the other rails have been busy.
 
+use core::time::Duration;
+
+use crate::time::Instant;
+
 /// The share of that time that each kind of sample may take.
 const BUDGET: f32 = 0.01;
 
@@ -16,11 +20,24 @@ pub(super) const SHORT_BYTES: u32 = 12 << 10;
 /// A rail has kept up if it takes less than this many times as long as the best.
 const KEEPING_UP: f32 = 2.0;
 
-/// A rail is slow if it takes this many times as long. It is reported once it has been sampled,
-/// and passed over as slow for this much traffic and this many turns.
+/// A rail is slow if it takes this many times as long. It is reported once it has been measured
+/// again, and has stayed slow for this long and for this many turns.
 const SLOW: f32 = 8.0;
-const REPORT_AFTER_NS: f32 = 1e9;
+const REPORT_AFTER: Duration = Duration::from_secs(1);
 const REPORT_AFTER_TURNS: u8 = 3;
+
+/// What a rail's turn finds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Turn {
+    /// For how long the rails have been busy since its last.
+    pub(super) busy_ns: f32,
+    /// How many times as slow as the best it is, and when that was measured.
+    pub(super) slowdown: f32,
+    pub(super) measured_at: Instant,
+    pub(super) now: Instant,
+    /// Whether it has more than a message's worth of bytes queued.
+    pub(super) has_backlog: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Sample {
@@ -35,8 +52,8 @@ pub(super) struct Sampler {
     whole_credit_ns: f32,
     short_credit_ns: f32,
     has_sampled: bool,
-    /// For how much of the latest traffic it has been passed over as slow.
-    slow_ns: f32,
+    /// The first of the latest turns that have all found it slow with no backlog, and how many those are.
+    slow_since: Option<Turn>,
     slow_turns: u8,
     is_reported: bool,
 }
@@ -46,25 +63,30 @@ impl Sampler {
         whole_credit_ns: FIRST_CREDIT_NS,
         short_credit_ns: 0.0,
         has_sampled: false,
-        slow_ns: 0.0,
+        slow_since: None,
         slow_turns: 0,
         is_reported: false,
     };
 
-    /// Notes a turn, after `busy_ns` of traffic, with its rail `slowdown` times as slow as the best.
-    /// Returns whether the operator is now to be told.
-    pub(super) fn account(&mut self, busy_ns: f32, slowdown: f32, was_chosen: bool) -> bool {
-        if slowdown < KEEPING_UP {
+    /// Returns whether the operator is now to be told that its rail is slow.
+    pub(super) fn account(&mut self, turn: Turn) -> bool {
+        if turn.slowdown < KEEPING_UP {
             *self = Self::NEW;
         }
-        self.whole_credit_ns += BUDGET * busy_ns;
-        self.short_credit_ns += BUDGET * busy_ns;
-        (self.slow_ns, self.slow_turns) = match slowdown < SLOW || was_chosen {
-            true => (0.0, 0),
-            false => (self.slow_ns + busy_ns, self.slow_turns.saturating_add(1)),
-        };
-        self.has_sampled
-            && self.slow_ns >= REPORT_AFTER_NS
+        self.whole_credit_ns += BUDGET * turn.busy_ns;
+        self.short_credit_ns += BUDGET * turn.busy_ns;
+        if turn.slowdown < SLOW {
+            (self.slow_since, self.slow_turns) = (None, 0);
+            return false;
+        }
+        // With deep queues and bursts of completions, a rail that does its share can look slow too.
+        if turn.has_backlog {
+            return false;
+        }
+        let first = self.slow_since.get_or_insert(turn);
+        self.slow_turns = self.slow_turns.saturating_add(1);
+        turn.measured_at > first.measured_at
+            && turn.now.since(first.now) >= REPORT_AFTER
             && self.slow_turns >= REPORT_AFTER_TURNS
             && !core::mem::replace(&mut self.is_reported, true)
     }

@@ -106,7 +106,7 @@ fn a_slow_rail_carries_its_share_and_no_more() {
 
 #[test]
 fn a_very_slow_rail_costs_little_and_is_reported_once() {
-    for ratio in [4, 20, 40, 100, 400] {
+    for ratio in [4, 10, 20, 40, 100, 400] {
         let (mut stream, gbps) = (Stream::new(), [400, 400 / ratio, 400, 400]);
         stream.run(gbps, 300);
         let (share, _) = stream.run(gbps, 600_000);

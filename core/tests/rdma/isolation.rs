@@ -6,7 +6,7 @@ use multirail_core::rdma::{Error, Options};
 use multirail_core::sim::{Conditions, Fate, Kind};
 
 use crate::failover::{SILENCE, hosts, news, rig, within};
-use crate::rig::{Arena, ROUTING, Rig};
+use crate::rig::{Arena, ROUTING, Rig, Slice};
 
 const MIB: usize = 1 << 20;
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -120,6 +120,7 @@ fn routings_in_a_run_of_aborts(count: usize, gap: Duration) -> usize {
     for (arena, (_, receiver)) in &mut ends {
         rig.receive(receiver, &[(arena.all(), 0)]);
     }
+    rig.idle(100 * MILLISECOND);
     let watch = rig.watch(|_| Fate::Deliver);
     for end in ends {
         drop(end);
@@ -130,11 +131,10 @@ fn routings_in_a_run_of_aborts(count: usize, gap: Duration) -> usize {
 }
 
 #[test]
-fn a_run_of_aborts_tells_each_sender_of_a_few_fences_at_most() {
-    assert_eq!(routings_in_a_run_of_aborts(64, MILLISECOND), 0);
-    for gap_ms in [5, 12, 30] {
+fn a_run_of_aborts_tells_the_senders_of_its_fence_only_if_it_lasts_many_seconds() {
+    for (gap_ms, routings_max) in [(1, 0), (12, 0), (30, 400)] {
         let routings = routings_in_a_run_of_aborts(400, gap_ms * MILLISECOND);
-        assert!(routings <= 3 * 400, "{gap_ms} ms apart: {routings}");
+        assert!(routings <= routings_max, "{gap_ms} ms apart: {routings}");
     }
 }
 
@@ -182,4 +182,32 @@ fn a_read_whose_second_piece_is_rejected_has_a_request_until_its_first_is_stoppe
     assert!(sender.read(into.all(), &remote, 0).unwrap().is_some());
     drop(sender);
     assert_eq!(rig.network.release(), 0);
+}
+
+#[test]
+fn every_peer_hears_of_a_communicators_abort_whether_or_not_its_engine_then_closes() {
+    for closes in [false, true] {
+        let (rig, mut options) = (rig(true), Options::default());
+        options.closes_together = true;
+        let (from, to) = (rig.engine(4), rig.engine_with(4, options));
+        let (mut senders, mut receivers): (Vec<_>, Vec<_>) =
+            (0..100).map(|_| rig.connect(&from, &to)).unzip();
+        for receiver in &mut receivers {
+            rig.receive(receiver, &[(Slice::EMPTY, 1)]);
+        }
+        drop(receivers);
+        if closes {
+            to.close();
+        }
+        let mut count_aborted = || {
+            let errors = senders.iter_mut().map(|it| it.send(Slice::EMPTY, 0).err());
+            errors
+                .filter(|&error| error == Some(Error::PeerAborted))
+                .count()
+        };
+        rig.settle();
+        assert_eq!(count_aborted(), if closes { 100 } else { 66 });
+        rig.idle(300 * MILLISECOND);
+        assert_eq!(count_aborted(), 100);
+    }
 }

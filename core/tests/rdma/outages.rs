@@ -97,7 +97,7 @@ fn a_very_slow_rail_is_named_once() {
         _ => Fate::Deliver,
     });
     let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, 9000));
-    for _ in 0..3000 {
+    for _ in 0..6000 {
         let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
         let send = rig.send(&mut sender, from.all(), 0);
         while sender.test(send).unwrap().is_none() {

@@ -88,3 +88,15 @@ fn a_write_that_will_not_end_is_stopped_by_closing_the_engine_unless_its_sender_
         rig.settle();
     }
 }
+
+#[test]
+fn a_receive_that_outlives_its_sender_fails_alone() {
+    let rig = rig(true);
+    let (sender, mut receiver) = rig.pair();
+    let into = Arena::new(receiver.engine(), MIB);
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    drop(sender);
+    assert_eq!(rig.received(&mut receiver, receive), Err(Error::PeerClosed));
+    drop(into);
+    assert!(!receiver.engine().is_closed());
+}

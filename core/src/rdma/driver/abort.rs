@@ -16,7 +16,7 @@ use crate::sync::Ordering;
 const GRACE: Duration = Duration::from_millis(250);
 
 /// NCCL aborts a communicator one registration at a time. Aborts this close together are one run.
-pub(super) const RUN_GAP_MAX: Duration = Duration::from_secs(1);
+const RUN_GAP_MAX: Duration = Duration::from_secs(1);
 
 /// Late writes could not be fenced off, so only closing the rails will stop them.
 pub(in crate::rdma) struct Unfenced;
@@ -32,12 +32,13 @@ impl<P: Platform> Driver<P> {
         });
     }
 
-    /// Closes a connection, aborting whatever turns out to be still in flight on it.
+    /// Closes a connection, aborting whatever turns out to be still in flight on it. Returns
+    /// whether its `Close` is held back.
     pub(in crate::rdma) fn abort_and_close(
         &mut self,
         id: ConnectionId,
         in_abort: bool,
-    ) -> Result<(), Unfenced> {
+    ) -> Result<bool, Unfenced> {
         self.catch_up();
         let closing = self.with(id, |connection, io| {
             if !connection.is_idle() {
@@ -47,8 +48,11 @@ impl<P: Platform> Driver<P> {
         });
         self.seal_off(closing.as_slice())?;
         self.close(id, in_abort);
-        self.visit_now(id);
-        Ok(())
+        let is_held = in_abort && closing.is_some() && self.hold_close(id.index());
+        if !is_held {
+            self.visit_now(id);
+        }
+        Ok(is_held)
     }
 
     /// Fails each connection with work on `pinned`, and returns their indices. Afterwards only
@@ -165,6 +169,7 @@ impl<P: Platform> Driver<P> {
     /// Fails every connection, so that each tells its peer.
     pub(in crate::rdma) fn fail_all(&mut self, error: Error) {
         self.obey();
+        self.release_closes();
         for index in self.indices() {
             self.at(index, |connection, io| connection.fail(io, error));
         }

@@ -3,18 +3,16 @@
 use core::time::Duration;
 
 use super::Driver;
-use super::abort::RUN_GAP_MAX;
 use super::repairs::Repair;
 use crate::platform::Platform;
 use crate::rdma::connection::Role;
 use crate::rdma::{Error, bits};
 use crate::time::Instant;
 
-/// The pause in a run of aborts after which senders are told of its fence. Each time that proves
-/// too soon, it grows by the factor, if the rest are likely to be aborted too.
-const PAUSE_MIN: Duration = Duration::from_millis(10);
-const PAUSE_MAX: Duration = Duration::from_millis(640);
-const PAUSE_FACTOR: u32 = 8;
+/// The pause in a run of aborts after which senders are told of its fence. It is long where the
+/// rest are likely to be aborted too.
+const PAUSE: Duration = Duration::from_millis(10);
+const PAUSE_IN_A_COMMUNICATORS_ABORT: Duration = Duration::from_millis(500);
 
 /// A run that goes on for this many pauses holds up the other connections no longer.
 const PAUSES_MAX: u32 = 16;
@@ -26,9 +24,7 @@ pub(super) struct Rerouting {
     pub(super) fences_at_abort: u32,
     /// The time of the first fence that senders have not been told of.
     fenced_at: Instant,
-    aborted_at: Option<Instant>,
     pause: Duration,
-    pause_max: Duration,
     /// Set while senders have yet to be told.
     due_at: Option<Instant>,
 }
@@ -39,12 +35,9 @@ impl Rerouting {
         Self {
             fences_at_abort: 0,
             fenced_at: Instant(0),
-            aborted_at: None,
-            pause: PAUSE_MIN,
-            pause_max: if closes_together {
-                PAUSE_MAX
-            } else {
-                PAUSE_MIN
+            pause: match closes_together {
+                true => PAUSE_IN_A_COMMUNICATORS_ABORT,
+                false => PAUSE,
             },
             due_at: None,
         }
@@ -53,21 +46,13 @@ impl Rerouting {
     /// An abort has fenced every rail, which brings the engine's count to `fences`.
     pub(super) fn note_fence(&mut self, fences: u32, now: Instant) {
         self.fences_at_abort = fences;
-        if self.is_pending() {
-            return;
+        if !self.is_pending() {
+            (self.fenced_at, self.due_at) = (now, Some(now));
         }
-        self.pause = match self.aborted_at {
-            Some(at) if now.since(at) < RUN_GAP_MAX => {
-                (self.pause * PAUSE_FACTOR).min(self.pause_max)
-            }
-            _ => PAUSE_MIN,
-        };
-        (self.fenced_at, self.due_at) = (now, Some(now));
     }
 
     /// An open receive has been aborted, with or without a fence of its own.
     pub(super) fn note_abort(&mut self, now: Instant) {
-        self.aborted_at = Some(now);
         if let Some(due_at) = &mut self.due_at {
             *due_at = (now.plus(self.pause)).min(self.fenced_at.plus(self.pause * PAUSES_MAX));
         }

@@ -3,6 +3,7 @@
 mod abort;
 mod calm;
 mod census;
+mod closes;
 mod dispatch;
 mod failover;
 mod failure;
@@ -18,6 +19,7 @@ use alloc::vec::Vec;
 use self::calm::Calm;
 use self::census::Census;
 pub(super) use self::census::{Bulletin, Vigil};
+use self::closes::HeldCloses;
 use self::fence::Rerouting;
 use self::outbox::Parcel;
 use self::repairs::Repairs;
@@ -133,6 +135,7 @@ pub(super) struct Driver<P: Platform> {
     rounds: usize,
     fence_failed: bool,
     rerouting: Rerouting,
+    held_closes: HeldCloses,
     /// When transmits were last cancelled, by an abort or by upkeep on its behalf.
     cancelled_at: Option<Instant>,
     /// Why the rails were closed, once they are.
@@ -161,6 +164,7 @@ impl<P: Platform> Driver<P> {
             rounds: 0,
             fence_failed: false,
             rerouting: Rerouting::new(closes_together),
+            held_closes: HeldCloses::default(),
             cancelled_at: None,
             closed_by: None,
         };

@@ -90,6 +90,7 @@ impl<P: Platform> Driver<P> {
         // An answer that nobody has read is not silence.
         (0..self.io.lanes.len()).for_each(|rail| _ = self.drain(rail));
         self.reroute_senders_if_due(now);
+        self.release_closes_if_due(now);
         self.look_at_rails();
         self.look_at_probes();
         self.look_at_transmits();

@@ -408,10 +408,8 @@ impl<P: Platform> Incoming<P> {
         let sender_is_done = link
             .peer_finished
             .is_some_and(|receives| receives != Link::<P>::UNKNOWN);
-        (!self.exports.is_empty() && !sender_is_done)
-            || (self.oldest..self.advertised)
-                .filter_map(|number| self.receives[ring(number)].as_ref())
-                .any(|receive| receive.is_writable())
+        let mut open = (self.oldest..self.advertised).flat_map(|it| &self.receives[ring(it)]);
+        !sender_is_done && (!self.exports.is_empty() || open.any(|receive| receive.is_writable()))
     }
 
     /// Drops all work but the receives and exports, which keep the user's memory until [`Self::abandon`].

@@ -83,7 +83,8 @@ fn immediates_never_run_out_of_receives_even_across_a_fence() {
 
 #[test]
 fn a_nic_that_opens_no_new_initiator_fails_only_its_writes_and_only_until_it_does() {
-    let mut pair = Pair::on(&disguise::open(0, 0, 0, DEPTH), &open(&loopback()), 100);
+    let domain = disguise::open(0, 0, 0, Domain::DEFAULT_QUEUE_DEPTH);
+    let mut pair = Pair::on(&domain, &open(&loopback()), 100);
     provider(|provider| provider.opens_no_endpoint = true);
     assert_eq!(pair.near.rail.cancel_rma(), Ok(()));
     assert_eq!(pair.near.rail.check(), Ok(()));
