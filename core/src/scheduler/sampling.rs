@@ -21,10 +21,11 @@ pub(super) const SHORT_BYTES: u32 = 12 << 10;
 const KEEPING_UP: f32 = 2.0;
 
 /// A rail is slow if it takes this many times as long. It is reported once it has been measured
-/// again, and has stayed slow for this long and for this many turns.
+/// again, and has stayed slow for this long. One turn counts for only so much of
+/// that, as traffic may have stood still.
 const SLOW: f32 = 8.0;
 const REPORT_AFTER: Duration = Duration::from_secs(1);
-const REPORT_AFTER_TURNS: u8 = 3;
+const TURN_MAX: Duration = Duration::from_millis(350);
 
 /// What a rail's turn finds.
 #[derive(Clone, Copy, Debug)]
@@ -52,9 +53,9 @@ pub(super) struct Sampler {
     whole_credit_ns: f32,
     short_credit_ns: f32,
     has_sampled: bool,
-    /// The first of the latest turns that have all found it slow with no backlog, and how many those are.
-    slow_since: Option<Turn>,
-    slow_turns: u8,
+    /// The first and the last of the turns that have found it slow since it was not.
+    slow_turns: Option<[Turn; 2]>,
+    slow_for: Duration,
     is_reported: bool,
 }
 
@@ -63,8 +64,8 @@ impl Sampler {
         whole_credit_ns: FIRST_CREDIT_NS,
         short_credit_ns: 0.0,
         has_sampled: false,
-        slow_since: None,
-        slow_turns: 0,
+        slow_turns: None,
+        slow_for: Duration::ZERO,
         is_reported: false,
     };
 
@@ -76,25 +77,25 @@ impl Sampler {
         self.whole_credit_ns += BUDGET * turn.busy_ns;
         self.short_credit_ns += BUDGET * turn.busy_ns;
         if turn.slowdown < SLOW {
-            (self.slow_since, self.slow_turns) = (None, 0);
+            (self.slow_turns, self.slow_for) = (None, Duration::ZERO);
             return false;
         }
         // With deep queues and bursts of completions, a rail that does its share can look slow too.
         if turn.has_backlog {
             return false;
         }
-        let first = self.slow_since.get_or_insert(turn);
-        self.slow_turns = self.slow_turns.saturating_add(1);
+        let [first, last] = self.slow_turns.get_or_insert([turn; 2]);
+        self.slow_for += turn.now.since(last.now).min(TURN_MAX);
+        *last = turn;
         turn.measured_at > first.measured_at
-            && turn.now.since(first.now) >= REPORT_AFTER
-            && self.slow_turns >= REPORT_AFTER_TURNS
+            && self.slow_for >= REPORT_AFTER
             && !core::mem::replace(&mut self.is_reported, true)
     }
 
     /// The sample that it can afford of a message of `len` bytes, each of which takes `extra_ns`
     /// longer on its rail. The first is free, so that one long delay is soon forgotten.
     pub(super) fn sample(&mut self, len: u32, extra_ns: f32, may_cut: bool) -> Option<Sample> {
-        let (is_first, may_cut) = (!self.has_sampled, may_cut && self.slow_turns > 0);
+        let (is_first, may_cut) = (!self.has_sampled, may_cut && self.slow_turns.is_some());
         let whole_ns = len as f32 * extra_ns;
         let sample = if self.whole_credit_ns >= whole_ns || (is_first && !may_cut) {
             self.whole_credit_ns = (self.whole_credit_ns - whole_ns).clamp(0.0, FIRST_CREDIT_NS);
