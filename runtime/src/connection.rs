@@ -112,7 +112,7 @@ impl Receiver {
     ///
     /// If the request is dropped, its message goes to the next receive with that tag, and it holds up
     /// no other. That receive may come back with another buffer than it gave, of at least the same
-    /// capacity: a message that had arrived is never cut to fit a later buffer.
+    /// capacity, and with a message as long as the dropped buffer.
     ///
     /// The dropped buffer still cuts a message that is sent before the sender has heard of the drop,
     /// as that send's result shows. Under SENDRECV the sender never hears, and a message that is too

@@ -139,9 +139,12 @@ impl<P: Platform> Receiver<P> {
 
     /// Asks the sender not to let the receives that are in flight cut a send or hold it up.
     ///
-    /// Each stays open until it meets a send, or is in the way of one. Then it is done, and its
-    /// buffers that have had no message have the size [`Sizes::RETURNED`]. Under SENDRECV this does
-    /// nothing. Unlike the data calls, it may wait for another thread.
+    /// This is no cancel: each stays in flight until it meets a send, is in the way of one, or its
+    /// sender closes. One message then ends a whole group. Buffers that have had none have the size
+    /// [`Sizes::RETURNED`], so compare with that before using a size.
+    ///
+    /// Later receives are not affected. Under SENDRECV this does nothing. Unlike the data calls, it
+    /// may wait for another thread.
     pub fn recall(&mut self) {
         let End { engine, id, .. } = &self.end;
         if engine.protocol() == Protocol::Rdma {

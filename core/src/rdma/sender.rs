@@ -18,8 +18,8 @@ use crate::platform::Platform;
 /// that are still in flight: once the drop returns, nothing touches their memory.
 ///
 /// That takes up to 250 ms if the peer does not answer. On rails that
-/// [cannot fence](crate::rail::Rail::can_fence) it then closes the engine, which
-/// [`detach_on_drop`](Self::detach_on_drop) avoids.
+/// [cannot fence](crate::rail::Rail::can_fence) it then closes the engine, which takes up to
+/// 100 ms more, and which [`detach_on_drop`](Self::detach_on_drop) avoids.
 pub struct Sender<P: Platform> {
     end: End<P>,
     /// A bit for each id in use.
@@ -63,7 +63,8 @@ impl<P: Platform> Sender<P> {
     }
 
     /// Has its drop neither wait for what a NIC has already taken, nor stop it. That memory then
-    /// stays in flight until its registration [is idle](super::Registration::is_idle), or is dropped.
+    /// stays in flight until its registration [is idle](super::Registration::is_idle). Dropping the
+    /// registration sooner does the waiting and the stopping instead.
     pub fn detach_on_drop(&mut self) {
         self.end.is_detached = true;
     }

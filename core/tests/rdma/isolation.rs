@@ -211,3 +211,24 @@ fn every_peer_hears_of_a_communicators_abort_whether_or_not_its_engine_then_clos
         assert_eq!(count_aborted(), 100);
     }
 }
+
+#[test]
+fn an_abort_does_not_wait_for_the_advertisement_of_a_receive_that_is_done() {
+    for offloaded in [false, true] {
+        let (rig, mut options) = (rig(offloaded), Options::default());
+        options.closes_together = true;
+        let [north, south] = ["north", "south"].map(|name| rig.host(name, 4, options));
+        let [(mut sender, mut idle), (_other, mut busy)] =
+            [(); 2].map(|()| rig.connect(&north.engine, &south.engine));
+        rig.send(&mut sender, Slice::EMPTY, 0);
+        rig.settle();
+        (0..4).for_each(|rail| rig.cut([&north, &south], rail, SILENCE));
+        let receive = rig.receive(&mut idle, &[(Slice::EMPTY, 0)]);
+        rig.received(&mut idle, receive).unwrap();
+        rig.receive(&mut busy, &[(Slice::EMPTY, 0)]);
+        within(&rig, 200 * MILLISECOND, || {
+            drop((idle, busy));
+            south.engine.close();
+        });
+    }
+}

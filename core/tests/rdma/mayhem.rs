@@ -358,6 +358,12 @@ fn a_death_is_noticed_after_a_probe_has_failed() {
     play(3670, Conditions::hostile());
 }
 
+/// In this seed the two rails of a connection fail at its receiver's own NICs, and two others work.
+#[test]
+fn a_copy_does_not_use_up_its_tries_on_a_rail_that_is_out() {
+    play(1189, Conditions::hostile());
+}
+
 #[test]
 fn without_the_fence_it_finds_a_late_write() {
     let mut conditions = Conditions::hostile();

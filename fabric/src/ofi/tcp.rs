@@ -1,6 +1,6 @@
 //! Makes an endpoint of the `tcp` provider safe to close while its domain lives on.
 //!
-//! The provider (1.22 to 2.6; see the note in `xnet_pep_close`) accepts a socket in one round of
+//! The provider (1.22 to 2.7; see the note in `xnet_pep_close`) accepts a socket in one round of
 //! progress and reads its greeting in a later one. If the endpoint is closed in between, the socket
 //! stays in the domain's poll set, and its next event follows a pointer to the freed endpoint.
 //!
@@ -98,8 +98,7 @@ pub(super) fn descriptors() -> io::Result<Vec<RawFd>> {
 
 /// Lends a descriptor that is not ours.
 pub(super) fn inspect<T>(descriptor: RawFd, query: impl FnOnce(&TcpStream) -> T) -> T {
-    // SAFETY: it is never dropped. If its owner has closed it, queries fail or concern another file,
-    // and change nothing.
+    // SAFETY: it is never dropped. If its owner has closed it, calls fail or concern another file.
     query(&ManuallyDrop::new(unsafe {
         TcpStream::from_raw_fd(descriptor)
     }))

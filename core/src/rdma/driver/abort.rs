@@ -25,7 +25,16 @@ impl<P: Platform> Driver<P> {
     /// Closes a connection that has nothing in flight.
     pub(super) fn close(&mut self, id: ConnectionId, in_abort: bool) {
         self.disown_failed_adverts();
+        if in_abort {
+            // A closing engine would wait for them, and the peer's communicator fails in any case.
+            (self.io.lanes.iter_mut()).for_each(|lane| lane.disown_adverts(id));
+        }
         self.repeat_adverts(id.index(), |_, _| true);
+        for Parcel { purpose, .. } in self.outbox.iter_mut().filter(|_| in_abort) {
+            if (purpose.kind, purpose.connection) == (Kind::Advert, id) {
+                purpose.kind = Kind::Notice;
+            }
+        }
         self.with(id, |connection, io| {
             connection.close(io, in_abort);
             Ok(())
@@ -48,7 +57,10 @@ impl<P: Platform> Driver<P> {
         });
         self.seal_off(closing.as_slice())?;
         self.close(id, in_abort);
-        let is_held = in_abort && closing.is_some() && self.hold_close(id.index());
+        let is_held = in_abort
+            && closing.is_some()
+            && self.closed_by.is_none()
+            && self.hold_close(id.index());
         if !is_held {
             self.visit_now(id);
         }

@@ -203,6 +203,11 @@ impl<P: Platform> Incoming<P> {
             .expect("a reserved buffer stays open until it is filled");
         purpose.len = purpose.len.min(span.len());
         let rail = rail_for_copies(link, io);
+        // The connection's own rails may all be out while others work. Tries are for after a probe.
+        let own = &io.loopback.neighbour;
+        if own.shunned() >> rail & 1 == 1 && !own.with(|health| health.is_condemned(rail)) {
+            return Ok(Post::Refused);
+        }
         io.transmitting |= 1 << rail;
         io.lanes[rail].copy_out(&io.loopback, packet, span, purpose)
     }
