@@ -302,6 +302,36 @@ impl Mayhem {
         self.streams
             .iter()
             .for_each(|stream| stream.traffic.assert_untouched());
+        self.end_a_job_on_a_dying_rail();
+    }
+
+    /// A rail stops carrying from a new receiver to its sender. The receiver gets all, and exits.
+    fn end_a_job_on_a_dying_rail(&mut self) {
+        let (one, rail) = (self.live_host(), self.random.usize(..2));
+        let (rig, from) = (&self.rig, &self.hosts[one]);
+        let to = rig.host("last", 4, Options::default());
+        let (mut sender, mut receiver) = rig.connect(&from.engine, &to.engine);
+        let len = [100, 9000, 70_000][self.random.usize(..3)];
+        let (source, into) = (
+            Arena::patterned(&from.engine, len),
+            Arena::new(&to.engine, len),
+        );
+        let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+        rig.settle();
+        let fails_after = self.random.bool().then_some(Duration::from_millis(100));
+        let (ours, theirs) = (from.nics[rail], to.nics[rail]);
+        for (from, to, loss) in [
+            (ours, theirs, Loss::Replies),
+            (theirs, ours, Loss::Requests),
+        ] {
+            rig.network.cut(from, to, Outage { loss, fails_after });
+        }
+        let send = rig.send(&mut sender, source.all(), 0);
+        assert_eq!(rig.received(&mut receiver, receive), Ok(vec![len as u32]));
+        assert!(into.read(0..len) == source.read(0..len));
+        drop(receiver);
+        to.engine.close();
+        assert_eq!(rig.sent(&mut sender, send), Ok(len));
     }
 
     fn finish(&mut self) {
