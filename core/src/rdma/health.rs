@@ -87,6 +87,8 @@ struct Round {
     beat_at: Instant,
     /// When there was last a reason to think that the peer is there.
     heard_at: Instant,
+    /// Whether that was its host's answer, so that the peer may be paused.
+    is_excused: bool,
     /// Whether its probes go by a route that has the peer's beacon.
     has_beacon: bool,
 }
@@ -156,6 +158,7 @@ impl Health {
             began_at: now,
             beat_at: now,
             heard_at: now,
+            is_excused: false,
             has_beacon,
         });
         for path in &mut self.paths {
@@ -288,7 +291,7 @@ impl Health {
         let verdict = match self.with(Probe::Answered) {
             0 => self.judge_peer(&mut round, reached, sound),
             answered => {
-                round.heard_at = now;
+                (round.heard_at, round.is_excused) = (now, false);
                 self.judge_rails(answered, busy, now, sound)
             }
         };
@@ -365,7 +368,7 @@ impl Health {
             match silence {
                 // Once its errors have stopped, a probe may hang at a peer that is paused.
                 _ if path.failing && path.probe != Probe::InFlight => gone |= 1 << rail,
-                silence if silence < SOUND_AFTER => {}
+                silence if silence < SOUND_AFTER && !round.is_excused => {}
                 _ => match sound(rail, was_probed) {
                     Sounding::Gone => gone |= 1 << rail,
                     Sounding::Silent => {}
@@ -380,13 +383,7 @@ impl Health {
             }
         }
         if excused {
-            // Not `beat_at`, so that the sounding goes on.
-            round.heard_at = Instant(
-                round
-                    .beat_at
-                    .0
-                    .saturating_sub(SOUND_AFTER.as_nanos() as u64),
-            );
+            (round.heard_at, round.is_excused) = (round.beat_at, true);
         } else if silence
             >= if gone == self.all {
                 FAILING_MAX

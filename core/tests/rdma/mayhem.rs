@@ -394,6 +394,12 @@ fn a_copy_does_not_use_up_its_tries_on_a_rail_that_is_out() {
     play(1189, Conditions::hostile());
 }
 
+/// In this seed every rail to a paused peer reports errors for over a second.
+#[test]
+fn a_pause_does_not_count_towards_the_time_that_errors_may_last() {
+    play(21851, Conditions::hostile());
+}
+
 #[test]
 fn without_the_fence_it_finds_a_late_write() {
     let mut conditions = Conditions::hostile();
