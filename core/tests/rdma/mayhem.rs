@@ -385,7 +385,7 @@ fn every_message_arrives_once_and_intact_through_any_mix_of_faults() {
 /// In this seed a write to the beacon fails, and the probes that follow hang at a dead peer.
 #[test]
 fn a_death_is_noticed_after_a_probe_has_failed() {
-    play(3670, Conditions::hostile());
+    play(3509, Conditions::hostile());
 }
 
 /// In this seed the two rails of a connection fail at its receiver's own NICs, and two others work.
