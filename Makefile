@@ -16,7 +16,7 @@ PYTHON ?= python3
 OTHER_NAME ?= $(notdir $(OTHER))
 CHART ?= $(TARGET_DIR)/bench.svg
 FUZZ_SECONDS ?= 60
-FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard testing/fuzz/targets/*.rs)))
 
 .PHONY: help soak demo demo-p5 build plugin install uninstall dist qualify bench bench-core bench-gpu loom-mutants fuzz endurance deps deps-lint
 .PHONY: test lint test-rust instructions examples test-no-std package test-install doc loom test-gpu
@@ -75,7 +75,7 @@ loom-mutants: ## Weaken each memory ordering in turn, and name the model that no
 fuzz: deps ## Fuzz each parser of peer input for FUZZ_SECONDS; needs cargo-fuzz and a C++ compiler
 	@cargo fuzz --version 2>/dev/null || { echo "Run: cargo install cargo-fuzz"; exit 1; }
 	for target in $(FUZZ_TARGETS); do \
-	RUSTC_BOOTSTRAP=1 CARGO_PROFILE_RELEASE_LTO=off cargo fuzz run --target-dir "$(TARGET_DIR)/fuzz" $$target -- \
+	RUSTC_BOOTSTRAP=1 CARGO_PROFILE_RELEASE_LTO=off cargo fuzz run --fuzz-dir testing/fuzz --target-dir "$(TARGET_DIR)/fuzz" $$target -- \
 	-max_total_time=$(FUZZ_SECONDS) -max_len=4096 -len_control=0 -print_final_stats=1 || exit; done
 
 endurance: deps ## Check for leaks over 100,000 connections, 100 init cycles and 10 million messages
@@ -112,7 +112,7 @@ examples: deps ## Run every example
 
 test-no-std: ## Link the core into a static library without std, and run it from C
 	cargo rustc $(NO_STD_CRATE) --config profile.dev.lto=true --crate-type staticlib
-	$(CC) -Wall -Wextra -Werror -o "$(TARGET_DIR)/no-std/main" tests/no-std/main.c "$(TARGET_DIR)/no-std/debug/libmultirail_no_std_test.a"
+	$(CC) -Wall -Wextra -Werror -o "$(TARGET_DIR)/no-std/main" testing/no-std/main.c "$(TARGET_DIR)/no-std/debug/libmultirail_no_std_test.a"
 	"$(TARGET_DIR)/no-std/main"
 
 package: deps ## Build each library from its package, and from a git URL as another project would
@@ -131,7 +131,7 @@ loom: ## Model-check the structures and the protocol
 test-gpu: deps ## Run real NCCL through the plugin, if there is PyTorch and a GPU
 	cargo build $(EVERYTHING)
 	@if command -v "$(PYTHON)" >/dev/null; \
-	then "$(PYTHON)" tests/gpu/real_nccl.py "$(TARGET_DIR)/debug/$(PLUGIN)"; \
+	then "$(PYTHON)" testing/gpu/real_nccl.py "$(TARGET_DIR)/debug/$(PLUGIN)"; \
 	else echo "SKIPPED the real-NCCL test: there is no $(PYTHON)"; fi
 
 deps: ## Find or install libfabric, hwloc and libclang, and tell cargo where they are

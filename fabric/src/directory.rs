@@ -192,7 +192,7 @@ impl Book {
                 self.slots.remove(address);
                 self.entries.remove(&slot);
             }
-            Err(error) => multirail_warnings::warn!("Keeping the address {address:?}: {error}"),
+            Err(error) => multirail_telemetry::warn!("Keeping the address {address:?}: {error}"),
         }
     }
 }

@@ -197,7 +197,7 @@ fn report(call: &str, Fault(fault): Fault) -> ResultCode {
     if ABORTS.load(Ordering::Relaxed) {
         // NCCL's logger is silent unless NCCL_DEBUG is set, and a crash must say why.
         let last_words = format!("{call} failed: {fault}. Aborting, as {ABORT_SETTING} is set");
-        log::error!(target: multirail_warnings::TARGET, "{last_words}");
+        log::error!(target: multirail_telemetry::warnings::TARGET, "{last_words}");
         logger::write_to_stderr(&last_words);
         process::abort();
     }
@@ -223,16 +223,16 @@ fn warn(call: &str, fault: &Cause) {
                 "init failed: {fault}. {outcome}. \
                  (This is multirail's form of \"aws-ofi-nccl initialization failed\".)"
             );
-            multirail_warnings::warn!(topic: topic, "{text}");
+            multirail_telemetry::warn!(topic: topic, "{text}");
             if !logger::shows_warnings() {
                 logger::write_to_stderr(&text);
             }
         }
-        ("test", Cause::Connection(..) | Cause::Transfer(_)) => multirail_warnings::warn!(
+        ("test", Cause::Connection(..) | Cause::Transfer(_)) => multirail_telemetry::warn!(
             topic: topic,
             "Request from NCCL completed with error: test failed: {fault}"
         ),
-        _ => multirail_warnings::warn!(topic: topic, "{call} failed: {fault}"),
+        _ => multirail_telemetry::warn!(topic: topic, "{call} failed: {fault}"),
     }
 }
 

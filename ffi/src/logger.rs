@@ -63,11 +63,17 @@ impl Log for Sink {
     }
 
     fn log(&self, record: &Record<'_>) {
-        if record.level() <= Level::Warn && record.target() != multirail_warnings::TARGET {
+        if record.level() <= Level::Warn && record.target() != multirail_telemetry::warnings::TARGET
+        {
             // It was made past the limit, which sends it back here if it may be written.
             let file = record.file_static().unwrap_or("multirail");
             let place = (file, record.line().unwrap_or(0));
-            return multirail_warnings::submit(record.level(), place, (), *record.args());
+            return multirail_telemetry::warnings::submit(
+                record.level(),
+                place,
+                (),
+                *record.args(),
+            );
         }
         let Some(logger) = *lock(&self.logger) else {
             return;

@@ -132,7 +132,7 @@ impl Plugin {
 fn log_findings(report: &Report) {
     for note in &report.notes {
         match note {
-            Note::Misspelt { .. } => multirail_warnings::warn!("{note}"),
+            Note::Misspelt { .. } => multirail_telemetry::warn!("{note}"),
             _ => log::info!("{note}"),
         }
     }

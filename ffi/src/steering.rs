@@ -6,7 +6,7 @@ use std::fs::File;
 
 use multirail::Runtime;
 use multirail::config::Report;
-use multirail_warnings::warn;
+use multirail_telemetry::warn;
 
 use crate::protocols::{LL_THRESHOLD, PROTO, Protocols};
 use crate::{environment, nccl_version, topology_file};

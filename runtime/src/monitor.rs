@@ -11,8 +11,8 @@ use std::{fmt, process, thread};
 
 use multirail_core::rdma::{Event, Stall};
 use multirail_telemetry::perfetto::Trace;
+use multirail_telemetry::warn;
 use multirail_telemetry::{Publisher, Report, without_sigxfsz};
-use multirail_warnings::warn;
 
 use crate::raw::Engine;
 use crate::{headroom, system};

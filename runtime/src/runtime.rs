@@ -95,7 +95,7 @@ impl Runtime {
     /// Finds the devices. None is opened yet.
     pub fn new(config: Config) -> Result<Self, Error> {
         if !config.limit_warnings {
-            multirail_warnings::lift_limit();
+            multirail_telemetry::warnings::lift_limit();
         }
         let survey = Survey::take(&config)?;
         let upkeep =

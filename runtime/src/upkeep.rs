@@ -10,7 +10,7 @@ use std::time::Instant;
 use std::{fmt, io, mem, process};
 
 use multirail_core::rdma::Upkeep as Activity;
-use multirail_warnings::warn;
+use multirail_telemetry::warn;
 
 use crate::monitor::{self, Monitor, Subject};
 use crate::pace::{PERIOD_MIN, Pace, SWEEP_PERIOD};
@@ -140,7 +140,7 @@ impl Drop for Upkeep {
             .take()
             .filter(|handle| handle.thread().id() != thread::current().id());
         _ = other.map(JoinHandle::join);
-        multirail_warnings::flush();
+        multirail_telemetry::warnings::flush();
     }
 }
 
@@ -155,7 +155,7 @@ fn run(shared: &Shared, exiting: &Exiting) {
         let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
         let mut had_chores = false;
         if !*exiting {
-            guarded(multirail_warnings::tick);
+            guarded(multirail_telemetry::warnings::tick);
             had_chores = do_chores(shared);
             lock(&shared.roster).round(Instant::now());
         }

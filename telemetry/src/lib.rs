@@ -1,4 +1,4 @@
-//! How a multirail process shows its figures and traces to the tools on its host.
+//! How a multirail process shows its figures and traces to the tools on its host, and limits its [`warnings`].
 //!
 //! It keeps a [`Report`] in an anonymous file, which tools find through `/proc`. So only its owner
 //! and root can read it, and nothing is left when the process ends, however that happens.
@@ -9,6 +9,7 @@ mod parse;
 pub mod perfetto;
 mod size_limit;
 pub mod spans;
+pub mod warnings;
 
 pub use multirail_core::rdma::{Journal, Latencies, Metrics, RailMetrics};
 use serde::{Deserialize, Serialize};

@@ -81,7 +81,7 @@ impl Listener {
         }
         // There may be no connection yet to report it.
         let error = from_code("accept", libc::EMFILE);
-        multirail_warnings::warn!("A peer cannot connect: {error}");
+        multirail_telemetry::warn!("A peer cannot connect: {error}");
         Err(error)
     }
 }

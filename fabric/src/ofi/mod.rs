@@ -78,7 +78,7 @@ impl<T> Drop for Fid<T> {
         // SAFETY: invariants 1 and 2.
         let status = unsafe { sys::fi_close(self.as_fid()) };
         if let Err(error) = check("fi_close", status) {
-            multirail_warnings::warn!("Leaking a {}: {error}", std::any::type_name::<T>());
+            multirail_telemetry::warn!("Leaking a {}: {error}", std::any::type_name::<T>());
         }
     }
 }

@@ -43,7 +43,9 @@ pub(super) fn end_half_made_connections(listener: SocketAddr, progress: impl Fn(
                 (0..=descriptors.div_ceil(SOCKETS_PER_ROUND)).for_each(|_| progress())
             }
             Err(error) => {
-                return multirail_warnings::warn!("Cannot list the sockets of {listener}: {error}");
+                return multirail_telemetry::warn!(
+                    "Cannot list the sockets of {listener}: {error}"
+                );
             }
         }
     }
@@ -58,7 +60,7 @@ pub(crate) fn sever(ours: IpAddr, listener: SocketAddr) {
         is_at(socket.peer_addr(), listener) && socket.local_addr().is_ok_and(|it| it.ip() == ours)
     };
     if let Err(error) = shut_down(is_on_path, Shutdown::Both) {
-        multirail_warnings::warn!("Cannot list the sockets to {listener}: {error}");
+        multirail_telemetry::warn!("Cannot list the sockets to {listener}: {error}");
     }
 }
 

@@ -104,7 +104,7 @@ fn topology_around(nics: &[Nic]) -> Topology {
         return Topology::default();
     }
     Topology::of_this_host().unwrap_or_else(|error| {
-        multirail_warnings::warn!("Each NIC will be a device of its own: {error}");
+        multirail_telemetry::warn!("Each NIC will be a device of its own: {error}");
         Topology::default()
     })
 }
@@ -150,7 +150,7 @@ fn copies(nic: &Description, config: &Config) -> usize {
         _ if nic.gpu_memory => "with GPUDirect, which NCCL would not use on a copy of a NIC",
         copies => return copies,
     };
-    multirail_warnings::warn!("OFI_NCCL_NIC_DUP_CONNS has no effect {why_not}");
+    multirail_telemetry::warn!("OFI_NCCL_NIC_DUP_CONNS has no effect {why_not}");
     1
 }
 

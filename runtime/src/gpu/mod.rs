@@ -49,7 +49,7 @@ impl GpuDirect {
             (_, false) => Flush::Read,
             _ if driver.all_have(Ability::FlushOptions) => Flush::Cuda,
             _ => {
-                multirail_warnings::warn!(
+                multirail_telemetry::warn!(
                     "OFI_NCCL_CUDA_FLUSH_ENABLE has no effect, as a GPU cannot be flushed so"
                 );
                 Flush::Read

@@ -1,6 +1,6 @@
 //! Holds all of multirail's warnings to a few lines a minute, whichever logger gets them.
 //!
-//! Use [`warn!`] in place of `log`'s. The limit is one for the whole process, so that many faults
+//! Use [`warn!`](crate::warn) in place of `log`'s. The limit is one for the whole process, so that many faults
 //! at once cannot add up to a flood. What it hides is counted, and told later.
 
 mod limiter;
@@ -32,7 +32,7 @@ static HAS_HIDDEN: AtomicBool = AtomicBool::new(false);
 #[macro_export]
 macro_rules! warn {
     (topic: $topic:expr, $($text:tt)+) => {
-        $crate::submit($crate::Level::Warn, (file!(), line!()), $topic, format_args!($($text)+))
+        $crate::warnings::submit($crate::warnings::Level::Warn, (file!(), line!()), $topic, format_args!($($text)+))
     };
     ($($text:tt)+) => { $crate::warn!(topic: (), $($text)+) };
 }

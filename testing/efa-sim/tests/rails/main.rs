@@ -5,7 +5,7 @@
 #[allow(dead_code, reason = "these tests use only part of it")]
 #[path = "../provider/client.rs"]
 mod client;
-#[path = "../../../fabric/tests/rails/harness.rs"]
+#[path = "../../../../fabric/tests/rails/harness.rs"]
 mod harness;
 #[allow(dead_code, reason = "these tests use only part of it")]
 #[path = "../provider/process.rs"]

@@ -4,7 +4,8 @@ use std::sync::Mutex;
 use std::thread;
 
 use log::{LevelFilter, Log, Metadata, Record};
-use multirail_warnings::{flush, lift_limit, warn};
+use multirail_telemetry::warn;
+use multirail_telemetry::warnings::{flush, lift_limit};
 
 struct Lines(Mutex<Vec<String>>);
 
