@@ -15,6 +15,8 @@ const MEMORY_NS: f32 = 2_000_000.0;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Gauge {
     queued_bytes: u64,
+    /// The most that were queued since the rail's last turn.
+    peak_bytes: u64,
     /// Busy time up to here is in `busy_ns`.
     counted_until: Instant,
     busy_ns: f32,
@@ -26,6 +28,7 @@ impl Gauge {
     pub(super) const fn new() -> Self {
         Self {
             queued_bytes: 0,
+            peak_bytes: 0,
             counted_until: Instant(0),
             busy_ns: ASSUMED_BUSY_NS,
             carried_bytes: ASSUMED_BUSY_NS / ASSUMED_NS_PER_BYTE,
@@ -54,6 +57,7 @@ impl Gauge {
             self.counted_until = now();
         }
         self.queued_bytes += u64::from(len);
+        self.peak_bytes = self.peak_bytes.max(self.queued_bytes);
     }
 
     #[inline]
@@ -69,6 +73,15 @@ impl Gauge {
         self.carried_bytes += len.max(1) as f32;
         self.counted_until = now;
         self.ns_per_byte = self.busy_ns / self.carried_bytes;
+    }
+
+    /// How long a write took when the queue was longest, by Little's law.
+    pub(super) fn peak_latency_ns(&self) -> f32 {
+        self.peak_bytes as f32 * self.ns_per_byte
+    }
+
+    pub(super) fn reset_peak(&mut self) {
+        self.peak_bytes = self.queued_bytes;
     }
 
     /// When a write last ended, or began on the idle rail.

@@ -228,13 +228,17 @@ impl Scheduler {
         );
         // This message stands for all since its last turn.
         let bytes = (PLANS_PER_TURN * MAX_RAILS as u32) as f32 * transfer.len as f32;
+        let fastest = self.gauges.iter().find(|it| it.ns_per_byte() == best);
+        let fastest_latency_ns = fastest.map_or(0.0, Gauge::peak_latency_ns);
         let turn = Turn {
+            latency_ratio: self.gauges[rail].peak_latency_ns() / fastest_latency_ns,
             busy_ns: bytes / self.bids.bytes_per_ns(rails),
             slowdown: own / best,
             has_backlog: self.gauges[rail].queued_bytes() > transfer.len as f32,
             measured_at: self.gauges[rail].last_read_clock(),
             now: (self.gauges.iter().map(Gauge::last_read_clock)).fold(Instant(0), Instant::max),
         };
+        self.gauges[rail].reset_peak();
         let sampler = &mut self.samplers[rail];
         self.slow |= u8::from(sampler.account(turn)) << rail;
         if was_chosen || !self.gauges[rail].is_idle() {

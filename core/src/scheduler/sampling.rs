@@ -20,6 +20,9 @@ pub(super) const SHORT_BYTES: u32 = 12 << 10;
 /// A rail has kept up if it takes less than this many times as long as the best.
 const KEEPING_UP: f32 = 2.0;
 
+/// A rail's writes are late if they take this many times as long as the best rail's.
+const LATE: f32 = 1.5;
+
 /// A rail is slow if it takes this many times as long. It is reported once it has been measured
 /// again, and has stayed slow for this long. One turn counts for only so much of
 /// that, as traffic may have stood still.
@@ -36,6 +39,8 @@ pub(super) struct Turn {
     pub(super) slowdown: f32,
     pub(super) measured_at: Instant,
     pub(super) now: Instant,
+    /// How many times as long as the best rail's its writes have taken since its last turn.
+    pub(super) latency_ratio: f32,
     /// Whether it has more than a message's worth of bytes queued.
     pub(super) has_backlog: bool,
 }
@@ -53,6 +58,9 @@ pub(super) struct Sampler {
     whole_credit_ns: f32,
     short_credit_ns: f32,
     has_sampled: bool,
+    /// These two are of its last turn.
+    last_sample: Option<Sample>,
+    slowdown: f32,
     /// The first and the last of the turns that have found it slow since it was not.
     slow_turns: Option<[Turn; 2]>,
     slow_for: Duration,
@@ -64,6 +72,8 @@ impl Sampler {
         whole_credit_ns: FIRST_CREDIT_NS,
         short_credit_ns: 0.0,
         has_sampled: false,
+        last_sample: None,
+        slowdown: 1.0,
         slow_turns: None,
         slow_for: Duration::ZERO,
         is_reported: false,
@@ -74,9 +84,16 @@ impl Sampler {
         if turn.slowdown < KEEPING_UP {
             *self = Self::NEW;
         }
+        self.slowdown = turn.slowdown;
         self.whole_credit_ns += BUDGET * turn.busy_ns;
         self.short_credit_ns += BUDGET * turn.busy_ns;
-        if turn.slowdown < SLOW {
+        // A lone write pays a whole round trip, which a busy rail spreads over its queue. So a
+        // rail that is merely passed over has a low rate too, but its writes are not late.
+        let is_late = turn.latency_ratio >= LATE;
+        let is_cleared =
+            !is_late && (self.last_sample == Some(Sample::Whole) || self.slow_turns.is_none());
+        self.last_sample = None;
+        if turn.slowdown < SLOW || (is_cleared && !turn.has_backlog) {
             (self.slow_turns, self.slow_for) = (None, Duration::ZERO);
             return false;
         }
@@ -95,7 +112,7 @@ impl Sampler {
     /// The sample that it can afford of a message of `len` bytes, each of which takes `extra_ns`
     /// longer on its rail. The first is free, so that one long delay is soon forgotten.
     pub(super) fn sample(&mut self, len: u32, extra_ns: f32, may_cut: bool) -> Option<Sample> {
-        let (is_first, may_cut) = (!self.has_sampled, may_cut && self.slow_turns.is_some());
+        let (is_first, may_cut) = (!self.has_sampled, may_cut && self.slowdown >= SLOW);
         let whole_ns = len as f32 * extra_ns;
         let sample = if self.whole_credit_ns >= whole_ns || (is_first && !may_cut) {
             self.whole_credit_ns = (self.whole_credit_ns - whole_ns).clamp(0.0, FIRST_CREDIT_NS);
@@ -106,6 +123,7 @@ impl Sampler {
             return None;
         };
         (self.short_credit_ns, self.has_sampled) = (0.0, true);
-        Some(sample)
+        self.last_sample = Some(sample);
+        self.last_sample
     }
 }

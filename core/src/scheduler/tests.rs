@@ -133,6 +133,32 @@ fn one_long_delay_is_soon_forgotten_and_never_reported() {
     }
 }
 
+/// A lone sample takes a whole round trip, which the busy rail spreads over its deep queue.
+#[test]
+fn a_rail_that_is_only_passed_over_is_not_reported() {
+    const LEN: u32 = 20_000;
+    const ROUND_TRIP_NS: u64 = 500_000;
+    let (mut scheduler, mut now) = (Scheduler::new(128 << 10), 0);
+    // The others were late once, so rail 0 takes over.
+    for rail in 1..4 {
+        scheduler.started(rail, LEN, || Instant(0));
+        scheduler.finished(rail, LEN, Instant(100 * ROUND_TRIP_NS));
+    }
+    now += 100 * ROUND_TRIP_NS;
+    for _ in 0..10_000 {
+        let burst = [(); 32].map(|()| {
+            let rail = scheduler.plan(transfer(LEN))[0].rail;
+            scheduler.started(rail, LEN, || Instant(now));
+            rail
+        });
+        now += ROUND_TRIP_NS;
+        for rail in burst {
+            scheduler.finished(rail, LEN, Instant(now));
+        }
+    }
+    assert_eq!(scheduler.take_slow_rails(), 0);
+}
+
 #[test]
 fn a_rail_that_recovers_is_used_again() {
     let mut stream = Stream::new();

@@ -28,28 +28,33 @@ const QUEUE_DEPTH: usize = 128;
 const HEAD_START: Duration = Duration::from_secs(6);
 
 /// The hub's wait for a message that never comes, on each of some connections.
-struct Waits<'a>(Vec<Stream<'a, Receiving>>);
+struct Waits<'a> {
+    open: Vec<Stream<'a, Receiving>>,
+    /// Kept, since deregistering a receive's buffer closes the engine on plain rails.
+    lost: Vec<Stream<'a, Receiving>>,
+}
 
 impl<'a> Waits<'a> {
     fn on(comms: &'a [RecvComm]) -> Result<Self> {
         let plan = Plan::once(&[64]);
         let streams = comms.iter().map(|comm| Stream::new(comm, plan));
-        streams.collect::<Result<_>>().map(Self)
+        let (open, lost) = (streams.collect::<Result<_>>()?, Vec::new());
+        Ok(Self { open, lost })
     }
 
     /// Returns how many have not ended with the loss of their peer.
     fn left(&mut self) -> usize {
         thread::sleep(NAP);
-        self.0.retain_mut(|stream| {
+        self.lost.extend(self.open.extract_if(.., |stream| {
             let code = stream.step().err().map(|error| error.code());
             assert!(code.is_none_or(|it| it == Some(ResultCode::REMOTE_ERROR)));
-            code.is_none()
-        });
-        self.0.len()
+            code.is_some()
+        }));
+        self.open.len()
     }
 
     fn stay(&mut self, time: Duration) {
-        let (count, start) = (self.0.len(), Instant::now());
+        let (count, start) = (self.open.len(), Instant::now());
         while start.elapsed() < time {
             assert_eq!(self.left(), count);
         }
