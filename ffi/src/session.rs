@@ -99,7 +99,7 @@ impl Session {
             let handle = Handle::from_bytes(&handle).map_err(TransferError::from)?;
             let mut options = ConnectOptions::default();
             (options.is_tentative, options.private_data) = (true, self.protocols.0);
-            Ok((self.renewing_context()).connect_with(device, &handle, options)?)
+            Ok((self.renewing_context().engine(device)?).connect_with(&handle, options)?)
         };
         let outcome = (self.connects).poll(&self.plugin.runtime, (device, handle), start);
         outcome.inspect_err(|_| self.note_failed_connect())

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::raw::{ConnectOptions, Connecting, Engine};
+use crate::raw::Engine;
 use crate::runtime::Tenancy;
-use crate::{Error, Handle, Runtime, lock};
+use crate::{Error, Runtime, lock};
 
 /// An engine on each device that is asked for. Give each thread that moves data its own context.
 ///
@@ -28,22 +28,6 @@ impl Context {
     /// [closed](Engine::is_closed).
     pub fn engine(&self, device: usize) -> Result<Engine, Error> {
         Ok(self.tenancy(device)?.engine.clone())
-    }
-
-    /// Starts to connect from this context's engine on `device`. Unlike [`Engine::connect`], this
-    /// can tell a listener on another fabric why it will get no connection.
-    pub fn connect(&self, device: usize, handle: &Handle) -> Result<Connecting, Error> {
-        self.connect_with(device, handle, ConnectOptions::default())
-    }
-
-    /// As [`connect`](Self::connect), with `options`.
-    pub fn connect_with(
-        &self,
-        device: usize,
-        handle: &Handle,
-        options: ConnectOptions,
-    ) -> Result<Connecting, Error> {
-        Ok(self.tenancy(device)?.connect(handle, options)?)
     }
 
     /// Closes its engines now, as dropping it would.

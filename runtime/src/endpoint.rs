@@ -52,7 +52,7 @@ impl Endpoint {
     pub fn connect(&self, handle: &Handle) -> Request<Sender> {
         let mut options = raw::ConnectOptions::default();
         options.is_tentative = true;
-        let mut connecting = self.0.connect(handle, options);
+        let mut connecting = self.0.engine.connect_with(handle, options);
         let poll = move || match &mut connecting {
             Ok(connecting) => connecting.poll().transpose(),
             Err(error) => Some(Err(*error)),

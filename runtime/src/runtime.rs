@@ -2,17 +2,17 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use multirail_core::rdma::{Device, Options, Terms};
+use multirail_core::rdma::{Device, Options};
 use multirail_fabric::{Domain, Nic};
 
 use crate::config::{Config, Protocol};
-use crate::discovery::{DeviceSpec, Survey, nic_towards};
+use crate::discovery::{DeviceSpec, Survey};
 use crate::gpu::{self, Flush};
 use crate::monitor::{Monitor, Subject};
-use crate::raw::{ConnectOptions, Connecting, Context, Engine, System};
+use crate::raw::{Context, Engine, System};
 use crate::topology::HostHash;
 use crate::upkeep::{Ticket, Upkeep};
-use crate::{Endpoint, Error, Handle, TransferError, headroom, lock, system, tracing};
+use crate::{Endpoint, Error, TransferError, headroom, lock, system, tracing};
 
 /// This host's devices, and the thread that keeps their engines going. A process needs only one.
 ///
@@ -41,7 +41,6 @@ struct OpenDevice {
 #[derive(Debug)]
 pub(crate) struct Tenancy {
     pub(crate) engine: Engine,
-    device: usize,
     ticket: Ticket,
     runtime: Runtime,
 }
@@ -49,38 +48,6 @@ pub(crate) struct Tenancy {
 impl Tenancy {
     pub(crate) fn runtime(&self) -> &Runtime {
         &self.runtime
-    }
-
-    /// As [`Engine::connect_with`]. A listener on another fabric is told that it is, if this host has
-    /// that fabric too: it would otherwise wait for ever.
-    pub(crate) fn connect(
-        &self,
-        handle: &Handle,
-        options: ConnectOptions,
-    ) -> Result<Connecting, TransferError> {
-        self.engine.connect_with(handle, options).or_else(|error| {
-            let TransferError::Mismatch { ours, theirs } = error else {
-                return Err(error);
-            };
-            let courier = gpu::beside_captures(|| self.open_courier(&theirs));
-            courier.ok_or(error)?.object(handle, ours)
-        })
-    }
-
-    fn open_courier(&self, theirs: &Terms) -> Option<Engine> {
-        let Shared { config, survey, .. } = &*self.runtime.0;
-        let nic = nic_towards(
-            theirs,
-            survey.devices[self.device].rails[0].description(),
-            config,
-        )?;
-        let mut options = Options::default();
-        (options.protocol, options.cache_registrations) = (nic.description().protocol, false);
-        let domain = Domain::open(&nic, config.queue_depth).ok()?;
-        Device::new(System, vec![domain], options)
-            .ok()?
-            .open_engine()
-            .ok()
     }
 }
 
@@ -164,7 +131,6 @@ impl Runtime {
                 });
                 let tenancy = Arc::new(Tenancy {
                     engine,
-                    device,
                     ticket,
                     runtime: self.clone(),
                 });

@@ -57,7 +57,7 @@ impl<P: Platform> Engine<P> {
     /// Starts to connect to a listener, which may be this engine's own.
     ///
     /// If that has other [`Terms`], both ends get an [`Error::Mismatch`]. A listener on another
-    /// fabric cannot be told from here: this call fails, and [`object`](Self::object) is for that.
+    /// fabric cannot be told from here: only this call fails.
     pub fn connect(&self, handle: &Handle) -> Result<Connecting<P>, Error> {
         self.connect_with(handle, ConnectOptions::default())
     }
@@ -98,7 +98,7 @@ impl<P: Platform> Engine<P> {
     ///
     /// It always ends in [`Error::Mismatch`]: once the listener has been told, or after 2 seconds,
     /// or now if it cannot be.
-    pub fn object(&self, handle: &Handle, ours: Terms) -> Result<Connecting<P>, Error> {
+    fn object(&self, handle: &Handle, ours: Terms) -> Result<Connecting<P>, Error> {
         let theirs = handle.terms;
         let mismatch = Error::Mismatch { ours, theirs };
         if !theirs.shares_fabric(&self.device().terms) {

@@ -84,11 +84,6 @@ impl Terms {
         }
     }
 
-    /// Whether its fabric is the one that [`Domain::fabric`](crate::rail::Domain::fabric) calls `name`.
-    pub fn is_on(&self, name: &str) -> bool {
-        self.fabric == padded(name)
-    }
-
     pub(super) fn shares_fabric(&self, other: &Self) -> bool {
         self.fabric == other.fabric
     }

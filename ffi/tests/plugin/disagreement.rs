@@ -29,17 +29,11 @@ fn ranks_of_different_protocols_both_fail() {
     for (rdma, sendrecv) in [
         (Setup::TCP, Setup::TCP_SENDRECV),
         (Setup::P5_EFA, Setup::P5_SENDRECV),
-        (Setup::P5, Setup::P5_SENDRECV),
     ] {
         let words = ["RDMA version", "SENDRECV version"];
         assert_both_fail(rdma, sendrecv, words);
         assert_both_fail(sendrecv, rdma, words);
     }
-}
-
-#[test]
-fn ranks_on_different_fabrics_both_fail() {
-    assert_both_fail(Setup::P5, Setup::P5_EFA, ["on efa-direct", "on efa"]);
 }
 
 /// Every write with an immediate would fail between them.
@@ -67,9 +61,9 @@ fn they_agree_once_all_have_switched_those_off() {
     });
 }
 
-/// It has no way to tell the listener.
+/// EFA's two fabrics do not understand each other, so the listener cannot be told.
 #[test]
-fn a_connect_fails_alone_on_a_host_that_lacks_the_listeners_fabric() {
+fn a_connect_to_another_fabric_fails_alone() {
     let job = Job::of(2).on(Setup::P5_EFA);
     job.with_rank_on(RECEIVER, Setup::P5).run(|rank| {
         let context = rank.init()?;

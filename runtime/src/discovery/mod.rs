@@ -13,7 +13,6 @@ pub(crate) use self::device::nic_name;
 pub use self::device::{DeviceSpec, NoFailover};
 pub use self::error::{DiscoveryError, NoNic};
 pub use self::named::{BadInterfaces, Flaw};
-pub(crate) use self::search::nic_towards;
 pub use self::selection::{Reason, Refusal};
 use crate::config::{Config, Protocol};
 use crate::gpu::{self, GpuDirect};

@@ -1,7 +1,7 @@
 //! Asks libfabric for NICs, from the most that would be welcome down to the least that will do.
 
-use multirail_core::rdma::{Protocol, Terms};
-use multirail_fabric::{Description, Nic, Query, find_nics, probe};
+use multirail_core::rdma::Protocol;
+use multirail_fabric::{Nic, Query, find_nics, probe};
 
 use super::selection::{self, Reason, Refusal, rank, uses_sockets};
 use super::{DiscoveryError, NoNic, named};
@@ -100,15 +100,4 @@ fn best_of<'a>(
         }
     }
     Ok(best)
-}
-
-/// A NIC from which a message reaches a listener with the terms `theirs`: `own`, if that can.
-pub(crate) fn nic_towards(theirs: &Terms, own: &Description, config: &Config) -> Option<Nic> {
-    Protocol::ALL.iter().rev().find_map(|&protocol| {
-        let mut nics = find_nics(&Query::default().protocol(protocol).one_traffic_class()).ok()?;
-        nics.retain(|nic| theirs.is_on(nic.description().dialect()));
-        let nics = selection::select(nics, config).ok()?;
-        nics.into_iter()
-            .min_by_key(|nic| nic.description().domain != own.domain)
-    })
 }
