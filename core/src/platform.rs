@@ -22,4 +22,4 @@ pub trait Platform: Pages + Clone + Send + Sync + 'static {
 pub(crate) type RailOf<P> = <<P as Platform>::Domain as Domain>::Rail;
 pub(crate) type RegionOf<P> = <<P as Platform>::Domain as Domain>::Region;
 pub(crate) type DirectoryOf<P> = <RailOf<P> as Rail>::Directory;
-pub(crate) type PeerOf<P> = rail::Peer<RailOf<P>>;
+pub(crate) type PeerOf<P> = rail::Resolved<RailOf<P>>;

@@ -1,19 +1,18 @@
 //! What a protocol needs of a NIC.
 //!
-//! A [`Domain`] is one NIC: it registers memory and opens rails. A [`Rail`] is one engine's way
-//! through that NIC, and has three endpoints that report to one completion queue:
+//! A [`Domain`] is one NIC: it registers memory and opens rails. A [`Rail`] is one engine's
+//! completion queue on that NIC, with three endpoints:
 //!
-//! - the **stable** endpoint sends and receives messages;
-//! - the **landing** endpoint is the target of peers' writes and reads, so [`Rail::fence`] can
-//!   replace it to stop late ones;
-//! - the **initiator** endpoint posts our own, so [`Rail::cancel_rma`] can replace it to stop those.
+//! - the **message endpoint** sends and receives messages;
+//! - the **RMA target** is where peers' writes and reads land, so [`Rail::fence`] can replace it to
+//!   stop late ones;
+//! - the **RMA initiator** posts our own, so [`Rail::cancel_rma`] can replace it to stop those.
 //!
-//! On a rail that [cannot fence](Rail::can_fence), they are one and the same.
+//! On a rail that [cannot fence](Capabilities::can_fence), they are one endpoint.
 //!
-//! A rail promises no order, between operations or within one.
-//!
-//! The RDMA protocol needs its writes. The SENDRECV protocol needs [tagged messages](Rail::tagged_limits)
-//! instead.
+//! A rail promises no order, between operations or within one. The RDMA protocol needs its writes,
+//! and the SENDRECV protocol needs [tagged messages](Capabilities::tagged) instead.
+
 #![allow(unsafe_code)]
 
 use core::fmt;
@@ -165,7 +164,7 @@ pub unsafe trait Domain: Send + Sync + 'static {
     }
 }
 
-/// A rail's address book, which any thread may use while another drives the rail.
+/// A rail's address vector, which any thread may use while another drives the rail.
 pub trait Directory: Send + Sync + 'static {
     /// An endpoint that the rail can reach for as long as this value lives. Dropping it may block.
     type Peer: Send + 'static;
@@ -194,7 +193,7 @@ pub struct Limits {
 }
 
 /// What one rail can carry as tagged messages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TaggedLimits {
     /// The longest one, in bytes.
     pub message_bytes: usize,
@@ -203,6 +202,38 @@ pub struct TaggedLimits {
     /// How many messages each connection may send ahead of their receives: 0 unless the rail keeps
     /// those aside, without holding up any other.
     pub unexpected: usize,
+}
+
+/// How one kind of rail differs from another. Start from `default()`, and set its fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Whether [`Rail::fence`] can work, as it can by default. If not, the rail does not fail over,
+    /// and aborting a receive closes its engine.
+    pub can_fence: bool,
+    /// Whether [`Directory::resolve`] may run while another thread posts or polls, as it may by
+    /// default. If not, addresses are resolved under the engine's lock.
+    pub resolves_concurrently: bool,
+    /// Whether the NICs carry out writes by themselves. Then a write, even of no bytes, succeeds
+    /// while the target's process is paused.
+    pub is_offloaded: bool,
+    /// Whether a post costs as much as a system call. Then the engine copies small sends into
+    /// messages rather than write them, and reads the clock for each large write.
+    pub has_slow_posts: bool,
+    /// What the rail can carry as tagged messages, if it has them.
+    pub tagged: Option<TaggedLimits>,
+}
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self {
+            can_fence: true,
+            resolves_concurrently: true,
+            is_offloaded: false,
+            has_slow_posts: false,
+            tagged: None,
+        }
+    }
 }
 
 /// How many of a tag's low bits a rail must match. The others are 0.
@@ -220,7 +251,7 @@ pub struct Token(pub u16);
 pub struct Local<'a, R> {
     /// The address of the first byte.
     pub address: usize,
-    /// The number of bytes: at least one, except in a tagged operation or where [`Rail::is_offloaded`].
+    /// The number of bytes: at least one, except in a tagged operation or where the rail [is offloaded](Capabilities::is_offloaded).
     pub len: usize,
     /// The region that holds them.
     pub region: &'a R,
@@ -293,7 +324,7 @@ pub enum Failure {
 /// What is known of a peer's host, without the help of the peer's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Sounding {
+pub enum Liveness {
     /// The rail cannot tell. If the path is dead, transmits will fail in the end.
     Unknown,
     /// The host answers, so the endpoint's process may only be paused.
@@ -304,8 +335,8 @@ pub enum Sounding {
     Gone,
 }
 
-/// The peer type of a rail.
-pub type Peer<R> = <<R as Rail>::Directory as Directory>::Peer;
+/// A peer's endpoint, as a rail's directory has resolved it.
+pub type Resolved<R> = <<R as Rail>::Directory as Directory>::Peer;
 
 /// One engine's endpoints and completion queue on one NIC.
 ///
@@ -334,25 +365,24 @@ pub type Peer<R> = <<R as Rail>::Directory as Directory>::Peer;
 pub unsafe trait Rail: Send + 'static {
     /// Memory registered with this rail's domain.
     type Region: Region;
-    /// This rail's address book.
+    /// This rail's address vector.
     type Directory: Directory;
 
     /// What this rail can carry.
     fn limits(&self) -> Limits;
 
-    /// A handle on this rail's address book. It and its peers may outlive the rail.
-    fn directory(&self) -> Self::Directory;
-
-    /// Whether its directory may resolve an address while another thread posts or polls. If not,
-    /// that is done under the engine's lock.
-    fn resolves_concurrently(&self) -> bool {
-        true
+    /// What this rail can do. An engine asks once.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 
-    /// The name of the stable endpoint.
+    /// A handle on this rail's address vector. It and its peers may outlive the rail.
+    fn directory(&self) -> Self::Directory;
+
+    /// The name of the message endpoint.
     fn address(&self) -> Address;
 
-    /// The name of the present landing endpoint.
+    /// The name of the present RMA target.
     fn landing_address(&self) -> Address;
 
     /// Offers `buffer` for the next message from any peer.
@@ -366,30 +396,30 @@ pub unsafe trait Rail: Send + 'static {
         token: Token,
     ) -> Result<Post, RailError>;
 
-    /// Sends `message` to the stable endpoint `to`.
+    /// Sends `message` to the message endpoint `to`.
     ///
     /// # Safety
     ///
     /// See [posting](Self#posting).
     unsafe fn post_send(
         &mut self,
-        to: &Peer<Self>,
+        to: &Resolved<Self>,
         message: Local<'_, Self::Region>,
         confirm: Confirm,
         token: Token,
     ) -> Result<Post, RailError>;
 
-    /// Writes `source` to `target` through the landing endpoint `to`, which then reports
+    /// Writes `source` to `target` through the RMA target `to`, which then reports
     /// `immediate`, if there is one. The owner of `to` must have resolved this rail's [`address`](Self::address).
     ///
-    /// Without an immediate, `to` may also be this rail's own stable endpoint.
+    /// Without an immediate, `to` may also be this rail's own message endpoint.
     ///
     /// # Safety
     ///
     /// See [posting](Self#posting).
     unsafe fn post_write(
         &mut self,
-        to: &Peer<Self>,
+        to: &Resolved<Self>,
         source: Local<'_, Self::Region>,
         target: Remote,
         immediate: Option<u32>,
@@ -403,16 +433,11 @@ pub unsafe trait Rail: Send + 'static {
     /// See [posting](Self#posting).
     unsafe fn post_read(
         &mut self,
-        from: &Peer<Self>,
+        from: &Resolved<Self>,
         buffer: Local<'_, Self::Region>,
         source: Remote,
         token: Token,
     ) -> Result<Post, RailError>;
-
-    /// What it can carry as tagged messages, if it has them.
-    fn tagged_limits(&self) -> Option<TaggedLimits> {
-        None
-    }
 
     /// Offers `buffer` for the message with `tag`, from any peer. A longer message fails it.
     ///
@@ -429,14 +454,14 @@ pub unsafe trait Rail: Send + 'static {
         Err(NO_TAGS)
     }
 
-    /// Sends `message` to the stable endpoint `to`. Its success means [`Confirm::Delivered`].
+    /// Sends `message` to the message endpoint `to`. Its success means [`Confirm::Delivered`].
     ///
     /// # Safety
     ///
     /// See [posting](Self#posting).
     unsafe fn post_tagged_send(
         &mut self,
-        to: &Peer<Self>,
+        to: &Resolved<Self>,
         message: Local<'_, Self::Region>,
         tag: u64,
         token: Token,
@@ -461,13 +486,7 @@ pub unsafe trait Rail: Send + 'static {
         Ok(())
     }
 
-    /// Whether [`fence`](Self::fence) can work. If not, the rail does not fail over, and aborting a
-    /// receive closes its engine.
-    fn can_fence(&self) -> bool {
-        true
-    }
-
-    /// Replaces the landing endpoint by one with another name. May block.
+    /// Replaces the RMA target by one with another name. May block. This is not `FI_FENCE`.
     ///
     /// Once it succeeds, no write or read through the old one moves another byte. Their unread
     /// [`Completion::Landed`] are either lost, or reported before [`poll`](Self::poll) next
@@ -475,9 +494,9 @@ pub unsafe trait Rail: Send + 'static {
     /// assumed, and the rail must be closed.
     fn fence(&mut self) -> Result<(), RailError>;
 
-    /// As [`fence`](Self::fence), after that has failed, but leaves no landing endpoint. Messages
+    /// As [`fence`](Self::fence), after that has failed, but leaves no RMA target. Messages
     /// still flow, and a later fence may open one. Returns whether it could.
-    fn seal(&mut self) -> bool {
+    fn close_rma_target(&mut self) -> bool {
         false
     }
 
@@ -490,35 +509,21 @@ pub unsafe trait Rail: Send + 'static {
         Err(RailError::new("cancel", 95, "the rail cannot stop a write"))
     }
 
-    /// Whether [`Confirm::Delivered`] takes more traffic than [`Confirm::Sent`].
-    ///
-    /// Then each post is also taken to be slow: lone sends are bundled, and each large write is timed
-    /// by its own readings of the clock.
-    fn confirms_at_a_cost(&self) -> bool {
-        false
-    }
-
-    /// Whether the NICs carry out writes by themselves. Then a write, even of no bytes, succeeds
-    /// while the target's process is paused.
-    fn is_offloaded(&self) -> bool {
-        false
-    }
-
     /// Asks that the transmits in flight to `to`, over a path that is dead, fail soon. It must not
     /// wait for them.
-    fn sever(&mut self, to: &Peer<Self>) {
+    fn abort_path(&mut self, to: &Resolved<Self>) {
         _ = to;
     }
 
-    /// Starts or goes on asking after the host of `to`, which has been silent. Called a few times
-    /// a second, until [`stop_sounding`](Self::stop_sounding).
-    fn sound(&mut self, to: &Peer<Self>) -> Sounding {
+    /// Tests whether the host of `to` is up, after `to` has been silent. It is called a few times
+    /// a second, until [`stop_host_probe`](Self::stop_host_probe).
+    fn probe_host(&mut self, to: &Resolved<Self>) -> Liveness {
         _ = to;
-        Sounding::Unknown
+        Liveness::Unknown
     }
 
-    /// Gives up whatever [`sound`](Self::sound) holds for `to`, if anything.
-    fn stop_sounding(&mut self, to: &Peer<Self>) {
+    /// Releases whatever [`probe_host`](Self::probe_host) holds for `to`, if anything.
+    fn stop_host_probe(&mut self, to: &Resolved<Self>) {
         _ = to;
     }
 

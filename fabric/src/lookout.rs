@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use multirail_core::rail::Sounding;
+use multirail_core::rail::Liveness;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 const KEEPALIVE: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ pub(crate) struct Lookout {
 
 impl Lookout {
     /// Looks at `peer` from `ours` with the lookout in `place`, or posts one there. Never blocks.
-    pub(crate) fn sound(place: &mut Option<Self>, ours: IpAddr, peer: SocketAddr) -> Sounding {
+    pub(crate) fn probe_host(place: &mut Option<Self>, ours: IpAddr, peer: SocketAddr) -> Liveness {
         let outcome = match place.take() {
             Some(lookout) => Ok(lookout),
             None => Self::open(ours, peer),
@@ -33,21 +33,21 @@ impl Lookout {
                 *place = (is_connected || lookout.opened_at.elapsed() < CONNECTING_MAX)
                     .then_some(lookout);
                 if is_connected {
-                    Sounding::Answers
+                    Liveness::Answers
                 } else {
-                    Sounding::Silent
+                    Liveness::Silent
                 }
             }
             Err(error) => match error.kind() {
-                ErrorKind::ConnectionRefused => Sounding::Gone,
+                ErrorKind::ConnectionRefused => Liveness::Gone,
                 ErrorKind::AddrNotAvailable
                 | ErrorKind::ConnectionReset
                 | ErrorKind::HostUnreachable
                 | ErrorKind::NetworkDown
                 | ErrorKind::NetworkUnreachable
-                | ErrorKind::TimedOut => Sounding::Silent,
+                | ErrorKind::TimedOut => Liveness::Silent,
                 // Our own trouble, such as a want of descriptors, says nothing of the peer.
-                _ => Sounding::Unknown,
+                _ => Liveness::Unknown,
             },
         }
     }
@@ -95,10 +95,10 @@ mod tests {
 
     use super::*;
 
-    fn sound_until(place: &mut Option<Lookout>, peer: SocketAddr, expected: Sounding) {
+    fn sound_until(place: &mut Option<Lookout>, peer: SocketAddr, expected: Liveness) {
         let mut soundings = (0..10_000).map(|_| {
             std::thread::sleep(Duration::from_millis(1));
-            Lookout::sound(place, peer.ip(), peer)
+            Lookout::probe_host(place, peer.ip(), peer)
         });
         assert!(
             soundings.any(|sounding| sounding == expected),
@@ -122,14 +122,14 @@ mod tests {
         for accepts in [false, true] {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             let (peer, mut place) = (listener.local_addr().unwrap(), None);
-            sound_until(&mut place, peer, Sounding::Answers);
+            sound_until(&mut place, peer, Liveness::Answers);
             let accepted = accepts.then(|| listener.accept().unwrap());
             assert_eq!(
-                Lookout::sound(&mut place, peer.ip(), peer),
-                Sounding::Answers
+                Lookout::probe_host(&mut place, peer.ip(), peer),
+                Liveness::Answers
             );
             drop((listener, accepted));
-            sound_until(&mut place, peer, Sounding::Gone);
+            sound_until(&mut place, peer, Liveness::Gone);
         }
     }
 }

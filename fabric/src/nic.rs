@@ -161,7 +161,7 @@ impl Nic {
         &self.description
     }
 
-    /// Whether its rails [can fence](multirail_core::rail::Rail::can_fence), and so fail over.
+    /// Whether its rails [can fence](multirail_core::rail::Capabilities::can_fence), and so fail over.
     pub fn can_fence(&self) -> bool {
         self.profile.fences
     }

@@ -53,7 +53,7 @@ impl Open {
         self.bindings.replace(landing)
     }
 
-    pub(crate) fn seal(&mut self) -> bool {
+    pub(crate) fn close_rma_target(&mut self) -> bool {
         let Rma::Separate { landing, .. } = &mut self.rma else {
             return false;
         };

@@ -14,8 +14,8 @@ use std::net::IpAddr;
 use std::sync::{Arc, PoisonError};
 
 use multirail_core::rail::{
-    self, Address, Completion, Confirm, Failure, Limits, Local, Post, RailError, Remote, Sounding,
-    TaggedLimits, Token,
+    self, Address, Capabilities, Completion, Confirm, Failure, Limits, Liveness, Local, Post,
+    RailError, Remote, TaggedLimits, Token,
 };
 use multirail_core::rdma::Protocol;
 
@@ -248,8 +248,14 @@ unsafe impl rail::Rail for Rail {
         self.directory.clone()
     }
 
-    fn resolves_concurrently(&self) -> bool {
-        !self.profile.insert_races_data_path
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.can_fence = self.profile.fences;
+        capabilities.resolves_concurrently = !self.profile.insert_races_data_path;
+        capabilities.is_offloaded = self.profile.is_offloaded;
+        capabilities.has_slow_posts = !self.profile.sends_confirm_delivery;
+        capabilities.tagged = self.tagged_limits;
+        capabilities
     }
 
     fn address(&self) -> Address {
@@ -344,10 +350,6 @@ unsafe impl rail::Rail for Rail {
         })
     }
 
-    fn tagged_limits(&self) -> Option<TaggedLimits> {
-        self.tagged_limits
-    }
-
     #[inline(always)]
     unsafe fn post_tagged_receive(
         &mut self,
@@ -418,46 +420,33 @@ unsafe impl rail::Rail for Rail {
         self.open.as_mut().map_or(Ok(()), Open::check)
     }
 
-    fn can_fence(&self) -> bool {
-        self.profile.fences
-    }
-
     fn fence(&mut self) -> Result<(), RailError> {
         let open = self.open.as_mut().ok_or(closed("fence"))?;
         self.landing_address = open.fence()?;
         Ok(())
     }
 
-    fn seal(&mut self) -> bool {
-        self.open.as_mut().is_none_or(Open::seal)
+    fn close_rma_target(&mut self) -> bool {
+        self.open.as_mut().is_none_or(Open::close_rma_target)
     }
 
     fn cancel_rma(&mut self) -> Result<(), RailError> {
         self.open.as_mut().ok_or(closed("cancel"))?.cancel_rma()
     }
 
-    fn confirms_at_a_cost(&self) -> bool {
-        !self.profile.sends_confirm_delivery
-    }
-
-    #[inline]
-    fn is_offloaded(&self) -> bool {
-        self.profile.is_offloaded
-    }
-
-    fn sever(&mut self, to: &Peer) {
+    fn abort_path(&mut self, to: &Peer) {
         if let Some((ours, listener)) = self.path_to(to) {
-            tcp::sever(ours, listener.address);
+            tcp::abort_path(ours, listener.address);
         }
     }
 
-    fn sound(&mut self, to: &Peer) -> Sounding {
-        self.path_to(to).map_or(Sounding::Unknown, |(ours, to)| {
-            Lookout::sound(&mut lock(&to.lookout), ours, to.address)
+    fn probe_host(&mut self, to: &Peer) -> Liveness {
+        self.path_to(to).map_or(Liveness::Unknown, |(ours, to)| {
+            Lookout::probe_host(&mut lock(&to.lookout), ours, to.address)
         })
     }
 
-    fn stop_sounding(&mut self, to: &Peer) {
+    fn stop_host_probe(&mut self, to: &Peer) {
         if let Some(listener) = &to.listener {
             *lock(&listener.lookout) = None;
         }

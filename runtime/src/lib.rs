@@ -58,7 +58,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use multirail_core::rdma::{
     Error as TransferError, Handle, HandleError, HostName, MAX_CONNECTIONS, MAX_GROUP,
-    MAX_INLINE_BYTES, MAX_RECEIVES, MAX_SENDS, RemoteBuffer, Terms,
+    MAX_INLINE_BYTES, MAX_RECEIVES, MAX_SENDS, ProtocolId, RemoteBuffer,
 };
 
 pub use self::buffer::{Buffer, Exported};

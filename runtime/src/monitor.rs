@@ -66,7 +66,7 @@ impl Monitor {
     /// Keeps the counts of an engine that is leaving, so that no total ever falls.
     pub(crate) fn inherit_from(&mut self, subject: &Subject) {
         let device = self.legacy.device(subject.device, &subject.nics);
-        device.metrics += &subject.engine.metrics().legacy();
+        device.metrics += &subject.engine.metrics().totals();
     }
 
     pub(crate) fn publish_if_due<'a>(&mut self, all: impl ExactSizeIterator<Item = &'a Subject>) {

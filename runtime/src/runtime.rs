@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use multirail_core::rdma::{Device, Options};
+use multirail_core::rdma::{Device, Options, ProtocolId};
 use multirail_fabric::{Domain, Nic};
 
 use crate::config::{Config, Protocol};
@@ -195,6 +195,7 @@ impl Runtime {
         };
         options.tags_are_ranks = config.tags_are_ranks;
         options.closes_together = config.closes_together;
+        options.mismatch_advice = mismatch_advice;
         options.stall_after = config.stall_after;
         options.tracer = config.nvtx.then(tracing::tracer).flatten();
         options.eager_bytes_max = config.eager_bytes_max;
@@ -202,5 +203,14 @@ impl Runtime {
         options.cache_registrations = !config.mr_cache_disabled;
         log::info!("Created device with {} rails", spec.rails.len());
         Device::new(System, domains, options)
+    }
+}
+
+fn mismatch_advice(ours: &ProtocolId, theirs: &ProtocolId) -> &'static str {
+    if ours.differs_only_in_immediates(theirs) {
+        "give all hosts the same EFA driver, rdma-core and FI_EFA_USE_UNSOLICITED_WRITE_RECV, \
+         or set that to 0 on all"
+    } else {
+        "all ranks need the same multirail, OFI_NCCL_PROTOCOL and kind of NIC"
     }
 }

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::fmt;
 
 use super::memory::Regions;
-use super::{Engine, Error, MAX_CONNECTIONS, Options, Terms};
+use super::{Engine, Error, MAX_CONNECTIONS, Options, ProtocolId};
 use crate::idpool::IdPool;
 use crate::mr_cache::MrCache;
 use crate::platform::Platform;
@@ -14,7 +14,7 @@ use crate::sync::Arc;
 pub(super) struct Common<P: Platform> {
     pub(super) platform: P,
     pub(super) options: Options,
-    pub(super) terms: Terms,
+    pub(super) terms: ProtocolId,
     pub(super) cache: MrCache<Regions<P>>,
     pub(super) ids: IdPool,
     pub(super) domains: Vec<P::Domain>,
@@ -38,7 +38,7 @@ impl<P: Platform> Device<P> {
         Ok(Self(Arc::new(Common {
             platform,
             options,
-            terms: Terms::new(options.protocol, domains[0].fabric())
+            terms: ProtocolId::new(options.protocol, domains[0].fabric())
                 .taking_receives(domains[0].immediates_take_receives()),
             cache,
             ids,

@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::sealed::HandleError;
-use super::{HostName, MAX_GROUP, MAX_RECEIVES, Terms};
+use super::{HostName, MAX_GROUP, MAX_RECEIVES, ProtocolId};
 use crate::rail::RailError;
 
 /// Why a call, or a connection, failed. Back-pressure is not an error.
@@ -31,12 +31,14 @@ pub enum Error {
     #[error(transparent)]
     Handle(#[from] HandleError),
     /// The two ends cannot talk to each other.
-    #[error("the peer speaks {theirs}, and we speak {ours}: {}", ours.remedy(theirs))]
+    #[error("the peer speaks {theirs}, and we speak {ours}: {advice}")]
     Mismatch {
         /// This end's terms.
-        ours: Terms,
+        ours: ProtocolId,
         /// The peer's.
-        theirs: Terms,
+        theirs: ProtocolId,
+        /// What [`Options::mismatch_advice`](super::Options::mismatch_advice) says of them.
+        advice: &'static str,
     },
     /// Nothing is known to have got through to the peer.
     #[error("the peer on {host} was never reached: {}", LastWord(*rail, cause))]

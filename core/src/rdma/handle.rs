@@ -5,7 +5,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::sealed::{self, HandleError};
-use super::{HostName, Terms, bits};
+use super::{HostName, ProtocolId, bits};
 use crate::rail::{Address, MAX_RAILS};
 
 const MAGIC: [u8; 4] = *b"MRAI";
@@ -20,7 +20,7 @@ const HOST_BYTES_MIN: usize = 8;
 #[repr(C)]
 struct Contents {
     token: U64,
-    terms: Terms,
+    terms: ProtocolId,
     places: [u8; PLACES_BYTES],
 }
 
@@ -28,7 +28,7 @@ struct Contents {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Handle {
     pub(super) token: u64,
-    pub(super) terms: Terms,
+    pub(super) terms: ProtocolId,
     /// As [`pack`] made them.
     places: [u8; PLACES_BYTES],
 }
@@ -40,7 +40,12 @@ impl Handle {
     pub const LEN: usize = sealed::LEN;
 
     /// `addresses` are the listener's stable endpoints, at least one.
-    pub(super) fn new(token: u64, terms: Terms, addresses: &[Address], host: HostName) -> Self {
+    pub(super) fn new(
+        token: u64,
+        terms: ProtocolId,
+        addresses: &[Address],
+        host: HostName,
+    ) -> Self {
         let places = pack(addresses, host);
         Self {
             token,
@@ -135,7 +140,7 @@ mod tests {
     use crate::rdma::wire::VERSION;
 
     fn handle(addresses: &[Address], host: &str) -> Handle {
-        let terms = Terms::new(Protocol::SendRecv, "efa");
+        let terms = ProtocolId::new(Protocol::SendRecv, "efa");
         Handle::new(0x1122_3344_5566_7788, terms, addresses, HostName::new(host))
     }
 

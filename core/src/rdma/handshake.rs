@@ -14,7 +14,7 @@ use super::outgoing::{Greeting, Outgoing};
 use super::route::Itinerary;
 use super::service::Backlog;
 use super::wire::{Connect, ConnectionId, Objection, VERSION, WireAddress};
-use super::{Engine, Error, Handle, Peer, Receiver, Sender, Terms};
+use super::{Engine, Error, Handle, Peer, ProtocolId, Receiver, Sender};
 use crate::platform::Platform;
 use crate::sync::{FallibleArc, Ordering};
 
@@ -56,7 +56,7 @@ impl<P: Platform> Engine<P> {
 
     /// Starts to connect to a listener, which may be this engine's own.
     ///
-    /// If that has other [`Terms`], both ends get an [`Error::Mismatch`]. A listener on another
+    /// If that has other [`ProtocolId`], both ends get an [`Error::Mismatch`]. A listener on another
     /// fabric cannot be told from here: only this call fails.
     pub fn connect(&self, handle: &Handle) -> Result<Connecting<P>, Error> {
         self.connect_with(handle, ConnectOptions::default())
@@ -98,9 +98,14 @@ impl<P: Platform> Engine<P> {
     ///
     /// It always ends in [`Error::Mismatch`]: once the listener has been told, or after 2 seconds,
     /// or now if it cannot be.
-    fn object(&self, handle: &Handle, ours: Terms) -> Result<Connecting<P>, Error> {
+    fn object(&self, handle: &Handle, ours: ProtocolId) -> Result<Connecting<P>, Error> {
         let theirs = handle.terms;
-        let mismatch = Error::Mismatch { ours, theirs };
+        let advice = (self.device().options.mismatch_advice)(&ours, &theirs);
+        let mismatch = Error::Mismatch {
+            ours,
+            theirs,
+            advice,
+        };
         if !theirs.shares_fabric(&self.device().terms) {
             return Err(mismatch);
         }
@@ -222,7 +227,12 @@ impl<P: Platform> Listener<P> {
         }
         if let Some(theirs) = self.backlog.objection.lock().take() {
             let ours = self.engine.device().terms;
-            return Err(Error::Mismatch { ours, theirs });
+            let advice = (self.engine.device().options.mismatch_advice)(&ours, &theirs);
+            return Err(Error::Mismatch {
+                ours,
+                theirs,
+                advice,
+            });
         }
         let Some(mut waiting) = self.backlog.pop() else {
             return Ok(None);

@@ -7,7 +7,7 @@
 use core::time::Duration;
 
 use super::bits;
-use crate::rail::{MAX_RAILS, Post, RailError, Sounding};
+use crate::rail::{Liveness, MAX_RAILS, Post, RailError};
 use crate::time::Instant;
 
 /// How long probes are given before a round takes stock, and probes again.
@@ -276,7 +276,7 @@ impl Health {
         &mut self,
         now: Instant,
         (reached, busy): (bool, u8),
-        sound: impl FnMut(usize, bool) -> Sounding,
+        sound: impl FnMut(usize, bool) -> Liveness,
     ) -> Verdict {
         let is_settled = [Probe::Answered, Probe::Failed]
             .iter()
@@ -311,7 +311,7 @@ impl Health {
         answered: u8,
         busy: u8,
         now: Instant,
-        mut sound: impl FnMut(usize, bool) -> Sounding,
+        mut sound: impl FnMut(usize, bool) -> Liveness,
     ) -> Verdict {
         let misses_max = if self.fails_over {
             MISSES_MAX
@@ -328,7 +328,7 @@ impl Health {
                     && !path.failing
                     && matches!(
                         sound(rail, !path.starved && !path.beacon_failed),
-                        Sounding::Answers | Sounding::Unknown
+                        Liveness::Answers | Liveness::Unknown
                     ) =>
                 {
                     0
@@ -358,7 +358,7 @@ impl Health {
         &self,
         round: &mut Round,
         reached: bool,
-        mut sound: impl FnMut(usize, bool) -> Sounding,
+        mut sound: impl FnMut(usize, bool) -> Liveness,
     ) -> Verdict {
         let silence = round.beat_at.since(round.heard_at);
         let (mut gone, mut excused) = (0, false);
@@ -370,10 +370,10 @@ impl Health {
                 _ if path.failing && path.probe != Probe::InFlight => gone |= 1 << rail,
                 silence if silence < SOUND_AFTER && !round.is_excused => {}
                 _ => match sound(rail, was_probed) {
-                    Sounding::Gone => gone |= 1 << rail,
-                    Sounding::Silent => {}
-                    Sounding::Answers => excused = true,
-                    Sounding::Unknown => {
+                    Liveness::Gone => gone |= 1 << rail,
+                    Liveness::Silent => {}
+                    Liveness::Answers => excused = true,
+                    Liveness::Unknown => {
                         let may_be_paused =
                             reached || path.starved || path.probe == Probe::InFlight;
                         let has_failed = path.failing || (path.beacon_failed && !path.starved);

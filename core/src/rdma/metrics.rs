@@ -176,7 +176,7 @@ impl Metrics {
 
     /// What still counts once the engine is gone.
     #[must_use]
-    pub fn legacy(&self) -> Self {
+    pub fn totals(&self) -> Self {
         let legacy = |rail: &RailMetrics| RailMetrics {
             counts: rail.counts,
             ..RailMetrics::default()

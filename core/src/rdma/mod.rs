@@ -79,8 +79,8 @@ pub use self::remote_buffer::RemoteBuffer;
 pub use self::sealed::HandleError;
 pub use self::sender::Sender;
 pub use self::service::Upkeep;
-pub use self::stall::{Holdup, Stall, Wait, Work};
-pub use self::terms::{Protocol, Terms};
+pub use self::stall::{Stall, StallReason, Wait, Work};
+pub use self::terms::{Protocol, ProtocolId};
 
 /// The most buffers in one receive.
 pub const MAX_GROUP: usize = 8;
@@ -150,6 +150,8 @@ pub struct Options {
     /// under NCCL, unless their owner is aborting. Peers then hear of an abort on the idle ones too,
     /// and a run of aborts is given longer pauses before the remaining connections carry on.
     pub closes_together: bool,
+    /// What an [`Error::Mismatch`] tells the user to do, given our protocol and the peer's.
+    pub mismatch_advice: fn(&ProtocolId, &ProtocolId) -> &'static str,
 }
 
 impl Default for Options {
@@ -166,6 +168,7 @@ impl Default for Options {
             tracer: None,
             tags_are_ranks: false,
             closes_together: false,
+            mismatch_advice: |_, _| "both ends need the same multirail, protocol and kind of NIC",
         }
     }
 }

@@ -64,7 +64,7 @@ impl<P: Platform> Engine<P> {
             rails: rails.map(rail).collect(),
         };
         if self.is_closed() {
-            metrics.legacy()
+            metrics.totals()
         } else {
             metrics
         }

@@ -17,7 +17,7 @@ use super::route::{Itinerary, Route};
 use super::router::Router;
 use super::secrets::Secrets;
 use super::wire::{Close, Connect, ConnectionId, Introduction, Message, VERSION};
-use super::{Engine, Error, Event, Terms};
+use super::{Engine, Error, Event, ProtocolId};
 use crate::platform::Platform;
 use crate::rail::{Address, MAX_RAILS};
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, FallibleArc, Mutex, Ordering};
@@ -43,7 +43,7 @@ pub(super) struct Backlog {
     /// A connect could be neither kept nor refused, for want of memory. This orders nothing.
     pub(super) lost_one: AtomicBool,
     /// The terms of the last peer that could not connect, until `accept` has reported them.
-    pub(super) objection: Mutex<Option<Terms>>,
+    pub(super) objection: Mutex<Option<ProtocolId>>,
 }
 
 impl Backlog {

@@ -22,7 +22,7 @@ pub enum Work {
 /// What it is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Holdup {
+pub enum StallReason {
     /// The peer's process, or the network.
     #[error("nothing shows that it has reached the peer")]
     Unreached,
@@ -87,7 +87,7 @@ pub struct Wait {
     /// The size of a send, or the room in a receive's first empty buffer.
     pub bytes: u32,
     /// Whose move it is.
-    pub holdup: Holdup,
+    pub holdup: StallReason,
 }
 
 /// A [`Wait`] that has lasted [too long](super::Options::stall_after). Each is reported once,

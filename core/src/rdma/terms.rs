@@ -49,7 +49,7 @@ const TAKES_RECEIVES: u8 = 0x80;
     Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
 )]
 #[repr(C)]
-pub struct Terms {
+pub struct ProtocolId {
     pub(super) version: U16,
     /// May have [`TAKES_RECEIVES`] added.
     protocol: u8,
@@ -57,7 +57,7 @@ pub struct Terms {
     fabric: [u8; 16],
 }
 
-impl Terms {
+impl ProtocolId {
     pub(super) fn new(protocol: Protocol, fabric: &str) -> Self {
         Self {
             version: VERSION.into(),
@@ -74,14 +74,10 @@ impl Terms {
         }
     }
 
-    /// What would make these agree with `other`.
-    pub(super) fn remedy(&self, other: &Self) -> &'static str {
-        if self.taking_receives(false) == other.taking_receives(false) {
-            "give all hosts the same EFA driver, rdma-core and FI_EFA_USE_UNSOLICITED_WRITE_RECV, \
-             or set that to 0 on all"
-        } else {
-            "all ranks need the same multirail, OFI_NCCL_PROTOCOL and kind of NIC"
-        }
+    /// Whether the two differ only in whether
+    /// [immediates take receives](crate::rail::Domain::immediates_take_receives).
+    pub fn differs_only_in_immediates(&self, other: &Self) -> bool {
+        self.taking_receives(false) == other.taking_receives(false)
     }
 
     pub(super) fn shares_fabric(&self, other: &Self) -> bool {
@@ -93,7 +89,7 @@ fn padded(name: &str) -> [u8; 16] {
     core::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0))
 }
 
-impl fmt::Display for Terms {
+impl fmt::Display for ProtocolId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let number = self.protocol & !TAKES_RECEIVES;
         match Protocol::ALL.get(usize::from(number)) {
@@ -111,7 +107,7 @@ impl fmt::Display for Terms {
     }
 }
 
-impl fmt::Debug for Terms {
+impl fmt::Debug for ProtocolId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
@@ -125,12 +121,12 @@ mod tests {
 
     #[test]
     fn a_peers_terms_are_shown_as_plain_text() {
-        let ours = Terms::new(Protocol::SendRecv, "a-name-of-more-than-16-bytes");
+        let ours = ProtocolId::new(Protocol::SendRecv, "a-name-of-more-than-16-bytes");
         assert_eq!(
             format!("{ours}"),
             format!("SENDRECV version {VERSION} on a-name-of-more-t")
         );
-        let theirs = Terms::read_from_bytes(b"\x09\0\x07\x1b[2J\n\0..........").unwrap();
+        let theirs = ProtocolId::read_from_bytes(b"\x09\0\x07\x1b[2J\n\0..........").unwrap();
         assert_eq!(format!("{theirs}"), r"protocol 7 version 9 on \x1b[2J\n");
     }
 }

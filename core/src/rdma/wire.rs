@@ -8,7 +8,7 @@ use zerocopy::little_endian::{I32, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::remote_buffer::Location;
-use super::{HostName, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Terms};
+use super::{HostName, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, ProtocolId};
 use crate::rail::{Address, MAX_RAILS, TAG_BITS};
 
 /// Raised with any change to this module or to the handle.
@@ -234,7 +234,7 @@ layouts! {
 
     /// Sender to listener: cannot connect, as it has other terms. The same in every version.
     struct Objection[19] = 8 {
-        terms: Terms,
+        terms: ProtocolId,
     }
 
     /// Receiver to sender, under SENDRECV: tagged messages numbered below this may be sent.

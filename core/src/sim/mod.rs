@@ -63,10 +63,10 @@ pub struct Conditions {
     pub tagged: TaggedLimits,
     /// The size of a page.
     pub page_bytes: usize,
-    /// Whether the rails are [offloaded](crate::rail::Rail::is_offloaded), as EFA's are. If not,
-    /// they can sound a host and sever a path, as `tcp`'s can.
+    /// Whether the rails are [offloaded](crate::rail::Capabilities::is_offloaded), as EFA's are. If not,
+    /// they can probe a host and abort a path, as `tcp`'s can.
     pub offloaded: bool,
-    /// Whether the rails [can fence](crate::rail::Rail::can_fence).
+    /// Whether the rails [can fence](crate::rail::Capabilities::can_fence).
     pub fences: bool,
     /// Whether a rail whose fence has failed can be sealed.
     pub seals: bool,

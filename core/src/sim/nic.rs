@@ -10,8 +10,8 @@ use super::world::{self, Bytes, Operation, Port, World, address_of};
 use super::{Conditions, Kind, Network};
 use crate::memory::{HeapPages, Memory, Pages};
 use crate::rail::{
-    Access, Address, Completion, Confirm, Directory, Domain, Failure, Limits, Local, Post, Rail,
-    RailError, Region, Remote, Sounding, TaggedLimits, Token,
+    Access, Address, Capabilities, Completion, Confirm, Directory, Domain, Failure, Limits,
+    Liveness, Local, Post, Rail, RailError, Region, Remote, Token,
 };
 
 const CLOSED: RailError = RailError::new("post", 9, "the rail is closed");
@@ -289,7 +289,7 @@ unsafe impl Rail for SimRail {
         confirm: Confirm,
         token: Token,
     ) -> Result<Post, RailError> {
-        let is_unconfirmed = confirm == Confirm::Sent && self.confirms_at_a_cost();
+        let is_unconfirmed = confirm == Confirm::Sent && !self.capabilities().is_offloaded;
         self.transmit(
             Kind::Send,
             to,
@@ -324,8 +324,15 @@ unsafe impl Rail for SimRail {
         self.transmit(Kind::Read, from, &buffer, source, None, token)
     }
 
-    fn tagged_limits(&self) -> Option<TaggedLimits> {
-        Some(self.network.0.lock().conditions.tagged)
+    fn capabilities(&self) -> Capabilities {
+        let conditions = &self.network.0.lock().conditions;
+        Capabilities {
+            can_fence: conditions.fences,
+            is_offloaded: conditions.offloaded,
+            has_slow_posts: !conditions.offloaded,
+            tagged: Some(conditions.tagged),
+            ..Capabilities::default()
+        }
     }
 
     unsafe fn post_tagged_receive(
@@ -395,12 +402,8 @@ unsafe impl Rail for SimRail {
         Ok(filled)
     }
 
-    fn can_fence(&self) -> bool {
-        self.network.0.lock().conditions.fences
-    }
-
     fn fence(&mut self) -> Result<(), RailError> {
-        if !self.can_fence() {
+        if !self.capabilities().can_fence {
             return Err(RailError::new("fence", 95, "the rail cannot fence"));
         }
         let world = &mut *self.network.0.lock();
@@ -422,7 +425,7 @@ unsafe impl Rail for SimRail {
         Ok(())
     }
 
-    fn seal(&mut self) -> bool {
+    fn close_rma_target(&mut self) -> bool {
         let mut world = self.network.0.lock();
         let landing = world.ports[self.port].landing;
         let seals = world.conditions.fences && world.conditions.seals;
@@ -433,7 +436,7 @@ unsafe impl Rail for SimRail {
     }
 
     fn cancel_rma(&mut self) -> Result<(), RailError> {
-        if !self.can_fence() {
+        if !self.capabilities().can_fence {
             return Err(RailError::new("cancel", 95, "the rail cannot fence"));
         }
         let mut world = self.network.0.lock();
@@ -442,24 +445,16 @@ unsafe impl Rail for SimRail {
         Ok(())
     }
 
-    fn confirms_at_a_cost(&self) -> bool {
-        !self.is_offloaded()
-    }
-
-    fn is_offloaded(&self) -> bool {
-        self.network.0.lock().conditions.offloaded
-    }
-
-    fn sever(&mut self, to: &SimPeer) {
+    fn abort_path(&mut self, to: &SimPeer) {
         let mut world = self.network.0.lock();
         world.blocking_calls += 1;
-        world.sever(self.port, to.endpoint);
+        world.abort_path(self.port, to.endpoint);
     }
 
-    fn sound(&mut self, to: &SimPeer) -> Sounding {
+    fn probe_host(&mut self, to: &SimPeer) -> Liveness {
         let mut world = self.network.0.lock();
         world.blocking_calls += 1;
-        world.sound(self.port, to.endpoint)
+        world.probe_host(self.port, to.endpoint)
     }
 
     fn close(&mut self) {

@@ -6,7 +6,7 @@ use core::time::Duration;
 use super::faults::Loss;
 use super::world::{Event, Operation, World};
 use super::{Kind, NicId};
-use crate::rail::{RailError, Sounding};
+use crate::rail::{Liveness, RailError};
 
 const TIMED_OUT: RailError = RailError::new("transmit", 103, "the peer stopped answering");
 
@@ -81,7 +81,7 @@ impl World {
     }
 
     /// Fails all that `port` has on its way to `endpoint`, as shutting their socket would.
-    pub(super) fn sever(&mut self, port: usize, endpoint: usize) {
+    pub(super) fn abort_path(&mut self, port: usize, endpoint: usize) {
         if self.conditions.offloaded {
             return;
         }
@@ -91,19 +91,19 @@ impl World {
         }
     }
 
-    pub(super) fn sound(&self, port: usize, endpoint: usize) -> Sounding {
+    pub(super) fn probe_host(&self, port: usize, endpoint: usize) -> Liveness {
         let endpoint = &self.endpoints[endpoint];
         if self.conditions.offloaded {
-            Sounding::Unknown
+            Liveness::Unknown
         } else if self
             .outages
             .contains_key(&(self.ports[port].domain, self.ports[endpoint.port].domain))
         {
-            Sounding::Silent
+            Liveness::Silent
         } else if endpoint.is_open {
-            Sounding::Answers
+            Liveness::Answers
         } else {
-            Sounding::Gone
+            Liveness::Gone
         }
     }
 }

@@ -5,8 +5,8 @@ use std::iter;
 use std::time::Duration;
 
 use multirail_core::rdma::{
-    Error, Event, Holdup, HostName, Metrics, Options, Protocol, Record, RequestId, Stall, Step,
-    Work,
+    Error, Event, HostName, Metrics, Options, Protocol, Record, RequestId, Stall, StallReason,
+    Step, Work,
 };
 use multirail_core::sim::{Conditions, Fate, Kind};
 
@@ -44,7 +44,7 @@ fn only_stall(rig: &Rig, host: &Host, mut poll: impl FnMut()) -> Stall {
     stall
 }
 
-fn summary(stall: Stall) -> (Work, u64, u32, Holdup) {
+fn summary(stall: Stall) -> (Work, u64, u32, StallReason) {
     let wait = stall.wait;
     (wait.work, wait.number, wait.bytes, wait.holdup)
 }
@@ -95,15 +95,15 @@ fn an_engine_that_has_long_been_idle_still_notices_all_that_happens() {
     rig.idle(MINUTE);
     rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
     let stall = only_stall(&rig, &south, || {});
-    assert_eq!(summary(stall), (Work::Receive, 0, 0, Holdup::NotSent));
+    assert_eq!(summary(stall), (Work::Receive, 0, 0, StallReason::NotSent));
 }
 
 #[test]
 fn a_send_that_waits_says_why() {
     for (protocol, len, posted_tag, holdup) in [
-        (Protocol::Rdma, 8, None, Holdup::NotPosted),
-        (Protocol::Rdma, MIB, Some(5), Holdup::WrongTag(0)),
-        (Protocol::SendRecv, MIB, None, Holdup::NotTaken),
+        (Protocol::Rdma, 8, None, StallReason::NotPosted),
+        (Protocol::Rdma, MIB, Some(5), StallReason::WrongTag(0)),
+        (Protocol::SendRecv, MIB, None, StallReason::NotTaken),
     ] {
         let (rig, mut options) = (rig(true), Options::default());
         options.protocol = protocol;
@@ -147,7 +147,7 @@ fn both_ends_name_the_piece_that_hangs() {
             Work::Send,
             0,
             MIB as u32,
-            Holdup::Unacknowledged { piece, rail }
+            StallReason::Unacknowledged { piece, rail }
         )
     );
     assert_eq!(
@@ -156,7 +156,7 @@ fn both_ends_name_the_piece_that_hangs() {
             Work::Receive,
             0,
             MIB as u32,
-            Holdup::Incomplete { piece, pieces }
+            StallReason::Incomplete { piece, pieces }
         )
     );
     rig.network.release();
@@ -174,7 +174,7 @@ fn a_failed_piece_waits_for_a_paused_peers_fence() {
     rig.cut([&north, &south], 1, ERRORS);
     rig.send(&mut sender, from.all(), 0);
     let holdup = only_stall(&rig, &north, || ()).wait.holdup;
-    assert_eq!(holdup, Holdup::Unfenced { piece: 1, rail: 1 });
+    assert_eq!(holdup, StallReason::Unfenced { piece: 1, rail: 1 });
 }
 
 #[test]
@@ -185,7 +185,10 @@ fn a_receive_a_flush_and_a_connect_that_wait_say_why() {
     let into = Arena::new(&south.engine, 100);
     rig.receive(&mut receiver, &[(into.all(), 0)]);
     let stall = only_stall(&rig, &south, || ());
-    assert_eq!(summary(stall), (Work::Receive, 0, 100, Holdup::NotSent));
+    assert_eq!(
+        summary(stall),
+        (Work::Receive, 0, 100, StallReason::NotSent)
+    );
 
     rig.watch(|posting| {
         if posting.kind == Kind::Read {
@@ -196,13 +199,16 @@ fn a_receive_a_flush_and_a_connect_that_wait_say_why() {
     });
     receiver.flush(into.all()).unwrap();
     let stall = only_stall(&rig, &south, || ());
-    assert_eq!(summary(stall), (Work::Flush, 0, 0, Holdup::OwnNic));
+    assert_eq!(summary(stall), (Work::Flush, 0, 0, StallReason::OwnNic));
     rig.network.release();
 
     let listener = south.engine.listen().unwrap();
     let _connecting = north.engine.connect(&listener.handle()).unwrap();
     let stall = only_stall(&rig, &north, || ());
-    assert_eq!(summary(stall), (Work::Connect, 0, 0, Holdup::NotAccepted));
+    assert_eq!(
+        summary(stall),
+        (Work::Connect, 0, 0, StallReason::NotAccepted)
+    );
 }
 
 #[test]

@@ -55,7 +55,7 @@ pub(super) fn end_half_made_connections(listener: SocketAddr, progress: impl Fn(
 /// fails what is queued on them. With the link down, nothing else would for many minutes.
 ///
 /// One that the peer made is left: it cannot be told from those of other processes on that host.
-pub(crate) fn sever(ours: IpAddr, listener: SocketAddr) {
+pub(crate) fn abort_path(ours: IpAddr, listener: SocketAddr) {
     let is_on_path = |socket: &TcpStream| {
         is_at(socket.peer_addr(), listener) && socket.local_addr().is_ok_and(|it| it.ip() == ours)
     };
@@ -130,7 +130,7 @@ mod tests {
             connect(another, &dead),
             connect(ours, &other),
         ];
-        sever(ours, dead.local_addr().unwrap());
+        abort_path(ours, dead.local_addr().unwrap());
         assert_eq!(
             sockets.map(|mut it| it.write(b"?").is_ok()),
             [false, true, true]

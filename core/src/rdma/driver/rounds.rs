@@ -4,7 +4,7 @@ use super::failure::failure_on;
 use super::repairs::Repair;
 use super::{Driver, Job};
 use crate::platform::Platform;
-use crate::rail::{MAX_RAILS, RailError, Sounding, Token};
+use crate::rail::{Liveness, MAX_RAILS, RailError, Token};
 use crate::rdma::connection::Role;
 use crate::rdma::health::{Health, Need, Verdict};
 use crate::rdma::lane::Kind;
@@ -112,10 +112,10 @@ impl<P: Platform> Driver<P> {
         let deaf = self.watch.self_silent | self.watch.self_failing;
         let mut is_in_doubt = false;
         let sound = |rail: usize, was_probed| {
-            let sounding = lanes[rail].sound(route, was_probed);
-            is_in_doubt |= sounding == Sounding::Unknown;
+            let sounding = lanes[rail].probe_host(route, was_probed);
+            is_in_doubt |= sounding == Liveness::Unknown;
             match sounding {
-                Sounding::Unknown if deaf >> rail & 1 == 1 => Sounding::Silent,
+                Liveness::Unknown if deaf >> rail & 1 == 1 => Liveness::Silent,
                 _ => sounding,
             }
         };
@@ -130,7 +130,7 @@ impl<P: Platform> Driver<P> {
             Verdict::Dead(rails) => self.condemn(route, id, rails),
             Verdict::Lost(rail, cause) => self.lose(route, rail, cause),
         }
-        (0..route.rails()).for_each(|rail| self.io.lanes[rail].stop_sounding(route));
+        (0..route.rails()).for_each(|rail| self.io.lanes[rail].stop_host_probe(route));
         false
     }
 

@@ -11,7 +11,7 @@ use crate::rdma::pinned::Pinned;
 use crate::rdma::remote_buffer::Location;
 use crate::rdma::slots::{Grant, Slots};
 use crate::rdma::wire::{Encoder, Immediate, Offer, Receipt, Ticket};
-use crate::rdma::{Error, Holdup, MAX_GROUP, RequestId, rarely};
+use crate::rdma::{Error, MAX_GROUP, RequestId, StallReason, rarely};
 
 /// In place of a buffer's pieces: an eager message is on its way into it.
 const RESERVED: u8 = 0x80;
@@ -50,11 +50,11 @@ impl<P: Platform> Buffer<P> {
     }
 
     /// Why it is not filled, though it has been advertised.
-    pub(super) fn holdup(&self) -> Holdup {
+    pub(super) fn holdup(&self) -> StallReason {
         match self.arrived {
-            0 => Holdup::NotSent,
-            RESERVED => Holdup::OwnNic,
-            arrived => Holdup::Incomplete {
+            0 => StallReason::NotSent,
+            RESERVED => StallReason::OwnNic,
+            arrived => StallReason::Incomplete {
                 piece: arrived.trailing_ones() as u8,
                 pieces: self.last_piece + 1,
             },

@@ -4,7 +4,7 @@ use super::{Incoming, ring};
 use crate::platform::Platform;
 use crate::rdma::link::Link;
 use crate::rdma::wire::Receipt;
-use crate::rdma::{Holdup, Wait, Work};
+use crate::rdma::{StallReason, Wait, Work};
 
 impl<P: Platform> Incoming<P> {
     pub(in crate::rdma) fn oldest_wait(&self, link: &Link<P>) -> Option<Wait> {
@@ -14,7 +14,7 @@ impl<P: Platform> Incoming<P> {
                 work: Work::Flush,
                 number,
                 bytes: 0,
-                holdup: Holdup::OwnNic,
+                holdup: StallReason::OwnNic,
             });
         }
         let mut buffers = self.receives[ring(self.oldest)].as_ref()?.buffers.iter();
@@ -25,7 +25,7 @@ impl<P: Platform> Incoming<P> {
             bytes: empty.map_or(0, |buffer| buffer.capacity),
             holdup: match empty {
                 Some(buffer) if self.oldest < self.advertised => buffer.holdup(),
-                _ => Holdup::NoRoom(link.route.home()),
+                _ => StallReason::NoRoom(link.route.home()),
             },
         })
     }

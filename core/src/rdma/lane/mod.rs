@@ -170,15 +170,15 @@ impl<P: Platform> Lane<P> {
     }
 
     pub(super) fn is_offloaded(&self) -> bool {
-        self.rail.is_offloaded()
+        self.rail.capabilities().is_offloaded
     }
 
     pub(super) fn confirms_at_a_cost(&self) -> bool {
-        self.rail.confirms_at_a_cost()
+        self.rail.capabilities().has_slow_posts
     }
 
     pub(super) fn resolves_concurrently(&self) -> bool {
-        self.rail.resolves_concurrently()
+        self.rail.capabilities().resolves_concurrently
     }
 
     pub(super) fn check(&mut self) -> Result<(), Error> {
@@ -186,7 +186,7 @@ impl<P: Platform> Lane<P> {
     }
 
     pub(super) fn can_fence(&self) -> bool {
-        self.rail.can_fence()
+        self.rail.capabilities().can_fence
     }
 
     pub(super) fn is_sealed(&self) -> bool {
@@ -248,7 +248,9 @@ impl<P: Platform> Lane<P> {
         );
         let confirm = match purpose.kind {
             Kind::Carry | Kind::Bundle | Kind::Greeting | Kind::Objection => Confirm::Delivered,
-            Kind::Advert if purpose.tries == 0 && self.rail.confirms_at_a_cost() => Confirm::Sent,
+            Kind::Advert if purpose.tries == 0 && self.rail.capabilities().has_slow_posts => {
+                Confirm::Sent
+            }
             // It may be lost with its rail, so it is kept until it is known to have arrived.
             _ if route.neighbour.fails_over => Confirm::Delivered,
             _ => Confirm::Sent,
@@ -443,7 +445,7 @@ impl<P: Platform> Lane<P> {
         self.sealed = match self.rail.fence() {
             Ok(()) => false,
             Err(_) if self.sealed => return Ok(false),
-            Err(_) if self.rail.seal() => true,
+            Err(_) if self.rail.close_rma_target() => true,
             Err(cause) => return Err(Error::on_rail(self.index)(cause)),
         };
         self.epoch += 1;

@@ -93,8 +93,8 @@ impl<P: Platform> Lane<P> {
             if (severed.replace(route)).is_some_and(|last| last.has_same_ends(route, self.index)) {
                 continue;
             }
-            self.rail.sever(route.stable(self.index));
-            (route.landing(self.index).into_iter()).for_each(|to| self.rail.sever(to));
+            self.rail.abort_path(route.stable(self.index));
+            (route.landing(self.index).into_iter()).for_each(|to| self.rail.abort_path(to));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Kind, Lane, Operation, Purpose, local, spare};
 use crate::platform::Platform;
-use crate::rail::{Confirm, Local, Post, Rail, Sounding};
+use crate::rail::{Confirm, Liveness, Local, Post, Rail};
 use crate::rdma::neighbour::Neighbour;
 use crate::rdma::packet::Packet;
 use crate::rdma::route::Route;
@@ -38,7 +38,7 @@ impl<P: Platform> Lane<P> {
     /// How many rounds that are in no hurry may begin, and leave tokens for those that are.
     ///
     /// Waiting for a probe that hangs would spare nobody anything. A round does without it, and
-    /// [sounds](Self::sound) the host instead.
+    /// [sounds](Self::probe_host) the host instead.
     pub(in crate::rdma) fn spare_probes(&self) -> usize {
         let hanging = self.probes_in_flight().filter(|it| it.age >= TICKS_HANGING);
         (self.free_probes.len() + hanging.count()) / 2
@@ -68,7 +68,7 @@ impl<P: Platform> Lane<P> {
         );
         let beacon = route
             .beacon(self.index)
-            .filter(|_| may_write && self.rail.is_offloaded());
+            .filter(|_| may_write && self.rail.capabilities().is_offloaded);
         // SAFETY: rules 1 to 3.
         let post = unsafe {
             match beacon {
@@ -93,15 +93,16 @@ impl<P: Platform> Lane<P> {
     }
 
     /// What is known of the host of a peer that answers no probe, or that has had none.
-    pub(in crate::rdma) fn sound(&mut self, route: &Route<P>, was_probed: bool) -> Sounding {
-        let nic_would_answer = self.rail.is_offloaded() && route.beacon(self.index).is_some();
+    pub(in crate::rdma) fn probe_host(&mut self, route: &Route<P>, was_probed: bool) -> Liveness {
+        let nic_would_answer =
+            self.rail.capabilities().is_offloaded && route.beacon(self.index).is_some();
         if nic_would_answer && was_probed {
-            return Sounding::Silent;
+            return Liveness::Silent;
         }
-        self.rail.sound(route.stable(self.index))
+        self.rail.probe_host(route.stable(self.index))
     }
 
-    pub(in crate::rdma) fn stop_sounding(&mut self, route: &Route<P>) {
-        self.rail.stop_sounding(route.stable(self.index));
+    pub(in crate::rdma) fn stop_host_probe(&mut self, route: &Route<P>) {
+        self.rail.stop_host_probe(route.stable(self.index));
     }
 }

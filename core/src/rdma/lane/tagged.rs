@@ -18,7 +18,7 @@ const RECEIVES_MAX: usize = 16384;
 
 /// What a lane uses of `rail`'s tagged messages.
 pub(super) fn limits(rail: &impl Rail, protocol: Protocol) -> TaggedLimits {
-    match rail.tagged_limits() {
+    match rail.capabilities().tagged {
         Some(offered) if protocol == Protocol::SendRecv => TaggedLimits {
             receives: offered.receives.min(RECEIVES_MAX),
             ..offered

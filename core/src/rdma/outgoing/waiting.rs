@@ -6,7 +6,7 @@ use super::{Outgoing, Send};
 use crate::platform::Platform;
 use crate::rdma::io::Io;
 use crate::rdma::link::Link;
-use crate::rdma::{Holdup, Protocol, Wait, Work};
+use crate::rdma::{Protocol, StallReason, Wait, Work};
 use crate::time::Instant;
 
 /// A caller that has not offered a send for this long has given it up.
@@ -51,8 +51,8 @@ impl<P: Platform> Outgoing<P> {
         let live = self.sends.iter().flatten().take(self.live_sends);
         let (work, number, bytes, holdup) = if link.peer.is_none() {
             let holdup = match link.reached {
-                true => Holdup::NotAccepted,
-                false => Holdup::Unreached,
+                true => StallReason::NotAccepted,
+                false => StallReason::Unreached,
             };
             (Work::Connect, 0, 0, holdup)
         } else if let Some(send) = live.min_by_key(|send| send.stub.number) {
@@ -64,9 +64,9 @@ impl<P: Platform> Outgoing<P> {
             } = put_off?;
             let has_credit = io.bounds.protocol == Protocol::SendRecv && self.matched < self.credit;
             let holdup = match &self.current {
-                None if !has_credit => Holdup::NotPosted,
-                Some(current) if current.find(tag).is_none() => Holdup::WrongTag(tag),
-                _ => Holdup::NoRoom(link.route.home()),
+                None if !has_credit => StallReason::NotPosted,
+                Some(current) if current.find(tag).is_none() => StallReason::WrongTag(tag),
+                _ => StallReason::NoRoom(link.route.home()),
             };
             (Work::Send, number, bytes, holdup)
         };
@@ -78,23 +78,25 @@ impl<P: Platform> Outgoing<P> {
         })
     }
 
-    fn holdup_of(&self, send: &Send<P>, link: &Link<P>, io: &Io<P>) -> Holdup {
+    fn holdup_of(&self, send: &Send<P>, link: &Link<P>, io: &Io<P>) -> StallReason {
         if send.unplaced == 0 {
             return match self.current {
-                Some(_) => Holdup::WrongTag(send.tag),
-                None => Holdup::NotPosted,
+                Some(_) => StallReason::WrongTag(send.tag),
+                None => StallReason::NotPosted,
             };
         }
         let piece = send.unplaced.trailing_zeros() as u8;
         let rail = send.pieces[usize::from(piece)].rail;
         let is_among = |pieces: u8| pieces >> piece & 1 == 1;
         match io.bounds.protocol {
-            Protocol::SendRecv => Holdup::NotTaken,
-            _ if self.is_in_unposted_bundle(send.stub.number) => Holdup::NoRoom(link.route.home()),
-            _ if is_among(send.frozen) => Holdup::Unfenced { piece, rail },
-            _ if !is_among(send.unposted) => Holdup::Unacknowledged { piece, rail },
-            _ if !self.has_current_route() => Holdup::Unrouted,
-            _ => Holdup::NoRoom(link.route.writable_for(rail)),
+            Protocol::SendRecv => StallReason::NotTaken,
+            _ if self.is_in_unposted_bundle(send.stub.number) => {
+                StallReason::NoRoom(link.route.home())
+            }
+            _ if is_among(send.frozen) => StallReason::Unfenced { piece, rail },
+            _ if !is_among(send.unposted) => StallReason::Unacknowledged { piece, rail },
+            _ if !self.has_current_route() => StallReason::Unrouted,
+            _ => StallReason::NoRoom(link.route.writable_for(rail)),
         }
     }
 }
