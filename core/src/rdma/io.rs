@@ -78,8 +78,6 @@ pub(super) struct Bounds {
     pub(super) stripe_bytes_min: u32,
     /// Under SENDRECV, how far a sender may run ahead of the receives.
     pub(super) unexpected: u64,
-    /// Whether an advertisement that may fail over goes unconfirmed at first.
-    pub(super) defers_confirmation: bool,
     /// The longest send that may go in a bundle, rather than as a write.
     pub(super) bundle_bytes_max: Option<usize>,
     /// Whether even one that comes alone does.
@@ -128,7 +126,6 @@ impl Bounds {
         };
         Ok(Self {
             protocol: options.protocol,
-            defers_confirmation: is_costly,
             bundle_bytes_max: eager_bytes_max.map(|max| max.min(worth_copying)),
             bundles_lone_sends: is_costly,
             packet_bytes,

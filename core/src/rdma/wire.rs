@@ -12,7 +12,7 @@ use super::{HostName, MAX_EAGER_BYTES, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Proto
 use crate::rail::{Address, MAX_RAILS, TAG_BITS};
 
 /// Raised with any change to this module or to the handle.
-pub(super) const VERSION: u16 = 6;
+pub(super) const VERSION: u16 = 7;
 
 /// The longest message.
 pub(super) const PACKET_BYTES: usize = EAGER_HEADER_BYTES + MAX_EAGER_BYTES;
@@ -337,9 +337,6 @@ impl Close {
     }
 }
 
-/// The kind of an `Advert` that is sent again, in case the first was lost.
-pub(super) const ADVERT_AGAIN: u8 = 12;
-
 /// The kind of an `Advert` for a run of receives, which have one `Offer` each.
 pub(super) const ADVERT_RUN: u8 = 13;
 
@@ -374,8 +371,7 @@ impl<'a> Iterator for Bundled<'a> {
 pub(super) enum Message<'a> {
     Connect(&'a Connect),
     Routing(&'a Routing),
-    /// With whether it is expected to be a repeat.
-    Advert(&'a Advert, bool),
+    Advert(&'a Advert),
     Eager(&'a Eager, &'a [u8]),
     Landed(&'a Landed),
     Bundle(Bundled<'a>),
@@ -396,12 +392,12 @@ pub(super) enum Message<'a> {
 pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
     let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
     let message = match header.kind {
-        Advert::KIND | ADVERT_AGAIN | ADVERT_RUN => {
+        Advert::KIND | ADVERT_RUN => {
             let (advert, offers) = Advert::ref_from_prefix(rest).ok()?;
             let offers = <[Offer]>::ref_from_bytes(offers).ok()?;
             (1..=MAX_GROUP)
                 .contains(&offers.len())
-                .then_some(Message::Advert(advert, header.kind == ADVERT_AGAIN))?
+                .then_some(Message::Advert(advert))?
         }
         Eager::KIND => {
             let (eager, payload) = Eager::ref_from_prefix(rest).ok()?;
@@ -562,7 +558,7 @@ mod tests {
                 (1, Some(326)) | (2, Some(848)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
                 (5, Some(13)) | (6, Some(6)) | (8, Some(19)) | (9 | 16..=18, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
-                (3 | 12 | 13, Some(body)) => (1..=8).any(|offers| body == 20 + 54 * offers),
+                (3 | 13, Some(body)) => (1..=8).any(|offers| body == 20 + 54 * offers),
                 (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,
                 _ => false,
             };

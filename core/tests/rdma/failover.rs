@@ -37,14 +37,7 @@ pub(crate) fn hosts(rig: &Rig) -> [Host; 2] {
 pub(crate) fn each_death(mut scenario: impl FnMut(&Rig, Outage, Duration)) {
     for offloaded in [false, true] {
         for loss in Loss::ALL {
-            // Where advertisements go unconfirmed, the first error comes when one is sent again.
-            let after_error = SECOND / 10
-                + if offloaded {
-                    Duration::ZERO
-                } else {
-                    SECOND / 4
-                };
-            for (fails_after, limit) in [(Some(Duration::ZERO), after_error), (None, 2 * SECOND)] {
+            for (fails_after, limit) in [(Some(Duration::ZERO), SECOND / 10), (None, 2 * SECOND)] {
                 println!("offloaded: {offloaded}, {loss:?}, fails after {fails_after:?}");
                 scenario(&rig(offloaded), Outage { loss, fails_after }, limit);
             }

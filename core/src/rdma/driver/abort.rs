@@ -29,7 +29,6 @@ impl<P: Platform> Driver<P> {
             // A closing engine would wait for them, and the peer's communicator fails in any case.
             (self.io.lanes.iter_mut()).for_each(|lane| lane.disown_adverts(id));
         }
-        self.repeat_adverts(id.index(), |_, _| true);
         for Parcel { purpose, .. } in self.outbox.iter_mut().filter(|_| in_abort) {
             if (purpose.kind, purpose.connection) == (Kind::Advert, id) {
                 purpose.kind = Kind::Notice;

@@ -195,7 +195,7 @@ impl<P: Platform> Driver<P> {
     fn deliver(&mut self, rail: usize, packet: &mut Option<Packet<P>>) -> Option<()> {
         let is_rdma = self.io.bounds.protocol == Protocol::Rdma;
         match packet::decode::<P>(packet.as_ref()?) {
-            Some((to, Message::Advert(&advert, again))) if is_rdma => {
+            Some((to, Message::Advert(&advert))) if is_rdma => {
                 self.with_sender(
                     ConnectionId(to),
                     #[inline(always)]
@@ -206,7 +206,7 @@ impl<P: Platform> Driver<P> {
                         Ok(())
                     },
                 )?;
-                (again || packet.is_none()).then_some(())
+                packet.is_none().then_some(())
             }
             Some((to, Message::Eager(eager, payload))) if is_rdma => {
                 let tally = &mut self.io.observer.rails[rail % MAX_RAILS].received;

@@ -50,11 +50,6 @@ impl<P: Platform> Driver<P> {
         }
         if was_in_use {
             self.rescue_all(rail);
-            if self.io.bounds.defers_confirmation {
-                for index in self.indices() {
-                    self.repeat_adverts(index, |_, own| own.leads_to(&route.neighbour));
-                }
-            }
             self.begin_round(route, id);
         }
     }

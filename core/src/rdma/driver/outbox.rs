@@ -5,12 +5,10 @@ use core::time::Duration;
 use super::Driver;
 use crate::platform::Platform;
 use crate::rail::{Post, RailError};
-use crate::rdma::connection::{Connection, Role};
-use crate::rdma::incoming::Incoming;
+use crate::rdma::Error;
 use crate::rdma::lane::{Kind, Purpose};
 use crate::rdma::packet::Packet;
 use crate::rdma::route::Route;
-use crate::rdma::{Error, RequestId};
 use crate::sync::FallibleArc;
 use crate::time::Instant;
 
@@ -56,40 +54,6 @@ impl<P: Platform> Driver<P> {
         self.io.observer.rails[rail].retries += 1;
         self.outbox
             .push_back(Parcel::new(route, Some(packet), purpose));
-    }
-
-    /// Queues the unconfirmed advertisements of the connection at `index` again, if `wanted` agrees.
-    pub(super) fn repeat_adverts(
-        &mut self,
-        index: u16,
-        wanted: impl FnOnce(&mut Incoming<P>, &Route<P>) -> bool,
-    ) {
-        let Some(Some(connection)) = self.connections.get_mut(usize::from(index)) else {
-            return;
-        };
-        let is_live = !connection.has_ended() && connection.link.peer_finished.is_none();
-        let Connection {
-            link,
-            role: Role::Receiver(incoming),
-            ..
-        } = &mut **connection
-        else {
-            return;
-        };
-        if !(is_live
-            && self.io.bounds.defers_confirmation
-            && link.route.neighbour.fails_over
-            && wanted(incoming, &link.route))
-        {
-            return;
-        }
-        while self.outbox.len() < self.outbox.capacity()
-            && let packet @ Some(_) = incoming.repeat_advert(link, &mut self.io)
-        {
-            let purpose = Purpose::of(Kind::Advert, link.id, RequestId(0));
-            self.outbox
-                .push_back(Parcel::new(link.route.clone(), packet, purpose));
-        }
     }
 
     /// Notes that the queued advertisements of connections that have failed matter no more.

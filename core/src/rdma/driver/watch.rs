@@ -215,14 +215,6 @@ impl<P: Platform> Driver<P> {
                 break;
             }
             self.watch.next_to_scan = (self.watch.next_to_scan + 1) % count;
-            let (now, mut has_stale_adverts) = (self.io.clock, false);
-            self.repeat_adverts(self.watch.next_to_scan as u16, |incoming, _| {
-                has_stale_adverts = incoming.has_stale_adverts(now);
-                has_stale_adverts
-            });
-            if has_stale_adverts {
-                self.calm.disturb();
-            }
             if let Some(connection) = &mut self.connections[self.watch.next_to_scan]
                 && let Some(need) = connection.need(self.io.clock)
             {

@@ -63,9 +63,6 @@ impl<P: Platform> Incoming<P> {
         let mut next = Some(packet);
         while let Some(packet) = next {
             self.eager_taken += 1;
-            if io.bounds.defers_confirmation {
-                self.confirm_before(io, read::<P>(&packet).0.first_receive.get());
-            }
             self.deliver(link, io, packet, self.held.len())?;
             next = self.early.take_tail();
         }
@@ -134,7 +131,6 @@ impl<P: Platform> Incoming<P> {
             let Some(index) = receive.first_free(eager.tag.get()) else {
                 continue;
             };
-            receive.met_eagerly += 1;
             let Some(size) = receive.buffers[index].copy_in(payload) else {
                 receive.buffers[index].reserve(&mut io.slots);
                 return self.copy_out(link, io, packet, position, place(link, number, index));

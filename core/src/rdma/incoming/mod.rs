@@ -7,7 +7,6 @@ mod recall;
 mod receive;
 mod routing;
 mod tagged;
-mod unconfirmed;
 mod waiting;
 
 use alloc::vec::Vec;
@@ -22,7 +21,6 @@ pub(super) use self::receive::Receive;
 pub(super) use self::routing::Acceptance;
 use self::routing::FenceRun;
 use self::tagged::Deferral;
-use self::unconfirmed::Unconfirmed;
 use super::io::Io;
 use super::link::Link;
 use super::memory::{Slice, Span};
@@ -69,7 +67,6 @@ pub(super) struct Incoming<P: Platform> {
     /// Whether the sender is waiting to be told again.
     asked_for_route: bool,
     fence_run: FenceRun,
-    unconfirmed: Unconfirmed<P>,
     flushes: Flushes<P>,
     /// A hold on each registration that a buffer has been exported from.
     exports: Vec<Span<P>>,
@@ -97,7 +94,6 @@ impl<P: Platform> Incoming<P> {
             routed_at: None,
             asked_for_route: true,
             fence_run: FenceRun::default(),
-            unconfirmed: Unconfirmed::new(),
             flushes: Flushes::new(flushes),
             exports: Vec::new(),
             acceptance,
@@ -325,11 +321,7 @@ impl<P: Platform> Incoming<P> {
         let first = sizes.next().unwrap_or(0);
         (io.observer).receive_done(link, receive.stub, first & !Sizes::RETURNED);
         (link.board).finish(receive.request.index() * MAX_GROUP, first, sizes);
-        if io.bounds.defers_confirmation && link.route.neighbour.fails_over {
-            rarely(&mut *self).keep_until_confirmed(io, number, receive);
-        } else {
-            io.receives.put(receive);
-        }
+        io.receives.put(receive);
         while self.oldest < self.posted && self.receives[ring(self.oldest)].is_none() {
             self.oldest += 1;
         }
@@ -415,7 +407,6 @@ impl<P: Platform> Incoming<P> {
     /// Drops all work but the receives and exports, which keep the user's memory until [`Self::abandon`].
     pub(super) fn discard(&mut self, io: &mut Io<P>) {
         self.flushes.discard();
-        self.confirm_before(io, u64::MAX);
         self.held
             .drain(..)
             .for_each(|held| io.packets.put(held.packet));

@@ -130,8 +130,6 @@ pub(in crate::rdma) struct Receive<P: Platform> {
     pub(super) stub: Stub,
     pub(super) buffers: ArrayVec<Buffer<P>, MAX_GROUP>,
     pub(super) unfilled: usize,
-    /// How many of its buffers have met an eager message.
-    pub(super) met_eagerly: u8,
 }
 
 impl<P: Platform> Default for Receive<P> {
@@ -141,7 +139,6 @@ impl<P: Platform> Default for Receive<P> {
             stub: Stub::default(),
             buffers: ArrayVec::new(),
             unfilled: 0,
-            met_eagerly: 0,
         }
     }
 }
@@ -157,7 +154,7 @@ impl<P: Platform> Receive<P> {
         io: &mut Io<P>,
         mut grant: impl FnMut(&mut Io<P>, usize, u32) -> Option<Grant>,
     ) {
-        (self.request, self.unfilled, self.met_eagerly) = (request, group.len(), 0);
+        (self.request, self.unfilled) = (request, group.len());
         self.buffers.clear();
         for (index, (slice, tag)) in group.iter().enumerate() {
             let span = slice.pin(io.bounds.message_bytes_max, &mut io.custody);

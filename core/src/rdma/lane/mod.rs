@@ -248,9 +248,6 @@ impl<P: Platform> Lane<P> {
         );
         let confirm = match purpose.kind {
             Kind::Carry | Kind::Bundle | Kind::Greeting | Kind::Objection => Confirm::Delivered,
-            Kind::Advert if purpose.tries == 0 && self.rail.capabilities().has_slow_posts => {
-                Confirm::Sent
-            }
             // It may be lost with its rail, so it is kept until it is known to have arrived.
             _ if route.neighbour.fails_over => Confirm::Delivered,
             _ => Confirm::Sent,
