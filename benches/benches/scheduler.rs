@@ -29,7 +29,7 @@ fn plans(criterion: &mut Criterion, case: &str, len: u32, queued_bytes: u32, str
             len: len + n as u32 % 1024,
             destination: n as u32,
             rails: black_box(MAX_RAILS),
-            pieces_max: black_box(MAX_RAILS),
+            stripes_max: black_box(MAX_RAILS),
         });
         assert_eq!(black_box(&plan).len(), stripes);
     };

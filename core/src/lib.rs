@@ -1,37 +1,61 @@
 //! The part of multirail that decides everything and touches nothing: no libfabric, clock,
 //! threads or operating system.
+//!
+//! Users start at [`rdma`]. Each group of modules below imports only from the groups above it.
 #![no_std]
 
 extern crate alloc;
 #[cfg(any(test, loom))]
 extern crate std;
 
-pub mod freelist;
-#[cfg(not(loom))]
-mod handoff;
-#[cfg(loom)]
-#[doc(hidden)]
-pub mod handoff;
-pub mod idpool;
+mod sync;
+
+// What an embedder supplies.
 pub mod memory;
-pub mod mr_cache;
-pub mod msgbuff;
 pub mod platform;
 pub mod rail;
-pub mod rdma;
+pub mod time;
+
+mod base;
+
+pub mod freelist;
+pub mod idpool;
+pub mod mr_cache;
+pub mod msgbuff;
+#[doc(hidden)]
 pub mod scheduler;
+
+mod stats;
+mod wire;
+
+mod options;
+
+mod mr;
+
+mod path;
+
+mod transport;
+
+mod conn;
+
+mod protocol;
+
+mod engine;
+
+pub mod rdma;
+
 #[cfg(feature = "sim")]
 pub mod sim;
-mod sync;
 #[cfg(test)]
 mod testing;
-pub mod time;
-pub mod try_lock;
 
-/// What the loom models can steer and observe.
+/// What the loom models check, steer and observe beyond the public API.
 #[cfg(loom)]
 #[doc(hidden)]
-pub mod loom_controls {
+pub mod internals {
+    pub use crate::conn::RequestStatus;
+    pub use crate::sync::handoff::{Inbound, Outbound};
     pub use crate::sync::queue_waits;
     pub use crate::sync::spurious::fail_weak_swaps;
+    pub use crate::sync::try_lock::TryLock;
 }

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use loom::alloc::Track;
 use loom::sync::atomic::{AtomicBool, Ordering};
 use multirail_core::freelist::{Config, EntryOf, FreeList, GrowError, Hooks};
-use multirail_core::loom_controls::fail_weak_swaps;
+use multirail_core::internals::fail_weak_swaps;
 use multirail_core::memory::HeapPages;
 use multirail_loom_tests::{Bound, Payload, Shared, explore};
 

@@ -3,8 +3,8 @@
 
 use std::iter::from_fn;
 
-use multirail_core::handoff::{Inbound, Outbound};
-use multirail_core::loom_controls::queue_waits;
+use multirail_core::internals::queue_waits;
+use multirail_core::internals::{Inbound, Outbound};
 use multirail_loom_tests::{Bound, Payload, Shared, explore};
 
 fn sorted(payloads: impl IntoIterator<Item = Payload>) -> Vec<usize> {

@@ -4,7 +4,7 @@
 use std::iter::from_fn;
 
 use multirail_core::idpool::{Error, IdPool};
-use multirail_core::loom_controls::fail_weak_swaps;
+use multirail_core::internals::fail_weak_swaps;
 use multirail_loom_tests::{Bound, Payload, Shared, explore};
 
 /// A pool whose ids guard the rows of a table.

@@ -1,7 +1,7 @@
 //! Models of the message window. Each starts on the last number before the wrap.
 #![cfg(loom)]
 
-use multirail_core::loom_controls::fail_weak_swaps;
+use multirail_core::internals::fail_weak_swaps;
 use multirail_core::msgbuff::{MsgBuff, Reason, Seq, Status};
 use multirail_loom_tests::{Bound, Payload, Shared, explore};
 

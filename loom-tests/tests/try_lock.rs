@@ -1,7 +1,7 @@
 //! Models of the engine's try-lock.
 #![cfg(loom)]
 
-use multirail_core::try_lock::TryLock;
+use multirail_core::internals::TryLock;
 use multirail_loom_tests::{Bound, Payload, Shared, explore};
 
 fn try_bump(lock: &TryLock<Payload>) -> usize {

@@ -10,13 +10,15 @@
 //! 3. Whoever makes the state `MEETING` owns both cells. Nobody else changes that state, so it
 //!    empties them and moves on to `MET` with a plain store.
 //! 4. Each step that gives up a cell is a Release, and each that gains one an Acquire. From one
-//!    position to the next, that chain runs through `turn_over`, or a sole owner's `move_on`.
+//!    position to the next, that chain runs through `turn_over`.
+//! 5. A `&mut Slot` owns both cells, and the state.
 #![allow(unsafe_code)]
 
 use core::mem::MaybeUninit;
 
-use super::{Parked, Reason, Refused, Seq, Status};
-use crate::sync::{AtomicU64, Ordering, UnsafeCell, try_replace};
+use super::types::{Parked, Reason, Refused, Seq, Status};
+use super::word::{Owned, Word};
+use crate::sync::{AtomicU64, Ordering, UnsafeCell};
 
 /// The flags of the message, or of the request.
 #[derive(Clone, Copy)]
@@ -114,24 +116,80 @@ impl<M, R> Slot<M, R> {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn shared(&self) -> Machine<'_, &AtomicU64, M, R> {
+        self.machine(&self.state)
+    }
+
+    #[inline(always)]
+    pub(super) fn exclusive(&mut self) -> Machine<'_, Owned<'_>, M, R> {
+        self.machine(Owned::new(&self.state))
+    }
+
+    #[inline(always)]
+    fn machine<W>(&self, state: W) -> Machine<'_, W, M, R> {
+        let (message, request) = (&self.message, &self.request);
+        Machine {
+            state,
+            message,
+            request,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn peek(&mut self, seq: Seq) -> Option<&M> {
+        self.shared().find(seq, MESSAGE.waiting())?;
+        // SAFETY: by rule 2 the cell is full, and by rule 5 it stays so while it is borrowed.
+        Some(
+            self.message
+                .0
+                .with(|cell| unsafe { (*cell).assume_init_ref() }),
+        )
+    }
+
     #[inline]
+    pub(super) fn unpark(&mut self) -> Option<Parked<M, R>> {
+        let (position, flags) = unpack(self.state.load(Ordering::Relaxed));
+        let parked = if flags == MESSAGE.waiting() {
+            // SAFETY: rules 2 and 5.
+            Parked::Message(unsafe { self.message.take() })
+        } else if flags == REQUEST.waiting() {
+            // SAFETY: as above.
+            Parked::Request(unsafe { self.request.take() })
+        } else {
+            return None;
+        };
+        self.state.store(pack(position, VACANT), Ordering::Relaxed);
+        Some(parked)
+    }
+}
+
+/// The transitions of one slot, over a state that is shared or owned.
+pub(super) struct Machine<'a, W, M, R> {
+    state: W,
+    message: &'a Cell<M>,
+    request: &'a Cell<R>,
+}
+
+impl<W: Word, M, R> Machine<'_, W, M, R> {
+    #[inline(always)]
     pub(super) fn publish(
         &self,
         position: Result<u64, Reason>,
         message: M,
     ) -> Result<Option<(M, R)>, Refused<M>> {
-        let (own, other) = ((MESSAGE, &self.message), (REQUEST, &self.request));
+        let (own, other) = ((MESSAGE, self.message), (REQUEST, self.request));
         // SAFETY: each side is paired with its own cell.
         unsafe { self.arrive(position, message, own, other) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait(
         &self,
         position: Result<u64, Reason>,
         request: R,
     ) -> Result<Option<(M, R)>, Refused<R>> {
-        let (own, other) = ((REQUEST, &self.request), (MESSAGE, &self.message));
+        let (own, other) = ((REQUEST, self.request), (MESSAGE, self.message));
         // SAFETY: each side is paired with its own cell.
         let pair = unsafe { self.arrive(position, request, own, other) }?;
         Ok(pair.map(|(request, message)| (message, request)))
@@ -140,7 +198,7 @@ impl<M, R> Slot<M, R> {
     /// # Safety
     ///
     /// The two cells are this slot's, and each comes with its side's flags.
-    #[inline]
+    #[inline(always)]
     unsafe fn arrive<A, B>(
         &self,
         position: Result<u64, Reason>,
@@ -171,7 +229,7 @@ impl<M, R> Slot<M, R> {
     }
 
     /// Marks `own` as arrived, or goes straight to `MEETING`. Returns the new state.
-    #[inline]
+    #[inline(always)]
     fn enter(&self, position: u64, own: Side, other: Side) -> Result<u64, Reason> {
         loop {
             let state = self.state.load(Ordering::Relaxed);
@@ -181,32 +239,32 @@ impl<M, R> Slot<M, R> {
                 (_, flags) if flags & other.parked != 0 => state | MEETING,
                 _ => state | own.arrived,
             };
-            if try_replace(&self.state, state, entered, Ordering::Acquire) {
+            if self.state.try_replace(state, entered, Ordering::Acquire) {
                 return Ok(entered);
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn leave_meeting(&self, position: u64) {
         self.state.store(pack(position, MET), Ordering::Release);
     }
 
     /// The position of `seq`, if the slot serves it and has exactly these flags.
-    #[inline]
+    #[inline(always)]
     fn find(&self, seq: Seq, flags: u64) -> Option<u64> {
         let (position, found) = unpack(self.state.load(Ordering::Relaxed));
         (Seq::at(position) == seq && found == flags).then_some(position)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn claim(&self, seq: Seq) -> Option<M> {
         let position = self.find(seq, MESSAGE.waiting())?;
         let (waiting, meeting) = (pack(position, MESSAGE.waiting()), pack(position, MEETING));
         // Fails only if another claim or a request gets the message.
         self.state
-            .compare_exchange(waiting, meeting, Ordering::Acquire, Ordering::Relaxed)
-            .ok()?;
+            .replace(waiting, meeting, Ordering::Acquire)
+            .then_some(())?;
         // SAFETY: rule 3; the message was parked, so by rule 2 its cell is full.
         let message = unsafe { self.message.take() };
         self.leave_meeting(position);
@@ -214,44 +272,12 @@ impl<M, R> Slot<M, R> {
     }
 
     /// Moves on to the position `window` later, if `seq` is met.
-    #[inline]
+    #[inline(always)]
     pub(super) fn turn_over(&self, seq: Seq, window: u64) -> bool {
         self.find(seq, MET).is_some_and(|position| {
             let (met, vacant) = (pack(position, MET), pack(position + window, VACANT));
-            self.state
-                .compare_exchange(met, vacant, Ordering::Release, Ordering::Relaxed)
-                .is_ok()
+            self.state.replace(met, vacant, Ordering::Release)
         })
-    }
-
-    #[inline]
-    pub(super) fn unpark(&mut self) -> Option<Parked<M, R>> {
-        let (position, flags) = unpack(self.state.load(Ordering::Relaxed));
-        let parked = if flags == MESSAGE.waiting() {
-            // SAFETY: rule 2, and `&mut self` owns both cells.
-            Parked::Message(unsafe { self.message.take() })
-        } else if flags == REQUEST.waiting() {
-            // SAFETY: as above.
-            Parked::Request(unsafe { self.request.take() })
-        } else {
-            return None;
-        };
-        self.state.store(pack(position, VACANT), Ordering::Relaxed);
-        Some(parked)
-    }
-
-    /// Takes what is parked, and turns over to `position` whatever the state.
-    #[inline(always)]
-    pub(super) fn move_on(&mut self, position: u64) -> Option<Parked<M, R>> {
-        let parked = self.unpark();
-        self.state.store(pack(position, VACANT), Ordering::Relaxed);
-        parked
-    }
-
-    /// Whether a message waits here. Only of use to the slot's sole owner.
-    #[inline(always)]
-    pub(super) fn has_message(&self) -> bool {
-        unpack(self.state.load(Ordering::Relaxed)).1 == MESSAGE.waiting()
     }
 }
 

@@ -24,21 +24,6 @@ fn refuses_bad_windows() {
 }
 
 #[test]
-fn a_sole_owner_takes_messages_in_order_across_the_wrap() {
-    let mut buff = MsgBuff::<char, ()>::new(2, Seq(u16::MAX));
-    buff.publish(Seq(0), 'b').unwrap();
-    assert_eq!(buff.take_tail(), None);
-    assert_eq!(buff.pass_tail(), None);
-    assert!(buff.publish(Seq(u16::MAX), 'a').is_err());
-    buff.publish(Seq(1), 'c').unwrap();
-    assert_eq!(buff.take_tail(), Some('b'));
-    assert_eq!(buff.pass_tail(), Some('c'));
-    assert_eq!((buff.take_tail(), buff.tail()), (None, Seq(2)));
-    assert!(buff.publish(Seq(4), 'f').is_err());
-    buff.publish(Seq(3), 'e').unwrap();
-}
-
-#[test]
 fn drain_gives_back_what_is_parked_oldest_first() {
     let mut buff = MsgBuff::new(4, Seq(u16::MAX));
     buff.publish(Seq(1), 'm').unwrap();
@@ -178,10 +163,10 @@ proptest! {
     fn agrees_with_a_queue_of_stages(
         window in prop::sample::select(&[1, 2, 4, 8][..]),
         before_wrap in 0..12u16,
-        steps in prop::collection::vec((0..6, prop_oneof![3 => 0..3i16, 1 => -10..10i16]), 0..800),
+        steps in prop::collection::vec((0..11, prop_oneof![3 => 0..3i16, 1 => -10..10i16]), 0..800),
     ) {
         let first = Seq(before_wrap.wrapping_neg());
-        let buff = MsgBuff::new(window, first);
+        let mut buff = MsgBuff::new(window, first);
         let mut model = Model { tail: first, stages: alloc::vec![Stage::Vacant; window].into() };
         for (value, (operation, offset)) in steps.into_iter().enumerate() {
             let seq = model.tail.plus(offset.cast_unsigned());
@@ -197,7 +182,21 @@ proptest! {
                 2 => prop_assert_eq!(buff.claim(seq), model.claim(seq)),
                 3 => prop_assert_eq!(buff.complete(seq), model.complete(seq)),
                 4 => prop_assert_eq!(buff.status(seq), model.status(seq)),
-                _ => prop_assert_eq!(buff.tail(), model.tail),
+                5 => prop_assert_eq!(buff.tail(), model.tail),
+                6 => prop_assert_eq!(
+                    buff.exclusive().publish(seq, value),
+                    model.arrive(seq, Stage::Message(value), value)
+                ),
+                7 => prop_assert_eq!(
+                    buff.exclusive().wait(seq, value),
+                    model.arrive(seq, Stage::Request(value), value)
+                ),
+                8 => prop_assert_eq!(buff.exclusive().claim(seq), model.claim(seq)),
+                9 => prop_assert_eq!(buff.exclusive().complete(seq), model.complete(seq)),
+                _ => prop_assert_eq!(
+                    buff.exclusive().peek(seq).map(|&message| Stage::Message(message)),
+                    model.stage(seq).ok().copied().filter(|it| matches!(it, Stage::Message(_)))
+                ),
             }
         }
     }

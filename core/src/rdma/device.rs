@@ -3,25 +3,22 @@
 use alloc::vec::Vec;
 use core::fmt;
 
-use super::memory::Regions;
-use super::{Engine, Error, MAX_CONNECTIONS, Options, ProtocolId};
+use crate::base::{Error, MAX_CONNECTIONS, ProtocolId};
 use crate::idpool::IdPool;
-use crate::mr_cache::MrCache;
+use crate::mr::Domains;
+use crate::options::Options;
 use crate::platform::Platform;
 use crate::rail::{Domain, MAX_RAILS};
 use crate::sync::Arc;
 
-pub(super) struct Common<P: Platform> {
+/// NICs that work as one, with the registrations and connection ids of all engines on them.
+pub struct Device<P: Platform> {
     pub(super) platform: P,
     pub(super) options: Options,
-    pub(super) terms: ProtocolId,
-    pub(super) cache: MrCache<Regions<P>>,
-    pub(super) ids: IdPool,
-    pub(super) domains: Vec<P::Domain>,
+    pub(super) protocol_id: ProtocolId,
+    pub(super) connection_indices: Arc<IdPool>,
+    pub(super) domains: Arc<Domains<P>>,
 }
-
-/// NICs that work as one, with the registrations and connection ids of all engines on them.
-pub struct Device<P: Platform>(Arc<Common<P>>);
 
 impl<P: Platform> Device<P> {
     /// A device with a rail through each of `domains`, of which there are 1 to [`MAX_RAILS`].
@@ -29,33 +26,31 @@ impl<P: Platform> Device<P> {
         if !(1..=MAX_RAILS).contains(&domains.len()) {
             return Err(Error::Unsupported("a device has 1 to 4 rails"));
         }
-        let cache = if options.cache_registrations {
-            MrCache::new(platform.page_size())
-        } else {
-            MrCache::disabled(platform.page_size())
-        };
-        let ids = IdPool::new(MAX_CONNECTIONS);
-        Ok(Self(Arc::new(Common {
+        Ok(Self {
+            protocol_id: ProtocolId::new(options.protocol, domains[0].fabric())
+                .taking_receives(domains[0].immediates_take_receives()),
+            connection_indices: Arc::new(IdPool::new(MAX_CONNECTIONS)),
+            domains: Arc::new(Domains::new(domains, platform.page_size(), &options)),
             platform,
             options,
-            terms: ProtocolId::new(options.protocol, domains[0].fabric())
-                .taking_receives(domains[0].immediates_take_receives()),
-            cache,
-            ids,
-            domains,
-        })))
+        })
     }
 
-    /// Opens an engine, with endpoints of its own on every rail.
-    pub fn open_engine(&self) -> Result<Engine<P>, Error> {
-        Engine::open(Arc::clone(&self.0))
+    /// Another handle on it, for an engine to keep.
+    pub(super) fn share(&self) -> Self {
+        Self {
+            platform: self.platform.clone(),
+            connection_indices: Arc::clone(&self.connection_indices),
+            domains: Arc::clone(&self.domains),
+            ..*self
+        }
     }
 }
 
 impl<P: Platform> fmt::Debug for Device<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Device")
-            .field("rails", &self.0.domains.len())
+            .field("rails", &self.domains.all().len())
             .finish_non_exhaustive()
     }
 }

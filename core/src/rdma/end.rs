@@ -2,19 +2,19 @@
 
 use core::fmt;
 
-use super::board::Board;
-use super::connection::Connection;
-use super::driver::Driver;
-use super::wire::ConnectionId;
-use super::{Engine, Error, Peer};
+use super::engine::Engine;
+use super::peer::Peer;
+use crate::base::{ConnectionId, Error};
+use crate::conn::{Conn, RequestStatus};
+use crate::engine::{AnyRole, Driver};
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 
-/// The owner's hold on one end of a connection. Dropping it closes that end.
+/// The owner's handle on one end of a connection. Dropping it closes that end.
 pub(super) struct End<P: Platform> {
     pub(super) engine: Engine<P>,
     pub(super) id: ConnectionId,
-    pub(super) board: FallibleArc<Board>,
+    pub(super) status: FallibleArc<RequestStatus>,
     /// The number of shared rails and the home rail, once the connection is open.
     pub(super) rails: usize,
     pub(super) home: usize,
@@ -31,17 +31,17 @@ pub(super) struct End<P: Platform> {
 impl<P: Platform> End<P> {
     pub(super) fn install(
         engine: &Engine<P>,
-        connection: Connection<P>,
+        conn: Conn<P>,
+        role: AnyRole<P>,
         home: u8,
     ) -> Result<Self, Error> {
-        let (id, board) = (connection.link.id, connection.link.board.clone());
-        let route = &connection.link.route;
-        let peer = Peer::new(route.neighbour.clone(), route.host);
-        engine.install(connection)?;
+        let (id, status) = (conn.id(), conn.status().clone());
+        let peer = Peer::new(conn.route().peer().clone(), conn.route().host());
+        engine.install(conn, role)?;
         Ok(Self {
             engine: engine.clone(),
             id,
-            board,
+            status,
             rails: 0,
             home: home.into(),
             outstanding: 0,
@@ -54,8 +54,8 @@ impl<P: Platform> End<P> {
 
     /// Whether the handshake is over.
     pub(super) fn poll_open(&mut self) -> Result<bool, Error> {
-        self.engine.attend();
-        let Some((rails, private_data)) = self.board.opened()? else {
+        self.engine.run_jobs();
+        let Some((rails, private_data)) = self.status.opened()? else {
             return Ok(false);
         };
         (self.rails, self.home) = (rails, self.home % rails);
@@ -75,15 +75,21 @@ impl<P: Platform> End<P> {
         self.engine.count_untested(-1);
     }
 
-    /// The first size at `place` on the board, if that request is done. Otherwise it lets `prepare`
-    /// act on the driver, makes one round of progress, and looks again.
+    /// What a call answers that could not start its request.
+    #[inline(always)]
+    pub(super) fn not_yet<T>(&self) -> Result<Option<T>, Error> {
+        self.status.check().map(|()| None)
+    }
+
+    /// The first size at `index` in the status, if that request is done. Otherwise it lets `prepare`
+    /// act on the driver, makes progress once, and looks again.
     #[inline(always)]
     pub(super) fn test(
         &self,
-        place: usize,
+        index: usize,
         prepare: impl FnOnce(&mut Driver<P>),
     ) -> Result<Option<u32>, Error> {
-        if let Some(size) = self.board.outcome(place) {
+        if let Some(size) = self.status.outcome(index) {
             return Ok(Some(size));
         }
         if let Some(mut driver) = self.engine.enter() {
@@ -91,9 +97,9 @@ impl<P: Platform> End<P> {
             driver.progress(self.home);
         }
         // In this order, so that a request that finished before the failure is still done.
-        let failed = self.board.has_failed();
-        match self.board.outcome(place) {
-            None if failed => self.board.check().map(|()| None),
+        let failed = self.status.has_failed();
+        match self.status.outcome(index) {
+            None if failed => self.not_yet(),
             size => Ok(size),
         }
     }
@@ -103,7 +109,7 @@ impl<P: Platform> Drop for End<P> {
     fn drop(&mut self) {
         // The call that failed a connection may have left work behind, and got no request for it.
         let was_open = self.rails > 0;
-        if self.outstanding > 0 || self.has_exported || (was_open && self.board.has_failed()) {
+        if self.outstanding > 0 || self.has_exported || (was_open && self.status.has_failed()) {
             self.engine.abort_connection(self.id, self.is_detached);
         } else {
             self.engine.close_connection(self.id);

@@ -2,24 +2,24 @@
 
 use core::fmt;
 
-use super::HostName;
-use super::neighbour::Neighbour;
+use crate::base::HostName;
+use crate::path::PeerState;
 use crate::sync::FallibleArc;
 
 /// The engine at the other end of a connection, which may have others with the same one.
 #[derive(Clone)]
 pub struct Peer {
-    pub(super) neighbour: FallibleArc<Neighbour>,
+    pub(super) state: FallibleArc<PeerState>,
     host: HostName,
     /// How many of its failures had been claimed when this connection was made.
     claims_before: u32,
 }
 
 impl Peer {
-    pub(super) fn new(neighbour: FallibleArc<Neighbour>, host: HostName) -> Self {
+    pub(super) fn new(state: FallibleArc<PeerState>, host: HostName) -> Self {
         Self {
-            claims_before: neighbour.failure_claims(),
-            neighbour,
+            claims_before: state.failure_claims(),
+            state,
             host,
         }
     }
@@ -32,13 +32,13 @@ impl Peer {
     /// Its rank, if [tags are ranks](super::Options::tags_are_ranks) and any connection has had a
     /// receive from it. Of a peer that sends for several ranks, this is a recent one.
     pub fn rank(&self) -> Option<u32> {
-        self.neighbour.rank()
+        self.state.rank()
     }
 
     /// Returns true for the first of its connections to ask, so that its failure is reported once.
     /// Connections that are made after that start anew.
     pub fn claim_failure(&self) -> bool {
-        self.neighbour.claim_failure(self.claims_before)
+        self.state.claim_failure(self.claims_before)
     }
 }
 

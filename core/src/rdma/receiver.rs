@@ -4,14 +4,14 @@ use core::fmt;
 use core::ops::Deref;
 
 use super::end::End;
-use super::incoming::{Flush, FlushQueue};
-use super::remote_buffer::RemoteBuffer;
-use super::{
-    Engine, Error, FLUSH_BYTES, HostName, MAX_GROUP, MAX_RECEIVES, Peer, Protocol, RequestId,
-    Slice, rarely,
-};
+use super::engine::Engine;
+use super::peer::Peer;
+use crate::base::{Error, FLUSH_BYTES, HostName, MAX_GROUP, MAX_RECEIVES, RequestId, rarely};
+use crate::conn::{FlushQueue, flush_status_index};
+use crate::mr::Slice;
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
+use crate::wire::{Filled, RemoteBuffer};
 
 /// How many bytes each buffer of a receive got, in the order of the buffers. A flush has none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Sizes {
 
 impl Sizes {
     /// In place of a size: the buffer was [recalled](Receiver::recall), and has had no message.
-    pub const RETURNED: u32 = 1 << 31;
+    pub const RETURNED: u32 = Filled::RETURNED;
 }
 
 impl Deref for Sizes {
@@ -91,7 +91,7 @@ impl<P: Platform> Receiver<P> {
     /// is [`MAX_RECEIVES`] behind, or the engine has all the buffers open that it can.
     ///
     /// Of receives that are started in a row, and of the next after those, the sender may hear later:
-    /// when a request is next tested and not done, or else when upkeep finds the engine left alone.
+    /// when a request is next tested and not done, or else when upkeep finds the engine idle.
     #[inline(always)]
     pub fn receive(&mut self, group: &[(Slice<'_, P>, i32)]) -> Result<Option<RequestId>, Error> {
         if !(1..=MAX_GROUP).contains(&group.len()) {
@@ -100,37 +100,24 @@ impl<P: Platform> Receiver<P> {
         if group[0].1 != self.last_tag {
             self.note_tag(group[0].1);
         }
-        let End {
-            engine,
-            id,
-            board,
-            home,
-            ..
-        } = &self.end;
+        let end = &self.end;
         if group.len() > 1 {
-            engine.need_rdma("a receive of several buffers")?;
+            end.engine.need_rma("a receive of several buffers")?;
         }
-        group
-            .iter()
-            .try_for_each(|(slice, _)| slice.check_for(engine, *id))?;
-        let Some(mut driver) = engine.enter() else {
-            return rarely(board.check().map(|()| None));
+        for (slice, _) in group {
+            slice.check_for(end.engine.id(), end.id)?;
+        }
+        let Some(mut driver) = end.engine.enter() else {
+            return rarely(end.not_yet());
         };
         let request = RequestId(self.in_use.trailing_ones() as u8);
-        let started = request.index() < MAX_RECEIVES && {
-            board.begin(request.index() * MAX_GROUP);
-            driver.with_receiver(
-                *id,
-                #[inline(always)]
-                |incoming, link, io| match io.bounds.protocol {
-                    Protocol::Rdma => incoming.receive(link, io, request, group, self.is_posting),
-                    Protocol::SendRecv => incoming.receive_tagged(link, io, request, group[0].0),
-                },
-            ) == Some(true)
+        let is_started = request.index() < MAX_RECEIVES && {
+            end.status.begin(request.index() * MAX_GROUP);
+            driver.receive(end.id, request, group, self.is_posting)
         };
-        if !started {
-            driver.progress_meanwhile(*home);
-            return board.check().map(|()| None);
+        if !is_started {
+            driver.progress_meanwhile(end.home);
+            return end.not_yet();
         }
         drop(driver);
         (self.group_lens[request.index()], self.is_posting) = (group.len() as u8, true);
@@ -146,20 +133,14 @@ impl<P: Platform> Receiver<P> {
     /// Later receives are not affected. Under SENDRECV this does nothing. Unlike the data calls, it
     /// may wait for another thread.
     pub fn recall(&mut self) {
-        let End { engine, id, .. } = &self.end;
-        if engine.protocol() == Protocol::Rdma {
-            engine.0.lock().with_receiver(*id, |incoming, link, io| {
-                incoming.recall(link);
-                incoming.pump(link, io)
-            });
-        }
+        self.end.engine.0.lock().recall(self.end.id);
     }
 
     #[cold]
     fn note_tag(&mut self, tag: i32) {
         self.last_tag = tag;
-        if self.end.engine.device().options.tags_are_ranks {
-            self.end.peer.neighbour.note_rank(tag);
+        if self.end.engine.0.device.options.tags_are_ranks {
+            self.end.peer.state.note_rank(tag);
         }
     }
 
@@ -167,23 +148,22 @@ impl<P: Platform> Receiver<P> {
     ///
     /// Unlike the other calls it is never put off: `None` means that there is nothing to flush.
     pub fn flush(&mut self, data: Slice<'_, P>) -> Result<Option<RequestId>, Error> {
-        data.check_for(&self.end.engine, self.end.id)?;
-        self.end.board.check()?;
-        let by_read = self.end.engine.device().options.flush_by_read;
-        let Some(span) = by_read.then(|| data.queue(FLUSH_BYTES)).flatten() else {
+        data.check_for(self.end.engine.id(), self.end.id)?;
+        self.end.status.check()?;
+        let by_read = self.end.engine.0.device.options.flush_by_read;
+        let Some(span) = by_read.then(|| data.queued_span(FLUSH_BYTES)).flatten() else {
             return Ok(None);
         };
-        let free = (self.in_use >> Flush::<P>::FIRST_ID).trailing_ones() as usize;
+        let free = (self.in_use >> MAX_RECEIVES).trailing_ones() as usize;
         if free == MAX_RECEIVES {
             return rarely(Err(Error::TooManyFlushes));
         }
-        let request = Flush::<P>::id_at(free);
-        self.end.board.begin(Flush::<P>::place(request));
-        self.flushes.push(Flush { request, span });
+        self.end.status.begin(flush_status_index(free));
+        self.flushes.push(free, span);
         if let Some(mut driver) = self.end.engine.enter() {
-            driver.visit_now(self.end.id);
+            driver.post_now(self.end.id);
         }
-        Ok(Some(self.begin(request)))
+        Ok(Some(self.begin(RequestId((MAX_RECEIVES + free) as u8))))
     }
 
     /// Lets the sender [write](super::Sender::write) and [read](super::Sender::read) `buffer`, for
@@ -193,20 +173,12 @@ impl<P: Platform> Receiver<P> {
     /// the connection, and closing before the sender does costs the engine a fence. Unlike the data
     /// calls, this one may wait for another thread and allocate.
     pub fn export(&mut self, buffer: Slice<'_, P>) -> Result<RemoteBuffer, Error> {
-        let End {
-            engine,
-            id,
-            board,
-            has_exported,
-            ..
-        } = &mut self.end;
-        buffer.check_for(engine, *id)?;
-        engine.need_rdma("exporting a buffer")?;
-        *has_exported = true;
-        let remote = engine.0.lock().with_receiver(*id, |incoming, link, io| {
-            Ok(incoming.export(link, io, buffer))
-        });
-        board.check()?;
+        let end = &mut self.end;
+        buffer.check_for(end.engine.id(), end.id)?;
+        end.engine.need_rma("exporting a buffer")?;
+        end.has_exported = true;
+        let remote = end.engine.0.lock().export(end.id, buffer);
+        end.status.check()?;
         remote.ok_or(Error::EngineClosed)
     }
 
@@ -227,20 +199,20 @@ impl<P: Platform> Receiver<P> {
             return rarely(Err(Error::UnknownRequest));
         }
         self.is_posting = false;
-        let (place, count) = match self.group_lens.get(request.index()) {
+        let (first_index, count) = match self.group_lens.get(request.index()) {
             Some(&len) => (request.index() * MAX_GROUP, len.into()),
-            None => (Flush::<P>::place(request), 0),
+            None => (flush_status_index(request.index() - MAX_RECEIVES), 0),
         };
-        let first = self.end.test(place, |driver| {
+        let first = self.end.test(first_index, |driver| {
             if count == 0 && !self.flushes.is_empty() {
-                driver.visit_now(self.end.id);
+                driver.post_now(self.end.id);
             }
         })?;
         let Some(first) = first else { return Ok(None) };
         let mut sizes = [0; MAX_GROUP];
         sizes[0] = first;
         for (index, size) in (1..count).zip(&mut sizes[1..]) {
-            *size = self.end.board.size(place, index);
+            *size = self.end.status.size(first_index, index);
         }
         self.in_use &= !(1 << request.index());
         self.end.note_reported_done();

@@ -5,13 +5,13 @@ use alloc::vec::Vec;
 
 use arrayvec::ArrayVec;
 
-use super::driver::Bulletin;
-use super::journal::RECORDS;
-use super::{Engine, HostName, Journal, Metrics, Protocol, RailMetrics, bits};
+use super::engine::Engine;
+use crate::base::HostName;
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
+use crate::stats::{Journal, Metrics, RECORDS, RailMetrics, Snapshot};
 use crate::sync::Ordering;
-use crate::try_lock::Guard;
+use crate::sync::try_lock::Guard;
 
 /// The peers for which one rail is out of use.
 #[derive(Default)]
@@ -23,30 +23,25 @@ struct Down {
 impl<P: Platform> Engine<P> {
     /// What it has counted until about 50 ms ago, or until it closed.
     pub fn metrics(&self) -> Metrics {
-        let Bulletin {
+        let Snapshot {
             mut counts,
             rails,
-            sealed,
-            heads,
+            without_rma_target,
+            connections,
             ..
-        } = *self.bulletin();
-        let service = &self.0.service;
+        } = *self.snapshot();
+        let control = &self.0.control;
         counts.dropped = self.dropped() as u64;
-        counts.cache_hits = service.cache_hits.load(Ordering::Relaxed);
-        counts.cache_misses = service.cache_misses.load(Ordering::Relaxed);
+        counts.cache_hits = control.cache_hits.load(Ordering::Relaxed);
+        counts.cache_misses = control.cache_misses.load(Ordering::Relaxed);
 
         let (mut peers, mut down) = (0, <[Down; MAX_RAILS]>::default());
-        let sealed = if self.protocol() == Protocol::Rdma {
-            sealed
-        } else {
-            0
-        };
-        service.router.neighbours.for_each(|neighbour| {
+        control.routes.for_each_peer(|peer| {
             peers += 1;
-            for rail in bits(neighbour.shunned() | sealed) {
+            for rail in (peer.disabled() | without_rma_target).iter() {
                 down[rail].count += 1;
-                if !down[rail].hosts.contains(&neighbour.host) {
-                    _ = down[rail].hosts.try_push(neighbour.host);
+                if !down[rail].hosts.contains(&peer.host()) {
+                    _ = down[rail].hosts.try_push(peer.host());
                 }
             }
         });
@@ -58,8 +53,8 @@ impl<P: Platform> Engine<P> {
         let rails = rails.into_iter().zip(down).take(self.rails());
         let metrics = Metrics {
             counts,
-            connections: heads.open,
-            stalled: heads.stalled,
+            connections: connections.open,
+            stalled: connections.stalled,
             peers,
             rails: rails.map(rail).collect(),
         };
@@ -74,9 +69,9 @@ impl<P: Platform> Engine<P> {
     pub fn journal(&self) -> Journal {
         let mut records = Vec::with_capacity(RECORDS);
         let hosts = {
-            let bulletin = self.bulletin();
-            records.extend(bulletin.ring.iter());
-            bulletin.hosts.clone()
+            let snapshot = self.snapshot();
+            records.extend(snapshot.ring.iter());
+            snapshot.hosts.clone()
         };
         let hosts = hosts.iter().map(|(name, host)| (*name, host.to_string()));
         Journal {
@@ -85,12 +80,7 @@ impl<P: Platform> Engine<P> {
         }
     }
 
-    fn bulletin(&self) -> Guard<'_, Bulletin> {
-        loop {
-            match self.0.mailbox.bulletin.try_lock() {
-                Some(bulletin) => return bulletin,
-                None => self.device().platform.pause(),
-            }
-        }
+    fn snapshot(&self) -> Guard<'_, Snapshot> {
+        self.0.wait_for(|| self.0.mailbox.snapshot.try_lock())
     }
 }

@@ -2,23 +2,21 @@
 
 use core::fmt;
 
-use super::driver::Driver;
 use super::end::End;
-use super::io::Io;
-use super::link::Link;
-use super::outgoing::{Offered, OneSided, Outgoing};
-use super::wire::ConnectionId;
-use super::{
-    Engine, Error, HostName, MAX_INLINE_BYTES, MAX_SENDS, Peer, Protocol, RemoteBuffer, RequestId,
-    Slice, rarely,
-};
+use super::engine::Engine;
+use super::peer::Peer;
+use crate::base::{Error, HostName, MAX_INLINE_BYTES, MAX_SENDS, RequestId, rarely};
+use crate::mr::Slice;
 use crate::platform::Platform;
+use crate::protocol::write::{NewSend, OneSided};
+use crate::transport::Transport;
+use crate::wire::RemoteBuffer;
 
 /// The end of a connection that sends. Dropping it closes the connection, and aborts any requests
 /// that are still in flight: once the drop returns, nothing touches their memory.
 ///
 /// That takes up to 250 ms if the peer does not answer. On rails that
-/// [cannot fence](crate::rail::Rail::can_fence) it then closes the engine, which takes up to
+/// [cannot fence](crate::rail::Capabilities::can_fence) it then closes the engine, which takes up to
 /// 100 ms more, and which [`detach_on_drop`](Self::detach_on_drop) avoids.
 pub struct Sender<P: Platform> {
     end: End<P>,
@@ -75,40 +73,27 @@ impl<P: Platform> Sender<P> {
     /// buffer, unless the message can go eagerly, and while [`MAX_SENDS`] are in flight.
     ///
     /// Small sends that are started in a row, and the next after those, may leave later: when a
-    /// request is next tested and not done, or else when upkeep finds the engine left alone.
+    /// request is next tested and not done, or else when upkeep finds the engine idle.
     #[inline(always)]
     pub fn send(&mut self, data: Slice<'_, P>, tag: i32) -> Result<Option<RequestId>, Error> {
-        let End {
-            engine,
-            id,
-            board,
-            home,
-            ..
-        } = &self.end;
         self.check(data)?;
-        let Some(mut driver) = engine.enter() else {
-            return rarely(board.check().map(|()| None));
+        let end = &self.end;
+        let Some(mut driver) = end.engine.enter() else {
+            return rarely(end.not_yet());
         };
         let Some(request) = self.free_id() else {
-            driver.progress_meanwhile(*home);
-            return rarely(board.check().map(|()| None));
+            driver.progress_meanwhile(end.home);
+            return rarely(end.not_yet());
         };
-        board.begin(request.index());
-        let offered = Offered {
+        end.status.begin(request.index());
+        let send = NewSend {
+            request,
             data,
             tag,
-            one_of_many: self.is_posting,
+            is_one_of_many: self.is_posting,
         };
-        // Poll before going eagerly, cutting or giving up: the caller may do nothing but call this again.
-        if !offer(&mut driver, *id, request, &offered, false) {
-            driver.progress(*home);
-            if !offer(&mut driver, *id, request, &offered, true) {
-                driver.with_sender(*id, |outgoing, link, io| {
-                    outgoing.put_off(link, io, data.len() as u32, tag);
-                    Ok(())
-                });
-                return board.check().map(|()| None);
-            }
+        if !driver.send(end.id, end.home, &send) {
+            return end.not_yet();
         }
         drop(driver);
         self.is_posting = true;
@@ -130,8 +115,9 @@ impl<P: Platform> Sender<P> {
         offset: u64,
     ) -> Result<Option<RequestId>, Error> {
         self.check(data)?;
-        self.start_one_sided(remote, offset, data.len(), |io| {
-            data.pin(u32::MAX, &mut io.custody).map(OneSided::Write)
+        self.start_one_sided(remote, offset, data.len(), |transport| {
+            data.span(u32::MAX, transport.lock_token())
+                .map(OneSided::Write)
         })
     }
 
@@ -147,7 +133,9 @@ impl<P: Platform> Sender<P> {
             data.len(),
             MAX_INLINE_BYTES.min(self.end.engine.message_bytes_max()),
         )?;
-        self.start_one_sided(remote, offset, data.len(), |io| OneSided::inline(io, data))
+        self.start_one_sided(remote, offset, data.len(), |transport| {
+            transport.packet_with(data).map(OneSided::Inline)
+        })
     }
 
     /// Starts to fill `buffer` from `offset` in a buffer that the receiver has exported. Otherwise
@@ -159,8 +147,10 @@ impl<P: Platform> Sender<P> {
         offset: u64,
     ) -> Result<Option<RequestId>, Error> {
         self.check(buffer)?;
-        self.start_one_sided(remote, offset, buffer.len(), |io| {
-            buffer.pin(u32::MAX, &mut io.custody).map(OneSided::Read)
+        self.start_one_sided(remote, offset, buffer.len(), |transport| {
+            buffer
+                .span(u32::MAX, transport.lock_token())
+                .map(OneSided::Read)
         })
     }
 
@@ -169,37 +159,22 @@ impl<P: Platform> Sender<P> {
         remote: &RemoteBuffer,
         offset: u64,
         len: usize,
-        operation: impl FnOnce(&mut Io<P>) -> Option<OneSided<P>>,
+        operation: impl FnOnce(&mut Transport<P>) -> Option<OneSided<P>>,
     ) -> Result<Option<RequestId>, Error> {
-        let End {
-            engine,
-            id,
-            board,
-            home,
-            ..
-        } = &self.end;
-        engine.need_rdma("a one-sided operation")?;
-        let location = (remote.locate(offset, len)?, remote.is_host());
-        let Some(mut driver) = engine.enter() else {
-            return board.check().map(|()| None);
+        let end = &self.end;
+        end.engine.need_rma("a one-sided operation")?;
+        let far = Some((remote.locate(offset, len)?, remote.is_host())).filter(|_| len > 0);
+        let Some(mut driver) = end.engine.enter() else {
+            return end.not_yet();
         };
-        if driver.with_sender(*id, |outgoing, _, _| Ok(outgoing.admit(remote))) == Some(false) {
-            return Err(Error::ForeignRemoteBuffer);
-        }
+        driver.admit(end.id, remote)?;
         let started = self.free_id().filter(|&request| {
-            board.begin(request.index());
-            let start = |outgoing: &mut Outgoing<P>, link: &mut Link<P>, io: &mut Io<P>| {
-                if len == 0 {
-                    board.finish(request.index(), 0, core::iter::empty());
-                    return Ok(true);
-                }
-                outgoing.start_one_sided(link, io, request, location, operation)
-            };
-            driver.with_sender(*id, start) == Some(true)
+            end.status.begin(request.index());
+            driver.start_one_sided(end.id, request, far, operation)
         });
         let Some(request) = started else {
-            driver.progress_meanwhile(*home);
-            return board.check().map(|()| None);
+            driver.progress_meanwhile(end.home);
+            return end.not_yet();
         };
         drop(driver);
         Ok(Some(self.begin(request)))
@@ -207,7 +182,7 @@ impl<P: Platform> Sender<P> {
 
     #[inline(always)]
     fn check(&self, data: Slice<'_, P>) -> Result<(), Error> {
-        data.check_for(&self.end.engine, self.end.id)?;
+        data.check_for(self.end.engine.id(), self.end.id)?;
         check_len(data.len(), self.end.engine.message_bytes_max())
     }
 
@@ -245,26 +220,6 @@ impl<P: Platform> Sender<P> {
         }
         Ok(size.map(|size| size as usize))
     }
-}
-
-/// Returns whether connection `id` took the send.
-#[inline(always)]
-fn offer<P: Platform>(
-    driver: &mut Driver<P>,
-    id: ConnectionId,
-    request: RequestId,
-    offered: &Offered<'_, P>,
-    has_polled: bool,
-) -> bool {
-    let taken = driver.with_sender(
-        id,
-        #[inline(always)]
-        |outgoing, link, io| match io.bounds.protocol {
-            Protocol::Rdma => outgoing.send(link, io, request, offered, has_polled),
-            Protocol::SendRecv => outgoing.send_tagged(link, io, request, &offered.data),
-        },
-    );
-    taken == Some(true)
 }
 
 #[inline(always)]

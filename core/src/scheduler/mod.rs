@@ -3,29 +3,24 @@
 //! A rail's finish time is its queued bytes over its measured rate. A message is striped only when
 //! that ends it sooner, so with a deep window, where every rail has work, it goes as one write.
 
-mod bids;
-mod gauge;
+mod estimator;
+mod finish_times;
 mod sampling;
 #[cfg(test)]
 mod tests;
 
 use core::ops::Deref;
 
-use self::bids::{Bids, PerRail};
-use self::gauge::Gauge;
+use self::estimator::RateEstimator;
+use self::finish_times::{FinishTimes, PerRail, WRITE_OVERHEAD_NS};
 use self::sampling::{SHORT_BYTES, Sample, Sampler, Turn};
+use crate::base::RailSet;
 use crate::rail::MAX_RAILS;
 use crate::time::Instant;
 
 /// Messages are cut only where the destination's address is a multiple of this. NCCL's LL128
 /// protocol takes a flag at the end of each such block to mean that the whole block has arrived.
 pub const CUT_ALIGNMENT: u32 = 128;
-
-/// A smaller piece is not worth its write.
-const PIECE_BYTES_MIN: u32 = 16 << 10;
-
-/// What one more write and its completions cost the two hosts.
-const WRITE_OVERHEAD_NS: f32 = 1000.0;
 
 /// Once in this many plans it is one rail's turn to be [sampled](sampling), if it has been passed
 /// over since its last turn. A prime, to keep out of step with the traffic.
@@ -40,12 +35,12 @@ pub struct Transfer {
     pub destination: u32,
     /// How many rails, counted from the first, reach the peer.
     pub rails: usize,
-    /// The most pieces that the peer accepts.
-    pub pieces_max: usize,
+    /// The most stripes that the peer accepts.
+    pub stripes_max: usize,
 }
 
 /// A run of a message's bytes, and the rail that carries it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stripe {
     /// The rail's index.
@@ -110,20 +105,20 @@ pub(crate) enum Choice {
 /// use multirail_core::scheduler::{Scheduler, Transfer};
 ///
 /// let mut scheduler = Scheduler::new(128 << 10);
-/// let plan = scheduler.plan(Transfer { len: 1 << 20, destination: 0, rails: 4, pieces_max: 4 });
+/// let plan = scheduler.plan(Transfer { len: 1 << 20, destination: 0, rails: 4, stripes_max: 4 });
 /// assert_eq!(plan.iter().map(|stripe| stripe.len).collect::<Vec<_>>(), [1 << 18; 4]);
 /// ```
 #[derive(Debug)]
 pub struct Scheduler {
-    gauges: [Gauge; MAX_RAILS],
-    /// Follows `gauges`.
-    bids: Bids,
-    /// A bit for each rail that was chosen since its last turn.
-    chosen: u8,
+    estimators: [RateEstimator; MAX_RAILS],
+    /// Follows `estimators`.
+    times: FinishTimes,
+    /// The rails that were chosen since their last turn.
+    chosen: RailSet,
     plans: u32,
     samplers: [Sampler; MAX_RAILS],
-    /// A bit for each rail that has been found slow, until that is asked for.
-    slow: u8,
+    /// The rails that have been found slow, until they are asked for.
+    slow: RailSet,
     stripe_bytes_min: u32,
 }
 
@@ -131,133 +126,130 @@ impl Scheduler {
     /// A scheduler that never stripes a message shorter than `stripe_bytes_min`.
     pub fn new(stripe_bytes_min: u32) -> Self {
         Self {
-            gauges: [Gauge::new(); MAX_RAILS],
-            bids: Bids::new(&Gauge::new()),
-            chosen: 0,
+            estimators: [RateEstimator::new(); MAX_RAILS],
+            times: FinishTimes::new(&RateEstimator::new()),
+            chosen: RailSet::NONE,
             plans: 0,
             samplers: [Sampler::NEW; MAX_RAILS],
-            slow: 0,
+            slow: RailSet::NONE,
             stripe_bytes_min,
         }
     }
 
-    /// Chooses rails for `transfer`. Its counts of rails and pieces are held to `1..=MAX_RAILS`.
+    /// Chooses rails for `transfer`. Its counts of rails and stripes are held to `1..=MAX_RAILS`.
     #[inline]
     pub fn plan(&mut self, transfer: Transfer) -> Plan {
-        self.plan_without(transfer, 0)
-    }
-
-    /// As [`plan`](Self::plan), without the rails whose bits are set in `shunned`, unless that is all.
-    #[inline]
-    pub fn plan_without(&mut self, transfer: Transfer, shunned: u8) -> Plan {
-        match self.choose(transfer, shunned) {
+        match self.choose(transfer, RailSet::NONE) {
             Choice::Whole(rail) => Plan::whole(rail, transfer.len),
             Choice::Striped(plan) => plan,
         }
     }
 
-    /// As [`plan_without`](Self::plan_without), but a message that is not cut needs no plan in memory.
+    /// As [`plan`](Self::plan), without the `disabled` rails unless all are. A message that is not
+    /// cut needs no plan in memory.
     #[inline(always)]
-    pub(crate) fn choose(&mut self, transfer: Transfer, shunned: u8) -> Choice {
+    pub(crate) fn choose(&mut self, transfer: Transfer, disabled: RailSet) -> Choice {
         self.plans = self.plans.wrapping_add(1);
-        let all: usize = (1 << transfer.rails.clamp(1, MAX_RAILS)) - 1;
-        let rails = match all & !usize::from(shunned) {
-            0 => all,
-            rest => rest,
-        };
+        let all = RailSet::first(transfer.rails.clamp(1, MAX_RAILS));
+        let rails = Some(all - disabled)
+            .filter(|it| !it.is_empty())
+            .unwrap_or(all);
         if self.plans.is_multiple_of(PLANS_PER_TURN)
             && let Some(sample) = self.take_turn(transfer, rails)
         {
             return sample;
         }
-        let bids = &self.bids;
+        let times = &self.times;
         let len = transfer.len as f32;
-        let (best, finish_ns) = bids.first_to_finish(rails, len);
+        let (best, finish_ns) = times.first_to_finish(rails, len);
 
         // Striping cannot add throughput unless some rail is about to run dry.
         if transfer.len >= self.stripe_bytes_min
-            && let whole_ns = len * bids.ns_per_byte(best)
+            && let whole_ns = len * times.ns_per_byte(best)
             && whole_ns > WRITE_OVERHEAD_NS
-            && bids.shortest_wait_ns(rails) < whole_ns / 2.0
-            && let Some(shares) = bids.share(rails, len, transfer.pieces_max, finish_ns)
+            && times.shortest_wait_ns(rails) < whole_ns / 2.0
+            && let Some(shares) = times.share(rails, len, transfer.stripes_max, finish_ns)
         {
             return Choice::Striped(self.cut(transfer, shares));
         }
-        self.chosen |= 1 << best;
+        self.chosen.insert(best);
         Choice::Whole(best)
     }
 
     /// Notes that a write of `len` bytes was posted on `rail`. Reads `now` only if it was idle.
     #[inline]
     pub fn started(&mut self, rail: usize, len: u32, now: impl FnOnce() -> Instant) {
-        self.gauges[rail].started(len, now);
-        self.bids.update(rail, &self.gauges[rail]);
+        self.estimators[rail].started(len, now);
+        self.times.update(rail, &self.estimators[rail]);
     }
 
     /// Notes that such a write has succeeded.
     #[inline]
     pub fn finished(&mut self, rail: usize, len: u32, now: Instant) {
-        self.gauges[rail].finished(len, now);
-        self.bids.update(rail, &self.gauges[rail]);
+        self.estimators[rail].finished(len, now);
+        self.times.update(rail, &self.estimators[rail]);
     }
 
     /// Notes that such a write has failed, which says nothing of the rail's speed.
     pub fn failed(&mut self, rail: usize, len: u32) {
-        self.gauges[rail].dequeue(len);
-        self.bids.update(rail, &self.gauges[rail]);
+        self.estimators[rail].dequeue(len);
+        self.times.update(rail, &self.estimators[rail]);
     }
 
-    /// The rails that have stayed far slower than the best, a bit for each. Each is given once, until
+    /// The rails that have stayed far slower than the best. Each is given once, until
     /// it has kept up again.
-    pub(crate) fn take_slow_rails(&mut self) -> u8 {
+    pub(crate) fn take_slow_rails(&mut self) -> RailSet {
         core::mem::take(&mut self.slow)
     }
 
-    /// Returns the plan that samples the rail whose turn it is, if it is to be.
+    /// Returns a plan that samples the rail whose turn it is, if that rail needs and can afford one.
     #[cold]
-    fn take_turn(&mut self, transfer: Transfer, rails: usize) -> Option<Choice> {
+    fn take_turn(&mut self, transfer: Transfer, rails: RailSet) -> Option<Choice> {
         let rail = (self.plans / PLANS_PER_TURN) as usize % MAX_RAILS;
-        let was_chosen = self.chosen & 1 << rail != 0;
-        self.chosen &= !(1 << rail);
-        if rails & 1 << rail == 0 {
+        let was_chosen = self.chosen.contains(rail);
+        self.chosen.remove(rail);
+        if !rails.contains(rail) {
             return None;
         }
         let (own, best) = (
-            self.bids.ns_per_byte(rail),
-            self.bids.best_ns_per_byte(rails),
+            self.times.ns_per_byte(rail),
+            self.times.best_ns_per_byte(rails),
         );
-        // This message stands for all since its last turn.
+        // All messages since the rail's last turn are taken to be as long as this one.
         let bytes = (PLANS_PER_TURN * MAX_RAILS as u32) as f32 * transfer.len as f32;
-        let fastest = self.gauges.iter().find(|it| it.ns_per_byte() == best);
-        let fastest_latency_ns = fastest.map_or(0.0, Gauge::peak_latency_ns);
+        let fastest = self.estimators.iter().find(|it| it.ns_per_byte() == best);
+        let fastest_latency_ns = fastest.map_or(0.0, RateEstimator::peak_latency_ns);
         let turn = Turn {
-            latency_ratio: self.gauges[rail].peak_latency_ns() / fastest_latency_ns,
-            busy_ns: bytes / self.bids.bytes_per_ns(rails),
+            latency_ratio: self.estimators[rail].peak_latency_ns() / fastest_latency_ns,
+            busy_ns: bytes / self.times.bytes_per_ns(rails),
             slowdown: own / best,
-            has_backlog: self.gauges[rail].queued_bytes() > transfer.len as f32,
-            measured_at: self.gauges[rail].last_read_clock(),
-            now: (self.gauges.iter().map(Gauge::last_read_clock)).fold(Instant(0), Instant::max),
+            has_backlog: self.estimators[rail].queued_bytes() > transfer.len as f32,
+            measured_at: self.estimators[rail].last_read_clock(),
+            now: (self.estimators.iter().map(RateEstimator::last_read_clock))
+                .fold(Instant(0), Instant::max),
         };
-        self.gauges[rail].reset_peak();
+        self.estimators[rail].reset_peak();
         let sampler = &mut self.samplers[rail];
-        self.slow |= u8::from(sampler.account(turn)) << rail;
-        if was_chosen || !self.gauges[rail].is_idle() {
+        if sampler.account(turn) {
+            self.slow.insert(rail);
+        }
+        if was_chosen || !self.estimators[rail].is_idle() {
             return None;
         }
-        let others = rails & !(1 << rail);
-        let may_cut = transfer.pieces_max > 1
+        let others = rails.filter(|other| other != rail);
+        let may_cut = transfer.stripes_max > 1
             && transfer.len >= self.stripe_bytes_min.max(2 * SHORT_BYTES)
-            && others != 0;
+            && !others.is_empty();
         let sample = sampler.sample(transfer.len, own - best, may_cut)?;
-        self.gauges[rail].forget();
+        self.estimators[rail].forget();
         if sample == Sample::Whole {
             return Some(Choice::Whole(rail));
         }
         let (mut shares, rest) = ([0.0; MAX_RAILS], (transfer.len - SHORT_BYTES) as f32);
-        shares[self.bids.first_to_finish(others, rest).0] = rest;
+        shares[self.times.first_to_finish(others, rest).0] = rest;
         shares[rail] = SHORT_BYTES as f32;
         let plan = self.cut(transfer, shares);
-        self.chosen &= !(1 << rail);
+        self.chosen.remove(rail);
         Some(Choice::Striped(plan))
     }
 
@@ -277,7 +269,7 @@ impl Scheduler {
                     len: end - offset,
                 };
                 plan.len += 1;
-                self.chosen |= 1 << rail;
+                self.chosen.insert(rail);
                 offset = end;
             }
         }

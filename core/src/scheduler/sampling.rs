@@ -12,7 +12,7 @@ const BUDGET: f32 = 0.01;
 
 /// What a rail that has just fallen behind may spend on whole messages. One late poll is enough
 /// to make a good rail look slow, and only a whole message shows its speed.
-const FIRST_CREDIT_NS: f32 = 20e6;
+const FIRST_BUDGET_NS: f32 = 20e6;
 
 /// The length of a short sample. It is timed like any write of over 8 KiB.
 pub(super) const SHORT_BYTES: u32 = 12 << 10;
@@ -33,7 +33,7 @@ const TURN_MAX: Duration = Duration::from_millis(350);
 /// What a rail's turn finds.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Turn {
-    /// For how long the rails have been busy since its last.
+    /// For how long the rails have been busy since this rail's last turn.
     pub(super) busy_ns: f32,
     /// How many times as slow as the best it is, and when that was measured.
     pub(super) slowdown: f32,
@@ -52,11 +52,11 @@ pub(super) enum Sample {
     Short,
 }
 
-/// One rail's account, since it last kept up.
+/// One rail's budget for samples, and its record of slowness, since it last kept up.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sampler {
-    whole_credit_ns: f32,
-    short_credit_ns: f32,
+    whole_budget_ns: f32,
+    short_budget_ns: f32,
     has_sampled: bool,
     /// These two are of its last turn.
     last_sample: Option<Sample>,
@@ -69,8 +69,8 @@ pub(super) struct Sampler {
 
 impl Sampler {
     pub(super) const NEW: Self = Self {
-        whole_credit_ns: FIRST_CREDIT_NS,
-        short_credit_ns: 0.0,
+        whole_budget_ns: FIRST_BUDGET_NS,
+        short_budget_ns: 0.0,
         has_sampled: false,
         last_sample: None,
         slowdown: 1.0,
@@ -85,8 +85,8 @@ impl Sampler {
             *self = Self::NEW;
         }
         self.slowdown = turn.slowdown;
-        self.whole_credit_ns += BUDGET * turn.busy_ns;
-        self.short_credit_ns += BUDGET * turn.busy_ns;
+        self.whole_budget_ns += BUDGET * turn.busy_ns;
+        self.short_budget_ns += BUDGET * turn.busy_ns;
         // A lone write pays a whole round trip, which a busy rail spreads over its queue. So a
         // rail that is merely passed over has a low rate too, but its writes are not late.
         let is_late = turn.latency_ratio >= LATE;
@@ -114,15 +114,15 @@ impl Sampler {
     pub(super) fn sample(&mut self, len: u32, extra_ns: f32, may_cut: bool) -> Option<Sample> {
         let (is_first, may_cut) = (!self.has_sampled, may_cut && self.slowdown >= SLOW);
         let whole_ns = len as f32 * extra_ns;
-        let sample = if self.whole_credit_ns >= whole_ns || (is_first && !may_cut) {
-            self.whole_credit_ns = (self.whole_credit_ns - whole_ns).clamp(0.0, FIRST_CREDIT_NS);
+        let sample = if self.whole_budget_ns >= whole_ns || (is_first && !may_cut) {
+            self.whole_budget_ns = (self.whole_budget_ns - whole_ns).clamp(0.0, FIRST_BUDGET_NS);
             Sample::Whole
-        } else if may_cut && (is_first || self.short_credit_ns >= SHORT_BYTES as f32 * extra_ns) {
+        } else if may_cut && (is_first || self.short_budget_ns >= SHORT_BYTES as f32 * extra_ns) {
             Sample::Short
         } else {
             return None;
         };
-        (self.short_credit_ns, self.has_sampled) = (0.0, true);
+        (self.short_budget_ns, self.has_sampled) = (0.0, true);
         self.last_sample = Some(sample);
         self.last_sample
     }

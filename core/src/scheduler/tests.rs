@@ -12,7 +12,7 @@ fn transfer(len: u32) -> Transfer {
         len,
         destination: 0,
         rails: 4,
-        pieces_max: 4,
+        stripes_max: 4,
     }
 }
 
@@ -112,10 +112,10 @@ fn a_very_slow_rail_costs_little_and_is_reported_once() {
         let (share, _) = stream.run(gbps, 600_000);
         let of_the_good_rails = share * gbps.iter().sum::<u64>() as f64 / 1200.0;
         assert!(of_the_good_rails > 0.95, "{ratio}: {of_the_good_rails}");
-        let slow = stream.scheduler.take_slow_rails();
+        let slow = stream.scheduler.take_slow_rails().to_bits();
         assert_eq!(slow, u8::from(ratio > 4) << 1, "{ratio}");
         stream.run(gbps, 600_000);
-        assert_eq!(stream.scheduler.take_slow_rails(), 0);
+        assert_eq!(stream.scheduler.take_slow_rails().to_bits(), 0);
     }
 }
 
@@ -129,7 +129,7 @@ fn one_long_delay_is_soon_forgotten_and_never_reported() {
         stream.run([100; 4], 1000);
         let (share, _) = stream.run([100; 4], 200_000);
         assert!(share > 0.98, "{share}");
-        assert_eq!(stream.scheduler.take_slow_rails(), 0);
+        assert_eq!(stream.scheduler.take_slow_rails().to_bits(), 0);
     }
 }
 
@@ -156,7 +156,7 @@ fn a_rail_that_is_only_passed_over_is_not_reported() {
             scheduler.finished(rail, LEN, Instant(now));
         }
     }
-    assert_eq!(scheduler.take_slow_rails(), 0);
+    assert_eq!(scheduler.take_slow_rails().to_bits(), 0);
 }
 
 #[test]
@@ -174,7 +174,7 @@ proptest! {
         len in prop_oneof![1..1u32 << 22, 1..=u32::MAX],
         destination: u32,
         rails in 1..=MAX_RAILS,
-        pieces_max in 1..=MAX_RAILS,
+        stripes_max in 1..=MAX_RAILS,
         history in prop::collection::vec((0..MAX_RAILS, 1..1u32 << 22, 0..1u64 << 20), 0..12),
     ) {
         let mut scheduler = Scheduler::new(0);
@@ -184,8 +184,8 @@ proptest! {
                 scheduler.finished(rail, len, Instant(took_ns));
             }
         }
-        let plan = scheduler.plan(Transfer { len, destination, rails, pieces_max });
-        prop_assert!(plan.len() <= pieces_max);
+        let plan = scheduler.plan(Transfer { len, destination, rails, stripes_max });
+        prop_assert!(plan.len() <= stripes_max);
         let (mut covered, mut used) = (0, [false; MAX_RAILS]);
         for stripe in plan.iter() {
             prop_assert!(stripe.len > 0 && stripe.offset == covered);

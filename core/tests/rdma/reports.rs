@@ -46,7 +46,7 @@ fn only_stall(rig: &Rig, host: &Host, mut poll: impl FnMut()) -> Stall {
 
 fn summary(stall: Stall) -> (Work, u64, u32, StallReason) {
     let wait = stall.wait;
-    (wait.work, wait.number, wait.bytes, wait.holdup)
+    (wait.work, wait.number, wait.bytes, wait.reason)
 }
 
 fn metrics(rig: &Rig, host: &Host) -> Metrics {
@@ -100,7 +100,7 @@ fn an_engine_that_has_long_been_idle_still_notices_all_that_happens() {
 
 #[test]
 fn a_send_that_waits_says_why() {
-    for (protocol, len, posted_tag, holdup) in [
+    for (protocol, len, posted_tag, reason) in [
         (Protocol::Rdma, 8, None, StallReason::NotPosted),
         (Protocol::Rdma, MIB, Some(5), StallReason::WrongTag(0)),
         (Protocol::SendRecv, MIB, None, StallReason::NotTaken),
@@ -123,7 +123,7 @@ fn a_send_that_waits_says_why() {
         let stall = only_stall(&rig, &north, || {
             send = send.or_else(|| sender.send(from.all(), 0).unwrap());
         });
-        assert_eq!(summary(stall), (Work::Send, 0, len as u32, holdup));
+        assert_eq!(summary(stall), (Work::Send, 0, len as u32, reason));
         rig.network.release();
     }
 }
@@ -140,14 +140,14 @@ fn both_ends_name_the_piece_that_hangs() {
     });
     rig.receive(&mut receiver, &[(into.all(), 0)]);
     rig.send(&mut sender, from.all(), 0);
-    let (piece, rail, pieces) = (2, 2, 4);
+    let (stripe, rail, stripes) = (2, 2, 4);
     assert_eq!(
         summary(only_stall(&rig, &north, || ())),
         (
             Work::Send,
             0,
             MIB as u32,
-            StallReason::Unacknowledged { piece, rail }
+            StallReason::Unacknowledged { stripe, rail }
         )
     );
     assert_eq!(
@@ -156,7 +156,7 @@ fn both_ends_name_the_piece_that_hangs() {
             Work::Receive,
             0,
             MIB as u32,
-            StallReason::Incomplete { piece, pieces }
+            StallReason::Incomplete { stripe, stripes }
         )
     );
     rig.network.release();
@@ -173,8 +173,8 @@ fn a_failed_piece_waits_for_a_paused_peers_fence() {
     let _paused = rig.pause(1);
     rig.cut([&north, &south], 1, ERRORS);
     rig.send(&mut sender, from.all(), 0);
-    let holdup = only_stall(&rig, &north, || ()).wait.holdup;
-    assert_eq!(holdup, StallReason::Unfenced { piece: 1, rail: 1 });
+    let reason = only_stall(&rig, &north, || ()).wait.reason;
+    assert_eq!(reason, StallReason::Unfenced { stripe: 1, rail: 1 });
 }
 
 #[test]

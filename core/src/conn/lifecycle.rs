@@ -1,0 +1,217 @@
+//! How a connection of any protocol is kept moving, fails and closes.
+
+use super::role::{Context, Role};
+use super::state::{Deadline, RemoteState, State};
+use crate::base::{Error, Result};
+use crate::mr::MrState;
+use crate::platform::Platform;
+use crate::rail::RailError;
+use crate::stats::Step;
+use crate::transport::{AbortScope, OpKind};
+use crate::wire::{Close, Filled};
+
+impl<P: Platform, S> Context<'_, P, S> {
+    /// Posts what the connection owes, and checks its deadline. It stays pending if more is to come.
+    pub(crate) fn post_pending(&mut self, role: &mut dyn Role<P, S>) {
+        let mut is_done = self.conn.has_ended()
+            || self.post_traffic(role).unwrap_or_else(|error| {
+                self.fail(role, error);
+                true
+            });
+        if self.post_close(role) != Ok(false) {
+            self.conn.pending_close = None;
+        }
+        self.check_deadline(role);
+        self.report_error();
+        is_done &= !self.conn.withholds_error() && !self.conn.owes_close();
+        if is_done {
+            self.conn.ticks_pending = 0;
+        }
+        self.conn.has_pending = !is_done || self.conn.deadline.is_some();
+    }
+
+    fn post_traffic(&mut self, role: &mut dyn Role<P, S>) -> Result<bool> {
+        let is_done = self.post_handshake()? && role.post_pending(self)?;
+        match &mut self.conn.flushes {
+            Some(flushes) => Ok(flushes.post(&self.conn.status, self.transport)? & is_done),
+            None => Ok(is_done),
+        }
+    }
+
+    fn post_close(&mut self, role: &dyn Role<P, S>) -> Result<bool> {
+        let Some(close) = self.conn.pending_close else {
+            return Ok(true);
+        };
+        self.send(self.op(OpKind::Control, 0), &close, |encoder| {
+            if close.is_orderly() {
+                role.write_close_trailer(encoder);
+            }
+        })
+    }
+
+    fn check_deadline(&mut self, role: &mut dyn Role<P, S>) {
+        let conn = &mut *self.conn;
+        let expects_more = || conn.state.is_accepting() || !role.is_idle();
+        let awaited = match conn.state {
+            State::Failed { .. } | State::Closed => conn.owes_close().then_some(Deadline::Close),
+            State::Rejecting { .. } => Some(Deadline::Reject),
+            _ => (conn.is_remote_closed() && expects_more()).then_some(Deadline::Drain),
+        };
+        conn.deadline.take_if(|(known, _)| Some(*known) != awaited);
+        let (Some(awaited), now) = (awaited, self.transport.clock()) else {
+            return;
+        };
+        let (_, since) = *conn.deadline.get_or_insert((awaited, now));
+        match (awaited, role.write_error()) {
+            _ if now.since(since) <= awaited.timeout() => {}
+            (Deadline::Close, _) => conn.pending_close = None,
+            (Deadline::Reject, _) => self.fail(role, Error::Refused),
+            (Deadline::Drain, error) => self.fail(role, error.unwrap_or(Error::PeerClosed)),
+        }
+    }
+
+    /// Fails every request that is not done. Only the first error counts.
+    #[cold]
+    pub(crate) fn fail(&mut self, role: &mut dyn Role<P, S>, error: Error) {
+        if !self.conn.has_ended() {
+            let shown = match (self.conn.state, self.conn.remote, error) {
+                (State::Rejecting { error, .. }, ..) => error,
+                (_, RemoteState::Closed { in_abort: true, .. }, Error::PeerClosed) => {
+                    Error::PeerAborted
+                }
+                _ => error,
+            };
+            // Of several tentative connects all but one are refused, which is no fault.
+            let is_fault = error != Error::Refused || !self.conn.state.is_tentative();
+            self.transport.stats().counts().failures += u64::from(is_fault);
+            self.record(Step::Failed, 0, 0);
+            self.transport.forget_adverts(self.conn.id);
+            self.owe_close(match error {
+                Error::Aborted | Error::EngineClosed => Close::new(Close::ABORTED, 0),
+                _ => Close::new(Close::FAILED, 0),
+            });
+            self.conn.state = State::Failed {
+                unreported: Some(shown),
+            };
+        }
+        self.discard(role);
+        self.report_error();
+    }
+
+    /// Fails the connection without telling the peer, which has closed or cannot be reached.
+    fn fail_quietly(&mut self, role: &mut dyn Role<P, S>, error: Error) {
+        self.fail(role, error);
+        self.conn.pending_close = None;
+    }
+
+    /// No rail reaches the peer.
+    pub(crate) fn lose_peer(
+        &mut self,
+        role: &mut dyn Role<P, S>,
+        rail: Option<usize>,
+        cause: Option<RailError>,
+    ) {
+        self.fail_quietly(role, self.conn.peer_lost(rail, cause));
+    }
+
+    /// Shows the owner its error. A sender's error gives the memory of its requests back, so where
+    /// transmits can be stopped it waits until they have ended.
+    pub(crate) fn report_error(&mut self) {
+        let State::Failed {
+            unreported: Some(error),
+        } = self.conn.state
+        else {
+            return;
+        };
+        let scope = AbortScope::Connection(self.conn.id);
+        let may_wait = !self.conn.is_receiver() && self.transport.limits().can_fence;
+        if !may_wait || self.transport.users_of(&scope).next().is_none() {
+            self.conn.state = State::Failed { unreported: None };
+            self.conn.status.fail(error);
+        }
+    }
+
+    /// The owner lets go. Any work in flight has been aborted. `in_abort` is for the peer's error.
+    pub(crate) fn close(&mut self, role: &mut dyn Role<P, S>, in_abort: bool) {
+        self.record(Step::Closed, 0, 0);
+        if !self.conn.has_ended() {
+            let reason = match self.conn.state.is_tentative() {
+                true if self.conn.is_receiver() => Close::UNACCEPTED,
+                true => Close::ABORTED,
+                false if in_abort => Close::FINISHED_IN_ABORT,
+                false => Close::FINISHED,
+            };
+            self.owe_close(Close::new(reason, role.receives_done()));
+        }
+        self.discard(role);
+        (self.conn.state, self.conn.has_pending) = (State::Closed, true);
+    }
+
+    fn owe_close(&mut self, close: Close) {
+        // A receiver that has yet to accept is sent a `Close` when its `Routing` comes.
+        let is_heard = self.conn.remote_id.is_some() && !self.conn.is_remote_closed();
+        (self.conn.pending_close, self.conn.has_pending) = (is_heard.then_some(close), true);
+    }
+
+    fn discard(&mut self, role: &mut dyn Role<P, S>) {
+        self.conn
+            .flushes
+            .iter_mut()
+            .for_each(|flushes| flushes.discard());
+        role.discard(self);
+    }
+
+    /// Takes in the peer's `Close`.
+    pub(crate) fn on_close(
+        &mut self,
+        role: &mut dyn Role<P, S>,
+        close: Close,
+        filled: &[Filled],
+    ) -> Result {
+        let conn = &mut *self.conn;
+        match close.reason {
+            _ if conn.has_ended() => conn.pending_close = None,
+            // This may have overtaken the last of the data, so what was sent still completes.
+            _ if close.is_orderly() => {
+                let (receives, in_abort) = (
+                    close.receives.get(),
+                    close.reason == Close::FINISHED_IN_ABORT,
+                );
+                (conn.remote, conn.has_pending) =
+                    (RemoteState::Closed { receives, in_abort }, true);
+                // Only a connection that was taken can finish, and this may overtake its `Ready`.
+                conn.on_ready();
+                role.on_remote_closed(self, filled)?;
+            }
+            // The connect was dropped. Waiting for its data would hold up the listener.
+            Close::UNKNOWN if conn.state.is_tentative() => {
+                self.fail_quietly(role, Error::PeerClosed)
+            }
+            // The sender's own `Close` may be just behind this one, and says how far it got.
+            Close::UNKNOWN if conn.is_receiver() => {
+                if !conn.is_remote_closed() {
+                    conn.remote = RemoteState::Vanished;
+                }
+                conn.mark_pending();
+            }
+            // This answers a repeat of the `Connect` that was accepted.
+            Close::REFUSED if conn.remote_id.is_some() => {}
+            Close::REFUSED | Close::UNACCEPTED => self.fail_quietly(role, Error::Refused),
+            // The peer's fence may have failed our writes, which is then no fault of the rail's.
+            Close::ABORTED => self.fail_quietly(role, Error::PeerAborted),
+            _ => {
+                let error = role.write_error().unwrap_or(Error::PeerAborted);
+                self.fail_quietly(role, error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the connection has work on the registration `mr`.
+    pub(crate) fn uses(&mut self, role: &dyn Role<P, S>, mr: &MrState<P>) -> bool {
+        let is_flushing = self.conn.flushes.as_mut().is_some_and(|it| it.uses(mr));
+        // Looking has taken any queued flushes from their owner, who would have started them.
+        self.conn.has_pending |= self.conn.has_unposted_flush();
+        is_flushing || role.uses(mr)
+    }
+}

@@ -1,0 +1,248 @@
+//! What the connections of every protocol share: identity, state, request status and flushes.
+//!
+//! A [`Conn`] is one end of a connection. What that end does with data is its [`role`].
+
+mod flush;
+mod handshake;
+mod lifecycle;
+pub(crate) mod role;
+mod sends;
+mod slot;
+mod stall;
+mod state;
+mod status;
+
+use core::mem;
+
+use self::flush::Flushes;
+pub(crate) use self::flush::{FlushQueue, flush_status_index};
+pub(crate) use self::sends::SendNumbers;
+pub(crate) use self::slot::ConnectionSlot;
+use self::state::{Deadline, RemoteState, StallTimer, State};
+#[cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
+pub use self::status::RequestStatus;
+use crate::base::timeouts::{PROBE_AFTER_WAITING, TICKS_OVERDUE};
+use crate::base::{ConnectionId, Error, Result, heap};
+use crate::path::{ProbeReason, SharedRoute};
+use crate::platform::Platform;
+use crate::rail::RailError;
+use crate::sync::FallibleArc;
+use crate::time::Instant;
+use crate::wire::Close;
+
+pub(crate) struct Conn<P: Platform> {
+    id: ConnectionId,
+    /// What the other end is called. A sender learns that when it is accepted.
+    remote_id: Option<ConnectionId>,
+    route: SharedRoute<P>,
+    status: FallibleArc<RequestStatus>,
+    state: State,
+    remote: RemoteState,
+    /// Whether it may have something to post or to time, which the data path leaves for later.
+    has_pending: bool,
+    /// How many ticks have found it with something pending, since the rails last took all of that.
+    ticks_pending: u8,
+    /// Whether anything is known to have got through, one way or the other.
+    was_reached: bool,
+    /// Whether a send has been refused since that was last asked.
+    has_refused_send: bool,
+    /// How many receives it had seen through when that last changed, and when that was.
+    last_progress: Option<(u64, Instant)>,
+    /// What it is waiting for with a timeout, and since when.
+    deadline: Option<(Deadline, Instant)>,
+    stall_timer: Option<StallTimer>,
+    /// The `Close` that the peer has yet to be sent.
+    pending_close: Option<Close>,
+    /// What each end's owner gave for the other's.
+    private_data: u32,
+    remote_private_data: u32,
+    /// Only a receiver has these.
+    flushes: Option<Flushes<P>>,
+    _slot: ConnectionSlot,
+}
+
+impl<P: Platform> Conn<P> {
+    fn new(
+        slot: ConnectionSlot,
+        route: SharedRoute<P>,
+        remote_id: Option<ConnectionId>,
+        state: State,
+    ) -> Result<Self> {
+        Ok(Self {
+            id: slot.id(),
+            remote_id,
+            route,
+            status: heap::share(RequestStatus::new())?,
+            state,
+            remote: RemoteState::Open,
+            has_pending: true,
+            ticks_pending: 0,
+            was_reached: remote_id.is_some(),
+            has_refused_send: false,
+            last_progress: None,
+            deadline: None,
+            stall_timer: None,
+            pending_close: None,
+            private_data: 0,
+            remote_private_data: 0,
+            flushes: None,
+            _slot: slot,
+        })
+    }
+
+    pub(crate) fn id(&self) -> ConnectionId {
+        self.id
+    }
+
+    pub(crate) fn remote_id(&self) -> Option<ConnectionId> {
+        self.remote_id
+    }
+
+    /// The other end's id, as it goes in a header. Only the handshake is sent before that is known.
+    pub(crate) fn to(&self) -> u64 {
+        self.remote_id.map_or(0, |id| id.0)
+    }
+
+    pub(crate) fn route(&self) -> &SharedRoute<P> {
+        &self.route
+    }
+
+    pub(crate) fn status(&self) -> &FallibleArc<RequestStatus> {
+        &self.status
+    }
+
+    fn is_receiver(&self) -> bool {
+        self.flushes.is_some()
+    }
+
+    /// Whether it has failed or been closed, and so takes no more traffic.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.state.has_ended()
+    }
+
+    /// Whether the two ends know each other, and this one has not ended.
+    pub(crate) fn is_live(&self) -> bool {
+        self.remote_id.is_some() && !self.has_ended()
+    }
+
+    /// Whether the handshake waits for the peer. An untaken connect waits for its listener to close.
+    pub(crate) fn is_connecting(&self) -> bool {
+        self.remote_id.is_none() || self.state.is_tentative()
+    }
+
+    /// Whether nothing more will come of it, so that it can be dropped.
+    pub(crate) fn is_finished(&self) -> bool {
+        matches!(self.state, State::Closed) && self.pending_close.is_none()
+    }
+
+    pub(crate) fn owes_close(&self) -> bool {
+        self.pending_close.is_some()
+    }
+
+    /// Whether it has failed, and its owner must not hear of that until its transmits have ended.
+    pub(crate) fn withholds_error(&self) -> bool {
+        matches!(
+            self.state,
+            State::Failed {
+                unreported: Some(_)
+            }
+        )
+    }
+
+    /// Whether the other end is gone, without having failed this one.
+    pub(crate) fn is_remote_closed(&self) -> bool {
+        !matches!(self.remote, RemoteState::Open)
+    }
+
+    /// How many receives the other end saw through, if it has closed and said so.
+    pub(crate) fn remote_receives(&self) -> Option<u64> {
+        match self.remote {
+            RemoteState::Closed { receives, .. } => Some(receives),
+            _ => None,
+        }
+    }
+
+    /// Whether the other end closed with receive `number` complete.
+    pub(crate) fn remote_completed(&self, number: u64) -> bool {
+        self.remote_receives()
+            .is_some_and(|receives| number < receives)
+    }
+
+    pub(crate) fn has_pending(&self) -> bool {
+        self.has_pending
+    }
+
+    /// Has the engine call [`post_pending`](role::Context::post_pending) soon.
+    pub(crate) fn mark_pending(&mut self) {
+        self.has_pending = true;
+    }
+
+    /// Undoes [`mark_pending`](Self::mark_pending), for a caller that will do it later.
+    pub(crate) fn postpone(&mut self) {
+        self.has_pending = false;
+    }
+
+    /// Counts a tick at which it has something pending, and returns whether that is overdue.
+    pub(crate) fn age_pending(&mut self) -> bool {
+        self.ticks_pending = self.ticks_pending.saturating_add(1);
+        self.ticks_pending >= TICKS_OVERDUE
+    }
+
+    pub(crate) fn was_reached(&self) -> bool {
+        self.was_reached
+    }
+
+    pub(crate) fn note_reached(&mut self) {
+        self.was_reached = true;
+    }
+
+    pub(crate) fn note_refused_send(&mut self) {
+        self.has_refused_send = true;
+    }
+
+    /// Why its peer may need probing. A connection that moves needs no probe to show that it is there.
+    pub(crate) fn probe_reason(
+        &mut self,
+        is_idle: bool,
+        receives_done: u64,
+        now: Instant,
+    ) -> Option<ProbeReason> {
+        let is_waiting = mem::take(&mut self.has_refused_send) || self.is_connecting() || !is_idle;
+        self.last_progress
+            .take_if(|(receives, _)| *receives != receives_done);
+        let (_, moved_at) = *self.last_progress.get_or_insert((receives_done, now));
+        let reason = match is_waiting && now.since(moved_at) >= PROBE_AFTER_WAITING {
+            true => ProbeReason::Awaited,
+            false => ProbeReason::Idle,
+        };
+        (!self.has_ended() && !self.is_remote_closed()).then_some(reason)
+    }
+
+    /// The error of a peer that no rail reaches.
+    pub(crate) fn peer_lost(&self, rail: Option<usize>, cause: Option<RailError>) -> Error {
+        let (host, rail) = (self.route.host(), rail.map(|rail| rail as u8));
+        match self.was_reached {
+            true => Error::Lost { host, rail, cause },
+            false => Error::Unreachable { host, rail, cause },
+        }
+    }
+
+    /// One read of `flush` has succeeded.
+    pub(crate) fn on_flush_read(&mut self, flush: u8) {
+        if let (false, Some(flushes)) = (self.has_ended(), &mut self.flushes) {
+            flushes.on_read(&self.status, flush);
+        }
+    }
+
+    /// One read of `flush` never will.
+    pub(crate) fn on_flush_read_lost(&mut self, flush: u8, now: Instant) {
+        if let (false, Some(flushes)) = (self.has_ended(), &mut self.flushes) {
+            flushes.skip_read(flush, now);
+            self.mark_pending();
+        }
+    }
+
+    pub(crate) fn has_unposted_flush(&self) -> bool {
+        self.flushes.as_ref().is_some_and(Flushes::has_unposted)
+    }
+}

@@ -1,0 +1,194 @@
+//! What a protocol must provide for each end of a connection, and what it is given to work with.
+
+use super::Conn;
+use crate::base::{BufferId, Error, Result, rarely};
+use crate::mr::MrState;
+use crate::path::SharedRoute;
+use crate::platform::Platform;
+use crate::rail::Post;
+use crate::stats::{Direction, Record, Started, Step, Wait};
+use crate::transport::{Op, OpKind, Transport};
+use crate::wire::{Body, Encoder, Filled, Routing};
+
+/// Whether a peer can still put bytes into a receiver's buffers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Exposure {
+    None,
+    /// By writes, which a fence stops. The peer was last told where to write after so many fences.
+    Writes {
+        routed_at: Option<u32>,
+    },
+    /// By tagged receives, which only closing the rail stops.
+    Receives,
+}
+
+/// A protocol's sender or receiver. `S` is what that protocol shares among an engine's connections.
+///
+/// Starting requests and taking in their completions are no part of this, since they differ by protocol.
+pub(crate) trait Role<P: Platform, S> {
+    /// Whether it has no request in flight.
+    fn is_idle(&self) -> bool;
+
+    /// How many receives this end has seen through.
+    fn receives_done(&self) -> u64;
+
+    fn uses(&self, mr: &MrState<P>) -> bool;
+
+    /// What its oldest request is waiting for.
+    fn oldest_wait(&self, cx: &Context<'_, P, S>) -> Option<Wait>;
+
+    /// Posts what it owes the peer, and returns whether nothing is left.
+    fn post_pending(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool>;
+
+    /// Drops its work, as the connection has ended. A receiver keeps the user's buffers until
+    /// [`release_buffers`](Self::release_buffers).
+    fn discard(&mut self, cx: &mut Context<'_, P, S>);
+
+    /// The peer has closed in good order. A sender's `Close` names the buffers that it `filled` last.
+    fn on_remote_closed(&mut self, _: &mut Context<'_, P, S>, _filled: &[Filled]) -> Result {
+        Ok(())
+    }
+
+    // Senders
+
+    /// The receiver has accepted the connection, or says anew where to write.
+    fn on_routing(&mut self, _: &mut Context<'_, P, S>, _: &Routing, _: SharedRoute<P>) -> Result {
+        Ok(())
+    }
+
+    /// Adds to an orderly `Close` what the receiver may still need to hear.
+    fn write_close_trailer(&self, _: &mut Encoder<'_>) {}
+
+    /// The error of a write that has failed and not been done again.
+    fn write_error(&self) -> Option<Error> {
+        None
+    }
+
+    // Receivers
+
+    /// An operation of ours on `buffer` has ended, having put `size` bytes there unless it failed.
+    /// This is called even once the connection has ended.
+    fn on_filled(&mut self, _: &mut Context<'_, P, S>, _: BufferId, _size: Option<u32>) -> Result {
+        Ok(())
+    }
+
+    fn exposure(&self, _: &Conn<P>) -> Exposure {
+        Exposure::None
+    }
+
+    /// Lets go of the user's buffers. They must have no [`Exposure`], or have been fenced.
+    fn release_buffers(&mut self, _: &mut Context<'_, P, S>) {}
+}
+
+/// A connection, the transport under it, and what its protocol shares with other connections.
+pub(crate) struct Context<'a, P: Platform, S> {
+    pub(crate) conn: &'a mut Conn<P>,
+    pub(crate) transport: &'a mut Transport<P>,
+    pub(crate) shared: &'a mut S,
+}
+
+impl<P: Platform, S> Context<'_, P, S> {
+    /// The same with only a `part` of what is shared.
+    #[inline(always)]
+    pub(crate) fn narrow<T>(&mut self, part: impl FnOnce(&mut S) -> &mut T) -> Context<'_, P, T> {
+        Context {
+            conn: self.conn,
+            transport: self.transport,
+            shared: part(self.shared),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn op(&self, kind: OpKind, len: u32) -> Op {
+        Op::new(kind, self.conn.id, len)
+    }
+
+    /// Sends `body`, and whatever `trailer` adds, to the other end. Returns whether the rail took it.
+    #[inline(always)]
+    pub(crate) fn send<B: Body>(
+        &mut self,
+        op: Op,
+        body: &B,
+        trailer: impl FnOnce(&mut Encoder<'_>),
+    ) -> Result<bool> {
+        self.send_to(self.conn.to(), op, body, trailer)
+    }
+
+    #[inline(always)]
+    pub(super) fn send_to<B: Body>(
+        &mut self,
+        to: u64,
+        op: Op,
+        body: &B,
+        trailer: impl FnOnce(&mut Encoder<'_>),
+    ) -> Result<bool> {
+        let mut packet = self.transport.encode(to, body, trailer);
+        let post = self.transport.send(&self.conn.route, op, &mut packet);
+        if let Some(unsent) = packet {
+            self.transport.recycle(rarely(unsent));
+        }
+        Ok(post? == Post::Accepted)
+    }
+
+    /// Sends a message that no request waits for, and returns whether the rail took it.
+    pub(crate) fn notify<B: Body>(&mut self, body: &B) -> Result<bool> {
+        self.send(self.op(OpKind::Control, 0), body, |_| {})
+    }
+
+    /// Counts and records the start of a request.
+    #[inline(always)]
+    pub(crate) fn start_request(
+        &mut self,
+        direction: Direction,
+        number: u64,
+        bytes: u32,
+    ) -> Started {
+        let started = self.transport.stats().start(direction, number);
+        let step = match direction {
+            Direction::Send => Step::SendStarted,
+            Direction::Receive => Step::ReceiveStarted,
+        };
+        self.record(step, number, bytes);
+        started
+    }
+
+    /// Counts and records the end of a request.
+    #[inline(always)]
+    pub(crate) fn end_request(&mut self, direction: Direction, started: Started, bytes: u32) {
+        self.transport.stats().finish(direction, started);
+        let step = match direction {
+            Direction::Send => Step::SendDone,
+            Direction::Receive => Step::ReceiveDone,
+        };
+        self.record(step, started.number, bytes);
+    }
+
+    /// Records a step that only a tracer has a use for.
+    #[inline(always)]
+    pub(crate) fn trace(&mut self, step: Step, number: u64) {
+        if self.transport.stats().is_tracing() {
+            rarely(self).record(step, number, 0);
+        }
+    }
+
+    /// Adds a step to the engine's journal.
+    #[inline(always)]
+    pub(crate) fn record(&mut self, step: Step, number: u64, bytes: u32) {
+        self.record_stripe(step, number, bytes, 0, 0);
+    }
+
+    #[inline(always)]
+    pub(crate) fn record_stripe(
+        &mut self,
+        step: Step,
+        number: u64,
+        bytes: u32,
+        stripe: u8,
+        rail: usize,
+    ) {
+        let record = Record::new(step, self.conn.id, number, bytes).of_stripe(stripe, rail);
+        self.transport
+            .stats()
+            .record(record, || self.conn.route.host());
+    }
+}

@@ -1,0 +1,118 @@
+//! The stages of a connection's life.
+
+use core::time::Duration;
+
+use crate::base::{Error, ProtocolId, timeouts};
+use crate::stats::Work;
+use crate::time::Instant;
+
+/// ```text
+/// sender:    Connecting ─┬───────────────────────────┬─> Open
+///                        └─> Untaken ─> Confirming ──┘
+/// receiver:  Accepting ──┬───────────────────────────┬─> Open
+///                        └─> AwaitingReady ──────────┘
+/// either:    any state ─> Failed ─> Closed, or straight to Closed
+/// ```
+///
+/// The lower paths are those of a tentative connect, which opens only once the sender's owner has taken it.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(super) enum State {
+    /// A sender waits for the `Routing` of the listener that has `token`.
+    Connecting {
+        token: u64,
+        home: u8,
+        is_tentative: bool,
+        is_posted: bool,
+    },
+    /// A sender only tells that listener that it speaks another protocol. It always fails with `error`.
+    Rejecting {
+        token: u64,
+        ours: ProtocolId,
+        error: Error,
+        is_posted: bool,
+    },
+    /// A tentative connect has been accepted, and its owner may never take it.
+    Untaken,
+    /// The owner has taken it, and the `Ready` has yet to be posted.
+    Confirming,
+    /// A receiver has yet to post its first `Routing`.
+    Accepting {
+        is_tentative: bool,
+    },
+    /// It has, and waits for the sender's `Ready`.
+    AwaitingReady,
+    Open,
+    /// It takes no more traffic. The error is kept here until its owner may see it.
+    Failed {
+        unreported: Option<Error>,
+    },
+    /// Its owner has let go of it.
+    Closed,
+}
+
+impl State {
+    #[inline(always)]
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self, Self::Failed { .. } | Self::Closed)
+    }
+
+    /// Whether it comes of a tentative connect that the sender's owner has not taken.
+    pub(super) fn is_tentative(&self) -> bool {
+        match *self {
+            Self::Connecting { is_tentative, .. } | Self::Accepting { is_tentative } => {
+                is_tentative
+            }
+            Self::Untaken | Self::AwaitingReady => true,
+            _ => false,
+        }
+    }
+
+    pub(super) fn is_accepting(&self) -> bool {
+        matches!(self, Self::Accepting { .. } | Self::AwaitingReady)
+    }
+}
+
+/// What is known of the other end. If it fails or aborts, this end fails instead.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum RemoteState {
+    Open,
+    /// It closed with nothing in flight, having seen so many receives through. Its owner may have
+    /// been aborting other connections.
+    Closed {
+        receives: u64,
+        in_abort: bool,
+    },
+    /// It no longer exists, and has not said how far it got.
+    Vanished,
+}
+
+/// What a connection waits for with a timeout. Waiting for a peer that is there has none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Deadline {
+    /// For the listener to have our `Reject`.
+    Reject,
+    /// For the last of what the peer sent before it closed.
+    Drain,
+    /// For the rail to take our `Close`.
+    Close,
+}
+
+impl Deadline {
+    pub(super) fn timeout(self) -> Duration {
+        match self {
+            Self::Reject => timeouts::REJECT,
+            Self::Drain => timeouts::DRAIN,
+            Self::Close => timeouts::CLOSE,
+        }
+    }
+}
+
+/// Since when a connection's oldest wait has been the same one.
+#[derive(Clone, Copy)]
+pub(super) struct StallTimer {
+    /// The kind and the number of what is waiting.
+    pub(super) awaited: (Work, u64),
+    pub(super) since: Instant,
+    pub(super) has_expired: bool,
+}

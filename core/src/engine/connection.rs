@@ -1,0 +1,70 @@
+//! One end of a connection, with the role that its protocol gives it.
+
+use crate::base::heap::{self, Box};
+use crate::base::{Protocol, Result};
+use crate::conn::Conn;
+use crate::conn::role::{Context, Role};
+use crate::platform::Platform;
+use crate::protocol::{sendrecv, write};
+use crate::transport::EffectiveLimits;
+
+/// Only RDMA shares anything among connections.
+pub(super) type Cx<'a, P> = Context<'a, P, write::Shared<P>>;
+pub(super) type DynRole<P> = dyn Role<P, write::Shared<P>>;
+
+pub(crate) enum AnyRole<P: Platform> {
+    WriteSender(Box<write::Sender<P>>),
+    WriteReceiver(Box<write::Receiver<P>>),
+    TaggedSender(Box<sendrecv::Sender<P>>),
+    TaggedReceiver(Box<sendrecv::Receiver<P>>),
+}
+
+impl<P: Platform> AnyRole<P> {
+    pub(crate) fn sender(protocol: Protocol) -> Result<Self> {
+        Ok(match protocol {
+            Protocol::Rdma => Self::WriteSender(heap::boxed(write::Sender::new()?)?),
+            Protocol::SendRecv => Self::TaggedSender(heap::boxed(sendrecv::Sender::new())?),
+        })
+    }
+
+    /// `secret` signs the buffers that it exports.
+    pub(crate) fn receiver(
+        protocol: Protocol,
+        limits: &EffectiveLimits,
+        secret: u64,
+    ) -> Result<Self> {
+        Ok(match protocol {
+            Protocol::Rdma => Self::WriteReceiver(heap::boxed(write::Receiver::new(secret)?)?),
+            Protocol::SendRecv => {
+                Self::TaggedReceiver(heap::boxed(sendrecv::Receiver::new(limits))?)
+            }
+        })
+    }
+
+    #[inline]
+    pub(super) fn as_dyn(&mut self) -> &mut DynRole<P> {
+        match self {
+            Self::WriteSender(role) => &mut **role,
+            Self::WriteReceiver(role) => &mut **role,
+            Self::TaggedSender(role) => &mut **role,
+            Self::TaggedReceiver(role) => &mut **role,
+        }
+    }
+}
+
+pub(crate) struct Connection<P: Platform> {
+    pub(super) conn: Conn<P>,
+    pub(super) role: AnyRole<P>,
+    /// Whether it is in the queue of connections with something pending.
+    pub(super) is_queued: bool,
+}
+
+impl<P: Platform> Connection<P> {
+    pub(crate) fn new(conn: Conn<P>, role: AnyRole<P>) -> Result<Box<Self>> {
+        heap::boxed(Self {
+            conn,
+            role,
+            is_queued: false,
+        })
+    }
+}

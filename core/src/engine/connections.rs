@@ -1,0 +1,260 @@
+//! An engine's connections, over the transport that they share.
+//!
+//! A connection is reached only through a closure. Afterwards an error fails it, and whatever it has
+//! left pending puts it in a queue, so no caller can forget either.
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+use core::mem;
+
+use super::connection::{AnyRole, Connection, Cx, DynRole};
+use super::mailbox::{Job, Mailbox};
+use crate::base::heap::Box;
+use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, Result, rarely};
+use crate::conn::Conn;
+use crate::platform::Platform;
+use crate::protocol::{sendrecv, write};
+use crate::stats::{ConnectionCounts, ConnectionName};
+use crate::sync::Arc;
+use crate::transport::Transport;
+
+/// A pass over the queue stops once this many connections have stayed pending, as all those to a
+/// silent peer do.
+const STILL_PENDING_MAX: usize = 64;
+
+pub(super) struct Connections<P: Platform> {
+    pub(super) transport: Transport<P>,
+    pub(super) write: write::Shared<P>,
+    pub(super) mailbox: Arc<Mailbox<P>>,
+    /// By index, with capacity for all from the start.
+    table: Vec<Option<Box<Connection<P>>>>,
+    /// The indices of those with something to post or a deadline. Each keeps its own posts, so one
+    /// peer that takes nothing holds up no other.
+    pending: VecDeque<u16>,
+}
+
+/// Defines a method that acts on a connection in one role, unless it has ended or has another.
+macro_rules! with_role {
+    ($($name:ident: $variant:ident($role:ty),)*) => {$(
+        #[inline(always)]
+        pub(super) fn $name<T>(
+            &mut self,
+            id: ConnectionId,
+            action: impl FnOnce(&mut $role, &mut Cx<'_, P>) -> Result<T>,
+        ) -> Option<T> {
+            self.with(
+                id,
+                #[inline(always)]
+                |role, cx| match role {
+                    AnyRole::$variant(role) if !cx.conn.has_ended() => action(role, cx).map(Some),
+                    _ => rarely(Ok(None)),
+                },
+            )?
+        }
+    )*};
+}
+
+impl<P: Platform> Connections<P> {
+    pub(super) fn new(
+        transport: Transport<P>,
+        write: write::Shared<P>,
+        mailbox: Arc<Mailbox<P>>,
+    ) -> Self {
+        Self {
+            transport,
+            write,
+            mailbox,
+            table: Vec::with_capacity(MAX_CONNECTIONS as usize),
+            pending: VecDeque::with_capacity(MAX_CONNECTIONS as usize),
+        }
+    }
+
+    pub(super) fn install(&mut self, connection: Box<Connection<P>>) {
+        let index = connection.conn.id().index();
+        if self.table.len() <= index.into() {
+            self.table.resize_with(usize::from(index) + 1, || None);
+        }
+        debug_assert!(
+            self.table[usize::from(index)].is_none(),
+            "an index has one owner"
+        );
+        self.table[usize::from(index)] = Some(connection);
+        self.at(index, |_, _| ());
+    }
+
+    /// How many indices have been in use.
+    pub(super) fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    pub(super) fn indices(&self) -> impl Iterator<Item = u16> + use<P> {
+        (0..self.len()).map(|index| index as u16)
+    }
+
+    /// Connection `id`, unless it is gone.
+    pub(super) fn get(&self, id: ConnectionId) -> Option<&Conn<P>> {
+        conn_at(&self.table, id.index()).filter(|conn| conn.id() == id)
+    }
+
+    /// Acts on the connection at `index`, if there is one.
+    #[inline(always)]
+    pub(super) fn at<T>(
+        &mut self,
+        index: u16,
+        action: impl FnOnce(&mut AnyRole<P>, &mut Cx<'_, P>) -> T,
+    ) -> Option<T> {
+        let Some(Some(connection)) = self.table.get_mut(usize::from(index)) else {
+            return rarely(None);
+        };
+        let Connection { conn, role, .. } = &mut **connection;
+        let (transport, shared) = (&mut self.transport, &mut self.write);
+        let result = action(
+            role,
+            &mut Cx {
+                conn,
+                transport,
+                shared,
+            },
+        );
+        if connection.conn.has_pending() {
+            enqueue(&mut self.pending, connection);
+        }
+        Some(result)
+    }
+
+    /// Acts on every connection.
+    pub(super) fn for_each(&mut self, mut action: impl FnMut(&mut AnyRole<P>, &mut Cx<'_, P>)) {
+        for index in self.indices() {
+            self.at(index, &mut action);
+        }
+    }
+
+    /// Acts on connection `id`, unless it is gone. An error fails the connection.
+    #[inline(always)]
+    pub(super) fn with<T>(
+        &mut self,
+        id: ConnectionId,
+        action: impl FnOnce(&mut AnyRole<P>, &mut Cx<'_, P>) -> Result<T>,
+    ) -> Option<T> {
+        self.at(
+            id.index(),
+            #[inline(always)]
+            |role, cx| match cx.conn.id() == id {
+                true => action(role, cx)
+                    .map_err(|error| cx.fail(role.as_dyn(), error))
+                    .ok(),
+                false => rarely(None),
+            },
+        )?
+    }
+
+    /// As [`with`](Self::with), for an action that cannot fail and needs no particular role.
+    pub(super) fn with_any<T>(
+        &mut self,
+        id: ConnectionId,
+        action: impl FnOnce(&mut DynRole<P>, &mut Cx<'_, P>) -> T,
+    ) -> Option<T> {
+        self.with(id, |role, cx| Ok(action(role.as_dyn(), cx)))
+    }
+
+    with_role! {
+        with_write_sender: WriteSender(write::Sender<P>),
+        with_write_receiver: WriteReceiver(write::Receiver<P>),
+        with_tagged_sender: TaggedSender(sendrecv::Sender<P>),
+        with_tagged_receiver: TaggedReceiver(sendrecv::Receiver<P>),
+    }
+
+    pub(super) fn fail(&mut self, id: ConnectionId, error: impl FnOnce(&Conn<P>) -> Error) {
+        self.with_any(id, |role, cx| cx.fail(role, error(cx.conn)));
+    }
+
+    pub(super) fn pending_count(&self) -> usize {
+        self.pending.len()
+    }
+
+    /// The index of the connection at `position` in the queue.
+    pub(super) fn pending_at(&self, position: usize) -> u16 {
+        self.pending[position]
+    }
+
+    /// Whether a queued connection has yet to post its `Close`.
+    pub(super) fn owes_close(&self) -> bool {
+        let mut queued = self
+            .pending
+            .iter()
+            .filter_map(|&index| conn_at(&self.table, index));
+        queued.any(Conn::owes_close)
+    }
+
+    /// Takes the connection at `index` out of the queue if it is the last there, and returns whether it was.
+    pub(super) fn postpone(&mut self, index: u16) -> bool {
+        let is_last = self.pending.pop_back_if(|last| *last == index).is_some();
+        if let (true, Some(connection)) = (is_last, &mut self.table[usize::from(index)]) {
+            connection.conn.postpone();
+            connection.is_queued = false;
+        }
+        is_last
+    }
+
+    /// Has up to `count_max` queued connections post what they owe, and hands finished ones to upkeep.
+    pub(super) fn post_pending(&mut self, count_max: usize) {
+        let mut still_pending = 0;
+        for _ in 0..count_max.min(self.pending.len()) {
+            let Some(index) = self.pending.pop_front() else {
+                break;
+            };
+            let entry = &mut self.table[usize::from(index)];
+            let Some(connection) = entry else { continue };
+            let Connection {
+                conn,
+                role,
+                is_queued,
+            } = &mut **connection;
+            let (transport, shared) = (&mut self.transport, &mut self.write);
+            Cx {
+                conn,
+                transport,
+                shared,
+            }
+            .post_pending(role.as_dyn());
+            *is_queued = conn.has_pending() || conn.is_finished();
+            if let Some(finished) = entry.take_if(|it| it.conn.is_finished())
+                && let Err(Job::Drop(finished)) = self.mailbox.jobs.push(Job::Drop(finished))
+            {
+                *entry = Some(finished);
+            }
+            if entry.as_ref().is_some_and(|it| it.is_queued) {
+                self.pending.push_back(index);
+                still_pending += 1;
+            }
+            if still_pending == STILL_PENDING_MAX {
+                break;
+            }
+        }
+    }
+
+    /// Copies the engine's figures to where other threads read them. Returns false while one is reading.
+    pub(super) fn publish_snapshot(&mut self, counts: ConnectionCounts) -> bool {
+        let Some(mut snapshot) = self.mailbox.snapshot.try_lock() else {
+            return false;
+        };
+        (snapshot.connections, snapshot.without_rma_target) =
+            (counts, self.transport.without_rma_target());
+        self.transport.stats().copy_to(&mut snapshot, |name| {
+            let conn = conn_at(&self.table, name.index())?;
+            (ConnectionName::of(conn.id()) == name).then(|| conn.route().host())
+        });
+        true
+    }
+}
+
+fn conn_at<P: Platform>(table: &[Option<Box<Connection<P>>>], index: u16) -> Option<&Conn<P>> {
+    Some(&table.get(usize::from(index))?.as_ref()?.conn)
+}
+
+#[cold]
+fn enqueue<P: Platform>(pending: &mut VecDeque<u16>, connection: &mut Connection<P>) {
+    if !mem::replace(&mut connection.is_queued, true) {
+        pending.push_back(connection.conn.id().index());
+    }
+}

@@ -1,0 +1,198 @@
+//! Closing and aborting: how work in flight is made to let go of the user's memory.
+//!
+//! The steps are here, and `rdma/abort.rs` has their order. Where one of them fails, only closing the
+//! rails can stop that work.
+
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::Driver;
+use crate::base::{ConnectionId, Error, Result};
+use crate::conn::role::Exposure;
+use crate::engine::mailbox::Job;
+use crate::mr::MrState;
+use crate::platform::Platform;
+use crate::transport::AbortScope;
+
+impl<P: Platform> Driver<P> {
+    /// Closes a connection that has nothing in flight.
+    pub(super) fn close(&mut self, id: ConnectionId, in_abort: bool) {
+        // A closing engine would wait for the advertisements, though the peer's communicator fails anyway.
+        self.failover
+            .forget_adverts(&self.conns, in_abort.then_some(id));
+        if in_abort {
+            self.conns.transport.forget_adverts(id);
+        }
+        self.conns.with_any(id, |role, cx| cx.close(role, in_abort));
+    }
+
+    /// Closes a connection, aborting whatever turns out to be still in flight on it. Returns
+    /// whether its `Close` is held back.
+    pub(crate) fn abort_and_close(&mut self, id: ConnectionId, in_abort: bool) -> Result<bool> {
+        self.catch_up();
+        let index = self.conns.with_any(id, |role, cx| {
+            if !role.is_idle() {
+                cx.fail(role, Error::Aborted);
+            }
+            id.index()
+        });
+        self.quiesce(index.as_slice())?;
+        self.close(id, in_abort);
+        let may_hold = in_abort && index.is_some() && self.closed_by.is_none();
+        let is_held = may_hold && self.aborts.hold_close(&mut self.conns, id.index());
+        if !is_held {
+            self.post_now(id);
+        }
+        Ok(is_held)
+    }
+
+    /// Fails each connection with work on `mr`, and returns their indices. Afterwards only
+    /// transmits that a rail has already taken can refer to it.
+    pub(crate) fn abort_users_of(&mut self, mr: &MrState<P>, likeliest: u16) -> Result<Vec<u16>> {
+        self.catch_up();
+        let mut aborted = self.abort_users_among([likeliest].into_iter(), mr)?;
+        if mr.refs()
+            > self
+                .conns
+                .transport
+                .users_of(&AbortScope::Registration(mr))
+                .count()
+        {
+            aborted.append(&mut self.abort_users_among(self.conns.indices(), mr)?);
+        }
+        Ok(aborted)
+    }
+
+    fn abort_users_among(
+        &mut self,
+        indices: impl Iterator<Item = u16>,
+        mr: &MrState<P>,
+    ) -> Result<Vec<u16>> {
+        let abort = |&index: &u16| {
+            let aborted = self.conns.at(index, |role, cx| {
+                cx.uses(role.as_dyn(), mr)
+                    .then(|| cx.fail(role.as_dyn(), Error::Aborted))
+            });
+            aborted.flatten().is_some()
+        };
+        let aborted: Vec<u16> = indices.filter(abort).collect();
+        self.quiesce(&aborted).map(|()| aborted)
+    }
+
+    /// Makes sure that nothing more lands for the connections at `indices`, and frees their buffers.
+    fn quiesce(&mut self, indices: &[u16]) -> Result {
+        let (mut is_exposed, mut needs_fence) = (false, false);
+        for &index in indices {
+            match self
+                .conns
+                .at(index, |role, cx| role.as_dyn().exposure(cx.conn))
+            {
+                None | Some(Exposure::None) => {}
+                Some(Exposure::Writes { routed_at }) if !self.fence_failed => {
+                    is_exposed = true;
+                    needs_fence |= self.aborts.needs_fence_for(routed_at);
+                }
+                Some(_) => return Err(Error::Unsupported("stopping a receive without a fence")),
+            }
+        }
+        if needs_fence {
+            self.fence(self.conns.transport.rails())?;
+            self.aborts
+                .note_fence(self.conns.transport.fences(), self.conns.transport.now());
+        }
+        if is_exposed {
+            self.aborts.note_aborted_receive(self.conns.transport.now());
+        }
+        for &index in indices {
+            self.conns
+                .at(index, |role, cx| role.as_dyn().release_buffers(cx));
+        }
+        Ok(())
+    }
+
+    /// How long to wait for the transmits in `scope` before [stopping](Self::stop_transmits) them, if
+    /// any is worth waiting for.
+    pub(crate) fn grace_for(&self, scope: &AbortScope<'_, P>) -> Option<Duration> {
+        let transport = &self.conns.transport;
+        let is_awaited = transport
+            .users_of(scope)
+            .any(|it| !it.is_abandoned() || !transport.limits().can_fence);
+        is_awaited.then(|| self.aborts.grace(transport.now()))
+    }
+
+    /// Cancels the transmits that refer to memory in `scope`.
+    pub(crate) fn stop_transmits(&mut self, scope: &AbortScope<'_, P>) -> Result {
+        self.conns
+            .transport
+            .rails_using(scope)
+            .iter()
+            .try_for_each(|rail| self.cancel_rma(rail))?;
+        match self.conns.transport.users_of(scope).next() {
+            Some(_) => Err(Error::Unsupported("cancelling a tagged send")),
+            None => Ok(()),
+        }
+    }
+
+    /// Shows the owners of the connections that an abort has failed their errors.
+    pub(crate) fn report_aborts(&mut self, aborted: &[u16]) {
+        for &index in aborted {
+            self.conns.at(index, |_, cx| cx.report_error());
+        }
+    }
+
+    /// Fails every connection, so that each tells its peer.
+    pub(crate) fn fail_all(&mut self, error: Error) {
+        self.run_commands();
+        self.aborts.release_closes(&mut self.conns);
+        self.conns
+            .for_each(|role, cx| cx.fail(role.as_dyn(), error));
+        self.failover.forget_adverts(&self.conns, None);
+    }
+
+    /// Whether a message is still on its way out. Closing the rails would lose it.
+    pub(crate) fn is_transmitting(&self) -> bool {
+        self.closed_by.is_none()
+            && (self.conns.transport.is_transmitting()
+                || self.failover.retransmit_count() > 0
+                || self.conns.owes_close())
+    }
+
+    /// Whether a peer's send may depend on a message that is still on its way out.
+    pub(crate) fn is_advertising(&self) -> bool {
+        self.conns.transport.is_advertising() || self.failover.is_advertising()
+    }
+
+    /// Moves the messages in flight to other rails, as there is no time to wait for probes.
+    pub(crate) fn hurry_messages(&mut self) {
+        self.failover.hurry_messages(&mut self.conns);
+    }
+
+    /// Closes the rails, which stops everything, and fails every connection with `error`.
+    #[cold]
+    pub(crate) fn close_rails(&mut self, error: Error) {
+        let error = *self.closed_by.get_or_insert(error);
+        self.conns.mailbox.set_closed();
+        self.conns.transport.close();
+        self.failover.on_rails_closed(&mut self.conns);
+        self.fail_all(error);
+        self.conns
+            .for_each(|role, cx| role.as_dyn().release_buffers(cx));
+        self.publish_snapshot();
+    }
+}
+
+impl<P: Platform> Drop for Driver<P> {
+    /// A freelist leaks its blocks rather than free them under an entry, so all are given back.
+    fn drop(&mut self) {
+        self.close_rails(Error::EngineClosed);
+        while let Some(job) = self
+            .overflow
+            .pop_front()
+            .or_else(|| self.conns.mailbox.jobs.pop())
+        {
+            if let Job::Resolve(packet) = job {
+                self.conns.transport.recycle(packet);
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The calls that a connection's owner makes, once it has the engine's lock.
+
+use core::iter;
+
+use super::Driver;
+use crate::base::{ConnectionId, Error, RequestId, Result, rarely};
+use crate::conn::role::Role;
+use crate::engine::connection::AnyRole;
+use crate::mr::Slice;
+use crate::platform::Platform;
+use crate::protocol::write::{NewSend, OneSided};
+use crate::transport::Transport;
+use crate::wire::{Location, RemoteBuffer};
+
+impl<P: Platform> Driver<P> {
+    /// Returns whether connection `id` has taken `send`.
+    #[inline(always)]
+    pub(crate) fn send(&mut self, id: ConnectionId, home: usize, send: &NewSend<'_, P>) -> bool {
+        if self.offer_send(id, send, false) {
+            return true;
+        }
+        // Poll before going eagerly or giving up, since the caller may do nothing but call this again.
+        self.progress(home);
+        self.offer_send(id, send, true)
+    }
+
+    #[inline(always)]
+    fn offer_send(&mut self, id: ConnectionId, send: &NewSend<'_, P>, has_polled: bool) -> bool {
+        let is_taken = self.conns.with(
+            id,
+            #[inline(always)]
+            |role, cx| {
+                let (is_taken, numbers) = match role {
+                    _ if cx.conn.has_ended() => return rarely(Ok(false)),
+                    AnyRole::WriteSender(it) => (it.send(cx, send, has_polled)?, it.numbers()),
+                    AnyRole::TaggedSender(it) => {
+                        (it.send(cx, send.request, &send.data)?, it.numbers())
+                    }
+                    _ => return rarely(Ok(false)),
+                };
+                if has_polled && !is_taken {
+                    numbers.refuse(send.data.len() as u32, send.tag, cx.transport.clock());
+                    cx.conn.note_refused_send();
+                }
+                Ok(is_taken)
+            },
+        );
+        is_taken == Some(true)
+    }
+
+    /// Returns whether connection `id` has taken the receive of `group` as `request`.
+    #[inline(always)]
+    pub(crate) fn receive(
+        &mut self,
+        id: ConnectionId,
+        request: RequestId,
+        group: &[(Slice<'_, P>, i32)],
+        is_one_of_many: bool,
+    ) -> bool {
+        let is_taken = self.conns.with(
+            id,
+            #[inline(always)]
+            |role, cx| match role {
+                _ if cx.conn.has_ended() => rarely(Ok(false)),
+                AnyRole::WriteReceiver(it) => it.receive(cx, request, group, is_one_of_many),
+                AnyRole::TaggedReceiver(it) => it.receive(cx, request, &group[0].0),
+                _ => rarely(Ok(false)),
+            },
+        );
+        is_taken == Some(true)
+    }
+
+    /// Checks that the receiver of connection `id` exported `remote`.
+    pub(crate) fn admit(&mut self, id: ConnectionId, remote: &RemoteBuffer) -> Result {
+        match self
+            .conns
+            .with_write_sender(id, |sender, _| Ok(sender.admit(remote)))
+        {
+            Some(false) => Err(Error::ForeignRemoteBuffer),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns whether connection `id` has taken what `operation` makes as `request`. With no `far`
+    /// end, which is a location and whether it is in host memory, there are no bytes to move.
+    pub(crate) fn start_one_sided(
+        &mut self,
+        id: ConnectionId,
+        request: RequestId,
+        far: Option<(Location, bool)>,
+        operation: impl FnOnce(&mut Transport<P>) -> Option<OneSided<P>>,
+    ) -> bool {
+        let is_taken = self.conns.with_write_sender(id, |sender, cx| {
+            let Some((location, is_host)) = far else {
+                cx.conn.status().finish(request.index(), 0, iter::empty());
+                return Ok(true);
+            };
+            sender.start_one_sided(cx, request, location, is_host, operation)
+        });
+        is_taken == Some(true)
+    }
+
+    pub(crate) fn recall(&mut self, id: ConnectionId) {
+        self.conns.with_write_receiver(id, |receiver, cx| {
+            receiver.recall(cx);
+            receiver.post_pending(cx)
+        });
+    }
+
+    pub(crate) fn export(
+        &mut self,
+        id: ConnectionId,
+        buffer: Slice<'_, P>,
+    ) -> Option<RemoteBuffer> {
+        self.conns
+            .with_write_receiver(id, |receiver, cx| Ok(receiver.export(cx, buffer)))
+    }
+
+    /// Posts what connection `id` owes, such as the flushes that its owner has queued.
+    pub(crate) fn post_now(&mut self, id: ConnectionId) {
+        self.conns.with_any(id, |role, cx| cx.post_pending(role));
+    }
+}

@@ -1,0 +1,308 @@
+//! The loop that moves an engine on: commands, pending posts, polls and ticks.
+
+mod abort;
+mod calls;
+mod dispatch;
+mod fence;
+
+use alloc::collections::VecDeque;
+
+use super::abort_run::AbortRun;
+use super::connections::Connections;
+use super::failover::Failover;
+use super::idle::IdleTicks;
+use super::mailbox::{Command, Job, Mailbox};
+use super::stall_scan::StallScan;
+use crate::base::timeouts::{TICK, TICK_MAX};
+use crate::base::{ConnectionId, Error, RailSet, Result};
+use crate::mr::decode;
+use crate::options::Options;
+use crate::path::SharedRoute;
+use crate::platform::Platform;
+use crate::protocol::write;
+use crate::rail::MAX_RAILS;
+use crate::stats::Event;
+use crate::sync::{Arc, Ordering};
+use crate::time::Instant;
+use crate::transport::Transport;
+use crate::wire::{Message, Routing};
+
+/// One data call's poll in this many also reads a rail on which nothing is expected.
+const POLLS_PER_QUIET_RAIL: usize = 8;
+
+/// While data calls come at a high rate, only one poll in this many runs commands. So a thread that
+/// connects without pause gets little of their time.
+const BUSY_POLLS_PER_COMMANDS: usize = 64;
+
+/// The most pending connections that one data call serves.
+const PENDING_PER_POLL: usize = 4;
+
+pub(crate) struct Driver<P: Platform> {
+    conns: Connections<P>,
+    failover: Failover<P>,
+    /// Jobs that the mailbox had no room for. No receive is reposted meanwhile, which bounds them.
+    overflow: VecDeque<Job<P>>,
+    aborts: AbortRun,
+    stalls: StallScan,
+    idle: IdleTicks,
+    /// How many times data calls have polled.
+    polls: usize,
+    ticked_at: Instant,
+    /// Whether a fence has failed halfway, so that some of the old RMA targets are still open.
+    fence_failed: bool,
+    /// Why the rails were closed, once they are.
+    closed_by: Option<Error>,
+}
+
+impl<P: Platform> Driver<P> {
+    pub(crate) fn new(
+        transport: Transport<P>,
+        pools: &write::Pools<P>,
+        mailbox: Arc<Mailbox<P>>,
+        options: &Options,
+    ) -> Result<Self> {
+        let receives: usize = transport
+            .queues()
+            .iter()
+            .map(|it| it.limits().receives)
+            .sum();
+        let write = write::Shared::new(pools, transport.limits(), options.stripe_bytes_min);
+        let mut driver = Self {
+            ticked_at: transport.now(),
+            failover: Failover::new(&transport),
+            conns: Connections::new(transport, write, mailbox),
+            overflow: VecDeque::with_capacity(receives + 1),
+            aborts: AbortRun::new(options.closes_together),
+            stalls: StallScan::new(options.stall_after),
+            idle: IdleTicks::default(),
+            polls: 0,
+            fence_failed: false,
+            closed_by: None,
+        };
+        let transport = &mut driver.conns.transport;
+        transport
+            .rails()
+            .iter()
+            .try_for_each(|rail| transport.post_receives(rail))?;
+        Ok(driver)
+    }
+
+    /// Makes progress for a caller who waits on a connection with this home rail. The cost does not
+    /// grow with the number of connections.
+    #[inline(always)]
+    pub(crate) fn progress(&mut self, home: usize) {
+        // First, so that what was held back to be batched does not also wait for a poll.
+        if self.conns.mailbox.commands.is_ready() || self.has_pending() {
+            self.slow_path();
+        }
+        self.polls = self.polls.wrapping_add(1);
+        let mut others = self.conns.transport.transmitting();
+        if self.conns.write.expects_writes_on_all_rails() {
+            others = RailSet::first(MAX_RAILS);
+        } else if self.polls.is_multiple_of(POLLS_PER_QUIET_RAIL) {
+            others.insert(self.polls / POLLS_PER_QUIET_RAIL % MAX_RAILS);
+        }
+        others.remove(home);
+        self.conns.transport.stats().begin_poll();
+        self.poll(home);
+        if !others.is_empty() {
+            self.poll_each(others);
+        }
+    }
+
+    /// As [`progress`](Self::progress), for a call that is about to say "not yet" anyway.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn progress_meanwhile(&mut self, home: usize) {
+        self.progress(home);
+    }
+
+    #[cold]
+    fn slow_path(&mut self) {
+        if self.polls.is_multiple_of(BUSY_POLLS_PER_COMMANDS)
+            || !self.conns.mailbox.is_busy.load(Ordering::Relaxed)
+        {
+            self.run_commands();
+        }
+        if self.has_pending() {
+            self.post_pending(PENDING_PER_POLL);
+        }
+    }
+
+    /// Polls those of `rails` that exist.
+    #[inline(never)]
+    fn poll_each(&mut self, rails: RailSet) {
+        for rail in (rails & self.conns.transport.rails()).iter() {
+            self.poll(rail);
+        }
+    }
+
+    /// Makes progress and leaves nothing out. Returns whether anything happened or is still owed.
+    pub(crate) fn progress_fully(&mut self) -> bool {
+        let was_active = self.catch_up();
+        let now = self.conns.transport.stats().read_clock();
+        self.reroute_senders_if_due(now);
+        if now.since(self.ticked_at) >= TICK {
+            self.tick();
+        }
+        self.post_pending(usize::MAX);
+        // Where the CPU does the NIC's work, a peer's one-sided operations need polls that show nothing.
+        was_active
+            || self.conns.write.has_exports()
+            || self.conns.pending_count() + self.failover.retransmit_count() > 0
+            || self.conns.transport.is_transmitting()
+    }
+
+    /// Takes in all commands and completions, and returns whether there were any.
+    fn catch_up(&mut self) -> bool {
+        let mut was_active = self.run_commands();
+        for rail in self.conns.transport.rails().iter() {
+            was_active |= self.drain(rail) > 0;
+            self.conns.transport.queue(rail).release_routes();
+        }
+        was_active
+    }
+
+    /// Polls `rail` until it has nothing, or as often as its queue is deep. Returns how many polls
+    /// found something.
+    fn drain(&mut self, rail: usize) -> usize {
+        let depth = self.conns.transport.queue(rail).depth();
+        let found_any = |_: &usize| {
+            self.conns.transport.stats().begin_poll();
+            self.poll(rail)
+        };
+        (0..depth).take_while(found_any).count()
+    }
+
+    #[inline(always)]
+    fn has_pending(&self) -> bool {
+        self.overflow.len() | self.conns.pending_count() | self.failover.retransmit_count() != 0
+    }
+
+    fn post_pending(&mut self, count_max: usize) {
+        while let Some(job) = self.overflow.pop_front() {
+            if let Err(job) = self.conns.mailbox.jobs.push(job) {
+                self.overflow.push_front(job);
+                break;
+            }
+        }
+        self.failover.post_retransmits(&mut self.conns, count_max);
+        self.conns.post_pending(count_max);
+    }
+
+    /// Runs the commands that have come, and returns whether there were any.
+    fn run_commands(&mut self) -> bool {
+        let any = self.conns.mailbox.commands.is_ready();
+        while any && let Some(command) = self.conns.mailbox.commands.pop() {
+            self.run(command);
+        }
+        any
+    }
+
+    fn run(&mut self, command: Command<P>) {
+        match command {
+            Command::Tick => return self.tick(),
+            Command::Install(connection, peers) => {
+                let id = connection.conn.id();
+                self.conns.transport.expect_peers(peers);
+                self.conns.install(connection);
+                if let Some(error) = self.closed_by {
+                    self.conns.fail(id, |_| error);
+                }
+            }
+            Command::Routing(packet, route) => {
+                if let Some((to, Message::Routing(routing))) = decode::<P>(&packet) {
+                    self.on_routing(ConnectionId(to), routing, route);
+                }
+                self.conns.transport.recycle(packet);
+            }
+            Command::Confirm(id) => _ = self.conns.with_any(id, |_, cx| cx.conn.confirm()),
+            Command::Close { id, in_abort } => self.close(id, in_abort),
+        }
+        self.idle.reset();
+    }
+
+    fn on_routing(&mut self, id: ConnectionId, routing: &Routing, route: Result<SharedRoute<P>>) {
+        self.conns.with(id, |role, cx| match route.clone() {
+            _ if !cx.conn.takes_routing() => Ok(()),
+            Ok(route) => role.as_dyn().on_routing(cx, routing, route),
+            // The listener's address still serves to tell the receiver that we have failed.
+            Err(error) => {
+                cx.conn.note_receiver(routing);
+                Err(error)
+            }
+        });
+        Failover::abandon_fenced_writes(&mut self.conns, id);
+        if let (Ok(route), None) = (route, self.conns.get(id).and_then(|it| it.remote_id())) {
+            // The receiver would wait for ever. With no room for the job, it is left to.
+            let receiver = ConnectionId(routing.from.get());
+            drop(self.conns.mailbox.jobs.push(Job::Refuse(receiver, route)));
+        }
+    }
+
+    /// Moves the transport's clock on, and does all that is timed by it.
+    #[cold]
+    fn tick(&mut self) {
+        let now = self.conns.transport.stats().read_clock();
+        let elapsed = now.since(self.ticked_at);
+        // Ticks that waited in the mailbox count as one.
+        if elapsed < TICK / 2 {
+            return;
+        }
+        if self.closed_by.is_none() {
+            self.ticked_at = now;
+            self.conns.transport.advance_clock(elapsed.min(TICK_MAX));
+            // An answer that nobody has read is not silence.
+            self.conns
+                .transport
+                .rails()
+                .iter()
+                .for_each(|rail| _ = self.drain(rail));
+            self.reroute_senders_if_due(now);
+            self.aborts.release_closes_if_due(&mut self.conns, now);
+            for rail in self.conns.write.take_slow_rails().iter() {
+                self.conns.mailbox.report(Event::RailSlow { rail });
+            }
+            self.look_for_trouble();
+            self.conns.transport.stats().time_next_requests();
+        }
+        self.publish_snapshot();
+    }
+
+    fn look_for_trouble(&mut self) {
+        if self.failover.tick(&mut self.conns) {
+            self.idle.reset();
+        }
+        let is_idle = self
+            .idle
+            .tick(self.polls, self.conns.transport.stats().records());
+        let mut is_any_waiting = !is_idle && self.failover.scan_connections(&mut self.conns);
+        self.unless_closed(|failover, conns| failover.review_rounds(conns, false));
+        is_any_waiting |= !is_idle && self.stalls.tick(&mut self.conns);
+        if is_any_waiting {
+            self.idle.reset();
+        }
+    }
+
+    /// Moves on the rounds of probes that a tick had to leave, which may block.
+    pub(crate) fn review_probes(&mut self) {
+        self.unless_closed(Failover::review_if_due);
+    }
+
+    /// Runs `action` if the rails are open, and closes them if it fails.
+    fn unless_closed(
+        &mut self,
+        action: impl FnOnce(&mut Failover<P>, &mut Connections<P>) -> Result,
+    ) {
+        if self.closed_by.is_none()
+            && let Err(error) = action(&mut self.failover, &mut self.conns)
+        {
+            self.close_rails(error);
+        }
+    }
+
+    /// Copies the engine's figures to where other threads read them. Returns false while one is reading.
+    pub(crate) fn publish_snapshot(&mut self) -> bool {
+        self.stalls.publish(&mut self.conns)
+    }
+}

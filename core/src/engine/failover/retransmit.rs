@@ -1,0 +1,172 @@
+//! Messages and eager copies whose posting has failed, and which are posted again or fail soon.
+
+use alloc::collections::VecDeque;
+use core::mem;
+
+use crate::base::timeouts::CLOSE_AFTER_ERROR;
+use crate::base::{ConnectionId, Error};
+use crate::conn::Conn;
+use crate::engine::connections::Connections;
+use crate::mr::Packet;
+use crate::path::{Route, SharedRoute};
+use crate::platform::Platform;
+use crate::rail::{Post, RailError};
+use crate::time::Instant;
+use crate::transport::{Op, OpKind};
+
+struct Retransmit<P: Platform> {
+    route: SharedRoute<P>,
+    op: Op,
+    packet: Option<Packet<P>>,
+    /// Set if it is not to be posted again: when it fails its connection, and with what.
+    fail_at: Option<(Instant, RailError)>,
+    /// Whether a tick has found it here before.
+    has_waited: bool,
+}
+
+/// It never grows, since the data path adds to it.
+pub(super) struct RetransmitQueue<P: Platform>(VecDeque<Retransmit<P>>);
+
+impl<P: Platform> RetransmitQueue<P> {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self(VecDeque::with_capacity(capacity))
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.0.len() < self.0.capacity()
+    }
+
+    fn push(
+        &mut self,
+        route: SharedRoute<P>,
+        op: Op,
+        packet: Option<Packet<P>>,
+        fail_at: Option<(Instant, RailError)>,
+    ) {
+        debug_assert!(self.has_room(), "the data path would allocate");
+        self.0.push_back(Retransmit {
+            route,
+            op,
+            packet,
+            fail_at,
+            has_waited: false,
+        });
+    }
+
+    /// Queues `packet`, which was given up on `rail`, for whichever rail works. There must be room.
+    pub(super) fn retry(
+        &mut self,
+        conns: &mut Connections<P>,
+        rail: usize,
+        route: SharedRoute<P>,
+        op: Op,
+        packet: Packet<P>,
+    ) {
+        conns.transport.stats().rail(rail).retries += 1;
+        self.push(route, op, Some(packet), None);
+    }
+
+    /// Gives up a lost message after a moment. A peer that closes and exits fails our messages, and
+    /// that error can overtake its `Close`.
+    pub(super) fn give_up_soon(
+        &mut self,
+        conns: &mut Connections<P>,
+        route: SharedRoute<P>,
+        op: Op,
+        cause: RailError,
+    ) {
+        if conns.get(op.connection).is_some_and(Conn::is_live) && self.has_room() {
+            let at = conns.transport.clock().plus(CLOSE_AFTER_ERROR);
+            self.push(route, op, None, Some((at, cause)));
+        } else {
+            conns.give_up(route.home(), op, Some(cause));
+        }
+    }
+
+    /// Looks at up to `count_max` entries, and posts those that a rail will take.
+    pub(super) fn post(&mut self, conns: &mut Connections<P>, count_max: usize) {
+        for _ in 0..count_max.min(self.len()) {
+            let Some(mut entry) = self.0.pop_front() else {
+                break;
+            };
+            match entry.post(conns) {
+                Ok(Post::Accepted) => {}
+                Ok(Post::Refused) => self.0.push_back(entry),
+                Err(cause) => entry.give_up(conns, cause),
+            }
+        }
+    }
+
+    /// Gives up all that is for the peer of `lost`.
+    pub(super) fn give_up_peer(
+        &mut self,
+        conns: &mut Connections<P>,
+        lost: &Route<P>,
+        cause: Option<RailError>,
+    ) {
+        for _ in 0..self.len() {
+            match self.0.pop_front() {
+                Some(entry) if entry.route.has_same_peer(lost) => entry.give_up(conns, cause),
+                entry => self.0.extend(entry),
+            }
+        }
+    }
+
+    /// Counts a tick, and returns the route and connection of each entry that has seen one before.
+    pub(super) fn overdue(&mut self) -> impl Iterator<Item = (&SharedRoute<P>, ConnectionId)> {
+        self.0.iter_mut().filter_map(|it| {
+            mem::replace(&mut it.has_waited, true).then_some((&it.route, it.op.connection))
+        })
+    }
+
+    pub(super) fn is_advertising(&self) -> bool {
+        self.0.iter().any(|entry| entry.op.kind == OpKind::Advert)
+    }
+
+    /// Notes that no sender needs the queued advertisements of the connections that pass `test`.
+    pub(super) fn forget_adverts(&mut self, test: impl Fn(ConnectionId) -> bool) {
+        let ops = self.0.iter_mut().map(|entry| &mut entry.op);
+        ops.filter(|op| test(op.connection))
+            .for_each(Op::forget_advert);
+    }
+
+    pub(super) fn clear(&mut self, conns: &mut Connections<P>) {
+        self.0
+            .drain(..)
+            .for_each(|entry| conns.transport.recycle(entry.packet));
+    }
+}
+
+impl<P: Platform> Retransmit<P> {
+    /// Fails, with the cause if there is one, if it is to be given up.
+    fn post(&mut self, conns: &mut Connections<P>) -> Result<Post, Option<RailError>> {
+        let op = self.op.next_try();
+        match (self.fail_at, op.kind) {
+            _ if conns.is_needless(op) => Err(None),
+            (Some((at, cause)), _) if conns.transport.clock() >= at => Err(Some(cause)),
+            (Some(_), _) => Ok(Post::Refused),
+            _ if !self.route.has_enabled_rail() => Ok(Post::Refused),
+            (_, OpKind::EagerCopy(buffer)) => conns
+                .with_write_receiver(op.connection, |it, cx| {
+                    it.post_copy(cx, op, buffer, &mut self.packet)
+                })
+                .ok_or(None),
+            _ => conns
+                .transport
+                .send(&self.route, op, &mut self.packet)
+                .map_err(|error| match error {
+                    Error::Rail { cause, .. } => Some(cause),
+                    _ => None,
+                }),
+        }
+    }
+
+    fn give_up(self, conns: &mut Connections<P>, cause: Option<RailError>) {
+        conns.transport.recycle(self.packet);
+        conns.give_up(self.route.home(), self.op, cause);
+    }
+}

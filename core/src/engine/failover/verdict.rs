@@ -1,0 +1,123 @@
+//! Acts on the verdict of a round of probes: some rails are dead, or the peer is lost.
+
+use core::mem;
+
+use super::give_up::rail_error;
+use super::{Failover, count_failure};
+use crate::base::{ConnectionId, RailSet, Result};
+use crate::conn::Conn;
+use crate::engine::connection::AnyRole;
+use crate::engine::connections::Connections;
+use crate::path::{Health, RailChange, Route, Verdict};
+use crate::platform::Platform;
+use crate::rail::RailError;
+use crate::stats::Event;
+use crate::transport::OpKind;
+
+impl<P: Platform> Failover<P> {
+    /// Moves every round on. After an error the rails must be closed.
+    ///
+    /// A long round may probe a host or abort a path, which can make system calls. Unless this call
+    /// `may_block`, such a round is left to [`review_if_due`](Self::review_if_due).
+    pub(in crate::engine) fn review_rounds(
+        &mut self,
+        conns: &mut Connections<P>,
+        may_block: bool,
+    ) -> Result {
+        let mut position = 0;
+        while let Some((route, id)) = self.prober.round(position) {
+            if !may_block
+                && route
+                    .peer()
+                    .health(|it| it.has_long_round(conns.transport.clock()))
+            {
+                self.request(conns).review = true;
+                position += 1;
+                continue;
+            }
+            let was_reached = conns.get(id).is_some_and(Conn::was_reached);
+            match self
+                .prober
+                .review(&mut conns.transport, position, was_reached)
+            {
+                Verdict::Pending => position += 1,
+                Verdict::Reachable { dead } => self.on_rails_dead(conns, &route, id, dead),
+                Verdict::Lost { rail, cause } => self.on_peer_lost(conns, &route, rail, cause)?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(in crate::engine) fn review_if_due(&mut self, conns: &mut Connections<P>) -> Result {
+        match mem::take(&mut self.repairs.review) {
+            true => self.review_rounds(conns, true),
+            false => Ok(()),
+        }
+    }
+
+    fn on_rails_dead(
+        &mut self,
+        conns: &mut Connections<P>,
+        route: &Route<P>,
+        id: ConnectionId,
+        dead: RailSet,
+    ) {
+        for rail in dead.iter() {
+            count_failure(conns, route, id, rail, true);
+            self.evacuate(conns, rail);
+        }
+        // A peer that is closing loses its rails one by one, which is no news to an operator.
+        if conns.get(id).is_none_or(Conn::has_ended) || conns.transport.is_loopback(route) {
+            return;
+        }
+        let host = route.host();
+        while let Some((rail, change)) = route.peer().health(Health::next_change) {
+            conns.mailbox.report(match change {
+                RailChange::Down(cause) => Event::RailDown { rail, host, cause },
+                RailChange::Up => Event::RailUp { rail, host },
+            });
+        }
+    }
+
+    /// Fails all that depends on the peer of `lost`, which may be our own NICs.
+    fn on_peer_lost(
+        &mut self,
+        conns: &mut Connections<P>,
+        lost: &Route<P>,
+        rail: Option<usize>,
+        cause: Option<RailError>,
+    ) -> Result {
+        let is_loopback = conns.transport.is_loopback(lost);
+        conns.for_each(|role, cx| {
+            // What a peer sent before it closed is still good.
+            if cx.conn.route().has_same_peer(lost) && !cx.conn.is_remote_closed() {
+                cx.lose_peer(role.as_dyn(), rail, cause);
+            } else if let (true, AnyRole::WriteReceiver(receiver)) = (is_loopback, &*role)
+                && let Some(rail) = receiver.rail_of_refused_copy(cx)
+            {
+                cx.fail(role.as_dyn(), rail_error(rail, cause));
+            }
+        });
+        for rail in conns.transport.rails().iter() {
+            for token in conns.transport.queue(rail).transmit_tokens() {
+                let awaited = conns.transport.queue(rail).awaited(token);
+                match awaited
+                    .filter(|(_, route)| route.has_same_peer(lost))
+                    .map(|(op, _)| op.kind)
+                {
+                    // A copy lands in our own user's memory, so it must be stopped.
+                    Some(OpKind::EagerCopy(_)) if conns.transport.limits().can_fence => {
+                        self.request(conns).cancel.insert(rail);
+                        conns.transport.queue(rail).make_last_try(token);
+                    }
+                    Some(OpKind::EagerCopy(_)) => return Err(rail_error(rail, cause)),
+                    Some(_) => conns.abandon(rail, token, cause),
+                    None => {}
+                }
+            }
+            conns.transport.queue(rail).abort_paths_to(lost);
+        }
+        self.retransmits.give_up_peer(conns, lost, cause);
+        Ok(())
+    }
+}

@@ -1,0 +1,14 @@
+//! Registered memory: the user's, the references that work in flight has to it, and packet pools.
+
+mod domains;
+mod packet;
+mod pool;
+mod state;
+mod user;
+
+pub(crate) use self::domains::Domains;
+pub(crate) use self::packet::{Packet, PacketHooks, ProbeTarget, decode};
+pub(crate) use self::pool::{Plain, Pool, SharedPool};
+pub(crate) use self::state::{EngineLockToken, MrOwner, MrRef, MrState};
+pub use self::user::Slice;
+pub(crate) use self::user::{EngineId, QueuedSpan, Span, UserMemory};

@@ -1,0 +1,82 @@
+//! Registered buffers for the protocols' own messages.
+//!
+//! A block is registered on every rail or on none, and only for local access: see the test
+//! `opening_an_engine_undoes_itself_at_any_failure`.
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+
+use super::domains::{Domains, Regions};
+use super::pool;
+use crate::base::{Error, Result};
+use crate::freelist::{Config, Entry, FreeList, Hooks};
+use crate::memory::{Memory, MemoryKind};
+use crate::platform::Platform;
+use crate::rail::Access;
+use crate::sync::Arc;
+use crate::wire::{self, Location, Message};
+
+/// A buffer of [`wire::PACKET_BYTES`]. It derefs to the length of the message in it.
+pub(crate) type Packet<P> = Entry<usize, Regions<P>>;
+
+/// Returns whom the message in `packet` is for, and what it says.
+#[inline(always)]
+pub(crate) fn decode<P: Platform>(packet: &Packet<P>) -> Option<(u64, Message<'_>)> {
+    wire::decode(packet.bytes().get(..**packet)?)
+}
+
+/// Registers each block of a freelist on every rail.
+pub(crate) struct PacketHooks<P: Platform>(Arc<Domains<P>>, Access);
+
+impl<P: Platform> PacketHooks<P> {
+    pub(crate) fn new(domains: &Arc<Domains<P>>) -> Self {
+        Self(Arc::clone(domains), Access::Local)
+    }
+}
+
+impl<P: Platform> Hooks for PacketHooks<P> {
+    type Item = usize;
+    type Registration = Regions<P>;
+    type Error = Error;
+
+    fn register(&self, block: NonNull<[u8]>) -> Result<Regions<P>> {
+        let start = block.cast::<u8>().as_ptr().expose_provenance();
+        let memory = Memory::new(start, block.len(), MemoryKind::Host);
+        // SAFETY: the freelist keeps a block mapped for as long as its registration lives. Only a
+        // probe target's is open to peers, and nothing looks at its bytes.
+        unsafe { self.0.register(&memory, self.1) }
+    }
+
+    fn init(&self) -> Result<usize> {
+        Ok(0)
+    }
+}
+
+/// A page that peers' probes write no bytes to. Such a probe needs nothing of this process.
+pub(crate) struct ProbeTarget<P: Platform> {
+    _page: FreeList<PacketHooks<P>, P>,
+    location: Location,
+}
+
+impl<P: Platform> ProbeTarget<P> {
+    pub(crate) fn new(domains: &Arc<Domains<P>>, platform: &P) -> Result<Self> {
+        let hooks = PacketHooks(Arc::clone(domains), Access::Remote);
+        let page = pool::list(
+            Config::new(platform.page_size() / 2, 1),
+            hooks,
+            platform.clone(),
+        )?;
+        pool::grow(&page)?;
+        let entry = page.take().expect("it has just grown");
+        let location = Location::of(entry.registration(), entry.address());
+        page.put(entry);
+        Ok(Self {
+            _page: page,
+            location,
+        })
+    }
+
+    pub(crate) fn location(&self) -> Location {
+        self.location
+    }
+}

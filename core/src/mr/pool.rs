@@ -1,0 +1,154 @@
+//! An engine's freelists, from which the data path takes and which other threads grow.
+
+use core::marker::PhantomData;
+use core::ptr::NonNull;
+
+use arrayvec::ArrayVec;
+
+use crate::base::{Error, Result, rarely};
+use crate::freelist::{Config, Entry, FreeList, GrowError, Hooks};
+use crate::memory::Pages;
+use crate::sync::{Arc, AtomicBool, Ordering};
+
+/// How many entries a [`Pool`] holds back, to work on while its list is being grown.
+const RESERVE: usize = if cfg!(loom) { 1 } else { 32 };
+
+/// How many it caches in all. While it has more than the reserve, it needs no atomic operation.
+const CACHED_MAX: usize = 96;
+
+type EntryOf<H> = Entry<<H as Hooks>::Item, <H as Hooks>::Registration>;
+
+/// Hooks for entries that are plain values.
+pub(crate) struct Plain<T>(PhantomData<fn() -> T>);
+
+impl<T> Plain<T> {
+    pub(crate) const HOOKS: Self = Self(PhantomData);
+}
+
+impl<T: Default> Hooks for Plain<T> {
+    type Item = T;
+    type Registration = ();
+    type Error = Error;
+
+    fn register(&self, _: NonNull<[u8]>) -> Result {
+        Ok(())
+    }
+
+    fn init(&self) -> Result<T> {
+        Ok(T::default())
+    }
+}
+
+/// A freelist, and a way for the data path to ask that it be grown.
+pub(crate) struct SharedPool<H: Hooks, P: Pages> {
+    list: FreeList<H, P>,
+    /// Only a hint: if it is lost, the next failed take sets it again.
+    ran_out: AtomicBool,
+}
+
+impl<H: Hooks<Error = Error>, P: Pages> SharedPool<H, P> {
+    /// A pool of at least `entries`.
+    pub(crate) fn new(config: Config, entries: usize, hooks: H, pages: P) -> Result<Arc<Self>> {
+        let list = list(config, hooks, pages)?;
+        let shared = Self {
+            list,
+            ran_out: AtomicBool::new(false),
+        };
+        while shared.list.capacity() < entries + RESERVE {
+            grow(&shared.list)?;
+        }
+        Ok(Arc::new(shared))
+    }
+
+    /// Grows the list if the data path found it empty, and returns whether it did.
+    pub(crate) fn grow_if_empty(&self) -> Result<bool> {
+        let ran_out = self.ran_out.swap(false, Ordering::Relaxed);
+        if ran_out {
+            // After a failure, a take sets the flag again if the list is still empty.
+            grow(&self.list)
+                .inspect_err(|_| self.take().into_iter().for_each(|entry| self.put(entry)))?;
+        }
+        Ok(ran_out)
+    }
+
+    #[cold]
+    fn take(&self) -> Option<EntryOf<H>> {
+        let entry = self.list.take();
+        if entry.is_none() {
+            self.ran_out.store(true, Ordering::Relaxed);
+        }
+        entry
+    }
+
+    #[cold]
+    pub(crate) fn put(&self, entry: EntryOf<H>) {
+        self.list.put(entry);
+    }
+}
+
+pub(super) fn list<H: Hooks, P: Pages>(
+    config: Config,
+    hooks: H,
+    pages: P,
+) -> Result<FreeList<H, P>> {
+    FreeList::new(config, hooks, pages).map_err(|_| Error::Unsupported("the platform's page size"))
+}
+
+pub(super) fn grow<H: Hooks<Error = Error>, P: Pages>(list: &FreeList<H, P>) -> Result<usize> {
+    list.grow().map_err(|error| match error {
+        GrowError::Hook(error) => error,
+        _ => Error::OutOfMemory,
+    })
+}
+
+/// The data path's end of a [`SharedPool`].
+pub(crate) struct Pool<H: Hooks, P: Pages> {
+    shared: Arc<SharedPool<H, P>>,
+    cached: ArrayVec<EntryOf<H>, CACHED_MAX>,
+}
+
+impl<H: Hooks<Error = Error>, P: Pages> Pool<H, P> {
+    pub(crate) fn new(shared: &Arc<SharedPool<H, P>>) -> Self {
+        let cached = (0..RESERVE).map_while(|_| shared.list.take()).collect();
+        Self {
+            shared: Arc::clone(shared),
+            cached,
+        }
+    }
+
+    pub(crate) fn shared(&self) -> Arc<SharedPool<H, P>> {
+        Arc::clone(&self.shared)
+    }
+
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Option<EntryOf<H>> {
+        match self.take_spare() {
+            None => rarely(&mut self.cached).pop(),
+            spare => spare,
+        }
+    }
+
+    /// Takes an entry unless that would eat into the reserve.
+    #[inline(always)]
+    pub(crate) fn take_spare(&mut self) -> Option<EntryOf<H>> {
+        if self.cached.len() > RESERVE {
+            return self.cached.pop();
+        }
+        self.shared.take()
+    }
+
+    #[inline(always)]
+    pub(crate) fn put(&mut self, entry: EntryOf<H>) {
+        if let Err(full) = self.cached.try_push(entry) {
+            self.shared.put(full.element());
+        }
+    }
+}
+
+impl<H: Hooks, P: Pages> Drop for Pool<H, P> {
+    fn drop(&mut self) {
+        for entry in self.cached.drain(..) {
+            self.shared.list.put(entry);
+        }
+    }
+}

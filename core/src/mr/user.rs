@@ -1,0 +1,324 @@
+//! The user's registered memory, and the only code that touches it.
+//!
+//! # Access rules
+//!
+//! 1. A [`UserMemory`] gets memory only from [`UserMemory::cover`], whose caller keeps that mapped
+//!    until it is cleared, and leaves alone each range that is in flight.
+//! 2. [`UserMemory::clear`] returns only once no reference to its [`MrState`] remains.
+//! 3. A [`Span`] has such a reference, and lies within the registered range.
+//!
+//! So a `Span`'s bytes are mapped, and are the protocol's to use.
+//!
+//! # Evidence
+//!
+//! - Slices stay in their registration, and copies in their buffer: tests
+//!   `bad_calls_are_refused_and_leave_the_connection_working` and
+//!   `a_send_longer_than_its_receive_is_cut_and_both_sides_say_so`.
+//! - The CPU leaves device memory alone: tests `the_nic_copies_an_eager_message_in_and_only_then_is_it_received`
+//!   and `a_send_from_it_waits_for_its_advertisement`. In the plugin's tests it is not even mapped.
+//! - Rule 2: the models in `loom-tests/tests/registration.rs`, and tests
+//!   `nothing_lands_after_deregistering_or_closing_though_the_key_stays_valid`,
+//!   `aborts_touch_nothing_afterwards_and_cost_bystanders_nothing` and
+//!   `reusing_a_registration_with_work_in_flight_is_an_abort`.
+#![allow(unsafe_code)]
+
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
+use core::{fmt, ptr, slice};
+
+use super::domains::Domains;
+use super::state::{EngineLockToken, MrOwner, MrRef, MrState, QueuedMrRef};
+use crate::base::{ConnectionId, Error, rarely};
+use crate::memory::{Memory, MemoryKind};
+use crate::platform::{Platform, RegionOf};
+use crate::wire::Location;
+
+/// An engine's address, which is its alone for as long as it has a registration.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct EngineId(pub(crate) usize);
+
+/// A range of the user's memory, registered for one engine.
+pub(crate) struct UserMemory<P: Platform> {
+    owner: MrOwner<P>,
+    /// The index of the connection that was last offered it, so that an abort need not search.
+    last_user: AtomicU16,
+    memory: Memory,
+    engine: EngineId,
+}
+
+impl<P: Platform> UserMemory<P> {
+    /// One that covers no bytes yet.
+    pub(crate) fn new(engine: EngineId) -> Result<Self, Error> {
+        Ok(Self {
+            owner: MrOwner::new()?,
+            last_user: AtomicU16::new(0),
+            memory: Memory::new(0, 0, MemoryKind::Host),
+            engine,
+        })
+    }
+
+    /// Registers `memory`, and returns whether the cache had it. This must have been cleared.
+    ///
+    /// # Safety
+    ///
+    /// Rule 1, and `domains` are the engine's.
+    #[inline(always)]
+    pub(crate) unsafe fn cover(
+        &mut self,
+        domains: &Domains<P>,
+        memory: Memory,
+    ) -> Result<bool, Error> {
+        // SAFETY: the caller's contract.
+        let (regions, is_hit) = unsafe { domains.lease(&memory) }?;
+        let state = self.owner.get_mut().expect("it has been cleared");
+        self.memory = memory;
+        (state.regions, state.kind) = (Some(regions), memory.kind);
+        Ok(is_hit)
+    }
+
+    /// Lets go of the memory. If work is in flight on it, `abort` must end that. It is given the
+    /// index of the likeliest connection.
+    #[inline(always)]
+    pub(crate) fn clear(&mut self, abort: impl FnOnce(&mut MrOwner<P>, u16) -> &mut MrState<P>) {
+        self.memory.len = 0;
+        // Rule 2.
+        let state = match self.owner.get_mut() {
+            Some(state) => state,
+            None => abort(&mut self.owner, *self.last_user.get_mut()),
+        };
+        state.regions = None;
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub(crate) fn is_idle(&mut self) -> bool {
+        self.owner.is_idle()
+    }
+
+    #[inline(always)]
+    pub(crate) fn slice(&self, start: usize, len: usize) -> Result<Slice<'_, P>, Error> {
+        if len == 0 {
+            Ok(Slice::EMPTY)
+        } else if self.memory.contains(start, len) {
+            Ok(Slice {
+                registration: Some(self),
+                start,
+                len,
+            })
+        } else {
+            rarely(Err(Error::OutsideRegistration { start, len }))
+        }
+    }
+}
+
+/// Registered bytes to send, receive into or flush.
+pub struct Slice<'a, P: Platform> {
+    /// `None` exactly if `len` is 0.
+    registration: Option<&'a UserMemory<P>>,
+    start: usize,
+    len: usize,
+}
+
+impl<P: Platform> Slice<'_, P> {
+    /// No bytes, which need no registration.
+    pub const EMPTY: Self = Self {
+        registration: None,
+        start: 0,
+        len: 0,
+    };
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Checks that it may be used on connection `id` of `engine`.
+    #[inline(always)]
+    pub(crate) fn check_for(&self, engine: EngineId, id: ConnectionId) -> Result<(), Error> {
+        if let Some(registration) = self.registration {
+            if registration.engine != engine {
+                return rarely(Err(Error::ForeignRegistration));
+            }
+            (registration.last_user).store(id.index(), Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Puts the first `len_max` bytes in flight, if there are any.
+    #[inline(always)]
+    pub(crate) fn span(&self, len_max: u32, lock: &mut EngineLockToken) -> Option<Span<P>> {
+        let registration = self.registration.filter(|_| len_max > 0)?;
+        let len = self.len.min(len_max as usize) as u32;
+        Some(Span {
+            mr: lock.acquire(registration.owner.as_mr_ref()),
+            start: self.start,
+            len,
+        })
+    }
+
+    /// As [`span`](Self::span), without the engine's lock.
+    pub(crate) fn queued_span(&self, len_max: u32) -> Option<QueuedSpan<P>> {
+        let registration = self.registration.filter(|_| len_max > 0)?;
+        Some(QueuedSpan {
+            mr: registration.owner.queue(),
+            start: self.start,
+            len: self.len.min(len_max as usize) as u32,
+        })
+    }
+
+    /// The bytes, if the CPU may read them.
+    #[inline]
+    pub(crate) fn host_bytes(&self) -> Option<&[u8]> {
+        match self.registration {
+            None => Some(&[]),
+            Some(registration) if registration.memory.kind == MemoryKind::Host => {
+                let start = ptr::with_exposed_provenance(self.start);
+                // SAFETY: the slice borrows its registration and lies in it, so by rule 1 the
+                // bytes are mapped, and nothing writes them while they are being sent.
+                Some(unsafe { slice::from_raw_parts(start, self.len) })
+            }
+            Some(_) => None,
+        }
+    }
+}
+
+impl<P: Platform> Clone for Slice<'_, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P: Platform> Copy for Slice<'_, P> {}
+
+impl<P: Platform> fmt::Debug for Slice<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Slice({} bytes at {:#x})", self.len, self.start)
+    }
+}
+
+/// A [`Span`] that is waiting for the engine's lock. It lets go when it is dropped.
+pub(crate) struct QueuedSpan<P: Platform> {
+    mr: QueuedMrRef<P>,
+    start: usize,
+    len: u32,
+}
+
+impl<P: Platform> QueuedSpan<P> {
+    pub(crate) fn span(&self, lock: &mut EngineLockToken) -> Span<P> {
+        Span {
+            mr: lock.acquire(self.mr.as_mr_ref()),
+            start: self.start,
+            len: self.len,
+        }
+    }
+
+    pub(crate) fn is_in(&self, mr: &MrState<P>) -> bool {
+        self.mr.as_mr_ref().refers_to(mr)
+    }
+}
+
+/// Some of the user's bytes, at least one, that are in flight until it is [released](Self::release).
+#[must_use]
+pub(crate) struct Span<P: Platform> {
+    mr: MrRef<P>,
+    start: usize,
+    len: u32,
+}
+
+impl<P: Platform> Span<P> {
+    #[inline]
+    pub(crate) fn start(&self) -> usize {
+        self.start
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> u32 {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn regions(&self) -> &[RegionOf<P>] {
+        self.mr.regions.as_deref().map_or(&[], |regions| regions)
+    }
+
+    #[inline]
+    pub(crate) fn is_host(&self) -> bool {
+        self.mr.kind == MemoryKind::Host
+    }
+
+    /// How a peer names its first byte.
+    #[inline(always)]
+    pub(crate) fn location(&self) -> Location {
+        Location::of(self.regions(), self.start)
+    }
+
+    pub(crate) fn shares_registration(&self, other: &Self) -> bool {
+        self.is_in(&other.mr)
+    }
+
+    pub(crate) fn is_in(&self, mr: &MrState<P>) -> bool {
+        self.mr.refers_to(mr)
+    }
+
+    /// The address of the `len` bytes from `offset`, which must lie in this span.
+    #[inline(always)]
+    pub(crate) fn address_of(&self, offset: u32, len: u32) -> usize {
+        assert!(
+            len > 0 && u64::from(offset) + u64::from(len) <= self.len.into(),
+            "a part outside its span"
+        );
+        self.start + offset as usize
+    }
+
+    /// Keeps the memory registered, and so mapped, until the result is released too.
+    #[inline(always)]
+    pub(crate) fn mr_ref(&self, lock: &mut EngineLockToken) -> MrRef<P> {
+        lock.acquire(&self.mr)
+    }
+
+    pub(crate) fn into_mr_ref(self) -> MrRef<P> {
+        self.mr
+    }
+
+    #[inline(always)]
+    pub(crate) fn release(span: Option<Self>, lock: &mut EngineLockToken) {
+        lock.release(span.map(|span| span.mr));
+    }
+
+    /// Copies in as much of `payload` as fits and returns how much, or `None` for device memory.
+    ///
+    /// A GPU may be polling flags in these bytes, and trusts the data before each flag. So they
+    /// are stored in ascending order, and every aligned word at once.
+    pub(crate) fn fill(&self, payload: &[u8]) -> Option<u32> {
+        if !self.is_host() {
+            return None;
+        }
+        let payload = &payload[..payload.len().min(self.len as usize)];
+        let (head, rest) = payload.split_at(payload.len().min(self.start.wrapping_neg() % 8));
+        let (words, tail) = rest.as_chunks::<8>();
+        let store_bytes = |start: usize, bytes: &[u8]| {
+            for (address, &byte) in (start..).zip(bytes) {
+                // SAFETY: in this span, which rules 1 to 3 make mapped and ours to write.
+                unsafe { AtomicU8::from_ptr(ptr::with_exposed_provenance_mut(address)) }
+                    .store(byte, Ordering::Release);
+            }
+        };
+        store_bytes(self.start, head);
+        let aligned = self.start + head.len();
+        for (index, &word) in words.iter().enumerate() {
+            // SAFETY: as above, and `head` was cut so that the address is aligned.
+            unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(aligned + 8 * index)) }
+                .store(u64::from_ne_bytes(word), Ordering::Release);
+        }
+        store_bytes(aligned + 8 * words.len(), tail);
+        Some(payload.len() as u32)
+    }
+}

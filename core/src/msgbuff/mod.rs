@@ -1,0 +1,320 @@
+//! A lock-free window of sequence numbers, in which each message meets its request.
+//!
+//! Each number is widened to a *position* that never wraps. A slot serves one position at a time,
+//! and completing it turns the slot over to the position one window later. The slots are thus the
+//! whole truth: the tail is the first position whose slot has not been turned over, and finding it
+//! is left to whoever asks, which keeps it off the per-message path.
+//!
+//! A [`MsgBuff`] can be shared between threads. An owner who does not share it, such as a connection
+//! under its engine's lock, uses its [`Exclusive`] form, which runs the same state machine with plain
+//! loads and stores.
+//!
+//! # Evidence
+//!
+//! The models are in `loom-tests/tests/msgbuff.rs`.
+//!
+//! - Exactly one caller gets each message, whole: models `publish_races_claim`,
+//!   `publish_races_wait_and_exactly_one_gets_the_pair` and `a_claim_and_a_request_do_not_both_get_the_message`.
+//! - A repeat is given back, and disturbs nothing: models `one_of_two_publishers_is_a_repeat`,
+//!   `a_late_repeat_never_lands_on_the_next_lap` and `one_of_two_completions_is_refused`.
+//! - A slot is emptied before its next use: model `a_slot_is_reused_across_the_wrap_by_three_threads`.
+//! - The tail passes only completed numbers, and shows their work: models
+//!   `the_tail_passes_only_finished_work` and `a_tail_that_another_thread_found_is_as_good`.
+//! - Both forms give the sequential answers, in any mix: test `agrees_with_a_queue_of_stages`.
+//! - Each parked value is drained or dropped once: test `drops_each_value_once`.
+//!
+//! A repeat that is a whole wrap late (65,536 numbers) looks new, so the caller must bound how late
+//! one can be. Memory safety does not depend on that, since slots count positions in 59 bits.
+
+use alloc::vec::Vec;
+use core::fmt;
+
+use self::slot::Slot;
+pub use self::types::{Parked, Reason, Refused, Seq, Status};
+use crate::sync::{AtomicU64, Ordering};
+
+mod slot;
+#[cfg(test)]
+mod tests;
+mod types;
+mod word;
+
+/// The widest window. The numbers in it, those just behind it and the rest must stay distinct.
+pub const WINDOW_MAX: usize = 1 << 14;
+
+/// Why a [`MsgBuff`] could not be made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NewError {
+    /// The window is not a power of two up to [`WINDOW_MAX`].
+    #[error("the window is not a power of two up to {WINDOW_MAX}")]
+    BadWindow,
+    /// The heap is exhausted.
+    #[error("out of memory")]
+    OutOfMemory,
+}
+
+/// Pairs messages `M` with requests `R` by sequence number, whichever comes first.
+///
+/// Any thread may do anything. Exactly one caller gets each pair, and then completes its number.
+///
+/// ```
+/// use multirail_core::msgbuff::{MsgBuff, Seq, Status};
+///
+/// let window = MsgBuff::new(4, Seq(0));
+/// assert_eq!(window.publish(Seq(1), "early"), Ok(None));
+/// assert_eq!(window.wait(Seq(0), 'a'), Ok(None));
+/// assert_eq!(window.wait(Seq(1), 'b'), Ok(Some(("early", 'b'))));
+/// assert_eq!(window.publish(Seq(0), "late"), Ok(Some(("late", 'a'))));
+///
+/// window.complete(Seq(1))?;
+/// assert_eq!((window.tail(), window.status(Seq(4))), (Seq(0), Status::OutOfWindow));
+/// window.complete(Seq(0))?;
+/// assert_eq!((window.tail(), window.status(Seq(4))), (Seq(2), Status::NotStarted));
+/// # Ok::<(), multirail_core::msgbuff::Reason>(())
+/// ```
+pub struct MsgBuff<M, R> {
+    slots: Vec<Slot<M, R>>,
+    /// A position that the tail has reached. Racing stores may move it back, which only makes the
+    /// next search for the tail longer.
+    tail_reached: AtomicU64,
+}
+
+impl<M, R> MsgBuff<M, R> {
+    /// An empty window of `window` numbers from `first` on.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_new`](Self::try_new) would fail.
+    pub fn new(window: usize, first: Seq) -> Self {
+        Self::try_new(window, first).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// An empty window of `window` numbers from `first` on.
+    ///
+    /// # Errors
+    ///
+    /// See [`NewError`].
+    pub fn try_new(window: usize, first: Seq) -> Result<Self, NewError> {
+        if !window.is_power_of_two() || window > WINDOW_MAX {
+            return Err(NewError::BadWindow);
+        }
+        let first = u64::from(first.0);
+        let mut slots = Vec::new();
+        slots
+            .try_reserve_exact(window)
+            .map_err(|_| NewError::OutOfMemory)?;
+        slots.extend((first..).take(window).map(Slot::new));
+        slots.rotate_right(first as usize % window);
+        Ok(Self {
+            slots,
+            tail_reached: AtomicU64::new(first),
+        })
+    }
+
+    /// Brings the message for `seq`. Returns the pair if its request was waiting, and otherwise
+    /// parks the message. Lock-free.
+    ///
+    /// # Errors
+    ///
+    /// Gives the message back if `seq` is a repeat, completed or out of the window.
+    #[inline]
+    pub fn publish(&self, seq: Seq, message: M) -> Result<Option<(M, R)>, Refused<M>> {
+        self.slot(seq).shared().publish(self.locate(seq), message)
+    }
+
+    /// Brings the request for `seq`. Returns the pair if its message was waiting, and otherwise
+    /// parks the request. Lock-free.
+    ///
+    /// # Errors
+    ///
+    /// Gives the request back if `seq` is a repeat, completed or out of the window.
+    #[inline]
+    pub fn wait(&self, seq: Seq, request: R) -> Result<Option<(M, R)>, Refused<R>> {
+        self.slot(seq).shared().wait(self.locate(seq), request)
+    }
+
+    /// Takes the message for `seq` if it is parked, and otherwise costs one load. Wait-free.
+    #[inline]
+    pub fn claim(&self, seq: Seq) -> Option<M> {
+        self.slot(seq).shared().claim(seq)
+    }
+
+    /// Finishes `seq`, in any order, after its message was met or claimed. Wait-free if it succeeds.
+    ///
+    /// # Errors
+    ///
+    /// If `seq` is not met, already completed or out of the window.
+    #[inline]
+    pub fn complete(&self, seq: Seq) -> Result<(), Reason> {
+        match self.slot(seq).shared().turn_over(seq, self.window() as u64) {
+            true => Ok(()),
+            false => Err(self.why_incomplete(seq)),
+        }
+    }
+
+    /// The same operations without atomic read-modify-writes, for an owner who does not share it.
+    #[inline]
+    pub fn exclusive(&mut self) -> Exclusive<'_, M, R> {
+        Exclusive(self)
+    }
+
+    /// The oldest number that is not completed. Lock-free.
+    ///
+    /// Whatever was done before completing the numbers behind it happens before this returns.
+    #[inline]
+    pub fn tail(&self) -> Seq {
+        Seq::at(self.find_tail())
+    }
+
+    /// How far `seq` has got. Lock-free.
+    #[inline]
+    pub fn status(&self, seq: Seq) -> Status {
+        match self.locate_from_tail(seq) {
+            Ok(position) => self.slot(seq).status(position),
+            Err(Reason::Completed) => Status::Completed,
+            Err(_) => Status::OutOfWindow,
+        }
+    }
+
+    /// How many numbers, from the tail on, can be in use at once.
+    #[inline]
+    pub fn window(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Takes back what is parked, oldest first. Each number it yields is not started again.
+    pub fn drain(&mut self) -> impl Iterator<Item = (Seq, Parked<M, R>)> {
+        let tail = self.tail();
+        (0..self.window() as u16).filter_map(move |offset| {
+            let seq = tail.plus(offset);
+            let index = self.index(seq);
+            Some((seq, self.slots[index].unpark()?))
+        })
+    }
+
+    #[cold]
+    fn why_incomplete(&self, seq: Seq) -> Reason {
+        match self.status(seq) {
+            Status::NotStarted | Status::InProgress => Reason::NotMet,
+            Status::Completed => Reason::Completed,
+            Status::OutOfWindow => Reason::OutOfWindow,
+        }
+    }
+
+    #[inline]
+    fn index(&self, seq: Seq) -> usize {
+        usize::from(seq.0) & (self.window() - 1)
+    }
+
+    #[inline]
+    fn slot(&self, seq: Seq) -> &Slot<M, R> {
+        &self.slots[self.index(seq)]
+    }
+
+    /// The position of `seq`, if it is in the window. Looks for the tail about once a window.
+    #[inline]
+    fn locate(&self, seq: Seq) -> Result<u64, Reason> {
+        let position = self.slot(seq).position();
+        let window_end = self.tail_reached.load(Ordering::Relaxed) + self.window() as u64;
+        if Seq::at(position) == seq && position < window_end {
+            return Ok(position);
+        }
+        self.locate_from_tail(seq)
+    }
+
+    #[cold]
+    fn locate_from_tail(&self, seq: Seq) -> Result<u64, Reason> {
+        let tail = self.find_tail();
+        let ahead = seq.since(Seq::at(tail));
+        if usize::from(ahead) < self.window() {
+            Ok(tail + u64::from(ahead))
+        } else if usize::from(ahead.wrapping_neg()) <= self.window() {
+            Err(Reason::Completed)
+        } else {
+            Err(Reason::OutOfWindow)
+        }
+    }
+
+    #[inline]
+    fn find_tail(&self) -> u64 {
+        // Acquire, from the Release below: we inherit what that search saw of the slots we skip.
+        let reached = self.tail_reached.load(Ordering::Acquire);
+        let mut tail = reached;
+        while self.slot(Seq::at(tail)).position() > tail {
+            tail += 1;
+        }
+        if tail != reached {
+            self.tail_reached.store(tail, Ordering::Release);
+        }
+        tail
+    }
+}
+
+/// A [`MsgBuff`] that no other thread can reach.
+///
+/// ```
+/// use multirail_core::msgbuff::{MsgBuff, Seq};
+///
+/// let mut window = MsgBuff::<_, ()>::new(4, Seq(0));
+/// assert_eq!(window.exclusive().publish(Seq(0), "hello"), Ok(None));
+/// assert_eq!(window.exclusive().peek(Seq(0)), Some(&"hello"));
+/// assert_eq!(window.exclusive().claim(Seq(0)), Some("hello"));
+/// assert_eq!(window.exclusive().complete(Seq(0)), Ok(()));
+/// ```
+#[derive(Debug)]
+pub struct Exclusive<'a, M, R>(&'a mut MsgBuff<M, R>);
+
+impl<'a, M, R> Exclusive<'a, M, R> {
+    /// As [`MsgBuff::publish`].
+    #[inline(always)]
+    pub fn publish(self, seq: Seq, message: M) -> Result<Option<(M, R)>, Refused<M>> {
+        let position = self.0.locate(seq);
+        self.slot(seq).exclusive().publish(position, message)
+    }
+
+    /// As [`MsgBuff::wait`].
+    #[inline(always)]
+    pub fn wait(self, seq: Seq, request: R) -> Result<Option<(M, R)>, Refused<R>> {
+        let position = self.0.locate(seq);
+        self.slot(seq).exclusive().wait(position, request)
+    }
+
+    /// The message for `seq`, if it is parked. It stays there.
+    #[inline(always)]
+    pub fn peek(self, seq: Seq) -> Option<&'a M> {
+        self.slot(seq).peek(seq)
+    }
+
+    /// As [`MsgBuff::claim`].
+    #[inline(always)]
+    pub fn claim(self, seq: Seq) -> Option<M> {
+        self.slot(seq).exclusive().claim(seq)
+    }
+
+    /// As [`MsgBuff::complete`].
+    #[inline(always)]
+    pub fn complete(self, seq: Seq) -> Result<(), Reason> {
+        let (index, window) = (self.0.index(seq), self.0.window() as u64);
+        let is_completed = self.0.slots[index].exclusive().turn_over(seq, window);
+        match is_completed {
+            true => Ok(()),
+            false => Err(self.0.why_incomplete(seq)),
+        }
+    }
+
+    #[inline(always)]
+    fn slot(self, seq: Seq) -> &'a mut Slot<M, R> {
+        let index = self.0.index(seq);
+        &mut self.0.slots[index]
+    }
+}
+
+impl<M, R> fmt::Debug for MsgBuff<M, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MsgBuff")
+            .field("window", &self.window())
+            .field("tail", &self.tail())
+            .finish_non_exhaustive()
+    }
+}

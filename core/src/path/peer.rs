@@ -1,0 +1,91 @@
+//! What all of an engine's connections with one peer share: the health of the rails between them,
+//! and what has been reported of it.
+
+use super::health::Health;
+use crate::base::{HostName, RailSet};
+use crate::sync::try_lock::TryLock;
+use crate::sync::{AtomicU32, AtomicU64, Ordering};
+use crate::time::Instant;
+
+/// Its atomics order nothing: they only choose rails, and which lines are logged.
+pub(crate) struct PeerState {
+    /// Only the holder of the engine's lock takes this, so it is always free.
+    health: TryLock<Health>,
+    /// A copy of [`Health::disabled`], for the data path.
+    disabled: AtomicU32,
+    fails_over: bool,
+    host: HostName,
+    /// The tag of a recent receive from the peer. A negative one is no rank.
+    rank: AtomicU32,
+    failure_claims: AtomicU32,
+    /// By the transport's clock.
+    stall_reported_at: AtomicU64,
+}
+
+impl PeerState {
+    pub(super) fn new(host: HostName, rails: usize, may_fail_over: bool) -> Self {
+        let fails_over = may_fail_over && rails > 1;
+        Self {
+            health: TryLock::new(Health::new(RailSet::first(rails), fails_over)),
+            disabled: AtomicU32::new(0),
+            fails_over,
+            host,
+            rank: AtomicU32::new(u32::MAX),
+            failure_claims: AtomicU32::new(0),
+            stall_reported_at: AtomicU64::new(0),
+        }
+    }
+
+    pub(crate) fn host(&self) -> HostName {
+        self.host
+    }
+
+    /// Whether traffic moves off a rail that fails, rather than fail with it.
+    pub(crate) fn fails_over(&self) -> bool {
+        self.fails_over
+    }
+
+    /// The rails not to use.
+    #[inline]
+    pub(crate) fn disabled(&self) -> RailSet {
+        RailSet::from_bits(self.disabled.load(Ordering::Relaxed) as u8)
+    }
+
+    /// Runs `action` on the peer's health. The caller holds the engine's lock.
+    pub(crate) fn health<T>(&self, action: impl FnOnce(&mut Health) -> T) -> T {
+        let mut health = self.health.try_lock().expect("only the driver locks it");
+        let result = action(&mut health);
+        self.disabled
+            .store(health.disabled().to_bits().into(), Ordering::Relaxed);
+        result
+    }
+
+    pub(crate) fn note_rank(&self, tag: i32) {
+        self.rank.store(tag.cast_unsigned(), Ordering::Relaxed);
+    }
+
+    pub(crate) fn rank(&self) -> Option<u32> {
+        let tag = self.rank.load(Ordering::Relaxed).cast_signed();
+        tag.try_into().ok()
+    }
+
+    pub(crate) fn failure_claims(&self) -> u32 {
+        self.failure_claims.load(Ordering::Relaxed)
+    }
+
+    /// Claims the right to report a failure, unless someone has since the count was `before`.
+    pub(crate) fn claim_failure(&self, before: u32) -> bool {
+        self.failure_claims
+            .fetch_max(before.saturating_add(1), Ordering::Relaxed)
+            == before
+    }
+
+    /// Whether to report a stall that began at `since`: not if another was reported while it lasted.
+    pub(crate) fn claim_stall(&self, since: Instant, now: Instant) -> bool {
+        let is_first = self.stall_reported_at.load(Ordering::Relaxed) <= since.0;
+        if is_first {
+            self.stall_reported_at.store(now.0, Ordering::Relaxed);
+        }
+        is_first
+    }
+}

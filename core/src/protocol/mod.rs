@@ -1,0 +1,4 @@
+//! The protocols, which never import each other. Each has a sender and a receiver.
+
+pub(crate) mod sendrecv;
+pub(crate) mod write;

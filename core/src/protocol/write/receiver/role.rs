@@ -1,0 +1,134 @@
+//! What RDMA's receiver does as its connection opens, waits and ends.
+
+use super::Receiver;
+use crate::base::{BufferId, Error, Result};
+use crate::conn::Conn;
+use crate::conn::role::{Exposure, Role};
+use crate::mr::{MrState, Span};
+use crate::msgbuff::Parked;
+use crate::platform::Platform;
+use crate::protocol::write::shared::{Cx, Shared};
+use crate::stats::{StallReason, Wait, Work};
+use crate::wire::{Filled, Recall};
+
+impl<P: Platform> Receiver<P> {
+    /// Returns whether the sender has been told of the last recall.
+    fn send_recall(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
+        self.owes_recall = self.owes_recall
+            && !cx.notify(&Recall {
+                before: self.recalled.into(),
+            })?;
+        Ok(!self.owes_recall)
+    }
+
+    /// Does what a sender that has closed no longer can: returns the free buffers of the recalled
+    /// group that it had begun. Failing that group would lose the messages in the others.
+    fn take_back_recalled(&mut self, cx: &mut Cx<'_, P>, number: u64) -> Result {
+        if number == self.oldest && number < self.recalled.min(self.advertised) {
+            for buffer in 0..self.open_request(number).map_or(0, |it| it.buffers().len()) {
+                self.on_filled_message(cx, Filled::new(number, buffer, Filled::RETURNED), &[])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
+    fn is_idle(&self) -> bool {
+        !self.has_open_receives()
+    }
+
+    fn receives_done(&self) -> u64 {
+        self.oldest
+    }
+
+    fn uses(&self, mr: &MrState<P>) -> bool {
+        self.exports.iter().any(|span| span.is_in(mr))
+            || self.requests.iter().flatten().any(|it| it.uses(mr))
+    }
+
+    fn oldest_wait(&self, cx: &Cx<'_, P>) -> Option<Wait> {
+        let mut buffers = self.open_request(self.oldest)?.buffers().iter();
+        let (bytes, reason) = buffers
+            .find_map(|it| Some((it.capacity(), it.stall_reason()?)))
+            .unzip();
+        let reason = reason.filter(|_| self.oldest < self.advertised);
+        let reason = reason.unwrap_or(StallReason::NoRoom(cx.conn.route().home()));
+        Some(Wait::new(
+            Work::Receive,
+            self.oldest,
+            bytes.unwrap_or(0),
+            reason,
+        ))
+    }
+
+    fn post_pending(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
+        if let Some(matched) = cx.conn.remote_receives() {
+            self.take_back_recalled(cx, matched)?;
+            if self.oldest >= matched && self.has_open_receives() {
+                return Err(Error::PeerClosed);
+            }
+        }
+        // The recall goes first, so that no send is cut short by an advertisement that was held back.
+        let is_sent =
+            cx.conn.is_remote_closed() || (self.send_recall(cx)? && self.advertise(cx)?);
+        Ok(is_sent & self.post_refused_copies(cx)?)
+    }
+
+    fn discard(&mut self, cx: &mut Cx<'_, P>) {
+        for (packet, _) in self.refused_copies.drain(..) {
+            cx.transport.recycle(packet);
+        }
+        for (_, parked) in self.eager.drain() {
+            if let Parked::Message(packet) = parked {
+                cx.transport.recycle(packet);
+            }
+        }
+    }
+
+    fn on_remote_closed(&mut self, cx: &mut Cx<'_, P>, filled: &[Filled]) -> Result {
+        filled
+            .iter()
+            .try_for_each(|&filled| self.on_filled_message(cx, filled, &[]))
+    }
+
+    /// The operation was the NIC's copy of an eager message.
+    fn on_filled(&mut self, cx: &mut Cx<'_, P>, buffer: BufferId, size: Option<u32>) -> Result {
+        // Even after a failure the buffer is free, and needs no abort.
+        if let Some(request) = self.request(buffer.receive.into()) {
+            request.fill(
+                &mut cx.narrow(|it| &mut it.slots),
+                buffer.index.into(),
+                size.unwrap_or(0),
+            )?;
+        }
+        if size.is_some() && !cx.conn.has_ended() {
+            self.finish_if_filled(cx, self.number_of(buffer));
+        }
+        Ok(())
+    }
+
+    fn exposure(&self, conn: &Conn<P>) -> Exposure {
+        let mut advertised = (self.oldest..self.advertised).filter_map(|it| self.open_request(it));
+        let is_writable = !self.exports.is_empty() || advertised.any(|it| it.is_writable());
+        // A sender that has closed in good order has nothing in flight.
+        match is_writable && conn.remote_receives().is_none() {
+            true => Exposure::Writes {
+                routed_at: self.routed_at,
+            },
+            false => Exposure::None,
+        }
+    }
+
+    fn release_buffers(&mut self, cx: &mut Cx<'_, P>) {
+        for mut request in self.requests.iter_mut().filter_map(Option::take) {
+            request.release(&mut cx.narrow(|it| &mut it.slots));
+            cx.shared.receives.put(request);
+        }
+        (self.oldest, self.advertised) = (self.next, self.next);
+        cx.shared.exporters -= usize::from(!self.exports.is_empty());
+        for span in self.exports.drain(..) {
+            Span::release(Some(span), cx.transport.lock_token());
+        }
+    }
+}

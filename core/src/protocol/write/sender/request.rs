@@ -1,0 +1,458 @@
+//! One send, write or read, from its posting to its last completion.
+
+use super::one_sided::OneSided;
+use crate::base::{FLUSH_BYTES, RailSet, RequestId, Result, SMALL_WRITE_BYTES, bits, rarely};
+use crate::conn::Conn;
+use crate::conn::role::Context;
+use crate::mr::{Slice, Span};
+use crate::platform::Platform;
+use crate::rail::{MAX_RAILS, Post};
+use crate::scheduler::{Choice, Scheduler, Stripe, Transfer};
+use crate::stats::{StallReason, Started, Step, WriteEdge};
+use crate::transport::{OpKind, Payload, StripeId, Transport, Verb};
+use crate::wire::{BufferDesc, Filled, Immediate, Location, Receipt, SlotId};
+
+type Cx<'a, P> = Context<'a, P, Scheduler>;
+
+/// The buffer that a send has met.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Target {
+    pub(super) receive: u64,
+    pub(super) buffer: usize,
+}
+
+/// Where each stripe stands, a bit for each. One that is `incomplete`, but neither `unposted` nor
+/// `unfenced`, is in flight.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    incomplete: u8,
+    unposted: u8,
+    /// These failed, and may yet land. Only a fence makes it safe to write them again.
+    unfenced: u8,
+    /// The receiver has said that these arrived, so they are complete however their writes end.
+    arrived: u8,
+    /// Of a one-sided operation into GPU memory: these must be read back once they have landed.
+    needs_read_back: u8,
+    /// These have landed, and their next post is that read.
+    reading_back: u8,
+    last_stripe: u8,
+}
+
+/// What has become of a stripe whose write or read failed.
+pub(super) enum Retry {
+    /// Nothing is needed, as it arrived.
+    Arrived,
+    /// It waits for the receiver to fence this rail.
+    AfterFence(usize),
+    /// Its target has been fenced since, so it can be posted again.
+    Now,
+}
+
+/// A send that travels as a message, because it is eager, bundled or empty, has one stripe of no bytes.
+pub(in crate::protocol::write) struct SendRequest<P: Platform> {
+    /// Until it meets its buffer, its whole length. Then as much as that takes.
+    size: u32,
+    tag: i32,
+    pub(super) started: Started,
+    target: Option<Target>,
+    stripes: [Stripe; MAX_RAILS],
+    /// By stripe, the epoch of the RMA target that it was last posted to.
+    epochs: [u32; MAX_RAILS],
+    progress: Progress,
+    /// The send before it in its bundle, until that has arrived.
+    pub(super) bundled_after: Option<RequestId>,
+    /// The user's bytes, kept while any is in flight or may have to be written again.
+    source: Option<Span<P>>,
+    slot: SlotId,
+    /// Set instead of `source` and `target`.
+    one_sided: Option<OneSided<P>>,
+    remote: Location,
+}
+
+impl<P: Platform> Default for SendRequest<P> {
+    fn default() -> Self {
+        Self {
+            size: 0,
+            tag: 0,
+            started: Started::default(),
+            target: None,
+            stripes: Default::default(),
+            epochs: [0; _],
+            progress: Progress::default(),
+            bundled_after: None,
+            source: None,
+            slot: SlotId::default(),
+            one_sided: None,
+            remote: Location::default(),
+        }
+    }
+}
+
+impl<P: Platform> SendRequest<P> {
+    /// Becomes a send whose bytes are in a message for `rail`. An eager one has no `target` yet.
+    #[inline]
+    pub(super) fn start_in_message(
+        &mut self,
+        size: u32,
+        tag: i32,
+        target: Option<Target>,
+        rail: usize,
+    ) {
+        (self.stripes[0].rail, self.stripes[0].len) = (rail, 0);
+        (self.size, self.tag, self.target) = (size, tag, target);
+        self.progress = Progress {
+            incomplete: 1,
+            ..Progress::default()
+        };
+    }
+
+    /// An eager send has met a buffer of `capacity` bytes.
+    pub(super) fn meet(&mut self, target: Target, capacity: u32) {
+        debug_assert!(self.target.is_none(), "a send meets one buffer");
+        (self.size, self.target) = (self.size.min(capacity), Some(target));
+    }
+
+    /// Becomes a write of as much of `data` as fits into the buffer that `desc` describes.
+    #[inline(always)]
+    pub(super) fn start_write(
+        &mut self,
+        cx: &mut Cx<'_, P>,
+        data: Slice<'_, P>,
+        target: Target,
+        desc: &BufferDesc,
+    ) {
+        let len = data.len().min(desc.capacity.get() as usize) as u32;
+        self.plan(cx, len, desc.location.alignment.into(), desc.stripes.into());
+        (self.target, self.remote) = (Some(target), desc.location);
+        self.slot = SlotId {
+            index: desc.slot.get(),
+            generation: desc.generation,
+        };
+        self.source = data.span(len, cx.transport.lock_token());
+    }
+
+    pub(super) fn start_one_sided(
+        &mut self,
+        cx: &mut Cx<'_, P>,
+        operation: OneSided<P>,
+        remote: Location,
+        is_remote_host: bool,
+    ) {
+        let (destination, is_host) = match &operation {
+            OneSided::Read(into) => (into.start() as u32, into.is_host()),
+            _ => (remote.alignment.into(), is_remote_host),
+        };
+        self.plan(cx, operation.len(), destination, MAX_RAILS);
+        self.progress.needs_read_back = if is_host { 0 } else { self.progress.incomplete };
+        (self.target, self.one_sided, self.remote) = (None, Some(operation), remote);
+    }
+
+    #[inline(always)]
+    fn plan(&mut self, cx: &mut Cx<'_, P>, len: u32, destination: u32, stripes_max: usize) {
+        self.size = len;
+        match len <= SMALL_WRITE_BYTES {
+            true => self.plan_whole(cx.conn.route().preferred_home()),
+            false => self.schedule(cx.conn, cx.shared, destination, stripes_max),
+        }
+    }
+
+    #[inline(never)]
+    fn schedule(
+        &mut self,
+        conn: &Conn<P>,
+        scheduler: &mut Scheduler,
+        destination: u32,
+        stripes_max: usize,
+    ) {
+        let (len, rails) = (self.size, conn.route().rails());
+        let transfer = Transfer {
+            len,
+            destination,
+            rails,
+            stripes_max,
+        };
+        match scheduler.choose(transfer, conn.route().unwritable()) {
+            Choice::Whole(rail) => self.plan_whole(rail),
+            Choice::Striped(plan) => self.set_stripes(&plan),
+        }
+    }
+
+    #[inline(always)]
+    fn plan_whole(&mut self, rail: usize) {
+        self.set_stripes(&[Stripe {
+            rail,
+            offset: 0,
+            len: self.size,
+        }]);
+    }
+
+    #[inline(always)]
+    fn set_stripes(&mut self, stripes: &[Stripe]) {
+        self.stripes[..stripes.len()].copy_from_slice(stripes);
+        let all = (1 << stripes.len()) - 1;
+        self.progress = Progress {
+            incomplete: all,
+            unposted: all,
+            last_stripe: stripes.len() as u8 - 1,
+            ..Progress::default()
+        };
+    }
+
+    /// As [`post`](Self::post), for a request that has just started.
+    #[inline(always)]
+    pub(super) fn post_new(&mut self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<bool> {
+        // The usual case, without the loop and the other kinds of request.
+        if self.progress.unposted == 1 && self.source.is_some() {
+            return self.post_stripe(cx, StripeId { request, index: 0 });
+        }
+        self.post(&mut cx.narrow(|it| it), request)
+    }
+
+    /// Posts the stripes that are waiting, and returns whether none is left.
+    #[inline(never)]
+    pub(super) fn post(&mut self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<bool> {
+        for index in bits(self.progress.unposted) {
+            let id = StripeId {
+                request,
+                index: index as u8,
+            };
+            match self.progress.reading_back >> index & 1 {
+                0 => self.post_stripe(cx, id)?,
+                _ => self.post_read_back(cx, id)?,
+            };
+        }
+        Ok(self.progress.unposted == 0)
+    }
+
+    /// Returns whether a rail took it.
+    #[inline(always)]
+    fn post_stripe(&mut self, cx: &mut Cx<'_, P>, id: StripeId) -> Result<bool> {
+        let (index, route) = (usize::from(id.index) % MAX_RAILS, cx.conn.route());
+        debug_assert!(
+            self.progress.unfenced >> index & 1 == 0,
+            "data is written again only after a fence"
+        );
+        let Stripe { rail, offset, len } = self.stripes[index];
+        let rail = route.writable_for(rail) % MAX_RAILS;
+        let post = if let Some(span) = &self.source {
+            let immediate = Immediate {
+                slot: self.slot,
+                stripe: id.index,
+                last_stripe: self.progress.last_stripe,
+            };
+            let immediate = (self.slot.index != SlotId::NO_INDEX).then(|| immediate.to_bits());
+            let (op, verb) = (
+                cx.op(OpKind::Write(id), len),
+                Verb::Write(self.remote.at(rail, offset), immediate),
+            );
+            cx.transport
+                .transmit(rail, route, op, verb, Payload::User { span, offset, len })?
+        } else if let Some(operation) = &self.one_sided {
+            rarely(operation).post(
+                cx,
+                id,
+                Stripe { rail, offset, len },
+                self.remote.at(rail, offset),
+            )?
+        } else {
+            rarely(&*self).post_empty(cx, id.request)?
+        };
+        if !post.is_accepted() {
+            return Ok(false);
+        }
+        self.note_posted(cx.conn, index, rail);
+        if len > SMALL_WRITE_BYTES {
+            cx.shared
+                .started(rail, len, || cx.transport.stats().time_of(WriteEdge::Start));
+        }
+        self.record_if_large(cx, Step::PieceStarted, id.index);
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn note_posted(&mut self, conn: &Conn<P>, index: usize, rail: usize) {
+        (self.stripes[index].rail, self.epochs[index]) = (rail, conn.route().epoch(rail));
+        self.progress.unposted &= !(1 << index);
+    }
+
+    /// A NIC checks the memory even of an empty write, so a `Filled` stands in for it.
+    #[inline(never)]
+    fn post_empty(&self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<Post> {
+        let Target { receive, buffer } = self.target.expect("an eager send starts in flight");
+        let is_sent = cx.send(
+            cx.op(OpKind::Data(request), 0),
+            &Filled::new(receive, buffer, 0),
+            |_| {},
+        )?;
+        Ok(if is_sent {
+            Post::Accepted
+        } else {
+            Post::Refused
+        })
+    }
+
+    /// A completion can be seen before its data is visible to a GPU, but a read through the same
+    /// NIC cannot pass that data. If that rail is disabled, the stripe is done again on another.
+    #[cold]
+    fn post_read_back(&mut self, cx: &mut Cx<'_, P>, id: StripeId) -> Result<bool> {
+        let Stripe { rail, offset, len } = self.stripes[usize::from(id.index)];
+        if cx.conn.route().writable_for(rail) != rail {
+            self.cancel_read_back(id.index);
+            return self.post_stripe(cx, id);
+        }
+        let operation = self.one_sided.as_ref().expect("only those are read back");
+        let start = Stripe {
+            rail,
+            offset,
+            len: len.min(FLUSH_BYTES),
+        };
+        let is_posted =
+            operation.read_back(cx, id, start, self.remote.at(rail, offset))? == Post::Accepted;
+        if is_posted {
+            self.note_posted(cx.conn, id.index.into(), rail);
+        }
+        Ok(is_posted)
+    }
+
+    fn cancel_read_back(&mut self, stripe: u8) {
+        let bit = self.progress.reading_back & 1 << stripe;
+        self.progress.reading_back &= !bit;
+        self.progress.needs_read_back |= bit;
+    }
+
+    /// The operation of `stripe` has succeeded. Returns false if the stripe must now be read back.
+    #[inline(always)]
+    pub(super) fn on_stripe_done<S>(&mut self, cx: &mut Context<'_, P, S>, stripe: u8) -> bool {
+        let (progress, bit) = (&mut self.progress, 1 << stripe);
+        if progress.needs_read_back & bit != 0 {
+            progress.needs_read_back &= !bit;
+            progress.reading_back |= bit;
+            progress.unposted |= bit;
+            return rarely(false);
+        }
+        progress.incomplete &= !bit;
+        self.record_if_large(cx, Step::PieceDone, stripe);
+        true
+    }
+
+    /// The operation of `stripe` has failed, or been cancelled.
+    pub(super) fn on_stripe_failed<S>(&mut self, cx: &mut Context<'_, P, S>, stripe: u8) -> Retry {
+        let (index, bit) = (usize::from(stripe), 1 << stripe);
+        if self.was_received(cx.conn) || self.progress.arrived & bit != 0 {
+            return Retry::Arrived;
+        }
+        let rail = self.stripes[index].rail;
+        self.cancel_read_back(stripe);
+        cx.transport.stats().rail(rail).retries += 1;
+        self.record(cx, Step::PieceFailed, stripe);
+        if self.is_fenced(cx.conn, index) {
+            self.progress.unposted |= bit;
+            return Retry::Now;
+        }
+        self.progress.unfenced |= bit;
+        Retry::AfterFence(rail)
+    }
+
+    /// Whether the receiver has reported a fence of the RMA target that stripe `index` was posted to.
+    fn is_fenced(&self, conn: &Conn<P>, index: usize) -> bool {
+        self.epochs[index] != conn.route().epoch(self.stripes[index].rail)
+    }
+
+    /// Applies the receiver's word on the stripes written before its latest fences. Returns the rails
+    /// that it still needs a fence on.
+    pub(super) fn on_receipt(&mut self, conn: &Conn<P>, receipt: &Receipt) -> RailSet {
+        let (mut progress, mut rails) = (self.progress, RailSet::NONE);
+        if let (Some(target), Some(_)) = (self.target, &self.source) {
+            progress.arrived |= receipt.arrived(target.receive, target.buffer);
+        }
+        progress.incomplete &= !(progress.arrived & (progress.unfenced | progress.unposted));
+        progress.unfenced &= progress.incomplete;
+        progress.unposted &= progress.incomplete;
+        for index in bits(progress.unfenced) {
+            if self.is_fenced(conn, index) {
+                progress.unfenced &= !(1 << index);
+                progress.unposted |= 1 << index;
+            } else {
+                rails.insert(self.stripes[index].rail);
+            }
+        }
+        self.progress = progress;
+        rails
+    }
+
+    #[inline(always)]
+    fn record_if_large<S>(&self, cx: &mut Context<'_, P, S>, step: Step, stripe: u8) {
+        if cx.transport.stats().records_stripe_of(self.size) && self.stripes[0].len > 0 {
+            self.record(cx, step, stripe);
+        }
+    }
+
+    #[inline(always)]
+    fn record<S>(&self, cx: &mut Context<'_, P, S>, step: Step, stripe: u8) {
+        let Stripe { rail, len, .. } = self.stripes[usize::from(stripe) % MAX_RAILS];
+        cx.record_stripe(step, self.started.number, len, stripe, rail);
+    }
+
+    pub(super) fn size(&self) -> u32 {
+        self.size
+    }
+
+    pub(super) fn tag(&self) -> i32 {
+        self.tag
+    }
+
+    pub(super) fn has_unposted(&self) -> bool {
+        self.progress.unposted != 0
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.progress.incomplete == 0 && (self.target.is_some() || self.one_sided.is_some())
+    }
+
+    /// Whether it is a one-sided operation that waits to be posted, or for a fence.
+    pub(super) fn is_blocked_one_sided(&self) -> bool {
+        self.one_sided.is_some() && self.progress.unposted | self.progress.unfenced != 0
+    }
+
+    /// Whether its receiver closed with it complete.
+    pub(super) fn was_received(&self, conn: &Conn<P>) -> bool {
+        self.target
+            .is_some_and(|target| conn.remote_completed(target.receive))
+    }
+
+    /// What its first incomplete stripe is waiting for, if it has one.
+    pub(super) fn stall_reason(&self, conn: &Conn<P>, is_routed: bool) -> Option<StallReason> {
+        let index = bits(self.progress.incomplete).next()?;
+        let (stripe, rail) = (index as u8, self.stripes[index].rail);
+        Some(
+            match (
+                self.progress.unfenced >> index & 1,
+                self.progress.unposted >> index & 1,
+            ) {
+                (1, _) => StallReason::Unfenced { stripe, rail },
+                (_, 0) => StallReason::Unacknowledged { stripe, rail },
+                _ if !is_routed => StallReason::Unrouted,
+                _ => StallReason::NoRoom(conn.route().writable_for(rail)),
+            },
+        )
+    }
+
+    pub(super) fn span(&self) -> Option<&Span<P>> {
+        self.source
+            .as_ref()
+            .or_else(|| self.one_sided.as_ref()?.span())
+    }
+
+    /// Lets go of its bytes, and returns the receive buffer that they were written to, if any.
+    #[inline(always)]
+    pub(super) fn release(&mut self, transport: &mut Transport<P>) -> Option<Target> {
+        if self.source.is_some() {
+            Span::release(self.source.take(), transport.lock_token());
+            return self.target;
+        }
+        if let Some(operation) = self.one_sided.take() {
+            operation.release(transport);
+        }
+        None
+    }
+}

@@ -1,0 +1,120 @@
+//! What an engine's RDMA connections share. An idle connection holds none of it.
+
+use super::receiver::request::ReceiveRequest;
+use super::sender::request::SendRequest;
+use super::slots::{SlotOwner, Slots};
+use crate::base::{RailSet, Result, SMALL_WRITE_BYTES};
+use crate::conn::role::Context;
+use crate::freelist::Config;
+use crate::mr::{Plain, Pool, SharedPool};
+use crate::platform::Platform;
+use crate::scheduler::Scheduler;
+use crate::stats::WriteEdge;
+use crate::sync::Arc;
+use crate::transport::{EffectiveLimits, Transport};
+use crate::wire::SlotId;
+
+/// The most eager messages that a receiver holds for one connection.
+pub(super) const EAGER_WINDOW: usize = 16;
+
+/// Where a post is no system call, copying more than this at both ends costs as much as a write.
+const CHEAP_COPY_BYTES: usize = 1024;
+
+/// How many requests a pool starts with, and grows by. Loom builds an engine for each interleaving.
+const SENDS_PER_BLOCK: usize = if cfg!(loom) { 16 } else { 512 };
+const RECEIVES_PER_BLOCK: usize = SENDS_PER_BLOCK / 2;
+
+pub(super) type Cx<'a, P> = Context<'a, P, Shared<P>>;
+
+/// The ends of the request pools that other threads grow.
+pub(crate) struct Pools<P: Platform> {
+    sends: Arc<SharedPool<Plain<SendRequest<P>>, P>>,
+    receives: Arc<SharedPool<Plain<ReceiveRequest<P>>, P>>,
+}
+
+impl<P: Platform> Pools<P> {
+    pub(crate) fn new(pages: &P) -> Result<Self> {
+        let (sends, receives) = (SENDS_PER_BLOCK, RECEIVES_PER_BLOCK);
+        Ok(Self {
+            sends: SharedPool::new(Config::new(0, sends), sends, Plain::HOOKS, pages.clone())?,
+            receives: SharedPool::new(
+                Config::new(0, receives),
+                receives,
+                Plain::HOOKS,
+                pages.clone(),
+            )?,
+        })
+    }
+
+    /// Grows each pool that ran out, and returns whether any did.
+    pub(crate) fn grow_if_empty(&self) -> Result<bool> {
+        let (sends, receives) = (self.sends.grow_if_empty(), self.receives.grow_if_empty());
+        Ok(sends? | receives?)
+    }
+}
+
+pub(crate) struct Shared<P: Platform> {
+    pub(super) scheduler: Scheduler,
+    pub(super) slots: Slots,
+    pub(super) sends: Pool<Plain<SendRequest<P>>, P>,
+    pub(super) receives: Pool<Plain<ReceiveRequest<P>>, P>,
+    /// How many connections have exported a buffer.
+    pub(super) exporters: usize,
+    pub(super) stripe_bytes_min: u32,
+    /// The longest send that may go in a bundle, rather than as a write.
+    pub(super) bundle_bytes_max: Option<usize>,
+}
+
+impl<P: Platform> Shared<P> {
+    pub(crate) fn new(pools: &Pools<P>, limits: &EffectiveLimits, stripe_bytes_min: u32) -> Self {
+        let worth_copying = if limits.has_slow_posts {
+            usize::MAX
+        } else {
+            CHEAP_COPY_BYTES
+        };
+        Self {
+            scheduler: Scheduler::new(stripe_bytes_min),
+            slots: Slots::new(limits.immediates),
+            sends: Pool::new(&pools.sends),
+            receives: Pool::new(&pools.receives),
+            exporters: 0,
+            stripe_bytes_min,
+            bundle_bytes_max: limits.eager_bytes_max.map(|max| max.min(worth_copying)),
+        }
+    }
+
+    pub(crate) fn has_exports(&self) -> bool {
+        self.exporters > 0
+    }
+
+    /// Whether peers may write on any rail, rather than only on their connections' home rails.
+    #[inline]
+    pub(crate) fn expects_writes_on_all_rails(&self) -> bool {
+        self.slots.has_wide_grants() || self.has_exports()
+    }
+
+    /// The buffer that a write with this immediate data was for, unless that is stale.
+    #[inline]
+    pub(crate) fn owner_of(&self, slot: SlotId) -> Option<SlotOwner> {
+        self.slots.find(slot)
+    }
+
+    /// Tells the scheduler that a stripe of `len` bytes has succeeded on `rail`.
+    #[inline]
+    pub(crate) fn on_stripe_done(&mut self, transport: &mut Transport<P>, rail: usize, len: u32) {
+        if len > SMALL_WRITE_BYTES {
+            self.scheduler
+                .finished(rail, len, transport.stats().time_of(WriteEdge::End));
+        }
+    }
+
+    pub(crate) fn on_stripe_failed(&mut self, rail: usize, len: u32) {
+        if len > SMALL_WRITE_BYTES {
+            self.scheduler.failed(rail, len);
+        }
+    }
+
+    pub(crate) fn take_slow_rails(&mut self) -> RailSet {
+        self.scheduler.take_slow_rails()
+    }
+}

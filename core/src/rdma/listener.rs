@@ -1,0 +1,150 @@
+//! The listening side of a handshake. Nothing here waits for the peer: the caller polls.
+
+use core::fmt;
+
+use super::backlog::{Backlog, Fault};
+use super::end::End;
+use super::engine::Engine;
+use super::peer::Peer;
+use super::receiver::Receiver;
+use crate::base::{Error, heap};
+use crate::conn::{Conn, FlushQueue};
+use crate::engine::AnyRole;
+use crate::platform::Platform;
+use crate::sync::FallibleArc;
+use crate::wire::{Connect, Handle};
+
+const ACCEPT_FAILURES_MAX: u8 = 8;
+
+/// A connection whose acceptance has yet to leave, or to be confirmed.
+type Accepting<P> = (End<P>, FallibleArc<FlushQueue<P>>);
+
+/// Accepts any number of connections. Dropping it refuses those that are still waiting.
+pub struct Listener<P: Platform> {
+    engine: Engine<P>,
+    token: u64,
+    private_data: u32,
+    backlog: FallibleArc<Backlog>,
+    accepting: Option<Accepting<P>>,
+    failed_peer: Option<Peer>,
+}
+
+impl<P: Platform> Engine<P> {
+    /// Starts to listen. Peers need its [`handle`](Listener::handle).
+    pub fn listen(&self) -> Result<Listener<P>, Error> {
+        self.listen_with(0)
+    }
+
+    /// As [`listen`](Self::listen). Peers read `private_data` from
+    /// [`Sender::peer_private_data`](super::Sender::peer_private_data).
+    pub fn listen_with(&self, private_data: u32) -> Result<Listener<P>, Error> {
+        let token = self.0.control.secrets.draw();
+        Ok(Listener {
+            backlog: self.0.control.listeners.open(token)?,
+            engine: self.clone(),
+            token,
+            private_data,
+            accepting: None,
+            failed_peer: None,
+        })
+    }
+}
+
+impl<P: Platform> Listener<P> {
+    /// What a peer passes to [`Engine::connect`].
+    pub fn handle(&self) -> Handle {
+        let engine = &self.engine.0;
+        Handle::new(
+            self.token,
+            engine.device.protocol_id,
+            &engine.control.addresses,
+            self.engine.host(),
+        )
+    }
+
+    /// Returns the receiving end of the next connection, if one is ready.
+    ///
+    /// After an error the listener still works. The connect that could not be served is tried again
+    /// by later calls, and refused after 8 failures. If even a refusal finds no memory, only this
+    /// end gets an error. A peer that speaks another protocol causes one [`Error::Mismatch`].
+    pub fn accept(&mut self) -> Result<Option<Receiver<P>>, Error> {
+        self.failed_peer = None;
+        if self.accepting.is_none() {
+            self.engine.run_jobs();
+            self.accepting = self.start_next()?;
+        }
+        let Some((mut end, flushes)) = self.accepting.take() else {
+            return Ok(None);
+        };
+        let is_open = end.poll_open();
+        if is_open.inspect_err(|_| self.failed_peer = Some(end.peer.clone()))? {
+            return Ok(Some(Receiver::new(end, flushes)));
+        }
+        self.accepting = Some((end, flushes));
+        Ok(None)
+    }
+
+    /// The peer of the connection that failed the last [`accept`](Self::accept), if one did.
+    pub fn failed_peer(&self) -> Option<&Peer> {
+        self.failed_peer.as_ref()
+    }
+
+    fn start_next(&self) -> Result<Option<Accepting<P>>, Error> {
+        let device = &self.engine.0.device;
+        match self.backlog.take_fault() {
+            _ if self.engine.is_closed() => return Err(Error::EngineClosed),
+            Some(Fault::OutOfMemory) => return Err(Error::OutOfMemory),
+            Some(Fault::Rejected(theirs)) => {
+                return Err(device.options.mismatch(device.protocol_id, theirs));
+            }
+            None => {}
+        }
+        let Some(mut waiting) = self.backlog.pop() else {
+            return Ok(None);
+        };
+        let connect = waiting.connect;
+        self.start(&connect).map(Some).inspect_err(|_| {
+            waiting.failures += 1;
+            if waiting.failures == ACCEPT_FAILURES_MAX || !self.backlog.push(waiting) {
+                _ = self.engine.refuse(&connect);
+            }
+        })
+    }
+
+    fn start(&self, connect: &Connect) -> Result<Accepting<P>, Error> {
+        let engine = &self.engine;
+        let route = engine.route_to_sender(connect)?;
+        engine.compare_rails(&connect.engine);
+        let flushes = heap::share(FlushQueue::new())?;
+        let conn = Conn::accepting(
+            route,
+            engine.take_slot()?,
+            connect,
+            self.private_data,
+            flushes.clone(),
+        )?;
+        let role = AnyRole::receiver(
+            engine.protocol(),
+            &engine.0.limits,
+            engine.0.control.secrets.draw(),
+        )?;
+        Ok((End::install(engine, conn, role, connect.home)?, flushes))
+    }
+}
+
+impl<P: Platform> Drop for Listener<P> {
+    fn drop(&mut self) {
+        self.engine.0.control.listeners.close(self.token);
+        while let Some(waiting) = self.backlog.pop() {
+            _ = self.engine.refuse(&waiting.connect);
+        }
+    }
+}
+
+impl<P: Platform> fmt::Debug for Listener<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener")
+            .field("waiting", &self.backlog.len())
+            .finish_non_exhaustive()
+    }
+}

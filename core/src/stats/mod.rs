@@ -1,0 +1,16 @@
+//! What an engine reports: its counters, its journal, stalls and events.
+
+mod event;
+mod journal;
+mod metrics;
+mod recorder;
+mod snapshot;
+mod stall;
+
+pub use self::event::Event;
+pub(crate) use self::journal::RECORDS;
+pub use self::journal::{ConnectionName, Journal, Record, Step, Tracer};
+pub use self::metrics::{Counts, Latencies, Metrics, RailCounts, RailMetrics, Tally};
+pub(crate) use self::recorder::{Direction, Recorder, Started, WriteEdge};
+pub(crate) use self::snapshot::{ConnectionCounts, Snapshot};
+pub use self::stall::{Stall, StallReason, Wait, Work};

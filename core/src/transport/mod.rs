@@ -1,0 +1,425 @@
+//! Posts and polls on an engine's rails, and owns what is in flight there. It knows no protocol.
+
+mod limits;
+mod op;
+mod queue;
+
+use core::time::Duration;
+
+use arrayvec::ArrayVec;
+
+pub(crate) use self::limits::EffectiveLimits;
+pub(crate) use self::op::{Op, OpKind, StripeId};
+pub(crate) use self::queue::OpQueue;
+pub(crate) use self::queue::in_flight::AbortScope;
+pub(crate) use self::queue::poll::{CqError, Done, FailedOp, Polled};
+pub(crate) use self::queue::post::{Payload, Priority, Verb};
+use crate::base::{ConnectionId, Error, RailSet, Result, rarely};
+use crate::freelist::Config;
+use crate::mr::{
+    Domains, EngineLockToken, Packet, PacketHooks, Pool, ProbeTarget, SharedPool, Span,
+};
+use crate::options::Options;
+use crate::path::{Route, RouteCache, RouteKey, SharedRoute};
+use crate::platform::Platform;
+use crate::rail::{Domain, MAX_RAILS, Post, Rail, Token};
+use crate::stats::Recorder;
+use crate::sync::Arc;
+use crate::time::Instant;
+use crate::wire::{Body, Encoder, EngineInfo, PACKET_BYTES, Probe};
+
+/// How many packets a pool grows by, and how many it starts with beside the posted receives. Loom
+/// builds an engine for each interleaving, so there they are few.
+const PACKETS_PER_BLOCK: usize = if cfg!(loom) { 4 } else { 128 };
+const SPARE_PACKETS: usize = if cfg!(loom) { 3 } else { 96 };
+
+pub(crate) type PacketPool<P> = SharedPool<PacketHooks<P>, P>;
+
+pub(crate) struct Transport<P: Platform> {
+    queues: ArrayVec<OpQueue<P>, MAX_RAILS>,
+    /// The rails that may have transmits in flight.
+    transmitting: RailSet,
+    /// The sum of the queues' epochs.
+    fences: u32,
+    packets: Pool<PacketHooks<P>, P>,
+    lock: EngineLockToken,
+    limits: EffectiveLimits,
+    stats: Recorder<P>,
+    /// Moves on at each tick, and all but stands still while this process does.
+    clock: Instant,
+    platform: P,
+    info: EngineInfo,
+    /// Leads to this engine's own message endpoints.
+    loopback: SharedRoute<P>,
+    _probe_target: Option<ProbeTarget<P>>,
+}
+
+impl<P: Platform> Transport<P> {
+    /// Opens a rail on each of `domains`. Other threads use the route cache that comes with it.
+    pub(crate) fn open(
+        platform: &P,
+        domains: &Arc<Domains<P>>,
+        options: &Options,
+    ) -> Result<(Self, RouteCache<P>)> {
+        let (mut queues, mut directories) = (ArrayVec::<OpQueue<P>, _>::new(), ArrayVec::new());
+        for (index, domain) in domains.all().iter().enumerate() {
+            let rail = domain.open_rail().map_err(Error::on_rail(index))?;
+            directories.push(rail.directory());
+            queues.push(OpQueue::new(rail, index, options.protocol.uses_rma()));
+        }
+        let limits = EffectiveLimits::new(&queues, options)?;
+        let config = Config::new(PACKET_BYTES, PACKETS_PER_BLOCK).aligned(64);
+        let count = queues.iter().map(OpQueue::receives).sum::<usize>() + SPARE_PACKETS;
+        let packets = SharedPool::new(config, count, PacketHooks::new(domains), platform.clone())?;
+        let is_offloaded = queues[0].capabilities().is_offloaded;
+        let probe_target = is_offloaded
+            .then(|| ProbeTarget::new(domains, platform))
+            .transpose()?;
+        let may_fail_over = options.failover && limits.can_fence;
+        let routes = RouteCache::new(directories, platform.random(), may_fail_over);
+        let own = RouteKey::to_endpoints(queues.iter().map(OpQueue::address), options.host, 0)?;
+        let transport = Self {
+            info: EngineInfo {
+                rails: queues.len() as u8,
+                host: options.host,
+                probe_target: probe_target.as_ref().map(ProbeTarget::location).unwrap_or_default(),
+            },
+            loopback: routes.loopback(&own)?,
+            queues,
+            transmitting: RailSet::NONE,
+            fences: 0,
+            packets: Pool::new(&packets),
+            #[expect(unsafe_code)]
+            // SAFETY: a transport is behind its engine's lock, and connections check each slice's engine.
+            lock: unsafe { EngineLockToken::new() },
+            limits,
+            stats: Recorder::new(platform.clone(), options.tracer, !limits.has_slow_posts),
+            clock: Instant(0),
+            platform: platform.clone(),
+            _probe_target: probe_target,
+        };
+        Ok((transport, routes))
+    }
+
+    pub(crate) fn limits(&self) -> &EffectiveLimits {
+        &self.limits
+    }
+
+    pub(crate) fn info(&self) -> EngineInfo {
+        self.info
+    }
+
+    pub(crate) fn stats(&mut self) -> &mut Recorder<P> {
+        &mut self.stats
+    }
+
+    pub(crate) fn lock_token(&mut self) -> &mut EngineLockToken {
+        &mut self.lock
+    }
+
+    /// The time by which peers are judged.
+    pub(crate) fn clock(&self) -> Instant {
+        self.clock
+    }
+
+    pub(crate) fn advance_clock(&mut self, time: Duration) {
+        self.clock = self.clock.plus(time);
+    }
+
+    /// Reads the platform's clock.
+    pub(crate) fn now(&self) -> Instant {
+        self.platform.now()
+    }
+
+    pub(crate) fn loopback(&self) -> &SharedRoute<P> {
+        &self.loopback
+    }
+
+    /// Whether `route` is the one by which our NICs reach themselves. A connection's never is.
+    pub(crate) fn is_loopback(&self, route: &Route<P>) -> bool {
+        route.has_same_peer(&self.loopback)
+    }
+
+    // Rails
+
+    pub(crate) fn rails(&self) -> RailSet {
+        RailSet::first(self.queues.len())
+    }
+
+    pub(crate) fn queues(&self) -> &[OpQueue<P>] {
+        &self.queues
+    }
+
+    pub(crate) fn queue(&mut self, rail: usize) -> &mut OpQueue<P> {
+        &mut self.queues[rail]
+    }
+
+    /// The rails that may have transmits in flight.
+    pub(crate) fn transmitting(&self) -> RailSet {
+        self.transmitting
+    }
+
+    /// Whether an awaited transmit is in flight.
+    pub(crate) fn is_transmitting(&self) -> bool {
+        self.queues.iter().any(OpQueue::is_transmitting)
+    }
+
+    pub(crate) fn is_advertising(&self) -> bool {
+        self.queues.iter().any(OpQueue::is_advertising)
+    }
+
+    /// Notes that no sender needs the advertisements that `connection` has in flight.
+    pub(crate) fn forget_adverts(&mut self, connection: ConnectionId) {
+        self.queues
+            .iter_mut()
+            .for_each(|queue| queue.forget_adverts(connection));
+    }
+
+    /// The kind of each transmit in flight that refers to memory in `scope`.
+    pub(crate) fn users_of(&self, scope: &AbortScope<'_, P>) -> impl Iterator<Item = OpKind> {
+        self.queues.iter().flat_map(|queue| queue.users_of(scope))
+    }
+
+    pub(crate) fn rails_using(&self, scope: &AbortScope<'_, P>) -> RailSet {
+        self.rails()
+            .filter(|rail| self.queues[rail].users_of(scope).next().is_some())
+    }
+
+    pub(crate) fn without_rma_target(&self) -> RailSet {
+        self.rails()
+            .filter(|rail| !self.queues[rail].has_rma_target())
+    }
+
+    /// How many times an RMA target has been replaced, on any rail.
+    pub(crate) fn fences(&self) -> u32 {
+        self.fences
+    }
+
+    pub(crate) fn fence(&mut self, rail: usize) -> Result {
+        self.fences += u32::from(self.queues[rail].fence()?);
+        Ok(())
+    }
+
+    pub(crate) fn expect_peers(&mut self, peers: usize) {
+        let rails = self.queues.len();
+        self.queues
+            .iter_mut()
+            .for_each(|queue| queue.expect_peers(peers, rails));
+    }
+
+    pub(crate) fn close(&mut self) {
+        let packets = self.queues.iter_mut().flat_map(OpQueue::close);
+        packets.for_each(|packet| self.packets.put(packet));
+    }
+
+    // Packets
+
+    /// The end of the packet pool that other threads use.
+    pub(crate) fn packet_pool(&self) -> Arc<PacketPool<P>> {
+        self.packets.shared()
+    }
+
+    #[inline(always)]
+    pub(crate) fn recycle(&mut self, packet: impl Into<Option<Packet<P>>>) {
+        if let Some(packet) = packet.into() {
+            self.packets.put(packet);
+        }
+    }
+
+    /// A packet with a message for `to`, which is `body` and whatever `trailer` adds.
+    #[inline(always)]
+    pub(crate) fn encode<B: Body>(
+        &mut self,
+        to: u64,
+        body: &B,
+        trailer: impl FnOnce(&mut Encoder<'_>),
+    ) -> Option<Packet<P>> {
+        let mut packet = self.packets.take()?;
+        let mut encoder = Encoder::new(packet.bytes_mut(), to, body);
+        trailer(&mut encoder);
+        *packet = encoder.len();
+        Some(packet)
+    }
+
+    /// A packet with a copy of `bytes`, which fit.
+    pub(crate) fn packet_with(&mut self, bytes: &[u8]) -> Option<Packet<P>> {
+        Some(filled::<P>(self.packets.take()?, bytes))
+    }
+
+    /// A packet with a copy of the message that is in flight with `token`.
+    pub(crate) fn copy_message(&mut self, rail: usize, token: Token) -> Option<Packet<P>> {
+        let message = self.queues[rail].message(token)?;
+        Some(filled::<P>(self.packets.take()?, message))
+    }
+
+    // Posting
+
+    /// Posts a transmit to the peer of `route`.
+    #[inline(always)]
+    pub(crate) fn transmit(
+        &mut self,
+        rail: usize,
+        route: &SharedRoute<P>,
+        op: Op,
+        verb: Verb<'_, P>,
+        payload: Payload<'_, P>,
+    ) -> Result<Post> {
+        self.transmitting.insert(rail);
+        self.queues[rail].transmit(route, op, verb, payload)
+    }
+
+    /// Has the NIC of `rail` write `payload` to the start of `span`.
+    ///
+    /// This is no read, because only writes can be granted the order that LL128 needs.
+    pub(crate) fn write_own(
+        &mut self,
+        rail: usize,
+        op: Op,
+        span: &Span<P>,
+        payload: Payload<'_, P>,
+    ) -> Result<Post> {
+        self.transmit_to_self(rail, op, Verb::WriteOwn(span), payload)
+    }
+
+    /// Has the NIC of `rail` read `len` bytes of `span`, from `offset`, into a packet.
+    pub(crate) fn read_own(
+        &mut self,
+        rail: usize,
+        op: Op,
+        span: &Span<P>,
+        offset: u32,
+        len: u32,
+    ) -> Result<Post> {
+        let verb = Verb::ReadOwn(span, offset);
+        self.with_scratch(len, |this, payload| {
+            this.transmit_to_self(rail, op, verb, payload)
+        })
+    }
+
+    fn transmit_to_self(
+        &mut self,
+        rail: usize,
+        op: Op,
+        verb: Verb<'_, P>,
+        payload: Payload<'_, P>,
+    ) -> Result<Post> {
+        self.transmitting.insert(rail);
+        self.queues[rail].transmit(&self.loopback, op, verb, payload)
+    }
+
+    /// Sends the message in `packet` on the route's home rail, which takes the packet if it accepts.
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        route: &SharedRoute<P>,
+        op: Op,
+        packet: &mut Option<Packet<P>>,
+    ) -> Result<Post> {
+        self.transmit(
+            route.home(),
+            route,
+            op,
+            Verb::Send,
+            Payload::message(packet),
+        )
+    }
+
+    /// Gives `post` the first `len` bytes of a packet whose contents nobody reads.
+    pub(crate) fn with_scratch<T>(
+        &mut self,
+        len: u32,
+        post: impl FnOnce(&mut Self, Payload<'_, P>) -> T,
+    ) -> T {
+        let mut packet = self.packets.take();
+        let result = post(self, Payload::packet(&mut packet, len as usize));
+        self.recycle(packet);
+        result
+    }
+
+    /// Gives `post` all of `span`. A NIC checks the memory even of no bytes, so for those a packet stands in.
+    #[inline(always)]
+    pub(crate) fn with_payload<T>(
+        &mut self,
+        span: Option<&Span<P>>,
+        post: impl FnOnce(&mut Self, Payload<'_, P>) -> T,
+    ) -> T {
+        match span {
+            Some(span) => post(
+                self,
+                Payload::User {
+                    span,
+                    offset: 0,
+                    len: span.len(),
+                },
+            ),
+            None => rarely(self).with_scratch(0, post),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn receive_tagged(
+        &mut self,
+        rail: usize,
+        op: Op,
+        tag: u64,
+        priority: Priority,
+        payload: Payload<'_, P>,
+    ) -> Result<Post> {
+        self.queues[rail].receive_tagged(op, tag, priority, payload)
+    }
+
+    /// Posts receives on `rail`, as far as it and the packet pool allow.
+    #[inline(always)]
+    pub(crate) fn post_receives(&mut self, rail: usize) -> Result {
+        let queue = &mut self.queues[rail];
+        while queue.wants_receives() {
+            let mut packet = self.packets.take_spare();
+            let post = queue.receive(&mut packet);
+            if let Some(unused) = packet {
+                rarely(&mut self.packets).put(unused);
+            }
+            if post? == Post::Refused {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Posts a probe. Returns `None` if the rail was not asked, for want of a token or a packet.
+    pub(crate) fn probe(
+        &mut self,
+        rail: usize,
+        route: &SharedRoute<P>,
+        may_write: bool,
+    ) -> Option<Post> {
+        let is_loopback = self.is_loopback(route);
+        let mut packet = self.encode(0, &Probe { reserved: 0 }, |_| {});
+        let post = self.queues[rail].probe(route, is_loopback, &mut packet, may_write);
+        self.recycle(packet);
+        post
+    }
+
+    // Completing
+
+    /// Ends the operation that is `done`, and returns what it was for.
+    #[inline(always)]
+    pub(crate) fn finish(&mut self, rail: usize, done: Done) -> Op {
+        let (op, packet) = self.queues[rail].finish(done);
+        self.recycle(packet);
+        op
+    }
+
+    /// Notes that a batch of completions from `rail` has been dealt with.
+    #[inline(always)]
+    pub(crate) fn end_batch(&mut self, rail: usize) {
+        if !self.queues[rail].is_transmitting() {
+            self.transmitting.remove(rail);
+        }
+    }
+}
+
+fn filled<P: Platform>(mut packet: Packet<P>, bytes: &[u8]) -> Packet<P> {
+    packet.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
+    *packet = bytes.len();
+    packet
+}

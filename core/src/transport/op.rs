@@ -1,0 +1,136 @@
+//! What is remembered of an operation, to act on when it ends.
+
+use crate::base::{BufferId, ConnectionId, RequestId};
+
+/// Names one stripe of a send, a write or a read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StripeId {
+    pub(crate) request: RequestId,
+    pub(crate) index: u8,
+}
+
+/// What an operation is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum OpKind {
+    /// The token is not in use.
+    Free,
+    /// A receive into a packet.
+    Recv,
+    /// A tagged receive into the user's buffer.
+    TaggedRecv(BufferId),
+    /// Tests the path to a peer.
+    Probe { is_write: bool },
+    /// It has been given up, and its end means nothing.
+    Abandoned { is_rma: bool },
+
+    /// A `Connect` message.
+    Connect,
+    /// A `Reject` message.
+    Reject,
+    /// An advertisement. An eager message may have finished its receive, while the sender still needs this.
+    Advert,
+    /// Any other message that no request waits for.
+    Control,
+    /// A message that carries a whole send.
+    Data(RequestId),
+    /// A message that carries several sends, of which this is the newest.
+    Bundle(RequestId),
+    /// A tagged message from the user's buffer.
+    TaggedSend(RequestId),
+
+    /// One stripe of a send or a write.
+    Write(StripeId),
+    /// One stripe of a read. No fence stops it, so it must be cancelled before it is done again.
+    Read(StripeId),
+    /// Reads a few bytes of a one-sided stripe, which makes it visible to the GPU that got it.
+    ReadBack(StripeId),
+    /// One rail's read for the flush with this index.
+    Flush(u8),
+    /// A write to ourselves, of an eager message into device memory.
+    EagerCopy(BufferId),
+}
+
+impl OpKind {
+    /// Whether it is a transmit whose end something waits for.
+    #[inline]
+    pub(crate) fn is_awaited_transmit(self) -> bool {
+        use OpKind::*;
+        !matches!(
+            self,
+            Free | Recv | TaggedRecv(_) | Probe { .. } | Abandoned { .. }
+        )
+    }
+
+    pub(crate) fn is_message(self) -> bool {
+        self.is_awaited_transmit() && !self.is_rma()
+    }
+
+    /// Whether it is a write or a read.
+    pub(crate) fn is_rma(self) -> bool {
+        use OpKind::*;
+        match self {
+            Write(_) | Read(_) | ReadBack(_) | Flush(_) | EagerCopy(_) => true,
+            Probe { is_write: is_rma } | Abandoned { is_rma } => is_rma,
+            _ => false,
+        }
+    }
+
+    pub(crate) fn is_abandoned(self) -> bool {
+        matches!(self, Self::Abandoned { .. })
+    }
+
+    /// Whether its completion must mean that the message has reached the peer.
+    #[inline]
+    pub(super) fn needs_delivery(self) -> bool {
+        use OpKind::*;
+        matches!(self, Connect | Reject | Data(_) | Bundle(_))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Op {
+    pub(crate) kind: OpKind,
+    pub(crate) connection: ConnectionId,
+    /// How many of the user's bytes it moves.
+    pub(crate) len: u32,
+    /// How often it has been posted before.
+    tries: u8,
+}
+
+impl Op {
+    /// A message that has failed this often, with probes getting through in between, always will.
+    const TRIES_MAX: u8 = 16;
+
+    pub(super) const FREE: Self = Self::new(OpKind::Free, ConnectionId(0), 0);
+
+    #[inline]
+    pub(crate) const fn new(kind: OpKind, connection: ConnectionId, len: u32) -> Self {
+        Self {
+            kind,
+            connection,
+            len,
+            tries: 0,
+        }
+    }
+
+    pub(crate) fn next_try(self) -> Self {
+        let tries = self.tries.saturating_add(1);
+        Self { tries, ..self }
+    }
+
+    pub(crate) fn is_last_try(&self) -> bool {
+        self.tries >= Self::TRIES_MAX
+    }
+
+    pub(super) fn make_last_try(&mut self) {
+        self.tries = Self::TRIES_MAX;
+    }
+
+    /// If this is an advertisement, a closing engine no longer waits for it.
+    pub(crate) fn forget_advert(&mut self) {
+        if self.kind == OpKind::Advert {
+            self.kind = OpKind::Control;
+        }
+    }
+}

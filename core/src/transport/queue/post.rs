@@ -1,0 +1,289 @@
+//! Posts operations, and shares a rail's tokens among peers.
+//!
+//! A transmit to a peer that is dead or paused may keep its token for ever. So once only a reserve
+//! is left, a peer gets another only while it holds fewer than are free. Each such peer can then
+//! take half of what remains, and never all.
+//!
+//! A tagged operation can wait for the peer's user for as long as that likes. So the last quarter of
+//! the tokens is kept for each connection's first, which those that run ahead would otherwise shut out.
+
+use super::{Entry, OpQueue};
+use crate::base::{ConnectionId, Error, Result, rarely};
+use crate::mr::{EngineLockToken, Packet, Span};
+use crate::path::{Route, SharedRoute};
+use crate::platform::{Platform, RegionOf};
+use crate::rail::{Confirm, Local, Post, Rail, Region, Remote, Token};
+use crate::transport::op::{Op, OpKind};
+use crate::wire::PACKET_BYTES;
+
+/// What a transmit does, and where.
+pub(crate) enum Verb<'a, P: Platform> {
+    /// A message to the peer's message endpoint.
+    Send,
+    /// The same with a tag.
+    TaggedSend(u64, Priority),
+    /// A write through the peer's RMA target, with any immediate data.
+    Write(Remote, Option<u32>),
+    /// A read through the peer's RMA target.
+    Read(Remote),
+    /// A write to the start of the user's bytes, through our own message endpoint.
+    WriteOwn(&'a Span<P>),
+    /// A read of the user's bytes from this offset, through our own message endpoint.
+    ReadOwn(&'a Span<P>, u32),
+}
+
+/// How soon a tagged operation is likely to end, and so how few free tokens it may leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Priority {
+    /// Its connection has an older one in flight.
+    Ahead,
+    First,
+    /// It is a receive whose message is on its way.
+    Announced,
+}
+
+/// The local side of an operation: `len` bytes from `offset`.
+pub(crate) enum Payload<'a, P: Platform> {
+    User {
+        span: &'a Span<P>,
+        offset: u32,
+        len: u32,
+    },
+    /// The packet is taken only if the rail accepts the operation. Without one the post is refused.
+    Packet {
+        packet: &'a mut Option<Packet<P>>,
+        offset: usize,
+        len: usize,
+    },
+}
+
+impl<'a, P: Platform> Payload<'a, P> {
+    /// The first `len` bytes of `packet`.
+    #[inline(always)]
+    pub(crate) fn packet(packet: &'a mut Option<Packet<P>>, len: usize) -> Self {
+        Self::Packet {
+            packet,
+            offset: 0,
+            len,
+        }
+    }
+
+    /// The message in `packet`.
+    #[inline(always)]
+    pub(crate) fn message(packet: &'a mut Option<Packet<P>>) -> Self {
+        let len = packet.as_deref().copied().unwrap_or(0);
+        Self::packet(packet, len)
+    }
+
+    #[inline(always)]
+    pub(super) fn on_rail(&self, rail: usize) -> Option<Local<'_, RegionOf<P>>> {
+        Some(match *self {
+            Self::User { span, offset, len } => Local {
+                address: span.address_of(offset, len),
+                len: len as usize,
+                region: &span.regions()[rail],
+            },
+            Self::Packet {
+                ref packet,
+                offset,
+                len,
+            } => {
+                let packet = packet.as_ref()?;
+                assert!(offset + len <= PACKET_BYTES, "more than a packet holds");
+                Local {
+                    address: packet.address() + offset,
+                    len,
+                    region: &packet.registration()[rail],
+                }
+            }
+        })
+    }
+
+    /// Rule 1.
+    #[inline(always)]
+    fn give_to(self, entry: &mut Entry<P>, lock: &mut EngineLockToken) {
+        match self {
+            Self::User { span, .. } => entry.mr = Some(span.mr_ref(lock)),
+            Self::Packet { packet, .. } => entry.packet = packet.take(),
+        }
+    }
+}
+
+impl<P: Platform> OpQueue<P> {
+    #[inline(always)]
+    pub(in crate::transport) fn transmit(
+        &mut self,
+        route: &SharedRoute<P>,
+        op: Op,
+        verb: Verb<'_, P>,
+        payload: Payload<'_, P>,
+    ) -> Result<Post> {
+        debug_assert!(op.kind.is_awaited_transmit(), "its token would be misfiled");
+        let rail = self.index;
+        let token = match verb {
+            // Even first sends leave some tokens, for the credits that the peer's sends wait for.
+            Verb::TaggedSend(_, Priority::Ahead) => {
+                spare(&self.free.transmits, self.usable_transmits / 4)
+            }
+            Verb::TaggedSend(..) => spare(&self.free.transmits, self.usable_transmits / 16),
+            _ => self.token_for(route),
+        };
+        let (Some(token), Some(local)) = (token, payload.on_rail(rail)) else {
+            return rarely(Ok(Post::Refused));
+        };
+        let own = |span: &Span<P>, offset| {
+            span.regions()[rail].remote(span.address_of(offset, local.len as u32))
+        };
+        let messages = || route.message_endpoint(rail);
+        // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
+        let post = unsafe {
+            match verb {
+                Verb::Send => self
+                    .rail
+                    .post_send(messages(), local, confirm(op, route), token),
+                Verb::TaggedSend(tag, _) => {
+                    self.rail.post_tagged_send(messages(), local, tag, token)
+                }
+                Verb::Write(target, immediate) => {
+                    self.rail
+                        .post_write(route.rma_target(rail)?, local, target, immediate, token)
+                }
+                Verb::Read(source) => {
+                    self.rail
+                        .post_read(route.rma_target(rail)?, local, source, token)
+                }
+                Verb::WriteOwn(span) => {
+                    let target = own(span, 0);
+                    self.rail.post_write(messages(), local, target, None, token)
+                }
+                Verb::ReadOwn(span, offset) => {
+                    let source = own(span, offset);
+                    self.rail.post_read(messages(), local, source, token)
+                }
+            }
+        };
+        if !post.map_err(Error::on_rail(rail))?.is_accepted() {
+            return Ok(Post::Refused);
+        }
+        self.free.transmits.pop();
+        self.begin(token, op, route);
+        let entry = &mut self.entries[usize::from(token.0)];
+        payload.give_to(entry, &mut self.lock);
+        if let Verb::WriteOwn(span) | Verb::ReadOwn(span, _) = verb {
+            debug_assert!(entry.mr.is_none(), "the other side is a packet");
+            entry.mr = Some(span.mr_ref(&mut self.lock));
+        }
+        Ok(Post::Accepted)
+    }
+
+    /// Offers `packet` for an incoming message.
+    #[inline(always)]
+    pub(in crate::transport) fn receive(&mut self, packet: &mut Option<Packet<P>>) -> Result<Post> {
+        let payload = Payload::<P>::packet(packet, PACKET_BYTES.min(self.limits.message_bytes));
+        let (Some(&token), Some(buffer)) = (self.free.receives.last(), payload.on_rail(self.index))
+        else {
+            return rarely(Ok(Post::Refused));
+        };
+        // SAFETY: rules 1 to 3.
+        let post =
+            unsafe { self.rail.post_receive(buffer, token) }.map_err(Error::on_rail(self.index))?;
+        if post.is_accepted() {
+            self.free.receives.pop();
+            let entry = &mut self.entries[usize::from(token.0)];
+            (entry.op.kind, entry.packet) = (OpKind::Recv, packet.take());
+        }
+        Ok(post)
+    }
+
+    /// Offers `payload` for the message with `tag`.
+    #[inline(always)]
+    pub(in crate::transport) fn receive_tagged(
+        &mut self,
+        op: Op,
+        tag: u64,
+        priority: Priority,
+        payload: Payload<'_, P>,
+    ) -> Result<Post> {
+        debug_assert!(
+            matches!(op.kind, OpKind::TaggedRecv(_)),
+            "its token would be misfiled"
+        );
+        let reserve = match priority {
+            Priority::Ahead => self.tagged.receives / 4,
+            Priority::First => self.tagged.receives.div_ceil(16),
+            Priority::Announced => 0,
+        };
+        let token = spare(&self.free.tagged_receives, reserve);
+        let (Some(token), Some(buffer)) = (token, payload.on_rail(self.index)) else {
+            return rarely(Ok(Post::Refused));
+        };
+        // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
+        let post = unsafe { self.rail.post_tagged_receive(buffer, tag, token) }
+            .map_err(Error::on_rail(self.index))?;
+        if post.is_accepted() {
+            self.free.tagged_receives.pop();
+            let entry = &mut self.entries[usize::from(token.0)];
+            entry.op = op;
+            payload.give_to(entry, &mut self.lock);
+        }
+        Ok(post)
+    }
+
+    /// Asks the rail to fail the tagged receives of `connection`.
+    pub(crate) fn cancel_tagged_receives(&mut self, connection: ConnectionId) {
+        for (token, Entry { op, .. }) in (0..).zip(&self.entries) {
+            if matches!(op.kind, OpKind::TaggedRecv(_)) && op.connection == connection {
+                self.rail.cancel_tagged_receive(Token(token));
+            }
+        }
+    }
+
+    /// The token for the next transmit by `route`, if its peer may have one.
+    #[inline(always)]
+    fn token_for(&self, route: &Route<P>) -> Option<Token> {
+        let may = self.free.transmits.len() > self.reserve || self.is_within_share(route);
+        self.free.transmits.last().copied().filter(|_| may)
+    }
+
+    #[cold]
+    fn is_within_share(&self, route: &Route<P>) -> bool {
+        let free = self.free.transmits.len();
+        self.transmits_to(route).take(free).count() < free
+    }
+
+    /// Whether the peer of `route` could have no token even if every awaited transmit were to end.
+    pub(super) fn is_exhausted_for(&self, route: &Route<P>) -> bool {
+        let abandoned = self.transmits_to(route).filter(|kind| kind.is_abandoned());
+        self.usable_transmits <= self.reserve && abandoned.count() >= self.usable_transmits
+    }
+
+    fn transmits_to(&self, route: &Route<P>) -> impl Iterator<Item = OpKind> {
+        let has_peer = |entry: &&Entry<P>| {
+            entry
+                .route
+                .as_ref()
+                .is_some_and(|it| it.has_same_peer(route))
+        };
+        let kinds = self
+            .transmits()
+            .iter()
+            .filter(has_peer)
+            .map(|it| it.op.kind);
+        kinds.filter(|&kind| kind != OpKind::Free)
+    }
+}
+
+/// A message that may be lost with its rail is kept until it is known to have arrived.
+#[inline(always)]
+fn confirm<P: Platform>(op: Op, route: &Route<P>) -> Confirm {
+    match op.kind.needs_delivery() || route.peer().fails_over() {
+        true => Confirm::Delivered,
+        false => Confirm::Sent,
+    }
+}
+
+/// The next of the `free` tokens, unless no more than `reserve` are left.
+#[inline(always)]
+pub(super) fn spare(free: &[Token], reserve: usize) -> Option<Token> {
+    free.last().copied().filter(|_| free.len() > reserve)
+}

@@ -1,0 +1,112 @@
+//! Probes: transmits that only test the path to a peer's message endpoint.
+
+use super::post::{Payload, spare};
+use super::{Entry, OpQueue};
+use crate::base::ConnectionId;
+use crate::base::timeouts::TICKS_PROBE_HANGS;
+use crate::mr::Packet;
+use crate::path::{Route, SharedRoute};
+use crate::platform::Platform;
+use crate::rail::{Confirm, Liveness, Local, Post, Rail, Remote};
+use crate::transport::op::{Op, OpKind};
+
+impl<P: Platform> OpQueue<P> {
+    /// How many of the first entries may be probes in flight. An idle engine looks at none.
+    fn probe_entries(&self) -> usize {
+        usize::from(self.free.probes.len() < self.probe_tokens) * self.probe_tokens
+    }
+
+    fn probes_in_flight(&self) -> impl Iterator<Item = &Entry<P>> {
+        let entries = self.entries.iter().take(self.probe_entries());
+        entries.filter(|entry| entry.op.kind != OpKind::Free)
+    }
+
+    /// Counts a tick against each probe in flight.
+    pub(crate) fn age_probes(&mut self) {
+        let count = self.probe_entries();
+        for entry in self.entries.iter_mut().take(count) {
+            entry.age = entry.age.saturating_add(1);
+        }
+    }
+
+    /// Whether a probe to the peer of `route` is in flight.
+    pub(crate) fn is_probing(&self, route: &Route<P>) -> bool {
+        let mut routes = self.probes_in_flight().filter_map(|it| it.route.as_ref());
+        routes.any(|probed| probed.has_same_peer(route))
+    }
+
+    /// How many rounds that are not urgent may begin, leaving tokens for those that are. A probe that
+    /// hangs counts as free, since a round without a token [probes the host](Self::probe_host) instead.
+    pub(crate) fn spare_probes(&self) -> usize {
+        let hanging = self
+            .probes_in_flight()
+            .filter(|it| it.age >= TICKS_PROBE_HANGS);
+        (self.free.probes.len() + hanging.count()) / 2
+    }
+
+    /// Where a write of no bytes would succeed while the peer is paused, since it takes no receive.
+    fn probe_target(&self, route: &Route<P>) -> Option<Remote> {
+        route
+            .probe_target(self.index)
+            .filter(|_| self.capabilities().is_offloaded)
+    }
+
+    /// Sends the `Probe` in `packet`, or if it can and `may_write`, writes to the peer's probe target.
+    /// Returns `None` if the rail was not asked, for want of a token or a packet.
+    pub(in crate::transport) fn probe(
+        &mut self,
+        route: &SharedRoute<P>,
+        is_loopback: bool,
+        packet: &mut Option<Packet<P>>,
+        may_write: bool,
+    ) -> Option<Post> {
+        // A rail that can carry no data for this peer must not look healthy.
+        if self.is_exhausted_for(route) {
+            return Some(Post::Refused);
+        }
+        // When many peers are silent, the last token finds out whether our own NIC is the cause.
+        let reserve = usize::from(!is_loopback && self.probe_tokens > 1);
+        let (token, payload) = (
+            spare(&self.free.probes, reserve)?,
+            Payload::<P>::message(packet),
+        );
+        let (to, message) = (
+            route.message_endpoint(self.index),
+            payload.on_rail(self.index)?,
+        );
+        let target = self.probe_target(route).filter(|_| may_write);
+        // SAFETY: rules 1 to 3.
+        let post = unsafe {
+            match target {
+                Some(target) => {
+                    self.rail
+                        .post_write(to, Local { len: 0, ..message }, target, None, token)
+                }
+                None => self.rail.post_send(to, message, Confirm::Delivered, token),
+            }
+        };
+        if post == Ok(Post::Accepted) {
+            let kind = OpKind::Probe {
+                is_write: target.is_some(),
+            };
+            self.free.probes.pop();
+            self.begin(token, Op::new(kind, ConnectionId(0), 0), route)
+                .packet = packet.take();
+        }
+        Some(post.unwrap_or(Post::Refused))
+    }
+
+    /// What is known of the host of a peer that answers no probe, or that has had none.
+    pub(crate) fn probe_host(&mut self, route: &Route<P>, was_probed: bool) -> Liveness {
+        // The peer's NIC would have answered that probe by itself.
+        if was_probed && self.probe_target(route).is_some() {
+            return Liveness::Silent;
+        }
+        self.rail.probe_host(route.message_endpoint(self.index))
+    }
+
+    pub(crate) fn stop_host_probe(&mut self, route: &Route<P>) {
+        self.rail
+            .stop_host_probe(route.message_endpoint(self.index));
+    }
+}

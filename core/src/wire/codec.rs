@@ -1,0 +1,218 @@
+//! Turns a packet's bytes into a message, and back.
+
+use static_assertions::const_assert;
+use zerocopy::{FromBytes, IntoBytes, KnownLayout, Unaligned};
+
+use super::messages::*;
+use crate::base::{MAX_EAGER_BYTES, MAX_GROUP, MAX_SENDS};
+
+/// What comes before an eager message's payload.
+pub(crate) const EAGER_HEADER_BYTES: usize = size_of::<Header>() + size_of::<Eager>();
+/// The longest message.
+pub(crate) const PACKET_BYTES: usize = EAGER_HEADER_BYTES + MAX_EAGER_BYTES;
+/// The longest message that carries no user data.
+pub(crate) const CONTROL_BYTES: usize =
+    size_of::<Header>() + size_of::<Close>() + MAX_SENDS * size_of::<Filled>();
+
+const ADVERT_HEADER_BYTES: usize = size_of::<Header>() + size_of::<Advert>();
+
+const_assert!(EAGER_HEADER_BYTES.is_multiple_of(8));
+const_assert!(size_of::<Header>() + size_of::<Routing>() <= CONTROL_BYTES);
+const_assert!(ADVERT_HEADER_BYTES + MAX_GROUP * size_of::<BufferDesc>() <= CONTROL_BYTES);
+const_assert!(CONTROL_BYTES <= PACKET_BYTES);
+
+/// A message whose shape has been checked. Its contents have not.
+#[derive(Clone, Debug)]
+pub(crate) enum Message<'a> {
+    Connect(&'a Connect),
+    Reject(&'a Reject),
+    Routing(&'a Routing),
+    Ready,
+    Close(&'a Close, &'a [Filled]),
+    Advert(&'a Advert),
+    Eager(&'a Eager, &'a [u8]),
+    Filled(&'a Filled),
+    Bundle(BundledSends<'a>),
+    Recall(&'a Recall),
+    Fence(&'a Fence),
+    RailDown(&'a RailDown),
+    Probe,
+    Credit(&'a Credit),
+    Deferred(&'a Deferred),
+    Announce(&'a Announce),
+}
+
+/// Returns whom `bytes` are for, and what they say.
+#[inline(always)]
+pub(crate) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
+    let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
+    let message = match header.kind {
+        Advert::KIND | ADVERT_RUN => {
+            let (advert, buffers) = Advert::ref_from_prefix(rest).ok()?;
+            let buffers = <[BufferDesc]>::ref_from_bytes(buffers).ok()?;
+            ((1..=MAX_GROUP).contains(&buffers.len())).then_some(Message::Advert(advert))?
+        }
+        Eager::KIND => {
+            let (eager, payload) = Eager::ref_from_prefix(rest).ok()?;
+            Message::Eager(eager, payload)
+        }
+        Close::KIND => {
+            let (close, filled) = Close::ref_from_prefix(rest).ok()?;
+            Message::Close(close, <[Filled]>::ref_from_bytes(filled).ok()?)
+        }
+        BUNDLE => Message::Bundle(BundledSends::new(rest)?),
+        Connect::KIND => Message::Connect(exactly(rest)?),
+        Reject::KIND => Message::Reject(exactly(rest)?),
+        Routing::KIND => Message::Routing(exactly(rest)?),
+        Ready::KIND => exactly::<Ready>(rest).and(Some(Message::Ready))?,
+        Filled::KIND => Message::Filled(exactly(rest)?),
+        Recall::KIND => Message::Recall(exactly(rest)?),
+        Fence::KIND => Message::Fence(exactly(rest)?),
+        RailDown::KIND => Message::RailDown(exactly(rest)?),
+        Probe::KIND => exactly::<Probe>(rest).and(Some(Message::Probe))?,
+        Credit::KIND => Message::Credit(exactly(rest)?),
+        Deferred::KIND => Message::Deferred(exactly(rest)?),
+        Announce::KIND => Message::Announce(exactly(rest)?),
+        _ => return None,
+    };
+    Some((header.to.get(), message))
+}
+
+fn exactly<B: Body>(bytes: &[u8]) -> Option<&B> {
+    B::ref_from_bytes(bytes).ok()
+}
+
+/// How many buffers an advertisement of `len` bytes describes, once [`decode`] has accepted it.
+pub(crate) fn advert_buffer_count(len: usize) -> usize {
+    (len - ADVERT_HEADER_BYTES) / size_of::<BufferDesc>()
+}
+
+/// Where the descriptors lie in a whole packet that holds an advertisement.
+#[inline]
+pub(crate) fn advert_buffers(packet: &[u8]) -> &[BufferDesc; MAX_GROUP] {
+    let buffers = FromBytes::ref_from_prefix(&packet[ADVERT_HEADER_BYTES..]);
+    buffers.expect("a packet has room for a full group").0
+}
+
+/// The parts of an eager message that [`decode`] has accepted.
+#[inline]
+pub(crate) fn eager_parts(message: &[u8]) -> (&Eager, &[u8]) {
+    Eager::ref_from_prefix(&message[size_of::<Header>()..]).expect("it has been decoded")
+}
+
+/// The sends in a bundle, each with its payload.
+#[derive(Clone, Debug)]
+pub(crate) struct BundledSends<'a>(&'a [u8]);
+
+impl<'a> BundledSends<'a> {
+    #[inline(never)]
+    fn new(bytes: &'a [u8]) -> Option<Self> {
+        let mut rest = Self(bytes);
+        (rest.by_ref().count() > 0 && rest.0.is_empty()).then_some(Self(bytes))
+    }
+}
+
+impl<'a> Iterator for BundledSends<'a> {
+    type Item = (&'a Filled, &'a [u8]);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (filled, rest) = Filled::ref_from_prefix(self.0).ok()?;
+        let (payload, rest) = rest.split_at_checked(filled.size.get() as usize)?;
+        self.0 = rest;
+        Some((filled, payload))
+    }
+}
+
+/// Writes a message into a buffer of [`PACKET_BYTES`], which any message fits.
+pub(crate) struct Encoder<'a> {
+    buffer: &'a mut [u8; PACKET_BYTES],
+    len: usize,
+}
+
+impl<'a> Encoder<'a> {
+    #[inline(always)]
+    pub(crate) fn new<B: Body>(buffer: &'a mut [u8], to: u64, body: &B) -> Self {
+        let (mut encoder, kind, to) = (Self::after(buffer, 0), B::KIND, to.into());
+        *encoder.push() = Header { kind, to };
+        *encoder.push() = *body;
+        encoder
+    }
+
+    /// Adds to a message of `len` bytes.
+    #[inline]
+    pub(crate) fn after(buffer: &'a mut [u8], len: usize) -> Self {
+        let buffer = buffer.first_chunk_mut().expect("a packet's buffer");
+        Self { buffer, len }
+    }
+
+    /// Makes this another kind of message with the same body.
+    pub(crate) fn set_kind(&mut self, kind: u8) {
+        self.buffer[0] = kind;
+    }
+
+    /// Adds a part for the caller to fill. Until then the part holds what the buffer did.
+    #[inline(always)]
+    pub(crate) fn push<T: FromBytes + IntoBytes + KnownLayout + Unaligned>(&mut self) -> &mut T {
+        T::mut_from_bytes(self.extend(size_of::<T>()))
+            .unwrap_or_else(|_| unreachable!("the part has its type's size"))
+    }
+
+    /// Adds `len` bytes for the caller to fill.
+    #[inline]
+    pub(crate) fn extend(&mut self, len: usize) -> &mut [u8] {
+        let start = self.len;
+        self.len += len;
+        &mut self.buffer[start..][..len]
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_message_has_the_documented_layout() {
+        let mut buffer = [0; PACKET_BYTES];
+        let len = Encoder::new(
+            &mut buffer,
+            0x0807,
+            &Fence {
+                rail: 3,
+                epoch: 0x0a09.into(),
+                has_failed: 1,
+            },
+        )
+        .len();
+        assert_eq!(
+            buffer[..len],
+            [6, 7, 8, 0, 0, 0, 0, 0, 0, 3, 9, 10, 0, 0, 1]
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
+            kind in 0..20u8,
+            len in prop_oneof![0..40usize, 0..900usize],
+            filler: u8,
+        ) {
+            let mut bytes = std::vec![filler; len];
+            bytes.iter_mut().take(1).for_each(|first| *first = kind);
+            let fits = match (kind, len.checked_sub(9)) {
+                (1, Some(326)) | (2, Some(848)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
+                (5, Some(13)) | (6, Some(6)) | (8, Some(19)) | (9 | 16..=18, Some(8)) => true,
+                (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
+                (3 | 13, Some(body)) => (1..=8).any(|offers| body == 20 + 54 * offers),
+                (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,
+                _ => false,
+            };
+            prop_assert_eq!(decode(&bytes).is_some(), fits);
+        }
+    }
+}

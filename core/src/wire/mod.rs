@@ -1,0 +1,24 @@
+//! Every byte that a peer sees. `docs/protocol.md` tells what the messages mean.
+//!
+//! All numbers are little-endian, and nothing is padded. Any change here raises
+//! [`VERSION`](crate::base::VERSION).
+//!
+//! # Evidence
+//!
+//! A peer's bytes are decoded by safe code and checked before use: see the tests
+//! `replayed_and_truncated_messages_are_dropped_and_counted`,
+//! `garbled_messages_harm_no_other_connection` and
+//! `an_old_connections_advertisement_never_reaches_its_successor`, and the fuzz targets.
+
+mod codec;
+mod envelope;
+mod handle;
+mod immediate;
+mod messages;
+mod remote_buffer;
+
+pub(crate) use self::codec::*;
+pub use self::handle::Handle;
+pub(crate) use self::immediate::{Immediate, SlotId};
+pub(crate) use self::messages::*;
+pub use self::remote_buffer::RemoteBuffer;
