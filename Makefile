@@ -19,7 +19,7 @@ FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard testing/fuzz/targets/*.rs)))
 
 .PHONY: help soak demo demo-p5 build plugin install uninstall dist qualify bench bench-core bench-gpu loom-mutants fuzz endurance deps deps-lint
-.PHONY: test lint test-rust instructions examples test-no-std package test-install doc loom test-gpu
+.PHONY: check test lint test-rust instructions examples test-no-std package test-install doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
 
@@ -85,6 +85,12 @@ endurance: deps ## Check for leaks over 100,000 connections, 100 init cycles and
 
 soak: ## Run 100,000 seeds of the simulation that mixes every fault; SEEDS=FROM..TO picks others
 	MULTIRAIL_SEEDS=$(or $(SEEDS),0..100000) cargo test -p multirail-core --features sim --profile soak --test rdma any_mix_of_faults
+
+# It builds what `test` does, so neither undoes the other's work.
+check: deps ## Run the Rust lints and the fast tests, in about two minutes
+	cargo fmt --all --check
+	cargo clippy $(EVERYTHING) --all-targets -- -D warnings
+	cargo test $(EVERYTHING) --lib --test core --test fabric --test rdma -- --skip simulation:: --skip random_
 
 test: lint test-rust instructions examples test-no-std package test-install doc loom test-gpu ## Run every check below
 

@@ -45,7 +45,7 @@ stage() {
         mkdir -p "$tree/${COMPLETIONS[$name]%/*}"
         "$tree/$COMMAND" completions "$name" >"$tree/${COMPLETIONS[$name]}"
     done
-    install -m 644 LICENSE README.md CHANGELOG.md SAFETY.md "$tree/$DOCS"
+    install -m 644 LICENSE README.md CHANGELOG.md CONTRIBUTING.md SAFETY.md "$tree/$DOCS"
     install -m 644 docs/*.md "$tree/$DOCS/docs"
 }
 
