@@ -72,7 +72,11 @@ pub(crate) fn run(loopback_time: Option<Duration>) -> Result<()> {
 /// An error here comes again from discovery, which tells of it.
 fn list_offers(survey: &mut Survey) {
     for &protocol in Protocol::ALL {
-        for nic in find_nics(&Query::default().protocol(protocol)).unwrap_or_default() {
+        let query = Query {
+            protocol,
+            ..Query::default()
+        };
+        for nic in find_nics(&query).unwrap_or_default() {
             let nic = nic.description();
             // A layer such as `ofi_rxm` follows the provider that it runs on.
             survey

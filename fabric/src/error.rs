@@ -1,47 +1,32 @@
 //! libfabric's error numbers as [`RailError`]s.
 
 use libfabric_sys::bindgen as sys;
-use multirail_core::rail::RailError;
+pub(crate) use multirail_core::rail::RailError;
 
-const EFA_BAD_KEY_OR_RANGE: i32 = 7;
-const EFA_RESET_BY_PEER: i32 = 8;
-const EFA_NO_SUCH_QUEUE_PAIR: i32 = 9;
-const EFA_NEVER_ANSWERED: i32 = 15;
+pub(crate) type Result<T, E = RailError> = std::result::Result<T, E>;
 
-/// An error that we raise ourselves, under libfabric's nearest number.
-pub(crate) const fn refusal(call: &'static str, code: u32, reason: &'static str) -> RailError {
-    RailError::new(call, code as i32, reason)
-}
+/// What a post or a read of a queue returns to say "not now".
+pub(crate) const AGAIN: isize = -(sys::FI_EAGAIN as isize);
+/// What a read of a queue returns when an error entry comes next.
+pub(crate) const ERROR_AVAILABLE: isize = -(sys::FI_EAVAIL as isize);
 
 /// The error for libfabric's number `code`, of either sign.
 #[cold]
 pub(crate) fn from_code(call: &'static str, code: i32) -> RailError {
-    let code = code.unsigned_abs();
-    refusal(call, code, reason(code))
+    RailError::new(call, code.wrapping_abs(), reason(code.unsigned_abs()))
 }
 
-/// The error of a completion or an event.
-#[cold]
-pub(crate) fn from_codes(call: &'static str, code: i32, provider_code: i32) -> RailError {
-    // libfabric 1.22 has no number for it, and later releases give it this one.
-    let code = match (code.unsigned_abs(), provider_code) {
-        (sys::FI_EOTHER, EFA_NEVER_ANSWERED) => libc::EHOSTUNREACH,
-        _ => code,
-    };
-    from_code(call, code).with_provider_code(provider_code)
+/// The error of any call on a closed rail.
+pub(crate) const fn closed(call: &'static str) -> RailError {
+    RailError::new(call, sys::FI_EOPBADSTATE as i32, "the rail is closed")
 }
 
 /// Turns the negative status of a libfabric call into an error.
-pub(crate) fn check(call: &'static str, status: i32) -> Result<(), RailError> {
+pub(crate) fn check(call: &'static str, status: i32) -> Result<()> {
     if status < 0 {
         return Err(from_code(call, status));
     }
     Ok(())
-}
-
-/// Whether `error` has libfabric's number `code`.
-pub(crate) fn is(error: &RailError, code: u32) -> bool {
-    error.code.unsigned_abs() == code
 }
 
 /// Whether `error` is about one peer, and says nothing of our own endpoint.
@@ -60,16 +45,6 @@ pub(crate) fn concerns_peer(error: &RailError) -> bool {
     )
 }
 
-/// Whether an EFA NIC has answered that the endpoint is closed, or has no such key. Either way the path works.
-pub(crate) fn is_turned_down(error: &RailError) -> bool {
-    [
-        EFA_RESET_BY_PEER,
-        EFA_NO_SUCH_QUEUE_PAIR,
-        EFA_BAD_KEY_OR_RANGE,
-    ]
-    .contains(&error.provider_code)
-}
-
 /// Whether `error` is about our NIC, and so would not happen on another rail.
 pub(crate) fn concerns_nic(error: &RailError) -> bool {
     matches!(
@@ -78,7 +53,7 @@ pub(crate) fn concerns_nic(error: &RailError) -> bool {
     )
 }
 
-/// `fi_strerror` would not do: its text is not always static, and rarely says what to check.
+/// What `code` means. This is not `fi_strerror`, whose text is not always static, and rarely says what to check.
 fn reason(code: u32) -> &'static str {
     match code {
         sys::FI_EHOSTUNREACH => {

@@ -1,49 +1,34 @@
 //! `fid_fabric` and `fid_domain`.
 
-use std::ptr;
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use libfabric_sys::bindgen as sys;
-use multirail_core::rail::RailError;
 
-use super::{Fid, Info};
-
-/// A provider's network.
-#[derive(Debug)]
-pub(super) struct Fabric {
-    pub(super) fid: Fid<sys::fid_fabric>,
-}
-
-impl Fabric {
-    fn open(info: &Info) -> Result<Self, RailError> {
-        // SAFETY: the attributes came from `fi_getinfo`.
-        let fid = unsafe {
-            Fid::open("fi_fabric", |fabric| {
-                sys::fi_fabric((*info.as_ptr()).fabric_attr, fabric, ptr::null_mut())
-            })
-        }?;
-        Ok(Self { fid })
-    }
-}
+use super::fid::Fid;
+use super::info::Info;
+use crate::error::Result;
 
 /// An open NIC.
 #[derive(Debug)]
 pub(crate) struct Domain {
     pub(super) fid: Fid<sys::fid_domain>,
-    pub(super) fabric: Arc<Fabric>,
+    pub(super) fabric: Fid<sys::fid_fabric>,
     pub(super) info: Info,
 }
 
 impl Domain {
-    pub(crate) fn open(info: &Info) -> Result<Arc<Self>, RailError> {
+    pub(crate) fn open(info: &Info) -> Result<Arc<Self>> {
         let info = info.try_clone()?;
-        let fabric = Arc::new(Fabric::open(&info)?);
+        let entry = info.as_ptr();
+        // SAFETY: the attributes came from `fi_getinfo`.
+        let open = |out| unsafe { sys::fi_fabric((*entry).fabric_attr, out, null_mut()) };
+        // SAFETY: that call stores a new fabric.
+        let fabric = unsafe { Fid::open("fi_fabric", open) }?;
         // SAFETY: the fabric was opened from this same entry.
-        let fid = unsafe {
-            Fid::open("fi_domain", |domain| {
-                sys::fi_domain(fabric.fid.as_ptr(), info.as_ptr(), domain, ptr::null_mut())
-            })
-        }?;
+        let open = |out| unsafe { sys::fi_domain(fabric.as_ptr(), entry, out, null_mut()) };
+        // SAFETY: that call stores a new domain.
+        let fid = unsafe { Fid::open("fi_domain", open) }?;
         Ok(Arc::new(Self { fid, fabric, info }))
     }
 }

@@ -1,46 +1,26 @@
-//! `fi_info`: what we ask of providers, and what they answer.
+//! `fi_info`: a provider's description of one way to open one NIC.
 //!
-//! An [`Info`] owns a list that libfabric allocated. Each entry has all five attribute structures,
+//! An [`Info`] owns one entry that libfabric allocated. The entry has all five attribute structures,
 //! and each of its strings is null or ends in NUL. Once shared, it is never changed.
 
-use std::ffi::{CStr, CString, c_char};
-use std::ptr::{self, NonNull};
+use std::ffi::{CStr, c_char};
+use std::ptr::NonNull;
 
 use libfabric_sys::bindgen as sys;
-use multirail_core::rail::RailError;
-use multirail_core::rdma::Protocol;
 
-use crate::error::{check, from_code, refusal};
-use crate::nic::{AddressFamily, Description, PciAddress, Query, Version};
+use super::description::{AddressFamily, Description, PciAddress, Version};
+use crate::error::{Result, from_code};
 
-/// The first with `FI_MR_DMABUF`.
-const API_VERSION: u32 = 1 << 16 | 20;
+impl Version {
+    /// The version of the library that this process has loaded.
+    pub fn loaded() -> Self {
+        // SAFETY: the call has no preconditions.
+        Self::unpack(unsafe { sys::fi_version() })
+    }
 
-/// The version of the loaded library.
-pub(crate) fn library_version() -> Version {
-    // SAFETY: it has no preconditions.
-    unpack(unsafe { sys::fi_version() })
-}
-
-fn unpack(version: u32) -> Version {
-    Version::new((version >> 16) as u16, version as u16)
-}
-
-/// Two modes that we serve, but not together: on a rail's only endpoint, immediates would take the
-/// receives that were posted for messages.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Offer {
-    /// `FI_MR_ENDPOINT`.
-    EndpointRegions,
-    /// `FI_RX_CQ_DATA`.
-    ReceivePerImmediate,
-}
-
-/// What is asked of an endpoint, beyond its entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Class {
-    Default,
-    LowLatency,
+    fn unpack(version: u32) -> Self {
+        Self::new((version >> 16) as u16, version as u16)
+    }
 }
 
 /// The parts of an `fi_info` that only this crate acts on.
@@ -69,94 +49,25 @@ unsafe impl Send for Info {}
 unsafe impl Sync for Info {}
 
 impl Info {
-    /// Asks providers for what the query's protocol needs.
-    pub(crate) fn query(query: &Query<'_>, offer: Offer) -> Result<Vec<Self>, RailError> {
-        let hints = Self::hints(query, offer)?;
-        let mut head = ptr::null_mut();
-        let none = ptr::null();
-        // SAFETY: the hints are a whole `fi_info`, and `head` is ours to write.
-        let status =
-            unsafe { sys::fi_getinfo(API_VERSION, none, none, 0, hints.as_ptr(), &raw mut head) };
-        if status == -(sys::FI_ENODATA as i32) {
-            return Ok(Vec::new());
-        }
-        check("fi_getinfo", status)?;
-
-        let mut entries = Vec::new();
-        while let Some(mut entry) = NonNull::new(head) {
-            // SAFETY: the list is ours. Its entries are allocated one by one, so each can be freed
-            // alone once it is unlinked.
-            head = std::mem::replace(unsafe { &mut entry.as_mut().next }, ptr::null_mut());
-            entries.push(Self(entry));
-        }
-        Ok(entries)
-    }
-
-    fn hints(query: &Query<'_>, offer: Offer) -> Result<Self, RailError> {
-        let provider = query.provider.map(CString::new).transpose().map_err(|_| {
-            refusal(
-                "fi_getinfo",
-                sys::FI_EINVAL,
-                "the provider's name holds a NUL",
-            )
-        })?;
-        let (mode, mr_mode) = match offer {
-            Offer::EndpointRegions => (0, sys::FI_MR_ENDPOINT),
-            Offer::ReceivePerImmediate => (sys::FI_RX_CQ_DATA, 0),
-        };
-        let (caps, cq_data_size) = match (query.protocol, query.gpu_memory) {
-            (Protocol::Rdma, _) => (sys::FI_RMA, size_of::<u32>()),
-            // A flush reads. Tags number the messages, so no order is needed.
-            (_, true) => (sys::FI_TAGGED | sys::FI_RMA, 0),
-            (_, false) => (sys::FI_TAGGED, 0),
-        };
-        // SAFETY: it has no preconditions.
-        let hints = Self::own(unsafe { sys::fi_allocinfo() })?;
-        // SAFETY: nothing else has the new entry, whose attribute structures are there and zeroed.
-        // `fi_freeinfo` frees the provider's name with `free`.
-        unsafe {
-            let info = &mut *hints.as_ptr();
-            info.caps = u64::from(sys::FI_MSG | caps);
-            if query.gpu_memory {
-                info.caps |= sys::FI_HMEM;
-            }
-            info.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | mode;
-            (*info.ep_attr).type_ = sys::fi_ep_type_FI_EP_RDM;
-
-            let domain = &mut *info.domain_attr;
-            domain.threading = sys::fi_threading_FI_THREAD_SAFE;
-            domain.cq_data_size = cq_data_size;
-            domain.mr_mode = (sys::FI_MR_LOCAL
-                | sys::FI_MR_HMEM
-                | sys::FI_MR_VIRT_ADDR
-                | sys::FI_MR_ALLOCATED
-                | sys::FI_MR_PROV_KEY
-                | mr_mode) as i32;
-            if let Some(provider) = provider {
-                (*info.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
-            }
-        }
-        Ok(hints)
-    }
-
-    fn own(info: *mut sys::fi_info) -> Result<Self, RailError> {
+    /// Takes over the result of `fi_allocinfo` or `fi_dupinfo`, or an entry from `fi_getinfo`.
+    ///
+    /// # Safety
+    ///
+    /// `info` is null, or an entry that nothing else owns or links to, and which links to no other.
+    pub(super) unsafe fn own(info: *mut sys::fi_info) -> Result<Self> {
         let info = NonNull::new(info).ok_or_else(|| from_code("fi_dupinfo", libc::ENOMEM))?;
         Ok(Self(info))
     }
 
     /// A copy for a call that takes a mutable `fi_info`.
-    pub(super) fn try_clone(&self) -> Result<Self, RailError> {
-        // SAFETY: it only reads the entry.
-        Self::own(unsafe { sys::fi_dupinfo(self.as_ptr()) })
+    pub(super) fn try_clone(&self) -> Result<Self> {
+        // SAFETY: the call only reads the entry, and copies it alone.
+        unsafe { Self::own(sys::fi_dupinfo(self.as_ptr())) }
     }
 
-    /// The same entry, for an endpoint of `class`.
-    pub(super) fn in_class(self, class: Class) -> Self {
-        if class == Class::LowLatency {
-            // SAFETY: the entry is ours alone, and has its attributes.
-            unsafe { (*(*self.as_ptr()).tx_attr).tclass = sys::FI_TC_LOW_LATENCY };
-        }
-        self
+    pub(super) fn set_traffic_class(&mut self, class: u32) {
+        // SAFETY: the entry is ours alone, and has its attributes.
+        unsafe { (*(*self.as_ptr()).tx_attr).tclass = class };
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::fi_info {
@@ -178,7 +89,7 @@ impl Info {
             unsafe { (&*info.tx_attr, &*info.rx_attr, &*info.ep_attr) };
         let mr_mode = domain.mr_mode as u32;
         Attributes {
-            provider_version: unpack(fabric.prov_version),
+            provider_version: Version::unpack(fabric.prov_version),
             immediates_consume_receives: (info.mode | receive.mode) & sys::FI_RX_CQ_DATA != 0,
             virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,
             own_key_bytes: (mr_mode & sys::FI_MR_PROV_KEY == 0).then_some(domain.mr_key_size),
@@ -240,6 +151,8 @@ fn family(address_format: u32) -> AddressFamily {
     }
 }
 
+/// Copies a C string.
+///
 /// # Safety
 ///
 /// `string` is null or ends in NUL.

@@ -1,84 +1,52 @@
-//! libfabric's objects, one owning type each. Every call into the library is made here.
+//! libfabric's objects, one owning type each. Every call into the library is made here, and
+//! nothing here depends on the provider.
 //!
 //! # Invariants
 //!
-//! 1. A [`Fid`] is the only owner of an open object, and closes it once.
-//! 2. Each type holds its `Fid` in its first field, and an `Arc` of every object that must outlive
-//!    it in later ones. Fields drop in order, so children close before their parents.
+//! 1. A [`Fid`](fid::Fid) is the only owner of an open object, and closes it once.
+//! 2. Each type holds its `Fid`s in its first fields, and an `Arc` of every object that must outlive
+//!    them in later ones. Fields drop in order, so children close before their parents.
 //! 3. Every object descends from an [`Info`], which is only ever made by asking for
 //!    `FI_THREAD_SAFE`. So any thread may call any of them at any time, but for the two races of
-//!    old EFA providers that [`Profile`](crate::profile::Profile) names.
+//!    old EFA providers that `provider::efa` works around.
+//!
+//! # Trusted
+//!
+//! - libfabric does what its manual says, and the bindings match the headers that they were built from.
+//! - `fi_close` of an endpoint succeeds once nothing depends on it. A failure is only logged.
+//!
+//! # Evidence
+//!
+//! - Invariants 1 and 2: every test drops its domains first, and
+//!   `addresses::peers_and_the_address_table_outlive_their_rail`.
+//! - Invariant 3: `addresses::on_tcp_other_threads_resolve_and_register_beside_traffic`.
 #![allow(unsafe_code)]
 
 mod address_vector;
+mod completion_queue;
+mod contexts;
+mod description;
 mod domain;
 mod endpoint;
+mod event_queue;
+mod fid;
 mod info;
-mod listener;
-mod options;
+mod post;
+mod query;
 mod queues;
 mod registration;
-mod tagged;
-pub(crate) mod tcp;
 #[cfg(test)]
 mod tests;
 
-use std::ptr::{self, NonNull};
-
-use libfabric_sys::bindgen as sys;
-use multirail_core::rail::RailError;
-
-pub(crate) use address_vector::{AddressVector, SLOTS, Slot};
+pub(crate) use address_vector::FiAddr;
+pub(crate) use completion_queue::{Entry, ErrorEntry, Read};
+pub(crate) use contexts::Contexts;
+pub use description::{AddressFamily, Description, PciAddress, Version};
 pub(crate) use domain::Domain;
-pub(crate) use endpoint::{Buffer, Endpoint, Status};
-pub(crate) use info::{Attributes, Class, Info, Offer, library_version};
-pub(crate) use options::IN_ORDER_CALL;
-pub(crate) use queues::{CompletionQueue, Entry, ErrorEntry, EventQueue, Read};
+pub(crate) use endpoint::Endpoint;
+pub(crate) use info::{Attributes, Info};
+pub(crate) use post::{Op, Request};
+pub(crate) use query::Offer;
+pub use query::Query;
+pub(crate) use queues::Queues;
 pub(crate) use registration::{Descriptor, Registration};
-
-use crate::error::{check, from_code};
-
-/// An open libfabric object, of a type `T` that starts with a `struct fid`.
-#[derive(Debug)]
-struct Fid<T>(NonNull<T>);
-
-// SAFETY: invariant 3.
-unsafe impl<T> Send for Fid<T> {}
-// SAFETY: invariant 3.
-unsafe impl<T> Sync for Fid<T> {}
-
-impl<T> Fid<T> {
-    /// Takes the object that `open` stores through its argument.
-    ///
-    /// # Safety
-    ///
-    /// Unless `open` returns a negative status, it stores a new object that nothing else owns.
-    unsafe fn open(
-        call: &'static str,
-        open: impl FnOnce(*mut *mut T) -> i32,
-    ) -> Result<Self, RailError> {
-        let mut object = ptr::null_mut();
-        check(call, open(&raw mut object))?;
-        let object = NonNull::new(object).ok_or_else(|| from_code(call, libc::EIO))?;
-        Ok(Self(object))
-    }
-
-    #[inline]
-    fn as_ptr(&self) -> *mut T {
-        self.0.as_ptr()
-    }
-
-    fn as_fid(&self) -> *mut sys::fid {
-        self.0.as_ptr().cast()
-    }
-}
-
-impl<T> Drop for Fid<T> {
-    fn drop(&mut self) {
-        // SAFETY: invariants 1 and 2.
-        let status = unsafe { sys::fi_close(self.as_fid()) };
-        if let Err(error) = check("fi_close", status) {
-            multirail_telemetry::warn!("Leaking a {}: {error}", std::any::type_name::<T>());
-        }
-    }
-}

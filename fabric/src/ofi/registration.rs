@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::memory::{Memory, MemoryKind};
-use multirail_core::rail::{Access, RailError};
+use multirail_core::rail::Access;
 
-use super::{Domain, Endpoint, Fid};
-use crate::error::{check, refusal};
+use super::domain::Domain;
+use super::endpoint::Endpoint;
+use super::fid::Fid;
+use crate::error::{RailError, Result, check};
 
 const CALL: &str = "fi_mr_regattr";
 
@@ -45,7 +47,7 @@ impl Registration {
         memory: &Memory,
         access: Access,
         key: u64,
-    ) -> Result<Self, RailError> {
+    ) -> Result<Self> {
         let mut padded = PaddedAttributes::default();
         let attributes = &mut padded.0;
         attributes.iov_count = 1;
@@ -57,7 +59,7 @@ impl Registration {
                 attributes.iface = sys::fi_hmem_iface_FI_HMEM_CUDA;
                 attributes.device.cuda = ordinal.cast_signed();
             }
-            _ => return Err(refusal(CALL, sys::FI_ENOSYS, "unknown kind of memory")),
+            _ => return Err(RailError::new(CALL, libc::ENOSYS, "unknown kind of memory")),
         }
 
         let range = libc::iovec {
@@ -78,38 +80,33 @@ impl Registration {
             attributes.__bindgen_anon_1.mr_iov = &raw const range;
             0
         };
-        // SAFETY: the attributes and what they point to outlive the call. The caller vouches for
-        // the memory.
+        let (parent, attributes) = (domain.fid.as_ptr(), (&raw const padded).cast());
+        // SAFETY: the attributes and what they point to outlive the call, which stores a new
+        // region. The caller vouches for the memory.
         let fid = unsafe {
-            Fid::open(CALL, |region| {
-                sys::fi_mr_regattr(
-                    domain.fid.as_ptr(),
-                    (&raw const padded).cast(),
-                    flags,
-                    region,
-                )
+            Fid::open(CALL, |out| {
+                sys::fi_mr_regattr(parent, attributes, flags, out)
             })
         }?;
         let _domain = Arc::clone(domain);
         Ok(Self { fid, _domain })
     }
 
-    /// Makes it usable under `FI_MR_ENDPOINT`.
+    /// Makes the registration usable under `FI_MR_ENDPOINT`.
     ///
     /// # Safety
     ///
-    /// It is dropped before `endpoint`, even if this fails.
-    pub(crate) unsafe fn bind(&self, endpoint: &Endpoint) -> Result<(), RailError> {
+    /// The registration is dropped before `endpoint`, even if this fails.
+    pub(crate) unsafe fn bind(&self, endpoint: &Endpoint) -> Result<()> {
         let region = self.fid.as_ptr();
         // SAFETY: both are open, and the caller closes them in the right order.
-        check("fi_mr_bind", unsafe {
-            sys::fi_mr_bind(region, endpoint.fid.as_fid(), 0)
-        })?;
+        let status = unsafe { sys::fi_mr_bind(region, endpoint.fid.as_fid(), 0) };
+        check("fi_mr_bind", status)?;
         // SAFETY: it is open.
         check("fi_mr_enable", unsafe { sys::fi_mr_enable(region) })
     }
 
-    /// Its key. Under `FI_MR_ENDPOINT`, it has none until it is bound.
+    /// The key that peers use. Under `FI_MR_ENDPOINT`, it has none until it is bound.
     pub(crate) fn key(&self) -> u64 {
         // SAFETY: it is open.
         unsafe { sys::fi_mr_key(self.fid.as_ptr()) }
@@ -121,12 +118,12 @@ impl Registration {
     }
 }
 
-fn access_flags(access: Access) -> Result<u64, RailError> {
+fn access_flags(access: Access) -> Result<u64> {
     const LOCAL: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
     const REMOTE: u32 = sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
     match access {
         Access::Local => Ok(LOCAL.into()),
         Access::Remote => Ok((LOCAL | REMOTE).into()),
-        _ => Err(refusal(CALL, sys::FI_ENOSYS, "unknown kind of access")),
+        _ => Err(RailError::new(CALL, libc::ENOSYS, "unknown kind of access")),
     }
 }

@@ -2,7 +2,7 @@ use std::thread;
 
 use multirail_core::rail::{Address, Directory as _, Post, Rail as _};
 
-use crate::harness::{LANDING, Node, Pair, loopback, on_each_provider, open};
+use crate::harness::{Node, Pair, TARGET, loopback, on_each_provider, open};
 
 #[test]
 fn dropping_one_peer_leaves_another_for_the_same_address() {
@@ -10,7 +10,7 @@ fn dropping_one_peer_leaves_another_for_the_same_address() {
         let mut pair = Pair::new(nic, 100);
         let address = pair.far.rail.landing_address();
         drop(pair.near.rail.directory().resolve(&address).unwrap());
-        pair.assert_write_lands(LANDING, 1);
+        pair.assert_write_lands(TARGET, 1);
     });
 }
 
@@ -19,7 +19,7 @@ fn an_address_can_be_dropped_and_resolved_again() {
     on_each_provider(|nic| {
         let mut pair = Pair::new(nic, 100);
         for round in 0..3 {
-            pair.assert_write_lands(LANDING, round);
+            pair.assert_write_lands(TARGET, round);
             pair.near.peers.pop();
             pair.near.resolve(pair.far.rail.landing_address());
         }
@@ -27,15 +27,15 @@ fn an_address_can_be_dropped_and_resolved_again() {
 }
 
 #[test]
-fn on_tcp_a_reused_slot_leads_to_the_new_peer_whatever_became_of_the_old_connection() {
+fn on_tcp_a_reused_fi_addr_leads_to_the_new_peer_whatever_became_of_the_old_connection() {
     let nic = loopback();
     for connected in [false, true] {
         let mut pair = Pair::new(&nic, 100);
         if connected {
-            pair.assert_write_lands(LANDING, 1);
+            pair.assert_write_lands(TARGET, 1);
         } else {
             assert_eq!(
-                pair.near.post(pair.write(LANDING, 8, 0), 0),
+                pair.near.post(pair.write(TARGET, 8, 0), 0),
                 Ok(Post::Refused)
             );
         }
@@ -89,7 +89,7 @@ fn on_tcp_another_family_and_a_missing_port_are_refused() {
 }
 
 #[test]
-fn peers_and_the_directory_outlive_their_rail() {
+fn peers_and_the_address_table_outlive_their_rail() {
     on_each_provider(|nic| {
         let node = Node::new(&open(nic), 1);
         let (directory, address) = (node.rail.directory(), node.rail.address());
@@ -105,18 +105,18 @@ fn on_tcp_other_threads_resolve_and_register_beside_traffic() {
     let nic = loopback();
     let domain = open(&nic);
     let mut pair = Pair::on(&domain, &domain, 100);
-    let (directory, landing) = (pair.near.rail.directory(), pair.far.rail.landing_address());
+    let (directory, target) = (pair.near.rail.directory(), pair.far.rail.landing_address());
     thread::scope(|scope| {
         for _ in 0..2 {
             scope.spawn(|| {
                 for _ in 0..20 {
                     let stranger = Node::new(&domain, 1);
-                    for address in [stranger.rail.address(), landing] {
+                    for address in [stranger.rail.address(), target] {
                         directory.resolve(&address).unwrap();
                     }
                 }
             });
         }
-        (0..500).for_each(|round| pair.assert_write_lands(LANDING, round));
+        (0..500).for_each(|round| pair.assert_write_lands(TARGET, round));
     });
 }

@@ -3,7 +3,7 @@ use std::collections::HashSet;
 use multirail_core::rail::{Confirm, Failure, Post, Rail as _, Token};
 
 use crate::harness::{
-    LANDING, Node, Operation, Pair, STABLE, loopback, on_each_provider, open, pattern,
+    MESSAGE, Node, Operation, Pair, TARGET, loopback, on_each_provider, open, pattern,
 };
 
 /// Far more than the sockets' buffers hold.
@@ -13,7 +13,7 @@ const LONG: usize = 24 << 20;
 fn half_written(near: &multirail_fabric::Domain, far: &multirail_fabric::Domain) -> Pair {
     let mut pair = Pair::on(near, far, LONG);
     pair.near.fill(&vec![1; LONG]);
-    pair.post(pair.write(LANDING, LONG, 7), 1);
+    pair.post(pair.write(TARGET, LONG, 7), 1);
     pair.run_until(|pair| pair.far.has_first_byte());
     pair.near.poll();
     pair
@@ -78,14 +78,14 @@ fn on_tcp_a_cancelled_write_reads_no_more_of_its_source() {
     assert_eq!(pair.near.events, []);
 
     pair.far.events.clear();
-    pair.assert_write_lands(LANDING, 8);
+    pair.assert_write_lands(TARGET, 8);
 }
 
 #[test]
 fn on_tcp_a_cancelled_read_leaves_its_buffer_alone() {
     let mut pair = Pair::new(&loopback(), LONG);
     pair.far.fill(&vec![1; LONG]);
-    let (from, len, source) = (LANDING, LONG, pair.far.remote(0));
+    let (from, len, source) = (TARGET, LONG, pair.far.remote(0));
     pair.post(Operation::Read { from, len, source }, 1);
     pair.run_until(|pair| pair.near.has_first_byte());
     pair.near.rail.cancel_rma().unwrap();
@@ -95,7 +95,7 @@ fn on_tcp_a_cancelled_read_leaves_its_buffer_alone() {
     assert!(pair.near.contents() == read);
 }
 
-/// The provider accepts a socket in one poll, and reads its greeting in a later one.
+/// The provider accepts a socket in one poll, and reads its connection request in a later one.
 #[test]
 fn on_tcp_a_connection_may_be_at_any_stage_when_its_endpoint_closes() {
     let nic = loopback();
@@ -103,12 +103,12 @@ fn on_tcp_a_connection_may_be_at_any_stage_when_its_endpoint_closes() {
         let domain = open(&nic);
         let mut neighbour = Node::new(&domain, 1);
         let mut pair = Pair::on(&open(&nic), &domain, 100);
-        for to in [LANDING, STABLE] {
+        for to in [TARGET, MESSAGE] {
             assert_eq!(pair.near.post(pair.write(to, 8, 0), 0), Ok(Post::Refused));
             (0..near_polls).for_each(|_| pair.near.poll());
             (0..far_polls).for_each(|_| pair.far.poll());
             match to {
-                LANDING => pair.far.rail.fence().unwrap(),
+                TARGET => pair.far.rail.fence().unwrap(),
                 _ => pair.far.rail.close(),
             }
             // Makes the allocator reuse what the endpoint was.
@@ -129,14 +129,14 @@ fn writes_to_a_fenced_endpoint_fail_alone_and_place_nothing() {
             return;
         }
         let mut pair = Pair::new(nic, 100);
-        pair.assert_write_lands(LANDING, 1);
+        pair.assert_write_lands(TARGET, 1);
         let landed = pair.far.contents();
         pair.far.rail.fence().unwrap();
 
         pair.near.fill(&pattern(2, 100));
         let mut accepted = 0;
         for token in 0..50 {
-            let post = pair.near.post(pair.write(LANDING, 100, 2), token).unwrap();
+            let post = pair.near.post(pair.write(TARGET, 100, 2), token).unwrap();
             accepted += usize::from(post == Post::Accepted);
             pair.run_for(2);
         }
@@ -155,7 +155,7 @@ fn writes_to_a_fenced_endpoint_fail_alone_and_place_nothing() {
 }
 
 #[test]
-fn replacing_endpoints_leaves_the_stable_one_alone_and_gives_new_names() {
+fn replacing_endpoints_leaves_the_message_endpoint_alone_and_gives_new_names() {
     on_each_provider(|nic| {
         if !nic.can_fence() {
             return;
@@ -173,7 +173,7 @@ fn replacing_endpoints_leaves_the_stable_one_alone_and_gives_new_names() {
         }
         pair.post(
             Operation::Send {
-                to: STABLE,
+                to: MESSAGE,
                 len: 8,
                 confirm: Confirm::Delivered,
             },
@@ -192,11 +192,11 @@ fn a_closed_rail_takes_nothing_and_reports_nothing() {
             pair.near.post(Operation::Receive { len: 8 }, 0),
             Ok(Post::Accepted)
         );
-        pair.post(pair.write(LANDING, 8, 0), 1);
+        pair.post(pair.write(TARGET, 8, 0), 1);
         pair.near.rail.close();
         pair.near.rail.close();
 
-        let error = pair.near.post(pair.write(LANDING, 8, 0), 2).unwrap_err();
+        let error = pair.near.post(pair.write(TARGET, 8, 0), 2).unwrap_err();
         assert_eq!(error.reason, "the rail is closed");
         assert!(pair.near.rail.fence().is_err());
         assert!(pair.near.rail.cancel_rma().is_err());

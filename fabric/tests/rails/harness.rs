@@ -21,15 +21,24 @@ fn is_loopback(nic: &Description) -> bool {
     nic.domain == "lo" && nic.family == AddressFamily::Ipv4
 }
 
+pub(crate) fn only_provider(name: &str) -> Query<'_> {
+    Query {
+        provider: Some(name),
+        ..Query::default()
+    }
+}
+
 /// The `tcp` provider on 127.0.0.1.
 pub(crate) fn loopback() -> Nic {
     loopback_for(Protocol::Rdma)
 }
 
 pub(crate) fn loopback_for(protocol: Protocol) -> Nic {
-    let mut nics = find_nics(&Query::default().provider("tcp").protocol(protocol))
-        .unwrap()
-        .into_iter();
+    let query = Query {
+        protocol,
+        ..only_provider("tcp")
+    };
+    let mut nics = find_nics(&query).unwrap().into_iter();
     nics.find(|nic| nic.description().provider == "tcp" && is_loopback(nic.description()))
         .expect("tcp on the loopback interface")
 }
@@ -194,14 +203,14 @@ impl Node {
     }
 }
 
-/// `near` transmits, and knows `far`'s endpoints as [`STABLE`] and [`LANDING`].
+/// `near` transmits, and knows `far`'s endpoints as [`MESSAGE`] and [`TARGET`].
 pub(crate) struct Pair {
     pub(crate) near: Node,
     pub(crate) far: Node,
 }
 
-pub(crate) const STABLE: usize = 0;
-pub(crate) const LANDING: usize = 1;
+pub(crate) const MESSAGE: usize = 0;
+pub(crate) const TARGET: usize = 1;
 
 pub(crate) fn open(nic: &Nic) -> Domain {
     Domain::open(nic, Domain::DEFAULT_QUEUE_DEPTH).unwrap()

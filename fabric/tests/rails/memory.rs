@@ -3,7 +3,7 @@ use std::collections::HashSet;
 use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::rail::{Access, Domain as _, Failure, Region as _, Remote, Token};
 
-use crate::harness::{LANDING, Operation, Pair, loopback, on_each_provider, open, pattern};
+use crate::harness::{Operation, Pair, TARGET, loopback, on_each_provider, open, pattern};
 
 fn memory_of(bytes: &mut [u8]) -> Memory {
     Memory::new(
@@ -64,7 +64,7 @@ fn on_tcp_a_write_needs_a_live_key_the_right_and_room() {
         pair.near.fill(&pattern(0, 64));
         pair.post(
             Operation::Write {
-                to: LANDING,
+                to: TARGET,
                 len: 64,
                 target,
                 immediate: 0,
@@ -76,7 +76,7 @@ fn on_tcp_a_write_needs_a_live_key_the_right_and_room() {
             pair.near.only_event(),
             Err(Failure::Operation(Token(1), _))
         ));
-        pair.assert_write_lands(LANDING, 1);
+        pair.assert_write_lands(TARGET, 1);
     }
     drop((local, remote));
     assert_eq!(bytes, [0; 64]);

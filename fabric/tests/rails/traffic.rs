@@ -1,7 +1,9 @@
 use multirail_core::rail::{Completion, Confirm, Domain as _, Failure, Post, Rail as _, Token};
-use multirail_fabric::{Domain, Query, find_nics};
+use multirail_fabric::{Domain, find_nics};
 
-use crate::harness::{LANDING, Operation, Pair, STABLE, loopback, on_each_provider, pattern};
+use crate::harness::{
+    MESSAGE, Operation, Pair, TARGET, loopback, on_each_provider, only_provider, pattern,
+};
 
 #[test]
 fn messages_arrive_with_their_lengths() {
@@ -19,7 +21,7 @@ fn messages_arrive_with_their_lengths() {
             assert_eq!(pair.far.post(receive, last_token), Ok(Post::Accepted));
             pair.post(
                 Operation::Send {
-                    to: STABLE,
+                    to: MESSAGE,
                     len,
                     confirm,
                 },
@@ -51,7 +53,7 @@ fn writes_land_where_they_are_aimed_with_immediate_and_length() {
             let target = pair.far.remote(offset);
             pair.post(
                 Operation::Write {
-                    to: LANDING,
+                    to: TARGET,
                     len,
                     target,
                     immediate,
@@ -99,7 +101,7 @@ fn every_transmit_that_the_limits_promise_can_be_in_flight() {
         let mut pair = Pair::new(nic, 8);
         let count = pair.near.rail.limits().transmits;
         for token in 0..count as u16 {
-            pair.post(pair.write(LANDING, 8, token.into()), token);
+            pair.post(pair.write(TARGET, 8, token.into()), token);
         }
         pair.await_events(count, count);
         for events in [&pair.near.events, &pair.far.events] {
@@ -139,11 +141,11 @@ fn limits_fit_the_completion_queue() {
 fn on_tcp_writes_and_confirmed_sends_wait_for_the_peer() {
     let mut pair = Pair::new(&loopback(), 100);
     let send = |confirm| Operation::Send {
-        to: STABLE,
+        to: MESSAGE,
         len: 8,
         confirm,
     };
-    pair.assert_write_lands(LANDING, 1);
+    pair.assert_write_lands(TARGET, 1);
     pair.post(send(Confirm::Sent), 0);
 
     assert_eq!(
@@ -151,7 +153,7 @@ fn on_tcp_writes_and_confirmed_sends_wait_for_the_peer() {
         Ok(Post::Accepted)
     );
     assert_eq!(
-        pair.near.post(pair.write(LANDING, 8, 0), 2),
+        pair.near.post(pair.write(TARGET, 8, 0), 2),
         Ok(Post::Accepted)
     );
     (0..1000).for_each(|_| pair.near.poll());
@@ -177,7 +179,7 @@ fn on_tcp_a_long_message_fails_its_receive_and_stays_inside_it() {
     );
     pair.post(
         Operation::Send {
-            to: STABLE,
+            to: MESSAGE,
             len: 100,
             confirm: Confirm::Sent,
         },
@@ -200,9 +202,9 @@ fn on_tcp_a_long_message_fails_its_receive_and_stays_inside_it() {
 #[test]
 fn an_unknown_provider_has_no_nics() {
     assert!(
-        find_nics(&Query::default().provider("no-such-provider"))
+        find_nics(&only_provider("no-such-provider"))
             .unwrap()
             .is_empty()
     );
-    assert!(find_nics(&Query::default().provider("t\0cp")).is_err());
+    assert!(find_nics(&only_provider("t\0cp")).is_err());
 }

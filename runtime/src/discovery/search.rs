@@ -1,7 +1,7 @@
 //! Asks libfabric for NICs, from the most that would be welcome down to the least that will do.
 
 use multirail_core::rdma::Protocol;
-use multirail_fabric::{Nic, Query, find_nics, probe};
+use multirail_fabric::{Nic, Query, find_nics, try_open};
 
 use super::selection::{self, Reason, Refusal, rank, uses_sockets};
 use super::{DiscoveryError, NoNic, named};
@@ -9,13 +9,14 @@ use crate::config::Config;
 
 /// The best provider's NICs. With `has_gpu`, they reach GPU memory if they can.
 pub(super) fn best_nics(config: &Config, has_gpu: bool) -> Result<Vec<Nic>, DiscoveryError> {
-    let mut any = Query::default();
-    if !config.use_low_latency_class {
-        any = any.one_traffic_class();
-    }
+    let any = Query {
+        one_traffic_class: !config.use_low_latency_class,
+        ..Query::default()
+    };
     let mut refusals = Vec::new();
     // Asking for EFA alone spares the time that other providers take to look for their devices.
-    let first = any.provider(config.provider.as_deref().unwrap_or("efa"));
+    let provider = Some(config.provider.as_deref().unwrap_or("efa"));
+    let first = Query { provider, ..any };
     let widest = config.provider.is_none().then_some(any);
     for query in [Some(first), widest].into_iter().flatten() {
         if let Some(nics) = best_of(variants(query, config, has_gpu), config, &mut refusals)? {
@@ -48,13 +49,17 @@ fn variants<'a>(
         .protocol
         .as_ref()
         .map_or(Protocol::ALL, std::slice::from_ref);
-    [has_gpu.then(|| query.gpu_memory()), Some(query)]
+    let on_gpu = Query {
+        gpu_memory: true,
+        ..query
+    };
+    [has_gpu.then_some(on_gpu), Some(query)]
         .into_iter()
         .flatten()
         .flat_map(|query| {
             protocols
                 .iter()
-                .map(move |&protocol| query.protocol(protocol))
+                .map(move |&protocol| Query { protocol, ..query })
         })
 }
 
@@ -82,7 +87,7 @@ fn best_of<'a>(
         {
             continue;
         }
-        match probe(&mut nics) {
+        match try_open(&mut nics) {
             Ok(()) if !uses_sockets(&first) => return Ok(Some(nics)),
             Ok(()) => best = Some(nics),
             Err(error) if error.code == libc::EOPNOTSUPP => {

@@ -10,7 +10,11 @@ use crate::edit::{Edit, garble};
 use crate::{Outcome, decode};
 
 static LOOPBACK: LazyLock<Domain> = LazyLock::new(|| {
-    let nics = find_nics(&Query::default().provider("tcp")).unwrap();
+    let query = Query {
+        provider: Some("tcp"),
+        ..Query::default()
+    };
+    let nics = find_nics(&query).unwrap();
     let loopback = nics.iter().find(|nic| {
         let nic = nic.description();
         (&*nic.provider, &*nic.domain, nic.family) == ("tcp", "lo", AddressFamily::Ipv4)

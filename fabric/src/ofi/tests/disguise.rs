@@ -11,9 +11,8 @@ use std::slice;
 use libfabric_sys::bindgen as sys;
 
 use crate::harness::loopback;
-use crate::nic::{Nic, Query};
-use crate::profile::Profile;
-use crate::{Domain, ofi};
+use crate::provider::Profile;
+use crate::{Domain, Nic, Query, ofi};
 
 /// What the disguised provider has seen, and what it is to do next.
 #[derive(Default)]
@@ -22,8 +21,8 @@ pub(super) struct Provider {
     pub(super) calls: Vec<&'static str>,
     /// The flags and attributes of each registration, with its dmabuf.
     pub(super) registered: Vec<(u64, sys::fi_mr_attr, Option<sys::fi_mr_dmabuf>)>,
-    /// Receives on the landing endpoint, each with that endpoint.
-    pub(super) landing_receives: VecDeque<(*mut sys::fid_ep, *mut c_void)>,
+    /// Receives on the RMA target, each with that endpoint.
+    pub(super) target_receives: VecDeque<(*mut sys::fid_ep, *mut c_void)>,
     /// Error entries to report. `None` announces one, and then says to try again.
     pub(super) errors: VecDeque<Option<(*mut c_void, u32)>>,
     /// A read has stopped at the first of `errors`, and the queue is locked until it is taken.
@@ -39,7 +38,7 @@ pub(super) struct Provider {
     pub(super) opens_no_endpoint: bool,
     immediates_consume_receives: bool,
     binds_regions: bool,
-    /// Those that are open, oldest first. The first is the stable one.
+    /// Those that are open, oldest first. The first is the message endpoint.
     endpoints: Vec<*mut sys::fid_ep>,
     hidden_keys: HashMap<*mut sys::fid, u64>,
     real: Real,
@@ -113,7 +112,7 @@ pub(super) fn open_over(
         provider.immediates_consume_receives = mode & sys::FI_RX_CQ_DATA != 0;
         provider.binds_regions = mr_mode & sys::FI_MR_ENDPOINT != 0;
 
-        let (domain, fabric) = (&mut *raw.fid.as_ptr(), &mut *raw.fabric.fid.as_ptr());
+        let (domain, fabric) = (&mut *raw.fid.as_ptr(), &mut *raw.fabric.as_ptr());
         provider.real.fabric = replace(&mut fabric.ops, |ops| ops.eq_open = Some(open_events));
         provider.real.mr = replace(&mut domain.mr, |ops| ops.regattr = Some(register));
         provider.real.domain = replace(&mut domain.ops, |ops| {
@@ -121,12 +120,12 @@ pub(super) fn open_over(
             ops.cq_open = Some(open_completions);
         });
     });
-    let mut nic = Nic::new(
-        info,
-        &Query::default()
-            .gpu_memory()
-            .protocol(tcp.description().protocol),
-    );
+    let query = Query {
+        protocol: tcp.description().protocol,
+        gpu_memory: true,
+        ..Query::default()
+    };
+    let mut nic = Nic::new(info, &query);
     edit(&mut nic.profile);
     Domain::over(raw, &nic, queue_depth).unwrap()
 }
@@ -223,14 +222,14 @@ unsafe extern "C" fn open_endpoint(
 unsafe extern "C" fn close_endpoint(closing: *mut sys::fid) -> i32 {
     provider(|provider| {
         assert!(!provider.queue_locked, "closing would spin for ever");
-        // A stable endpoint closes last, unless the kernel gave it a retired port and it was turned down.
+        // A message endpoint closes last, unless the kernel gave it a retired port and it was turned down.
         if matches!(provider.endpoints[..], [first, _, ..] if first == closing.cast()) {
             provider.calls.pop();
         } else {
             provider.calls.push("close endpoint");
         }
         provider.endpoints.retain(|&open| open != closing.cast());
-        provider.landing_receives.retain(|&(endpoint, context)| {
+        provider.target_receives.retain(|&(endpoint, context)| {
             let stays = endpoint != closing.cast();
             provider
                 .errors
@@ -257,13 +256,13 @@ unsafe extern "C" fn receive(
         if provider.endpoints.first() == Some(&endpoint) {
             return None;
         }
-        let posted = provider.landing_receives.iter().map(|receive| receive.1);
+        let posted = provider.target_receives.iter().map(|receive| receive.1);
         let unread = provider.errors.iter().flatten().map(|error| error.0);
         assert!(
             posted.chain(unread).all(|used| used != context),
             "a context is used twice"
         );
-        provider.landing_receives.push_back((endpoint, context));
+        provider.target_receives.push_back((endpoint, context));
         Some(0)
     });
     // SAFETY: libfabric's contract for this call.
@@ -316,7 +315,7 @@ unsafe extern "C" fn read_completions(
             if provider.immediates_consume_receives
                 && entry.flags & u64::from(sys::FI_REMOTE_WRITE) != 0
             {
-                entry.op_context = provider.landing_receives.pop_front().expect("no receive").1;
+                entry.op_context = provider.target_receives.pop_front().expect("no receive").1;
             }
         }
         status

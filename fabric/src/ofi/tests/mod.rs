@@ -11,8 +11,8 @@ use multirail_core::rail::{Access, Confirm, Domain as _, Failure, Post, Rail as 
 
 use self::disguise::provider;
 use crate::Domain;
-use crate::gaps::BEHIND_A_GAP;
-use crate::harness::{LANDING, Node, Operation, Pair, STABLE, loopback, open};
+use crate::harness::{MESSAGE, Node, Operation, Pair, TARGET, loopback, open};
+use crate::provider::Workarounds;
 
 const DEPTH: usize = Domain::MIN_QUEUE_DEPTH;
 
@@ -21,9 +21,7 @@ fn take_calls() -> Vec<&'static str> {
 }
 
 fn handshaking_node() -> Node {
-    let domain = disguise::open_with_profile(0, 0, 0, DEPTH, |it| {
-        (it.shakes_hands, it.waits_for_handshakes) = (true, true)
-    });
+    let domain = disguise::open_with_profile(0, 0, 0, DEPTH, |it| it.pose_as_efa_fabric(true));
     Node::new(&domain, 8)
 }
 
@@ -34,7 +32,6 @@ fn plain_node() -> Node {
 #[test]
 fn with_endpoint_regions_one_endpoint_does_everything_and_closes_last() {
     let domain = disguise::open(0, 0, sys::FI_MR_ENDPOINT, DEPTH);
-    assert!(!domain.nic().description().shares_regions);
     let mut pair = Pair::on(&open(&loopback()), &domain, 100);
     assert_eq!(
         take_calls(),
@@ -44,7 +41,7 @@ fn with_endpoint_regions_one_endpoint_does_everything_and_closes_last() {
     assert_eq!(pair.far.rail.landing_address(), pair.far.rail.address());
     assert_eq!(pair.far.rail.fence().unwrap_err().code, libc::EOPNOTSUPP);
     assert!(pair.far.rail.cancel_rma().is_err());
-    pair.assert_write_lands(LANDING, 1);
+    pair.assert_write_lands(TARGET, 1);
 
     let bytes = [0_u8; 8];
     let memory = Memory::new(bytes.as_ptr().expose_provenance(), 8, MemoryKind::Host);
@@ -68,8 +65,8 @@ fn immediates_never_run_out_of_receives_even_across_a_fence() {
     let domain = disguise::open(0, sys::FI_RX_CQ_DATA, 0, DEPTH);
     let mut pair = Pair::on(&open(&loopback()), &domain, 100);
     let budget = pair.far.rail.limits().immediates;
-    let posted = || provider(|provider| provider.landing_receives.len());
-    let mut to = LANDING;
+    let posted = || provider(|provider| provider.target_receives.len());
+    let mut to = TARGET;
     for _ in 0..3 {
         assert_eq!(posted(), budget);
         (0..5 * budget).for_each(|round| pair.assert_write_lands(to, round as u32));
@@ -88,7 +85,7 @@ fn a_nic_that_opens_no_new_initiator_fails_only_its_writes_and_only_until_it_doe
     provider(|provider| provider.opens_no_endpoint = true);
     assert_eq!(pair.near.rail.cancel_rma(), Ok(()));
     assert_eq!(pair.near.rail.check(), Ok(()));
-    pair.post(pair.write(LANDING, 100, 1), 0);
+    pair.post(pair.write(TARGET, 100, 1), 0);
     pair.await_events(1, 0);
     assert!(matches!(
         pair.near.only_event(),
@@ -97,20 +94,20 @@ fn a_nic_that_opens_no_new_initiator_fails_only_its_writes_and_only_until_it_doe
 
     provider(|provider| provider.opens_no_endpoint = false);
     assert_eq!(pair.near.rail.check(), Ok(()));
-    pair.assert_write_lands(LANDING, 2);
+    pair.assert_write_lands(TARGET, 2);
 }
 
 #[test]
 fn a_hidden_receive_that_fails_or_is_refused_is_posted_again() {
     let mut node = Node::new(&disguise::open(0, sys::FI_RX_CQ_DATA, 0, DEPTH), 8);
     provider(|provider| {
-        let (_, context) = provider.landing_receives.pop_front().unwrap();
+        let (_, context) = provider.target_receives.pop_front().unwrap();
         provider.errors.push_back(Some((context, sys::FI_EINVAL)));
         provider.next_post_error = Some(sys::FI_EAGAIN);
     });
     (0..3).for_each(|_| node.poll());
     assert!(matches!(node.only_event(), Err(Failure::Stray(_))));
-    let posted = provider(|provider| provider.landing_receives.len());
+    let posted = provider(|provider| provider.target_receives.len());
     assert_eq!(posted, node.rail.limits().immediates);
 }
 
@@ -239,10 +236,10 @@ fn a_failed_request_for_a_handshake_breaks_the_rail_but_a_peers_failed_write_doe
 
 #[test]
 fn on_efa_no_message_follows_one_that_failed() {
-    let efa = disguise::open_with_profile(0, 0, 0, DEPTH, |it| it.shakes_hands = true);
+    let efa = disguise::open_with_profile(0, 0, 0, DEPTH, |it| it.pose_as_efa_fabric(false));
     let mut pair = Pair::on(&efa, &open(&loopback()), 8);
     let send = Operation::Send {
-        to: STABLE,
+        to: MESSAGE,
         len: 8,
         confirm: Confirm::Delivered,
     };
@@ -259,7 +256,10 @@ fn on_efa_no_message_follows_one_that_failed() {
     pair.near.poll();
     assert_eq!(
         pair.near.only_event(),
-        Err(Failure::Operation(Token(1), BEHIND_A_GAP))
+        Err(Failure::Operation(
+            Token(1),
+            Workarounds::EARLIER_MESSAGE_LOST
+        ))
     );
 }
 

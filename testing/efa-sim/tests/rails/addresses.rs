@@ -2,7 +2,7 @@
 
 use multirail_core::rail::{Directory as _, Domain as _, Rail as _};
 
-use crate::harness::{LANDING, Pair, open};
+use crate::harness::{Pair, TARGET, open};
 use crate::nic;
 use crate::process::passes;
 
@@ -12,7 +12,7 @@ fn a_peer_that_was_dropped_can_still_write() {
         let mut pair = Pair::on(&open(&nic(0)), &open(&nic(1)), 100);
         pair.far.resolve(pair.near.rail.landing_address());
         pair.far.peers.clear();
-        pair.assert_write_lands(LANDING, 1);
+        pair.assert_write_lands(TARGET, 1);
     });
 }
 

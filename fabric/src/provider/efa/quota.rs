@@ -2,28 +2,29 @@
 //!
 //! The NIC has few, for all processes together. A quarter is left for the endpoints that fences and
 //! cancels open, and for other libraries, such as MPI and NVSHMEM.
+//!
+//! # Evidence
+//!
+//! On simulated EFA, `queue_pairs::the_rails_of_a_process_leave_a_quarter_of_a_nic_whichever_domains_they_are_in`.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use libfabric_sys::bindgen as sys;
-use multirail_core::rail::RailError;
-
-use crate::error::{self, refusal};
+use crate::error::{RailError, Result};
 
 const ADVICE: &str = "destroy communicators that are no longer needed, \
                       or split them with NCCL_COMM_SPLIT_SHARE_RESOURCES=1";
 
 #[derive(Debug)]
 pub(crate) struct Quota {
-    /// It only counts, and orders nothing.
+    /// This only counts, so it is relaxed.
     left: AtomicUsize,
     spent_reason: String,
     nic_full_reason: String,
 }
 
-/// One rail's endpoints.
+/// The endpoints that one rail has reserved, until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Share {
+pub(crate) struct Reservation {
     quota: &'static Quota,
     endpoints: usize,
 }
@@ -44,27 +45,31 @@ impl Quota {
         }
     }
 
-    pub(crate) fn take(&'static self, endpoints: usize) -> Result<Share, RailError> {
+    pub(crate) fn reserve(&'static self, endpoints: usize) -> Result<Reservation> {
         let take = |left: usize| left.checked_sub(endpoints);
         match (self.left).fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
-            Ok(_) => Ok(Share {
+            Ok(_) => Ok(Reservation {
                 quota: self,
                 endpoints,
             }),
-            Err(_) => Err(refusal("open_rail", sys::FI_ENOSPC, &self.spent_reason)),
+            Err(_) => Err(RailError::new(
+                "open_rail",
+                libc::ENOSPC,
+                &self.spent_reason,
+            )),
         }
     }
 
     /// Adds the NIC's limit to the error with which an endpoint failed to open, if it may be the cause.
     pub(crate) fn explain(&'static self, mut error: RailError) -> RailError {
-        if error::is(&error, sys::FI_ENOMEM) {
+        if error.code == libc::ENOMEM {
             error.reason = &self.nic_full_reason;
         }
         error
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.quota.left.fetch_add(self.endpoints, Ordering::Relaxed);
     }

@@ -1,4 +1,8 @@
 //! Memory keys, for providers that leave them to us.
+//!
+//! # Evidence
+//!
+//! `keys::tests`, and `memory::on_tcp_a_write_needs_a_live_key_the_right_and_room`.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -6,9 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::idpool::IdPool;
-use multirail_core::rail::RailError;
 
-use crate::error::refusal;
+use crate::error::{RailError, Result};
 
 /// As many registrations as an EFA device allows.
 const MAX_ID_BITS: u32 = 18;
@@ -20,7 +23,7 @@ const MAX_KEY_BITS: u32 = 63;
 /// The generation keeps a late write from matching a later registration. It starts at random, so
 /// that a write which strays to another domain or process does not match there either.
 #[derive(Debug)]
-pub(crate) struct Keys {
+pub(super) struct Keys {
     ids: IdPool,
     id_bits: u32,
     key_mask: u64,
@@ -28,7 +31,7 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    pub(crate) fn new(key_bytes: usize) -> Arc<Self> {
+    pub(super) fn new(key_bytes: usize) -> Arc<Self> {
         let key_bits = (key_bytes.clamp(1, 8) as u32 * 8).min(MAX_KEY_BITS);
         let id_bits = key_bits.min(MAX_ID_BITS);
         Arc::new(Self {
@@ -39,8 +42,12 @@ impl Keys {
         })
     }
 
-    pub(crate) fn take(self: &Arc<Self>) -> Result<Key, RailError> {
-        let exhausted = refusal("register", sys::FI_ENOKEY, "every memory key is in use");
+    pub(super) fn take(self: &Arc<Self>) -> Result<Key> {
+        let exhausted = RailError::new(
+            "register",
+            sys::FI_ENOKEY as i32,
+            "every memory key is in use",
+        );
         let id = self.ids.take().map_err(|_| exhausted)?;
         // Relaxed: it only has to differ each time.
         let generation = self.generation.fetch_add(1, Ordering::Relaxed);
@@ -54,8 +61,8 @@ impl Keys {
 
 /// A key that is in use until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Key {
-    pub(crate) value: u64,
+pub(super) struct Key {
+    pub(super) value: u64,
     id: u32,
     keys: Arc<Keys>,
 }

@@ -1,38 +1,40 @@
 //! The ports that a NIC's endpoints had last, which late traffic may still be bound for.
 //!
 //! A port is the part of a name that the NIC or the kernel hands out again: on EFA the GID and queue
-//! pair number, without the random Q_Key.
+//! pair number, without the random Q_Key. Unless its NIC has no other, a new endpoint gets none of
+//! the ports that this process closed there last.
+//!
+//! # Evidence
+//!
+//! `retired_ports::tests`, and on simulated EFA, `queue_pairs::*`.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use multirail_core::rail::{Address, RailError};
+use multirail_core::rail::Address;
 
-use crate::lock;
+use crate::error::Result;
+use crate::sync::lock;
 
-/// Oldest first.
+/// The names of one NIC's closed endpoints, oldest first.
 #[derive(Debug, Default)]
-pub(crate) struct Retired(Mutex<VecDeque<Address>>);
+pub(super) struct RetiredPorts(Mutex<VecDeque<Address>>);
 
-/// Which retired ports a new endpoint avoids.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Avoid {
-    /// How many of the latest. Each try that is rejected holds an endpoint meanwhile.
-    pub(crate) count: usize,
+/// Which retired ports a new endpoint avoids. The default is none.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Avoid {
+    /// How many of the latest ports to avoid. Each try that is rejected holds an endpoint meanwhile.
+    count: usize,
     /// How much of a name is its port.
-    pub(crate) port_bytes: usize,
+    port_bytes: usize,
 }
 
 impl Avoid {
-    pub(crate) const NONE: Self = Self {
-        count: 0,
-        ..Self::SOCKETS
-    };
-    pub(crate) const QUEUE_PAIRS: Self = Self {
+    pub(super) const QUEUE_PAIRS: Self = Self {
         count: 8,
         port_bytes: 18,
     };
-    pub(crate) const SOCKETS: Self = Self {
+    pub(super) const SOCKETS: Self = Self {
         count: 256,
         port_bytes: Address::MAX_LEN,
     };
@@ -43,8 +45,8 @@ impl Avoid {
     }
 }
 
-impl Retired {
-    pub(crate) fn push(&self, name: Address) {
+impl RetiredPorts {
+    pub(super) fn push(&self, name: Address) {
         let mut names = lock(&self.0);
         if names.len() == Avoid::SOCKETS.count {
             names.pop_front();
@@ -59,18 +61,19 @@ impl Retired {
         latest.position(|old| avoid.port(old) == avoid.port(name))
     }
 
-    /// Calls `open` until it gives a port that is not retired. A NIC that has no other left would
-    /// never offer one, so then it settles for the port that was retired first.
-    pub(crate) fn open_fresh<T>(
+    /// Calls `open` until it gives a port that is not retired. If the NIC runs out of endpoints
+    /// first, this settles for the port that was retired longest ago.
+    pub(super) fn open_fresh<T>(
         &self,
         avoid: Avoid,
-        mut open: impl FnMut() -> Result<(T, Address), RailError>,
-    ) -> Result<(T, Address), RailError> {
-        // These stay open meanwhile, so that each try gets another port.
+        mut open: impl FnMut() -> Result<T>,
+        name: impl Fn(&T) -> Address,
+    ) -> Result<T> {
+        // Rejected endpoints stay open meanwhile, so that each try gets another port.
         let mut rejected = Vec::new();
         let error = loop {
             match open() {
-                Ok(opened) => match self.age(&opened.1, avoid) {
+                Ok(opened) => match self.age(&name(&opened), avoid) {
                     Some(age) if rejected.len() < avoid.count => rejected.push((age, opened)),
                     _ => return Ok(opened),
                 },
@@ -95,16 +98,14 @@ mod tests {
     }
 
     /// The port that is chosen where the lowest free one of `ports` is handed out.
-    fn choose(
-        retired: impl IntoIterator<Item = usize>,
-        ports: usize,
-    ) -> Result<Address, RailError> {
-        let (names, held) = (Retired::default(), Rc::new(()));
+    fn choose(retired: impl IntoIterator<Item = usize>, ports: usize) -> Result<Address> {
+        let (names, held) = (RetiredPorts::default(), Rc::new(()));
         retired.into_iter().for_each(|port| names.push(name(port)));
-        let (_endpoint, chosen) = names.open_fresh(Avoid::SOCKETS, || {
+        let open = || {
             let port = Some(Rc::strong_count(&held) - 1).filter(|&port| port < ports);
             Ok((Rc::clone(&held), name(port.ok_or(FULL)?)))
-        })?;
+        };
+        let (_endpoint, chosen) = names.open_fresh(Avoid::SOCKETS, open, |opened| opened.1)?;
         assert_eq!(Rc::strong_count(&held), 2, "the rejected ones are closed");
         Ok(chosen)
     }

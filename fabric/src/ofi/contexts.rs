@@ -1,5 +1,11 @@
 //! The scratch space that `FI_CONTEXT` and `FI_CONTEXT2` providers need for each operation.
-#![allow(unsafe_code)]
+//!
+//! A context from a queue is compared with the table, and never followed.
+//!
+//! # Evidence
+//!
+//! `contexts::tests`, `ofi::tests::a_run_of_errors_comes_through_though_the_first_read_says_to_try_again`
+//! and `ofi::tests::a_success_for_nothing_of_ours_is_a_stray`.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -10,7 +16,7 @@ const CONTEXT_BYTES: usize = size_of::<fi_context2>();
 
 /// A table of contexts, which never moves. A context's address tells its index.
 ///
-/// Only providers read or write the contexts, so it must outlive the endpoints that were given any.
+/// Only providers read or write the contexts, so the table must outlive the endpoints that were given any.
 #[derive(Debug)]
 pub(crate) struct Contexts(Vec<MaybeUninit<fi_context2>>);
 

@@ -12,31 +12,29 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 const KEEPALIVE: Duration = Duration::from_secs(1);
 
-/// After this long a new attempt is quicker than the kernel's next.
+/// After this long, a new connection is quicker than the kernel's next retry of the SYN.
 const CONNECTING_MAX: Duration = Duration::from_secs(3);
 
+/// A connection to a peer's listening socket, made or being made.
 #[derive(Debug)]
-pub(crate) struct Lookout {
+pub(super) struct KeepaliveProbe {
     socket: Socket,
     opened_at: Instant,
 }
 
-impl Lookout {
-    /// Looks at `peer` from `ours` with the lookout in `place`, or posts one there. Never blocks.
-    pub(crate) fn probe_host(place: &mut Option<Self>, ours: IpAddr, peer: SocketAddr) -> Liveness {
-        let outcome = match place.take() {
-            Some(lookout) => Ok(lookout),
-            None => Self::open(ours, peer),
-        };
-        match outcome.and_then(|lookout| Ok((lookout.is_connected()?, lookout))) {
-            Ok((is_connected, lookout)) => {
-                *place = (is_connected || lookout.opened_at.elapsed() < CONNECTING_MAX)
-                    .then_some(lookout);
-                if is_connected {
-                    Liveness::Answers
-                } else {
-                    Liveness::Silent
-                }
+impl KeepaliveProbe {
+    /// Reports what the probe in `place` has found, first opening one from `ours` to `peer` if there
+    /// is none. Never blocks.
+    pub(super) fn poll(place: &mut Option<Self>, ours: IpAddr, peer: SocketAddr) -> Liveness {
+        let probe = place.take().map_or_else(|| Self::open(ours, peer), Ok);
+        match probe.and_then(|probe| Ok((probe.is_connected()?, probe))) {
+            Ok((true, probe)) => {
+                *place = Some(probe);
+                Liveness::Answers
+            }
+            Ok((false, probe)) => {
+                *place = (probe.opened_at.elapsed() < CONNECTING_MAX).then_some(probe);
+                Liveness::Silent
             }
             Err(error) => match error.kind() {
                 ErrorKind::ConnectionRefused => Liveness::Gone,
@@ -46,7 +44,7 @@ impl Lookout {
                 | ErrorKind::NetworkDown
                 | ErrorKind::NetworkUnreachable
                 | ErrorKind::TimedOut => Liveness::Silent,
-                // Our own trouble, such as a want of descriptors, says nothing of the peer.
+                // A local error, such as a lack of descriptors, says nothing of the peer.
                 _ => Liveness::Unknown,
             },
         }
@@ -64,7 +62,8 @@ impl Lookout {
     }
 
     fn connect(socket: Socket, peer: SocketAddr) -> io::Result<Self> {
-        // The kernel has given us the port of a dead peer on this host. We would answer ourselves.
+        // The kernel has given us the port of a dead peer on this host, so we would connect to
+        // ourselves.
         if socket.local_addr()?.as_socket() == Some(peer) {
             return Err(ErrorKind::ConnectionRefused.into());
         }
@@ -95,13 +94,13 @@ mod tests {
 
     use super::*;
 
-    fn sound_until(place: &mut Option<Lookout>, peer: SocketAddr, expected: Liveness) {
-        let mut soundings = (0..10_000).map(|_| {
+    fn poll_until(place: &mut Option<KeepaliveProbe>, peer: SocketAddr, expected: Liveness) {
+        let mut answers = (0..10_000).map(|_| {
             std::thread::sleep(Duration::from_millis(1));
-            Lookout::probe_host(place, peer.ip(), peer)
+            KeepaliveProbe::poll(place, peer.ip(), peer)
         });
         assert!(
-            soundings.any(|sounding| sounding == expected),
+            answers.any(|answer| answer == expected),
             "never {expected:?}"
         );
     }
@@ -113,7 +112,7 @@ mod tests {
             .bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into())
             .unwrap();
         let peer = socket.local_addr().unwrap().as_socket().unwrap();
-        let error = Lookout::connect(socket, peer).unwrap_err();
+        let error = KeepaliveProbe::connect(socket, peer).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
     }
 
@@ -122,14 +121,14 @@ mod tests {
         for accepts in [false, true] {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             let (peer, mut place) = (listener.local_addr().unwrap(), None);
-            sound_until(&mut place, peer, Liveness::Answers);
+            poll_until(&mut place, peer, Liveness::Answers);
             let accepted = accepts.then(|| listener.accept().unwrap());
             assert_eq!(
-                Lookout::probe_host(&mut place, peer.ip(), peer),
+                KeepaliveProbe::poll(&mut place, peer.ip(), peer),
                 Liveness::Answers
             );
             drop((listener, accepted));
-            sound_until(&mut place, peer, Liveness::Gone);
+            poll_until(&mut place, peer, Liveness::Gone);
         }
     }
 }

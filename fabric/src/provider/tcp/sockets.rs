@@ -1,7 +1,7 @@
 //! Makes an endpoint of the `tcp` provider safe to close while its domain lives on.
 //!
 //! The provider (1.22 to 2.7; see the note in `xnet_pep_close`) accepts a socket in one round of
-//! progress and reads its greeting in a later one. If the endpoint is closed in between, the socket
+//! progress and reads its connection request in a later one. If the endpoint is closed in between, the socket
 //! stays in the domain's poll set, and its next event follows a pointer to the freed endpoint.
 //!
 //! libfabric has no call that ends those sockets. So we find them by their local address, and shut
@@ -10,6 +10,16 @@
 //! We never close a descriptor that is not ours, and only shut down one that we have seen to be a TCP
 //! socket with the endpoint's address at one end. We do that through a duplicate, so that its number
 //! cannot change hands meanwhile, unless the process has none to spare.
+//!
+//! # Trusted
+//!
+//! `/proc` is mounted. Without it, closing an endpoint logs a warning and skips this step.
+//!
+//! # Evidence
+//!
+//! `fencing::on_tcp_a_connection_may_be_at_any_stage_when_its_endpoint_closes`, which crashes without
+//! this, and the plugin's `limits::*`.
+#![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
@@ -17,8 +27,9 @@ use std::os::fd::{FromRawFd, RawFd};
 use std::{fs, io};
 
 use multirail_core::rail::Address;
+use multirail_telemetry::warn;
 
-/// Half of what the provider handles in one round. Ready sockets take turns.
+/// Half as many ready sockets as the provider handles in one round of progress.
 const SOCKETS_PER_ROUND: usize = 64;
 
 /// Reads a `sockaddr_in` or `sockaddr_in6`.
@@ -34,33 +45,28 @@ pub(crate) fn socket_address(name: &Address) -> Option<SocketAddr> {
 }
 
 /// Leaves the provider with no half-made connection to `listener`, and no way to accept another.
-pub(super) fn end_half_made_connections(listener: SocketAddr, progress: impl Fn()) {
+pub(crate) fn end_half_made_connections(listener: SocketAddr, progress: impl Fn()) {
     // The second pass catches what another thread accepted during the first.
     for _ in 0..2 {
         let is_its = |socket: &TcpStream| is_at(socket.local_addr(), listener);
-        match shut_down(is_its, Shutdown::Read) {
-            Ok(descriptors) => {
-                (0..=descriptors.div_ceil(SOCKETS_PER_ROUND)).for_each(|_| progress())
-            }
-            Err(error) => {
-                return multirail_telemetry::warn!(
-                    "Cannot list the sockets of {listener}: {error}"
-                );
-            }
-        }
+        let rounds = match shut_down(is_its, Shutdown::Read) {
+            Ok(descriptors) => descriptors.div_ceil(SOCKETS_PER_ROUND),
+            Err(error) => return warn!("Cannot list the sockets of {listener}: {error}"),
+        };
+        (0..=rounds).for_each(|_| progress());
     }
 }
 
 /// Ends the connections that this process has made from `ours` to `listener`, so that the provider
 /// fails what is queued on them. With the link down, nothing else would for many minutes.
 ///
-/// One that the peer made is left: it cannot be told from those of other processes on that host.
-pub(crate) fn abort_path(ours: IpAddr, listener: SocketAddr) {
+/// A connection that the peer made stays: it looks like those of other processes on that host.
+pub(super) fn abort_path(ours: IpAddr, listener: SocketAddr) {
     let is_on_path = |socket: &TcpStream| {
         is_at(socket.peer_addr(), listener) && socket.local_addr().is_ok_and(|it| it.ip() == ours)
     };
     if let Err(error) = shut_down(is_on_path, Shutdown::Both) {
-        multirail_telemetry::warn!("Cannot list the sockets to {listener}: {error}");
+        warn!("Cannot list the sockets to {listener}: {error}");
     }
 }
 
@@ -88,7 +94,7 @@ fn shut_down(wanted: impl Fn(&TcpStream) -> bool, how: Shutdown) -> io::Result<u
 /// This process's open descriptors, in ascending order.
 pub(super) fn descriptors() -> io::Result<Vec<RawFd>> {
     let entries = match fs::read_dir("/proc/self/fd") {
-        // Then every number is taken.
+        // The process is out of descriptors, so every number up to its limit is open.
         Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
             // SAFETY: it only reads this process's limit.
             return Ok((0..unsafe { libc::sysconf(libc::_SC_OPEN_MAX) } as RawFd).collect());
@@ -98,9 +104,9 @@ pub(super) fn descriptors() -> io::Result<Vec<RawFd>> {
     Ok((entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())).collect())
 }
 
-/// Lends a descriptor that is not ours.
+/// Shows `query` a descriptor that is not ours, as a socket.
 pub(super) fn inspect<T>(descriptor: RawFd, query: impl FnOnce(&TcpStream) -> T) -> T {
-    // SAFETY: it is never dropped. If its owner has closed it, calls fail or concern another file.
+    // SAFETY: the stream is never dropped. If its owner has closed it, calls fail or concern another file.
     query(&ManuallyDrop::new(unsafe {
         TcpStream::from_raw_fd(descriptor)
     }))
@@ -116,7 +122,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn severing_spares_other_listeners_and_other_interfaces() {
+    fn aborting_a_path_spares_other_listeners_and_other_interfaces() {
         let [dead, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [ours, another] = [[127, 0, 0, 2], [127, 0, 0, 3]].map(IpAddr::from);
         let connect = |from, to: &TcpListener| {

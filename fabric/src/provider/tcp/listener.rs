@@ -1,8 +1,19 @@
-//! The listening socket of a `tcp` endpoint, whose kernel [vouches](crate::lookout) for this process.
+//! The listening socket of a `tcp` endpoint, which peers' [keep-alive probes](super::keepalive)
+//! connect to.
 //!
-//! It must not vouch for a process that can never answer. The provider leaves it open across `fork`
-//! and `exec`, so a child would keep it after our death. And the provider only logs a failure to
-//! accept, so a process with no descriptors left would look paused for ever.
+//! The kernel must not answer those for a process that never will. The provider leaves the socket open
+//! across `fork` and `exec`, so a child would keep it after our death. And the provider only logs a
+//! failure to accept, so a process with no descriptors left would look paused for ever.
+//!
+//! # Access rules
+//!
+//! 1. The provider's descriptor is borrowed only while its endpoint is open.
+//! 2. The fork handler takes no lock, and replaces only descriptors that are marked and still listen.
+//!
+//! # Evidence
+//!
+//! The plugin's `orphans::*` and `limits::*`.
+#![allow(unsafe_code)]
 
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -10,12 +21,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 
-use multirail_core::rail::RailError;
 use socket2::SockRef;
 
-use super::tcp;
-use crate::error::from_code;
-use crate::lock;
+use super::sockets;
+use crate::error::{Result, from_code};
+use crate::sync::lock;
 
 /// How long a connection may wait for a descriptor to be freed.
 const STARVATION_MAX: Duration = Duration::from_secs(2);
@@ -26,27 +36,24 @@ static LISTENERS: [AtomicU64; (1 << 20) / 64] = [const { AtomicU64::new(0) }; _]
 
 /// The provider's socket, which outlives this.
 #[derive(Debug)]
-pub(super) struct Listener {
+pub(crate) struct Listener {
     descriptor: RawFd,
     starved_since: Mutex<Option<Instant>>,
 }
 
 impl Listener {
     /// Finds the socket that listens at `address`, and keeps it from this process's children.
-    pub(super) fn adopt(address: SocketAddr) -> Option<Self> {
+    pub(crate) fn adopt(address: SocketAddr) -> Option<Self> {
         static AT_FORK: Once = Once::new();
         // SAFETY: the handler makes only calls that are safe after a fork.
         AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) });
-        let is_it = |socket: &TcpStream| {
-            tcp::is_at(socket.local_addr(), address)
-                && SockRef::from(socket).is_listener().unwrap_or(false)
-        };
-        let mut newest_first = tcp::descriptors().ok()?.into_iter().rev();
+        let is_it = |it: &TcpStream| sockets::is_at(it.local_addr(), address) && is_listening(it);
+        let mut newest_first = sockets::descriptors().ok()?.into_iter().rev();
         let listener = Self {
-            descriptor: newest_first.find(|&descriptor| tcp::inspect(descriptor, is_it))?,
+            descriptor: newest_first.find(|&descriptor| sockets::inspect(descriptor, is_it))?,
             starved_since: Mutex::new(None),
         };
-        // For `posix_spawn` and `vfork`, which run no handlers.
+        // `posix_spawn` and `vfork` run no fork handlers.
         _ = SockRef::from(&listener.socket()).set_cloexec(true);
         if let Some((word, bit)) = listener.mark() {
             word.fetch_or(bit, Ordering::Relaxed);
@@ -55,17 +62,18 @@ impl Listener {
     }
 
     fn socket(&self) -> BorrowedFd<'_> {
-        // SAFETY: it is open until the endpoint closes, which drops this first.
+        // SAFETY: rule 1. The endpoint drops this before it closes.
         unsafe { BorrowedFd::borrow_raw(self.descriptor) }
     }
 
+    /// The word and bit of this listener in `LISTENERS`.
     fn mark(&self) -> Option<(&'static AtomicU64, u64)> {
         let index = self.descriptor as usize;
         Some((LISTENERS.get(index / 64)?, 1 << (index % 64)))
     }
 
     /// Fails once a connection has waited too long for a descriptor. Call it now and then.
-    pub(super) fn check(&self) -> Result<(), RailError> {
+    pub(crate) fn check(&self) -> Result<()> {
         let mut waiting = libc::pollfd {
             fd: self.socket().as_raw_fd(),
             events: libc::POLLIN,
@@ -79,7 +87,7 @@ impl Listener {
         if since.is_none_or(|since| since.elapsed() < STARVATION_MAX) {
             return Ok(());
         }
-        // There may be no connection yet to report it.
+        // Log it here, as there may be no connection yet to fail with it.
         let error = from_code("accept", libc::EMFILE);
         multirail_telemetry::warn!("A peer cannot connect: {error}");
         Err(error)
@@ -94,7 +102,11 @@ impl Drop for Listener {
     }
 }
 
-/// Puts a socket that leads nowhere in each listener's place. If the number were freed instead, the
+fn is_listening(socket: &TcpStream) -> bool {
+    SockRef::from(socket).is_listener().unwrap_or(false)
+}
+
+/// Puts an unconnected socket in each listener's place. If the number were freed instead, the
 /// child's copy of the provider might close whatever took it next.
 extern "C" fn close_in_child() {
     for (index, word) in LISTENERS.iter().enumerate() {
@@ -106,18 +118,16 @@ extern "C" fn close_in_child() {
             let descriptor = (index * 64) as RawFd + bits.trailing_zeros() as RawFd;
             bits &= bits - 1;
             // The kernel copies descriptors before memory, so a mark may be newer than its descriptor.
-            if !tcp::inspect(descriptor, |it| {
-                SockRef::from(it).is_listener().unwrap_or(false)
-            }) {
+            if !sockets::inspect(descriptor, is_listening) {
                 continue;
             }
             // SAFETY: this is the child's only thread, and the descriptor is its copy of a listener's.
             unsafe {
                 libc::close(descriptor);
-                let dud = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
-                if dud != descriptor {
-                    libc::dup3(dud, descriptor, libc::O_CLOEXEC);
-                    libc::close(dud);
+                let spare = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
+                if spare != descriptor {
+                    libc::dup3(spare, descriptor, libc::O_CLOEXEC);
+                    libc::close(spare);
                 }
             }
         }

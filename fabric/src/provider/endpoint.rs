@@ -1,0 +1,122 @@
+//! An enabled endpoint, and the steps that its provider needs as it opens and closes.
+//!
+//! Before libfabric 2.5, closing an EFA endpoint frees its queue pair number and only then clears
+//! its entry in a table, which may by then be that of a new endpoint. There, opening an endpoint
+//! excludes closing another on that NIC. So a fence or a cancel may wait for another thread's open or
+//! close, and a close for an open. Posts and polls never take that lock.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, RwLock, RwLockWriteGuard, TryLockError};
+use std::thread;
+use std::time::Duration;
+
+use multirail_core::rail::Address;
+
+use super::options::{configure, denies_order};
+use super::profile::Profile;
+use super::retired_ports::RetiredPorts;
+use super::tcp::{listener::Listener, sockets};
+use crate::error::Result;
+use crate::ofi::{self, Description, Info, Queues};
+
+/// An enabled endpoint.
+#[derive(Debug)]
+pub(crate) struct Endpoint {
+    pub(crate) raw: ofi::Endpoint,
+    pub(crate) name: Address,
+    /// Where its name goes when it closes, if peers may have learned that name.
+    retired: Option<&'static RetiredPorts>,
+    /// On `tcp`, where it listens.
+    socket_address: Option<SocketAddr>,
+    listener: Option<Listener>,
+}
+
+impl Endpoint {
+    /// Opens an endpoint on a port that late traffic cannot be meant for.
+    pub(crate) fn open(
+        nic: &Description,
+        profile: &Profile,
+        queues: &Arc<Queues>,
+        is_low_latency: bool,
+    ) -> Result<Arc<Self>> {
+        let retired = &profile.nic_state.retired;
+        let open = || Self::open_on_any_port(nic, profile, queues, is_low_latency);
+        let mut endpoint = retired.open_fresh(profile.avoids, open, |it| it.name)?;
+        endpoint.retired = Some(retired);
+        Ok(Arc::new(endpoint))
+    }
+
+    fn open_on_any_port(
+        nic: &Description,
+        profile: &Profile,
+        queues: &Arc<Queues>,
+        is_low_latency: bool,
+    ) -> Result<Self> {
+        let state = profile.nic_state;
+        let explain = |error| state.quota.as_ref().map_or(error, |it| it.explain(error));
+        let lock = profile.close_races_open.then_some(&state.queue_pairs);
+        let confirms_delivery = profile.is_efa;
+        let raw = ofi::Endpoint::open(queues, is_low_latency, confirms_delivery, lock);
+        let raw = raw.map_err(explain)?;
+        // Setting an option can make a queue pair too. On failure, this guard is dropped before `raw`.
+        let _opening = lock.map(exclude_closes);
+        configure(&raw, nic, profile).map_err(explain)?;
+        let name = raw.enable().map_err(explain)?;
+        let socket_address = sockets::socket_address(&name).filter(|_| profile.is_tcp);
+        Ok(Self {
+            raw,
+            name,
+            retired: None,
+            socket_address,
+            listener: socket_address.and_then(Listener::adopt),
+        })
+    }
+
+    /// Fails if peers cannot connect to it, for lack of descriptors.
+    pub(crate) fn check_accepts(&self) -> Result<()> {
+        self.listener.as_ref().map_or(Ok(()), Listener::check)
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if let Some(retired) = self.retired {
+            retired.push(self.name);
+        }
+        self.listener = None;
+        if let Some(address) = self.socket_address {
+            sockets::end_half_made_connections(address, || self.raw.progress());
+        }
+    }
+}
+
+/// Whether `nic` grants [`ordered_blocks`](Description::ordered_blocks), as opening an endpoint shows.
+pub(crate) fn grants_order(nic: &Description, profile: &Profile, info: &Info) -> Result<bool> {
+    let open = |ordered_blocks| {
+        let mut nic = nic.clone();
+        nic.ordered_blocks |= ordered_blocks;
+        let queues = Queues::open(&ofi::Domain::open(info)?, Queues::DEFAULT_DEPTH)?;
+        Endpoint::open_on_any_port(&nic, profile, &queues, false).map(|_| ordered_blocks)
+    };
+    if !profile.is_efa && !nic.gpu_memory {
+        // No option can fail, so there is nothing to try.
+        return Ok(false);
+    }
+    match open(profile.is_efa) {
+        Err(error) if denies_order(&error) => open(false),
+        // Any other error is passed on, as a guess could differ from the other ranks' answers.
+        outcome => outcome,
+    }
+}
+
+/// Takes `lock` for writing. Closes share the lock, as a close on the `efa` fabric waits for its sends.
+/// This polls, since a queued writer would make every close wait behind the slowest.
+fn exclude_closes(lock: &RwLock<()>) -> RwLockWriteGuard<'_, ()> {
+    loop {
+        match lock.try_write() {
+            Ok(guard) => return guard,
+            Err(TryLockError::Poisoned(poisoned)) => return poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_micros(50)),
+        }
+    }
+}

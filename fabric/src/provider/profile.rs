@@ -1,0 +1,228 @@
+//! What each provider and release can do, decided in one place.
+//!
+//! # Evidence
+//!
+//! EFA breaks `FI_THREAD_SAFE` twice before libfabric 2.5. The plugin's `races::*` show that both
+//! races are avoided.
+
+use std::env;
+
+use multirail_core::rail::{Address, Capabilities};
+use multirail_core::rdma::Protocol;
+
+use super::efa::quota::Reservation;
+use super::nic_state::NicState;
+use super::retired_ports::Avoid;
+use crate::error::Result;
+use crate::ofi::{Attributes, Description, Version};
+
+/// EFA binds only one endpoint to an address vector before libfabric 2.2, which its providers
+/// report as 202.0. With the rdma-core of those days, replacing an endpoint can also corrupt the
+/// request pool of another on its completion queue.
+const EFA_DIRECT_FENCES: Version = Version::new(202, 0);
+
+/// Before libfabric 2.6, EFA removes an address by its queue pair number alone. If a peer has
+/// reused that number, the newer address loses its record, and removing it in turn crashes.
+const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version::new(206, 0);
+
+/// From libfabric 2.2, the `efa` fabric can be told that no peer's features differ. Then a write waits
+/// for no handshake, whose loss its later releases would report to nobody.
+const EFA_HAS_HOMOGENEOUS_PEERS: Version = Version::new(202, 0);
+
+/// Earlier EFA providers break `FI_THREAD_SAFE` in two places.
+const EFA_IS_THREAD_SAFE: Version = Version::new(205, 0);
+
+impl Description {
+    /// Whether this is an EFA device, on either of its fabrics.
+    pub fn is_efa(&self) -> bool {
+        self.provider == "efa"
+    }
+
+    fn is_efa_direct(&self) -> bool {
+        self.is_efa() && self.fabric == "efa-direct"
+    }
+
+    /// Whether the NIC is listed before the rest.
+    pub(crate) fn is_preferred(&self) -> bool {
+        self.is_efa_direct()
+    }
+
+    /// Names what the NIC speaks on the wire. EFA's two fabrics do not understand each other.
+    pub(crate) fn wire_protocol(&self) -> &str {
+        match self.is_efa() {
+            true => &self.fabric,
+            false => &self.provider,
+        }
+    }
+}
+
+/// What a NIC's provider can do and needs, beyond the letter of libfabric's API.
+///
+/// The first fields are what rails must know. The rest choose this module's own work-arounds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Profile {
+    /// What its rails tell the core, apart from the limits of tagged messages.
+    pub(crate) capabilities: Capabilities,
+    /// Each immediate takes a receive from the endpoint that it lands on (`FI_RX_CQ_DATA`).
+    pub(crate) immediates_consume_receives: bool,
+    /// An address can be removed, and inserted again later, without the peer noticing.
+    pub(crate) removes_addresses: bool,
+    /// The message endpoint is in the low-latency traffic class.
+    pub(crate) low_latency_messages: bool,
+    /// How many tagged messages each connection may send ahead of their receives.
+    pub(crate) unexpected_messages: usize,
+
+    /// The NIC is an EFA device, which completes a transmit on the far device's acknowledgement. So
+    /// it needs no `FI_DELIVERY_COMPLETE`.
+    pub(super) is_efa: bool,
+    /// The retired ports that a new endpoint keeps clear of.
+    pub(super) avoids: Avoid,
+    /// Endpoints are listening sockets.
+    pub(super) is_tcp: bool,
+    /// This is the `efa` fabric, whose endpoints shake hands before the first write, and number their
+    /// messages to each other.
+    pub(super) is_efa_fabric: bool,
+    /// `FI_OPT_EFA_HOMOGENEOUS_PEERS` is set, so that writes need no handshake.
+    pub(super) has_homogeneous_peers: bool,
+    /// The provider lacks that option, so we hold writes back until their handshake has ended.
+    pub(super) awaits_handshakes: bool,
+    /// Closing an endpoint can erase the provider's record of another that opens meanwhile.
+    pub(super) close_races_open: bool,
+    pub(super) nic_state: &'static NicState,
+}
+
+impl Profile {
+    pub(crate) fn new(nic: &Description, attributes: &Attributes, one_traffic_class: bool) -> Self {
+        let (version, is_rdma) = (attributes.provider_version, nic.protocol == Protocol::Rdma);
+        let (is_tcp, is_efa, is_direct) =
+            (nic.provider == "tcp", nic.is_efa(), nic.is_efa_direct());
+        // The `efa` fabric keeps a handshake and message numbers for each peer. A fence or the removal
+        // of an address would lose one side's half, and the next write would wait for ever.
+        let is_efa_fabric = is_efa && !is_direct;
+        let replaces_endpoints = !is_efa || (is_direct && version >= EFA_DIRECT_FENCES);
+        let can_fence = is_rdma && nic.shares_regions && replaces_endpoints;
+
+        let mut capabilities = Capabilities::default();
+        capabilities.can_fence = can_fence;
+        // On the `efa` fabric, `fi_av_insert` changed tables that posts and polls read without a lock.
+        capabilities.resolves_concurrently = !is_efa_fabric || version >= EFA_IS_THREAD_SAFE;
+        capabilities.is_offloaded = is_direct;
+        capabilities.has_slow_posts = !is_efa;
+        Self {
+            capabilities,
+            immediates_consume_receives: attributes.immediates_consume_receives
+                || (is_direct && are_unsolicited_writes_switched_off()),
+            // `tcp` ties its connections to addresses, and not to their `FiAddr`s.
+            removes_addresses: is_tcp || (is_direct && version >= EFA_REMOVES_THE_RIGHT_ADDRESS),
+            // On a rail's only endpoint, bulk data would share the low-latency class.
+            low_latency_messages: is_efa && can_fence && !one_traffic_class,
+            // `tcp` sets aside 64 per peer, and then stops reading the socket that all connections
+            // with that peer share.
+            unexpected_messages: if is_efa { 16 } else { 0 },
+            is_efa,
+            avoids: match (is_efa, can_fence) {
+                (false, _) => Avoid::SOCKETS,
+                (true, true) => Avoid::QUEUE_PAIRS,
+                // A second try would bind a second endpoint, which old address vectors refuse.
+                (true, false) => Avoid::default(),
+            },
+            is_tcp,
+            is_efa_fabric,
+            has_homogeneous_peers: is_efa_fabric && is_rdma && version >= EFA_HAS_HOMOGENEOUS_PEERS,
+            awaits_handshakes: is_efa_fabric && is_rdma && version < EFA_HAS_HOMOGENEOUS_PEERS,
+            close_races_open: is_efa && version < EFA_IS_THREAD_SAFE,
+            nic_state: NicState::of(nic, is_efa.then_some(attributes.endpoints)),
+        }
+    }
+
+    /// Reserves `count` of the NIC's endpoints, if it has few.
+    pub(crate) fn reserve_endpoints(&self, count: usize) -> Result<Option<Reservation>> {
+        let quota = self.nic_state.quota.as_ref();
+        quota.map(|quota| quota.reserve(count)).transpose()
+    }
+
+    /// On EFA, the GID of `address`. An address vector must keep one address of each GID: removing the
+    /// last would destroy the address handle, without which our NIC fails the late writes and probes
+    /// that come from that GID.
+    pub(crate) fn address_handle(&self, address: &Address) -> Option<[u8; 16]> {
+        let gid = address.as_bytes().first_chunk().copied();
+        gid.filter(|_| self.is_efa)
+    }
+
+    /// Whether rails on `nic` would work.
+    pub(crate) fn is_usable(&self, nic: &Description) -> bool {
+        // cxi offers immediate data to all who ask, and then rejects it on a write that confirms delivery.
+        if nic.provider == "cxi" {
+            return nic.protocol != Protocol::Rdma;
+        }
+        // On a rail's only endpoint, immediates would take the receives that are meant for messages.
+        self.capabilities.can_fence || !self.immediates_consume_receives
+    }
+}
+
+/// Whether to ask `fi_getinfo` again, offering `FI_RX_CQ_DATA`, after it has `found` these.
+///
+/// EFA accepts that offer even where the device has no need of it. So the offer comes second, for
+/// devices that cannot have `efa-direct` without it.
+pub(crate) fn needs_second_offer(found: &[impl AsRef<Description>]) -> bool {
+    let has = |test: fn(&Description) -> bool| found.iter().any(|nic| test(nic.as_ref()));
+    found.is_empty() || (has(Description::is_efa) && !has(Description::is_efa_direct))
+}
+
+/// Before 2.4, libfabric obeys this variable without asking for `FI_RX_CQ_DATA`.
+fn are_unsolicited_writes_switched_off() -> bool {
+    let value = env::var("FI_EFA_USE_UNSOLICITED_WRITE_RECV").unwrap_or_default();
+    ["0", "no", "off", "false"].contains(&value.to_ascii_lowercase().as_str())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::harness::loopback;
+
+    impl Profile {
+        /// Turns on the work-arounds of the `efa` fabric, whatever the provider.
+        pub(crate) fn pose_as_efa_fabric(&mut self, awaits_handshakes: bool) {
+            (self.is_efa_fabric, self.awaits_handshakes) = (true, awaits_handshakes);
+        }
+    }
+
+    fn efa(fabric: &str, version: u16) -> Profile {
+        let nic = Description {
+            provider: "efa".into(),
+            fabric: fabric.into(),
+            protocol: Protocol::Rdma,
+            shares_regions: true,
+            ..Description::default()
+        };
+        let attributes = Attributes {
+            provider_version: Version::new(version, 10),
+            ..loopback().info.attributes()
+        };
+        Profile::new(&nic, &attributes, false)
+    }
+
+    #[test]
+    fn cxi_is_left_to_sendrecv() {
+        let tcp = loopback();
+        let (profile, mut nic) = (tcp.profile, tcp.description().clone());
+        nic.provider = "cxi".into();
+        assert!(!profile.is_usable(&nic));
+        nic.protocol = Protocol::SendRecv;
+        assert!(profile.is_usable(&nic));
+    }
+
+    #[test]
+    fn of_efas_fabrics_only_the_direct_one_fences_from_libfabric_2_2() {
+        assert!(efa("efa-direct", 202).capabilities.can_fence);
+        assert!(!efa("efa-direct", 201).capabilities.can_fence);
+        assert!(!efa("efa", 206).capabilities.can_fence);
+    }
+
+    #[test]
+    fn efa_removes_addresses_only_where_that_is_safe() {
+        assert!(efa("efa-direct", 206).removes_addresses);
+        assert!(!efa("efa-direct", 205).removes_addresses);
+        assert!(!efa("efa", 206).removes_addresses);
+    }
+}

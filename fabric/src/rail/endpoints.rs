@@ -1,0 +1,100 @@
+//! A rail's endpoints, and how those for RMA are replaced.
+
+use std::sync::Arc;
+
+use multirail_core::rail::Address;
+
+use crate::error::Result;
+use crate::mr::Registrar;
+use crate::nic::Nic;
+use crate::ofi::{Op, Queues};
+use crate::provider::{Endpoint, Reservation};
+
+/// The endpoints of an open rail. The RMA target and initiator are `None` if they were closed, and no
+/// other could be opened.
+#[derive(Debug)]
+pub(super) struct Endpoints {
+    /// A rail that cannot fence has none: writes land on its message endpoint.
+    pub(super) target: Option<Arc<Endpoint>>,
+    /// On a rail that cannot fence, this is the message endpoint.
+    initiator: Option<Arc<Endpoint>>,
+    pub(super) message: Arc<Endpoint>,
+    pub(super) queues: Arc<Queues>,
+    nic: Nic,
+    _reservation: Option<Reservation>,
+}
+
+impl Endpoints {
+    /// Opens the queues and endpoints of a rail, with a completion queue of `depth` entries.
+    pub(super) fn open(nic: &Nic, registrar: &Registrar, depth: usize) -> Result<Self> {
+        let (profile, is_low_latency) = (&nic.profile, nic.profile.low_latency_messages);
+        let _reservation = profile.reserve_endpoints(if nic.can_fence() { 3 } else { 1 })?;
+        // Enabling the first endpoint can change the domain under a registration: the `efa` fabric
+        // then closes the domain's shared-memory half, without a lock.
+        let paused = registrar.pause();
+        let queues = Queues::open(&registrar.domain, depth)?;
+        let message = Endpoint::open(nic.description(), profile, &queues, is_low_latency)?;
+        drop(paused);
+        let mut endpoints = Self {
+            target: None,
+            initiator: Some(Arc::clone(&message)),
+            message,
+            queues,
+            nic: nic.clone(),
+            _reservation,
+        };
+        if nic.can_fence() {
+            endpoints.target = Some(endpoints.open_another()?);
+            endpoints.initiator = Some(endpoints.open_another()?);
+        }
+        Ok(endpoints)
+    }
+
+    /// The endpoint that posts `op`.
+    #[inline(always)]
+    pub(super) fn source_of(&self, op: Op) -> Option<&Endpoint> {
+        match op {
+            Op::Write(..) | Op::Read(_) => self.initiator.as_deref(),
+            _ => Some(&self.message),
+        }
+    }
+
+    /// Closes the RMA target, even if no other opens. Returns the name of the new one.
+    pub(super) fn replace_target(&mut self) -> Result<Address> {
+        let old = self.target.take();
+        let new = self.replace(old)?;
+        Ok(self.target.insert(new).name)
+    }
+
+    /// Closes the RMA initiator. If no other opens, writes and reads fail until one does.
+    pub(super) fn replace_initiator(&mut self) {
+        let old = self.initiator.take();
+        self.initiator = self.replace(old).ok();
+    }
+
+    pub(super) fn lacks_initiator(&self) -> bool {
+        self.initiator.is_none()
+    }
+
+    pub(super) fn open_initiator(&mut self) {
+        self.initiator = self.open_another().ok();
+    }
+
+    /// Fails if peers cannot connect to an endpoint.
+    pub(super) fn check_accepts(&self) -> Result<()> {
+        let mut listening = self.target.iter().chain([&self.message]);
+        listening.try_for_each(|endpoint| endpoint.check_accepts())
+    }
+
+    fn replace(&self, old: Option<Arc<Endpoint>>) -> Result<Arc<Endpoint>> {
+        // Opening first keeps the old name from coming back, but a NIC may have no endpoint to spare.
+        let new = self.open_another();
+        drop(old);
+        new.or_else(|_| self.open_another())
+    }
+
+    fn open_another(&self) -> Result<Arc<Endpoint>> {
+        let nic = &self.nic;
+        Endpoint::open(nic.description(), &nic.profile, &self.queues, false)
+    }
+}
