@@ -34,7 +34,6 @@ pub struct AddressTable(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     own_address: Address,
-    family: AddressFamily,
     profile: Profile,
     /// `None` once the rail is closed.
     contents: Mutex<Option<Contents>>,
@@ -75,8 +74,7 @@ impl AddressTable {
     pub(crate) unsafe fn new(nic: &Nic, queues: Arc<Queues>, own_address: Address) -> Self {
         Self(Arc::new(Shared {
             own_address,
-            family: nic.description().family,
-            profile: nic.profile,
+            profile: nic.profile.clone(),
             contents: Mutex::new(Some(Contents {
                 queues,
                 addrs: HashMap::new(),
@@ -94,7 +92,7 @@ impl AddressTable {
     fn is_well_formed(&self, address: &Address) -> bool {
         let (ours, theirs) = (self.0.own_address.as_bytes(), address.as_bytes());
         let family = ..size_of::<libc::sa_family_t>();
-        match self.0.family {
+        match self.0.profile.nic.family {
             AddressFamily::Native => theirs.len() == ours.len(),
             AddressFamily::Ipv4 | AddressFamily::Ipv6 => {
                 theirs.len() == ours.len() && theirs.get(family) == ours.get(family)

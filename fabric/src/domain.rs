@@ -41,14 +41,12 @@ impl Domain {
 
     pub(crate) fn over(raw: Arc<ofi::Domain>, nic: &Nic, depth: usize) -> Result<Self> {
         let registrar = Registrar::new(raw, nic);
-        let only_rail = match nic.description().shares_regions {
-            true => None,
-            false => Some(Rail::open(nic, &registrar, depth)?),
-        };
+        let is_bound = !nic.description().shares_regions;
+        let only_rail = is_bound.then(|| Rail::open(nic, &registrar, depth));
         Ok(Self {
             nic: nic.clone(),
             queue_depth: depth,
-            only_rail: Mutex::new(only_rail),
+            only_rail: Mutex::new(only_rail.transpose()?),
             registrar,
         })
     }

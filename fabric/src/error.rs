@@ -17,7 +17,8 @@ pub(crate) fn from_code(call: &'static str, code: i32) -> RailError {
 }
 
 /// The error of any call on a closed rail.
-pub(crate) const fn closed(call: &'static str) -> RailError {
+#[cold]
+pub(crate) fn closed(call: &'static str) -> RailError {
     RailError::new(call, sys::FI_EOPBADSTATE as i32, "the rail is closed")
 }
 

@@ -70,6 +70,3 @@ pub use {
     ofi::{AddressFamily, Description, Query, Version},
     rail::Rail,
 };
-
-static_assertions::assert_impl_all!(Nic: Send, Sync);
-static_assertions::assert_impl_all!(Peer: Send, Sync);

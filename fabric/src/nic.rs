@@ -10,14 +10,13 @@ use crate::error::{RailError, Result};
 use crate::ofi::{Description, Info, Offer, Query, Version};
 use crate::provider::{self, Profile};
 
-const OLDEST_LIBFABRIC: Version = Version::new(1, 22);
+const OLDEST_LIBFABRIC: Version = Version(1, 22);
 
 /// A NIC as one provider offers it.
 #[derive(Clone)]
 pub struct Nic {
     pub(crate) info: Arc<Info>,
     pub(crate) profile: Profile,
-    description: Description,
 }
 
 impl Nic {
@@ -27,15 +26,14 @@ impl Nic {
         description.gpu_memory &= query.gpu_memory;
         description.protocol = query.protocol;
         Self {
-            profile: Profile::new(&description, &info.attributes(), query.one_traffic_class),
+            profile: Profile::new(description, &info.attributes(), query.one_traffic_class),
             info: Arc::new(info),
-            description,
         }
     }
 
     /// Plain facts about the NIC.
     pub fn description(&self) -> &Description {
-        &self.description
+        &self.profile.nic
     }
 
     /// Whether its rails [can fence](multirail_core::rail::Capabilities::can_fence), and so fail over.
@@ -46,13 +44,13 @@ impl Nic {
 
 impl AsRef<Description> for Nic {
     fn as_ref(&self) -> &Description {
-        &self.description
+        &self.profile.nic
     }
 }
 
 impl fmt::Debug for Nic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.description.fmt(f)
+        self.description().fmt(f)
     }
 }
 
@@ -69,7 +67,7 @@ pub fn find_nics(query: &Query<'_>) -> Result<Vec<Nic>> {
     let ask = |offer| -> Result<Vec<Nic>> {
         let entries = query.run(offer)?.into_iter();
         let nics = entries.map(|info| Nic::new(info, query));
-        let usable = nics.filter(|nic| nic.profile.is_usable(&nic.description));
+        let usable = nics.filter(|nic| nic.profile.is_usable());
         Ok(usable.collect())
     };
     let mut nics = ask(Offer::EndpointRegions)?;
@@ -81,7 +79,7 @@ pub fn find_nics(query: &Query<'_>) -> Result<Vec<Nic>> {
         let second = ask(Offer::ReceivePerImmediate)?.into_iter();
         nics.extend(second.filter(|nic| nic.profile.immediates_consume_receives));
     }
-    nics.sort_by_key(|nic| !nic.description.is_preferred());
+    nics.sort_by_key(|nic| !nic.description().is_preferred());
     Ok(nics)
 }
 
@@ -97,14 +95,14 @@ pub fn try_open(nics: &mut [Nic]) -> Result<()> {
     // Processes start at different NICs, as each has few endpoints for all of them.
     let first = std::process::id() as usize % nics.len().max(1);
     for nic in nics.iter().cycle().skip(first).take(nics.len()) {
-        outcome = provider::grants_order(&nic.description, &nic.profile, &nic.info);
+        outcome = provider::grants_order(&nic.profile, &nic.info);
         if !outcome.is_err_and(|error| error.code != libc::EOPNOTSUPP) {
             break;
         }
     }
     let granted = outcome?;
     for nic in nics {
-        nic.description.ordered_blocks = granted;
+        nic.profile.nic.ordered_blocks = granted;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use crate::error::{Result, closed};
-use crate::ofi::Registration;
+use crate::ofi::{Descriptor, Registration};
 use crate::provider::Endpoint;
 use crate::sync::lock;
 
@@ -41,12 +41,8 @@ impl BoundRegions {
         lock(&self.0).endpoint = Some(Arc::clone(endpoint));
     }
 
-    /// Binds and takes over `registration`. Also returns what `inspect` makes of it once bound.
-    pub(super) fn bind<T>(
-        &self,
-        registration: Registration,
-        inspect: impl FnOnce(&Registration) -> T,
-    ) -> Result<(T, Binding)> {
+    /// Binds and takes over `registration`. Also returns its [handles](Registration::handles).
+    pub(super) fn bind(&self, registration: Registration) -> Result<((Descriptor, u64), Binding)> {
         let state = &mut *lock(&self.0);
         let endpoint = state.endpoint.as_ref().ok_or(closed("register"))?;
         // SAFETY: the registration is dropped either here under the lock, or from `registrations`.
@@ -55,10 +51,10 @@ impl BoundRegions {
             drop(registration);
             return Err(error);
         }
-        let (found, regions, id) = (inspect(&registration), self.clone(), state.next_id);
+        let (handles, regions, id) = (registration.handles(), self.clone(), state.next_id);
         state.next_id += 1;
         state.registrations.insert(id, registration);
-        Ok((found, Binding { regions, id }))
+        Ok((handles, Binding { regions, id }))
     }
 
     /// Deregisters everything, and lets go of the endpoint.

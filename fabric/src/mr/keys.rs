@@ -43,11 +43,8 @@ impl Keys {
     }
 
     pub(super) fn take(self: &Arc<Self>) -> Result<Key> {
-        let exhausted = RailError::new(
-            "register",
-            sys::FI_ENOKEY as i32,
-            "every memory key is in use",
-        );
+        let reason = "every memory key is in use";
+        let exhausted = RailError::new("register", sys::FI_ENOKEY as i32, reason);
         let id = self.ids.take().map_err(|_| exhausted)?;
         // Relaxed: it only has to differ each time.
         let generation = self.generation.fetch_add(1, Ordering::Relaxed);

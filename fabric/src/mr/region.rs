@@ -36,12 +36,11 @@ impl Region {
         origin: usize,
         bind_to: Option<&BoundRegions>,
     ) -> Result<Self> {
-        let identify = |it: &Registration| (it.descriptor(), it.key());
         let ((descriptor, key), registration, binding) = match bind_to {
-            None => (identify(&registration), Some(registration), None),
+            None => (registration.handles(), Some(registration), None),
             Some(regions) => {
-                let (identity, binding) = regions.bind(registration, identify)?;
-                (identity, None, Some(binding))
+                let (handles, binding) = regions.bind(registration)?;
+                (handles, None, Some(binding))
             }
         };
         let exhausted = |_| RailError::new("register", libc::ENOMEM, "the heap is exhausted");
@@ -59,7 +58,6 @@ impl Region {
 }
 
 impl rail::Region for Region {
-    #[inline]
     fn remote(&self, address: usize) -> Remote {
         Remote {
             address: address.wrapping_sub(self.origin) as u64,

@@ -3,7 +3,6 @@
 //! Completion queues are always opened with `FI_CQ_FORMAT_DATA`, so each entry is an [`Entry`].
 
 use std::ffi::c_void;
-use std::hint::cold_path;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::slice;
@@ -20,19 +19,16 @@ pub(crate) struct Entry(sys::fi_cq_data_entry);
 
 impl Entry {
     /// The context that the operation was posted with. It may be anything if a peer posted it.
-    #[inline]
     pub(crate) fn context(&self) -> *mut c_void {
         self.0.op_context
     }
 
     /// The length of what was received or written here. A rail's limits keep it within 32 bits.
-    #[inline]
     pub(crate) fn len(&self) -> u32 {
         self.0.len as u32
     }
 
     /// The immediate data, if this reports a peer's write.
-    #[inline]
     pub(crate) fn immediate(&self) -> Option<u32> {
         const LANDED: u64 = (sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA) as u64;
         (self.0.flags & LANDED == LANDED).then_some(self.0.data as u32)
@@ -93,14 +89,8 @@ impl CompletionQueue {
                 // SAFETY: the provider filled `count` entries, no more than it was asked for.
                 Read::Entries(unsafe { slice::from_raw_parts(start.cast(), count as usize) })
             }
-            ERROR_AVAILABLE => {
-                cold_path();
-                Read::ErrorAvailable
-            }
-            status => {
-                cold_path();
-                Read::Broken(from_code("fi_cq_read", status as i32))
-            }
+            ERROR_AVAILABLE => Read::ErrorAvailable,
+            status => Read::Broken(from_code("fi_cq_read", status as i32)),
         }
     }
 

@@ -28,14 +28,12 @@ impl Contexts {
         Self(Box::new_uninit_slice(count).into_vec())
     }
 
-    #[inline]
     pub(crate) fn get(&mut self, index: u16) -> *mut c_void {
         debug_assert!(usize::from(index) < self.0.len());
         self.0.as_mut_ptr().wrapping_add(index.into()).cast()
     }
 
     /// The index of `context`, or `None` if it is not one of these.
-    #[inline]
     pub(crate) fn index_of(&self, context: *mut c_void) -> Option<u16> {
         let offset = context.addr().wrapping_sub(self.0.as_ptr().addr());
         let index = offset / CONTEXT_BYTES;

@@ -4,24 +4,13 @@ use std::fmt;
 
 use multirail_core::rdma::Protocol;
 
-/// A version of libfabric.
+/// A major and minor version, of libfabric or of a provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version {
-    /// The number before the dot.
-    pub major: u16,
-    /// The number after it.
-    pub minor: u16,
-}
-
-impl Version {
-    pub(crate) const fn new(major: u16, minor: u16) -> Self {
-        Self { major, minor }
-    }
-}
+pub struct Version(pub(crate) u16, pub(crate) u16);
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
+        write!(f, "{}.{}", self.0, self.1)
     }
 }
 

@@ -11,6 +11,9 @@ use super::fid::Fid;
 use super::queues::Queues;
 use crate::error::{RailError, Result, check};
 
+/// The traffic class that leaves the choice to the provider.
+pub(crate) const DEFAULT_CLASS: u32 = sys::FI_TC_UNSPEC;
+
 /// An endpoint that is bound to its queues.
 #[derive(Debug)]
 pub(crate) struct Endpoint {
@@ -21,19 +24,20 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    /// Opens an endpoint, which takes options until it is [enabled](Self::enable).
+    /// Opens an endpoint in the traffic class `tclass`. It takes options until it is [enabled](Self::enable).
     ///
     /// `confirms_delivery` says that transmits need no `FI_DELIVERY_COMPLETE` to succeed only once
     /// the peer has them. The endpoint holds `close_lock` for reading while it closes.
     pub(crate) fn open(
         queues: &Arc<Queues>,
-        is_low_latency: bool,
+        tclass: u32,
         confirms_delivery: bool,
         close_lock: Option<&'static RwLock<()>>,
     ) -> Result<Self> {
-        let (domain, mut info) = (queues.domain.fid.as_ptr(), queues.domain.info.try_clone()?);
-        if is_low_latency {
-            info.set_traffic_class(sys::FI_TC_LOW_LATENCY);
+        let (domain, info) = (queues.domain.fid.as_ptr(), queues.domain.info.try_clone()?);
+        if tclass != DEFAULT_CLASS {
+            // SAFETY: the copy is ours alone, and has its attributes.
+            unsafe { (*(*info.as_ptr()).tx_attr).tclass = tclass };
         }
         // SAFETY: the domain was opened from this same entry.
         let open = |out| unsafe { sys::fi_endpoint(domain, info.as_ptr(), out, null_mut()) };
@@ -48,7 +52,7 @@ impl Endpoint {
         for (object, flags) in [
             (queues.completions.0.as_fid(), both_directions),
             (queues.addresses.0.as_fid(), 0),
-            (queues.events.0.as_fid(), 0),
+            (queues.events.as_fid(), 0),
         ] {
             // SAFETY: the endpoint keeps each of these open.
             let status = unsafe { sys::fi_ep_bind(endpoint.fid.as_ptr(), object, flags.into()) };
@@ -66,12 +70,8 @@ impl Endpoint {
         // SAFETY: there is as much room as we say.
         let status = unsafe { sys::fi_getname(self.fid.as_fid(), room, &raw mut len) };
         let reason = "the endpoint's name is empty or too long";
-        let name = name.get(..len).and_then(Address::new);
-        let name = name.ok_or(RailError::new(
-            "fi_getname",
-            sys::FI_ETOOSMALL as i32,
-            reason,
-        ))?;
+        let too_long = RailError::new("fi_getname", sys::FI_ETOOSMALL as i32, reason);
+        let name = name.get(..len).and_then(Address::new).ok_or(too_long)?;
         check("fi_getname", status).map(|()| name)
     }
 

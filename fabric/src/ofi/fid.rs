@@ -31,7 +31,6 @@ impl<T> Fid<T> {
         Ok(Self(object))
     }
 
-    #[inline]
     pub(super) fn as_ptr(&self) -> *mut T {
         self.0.as_ptr()
     }

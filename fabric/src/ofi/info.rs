@@ -19,7 +19,7 @@ impl Version {
     }
 
     fn unpack(version: u32) -> Self {
-        Self::new((version >> 16) as u16, version as u16)
+        Self((version >> 16) as u16, version as u16)
     }
 }
 
@@ -65,47 +65,37 @@ impl Info {
         unsafe { Self::own(sys::fi_dupinfo(self.as_ptr())) }
     }
 
-    pub(super) fn set_traffic_class(&mut self, class: u32) {
-        // SAFETY: the entry is ours alone, and has its attributes.
-        unsafe { (*(*self.as_ptr()).tx_attr).tclass = class };
-    }
-
     pub(super) fn as_ptr(&self) -> *mut sys::fi_info {
         self.0.as_ptr()
     }
 
-    fn parts(&self) -> (&sys::fi_info, &sys::fi_fabric_attr, &sys::fi_domain_attr) {
-        // SAFETY: the entry and its attributes live, unchanged, as long as `self`.
-        unsafe {
-            let info = self.0.as_ref();
-            (info, &*info.fabric_attr, &*info.domain_attr)
-        }
-    }
-
     pub(crate) fn attributes(&self) -> Attributes {
-        let (info, fabric, domain) = self.parts();
-        // SAFETY: as in `parts`.
-        let (transmit, receive, endpoint) =
-            unsafe { (&*info.tx_attr, &*info.rx_attr, &*info.ep_attr) };
+        // SAFETY: the entry lives, unchanged, as long as `self`.
+        let info = unsafe { self.0.as_ref() };
+        // SAFETY: the entry has all of its attributes, which live as long.
+        let (fabric, domain) = unsafe { (&*info.fabric_attr, &*info.domain_attr) };
+        // SAFETY: as above.
+        let (tx, rx, endpoint) = unsafe { (&*info.tx_attr, &*info.rx_attr, &*info.ep_attr) };
         let mr_mode = domain.mr_mode as u32;
         Attributes {
             provider_version: Version::unpack(fabric.prov_version),
-            immediates_consume_receives: (info.mode | receive.mode) & sys::FI_RX_CQ_DATA != 0,
+            immediates_consume_receives: (info.mode | rx.mode) & sys::FI_RX_CQ_DATA != 0,
             virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,
             own_key_bytes: (mr_mode & sys::FI_MR_PROV_KEY == 0).then_some(domain.mr_key_size),
             endpoints: domain.ep_cnt,
-            transmit_depth: transmit.size,
-            receive_depth: receive.size,
+            transmit_depth: tx.size,
+            receive_depth: rx.size,
             message_bytes: endpoint.max_msg_size,
             tag_bits: u64::BITS - endpoint.mem_tag_format.leading_zeros(),
         }
     }
 
     pub(crate) fn describe(&self) -> Description {
-        let (info, fabric, domain) = self.parts();
-        // SAFETY: the NIC and each of its parts is null or lives as long as the entry, and so does
-        // every string. `bus_type` tells which member of the union is set.
+        // SAFETY: the entry and its attributes live as long as `self`. So does the NIC, each of its
+        // parts and every string, unless it is null. `bus_type` tells which member of the union is set.
         unsafe {
+            let info = self.0.as_ref();
+            let (fabric, domain) = (&*info.fabric_attr, &*info.domain_attr);
             let nic = info.nic.as_ref();
             let device = nic.and_then(|nic| nic.device_attr.as_ref());
             let link = nic.and_then(|nic| nic.link_attr.as_ref());
@@ -125,7 +115,12 @@ impl Info {
                     function: pci.function_id,
                 }),
                 link_bits_per_second: link.map(|link| link.speed as u64).filter(|&bits| bits > 0),
-                family: family(info.addr_format),
+                family: match info.addr_format {
+                    sys::FI_SOCKADDR_IN => AddressFamily::Ipv4,
+                    sys::FI_SOCKADDR_IN6 => AddressFamily::Ipv6,
+                    sys::FI_ADDR_STR => AddressFamily::Text,
+                    _ => AddressFamily::Native,
+                },
                 reaches_other_hosts: (info.caps | domain.caps) & sys::FI_REMOTE_COMM != 0,
                 gpu_memory: info.caps & sys::FI_HMEM != 0,
                 shares_regions: domain.mr_mode as u32 & sys::FI_MR_ENDPOINT == 0,
@@ -139,15 +134,6 @@ impl Drop for Info {
     fn drop(&mut self) {
         // SAFETY: the entry is ours, and providers copy what they keep of it.
         unsafe { sys::fi_freeinfo(self.as_ptr()) }
-    }
-}
-
-fn family(address_format: u32) -> AddressFamily {
-    match address_format {
-        sys::FI_SOCKADDR_IN => AddressFamily::Ipv4,
-        sys::FI_SOCKADDR_IN6 => AddressFamily::Ipv6,
-        sys::FI_ADDR_STR => AddressFamily::Text,
-        _ => AddressFamily::Native,
     }
 }
 

@@ -28,7 +28,6 @@ pub(crate) enum Op {
 
 impl Op {
     /// The call that its errors are reported under.
-    #[inline(always)]
     pub(crate) fn call(self) -> &'static str {
         match self {
             Self::Receive => "fi_recv",
@@ -137,22 +136,18 @@ impl Endpoint {
         outcome(request.op.call(), status)
     }
 
-    /// Injects a write of no bytes, which reports only a failure, and that without a context. An
-    /// error is returned under the name `call`.
+    /// Injects a write of no bytes to the peer of `next`, ahead of that request. The write reports only
+    /// a failure, and that without a context. An error is returned under the name of `next`'s call.
     ///
     /// # Safety
     ///
-    /// The endpoint is enabled, and `peer` is in its address vector and is never removed.
-    pub(crate) unsafe fn inject_empty_write(
-        &self,
-        call: &'static str,
-        peer: FiAddr,
-        Remote { address, key }: Remote,
-    ) -> Result<Post> {
+    /// The endpoint is enabled, and the peer is in its address vector and is never removed.
+    pub(crate) unsafe fn inject_empty_write(&self, next: Request, to: Remote) -> Result<Post> {
         let (ep, nothing) = (self.fid.as_ptr(), ptr::dangling::<u8>().cast());
+        let Remote { address, key } = to;
         // SAFETY: the caller's promise. The write touches no memory at either end.
-        let status = unsafe { sys::fi_inject_write(ep, nothing, 0, peer.0, address, key) };
-        outcome(call, status)
+        let status = unsafe { sys::fi_inject_write(ep, nothing, 0, next.peer.0, address, key) };
+        outcome(next.op.call(), status)
     }
 
     /// Asks that the receive with `context` fail. If it does, the completion queue says so.

@@ -14,6 +14,7 @@ use super::fid::Fid;
 use crate::error::{RailError, Result, check};
 
 const CALL: &str = "fi_mr_regattr";
+const LOCAL_ACCESS: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
 
 /// What a provider wants beside each local buffer. It means nothing to us.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +52,11 @@ impl Registration {
         let mut padded = PaddedAttributes::default();
         let attributes = &mut padded.0;
         attributes.iov_count = 1;
-        attributes.access = access_flags(access)?;
+        attributes.access = match access {
+            Access::Local => LOCAL_ACCESS.into(),
+            Access::Remote => (LOCAL_ACCESS | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE).into(),
+            _ => return Err(RailError::new(CALL, libc::ENOSYS, "unknown kind of access")),
+        };
         attributes.requested_key = key;
         match memory.kind {
             MemoryKind::Host => attributes.iface = sys::fi_hmem_iface_FI_HMEM_SYSTEM,
@@ -106,24 +111,11 @@ impl Registration {
         check("fi_mr_enable", unsafe { sys::fi_mr_enable(region) })
     }
 
-    /// The key that peers use. Under `FI_MR_ENDPOINT`, it has none until it is bound.
-    pub(crate) fn key(&self) -> u64 {
-        // SAFETY: it is open.
-        unsafe { sys::fi_mr_key(self.fid.as_ptr()) }
-    }
-
-    pub(crate) fn descriptor(&self) -> Descriptor {
-        // SAFETY: it is open.
-        Descriptor(unsafe { sys::fi_mr_desc(self.fid.as_ptr()) })
-    }
-}
-
-fn access_flags(access: Access) -> Result<u64> {
-    const LOCAL: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
-    const REMOTE: u32 = sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
-    match access {
-        Access::Local => Ok(LOCAL.into()),
-        Access::Remote => Ok((LOCAL | REMOTE).into()),
-        _ => Err(RailError::new(CALL, libc::ENOSYS, "unknown kind of access")),
+    /// The descriptor that posts use, and the key that peers use. Under `FI_MR_ENDPOINT`, the
+    /// registration has neither until it is bound.
+    pub(crate) fn handles(&self) -> (Descriptor, u64) {
+        let region = self.fid.as_ptr();
+        // SAFETY: the registration is open.
+        unsafe { (Descriptor(sys::fi_mr_desc(region)), sys::fi_mr_key(region)) }
     }
 }

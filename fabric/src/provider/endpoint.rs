@@ -17,15 +17,15 @@ use super::profile::Profile;
 use super::retired_ports::RetiredPorts;
 use super::tcp::{listener::Listener, sockets};
 use crate::error::Result;
-use crate::ofi::{self, Description, Info, Queues};
+use crate::ofi::{self, Info, Queues};
 
 /// An enabled endpoint.
 #[derive(Debug)]
 pub(crate) struct Endpoint {
     pub(crate) raw: ofi::Endpoint,
     pub(crate) name: Address,
-    /// Where its name goes when it closes, if peers may have learned that name.
-    retired: Option<&'static RetiredPorts>,
+    /// The list that closing adds the endpoint's port to, if peers may have learned its name.
+    retires: Option<(&'static RetiredPorts, Address)>,
     /// On `tcp`, where it listens.
     socket_address: Option<SocketAddr>,
     listener: Option<Listener>,
@@ -33,40 +33,30 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     /// Opens an endpoint on a port that late traffic cannot be meant for.
-    pub(crate) fn open(
-        nic: &Description,
-        profile: &Profile,
-        queues: &Arc<Queues>,
-        is_low_latency: bool,
-    ) -> Result<Arc<Self>> {
+    pub(crate) fn open(profile: &Profile, queues: &Arc<Queues>, tclass: u32) -> Result<Arc<Self>> {
         let retired = &profile.nic_state.retired;
-        let open = || Self::open_on_any_port(nic, profile, queues, is_low_latency);
-        let mut endpoint = retired.open_fresh(profile.avoids, open, |it| it.name)?;
-        endpoint.retired = Some(retired);
+        let open = || Self::open_on_any_port(profile, queues, tclass);
+        let port = |endpoint: &Self| profile.port(endpoint.name);
+        let mut endpoint = retired.open_fresh(profile.avoided_ports, open, port)?;
+        endpoint.retires = Some((retired, port(&endpoint)));
         Ok(Arc::new(endpoint))
     }
 
-    fn open_on_any_port(
-        nic: &Description,
-        profile: &Profile,
-        queues: &Arc<Queues>,
-        is_low_latency: bool,
-    ) -> Result<Self> {
+    fn open_on_any_port(profile: &Profile, queues: &Arc<Queues>, tclass: u32) -> Result<Self> {
         let state = profile.nic_state;
         let explain = |error| state.quota.as_ref().map_or(error, |it| it.explain(error));
         let lock = profile.close_races_open.then_some(&state.queue_pairs);
         let confirms_delivery = profile.is_efa;
-        let raw = ofi::Endpoint::open(queues, is_low_latency, confirms_delivery, lock);
-        let raw = raw.map_err(explain)?;
+        let raw = ofi::Endpoint::open(queues, tclass, confirms_delivery, lock).map_err(explain)?;
         // Setting an option can make a queue pair too. On failure, this guard is dropped before `raw`.
         let _opening = lock.map(exclude_closes);
-        configure(&raw, nic, profile).map_err(explain)?;
+        configure(&raw, profile).map_err(explain)?;
         let name = raw.enable().map_err(explain)?;
         let socket_address = sockets::socket_address(&name).filter(|_| profile.is_tcp);
         Ok(Self {
             raw,
             name,
-            retired: None,
+            retires: None,
             socket_address,
             listener: socket_address.and_then(Listener::adopt),
         })
@@ -80,8 +70,8 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if let Some(retired) = self.retired {
-            retired.push(self.name);
+        if let Some((retired, port)) = self.retires {
+            retired.push(port);
         }
         self.listener = None;
         if let Some(address) = self.socket_address {
@@ -90,15 +80,15 @@ impl Drop for Endpoint {
     }
 }
 
-/// Whether `nic` grants [`ordered_blocks`](Description::ordered_blocks), as opening an endpoint shows.
-pub(crate) fn grants_order(nic: &Description, profile: &Profile, info: &Info) -> Result<bool> {
+/// Whether the NIC grants [`ordered_blocks`](ofi::Description::ordered_blocks), as opening an endpoint shows.
+pub(crate) fn grants_order(profile: &Profile, info: &Info) -> Result<bool> {
     let open = |ordered_blocks| {
-        let mut nic = nic.clone();
-        nic.ordered_blocks |= ordered_blocks;
+        let mut profile = profile.clone();
+        profile.nic.ordered_blocks |= ordered_blocks;
         let queues = Queues::open(&ofi::Domain::open(info)?, Queues::DEFAULT_DEPTH)?;
-        Endpoint::open_on_any_port(&nic, profile, &queues, false).map(|_| ordered_blocks)
+        Endpoint::open_on_any_port(&profile, &queues, ofi::DEFAULT_CLASS).map(|_| ordered_blocks)
     };
-    if !profile.is_efa && !nic.gpu_memory {
+    if !profile.is_efa && !profile.nic.gpu_memory {
         // No option can fail, so there is nothing to try.
         return Ok(false);
     }

@@ -5,16 +5,17 @@ use multirail_core::rdma::Protocol;
 
 use super::profile::Profile;
 use crate::error::{RailError, Result, check};
-use crate::ofi::{Description, Endpoint};
+use crate::ofi::Endpoint;
 
-/// The call that a refusal of [`ordered_blocks`](Description::ordered_blocks) is reported under.
+/// The call that a refusal of [`ordered_blocks`](crate::Description::ordered_blocks) is reported under.
 const IN_ORDER_CALL: &str = "fi_setopt(IN_ORDER_ALIGNED_128_BYTES)";
 
 /// `FI_OPT_EFA_HOMOGENEOUS_PEERS`, which libfabric 1.22's headers lack.
 const EFA_HOMOGENEOUS_PEERS: i32 = sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES + 1;
 
-/// Sets the options of a new endpoint on `nic`.
-pub(super) fn configure(endpoint: &Endpoint, nic: &Description, profile: &Profile) -> Result<()> {
+/// Sets the options of a new endpoint.
+pub(super) fn configure(endpoint: &Endpoint, profile: &Profile) -> Result<()> {
+    let nic = &profile.nic;
     // A write through shared memory would escape both the flush and the fence. Providers that
     // do not know the option have no such path.
     let no_shared_memory = endpoint.set_option(sys::FI_OPT_SHARED_MEMORY_PERMITTED as i32, false);

@@ -7,30 +7,31 @@
 
 use std::env;
 
+use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{Address, Capabilities};
 use multirail_core::rdma::Protocol;
 
 use super::efa::quota::Reservation;
 use super::nic_state::NicState;
-use super::retired_ports::Avoid;
+use super::retired_ports::RetiredPorts;
 use crate::error::Result;
-use crate::ofi::{Attributes, Description, Version};
+use crate::ofi::{Attributes, DEFAULT_CLASS, Description, Version};
 
 /// EFA binds only one endpoint to an address vector before libfabric 2.2, which its providers
 /// report as 202.0. With the rdma-core of those days, replacing an endpoint can also corrupt the
 /// request pool of another on its completion queue.
-const EFA_DIRECT_FENCES: Version = Version::new(202, 0);
+const EFA_DIRECT_FENCES: Version = Version(202, 0);
 
 /// Before libfabric 2.6, EFA removes an address by its queue pair number alone. If a peer has
 /// reused that number, the newer address loses its record, and removing it in turn crashes.
-const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version::new(206, 0);
+const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version(206, 0);
 
 /// From libfabric 2.2, the `efa` fabric can be told that no peer's features differ. Then a write waits
 /// for no handshake, whose loss its later releases would report to nobody.
-const EFA_HAS_HOMOGENEOUS_PEERS: Version = Version::new(202, 0);
+const EFA_HAS_HOMOGENEOUS_PEERS: Version = Version(202, 0);
 
 /// Earlier EFA providers break `FI_THREAD_SAFE` in two places.
-const EFA_IS_THREAD_SAFE: Version = Version::new(205, 0);
+const EFA_IS_THREAD_SAFE: Version = Version(205, 0);
 
 impl Description {
     /// Whether this is an EFA device, on either of its fabrics.
@@ -59,24 +60,25 @@ impl Description {
 /// What a NIC's provider can do and needs, beyond the letter of libfabric's API.
 ///
 /// The first fields are what rails must know. The rest choose this module's own work-arounds.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Profile {
+    pub(crate) nic: Description,
     /// What its rails tell the core, apart from the limits of tagged messages.
     pub(crate) capabilities: Capabilities,
     /// Each immediate takes a receive from the endpoint that it lands on (`FI_RX_CQ_DATA`).
     pub(crate) immediates_consume_receives: bool,
     /// An address can be removed, and inserted again later, without the peer noticing.
     pub(crate) removes_addresses: bool,
-    /// The message endpoint is in the low-latency traffic class.
-    pub(crate) low_latency_messages: bool,
+    /// The traffic class of the message endpoint.
+    pub(crate) message_class: u32,
     /// How many tagged messages each connection may send ahead of their receives.
     pub(crate) unexpected_messages: usize,
 
     /// The NIC is an EFA device, which completes a transmit on the far device's acknowledgement. So
     /// it needs no `FI_DELIVERY_COMPLETE`.
     pub(super) is_efa: bool,
-    /// The retired ports that a new endpoint keeps clear of.
-    pub(super) avoids: Avoid,
+    /// How many of the NIC's last retired ports a new endpoint keeps clear of.
+    pub(super) avoided_ports: usize,
     /// Endpoints are listening sockets.
     pub(super) is_tcp: bool,
     /// This is the `efa` fabric, whose endpoints shake hands before the first write, and number their
@@ -92,7 +94,7 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    pub(crate) fn new(nic: &Description, attributes: &Attributes, one_traffic_class: bool) -> Self {
+    pub(crate) fn new(nic: Description, attributes: &Attributes, one_traffic_class: bool) -> Self {
         let (version, is_rdma) = (attributes.provider_version, nic.protocol == Protocol::Rdma);
         let (is_tcp, is_efa, is_direct) =
             (nic.provider == "tcp", nic.is_efa(), nic.is_efa_direct());
@@ -115,23 +117,28 @@ impl Profile {
             // `tcp` ties its connections to addresses, and not to their `FiAddr`s.
             removes_addresses: is_tcp || (is_direct && version >= EFA_REMOVES_THE_RIGHT_ADDRESS),
             // On a rail's only endpoint, bulk data would share the low-latency class.
-            low_latency_messages: is_efa && can_fence && !one_traffic_class,
+            message_class: match is_efa && can_fence && !one_traffic_class {
+                true => sys::FI_TC_LOW_LATENCY,
+                false => DEFAULT_CLASS,
+            },
             // `tcp` sets aside 64 per peer, and then stops reading the socket that all connections
             // with that peer share.
             unexpected_messages: if is_efa { 16 } else { 0 },
             is_efa,
-            avoids: match (is_efa, can_fence) {
-                (false, _) => Avoid::SOCKETS,
-                (true, true) => Avoid::QUEUE_PAIRS,
+            avoided_ports: match (is_efa, can_fence) {
+                (false, _) => RetiredPorts::CAPACITY,
+                // Each try that is rejected holds one of the NIC's few endpoints meanwhile.
+                (true, true) => 8,
                 // A second try would bind a second endpoint, which old address vectors refuse.
-                (true, false) => Avoid::default(),
+                (true, false) => 0,
             },
             is_tcp,
             is_efa_fabric,
             has_homogeneous_peers: is_efa_fabric && is_rdma && version >= EFA_HAS_HOMOGENEOUS_PEERS,
             awaits_handshakes: is_efa_fabric && is_rdma && version < EFA_HAS_HOMOGENEOUS_PEERS,
             close_races_open: is_efa && version < EFA_IS_THREAD_SAFE,
-            nic_state: NicState::of(nic, is_efa.then_some(attributes.endpoints)),
+            nic_state: NicState::of(&nic, is_efa.then_some(attributes.endpoints)),
+            nic,
         }
     }
 
@@ -139,6 +146,13 @@ impl Profile {
     pub(crate) fn reserve_endpoints(&self, count: usize) -> Result<Option<Reservation>> {
         let quota = self.nic_state.quota.as_ref();
         quota.map(|quota| quota.reserve(count)).transpose()
+    }
+
+    /// The part of an endpoint's `name` that the NIC or the kernel hands out again. On EFA, that is the
+    /// GID and queue pair number, without the random Q_Key.
+    pub(super) fn port(&self, name: Address) -> Address {
+        let port = name.as_bytes().get(..18).filter(|_| self.is_efa);
+        port.and_then(Address::new).unwrap_or(name)
     }
 
     /// On EFA, the GID of `address`. An address vector must keep one address of each GID: removing the
@@ -149,11 +163,11 @@ impl Profile {
         gid.filter(|_| self.is_efa)
     }
 
-    /// Whether rails on `nic` would work.
-    pub(crate) fn is_usable(&self, nic: &Description) -> bool {
+    /// Whether rails on the NIC would work.
+    pub(crate) fn is_usable(&self) -> bool {
         // cxi offers immediate data to all who ask, and then rejects it on a write that confirms delivery.
-        if nic.provider == "cxi" {
-            return nic.protocol != Protocol::Rdma;
+        if self.nic.provider == "cxi" {
+            return self.nic.protocol != Protocol::Rdma;
         }
         // On a rail's only endpoint, immediates would take the receives that are meant for messages.
         self.capabilities.can_fence || !self.immediates_consume_receives
@@ -196,20 +210,19 @@ mod tests {
             ..Description::default()
         };
         let attributes = Attributes {
-            provider_version: Version::new(version, 10),
+            provider_version: Version(version, 10),
             ..loopback().info.attributes()
         };
-        Profile::new(&nic, &attributes, false)
+        Profile::new(nic, &attributes, false)
     }
 
     #[test]
     fn cxi_is_left_to_sendrecv() {
-        let tcp = loopback();
-        let (profile, mut nic) = (tcp.profile, tcp.description().clone());
-        nic.provider = "cxi".into();
-        assert!(!profile.is_usable(&nic));
-        nic.protocol = Protocol::SendRecv;
-        assert!(profile.is_usable(&nic));
+        let mut profile = loopback().profile;
+        profile.nic.provider = "cxi".into();
+        assert!(!profile.is_usable());
+        profile.nic.protocol = Protocol::SendRecv;
+        assert!(profile.is_usable());
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The ports that a NIC's endpoints had last, which late traffic may still be bound for.
 //!
-//! A port is the part of a name that the NIC or the kernel hands out again: on EFA the GID and queue
-//! pair number, without the random Q_Key. Unless its NIC has no other, a new endpoint gets none of
+//! A port is the part of an endpoint's name that the NIC or the kernel hands out again.
+//! Unless its NIC has no other, a new endpoint gets none of
 //! the ports that this process closed there last.
 //!
 //! # Evidence
@@ -16,65 +16,41 @@ use multirail_core::rail::Address;
 use crate::error::Result;
 use crate::sync::lock;
 
-/// The names of one NIC's closed endpoints, oldest first.
+/// The ports of one NIC's closed endpoints, oldest first.
 #[derive(Debug, Default)]
 pub(super) struct RetiredPorts(Mutex<VecDeque<Address>>);
 
-/// Which retired ports a new endpoint avoids. The default is none.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Avoid {
-    /// How many of the latest ports to avoid. Each try that is rejected holds an endpoint meanwhile.
-    count: usize,
-    /// How much of a name is its port.
-    port_bytes: usize,
-}
-
-impl Avoid {
-    pub(super) const QUEUE_PAIRS: Self = Self {
-        count: 8,
-        port_bytes: 18,
-    };
-    pub(super) const SOCKETS: Self = Self {
-        count: 256,
-        port_bytes: Address::MAX_LEN,
-    };
-
-    fn port(self, name: &Address) -> &[u8] {
-        let name = name.as_bytes();
-        name.get(..self.port_bytes).unwrap_or(name)
-    }
-}
-
 impl RetiredPorts {
-    pub(super) fn push(&self, name: Address) {
-        let mut names = lock(&self.0);
-        if names.len() == Avoid::SOCKETS.count {
-            names.pop_front();
+    pub(super) const CAPACITY: usize = 256;
+
+    pub(super) fn push(&self, port: Address) {
+        let mut ports = lock(&self.0);
+        if ports.len() == Self::CAPACITY {
+            ports.pop_front();
         }
-        names.push_back(name);
+        ports.push_back(port);
     }
 
-    /// How many endpoints have closed since the last one with this port, if it is to be avoided.
-    fn age(&self, name: &Address, avoid: Avoid) -> Option<usize> {
-        let names = lock(&self.0);
-        let mut latest = names.iter().rev().take(avoid.count);
-        latest.position(|old| avoid.port(old) == avoid.port(name))
+    /// How many endpoints have closed since the last one with `port`, if fewer than `count` have.
+    fn age(&self, port: Address, count: usize) -> Option<usize> {
+        let ports = lock(&self.0);
+        ports.iter().rev().take(count).position(|&old| old == port)
     }
 
-    /// Calls `open` until it gives a port that is not retired. If the NIC runs out of endpoints
-    /// first, this settles for the port that was retired longest ago.
+    /// Calls `open` until its port is not among the last `count` retired. If the NIC runs out of
+    /// endpoints first, this settles for the port that was retired longest ago.
     pub(super) fn open_fresh<T>(
         &self,
-        avoid: Avoid,
+        count: usize,
         mut open: impl FnMut() -> Result<T>,
-        name: impl Fn(&T) -> Address,
+        port: impl Fn(&T) -> Address,
     ) -> Result<T> {
         // Rejected endpoints stay open meanwhile, so that each try gets another port.
         let mut rejected = Vec::new();
         let error = loop {
             match open() {
-                Ok(opened) => match self.age(&name(&opened), avoid) {
-                    Some(age) if rejected.len() < avoid.count => rejected.push((age, opened)),
+                Ok(opened) => match self.age(port(&opened), count) {
+                    Some(age) if rejected.len() < count => rejected.push((age, opened)),
                     _ => return Ok(opened),
                 },
                 Err(error) => break error,
@@ -105,7 +81,8 @@ mod tests {
             let port = Some(Rc::strong_count(&held) - 1).filter(|&port| port < ports);
             Ok((Rc::clone(&held), name(port.ok_or(FULL)?)))
         };
-        let (_endpoint, chosen) = names.open_fresh(Avoid::SOCKETS, open, |opened| opened.1)?;
+        let (_endpoint, chosen) =
+            names.open_fresh(RetiredPorts::CAPACITY, open, |opened| opened.1)?;
         assert_eq!(Rc::strong_count(&held), 2, "the rejected ones are closed");
         Ok(chosen)
     }

@@ -7,8 +7,8 @@ use multirail_core::rail::Address;
 use crate::error::Result;
 use crate::mr::Registrar;
 use crate::nic::Nic;
-use crate::ofi::{Op, Queues};
-use crate::provider::{Endpoint, Reservation};
+use crate::ofi::{DEFAULT_CLASS, Op, Queues};
+use crate::provider::{Endpoint, Profile, Reservation};
 
 /// The endpoints of an open rail. The RMA target and initiator are `None` if they were closed, and no
 /// other could be opened.
@@ -20,27 +20,27 @@ pub(super) struct Endpoints {
     initiator: Option<Arc<Endpoint>>,
     pub(super) message: Arc<Endpoint>,
     pub(super) queues: Arc<Queues>,
-    nic: Nic,
+    profile: Profile,
     _reservation: Option<Reservation>,
 }
 
 impl Endpoints {
     /// Opens the queues and endpoints of a rail, with a completion queue of `depth` entries.
     pub(super) fn open(nic: &Nic, registrar: &Registrar, depth: usize) -> Result<Self> {
-        let (profile, is_low_latency) = (&nic.profile, nic.profile.low_latency_messages);
+        let profile = nic.profile.clone();
         let _reservation = profile.reserve_endpoints(if nic.can_fence() { 3 } else { 1 })?;
         // Enabling the first endpoint can change the domain under a registration: the `efa` fabric
         // then closes the domain's shared-memory half, without a lock.
         let paused = registrar.pause();
         let queues = Queues::open(&registrar.domain, depth)?;
-        let message = Endpoint::open(nic.description(), profile, &queues, is_low_latency)?;
+        let message = Endpoint::open(&profile, &queues, profile.message_class)?;
         drop(paused);
         let mut endpoints = Self {
             target: None,
             initiator: Some(Arc::clone(&message)),
             message,
             queues,
-            nic: nic.clone(),
+            profile,
             _reservation,
         };
         if nic.can_fence() {
@@ -51,7 +51,6 @@ impl Endpoints {
     }
 
     /// The endpoint that posts `op`.
-    #[inline(always)]
     pub(super) fn source_of(&self, op: Op) -> Option<&Endpoint> {
         match op {
             Op::Write(..) | Op::Read(_) => self.initiator.as_deref(),
@@ -66,7 +65,7 @@ impl Endpoints {
         Ok(self.target.insert(new).name)
     }
 
-    /// Closes the RMA initiator. If no other opens, writes and reads fail until one does.
+    /// Closes the RMA initiator. If no other opens, writes and reads fail until `check` opens one.
     pub(super) fn replace_initiator(&mut self) {
         let old = self.initiator.take();
         self.initiator = self.replace(old).ok();
@@ -76,12 +75,9 @@ impl Endpoints {
         self.initiator.is_none()
     }
 
-    pub(super) fn open_initiator(&mut self) {
-        self.initiator = self.open_another().ok();
-    }
-
-    /// Fails if peers cannot connect to an endpoint.
-    pub(super) fn check_accepts(&self) -> Result<()> {
+    /// Tries to open an RMA initiator if there is none. Fails if peers cannot connect to an endpoint.
+    pub(super) fn check(&mut self) -> Result<()> {
+        self.initiator = self.initiator.take().or_else(|| self.open_another().ok());
         let mut listening = self.target.iter().chain([&self.message]);
         listening.try_for_each(|endpoint| endpoint.check_accepts())
     }
@@ -94,7 +90,6 @@ impl Endpoints {
     }
 
     fn open_another(&self) -> Result<Arc<Endpoint>> {
-        let nic = &self.nic;
-        Endpoint::open(nic.description(), &nic.profile, &self.queues, false)
+        Endpoint::open(&self.profile, &self.queues, DEFAULT_CLASS)
     }
 }

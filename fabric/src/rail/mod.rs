@@ -84,28 +84,14 @@ impl Rail {
         Ok(rail)
     }
 
-    /// # Safety
-    ///
-    /// See [posting](rail::Rail#posting).
-    #[inline(always)]
-    unsafe fn post(
-        &mut self,
-        op: Op,
-        peer: Option<&Peer>,
-        local: Local<'_, Region>,
-        token: Token,
-    ) -> Result<Post> {
-        let Some(open) = &mut self.open else {
-            cold_path();
-            return Err(closed(op.call()));
-        };
-        // SAFETY: the caller's promise.
-        unsafe { open.post(op, peer, local, token) }
+    /// The rail's operations, or the error of `call` on a closed rail.
+    fn ops(&mut self, call: &'static str) -> Result<&mut Operations> {
+        self.open.as_mut().ok_or_else(|| closed(call))
     }
 
     /// Prepares to close an RMA endpoint for `call`, if the rail has any.
     fn prepare(&mut self, call: &'static str) -> Result<&mut Operations> {
-        let open = self.open.as_mut().ok_or(closed(call))?;
+        let open = self.open.as_mut().ok_or_else(|| closed(call))?;
         if !self.capabilities.can_fence {
             let reason = "the rail has only one endpoint, which cannot be replaced";
             return Err(RailError::new(call, libc::EOPNOTSUPP, reason));
@@ -123,7 +109,6 @@ unsafe impl rail::Rail for Rail {
     type Region = Region;
     type Directory = AddressTable;
 
-    #[inline]
     fn limits(&self) -> Limits {
         self.limits
     }
@@ -146,8 +131,9 @@ unsafe impl rail::Rail for Rail {
 
     #[inline(always)]
     unsafe fn post_receive(&mut self, buffer: Local<'_, Region>, token: Token) -> Result<Post> {
+        let op = Op::Receive;
         // SAFETY: the caller's promise.
-        unsafe { self.post(Op::Receive, None, buffer, token) }
+        unsafe { self.ops(op.call())?.post(op, None, buffer, token) }
     }
 
     #[inline(always)]
@@ -158,8 +144,9 @@ unsafe impl rail::Rail for Rail {
         confirm: Confirm,
         token: Token,
     ) -> Result<Post> {
+        let op = Op::Send(confirm);
         // SAFETY: the caller's promise.
-        unsafe { self.post(Op::Send(confirm), Some(to), message, token) }
+        unsafe { self.ops(op.call())?.post(op, Some(to), message, token) }
     }
 
     #[inline(always)]
@@ -171,11 +158,11 @@ unsafe impl rail::Rail for Rail {
         immediate: Option<u32>,
         token: Token,
     ) -> Result<Post> {
+        let op = Op::Write(target, immediate);
         // SAFETY: the caller's promise.
-        unsafe { self.post(Op::Write(target, immediate), Some(to), source, token) }
+        unsafe { self.ops(op.call())?.post(op, Some(to), source, token) }
     }
 
-    #[inline]
     unsafe fn post_read(
         &mut self,
         from: &Peer,
@@ -183,8 +170,9 @@ unsafe impl rail::Rail for Rail {
         source: Remote,
         token: Token,
     ) -> Result<Post> {
+        let op = Op::Read(source);
         // SAFETY: the caller's promise.
-        unsafe { self.post(Op::Read(source), Some(from), buffer, token) }
+        unsafe { self.ops(op.call())?.post(op, Some(from), buffer, token) }
     }
 
     #[inline(always)]
@@ -194,8 +182,9 @@ unsafe impl rail::Rail for Rail {
         tag: u64,
         token: Token,
     ) -> Result<Post> {
+        let op = Op::TaggedReceive(tag);
         // SAFETY: the caller's promise.
-        unsafe { self.post(Op::TaggedReceive(tag), None, buffer, token) }
+        unsafe { self.ops(op.call())?.post(op, None, buffer, token) }
     }
 
     #[inline(always)]
@@ -206,8 +195,9 @@ unsafe impl rail::Rail for Rail {
         tag: u64,
         token: Token,
     ) -> Result<Post> {
+        let op = Op::TaggedSend(tag);
         // SAFETY: the caller's promise.
-        unsafe { self.post(Op::TaggedSend(tag), Some(to), message, token) }
+        unsafe { self.ops(op.call())?.post(op, Some(to), message, token) }
     }
 
     fn cancel_tagged_receive(&mut self, token: Token) {
@@ -234,9 +224,8 @@ unsafe impl rail::Rail for Rail {
         };
         if open.endpoints.lacks_initiator() {
             open.unlock_queue();
-            open.endpoints.open_initiator();
         }
-        open.endpoints.check_accepts()
+        open.endpoints.check()
     }
 
     fn fence(&mut self) -> Result<()> {

@@ -52,7 +52,7 @@ impl Operations {
             endpoints,
             contexts: Contexts::new(tokens),
             immediate_receives,
-            workarounds: Workarounds::new(&nic.profile, nic.description().protocol, tokens),
+            workarounds: Workarounds::new(&nic.profile, tokens),
             deferred: VecDeque::with_capacity(tokens + 1),
             polls_until_failure_check: 0,
         }
@@ -106,7 +106,6 @@ impl Operations {
     }
 
     /// Gives the RMA target the receives that immediates have consumed, if they consume any.
-    #[inline(always)]
     pub(super) fn replenish(&mut self) -> Result<()> {
         match (&mut self.immediate_receives, &self.endpoints.target) {
             (Some(receives), Some(target)) => receives.replenish(&target.raw),
@@ -161,28 +160,17 @@ impl Operations {
         {
             return Err(Failure::Fatal(error));
         }
-        loop {
-            if let released @ 1.. = self.workarounds.release(completions)? {
-                return Ok(released);
-            }
-            let read = self.read(completions)?;
-            let left = self.workarounds.withhold(&mut completions[..read]);
-            if left > 0 || read == 0 {
-                return Ok(left);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn read(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
-        match self.polls_until_failure_check.checked_sub(1) {
-            Some(polls) => self.polls_until_failure_check = polls,
-            None => self.check_for_failure()?,
-        }
         let mut room = [const { MaybeUninit::uninit() }; BATCH];
         let room = &mut room[..completions.len().min(BATCH)];
         let mut error_tries_left = ERROR_READ_TRIES;
         loop {
+            if let released @ 1.. = self.workarounds.release(completions)? {
+                return Ok(released);
+            }
+            match self.polls_until_failure_check.checked_sub(1) {
+                Some(polls) => self.polls_until_failure_check = polls,
+                None => self.check_for_failure()?,
+            }
             match self.endpoints.queues.completions.read(room) {
                 Read::Empty => {
                     if let Some(receives) = &mut self.immediate_receives
@@ -192,10 +180,12 @@ impl Operations {
                     }
                     return Ok(0);
                 }
-                Read::Entries(entries) => match self.translate(entries, completions) {
-                    0 => self.check_for_failure()?,
-                    filled => return Ok(filled),
-                },
+                Read::Entries(entries) => {
+                    let filled = self.translate(entries, completions);
+                    if let left @ 1.. = self.workarounds.withhold(&mut completions[..filled]) {
+                        return Ok(left);
+                    }
+                }
                 Read::ErrorAvailable if self.take_error()? => {}
                 Read::ErrorAvailable if error_tries_left > 0 => error_tries_left -= 1,
                 // The queue must not be reported empty, as completions may wait behind that error.
@@ -231,7 +221,6 @@ impl Operations {
     }
 
     /// Takes back the immediate's receive that has `context`, and returns whether there is one.
-    #[inline]
     fn reclaim_receive(&mut self, context: *mut c_void) -> bool {
         let receives = self.immediate_receives.as_mut();
         receives.is_some_and(|receives| receives.reclaim(context))
@@ -240,7 +229,7 @@ impl Operations {
     #[cold]
     fn note_stray(&mut self, context: *mut c_void) {
         let reason = match self.reclaim_receive(context) {
-            true => "a message came to the landing endpoint",
+            true => "a message came to the RMA target",
             false => "a completion for nothing that was posted",
         };
         if self.deferred.is_empty() {
@@ -262,7 +251,7 @@ impl Operations {
         if let Some(failure) = self.deferred.pop_front() {
             return Err(failure);
         }
-        let Some(event) = self.endpoints.queues.events.read_error() else {
+        let Some(event) = self.endpoints.queues.read_error_event() else {
             self.polls_until_failure_check = POLLS_PER_EVENT_READ;
             return Ok(());
         };

@@ -6,3 +6,6 @@ mod fencing;
 mod harness;
 mod memory;
 mod traffic;
+
+static_assertions::assert_impl_all!(multirail_fabric::Nic: Send, Sync);
+static_assertions::assert_impl_all!(multirail_fabric::Peer: Send, Sync);

@@ -15,7 +15,7 @@ use multirail_core::rail::{Failure, Post};
 
 use super::errors::is_rejected_by_peer;
 use crate::error::{RailError, Result};
-use crate::ofi::{Endpoint, FiAddr, Op};
+use crate::ofi::{Endpoint, FiAddr, Op, Request};
 
 /// By `FiAddr`, whether the handshake has ended. It is empty where writes wait for none. Pages that
 /// are never written cost nothing.
@@ -27,18 +27,18 @@ impl Handshakes {
         Self(vec![false; if are_awaited { FiAddr::TABLE_LEN } else { 0 }])
     }
 
-    /// Whether `from` may post `op` to `peer` now. If not, the handshake is under way.
+    /// Whether `from` may post `request` now. If not, the handshake is under way.
     ///
     /// # Safety
     ///
-    /// `from` is enabled, and `peer` is in its address vector.
+    /// `from` is enabled, and the request's peer is in its address vector.
     #[inline(always)]
-    pub(super) unsafe fn allow(&mut self, from: &Endpoint, op: Op, peer: FiAddr) -> Result<bool> {
-        if let Op::Write(target, _) | Op::Read(target) = op
-            && let Some(has_ended @ false) = self.0.get_mut(peer.index())
+    pub(super) unsafe fn allow(&mut self, from: &Endpoint, request: Request) -> Result<bool> {
+        if let Op::Write(target, _) | Op::Read(target) = request.op
+            && let Some(has_ended @ false) = self.0.get_mut(request.peer.index())
         {
             // SAFETY: the caller's promise, and no address is ever removed on this fabric.
-            let post = unsafe { from.inject_empty_write(op.call(), peer, target) }?;
+            let post = unsafe { from.inject_empty_write(request, target) }?;
             *has_ended = post == Post::Accepted;
             return Ok(*has_ended);
         }

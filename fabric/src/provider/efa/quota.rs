@@ -7,7 +7,7 @@
 //!
 //! On simulated EFA, `queue_pairs::the_rails_of_a_process_leave_a_quarter_of_a_nic_whichever_domains_they_are_in`.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::error::{RailError, Result};
 
@@ -24,10 +24,7 @@ pub(crate) struct Quota {
 
 /// The endpoints that one rail has reserved, until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Reservation {
-    quota: &'static Quota,
-    endpoints: usize,
-}
+pub(crate) struct Reservation(&'static Quota, usize);
 
 impl Quota {
     /// For a NIC that has `total` endpoints.
@@ -47,17 +44,9 @@ impl Quota {
 
     pub(crate) fn reserve(&'static self, endpoints: usize) -> Result<Reservation> {
         let take = |left: usize| left.checked_sub(endpoints);
-        match (self.left).fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
-            Ok(_) => Ok(Reservation {
-                quota: self,
-                endpoints,
-            }),
-            Err(_) => Err(RailError::new(
-                "open_rail",
-                libc::ENOSPC,
-                &self.spent_reason,
-            )),
-        }
+        let spent = |_| RailError::new("open_rail", libc::ENOSPC, &self.spent_reason);
+        let taken = self.left.fetch_update(Relaxed, Relaxed, take);
+        taken.map(|_| Reservation(self, endpoints)).map_err(spent)
     }
 
     /// Adds the NIC's limit to the error with which an endpoint failed to open, if it may be the cause.
@@ -71,6 +60,7 @@ impl Quota {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.quota.left.fetch_add(self.endpoints, Ordering::Relaxed);
+        let Self(quota, endpoints) = *self;
+        quota.left.fetch_add(endpoints, Relaxed);
     }
 }

@@ -55,7 +55,6 @@ impl SendOrder {
     }
 
     /// Notes the operation's peer if it is a send. Returns false if a message to that peer was lost.
-    #[inline]
     pub(super) fn admit(&mut self, token: Token, to: FiAddr) -> bool {
         self.destinations[usize::from(token.0)] = to;
         self.has_lost_message.get(to.index()) != Some(&true)
@@ -72,7 +71,6 @@ impl SendOrder {
     }
 
     /// Whether any message that is kept in order has yet to be reported.
-    #[inline]
     pub(super) fn has_messages(&self) -> bool {
         !(self.in_flight.is_empty() && self.ready.is_empty())
     }

@@ -28,10 +28,10 @@ struct EfaFabric {
 
 impl Workarounds {
     /// For a rail with that many `tokens`.
-    pub(crate) fn new(profile: &Profile, protocol: Protocol, tokens: usize) -> Self {
+    pub(crate) fn new(profile: &Profile, tokens: usize) -> Self {
         Self(profile.is_efa_fabric.then(|| EfaFabric {
             order: SendOrder::new(tokens),
-            orders_messages: protocol != Protocol::SendRecv,
+            orders_messages: profile.nic.protocol != Protocol::SendRecv,
             handshakes: Handshakes::new(profile.awaits_handshakes),
         }))
     }
@@ -60,7 +60,7 @@ impl Workarounds {
             return Err(EARLIER_MESSAGE_LOST);
         }
         // SAFETY: the caller's promise.
-        if !is_loopback && !unsafe { efa.handshakes.allow(from, op, peer) }? {
+        if !is_loopback && !unsafe { efa.handshakes.allow(from, request) }? {
             return Ok(Post::Refused);
         }
         // SAFETY: the caller's promise.
@@ -72,7 +72,6 @@ impl Workarounds {
     }
 
     /// Whether polls must go through [`withhold`](Self::withhold) and [`release`](Self::release).
-    #[inline]
     pub(crate) fn filters_completions(&self) -> bool {
         self.0.as_ref().is_some_and(|efa| efa.order.has_messages())
     }

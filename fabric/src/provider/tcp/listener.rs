@@ -1,4 +1,4 @@
-//! The listening socket of a `tcp` endpoint, which peers' [keep-alive probes](super::keepalive)
+//! The listening socket of a `tcp` endpoint, which peers' [keep-alive probes](super::path)
 //! connect to.
 //!
 //! The kernel must not answer those for a process that never will. The provider leaves the socket open
