@@ -27,7 +27,7 @@ use crate::ofi::{AddressFamily, FiAddr, Queues};
 use crate::provider::{Path, Profile};
 use crate::sync::lock;
 
-/// The addresses that a rail can reach. Once the rail is closed, its peers lead nowhere.
+/// The addresses that a rail can reach. Once the rail is closed, addresses resolve to `FI_ADDR_NOTAVAIL`.
 #[derive(Clone, Debug)]
 pub struct AddressTable(Arc<Shared>);
 
@@ -51,6 +51,7 @@ struct Contents {
 #[derive(Debug)]
 struct Entry {
     address: Address,
+    /// How many [`Peer`]s have the address.
     peers: usize,
 }
 

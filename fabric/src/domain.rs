@@ -1,4 +1,13 @@
 //! An open NIC.
+//!
+//! # Invariants
+//!
+//! 1. All regions and rails of a [`Domain`] are made on one libfabric domain.
+//! 2. Under `FI_MR_ENDPOINT`, where a region belongs to one endpoint, a domain has only one rail.
+//!
+//! # Evidence
+//!
+//! `ofi::tests::with_endpoint_regions_one_endpoint_does_everything_and_closes_last`, and `ofi::tests::engine`.
 #![allow(unsafe_code)]
 
 use std::sync::{Arc, Mutex};
@@ -52,8 +61,7 @@ impl Domain {
     }
 }
 
-// SAFETY: regions and endpoints are made on the one libfabric domain. Where a region belongs to
-// one endpoint, the domain has only that rail.
+// SAFETY: invariants 1 and 2.
 unsafe impl rail::Domain for Domain {
     type Region = Region;
     type Rail = Rail;

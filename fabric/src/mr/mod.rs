@@ -1,4 +1,14 @@
 //! Registering memory with a domain.
+//!
+//! # Invariants
+//!
+//! 1. A provider is shown only ranges that do not wrap around, and GPU memory only if the NIC was
+//!    opened for it. The caller promises that the memory is mapped.
+//! 2. No registration runs while a rail enables its first endpoint.
+//!
+//! # Evidence
+//!
+//! `memory::*`, and `ofi::tests::gpu_memory_is_registered_*`.
 #![allow(unsafe_code)]
 
 mod bound;

@@ -7,8 +7,8 @@
 //! 2. Each type holds its `Fid`s in its first fields, and an `Arc` of every object that must outlive
 //!    them in later ones. Fields drop in order, so children close before their parents.
 //! 3. Every object descends from an [`Info`], which is only ever made by asking for
-//!    `FI_THREAD_SAFE`. So any thread may call any of them at any time, but for the two races of
-//!    old EFA providers that `provider::efa` works around.
+//!    `FI_THREAD_SAFE`. So any thread may call any of them at any time, but for two races in
+//!    old EFA providers, which `provider` works around.
 //!
 //! # Trusted
 //!

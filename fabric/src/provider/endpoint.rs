@@ -1,8 +1,8 @@
 //! An enabled endpoint, and the steps that its provider needs as it opens and closes.
 //!
 //! Before libfabric 2.5, closing an EFA endpoint frees its queue pair number and only then clears
-//! its entry in a table, which may by then be that of a new endpoint. There, opening an endpoint
-//! excludes closing another on that NIC. So a fence or a cancel may wait for another thread's open or
+//! that number's table entry, which may by then belong to a new endpoint. On those releases, opening an
+//! endpoint excludes closing another on the same NIC. So a fence or a cancel may wait for another thread's open or
 //! close, and a close for an open. Posts and polls never take that lock.
 
 use std::net::SocketAddr;

@@ -2,8 +2,8 @@
 //!
 //! # Evidence
 //!
-//! EFA breaks `FI_THREAD_SAFE` twice before libfabric 2.5. The plugin's `races::*` show that both
-//! races are avoided.
+//! `profile::tests`. The plugin's `races::*` show that both of EFA's races before libfabric 2.5 are
+//! avoided.
 
 use std::env;
 
@@ -27,10 +27,11 @@ const EFA_DIRECT_FENCES: Version = Version(202, 0);
 const EFA_REMOVES_THE_RIGHT_ADDRESS: Version = Version(206, 0);
 
 /// From libfabric 2.2, the `efa` fabric can be told that no peer's features differ. Then a write waits
-/// for no handshake, whose loss its later releases would report to nobody.
+/// for no handshake. That matters, as later releases do not report a lost handshake.
 const EFA_HAS_HOMOGENEOUS_PEERS: Version = Version(202, 0);
 
-/// Earlier EFA providers break `FI_THREAD_SAFE` in two places.
+/// Before libfabric 2.5, EFA breaks `FI_THREAD_SAFE` twice: closing an endpoint races opening another,
+/// and on the `efa` fabric `fi_av_insert` races posts and polls.
 const EFA_IS_THREAD_SAFE: Version = Version(205, 0);
 
 impl Description {
@@ -59,7 +60,7 @@ impl Description {
 
 /// What a NIC's provider can do and needs, beyond the letter of libfabric's API.
 ///
-/// The first fields are what rails must know. The rest choose this module's own work-arounds.
+/// The first fields are what the rest of the crate must know. The others choose this module's own work-arounds.
 #[derive(Clone, Debug)]
 pub(crate) struct Profile {
     pub(crate) nic: Description,
@@ -106,7 +107,7 @@ impl Profile {
 
         let mut capabilities = Capabilities::default();
         capabilities.can_fence = can_fence;
-        // On the `efa` fabric, `fi_av_insert` changed tables that posts and polls read without a lock.
+        // On the `efa` fabric, an old `fi_av_insert` changes tables that posts and polls read without a lock.
         capabilities.resolves_concurrently = !is_efa_fabric || version >= EFA_IS_THREAD_SAFE;
         capabilities.is_offloaded = is_direct;
         capabilities.has_slow_posts = !is_efa;

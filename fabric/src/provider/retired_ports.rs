@@ -66,6 +66,7 @@ mod tests {
     use std::rc::Rc;
 
     use super::*;
+    use crate::error::RailError;
 
     const FULL: RailError = RailError::new("open", libc::ENOMEM, "none is left");
 

@@ -40,7 +40,7 @@ use crate::mr::{BoundRegions, Region, Registrar};
 use crate::nic::Nic;
 use crate::ofi::Op;
 
-/// One engine's way through a NIC.
+/// One engine's endpoints and queues on a NIC.
 ///
 /// On `tcp`, a transmit is [refused](Post::Refused) until its connection is made, which takes polls
 /// at both ends; to an endpoint that is gone, it is refused forever.

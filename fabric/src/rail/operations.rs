@@ -1,5 +1,11 @@
 //! A rail's operations in flight: posts them, and turns what the queues report into completions
 //! and failures.
+//!
+//! Posting passes on the caller's promise, and keeps [invariant 1](super#invariants) of the rail.
+//!
+//! # Evidence
+//!
+//! `traffic::*`, and `ofi::tests` for failures that `tcp` never has.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;

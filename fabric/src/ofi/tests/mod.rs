@@ -98,7 +98,7 @@ fn a_nic_that_opens_no_new_initiator_fails_only_its_writes_and_only_until_it_doe
 }
 
 #[test]
-fn a_hidden_receive_that_fails_or_is_refused_is_posted_again() {
+fn an_immediates_receive_that_fails_or_is_refused_is_posted_again() {
     let mut node = Node::new(&disguise::open(0, sys::FI_RX_CQ_DATA, 0, DEPTH), 8);
     provider(|provider| {
         let (_, context) = provider.target_receives.pop_front().unwrap();

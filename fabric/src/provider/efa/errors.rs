@@ -9,8 +9,8 @@ const RESET_BY_PEER: i32 = 8;
 const NO_SUCH_QUEUE_PAIR: i32 = 9;
 const NEVER_ANSWERED: i32 = 15;
 
-/// Gives the error of a completion or an event the number that it has after libfabric 1.22, which
-/// has none for a peer that never answered.
+/// libfabric 1.22 reports a peer that never answered as `FI_EOTHER`. This turns that into the
+/// `FI_EHOSTUNREACH` of later releases.
 pub(crate) fn normalize(error: RailError) -> RailError {
     match error.code == sys::FI_EOTHER as i32 && error.provider_code == NEVER_ANSWERED {
         true => from_code(error.call, libc::EHOSTUNREACH).with_provider_code(NEVER_ANSWERED),

@@ -1,4 +1,4 @@
-//! Keeps writes and reads from the `efa` fabric until it has shaken hands with their target.
+//! Holds writes and reads back until the `efa` fabric has shaken hands with their peer.
 //!
 //! The provider would queue them on a list of the domain's, from which libfabric 1.22 frees them
 //! without its lock as their endpoint closes. It refuses an injected write instead, and starts the

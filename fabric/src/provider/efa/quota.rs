@@ -16,7 +16,7 @@ const ADVICE: &str = "destroy communicators that are no longer needed, \
 
 #[derive(Debug)]
 pub(crate) struct Quota {
-    /// This only counts, so it is relaxed.
+    /// How many endpoints may still be reserved. It orders no memory, so it is relaxed.
     left: AtomicUsize,
     spent_reason: String,
     nic_full_reason: String,

@@ -1,4 +1,10 @@
 //! What posts and polls must do on the `efa` fabric, which runs a protocol of its own in software.
+//!
+//! Posting passes on the caller's promise, and adds only the empty writes of [`Handshakes`].
+//!
+//! # Evidence
+//!
+//! The tests that [`Handshakes`] and [`SendOrder`] name.
 #![allow(unsafe_code)]
 
 use libfabric_sys::bindgen as sys;

@@ -1,7 +1,7 @@
 //! The listening socket of a `tcp` endpoint, which peers' [keep-alive probes](super::path)
 //! connect to.
 //!
-//! The kernel must not answer those for a process that never will. The provider leaves the socket open
+//! The kernel must not answer probes for a process that will never accept. The provider leaves the socket open
 //! across `fork` and `exec`, so a child would keep it after our death. And the provider only logs a
 //! failure to accept, so a process with no descriptors left would look paused for ever.
 //!

@@ -1,4 +1,4 @@
-//! libfabric's `tcp` provider, whose sockets we reach behind its back where its API falls short.
+//! libfabric's `tcp` provider, whose sockets we use directly where libfabric has no call for the job.
 
 pub(super) mod listener;
 pub(super) mod path;
