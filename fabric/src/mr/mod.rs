@@ -1,4 +1,4 @@
-//! Registering memory with a domain.
+//! Registering memory with a domain, and the regions that result.
 //!
 //! # Invariants
 //!
@@ -13,19 +13,19 @@
 
 mod bound;
 mod keys;
-mod region;
 
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
+use allocator_api2::boxed::Box;
 use multirail_core::memory::{Memory, MemoryKind};
-use multirail_core::rail::Access;
+use multirail_core::rail::{self, Access, Remote};
 
+use self::bound::Binding;
 pub(crate) use self::bound::BoundRegions;
-use self::keys::Keys;
-pub use self::region::Region;
+use self::keys::{Key, Keys};
 use crate::error::{RailError, Result};
 use crate::nic::Nic;
-use crate::ofi::{self, Registration};
+use crate::ofi::{self, Descriptor, Registration};
 
 /// Registers memory with one libfabric domain, in the modes that its provider asks for.
 #[derive(Debug)]
@@ -88,7 +88,58 @@ impl Registrar {
             }
             (outcome, ..) => outcome?,
         };
-        let origin = if self.uses_offsets { memory.start } else { 0 };
-        Region::new(own_key, registration, origin, self.bound.as_ref())
+        self.region(registration, own_key, memory.start)
+    }
+
+    /// Makes the region of `registration`, which begins at `start`, first binding it if the provider
+    /// needs that.
+    fn region(&self, registration: Registration, key: Option<Key>, start: usize) -> Result<Region> {
+        let ((descriptor, remote_key), registration, binding) = match &self.bound {
+            None => (registration.handles(), Some(registration), None),
+            Some(regions) => {
+                let (handles, binding) = regions.bind(registration)?;
+                (handles, None, Some(binding))
+            }
+        };
+        let exhausted = |_| RailError::new("register", libc::ENOMEM, "the heap is exhausted");
+        let _owner = match (registration, binding, key) {
+            (Some(registration), None, None) => Owner::Plain(registration),
+            parts => Owner::Boxed(Box::try_new(parts).map_err(exhausted)?),
+        };
+        Ok(Region {
+            descriptor,
+            key: remote_key,
+            origin: if self.uses_offsets { start } else { 0 },
+            _owner,
+        })
+    }
+}
+
+/// Memory registered with a domain. Dropping it deregisters the memory.
+#[derive(Debug)]
+pub struct Region {
+    pub(crate) descriptor: Descriptor,
+    key: u64,
+    /// The local address that peers call zero.
+    origin: usize,
+    _owner: Owner,
+}
+
+/// What must live as long as a region. A cache holds thousands of regions, so what only some
+/// providers need is boxed.
+#[derive(Debug)]
+#[expect(dead_code, reason = "the fields are only dropped")]
+enum Owner {
+    Plain(Registration),
+    /// The key comes last, so that it is free only once the registration is gone.
+    Boxed(Box<(Option<Registration>, Option<Binding>, Option<Key>)>),
+}
+
+impl rail::Region for Region {
+    fn remote(&self, address: usize) -> Remote {
+        Remote {
+            address: address.wrapping_sub(self.origin) as u64,
+            key: self.key,
+        }
     }
 }

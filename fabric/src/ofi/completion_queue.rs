@@ -3,6 +3,7 @@
 //! Completion queues are always opened with `FI_CQ_FORMAT_DATA`, so each entry is an [`Entry`].
 
 use std::ffi::c_void;
+use std::hint::cold_path;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::slice;
@@ -89,8 +90,14 @@ impl CompletionQueue {
                 // SAFETY: the provider filled `count` entries, no more than it was asked for.
                 Read::Entries(unsafe { slice::from_raw_parts(start.cast(), count as usize) })
             }
-            ERROR_AVAILABLE => Read::ErrorAvailable,
-            status => Read::Broken(from_code("fi_cq_read", status as i32)),
+            ERROR_AVAILABLE => {
+                cold_path();
+                Read::ErrorAvailable
+            }
+            status => {
+                cold_path();
+                Read::Broken(from_code("fi_cq_read", status as i32))
+            }
         }
     }
 

@@ -41,6 +41,8 @@ pub(super) struct Operations {
     /// Set under `FI_RX_CQ_DATA`.
     immediate_receives: Option<ImmediateReceives>,
     workarounds: Workarounds,
+    /// Neither of those two ever has a part in a poll. This spares most rails a test of each.
+    is_plain: bool,
     /// Failures for later polls to report. It has room for every token and one more, so it never grows.
     deferred: VecDeque<Failure>,
     /// At 0, a poll looks at `deferred` and the event queue first.
@@ -54,11 +56,13 @@ impl Operations {
         tokens: usize,
         immediate_receives: Option<ImmediateReceives>,
     ) -> Self {
+        let workarounds = Workarounds::new(&nic.profile, tokens);
         Self {
+            is_plain: immediate_receives.is_none() && !workarounds.may_filter(),
             endpoints,
             contexts: Contexts::new(tokens),
             immediate_receives,
-            workarounds: Workarounds::new(&nic.profile, tokens),
+            workarounds,
             deferred: VecDeque::with_capacity(tokens + 1),
             polls_until_failure_check: 0,
         }
@@ -91,8 +95,10 @@ impl Operations {
         };
         let is_own = peer.is_some_and(|peer| peer.is_own);
         // SAFETY: the caller's promise, by which nothing else has this token, and so its context.
-        let post = unsafe { self.workarounds.post(&from.raw, request, token, is_own) };
-        post.or_else(|error| self.post_failed(token, error))
+        match unsafe { self.workarounds.post(&from.raw, request, token, is_own) } {
+            Ok(post) => Ok(post),
+            Err(error) => self.post_failed(token, error),
+        }
     }
 
     /// A provider may find at once that a peer or our NIC is gone. That fails the operation, at the
@@ -139,7 +145,8 @@ impl Operations {
     /// Reads the queue, if that is all there is to do. `None` leaves the work to [`poll`](Self::poll).
     #[inline(always)]
     pub(super) fn poll_quickly(&mut self, completions: &mut [Completion]) -> Option<usize> {
-        if self.immediate_receives.is_some() || self.workarounds.filters_completions() {
+        let has_more_work = || self.immediate_receives.is_some() || self.workarounds.is_filtering();
+        if !self.is_plain && has_more_work() {
             return None;
         }
         self.polls_until_failure_check = self.polls_until_failure_check.checked_sub(1)?;

@@ -55,30 +55,34 @@ impl Workarounds {
         token: Token,
         is_loopback: bool,
     ) -> Result<Post> {
-        let Some(efa) = &mut self.0 else {
+        if let Some(efa) = &mut self.0 {
+            let is_send = matches!(request.op, Op::Send(_) | Op::TaggedSend(_));
+            let destination = if is_send { request.peer } else { FiAddr::NONE };
+            if !efa.order.admit(token, destination) {
+                return Err(EARLIER_MESSAGE_LOST);
+            }
             // SAFETY: the caller's promise.
-            return unsafe { from.post(request) };
-        };
-        let Request { op, peer, .. } = request;
-        let is_send = matches!(op, Op::Send(_) | Op::TaggedSend(_));
-        let destination = if is_send { peer } else { FiAddr::NONE };
-        if !efa.order.admit(token, destination) {
-            return Err(EARLIER_MESSAGE_LOST);
-        }
-        // SAFETY: the caller's promise.
-        if !is_loopback && !unsafe { efa.handshakes.allow(from, request) }? {
-            return Ok(Post::Refused);
+            if !is_loopback && !unsafe { efa.handshakes.allow(from, request) }? {
+                return Ok(Post::Refused);
+            }
         }
         // SAFETY: the caller's promise.
         let post = unsafe { from.post(request) }?;
-        if post == Post::Accepted && matches!(op, Op::Send(_)) && efa.orders_messages {
+        if let (Op::Send(_), Post::Accepted, Some(efa)) = (request.op, post, &mut self.0)
+            && efa.orders_messages
+        {
             efa.order.keep_in_order(token);
         }
         Ok(post)
     }
 
-    /// Whether polls must go through [`withhold`](Self::withhold) and [`release`](Self::release).
-    pub(crate) fn filters_completions(&self) -> bool {
+    /// Whether [`is_filtering`](Self::is_filtering) can ever be true.
+    pub(crate) fn may_filter(&self) -> bool {
+        self.0.as_ref().is_some_and(|efa| efa.orders_messages)
+    }
+
+    /// Whether polls must now go through [`withhold`](Self::withhold) and [`release`](Self::release).
+    pub(crate) fn is_filtering(&self) -> bool {
         self.0.as_ref().is_some_and(|efa| efa.order.has_messages())
     }
 
