@@ -70,7 +70,7 @@ impl Registrar {
             let reason = "the range is empty, or wraps around";
             return Err(RailError::new("register", libc::EINVAL, reason));
         }
-        // Providers would take it for host memory, and touch it with the CPU.
+        // Providers would take GPU memory for host memory, and touch it with the CPU.
         if memory.kind != MemoryKind::Host && !self.takes_gpu_memory {
             let reason = "the NIC was not opened for GPU memory";
             return Err(RailError::new("register", libc::EOPNOTSUPP, reason));

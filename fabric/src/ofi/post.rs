@@ -159,12 +159,12 @@ impl Endpoint {
 
 #[inline(always)]
 fn outcome(call: &'static str, status: isize) -> Result<Post> {
-    if status == 0 {
-        return Ok(Post::Accepted);
-    }
-    cold_path();
     match status {
-        AGAIN => Ok(Post::Refused),
+        0 => Ok(Post::Accepted),
+        AGAIN => {
+            cold_path();
+            Ok(Post::Refused)
+        }
         _ => Err(from_code(call, status as i32)),
     }
 }

@@ -46,8 +46,8 @@ impl Endpoint {
         let state = profile.nic_state;
         let explain = |error| state.quota.as_ref().map_or(error, |it| it.explain(error));
         let lock = profile.close_races_open.then_some(&state.queue_pairs);
-        let confirms_delivery = profile.is_efa;
-        let raw = ofi::Endpoint::open(queues, tclass, confirms_delivery, lock).map_err(explain)?;
+        // Only EFA confirms delivery unasked.
+        let raw = ofi::Endpoint::open(queues, tclass, profile.is_efa, lock).map_err(explain)?;
         // Setting an option can make a queue pair too. On failure, this guard is dropped before `raw`.
         let _opening = lock.map(exclude_closes);
         configure(&raw, profile).map_err(explain)?;

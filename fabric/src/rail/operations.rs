@@ -41,7 +41,7 @@ pub(super) struct Operations {
     /// Set under `FI_RX_CQ_DATA`.
     immediate_receives: Option<ImmediateReceives>,
     workarounds: Workarounds,
-    /// Neither of those two ever has a part in a poll. This spares most rails a test of each.
+    /// Neither `immediate_receives` nor `workarounds` ever has a part in a poll, so a poll skips both.
     is_plain: bool,
     /// Failures for later polls to report. It has room for every token and one more, so it never grows.
     deferred: VecDeque<Failure>,
