@@ -6,12 +6,15 @@ use std::sync::Arc;
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::memory::{Memory, MemoryKind};
-use multirail_core::rail::{Access, RailError};
+use multirail_core::rail::Access;
 
-use super::{Domain, Endpoint, Fid};
-use crate::error::{check, refusal};
+use super::domain::Domain;
+use super::endpoint::Endpoint;
+use super::fid::Fid;
+use crate::error::{RailError, Result, check};
 
 const CALL: &str = "fi_mr_regattr";
+const LOCAL_ACCESS: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
 
 /// What a provider wants beside each local buffer. It means nothing to us.
 #[derive(Clone, Copy, Debug)]
@@ -45,11 +48,15 @@ impl Registration {
         memory: &Memory,
         access: Access,
         key: u64,
-    ) -> Result<Self, RailError> {
+    ) -> Result<Self> {
         let mut padded = PaddedAttributes::default();
         let attributes = &mut padded.0;
         attributes.iov_count = 1;
-        attributes.access = access_flags(access)?;
+        attributes.access = match access {
+            Access::Local => LOCAL_ACCESS.into(),
+            Access::Remote => (LOCAL_ACCESS | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE).into(),
+            _ => return Err(RailError::new(CALL, libc::ENOSYS, "unknown kind of access")),
+        };
         attributes.requested_key = key;
         match memory.kind {
             MemoryKind::Host => attributes.iface = sys::fi_hmem_iface_FI_HMEM_SYSTEM,
@@ -57,7 +64,7 @@ impl Registration {
                 attributes.iface = sys::fi_hmem_iface_FI_HMEM_CUDA;
                 attributes.device.cuda = ordinal.cast_signed();
             }
-            _ => return Err(refusal(CALL, sys::FI_ENOSYS, "unknown kind of memory")),
+            _ => return Err(RailError::new(CALL, libc::ENOSYS, "unknown kind of memory")),
         }
 
         let range = libc::iovec {
@@ -78,55 +85,37 @@ impl Registration {
             attributes.__bindgen_anon_1.mr_iov = &raw const range;
             0
         };
-        // SAFETY: the attributes and what they point to outlive the call. The caller vouches for
-        // the memory.
+        let (parent, attributes) = (domain.fid.as_ptr(), (&raw const padded).cast());
+        // SAFETY: the attributes and what they point to outlive the call, which stores a new
+        // region. The caller vouches for the memory.
         let fid = unsafe {
-            Fid::open(CALL, |region| {
-                sys::fi_mr_regattr(
-                    domain.fid.as_ptr(),
-                    (&raw const padded).cast(),
-                    flags,
-                    region,
-                )
+            Fid::open(CALL, |out| {
+                sys::fi_mr_regattr(parent, attributes, flags, out)
             })
         }?;
         let _domain = Arc::clone(domain);
         Ok(Self { fid, _domain })
     }
 
-    /// Makes it usable under `FI_MR_ENDPOINT`.
+    /// Makes the registration usable under `FI_MR_ENDPOINT`.
     ///
     /// # Safety
     ///
-    /// It is dropped before `endpoint`, even if this fails.
-    pub(crate) unsafe fn bind(&self, endpoint: &Endpoint) -> Result<(), RailError> {
+    /// The registration is dropped before `endpoint`, even if this fails.
+    pub(crate) unsafe fn bind(&self, endpoint: &Endpoint) -> Result<()> {
         let region = self.fid.as_ptr();
         // SAFETY: both are open, and the caller closes them in the right order.
-        check("fi_mr_bind", unsafe {
-            sys::fi_mr_bind(region, endpoint.fid.as_fid(), 0)
-        })?;
+        let status = unsafe { sys::fi_mr_bind(region, endpoint.fid.as_fid(), 0) };
+        check("fi_mr_bind", status)?;
         // SAFETY: it is open.
         check("fi_mr_enable", unsafe { sys::fi_mr_enable(region) })
     }
 
-    /// Its key. Under `FI_MR_ENDPOINT`, it has none until it is bound.
-    pub(crate) fn key(&self) -> u64 {
-        // SAFETY: it is open.
-        unsafe { sys::fi_mr_key(self.fid.as_ptr()) }
-    }
-
-    pub(crate) fn descriptor(&self) -> Descriptor {
-        // SAFETY: it is open.
-        Descriptor(unsafe { sys::fi_mr_desc(self.fid.as_ptr()) })
-    }
-}
-
-fn access_flags(access: Access) -> Result<u64, RailError> {
-    const LOCAL: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
-    const REMOTE: u32 = sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
-    match access {
-        Access::Local => Ok(LOCAL.into()),
-        Access::Remote => Ok((LOCAL | REMOTE).into()),
-        _ => Err(refusal(CALL, sys::FI_ENOSYS, "unknown kind of access")),
+    /// The descriptor that posts use, and the key that peers use. Under `FI_MR_ENDPOINT`, the
+    /// registration has neither until it is bound.
+    pub(crate) fn handles(&self) -> (Descriptor, u64) {
+        let region = self.fid.as_ptr();
+        // SAFETY: the registration is open.
+        unsafe { (Descriptor(sys::fi_mr_desc(region)), sys::fi_mr_key(region)) }
     }
 }
