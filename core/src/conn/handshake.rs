@@ -4,8 +4,8 @@ use zerocopy::FromZeros;
 
 use super::Conn;
 use super::flush::{FlushQueue, Flushes};
+use super::index::ConnectionIndex;
 use super::role::Context;
-use super::slot::ConnectionSlot;
 use super::state::State;
 use crate::base::{ConnectionId, Error, ProtocolId, Result, VERSION};
 use crate::path::{Route, SharedRoute};
@@ -18,7 +18,7 @@ impl<P: Platform> Conn<P> {
     /// A sender that connects to the listener that has `token`.
     pub(crate) fn connecting(
         route: SharedRoute<P>,
-        slot: ConnectionSlot,
+        index: ConnectionIndex,
         token: u64,
         home: u8,
         is_tentative: bool,
@@ -32,20 +32,20 @@ impl<P: Platform> Conn<P> {
         };
         Ok(Self {
             private_data,
-            ..Self::new(slot, route, None, state)?
+            ..Self::new(index, route, None, state)?
         })
     }
 
     /// A sender that tells that listener that it speaks `ours`, and then fails with `error`.
     pub(crate) fn rejecting(
         route: SharedRoute<P>,
-        slot: ConnectionSlot,
+        index: ConnectionIndex,
         token: u64,
         ours: ProtocolId,
         error: Error,
     ) -> Result<Self> {
         Self::new(
-            slot,
+            index,
             route,
             None,
             State::Rejecting {
@@ -60,7 +60,7 @@ impl<P: Platform> Conn<P> {
     /// A receiver that accepts `connect`.
     pub(crate) fn accepting(
         route: SharedRoute<P>,
-        slot: ConnectionSlot,
+        index: ConnectionIndex,
         connect: &Connect,
         private_data: u32,
         flushes: FallibleArc<FlushQueue<P>>,
@@ -69,21 +69,26 @@ impl<P: Platform> Conn<P> {
         Ok(Self {
             private_data,
             remote_private_data: connect.private_data.get(),
-            flushes: Some(Flushes::new(flushes, slot.id(), route.rails())),
-            ..Self::new(slot, route, Some(sender), State::Accepting { is_tentative })?
+            flushes: Some(Flushes::new(flushes, index.id(), route.rails())),
+            ..Self::new(
+                index,
+                route,
+                Some(sender),
+                State::Accepting { is_tentative },
+            )?
         })
     }
 
     /// One that exists only to send a `Close` for `reason` to a peer that we have no connection with.
     pub(crate) fn refusing(
         route: SharedRoute<P>,
-        slot: ConnectionSlot,
+        index: ConnectionIndex,
         remote_id: ConnectionId,
         reason: u8,
     ) -> Result<Self> {
         Ok(Self {
             pending_close: Some(Close::new(reason, 0)),
-            ..Self::new(slot, route, Some(remote_id), State::Closed)?
+            ..Self::new(index, route, Some(remote_id), State::Closed)?
         })
     }
 
@@ -161,7 +166,7 @@ impl<P: Platform> Conn<P> {
 impl<P: Platform, S> Context<'_, P, S> {
     /// Posts what a sender's handshake owes the peer, and returns whether nothing is left.
     pub(super) fn post_handshake(&mut self) -> Result<bool> {
-        let is_taken = match self.conn.state {
+        let is_sent = match self.conn.state {
             State::Connecting {
                 token,
                 home,
@@ -185,12 +190,12 @@ impl<P: Platform, S> Context<'_, P, S> {
         };
         match &mut self.conn.state {
             State::Connecting { is_posted, .. } | State::Rejecting { is_posted, .. } => {
-                *is_posted = is_taken
+                *is_posted = is_sent
             }
-            confirming if is_taken => *confirming = State::Open,
+            confirming if is_sent => *confirming = State::Open,
             _ => {}
         }
-        Ok(is_taken)
+        Ok(is_sent)
     }
 
     fn connect_message(&self, home: u8, is_tentative: bool) -> Connect {
@@ -233,14 +238,14 @@ impl<P: Platform, S> Context<'_, P, S> {
             };
         }
         adds(&mut routing);
-        let is_taken = self.notify(&routing)?;
+        let is_sent = self.notify(&routing)?;
         match self.conn.state {
-            State::Accepting { is_tentative: true } if is_taken => {
+            State::Accepting { is_tentative: true } if is_sent => {
                 self.conn.state = State::AwaitingReady
             }
-            State::Accepting { .. } if is_taken => self.conn.open_receiver(),
+            State::Accepting { .. } if is_sent => self.conn.open_receiver(),
             _ => {}
         }
-        Ok(is_taken)
+        Ok(is_sent)
     }
 }

@@ -4,10 +4,10 @@
 
 mod flush;
 mod handshake;
+mod index;
 mod lifecycle;
 pub(crate) mod role;
 mod sends;
-mod slot;
 mod stall;
 mod state;
 mod status;
@@ -16,8 +16,8 @@ use core::mem;
 
 use self::flush::Flushes;
 pub(crate) use self::flush::{FlushQueue, flush_status_index};
+pub(crate) use self::index::ConnectionIndex;
 pub(crate) use self::sends::SendNumbers;
-pub(crate) use self::slot::ConnectionSlot;
 use self::state::{Deadline, RemoteState, StallTimer, State};
 #[cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
 pub use self::status::RequestStatus;
@@ -58,18 +58,18 @@ pub(crate) struct Conn<P: Platform> {
     remote_private_data: u32,
     /// Only a receiver has these.
     flushes: Option<Flushes<P>>,
-    _slot: ConnectionSlot,
+    _index: ConnectionIndex,
 }
 
 impl<P: Platform> Conn<P> {
     fn new(
-        slot: ConnectionSlot,
+        index: ConnectionIndex,
         route: SharedRoute<P>,
         remote_id: Option<ConnectionId>,
         state: State,
     ) -> Result<Self> {
         Ok(Self {
-            id: slot.id(),
+            id: index.id(),
             remote_id,
             route,
             status: heap::share(RequestStatus::new())?,
@@ -86,7 +86,7 @@ impl<P: Platform> Conn<P> {
             private_data: 0,
             remote_private_data: 0,
             flushes: None,
-            _slot: slot,
+            _index: index,
         })
     }
 
@@ -125,7 +125,7 @@ impl<P: Platform> Conn<P> {
         self.remote_id.is_some() && !self.has_ended()
     }
 
-    /// Whether the handshake waits for the peer. An untaken connect waits for its listener to close.
+    /// Whether the handshake waits for the peer. That includes a tentative connect that has not been taken.
     pub(crate) fn is_connecting(&self) -> bool {
         self.remote_id.is_none() || self.state.is_tentative()
     }

@@ -29,7 +29,7 @@ pub(crate) trait Role<P: Platform, S> {
     /// Whether it has no request in flight.
     fn is_idle(&self) -> bool;
 
-    /// How many receives this end has seen through.
+    /// How many receives a receiver has completed, or a sender has matched with sends.
     fn receives_done(&self) -> u64;
 
     fn uses(&self, mr: &MrState<P>) -> bool;
@@ -68,7 +68,12 @@ pub(crate) trait Role<P: Platform, S> {
 
     /// An operation of ours on `buffer` has ended, having put `size` bytes there unless it failed.
     /// This is called even once the connection has ended.
-    fn on_filled(&mut self, _: &mut Context<'_, P, S>, _: BufferId, _size: Option<u32>) -> Result {
+    fn on_buffer_done(
+        &mut self,
+        _: &mut Context<'_, P, S>,
+        _: BufferId,
+        _size: Option<u32>,
+    ) -> Result {
         Ok(())
     }
 

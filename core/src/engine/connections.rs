@@ -141,7 +141,7 @@ impl<P: Platform> Connections<P> {
             #[inline(always)]
             |role, cx| match cx.conn.id() == id {
                 true => action(role, cx)
-                    .map_err(|error| cx.fail(role.as_dyn(), error))
+                    .map_err(|error| cx.narrow(|it| it).fail(role.as_dyn(), error))
                     .ok(),
                 false => rarely(None),
             },

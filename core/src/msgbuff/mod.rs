@@ -29,8 +29,9 @@
 use alloc::vec::Vec;
 use core::fmt;
 
-use self::slot::Slot;
+use self::slot::{Machine, Slot};
 pub use self::types::{Parked, Reason, Refused, Seq, Status};
+use self::word::Owned;
 use crate::sync::{AtomicU64, Ordering};
 
 mod slot;
@@ -120,7 +121,9 @@ impl<M, R> MsgBuff<M, R> {
     /// Gives the message back if `seq` is a repeat, completed or out of the window.
     #[inline]
     pub fn publish(&self, seq: Seq, message: M) -> Result<Option<(M, R)>, Refused<M>> {
-        self.slot(seq).shared().publish(self.locate(seq), message)
+        self.slot(seq)
+            .shared()
+            .publish(self.locate_shared(seq), message)
     }
 
     /// Brings the request for `seq`. Returns the pair if its message was waiting, and otherwise
@@ -131,7 +134,9 @@ impl<M, R> MsgBuff<M, R> {
     /// Gives the request back if `seq` is a repeat, completed or out of the window.
     #[inline]
     pub fn wait(&self, seq: Seq, request: R) -> Result<Option<(M, R)>, Refused<R>> {
-        self.slot(seq).shared().wait(self.locate(seq), request)
+        self.slot(seq)
+            .shared()
+            .wait(self.locate_shared(seq), request)
     }
 
     /// Takes the message for `seq` if it is parked, and otherwise costs one load. Wait-free.
@@ -153,10 +158,17 @@ impl<M, R> MsgBuff<M, R> {
         }
     }
 
-    /// The same operations without atomic read-modify-writes, for an owner who does not share it.
-    #[inline]
-    pub fn exclusive(&mut self) -> Exclusive<'_, M, R> {
-        Exclusive(self)
+    /// The operations on `seq` without atomic read-modify-writes, for an owner who does not share it.
+    #[inline(always)]
+    pub fn exclusive(&mut self, seq: Seq) -> Exclusive<'_, M, R> {
+        #[expect(unsafe_code)]
+        // SAFETY: the buffer stays borrowed exclusively, and the result changes no other slot.
+        let slot = unsafe { self.slot(seq).exclusive() };
+        Exclusive {
+            buff: self,
+            slot,
+            seq,
+        }
     }
 
     /// The oldest number that is not completed. Lock-free.
@@ -212,10 +224,15 @@ impl<M, R> MsgBuff<M, R> {
         &self.slots[self.index(seq)]
     }
 
-    /// The position of `seq`, if it is in the window. Looks for the tail about once a window.
     #[inline]
-    fn locate(&self, seq: Seq) -> Result<u64, Reason> {
-        let position = self.slot(seq).position();
+    fn locate_shared(&self, seq: Seq) -> Result<u64, Reason> {
+        self.locate(seq, self.slot(seq).position())
+    }
+
+    /// The position of `seq`, if it is in the window, given the `position` that its slot serves. Looks
+    /// for the tail about once a window.
+    #[inline(always)]
+    fn locate(&self, seq: Seq, position: u64) -> Result<u64, Reason> {
         let window_end = self.tail_reached.load(Ordering::Relaxed) + self.window() as u64;
         if Seq::at(position) == seq && position < window_end {
             return Ok(position);
@@ -251,62 +268,71 @@ impl<M, R> MsgBuff<M, R> {
     }
 }
 
-/// A [`MsgBuff`] that no other thread can reach.
+/// One sequence number of a [`MsgBuff`] that no other thread can reach.
 ///
 /// ```
 /// use multirail_core::msgbuff::{MsgBuff, Seq};
 ///
 /// let mut window = MsgBuff::<_, ()>::new(4, Seq(0));
-/// assert_eq!(window.exclusive().publish(Seq(0), "hello"), Ok(None));
-/// assert_eq!(window.exclusive().peek(Seq(0)), Some(&"hello"));
-/// assert_eq!(window.exclusive().claim(Seq(0)), Some("hello"));
-/// assert_eq!(window.exclusive().complete(Seq(0)), Ok(()));
+/// let mut first = window.exclusive(Seq(0));
+/// assert_eq!(first.publish("hello"), Ok(None));
+/// assert_eq!(first.peek(), Some(&"hello"));
+/// assert_eq!(first.claim(), Some("hello"));
+/// assert_eq!(first.complete(), Ok(()));
 /// ```
-#[derive(Debug)]
-pub struct Exclusive<'a, M, R>(&'a mut MsgBuff<M, R>);
+pub struct Exclusive<'a, M, R> {
+    buff: &'a MsgBuff<M, R>,
+    slot: Machine<'a, Owned<'a>, M, R>,
+    seq: Seq,
+}
 
-impl<'a, M, R> Exclusive<'a, M, R> {
+impl<M, R> Exclusive<'_, M, R> {
     /// As [`MsgBuff::publish`].
     #[inline(always)]
-    pub fn publish(self, seq: Seq, message: M) -> Result<Option<(M, R)>, Refused<M>> {
-        let position = self.0.locate(seq);
-        self.slot(seq).exclusive().publish(position, message)
+    pub fn publish(&mut self, message: M) -> Result<Option<(M, R)>, Refused<M>> {
+        self.slot
+            .publish(self.buff.locate(self.seq, self.slot.position()), message)
     }
 
     /// As [`MsgBuff::wait`].
     #[inline(always)]
-    pub fn wait(self, seq: Seq, request: R) -> Result<Option<(M, R)>, Refused<R>> {
-        let position = self.0.locate(seq);
-        self.slot(seq).exclusive().wait(position, request)
+    pub fn wait(&mut self, request: R) -> Result<Option<(M, R)>, Refused<R>> {
+        self.slot
+            .wait(self.buff.locate(self.seq, self.slot.position()), request)
     }
 
-    /// The message for `seq`, if it is parked. It stays there.
+    /// The message, if it is parked. It stays there.
     #[inline(always)]
-    pub fn peek(self, seq: Seq) -> Option<&'a M> {
-        self.slot(seq).peek(seq)
+    pub fn peek(&mut self) -> Option<&M> {
+        self.slot.peek(self.seq)
     }
 
     /// As [`MsgBuff::claim`].
     #[inline(always)]
-    pub fn claim(self, seq: Seq) -> Option<M> {
-        self.slot(seq).exclusive().claim(seq)
+    pub fn claim(&mut self) -> Option<M> {
+        self.slot.claim(self.seq)
     }
 
     /// As [`MsgBuff::complete`].
     #[inline(always)]
-    pub fn complete(self, seq: Seq) -> Result<(), Reason> {
-        let (index, window) = (self.0.index(seq), self.0.window() as u64);
-        let is_completed = self.0.slots[index].exclusive().turn_over(seq, window);
-        match is_completed {
-            true => Ok(()),
-            false => Err(self.0.why_incomplete(seq)),
+    pub fn complete(&mut self) -> Result<(), Reason> {
+        let position = self.slot.position();
+        if !self.slot.turn_over(self.seq, self.buff.window() as u64) {
+            return Err(self.buff.why_incomplete(self.seq));
         }
+        // So an owner who completes in order never searches for the tail.
+        if self.buff.tail_reached.load(Ordering::Relaxed) == position {
+            self.buff
+                .tail_reached
+                .store(position + 1, Ordering::Relaxed);
+        }
+        Ok(())
     }
+}
 
-    #[inline(always)]
-    fn slot(self, seq: Seq) -> &'a mut Slot<M, R> {
-        let index = self.0.index(seq);
-        &mut self.0.slots[index]
+impl<M, R> fmt::Debug for Exclusive<'_, M, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Exclusive").field(&self.seq).finish()
     }
 }
 

@@ -11,7 +11,7 @@
 //!    empties them and moves on to `MET` with a plain store.
 //! 4. Each step that gives up a cell is a Release, and each that gains one an Acquire. From one
 //!    position to the next, that chain runs through `turn_over`.
-//! 5. A `&mut Slot` owns both cells, and the state.
+//! 5. A `&mut Slot` owns both cells and the state, and so does a machine over an [`Owned`] state.
 #![allow(unsafe_code)]
 
 use core::mem::MaybeUninit;
@@ -121,8 +121,11 @@ impl<M, R> Slot<M, R> {
         self.machine(&self.state)
     }
 
+    /// # Safety
+    ///
+    /// While the machine lives, nothing else changes the slot.
     #[inline(always)]
-    pub(super) fn exclusive(&mut self) -> Machine<'_, Owned<'_>, M, R> {
+    pub(super) unsafe fn exclusive(&self) -> Machine<'_, Owned<'_>, M, R> {
         self.machine(Owned::new(&self.state))
     }
 
@@ -134,17 +137,6 @@ impl<M, R> Slot<M, R> {
             message,
             request,
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn peek(&mut self, seq: Seq) -> Option<&M> {
-        self.shared().find(seq, MESSAGE.waiting())?;
-        // SAFETY: by rule 2 the cell is full, and by rule 5 it stays so while it is borrowed.
-        Some(
-            self.message
-                .0
-                .with(|cell| unsafe { (*cell).assume_init_ref() }),
-        )
     }
 
     #[inline]
@@ -278,6 +270,24 @@ impl<W: Word, M, R> Machine<'_, W, M, R> {
             let (met, vacant) = (pack(position, MET), pack(position + window, VACANT));
             self.state.replace(met, vacant, Ordering::Release)
         })
+    }
+}
+
+impl<M, R> Machine<'_, Owned<'_>, M, R> {
+    pub(super) fn position(&self) -> u64 {
+        unpack(self.state.load(Ordering::Relaxed)).0
+    }
+
+    /// It borrows the machine exclusively, so that nothing claims the message meanwhile.
+    #[inline(always)]
+    pub(super) fn peek(&mut self, seq: Seq) -> Option<&M> {
+        self.find(seq, MESSAGE.waiting())?;
+        // SAFETY: by rule 2 the cell is full, and by rule 5 it stays so while it is borrowed.
+        Some(
+            self.message
+                .0
+                .with(|cell| unsafe { (*cell).assume_init_ref() }),
+        )
     }
 }
 

@@ -184,17 +184,17 @@ proptest! {
                 4 => prop_assert_eq!(buff.status(seq), model.status(seq)),
                 5 => prop_assert_eq!(buff.tail(), model.tail),
                 6 => prop_assert_eq!(
-                    buff.exclusive().publish(seq, value),
+                    buff.exclusive(seq).publish(value),
                     model.arrive(seq, Stage::Message(value), value)
                 ),
                 7 => prop_assert_eq!(
-                    buff.exclusive().wait(seq, value),
+                    buff.exclusive(seq).wait(value),
                     model.arrive(seq, Stage::Request(value), value)
                 ),
-                8 => prop_assert_eq!(buff.exclusive().claim(seq), model.claim(seq)),
-                9 => prop_assert_eq!(buff.exclusive().complete(seq), model.complete(seq)),
+                8 => prop_assert_eq!(buff.exclusive(seq).claim(), model.claim(seq)),
+                9 => prop_assert_eq!(buff.exclusive(seq).complete(), model.complete(seq)),
                 _ => prop_assert_eq!(
-                    buff.exclusive().peek(seq).map(|&message| Stage::Message(message)),
+                    buff.exclusive(seq).peek().map(|&message| Stage::Message(message)),
                     model.stage(seq).ok().copied().filter(|it| matches!(it, Stage::Message(_)))
                 ),
             }

@@ -46,8 +46,8 @@ impl Word for &AtomicU64 {
     }
 }
 
-/// A copy of a word that no other thread can reach, stored back on drop. The compiler can then
-/// fold several transitions into one.
+/// A word that no other thread can reach. Loads come from a copy, so that the compiler can fold
+/// several transitions into one. Its `replace` never fails, which is right only while that holds.
 pub(super) struct Owned<'a> {
     copy: Cell<u64>,
     word: &'a AtomicU64,
@@ -61,13 +61,6 @@ impl<'a> Owned<'a> {
     }
 }
 
-impl Drop for Owned<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.word.store(self.copy.get(), Ordering::Relaxed);
-    }
-}
-
 impl Word for Owned<'_> {
     #[inline]
     fn load(&self, _: Ordering) -> u64 {
@@ -77,17 +70,20 @@ impl Word for Owned<'_> {
     #[inline]
     fn store(&self, new: u64, _: Ordering) {
         self.copy.set(new);
+        self.word.store(new, Ordering::Relaxed);
     }
 
     #[inline]
-    fn fetch_add(&self, addend: u64, _: Ordering) -> u64 {
-        self.copy.replace(self.copy.get() + addend)
+    fn fetch_add(&self, addend: u64, order: Ordering) -> u64 {
+        let before = self.copy.get();
+        self.store(before + addend, order);
+        before
     }
 
     #[inline]
-    fn replace(&self, current: u64, new: u64, _: Ordering) -> bool {
+    fn replace(&self, current: u64, new: u64, order: Ordering) -> bool {
         debug_assert_eq!(self.copy.get(), current, "nobody else changes it");
-        self.copy.set(new);
+        self.store(new, order);
         true
     }
 }

@@ -13,7 +13,7 @@
 //! # Evidence
 //!
 //! The tests are in `core/tests/rdma/`, whose simulated network panics if a NIC touches a buffer that was given back.
-//! 
+//!
 //! - A transmit that never ends, or a fence that fails: `a_write_that_will_not_end_is_stopped_by_closing_the_engine_*`,
 //!   `a_fence_that_fails_closes_the_engine_instead`, and the tests in `hanging.rs`.
 //! - Other peers: `once_a_sender_has_ended_nothing_reads_its_memory_and_other_peers_carry_on`.

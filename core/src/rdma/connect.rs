@@ -55,7 +55,7 @@ impl<P: Platform> Engine<P> {
         let route = self.route_to_listener(handle, home)?;
         let conn = Conn::connecting(
             route,
-            self.take_slot()?,
+            self.take_index()?,
             handle.token(),
             home,
             is_tentative,
@@ -80,7 +80,7 @@ impl<P: Platform> Engine<P> {
         }
         let start = || {
             let route = self.route_to_listener(handle, 0)?;
-            let conn = Conn::rejecting(route, self.take_slot()?, handle.token(), ours, mismatch)?;
+            let conn = Conn::rejecting(route, self.take_index()?, handle.token(), ours, mismatch)?;
             End::install(self, conn, AnyRole::sender(self.protocol())?, 0)
         };
         let end = Some(start().map_err(|_| mismatch)?);

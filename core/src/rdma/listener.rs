@@ -118,7 +118,7 @@ impl<P: Platform> Listener<P> {
         let flushes = heap::share(FlushQueue::new())?;
         let conn = Conn::accepting(
             route,
-            engine.take_slot()?,
+            engine.take_index()?,
             connect,
             self.private_data,
             flushes.clone(),

@@ -133,7 +133,9 @@ impl<P: Platform> Receiver<P> {
     /// Later receives are not affected. Under SENDRECV this does nothing. Unlike the data calls, it
     /// may wait for another thread.
     pub fn recall(&mut self) {
-        self.end.engine.0.lock().recall(self.end.id);
+        if self.end.engine.0.limits.has_rma {
+            self.end.engine.0.lock().recall(self.end.id);
+        }
     }
 
     #[cold]

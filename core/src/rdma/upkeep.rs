@@ -4,7 +4,7 @@ use super::backlog::{Fault, Waiting};
 use super::engine::Engine;
 use crate::base::timeouts::{POOL_GROWTH, RAIL_CHECK, TICK};
 use crate::base::{ConnectionId, Error, VERSION};
-use crate::conn::{Conn, ConnectionSlot};
+use crate::conn::{Conn, ConnectionIndex};
 use crate::engine::{AnyRole, Command, Connection, Job};
 use crate::mr::{Packet, decode};
 use crate::path::{RouteKey, SharedRoute};
@@ -188,7 +188,7 @@ impl<P: Platform> Engine<P> {
         reason: u8,
     ) -> Result<(), Error> {
         self.0.mailbox.count_dropped();
-        let conn = Conn::refusing(route?, self.take_slot()?, to, reason)?;
+        let conn = Conn::refusing(route?, self.take_index()?, to, reason)?;
         self.install(conn, AnyRole::receiver(self.protocol(), &self.0.limits, 0)?)
     }
 
@@ -221,9 +221,9 @@ impl<P: Platform> Engine<P> {
         }
     }
 
-    pub(super) fn take_slot(&self) -> Result<ConnectionSlot, Error> {
+    pub(super) fn take_index(&self) -> Result<ConnectionIndex, Error> {
         let serial = self.0.control.next_serial.fetch_add(1, Ordering::Relaxed);
-        ConnectionSlot::take(&self.0.device.connection_indices, serial)
+        ConnectionIndex::take(&self.0.device.connection_indices, serial)
     }
 
     /// Hands a new connection to the driver.

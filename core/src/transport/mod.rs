@@ -343,17 +343,21 @@ impl<P: Platform> Transport<P> {
         span: Option<&Span<P>>,
         post: impl FnOnce(&mut Self, Payload<'_, P>) -> T,
     ) -> T {
-        match span {
-            Some(span) => post(
-                self,
-                Payload::User {
-                    span,
-                    offset: 0,
-                    len: span.len(),
-                },
-            ),
-            None => rarely(self).with_scratch(0, post),
-        }
+        let mut packet = None;
+        let payload = match span {
+            Some(span) => Payload::User {
+                span,
+                offset: 0,
+                len: span.len(),
+            },
+            None => {
+                packet = rarely(&mut self.packets).take();
+                Payload::packet(&mut packet, 0)
+            }
+        };
+        let result = post(self, payload);
+        self.recycle(packet);
+        result
     }
 
     #[inline(always)]

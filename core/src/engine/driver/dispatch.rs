@@ -1,7 +1,7 @@
 //! Hands each completion to the connection that it concerns.
 
 use super::Driver;
-use crate::base::{ConnectionId, Error, RequestId, rarely};
+use crate::base::{ConnectionId, Error, rarely};
 use crate::engine::connection::AnyRole;
 use crate::engine::mailbox::Job;
 use crate::mr::{Packet, decode};
@@ -86,34 +86,44 @@ impl<P: Platform> Driver<P> {
                 self.conns.write.on_stripe_done(transport, rail, op.len);
                 self.on_stripe_done(op, stripe);
             }
+            OpKind::Data(request) => {
+                let op = transport.finish(rail, done);
+                transport.stats().rail(rail).sent.count(op.len);
+                self.on_stripe_done(op, StripeId { request, index: 0 });
+            }
+            OpKind::TaggedSend(request) => {
+                let id = transport.finish(rail, done).connection;
+                self.conns.with_tagged_sender(id, |sender, cx| {
+                    sender.on_sent(cx, rail, request);
+                    Ok(())
+                });
+            }
+            OpKind::TaggedRecv(buffer) => {
+                let (len, id) = (done.len, transport.finish(rail, done).connection);
+                transport.stats().rail(rail).received.count(len);
+                self.conns.with(id, |role, cx| {
+                    role.as_dyn().on_buffer_done(cx, buffer, Some(len))
+                });
+            }
             _ => self.on_other_done(rail, done),
         }
     }
 
     #[inline(never)]
     fn on_other_done(&mut self, rail: usize, done: Done) {
-        let (conns, token, received) = (&mut self.conns, done.token(), done.len);
+        let (conns, token) = (&mut self.conns, done.token());
         let op = conns.transport.finish(rail, done);
         let (id, counts) = (op.connection, conns.transport.stats().rail(rail));
         match op.kind {
-            OpKind::Data(request) | OpKind::Bundle(request) => {
-                self.on_message_done(id, rail, request)
-            }
-            OpKind::TaggedSend(request) => {
-                conns.with_tagged_sender(id, |sender, cx| {
-                    sender.on_sent(cx, rail, request);
+            OpKind::Bundle(newest) => {
+                conns.with_write_sender(id, |sender, cx| {
+                    sender.on_message_done(cx, rail, newest);
                     Ok(())
-                });
-            }
-            OpKind::TaggedRecv(buffer) => {
-                counts.received.count(received);
-                conns.with(id, |role, cx| {
-                    role.as_dyn().on_filled(cx, buffer, Some(received))
                 });
             }
             OpKind::EagerCopy(buffer) => {
                 _ = conns.with(id, |role, cx| {
-                    role.as_dyn().on_filled(cx, buffer, Some(op.len))
+                    role.as_dyn().on_buffer_done(cx, buffer, Some(op.len))
                 })
             }
             OpKind::Read(stripe) => {
@@ -129,9 +139,7 @@ impl<P: Platform> Driver<P> {
             OpKind::Connect => _ = conns.with_any(id, |_, cx| cx.conn.note_reached()),
             OpKind::Reject => conns.fail(id, |_| Error::Refused),
             OpKind::Control | OpKind::Abandoned { .. } => {}
-            OpKind::Free | OpKind::Recv | OpKind::Advert | OpKind::Write(_) => {
-                conns.mailbox.count_dropped()
-            }
+            _ => conns.mailbox.count_dropped(),
         }
     }
 
@@ -145,14 +153,6 @@ impl<P: Platform> Driver<P> {
                 Ok(())
             },
         );
-    }
-
-    #[inline(always)]
-    fn on_message_done(&mut self, id: ConnectionId, rail: usize, newest: RequestId) {
-        self.conns.with_write_sender(id, |sender, cx| {
-            sender.on_message_done(cx, rail, newest);
-            Ok(())
-        });
     }
 
     /// A peer's message has come.

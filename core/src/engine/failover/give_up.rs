@@ -83,7 +83,7 @@ impl<P: Platform> Connections<P> {
         error: impl FnOnce(&Conn<P>) -> Error,
     ) {
         self.with(id, |role: &mut AnyRole<P>, cx| {
-            role.as_dyn().on_filled(cx, buffer, None)?;
+            role.as_dyn().on_buffer_done(cx, buffer, None)?;
             Err::<(), _>(error(cx.conn))
         });
     }

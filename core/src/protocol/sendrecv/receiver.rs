@@ -225,7 +225,7 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
 
     fn discard(&mut self, _: &mut Context<'_, P, S>) {}
 
-    fn on_filled(
+    fn on_buffer_done(
         &mut self,
         cx: &mut Context<'_, P, S>,
         buffer: BufferId,
@@ -235,6 +235,9 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
         let Some(receive) = entry else {
             return rarely(Ok(()));
         };
+        if size > Some(receive.span.as_ref().map_or(0, Span::len)) {
+            return rarely(Err(Error::Protocol("it sent more than the buffer holds")));
+        }
         // Even after a failure the buffer is free, and needs no abort.
         Span::release(receive.span.take(), cx.transport.lock_token());
         receive.is_posted = false;
@@ -281,7 +284,9 @@ fn post<P: Platform, S>(
 ) -> Result<Post> {
     let op = cx.op(OpKind::TaggedRecv(BufferId::new(number, 0)), 0);
     let (rail, tag) = (cx.conn.route().home(), tag(cx.conn.id(), number));
-    cx.transport.with_payload(span, |transport, payload| {
-        transport.receive_tagged(rail, op, tag, priority, payload)
-    })
+    cx.transport.with_payload(
+        span,
+        #[inline(always)]
+        |transport, payload| transport.receive_tagged(rail, op, tag, priority, payload),
+    )
 }

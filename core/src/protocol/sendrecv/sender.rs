@@ -78,11 +78,11 @@ impl<P: Platform> Sender<P> {
             priority,
         );
         let (op, route) = (cx.op(OpKind::TaggedSend(request), len), cx.conn.route());
-        let post = cx
-            .transport
-            .with_payload(span.as_ref(), |transport, payload| {
-                transport.transmit(route.home(), route, op, verb, payload)
-            });
+        let post = cx.transport.with_payload(
+            span.as_ref(),
+            #[inline(always)]
+            |transport, payload| transport.transmit(route.home(), route, op, verb, payload),
+        );
         let mr = span.map(Span::into_mr_ref);
         if !matches!(post, Ok(Post::Accepted)) {
             cx.transport.lock_token().release(mr);

@@ -90,7 +90,7 @@ impl<P: Platform> Shared<P> {
     /// Whether peers may write on any rail, rather than only on their connections' home rails.
     #[inline]
     pub(crate) fn expects_writes_on_all_rails(&self) -> bool {
-        self.slots.has_wide_grants() || self.has_exports()
+        self.slots.expects_any_rail() || self.has_exports()
     }
 
     /// The buffer that a write with this immediate data was for, unless that is stale.

@@ -14,7 +14,7 @@ pub(crate) struct SlotOwner {
     pub(crate) buffer: BufferId,
 }
 
-/// A peer's permission to write one buffer: `wide:1 | stripes:8 | generation:8 | index:16`.
+/// A peer's permission to write one buffer: `any_rail:1 | stripes:8 | generation:8 | index:16`.
 ///
 /// One word, as a wider load of fields that were just stored one by one would stall.
 #[derive(Debug)]
@@ -22,8 +22,8 @@ pub(super) struct Grant(NonZeroU64);
 
 impl Grant {
     #[inline(always)]
-    fn new(SlotId { index, generation }: SlotId, stripes: u8, wide: bool) -> Self {
-        let bits = u64::from(wide) << 32
+    fn new(SlotId { index, generation }: SlotId, stripes: u8, any_rail: bool) -> Self {
+        let bits = u64::from(any_rail) << 32
             | u64::from(stripes) << 24
             | u64::from(generation) << 16
             | u64::from(index);
@@ -45,7 +45,7 @@ impl Grant {
 
     /// Whether its stripes may come on any rail, rather than on the connection's home rail.
     #[inline(always)]
-    fn is_wide(&self) -> bool {
+    fn uses_any_rail(&self) -> bool {
         self.0.get() >> 32 != 0
     }
 }
@@ -70,7 +70,7 @@ pub(super) struct Slots {
     taken: usize,
     returned: usize,
     stripes_left: usize,
-    wide_grants: usize,
+    any_rail_grants: usize,
 }
 
 impl Slots {
@@ -86,7 +86,7 @@ impl Slots {
             taken: 0,
             returned: count,
             stripes_left: count,
-            wide_grants: 0,
+            any_rail_grants: 0,
         }
     }
 
@@ -99,14 +99,14 @@ impl Slots {
 
     /// Whether writes are expected on every rail.
     #[inline]
-    pub(super) fn has_wide_grants(&self) -> bool {
-        self.wide_grants > 0
+    pub(super) fn expects_any_rail(&self) -> bool {
+        self.any_rail_grants > 0
     }
 
     /// Grants up to `stripes`: fewer when the budget runs low, so that more receives can be open.
     /// Once it is spent, the grant is for a write without an immediate.
     #[inline(always)]
-    pub(super) fn grant(&mut self, owner: SlotOwner, stripes: u8, wide: bool) -> Grant {
+    pub(super) fn grant(&mut self, owner: SlotOwner, stripes: u8, any_rail: bool) -> Grant {
         let is_plenty =
             || self.stripes_left > self.slots.len() / 2 + MAX_GROUP * usize::from(stripes);
         let stripes = if stripes > 1 && is_plenty() {
@@ -114,10 +114,10 @@ impl Slots {
         } else {
             1
         };
-        self.wide_grants += usize::from(wide);
+        self.any_rail_grants += usize::from(any_rail);
         let Some(stripes_left) = self.stripes_left.checked_sub(stripes.into()) else {
             let (index, generation) = (SlotId::NO_INDEX, 0);
-            return rarely(Grant::new(SlotId { index, generation }, stripes, wide));
+            return rarely(Grant::new(SlotId { index, generation }, stripes, any_rail));
         };
         // Each slot in use holds a stripe of the budget, so one is free.
         self.stripes_left = stripes_left;
@@ -128,14 +128,14 @@ impl Slots {
             generation: id.generation,
             is_granted: true,
         };
-        Grant::new(id, stripes, wide)
+        Grant::new(id, stripes, any_rail)
     }
 
     /// Takes back a grant on which nothing more can be written.
     #[inline(always)]
     pub(super) fn release(&mut self, grant: Grant) {
         let SlotId { index, generation } = grant.slot();
-        self.wide_grants -= usize::from(grant.is_wide());
+        self.any_rail_grants -= usize::from(grant.uses_any_rail());
         let Some(granted) = self.slots.get_mut(usize::from(index)) else {
             return rarely(());
         };

@@ -7,7 +7,7 @@
 //! The CPU copies a message into host memory. Into device memory the NIC does, by a write to itself.
 
 use super::Receiver;
-use crate::base::{BufferId, Result, rarely};
+use crate::base::{BufferId, MAX_RECEIVES, Result, rarely};
 use crate::mr::Packet;
 use crate::msgbuff::Seq;
 use crate::platform::Platform;
@@ -47,14 +47,16 @@ impl<P: Platform> Receiver<P> {
         let Some(message) = packet.take_if(|_| is_expected) else {
             return rarely(Ok(()));
         };
-        if let Err(repeat) = self.eager.exclusive().publish(seq(number), message) {
+        if let Err(repeat) = self.eager.exclusive(seq(number)).publish(message) {
             *packet = rarely(Some(repeat.value));
         }
-        while self.eager.exclusive().peek(seq(self.eager_next)).is_some() {
+        let mut is_in_order = number == self.eager_next;
+        while is_in_order {
             self.eager_next += 1;
             if self.has_open_receives() {
                 self.match_eager(cx, self.eager_next - 1)?;
             }
+            is_in_order = self.eager.exclusive(seq(self.eager_next)).peek().is_some();
         }
         Ok(())
     }
@@ -77,81 +79,72 @@ impl<P: Platform> Receiver<P> {
     /// Moves eager message `number` to its buffer, if it is still waiting and that buffer is open.
     #[inline(always)]
     fn match_eager(&mut self, cx: &mut Cx<'_, P>, number: u64) -> Result {
-        let Some(packet) = self.eager.exclusive().peek(seq(number)) else {
+        let mut slot = self.eager.exclusive(seq(number));
+        let Some(packet) = slot.peek() else {
             return Ok(());
         };
-        let Eager {
-            first_receive, tag, ..
-        } = *parts::<P>(packet).0;
-        let mut receives = first_receive.get().max(self.oldest)..self.next;
-        let free = |receive| Some((receive, self.open_request(receive)?.first_free(tag.get())?));
-        let Some((receive, index)) = receives.find_map(free) else {
-            return Ok(());
-        };
-        let packet = self
-            .eager
-            .exclusive()
-            .claim(seq(number))
-            .expect("it is waiting");
-        let request = self.request(receive).as_mut().expect("it is open");
-        let Some(size) = request.buffers()[index].copy_in(parts::<P>(&packet).1) else {
-            request.reserve(&mut cx.shared.slots, index);
-            return self
-                .copy_by_nic(cx, packet, BufferId::new(receive, index))
-                .map(drop);
-        };
-        cx.transport.recycle(packet);
-        request.fill(&mut cx.narrow(|it| &mut it.slots), index, size)?;
-        self.complete_eager(number);
-        self.finish_if_filled(cx, receive);
+        let (eager, _) = parts::<P>(packet);
+        for receive in eager.first_receive.get().max(self.oldest)..self.next {
+            let Some(request) = &mut self.requests[receive as usize % MAX_RECEIVES] else {
+                continue;
+            };
+            let Some(index) = request.first_free(eager.tag.get()) else {
+                continue;
+            };
+            let packet = slot.claim().expect("it is waiting");
+            let Some(size) = request.buffers()[index].copy_in(parts::<P>(&packet).1) else {
+                request.reserve(&mut cx.shared.slots, index);
+                self.unposted_copies
+                    .push((packet, BufferId::new(receive, index)));
+                return self.post_copies(cx).map(drop);
+            };
+            slot.complete().expect("it has been claimed");
+            cx.transport.recycle(packet);
+            request.fill(&mut cx.narrow(|it| &mut it.slots), index, size)?;
+            self.update_credit();
+            self.finish_if_filled(cx, receive);
+            break;
+        }
         Ok(())
     }
 
-    /// Eager message `number` has left, which may give the sender more credit.
+    /// An eager message has left, which may give the sender more credit.
     #[inline(always)]
-    fn complete_eager(&mut self, number: u64) {
-        let completed = self.eager.exclusive().complete(seq(number));
-        debug_assert!(completed.is_ok(), "its receive has claimed it");
-        self.eager_oldest += u64::from(self.eager.tail().since(seq(self.eager_oldest)));
+    fn update_credit(&mut self) {
+        self.eager_oldest += match self.eager_next - self.eager_oldest {
+            1 => 1,
+            _ => self.eager.tail().since(seq(self.eager_oldest)).into(),
+        };
     }
 
-    /// Has the NIC copy a message into the reserved `buffer`, and returns whether the rail took that.
+    /// Has the NIC copy messages into their reserved buffers, oldest first. Returns whether none is left.
     #[inline(never)]
-    fn copy_by_nic(
-        &mut self,
-        cx: &mut Cx<'_, P>,
-        packet: Packet<P>,
-        buffer: BufferId,
-    ) -> Result<bool> {
-        let (eager, payload) = parts::<P>(&packet);
-        let (number, op) = (
-            eager.number.get(),
-            cx.op(OpKind::EagerCopy(buffer), payload.len() as u32),
-        );
-        let mut packet = Some(packet);
-        let post = self.post_copy(cx, op, buffer, &mut packet);
-        if let Some(refused) = packet {
-            self.refused_copies.push((refused, buffer));
-            cx.conn.mark_pending();
-            return post.map(|_| false);
-        }
-        self.complete_eager(number);
-        Ok(true)
-    }
-
-    /// Posts the copies that the rail refused, and returns whether none is left.
-    pub(super) fn post_refused_copies(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
-        while let Some((packet, buffer)) = self.refused_copies.pop() {
-            if !self.copy_by_nic(cx, packet, buffer)? {
-                return Ok(false);
+    pub(super) fn post_copies(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
+        while let Some((packet, buffer)) = self.unposted_copies.pop_at(0) {
+            let (eager, payload) = parts::<P>(&packet);
+            let (number, op) = (
+                eager.number.get(),
+                cx.op(OpKind::EagerCopy(buffer), payload.len() as u32),
+            );
+            let mut packet = Some(packet);
+            let post = self.post_copy(cx, op, buffer, &mut packet);
+            if let Some(refused) = packet {
+                self.unposted_copies.insert(0, (refused, buffer));
+                cx.conn.mark_pending();
+                return post.map(|_| false);
             }
+            self.eager
+                .exclusive(seq(number))
+                .complete()
+                .expect("it has been claimed");
+            self.update_credit();
         }
         Ok(true)
     }
 
     /// The rail that has refused a copy, if one has.
     pub(crate) fn rail_of_refused_copy(&self, cx: &Cx<'_, P>) -> Option<usize> {
-        (!self.refused_copies.is_empty()).then(|| rail_for_copies(cx))
+        (!self.unposted_copies.is_empty()).then(|| rail_for_copies(cx))
     }
 
     /// Posts `op`, the copy of as much of `packet` as fits into the reserved `buffer`.

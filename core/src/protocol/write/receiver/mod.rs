@@ -53,8 +53,8 @@ pub(crate) struct Receiver<P: Platform> {
     /// The oldest eager message that has not left for its buffer, and the first that has not come.
     eager_oldest: u64,
     eager_next: u64,
-    /// Eager messages that have met a buffer in device memory, and whose copy the rail has refused.
-    refused_copies: ArrayVec<(Packet<P>, BufferId), EAGER_WINDOW>,
+    /// Eager messages that have met a buffer in device memory, and whose copy the rail has yet to take.
+    unposted_copies: ArrayVec<(Packet<P>, BufferId), EAGER_WINDOW>,
     /// The engine's count of fences when the sender was last told where to write.
     routed_at: Option<u32>,
     /// Whether the sender is waiting to be told again.
@@ -79,7 +79,7 @@ impl<P: Platform> Receiver<P> {
             eager: MsgBuff::try_new(EAGER_WINDOW, Seq(0)).map_err(heap::exhausted)?,
             eager_oldest: 0,
             eager_next: 0,
-            refused_copies: ArrayVec::new(),
+            unposted_copies: ArrayVec::new(),
             routed_at: None,
             owes_routing: true,
             fence_run: FenceRun::default(),
@@ -158,8 +158,8 @@ impl<P: Platform> Receiver<P> {
                 cx.transport.lock_token(),
             );
             let grant = span.as_ref().map(|span| {
-                let is_wide = span.len() > SMALL_WRITE_BYTES;
-                let is_striped = is_wide && span.len() >= cx.shared.stripe_bytes_min;
+                let any_rail = span.len() > SMALL_WRITE_BYTES;
+                let is_striped = any_rail && span.len() >= cx.shared.stripe_bytes_min;
                 let stripes = if is_striped {
                     cx.conn.route().rails()
                 } else {
@@ -169,7 +169,7 @@ impl<P: Platform> Receiver<P> {
                     connection: cx.conn.id().index(),
                     buffer: BufferId::new(number, index),
                 };
-                cx.shared.slots.grant(owner, stripes as u8, is_wide)
+                cx.shared.slots.grant(owner, stripes as u8, any_rail)
             });
             request.add_buffer(*tag, span, grant);
         }

@@ -72,11 +72,11 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         // The recall goes first, so that no send is cut short by an advertisement that was held back.
         let is_sent =
             cx.conn.is_remote_closed() || (self.send_recall(cx)? && self.advertise(cx)?);
-        Ok(is_sent & self.post_refused_copies(cx)?)
+        Ok(is_sent & self.post_copies(cx)?)
     }
 
     fn discard(&mut self, cx: &mut Cx<'_, P>) {
-        for (packet, _) in self.refused_copies.drain(..) {
+        for (packet, _) in self.unposted_copies.drain(..) {
             cx.transport.recycle(packet);
         }
         for (_, parked) in self.eager.drain() {
@@ -93,7 +93,12 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
     }
 
     /// The operation was the NIC's copy of an eager message.
-    fn on_filled(&mut self, cx: &mut Cx<'_, P>, buffer: BufferId, size: Option<u32>) -> Result {
+    fn on_buffer_done(
+        &mut self,
+        cx: &mut Cx<'_, P>,
+        buffer: BufferId,
+        size: Option<u32>,
+    ) -> Result {
         // Even after a failure the buffer is free, and needs no abort.
         if let Some(request) = self.request(buffer.receive.into()) {
             request.fill(

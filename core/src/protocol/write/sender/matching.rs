@@ -1,7 +1,8 @@
 //! Pairs sends with advertised buffers, one receive after another.
 //!
 //! Advertisements may come in any order, and are published in the message buffer under their receive's
-//! number. A new send claims the oldest. An eager send has already left, so it waits there instead.
+//! number. The oldest becomes current: it meets an eager send that waits there, or else is claimed for the
+//! next send.
 
 use super::advert::Advertised;
 use super::request::Target;
@@ -15,7 +16,7 @@ use crate::stats::Step;
 use crate::wire::{Advert, Filled, Recall};
 
 impl<P: Platform> Sender<P> {
-    fn tail(&self) -> Seq {
+    fn seq(&self) -> Seq {
         Seq(self.matched as u16)
     }
 
@@ -34,54 +35,38 @@ impl<P: Platform> Sender<P> {
         }
         self.credit = self.credit.max(advert.credit.get());
         self.fences_known = self.fences_known.max(advert.fences.get());
-        match self
-            .adverts
-            .exclusive()
-            .publish(Seq(number as u16), Advertised::new(packet))
-        {
-            Ok(None) => self.claim_for_tracer(cx),
-            Ok(Some((advert, _))) => self.match_eager_sends(cx, advert),
+        let mut slot = self.adverts.exclusive(Seq(number as u16));
+        let met = match slot.publish(Advertised::new(packet)) {
+            Ok(Some((advert, _))) => Some(advert),
+            Ok(None) if number == self.matched => slot.claim(),
+            Ok(None) => None,
             Err(repeat) => return rarely(Some(repeat.value.packet)),
+        };
+        if let Some(advert) = met {
+            slot.complete().expect("it has been met");
+            self.open(cx, advert);
+            self.match_eager_sends(cx);
         }
         None
     }
 
-    /// Makes the oldest advertisement current, if none is. Returns whether one now is.
-    #[inline(always)]
-    pub(super) fn claim_advert(&mut self, cx: &mut Cx<'_, P>) -> bool {
-        if self.current.is_none() {
-            let tail = self.tail();
-            let Some(advert) = self.adverts.exclusive().claim(tail) else {
-                return false;
-            };
-            self.open(cx, advert);
-        }
-        true
-    }
-
-    /// A trace shows when an advertisement came, which may be long before its send.
-    #[inline(always)]
-    fn claim_for_tracer(&mut self, cx: &mut Cx<'_, P>) {
-        if cx.transport.stats().is_tracing() {
-            rarely(self).claim_advert(cx);
-        }
-    }
-
     #[inline(always)]
     fn open(&mut self, cx: &mut Cx<'_, P>, advert: Advertised<P>) {
-        debug_assert!(self.current.is_none() && self.adverts.tail() == self.tail());
+        debug_assert!(self.current.is_none() && self.adverts.tail() == self.seq().next());
         cx.trace(Step::AdvertArrived, self.matched);
         self.history.open(self.matched);
         self.current = Some(advert);
+        if self.is_recalled() {
+            cx.conn.mark_pending();
+        }
     }
 
     /// Has the eager send `request` wait for its advertisement, behind any older one.
     #[inline(always)]
     pub(super) fn await_advert(&mut self, request: RequestId) {
         if self.unmatched.is_empty() {
-            let tail = self.tail();
-            let parked = self.adverts.exclusive().wait(tail, request);
-            debug_assert!(
+            let parked = self.adverts.exclusive(self.seq()).wait(request);
+            assert!(
                 matches!(parked, Ok(None)),
                 "a send goes eagerly only without an advertisement"
             );
@@ -91,19 +76,17 @@ impl<P: Platform> Sender<P> {
 
     /// Eager sends have first call on a receive's buffers, in the order in which they were sent,
     /// because the receiver matches them by the same rule.
-    #[inline(never)]
-    fn match_eager_sends(&mut self, cx: &mut Cx<'_, P>, advert: Advertised<P>) {
-        let mut met = Some(advert);
-        while let Some(advert) = met {
-            self.open(cx, advert);
-            let mut position = 0;
-            while position < self.unmatched.len() {
-                position += usize::from(!self.match_eager_send(cx, position));
+    #[inline(always)]
+    fn match_eager_sends(&mut self, cx: &mut Cx<'_, P>) {
+        let mut position = 0;
+        while position < self.unmatched.len() {
+            position += usize::from(!self.match_eager_send(cx, position));
+            if self.current.as_ref().is_some_and(Advertised::is_used_up) {
+                if !self.advance(cx) {
+                    return;
+                }
+                position = 0;
             }
-            if self.is_recalled() {
-                cx.conn.mark_pending();
-            }
-            met = self.complete_if_used_up(cx);
         }
     }
 
@@ -138,40 +121,44 @@ impl<P: Platform> Sender<P> {
     /// A send has met `buffer` of the current receive.
     #[inline(always)]
     pub(super) fn use_buffer(&mut self, cx: &mut Cx<'_, P>, buffer: usize) {
-        self.current
-            .as_mut()
-            .expect("a send has met it")
-            .take(buffer);
-        if let Some(advert) = self.complete_if_used_up(cx) {
-            rarely(self).match_eager_sends(cx, advert);
+        let current = self.current.as_mut().expect("a send has met it");
+        current.take(buffer);
+        if current.is_used_up() && self.advance(cx) && !self.unmatched.is_empty() {
+            self.match_older_sends(cx);
         }
     }
 
-    /// Moves on to the next receive once the current one has no free buffer. Returns the next
-    /// advertisement if an eager send has met it.
+    #[cold]
+    fn match_older_sends(&mut self, cx: &mut Cx<'_, P>) {
+        self.match_eager_sends(cx);
+    }
+
+    /// Moves on from a receive that has no free buffer, and returns whether the next one's advertisement
+    /// has come.
     #[inline(always)]
-    fn complete_if_used_up(&mut self, cx: &mut Cx<'_, P>) -> Option<Advertised<P>> {
-        let (used, tail) = (self.current.take_if(|it| it.is_used_up())?, self.tail());
-        let completed = self.adverts.exclusive().complete(tail);
-        debug_assert!(completed.is_ok(), "the current advertisement has been met");
+    fn advance(&mut self, cx: &mut Cx<'_, P>) -> bool {
         cx.trace(Step::AdvertUsed, self.matched);
         self.matched += 1;
+        let used = self.current.take().expect("it is used up");
+        let mut slot = self.adverts.exclusive(self.seq());
         let spent = match used.into_next() {
-            Ok(next) => self
-                .adverts
-                .exclusive()
-                .publish(tail.next(), next)
-                .err()
-                .map(|it| it.value.packet),
+            Ok(next) => slot.publish(next).err().map(|it| it.value.packet),
             Err(packet) => Some(packet),
         };
         cx.transport.recycle(spent);
-        let Some(&oldest) = self.unmatched.first() else {
-            self.claim_for_tracer(cx);
-            return None;
+        let met = match self.unmatched.first() {
+            None => slot.claim(),
+            Some(&oldest) => slot
+                .wait(oldest)
+                .expect("no other send waits")
+                .map(|(advert, _)| advert),
         };
-        let pair = self.adverts.exclusive().wait(tail.next(), oldest);
-        pair.expect("no other send waits").map(|(advert, _)| advert)
+        let Some(advert) = met else {
+            return false;
+        };
+        slot.complete().expect("it has been met");
+        self.open(cx, advert);
+        true
     }
 
     pub(crate) fn on_recall(&mut self, cx: &mut Cx<'_, P>, recall: Recall) {
@@ -185,8 +172,8 @@ impl<P: Platform> Sender<P> {
         self.matched < self.recalled
     }
 
-    /// Returns the recalled receives that are in the way of `send`. What is left of a group that it
-    /// then begins is returned later.
+    /// Returns the recalled receives that are in the way of `send`. If the send then takes one buffer of a
+    /// recalled group, the others are returned later.
     #[cold]
     pub(super) fn return_recalled_before(
         &mut self,
@@ -208,7 +195,6 @@ impl<P: Platform> Sender<P> {
         send: Option<&NewSend<'_, P>>,
     ) -> Result<bool> {
         while self.is_recalled()
-            && self.claim_advert(cx)
             && let Some(current) = &self.current
         {
             let fits = |send: &NewSend<'_, P>| {

@@ -64,11 +64,11 @@ struct FencesNeeded {
 }
 
 pub(crate) struct Sender<P: Platform> {
-    /// Where advertisements meet sends, by the receive's number. Its tail is `matched`.
+    /// Where advertisements meet sends, by the receive's number.
     adverts: MsgBuff<Advertised<P>, RequestId>,
     /// Every buffer of the receives before this one has met its send.
     matched: u64,
-    /// Receive number `matched`, once a send has met its advertisement.
+    /// Receive number `matched`, once its advertisement has come.
     current: Option<Advertised<P>>,
     /// Receives before this one have been recalled.
     recalled: u64,
@@ -87,7 +87,7 @@ pub(crate) struct Sender<P: Platform> {
     eager_sent: u64,
     /// Eager messages may be sent while their number is below this.
     credit: u64,
-    /// How many of the receiver's fences the route allows for, and the most that it is known to have made.
+    /// The receiver's count of fences in its last `Routing`, and the highest in any of its messages.
     fences_routed: u32,
     fences_known: u32,
     fences_needed: FencesNeeded,
@@ -142,11 +142,13 @@ impl<P: Platform> Sender<P> {
         if self.is_recalled() && !self.return_recalled_before(cx, send)? {
             return Ok(false);
         }
-        if self.claim_advert(cx) {
-            self.send_to_buffer(cx, send, has_polled)
-        } else {
-            Ok(has_polled && self.send_eagerly(cx, send)?)
+        if self.current.is_none() {
+            return Ok(has_polled && self.send_eagerly(cx, send)?);
         }
+        if self.prefers_bundle(cx, send) && self.add_to_bundle(cx, send, has_polled)? {
+            return Ok(true);
+        }
+        self.send_to_buffer(cx, send, has_polled)
     }
 
     #[inline(never)]
@@ -156,9 +158,6 @@ impl<P: Platform> Sender<P> {
         send: &NewSend<'_, P>,
         has_polled: bool,
     ) -> Result<bool> {
-        if self.prefers_bundle(cx, send) && self.add_to_bundle(cx, send, has_polled)? {
-            return Ok(true);
-        }
         let Some((buffer, desc)) = self.current.as_ref().and_then(|it| it.find(send.tag)) else {
             return match rarely(cx.conn.is_remote_closed()) {
                 true => Err(Error::PeerClosed),

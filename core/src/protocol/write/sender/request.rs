@@ -22,13 +22,13 @@ pub(super) struct Target {
 }
 
 /// Where each stripe stands, a bit for each. One that is `incomplete`, but neither `unposted` nor
-/// `unfenced`, is in flight.
+/// `awaiting_fence`, is in flight.
 #[derive(Clone, Copy, Default)]
-struct Progress {
+struct StripeStates {
     incomplete: u8,
     unposted: u8,
     /// These failed, and may yet land. Only a fence makes it safe to write them again.
-    unfenced: u8,
+    awaiting_fence: u8,
     /// The receiver has said that these arrived, so they are complete however their writes end.
     arrived: u8,
     /// Of a one-sided operation into GPU memory: these must be read back once they have landed.
@@ -58,7 +58,7 @@ pub(in crate::protocol::write) struct SendRequest<P: Platform> {
     stripes: [Stripe; MAX_RAILS],
     /// By stripe, the epoch of the RMA target that it was last posted to.
     epochs: [u32; MAX_RAILS],
-    progress: Progress,
+    states: StripeStates,
     /// The send before it in its bundle, until that has arrived.
     pub(super) bundled_after: Option<RequestId>,
     /// The user's bytes, kept while any is in flight or may have to be written again.
@@ -78,7 +78,7 @@ impl<P: Platform> Default for SendRequest<P> {
             target: None,
             stripes: Default::default(),
             epochs: [0; _],
-            progress: Progress::default(),
+            states: StripeStates::default(),
             bundled_after: None,
             source: None,
             slot: SlotId::default(),
@@ -100,9 +100,9 @@ impl<P: Platform> SendRequest<P> {
     ) {
         (self.stripes[0].rail, self.stripes[0].len) = (rail, 0);
         (self.size, self.tag, self.target) = (size, tag, target);
-        self.progress = Progress {
+        self.states = StripeStates {
             incomplete: 1,
-            ..Progress::default()
+            ..StripeStates::default()
         };
     }
 
@@ -143,7 +143,7 @@ impl<P: Platform> SendRequest<P> {
             _ => (remote.alignment.into(), is_remote_host),
         };
         self.plan(cx, operation.len(), destination, MAX_RAILS);
-        self.progress.needs_read_back = if is_host { 0 } else { self.progress.incomplete };
+        self.states.needs_read_back = if is_host { 0 } else { self.states.incomplete };
         (self.target, self.one_sided, self.remote) = (None, Some(operation), remote);
     }
 
@@ -190,11 +190,11 @@ impl<P: Platform> SendRequest<P> {
     fn set_stripes(&mut self, stripes: &[Stripe]) {
         self.stripes[..stripes.len()].copy_from_slice(stripes);
         let all = (1 << stripes.len()) - 1;
-        self.progress = Progress {
+        self.states = StripeStates {
             incomplete: all,
             unposted: all,
             last_stripe: stripes.len() as u8 - 1,
-            ..Progress::default()
+            ..StripeStates::default()
         };
     }
 
@@ -202,7 +202,7 @@ impl<P: Platform> SendRequest<P> {
     #[inline(always)]
     pub(super) fn post_new(&mut self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<bool> {
         // The usual case, without the loop and the other kinds of request.
-        if self.progress.unposted == 1 && self.source.is_some() {
+        if self.states.unposted == 1 && self.source.is_some() {
             return self.post_stripe(cx, StripeId { request, index: 0 });
         }
         self.post(&mut cx.narrow(|it| it), request)
@@ -211,17 +211,17 @@ impl<P: Platform> SendRequest<P> {
     /// Posts the stripes that are waiting, and returns whether none is left.
     #[inline(never)]
     pub(super) fn post(&mut self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<bool> {
-        for index in bits(self.progress.unposted) {
+        for index in bits(self.states.unposted) {
             let id = StripeId {
                 request,
                 index: index as u8,
             };
-            match self.progress.reading_back >> index & 1 {
+            match self.states.reading_back >> index & 1 {
                 0 => self.post_stripe(cx, id)?,
                 _ => self.post_read_back(cx, id)?,
             };
         }
-        Ok(self.progress.unposted == 0)
+        Ok(self.states.unposted == 0)
     }
 
     /// Returns whether a rail took it.
@@ -229,7 +229,7 @@ impl<P: Platform> SendRequest<P> {
     fn post_stripe(&mut self, cx: &mut Cx<'_, P>, id: StripeId) -> Result<bool> {
         let (index, route) = (usize::from(id.index) % MAX_RAILS, cx.conn.route());
         debug_assert!(
-            self.progress.unfenced >> index & 1 == 0,
+            self.states.awaiting_fence >> index & 1 == 0,
             "data is written again only after a fence"
         );
         let Stripe { rail, offset, len } = self.stripes[index];
@@ -238,7 +238,7 @@ impl<P: Platform> SendRequest<P> {
             let immediate = Immediate {
                 slot: self.slot,
                 stripe: id.index,
-                last_stripe: self.progress.last_stripe,
+                last_stripe: self.states.last_stripe,
             };
             let immediate = (self.slot.index != SlotId::NO_INDEX).then(|| immediate.to_bits());
             let (op, verb) = (
@@ -272,7 +272,7 @@ impl<P: Platform> SendRequest<P> {
     #[inline(always)]
     fn note_posted(&mut self, conn: &Conn<P>, index: usize, rail: usize) {
         (self.stripes[index].rail, self.epochs[index]) = (rail, conn.route().epoch(rail));
-        self.progress.unposted &= !(1 << index);
+        self.states.unposted &= !(1 << index);
     }
 
     /// A NIC checks the memory even of an empty write, so a `Filled` stands in for it.
@@ -315,22 +315,22 @@ impl<P: Platform> SendRequest<P> {
     }
 
     fn cancel_read_back(&mut self, stripe: u8) {
-        let bit = self.progress.reading_back & 1 << stripe;
-        self.progress.reading_back &= !bit;
-        self.progress.needs_read_back |= bit;
+        let bit = self.states.reading_back & 1 << stripe;
+        self.states.reading_back &= !bit;
+        self.states.needs_read_back |= bit;
     }
 
     /// The operation of `stripe` has succeeded. Returns false if the stripe must now be read back.
     #[inline(always)]
     pub(super) fn on_stripe_done<S>(&mut self, cx: &mut Context<'_, P, S>, stripe: u8) -> bool {
-        let (progress, bit) = (&mut self.progress, 1 << stripe);
-        if progress.needs_read_back & bit != 0 {
-            progress.needs_read_back &= !bit;
-            progress.reading_back |= bit;
-            progress.unposted |= bit;
+        let (states, bit) = (&mut self.states, 1 << stripe);
+        if states.needs_read_back & bit != 0 {
+            states.needs_read_back &= !bit;
+            states.reading_back |= bit;
+            states.unposted |= bit;
             return rarely(false);
         }
-        progress.incomplete &= !bit;
+        states.incomplete &= !bit;
         self.record_if_large(cx, Step::PieceDone, stripe);
         true
     }
@@ -338,7 +338,7 @@ impl<P: Platform> SendRequest<P> {
     /// The operation of `stripe` has failed, or been cancelled.
     pub(super) fn on_stripe_failed<S>(&mut self, cx: &mut Context<'_, P, S>, stripe: u8) -> Retry {
         let (index, bit) = (usize::from(stripe), 1 << stripe);
-        if self.was_received(cx.conn) || self.progress.arrived & bit != 0 {
+        if self.was_received(cx.conn) || self.states.arrived & bit != 0 {
             return Retry::Arrived;
         }
         let rail = self.stripes[index].rail;
@@ -346,10 +346,10 @@ impl<P: Platform> SendRequest<P> {
         cx.transport.stats().rail(rail).retries += 1;
         self.record(cx, Step::PieceFailed, stripe);
         if self.is_fenced(cx.conn, index) {
-            self.progress.unposted |= bit;
+            self.states.unposted |= bit;
             return Retry::Now;
         }
-        self.progress.unfenced |= bit;
+        self.states.awaiting_fence |= bit;
         Retry::AfterFence(rail)
     }
 
@@ -361,22 +361,22 @@ impl<P: Platform> SendRequest<P> {
     /// Applies the receiver's word on the stripes written before its latest fences. Returns the rails
     /// that it still needs a fence on.
     pub(super) fn on_receipt(&mut self, conn: &Conn<P>, receipt: &Receipt) -> RailSet {
-        let (mut progress, mut rails) = (self.progress, RailSet::NONE);
+        let (mut states, mut rails) = (self.states, RailSet::NONE);
         if let (Some(target), Some(_)) = (self.target, &self.source) {
-            progress.arrived |= receipt.arrived(target.receive, target.buffer);
+            states.arrived |= receipt.arrived(target.receive, target.buffer);
         }
-        progress.incomplete &= !(progress.arrived & (progress.unfenced | progress.unposted));
-        progress.unfenced &= progress.incomplete;
-        progress.unposted &= progress.incomplete;
-        for index in bits(progress.unfenced) {
+        states.incomplete &= !(states.arrived & (states.awaiting_fence | states.unposted));
+        states.awaiting_fence &= states.incomplete;
+        states.unposted &= states.incomplete;
+        for index in bits(states.awaiting_fence) {
             if self.is_fenced(conn, index) {
-                progress.unfenced &= !(1 << index);
-                progress.unposted |= 1 << index;
+                states.awaiting_fence &= !(1 << index);
+                states.unposted |= 1 << index;
             } else {
                 rails.insert(self.stripes[index].rail);
             }
         }
-        self.progress = progress;
+        self.states = states;
         rails
     }
 
@@ -402,16 +402,16 @@ impl<P: Platform> SendRequest<P> {
     }
 
     pub(super) fn has_unposted(&self) -> bool {
-        self.progress.unposted != 0
+        self.states.unposted != 0
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.progress.incomplete == 0 && (self.target.is_some() || self.one_sided.is_some())
+        self.states.incomplete == 0 && (self.target.is_some() || self.one_sided.is_some())
     }
 
     /// Whether it is a one-sided operation that waits to be posted, or for a fence.
     pub(super) fn is_blocked_one_sided(&self) -> bool {
-        self.one_sided.is_some() && self.progress.unposted | self.progress.unfenced != 0
+        self.one_sided.is_some() && self.states.unposted | self.states.awaiting_fence != 0
     }
 
     /// Whether its receiver closed with it complete.
@@ -422,12 +422,12 @@ impl<P: Platform> SendRequest<P> {
 
     /// What its first incomplete stripe is waiting for, if it has one.
     pub(super) fn stall_reason(&self, conn: &Conn<P>, is_routed: bool) -> Option<StallReason> {
-        let index = bits(self.progress.incomplete).next()?;
+        let index = bits(self.states.incomplete).next()?;
         let (stripe, rail) = (index as u8, self.stripes[index].rail);
         Some(
             match (
-                self.progress.unfenced >> index & 1,
-                self.progress.unposted >> index & 1,
+                self.states.awaiting_fence >> index & 1,
+                self.states.unposted >> index & 1,
             ) {
                 (1, _) => StallReason::Unfenced { stripe, rail },
                 (_, 0) => StallReason::Unacknowledged { stripe, rail },

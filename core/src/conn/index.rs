@@ -5,12 +5,12 @@ use crate::idpool::IdPool;
 use crate::sync::Arc;
 
 /// Owns the index in a [`ConnectionId`], and gives it back on drop.
-pub(crate) struct ConnectionSlot {
+pub(crate) struct ConnectionIndex {
     indices: Arc<IdPool>,
     id: ConnectionId,
 }
 
-impl ConnectionSlot {
+impl ConnectionIndex {
     pub(crate) fn take(indices: &Arc<IdPool>, serial: u64) -> Result<Self> {
         let index = indices
             .take()
@@ -26,9 +26,9 @@ impl ConnectionSlot {
     }
 }
 
-impl Drop for ConnectionSlot {
+impl Drop for ConnectionIndex {
     fn drop(&mut self) {
         let freed = self.indices.free(self.id.index().into());
-        debug_assert!(freed.is_ok(), "a slot is its index's only owner");
+        debug_assert!(freed.is_ok(), "an index has one owner");
     }
 }
