@@ -35,8 +35,8 @@ pub struct Memory {
     pub kind: MemoryKind,
     /// Set if the range is to be registered through a dmabuf.
     pub dmabuf: Option<DmaBuf>,
-    /// Tells the memory behind these addresses from any that was there before. A registration is
-    /// shared only with ranges that have the same. Leave it 0 if no registration outlives its memory.
+    /// Identifies the allocation behind these addresses, since addresses are reused. Two ranges
+    /// share a registration only if this is equal. Leave it 0 if no registration outlives its memory.
     pub allocation: u64,
 }
 
@@ -93,6 +93,9 @@ pub unsafe trait Pages {
 }
 
 /// Pages from the global allocator, for memory that no real NIC will pin.
+///
+/// It is as blocking as that allocator. It never asks for zero bytes, and frees with the layout
+/// that it allocated with. The freelist's tests run on it.
 #[derive(Clone, Copy, Debug)]
 pub struct HeapPages {
     page_size: usize,

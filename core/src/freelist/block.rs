@@ -6,9 +6,14 @@ use core::ptr::NonNull;
 
 use allocator_api2::boxed::Box;
 
-use super::{END, FreeList, GrowError, Hooks, NodeOf, redzones};
+use super::config::{Config, ConfigError, END, Geometry};
+use super::hooks::{GrowError, Hooks};
+use super::redzones;
 use crate::memory::Pages;
 use crate::sync::{AtomicU32, Ordering, UnsafeCell};
+
+pub(super) type NodeOf<H> = Node<<H as Hooks>::Item, <H as Hooks>::Registration>;
+type BlockOf<H> = Block<<H as Hooks>::Item, <H as Hooks>::Registration>;
 
 /// All of an entry but its buffer.
 pub(super) struct Node<T, R> {
@@ -36,17 +41,7 @@ pub(super) struct Block<T, R> {
     pub(super) buffer_bytes: usize,
     pages: NonNull<[u8]>,
     /// How many nodes were on the stack when the list was dropped. Only that thread touches it.
-    returned: Cell<usize>,
-}
-
-impl<T, R> Block<T, R> {
-    pub(super) fn count_returned(&self) {
-        self.returned.set(self.returned.get() + 1);
-    }
-
-    pub(super) fn returned(&self) -> usize {
-        self.returned.get()
-    }
+    pub(super) returned: Cell<usize>,
 }
 
 /// Pages that are unmapped on drop. Empty if buffers have no bytes.
@@ -75,41 +70,51 @@ impl<P: Pages> Drop for Mapping<'_, P> {
     }
 }
 
-/// A block that nothing else can reach. Dropping it undoes as much as was done to make it.
-pub(super) struct OwnedBlock<'a, H: Hooks, P: Pages> {
-    block: NonNull<Block<H::Item, H::Registration>>,
-    hooks: &'a H,
-    mapping: Mapping<'a, P>,
+/// What the blocks of one list are made from.
+pub(super) struct BlockSource<H, P> {
+    pub(super) geometry: Geometry,
+    /// Unlike its address, a list's id is not inherited by a later list.
+    pub(super) list_id: u64,
+    pub(super) hooks: H,
+    pages: P,
 }
 
-impl<'a, H: Hooks, P: Pages> OwnedBlock<'a, H, P> {
-    /// Maps, registers and initializes a block of `entries`, at least one, for `list`.
-    pub(super) fn new(
-        list: &'a FreeList<H, P>,
-        entries: usize,
-    ) -> Result<Self, GrowError<H::Error>> {
-        let (geometry, hooks) = (&list.geometry, &list.hooks);
+impl<H: Hooks, P: Pages> BlockSource<H, P> {
+    pub(super) fn new(config: Config, hooks: H, pages: P) -> Result<Self, ConfigError> {
+        // This atomic is not from `sync`: it orders nothing, and loom's cannot be statics.
+        static NEXT_ID: core::sync::atomic::AtomicU64 = core::sync::atomic::AtomicU64::new(0);
+        Ok(Self {
+            geometry: Geometry::new(config, pages.page_size())?,
+            list_id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            hooks,
+            pages,
+        })
+    }
+
+    /// Maps, registers and initializes a block of `entries`, which is at least one.
+    pub(super) fn make(&self, entries: usize) -> Result<OwnedBlock<'_, H, P>, GrowError<H::Error>> {
+        let (geometry, hooks) = (&self.geometry, &self.hooks);
         let mut nodes = Vec::new();
         nodes
             .try_reserve_exact(entries)
             .map_err(|_| GrowError::OutOfMemory)?;
-        let mapping = Mapping::new(&list.pages, geometry.block_bytes(entries))
+        let mapping = Mapping::new(&self.pages, geometry.block_bytes(entries))
             .ok_or(GrowError::OutOfMemory)?;
         let block = Box::try_new(Block {
             nodes,
             registration: hooks.register(mapping.bytes).map_err(GrowError::Hook)?,
-            list_id: list.id,
+            list_id: self.list_id,
             buffer_bytes: geometry.buffer_bytes,
             pages: mapping.bytes,
             returned: Cell::new(0),
         })
         .map_err(|_| GrowError::OutOfMemory)?;
-        let mut owned = Self {
+        let mut owned = OwnedBlock {
             block: NonNull::from(Box::leak(block)),
             hooks,
             mapping,
         };
-        redzones::forbid(owned.mapping.bytes);
+        redzones::set_access(owned.mapping.bytes, false);
         for offset in 0..entries {
             let pages = owned.mapping.bytes.cast::<u8>();
             let node = Node {
@@ -127,22 +132,28 @@ impl<'a, H: Hooks, P: Pages> OwnedBlock<'a, H, P> {
 
     /// # Safety
     ///
-    /// `block` was made for `list` and then forgotten, and nothing will use it again.
-    pub(super) unsafe fn reclaim(
-        list: &'a FreeList<H, P>,
-        block: NonNull<Block<H::Item, H::Registration>>,
-    ) -> Self {
-        Self {
+    /// `block` came from this source's `make` and was then forgotten, and nothing will use it again.
+    pub(super) unsafe fn reclaim(&self, block: NonNull<BlockOf<H>>) -> OwnedBlock<'_, H, P> {
+        OwnedBlock {
             block,
-            hooks: &list.hooks,
+            hooks: &self.hooks,
             mapping: Mapping {
-                source: &list.pages,
+                source: &self.pages,
                 // SAFETY: the caller's promise.
                 bytes: unsafe { block.as_ref() }.pages,
             },
         }
     }
+}
 
+/// A block that nothing else can reach. Dropping it undoes as much as was done to make it.
+pub(super) struct OwnedBlock<'a, H: Hooks, P: Pages> {
+    block: NonNull<BlockOf<H>>,
+    hooks: &'a H,
+    mapping: Mapping<'a, P>,
+}
+
+impl<H: Hooks, P: Pages> OwnedBlock<'_, H, P> {
     /// A pointer from which all the nodes can be reached.
     pub(super) fn first_node(&mut self) -> NonNull<NodeOf<H>> {
         NonNull::new(self.nodes().as_mut_ptr()).expect("a vector's pointer is not null")
@@ -167,8 +178,8 @@ impl<'a, H: Hooks, P: Pages> OwnedBlock<'a, H, P> {
 
 impl<H: Hooks, P: Pages> Drop for OwnedBlock<'_, H, P> {
     fn drop(&mut self) {
-        redzones::allow(self.mapping.bytes);
-        // SAFETY: it was leaked from a box in `new`, and we are its only owner.
+        redzones::set_access(self.mapping.bytes, true);
+        // SAFETY: it was leaked from a box in `make`, and we are its only owner.
         let block = unsafe { Box::from_raw(self.block.as_ptr()) };
         for node in &block.nodes {
             // SAFETY: no entry of this block is out.

@@ -1,6 +1,11 @@
 //! The sizes of buffers and blocks, and how entries are numbered.
 
-use super::{END, INDEX_BITS, redzones};
+use super::redzones;
+
+/// The bits of a list's head that hold an index. The other 40 count changes.
+pub(super) const INDEX_BITS: u32 = 24;
+/// The index of no node.
+pub(super) const END: u32 = (1 << INDEX_BITS) - 1;
 
 /// What a [`FreeList`](super::FreeList) holds, and how it grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,12 +5,13 @@
 //! # Access rules
 //!
 //! 1. A row and a cell each change once, from null.
-//! 2. Rows are freed only when the directory is dropped. What cells point to is not its concern.
+//! 2. Rows are freed only when the directory is dropped. It never frees what cells point to.
 
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
 
-use super::{GrowError, INDEX_BITS};
+use super::config::INDEX_BITS;
+use super::hooks::GrowError;
 use crate::sync::{AtomicPtr, Ordering};
 
 pub(super) struct Directory<T> {

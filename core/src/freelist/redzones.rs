@@ -6,51 +6,26 @@ use core::ptr::NonNull;
 
 /// The least number of unused bytes after each buffer.
 pub(super) fn gap_bytes() -> usize {
-    if memcheck::is_running() { 64 } else { 0 }
-}
-
-#[inline]
-pub(super) fn allow(bytes: NonNull<[u8]>) {
-    memcheck::set_access(bytes, true);
-}
-
-#[inline]
-pub(super) fn forbid(bytes: NonNull<[u8]>) {
-    memcheck::set_access(bytes, false);
-}
-
-#[cfg(feature = "redzones")]
-mod memcheck {
-    use core::ptr::NonNull;
-
-    use crabgrind::memcheck::{MemState, mark_memory};
-
-    /// False also if Valgrind's headers were missing at build time.
-    pub(super) fn is_running() -> bool {
-        crabgrind::VALGRIND_AVAILABLE && crabgrind::valgrind::running_mode().is_valgrind()
+    // `VALGRIND_AVAILABLE` is false if Valgrind's headers were missing at build time.
+    #[cfg(feature = "redzones")]
+    if crabgrind::VALGRIND_AVAILABLE && crabgrind::valgrind::running_mode().is_valgrind() {
+        return 64;
     }
+    0
+}
 
-    pub(super) fn set_access(bytes: NonNull<[u8]>, allowed: bool) {
-        let state = if allowed {
-            MemState::Defined
-        } else {
-            MemState::NoAccess
+#[inline]
+#[cfg_attr(not(feature = "redzones"), expect(unused_variables))]
+pub(super) fn set_access(bytes: NonNull<[u8]>, is_allowed: bool) {
+    #[cfg(feature = "redzones")]
+    if crabgrind::VALGRIND_AVAILABLE {
+        use crabgrind::memcheck::{MemState, mark_memory};
+
+        let state = match is_allowed {
+            true => MemState::Defined,
+            false => MemState::NoAccess,
         };
-        if crabgrind::VALGRIND_AVAILABLE {
-            // The only error is that Memcheck is not running.
-            let _ = mark_memory(bytes.as_ptr().cast(), bytes.len(), state);
-        }
+        // The only error is that Memcheck is not running.
+        _ = mark_memory(bytes.as_ptr().cast(), bytes.len(), state);
     }
-}
-
-#[cfg(not(feature = "redzones"))]
-mod memcheck {
-    use core::ptr::NonNull;
-
-    pub(super) fn is_running() -> bool {
-        false
-    }
-
-    #[inline]
-    pub(super) fn set_access(_: NonNull<[u8]>, _allowed: bool) {}
 }

@@ -3,12 +3,15 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::convert::Infallible;
 use core::iter::from_fn;
+use core::ptr::NonNull;
 
 use proptest::prelude::*;
 use static_assertions::{assert_eq_size, assert_impl_all, assert_not_impl_any};
 
+use super::config::INDEX_BITS;
 use super::*;
-use crate::memory::HeapPages;
+use crate::memory::{HeapPages, Pages};
+use crate::sync::{AtomicUsize, Ordering};
 use crate::testing::{on_flaky_threads, seeded};
 
 assert_eq_size!(Option<Entry<[u8; 100], u64>>, usize);
@@ -169,12 +172,6 @@ fn refuses_impossible_configs() {
     ] {
         assert_eq!(FreeList::new(config, Plain, PAGES).err(), Some(error));
     }
-}
-
-#[test]
-fn the_change_count_wraps_without_touching_the_index() {
-    assert_eq!(changed(u64::MAX, 5), 5);
-    assert_eq!(changed(7, END), 1 << INDEX_BITS | u64::from(END));
 }
 
 #[test]

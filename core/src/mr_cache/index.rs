@@ -5,8 +5,9 @@
 //! It is listed in the shards of the buckets that those hash to. A search looks at the cell of its
 //! first byte, on its own level and each higher one in use.
 //!
-//! A bucket gets the next unused shard when it first lists a range. Most of the shards are in no CPU
-//! cache, so a miss reads none of them, and the new ones come in an order that the CPU foresees.
+//! A bucket gets the next unused shard when it first lists a range. Most shards are not in the
+//! CPU's cache. This way a miss reads no unused shard, and insertions touch new shards in sequence,
+//! which the CPU prefetches.
 //!
 //! Lock order: `editing`, then one shard. Nothing is allocated or dropped under either.
 
@@ -81,7 +82,8 @@ pub(super) enum Insertion<V> {
 }
 
 /// Even a hit writes to the lock. On a shared cache line, threads that never ask for the same range
-/// would still take that line from each other.
+/// would still take that line from each other. `CachePadded` aligns to 128 bytes, which would double
+/// the 2 MiB that the shards take.
 #[repr(align(64))]
 struct Shard<V>(Mutex<Tree<V>>);
 

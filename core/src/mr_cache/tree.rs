@@ -20,8 +20,8 @@ const RIGHT: usize = 1;
 
 pub(super) struct Node<V> {
     bounds: Bounds,
-    /// The furthest last point in this subtree.
-    reach: Point,
+    /// The highest last point of any range in this subtree.
+    max_last: Point,
     height: u8,
     children: [Tree<V>; 2],
     value: V,
@@ -31,7 +31,7 @@ impl<V> Node<V> {
     pub(super) fn try_new(bounds: Bounds, value: V) -> Option<Box<Self>> {
         let node = Self {
             bounds,
-            reach: bounds.1,
+            max_last: bounds.1,
             height: 1,
             children: [Tree::new(), Tree::new()],
             value,
@@ -39,16 +39,17 @@ impl<V> Node<V> {
         Box::try_new(node).ok()
     }
 
-    fn summarize(&mut self) {
-        (self.height, self.reach) = (1, self.bounds.1);
+    /// Recomputes `height` and `max_last` from the children.
+    fn update_summary(&mut self) {
+        (self.height, self.max_last) = (1, self.bounds.1);
         for child in self.children.iter().flat_map(|child| &child.0) {
             self.height = self.height.max(child.height + 1);
-            self.reach = self.reach.max(child.reach);
+            self.max_last = self.max_last.max(child.max_last);
         }
     }
 
     /// The side that is higher than the other by more than `tolerance`.
-    fn leans(&self, tolerance: u8) -> Option<usize> {
+    fn higher_side(&self, tolerance: u8) -> Option<usize> {
         let [left, right] = self.children.each_ref().map(Tree::height);
         (left.abs_diff(right) > tolerance).then_some(usize::from(right > left))
     }
@@ -57,19 +58,19 @@ impl<V> Node<V> {
     fn rotate(node: &mut Box<Self>, side: usize) {
         let mut other = node.children[side].0.take().expect("it is the higher side");
         node.children[side].0 = other.children[1 - side].0.take();
-        node.summarize();
+        node.update_summary();
         core::mem::swap(node, &mut other);
         node.children[1 - side].0 = Some(other);
-        node.summarize();
+        node.update_summary();
     }
 
     /// Restores the balance and the summary after one child's height changed by at most one.
-    fn repair(node: &mut Box<Self>) {
-        let Some(side) = node.leans(1) else {
-            return node.summarize();
+    fn rebalance(node: &mut Box<Self>) {
+        let Some(side) = node.higher_side(1) else {
+            return node.update_summary();
         };
         if let Some(child) = &mut node.children[side].0
-            && child.leans(0) == Some(1 - side)
+            && child.higher_side(0) == Some(1 - side)
         {
             Self::rotate(child, 1 - side);
         }
@@ -98,7 +99,7 @@ impl<V> Tree<V> {
                 left
             } else if node.bounds.1 >= last {
                 return Some(&node.value);
-            } else if left.0.as_ref().is_some_and(|left| left.reach >= last) {
+            } else if left.0.as_ref().is_some_and(|left| left.max_last >= last) {
                 // Everything there starts early enough, so one of them covers the range.
                 left
             } else {
@@ -115,7 +116,7 @@ impl<V> Tree<V> {
         };
         let side = usize::from(new.bounds > root.bounds);
         root.children[side].insert(new);
-        Node::repair(root);
+        Node::rebalance(root);
     }
 
     pub(super) fn remove(&mut self, bounds: Bounds) -> Option<Box<Node<V>>> {
@@ -125,14 +126,14 @@ impl<V> Tree<V> {
             Ordering::Greater => root.children[RIGHT].remove(bounds),
             Ordering::Equal => return self.remove_root(),
         };
-        Node::repair(root);
+        Node::rebalance(root);
         removed
     }
 
     fn remove_first(&mut self) -> Option<Box<Node<V>>> {
         let root = self.0.as_mut()?;
         if let Some(first) = root.children[LEFT].remove_first() {
-            Node::repair(root);
+            Node::rebalance(root);
             return Some(first);
         }
         let right = root.children[RIGHT].0.take();
@@ -144,7 +145,7 @@ impl<V> Tree<V> {
         self.0 = match root.children[RIGHT].remove_first() {
             Some(mut successor) => {
                 core::mem::swap(&mut successor.children, &mut root.children);
-                Node::repair(&mut successor);
+                Node::rebalance(&mut successor);
                 Some(successor)
             }
             None => root.children[LEFT].0.take(),
@@ -162,7 +163,7 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
-    /// Checks the balance and the summaries, and returns the tree's height and reach.
+    /// Checks the balance and the summaries, and returns the tree's height and `max_last`.
     fn audit(tree: &Tree<Bounds>) -> (u8, Point) {
         let Some(node) = &tree.0 else {
             return (0, Point::default());
@@ -170,8 +171,8 @@ mod tests {
         let [left, right] = node.children.each_ref().map(audit);
         assert!(left.0.abs_diff(right.0) <= 1);
         assert_eq!(node.height, left.0.max(right.0) + 1);
-        assert_eq!(node.reach, left.1.max(right.1).max(node.bounds.1));
-        (node.height, node.reach)
+        assert_eq!(node.max_last, left.1.max(right.1).max(node.bounds.1));
+        (node.height, node.max_last)
     }
 
     fn bounds() -> impl Strategy<Value = Bounds> {

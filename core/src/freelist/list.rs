@@ -1,90 +1,20 @@
-//! A lock-free pool of items, each with a buffer in registered pages.
-//!
-//! The pool grows in blocks. A block's pages hold only buffers; links and items live on the heap,
-//! out of a NIC's reach. Free entries form a stack whose head is one word: the index of the top
-//! entry and a count of changes, which is what defeats ABA.
-//!
-//! # Access rules
-//!
-//! 1. A node is either on the stack, or owned by one [`Entry`], or part of a block still being
-//!    added. Its owner alone touches its item and buffer, and writes its link.
-//! 2. A node's link may be *read* by any thread at any time, so a block that was added lives as
-//!    long as the list.
-//! 3. Pushing is a Release and reading the head an Acquire. That hands over the item, the buffer
-//!    and the directory's record of the block.
-//! 4. A block with an entry still out is never freed.
-#![allow(unsafe_code)]
+//! The stack of free entries. The access rules are those of the parent module.
 
 use core::fmt;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
-use self::block::{Node, OwnedBlock};
-use self::config::Geometry;
-pub use self::config::{Config, ConfigError};
-use self::directory::Directory;
-pub use self::entry::Entry;
+use super::block::{BlockSource, NodeOf};
+use super::config::{Config, ConfigError, END};
+use super::directory::Directory;
+use super::entry::Entry;
+use super::hooks::{GrowError, Hooks};
+use super::redzones;
 use crate::memory::Pages;
 use crate::sync::{AtomicU64, AtomicUsize, Backoff, Ordering, try_replace};
 
-mod block;
-mod config;
-mod directory;
-mod entry;
-mod redzones;
-#[cfg(test)]
-mod tests;
-
-/// The bits of the head that hold an index. The other 40 count changes.
-const INDEX_BITS: u32 = 24;
-/// The index of no node.
-const END: u32 = (1 << INDEX_BITS) - 1;
-
-/// What a [`FreeList`] asks of its owner as it grows and when it is dropped.
-pub trait Hooks {
-    /// What each entry holds besides its buffer.
-    type Item;
-    /// What all entries of a block share. It is dropped before the block's pages are unmapped.
-    type Registration;
-    /// Why a hook failed.
-    type Error;
-
-    /// Registers a new block's pages, once. If buffers have no bytes, `block` is empty.
-    ///
-    /// # Errors
-    ///
-    /// An error abandons the growth.
-    fn register(&self, block: NonNull<[u8]>) -> Result<Self::Registration, Self::Error>;
-
-    /// Makes a new entry's item, once. It keeps its state from one taker to the next.
-    ///
-    /// # Errors
-    ///
-    /// An error abandons the growth.
-    fn init(&self) -> Result<Self::Item, Self::Error>;
-
-    /// Called once on each item just before it is dropped, while its block is still registered.
-    fn fini(&self, _item: &mut Self::Item) {}
-}
-
-/// Why a [`FreeList`] did not grow. It is as it was.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum GrowError<E> {
-    /// The list has all the entries it may have.
-    #[error("the freelist is at its cap")]
-    AtCap,
-    /// There are no more pages, or the heap is exhausted.
-    #[error("out of memory")]
-    OutOfMemory,
-    /// One of the [`Hooks`] failed.
-    #[error(transparent)]
-    Hook(E),
-}
-
 /// The entries of a list with hooks `H`.
 pub type EntryOf<H> = Entry<<H as Hooks>::Item, <H as Hooks>::Registration>;
-type NodeOf<H> = Node<<H as Hooks>::Item, <H as Hooks>::Registration>;
 
 /// A pool of [`Entry`]s that any thread may take from, put back to or grow.
 ///
@@ -127,10 +57,7 @@ pub struct FreeList<H: Hooks, P: Pages> {
     capacity: AtomicUsize,
     /// The first node of each block.
     blocks: Directory<NodeOf<H>>,
-    geometry: Geometry,
-    id: u64,
-    hooks: H,
-    pages: P,
+    source: BlockSource<H, P>,
     /// The list owns items and registrations, and may cross threads only if its entries may.
     _entries: PhantomData<EntryOf<H>>,
 }
@@ -155,13 +82,6 @@ fn top(head: u64) -> u32 {
     head as u32 & END
 }
 
-/// Unlike its address, a list's id is not inherited by a later list.
-fn unique_id() -> u64 {
-    // Not from `sync`: it orders nothing, and loom's atomics cannot be statics.
-    static NEXT: core::sync::atomic::AtomicU64 = core::sync::atomic::AtomicU64::new(0);
-    NEXT.fetch_add(1, Ordering::Relaxed)
-}
-
 impl<H: Hooks, P: Pages> FreeList<H, P> {
     /// An empty list. Allocates nothing.
     ///
@@ -173,10 +93,7 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
             head: AtomicU64::new(END.into()),
             capacity: AtomicUsize::new(0),
             blocks: Directory::new(),
-            geometry: Geometry::new(config, pages.page_size())?,
-            id: unique_id(),
-            hooks,
-            pages,
+            source: BlockSource::new(config, hooks, pages)?,
             _entries: PhantomData,
         })
     }
@@ -195,7 +112,7 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
             if try_replace(&self.head, head, changed(head, next), Ordering::Relaxed) {
                 // SAFETY: we took the node off the stack, so by rule 1 it is ours.
                 let entry = unsafe { Entry::new(node) };
-                redzones::allow(entry.buffer());
+                redzones::set_access(entry.buffer(), true);
                 return Some(entry);
             }
             backoff.spin();
@@ -210,10 +127,10 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     #[inline]
     pub fn put(&self, entry: EntryOf<H>) {
         assert!(
-            entry.block().list_id == self.id,
+            entry.block().list_id == self.source.list_id,
             "the entry belongs to another freelist"
         );
-        redzones::forbid(entry.buffer());
+        redzones::set_access(entry.buffer(), false);
         let node = entry.node();
         self.push(node.index, node);
     }
@@ -224,16 +141,17 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     ///
     /// See [`GrowError`]. A thread that loses a race for the last block frees the one it made.
     pub fn grow(&self) -> Result<usize, GrowError<H::Error>> {
-        let mut number = self.geometry.blocks_for(self.capacity());
-        let mut entries = self.geometry.entries_in(number).ok_or(GrowError::AtCap)?;
-        let mut block = OwnedBlock::new(self, entries)?;
+        let geometry = &self.source.geometry;
+        let mut number = geometry.blocks_for(self.capacity());
+        let mut entries = geometry.entries_in(number).ok_or(GrowError::AtCap)?;
+        let mut block = self.source.make(entries)?;
         while !self.blocks.fill(number, block.first_node())? {
             number += 1;
-            entries = self.geometry.entries_in(number).ok_or(GrowError::AtCap)?;
+            entries = geometry.entries_in(number).ok_or(GrowError::AtCap)?;
         }
-        let first = self.geometry.first_index(number);
+        let first = geometry.first_index(number);
         let last = block.link(first, entries);
-        // Counted first, so that no thread holds more entries than `capacity` admits to.
+        // Counted first, so that no thread holds more entries than `capacity` reports.
         self.capacity.fetch_add(entries, Ordering::Relaxed);
         self.push(first, last);
         core::mem::forget(block);
@@ -248,7 +166,7 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
 
     /// The hooks that the list was made with.
     pub fn hooks(&self) -> &H {
-        &self.hooks
+        &self.source.hooks
     }
 
     /// Pushes a chain of nodes that the caller owns.
@@ -273,7 +191,7 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
         if index == END {
             return None;
         }
-        let (block, offset) = self.geometry.split_index(index);
+        let (block, offset) = self.source.geometry.split_index(index);
         // SAFETY: a block is in the directory before any of its nodes is pushed.
         Some(unsafe { self.blocks.get(block).add(offset) })
     }
@@ -284,15 +202,15 @@ impl<H: Hooks, P: Pages> Drop for FreeList<H, P> {
         let mut index = top(self.head.load(Ordering::Relaxed));
         // SAFETY: `&mut self` comes after every push, and by rule 2 the nodes are alive.
         while let Some(node) = unsafe { self.node(index).map(|node| node.as_ref()) } {
-            node.block().count_returned();
+            node.block().returned.update(|count| count + 1);
             index = node.next.load(Ordering::Relaxed);
         }
-        for number in 0..self.geometry.blocks_for(self.capacity()) {
+        for number in 0..self.source.geometry.blocks_for(self.capacity()) {
             // SAFETY: blocks are numbered without gaps, and each is counted in `capacity`.
             let first = unsafe { self.blocks.get(number).as_ref() };
-            if Some(first.block().returned()) == self.geometry.entries_in(number) {
+            if Some(first.block().returned.get()) == self.source.geometry.entries_in(number) {
                 // SAFETY: the block is ours and has no entry out, so rule 4 lets it go.
-                drop(unsafe { OwnedBlock::reclaim(self, first.block) });
+                drop(unsafe { self.source.reclaim(first.block) });
             }
         }
     }
@@ -302,7 +220,19 @@ impl<H: Hooks, P: Pages> fmt::Debug for FreeList<H, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("FreeList")
             .field("capacity", &self.capacity())
-            .field("geometry", &self.geometry)
+            .field("geometry", &self.source.geometry)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::freelist::config::INDEX_BITS;
+
+    #[test]
+    fn the_change_count_wraps_without_touching_the_index() {
+        assert_eq!(changed(u64::MAX, 5), 5);
+        assert_eq!(changed(7, END), 1 << INDEX_BITS | u64::from(END));
     }
 }

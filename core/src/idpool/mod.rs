@@ -3,6 +3,31 @@
 //! One bit for each id says whether it is taken, and that bit alone decides. A second level, one
 //! bit for each word of ids, lets a search skip words that were found full. It is only a hint:
 //! before reporting exhaustion, a search looks at every word.
+//!
+//! # Threads
+//!
+//! No data call takes an id. The threads that connect and accept on one device share its pool of
+//! connection ids, and an id is freed by whichever thread disposes of its connection. The threads
+//! that register memory share a pool of keys for each NIC, but only where the provider leaves the
+//! keys to us, which EFA does not.
+//!
+//! `take` is lock-free, `free` is wait-free, and neither allocates. There is no unsafe code.
+//!
+//! # Trusted
+//!
+//! A second free that comes after the id was taken again looks like the new holder's.
+//!
+//! # Evidence
+//!
+//! Models are in `loom-tests/tests/idpool.rs`, and tests beside this module.
+//!
+//! | Invariant | Evidence |
+//! | --- | --- |
+//! | An id has one holder, who sees what the last holder wrote. | model `three_threads_never_share_an_id` |
+//! | Exhaustion is never reported while some id stays free. | models `an_id_that_is_free_throughout_is_found`, `exhaustion_races_free`; test `a_stale_hint_does_not_hide_an_id` |
+//! | Once the pool is quiet, the lowest free id comes next. | model `a_word_freed_while_being_marked_full_is_still_preferred`; test `agrees_with_a_set` |
+//! | Of two frees of one id, exactly one succeeds. | model `one_of_two_frees_is_a_double_free` |
+//! | No id is ever lost. | model `spurious_failures_lose_no_id`; test `keeps_its_capacity_through_millions_of_cycles` |
 
 use alloc::boxed::Box;
 use core::fmt;
@@ -20,7 +45,7 @@ const FULL: u64 = u64::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Each id was taken at some moment of the call.
+    /// Each id was found taken at some moment during the call.
     #[error("every id is taken")]
     Exhausted,
     /// The id is already free.
@@ -134,7 +159,7 @@ impl IdPool {
                 return None;
             }
             let bit = taken.trailing_ones();
-            // Acquire, from `free`.
+            // This Acquire pairs with the Release in `free`.
             if try_replace(bits, taken, taken | 1 << bit, Ordering::Acquire) {
                 return Some(word * WORD_BITS + bit);
             }
@@ -153,8 +178,8 @@ impl IdPool {
     fn mark_full(&self, word: u32) {
         let (hints, mask) = word_and_mask(&self.full, word);
         hints.fetch_or(mask, Ordering::Relaxed);
-        // A write, where a load would seem enough: either it comes after a racing `free` and we
-        // see the gap, or it comes before and its Release shows that `free` our hint.
+        // A load would not do. If this write follows a racing `free`, it sees the freed bit. If it
+        // comes first, its Release makes the hint visible to that `free`, which clears it.
         if self.taken[word as usize].fetch_or(0, Ordering::Release) != FULL {
             self.unmark_full(word);
         }

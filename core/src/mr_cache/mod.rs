@@ -1,7 +1,39 @@
 //! A cache of memory registrations, which holds each one exactly as long as it is in use.
+//!
+//! # Threads
+//!
+//! Each device has one cache. It is used by the threads that register and deregister memory, which
+//! in the plugin are those on which NCCL calls `regMr` and `deregMr`. A data call never searches it.
+//!
+//! Every operation is **blocking**. A hit takes one shard's spin lock at a time, for one O(log n)
+//! search. Adding or removing a range also takes one lock for the whole cache. Nothing is
+//! registered, deregistered, allocated or freed under a lock. There is no unsafe code.
+//!
+//! # Trusted
+//!
+//! The same addresses with the same kind and [`allocation`](Memory::allocation) are the same
+//! memory, through any dmabuf. The cache does not watch the address space. The plugin derives a GPU
+//! range's `allocation` from CUDA's buffer id of each mapping in it (its tests `stale_memory::*`).
+//! Host memory has none, so it must stay mapped while it is registered.
+//!
+//! # Evidence
+//!
+//! Models are in `loom-tests/tests/mr_cache.rs`, and tests beside this module.
+//!
+//! | Invariant | Evidence |
+//! | --- | --- |
+//! | A range hits exactly if a listed range of its kind and its allocation covers it. | tests `agrees_with_a_list`, `every_part_of_a_huge_range_hits`; model `overlapping_ranges_across_shards_race_a_release` |
+//! | Racing misses leave one registration. | models `two_racing_misses_leave_one_registration`, `three_racing_misses_across_shards_leave_one_registration` |
+//! | No hit starts after the creator's lease is dropped. | model `a_hit_races_the_last_release` |
+//! | A registration is dropped once, with its last lease. | test `small_buffers_that_share_a_page_outlive_the_first`; the models above |
+//! | No lock is held while registering or deregistering. | tests `the_loser_of_a_race_gets_the_winners_registration`, `a_registration_may_use_the_cache_as_it_is_dropped` |
+//! | Searches stay logarithmic however ranges overlap. | test `stays_balanced_and_agrees_with_a_set` |
+//! | A failed insertion changes and leaks nothing. | `core/tests/fail_each_step.rs` |
 
 use core::fmt;
 use core::ops::Deref;
+
+use crossbeam_utils::CachePadded;
 
 use self::index::{Index, Insertion, Span};
 use crate::memory::Memory;
@@ -12,7 +44,7 @@ mod index;
 mod tests;
 mod tree;
 
-/// Why [`MrCache::acquire`] gave no lease. The cache is as it was.
+/// Why [`MrCache::acquire`] gave no lease. The cache is unchanged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum AcquireError<E> {
@@ -27,14 +59,13 @@ pub enum AcquireError<E> {
     Register(E),
 }
 
-/// Aligned so that threads which lease different regions count on different cache lines.
-#[repr(align(64))]
 struct Region<R> {
     memory: Memory,
     registration: R,
 }
 
-type SharedRegion<R> = FallibleArc<Region<R>>;
+/// The padding keeps the reference counts of different regions on different cache lines.
+type SharedRegion<R> = FallibleArc<CachePadded<Region<R>>>;
 
 /// Shares registrations `R` between all users of the same memory.
 ///
@@ -42,7 +73,7 @@ type SharedRegion<R> = FallibleArc<Region<R>>;
 /// neither go through a dmabuf. Descriptors are not compared: each export of a buffer makes a new one.
 ///
 /// A registration serves hits only while the lease that created it lives. After that its memory
-/// may have been freed and mapped anew, so the remaining leases keep it to themselves.
+/// may have been freed and mapped anew, so only the remaining leases go on using it.
 ///
 /// ```
 /// use core::convert::Infallible;
@@ -125,8 +156,22 @@ impl<R: Send + Sync> MrCache<R> {
         register: impl FnOnce(&Memory) -> Result<R, E>,
     ) -> Result<Lease<R>, AcquireError<E>> {
         let registration = register(&memory).map_err(AcquireError::Register)?;
-        self.insert(memory, registration)
-            .ok_or(AcquireError::OutOfMemory)
+        let region = CachePadded::new(Region {
+            memory,
+            registration,
+        });
+        let region = try_share(region).ok_or(AcquireError::OutOfMemory)?;
+        let Some(index) = &self.index else {
+            return Ok(Lease::unlisted(region));
+        };
+        match index.insert(Span::of(&memory), &region) {
+            Some(Insertion::Added) => Ok(Lease {
+                listed_in: Some(Arc::clone(index)),
+                region,
+            }),
+            Some(Insertion::CoveredBy(winner)) => Ok(Lease::unlisted(winner)),
+            None => Err(AcquireError::OutOfMemory),
+        }
     }
 
     /// What to register for `memory`.
@@ -144,23 +189,6 @@ impl<R: Send + Sync> MrCache<R> {
             ..*memory
         })
     }
-
-    fn insert(&self, memory: Memory, registration: R) -> Option<Lease<R>> {
-        let region = try_share(Region {
-            memory,
-            registration,
-        })?;
-        let Some(index) = &self.index else {
-            return Some(Lease::unlisted(region));
-        };
-        Some(match index.insert(Span::of(&memory), &region)? {
-            Insertion::Added => Lease {
-                listed_in: Some(Arc::clone(index)),
-                region,
-            },
-            Insertion::CoveredBy(winner) => Lease::unlisted(winner),
-        })
-    }
 }
 
 impl<R> fmt::Debug for MrCache<R> {
@@ -175,7 +203,7 @@ impl<R> fmt::Debug for MrCache<R> {
 /// Keeps a registration alive, even beyond its cache. The last lease drops it, with no lock held.
 #[must_use = "dropping the lease releases the registration"]
 pub struct Lease<R> {
-    /// Set in the lease that created the region.
+    /// The index that lists the region. Only the lease that created the region has it.
     listed_in: Option<Arc<Index<SharedRegion<R>>>>,
     region: SharedRegion<R>,
 }
