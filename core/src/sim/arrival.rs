@@ -3,30 +3,159 @@
 
 use alloc::vec::Vec;
 use core::ops::Range;
-use core::{ptr, slice};
+use core::ptr;
 
-use super::Kind;
-use super::mailroom::KEPT_BYTES_MAX;
-use super::world::{Bytes, Event, GONE, Operation, World};
-use crate::rail::{Access, Completion, Failure, Limits, RailError, Remote, Token};
+use super::operation::{Action, Buffer, Event, Operation};
+use super::world::World;
+use crate::rail::{Access, Completion, Failure, RailError, Remote, Token};
 
+pub(super) const GONE: RailError = RailError::new("transmit", 107, "the peer's endpoint is gone");
 const DENIED: RailError = RailError::new("transmit", 22, "the peer's NIC refused the access");
 
+/// The longest unexpected message that is buffered. A longer one waits at its sender, as on EFA.
+const UNEXPECTED_BYTES_MAX: usize = 4096;
+
 impl World {
-    /// A copy of `operation` that is already on the wire. There is no wire from a NIC to itself.
-    pub(super) fn straggler(&self, operation: Operation) -> Option<Event> {
-        let is_loopback = self.endpoints[operation.to].port == operation.port;
-        if operation.kind == Kind::Read
-            || is_loopback
-            || self.target_of(&operation).is_none()
-            || !self.is_registered(operation.port, operation.local)
-        {
-            return None;
+    /// Moves the next of the `parts` of `operation`, and schedules what follows.
+    pub(super) fn step(&mut self, operation: Operation, mut parts: Vec<Range<usize>>) {
+        let local = operation.local;
+        self.assert_registered(operation.rail, local);
+        let Some(target) = self.target_of(&operation) else {
+            return self.schedule(Event::End(operation, Err(GONE)));
+        };
+        let (from, to) = match operation.action {
+            Action::Write(remote, _) | Action::Read(remote)
+                if !self.permits(target, &operation, remote) =>
+            {
+                return self.schedule(Event::End(operation, Err(DENIED)));
+            }
+            Action::Write(remote, _) => (local.address, remote.address as usize),
+            Action::Read(remote) => (remote.address as usize, local.address),
+            // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
+            send if self.deliver(target, send, unsafe { local.bytes() }) => {
+                return self.schedule(Event::End(operation, Ok(())));
+            }
+            _ => return (self.rails[target].not_ready).push(Event::Move(operation, parts)),
+        };
+        let part = parts.pop().expect("an operation has a part");
+        self.assert_unguarded(from + part.start, part.len());
+        let source = ptr::with_exposed_provenance(from + part.start);
+        // SAFETY: the poster lends its bytes, and the target's lie in a region open to peers.
+        unsafe { self.place(source, to + part.start, part.len()) };
+        if !parts.is_empty() {
+            return self.schedule(Event::Move(operation, parts));
         }
-        let Bytes { address, len, .. } = operation.local;
+        self.report_immediate(target, &operation);
+        self.schedule(Event::End(operation, Ok(())));
+    }
+
+    /// A copy of `operation` that is already on the wire. There is no wire from a NIC to itself.
+    pub(super) fn late_copy(&self, operation: Operation) -> Option<Event> {
+        let target = self.target_of(&operation)?;
+        self.access_to(operation.rail, operation.local)?;
+        let is_on_wire = target != operation.rail && !matches!(operation.action, Action::Read(_));
         // SAFETY: the poster keeps its bytes mapped while they are registered.
-        let bytes = unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) };
-        Some(Event::Straggle(operation, bytes.to_vec()))
+        is_on_wire.then(|| Event::Late(operation, unsafe { operation.local.bytes() }.to_vec()))
+    }
+
+    /// Lands a late copy. Nothing retransmits it, so it is dropped if its target is not ready.
+    pub(super) fn land_late(&mut self, operation: &Operation, bytes: &[u8]) {
+        let Some(target) = self.target_of(operation) else {
+            return;
+        };
+        let Action::Write(remote, _) = operation.action else {
+            self.deliver(target, operation.action, bytes);
+            return;
+        };
+        if self.permits(target, operation, remote) {
+            // SAFETY: the target's bytes lie in a region open to peers.
+            unsafe { self.place(bytes.as_ptr(), remote.address as usize, bytes.len()) };
+            self.report_immediate(target, operation);
+        }
+    }
+
+    /// Gives `message` to a receive on `rail`. Returns false if it must wait at its sender.
+    pub(super) fn deliver(&mut self, rail: usize, send: Action, message: &[u8]) -> bool {
+        let queues = &mut self.rails[rail].queues;
+        let receive = match send {
+            Action::TaggedSend(tag) => queues.tagged_receives.remove(&tag),
+            _ => queues.receives.pop_front(),
+        };
+        if let Some((buffer, token)) = receive {
+            self.complete_receive(rail, buffer, token, message);
+            return true;
+        }
+        let Action::TaggedSend(tag) = send else {
+            return false;
+        };
+        assert!(
+            self.conditions.tagged.unexpected > 0,
+            "an unexpected message would hold up all behind it"
+        );
+        let is_buffered = message.len() <= UNEXPECTED_BYTES_MAX;
+        if is_buffered {
+            // A rail promises no order between equal tags, so the protocol may never use any.
+            let duplicate = queues.unexpected.insert(tag, message.to_vec());
+            assert!(duplicate.is_none(), "two messages have one tag");
+        }
+        is_buffered
+    }
+
+    pub(super) fn complete_receive(
+        &mut self,
+        rail: usize,
+        into: Buffer,
+        token: Token,
+        message: &[u8],
+    ) {
+        self.assert_registered(rail, into);
+        let (limits, len) = (self.conditions.limits, message.len() as u32);
+        let outcome = if message.len() <= into.len {
+            // SAFETY: the buffer is lent until its completion is polled, and the message fits.
+            unsafe { self.place(message.as_ptr(), into.address, message.len()) };
+            Ok(Completion::Done { token, len })
+        } else if usize::from(token.0) < limits.transmits + limits.receives {
+            let cause = RailError::new("receive", 90, "message too long");
+            Err(Failure::Operation(token, cause))
+        } else {
+            Err(Failure::Overflowed(token))
+        };
+        self.report(rail, outcome);
+    }
+
+    /// The rail that `operation` reaches: one with an open endpoint, on a NIC of the same index.
+    fn target_of(&self, operation: &Operation) -> Option<usize> {
+        let index = self.rails[operation.rail].nic.index;
+        self.rail_of(operation.to)
+            .filter(|&target| self.rails[target].nic.index == index)
+    }
+
+    /// As on EFA, the target must have resolved the initiator, and the key must be valid.
+    fn permits(&self, target: usize, operation: &Operation, remote: Remote) -> bool {
+        let initiator = self.rails[operation.rail].message_endpoint;
+        let bytes = Buffer {
+            address: remote.address as usize,
+            len: operation.local.len,
+            key: remote.key,
+        };
+        matches!(self.rails[target].address_vector.get(&initiator), Some(1..))
+            && self.access_to(target, bytes) == Some(Access::Remote)
+    }
+
+    fn report_immediate(&mut self, target: usize, operation: &Operation) {
+        if let Action::Write(_, Some(immediate)) = operation.action {
+            let len = operation.local.len as u32;
+            self.report(target, Ok(Completion::Landed { immediate, len }));
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `len` bytes may be read at `from` and written at `to`.
+    unsafe fn place(&self, from: *const u8, to: usize, len: usize) {
+        self.assert_unguarded(to, len);
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy(from, ptr::with_exposed_provenance_mut(to), len) };
     }
 
     fn assert_unguarded(&self, address: usize, len: usize) {
@@ -34,165 +163,6 @@ impl World {
         assert!(
             len == 0 || nearest.is_none_or(|(_, &end)| end <= address),
             "a NIC touched a guarded buffer"
-        );
-    }
-
-    /// Nobody is left to try again, so what its target cannot take at once is dropped.
-    pub(super) fn land_straggler(&mut self, operation: &Operation, bytes: &[u8]) {
-        let Some(target) = self.target_of(operation) else {
-            return;
-        };
-        match operation.kind {
-            Kind::Send => _ = self.deliver(target, bytes),
-            Kind::TaggedSend => _ = self.deliver_tagged(target, operation.remote.address, bytes),
-            Kind::Write if self.permits(target, operation) => {
-                let to = ptr::with_exposed_provenance_mut(operation.remote.address as usize);
-                self.assert_unguarded(operation.remote.address as usize, bytes.len());
-                // SAFETY: the target's bytes lie in a region open to peers.
-                unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
-                self.announce(target, operation);
-            }
-            _ => {}
-        }
-    }
-
-    fn target_of(&self, operation: &Operation) -> Option<usize> {
-        let nic = self.ports[operation.port].nic;
-        self.port_of(operation.to)
-            .filter(|&target| self.ports[target].nic == nic)
-    }
-
-    fn announce(&mut self, target: usize, write: &Operation) {
-        if let Some(immediate) = write.immediate {
-            let len = write.local.len as u32;
-            self.report(target, Ok(Completion::Landed { immediate, len }));
-        }
-    }
-
-    pub(super) fn step(&mut self, operation: Operation, mut parts: Vec<Range<usize>>) {
-        let Operation {
-            kind,
-            port,
-            local,
-            remote,
-            ..
-        } = operation;
-        self.assert_registered(port, local);
-        let Some(target) = self.target_of(&operation) else {
-            return self.schedule(Event::End(operation, Err(GONE)));
-        };
-        let ours = ptr::with_exposed_provenance_mut::<u8>(local.address);
-        if matches!(kind, Kind::Send | Kind::TaggedSend) {
-            // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
-            let message = unsafe { slice::from_raw_parts(ours, local.len) };
-            let delivered = match kind {
-                Kind::Send => self.deliver(target, message),
-                _ => self.deliver_tagged(target, remote.address, message),
-            };
-            if delivered {
-                return self.schedule(Event::End(operation, Ok(())));
-            }
-            return self
-                .not_ready
-                .entry(target)
-                .or_default()
-                .push(Event::Move(operation, parts));
-        }
-        if !self.permits(target, &operation) {
-            return self.schedule(Event::End(operation, Err(DENIED)));
-        }
-        let part = parts.pop().expect("an operation has a part");
-        let theirs = ptr::with_exposed_provenance_mut::<u8>(remote.address as usize);
-        let (from, to) = if kind == Kind::Write {
-            (ours, theirs)
-        } else {
-            (theirs, ours)
-        };
-        for start in [from, to] {
-            self.assert_unguarded(start.addr() + part.start, part.len());
-        }
-        // SAFETY: the poster lends its bytes, and the target's lie in a region open to peers.
-        unsafe { ptr::copy(from.add(part.start), to.add(part.start), part.len()) };
-        if !parts.is_empty() {
-            return self.schedule(Event::Move(operation, parts));
-        }
-        self.announce(target, &operation);
-        self.schedule(Event::End(operation, Ok(())));
-    }
-
-    /// As on EFA, the target must know the initiator as well as the key.
-    fn permits(&self, target: usize, operation: &Operation) -> bool {
-        let (target, Remote { address, key }) = (&self.ports[target], operation.remote);
-        target
-            .known
-            .contains_key(&self.ports[operation.port].stable)
-            && self.regions.get(&key).is_some_and(|region| {
-                region.domain == target.domain
-                    && region.access == Access::Remote
-                    && region
-                        .memory
-                        .contains(address as usize, operation.local.len)
-            })
-    }
-
-    /// Returns false if `port` has no receive posted.
-    pub(super) fn deliver(&mut self, port: usize, message: &[u8]) -> bool {
-        let receive = self.ports[port].receives.pop_front();
-        receive.is_some_and(|(buffer, token)| {
-            self.fill(port, buffer, token, message);
-            true
-        })
-    }
-
-    /// Returns false if the message must wait at its sender.
-    fn deliver_tagged(&mut self, port: usize, tag: u64, message: &[u8]) -> bool {
-        if let Some((buffer, token)) = self.ports[port].mailroom.take_receive(tag) {
-            self.fill(port, buffer, token, message);
-            return true;
-        }
-        assert!(
-            self.conditions.tagged.unexpected > 0,
-            "an unexpected message would hold up all behind it"
-        );
-        let is_kept = message.len() <= KEPT_BYTES_MAX;
-        if is_kept {
-            self.ports[port].mailroom.keep(tag, message);
-            self.usage.unexpected += 1;
-        }
-        is_kept
-    }
-
-    /// Ends a receive with `message`.
-    pub(super) fn fill(&mut self, port: usize, buffer: Bytes, token: Token, message: &[u8]) {
-        self.assert_registered(port, buffer);
-        if message.len() > buffer.len {
-            let Limits {
-                transmits,
-                receives,
-                ..
-            } = self.conditions.limits;
-            let failure = if usize::from(token.0) < transmits + receives {
-                Failure::Operation(token, RailError::new("receive", 90, "message too long"))
-            } else {
-                Failure::Overflowed(token)
-            };
-            return self.report(port, Err(failure));
-        }
-        self.assert_unguarded(buffer.address, message.len());
-        // SAFETY: the buffer is lent until its completion is polled, and the message fits.
-        unsafe {
-            ptr::copy(
-                message.as_ptr(),
-                ptr::with_exposed_provenance_mut(buffer.address),
-                message.len(),
-            )
-        };
-        self.report(
-            port,
-            Ok(Completion::Done {
-                token,
-                len: message.len() as u32,
-            }),
         );
     }
 }

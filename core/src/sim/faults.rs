@@ -25,7 +25,7 @@ impl Loss {
 /// How a transfer may be torn.
 #[derive(Clone, Copy, Debug)]
 pub struct Tearing {
-    /// The most that a part holds, before it is rounded up to a block.
+    /// The longest part, before it is rounded up to a block.
     pub part_bytes_max: usize,
     /// The destination's address, if its aligned 128-byte blocks must arrive whole.
     pub whole_blocks_at: Option<usize>,

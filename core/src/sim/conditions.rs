@@ -1,0 +1,90 @@
+//! How a network is set up to behave.
+
+use core::time::Duration;
+
+use super::faults::Loss;
+use crate::rail::{Limits, TaggedLimits};
+
+/// How the network behaves.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Conditions {
+    /// The least time that anything takes, one way.
+    pub delay: Duration,
+    /// The most that is usually added to that. One operation in 16 may take 40 times as much.
+    pub jitter: Duration,
+    /// The share of posts that are refused.
+    pub refusals: f32,
+    /// What each rail carries.
+    pub limits: Limits,
+    /// What each rail carries as tagged messages. If `unexpected` is 0, an unexpected one panics.
+    pub tagged: TaggedLimits,
+    /// The size of a page.
+    pub page_bytes: usize,
+    /// Whether the rails are [offloaded](crate::rail::Capabilities::is_offloaded), as EFA's are. If not,
+    /// they can probe a host and abort a path, as `tcp`'s can.
+    pub offloaded: bool,
+    /// Whether the rails [can fence](crate::rail::Capabilities::can_fence).
+    pub fences: bool,
+    /// Whether a rail whose fence has failed can still [close its RMA target](crate::rail::Rail::close_rma_target).
+    pub seals: bool,
+    /// Whether a fence stops anything. Switch it off to see that a test would notice.
+    pub fences_work: bool,
+}
+
+impl Conditions {
+    /// A fixed delay, and no refusals.
+    pub const fn calm() -> Self {
+        Self {
+            delay: Duration::from_micros(1),
+            jitter: Duration::ZERO,
+            refusals: 0.0,
+            limits: Limits {
+                message_bytes: 8928,
+                write_bytes: 1 << 30,
+                transmits: 2048,
+                receives: 64,
+                immediates: 10_000,
+            },
+            tagged: TaggedLimits {
+                message_bytes: 1 << 30,
+                receives: 4096,
+                unexpected: 16,
+            },
+            page_bytes: 4096,
+            offloaded: false,
+            fences: true,
+            seals: true,
+            fences_work: true,
+        }
+    }
+
+    /// Heavy reordering, refusals and shallow queues.
+    pub const fn hostile() -> Self {
+        let calm = Self::calm();
+        Self {
+            jitter: Duration::from_micros(5),
+            refusals: 0.05,
+            limits: Limits {
+                transmits: 24,
+                receives: 8,
+                immediates: 600,
+                ..calm.limits
+            },
+            tagged: TaggedLimits {
+                receives: 48,
+                ..calm.tagged
+            },
+            ..calm
+        }
+    }
+}
+
+/// How a dead path treats operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outage {
+    /// What becomes of an operation's bytes.
+    pub loss: Loss,
+    /// How long until an operation fails. With `None` it hangs for as long as the path is dead.
+    pub fails_after: Option<Duration>,
+}
