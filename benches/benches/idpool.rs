@@ -37,7 +37,7 @@ fn main() {
             let queue = ArrayQueue::new(IDS as usize * 2);
             (taken..IDS).for_each(|id| queue.push(id).unwrap());
 
-            let name = |rival| format!("idpool/{taken} taken/{rival}");
+            let name = |alternative| format!("idpool/{taken} taken/{alternative}");
             on_one_and_two_threads(criterion, &name("ours"), |_, _| {
                 pool.free(black_box(pool.take().unwrap())).unwrap();
             });

@@ -25,7 +25,7 @@ fn lease(cache: &MrCache<()>, memory: Memory) -> Lease<()> {
 
 /// Measures hits among `regions`, of which the threads cycle through `used`.
 ///
-/// The rivals look only at the nearest earlier start, which is enough where nothing overlaps.
+/// The alternatives look only at the nearest earlier start, which is enough where nothing overlaps.
 fn hits(criterion: &mut Criterion, regions: usize, used: usize) {
     let cache = MrCache::new(PAGE);
     let _creators: Vec<_> = (0..regions)
@@ -39,14 +39,14 @@ fn hits(criterion: &mut Criterion, regions: usize, used: usize) {
     let tree = Mutex::new(entries().collect::<BTreeMap<_, _>>());
     let skiplist: SkipMap<_, _> = entries().collect();
 
-    // A large prime stride visits a thread's regions in no useful order.
+    // A large prime stride visits a thread's regions in an order that defeats prefetching.
     let share = used / 2;
     let pick =
         |thread: usize, n: usize| region((thread * share + n * 7919 % share) * (regions / used));
     let orders: [Vec<_>; 2] = [0, 1].map(|thread| (0..8192).map(|n| pick(thread, n)).collect());
     let wanted = |thread: usize, n: usize| orders[thread][n % 8192];
 
-    let name = |rival| format!("mr_cache/hit {used} of {regions}/{rival}");
+    let name = |alternative| format!("mr_cache/hit {used} of {regions}/{alternative}");
     on_one_and_two_threads(criterion, &name("ours"), |thread, n| {
         let hit = cache.acquire(&wanted(thread, n), |_| Err("a miss"));
         drop(black_box(hit.unwrap()));

@@ -11,7 +11,7 @@ use multirail_core::msgbuff::{MsgBuff, Seq};
 
 const WINDOW: u16 = 64;
 
-/// The rivals do only what this benchmark needs: no requests, and completions in order.
+/// The alternatives do only what this benchmark needs: no requests, and completions in order.
 trait Window: Sync {
     fn new() -> Self;
     /// False if `seq` is not yet in the window.

@@ -40,7 +40,8 @@ fn plans(criterion: &mut Criterion, case: &str, len: u32, queued_bytes: u32, str
             bencher.iter_custom(|total| {
                 time_threads(threads, |_| {
                     let mut own = loaded(queued_bytes);
-                    // Hidden, or what depends only on the rails would be worked out once.
+                    // `black_box` keeps the compiler from hoisting the work that depends only on
+                    // the rails.
                     (0..(total as usize).div_ceil(threads))
                         .for_each(|n| plan(black_box(&mut own), n));
                 })

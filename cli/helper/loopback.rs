@@ -8,7 +8,7 @@ use multirail::config::Config;
 use multirail::{Request, Runtime};
 use multirail_cli::pattern::Pattern;
 
-/// One that may go as a message, and one that goes as a write.
+/// A size that may go as an eager message, and a size that goes as a write.
 const SIZES: [usize; 2] = [64, 256 << 10];
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 

@@ -69,7 +69,7 @@ pub(crate) fn run(loopback_time: Option<Duration>) -> Result<()> {
     loopback_time.map_or(Ok(()), |time| try_rails(survey, &config, time))
 }
 
-/// An error here comes again from discovery, which tells of it.
+/// Errors are ignored here, since discovery meets them again and reports them.
 fn list_offers(survey: &mut Survey) {
     for &protocol in Protocol::ALL {
         for nic in find_nics(&Query::default().protocol(protocol)).unwrap_or_default() {
@@ -103,7 +103,7 @@ fn describe(device: &DeviceSpec) -> Device {
     }
 }
 
-/// Tries all at once, so that dead rails are waited for together.
+/// Tries all rails at once, so that the timeouts of dead rails overlap.
 fn try_rails(mut survey: Survey, config: &Config, time: Duration) -> Result<()> {
     let (report, outcomes) = mpsc::channel();
     for nic in survey.nics().into_iter().cloned() {

@@ -21,18 +21,18 @@ use crate::terminal;
 pub(crate) const NAME: &str = "multirail-child";
 
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// A process that is stuck in a driver does not die, and must not hold us up.
+/// How long to wait for a killed child. One that is stuck in a driver does not die.
 const REAPING_TIME: Duration = Duration::from_secs(1);
 const OUTPUT_BYTES_MAX: usize = 1 << 20;
 
-/// One of our programs, to do the task of that name.
+/// A command that starts `program`, one of ours, as a child that does the task `name`.
 pub(crate) fn task(program: &Path, name: &str) -> Command {
     let mut command = Command::new(program);
     command.arg0(NAME).arg(name);
     command
 }
 
-/// Tells the parent all that is known so far. It goes by the last that it was told.
+/// Prints all findings so far, as JSON. The parent uses the last that were printed.
 pub fn publish(findings: &impl Serialize) -> Result<()> {
     // A library may have left a line unfinished.
     terminal::print(format_args!("\n{}", serde_json::to_string(findings)?))
@@ -51,12 +51,12 @@ impl Child {
         ))
     }
 
-    /// How it ended, if it does so within `patience`.
-    pub(crate) fn wait(&mut self, patience: Duration) -> Option<ExitStatus> {
+    /// How it ended, if it does so within `timeout`.
+    pub(crate) fn wait(&mut self, timeout: Duration) -> Option<ExitStatus> {
         let start = Instant::now();
         loop {
             match self.0.try_wait() {
-                Ok(None) if start.elapsed() < patience => thread::sleep(POLL_INTERVAL),
+                Ok(None) if start.elapsed() < timeout => thread::sleep(POLL_INTERVAL),
                 status => return status.ok().flatten(),
             }
         }
@@ -125,8 +125,8 @@ impl Output {
         lines.find_map(|line| serde_json::from_str(line).ok())
     }
 
-    /// The ending, with the child's last words if it had any.
-    pub(crate) fn obituary(&self) -> String {
+    /// How the child ended, with the last line of its standard error if there is one.
+    pub(crate) fn describe_ending(&self) -> String {
         match self.stderr.lines().rfind(|line| !line.trim().is_empty()) {
             Some(line) => format!("{} ({line:.400})", self.ending),
             None => self.ending.to_string(),
@@ -171,7 +171,7 @@ impl Capture {
     }
 
     fn finish(self) -> Result<String> {
-        // What has been written can still be read.
+        // Shutting down ends the reader once it has read what is already buffered.
         self.socket.shutdown(Shutdown::Read)?;
         let tail = self.reader.join().expect("reading does not panic")?;
         Ok(String::from_utf8_lossy(&tail).into_owned())

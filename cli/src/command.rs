@@ -40,20 +40,20 @@ Examples:
 /// Why this process was started.
 #[derive(Debug)]
 pub enum Role {
-    /// By a user.
+    /// A user started it.
     Command(Command),
-    /// By another of ours.
+    /// One of our programs started it as a child.
     Task(Task),
 }
 
 impl Role {
-    /// Reads the arguments, or exits with help or a complaint.
+    /// Reads the arguments, or exits with help or a usage error.
     pub(crate) fn of_this_process() -> Self {
         if env::args_os()
             .next()
             .is_some_and(|name| name == child::NAME)
         {
-            // One that hangs must not outlive a parent that was killed.
+            // A child that hangs must not outlive a parent that was killed.
             let _ = set_parent_process_death_signal(Some(Signal::KILL));
             Self::Task(Task::parse())
         } else {

@@ -8,7 +8,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// More than any such file holds, in case it is a device that never ends.
+/// The most that is read of a configuration file, in case it is a device such as `/dev/zero`.
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
 /// The variables, with the file that each came from, if it did.
@@ -32,7 +32,7 @@ impl Environment {
 
     fn add_file(&mut self, path: &Path) {
         let mut text = Vec::new();
-        // NCCL passes over a file that it cannot read.
+        // NCCL skips a file that it cannot read.
         let _ = File::open(path).and_then(|file| file.take(FILE_BYTES_MAX).read_to_end(&mut text));
         for (name, value) in text.split(|&byte| byte == b'\n').filter_map(assignment) {
             let entry = self.0.entry(name.into());

@@ -32,7 +32,7 @@ pub(crate) fn path() -> Result<PathBuf> {
 }
 
 /// Replaces this process with the helper, on the same arguments. Returns only an error.
-pub fn hand_over() -> Result<()> {
+pub fn exec() -> Result<()> {
     let path = path()?;
     let mut helper = Command::new(&path);
     trim_for_libfabric(&mut helper, |name| env::var_os(name));

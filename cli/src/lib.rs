@@ -2,6 +2,15 @@
 //!
 //! The command links to neither libfabric nor hwloc, so that it starts on a host where they are
 //! broken and can say so. Whatever needs them is in the helper, a second program beside it.
+//!
+//! # Trusted
+//!
+//! - [`main`] sets `NCCL_DEBUG`, so each program's `main.rs` calls it before there is another
+//!   thread.
+//! - `plugin` and `loader` run the libraries that the user chose, as NCCL would. `loader` opens
+//!   them only in a child process, and never closes them.
+//! - The helper's `built_in.rs` declares `multirail-ffi`'s tables with their own types, and copies
+//!   one for `Plugin::linked` after the constructor has run.
 
 pub mod bench;
 pub mod child;
@@ -22,19 +31,21 @@ use std::{env, io};
 use command::Role;
 pub use plugin::BuiltIn;
 
-/// The whole of either program's `main`: plays the process's role, and tells of a failure.
+/// The whole of either program's `main`: calls `run` with the process's role, and reports a
+/// failure.
 ///
 /// # Safety
 ///
 /// The process has no other thread, since this changes the environment.
 #[allow(unsafe_code)]
-pub unsafe fn main(play: fn(Role) -> anyhow::Result<()>) {
+pub unsafe fn main(run: fn(Role) -> anyhow::Result<()>) {
     if env::var_os("NCCL_DEBUG").is_none() {
-        // We show the plugin's warnings. Unless told so, it writes some to standard error itself.
+        // We show the plugin's warnings. Without `NCCL_DEBUG`, it would also write some to standard
+        // error.
         // SAFETY: the caller's promise.
         unsafe { env::set_var("NCCL_DEBUG", "WARN") };
     }
-    let outcome = play(Role::of_this_process());
+    let outcome = run(Role::of_this_process());
     terminal::end_progress();
     if let Err(error) = outcome {
         if !error.is::<terminal::Silent>() {

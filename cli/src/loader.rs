@@ -1,4 +1,7 @@
-//! Asking the dynamic loader. That runs a library's code, so only child processes do.
+//! Asking the dynamic loader. That runs a library's code, so only child processes do it.
+//!
+//! It trusts that `link_map` starts as `<link.h>` says, and that `fi_version` has the same type in
+//! every release of libfabric.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_void};
@@ -20,7 +23,7 @@ struct LinkMap {
 }
 
 impl Library {
-    /// Loads `name` as NCCL would, or gives the loader's complaint.
+    /// Loads `name` as NCCL would, or gives the loader's error.
     pub(crate) fn open(name: &OsStr) -> Result<Self, String> {
         let name = CString::new(name.as_bytes()).map_err(|error| error.to_string())?;
         // SAFETY: the user's environment chose this library to be run, as it does for NCCL. After a

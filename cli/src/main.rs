@@ -6,10 +6,10 @@ use multirail_cli::{bench, doctor, helper, live};
 #[allow(unsafe_code)]
 fn main() {
     // SAFETY: the program has only begun, so there is no other thread.
-    unsafe { multirail_cli::main(play) }
+    unsafe { multirail_cli::main(run) }
 }
 
-fn play(role: Role) -> anyhow::Result<()> {
+fn run(role: Role) -> anyhow::Result<()> {
     match role {
         Role::Command(Command::Doctor(args)) => doctor::run(&args),
         Role::Command(Command::Top(args)) => live::top::run(&args),
@@ -23,7 +23,7 @@ fn play(role: Role) -> anyhow::Result<()> {
         Role::Task(Task::Plugin { name }) => doctor::try_plugin(&name),
         Role::Task(Task::Locate { name }) => doctor::locate(&name),
         Role::Command(Command::Config(_) | Command::Topo(_)) | Role::Task(Task::Survey { .. }) => {
-            helper::hand_over()
+            helper::exec()
         }
     }
 }

@@ -16,7 +16,8 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    // Odd, so that multiples never repeat, and with busy bits, so that every byte varies.
+    // Both steps are odd, so that multiples never repeat, and have mixed bits, so that every byte
+    // varies.
     const WORD_STEP: u64 = 0x9E37_79B9_7F4A_7C15;
     const MESSAGE_STEP: u64 = 0xD1B5_4A32_D192_ED03;
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::{helper, terminal};
 
-/// Gives the copy of our plugin that a program has in itself.
+/// Gives the copy of our plugin that is linked into a program.
 pub type BuiltIn = fn(Version) -> Plugin;
 
 /// Our library as cargo names it, and as NCCL expects it.
@@ -134,8 +134,8 @@ pub(crate) fn load(path: &Path, version: Option<Version>) -> client::Result<Plug
     }
 }
 
-/// multirail's version, if this is the line with which it starts. Its table cannot tell it apart,
-/// since it has aws-ofi-nccl's name.
+/// multirail's version, if `log_line` is the line that it logs at `init`. The name in its table
+/// does not identify it, since aws-ofi-nccl has the same one.
 pub(crate) fn release_in(log_line: &str) -> Option<&str> {
     log_line
         .split_once("Initializing multirail ")?

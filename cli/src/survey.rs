@@ -1,4 +1,4 @@
-//! What multirail makes of this host, as the helper tells the command.
+//! What the helper finds out about this host, and reports to the command.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 pub use crate::loader::Libfabric;
 use crate::{child, helper};
 
-/// Filled in step by step, so that a crash or a hang loses only the rest.
+/// The findings. They are published after each step, so that a crash or a hang loses only later
+/// ones.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Survey {
     /// The library that was asked.
@@ -27,11 +28,12 @@ pub struct Survey {
     pub efa_nics: BTreeSet<String>,
     /// The devices, or why there are none.
     pub devices: Option<Result<Vec<Device>, String>>,
-    /// Whether there are none for want of GPUDirect, which this instance type must have.
+    /// Whether there are no devices because GPUDirect is missing, which this instance type
+    /// requires.
     pub lacks_gpudirect: bool,
-    /// What was logged while they were sought.
+    /// What was logged during the search for devices.
     pub log: Vec<String>,
-    /// How the transfer went, for each NIC whose turn is over.
+    /// The result of the loopback transfer, for each NIC that has been tried.
     pub loopbacks: BTreeMap<String, Result<(), String>>,
 }
 
@@ -52,12 +54,12 @@ pub struct Device {
     pub dmabuf: bool,
     /// Whether its rails fail over, or why not.
     pub failover: Result<(), String>,
-    /// Whether they would, if they could fence.
+    /// Whether failover is off only because the rails cannot fence.
     pub lacks_fence: bool,
 }
 
 impl Survey {
-    /// The helper, set to make one under these variables.
+    /// A command that runs the helper's survey with these variables.
     pub(crate) fn command(value_of: impl Fn(&str) -> Option<OsString>) -> Result<Command> {
         let mut command = child::task(&helper::path()?, "survey");
         helper::trim_for_libfabric(&mut command, value_of);

@@ -21,11 +21,11 @@ impl Display for Silent {
 
 impl std::error::Error for Silent {}
 
-/// For what is as it should be.
+/// The style of a success.
 pub const GOOD: Style = AnsiColor::Green.on_default();
-/// For what deserves a look.
+/// The style of a warning.
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
-/// For what is wrong.
+/// The style of a failure.
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 /// For headings, and what else should stand out.
 pub const HEADING: Style = Style::new().bold();

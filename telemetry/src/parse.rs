@@ -10,10 +10,10 @@ use multirail_core::rdma::ConnectionName;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::allowance::Allowance;
+use crate::quota::Quota;
 use crate::{Journal, Metrics, Report};
 
-// Each leaves room above what this release writes.
+// Each limit leaves room above what this release writes.
 const DEVICES_MAX: usize = 256;
 const ENGINES_MAX: usize = 1024;
 const RAILS_MAX: usize = 8;
@@ -22,7 +22,7 @@ const METRICS_BYTES_MAX: usize = 32 << 10;
 const JOURNAL_BYTES_MAX: usize = 1 << 20;
 const HOSTS_MAX: usize = 512;
 
-/// Of a longer journal, the latest are kept.
+/// A longer journal keeps only its latest records.
 const RECORDS_MAX: usize = 512;
 
 #[derive(Default, Deserialize)]
@@ -51,12 +51,12 @@ struct RawJournal<'a> {
 }
 
 /// Adds the report in `json` to `sum`. After an error, `sum` may have a part of it.
-pub(crate) fn add_to(sum: &mut Report, json: &[u8], allowance: &mut Allowance) -> io::Result<()> {
+pub(crate) fn add_to(sum: &mut Report, json: &[u8], quota: &mut Quota) -> io::Result<()> {
     // The parser's own message may quote any amount of the text.
     let garbled = || io::Error::other("its report is garbled, or has too much of something");
     let report: RawReport<'_> = serde_json::from_slice(json).map_err(|_| garbled())?;
     for device in report.devices {
-        allowance.take_part()?;
+        quota.take_part()?;
         let raw: RawDevice<'_> = within(device, usize::MAX).ok_or_else(garbled)?;
         let nics = Vec::from_iter(raw.nics.iter().map(ToString::to_string));
         let device = sum.device(raw.number, &nics);
@@ -64,7 +64,7 @@ pub(crate) fn add_to(sum: &mut Report, json: &[u8], allowance: &mut Allowance) -
             device.metrics += &metrics(raw).ok_or_else(garbled)?;
         }
         for raw in raw.journals {
-            allowance.take_part()?;
+            quota.take_part()?;
             device.journals.extend(journal(raw));
         }
     }
@@ -75,7 +75,7 @@ fn metrics(raw: &RawValue) -> Option<Metrics> {
     within(raw, METRICS_BYTES_MAX).filter(|it: &Metrics| it.rails.len() <= RAILS_MAX)
 }
 
-/// What this release does not understand is left out, so that it costs nothing else.
+/// Skips a record or a journal that this release cannot parse, so that the rest is still read.
 fn journal(raw: &RawValue) -> Option<Journal> {
     let RawJournal { records, hosts } = within(raw, JOURNAL_BYTES_MAX)?;
     let latest = &records[records.len().saturating_sub(RECORDS_MAX)..];
@@ -100,7 +100,7 @@ mod tests {
 
     fn parse(devices: Value) -> io::Result<Report> {
         let (mut sum, json) = (Report::default(), json!({ "devices": devices }).to_string());
-        add_to(&mut sum, json.as_bytes(), &mut Allowance::default()).map(|()| sum)
+        add_to(&mut sum, json.as_bytes(), &mut Quota::default()).map(|()| sum)
     }
 
     fn record(number: usize, step: &str) -> Value {
@@ -142,7 +142,7 @@ mod tests {
     }
 
     #[test]
-    fn devices_and_journals_come_out_of_the_allowance() {
+    fn devices_and_journals_count_against_the_quota() {
         let with = |journals| json!({"journals": vec![0; journals]});
         assert!(parse(json!([with(1023), with(1023)])).is_ok());
         let error = parse(json!([with(1023), with(1024)])).unwrap_err();

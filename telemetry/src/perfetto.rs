@@ -15,7 +15,7 @@ use crate::{Journal, Report};
 /// A trace that is being put together.
 #[derive(Debug, Default)]
 pub struct Trace {
-    /// As text, which is a tenth of the size of their `Value`s.
+    /// The events as JSON text, which takes a tenth of the memory of `Value`s.
     events: Vec<Box<RawValue>>,
     groups: usize,
 }
@@ -54,7 +54,7 @@ impl Trace {
         let (mut groups, mut open) = (HashMap::new(), HashMap::<Span, Slice>::new());
         let mut nanos = 0_u64;
         for record in &journal.records {
-            // Many share a reading of the clock, and their order must show.
+            // Many records have the same timestamp, so they are spread out to show their order.
             nanos = record.at.0.max(nanos.saturating_add(1));
             let group = *(groups.entry(record.connection))
                 .or_insert_with(|| self.add_group(place, journal, record.connection));

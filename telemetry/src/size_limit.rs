@@ -1,4 +1,4 @@
-//! Writes that outlive `ulimit -f`.
+//! Keeps a write past `ulimit -f` from killing the process.
 //!
 //! The kernel sends `SIGXFSZ` to a thread that writes past `RLIMIT_FSIZE`, even to an anonymous file,
 //! and by default that ends the process. What the signal does is the application's to choose, so it
@@ -16,17 +16,20 @@ pub fn without_sigxfsz<T>(write: impl FnOnce() -> T) -> T {
 
 struct Blocked {
     signal: libc::sigset_t,
-    usual: libc::sigset_t,
+    previous_mask: libc::sigset_t,
 }
 
 impl Blocked {
     fn new() -> Self {
         // SAFETY: a zeroed set is valid, and the pointers are to locals.
         unsafe {
-            let (mut signal, mut usual) = mem::zeroed();
+            let (mut signal, mut previous_mask) = mem::zeroed();
             libc::sigaddset(&raw mut signal, libc::SIGXFSZ);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signal, &raw mut usual);
-            Self { signal, usual }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signal, &raw mut previous_mask);
+            Self {
+                signal,
+                previous_mask,
+            }
         }
     }
 }
@@ -37,7 +40,7 @@ impl Drop for Blocked {
         // the signal if that is pending.
         unsafe {
             libc::sigtimedwait(&raw const self.signal, null_mut(), &mem::zeroed());
-            libc::pthread_sigmask(libc::SIG_SETMASK, &raw const self.usual, null_mut());
+            libc::pthread_sigmask(libc::SIG_SETMASK, &raw const self.previous_mask, null_mut());
         }
     }
 }

@@ -2,18 +2,18 @@
 
 use multirail_core::rdma::{ConnectionName, Record, Step};
 
-/// What takes time.
+/// What a span stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Kind {
-    /// From its posting until it is done.
+    /// A send, from its posting until it is done.
     Send,
-    /// Likewise.
+    /// A receive, from its posting until it is done.
     Receive,
-    /// From its arrival at the sender until its last buffer is taken.
+    /// An advertisement, from its arrival at the sender until its last buffer is taken.
     Advertisement,
-    /// From when a rail takes it until it is acknowledged, or fails.
-    Piece,
+    /// A stripe, from when a rail takes it until it is acknowledged, or fails.
+    Stripe,
 }
 
 /// Names a span among those of one process that are open.
@@ -24,31 +24,31 @@ pub struct Span {
     /// What it is.
     pub kind: Kind,
     number: u32,
-    piece: u8,
+    stripe: u8,
 }
 
 /// What a record does to the spans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Edge {
-    /// It opens this one.
+    /// It opens this span.
     Start(Span),
-    /// It closes this one.
+    /// It closes this span.
     End(Span),
-    /// It closes all of its connection's.
+    /// It closes every span of its connection.
     EndOfAll,
-    /// Nothing.
+    /// It opens and closes nothing, and only marks a moment.
     Mark,
 }
 
 impl Edge {
-    /// That of `record`.
+    /// What `record` does to the spans.
     pub fn of(record: &Record) -> Self {
         let span = |kind| Span {
             connection: record.connection,
             kind,
             number: record.number,
-            piece: record.piece,
+            stripe: record.piece,
         };
         match record.step {
             Step::SendStarted => Self::Start(span(Kind::Send)),
@@ -57,15 +57,16 @@ impl Edge {
             Step::ReceiveDone => Self::End(span(Kind::Receive)),
             Step::AdvertArrived => Self::Start(span(Kind::Advertisement)),
             Step::AdvertUsed => Self::End(span(Kind::Advertisement)),
-            Step::PieceStarted => Self::Start(span(Kind::Piece)),
-            Step::PieceDone | Step::PieceFailed => Self::End(span(Kind::Piece)),
+            Step::PieceStarted => Self::Start(span(Kind::Stripe)),
+            Step::PieceDone | Step::PieceFailed => Self::End(span(Kind::Stripe)),
             Step::Failed | Step::Closed => Self::EndOfAll,
             _ => Self::Mark,
         }
     }
 }
 
-/// What a trace calls the span that `record` starts, or else the moment itself. There are few.
+/// What a trace calls the span that `record` starts, or else the moment itself. There are few
+/// distinct labels, so a caller may cache them.
 pub fn label(record: &Record) -> String {
     let rail = record.rail;
     match record.step {

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from operations import check_operations, contribution, expect
 
-# From one eager message to many striped ones, with lengths that no piece size divides.
+# From one eager message to many striped ones, with lengths that no stripe size divides.
 ELEMENT_COUNTS = (1, 257, 40_001, 1_000_003)
 
 
@@ -84,7 +84,7 @@ def dead_rails(rank: Rank) -> None:
         dead = [int(cut[0]) for cut in cuts]
         while True:
             rank.check_all_sizes(next(seeds))
-            # A rail may look sound from one end, so either end's word will do.
+            # A rail may look healthy from one end, so it counts as down if either end says so.
             down = torch.tensor([rail in rank.rails_down() for rail in range(4)]).int().cuda()
             dist.all_reduce(down)
             if down.nonzero().flatten().tolist() == dead:

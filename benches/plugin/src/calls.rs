@@ -1,4 +1,5 @@
-//! The calls that are timed, made bare: the safe client's locks and loans would count as theirs.
+//! The calls that are timed. They bypass the safe client, whose locks and reference counts would be
+//! counted as the plugin's cost.
 //!
 //! # Invariants
 //!
@@ -20,12 +21,12 @@ use multirail_nccl_abi::client::{
 };
 use multirail_nccl_abi::{GROUP_MAX, PtrKind};
 
-/// NCCL's own, per connection.
+/// The most requests that NCCL keeps in flight on a connection.
 pub(crate) const WINDOW_MAX: usize = 8;
 pub(crate) const DEVICE: c_int = 0;
 
-/// Keeps invariant 2.
-pub(crate) fn keep<T>(value: T) -> &'static mut T {
+/// Leaks `value`, for invariant 2.
+pub(crate) fn leak<T>(value: T) -> &'static mut T {
     Box::leak(Box::new(value))
 }
 
@@ -37,27 +38,27 @@ pub(crate) fn exit(status: u8) -> ! {
 
 /// The loaded plugin.
 #[derive(Clone, Copy)]
-pub(crate) struct Host(&'static Plugin);
+pub(crate) struct LoadedPlugin(&'static Plugin);
 
 /// Both ends of a connection.
-pub(crate) type Link = &'static (SendComm, RecvComm);
+pub(crate) type Connection = &'static (SendComm, RecvComm);
 
-/// Two contexts, or one twice, to connect.
+/// The contexts at the two ends of a connection, which may be the same one.
 #[derive(Clone, Copy)]
 pub(crate) struct Ranks {
     pub(crate) sender: &'static Context,
     pub(crate) receiver: &'static Context,
 }
 
-impl Host {
+impl LoadedPlugin {
     pub(crate) fn load(path: &Path) -> Result<Self> {
         // SAFETY: invariant 1.
-        Ok(Self(keep(unsafe { Plugin::load(path, None) }?)))
+        Ok(Self(leak(unsafe { Plugin::load(path, None) }?)))
     }
 
-    /// A context, which has asked what NCCL asks before it connects.
+    /// Makes a context, and queries its devices as NCCL does before it connects.
     pub(crate) fn rank(self) -> Result<&'static Context> {
-        let context = keep(self.0.init(1)?);
+        let context = leak(self.0.init(1)?);
         ensure!(context.devices()? > DEVICE, "the plugin has no device");
         context.properties(DEVICE)?;
         Ok(context)
@@ -72,15 +73,15 @@ impl Host {
 }
 
 impl Ranks {
-    /// It has no deadline, as the first process ends a worker that hangs.
-    pub(crate) fn connect(self) -> Result<Link> {
+    /// Connects with no deadline, since the parent process kills a worker that hangs.
+    pub(crate) fn connect(self) -> Result<Connection> {
         let link = (self.sender).connect_to(self.receiver, DEVICE, Duration::MAX)?;
-        Ok(keep(link))
+        Ok(leak(link))
     }
 }
 
 /// One end of a connection, with a window of messages of one size.
-pub(crate) struct Port<Direction> {
+pub(crate) struct ConnectionEnd<Direction> {
     table: &'static Table,
     comm: *mut c_void,
     data: *mut u8,
@@ -95,21 +96,21 @@ pub(crate) struct Port<Direction> {
 }
 
 // SAFETY: NCCL too hands these pointers to the thread that makes the data calls.
-unsafe impl<Direction> Send for Port<Direction> {}
+unsafe impl<Direction> Send for ConnectionEnd<Direction> {}
 
-impl<Direction> Port<Direction> {
-    /// Its buffer starts full of `filler`.
+impl<Direction> ConnectionEnd<Direction> {
+    /// Registers a buffer for the window, and fills it with `filler`.
     pub(crate) fn new(
-        host: Host,
+        plugin: LoadedPlugin,
         comm: &'static Comm<Direction>,
         (bytes, window): (usize, usize),
         filler: u8,
     ) -> Result<Self> {
         assert!(window.is_power_of_two() && window <= WINDOW_MAX);
-        let buffer = keep(comm.register(bytes * window)?);
+        let buffer = leak(comm.register(bytes * window)?);
         buffer.bytes_mut().fill(filler);
         Ok(Self {
-            table: host.0.table(),
+            table: plugin.0.table(),
             comm: comm.as_ptr(),
             data: buffer.as_ptr(),
             mhandle: buffer.mhandle(),
@@ -123,7 +124,7 @@ impl<Direction> Port<Direction> {
         })
     }
 
-    /// The place of the first message, unless something is in flight.
+    /// The bytes of the window's first slot, unless a request is in flight.
     pub(crate) fn first_message(&self) -> Option<&[u8]> {
         (self.done == self.posted).then(|| &self.buffer.bytes()[..self.bytes])
     }
@@ -167,7 +168,7 @@ impl<Direction> Port<Direction> {
     }
 }
 
-impl Port<Sending> {
+impl ConnectionEnd<Sending> {
     #[inline(always)]
     pub(crate) fn post(&mut self, goal: usize) -> Result<()> {
         self.fill(
@@ -181,7 +182,7 @@ impl Port<Sending> {
     }
 }
 
-impl Port<Receiving> {
+impl ConnectionEnd<Receiving> {
     #[inline(always)]
     pub(crate) fn post(&mut self, goal: usize) -> Result<()> {
         self.fill(
@@ -205,30 +206,30 @@ pub(crate) struct Regions {
     table: &'static Table,
     comm: &'static SendComm,
     pages: &'static MmapRaw,
-    /// A page to register, and a gap after it.
+    /// The distance between regions: a page to register, and a page of gap.
     stride: usize,
 }
 
 impl Regions {
-    pub(crate) fn new(host: Host, comm: &'static SendComm, count: usize) -> Result<Self> {
+    pub(crate) fn new(plugin: LoadedPlugin, comm: &'static SendComm, count: usize) -> Result<Self> {
         let stride = 2 * rustix::param::page_size();
         let pages = MmapOptions::new().len(count * stride).map_anon()?;
         Ok(Self {
-            table: host.0.table(),
+            table: plugin.0.table(),
             comm,
-            pages: keep(pages.into()),
+            pages: leak(pages.into()),
             stride,
         })
     }
 
-    /// Registers one for good.
-    pub(crate) fn hold(&self, index: usize) -> Result<()> {
+    /// Registers region `index`, and never deregisters it.
+    pub(crate) fn register_and_keep(&self, index: usize) -> Result<()> {
         self.register(index, self.stride / 2).map(drop)
     }
 
-    /// Registers a part of one, and deregisters it.
+    /// Registers a part of region `index`, and deregisters it.
     #[inline(always)]
-    pub(crate) fn touch(&self, index: usize) -> Result<()> {
+    pub(crate) fn register_and_deregister(&self, index: usize) -> Result<()> {
         let mhandle = self.register(index, self.stride / 4)?;
         // SAFETY: the invariants. The handle is new, and is not used again.
         Ok(unsafe { self.table.dereg_mr(self.comm.as_ptr(), mhandle) }?)

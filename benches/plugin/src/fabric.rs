@@ -28,33 +28,34 @@ pub(crate) fn library(given: Option<&Path>, name: &str) -> Result<PathBuf> {
 }
 
 /// A folder with all that the simulated p5 needs.
-pub(crate) struct Stage {
+pub(crate) struct Fixture {
     folder: TempDir,
     pub(crate) simulator: PathBuf,
     /// Whether workers can be given a `/sys/class` of their own.
     pub(crate) has_namespaces: bool,
 }
 
-impl Stage {
+impl Fixture {
     pub(crate) fn new(simulator: Option<&Path>) -> Result<Self> {
-        let mut stage = Self {
+        let mut fixture = Self {
             folder: TempDir::new()?,
             simulator: library(simulator, "libefa_sim.so")?,
             has_namespaces: false,
         };
-        symlink(&stage.simulator, stage.path("libefa-fi.so"))?;
-        fs::write(stage.path("topology.xml"), TOPOLOGY)?;
-        fs::create_dir_all(stage.path("sys-0/class"))?;
-        let trial = stage.in_namespace("true".as_ref()).output();
-        stage.has_namespaces = trial.is_ok_and(|it| it.status.success());
-        Ok(stage)
+        symlink(&fixture.simulator, fixture.path("libefa-fi.so"))?;
+        fs::write(fixture.path("topology.xml"), TOPOLOGY)?;
+        fs::create_dir_all(fixture.path("sys-0/class"))?;
+        let trial = fixture.in_namespace("true".as_ref()).output();
+        fixture.has_namespaces = trial.is_ok_and(|it| it.status.success());
+        Ok(fixture)
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 
-    /// Some plugins read their NICs' GUIDs from `/sys` and nowhere else.
+    /// Runs `program` with the simulated `/sys/class`, since some plugins read GUIDs only from
+    /// there.
     fn in_namespace(&self, program: &OsStr) -> Command {
         let mut command = Command::new("unshare");
         command.args(["--map-root-user", "--mount", "sh", "-c"]);
@@ -84,7 +85,7 @@ impl Stage {
         let folder = self.folder.path();
         command
             .env("FI_PROVIDER", "efa")
-            // With @, it beats a built-in efa.
+            // The @ makes libfabric prefer this provider to a built-in efa.
             .env("FI_PROVIDER_PATH", format!("@{}", folder.display()))
             .env("EFA_SIM_DIR", folder)
             .env("EFA_SIM_INSTANT", "true")
@@ -92,7 +93,8 @@ impl Stage {
             .env("MULTIRAIL_SYSFS", self.path("sys-0"))
             .env("OFI_NCCL_FORCE_PRODUCT_NAME", "p5.48xlarge")
             .env("OFI_NCCL_PROTOCOL", protocol)
-            // Otherwise plugins write one, from PCI links that the simulator does not have.
+            // Otherwise plugins write a topology file, from PCI links that the simulator does not
+            // have.
             .env("NCCL_TOPO_FILE", "/dev/null");
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use self::Target::{AtLeast, AtMost};
 use self::Unit::{BytesPerSecond, Kib, Nanoseconds, PerSecond, Percent, Times};
-use crate::calls::Host;
+use crate::calls::LoadedPlugin;
 use crate::fabric::Fabric::{self, Efa, EfaSendRecv, Tcp};
 use crate::measure::{cpu_ns, scaling, setup, tcp};
 use crate::stream::Shape;
@@ -17,7 +17,7 @@ pub(crate) struct Figure {
     pub(crate) fabric: Fabric,
     pub(crate) unit: Unit,
     pub(crate) target: Target,
-    pub(crate) measure: fn(Host) -> Result<f64>,
+    pub(crate) measure: fn(LoadedPlugin) -> Result<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,21 +77,21 @@ macro_rules! figures {
 
 pub(crate) static FIGURES: &[Figure] = figures! {
     "small", "CPU per 8 B message", Efa, Nanoseconds, AtMost(0.5),
-        |host| cpu_ns(host, Workload::Small);
+        |plugin| cpu_ns(plugin, Workload::Small);
     "send-first", "CPU per 8 B message, send posted first", Efa, Nanoseconds, AtMost(0.5),
-        |host| cpu_ns(host, Workload::SendFirst);
+        |plugin| cpu_ns(plugin, Workload::SendFirst);
     "window", "CPU per 8 B message, 8 in flight", Efa, Nanoseconds, AtMost(0.5),
-        |host| cpu_ns(host, Workload::Window);
+        |plugin| cpu_ns(plugin, Workload::Window);
     "large", "CPU per 512 KiB message, 8 in flight", Efa, Nanoseconds, AtMost(0.4),
-        |host| cpu_ns(host, Workload::Large);
+        |plugin| cpu_ns(plugin, Workload::Large);
     "test", "test of a waiting request", Efa, Nanoseconds, AtMost(0.6),
-        |host| cpu_ns(host, Workload::Test);
+        |plugin| cpu_ns(plugin, Workload::Test);
     "sendrecv", "CPU per 8 B message, SENDRECV", EfaSendRecv, Nanoseconds, AtMost(0.8),
-        |host| cpu_ns(host, Workload::Sendrecv);
+        |plugin| cpu_ns(plugin, Workload::Sendrecv);
     "hit", "regMr hit and deregMr, 16 regions", Efa, Nanoseconds, AtMost(1.0),
-        |host| cpu_ns(host, Workload::Hit);
+        |plugin| cpu_ns(plugin, Workload::Hit);
     "hit-among-many", "regMr hit and deregMr, 10,000 regions", Efa, Nanoseconds, AtMost(0.02),
-        |host| cpu_ns(host, Workload::HitAmongMany);
+        |plugin| cpu_ns(plugin, Workload::HitAmongMany);
     "miss", "regMr miss, up to 10,000 regions", Efa, Nanoseconds, AtMost(0.1),
         setup::miss_ns;
     "connect", "Time to connect", Efa, Nanoseconds, AtMost(0.1),
@@ -101,17 +101,17 @@ pub(crate) static FIGURES: &[Figure] = figures! {
     "tcp-latency", "tcp: 8 B, one way", Tcp, Nanoseconds, AtMost(1.0),
         tcp::latency_ns;
     "tcp-rate", "tcp: 8 B, 8 in flight", Tcp, PerSecond, AtLeast(1.0),
-        |host| tcp::messages_per_second(host, Shape::WINDOW);
+        |plugin| tcp::messages_per_second(plugin, Shape::WINDOW);
     "tcp-bandwidth", "tcp: 512 KiB, 8 in flight", Tcp, BytesPerSecond, AtLeast(1.0),
-        |host| Ok(tcp::messages_per_second(host, Shape::LARGE)? * Shape::LARGE.bytes as f64);
+        |plugin| Ok(tcp::messages_per_second(plugin, Shape::LARGE)? * Shape::LARGE.bytes as f64);
     "churn", "Rate while a thread connects and registers", Efa, Percent, AtLeast(90.0),
         scaling::churn_percent;
     "open-1000", "CPU per message, 1,000 connections open", Efa, Times, AtMost(1.5),
-        |host| scaling::crowding(host, 1000, 1);
+        |plugin| scaling::cost_among_connections(plugin, 1000, 1);
     "open-10000", "CPU per message, 10,000 connections open", Efa, Times, AtMost(1.5),
-        |host| scaling::crowding(host, 10_000, 1);
+        |plugin| scaling::cost_among_connections(plugin, 10_000, 1);
     "active-64", "CPU per message, 64 of 10,000 active", Efa, Times, AtMost(1.5),
-        |host| scaling::crowding(host, 10_000, 64);
+        |plugin| scaling::cost_among_connections(plugin, 10_000, 64);
     "two-threads", "Rate of two engines on two threads", Efa, Times, AtLeast(1.8),
         scaling::two_threads;
     "idle", "An idle process's share of a core", Efa, Percent, AtMost(0.5),

@@ -21,7 +21,7 @@ use clap::Parser;
 use multirail_nccl_abi::LogLevel;
 use multirail_nccl_abi::client::log::Subscription;
 
-use crate::calls::Host;
+use crate::calls::LoadedPlugin;
 use crate::figures::Figure;
 use crate::workload::Workload;
 
@@ -44,16 +44,17 @@ fn main() -> ExitCode {
         Task::Instructions(options) => instructions::run(&options),
         Task::Measure { plugin, figure } => work(|| {
             let measure = Figure::named(&figure)?.measure;
-            // NCCL always has several threads. With one, glibc would spare a plugin's locks their atomics.
+            // NCCL always has several threads. In a single-threaded process, glibc's locks skip
+            // their atomic instructions.
             thread::spawn(|| {
                 loop {
                     thread::park()
                 }
             });
-            process::publish(measure(Host::load(&plugin)?)?)
+            process::publish(measure(LoadedPlugin::load(&plugin)?)?)
         }),
         Task::Count { plugin, workload } => {
-            work(|| instructions::exercise(Host::load(&plugin)?, workload))
+            work(|| instructions::exercise(LoadedPlugin::load(&plugin)?, workload))
         }
     };
     status_of(outcome).into()

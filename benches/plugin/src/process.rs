@@ -9,17 +9,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-/// Rare enough not to disturb a worker that has every core.
+/// Long enough that polling does not disturb a worker that uses every core.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Reading {
     pub(crate) value: f64,
-    /// The file, which should be the same for plugins that are compared.
+    /// The libfabric that was loaded, which should be the same for plugins that are compared.
     pub(crate) libfabric: Option<String>,
 }
 
-/// Tells the first process what this worker has measured, if anything.
+/// Tells the parent process what this worker has measured, if anything.
 pub(crate) fn publish(value: f64) -> Result<()> {
     if value.is_finite() {
         let mappings = fs::read_to_string("/proc/self/maps")?;
@@ -40,7 +40,7 @@ pub(crate) fn reading_in(output: &str) -> Result<Reading> {
     reading.context("it gave no figure")
 }
 
-/// It is killed when dropped.
+/// A worker process, which is killed when dropped.
 struct Worker(Child);
 
 impl Drop for Worker {

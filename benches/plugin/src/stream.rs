@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use multirail_nccl_abi::client::{Receiving, RecvComm, SendComm, Sending};
 
-use crate::calls::{Host, Link, Port, WINDOW_MAX};
+use crate::calls::{Connection, ConnectionEnd, LoadedPlugin, WINDOW_MAX};
 
 const FILLER: u8 = 0x5a;
 
@@ -33,38 +33,46 @@ impl Shape {
         ..Self::WINDOW
     };
 
-    pub(crate) fn sender(self, host: Host, comm: &'static SendComm) -> Result<Port<Sending>> {
-        Port::new(host, comm, (self.bytes, self.window), FILLER)
+    pub(crate) fn sender(
+        self,
+        plugin: LoadedPlugin,
+        comm: &'static SendComm,
+    ) -> Result<ConnectionEnd<Sending>> {
+        ConnectionEnd::new(plugin, comm, (self.bytes, self.window), FILLER)
     }
 
-    pub(crate) fn receiver(self, host: Host, comm: &'static RecvComm) -> Result<Port<Receiving>> {
-        Port::new(host, comm, (self.bytes, self.window), 0)
+    pub(crate) fn receiver(
+        self,
+        plugin: LoadedPlugin,
+        comm: &'static RecvComm,
+    ) -> Result<ConnectionEnd<Receiving>> {
+        ConnectionEnd::new(plugin, comm, (self.bytes, self.window), 0)
     }
 }
 
-/// Either list may be empty, if those ends are in another process.
+/// Traffic over some connections. Either list is empty if those ends are in another process.
 pub(crate) struct Stream {
-    senders: Vec<Port<Sending>>,
-    receivers: Vec<Port<Receiving>>,
+    senders: Vec<ConnectionEnd<Sending>>,
+    receivers: Vec<ConnectionEnd<Receiving>>,
     shape: Shape,
     /// How many messages each connection has been asked for.
     goal: usize,
 }
 
 impl Stream {
-    pub(crate) fn over(host: Host, links: &[Link], shape: Shape) -> Result<Self> {
+    pub(crate) fn over(plugin: LoadedPlugin, links: &[Connection], shape: Shape) -> Result<Self> {
         let (senders, receivers) = (links.iter().map(|it| &it.0), links.iter().map(|it| &it.1));
-        Self::between(host, senders, receivers, shape)
+        Self::between(plugin, senders, receivers, shape)
     }
 
     pub(crate) fn between(
-        host: Host,
+        plugin: LoadedPlugin,
         senders: impl IntoIterator<Item = &'static SendComm>,
         receivers: impl IntoIterator<Item = &'static RecvComm>,
         shape: Shape,
     ) -> Result<Self> {
-        let senders = senders.into_iter().map(|it| shape.sender(host, it));
-        let receivers = receivers.into_iter().map(|it| shape.receiver(host, it));
+        let senders = senders.into_iter().map(|it| shape.sender(plugin, it));
+        let receivers = receivers.into_iter().map(|it| shape.receiver(plugin, it));
         Ok(Self {
             senders: senders.collect::<Result<_>>()?,
             receivers: receivers.collect::<Result<_>>()?,
@@ -76,10 +84,10 @@ impl Stream {
     /// Carries `count` more messages over each connection.
     pub(crate) fn run(&mut self, count: usize) -> Result<()> {
         self.goal += count;
-        while !self.turn()? {}
+        while !self.poll()? {}
         // The instant simulator does not copy long messages.
         if self.shape.bytes == Shape::SMALL.bytes {
-            let is_intact = |port: &Port<_>| port.first_message() == Some(&[FILLER; 8]);
+            let is_intact = |end: &ConnectionEnd<_>| end.first_message() == Some(&[FILLER; 8]);
             let are_intact = self.receivers.iter().all(is_intact);
             ensure!(are_intact, "a message was reported, but did not arrive");
         }
@@ -88,7 +96,7 @@ impl Stream {
 
     /// Returns whether the goal is reached.
     #[inline(always)]
-    fn turn(&mut self) -> Result<bool> {
+    fn poll(&mut self) -> Result<bool> {
         let (goal, mut is_over) = (self.goal, true);
         if self.shape.sends_first {
             self.senders.iter_mut().try_for_each(|it| it.post(goal))?;

@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 
-use crate::calls::{Host, Link, Regions};
+use crate::calls::{Connection, LoadedPlugin, Regions};
 use crate::fabric::Fabric;
 use crate::stream::{Shape, Stream};
 
 pub(crate) const MANY_REGIONS: usize = 10_000;
 
-/// Does its operation so many times.
+/// Does a workload's operation the given number of times.
 pub(crate) type Repeat = Box<dyn FnMut(usize) -> Result<()>>;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -31,16 +31,16 @@ impl Workload {
         }
     }
 
-    pub(crate) fn prepare(self, host: Host) -> Result<Repeat> {
-        let link = host.ranks()?.connect()?;
+    pub(crate) fn prepare(self, plugin: LoadedPlugin) -> Result<Repeat> {
+        let link = plugin.ranks()?.connect()?;
         match self {
-            Self::Small | Self::Sendrecv => messages(host, link, Shape::SMALL),
-            Self::SendFirst => messages(host, link, Shape::SEND_FIRST),
-            Self::Window => messages(host, link, Shape::WINDOW),
-            Self::Large => messages(host, link, Shape::LARGE),
-            Self::Test => tests(host, link),
-            Self::Hit => hits(host, link, 16),
-            Self::HitAmongMany => hits(host, link, MANY_REGIONS),
+            Self::Small | Self::Sendrecv => messages(plugin, link, Shape::SMALL),
+            Self::SendFirst => messages(plugin, link, Shape::SEND_FIRST),
+            Self::Window => messages(plugin, link, Shape::WINDOW),
+            Self::Large => messages(plugin, link, Shape::LARGE),
+            Self::Test => tests(plugin, link),
+            Self::Hit => hits(plugin, link, 16),
+            Self::HitAmongMany => hits(plugin, link, MANY_REGIONS),
         }
     }
 }
@@ -52,15 +52,15 @@ pub(crate) fn shuffled(count: usize) -> Vec<usize> {
     order
 }
 
-fn messages(host: Host, link: Link, shape: Shape) -> Result<Repeat> {
-    let mut stream = Stream::over(host, &[link], shape)?;
+fn messages(plugin: LoadedPlugin, link: Connection, shape: Shape) -> Result<Repeat> {
+    let mut stream = Stream::over(plugin, &[link], shape)?;
     Ok(Box::new(move |count| stream.run(count)))
 }
 
-fn tests(host: Host, link: Link) -> Result<Repeat> {
+fn tests(plugin: LoadedPlugin, link: Connection) -> Result<Repeat> {
     // Some plugins finish connecting with their first message.
-    Stream::over(host, &[link], Shape::SMALL)?.run(100)?;
-    let mut receiver = Shape::SMALL.receiver(host, &link.1)?;
+    Stream::over(plugin, &[link], Shape::SMALL)?.run(100)?;
+    let mut receiver = Shape::SMALL.receiver(plugin, &link.1)?;
     while receiver.first_message().is_some() {
         receiver.post(1)?;
     }
@@ -72,11 +72,13 @@ fn tests(host: Host, link: Link) -> Result<Repeat> {
     }))
 }
 
-fn hits(host: Host, link: Link, regions: usize) -> Result<Repeat> {
-    let (order, regions) = (shuffled(regions), Regions::new(host, &link.0, regions)?);
-    order.iter().try_for_each(|&index| regions.hold(index))?;
+fn hits(plugin: LoadedPlugin, link: Connection, regions: usize) -> Result<Repeat> {
+    let (order, regions) = (shuffled(regions), Regions::new(plugin, &link.0, regions)?);
+    order
+        .iter()
+        .try_for_each(|&index| regions.register_and_keep(index))?;
     let mut order = order.into_iter().cycle();
     Ok(Box::new(move |count| {
-        (order.by_ref().take(count)).try_for_each(|index| regions.touch(index))
+        (order.by_ref().take(count)).try_for_each(|index| regions.register_and_deregister(index))
     }))
 }

@@ -17,9 +17,9 @@ const GREETING: &str = "multirail bench protocol ";
 /// Raise this with any change to the messages, the batches or the pattern.
 const PROTOCOL_VERSION: &str = "2";
 const LINE_BYTES_MAX: usize = 16 << 10;
-/// Short enough for a line even if JSON escapes each character.
+/// The longest reason for a failure. It fits a line even if JSON escapes every character.
 const REASON_CHARS_MAX: usize = 2000;
-/// More than either side sends without waiting for an answer.
+/// How many messages are queued unread: more than a side sends without waiting for an answer.
 const UNREAD_MAX: usize = 8;
 const LINGER_TIME: Duration = Duration::from_secs(2);
 
@@ -63,7 +63,7 @@ pub(super) struct Channel {
 #[derive(Debug)]
 pub(super) struct Abort {
     writer: Arc<Writer>,
-    /// Disconnects once the peer has said its last word.
+    /// Disconnects when the thread that reads from the peer ends.
     reading: mpsc::Receiver<Infallible>,
 }
 
@@ -84,9 +84,9 @@ impl Writer {
 }
 
 impl Abort {
-    /// Tells the peer why, and lets it take note before our exit breaks its connections, which it
-    /// would otherwise report as the cause.
-    pub(super) fn because(self, error: &anyhow::Error) {
+    /// Sends the error to the peer, and waits briefly for it to close. Otherwise our exit would
+    /// break its connections first, and it would report that as the cause.
+    pub(super) fn send_error(self, error: &anyhow::Error) {
         let reason = format!("{error:#}")
             .chars()
             .take(REASON_CHARS_MAX)
@@ -112,7 +112,8 @@ impl Channel {
         let (deliver, inbox) = mpsc::sync_channel(UNREAD_MAX);
         let (still_reading, reading) = mpsc::channel();
         thread::spawn(move || {
-            // `deliver` outlives the report, so that the cause is known before `receive` fails.
+            // `deliver` is dropped after `on_failure` has run, so the cause is known before
+            // `receive` fails.
             read_messages(reader, &deliver).unwrap_or_else(on_failure);
             drop(still_reading);
         });
@@ -127,7 +128,7 @@ impl Channel {
         self.writer.send(message)
     }
 
-    /// Waits without a limit of its own: the watchdog has one.
+    /// Waits for a message with no timeout, since the watchdog has one.
     pub(super) fn receive(&self) -> Result<Message> {
         self.inbox.recv().context("lost the peer")
     }

@@ -9,13 +9,14 @@ use super::report::Row;
 use crate::terminal::{BAD, GOOD, HEADING, Silent, escape, note, paint, print};
 use crate::units::format_bytes;
 
-/// A rail is slow below this share of the typical rail's rate.
+/// A rail is slow below this share of the median rail's rate.
 const SLOW_SHARE: f64 = 0.7;
 
-/// A suspect is slow once it has lost this many rounds against the typical rail, and sound once it
-/// has kept up in that many. On a busy host, any one round may go either way.
-const LOSSES_TO_CONDEMN: usize = 4;
-const DRAWS_TO_CLEAR: usize = 2;
+/// A suspect rail is reported once it has been slower than the median rail in this many rounds, and
+/// cleared once it has kept up in `GOOD_ROUNDS_NEEDED`. On a busy host, any one round may go either
+/// way.
+const SLOW_ROUNDS_NEEDED: usize = 4;
+const GOOD_ROUNDS_NEEDED: usize = 2;
 
 /// One run of one rail, or why it failed.
 pub(super) type Outcome = Result<Vec<Row>, String>;
@@ -57,7 +58,7 @@ struct Rail {
     #[serde(flatten)]
     pair: Pair,
     slow: bool,
-    /// If it is slow, its best share of the typical rail's rate in the rounds that it lost.
+    /// If it is slow, its best share of the median rail's rate in its slow rounds.
     #[serde(skip)]
     share: f64,
     error: Option<String>,
@@ -79,7 +80,7 @@ impl Rail {
         self.results.iter().find(|row| row.size_bytes == size)
     }
 
-    /// Unlike bandwidth, this can be compared for empty messages too.
+    /// Messages per second, which unlike bandwidth can be compared for empty messages too.
     fn rate(&self, size: usize) -> Option<f64> {
         Some(self.row(size)?.messages_per_second)
     }
@@ -133,32 +134,32 @@ impl Comparison {
         Ok(())
     }
 
-    /// Measures each rail that seems slow again, in turns with the typical one, so that both meet
+    /// Measures each rail that seems slow again, alternating with the median rail, so that both see
     /// the same load.
-    pub(super) fn try_suspects(
+    pub(super) fn remeasure_suspects(
         &mut self,
         mut measure: impl FnMut(&Pair) -> Result<Outcome>,
     ) -> Result<()> {
         for suspect in self.suspects() {
-            let (mut losses, mut draws) = (Vec::new(), 0);
-            while losses.len() < LOSSES_TO_CONDEMN && draws < DRAWS_TO_CLEAR {
-                let Some(typical) = self.typical().filter(|&typical| typical != suspect) else {
+            let (mut slow_shares, mut good_rounds) = (Vec::new(), 0);
+            while slow_shares.len() < SLOW_ROUNDS_NEEDED && good_rounds < GOOD_ROUNDS_NEEDED {
+                let Some(median) = self.median().filter(|&median| median != suspect) else {
                     break;
                 };
-                // One that has failed is not the typical one next time.
-                let Some(wanted) = self.rerun(typical, &mut measure)? else {
+                // If the median rail fails now, the next round picks another.
+                let Some(wanted) = self.rerun(median, &mut measure)? else {
                     continue;
                 };
                 match self.rerun(suspect, &mut measure)?.map(|rate| rate / wanted) {
-                    Some(share) if share < SLOW_SHARE => losses.push(share),
-                    Some(_) => draws += 1,
+                    Some(share) if share < SLOW_SHARE => slow_shares.push(share),
+                    Some(_) => good_rounds += 1,
                     None => break,
                 }
             }
             let rail = &mut self.rails[suspect];
-            if losses.len() == LOSSES_TO_CONDEMN {
-                (rail.slow, rail.share) = (true, losses.into_iter().fold(0.0, f64::max));
-            } else if draws == DRAWS_TO_CLEAR {
+            if slow_shares.len() == SLOW_ROUNDS_NEEDED {
+                (rail.slow, rail.share) = (true, slow_shares.into_iter().fold(0.0, f64::max));
+            } else if good_rounds == GOOD_ROUNDS_NEEDED {
                 note(format_args!(
                     "{} kept up when it was measured again",
                     rail.pair
@@ -190,7 +191,7 @@ impl Comparison {
 
     fn suspects(&self) -> Vec<usize> {
         let wanted = self
-            .typical()
+            .median()
             .and_then(|it| self.rails[it].rate(self.largest));
         let behind = self
             .rates()
@@ -198,8 +199,9 @@ impl Comparison {
         behind.map(|(index, _)| index).collect()
     }
 
-    /// The median rail, slow ones apart. Of two middle ones it is the faster, so half may be slow.
-    fn typical(&self) -> Option<usize> {
+    /// The median of the rails that are not known to be slow. Of two middle rails it takes the
+    /// faster, so that up to half of the rails can be found slow.
+    fn median(&self) -> Option<usize> {
         let mut rates = Vec::from_iter(self.rates().filter(|&(index, _)| !self.rails[index].slow));
         rates.sort_by(|a, b| a.1.total_cmp(&b.1));
         rates.get(rates.len() / 2).map(|&(index, _)| index)
@@ -207,15 +209,15 @@ impl Comparison {
 
     /// Gives the verdict, which is an error if a rail is slow or failed.
     pub(super) fn finish(self) -> Result<()> {
-        let complaints: Vec<_> = self
+        let problems: Vec<_> = self
             .rails
             .iter()
-            .filter_map(|rail| self.complaint(rail))
+            .filter_map(|rail| self.problem(rail))
             .collect();
         if self.json {
             print(serde_json::to_string_pretty(&self)?)?;
-        } else if !complaints.is_empty() {
-            print(format_args!("\n{}", complaints.join("\n")))?;
+        } else if !problems.is_empty() {
+            print(format_args!("\n{}", problems.join("\n")))?;
         } else if self.rails.len() == 1 {
             print("\nEvery byte arrived intact. There is no other rail to compare this one with.")?;
         } else {
@@ -224,11 +226,11 @@ impl Comparison {
                 paint(GOOD, "No rail is slow.")
             ))?;
         }
-        ensure!(complaints.is_empty(), Silent("a rail is slow or failed"));
+        ensure!(problems.is_empty(), Silent("a rail is slow or failed"));
         Ok(())
     }
 
-    fn complaint(&self, rail: &Rail) -> Option<String> {
+    fn problem(&self, rail: &Rail) -> Option<String> {
         let pair = &rail.pair;
         if let Some(error) = &rail.error {
             return Some(format!(
@@ -239,7 +241,7 @@ impl Comparison {
         }
         let percent = 100.0 * rail.slow.then_some(rail.share)?;
         Some(format!(
-            "{} {pair}: at most {percent:.0}% of the median rail's bandwidth, in {LOSSES_TO_CONDEMN} rounds against it",
+            "{} {pair}: at most {percent:.0}% of the median rail's bandwidth, in {SLOW_ROUNDS_NEEDED} rounds against it",
             paint(BAD, "SLOW")
         ))
     }
@@ -304,49 +306,59 @@ mod tests {
         }
     }
 
-    /// The complaints about rails whose last is suspect, if these are the runs that follow, each
-    /// as a rail and its rate.
-    fn complaints_after(runs: &[(usize, usize)]) -> Vec<String> {
+    /// The problems reported for four rails, of which the last is suspect, after these further
+    /// runs. Each run is a rail and its rate.
+    fn problems_after(runs: &[(usize, usize)]) -> Vec<String> {
         let (mut comparison, mut runs) = (compare(&[110, 100, 105, 59]), runs.iter());
         let measure = |pair: &Pair| {
             let &(rail, rate) = runs.next().expect("no more runs");
             assert_eq!(pair.rail, rail);
             Ok(outcome(rate))
         };
-        comparison.try_suspects(measure).unwrap();
+        comparison.remeasure_suspects(measure).unwrap();
         assert_eq!(runs.next(), None);
-        let complaints = comparison
+        let problems = comparison
             .rails
             .iter()
-            .filter_map(|rail| comparison.complaint(rail));
-        complaints
+            .filter_map(|rail| comparison.problem(rail));
+        problems
             .map(|line| console::strip_ansi_codes(&line).into())
             .collect()
     }
 
-    const LOSS: [(usize, usize); 2] = [(2, 100), (3, 50)];
-    const DRAW: [(usize, usize); 2] = [(2, 100), (3, 80)];
+    const SLOW_ROUND: [(usize, usize); 2] = [(2, 100), (3, 50)];
+    const GOOD_ROUND: [(usize, usize); 2] = [(2, 100), (3, 80)];
 
     #[test]
-    fn load_that_lasts_or_comes_and_goes_condemns_no_rail() {
-        assert!(complaints_after(&[(2, 55), (3, 50), (2, 40), (3, 45)]).is_empty());
-        assert!(complaints_after(&[LOSS, LOSS, DRAW, LOSS, DRAW].concat()).is_empty());
+    fn load_that_lasts_or_comes_and_goes_makes_no_rail_count_as_slow() {
+        assert!(problems_after(&[(2, 55), (3, 50), (2, 40), (3, 45)]).is_empty());
+        assert!(
+            problems_after(&[SLOW_ROUND, SLOW_ROUND, GOOD_ROUND, SLOW_ROUND, GOOD_ROUND].concat())
+                .is_empty()
+        );
     }
 
     #[test]
     fn one_lucky_round_does_not_clear_a_slow_rail() {
-        let runs = [LOSS, [(2, 50), (3, 50)], LOSS, [(2, 100), (3, 60)], LOSS].concat();
-        let [complaint] = complaints_after(&runs).try_into().unwrap();
+        let runs = [
+            SLOW_ROUND,
+            [(2, 50), (3, 50)],
+            SLOW_ROUND,
+            [(2, 100), (3, 60)],
+            SLOW_ROUND,
+        ]
+        .concat();
+        let [problem] = problems_after(&runs).try_into().unwrap();
         assert!(
-            complaint.starts_with("SLOW rail 3 of device 0 (a to b): at most 60% "),
-            "{complaint}"
+            problem.starts_with("SLOW rail 3 of device 0 (a to b): at most 60% "),
+            "{problem}"
         );
     }
 
     #[test]
     fn either_rail_may_fail_in_a_round() {
-        let complaints = complaints_after(&[(2, 0), (1, 100), (3, 0)]);
+        let problems = problems_after(&[(2, 0), (1, 100), (3, 0)]);
         let failed = |rail| format!("FAILED rail {rail} of device 0 (a to b): dead");
-        assert_eq!(complaints, [2, 3].map(failed));
+        assert_eq!(problems, [2, 3].map(failed));
     }
 }

@@ -11,7 +11,7 @@ use multirail_nccl_abi::client::{self, Buffer, Handle, RecvComm, Request, SendCo
 
 use super::batch::Batch;
 use super::channel::{Channel, Message};
-use super::watchdog::Pulse;
+use super::watchdog::Heartbeat;
 use crate::pattern::Pattern;
 use crate::plugin::Device;
 use crate::units::format_bytes;
@@ -27,10 +27,10 @@ pub(super) struct Link<'a> {
     incoming: Buffer,
     /// 0 or 1. As under NCCL, a message's tag is its sender's rank, which plugins may name in errors.
     rank: c_int,
-    /// The messages filled and checked so far, which number the next ones.
+    /// How many messages have been filled and checked. Each count is the next message's number.
     filled: u64,
     checked: u64,
-    pulse: &'a Pulse,
+    heartbeat: &'a Heartbeat,
 }
 
 impl<'a> Link<'a> {
@@ -43,9 +43,9 @@ impl<'a> Link<'a> {
         channel: &Channel,
         rank: c_int,
         buffer_bytes: usize,
-        pulse: &'a Pulse,
+        heartbeat: &'a Heartbeat,
     ) -> Result<ManuallyDrop<Self>> {
-        pulse.begin("exchanging handles with the peer");
+        heartbeat.begin("exchanging handles with the peer");
         let mut listener = device.context.listen(device.identity.device)?;
         channel.send(&Message::Handle(listener.handle().0.into()))?;
         let handle = match channel.receive()? {
@@ -57,7 +57,7 @@ impl<'a> Link<'a> {
             other => return Err(other.out_of_turn()),
         };
 
-        pulse.begin("connecting through the plugin");
+        heartbeat.begin("connecting through the plugin");
         let mut connector = device.context.connector(device.identity.device, handle);
         let (sender, receiver) = {
             let mut ends = (None, None);
@@ -73,7 +73,7 @@ impl<'a> Link<'a> {
         };
         listener.close()?;
 
-        pulse.begin("registering memory");
+        heartbeat.begin("registering memory");
         let (outgoing, incoming) = (
             sender.register(buffer_bytes)?,
             receiver.register(buffer_bytes)?,
@@ -86,7 +86,7 @@ impl<'a> Link<'a> {
             rank,
             filled: 0,
             checked: 0,
-            pulse,
+            heartbeat,
         }))
     }
 
@@ -106,7 +106,7 @@ impl<'a> Link<'a> {
         for (slot, number) in slots.take(receives.count).zip(self.checked..) {
             Pattern::of_message(number).complement().fill(slot);
         }
-        self.pulse.beat();
+        self.heartbeat.beat();
 
         let outcome = transfer(self)?;
 
@@ -166,7 +166,7 @@ impl<'a> Link<'a> {
                     .irecv(&mut [self.incoming.slot(range, 1 - self.rank)])
             })?;
             if transfer.sends.reap()? | transfer.receives.reap()? {
-                self.pulse.beat();
+                self.heartbeat.beat();
                 idle_polls = 0;
             } else if idle_polls < IDLE_POLLS_PER_YIELD {
                 idle_polls += 1;
@@ -182,7 +182,7 @@ impl<'a> Link<'a> {
 
     pub(super) fn close(link: ManuallyDrop<Self>) -> Result<()> {
         let link = ManuallyDrop::into_inner(link);
-        link.pulse.begin("closing the connections");
+        link.heartbeat.begin("closing the connections");
         link.outgoing.deregister()?;
         link.incoming.deregister()?;
         link.sender.close()?;

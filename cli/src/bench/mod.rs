@@ -20,7 +20,7 @@ pub use args::{Args, FollowerArgs};
 use channel::{Channel, Message};
 use rails::Rails;
 use report::Report;
-use watchdog::{Pulse, Watchdog};
+use watchdog::{Heartbeat, Watchdog};
 
 use crate::child::Child;
 use crate::helper;
@@ -28,17 +28,17 @@ use crate::plugin::{BuiltIn, Device};
 use crate::terminal::{self, Silent};
 
 /// How long to wait, after a failure, to learn whether the local peer crashed.
-const POST_MORTEM_TIME: Duration = Duration::from_secs(1);
+const EXIT_WAIT: Duration = Duration::from_secs(1);
 
 /// Runs the benchmark, here or in the helper, whichever has the plugin.
 pub fn run(args: Args, built_in: Option<BuiltIn>) -> Result<()> {
     if built_in.is_none() && args.plugin.library()?.is_none() {
-        return helper::hand_over();
+        return helper::exec();
     }
     let _log = args.plugin.show_log(String::new());
     let plugin = args.plugin.clone();
-    let device = Watchdog::new(args.timeout).run(move |pulse| {
-        pulse.begin("starting the plugin");
+    let device = Watchdog::new(args.timeout).run(move |heartbeat| {
+        heartbeat.begin("starting the plugin");
         plugin.open(built_in)
     })?;
     if let Some(address) = args.listen.clone() {
@@ -55,31 +55,37 @@ pub fn run(args: Args, built_in: Option<BuiltIn>) -> Result<()> {
 /// Follows the run whose side channel is standard input. The leader reports for both.
 pub fn follow(args: FollowerArgs, built_in: Option<BuiltIn>) -> Result<()> {
     let _log = args.plugin.show_log(format!("{}: ", args.label));
-    supervise(peer::inherit()?, args.timeout, move |channel, pulse| {
-        pulse.begin("starting the plugin");
+    supervise(peer::inherit()?, args.timeout, move |channel, heartbeat| {
+        heartbeat.begin("starting the plugin");
         let device = args.plugin.open(built_in)?;
-        session::follow(device, session::await_plan(channel, pulse)?, channel, pulse)
+        session::follow(
+            device,
+            session::await_plan(channel, heartbeat)?,
+            channel,
+            heartbeat,
+        )
     })
     .context(Silent("the follower failed"))
 }
 
 fn serve(device: Device, address: &str, args: Args) -> Result<()> {
-    let (socket, door) = peer::accept(address)?;
-    let outcome = supervise(
-        socket,
-        args.timeout,
-        move |channel, pulse| match session::await_plan(channel, pulse)? {
-            Message::EachRail => {
-                Rails::find(&device, args)?.serve(&door, channel, pulse)?;
-                Ok("the other side has each rail's results")
-            }
-            plan => {
-                drop(door);
-                session::follow(device, plan, channel, pulse)?;
-                Ok("every byte arrived intact")
-            }
-        },
-    )?;
+    let (socket, rail_listener) = peer::accept(address)?;
+    let outcome =
+        supervise(
+            socket,
+            args.timeout,
+            move |channel, heartbeat| match session::await_plan(channel, heartbeat)? {
+                Message::EachRail => {
+                    Rails::find(&device, args)?.serve(&rail_listener, channel, heartbeat)?;
+                    Ok("the other side has each rail's results")
+                }
+                plan => {
+                    drop(rail_listener);
+                    session::follow(device, plan, channel, heartbeat)?;
+                    Ok("every byte arrived intact")
+                }
+            },
+        )?;
     terminal::note(format_args!("finished: {outcome}"));
     Ok(())
 }
@@ -91,9 +97,9 @@ fn lead_each_rail(device: &Device, args: Args) -> Result<()> {
         Some(address) => supervise(
             peer::connect(&address, timeout)?,
             timeout,
-            move |channel, pulse| rails.lead(Some(channel), pulse),
+            move |channel, heartbeat| rails.lead(Some(channel), heartbeat),
         ),
-        None => rails.lead(None, &Pulse::default()),
+        None => rails.lead(None, &Heartbeat::default()),
     };
     comparison?.finish()
 }
@@ -117,7 +123,7 @@ fn lead_local_peer(device: Device, args: &Args) -> Result<Report> {
             );
             Ok(report)
         }
-        Err(error) => match peer.wait(POST_MORTEM_TIME) {
+        Err(error) => match peer.wait(EXIT_WAIT) {
             // Status 1 is an orderly failure, whose reason came over the side channel.
             Some(status) if !matches!(status.code(), Some(0 | 1)) => {
                 Err(error.context(format!("the peer died with {status}")))
@@ -132,20 +138,21 @@ fn lead(device: Device, socket: Socket, args: &Args) -> Result<Report> {
         args.workload.clone(),
         Report::new(device.identity.clone(), args.json),
     );
-    supervise(socket, args.timeout, move |channel, pulse| {
-        session::lead(device, channel, &workload, report, pulse)
+    supervise(socket, args.timeout, move |channel, heartbeat| {
+        session::lead(device, channel, &workload, report, heartbeat)
     })
 }
 
-/// Runs one side until it ends or stalls or the peer fails, and tells the peer of a failure.
+/// Runs one side of the benchmark until it ends or stalls or the peer fails, and tells the peer of
+/// a failure.
 fn supervise<T: Send + 'static>(
     socket: Socket,
     timeout: Duration,
-    side: impl FnOnce(&Channel, &Pulse) -> Result<T> + Send + 'static,
+    side: impl FnOnce(&Channel, &Heartbeat) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let watchdog = Watchdog::new(timeout);
     let (channel, abort) = Channel::open(socket, timeout, watchdog.alarm())?;
     watchdog
-        .run(move |pulse| side(&channel, pulse))
-        .inspect_err(|error| abort.because(error))
+        .run(move |heartbeat| side(&channel, heartbeat))
+        .inspect_err(|error| abort.send_error(error))
 }

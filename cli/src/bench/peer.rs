@@ -15,7 +15,7 @@ use crate::{child, helper, terminal};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// This program again, to do one side of a run as the task of that name.
+/// A command that starts this program as a child, to do `task` as one side of a run.
 pub(super) fn side(task: &str, plugin: &PluginArgs, timeout: Duration) -> Result<Command> {
     let mut command = child::task(&helper::this_program()?, task);
     command.arg(format!("--timeout={}", humantime::format_duration(timeout)));
@@ -23,7 +23,7 @@ pub(super) fn side(task: &str, plugin: &PluginArgs, timeout: Duration) -> Result
     Ok(command)
 }
 
-/// This program again, to follow the run on `socket`, with `label` before the lines of its log.
+/// A command that starts a follower on `socket`, with `label` before each line of its log.
 pub(super) fn follower(
     plugin: &PluginArgs,
     timeout: Duration,
@@ -42,25 +42,25 @@ pub(super) fn inherit() -> Result<Socket> {
 }
 
 /// Waits for one connection, for as long as it takes someone to start the other side.
-pub(super) fn accept(address: &str) -> Result<(Socket, Door)> {
+pub(super) fn accept(address: &str) -> Result<(Socket, RailListener)> {
     let listener =
         TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
     terminal::note(format_args!("listening on {}", listener.local_addr()?));
     let (stream, peer) = listener.accept()?;
     terminal::note(format_args!("running with {peer}"));
     listener.set_nonblocking(true)?;
-    Ok((undelayed(stream)?, Door(listener)))
+    Ok((with_nodelay(stream)?, RailListener(listener)))
 }
 
-/// Where the same peer may come again, once for each rail.
+/// The listener, kept open because under `--each-rail` the peer connects again for each rail.
 #[derive(Debug)]
-pub(super) struct Door(TcpListener);
+pub(super) struct RailListener(TcpListener);
 
-impl Door {
+impl RailListener {
     pub(super) fn try_accept(&self) -> Result<Option<Socket>> {
         match self.0.accept() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            accepted => undelayed(accepted?.0).map(Some),
+            accepted => with_nodelay(accepted?.0).map(Some),
         }
     }
 }
@@ -77,12 +77,13 @@ pub(super) fn connect(address: &str, timeout: Duration) -> Result<Socket> {
             {
                 thread::sleep(RETRY_INTERVAL)
             }
-            stream => return undelayed(stream.with_context(failure)?),
+            stream => return with_nodelay(stream.with_context(failure)?),
         }
     }
 }
 
-/// A refusal outranks other errors: it shows an address that works once the listener is up.
+/// If all fail, `ConnectionRefused` is the error kept: that address will work once the listener is
+/// up.
 fn connect_to_any(candidates: &[SocketAddr], timeout: Duration) -> io::Result<TcpStream> {
     let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
     for candidate in candidates {
@@ -95,7 +96,7 @@ fn connect_to_any(candidates: &[SocketAddr], timeout: Duration) -> io::Result<Tc
     Err(failure)
 }
 
-fn undelayed(stream: TcpStream) -> Result<Socket> {
+fn with_nodelay(stream: TcpStream) -> Result<Socket> {
     stream.set_nodelay(true)?;
     Ok(stream.into())
 }

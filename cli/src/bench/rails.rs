@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use super::Args;
 use super::channel::{Channel, Message};
 use super::comparison::{Comparison, Outcome, Pair};
-use super::peer::{self, Door};
+use super::peer::{self, RailListener};
 use super::report::Report;
-use super::watchdog::Pulse;
+use super::watchdog::Heartbeat;
 use crate::child::{Child, Ending, Output, POLL_INTERVAL};
 use crate::plugin::Device;
 use crate::survey::Survey;
@@ -55,7 +55,7 @@ impl Rails {
             .and_then(|survey| survey.devices)
         {
             Some(devices) => devices.map_err(|error| anyhow!(error))?,
-            None => bail!("listing the rails {}", output.obituary()),
+            None => bail!("listing the rails {}", output.describe_ending()),
         };
         // In each run, the rail is device 0.
         let chosen = args.plugin.device.take();
@@ -71,20 +71,24 @@ impl Rails {
         })
     }
 
-    /// Measures each rail against its counterpart beyond `channel`, or else against itself.
-    pub(super) fn lead(&self, channel: Option<&Channel>, pulse: &Pulse) -> Result<Comparison> {
-        let pairs = pair_up(&self.devices, &self.theirs(channel, pulse)?)?;
+    /// Measures each rail against its counterpart on the peer at `channel`, or else against itself.
+    pub(super) fn lead(
+        &self,
+        channel: Option<&Channel>,
+        heartbeat: &Heartbeat,
+    ) -> Result<Comparison> {
+        let pairs = pair_up(&self.devices, &self.theirs(channel, heartbeat)?)?;
         let mut comparison = Comparison::new(&self.args.workload.sizes, self.args.json);
         for (done, pair) in pairs.iter().enumerate() {
             terminal::show_progress(
                 done as f64 / pairs.len() as f64,
                 format_args!("measuring {pair}"),
             );
-            comparison.add(pair.clone(), self.measure(pair, channel, pulse)?)?;
+            comparison.add(pair.clone(), self.measure(pair, channel, heartbeat)?)?;
         }
-        comparison.try_suspects(|pair| {
+        comparison.remeasure_suspects(|pair| {
             terminal::show_progress(1.0, format_args!("measuring {pair} again"));
-            self.measure(pair, channel, pulse)
+            self.measure(pair, channel, heartbeat)
         })?;
         if let Some(channel) = channel {
             channel.send(&Message::Goodbye)?;
@@ -93,11 +97,11 @@ impl Rails {
         Ok(comparison)
     }
 
-    fn theirs(&self, channel: Option<&Channel>, pulse: &Pulse) -> Result<Vec<DeviceRails>> {
+    fn theirs(&self, channel: Option<&Channel>, heartbeat: &Heartbeat) -> Result<Vec<DeviceRails>> {
         let Some(channel) = channel else {
             return Ok(self.devices.clone());
         };
-        pulse.begin("waiting for the peer's list of rails");
+        heartbeat.begin("waiting for the peer's list of rails");
         channel.send(&Message::EachRail)?;
         match channel.receive()? {
             Message::Rails(devices) => Ok(devices),
@@ -106,9 +110,14 @@ impl Rails {
     }
 
     /// The inner error is the rail's, and the outer one ends the whole run.
-    fn measure(&self, pair: &Pair, channel: Option<&Channel>, pulse: &Pulse) -> Result<Outcome> {
+    fn measure(
+        &self,
+        pair: &Pair,
+        channel: Option<&Channel>,
+        heartbeat: &Heartbeat,
+    ) -> Result<Outcome> {
         let args = &self.args;
-        pulse.begin(format!("measuring {pair}"));
+        heartbeat.begin(format!("measuring {pair}"));
         let mut command = peer::side("bench", &args.plugin, args.timeout)?;
         command.arg("--json").args(args.workload.to_flags());
         command.args(
@@ -116,15 +125,15 @@ impl Rails {
                 .iter()
                 .map(|address| format!("--connect={address}")),
         );
-        confine(&mut command, &pair.nic);
+        restrict_to_nic(&mut command, &pair.nic);
 
         if let Some(channel) = channel {
             channel.send(&Message::RailBegins(pair.peer_nic.clone()))?;
         }
         let output = Output::watching(&mut command, |leader| {
             loop {
-                // It has a watchdog of its own.
-                pulse.beat();
+                // The child has its own watchdog, so waiting for it counts as progress.
+                heartbeat.beat();
                 if let Some(status) = leader.wait(POLL_INTERVAL) {
                     break status.into();
                 }
@@ -149,14 +158,19 @@ impl Rails {
     }
 
     /// Follows a run on each rail that the leader names.
-    pub(super) fn serve(&self, door: &Door, channel: &Channel, pulse: &Pulse) -> Result<()> {
+    pub(super) fn serve(
+        &self,
+        rail_listener: &RailListener,
+        channel: &Channel,
+        heartbeat: &Heartbeat,
+    ) -> Result<()> {
         channel.send(&Message::Rails(self.devices.clone()))?;
         let is_ours = |nic: &String| self.devices.iter().any(|device| device.nics.contains(nic));
         loop {
-            pulse.begin("waiting for the peer to choose a rail");
+            heartbeat.begin("waiting for the peer to choose a rail");
             match channel.receive()? {
                 Message::RailBegins(nic) if is_ours(&nic) => {
-                    self.follow(&nic, door, channel, pulse)?
+                    self.follow(&nic, rail_listener, channel, heartbeat)?
                 }
                 Message::Goodbye => return channel.send(&Message::Goodbye),
                 other => return Err(other.out_of_turn()),
@@ -164,21 +178,27 @@ impl Rails {
         }
     }
 
-    fn follow(&self, nic: &str, door: &Door, channel: &Channel, pulse: &Pulse) -> Result<()> {
-        pulse.begin(format!("waiting for the peer's run on {nic}"));
+    fn follow(
+        &self,
+        nic: &str,
+        rail_listener: &RailListener,
+        channel: &Channel,
+        heartbeat: &Heartbeat,
+    ) -> Result<()> {
+        heartbeat.begin(format!("waiting for the peer's run on {nic}"));
         let mut follower = None;
-        // A leader whose own rail does not open never comes.
+        // If the leader's own rail does not open, it never connects.
         while !channel.has_come(&Message::RailEnds)? {
             match &mut follower {
                 None => {
-                    follower = door
+                    follower = rail_listener
                         .try_accept()?
                         .map(|socket| self.start_follower(nic, socket))
                         .transpose()?
                 }
                 Some(running) => {
                     if running.wait(Duration::ZERO).is_none() {
-                        pulse.beat();
+                        heartbeat.beat();
                     }
                 }
             }
@@ -187,25 +207,26 @@ impl Rails {
         if let Some(mut follower) = follower {
             follower.wait(CLOSING_TIME);
         }
-        // One that came and went unseen must not be taken for the next rail's.
-        door.try_accept()?;
+        // Discard any connection that was never accepted, so that it is not taken for the next
+        // rail's.
+        rail_listener.try_accept()?;
         channel.send(&Message::RailEnds)
     }
 
     fn start_follower(&self, nic: &str, socket: socket2::Socket) -> Result<Child> {
         terminal::note(format_args!("running on {nic}"));
         let mut command = peer::follower(&self.args.plugin, self.args.timeout, socket, nic)?;
-        confine(&mut command, nic);
+        restrict_to_nic(&mut command, nic);
         Child::spawn(&mut command).context("cannot follow the run")
     }
 }
 
-fn confine(command: &mut Command, nic: &str) {
+fn restrict_to_nic(command: &mut Command, nic: &str) {
     command.env("MULTIRAIL_INTERFACES", nic);
     command.env("OFI_NCCL_FORCE_NUM_RAILS", "1");
 }
 
-/// As in a job, a rail talks to the one in the same place on the other host.
+/// As in a job, a rail talks to the rail of the same index on the other host.
 fn pair_up(ours: &[DeviceRails], theirs: &[DeviceRails]) -> Result<Vec<Pair>> {
     let mut pairs = Vec::new();
     for (ours, theirs) in ours.iter().zip(theirs) {

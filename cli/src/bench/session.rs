@@ -1,4 +1,4 @@
-//! The two sides of a run. The leader chooses each batch and times it; the follower plays along.
+//! The two sides of a run. The leader chooses each batch and times it; the follower answers.
 //!
 //! A batch starts with a signal from the follower, sent through the plugin once its slots are
 //! ready, so that both sides are already polling when the clock starts.
@@ -14,7 +14,7 @@ use super::batch::{BUFFER_BYTES_MAX, Batch, Mode};
 use super::channel::{Channel, Message};
 use super::link::{Link, Transfer};
 use super::report::{Report, Row};
-use super::watchdog::Pulse;
+use super::watchdog::Heartbeat;
 use crate::plugin::Device;
 use crate::terminal;
 use crate::units::format_bytes;
@@ -27,7 +27,7 @@ pub(super) fn lead(
     channel: &Channel,
     workload: &Workload,
     mut report: Report,
-    pulse: &Pulse,
+    heartbeat: &Heartbeat,
 ) -> Result<Report> {
     let window = workload.window;
     check_window(&device, window)?;
@@ -41,17 +41,17 @@ pub(super) fn lead(
         window,
     })?;
 
-    let link = Link::connect(&device, channel, 0, buffer_bytes, pulse)?;
+    let link = Link::connect(&device, channel, 0, buffer_bytes, heartbeat)?;
     let mut leader = Leader {
         link,
         channel,
         workload,
-        pulse,
+        heartbeat,
         figures_done: 0,
     };
     for batch in longest {
         let row = leader.measure(batch)?;
-        pulse.begin("writing the results");
+        heartbeat.begin("writing the results");
         report.add(row)?;
     }
 
@@ -62,8 +62,8 @@ pub(super) fn lead(
     Ok(report)
 }
 
-pub(super) fn await_plan(channel: &Channel, pulse: &Pulse) -> Result<Message> {
-    pulse.begin("waiting for the peer's plan");
+pub(super) fn await_plan(channel: &Channel, heartbeat: &Heartbeat) -> Result<Message> {
+    heartbeat.begin("waiting for the peer's plan");
     channel.receive()
 }
 
@@ -71,7 +71,7 @@ pub(super) fn follow(
     device: Device,
     plan: Message,
     channel: &Channel,
-    pulse: &Pulse,
+    heartbeat: &Heartbeat,
 ) -> Result<()> {
     let (buffer_bytes, window) = match plan {
         Message::Plan {
@@ -86,14 +86,14 @@ pub(super) fn follow(
         "the peer asks for too much memory: {buffer_bytes} bytes"
     );
 
-    let mut link = Link::connect(&device, channel, 1, buffer_bytes, pulse)?;
+    let mut link = Link::connect(&device, channel, 1, buffer_bytes, heartbeat)?;
     loop {
         let (mode, batch) = match channel.receive()? {
             Message::Run(mode, batch) if batch.fits(buffer_bytes) => (mode, batch),
             Message::Goodbye => break,
             other => return Err(other.out_of_turn()),
         };
-        pulse.begin(activity(mode, batch));
+        heartbeat.begin(activity(mode, batch));
         match mode {
             Mode::PingPong => link.checked(batch, batch, |link| pong(link, batch)),
             Mode::Stream => link.checked(Batch::NOTHING, batch, |link| drain(link, batch, window)),
@@ -127,8 +127,8 @@ struct Leader<'a> {
     link: ManuallyDrop<Link<'a>>,
     channel: &'a Channel,
     workload: &'a Workload,
-    pulse: &'a Pulse,
-    /// Each size has two: latency and rate.
+    heartbeat: &'a Heartbeat,
+    /// How many measurements are done. Each size has two: latency and rate.
     figures_done: usize,
 }
 
@@ -200,7 +200,7 @@ impl Leader<'_> {
 
     /// Returns the time of each round trip, or that of the whole stream.
     fn run(&mut self, mode: Mode, batch: Batch) -> Result<Vec<Duration>> {
-        self.pulse.begin(activity(mode, batch));
+        self.heartbeat.begin(activity(mode, batch));
         self.channel.send(&Message::Run(mode, batch))?;
         let window = self.workload.window;
         let times = match mode {

@@ -10,20 +10,20 @@ use anyhow::{Result, anyhow, bail};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// How the work shows that it is getting somewhere.
+/// How the work tells the watchdog that it is making progress.
 #[derive(Debug, Default)]
-pub(super) struct Pulse {
-    beaten: AtomicBool,
+pub(super) struct Heartbeat {
+    has_progressed: AtomicBool,
     activity: Mutex<String>,
 }
 
-impl Pulse {
-    /// Cheap enough to call for each message.
+impl Heartbeat {
+    /// Records progress. It is cheap enough to call for each message.
     pub(super) fn beat(&self) {
-        self.beaten.store(true, Ordering::Relaxed);
+        self.has_progressed.store(true, Ordering::Relaxed);
     }
 
-    /// Names what comes next, to follow "no progress while".
+    /// Names the next activity, for the error "no progress while ...".
     pub(super) fn begin(&self, activity: impl Into<String>) {
         *self.activity.lock().unwrap_or_else(PoisonError::into_inner) = activity.into();
         self.beat();
@@ -55,9 +55,12 @@ impl<T: Send + 'static> Watchdog<T> {
     }
 
     /// After an error the work may still be running, and the process should exit.
-    pub(super) fn run(self, work: impl FnOnce(&Pulse) -> Result<T> + Send + 'static) -> Result<T> {
-        let pulse = Arc::new(Pulse::default());
-        let (finish, working) = (self.finish.clone(), Arc::clone(&pulse));
+    pub(super) fn run(
+        self,
+        work: impl FnOnce(&Heartbeat) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let heartbeat = Arc::new(Heartbeat::default());
+        let (finish, working) = (self.finish.clone(), Arc::clone(&heartbeat));
         thread::spawn(move || {
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| work(&working)));
             let _ = finish.send(outcome.unwrap_or_else(|_| Err(anyhow!("the benchmark panicked"))));
@@ -67,10 +70,10 @@ impl<T: Send + 'static> Watchdog<T> {
             if let Ok(outcome) = self.outcome.recv_timeout(CHECK_INTERVAL) {
                 return outcome;
             }
-            if pulse.beaten.swap(false, Ordering::Relaxed) {
+            if heartbeat.has_progressed.swap(false, Ordering::Relaxed) {
                 last_progress = Instant::now();
             } else if last_progress.elapsed() >= self.timeout {
-                let activity = pulse
+                let activity = heartbeat
                     .activity
                     .lock()
                     .unwrap_or_else(PoisonError::into_inner);

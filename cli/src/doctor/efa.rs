@@ -1,10 +1,14 @@
 //! Whether EFA would carry the traffic, and if not, why.
 
 use super::report::Finding;
-use super::{Host, Surveyed};
+use super::{Host, SurveyOutcome};
 use crate::survey::Libfabric;
 
-pub(super) fn check(host: &Host, libfabric: Option<&Libfabric>, surveyed: &Surveyed) -> Finding {
+pub(super) fn check(
+    host: &Host,
+    libfabric: Option<&Libfabric>,
+    surveyed: &SurveyOutcome,
+) -> Finding {
     let chosen = surveyed.survey.devices().first();
     if let Some(device) = chosen.filter(|device| device.provider == "efa") {
         if host.hardware.efa_nics.is_empty() {
@@ -41,7 +45,7 @@ pub(super) fn check(host: &Host, libfabric: Option<&Libfabric>, surveyed: &Surve
     }
 }
 
-pub(super) fn check_failover(surveyed: &Surveyed) -> Finding {
+pub(super) fn check_failover(surveyed: &SurveyOutcome) -> Finding {
     let Some(device) = surveyed.survey.devices().first() else {
         return Finding::skipped("there is no device");
     };
@@ -67,7 +71,7 @@ fn closes_slowly(fabric: &str, libfabric: (u16, u16)) -> bool {
 fn why_refused(
     host: &Host,
     libfabric: Option<&Libfabric>,
-    surveyed: &Surveyed,
+    surveyed: &SurveyOutcome,
 ) -> Option<(String, &'static str)> {
     const SEE_LOG: &str = "FI_LOG_LEVEL=info fi_info -p efa shows more; AWS's EFA installer brings a driver, rdma-core and libfabric that suit each other";
     let (survey, environment) = (&surveyed.survey, &host.environment);
@@ -102,8 +106,8 @@ fn why_refused(
     }
     let outcome = survey.devices.as_ref()?;
     if !offered {
-        let last_words = surveyed.stderr.lines().rfind(|line| line.contains(":efa:"));
-        let detail = last_words.map_or(String::new(), |line| format!(" ({line})"));
+        let last_line = surveyed.stderr.lines().rfind(|line| line.contains(":efa:"));
+        let detail = last_line.map_or(String::new(), |line| format!(" ({line})"));
         return Some((
             format!("libfabric offers none of its NICs{detail}"),
             SEE_LOG,

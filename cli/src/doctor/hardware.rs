@@ -10,7 +10,7 @@ use crate::units::counted;
 
 const AMAZON: &str = "0x1d0f";
 const NVIDIA: &str = "0x10de";
-/// Its generations are `0xefa0`, `0xefa1` and so on.
+/// EFA's PCI device ids are `0xefa0`, `0xefa1` and so on.
 const EFA_DEVICE_PREFIX: &str = "0xefa";
 const DISPLAY_CLASS_PREFIX: &str = "0x03";
 
@@ -28,7 +28,7 @@ pub(super) struct EfaNic {
 }
 
 impl Hardware {
-    /// What cannot be read is taken to be absent.
+    /// Scans the PCI bus. A device that cannot be read counts as absent.
     pub(super) fn read(sysfs: &Path, dev: &Path) -> Self {
         let mut hardware = Self {
             efa_nics: Vec::new(),
@@ -68,7 +68,7 @@ impl Hardware {
                 ),
             );
         }
-        // If none is offered, the check of EFA says why.
+        // If libfabric offers no NIC at all, the `efa` check says why.
         let lost: Vec<_> = self
             .open_nics()
             .map(|nic| &nic.address)
@@ -107,10 +107,10 @@ impl Hardware {
                 "sudo modprobe -a efa ib_uverbs; if that fails, run AWS's EFA installer, and see what dmesg says of efa",
             );
         }
-        let shut: Vec<_> = (self.efa_nics.iter().filter_map(|nic| nic.file.as_ref()))
+        let unopened: Vec<_> = (self.efa_nics.iter().filter_map(|nic| nic.file.as_ref()))
             .filter_map(|(path, opened)| Some((path, opened.as_ref().err()?)))
             .collect();
-        let Some((path, error)) = shut.first() else {
+        let Some((path, error)) = unopened.first() else {
             return match total {
                 0 => Finding::skipped("there is no EFA"),
                 _ => Finding::ok(format!("opened {}", counted(total, "EFA device file"))),
@@ -119,14 +119,14 @@ impl Hardware {
         let finding = Finding::failed(
             format!(
                 "cannot open {} of {total}, such as {}: {error}",
-                shut.len(),
+                unopened.len(),
                 path.display()
             ),
             "give a container the devices (docker run --device /dev/infiniband, or vpc.amazonaws.com/efa in Kubernetes); on a host, their mode should be 666",
         );
-        // A container may have been given only its share.
-        if shut.len() < total {
-            finding.excused()
+        // A container may have been given only some of the NICs.
+        if unopened.len() < total {
+            finding.into_warning()
         } else {
             finding
         }

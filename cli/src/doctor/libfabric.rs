@@ -3,7 +3,7 @@
 use super::nccl::is_same_file;
 use super::plugin::Search;
 use super::report::Finding;
-use super::{Host, Surveyed};
+use super::{Host, SurveyOutcome};
 use crate::survey::Libfabric;
 
 const OLDEST: (u16, u16) = (1, 22);
@@ -18,13 +18,16 @@ pub(super) fn check(
     host: &Host,
     search: &Search<'_>,
     libfabric: Option<&Libfabric>,
-    surveyed: &Surveyed,
+    surveyed: &SurveyOutcome,
 ) -> Vec<Finding> {
-    let helpers_complaint = surveyed.mishap.as_deref().filter(|_| libfabric.is_none());
+    let helper_error = surveyed
+        .helper_error
+        .as_deref()
+        .filter(|_| libfabric.is_none());
     if let Some(finding) = search
-        .loader_complaint()
+        .loader_error()
         .into_iter()
-        .chain(helpers_complaint)
+        .chain(helper_error)
         .find_map(diagnose)
     {
         return vec![finding];
@@ -40,7 +43,7 @@ pub(super) fn check(
     }
 
     let providers = Vec::from_iter(surveyed.survey.providers.iter().map(String::as_str)).join(", ");
-    let mut findings = vec![match (providers.is_empty(), &surveyed.mishap) {
+    let mut findings = vec![match (providers.is_empty(), &surveyed.helper_error) {
         (false, _) => Finding::ok(format!("{libfabric}; providers on offer: {providers}")),
         (true, Some(_)) => Finding::skipped(format!(
             "{libfabric}, but its providers could not be listed"
@@ -58,25 +61,26 @@ pub(super) fn check(
     findings
 }
 
-/// Reads a complaint of the dynamic loader's, if it is about libfabric.
-fn diagnose(complaint: &str) -> Option<Finding> {
+/// Explains an error from the dynamic loader, if it is about libfabric.
+fn diagnose(loader_error: &str) -> Option<Finding> {
     Some(
-        if complaint.contains("libfabric.so.1: cannot open shared object file") {
+        if loader_error.contains("libfabric.so.1: cannot open shared object file") {
             Finding::failed("the dynamic loader finds no libfabric.so.1", GET_ONE)
-        } else if complaint.contains("version `FABRIC_") {
+        } else if loader_error.contains("version `FABRIC_") {
             Finding::failed(
-                format!("it is older than the one that the plugin was built with: {complaint}"),
+                format!("it is older than the one that the plugin was built with: {loader_error}"),
                 "run AWS's current EFA installer, or put a newer libfabric first in LD_LIBRARY_PATH",
             )
-        } else if complaint.contains("libfabric.so.1: ") {
-            Finding::failed(format!("it is broken: {complaint}"), GET_ONE)
+        } else if loader_error.contains("libfabric.so.1: ") {
+            Finding::failed(format!("it is broken: {loader_error}"), GET_ONE)
         } else {
             return None;
         },
     )
 }
 
-/// The EFA installer's copy matches the driver and the rdma-core that came with it.
+/// Warns if another libfabric hides the EFA installer's, which matches the installed driver and
+/// rdma-core.
 fn hidden_copy(host: &Host, used: &Libfabric) -> Option<Finding> {
     let installers = EFA_INSTALLERS
         .iter()

@@ -59,7 +59,7 @@ pub struct Args {
     json: bool,
 }
 
-/// The host, as a job would meet it.
+/// The host, as a job would see it.
 #[derive(Debug)]
 struct Host {
     /// Where `/dev`, `/proc`, `/etc` and `/opt` are.
@@ -69,18 +69,18 @@ struct Host {
     timeout: Duration,
 }
 
-/// A survey, as far as it came.
+/// What the helper found, which is incomplete if it ended early.
 #[derive(Debug)]
-struct Surveyed {
+struct SurveyOutcome {
     survey: Survey,
     /// How the helper ended, if that was early.
-    mishap: Option<String>,
+    helper_error: Option<String>,
     stderr: String,
 }
 
 /// Runs every check.
 pub fn run(args: &Args) -> Result<()> {
-    // Only so that tests can make up a host.
+    // This variable exists only so that tests can supply a fake host.
     let root = std::env::var_os("_MULTIRAIL_DOCTOR_ROOT").map_or("/".into(), PathBuf::from);
     let environment = Environment::of_a_job(&root);
     let sysfs = environment.text("MULTIRAIL_SYSFS").unwrap_or("/sys");
@@ -141,8 +141,9 @@ impl Host {
         Ok(self.run(command.arg("--").arg(name))?.findings())
     }
 
-    /// Surveys through `libfabric`, which is the plugin's and so may not be the helper's own.
-    fn survey(&self, libfabric: Option<&Libfabric>) -> Surveyed {
+    /// Runs the helper with the plugin's `libfabric`, which may not be the one that the helper
+    /// would load.
+    fn survey(&self, libfabric: Option<&Libfabric>) -> SurveyOutcome {
         let value_of = |name: &str| self.environment.get(name).map(OsStr::to_owned);
         let output = Survey::command(value_of).and_then(|mut command| {
             // The rest of the time is for opening the NICs.
@@ -163,15 +164,15 @@ impl Host {
             self.run(&mut command)
         });
         match output {
-            Ok(output) => Surveyed {
+            Ok(output) => SurveyOutcome {
                 survey: output.findings().unwrap_or_default(),
-                mishap: (output.ending != Ending::Finished)
-                    .then(|| format!("multirail-helper {}", output.obituary())),
+                helper_error: (output.ending != Ending::Finished)
+                    .then(|| format!("multirail-helper {}", output.describe_ending())),
                 stderr: output.stderr,
             },
-            Err(error) => Surveyed {
+            Err(error) => SurveyOutcome {
                 survey: Survey::default(),
-                mishap: Some(format!("{error:#}")),
+                helper_error: Some(format!("{error:#}")),
                 stderr: String::new(),
             },
         }

@@ -22,10 +22,11 @@ const PYTORCH_FILES: [&str; 4] = [
     "torch/lib/librccl.so",
     "torch/lib/libtorch_cuda.so",
 ];
-/// These forget `NCCL_NET_PLUGIN` when they unload the plugin, after the last communicator.
+/// These releases of NCCL forget `NCCL_NET_PLUGIN` when they unload the plugin, after the last
+/// communicator.
 const FORGETFUL_RELEASES: [&str; 2] = ["2.28.", "2.29."];
 
-/// What a library's constants say of it. None of its code is run for that.
+/// What an NCCL library's `.rodata` says about it. None of its code is run.
 #[derive(Debug)]
 struct Nccl {
     release: Option<String>,
@@ -55,7 +56,7 @@ pub(super) fn check(
                 format!("cannot read NCCL from {}: {error:#}", path.display()),
                 "give --nccl the path of a libnccl.so.2",
             )),
-            // Such as a PyTorch that uses the system's NCCL.
+            // A file with no NCCL in it is normal, as when PyTorch uses the system's.
             Err(_) => {}
         }
     }

@@ -18,7 +18,7 @@ pub(super) const DEFAULT_NAME: &str = "libnccl-net.so";
 const VARIABLE: &str = "NCCL_NET_PLUGIN";
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
-/// The files that NCCL would try, in order. It goes no further than the first that serves.
+/// The files that NCCL would try, in order. It stops at the first that starts and is wanted.
 #[derive(Debug)]
 pub(super) struct Search<'a> {
     host: &'a Host,
@@ -77,7 +77,7 @@ impl<'a> Search<'a> {
     }
 
     /// Why the last file that was tried did not load.
-    pub(super) fn loader_complaint(&self) -> Option<&str> {
+    pub(super) fn loader_error(&self) -> Option<&str> {
         Some(
             self.attempts
                 .last()?
@@ -89,7 +89,7 @@ impl<'a> Search<'a> {
         )
     }
 
-    /// What the plugin warned of, as it started all the same.
+    /// The plugin's warnings, if it started.
     pub(super) fn warnings(&self) -> &[String] {
         match self.attempts.last().map(|attempt| &attempt.trial) {
             Some(trial) if matches!(trial.started, Some(Ok(_))) => &trial.warnings,
@@ -104,7 +104,7 @@ impl<'a> Search<'a> {
         };
         let earlier = earlier
             .iter()
-            .map(|attempt| attempt.finding(&use_ours).excused());
+            .map(|attempt| attempt.finding(&use_ours).into_warning());
         Ok(earlier.chain([last.finding(&use_ours)]).collect())
     }
 
@@ -141,13 +141,14 @@ impl Attempt {
         })
     }
 
-    /// Otherwise the loader's complaint starts with a library that this one needs.
+    /// Whether the file itself is missing. If a dependency is, the loader's error starts with that
+    /// name.
     fn is_missing(&self) -> bool {
         let absence = format!(
             "{}: cannot open shared object file: No such file",
             self.name.display()
         );
-        matches!(&self.trial.loaded, Some(Err(complaint)) if complaint.starts_with(&absence))
+        matches!(&self.trial.loaded, Some(Err(loader_error)) if loader_error.starts_with(&absence))
     }
 
     fn loaded(&self) -> Option<&Loaded> {
@@ -161,14 +162,14 @@ impl Attempt {
 
     fn finding(&self, use_ours: &str) -> Finding {
         const REINSTALL: &str = "install the plugin again, built for this system";
-        let (name, ending) = (self.name.display(), self.output.obituary());
+        let (name, ending) = (self.name.display(), self.output.describe_ending());
         let loaded = match &self.trial.loaded {
             None => return Finding::failed(format!("loading {name} {ending}"), REINSTALL),
-            Some(Err(complaint)) => {
+            Some(Err(loader_error)) => {
                 let fix = format!(
                     "install any library that it lacks, and add its folder to LD_LIBRARY_PATH; or {REINSTALL}"
                 );
-                return Finding::failed(format!("{name} does not load: {complaint}"), fix);
+                return Finding::failed(format!("{name} does not load: {loader_error}"), fix);
             }
             Some(Ok(loaded)) => loaded,
         };
@@ -215,7 +216,7 @@ impl Attempt {
     }
 }
 
-/// Whether `NCCL_NET` lets NCCL take this plugin. It ignores case, and nothing else.
+/// Whether `NCCL_NET` lets NCCL take this plugin. NCCL compares the names ignoring only case.
 pub(super) fn is_wanted(host: &Host, plugin: &Loaded) -> bool {
     let name = plugin.name.as_deref().unwrap_or_default();
     host.environment

@@ -1,13 +1,20 @@
 //! Whether each rail carries data to itself.
 
 use super::report::Finding;
-use super::{Host, Surveyed};
+use super::{Host, SurveyOutcome};
 use crate::units::counted;
 
 const FIX_NIC: &str = "see what dmesg says of that NIC, and reboot or replace the host; if all fail, start with the failures above";
 
-pub(super) fn check(host: &Host, Surveyed { survey, mishap, .. }: &Surveyed) -> Vec<Finding> {
-    match (&survey.devices, mishap) {
+pub(super) fn check(
+    host: &Host,
+    SurveyOutcome {
+        survey,
+        helper_error,
+        ..
+    }: &SurveyOutcome,
+) -> Vec<Finding> {
+    match (&survey.devices, helper_error) {
         (Some(Ok(_)), _) => {}
         (Some(Err(_)), _) if !host.hardware.efa_nics.is_empty() => {
             return vec![Finding::skipped("there are none, as EFA is refused")];
@@ -16,10 +23,10 @@ pub(super) fn check(host: &Host, Surveyed { survey, mishap, .. }: &Surveyed) -> 
             let fix = "start with the failures above; on a host with only loopback, export FI_TCP_IFACE=lo";
             return vec![Finding::failed(format!("there are none: {error}"), fix)];
         }
-        (None, Some(mishap)) => {
+        (None, Some(helper_error)) => {
             let fix = "start with the failures above; if there are none, install multirail again";
             return vec![Finding::failed(
-                format!("none could be tried: {mishap}"),
+                format!("none could be tried: {helper_error}"),
                 fix,
             )];
         }
@@ -35,19 +42,21 @@ pub(super) fn check(host: &Host, Surveyed { survey, mishap, .. }: &Surveyed) -> 
         let cause = match survey.loopbacks.get(nic) {
             Some(Ok(())) => continue,
             Some(Err(error)) => error,
-            None => mishap.as_deref().unwrap_or("its transfer never ended"),
+            None => helper_error
+                .as_deref()
+                .unwrap_or("its transfer never ended"),
         };
         findings.push(Finding::failed(
             format!("{nic} cannot carry data to itself: {cause}"),
             FIX_NIC,
         ));
     }
-    let sound = survey.nics().len() - findings.len();
-    if sound > 0 {
+    let working = survey.nics().len() - findings.len();
+    if working > 0 {
         let devices = counted(survey.devices().len(), "device");
         findings.push(Finding::ok(format!(
             "a checked loopback transfer passed on {}, in {devices}",
-            counted(sound, "NIC")
+            counted(working, "NIC")
         )));
     }
     findings

@@ -60,7 +60,7 @@ impl Finding {
     }
 
     /// Turns a failure into a warning.
-    pub(super) fn excused(self) -> Self {
+    pub(super) fn into_warning(self) -> Self {
         match self.status {
             Status::Failed => Self {
                 status: Status::Warning,

@@ -13,10 +13,10 @@ use crate::child::publish;
 use crate::loader::{Libfabric, Library};
 use crate::plugin;
 
-/// How far a plugin came.
+/// How far loading and starting a plugin got.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Trial {
-    /// What was loaded, or the loader's complaint.
+    /// What was loaded, or the loader's error.
     pub(super) loaded: Option<Result<Loaded, String>>,
     /// How many devices it has, or why it did not start.
     pub(super) started: Option<Result<usize, String>>,
@@ -45,8 +45,8 @@ pub fn try_plugin(name: &OsStr) -> Result<()> {
     let mut trial = Trial::default();
     let library = match Library::open(name) {
         Ok(library) => library,
-        Err(complaint) => {
-            trial.loaded = Some(Err(complaint));
+        Err(loader_error) => {
+            trial.loaded = Some(Err(loader_error));
             return publish(&trial);
         }
     };
@@ -91,7 +91,7 @@ fn start(plugin: &Plugin, mut trial: Trial) -> Result<()> {
     publish(&trial)
 }
 
-/// Our plugin's warning goes on to say what NCCL will do about it.
+/// Cuts off the end of our plugin's warning, which says what NCCL will do about the failure.
 fn cause_of(failure: &str) -> &str {
     failure
         .split_once(". NCCL will now")

@@ -9,7 +9,7 @@ use super::plugin::spellings;
 use super::report::Finding;
 
 const VARIABLE: &str = "NCCL_TUNER_PLUGIN";
-/// AWS's one setting that takes these words.
+/// The only setting of aws-ofi-nccl's that accepts `on` and `off`.
 const TAKES_ON_AND_OFF: &str = "OFI_NCCL_GDAKI_EFA_HW_COUNTER";
 
 pub(super) fn check(host: &Host) -> Result<Vec<Finding>> {

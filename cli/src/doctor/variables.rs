@@ -10,7 +10,7 @@ use crate::survey::Survey;
 const OFF: &[&str] = &["0", "no", "off", "false"];
 const ON: &[&str] = &["1", "yes", "on", "true"];
 
-/// A variable, the values that do harm, and the harm. Any value does if none is listed.
+/// A variable, the values that do harm, and the harm. An empty list means that any value does harm.
 const HARMFUL: [(&str, &[&str], &str); 9] = [
     (
         "FI_EFA_FORK_SAFE",
@@ -117,7 +117,8 @@ fn network_name(host: &Host, search: &Search<'_>) -> Option<Finding> {
     (!is_wanted(host, plugin)).then(|| Finding::failed(message, fix))
 }
 
-/// The plugin knows best which of its settings clash, and which protocols its fabric can carry.
+/// Makes a finding of a plugin's warning. Only the plugin knows which of its settings conflict, and
+/// which protocols its fabric can carry.
 fn from_plugin(warning: &str) -> Finding {
     let message = format!(
         "the plugin warns: {}",

@@ -9,7 +9,7 @@ use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
 
-use super::{Choice, Process};
+use super::{Process, ProcessFilter};
 use crate::terminal;
 
 const EXAMPLES: &str = "\
@@ -24,7 +24,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    choice: Choice,
+    filter: ProcessFilter,
 }
 
 /// A name, its help, and how to read it. It is a counter if the name ends in `_total`.
@@ -59,10 +59,10 @@ const OF_A_RAIL: &[Row<RailMetrics>] = &[
 
 /// Prints them once.
 pub fn run(args: &Args) -> Result<()> {
-    let (processes, mut page) = (args.choice.find_all()?, Page::default());
+    let (processes, mut page) = (args.filter.find_all()?, Page::default());
     processes
         .iter()
-        .filter_map(Process::complaint)
+        .filter_map(Process::read_error)
         .for_each(terminal::note);
     page.number(
         "processes",

@@ -7,11 +7,11 @@ pub mod trace;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use multirail_telemetry::{Report, survey};
+use multirail_telemetry::{Report, read_reports};
 
 /// Which processes to look at.
 #[derive(Debug, clap::Args)]
-struct Choice {
+struct ProcessFilter {
     /// Only these processes, rather than all of yours. Root sees everyone's
     #[arg(value_name = "PID")]
     processes: Vec<u32>,
@@ -31,17 +31,17 @@ impl Process {
         self.confirmed_at.elapsed().unwrap_or_default()
     }
 
-    fn complaint(&self) -> Option<String> {
+    fn read_error(&self) -> Option<String> {
         let error = self.unreadable.as_ref()?;
         Some(format!("process {} cannot be read: {error}", self.id))
     }
 }
 
-impl Choice {
-    /// Those that are there just now.
+impl ProcessFilter {
+    /// The chosen processes that are running now.
     fn find(&self) -> Result<Vec<Process>> {
         let is_wanted = |id| self.processes.is_empty() || self.processes.contains(&id);
-        let found = survey(is_wanted).context("cannot list the processes in /proc")?;
+        let found = read_reports(is_wanted).context("cannot list the processes in /proc")?;
         let processes = found.into_iter().map(|it| {
             let (report, unreadable) = match it.report {
                 Ok(report) => (report, None),
@@ -58,7 +58,7 @@ impl Choice {
         Ok(processes.collect())
     }
 
-    /// As [`find`](Self::find), but each that was named must be there.
+    /// As [`find`](Self::find), but it is an error if a process that was named is not running.
     fn find_all(&self) -> Result<Vec<Process>> {
         let found = self.find()?;
         let is_missing = |id: &&u32| !found.iter().any(|process| process.id == **id);

@@ -11,7 +11,7 @@ use console::{Term, truncate_str};
 use humantime::format_duration;
 
 use self::frame::Interval;
-use super::{Choice, Process};
+use super::{Process, ProcessFilter};
 use crate::terminal::{self, FAINT, paint};
 use crate::units::{counted, parse_duration};
 
@@ -29,7 +29,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    choice: Choice,
+    filter: ProcessFilter,
 
     /// The time between pictures
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
@@ -43,7 +43,7 @@ pub struct Args {
 /// Draws until it is interrupted, or as often as was asked.
 pub fn run(args: &Args) -> Result<()> {
     let screen = Term::buffered_stdout();
-    let mut intervals = advance(Vec::new(), args.choice.find_all()?);
+    let mut intervals = advance(Vec::new(), args.filter.find_all()?);
     let count = args.count.or((!screen.is_term()).then_some(1));
     if count.is_none() {
         screen.clear_screen()?;
@@ -53,7 +53,7 @@ pub fn run(args: &Args) -> Result<()> {
             fill(&screen, frame::draw(&intervals), args.interval)?;
         }
         thread::sleep(args.interval);
-        intervals = advance(intervals, args.choice.find()?);
+        intervals = advance(intervals, args.filter.find()?);
         if count.is_some() {
             let gap = if picture == 0 { "" } else { "\n" };
             terminal::print(format_args!("{gap}{}", frame::draw(&intervals).join("\n")))?;
@@ -62,7 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Pairs each process with its last figures that were older.
+/// Pairs each process with its most recent earlier report.
 fn advance(intervals: Vec<Interval>, processes: Vec<Process>) -> Vec<Interval> {
     let mut known: HashMap<_, _> = intervals.into_iter().map(|it| (it.now.id, it)).collect();
     let pair = |now: Process| Interval {

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use anyhow::{Result, ensure};
 use multirail_telemetry::perfetto::Trace;
 
-use super::{Choice, Process};
+use super::{Process, ProcessFilter};
 use crate::terminal;
 
 const EXAMPLES: &str = "\
@@ -20,7 +20,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    choice: Choice,
+    filter: ProcessFilter,
 }
 
 /// Writes it to standard output.
@@ -29,16 +29,16 @@ pub fn run(args: &Args) -> Result<()> {
         !io::stdout().is_terminal(),
         "a trace is not for the terminal: add `> trace.json`, and open that in Perfetto"
     );
-    let (processes, mut trace) = (args.choice.find_all()?, Trace::default());
+    let (processes, mut trace) = (args.filter.find_all()?, Trace::default());
     processes
         .iter()
-        .filter_map(Process::complaint)
+        .filter_map(Process::read_error)
         .for_each(terminal::note);
     processes.iter().for_each(|it| trace.add(it.id, &it.report));
     ensure!(
         !trace.is_empty(),
         "no multirail process of yours has any events"
     );
-    // In one piece, since each write to standard output has a cost.
+    // Print it in one call, since each write to standard output has a cost.
     terminal::print(trace.to_string())
 }

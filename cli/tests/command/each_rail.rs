@@ -11,7 +11,7 @@ use crate::process::{Server, assert_has, run};
 
 const WORKLOAD: &str = "--each-rail --sizes 8,64K --iterations 8";
 
-/// The client's output. Whether sound rails count as slow depends on load, so its status is open.
+/// The client's output. Load can make a healthy rail seem slow, so the exit status is not checked.
 fn between(machine: &Machine, server_setting: [&str; 2], client_flags: &str) -> (String, String) {
     let [name, value] = server_setting;
     let server = Server::start(machine.multirail("bench").env(name, value));

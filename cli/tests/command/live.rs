@@ -208,7 +208,7 @@ fn another_user_sees_nothing() {
     }
     let machine = Machine::installed();
     let _job = Job::start(&machine);
-    // Nothing on the way to it need then be open to that user.
+    // The other user then needs no access to the folders above the program.
     let program = fs::File::open(machine.path("bin/multirail")).unwrap();
     let mut metrics = Command::new("/proc/self/fd/0");
     let (text, _) = run(
@@ -250,7 +250,7 @@ fn names_stay_text_in_labels_and_on_the_terminal() {
 }
 
 /// Becomes a process with more reports than a user may have, if it is asked to.
-fn hoard_if_asked() {
+fn exceed_the_quota_if_asked() {
     if env::var_os("HOARD").is_none() {
         return;
     }
@@ -268,7 +268,7 @@ fn hoard_if_asked() {
 
 #[test]
 fn a_user_with_too_many_reports_hides_only_their_own() {
-    hoard_if_asked();
+    exceed_the_quota_if_asked();
     if !rustix::process::geteuid().is_root() {
         return skip("the test of another user's reports, which needs root");
     }

@@ -36,14 +36,15 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// It has the two programs, as after `cargo install`, and only loopback.
+    /// A host with the two programs, as after `cargo install`, and only loopback.
     pub(crate) fn bare() -> Self {
         let mut machine = Self {
             folder: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
             simulator: tempfile::tempdir().unwrap(),
             variables: BTreeMap::new(),
         };
-        // A program looks for its neighbours where a symbolic link leads.
+        // A program looks for the helper and the plugin beside its real path, so a symbolic link
+        // would not do.
         fs::hard_link(
             env!("CARGO_BIN_EXE_multirail"),
             machine.place("bin/multirail"),
@@ -73,7 +74,7 @@ impl Machine {
         machine
     }
 
-    /// It also has the plugin.
+    /// A host that also has the plugin.
     pub(crate) fn installed() -> Self {
         let machine = Self::bare();
         for name in [
@@ -86,7 +87,7 @@ impl Machine {
         machine
     }
 
-    /// It also has one GPU of a p5, and that GPU's four NICs.
+    /// A host that also has one GPU of a p5, and that GPU's four NICs.
     pub(crate) fn with_efa() -> Self {
         let mut machine = Self::installed();
         for name in ["providers/libefa-fi.so", "lib/multirail/libcuda.so.1"] {

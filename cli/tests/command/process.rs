@@ -39,7 +39,7 @@ pub(crate) fn start_on_a_terminal(mut command: Command) -> (Child, File) {
 pub(crate) fn on_a_terminal(command: Command) -> String {
     let (mut child, mut screen) = start_on_a_terminal(command);
     let mut bytes = Vec::new();
-    // A terminal's end is an error.
+    // Reading a terminal whose other side has closed gives an error, not an end of file.
     let _ = screen.read_to_end(&mut bytes);
     child.wait().unwrap();
     String::from_utf8(bytes).unwrap()
@@ -87,7 +87,7 @@ impl Drop for Server {
     }
 }
 
-/// Says so past the harness, which would capture `eprintln!`.
+/// Reports a skipped test straight to standard error, since the harness would capture `eprintln!`.
 pub(crate) fn skip(what_and_why: &str) {
     _ = writeln!(io::stderr(), "SKIPPED {what_and_why}");
 }

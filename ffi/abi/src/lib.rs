@@ -5,6 +5,14 @@
 //! pins their layouts at compile time. [`Properties`] describes a device for every version at once.
 //!
 //! The `client` feature adds NCCL's side: a module that loads any plugin and drives it.
+//!
+//! # Safety
+//!
+//! The tables and properties are plain `#[repr(C)]` data, whose sizes and offsets `layout.rs` pins
+//! to those of NCCL's headers. C enums are integer newtypes, so no value from the other side is
+//! invalid. Without `client` there are only two unsafe items: [`PluginName`] is `Send` and `Sync`
+//! because it never dereferences its pointer, and [`VersionedProperties::to_neutral`] reads C
+//! strings that its caller vouches for.
 
 #[cfg(feature = "client")]
 pub mod client;

@@ -26,7 +26,7 @@ pub type Devices = unsafe extern "C" fn(count: *mut c_int) -> ResultCode;
 /// Describes a device. `*properties` arrives uninitialised.
 pub type GetProperties<P> = unsafe extern "C" fn(device: c_int, properties: *mut P) -> ResultCode;
 
-/// Opens a listener, and writes the way to reach it into `handle`.
+/// Opens a listener, and writes its address into `handle`.
 pub type ListenV6 = unsafe extern "C" fn(
     device: c_int,
     handle: *mut c_void,
@@ -41,7 +41,7 @@ pub type ListenV11 = unsafe extern "C" fn(
     listener: *mut *mut c_void,
 ) -> ResultCode;
 
-/// Polls a connection to a listener. `*comm` is null until it stands.
+/// Polls a connection to a listener. `*comm` is null until it is established.
 pub type ConnectV6 =
     unsafe extern "C" fn(device: c_int, handle: *mut c_void, comm: *mut *mut c_void) -> ResultCode;
 
@@ -71,7 +71,7 @@ pub type ConnectV11 = unsafe extern "C" fn(
     offload: *mut *mut DeviceHandle,
 ) -> ResultCode;
 
-/// Polls a listener. `*comm` is null until a connection stands.
+/// Polls a listener. `*comm` is null until a connection is established.
 pub type AcceptV6 =
     unsafe extern "C" fn(listener: *mut c_void, comm: *mut *mut c_void) -> ResultCode;
 

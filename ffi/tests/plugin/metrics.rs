@@ -1,6 +1,6 @@
 //! A rank's metrics, as `multirail metrics` reads them.
 
-use multirail_telemetry::{Metrics, survey};
+use multirail_telemetry::{Metrics, read_reports};
 
 use crate::rank::Rank;
 use crate::traffic::until;
@@ -22,7 +22,7 @@ pub(crate) fn once(rank: &Rank, other: usize, wanted: impl Fn(&Metrics) -> bool)
     let process = rank.hear_process_id(&format!("process-{other}"));
     let mut metrics = Metrics::default();
     until(|| {
-        let sighting = survey(|it| it == process).unwrap().pop();
+        let sighting = read_reports(|it| it == process).unwrap().pop();
         if let Some(device) = sighting.and_then(|it| it.report.ok()?.devices.pop()) {
             metrics = device.metrics;
         }

@@ -1,4 +1,5 @@
-//! Decides which lines are written. It is told the time.
+//! Decides which lines are written, with a token bucket that all kinds share. Callers pass the
+//! time.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -11,15 +12,15 @@ const RUN_LINES_MAX: u32 = 8;
 /// A kind's run ends when it has been quiet this long.
 const RUN_GAP: Duration = Duration::from_secs(600);
 
-/// All kinds together earn one line in this time.
+/// The bucket gains one token, which pays for one line, in this time.
 const PERIOD: Duration = Duration::from_secs(15);
 
-/// The most lines that they can save up.
-const SAVINGS_MAX: u32 = 32;
+/// The most tokens that the bucket holds.
+const TOKENS_MAX: u32 = 32;
 
 pub(crate) struct Line {
     pub(crate) level: Level,
-    pub(crate) place: (&'static str, u32),
+    pub(crate) location: (&'static str, u32),
     pub(crate) text: String,
 }
 
@@ -28,7 +29,7 @@ struct Run {
     last_seen: Instant,
 }
 
-/// The lines of one kind that nobody has been told of.
+/// The lines of one kind that have been neither written nor counted in a summary.
 struct Hidden {
     kind: u64,
     first: Line,
@@ -40,8 +41,8 @@ pub(crate) struct Limiter {
     runs: HashMap<u64, Run>,
     /// Oldest first, so that kinds take turns.
     hidden: VecDeque<Hidden>,
-    /// When the savings will be whole again.
-    repaid_at: Instant,
+    /// When the bucket will be full again.
+    full_at: Instant,
 }
 
 impl Limiter {
@@ -49,7 +50,7 @@ impl Limiter {
         Self {
             runs: HashMap::new(),
             hidden: VecDeque::new(),
-            repaid_at: now,
+            full_at: now,
         }
     }
 
@@ -61,14 +62,16 @@ impl Limiter {
         now: Instant,
     ) -> Option<Line> {
         let earlier = self.runs.remove(&kind);
-        // It may be the cause of the flood, and there are only so many kinds.
+        // A kind's first line needs no token: it may name the cause of the flood, and kinds are
+        // few.
         let is_first_ever = earlier.is_none();
         let lines_left = earlier
             .filter(|run| now - run.last_seen < RUN_GAP)
             .map_or(RUN_LINES_MAX, |run| run.lines_left);
-        let admitted = lines_left > 0 && (self.spend(now) || is_first_ever);
+        let admitted = lines_left > 0 && (self.take_token(now) || is_first_ever);
         let run = Run {
-            // Once one is hidden so are the rest, or they would take what the summaries need.
+            // Once a line is hidden so is the rest of its run, which leaves the tokens for
+            // summaries.
             lines_left: if admitted { lines_left - 1 } else { 0 },
             last_seen: now,
         };
@@ -92,8 +95,8 @@ impl Limiter {
         !self.hidden.is_empty()
     }
 
-    /// As [`summary`](Self::summary), once a burst has had time to end. One kind alone then takes
-    /// half of what is earned.
+    /// As [`summary`](Self::summary), once a burst has had time to end. A single kind then uses
+    /// only half of the tokens.
     pub(crate) fn due_summary(&mut self, now: Instant) -> Option<Line> {
         if now - self.hidden.front()?.since < 2 * PERIOD {
             return None;
@@ -101,9 +104,9 @@ impl Limiter {
         self.summary(now)
     }
 
-    /// One line for the kind that has waited longest, if a line can be spared.
+    /// One line for the kind that has waited longest, if there is a token.
     pub(crate) fn summary(&mut self, now: Instant) -> Option<Line> {
-        if !(self.has_hidden() && self.spend(now)) {
+        if !(self.has_hidden() && self.take_token(now)) {
             return None;
         }
         let Hidden { first, count, .. } = self.hidden.pop_front()?;
@@ -114,13 +117,13 @@ impl Limiter {
         })
     }
 
-    fn spend(&mut self, now: Instant) -> bool {
-        let repaid_at = self.repaid_at.max(now) + PERIOD;
-        let can_afford = repaid_at - now <= SAVINGS_MAX * PERIOD;
-        if can_afford {
-            self.repaid_at = repaid_at;
+    fn take_token(&mut self, now: Instant) -> bool {
+        let full_at = self.full_at.max(now) + PERIOD;
+        let has_token = full_at - now <= TOKENS_MAX * PERIOD;
+        if has_token {
+            self.full_at = full_at;
         }
-        can_afford
+        has_token
     }
 }
 
@@ -160,7 +163,7 @@ mod tests {
                     self.submitted += 1;
                     let line = || Line {
                         level: Level::Warn,
-                        place: ("file", kind as u32),
+                        location: ("file", kind as u32),
                         text: format!("peer {}", self.submitted),
                     };
                     lines.extend(self.limiter.admit(kind, line, self.now));
@@ -192,7 +195,7 @@ mod tests {
         assert_eq!(log.run(1, 0..40).len(), 40 + 3);
         let lines = log.run(100, 0..40);
         assert_eq!(lines.len(), 400);
-        let heard: HashSet<_> = lines.iter().map(|line| line.place).collect();
+        let heard: HashSet<_> = lines.iter().map(|line| line.location).collect();
         assert_eq!(heard.len(), 40);
     }
 
@@ -200,7 +203,7 @@ mod tests {
     fn a_new_kind_gets_through_a_flood() {
         let mut log = Log::new();
         log.run(2, 0..40);
-        assert_eq!(log.run(1, 0..41)[0].place.1, 40);
+        assert_eq!(log.run(1, 0..41)[0].location.1, 40);
     }
 
     #[test]

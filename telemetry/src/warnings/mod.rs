@@ -1,7 +1,7 @@
 //! Holds all of multirail's warnings to a few lines a minute, whichever logger gets them.
 //!
 //! Use [`warn!`](crate::warn) in place of `log`'s. The limit is one for the whole process, so that many faults
-//! at once cannot add up to a flood. What it hides is counted, and told later.
+//! at once cannot add up to a flood. What it hides is counted, and summarised later.
 
 mod limiter;
 
@@ -22,7 +22,7 @@ pub const TARGET: &str = "multirail";
 static LIMITER: LazyLock<Mutex<Limiter>> =
     LazyLock::new(|| Mutex::new(Limiter::new(Instant::now())));
 static IS_LIFTED: AtomicBool = AtomicBool::new(false);
-/// Spares [`tick`] the lock.
+/// Lets [`tick`] skip the lock while no line is hidden.
 static HAS_HIDDEN: AtomicBool = AtomicBool::new(false);
 
 /// As [`log::warn!`], within the limit.
@@ -41,26 +41,27 @@ macro_rules! warn {
 #[cold]
 pub fn submit(
     level: Level,
-    place: (&'static str, u32),
+    location: (&'static str, u32),
     topic: impl Hash,
     text: fmt::Arguments<'_>,
 ) {
     let line = || Line {
         level,
-        place,
+        location,
         text: text.to_string(),
     };
     if IS_LIFTED.load(Ordering::Relaxed) {
         return write(line());
     }
     let mut kind = DefaultHasher::new();
-    (place, topic).hash(&mut kind);
+    (location, topic).hash(&mut kind);
     let admitted = with_limiter(|limiter, now| limiter.admit(kind.finish(), line, now));
     admitted.into_iter().for_each(write);
     tick();
 }
 
-/// Tells of hidden lines, if it is time to. Call it often: a flood that has ended cannot.
+/// Logs a summary of hidden lines if one is due. Call it often, since after a flood has ended no
+/// warning does so.
 pub fn tick() {
     if HAS_HIDDEN.load(Ordering::Relaxed) {
         with_limiter(Limiter::due_summary)
@@ -69,7 +70,7 @@ pub fn tick() {
     }
 }
 
-/// Tells of hidden lines now, as far as the limit allows. Call it when the ticks end.
+/// Logs summaries of hidden lines now, as far as the limit allows. Call it when the ticks end.
 pub fn flush() {
     iter::from_fn(|| with_limiter(Limiter::summary)).for_each(write);
 }
@@ -86,14 +87,20 @@ fn with_limiter<T>(work: impl FnOnce(&mut Limiter, Instant) -> T) -> T {
     result
 }
 
-fn write(Line { level, place, text }: Line) {
+fn write(
+    Line {
+        level,
+        location,
+        text,
+    }: Line,
+) {
     if level <= log::max_level() {
         log::logger().log(
             &Record::builder()
                 .level(level)
                 .target(TARGET)
-                .file_static(Some(place.0))
-                .line(Some(place.1))
+                .file_static(Some(location.0))
+                .line(Some(location.1))
                 .args(format_args!("{text}"))
                 .build(),
         );

@@ -8,7 +8,7 @@ use crate::settings::Settings;
 
 const NICS_PER_CARD: usize = 2;
 
-/// Puts `items` in this host's order. Seed 0 keeps theirs.
+/// Puts `items` in this host's order. Seed 0 leaves them as they are.
 fn arrange<T>(settings: &Settings, purpose: u64, items: &mut [T]) {
     if settings.seed != 0 {
         fastrand::Rng::with_seed(settings.seed ^ purpose << 32).shuffle(items);

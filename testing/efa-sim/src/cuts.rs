@@ -8,14 +8,14 @@ use multirail_core::sim::faults::Loss;
 use crate::wire::Header;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum Direction {
     In,
     Out,
 }
 
 /// What a dead path does with a packet.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Fate {
+pub(crate) struct Outage {
     pub(crate) loss: Loss,
     /// Its initiator learns nothing for as long as the path is dead.
     pub(crate) is_silent: bool,
@@ -26,22 +26,22 @@ pub(crate) struct Fate {
 pub(crate) struct Cut {
     pub(crate) text: String,
     nic: usize,
-    ways: &'static [Way],
+    directions: &'static [Direction],
     includes_loopback: bool,
-    /// Which packets, counting from zero.
+    /// The packets that it loses, counting from zero.
     packets: Range<u64>,
-    pub(crate) fate: Fate,
+    pub(crate) outage: Outage,
     packets_so_far: u64,
 }
 
 impl Cut {
-    pub(crate) fn covers(&self, packet: &Header, way: Way) -> bool {
-        let end = match way {
-            Way::In => packet.to,
-            Way::Out => packet.from,
+    pub(crate) fn covers(&self, packet: &Header, direction: Direction) -> bool {
+        let end = match direction {
+            Direction::In => packet.to,
+            Direction::Out => packet.from,
         };
         end.nic == self.nic as u64
-            && self.ways.contains(&way)
+            && self.directions.contains(&direction)
             && (self.includes_loopback || !packet.is_loopback())
     }
 
@@ -50,24 +50,24 @@ impl Cut {
         self.packets.contains(&self.packets_so_far)
     }
 
-    /// Whether that depends on the packets so far.
+    /// Whether being dead depends on how many packets have crossed it.
     pub(crate) fn is_counted(&self) -> bool {
         self.packets != (0..u64::MAX)
     }
 
-    /// Its NIC, if that cannot even reach itself.
+    /// Its NIC, if the cut is dead and includes that NIC's loopback.
     pub(crate) fn dead_nic(&self) -> Option<usize> {
         (self.includes_loopback && self.is_dead()).then_some(self.nic)
     }
 
     /// Counts a packet, if it goes this way, and says how it is lost, if it is.
-    pub(crate) fn cross(&mut self, packet: &Header, way: Way) -> Option<Fate> {
-        if !self.covers(packet, way) {
+    pub(crate) fn cross(&mut self, packet: &Header, direction: Direction) -> Option<Outage> {
+        if !self.covers(packet, direction) {
             return None;
         }
-        let fate = self.is_dead().then_some(self.fate);
+        let outage = self.is_dead().then_some(self.outage);
         self.packets_so_far += 1;
-        fate
+        outage
     }
 }
 
@@ -78,12 +78,12 @@ impl FromStr for Cut {
         let [nic, packets, loss, ref words @ ..] = text.split(':').collect::<Vec<_>>()[..] else {
             return Err(());
         };
-        let (mut ways, mut includes_loopback, mut is_silent) = (None, false, false);
+        let (mut directions, mut includes_loopback, mut is_silent) = (None, false, false);
         for &word in words {
-            match (word, ways) {
-                ("in", None) => ways = Some(&[Way::In][..]),
-                ("out", None) => ways = Some(&[Way::Out]),
-                ("both", None) => ways = Some(&[Way::In, Way::Out]),
+            match (word, directions) {
+                ("in", None) => directions = Some(&[Direction::In][..]),
+                ("out", None) => directions = Some(&[Direction::Out]),
+                ("both", None) => directions = Some(&[Direction::In, Direction::Out]),
                 ("self", _) => includes_loopback = true,
                 ("silent", _) => is_silent = true,
                 _ => return Err(()),
@@ -99,13 +99,13 @@ impl FromStr for Cut {
         Ok(Self {
             text: text.into(),
             nic: nic.parse().map_err(drop)?,
-            ways: ways.unwrap_or(&[Way::In]),
+            directions: directions.unwrap_or(&[Direction::In]),
             includes_loopback,
             packets: match packets.split_once('-') {
                 Some((dies, heals)) => number(dies)?..number(heals)?,
                 None => number(packets)?..u64::MAX,
             },
-            fate: Fate { loss, is_silent },
+            outage: Outage { loss, is_silent },
             packets_so_far: 0,
         })
     }

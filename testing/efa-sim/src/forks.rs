@@ -10,9 +10,9 @@ use crate::memory::{Span, page_bytes};
 
 /// How many registrations each page is in.
 #[derive(Debug, Default)]
-pub(crate) struct Withheld(RangeMap<usize, usize>);
+pub(crate) struct DontForkPages(RangeMap<usize, usize>);
 
-impl Withheld {
+impl DontForkPages {
     pub(crate) fn add(&mut self, span: Span) {
         let pages = pages(span);
         let gaps = self.0.gaps(&pages).map(|gap| (gap, 0));
@@ -45,10 +45,11 @@ fn pages(span: Span) -> Range<usize> {
     start - start % page_bytes()..end.next_multiple_of(page_bytes())
 }
 
-/// It fails if the client has unmapped the pages, which it may do before it deregisters.
+/// A failure is ignored: it means that the client has unmapped the pages, which it may do before it
+/// deregisters.
 #[allow(unsafe_code)]
 fn advise(pages: Range<usize>, advice: c_int) {
     let start = ptr::without_provenance_mut(pages.start);
-    // SAFETY: neither advice changes this process's memory. The client has agreed to a child's loss.
+    // SAFETY: neither advice changes this process's memory. The client has asked for fork safety.
     unsafe { libc::madvise(start, pages.len(), advice) };
 }

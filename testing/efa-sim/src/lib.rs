@@ -5,6 +5,17 @@
 //! device's packets on a thread that stands in for the NICs. `gpu` makes the same library a
 //! pretend CUDA driver. `instant` is a second data path, for timing clients.
 //! "Point" numbers refer to the table in `README.md`.
+//!
+//! # Access rules
+//!
+//! It is for tests, and never part of the plugin. Every call is blocking: one lock guards the
+//! device and another the pretend GPUs, taken in that order. Only in instant mode do data calls
+//! take just a spin lock per queue and per endpoint. `device`, which makes every decision, has no
+//! `unsafe`. `forks`, `network` and `quotas` each make one unsafe system call: `madvise`, `ppoll`
+//! and `fcntl`. The other modules with `unsafe` say what they rely on.
+//!
+//! A forked child must call neither the provider nor the driver: it may have inherited their locks
+//! held.
 
 mod abi;
 mod cards;

@@ -1,4 +1,9 @@
 //! The client's memory, as a NIC reaches it: at any time, and from another thread.
+//!
+//! It copies only bytes that a client has posted or registered, under the device's lock, which
+//! closing a region or an endpoint also takes. As with a NIC, those copies race with a client that
+//! touches bytes in flight. The check that they are mapped is a diagnostic: it misses memory that
+//! was freed, protected or mapped anew.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -90,7 +95,7 @@ impl Span {
     pub(crate) fn is_mapped(self) -> bool {
         let slack = self.address % page_bytes();
         let page = ptr::without_provenance_mut(self.address - slack);
-        // Linux would round a longer one up to zero, and find all of that mapped.
+        // Linux would round a greater length up to zero, and find all of that mapped.
         self.len <= isize::MAX as usize
             // SAFETY: with this flag, Linux only checks that the range is mapped.
             && unsafe { libc::msync(page, self.len + slack, libc::MS_ASYNC) == 0 }
@@ -127,7 +132,7 @@ impl Span {
         unsafe { self.start().copy_from(bytes.as_ptr(), len) };
     }
 
-    /// Likewise, but whoever sees one byte also sees all those before it.
+    /// As `write`, but whoever sees one byte also sees all those before it.
     fn write_in_order(self, bytes: &[u8]) {
         if self.window.is_some() {
             return self.write(bytes);
@@ -140,27 +145,28 @@ impl Span {
     }
 }
 
-/// The pieces of `spans` that hold these offsets of the whole.
-fn pieces(spans: &[Span], part: Range<usize>) -> impl Iterator<Item = Span> {
+/// The segments of `spans` that hold these offsets of the whole.
+fn segments(spans: &[Span], part: Range<usize>) -> impl Iterator<Item = Span> {
     spans.iter().scan(0, move |before: &mut usize, span| {
-        let piece = span.part(part.start.saturating_sub(*before)..part.end.saturating_sub(*before));
+        let segment =
+            span.part(part.start.saturating_sub(*before)..part.end.saturating_sub(*before));
         *before += span.len;
-        Some(piece)
+        Some(segment)
     })
 }
 
 pub(crate) fn gather(spans: &[Span], part: Range<usize>) -> Vec<u8> {
-    let pieces: Vec<_> = pieces(spans, part).map(Span::read).collect();
-    pieces.concat()
+    let segments: Vec<_> = segments(spans, part).map(Span::read).collect();
+    segments.concat()
 }
 
 /// Writes as much of `bytes` as fits.
 pub(crate) fn scatter(spans: &[Span], offset: usize, mut bytes: &[u8], in_order: bool) {
-    for piece in pieces(spans, offset..offset + bytes.len()) {
+    for segment in segments(spans, offset..offset + bytes.len()) {
         match in_order {
-            true => piece.write_in_order(bytes),
-            false => piece.write(bytes),
+            true => segment.write_in_order(bytes),
+            false => segment.write(bytes),
         }
-        bytes = &bytes[piece.len..];
+        bytes = &bytes[segment.len..];
     }
 }

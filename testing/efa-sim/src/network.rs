@@ -1,7 +1,7 @@
 //! The thread that plays this process's NICs, so that nothing waits for the client to poll.
 //!
-//! Each process listens on a socket named after its host number. An initiator dials it once, and
-//! replies come back on the same link.
+//! Each process listens on a socket named after its host number. An initiator connects to it once,
+//! and replies come back on the same link.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -19,11 +19,11 @@ use crate::link::{Link, readable};
 use crate::quotas::Quotas;
 use crate::settings::Settings;
 
-/// This process's device, at work.
+/// This process's device, and the handle to the thread that runs it.
 #[derive(Debug)]
 pub(crate) struct Network {
     device: Arc<Mutex<Device>>,
-    doorbell: UnixStream,
+    waker: UnixStream,
     socket_path: PathBuf,
     process: u32,
 }
@@ -39,26 +39,26 @@ impl Network {
         let socket_path = socket_path(settings, host);
         let listener = UnixListener::bind(&socket_path)?;
         listener.set_nonblocking(true)?;
-        let (doorbell, rings) = UnixStream::pair()?;
-        doorbell.set_nonblocking(true)?;
-        rings.set_nonblocking(true)?;
-        let carrier = Carrier {
+        let (waker, wakeups) = UnixStream::pair()?;
+        waker.set_nonblocking(true)?;
+        wakeups.set_nonblocking(true)?;
+        let nics = NicThread {
             settings,
             device: Arc::clone(&device),
             listener,
-            rings,
-            dialled: HashMap::new(),
+            wakeups,
+            connected: HashMap::new(),
             accepted: Vec::new(),
         };
         let thread = thread::Builder::new().name("efa-sim".into());
         thread.spawn(|| {
             // Without its NICs, the process would only hang.
-            _ = panic::catch_unwind(AssertUnwindSafe(|| carrier.run()));
+            _ = panic::catch_unwind(AssertUnwindSafe(|| nics.run()));
             process::abort()
         })?;
         Ok(Self {
             device,
-            doorbell,
+            waker,
             socket_path,
             process: process::id(),
         })
@@ -69,13 +69,13 @@ impl Network {
     }
 
     /// Has the thread look for new work.
-    pub(crate) fn ring(&self) {
-        // A full socket has been rung already.
-        _ = (&self.doorbell).write(&[0]);
+    pub(crate) fn wake(&self) {
+        // If the socket is full, a wake-up is already pending.
+        _ = (&self.waker).write(&[0]);
     }
 
     /// Removes the socket, unless this is a forked child of its owner.
-    pub(crate) fn leave(&self) {
+    pub(crate) fn remove_socket(&self) {
         if process::id() == self.process {
             _ = fs::remove_file(&self.socket_path);
         }
@@ -90,19 +90,19 @@ fn socket_path(settings: &Settings, host: Host) -> PathBuf {
     settings.folder.join(format!("{host:016x}.socket"))
 }
 
-struct Carrier {
+struct NicThread {
     settings: &'static Settings,
     device: Arc<Mutex<Device>>,
     listener: UnixListener,
-    rings: UnixStream,
-    dialled: HashMap<Host, Link>,
+    wakeups: UnixStream,
+    connected: HashMap<Host, Link>,
     accepted: Vec<Link>,
 }
 
-impl Carrier {
+impl NicThread {
     fn run(mut self) {
         loop {
-            _ = self.rings.read(&mut [0; 4096]);
+            _ = self.wakeups.read(&mut [0; 4096]);
             self.serve_requests();
             self.take_replies();
             let next_work = self.send_requests();
@@ -131,7 +131,7 @@ impl Carrier {
     }
 
     fn take_replies(&mut self) {
-        self.dialled.retain(|&host, link| {
+        self.connected.retain(|&host, link| {
             for reply in link.receive() {
                 lock(&self.device).take_reply(&reply, Instant::now());
             }
@@ -147,36 +147,36 @@ impl Carrier {
         let requests = lock(&self.device).advance(Instant::now());
         for request in requests {
             let host = request.header.to.host;
-            match self.dial(host) {
+            match self.connect(host) {
                 Ok(link) => link.queue(&request),
                 Err(_) => lock(&self.device).lose_host(host, Instant::now()),
             }
         }
-        self.dialled.values_mut().for_each(Link::flush);
+        self.connected.values_mut().for_each(Link::flush);
         lock(&self.device).next_work(Instant::now())
     }
 
-    fn dial(&mut self, host: Host) -> io::Result<&mut Link> {
-        Ok(match self.dialled.entry(host) {
+    fn connect(&mut self, host: Host) -> io::Result<&mut Link> {
+        Ok(match self.connected.entry(host) {
             Entry::Occupied(link) => link.into_mut(),
-            Entry::Vacant(room) => {
+            Entry::Vacant(entry) => {
                 let socket = UnixStream::connect(socket_path(self.settings, host))?;
-                room.insert(Link::new(socket)?)
+                entry.insert(Link::new(socket)?)
             }
         })
     }
 
     #[allow(unsafe_code)]
     fn wait(&self, until: Option<Instant>) {
-        let links = self.dialled.values().chain(&self.accepted);
+        let links = self.connected.values().chain(&self.accepted);
         let mut interests: Vec<_> = links.map(Link::interest).collect();
-        interests.extend([readable(&self.listener), readable(&self.rings)]);
-        let patience = until.map_or(Duration::from_secs(3600), |until| {
+        interests.extend([readable(&self.listener), readable(&self.wakeups)]);
+        let wait = until.map_or(Duration::from_secs(3600), |until| {
             until.saturating_duration_since(Instant::now())
         });
         let timeout = libc::timespec {
-            tv_sec: patience.as_secs() as _,
-            tv_nsec: patience.subsec_nanos().into(),
+            tv_sec: wait.as_secs() as _,
+            tv_nsec: wait.subsec_nanos().into(),
         };
         let (count, no_mask) = (interests.len() as _, std::ptr::null());
         // SAFETY: there are that many entries. An interrupted wait only costs an idle round.

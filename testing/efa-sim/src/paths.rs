@@ -1,25 +1,25 @@
 //! The cuts that are in force at a host: those of its settings, and those of the control files.
 //!
-//! A host counts its own packets. It posts which cuts are dead in a file, so that others can tell
-//! without asking it, since it may be stopped or gone.
+//! A host counts its own packets. It publishes which cuts are dead in a file, so that others can
+//! tell without asking it, since it may be stopped or gone.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::{fs, mem};
 
-use crate::cuts::{Cut, Fate, Way};
+use crate::cuts::{Cut, Direction, Outage};
 use crate::hosts::{self, Host};
 use crate::settings::Settings;
 use crate::wire::Header;
 
-/// This host's.
+/// The cuts at this host.
 #[derive(Debug)]
 pub(crate) struct Paths {
     settings: &'static Settings,
     host: Host,
     fixed: Vec<Cut>,
     controlled: Vec<Cut>,
-    posted: [String; 2],
+    published: [String; 2],
 }
 
 impl Paths {
@@ -29,7 +29,7 @@ impl Paths {
             host,
             fixed: settings.cuts.0.clone(),
             controlled: Vec::new(),
-            posted: Default::default(),
+            published: Default::default(),
         };
         paths.refresh();
         paths
@@ -41,17 +41,17 @@ impl Paths {
         let keep =
             |cut: Cut| (earlier.iter().find(|it| it.text == cut.text).cloned()).unwrap_or(cut);
         self.controlled = controlled(self.settings, self.host).map(keep).collect();
-        self.post();
+        self.publish();
     }
 
     /// Counts a packet at each cut, and says how it is lost, if it is.
-    pub(crate) fn cross(&mut self, packet: &Header, way: Way) -> Option<Fate> {
+    pub(crate) fn cross(&mut self, packet: &Header, direction: Direction) -> Option<Outage> {
         let cuts = self.fixed.iter_mut().chain(&mut self.controlled);
-        let fate = cuts
-            .map(|cut| cut.cross(packet, way))
+        let outage = cuts
+            .map(|cut| cut.cross(packet, direction))
             .fold(None, Option::or);
-        self.post();
-        fate
+        self.publish();
+        outage
     }
 
     /// The NICs that cannot even reach themselves.
@@ -59,56 +59,60 @@ impl Paths {
         (self.fixed.iter().chain(&self.controlled)).filter_map(Cut::dead_nic)
     }
 
-    fn post(&mut self) {
+    fn publish(&mut self) {
         let dead = [&self.fixed, &self.controlled].map(|cuts| {
             let dead = cuts.iter().filter(|cut| cut.is_dead());
             dead.map(|cut| &*cut.text).collect::<Vec<_>>().join(",")
         });
-        if dead != self.posted {
-            let path = notice_path(self.settings, self.host);
+        if dead != self.published {
+            let path = dead_cuts_path(self.settings, self.host);
             let draft = path.with_extension("draft");
-            // If the folder has gone, so have those who would look.
+            // A failure means that the folder is gone, and with it the processes that would read
+            // the file.
             _ = fs::write(&draft, dead.join("\n")).and_then(|()| fs::rename(draft, path));
-            self.posted = dead;
+            self.published = dead;
         }
     }
 }
 
-/// One look at the paths between any hosts. It counts no packets.
+/// A snapshot of which paths between any hosts are dead. It counts no packets.
 #[derive(Debug)]
-pub(crate) struct Survey {
+pub(crate) struct PathSnapshot {
     settings: &'static Settings,
     dead: HashMap<Host, Vec<Cut>>,
 }
 
-impl Survey {
+impl PathSnapshot {
     pub(crate) fn new(settings: &'static Settings) -> Self {
         let dead = HashMap::new();
         Self { settings, dead }
     }
 
     /// How a packet would be lost now, if it would.
-    pub(crate) fn fate(&mut self, packet: &Header) -> Option<Fate> {
-        let ends = [(packet.to.host, Way::In), (packet.from.host, Way::Out)];
-        ends.into_iter().find_map(|(host, way)| {
+    pub(crate) fn outage(&mut self, packet: &Header) -> Option<Outage> {
+        let ends = [
+            (packet.to.host, Direction::In),
+            (packet.from.host, Direction::Out),
+        ];
+        ends.into_iter().find_map(|(host, direction)| {
             let cuts = (self.dead.entry(host)).or_insert_with(|| dead_cuts(self.settings, host));
-            let cut = cuts.iter().find(|cut| cut.covers(packet, way));
-            cut.map(|cut| cut.fate)
+            let cut = cuts.iter().find(|cut| cut.covers(packet, direction));
+            cut.map(|cut| cut.outage)
         })
     }
 
     pub(crate) fn is_silent(&mut self, packet: &Header) -> bool {
-        self.fate(packet).is_some_and(|fate| fate.is_silent)
+        self.outage(packet).is_some_and(|outage| outage.is_silent)
     }
 }
 
-fn notice_path(settings: &Settings, host: Host) -> PathBuf {
+fn dead_cuts_path(settings: &Settings, host: Host) -> PathBuf {
     settings.folder.join(format!("{host:016x}.dead"))
 }
 
 fn dead_cuts(settings: &Settings, host: Host) -> Vec<Cut> {
-    let notice = fs::read_to_string(notice_path(settings, host)).unwrap_or_default();
-    let (fixed, counted) = notice.split_once('\n').unwrap_or_default();
+    let published = fs::read_to_string(dead_cuts_path(settings, host)).unwrap_or_default();
+    let (fixed, counted) = published.split_once('\n').unwrap_or_default();
     let is_dead = |cut: &Cut| !cut.is_counted() || counted.split(',').any(|it| it == cut.text);
     let controlled = controlled(settings, host).filter(is_dead);
     parse(fixed).into_iter().chain(controlled).collect()
@@ -120,7 +124,7 @@ fn controlled(settings: &Settings, host: Host) -> impl Iterator<Item = Cut> {
     names.into_iter().flat_map(move |name| parse(&read(name)))
 }
 
-/// A mistake ends the process, or a test would pass with nothing cut.
+/// A malformed cut ends the process, since otherwise a test would pass with nothing cut.
 fn parse(list: &str) -> Vec<Cut> {
     let texts = list.split(',').flat_map(str::split_whitespace);
     let parse = |text: &str| (text.parse()).unwrap_or_else(|()| panic!("a cut cannot be {text:?}"));

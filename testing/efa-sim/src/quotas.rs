@@ -71,7 +71,7 @@ impl Quotas {
             if self.control(libc::F_SETLK, libc::F_WRLCK, byte).is_some() {
                 return Some(byte);
             }
-            // Skips the rest of that process's run.
+            // Skips the adjacent bytes that the same process has locked.
             bytes.start = self.control(libc::F_GETLK, libc::F_WRLCK, byte)?;
         }
         None

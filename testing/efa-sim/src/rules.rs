@@ -92,7 +92,7 @@ impl Status {
     }
 
     /// Whether a client caused it, by a mistake or by an abort, rather than the network or an exit.
-    pub(crate) fn blames_client(self) -> bool {
+    pub(crate) fn is_clients_fault(self) -> bool {
         !matches!(self, Self::Success | Self::Cancelled) && self.rule().0 != 14
     }
 }

@@ -32,7 +32,7 @@ pub(crate) struct Profile {
     pub(crate) pci_slot: u8,
     pub(crate) pci_device_id: u16,
     pub(crate) link_gbps: usize,
-    /// Without it there is no `efa-direct`, and `efa` emulates writes.
+    /// Without RDMA write there is no `efa-direct`, and `efa` emulates writes.
     pub(crate) has_rdma_write: bool,
     /// Whether it grants order and single delivery within aligned 128-byte blocks.
     pub(crate) grants_block_order: bool,
@@ -190,7 +190,7 @@ named!(GpuAccess {
     "both" => Both,
 });
 
-/// Those that the pretend driver reads, with or without the provider.
+/// The settings that the pretend driver reads, with or without the provider.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GpuSettings {
     pub(crate) access: GpuAccess,
@@ -258,7 +258,7 @@ impl Settings {
             mbps: read("MBPS")?.unwrap_or(List(Vec::new())),
             cuts: read("CUT")?.unwrap_or(List(Vec::new())),
             silence: Duration::from_millis(read::<u32>("SILENCE_MS")?.unwrap_or(100).into()),
-            // Its system calls would count as the client's time.
+            // In instant mode, the `madvise` calls would count as the client's time.
             is_fork_safe: is_fork_safe() && !instant,
         })
     }

@@ -3,7 +3,7 @@
 use multirail_core::sim::faults::Loss;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-use crate::cuts::Fate;
+use crate::cuts::Outage;
 use crate::hosts::Host;
 use crate::rules::Status;
 
@@ -36,10 +36,10 @@ pub(crate) enum Kind {
     Read,
     /// Follows the whole payload of a write that has an immediate.
     Immediate,
-    /// A whole message, for `efa` to match. The rest are `efa`'s too.
+    /// A whole message. This kind and those below go to the `efa` fabric's software.
     Eager,
     /// Announces a long message, and waits for a grant.
-    Offer,
+    Rts,
     Data,
     /// Follows all of a long message's data.
     End,
@@ -111,24 +111,27 @@ pub(crate) struct Header {
     pub(crate) features: Features,
     pub(crate) kind: Kind,
     /// Counts from one in `Loss::ALL`, and may have [`SILENT`] added.
-    pub(crate) fate_number: u8,
+    pub(crate) outage_code: u8,
 }
 
 const SILENT: u8 = 0x80;
 
 impl Header {
     /// In a request, what a dead path out of its NIC does with it. In a reply, what became of it.
-    pub(crate) fn fate(&self) -> Option<Fate> {
-        Some(Fate {
-            loss: Loss::ALL[usize::from((self.fate_number & !SILENT).checked_sub(1)?)],
-            is_silent: self.fate_number & SILENT != 0,
+    pub(crate) fn outage(&self) -> Option<Outage> {
+        Some(Outage {
+            loss: Loss::ALL[usize::from((self.outage_code & !SILENT).checked_sub(1)?)],
+            is_silent: self.outage_code & SILENT != 0,
         })
     }
 
-    pub(crate) fn set_fate(&mut self, fate: Option<Fate>) {
-        self.fate_number = fate.map_or(0, |fate| {
-            let earlier = Loss::ALL.iter().take_while(|&&it| it != fate.loss).count();
-            earlier as u8 + 1 + u8::from(fate.is_silent) * SILENT
+    pub(crate) fn set_outage(&mut self, outage: Option<Outage>) {
+        self.outage_code = outage.map_or(0, |outage| {
+            let earlier = Loss::ALL
+                .iter()
+                .take_while(|&&it| it != outage.loss)
+                .count();
+            earlier as u8 + 1 + u8::from(outage.is_silent) * SILENT
         });
     }
 

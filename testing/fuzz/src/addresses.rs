@@ -21,7 +21,7 @@ static LOOPBACK: LazyLock<Domain> = LazyLock::new(|| {
 #[derive(Arbitrary, Debug)]
 struct Step {
     /// Which of the genuine addresses it starts as.
-    model: bool,
+    original: bool,
     /// Which of the peers so far is dropped first.
     forget: Option<u8>,
     edits: Vec<Edit>,
@@ -38,7 +38,7 @@ pub fn addresses(input: &[u8]) -> Outcome {
         if let Some(index) = step.forget.filter(|_| !peers.is_empty()) {
             peers.swap_remove(usize::from(index) % peers.len());
         }
-        let forged = garble(genuine[usize::from(step.model)].as_bytes(), &step.edits);
+        let forged = garble(genuine[usize::from(step.original)].as_bytes(), &step.edits);
         let Some(forged) = Address::new(&forged).filter(|it| !genuine.contains(it)) else {
             continue;
         };

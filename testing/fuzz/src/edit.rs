@@ -14,7 +14,7 @@ pub(crate) enum Edit {
         byte: u8,
     },
     /// Finds numbers that are off by a little.
-    Nudge {
+    Add {
         at: u16,
         step: u8,
     },
@@ -28,7 +28,7 @@ pub(crate) enum Edit {
         at: u16,
         word: u64,
     },
-    /// Most messages are short, so that `shift` makes most lengths short.
+    /// Changes the length. `shift` makes most lengths short, as most messages are.
     Resize {
         len: u16,
         shift: u8,
@@ -41,7 +41,7 @@ impl Edit {
         let place = |at: u16| usize::from(at) % bytes.len();
         let (at, new) = match self {
             Self::Set { at, byte } => (place(at), vec![byte]),
-            Self::Nudge { at, step } => {
+            Self::Add { at, step } => {
                 let step = (step % 9).wrapping_sub(4);
                 (place(at), vec![bytes[place(at)].wrapping_add(step)])
             }
@@ -58,7 +58,7 @@ impl Edit {
     }
 }
 
-/// For a choice that mostly gets an input refused early.
+/// Gives `Some` only now and then, for a choice that usually gets the input refused early.
 pub(crate) fn rarely<'a, T: Arbitrary<'a>>(
     bytes: &mut Unstructured<'a>,
 ) -> arbitrary::Result<Option<T>> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use multirail_core::rdma::{Error, RequestId};
 
-use crate::world::{Arena, Engine, Receiver, Sender, World};
+use crate::world::{Engine, GuardedBuffer, Receiver, Sender, World};
 
 /// Eager, written whole, empty and striped.
 const SIZES: [usize; 5] = [64, 9000, 0, 1000, CAPACITY];
@@ -20,8 +20,8 @@ enum Stage {
 pub(crate) struct Flow {
     sender: Sender,
     receiver: Receiver,
-    from: Arena,
-    pub(crate) into: Arena,
+    from: GuardedBuffer,
+    pub(crate) into: GuardedBuffer,
     send: Stage,
     receive: Stage,
     /// The messages that both ends have reported done.
@@ -31,7 +31,7 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
-    /// Enough messages to take every way that there is.
+    /// Enough messages to cover each of `SIZES`.
     pub(crate) const ROUND: usize = SIZES.len();
 
     pub(crate) fn new(world: &World, from: &Engine, to: &Engine) -> Self {
@@ -39,11 +39,11 @@ impl Flow {
     }
 
     pub(crate) fn over((sender, receiver): (Sender, Receiver)) -> Self {
-        let mut from = Arena::new(sender.engine(), CAPACITY);
+        let mut from = GuardedBuffer::new(sender.engine(), CAPACITY);
         fastrand::Rng::with_seed(0).fill(from.bytes());
         Self {
             from,
-            into: Arena::new(receiver.engine(), CAPACITY),
+            into: GuardedBuffer::new(receiver.engine(), CAPACITY),
             sender,
             receiver,
             send: Stage::Unposted,

@@ -8,7 +8,8 @@ use crate::flow::Flow;
 use crate::world::{ID, World};
 use crate::{Outcome, decode};
 
-/// Ample for a handshake. One with an endpoint that nobody reads waits for its deadline.
+/// Enough steps for a handshake. A connect to an endpoint that nobody polls would wait for its
+/// deadline.
 const STEPS: usize = 200;
 
 #[derive(Arbitrary, Debug)]

@@ -18,7 +18,8 @@ pub use self::handles::handles;
 pub use self::messages::messages;
 pub use self::remote_buffers::remote_buffers;
 
-/// How far an input got. The tests require each, so that a target cannot go blind unnoticed.
+/// How far an input got. The tests require every outcome, to notice a target whose inputs no longer
+/// get past the parser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Outcome {
     /// Nothing forged got past the parser.

@@ -12,7 +12,8 @@ use crate::flow::Flow;
 use crate::world::{Engine, ID, Message, World, tentative};
 use crate::{Outcome, decode};
 
-/// In each direction. Many forgeries fail a connection, and leave less of it to reach.
+/// How many connections in each direction get forgeries. Many forgeries fail theirs, so one is too
+/// few.
 const VICTIMS: usize = 3;
 
 #[derive(Arbitrary, Debug)]
@@ -32,10 +33,10 @@ fn until_empty(bytes: &mut Unstructured<'_>) -> arbitrary::Result<Vec<Forgery>> 
 #[derive(Arbitrary, Debug)]
 struct Forgery {
     /// Which genuine message it starts as, counting back from the latest.
-    model: u8,
-    /// Makes most models so recent that they have not arrived yet.
+    original: u8,
+    /// Makes most originals so recent that they have not arrived yet.
     shift: u8,
-    /// Most forgeries keep their model's kind, length and connection.
+    /// Most forgeries keep their original's kind, length and connection.
     #[arbitrary(with = rarely)]
     kind: Option<u8>,
     /// The genuine message whose length it takes. Few lengths suit each kind.
@@ -52,7 +53,7 @@ struct Forgery {
 impl Forgery {
     fn forge(&self, genuine: &[Message]) -> Vec<u8> {
         let pick = |back: u8| &genuine[genuine.len() - 1 - usize::from(back) % genuine.len()].bytes;
-        let mut bytes = pick(self.model >> (self.shift % 8)).clone();
+        let mut bytes = pick(self.original >> (self.shift % 8)).clone();
         if let Some(kind) = self.kind {
             bytes[0] = kind % 19;
         }
@@ -70,8 +71,9 @@ fn word(bytes: &[u8]) -> u64 {
     u64::from_le_bytes(bytes.try_into().unwrap())
 }
 
-/// What the liar was never told. Whoever knows a connection's id or a buffer's place is trusted
-/// with it, and a fuzzer would learn them from our comparisons.
+/// The connection ids and buffer addresses that the faulty peer was never told. The protocol trusts
+/// whoever knows one, so forgeries that hold one are dropped: a fuzzer would learn them by tracing
+/// comparisons.
 struct Secrets {
     ids: BTreeSet<u64>,
     memory: Vec<Range<u64>>,
@@ -96,15 +98,17 @@ fn endpoints_of(world: &World, engine: &Engine) -> Vec<Address> {
     endpoints
 }
 
-/// One engine gets forged messages about its connections with a liar: open, half made and closed.
-/// Its connections with an honest peer must go on, and no byte may land outside a buffer.
+/// One engine gets forged messages about its connections with a faulty peer: open, half made and
+/// closed. Its connections with an honest peer must go on, and no byte may land outside a buffer.
 pub fn messages(input: &[u8]) -> Outcome {
     let input: Input = decode(input);
-    World::run(input.seed, input.tagged, |world| lie(world, &input))
+    World::run(input.seed, input.tagged, |world| {
+        inject_forgeries(world, &input)
+    })
 }
 
-fn lie(world: &World, input: &Input) -> Outcome {
-    let [target, liar] = input
+fn inject_forgeries(world: &World, input: &Input) -> Outcome {
+    let [target, faulty] = input
         .rails
         .map(|rails| world.engine(usize::from(rails % 4) + 1));
     let (endpoints, honest) = (endpoints_of(world, &target), world.engine(2));
@@ -117,12 +121,14 @@ fn lie(world: &World, input: &Input) -> Outcome {
     let ids = world.take_sent().into_iter().map(|it| word(&it.bytes[ID]));
     let ids = ids.filter(|&id| id != 0).collect();
 
-    let mut victims = Vec::from_iter((0..VICTIMS).flat_map(|_| both_ways(&liar)));
-    Flow::new(world, &liar, &target).assert_works(world);
-    let (mut listener, liars_listener) = (target.listen().unwrap(), liar.listen().unwrap());
-    let _unaccepted = liar.connect_with(&listener.handle(), tentative()).unwrap();
+    let mut victims = Vec::from_iter((0..VICTIMS).flat_map(|_| both_ways(&faulty)));
+    Flow::new(world, &faulty, &target).assert_works(world);
+    let (mut listener, faulty_listener) = (target.listen().unwrap(), faulty.listen().unwrap());
+    let _unaccepted = faulty
+        .connect_with(&listener.handle(), tentative())
+        .unwrap();
     let mut connecting = target
-        .connect_with(&liars_listener.handle(), tentative())
+        .connect_with(&faulty_listener.handle(), tentative())
         .ok();
     victims.iter_mut().for_each(|flow| flow.assert_works(world));
 

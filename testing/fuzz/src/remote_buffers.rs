@@ -5,7 +5,7 @@ use multirail_core::rdma::RemoteBuffer;
 
 use crate::edit::{Tampering, rarely, with_true_checksum};
 use crate::flow::Flow;
-use crate::world::{Arena, Sender, World};
+use crate::world::{GuardedBuffer, Sender, World};
 use crate::{Outcome, decode};
 
 const EXPORTED_BYTES: usize = 40_000;
@@ -33,7 +33,10 @@ fn reach(world: &World, input: &Input) -> Outcome {
         input.far_offset.unwrap_or((input.offset / 2).into()),
         usize::from(input.len / 2),
     );
-    let (mut local, mut exported) = (Arena::new(&here, len), Arena::new(&there, EXPORTED_BYTES));
+    let (mut local, mut exported) = (
+        GuardedBuffer::new(&here, len),
+        GuardedBuffer::new(&there, EXPORTED_BYTES),
+    );
     local.bytes().fill(1);
     exported.bytes().fill(2);
     let (mut sender, mut receiver) = world.connect(&here, &there);

@@ -24,7 +24,7 @@ pub(crate) const ID: Range<usize> = 1..9;
 const STEP: Duration = Duration::from_micros(50);
 const STEPS_PER_UPKEEP: u32 = 4;
 /// A minute, which is longer than any deadline.
-const PATIENCE: u32 = 1_200_000;
+const STEPS_MAX: u32 = 1_200_000;
 
 #[derive(Clone)]
 pub(crate) struct Message {
@@ -73,7 +73,7 @@ impl World {
         result
     }
 
-    /// Under SENDRECV it has one rail, whatever is asked.
+    /// Opens an engine. Under SENDRECV it has one rail, whatever `rails` is.
     pub(crate) fn engine(&self, rails: usize) -> Engine {
         let mut options = Options::default();
         (options.protocol, options.stripe_bytes_min) = (self.protocol, 16 << 10);
@@ -108,7 +108,7 @@ impl World {
         mem::take(&mut self.sent.lock().unwrap())
     }
 
-    /// Lets a forgery overtake its model, where it would otherwise be dropped as a repeat.
+    /// Lets a forgery overtake its original, where it would otherwise be dropped as a repeat.
     pub(crate) fn slow_messages_down(&self) {
         self.is_slow.store(true, Ordering::Relaxed);
     }
@@ -126,7 +126,7 @@ impl World {
     /// Steps until `attempt` gives something.
     #[track_caller]
     pub(crate) fn until<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
-        let result = (0..PATIENCE).find_map(|_| {
+        let result = (0..STEPS_MAX).find_map(|_| {
             self.step();
             attempt()
         });
@@ -135,15 +135,15 @@ impl World {
 }
 
 /// Registered pages of their own, with a margin at each end that nothing may write.
-pub(crate) struct Arena {
+pub(crate) struct GuardedBuffer {
     /// Declared first, so that it ends before the pages do.
     registration: rdma::Registration<Network>,
     pages: MmapRaw,
-    /// Off where a writer has been lied to about the bounds.
+    /// False where the writer may have been sent forged bounds.
     pub(crate) checks_margins: bool,
 }
 
-impl Arena {
+impl GuardedBuffer {
     const MARGIN: usize = 200;
 
     pub(crate) fn new(engine: &Engine, len: usize) -> Self {
@@ -184,7 +184,7 @@ impl Arena {
     }
 }
 
-impl Drop for Arena {
+impl Drop for GuardedBuffer {
     fn drop(&mut self) {
         if !thread::panicking() {
             self.bytes();
@@ -192,7 +192,7 @@ impl Drop for Arena {
     }
 }
 
-/// As the plugin connects.
+/// The options with which the plugin connects.
 pub(crate) fn tentative() -> ConnectOptions {
     let mut options = ConnectOptions::default();
     options.is_tentative = true;

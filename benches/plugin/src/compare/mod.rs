@@ -1,4 +1,4 @@
-//! Takes each figure in fresh processes, of each plugin in turn.
+//! Measures each figure for each plugin in turn, in a fresh process for every run.
 
 mod chart;
 mod row;
@@ -15,7 +15,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 use self::row::{Row, Runs};
-use crate::fabric::{Fabric, Stage, library};
+use crate::fabric::{Fabric, Fixture, library};
 use crate::figures::{FIGURES, Figure};
 use crate::process::{self, Reading};
 
@@ -52,8 +52,8 @@ pub(crate) struct Options {
 
 struct Bench<'a> {
     options: &'a Options,
-    stage: Stage,
-    /// Ours, then any other.
+    fixture: Fixture,
+    /// Our plugin, and then the other one if there is one.
     plugins: Vec<PathBuf>,
     libfabrics: BTreeSet<String>,
 }
@@ -63,7 +63,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let other = (options.other.as_deref()).map(|path| library(Some(path), ""));
     let mut bench = Bench {
         options,
-        stage: Stage::new(options.simulator.as_deref())?,
+        fixture: Fixture::new(options.simulator.as_deref())?,
         plugins: [ours].into_iter().chain(other).collect::<Result<_>>()?,
         libfabrics: BTreeSet::new(),
     };
@@ -107,7 +107,7 @@ impl Bench<'_> {
                     Err(error) => runs[index] = Err(error),
                 }
             }
-            // Neither always runs in the other's wake.
+            // Alternate the order, so that neither plugin always runs second.
             order.reverse();
         }
         Row { figure, runs }
@@ -122,7 +122,7 @@ impl Bench<'_> {
         };
         let program = env::current_exe()?;
         let worker = |input| {
-            let mut command = self.stage.command(figure.fabric, program.as_ref());
+            let mut command = self.fixture.command(figure.fabric, program.as_ref());
             command.arg("measure").arg(plugin).arg(figure.name);
             command.stdin(input);
             command
@@ -149,7 +149,7 @@ impl Bench<'_> {
                 }
             }
         }
-        if !self.stage.has_namespaces {
+        if !self.fixture.has_namespaces {
             println!("`unshare` does not work here, so /sys did not show the simulated NICs.");
         }
     }

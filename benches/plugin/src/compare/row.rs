@@ -1,4 +1,4 @@
-//! One figure's runs, and what they come to.
+//! One figure's runs, with their ratio and whether it meets the target.
 
 use anyhow::Result;
 
@@ -10,7 +10,7 @@ pub(super) type Runs = Result<Vec<f64>>;
 
 pub(super) struct Row {
     pub(super) figure: &'static Figure,
-    /// Ours, then any other's.
+    /// Our plugin's runs, and then the other plugin's if there is one.
     pub(super) runs: Vec<Runs>,
 }
 
@@ -19,7 +19,7 @@ impl Row {
         Some(median(self.runs.get(plugin)?.as_ref().ok()?.clone()))
     }
 
-    /// Ours over the other's.
+    /// Our median divided by the other plugin's.
     pub(super) fn ratio(&self) -> Option<f64> {
         let ratio = self.median(0)? / self.median(1)?;
         (ratio.is_finite() && !self.figure.unit.is_relative()).then_some(ratio)

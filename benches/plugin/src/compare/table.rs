@@ -67,7 +67,7 @@ fn quantity(value: f64, unit: Unit) -> String {
     rounded(value / scale, 3) + suffix
 }
 
-/// To so many significant `digits`, but with every digit before the point.
+/// Rounds to `digits` significant digits, but keeps every digit before the point.
 pub(super) fn rounded(value: f64, digits: i32) -> String {
     let decimals = digits - 1 - value.abs().max(1e-3).log10().floor() as i32;
     format!("{value:.*}", decimals.max(0) as usize)

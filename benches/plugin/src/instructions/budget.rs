@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// For another compiler, C library or processor.
+/// Headroom for the differences between compilers, C libraries and processors.
 const MARGIN_PERCENT: f64 = 5.0;
 
 #[derive(Debug, Deserialize, Serialize)]

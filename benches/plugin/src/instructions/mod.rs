@@ -15,14 +15,14 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use self::budget::Budget;
-use crate::calls::Host;
-use crate::fabric::{Stage, library};
+use crate::calls::LoadedPlugin;
+use crate::fabric::{Fixture, library};
 use crate::process;
 use crate::workload::{Repeat, Workload};
 
 const WARM_UP: usize = 1000;
 const OPERATIONS: usize = 4000;
-/// Only ends a hang. A count takes seconds.
+/// This only ends a run that hangs. A normal count takes seconds.
 const TIMEOUT: Duration = Duration::from_secs(900);
 
 #[derive(Debug, clap::Args)]
@@ -58,12 +58,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 fn count_all(plugin: &Path) -> Result<BTreeMap<String, f64>> {
-    let (plugin, stage) = (library(Some(plugin), "")?, Stage::new(None)?);
+    let (plugin, fixture) = (library(Some(plugin), "")?, Fixture::new(None)?);
     let mut counts = BTreeMap::new();
     for &workload in Workload::value_variants() {
         let name = workload.to_possible_value().expect("none is skipped");
         let name = name.get_name();
-        let count = count(&stage, &plugin, workload, name);
+        let count = count(&fixture, &plugin, workload, name);
         let count = count.with_context(|| format!("cannot count {name}"))?;
         println!("{name:16}{count:8.1} instructions");
         counts.insert(name.to_owned(), count);
@@ -71,9 +71,9 @@ fn count_all(plugin: &Path) -> Result<BTreeMap<String, f64>> {
     Ok(counts)
 }
 
-fn count(stage: &Stage, plugin: &Path, workload: Workload, name: &str) -> Result<f64> {
-    let profile = stage.path("callgrind.out");
-    let mut command = stage.command(workload.fabric(), "valgrind".as_ref());
+fn count(fixture: &Fixture, plugin: &Path, workload: Workload, name: &str) -> Result<f64> {
+    let profile = fixture.path("callgrind.out");
+    let mut command = fixture.command(workload.fabric(), "valgrind".as_ref());
     command
         .args(["--tool=callgrind", "--quiet", "--fair-sched=yes"])
         // Collection is toggled for each thread by itself.
@@ -86,14 +86,14 @@ fn count(stage: &Stage, plugin: &Path, workload: Workload, name: &str) -> Result
         .stdin(Stdio::null());
     process::run(vec![command], TIMEOUT)?;
     let profile = fs::read_to_string(profile)?;
-    let total = profile::instructions_of(&profile, plugin, &stage.simulator)?;
+    let total = profile::instructions_of(&profile, plugin, &fixture.simulator)?;
     ensure!(total > 0, "callgrind saw nothing of the plugin");
     Ok(total as f64 / OPERATIONS as f64)
 }
 
-/// The worker's part.
-pub(crate) fn exercise(host: Host, workload: Workload) -> Result<()> {
-    let mut repeat = workload.prepare(host)?;
+/// What the worker runs under callgrind.
+pub(crate) fn exercise(plugin: LoadedPlugin, workload: Workload) -> Result<()> {
+    let mut repeat = workload.prepare(plugin)?;
     repeat(WARM_UP)?;
     counted_section(&mut repeat)
 }

@@ -15,7 +15,8 @@ pub(super) fn instructions_of(profile: &str, plugin: &Path, provider: &Path) -> 
             None if line.starts_with(|it: char| it.is_ascii_digit()) => {
                 let cost = line.split(' ').nth(1).unwrap_or("0").parse::<u64>();
                 let cost = cost.with_context(|| format!("callgrind wrote {line:?}"))?;
-                // A call's line has the cost of all below it, and no `cob` within one object.
+                // A call's line holds its inclusive cost. `cob` is omitted for a call within one
+                // object.
                 let is_elsewhere = callee.is_some_and(|it| it != plugin && it != provider);
                 if object == plugin && (!is_call || is_elsewhere) {
                     total += cost;

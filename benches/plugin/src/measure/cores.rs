@@ -1,4 +1,4 @@
-//! Keeps two spinning threads apart, which the scheduler is too slow to do.
+//! Pins two spinning threads to different cores, since the kernel is slow to separate them.
 
 use anyhow::Result;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -7,7 +7,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 pub(super) struct Core(usize);
 
 impl Core {
-    /// The first two that this thread may use, or its only one twice.
+    /// The first two cores that this thread may use, or the same core twice if it has only one.
     pub(super) fn pair() -> Result<[Self; 2]> {
         let allowed = sched_getaffinity(None)?;
         let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
@@ -15,8 +15,9 @@ impl Core {
         Ok([first, cores.next().unwrap_or(first)].map(Self))
     }
 
-    /// Moves this thread there. Call it after `init`, or the plugin's own threads go there too.
-    pub(super) fn take(self) -> Result<()> {
+    /// Pins this thread to the core. Call it after `init`, or the plugin's threads inherit the
+    /// mask.
+    pub(super) fn pin(self) -> Result<()> {
         let mut only = CpuSet::new();
         only.set(self.0);
         Ok(sched_setaffinity(None, &only)?)

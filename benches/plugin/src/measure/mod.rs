@@ -8,9 +8,9 @@ pub(crate) mod timing;
 
 use anyhow::Result;
 
-use crate::calls::Host;
+use crate::calls::LoadedPlugin;
 use crate::workload::Workload;
 
-pub(crate) fn cpu_ns(host: Host, workload: Workload) -> Result<f64> {
-    Ok(timing::seconds_each(timing::cpu, workload.prepare(host)?)? * 1e9)
+pub(crate) fn cpu_ns(plugin: LoadedPlugin, workload: Workload) -> Result<f64> {
+    Ok(timing::seconds_each(timing::cpu, workload.prepare(plugin)?)? * 1e9)
 }

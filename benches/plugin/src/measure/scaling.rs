@@ -1,4 +1,4 @@
-//! How a stream fares among other connections and threads, against its own speed alone.
+//! A stream's speed among other connections and threads, relative to its speed alone.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Barrier, mpsc};
@@ -10,24 +10,29 @@ use anyhow::Result;
 use super::cores::Core;
 use super::setup::connections;
 use super::timing::{cpu, median_of, seconds_each, wall};
-use crate::calls::{Host, Ranks, Regions};
+use crate::calls::{LoadedPlugin, Ranks, Regions};
 use crate::stream::{Shape, Stream};
 use crate::workload::shuffled;
 
-/// Each round has a phase alone and one in company, so that a drift touches both.
+/// Each round has a phase alone and one under load, so that a drift in speed affects both.
 const ROUNDS: usize = 5;
 const PHASE_SECONDS: f64 = 0.04;
-/// None is closed, as NCCL closes none beside traffic, and plugins run out at some 16,000.
+/// Connections stay open, as NCCL closes none during traffic. Plugins run out at about 16,000.
 const CONNECTS_PER_PHASE_MAX: usize = 3000;
-const MESSAGES_PER_LOOK: usize = 256;
+const MESSAGES_PER_CLOCK_READ: usize = 256;
 
-/// CPU per message with so many connections open and active, over that with one.
-pub(crate) fn crowding(host: Host, open: usize, active: usize) -> Result<f64> {
+/// CPU per message with `open` connections of which `active` carry traffic, divided by that with
+/// one.
+pub(crate) fn cost_among_connections(
+    plugin: LoadedPlugin,
+    open: usize,
+    active: usize,
+) -> Result<f64> {
     let cost = |links: &[_]| {
-        let mut stream = Stream::over(host, links, Shape::SMALL)?;
+        let mut stream = Stream::over(plugin, links, Shape::SMALL)?;
         anyhow::Ok(seconds_each(cpu, |count| stream.run(count))? / links.len() as f64)
     };
-    let ranks = host.ranks()?;
+    let ranks = plugin.ranks()?;
     let mut links = connections(ranks, 1)?;
     let alone = cost(&links)?;
     links.extend(connections(ranks, open - 1)?);
@@ -35,12 +40,12 @@ pub(crate) fn crowding(host: Host, open: usize, active: usize) -> Result<f64> {
     Ok(cost(&chosen)? / alone)
 }
 
-/// Messages per second, until `is_over` says so of the seconds that have passed.
+/// Messages per second, measured until `is_over` is true of the elapsed seconds.
 fn rate_until(stream: &mut Stream, is_over: impl Fn(f64) -> bool) -> Result<f64> {
     let (start, mut messages) = (wall(), 0);
     loop {
-        stream.run(MESSAGES_PER_LOOK)?;
-        messages += MESSAGES_PER_LOOK;
+        stream.run(MESSAGES_PER_CLOCK_READ)?;
+        messages += MESSAGES_PER_CLOCK_READ;
         let elapsed = wall() - start;
         if is_over(elapsed) {
             return Ok(messages as f64 / elapsed);
@@ -54,17 +59,17 @@ fn rate(stream: &mut Stream) -> Result<f64> {
 
 /// The rate while this thread, as NCCL's service thread, connects and registers on the same
 /// contexts. It is a percentage of the rate alone.
-pub(crate) fn churn_percent(host: Host) -> Result<f64> {
-    let ranks = host.ranks()?;
+pub(crate) fn churn_percent(plugin: LoadedPlugin) -> Result<f64> {
+    let ranks = plugin.ranks()?;
     let link = ranks.connect()?;
-    let mut stream = Stream::over(host, &[link], Shape::WINDOW)?;
-    let regions = Regions::new(host, &link.0, ROUNDS * CONNECTS_PER_PHASE_MAX)?;
+    let mut stream = Stream::over(plugin, &[link], Shape::WINDOW)?;
+    let regions = Regions::new(plugin, &link.0, ROUNDS * CONNECTS_PER_PHASE_MAX)?;
     let mut unused_regions = 0..;
     let mut churn = || {
         let start = wall();
         for region in unused_regions.by_ref().take(CONNECTS_PER_PHASE_MAX) {
             ranks.connect()?;
-            regions.touch(region)?;
+            regions.register_and_deregister(region)?;
             if wall() - start >= PHASE_SECONDS {
                 break;
             }
@@ -72,7 +77,7 @@ pub(crate) fn churn_percent(host: Host) -> Result<f64> {
         Ok(())
     };
     let [ours, theirs] = Core::pair()?;
-    ours.take()?;
+    ours.pin()?;
     let rest = || {
         thread::sleep(Duration::from_secs_f64(PHASE_SECONDS));
         Ok(())
@@ -88,7 +93,7 @@ fn rate_during(stream: &mut Stream, core: Core, work: impl FnOnce() -> Result<()
     let (start, is_over) = (Barrier::new(2), AtomicBool::new(false));
     thread::scope(|scope| {
         let streaming = scope.spawn(|| {
-            let moved = core.take();
+            let moved = core.pin();
             start.wait();
             moved.and_then(|()| rate_until(stream, |_| is_over.load(Relaxed)))
         });
@@ -100,14 +105,14 @@ fn rate_during(stream: &mut Stream, core: Core, work: impl FnOnce() -> Result<()
 }
 
 /// The rate of two threads, each with a context that is connected to itself, over that of one.
-pub(crate) fn two_threads(host: Host) -> Result<f64> {
+pub(crate) fn two_threads(plugin: LoadedPlugin) -> Result<f64> {
     // Some plugins give endpoints to threads, so each thread connects for itself.
     let open = move |core: Core| {
-        let rank = host.rank()?;
-        core.take()?;
+        let rank = plugin.rank()?;
+        core.pin()?;
         let (sender, receiver) = (rank, rank);
         Stream::over(
-            host,
+            plugin,
             &[Ranks { sender, receiver }.connect()?],
             Shape::WINDOW,
         )

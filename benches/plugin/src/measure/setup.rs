@@ -6,38 +6,42 @@ use std::{fs, thread};
 use anyhow::{Context, Result};
 
 use super::timing::{cpu, seconds, wall};
-use crate::calls::{Host, Link, Ranks, Regions};
+use crate::calls::{Connection, LoadedPlugin, Ranks, Regions};
 use crate::stream::{Shape, Stream};
 use crate::workload::{MANY_REGIONS, shuffled};
 
 const CONNECTIONS: usize = 2000;
 
-/// The mean while the cache fills.
-pub(crate) fn miss_ns(host: Host) -> Result<f64> {
-    let regions = Regions::new(host, &host.ranks()?.connect()?.0, MANY_REGIONS)?;
+/// The mean time of a registration that misses, while the cache fills.
+pub(crate) fn miss_ns(plugin: LoadedPlugin) -> Result<f64> {
+    let regions = Regions::new(plugin, &plugin.ranks()?.connect()?.0, MANY_REGIONS)?;
     let order = shuffled(MANY_REGIONS);
-    let time = seconds(cpu, || order.iter().try_for_each(|&it| regions.hold(it)))?;
+    let time = seconds(cpu, || {
+        order
+            .iter()
+            .try_for_each(|&it| regions.register_and_keep(it))
+    })?;
     Ok(time / MANY_REGIONS as f64 * 1e9)
 }
 
-pub(crate) fn connect_ns(host: Host) -> Result<f64> {
-    Ok(growth_per_connection(host, || Ok(wall()))? * 1e9)
+pub(crate) fn connect_ns(plugin: LoadedPlugin) -> Result<f64> {
+    Ok(growth_per_connection(plugin, || Ok(wall()))? * 1e9)
 }
 
-pub(crate) fn connection_kib(host: Host) -> Result<f64> {
-    Ok(growth_per_connection(host, resident_bytes)? / 1024.0)
+pub(crate) fn connection_kib(plugin: LoadedPlugin) -> Result<f64> {
+    Ok(growth_per_connection(plugin, resident_bytes)? / 1024.0)
 }
 
-fn growth_per_connection(host: Host, read: fn() -> Result<f64>) -> Result<f64> {
-    let ranks = host.ranks()?;
-    // The first opens the endpoints.
+fn growth_per_connection(plugin: LoadedPlugin, read: fn() -> Result<f64>) -> Result<f64> {
+    let ranks = plugin.ranks()?;
+    // The first connection opens the endpoints, so it is not counted.
     ranks.connect()?;
     let before = read()?;
     connections(ranks, CONNECTIONS)?;
     Ok((read()? - before) / CONNECTIONS as f64)
 }
 
-pub(super) fn connections(ranks: Ranks, count: usize) -> Result<Vec<Link>> {
+pub(super) fn connections(ranks: Ranks, count: usize) -> Result<Vec<Connection>> {
     (0..count).map(|_| ranks.connect()).collect()
 }
 
@@ -47,9 +51,9 @@ fn resident_bytes() -> Result<f64> {
     Ok(pages.parse::<f64>()? * rustix::param::page_size() as f64)
 }
 
-/// The share of a core, once 64 connections have fallen silent.
-pub(crate) fn idle_percent(host: Host) -> Result<f64> {
-    Stream::over(host, &connections(host.ranks()?, 64)?, Shape::SMALL)?.run(10)?;
+/// The share of a core that the process uses once its 64 connections are idle.
+pub(crate) fn idle_percent(plugin: LoadedPlugin) -> Result<f64> {
+    Stream::over(plugin, &connections(plugin.ranks()?, 64)?, Shape::SMALL)?.run(10)?;
     thread::sleep(Duration::from_millis(200));
     let start = wall();
     let used = seconds(cpu, || {

@@ -10,28 +10,28 @@ use multirail_nccl_abi::client::Handle;
 
 use super::cores::Core;
 use super::timing::{seconds_each, wall};
-use crate::calls::{DEVICE, Host, Link, keep};
+use crate::calls::{Connection, DEVICE, LoadedPlugin, leak};
 use crate::stream::{Shape, Stream};
 
 /// Half a round trip.
-pub(crate) fn latency_ns(host: Host) -> Result<f64> {
-    let round_trip = seconds(host, Shape::SMALL, |there, back, count| {
+pub(crate) fn latency_ns(plugin: LoadedPlugin) -> Result<f64> {
+    let round_trip = seconds(plugin, Shape::SMALL, |there, back, count| {
         (0..count).try_for_each(|_| there.run(1).and_then(|()| back.run(1)))
     })?;
     Ok(round_trip / 2.0 * 1e9)
 }
 
-pub(crate) fn messages_per_second(host: Host, shape: Shape) -> Result<f64> {
-    let each = seconds(host, shape, |there, back, count| {
+pub(crate) fn messages_per_second(plugin: LoadedPlugin, shape: Shape) -> Result<f64> {
+    let each = seconds(plugin, shape, |there, back, count| {
         there.run(count)?;
         back.run(1)
     })?;
     Ok(each.recip())
 }
 
-/// Times `exchange`, which both processes run with the leader's counts. The follower gets no time.
+/// Times `exchange`, which both processes run with the leader's counts. The follower returns NaN.
 fn seconds(
-    host: Host,
+    plugin: LoadedPlugin,
     shape: Shape,
     exchange: fn(&mut Stream, &mut Stream, usize) -> Result<()>,
 ) -> Result<f64> {
@@ -41,11 +41,11 @@ fn seconds(
     peer.read_exact(their_id)?;
     let leads = our_id < u32::from_le_bytes(*their_id);
 
-    let (sender, receiver) = connect(host, &mut peer)?;
-    Core::pair()?[usize::from(leads)].take()?;
+    let (sender, receiver) = connect(plugin, &mut peer)?;
+    Core::pair()?[usize::from(leads)].pin()?;
     let stream = |sends: bool, shape| {
         let (sender, receiver) = (sends.then_some(sender), (!sends).then_some(receiver));
-        Stream::between(host, sender, receiver, shape)
+        Stream::between(plugin, sender, receiver, shape)
     };
     let (mut there, mut back) = (stream(leads, shape)?, stream(!leads, Shape::SMALL)?);
     if leads {
@@ -61,15 +61,15 @@ fn seconds(
     Ok(f64::NAN)
 }
 
-fn connect(host: Host, peer: &mut UnixStream) -> Result<Link> {
-    let (rank, mut theirs) = (host.rank()?, Handle([0; HANDLE_BYTES]));
+fn connect(plugin: LoadedPlugin, peer: &mut UnixStream) -> Result<Connection> {
+    let (rank, mut theirs) = (plugin.rank()?, Handle([0; HANDLE_BYTES]));
     let mut listener = rank.listen(DEVICE)?;
     peer.write_all(&listener.handle().0)?;
     peer.read_exact(&mut theirs.0)?;
     let (mut connector, mut ends) = (rank.connector(DEVICE, theirs), (None, None));
     loop {
         ends = match ends {
-            (Some(sender), Some(receiver)) => return Ok(keep((sender, receiver))),
+            (Some(sender), Some(receiver)) => return Ok(leak((sender, receiver))),
             (sender, receiver) => (
                 sender.map_or_else(|| connector.connect(), |it| Ok(Some(it)))?,
                 receiver.map_or_else(|| listener.accept(), |it| Ok(Some(it)))?,

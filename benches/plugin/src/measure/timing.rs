@@ -6,14 +6,14 @@ use rustix::time::{ClockId, clock_gettime};
 const BATCH_SECONDS_MIN: f64 = 0.01;
 const BATCHES: usize = 15;
 
-/// Reads seconds.
+/// A clock, which is read in seconds.
 pub(crate) type Clock = fn() -> f64;
 
 pub(crate) fn wall() -> f64 {
     read(ClockId::Monotonic)
 }
 
-/// The time of all threads, so a plugin cannot hide work in one of its own.
+/// The CPU time of all threads, so a plugin cannot hide work in one of its own.
 pub(crate) fn cpu() -> f64 {
     read(ClockId::ProcessCPUTime)
 }
@@ -29,13 +29,14 @@ pub(crate) fn seconds(clock: Clock, work: impl FnOnce() -> Result<()>) -> Result
     Ok(clock() - start)
 }
 
-/// The time of one operation, where `repeat` does so many.
+/// The time of one operation, where `repeat(n)` does `n` of them.
 pub(crate) fn seconds_each(
     clock: Clock,
     mut repeat: impl FnMut(usize) -> Result<()>,
 ) -> Result<f64> {
     let mut count = 16;
-    // Finding the batch's size is the warm-up. A slow first try must not settle it.
+    // Finding the batch size doubles as the warm-up. Each size is tried twice, as a first try is
+    // slow.
     while seconds(clock, || repeat(count))? < BATCH_SECONDS_MIN
         || seconds(clock, || repeat(count))? < BATCH_SECONDS_MIN
     {

@@ -8,7 +8,7 @@ use crate::live::Process;
 use crate::terminal::{BAD, DOUBTFUL, GOOD, HEADING, escape, paint};
 use crate::units::counted;
 
-/// A process that has missed this many updates is not merely busy.
+/// A process whose report is this old is stopped or stuck, not merely busy.
 const STALE_AFTER: Duration = Duration::from_secs(3);
 
 const UNKNOWN: &str = "-";
@@ -19,9 +19,9 @@ pub(super) struct Interval {
     pub(super) now: Process,
 }
 
-/// One device at the same two.
+/// One device at the same two moments.
 struct Change<'a> {
-    /// With the seconds since then.
+    /// The earlier metrics, and the seconds between them and `now`.
     before: Option<(Metrics, f64)>,
     now: &'a Metrics,
 }
@@ -53,7 +53,7 @@ impl Change<'_> {
             .as_ref()
             .map_or(UNKNOWN.into(), |(before, seconds)| {
                 let growth = count(self.now).saturating_sub(count(before));
-                format!("{}{unit}", briefly(growth as f64 / seconds))
+                format!("{}{unit}", format_si(growth as f64 / seconds))
             })
     }
 
@@ -78,13 +78,13 @@ pub(super) fn draw(intervals: &[Interval]) -> Vec<String> {
     if intervals.is_empty() {
         return vec!["No process of yours is running multirail. Root sees everyone's.".into()];
     }
-    let mut troubles = Vec::new();
+    let mut problems = Vec::new();
     let mut devices = vec![paint(HEADING, device_line(DEVICE_HEADS.map(String::from)))];
     let heads = RAIL_HEADS.map(String::from);
     let mut rails = vec![paint(HEADING, rail_line(heads, "STATE".into()))];
     for interval in intervals {
         let process = &interval.now;
-        troubles.extend(troubles_of(process).iter().map(|line| paint(BAD, line)));
+        problems.extend(problems_of(process).iter().map(|line| paint(BAD, line)));
         if process.report.devices.is_empty() {
             let mut cells = DEVICE_HEADS.map(|_| UNKNOWN.to_owned());
             (cells[0], cells[1]) = (process.id.to_string(), escape(&process.command));
@@ -96,14 +96,14 @@ pub(super) fn draw(intervals: &[Interval]) -> Vec<String> {
             rails.extend(describe_rails(process.id, device, &change));
         }
     }
-    let mut sections = vec![troubles, devices];
+    let mut sections = vec![problems, devices];
     sections.extend((rails.len() > 1).then_some(rails));
     sections.retain(|lines| !lines.is_empty());
     sections.join(&String::new())
 }
 
-fn troubles_of(process: &Process) -> Vec<String> {
-    let (id, mut lines) = (process.id, Vec::from_iter(process.complaint()));
+fn problems_of(process: &Process) -> Vec<String> {
+    let (id, mut lines) = (process.id, Vec::from_iter(process.read_error()));
     if process.age() >= STALE_AFTER {
         let seconds = process.age().as_secs();
         lines.push(format!(
@@ -222,9 +222,9 @@ fn describe_rails(id: u32, device: &DeviceReport, change: &Change<'_>) -> Vec<St
             escape(nic),
             change.rate_on(index, |rail| rail.counts.sent.bytes),
             change.rate_on(index, |rail| rail.counts.received.bytes),
-            briefly(rail.counts.errors as f64),
-            briefly(rail.counts.retries as f64),
-            briefly(rail.counts.failovers as f64),
+            format_si(rail.counts.errors as f64),
+            format_si(rail.counts.retries as f64),
+            format_si(rail.counts.failovers as f64),
         ];
         let state = match rail.peers_down {
             0 => paint(GOOD, "up"),
@@ -255,7 +255,7 @@ fn quantile(before: &Latencies, now: &Latencies, share: f64) -> Option<Option<Du
 }
 
 /// Three digits and a prefix, such as `12.5G`.
-fn briefly(number: f64) -> String {
+fn format_si(number: f64) -> String {
     let mut scales = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")].into_iter();
     match scales.find(|(scale, _)| number >= 0.9995 * scale) {
         Some((scale, prefix)) => {
@@ -320,7 +320,7 @@ mod tests {
 
     #[test]
     fn numbers_keep_to_three_digits() {
-        let written = [0.0, 999.0, 999.6, 12_345.0, 99_960.0, 4.5e9].map(briefly);
+        let written = [0.0, 999.0, 999.6, 12_345.0, 99_960.0, 4.5e9].map(format_si);
         assert_eq!(written, ["0", "999", "1.00k", "12.3k", "100k", "4.50G"]);
     }
 }

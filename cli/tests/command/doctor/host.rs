@@ -159,7 +159,7 @@ fn gpudirect_and_dmabuf_are_told_apart_from_their_absence() {
         .has("gpudirect warning", "does not reach GPU memory");
     Diagnosis::of(machine.set("FI_PROVIDER", "tcp"))
         .has("gpudirect warning", "use NICs that reach GPU memory");
-    // This type must have it.
+    // This instance type requires GPUDirect.
     machine
         .set("FI_PROVIDER", "efa")
         .set("OFI_NCCL_FORCE_PRODUCT_NAME", "p5.48xlarge");

@@ -251,7 +251,7 @@ fn an_nccl_that_cannot_be_found_or_read_is_told_of() {
         Diagnosis::by(machine.multirail("doctor --json --nccl").arg(file))
             .has("nccl failed", words);
     }
-    // It also hides any that this host has.
+    // The fake also hides any copy that this host has.
     machine.compile(NCCL, "", &[]);
     Diagnosis::of(&machine).has("nccl warning", "ABI was not checked");
 }

@@ -111,7 +111,7 @@ impl Buffer {
         dma_buf: Option<BorrowedFd<'_>>,
     ) -> Result<Self> {
         let ((data, len), kind, mut mhandle) = (pages.span(), pages.kind(), GARBAGE_PTR);
-        let (table, _service) = (comm.context.table(), comm.context.service_turn());
+        let (table, _service) = (comm.context.table(), comm.context.lock_service());
         // SAFETY: rules 1 and 2 hold, and the buffer will keep rule 3.
         unsafe {
             match dma_buf {
@@ -253,7 +253,7 @@ impl Buffer {
             return Ok(());
         };
         let comm = &self.loan.comm;
-        let _service = comm.context.service_turn();
+        let _service = comm.context.lock_service();
         // SAFETY: rules 1 and 2 hold, and the registration is not used again.
         let result = unsafe { comm.context.table().dereg_mr(comm.raw.0, self.mhandle.0) };
         if result.is_err() {

@@ -92,7 +92,7 @@ impl<Direction> Comm<Direction> {
         self.shared.raw.0
     }
 
-    /// Lets `start` make a request, in the progress thread's turn and with `buffers` on loan.
+    /// Lets `start` make a request, under the progress lock and with `buffers` on loan.
     fn post<'a>(
         &self,
         call: Call,
@@ -104,7 +104,7 @@ impl<Direction> Comm<Direction> {
             .map(|buffer| buffer.lend_to(&self.shared))
             .collect();
         let (context, mut request) = (&self.shared.context, GARBAGE_PTR);
-        let _progress = context.progress_turn();
+        let _progress = context.lock_progress();
         let outcome = start(context.table(), &raw mut request).map(|()| request);
         Request::posted(call, outcome, loans)
     }
@@ -228,7 +228,7 @@ impl SharedComm {
             return Ok(());
         };
         // NCCL stops its progress thread before it closes anything.
-        let _turns = (self.context.service_turn(), self.context.progress_turn());
+        let _locks = (self.context.lock_service(), self.context.lock_progress());
         // SAFETY: rule 2 holds, and by rule 1 no buffer or request is left.
         unsafe { close(self.context.table(), self.raw.0) }
     }

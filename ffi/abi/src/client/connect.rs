@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::{Context, Error, GARBAGE_PTR, Opaque, RecvComm, Result, SendComm};
 use crate::HANDLE_BYTES;
 
-/// The way to reach a [`Listener`], to be carried to the peer. Plugins cast it to their own structs.
+/// The address of a [`Listener`], to be sent to the peer. Plugins cast it to their own structs.
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Handle(pub [u8; HANDLE_BYTES]);
@@ -19,7 +19,7 @@ impl Context {
     /// Calls `listen`.
     pub fn listen(&self, device: c_int) -> Result<Listener> {
         let (mut handle, mut listener) = (Handle([0; HANDLE_BYTES]), GARBAGE_PTR);
-        let _service = self.service_turn();
+        let _service = self.lock_service();
         // SAFETY: rules 1 and 2 hold, and the other pointers are to locals.
         unsafe {
             self.table().listen(
@@ -93,7 +93,7 @@ impl Listener {
     /// Calls `accept` once. `None` means "not yet".
     pub fn accept(&mut self) -> Result<Option<RecvComm>> {
         let mut comm = null_mut();
-        let _service = self.context.service_turn();
+        let _service = self.context.lock_service();
         // SAFETY: rules 1 and 2 hold, and the other pointer is to a local.
         unsafe { self.context.table().accept(self.raw.0, &mut comm) }?;
         Ok((!comm.is_null()).then(|| RecvComm::new(&self.context, comm)))
@@ -113,7 +113,7 @@ impl Listener {
         if mem::replace(&mut self.closed, true) {
             return Ok(());
         }
-        let _service = self.context.service_turn();
+        let _service = self.context.lock_service();
         // SAFETY: rules 1 and 2 hold, and the listener is not used again.
         unsafe { self.context.table().close_listen(self.raw.0) }
     }
@@ -143,7 +143,7 @@ impl Connector {
     pub fn connect(&mut self) -> Result<Option<SendComm>> {
         let mut handle = self.handle.take().expect("this connector has finished");
         let (context, mut comm) = (&self.context, null_mut());
-        let _service = context.service_turn();
+        let _service = context.lock_service();
         // SAFETY: rules 1 and 2 hold, and the other pointers are to memory that this call owns.
         unsafe {
             context.table().connect(

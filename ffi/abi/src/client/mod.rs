@@ -40,6 +40,20 @@
 //! 4. A request is never tested again once it is done.
 //!
 //! Out-parameters arrive full of garbage wherever NCCL's may. [`Table`] makes any other call.
+//!
+//! # Trusted
+//!
+//! The library given to the unsafe [`Plugin::load`], or the table given to [`Plugin::linked`]. Only
+//! tests, benchmarks and the `multirail` command use this module.
+//!
+//! # Evidence
+//!
+//! | Rule | Kept by | Test in `tests/client.rs` |
+//! | --- | --- | --- |
+//! | 1 | reference counts | `a_context_is_finalized_once_after_all_that_was_made_from_it` |
+//! | 2 | two locks per context, and one for `init` and `finalize` | none |
+//! | 3 | a loan per request; pages are leaked if `deregMr` fails | `a_buffer_cannot_be_read_during_a_receive`, `dropping_a_request_does_not_free_its_buffer` |
+//! | 4 | `Request` drops its loans once it is done | `a_message_moves_from_one_range_to_another` |
 
 mod buffer;
 mod comm;
@@ -61,7 +75,7 @@ pub use plugin::{Context, Plugin};
 pub use request::Request;
 pub use table::Table;
 
-/// Fills out-parameters. No pointer, count or flag is made of this byte.
+/// Out-parameters are filled with this byte, of which no valid pointer, count or flag consists.
 const GARBAGE_BYTE: u8 = 0xA5;
 const GARBAGE_INT: i32 = i32::from_ne_bytes([GARBAGE_BYTE; 4]);
 const GARBAGE_PTR: *mut c_void =
@@ -78,7 +92,7 @@ unsafe impl Send for Opaque {}
 #[allow(unsafe_code)]
 unsafe impl Sync for Opaque {}
 
-/// No lock here guards an invariant that a panic could break.
+/// Ignores poisoning, since no lock here guards an invariant that a panic could break.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -141,7 +141,7 @@ impl Context {
     /// Calls `devices`.
     pub fn devices(&self) -> Result<c_int> {
         let mut count = GARBAGE_INT;
-        let _service = self.service_turn();
+        let _service = self.lock_service();
         // SAFETY: rules 1 and 2 hold, and the pointer is to a local.
         unsafe { self.table().devices(&mut count) }?;
         if count < 0 {
@@ -167,7 +167,7 @@ impl Context {
 
     fn properties_as<P: VersionedProperties>(&self, device: c_int) -> Result<Properties<'_>> {
         let mut properties = MaybeUninit::<P>::uninit();
-        let _service = self.service_turn();
+        let _service = self.lock_service();
         // SAFETY: rules 1 and 2 hold. `P` is this version's layout, in which any bytes are valid.
         let properties = unsafe {
             properties.as_mut_ptr().write_bytes(GARBAGE_BYTE, 1);
@@ -208,13 +208,14 @@ impl Context {
         &self.0.plugin.table
     }
 
-    /// The right to connect, register and close.
-    pub(super) fn service_turn(&self) -> MutexGuard<'_, ()> {
+    /// Locks out the other calls of NCCL's service thread: those that connect, register and close.
+    pub(super) fn lock_service(&self) -> MutexGuard<'_, ()> {
         lock(&self.0.service)
     }
 
-    /// The right to send, receive, flush and test.
-    pub(super) fn progress_turn(&self) -> MutexGuard<'_, ()> {
+    /// Locks out the other calls of NCCL's progress thread: those that send, receive, flush and
+    /// test.
+    pub(super) fn lock_progress(&self) -> MutexGuard<'_, ()> {
         lock(&self.0.progress)
     }
 }

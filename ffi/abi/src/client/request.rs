@@ -38,13 +38,13 @@ pub struct Request {
     raw: Opaque,
     /// One per buffer, and none once the request is done.
     loans: ArrayVec<Arc<Loan>, GROUP_MAX>,
-    /// NCCL asks no sizes of a flush.
+    /// False for a flush, which NCCL tests with a null `sizes`.
     has_sizes: bool,
     sizes: ArrayVec<usize, GROUP_MAX>,
 }
 
 impl Request {
-    /// Makes sense of what `call` left in its out-parameter.
+    /// Interprets what `call` left in its out-parameter.
     pub(super) fn posted(
         call: Call,
         outcome: Result<*mut c_void>,
@@ -82,7 +82,7 @@ impl Request {
             null_mut()
         };
         let context = &loan.comm.context;
-        let progress = context.progress_turn();
+        let progress = context.lock_progress();
         // SAFETY: rules 1, 2 and 4 hold, and `sizes` has room for the largest group.
         unsafe { context.table().test(self.raw.0, &mut done, sizes_out) }?;
         drop(progress);

@@ -5,7 +5,8 @@ use std::ffi::{c_int, c_void};
 use libfabric_sys::bindgen as sys;
 
 use super::{
-    INSTANT, absent, close, count, device, fid, id_of, items, publish, shared, status, widen,
+    INSTANT, close, count, device, fid, hold_race_open, id_of, items, publish, shared, status,
+    unsupported,
 };
 use crate::device::{Device, ensure};
 use crate::wire::Name;
@@ -15,11 +16,11 @@ const NOT_AVAILABLE: sys::fi_addr_t = u64::MAX;
 closed_by!(FID, close_vector);
 table!(VECTOR: fi_ops_av {
     insert: insert,
-    insertsvc: absent::of6,
-    insertsym: absent::of8,
+    insertsvc: unsupported::of6,
+    insertsym: unsupported::of8,
     remove: remove,
-    lookup: absent::of4,
-    straddr: absent::text,
+    lookup: unsupported::of4,
+    straddr: unsupported::text,
 });
 
 pub(super) unsafe extern "C" fn open(
@@ -55,7 +56,7 @@ unsafe extern "C" fn insert(
     count(|| unsafe {
         ensure(flags & !u64::from(sys::FI_MORE) == 0, sys::FI_ENOSYS)?;
         let race = device().begin_insert(id_of(vector));
-        widen(race);
+        hold_race_open(race);
         let mut inserted = 0;
         for index in 0..len {
             let name = names.cast::<Name>().add(index).read_unaligned();

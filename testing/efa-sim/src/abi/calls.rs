@@ -9,7 +9,7 @@ use libfabric_sys::bindgen as sys;
 
 use super::{INSTANT, id_of, items, status, with_device};
 use crate::device::{Buffer, Device, Filter, Post, Request, Result};
-use crate::instant::{Lent, Operation};
+use crate::instant::{HostBuffers, Operation};
 use crate::memory::Span;
 use crate::wire::Kind;
 
@@ -18,7 +18,7 @@ use crate::wire::Kind;
 pub(super) struct Call<'a> {
     buffers: Buffers<'a>,
     slot: sys::fi_addr_t,
-    /// The calls that never complete have none.
+    /// `None` for the inject calls, which have no completion.
     context: Option<Pointer>,
 }
 
@@ -65,7 +65,7 @@ impl Call<'_> {
     unsafe fn operation(self) -> Operation {
         Operation {
             // SAFETY: the caller's promise. Whoever asks for the instant path vouches for the rest.
-            bytes: unsafe { Lent::new(self.buffers.lists().0) },
+            bytes: unsafe { HostBuffers::new(self.buffers.lists().0) },
             slot: self.slot,
             context: self.context.map(Pointer::expose_provenance),
         }
@@ -162,13 +162,14 @@ pub(super) unsafe fn transmit(
     0
 }
 
-/// Out of line, so that the instant path keeps its arguments in registers.
+/// Posts on the simulated device. It is out of line, so that the instant path keeps its arguments
+/// in registers.
 #[inline(never)]
 fn simulate(post: impl FnOnce(&mut Device) -> Result<()>) -> isize {
     status(|| with_device(post)) as isize
 }
 
-/// Likewise, for the calls that copy their bytes at once and report no success.
+/// Posts an inject, which copies its bytes at once and reports no success.
 ///
 /// # Safety
 ///

@@ -4,18 +4,18 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use libfabric_sys::bindgen as sys;
 
-use super::{absent, addresses, endpoint, info, nic, queues, regions};
+use super::{addresses, endpoint, info, nic, queues, regions, unsupported};
 use super::{close, device, fid, id_of, publish, settings, shared, start_network, status};
 use crate::device::{Device, Domain, ensure};
 use crate::settings::{Fabric, Release};
 
-table!(FABRIC_FID: fi_ops { close: close_fabric, bind: absent::of3, control: absent::of3, ops_open: open_extension });
+table!(FABRIC_FID: fi_ops { close: close_fabric, bind: unsupported::of3, control: unsupported::of3, ops_open: open_extension });
 table!(FABRIC: fi_ops_fabric {
     domain: open_domain,
-    passive_ep: absent::of4,
+    passive_ep: unsupported::of4,
     eq_open: queues::open_events,
-    wait_open: absent::of3,
-    trywait: absent::of3,
+    wait_open: unsupported::of3,
+    trywait: unsupported::of3,
 });
 
 closed_by!(DOMAIN_FID, close_domain);
@@ -23,13 +23,13 @@ table!(DOMAIN: fi_ops_domain {
     av_open: addresses::open,
     cq_open: queues::open_completions,
     endpoint: endpoint::open,
-    scalable_ep: absent::of4,
-    cntr_open: absent::of4,
-    poll_open: absent::of3,
-    stx_ctx: absent::of4,
-    srx_ctx: absent::of4,
-    query_atomic: absent::of5,
-    query_collective: absent::of4,
+    scalable_ep: unsupported::of4,
+    cntr_open: unsupported::of4,
+    poll_open: unsupported::of3,
+    stx_ctx: unsupported::of4,
+    srx_ctx: unsupported::of4,
+    query_atomic: unsupported::of5,
+    query_collective: unsupported::of4,
 });
 
 pub(super) unsafe extern "C" fn open_fabric(

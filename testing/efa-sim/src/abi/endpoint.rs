@@ -8,32 +8,32 @@ use libfabric_sys::bindgen as sys;
 use zerocopy::IntoBytes;
 
 use super::{
-    INSTANT, absent, close, device, fid, give, id_of, info, messages, options, publish, rma,
+    INSTANT, close, device, fid, give, id_of, info, messages, options, publish, rma, unsupported,
 };
-use super::{settings, shared, status, tagged, widen, with_device};
+use super::{hold_race_open, settings, shared, status, tagged, with_device};
 use crate::device::{Device, Options, Result, Sizes, ensure};
 use crate::settings::Fabric;
 
-table!(FID: fi_ops { close: close_endpoint, bind: bind, control: control, ops_open: absent::of5 });
+table!(FID: fi_ops { close: close_endpoint, bind: bind, control: control, ops_open: unsupported::of5 });
 table!(ENDPOINT: fi_ops_ep {
     cancel: cancel,
     getopt: options::get,
     setopt: options::set,
-    tx_ctx: absent::of5,
-    rx_ctx: absent::of5,
-    rx_size_left: absent::of1,
-    tx_size_left: absent::of1,
+    tx_ctx: unsupported::of5,
+    rx_ctx: unsupported::of5,
+    rx_size_left: unsupported::of1,
+    tx_size_left: unsupported::of1,
 });
 table!(CONNECTIONS: fi_ops_cm {
-    setname: absent::of3,
+    setname: unsupported::of3,
     getname: get_name,
-    getpeer: absent::of3,
-    connect: absent::of4,
-    listen: absent::of1,
-    accept: absent::of3,
-    reject: absent::of4,
-    shutdown: absent::of2,
-    join: absent::of5,
+    getpeer: unsupported::of3,
+    connect: unsupported::of4,
+    listen: unsupported::of1,
+    accept: unsupported::of3,
+    reject: unsupported::of4,
+    shutdown: unsupported::of2,
+    join: unsupported::of5,
 });
 
 pub(super) unsafe extern "C" fn open(
@@ -99,12 +99,12 @@ unsafe extern "C" fn close_endpoint(endpoint: *mut sys::fid) -> c_int {
         thread::sleep(Duration::from_micros(100));
     }
     if let Some(instant) = INSTANT.get() {
-        instant.unplug(id);
+        instant.detach(id);
     }
     let race = device().begin_close(id);
     // SAFETY: invariant 2.
     let status = unsafe { close(endpoint, Device::close_endpoint) };
-    widen(race);
+    hold_race_open(race);
     status
 }
 
@@ -128,9 +128,9 @@ unsafe extern "C" fn control(endpoint: *mut sys::fid, command: c_int, _: *mut c_
         ensure(command == sys::FI_ENABLE as c_int, sys::FI_ENOSYS)?;
         // SAFETY: invariant 2.
         let id = unsafe { id_of::<sys::fid_ep>(endpoint.cast()) };
-        let wiring = device().enable(id)?;
+        let bindings = device().enable(id)?;
         if let Some(instant) = INSTANT.get() {
-            instant.plug(id, &wiring);
+            instant.attach(id, &bindings);
         }
         Ok(())
     })
@@ -138,13 +138,13 @@ unsafe extern "C" fn control(endpoint: *mut sys::fid, command: c_int, _: *mut c_
 
 unsafe extern "C" fn get_name(
     endpoint: *mut sys::fid,
-    room: *mut c_void,
+    destination: *mut c_void,
     len: *mut usize,
 ) -> c_int {
     // SAFETY: invariants 1 and 2.
     status(|| unsafe {
         let name = device().name(id_of::<sys::fid_ep>(endpoint.cast()))?;
-        give(name.as_bytes(), room, len)
+        give(name.as_bytes(), destination, len)
     })
 }
 

@@ -23,12 +23,12 @@ const CUDA_COPIES_API: u32 = 1 << 16 | 18;
 
 /// The parts of an offer that depend on its fabric and on the hints.
 #[derive(Clone, Copy)]
-struct Terms {
+struct OfferAttributes {
     fabric: Fabric,
     caps: u64,
     mode: u64,
     mr_mode: u32,
-    /// For transmits, and for receives.
+    /// `msg_order` for transmits, and for receives.
     orders: [u64; 2],
     resource_management: sys::fi_resource_mgmt,
 }
@@ -47,13 +47,13 @@ pub(super) unsafe extern "C" fn get(
         let (settings, hints) = (settings()?, hints.as_ref());
         let mut head = ptr::null_mut();
         for fabric in settings.fabrics().rev() {
-            let terms = terms(settings, fabric, version, hints);
+            let attributes = attributes(settings, fabric, version, hints);
             for index in cards::listing(settings).into_iter().rev() {
                 let Some(entry) = sys::fi_allocinfo().as_mut() else {
                     sys::fi_freeinfo(head);
                     return Err(sys::FI_ENOMEM);
                 };
-                fill(entry, settings, index, terms);
+                fill(entry, settings, index, attributes);
                 if hints.is_none_or(|hints| meets(entry, hints)) {
                     entry.next = std::mem::replace(&mut head, entry);
                 } else {
@@ -69,12 +69,12 @@ pub(super) unsafe extern "C" fn get(
 /// # Safety
 ///
 /// Each pointer in `hints` is null or valid.
-unsafe fn terms(
+unsafe fn attributes(
     settings: &Settings,
     fabric: Fabric,
     api: u32,
     hints: Option<&sys::fi_info>,
-) -> Terms {
+) -> OfferAttributes {
     // SAFETY: the caller's promise.
     let (transmit, receive, domain) = hints.map_or((None, None, None), |hints| unsafe {
         (
@@ -94,7 +94,7 @@ unsafe fn terms(
             // As on EFA, offering `FI_RX_CQ_DATA` turns unsolicited write receives off.
             let offered = hints.map_or(0, |hints| hints.mode & sys::FI_RX_CQ_DATA);
             let needed = u64::from(!settings.unsolicited_writes) * sys::FI_RX_CQ_DATA;
-            Terms {
+            OfferAttributes {
                 fabric,
                 caps,
                 mode: sys::FI_CONTEXT2 | offered | needed,
@@ -103,7 +103,7 @@ unsafe fn terms(
                 resource_management: sys::fi_resource_mgmt_FI_RM_DISABLED,
             }
         }
-        Fabric::Efa => Terms {
+        Fabric::Efa => OfferAttributes {
             fabric,
             caps: caps | (MATCHING_CAPS & asked.unwrap_or(u64::MAX)),
             mode: 0,
@@ -123,11 +123,16 @@ unsafe fn terms(
 /// # Safety
 ///
 /// `info` is fresh from `fi_allocinfo`.
-unsafe fn fill(info: &mut sys::fi_info, settings: &Settings, index: usize, terms: Terms) {
-    let (sizes, caps) = (Sizes::of(terms.fabric), terms.caps & !DOMAIN_CAPS);
-    (info.caps, info.mode, info.addr_format) = (terms.caps, terms.mode, sys::FI_ADDR_EFA);
+unsafe fn fill(
+    info: &mut sys::fi_info,
+    settings: &Settings,
+    index: usize,
+    attributes: OfferAttributes,
+) {
+    let (sizes, caps) = (Sizes::of(attributes.fabric), attributes.caps & !DOMAIN_CAPS);
+    (info.caps, info.mode, info.addr_format) = (attributes.caps, attributes.mode, sys::FI_ADDR_EFA);
     info.nic = nic::describe(settings.profile, index);
-    let progress = match (terms.fabric, settings.release) {
+    let progress = match (attributes.fabric, settings.release) {
         // Old `efa` needs polling too, whatever it claims.
         (Fabric::Direct, _) | (_, Release::V1_22) => sys::fi_progress_FI_PROGRESS_AUTO,
         _ => sys::fi_progress_FI_PROGRESS_MANUAL,
@@ -136,37 +141,39 @@ unsafe fn fill(info: &mut sys::fi_info, settings: &Settings, index: usize, terms
     unsafe {
         let transmit = &mut *info.tx_attr;
         transmit.caps = caps & !(RECEIVE_CAPS | sys::FI_DIRECTED_RECV);
-        (transmit.mode, transmit.msg_order) = (terms.mode & sys::FI_CONTEXT2, terms.orders[0]);
+        (transmit.mode, transmit.msg_order) =
+            (attributes.mode & sys::FI_CONTEXT2, attributes.orders[0]);
         (transmit.size, transmit.inject_size) = (limits::TRANSMITS, sizes.inject_message_bytes);
         (transmit.iov_limit, transmit.rma_iov_limit) = (sizes.send_buffers, 1);
 
         let receive = &mut *info.rx_attr;
         receive.caps = caps & !TRANSMIT_CAPS;
-        (receive.mode, receive.msg_order) = (terms.mode, terms.orders[1]);
+        (receive.mode, receive.msg_order) = (attributes.mode, attributes.orders[1]);
         (receive.size, receive.iov_limit) = (limits::RECEIVES, sizes.other_buffers);
 
         let endpoint = &mut *info.ep_attr;
         (endpoint.type_, endpoint.protocol) = (sys::fi_ep_type_FI_EP_RDM, sys::FI_PROTO_EFA);
         // The larger of the two limits, as on EFA.
         endpoint.max_msg_size = sizes.rma_bytes;
-        endpoint.mem_tag_format = u64::from(terms.fabric == Fabric::Efa) * TAG_FORMAT;
+        endpoint.mem_tag_format = u64::from(attributes.fabric == Fabric::Efa) * TAG_FORMAT;
         (endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt) = (1, 1);
 
         let domain = &mut *info.domain_attr;
         domain.name = libc::strdup(nic::domain_name(&settings.profile, index).as_ptr());
         (domain.caps, domain.threading) = (DOMAIN_CAPS, sys::fi_threading_FI_THREAD_SAFE);
-        // The second is `data_progress`, which libfabric 2's headers wrap in a nameless union.
+        // This also sets the next field, `data_progress`, which libfabric 2's headers wrap in a
+        // nameless union.
         let both = ptr::from_mut(domain)
             .byte_add(std::mem::offset_of!(sys::fi_domain_attr, control_progress));
         *both.cast() = [progress; 2];
-        domain.resource_mgmt = terms.resource_management;
+        domain.resource_mgmt = attributes.resource_management;
         domain.av_type = sys::fi_av_type_FI_AV_TABLE;
-        (domain.mr_mode, domain.mr_iov_limit) = (terms.mr_mode as c_int, 1);
+        (domain.mr_mode, domain.mr_iov_limit) = (attributes.mr_mode as c_int, 1);
         (domain.mr_key_size, domain.cq_data_size) = (size_of::<u32>(), size_of::<u32>());
         (domain.ep_cnt, domain.cq_cnt) = (limits::ENDPOINTS, limits::COMPLETION_QUEUES);
         domain.mr_cnt = limits::REGIONS;
 
-        (*info.fabric_attr).name = libc::strdup(terms.fabric.name().as_ptr());
+        (*info.fabric_attr).name = libc::strdup(attributes.fabric.name().as_ptr());
     }
 }
 

@@ -2,16 +2,16 @@
 
 use libfabric_sys::bindgen as sys;
 
-use super::absent;
 use super::calls::{self, Bytes, Pointer, entries, post_in, single, transmit};
+use super::unsupported;
 use crate::device::Request;
 
 table!(TABLE: fi_ops_msg {
     recv: receive,
-    recvv: absent::of6,
+    recvv: unsupported::of6,
     recvmsg: receive_message,
     send: send,
-    sendv: absent::of6,
+    sendv: unsupported::of6,
     sendmsg: send_message,
     inject: inject,
     senddata: send_data,

@@ -8,6 +8,9 @@
 //!    that kind of object. Closing it frees the box.
 //! 3. A panic does not unwind out of an `extern "C"` function: it ends the process, as a bug in a
 //!    simulator should. So does one on the NICs' thread.
+//!
+//! So a closed object or a wild pointer is followed, not caught. It also trusts that later releases
+//! of libfabric only append to the structures that libfabric allocates.
 #![allow(unsafe_code)]
 
 /// Defines a table of operations. Entries left out are those that libfabric checks for null.
@@ -28,14 +31,13 @@ macro_rules! closed_by {
     ($name:ident, $close:expr) => {
         table!($name: fi_ops {
             close: $close,
-            bind: absent::of3,
-            control: absent::of3,
-            ops_open: absent::of5,
+            bind: unsupported::of3,
+            control: unsupported::of3,
+            ops_open: unsupported::of5,
         });
     };
 }
 
-mod absent;
 mod addresses;
 mod calls;
 mod domain;
@@ -48,6 +50,7 @@ mod queues;
 mod regions;
 mod rma;
 mod tagged;
+mod unsupported;
 
 use std::ffi::{c_int, c_void};
 use std::sync::{LazyLock, MutexGuard, OnceLock};
@@ -58,16 +61,17 @@ use libfabric_sys::bindgen as sys;
 
 use crate::cards;
 use crate::device::{Device, Id, Race, Result};
-use crate::instant::Switchboard;
+use crate::instant::InstantPath;
 use crate::network::Network;
 use crate::settings::{Release, Settings};
 
-/// Whichever release is imitated, since clients choose their API by the libfabric that loads us.
+/// The API version reported for every imitated release, since clients choose their API by the
+/// libfabric that loads us.
 const NEWEST_API: u32 = 2 << 16 | 6;
 
 static NETWORK: OnceLock<Option<Network>> = OnceLock::new();
-/// Takes over the data path, if it is set.
-static INSTANT: OnceLock<Switchboard> = OnceLock::new();
+/// Set under `EFA_SIM_INSTANT`, where it replaces the device's data path.
+static INSTANT: OnceLock<InstantPath> = OnceLock::new();
 
 /// What libfabric looks for in a provider's library.
 #[unsafe(no_mangle)]
@@ -92,7 +96,7 @@ extern "C" fn fi_prov_ini() -> *mut sys::fi_provider {
 
 extern "C" fn clean_up() {
     if let Some(Some(network)) = NETWORK.get() {
-        network.leave();
+        network.remove_socket();
     }
 }
 
@@ -115,7 +119,7 @@ fn start_network() -> Result<()> {
         let (folder, seed) = (settings.folder.display(), settings.seed);
         eprintln!("efa-sim: this EFA is simulated, with seed {seed}");
         if settings.instant {
-            INSTANT.get_or_init(|| Switchboard::new(settings.profile.nics));
+            INSTANT.get_or_init(|| InstantPath::new(settings.profile.nics));
         }
         let complain = |error| eprintln!("efa-sim: cannot listen in {folder}: {error}");
         Network::start(settings).map_err(complain).ok()
@@ -132,19 +136,19 @@ fn device() -> MutexGuard<'static, Device> {
     network().device()
 }
 
-/// For calls that may give the NICs work.
+/// Locks the device for `call`, and then wakes the NICs' thread if that gave it work.
 fn with_device<T>(call: impl FnOnce(&mut Device) -> T) -> T {
     let mut device = device();
     let (result, has_new_work) = (call(&mut device), device.take_new_work());
     drop(device);
     if has_new_work {
-        network().ring();
+        network().wake();
     }
     result
 }
 
 /// Keeps the window of a race open for long enough that another thread's call can fall into it.
-fn widen(race: Option<Race>) {
+fn hold_race_open(race: Option<Race>) {
     if let Some(race) = race {
         thread::sleep(Duration::from_micros(500));
         device().end_race(race);
@@ -224,16 +228,17 @@ unsafe fn items<'a, T>(start: *const T, len: usize) -> &'a [T] {
     unsafe { slice::from_raw_parts(start, len) }
 }
 
-/// Copies `bytes` to the client's `room`, whose size is in `len`, and leaves their count there.
+/// Copies `bytes` to the client's `destination`, whose size is in `len`, and leaves their count
+/// there.
 ///
 /// # Safety
 ///
 /// Both can be written.
-unsafe fn give(bytes: &[u8], room: *mut c_void, len: *mut usize) -> Result<()> {
+unsafe fn give(bytes: &[u8], destination: *mut c_void, len: *mut usize) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         crate::device::ensure(len.replace(bytes.len()) >= bytes.len(), sys::FI_ETOOSMALL)?;
-        room.copy_from(bytes.as_ptr().cast(), bytes.len());
+        destination.copy_from(bytes.as_ptr().cast(), bytes.len());
     }
     Ok(())
 }

@@ -4,11 +4,11 @@ use std::ffi::{CString, c_int, c_void};
 
 use libfabric_sys::bindgen as sys;
 
-use super::{absent, fid, status};
+use super::{fid, status, unsupported};
 use crate::device::{ensure, limits};
 use crate::settings::Profile;
 
-table!(OPERATIONS: fi_ops { close: close, bind: absent::of3, control: control, ops_open: absent::of5 });
+table!(OPERATIONS: fi_ops { close: close, bind: unsupported::of3, control: control, ops_open: unsupported::of5 });
 
 /// A `fid_nic` with all that it points to.
 #[repr(C)]

@@ -11,7 +11,7 @@ use crate::settings::{Fabric, GpuAccess, Release, Settings};
 
 const CUDA_API_PERMITTED: c_int = sys::FI_OPT_CUDA_API_PERMITTED as c_int;
 const SHARED_MEMORY_PERMITTED: c_int = sys::FI_OPT_SHARED_MEMORY_PERMITTED as c_int;
-/// Newer than the oldest headers that this builds with.
+/// These two options are newer than the oldest headers that this builds with.
 const HOMOGENEOUS_PEERS: c_int = WRITE_ORDER + 1;
 const USE_UNSOLICITED_WRITE_RECV: c_int = WRITE_ORDER + 2;
 const MESSAGE_ORDER: c_int = sys::FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES;
@@ -37,14 +37,14 @@ pub(super) unsafe extern "C" fn get(
     endpoint: *mut sys::fid,
     level: c_int,
     option: c_int,
-    room: *mut c_void,
+    destination: *mut c_void,
     len: *mut usize,
 ) -> c_int {
     // SAFETY: invariants 1 and 2.
     status(|| unsafe {
         ensure(level == sys::FI_OPT_ENDPOINT as c_int, sys::FI_ENOPROTOOPT)?;
         let options = device().options(id_of::<sys::fid_ep>(endpoint.cast()));
-        give(&value_of(options, option, settings()?)?, room, len)
+        give(&value_of(options, option, settings()?)?, destination, len)
     })
 }
 
@@ -86,7 +86,7 @@ fn change(options: &mut Options, option: c_int, value: &[u8], settings: &Setting
     let (is_direct, is_new) = (fabric == Fabric::Direct, release != Release::V1_22);
     let number = usize::read_from_bytes(value).map_err(|_| sys::FI_EINVAL);
     let flag = (u8::read_from_bytes(value).map(|it| it != 0)).map_err(|_| sys::FI_EINVAL);
-    let insisted = |is_possible| ensure(is_possible || !flag?, sys::FI_EOPNOTSUPP).and(flag);
+    let require = |is_possible| ensure(is_possible || !flag?, sys::FI_EOPNOTSUPP).and(flag);
     let grants_order = settings.profile.grants_block_order;
     if let Some(bytes) = size(&mut options.sizes, option, fabric, release) {
         let most = size(&mut Sizes::of(fabric), option, fabric, release).copied();
@@ -104,11 +104,11 @@ fn change(options: &mut Options, option: c_int, value: &[u8], settings: &Setting
         }
         SHARED_MEMORY_PERMITTED => options.shared_memory_permitted = flag?,
         sys::FI_OPT_EFA_RNR_RETRY => options.not_ready_retries = number?,
-        // Doing without it is not simulated.
+        // Turning device RDMA off is not simulated.
         sys::FI_OPT_EFA_USE_DEVICE_RDMA => ensure(flag?, sys::FI_EOPNOTSUPP)?,
-        WRITE_ORDER => options.write_order = insisted(grants_order)?,
+        WRITE_ORDER => options.write_order = require(grants_order)?,
         MESSAGE_ORDER if is_new && !is_direct => return flag.and(Err(sys::FI_EOPNOTSUPP)),
-        MESSAGE_ORDER => options.message_order = insisted(grants_order)?,
+        MESSAGE_ORDER => options.message_order = require(grants_order)?,
         HOMOGENEOUS_PEERS if release >= Release::V2_4 => options.homogeneous_peers = flag?,
         USE_UNSOLICITED_WRITE_RECV if release >= Release::V2_4 => {
             let has_receives = !is_direct || options.mode & sys::FI_RX_CQ_DATA != 0;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use libfabric_sys::bindgen as sys;
 
 use super::{
-    INSTANT, absent, close, count, device, fid, id_of, publish, settings, shared, status,
+    INSTANT, close, count, device, fid, id_of, publish, settings, shared, status, unsupported,
     with_device,
 };
 use crate::device::{Device, Entry, Failure, Id, Result, ensure};
@@ -25,11 +25,11 @@ macro_rules! completions {
     ($name:ident, $entry:ident) => {
         table!($name: fi_ops_cq {
             read: read::<{ size_of::<sys::$entry>() / size_of::<usize>() }>,
-            readfrom: absent::of4,
+            readfrom: unsupported::of4,
             readerr: read_error,
-            sread: absent::of5,
-            sreadfrom: absent::of6,
-            signal: absent::of1,
+            sread: unsupported::of5,
+            sreadfrom: unsupported::of6,
+            signal: unsupported::of1,
             strerror: explain,
         });
     };
@@ -43,8 +43,8 @@ closed_by!(EVENTS_FID, close_events);
 table!(EVENTS: fi_ops_eq {
     read: read_event,
     readerr: read_event_error,
-    write: absent::of5,
-    sread: absent::of6,
+    write: unsupported::of5,
+    sread: unsupported::of6,
     strerror: explain,
 });
 
@@ -87,9 +87,9 @@ unsafe extern "C" fn close_completions(queue: *mut sys::fid) -> c_int {
 ///
 /// # Safety
 ///
-/// `room` holds more than `index` entries of that size.
+/// `destination` holds more than `index` entries of that size.
 #[inline(always)]
-unsafe fn write_entry<const WORDS: usize>(room: *mut c_void, index: usize, entry: Entry) {
+unsafe fn write_entry<const WORDS: usize>(destination: *mut c_void, index: usize, entry: Entry) {
     let entry = sys::fi_cq_tagged_entry {
         op_context: ptr::with_exposed_provenance_mut(entry.context),
         flags: entry.flags.into(),
@@ -98,20 +98,20 @@ unsafe fn write_entry<const WORDS: usize>(room: *mut c_void, index: usize, entry
         data: entry.immediate.into(),
         tag: entry.tag,
     };
-    let room = room.cast::<[usize; WORDS]>().wrapping_add(index);
+    let destination = destination.cast::<[usize; WORDS]>().wrapping_add(index);
     // SAFETY: the caller's promise.
-    unsafe { room.copy_from_nonoverlapping((&raw const entry).cast(), 1) }
+    unsafe { destination.copy_from_nonoverlapping((&raw const entry).cast(), 1) }
 }
 
 unsafe extern "C" fn read<const WORDS: usize>(
     queue: *mut sys::fid_cq,
-    room: *mut c_void,
+    destination: *mut c_void,
     len: usize,
 ) -> isize {
     // SAFETY: invariant 2.
     let id = unsafe { id_of(queue) };
     // SAFETY: invariant 1. The queue's table is that of its format, and at most `len` are given.
-    let give = |index, entry| unsafe { write_entry::<WORDS>(room, index, entry) };
+    let give = |index, entry| unsafe { write_entry::<WORDS>(destination, index, entry) };
     count(|| match INSTANT.get() {
         Some(instant) => instant.queue(id).read(len, give),
         None => read_simulated(id, len, give),
@@ -165,19 +165,19 @@ unsafe extern "C" fn explain<Queue>(
     _queue: *mut Queue,
     number: c_int,
     _data: *const c_void,
-    room: *mut c_char,
+    destination: *mut c_char,
     len: usize,
 ) -> *const c_char {
     let Some((point, words)) = Status::from_number(number).map(Status::rule) else {
         return c"unknown error".as_ptr();
     };
-    if room.is_null() || len == 0 {
+    if destination.is_null() || len == 0 {
         return words.as_ptr();
     }
     let (format, point) = (c"point %d: %s".as_ptr(), c_int::from(point));
     // SAFETY: invariant 1, and the arguments fit the format.
-    unsafe { libc::snprintf(room, len, format, point, words.as_ptr()) };
-    room
+    unsafe { libc::snprintf(destination, len, format, point, words.as_ptr()) };
+    destination
 }
 
 pub(super) unsafe extern "C" fn open_events(
@@ -210,7 +210,7 @@ unsafe extern "C" fn read_event(
 ) -> isize {
     // SAFETY: invariant 2.
     let id = unsafe { id_of(queue) };
-    // The instant path has none, and must not wait for the device.
+    // The instant path has no events, and must not wait for the device's lock.
     let has_error = INSTANT.get().is_none() && device().has_event(id);
     count(|| {
         Err(if has_error {

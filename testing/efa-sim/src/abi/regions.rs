@@ -6,7 +6,7 @@ use std::ptr;
 
 use libfabric_sys::bindgen as sys;
 
-use super::{absent, close, device, fid, id_of, publish, status};
+use super::{close, device, fid, id_of, publish, status, unsupported};
 use crate::device::{Device, Registration, Result, ensure};
 use crate::gpu::Export;
 use crate::memory::Span;

@@ -3,17 +3,17 @@
 use libfabric_sys::bindgen as sys;
 
 use super::calls::{self, Bytes, Pointer, entries, post_in, single, transmit};
-use super::{absent, items};
+use super::{items, unsupported};
 use crate::device::{Remote, Request};
 use crate::rules::broken;
 use crate::wire::Kind;
 
 table!(TABLE: fi_ops_rma {
     read: read,
-    readv: absent::of8,
+    readv: unsupported::of8,
     readmsg: read_message,
     write: write,
-    writev: absent::of8,
+    writev: unsupported::of8,
     writemsg: write_message,
     inject: inject,
     writedata: write_data,
@@ -36,7 +36,12 @@ fn rma(kind: Kind, address: u64, key: u64) -> Request {
 ///
 /// These are the arguments of `fi_readmsg` or `fi_writemsg`.
 #[inline(always)]
-unsafe fn long(ep: *mut sys::fid_ep, kind: Kind, message: &sys::fi_msg_rma, flags: u64) -> isize {
+unsafe fn transmit_message(
+    ep: *mut sys::fid_ep,
+    kind: Kind,
+    message: &sys::fi_msg_rma,
+    flags: u64,
+) -> isize {
     // SAFETY: the caller's promise.
     unsafe {
         let [remote] = items(message.rma_iov, message.rma_iov_count) else {
@@ -56,7 +61,7 @@ entries! {
     }
 
     fn read_message(ep, message: *const sys::fi_msg_rma, flags: u64) {
-        long(ep, Kind::Read, &*message, flags)
+        transmit_message(ep, Kind::Read, &*message, flags)
     }
 
     fn write(
@@ -75,7 +80,7 @@ entries! {
     }
 
     fn write_message(ep, message: *const sys::fi_msg_rma, flags: u64) {
-        long(ep, Kind::Write, &*message, flags)
+        transmit_message(ep, Kind::Write, &*message, flags)
     }
 
     fn inject(ep, start: Bytes, len: usize, slot: u64, address: u64, key: u64) {

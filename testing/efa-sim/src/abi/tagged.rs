@@ -2,16 +2,16 @@
 
 use libfabric_sys::bindgen as sys;
 
-use super::absent;
 use super::calls::{self, Bytes, Pointer, entries, post_in, single, transmit};
+use super::unsupported;
 use crate::device::{Filter, Request};
 
 table!(TABLE: fi_ops_tagged {
     recv: receive,
-    recvv: absent::of8,
+    recvv: unsupported::of8,
     recvmsg: receive_message,
     send: send,
-    sendv: absent::of7,
+    sendv: unsupported::of7,
     sendmsg: send_message,
     inject: inject,
     senddata: send_data,

@@ -7,12 +7,12 @@ use super::{Device, Id, Result, ensure};
 use crate::wire::Name;
 
 #[derive(Debug)]
-pub(super) struct Vector {
+pub(super) struct AddressVector {
     pub(super) domain: Id,
     pub(super) names: Slab<Name>,
 }
 
-impl Vector {
+impl AddressVector {
     fn slot_of(&self, name: &Name) -> Option<usize> {
         let mut names = self.names.iter();
         names.find_map(|(slot, known)| (known == name).then_some(slot))
@@ -22,7 +22,7 @@ impl Vector {
 impl Device {
     pub(crate) fn open_vector(&mut self, domain: Id) -> Id {
         let names = Slab::new();
-        self.vectors.insert(Vector { domain, names })
+        self.vectors.insert(AddressVector { domain, names })
     }
 
     pub(crate) fn close_vector(&mut self, vector: Id) -> Result<()> {
@@ -39,7 +39,8 @@ impl Device {
         names.any(|(_, name)| name.gid() == of.gid())
     }
 
-    /// Returns the slot of `name`, unless its GID is empty. A repeat is not counted.
+    /// Returns the slot of `name`, unless its GID is empty. Inserting a name twice takes no second
+    /// reference.
     pub(crate) fn insert_address(&mut self, vector: Id, name: Name) -> Option<usize> {
         let vector = &mut self.vectors[vector];
         (name.host != 0)

@@ -28,7 +28,7 @@ pub(super) struct Queue {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Completion {
-    /// Unless it has been closed.
+    /// The endpoint, or `None` once that has been closed.
     pub(super) endpoint: Option<Id>,
     pub(crate) context: Option<Span>,
     pub(crate) flags: u32,
@@ -38,9 +38,9 @@ pub(crate) struct Completion {
     pub(crate) immediate: u32,
     pub(crate) tag: u64,
     pub(crate) status: Status,
-    /// It frees a place in the receive queue.
+    /// Whether reading it frees a slot in the receive queue.
     pub(super) took_receive: bool,
-    /// It takes effect when the client learns of it, and no sooner.
+    /// The GPU flush that takes effect when the client reads this completion, and no sooner.
     pub(super) flush: Option<Flush>,
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct Entry {
     pub(crate) tag: u64,
 }
 
-/// What it learns of one that failed.
+/// What the client learns of an operation that failed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Failure {
     pub(crate) entry: Entry,
@@ -167,15 +167,16 @@ impl Device {
         })
     }
 
-    pub(super) fn check_blame(&self, status: Status) {
-        if self.settings.strict && status.blames_client() {
+    pub(super) fn check_strict(&self, status: Status) {
+        if self.settings.strict && status.is_clients_fault() {
             let (point, words) = status.rule();
             broken(point, words.to_string_lossy());
         }
     }
 
     pub(super) fn complete(&mut self, entry: Completion) {
-        // No client can keep a probe from crossing its peer's close or deregistration.
+        // A probe can always race its peer's close or deregistration, so that is not the client's
+        // fault.
         let is_probe = entry.flags & sys::FI_WRITE != 0 && entry.len == 0;
         if !(is_probe
             && matches!(
@@ -183,7 +184,7 @@ impl Device {
                 Status::UnknownInitiator | Status::BadRemoteRegion
             ))
         {
-            self.check_blame(entry.status);
+            self.check_strict(entry.status);
         }
         let is_from_peer = entry.flags & sys::FI_REMOTE_WRITE != 0;
         if entry.context.is_none() && entry.status == Status::Success && !is_from_peer {

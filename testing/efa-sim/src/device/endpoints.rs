@@ -16,8 +16,8 @@ use crate::settings::Fabric;
 use crate::settings::Release;
 use crate::wire::{Header, Name};
 
-/// How many times the silence of a dead path a close may take.
-const CLOSE_PATIENCE: u32 = 100;
+/// The longest that a close waits, as a multiple of `EFA_SIM_SILENCE_MS`.
+const CLOSE_SILENCES_MAX: u32 = 100;
 
 #[derive(Debug)]
 pub(super) struct Endpoint {
@@ -29,11 +29,11 @@ pub(super) struct Endpoint {
     pub(super) events: Option<Id>,
     pub(super) transmit_queue: Option<Id>,
     pub(super) receive_queue: Option<Id>,
-    /// Places in the work queues, which only reading a completion frees.
+    /// The slots in use in the work queues, which only reading a completion frees.
     pub(super) transmits_taken: usize,
     pub(super) receives_taken: usize,
     /// The operations that `FI_MORE` holds back.
-    pub(super) unrung: Vec<u64>,
+    pub(super) awaiting_doorbell: Vec<u64>,
     pub(super) receives: VecDeque<Receive>,
     pub(super) software: Software,
 }
@@ -48,7 +48,7 @@ pub(super) struct Receive {
 
 /// What an endpoint was enabled with.
 #[derive(Debug)]
-pub(crate) struct Wiring {
+pub(crate) struct Bindings {
     pub(crate) name: Name,
     pub(crate) options: Options,
     pub(crate) vector: Id,
@@ -63,7 +63,7 @@ impl Endpoint {
 }
 
 impl Receive {
-    /// Its success, with that message.
+    /// The completion of this receive, if it succeeds with `message`.
     pub(super) fn completion(&self, endpoint: Id, message: &Header) -> Completion {
         let class = self.filter.map_or(sys::FI_MSG, |_| sys::FI_TAGGED);
         let data_flag = u32::from(message.has_immediate) * sys::FI_REMOTE_CQ_DATA;
@@ -97,7 +97,7 @@ impl Device {
             receive_queue: None,
             transmits_taken: 0,
             receives_taken: 0,
-            unrung: Vec::new(),
+            awaiting_doorbell: Vec::new(),
             receives: VecDeque::new(),
             software: Software::default(),
         }))
@@ -158,7 +158,7 @@ impl Device {
         self.options(endpoint).is_zero_copy(self.settings.release)
     }
 
-    pub(crate) fn enable(&mut self, id: Id) -> Result<Wiring> {
+    pub(crate) fn enable(&mut self, id: Id) -> Result<Bindings> {
         self.check_queues_unlocked(id);
         self.check_none_closing(id);
         let nic = self.domains[self.endpoints[id].domain].nic as u64;
@@ -166,7 +166,7 @@ impl Device {
             host: self.host,
             nic,
             queue_pair: match self.settings.instant {
-                // It finds an endpoint by this number alone.
+                // The instant path finds an endpoint by this number alone.
                 true => id as u16,
                 false => self.lowest_free_queue_pair(nic),
             },
@@ -174,7 +174,7 @@ impl Device {
             ..Name::default()
         };
         let endpoint = self.not_yet_enabled(id)?;
-        let wiring = Wiring {
+        let bindings = Bindings {
             name,
             options: endpoint.options,
             transmit_queue: endpoint.transmit_queue.ok_or(sys::FI_ENOCQ)?,
@@ -182,7 +182,7 @@ impl Device {
             vector: endpoint.vector.ok_or(sys::FI_ENOAV)?,
         };
         endpoint.name = Some(name);
-        Ok(wiring)
+        Ok(bindings)
     }
 
     fn lowest_free_queue_pair(&self, nic: u64) -> u16 {
@@ -200,13 +200,13 @@ impl Device {
 
     /// Whether a close that began at `start` must go on waiting, as on `efa`.
     pub(crate) fn delays_close(&mut self, id: Id, start: Instant, now: Instant) -> bool {
-        let is_overdue = now > start + CLOSE_PATIENCE * self.settings.silence;
+        let is_overdue = now > start + CLOSE_SILENCES_MAX * self.settings.silence;
         // A stopped process cannot answer here, but its NIC would have.
         let mut awaited = (self.drain(id, now)).filter(|it| !hosts::is_stopped(it.header.to.host));
         if !is_overdue {
             return awaited.next().is_some();
         }
-        if awaited.any(|it| it.was_refused || it.state == State::Unrung) {
+        if awaited.any(|it| it.was_refused || it.state == State::AwaitingDoorbell) {
             broken(
                 16,
                 "closing would spin for ever on a transmit that cannot end",
@@ -224,10 +224,12 @@ impl Device {
             self.discard_completions(queue, id, endpoint.options.fabric);
         }
         let transmits = self.transmits.extract_if(.., |_, it| it.endpoint == id);
-        let echoes = self.echoes.extract_if(.., |it| it.endpoint == id);
+        let second_placements = self
+            .second_placements
+            .extract_if(.., |it| it.endpoint == id);
         let contexts: Vec<_> = (transmits.map(|(_, transmit)| transmit.context))
             .chain(endpoint.receives.iter().map(|receive| receive.context))
-            .chain(echoes.map(|echo| echo.receive.context))
+            .chain(second_placements.map(|placement| placement.receive.context))
             .collect();
         for context in contexts {
             self.forget_context(context);

@@ -36,7 +36,7 @@ impl Device {
     }
 
     pub(super) fn report_internal(&mut self, endpoint: Id, status: Status) {
-        self.check_blame(status);
+        self.check_strict(status);
         let Some(events) = self.endpoints[endpoint].events else {
             let words = status.rule().1.to_string_lossy();
             broken(

@@ -8,7 +8,7 @@ use multirail_core::sim::faults::Loss;
 
 use super::parts::Part;
 use super::{Buffer, Completion, Device, Id, Options, Result};
-use crate::cuts::Way;
+use crate::cuts::Direction;
 use crate::gpu::{self, Flush};
 use crate::hosts::Host;
 use crate::memory::{Span, gather, scatter};
@@ -16,9 +16,9 @@ use crate::rules::{Status, broken};
 use crate::settings::{Fabric, Release};
 use crate::wire::{Header, Kind, Packet};
 
-/// The most unanswered packets to one host. It bounds what a stopped peer makes us buffer.
+/// The most unanswered packets to one host. This bounds what we buffer for a stopped peer.
 const WINDOW: usize = 32;
-/// Enough to take in what `free` writes.
+/// How much of a source strict mode compares: enough to cover what `free` overwrites.
 const SAMPLE_BYTES: usize = 256;
 pub(super) const NOT_READY_BACKOFF: Duration = Duration::from_micros(500);
 
@@ -31,7 +31,7 @@ pub(super) struct Transmit {
     pub(super) state: State,
     pub(super) buffers: Vec<Buffer>,
     pub(super) injected: Option<Vec<u8>>,
-    /// How its source began when it was posted.
+    /// In strict mode, the first bytes of its source when it was posted.
     pub(super) sample: Option<Vec<u8>>,
     pub(super) context: Option<Span>,
     pub(super) flush: Option<Flush>,
@@ -43,7 +43,7 @@ pub(super) struct Transmit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
-    Unrung,
+    AwaitingDoorbell,
     /// Its next packet may queue for the link at that time.
     Ready(Instant),
     /// The link will have carried that packet by then.
@@ -53,7 +53,7 @@ pub(super) enum State {
     Unanswered(Instant),
     /// Its path is silent, and it waits for that to be mended.
     Hung(Loss),
-    /// This and the rest end only when the client polls `efa`.
+    /// This state and those below end only when the client polls `efa`.
     AwaitingHandshake,
     AwaitingGrant,
     Refused,
@@ -65,7 +65,7 @@ impl Transmit {
             endpoint,
             header,
             parts: Vec::new(),
-            state: State::Unrung,
+            state: State::AwaitingDoorbell,
             buffers: Vec::new(),
             injected: None,
             sample: None,
@@ -85,7 +85,7 @@ impl Transmit {
         self.parts.last().expect("it ends with its last part")
     }
 
-    /// When it next acts, unless that takes a reply, a doorbell or a poll.
+    /// When it next acts, unless it is waiting for a reply, a doorbell or a poll.
     fn due(&self, unanswered: &HashMap<Host, usize>) -> Option<Instant> {
         // A probe must not wait behind what a stopped peer leaves unanswered.
         let has_room =
@@ -101,9 +101,9 @@ impl Transmit {
 impl Device {
     /// Does what is due, and returns the requests to send.
     pub(crate) fn advance(&mut self, now: Instant) -> Vec<Packet> {
-        self.survey_if_due(now);
-        self.land_stragglers(now);
-        self.land_echoes(now);
+        self.recheck_if_due(now);
+        self.land_late_packets(now);
+        self.land_second_placements(now);
         let mut unanswered = self.unanswered();
         let mut due: Vec<_> = (self.transmits.iter())
             .filter_map(|(&operation, it)| Some((it.due(&unanswered)?, operation)))
@@ -115,15 +115,15 @@ impl Device {
         }
         let mut requests = Vec::new();
         for (_, operation) in due {
-            self.book_link(operation, now);
+            self.reserve_link(operation, now);
             let transmit = &self.transmits[&operation];
             if transmit.due(&unanswered).is_none_or(|time| time > now) {
                 continue;
             }
             match self.next_request(transmit) {
                 Ok(mut request) => {
-                    let fate = self.cross_cuts(&request.header, Way::Out);
-                    request.header.set_fate(fate);
+                    let outage = self.cross_cuts(&request.header, Direction::Out);
+                    request.header.set_outage(outage);
                     *unanswered.entry(request.header.to.host).or_default() += 1;
                     self.set_state(operation, State::AwaitingReply);
                     requests.push(request);
@@ -135,12 +135,19 @@ impl Device {
     }
 
     pub(crate) fn next_work(&mut self, now: Instant) -> Option<Instant> {
-        let survey = self.plan_survey(now);
+        let recheck = self.schedule_recheck(now);
         let unanswered = self.unanswered();
         let transmits = self.transmits.values().filter_map(|it| it.due(&unanswered));
-        let straggler = self.stragglers.front().map(|&(time, _)| time);
-        let echoes = self.echoes.iter().map(|echo| echo.time);
-        transmits.chain(straggler).chain(echoes).chain(survey).min()
+        let late_packet = self.late_packets.front().map(|&(time, _)| time);
+        let second_placements = self
+            .second_placements
+            .iter()
+            .map(|placement| placement.time);
+        transmits
+            .chain(late_packet)
+            .chain(second_placements)
+            .chain(recheck)
+            .min()
     }
 
     fn unanswered(&self) -> HashMap<Host, usize> {
@@ -154,7 +161,7 @@ impl Device {
     }
 
     /// Gives a ready packet its turn on the NIC's link.
-    fn book_link(&mut self, operation: u64, now: Instant) {
+    fn reserve_link(&mut self, operation: u64, now: Instant) {
         let transmit = &self.transmits[&operation];
         if let State::Ready(_) = transmit.state {
             let bits = 8 * transmit.part().bytes.len() as u64;
@@ -196,7 +203,8 @@ impl Device {
         Ok(Packet { header, payload })
     }
 
-    /// Only strict mode looks, because a client may mean to send whatever is there by then.
+    /// Copies the start of the source. Only strict mode does, because a client may mean to send
+    /// whatever is there by then.
     pub(super) fn sample(&self, transmit: &Transmit) -> Option<Vec<u8>> {
         let is_lent = transmit.header.kind != Kind::Read && transmit.injected.is_none();
         let spans = (self.settings.strict && is_lent).then(|| self.spans(transmit).ok())??;
@@ -223,12 +231,12 @@ impl Device {
 
     pub(crate) fn take_reply(&mut self, reply: &Packet, now: Instant) {
         let operation = reply.header.operation;
-        // A probe may have been answered for its target, while that was stopped.
+        // A probe may already have been answered on behalf of its target, while that was stopped.
         if (self.transmits.get(&operation)).is_none_or(|it| it.state != State::AwaitingReply) {
             return;
         }
-        if let Some(fate) = reply.header.fate() {
-            return self.lose_packet(operation, fate, now);
+        if let Some(outage) = reply.header.outage() {
+            return self.lose_packet(operation, outage, now);
         }
         self.note_answer(&reply.header);
         match reply.header.status {
@@ -264,7 +272,7 @@ impl Device {
                 Ok(spans) => scatter(&spans, reply.header.part_offset, &reply.payload, false),
                 Err(status) => return self.finish(operation, status),
             },
-            Kind::Offer | Kind::Sync if !transmit.is_granted => {
+            Kind::Rts | Kind::Sync if !transmit.is_granted => {
                 return self.set_state(operation, State::AwaitingGrant);
             }
             _ => {}

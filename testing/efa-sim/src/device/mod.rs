@@ -1,6 +1,6 @@
-//! One process's simulated NICs. This moves no packets itself, and is told the time.
+//! One process's simulated NICs. This module does no I/O, and its callers pass the time.
 //!
-//! Objects are numbered by slabs, so keys and address vector slots come back at once, as do queue
+//! Objects are numbered by slabs, so keys and address vector slots are reused at once, as are queue
 //! pair numbers (point 4).
 
 mod addresses;
@@ -25,13 +25,13 @@ use slab::Slab;
 
 use self::completions::Completion;
 pub(crate) use self::completions::{Entry, Failure};
-pub(crate) use self::endpoints::Wiring;
+pub(crate) use self::endpoints::Bindings;
 pub(crate) use self::options::{Options, Sizes, limits};
 pub(crate) use self::posting::{Buffer, Post, Remote, Request};
 pub(crate) use self::races::Race;
 pub(crate) use self::regions::Registration;
 pub(crate) use self::software::Filter;
-use crate::forks::Withheld;
+use crate::forks::DontForkPages;
 use crate::hosts::Host;
 use crate::paths::Paths;
 use crate::quotas::{Quotas, Resource};
@@ -48,30 +48,31 @@ pub(crate) type Id = usize;
 pub(crate) struct Device {
     settings: &'static Settings,
     host: Host,
-    /// For faults only. Queue keys must differ between processes that share a seed.
-    chance: fastrand::Rng,
+    /// Seeded, for faults. Q_Keys have their own generator, since they must differ between
+    /// processes that share a seed.
+    random: fastrand::Rng,
     queue_keys: fastrand::Rng,
     /// Numbers operations and registrations. It never repeats.
     serial: u64,
     nics: Vec<Nic>,
     quotas: Quotas,
     paths: Paths,
-    next_survey: Option<Instant>,
-    withheld: Withheld,
+    next_recheck: Option<Instant>,
+    dont_fork: DontForkPages,
     fabrics: Slab<Fabric>,
     domains: Slab<Domain>,
     regions: Slab<regions::Region>,
-    vectors: Slab<addresses::Vector>,
+    vectors: Slab<addresses::AddressVector>,
     queues: Slab<completions::Queue>,
     events: Slab<events::Events>,
     endpoints: Slab<endpoints::Endpoint>,
     transmits: BTreeMap<u64, initiator::Transmit>,
     /// The addresses of the contexts that operations hold.
     contexts: BTreeSet<usize>,
-    stragglers: VecDeque<(Instant, Packet)>,
-    /// Stragglers that wait for a silent path to be mended.
-    stranded: Vec<Packet>,
-    echoes: Vec<target::Echo>,
+    late_packets: VecDeque<(Instant, Packet)>,
+    /// Late packets that wait for a silent path to be mended.
+    stalled_packets: Vec<Packet>,
+    second_placements: Vec<target::SecondPlacement>,
     /// The calls under way that others must not overlap.
     races: Vec<Race>,
     /// A client's call has given the NICs something to do.
@@ -104,14 +105,14 @@ impl Device {
         Self {
             settings,
             host,
-            chance: fastrand::Rng::with_seed(settings.seed),
+            random: fastrand::Rng::with_seed(settings.seed),
             queue_keys: fastrand::Rng::with_seed(host),
             serial: 0,
             nics: (0..settings.profile.nics).map(|_| Nic::default()).collect(),
             quotas,
             paths: Paths::new(settings, host),
-            next_survey: None,
-            withheld: Withheld::default(),
+            next_recheck: None,
+            dont_fork: DontForkPages::default(),
             fabrics: Slab::new(),
             domains: Slab::new(),
             regions: Slab::new(),
@@ -121,9 +122,9 @@ impl Device {
             endpoints: Slab::new(),
             transmits: BTreeMap::new(),
             contexts: BTreeSet::new(),
-            stragglers: VecDeque::new(),
-            stranded: Vec::new(),
-            echoes: Vec::new(),
+            late_packets: VecDeque::new(),
+            stalled_packets: Vec::new(),
+            second_placements: Vec::new(),
             races: Vec::new(),
             has_new_work: false,
         }
@@ -175,7 +176,7 @@ impl Device {
     }
 
     fn jitter(&mut self) -> Duration {
-        Duration::from_micros(self.chance.u64(..=u64::from(self.settings.jitter_us)))
+        Duration::from_micros(self.random.u64(..=u64::from(self.settings.jitter_us)))
     }
 
     fn next_serial(&mut self) -> u64 {

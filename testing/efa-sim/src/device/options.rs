@@ -73,7 +73,7 @@ pub(crate) struct Options {
     pub(crate) shared_memory_permitted: bool,
     /// How often the NIC tries again when a receiver is not ready.
     pub(crate) not_ready_retries: usize,
-    /// `efa` goes on trying after that.
+    /// Whether `efa` goes on retrying in software after that (`FI_RM_ENABLED`).
     pub(crate) manages_resources: bool,
 }
 

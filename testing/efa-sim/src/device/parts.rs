@@ -19,7 +19,7 @@ pub(super) struct Part {
 /// How an operation travels.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Protocol {
-    /// The NICs carry it out alone. The others are `efa`'s.
+    /// The NICs carry it out alone. The other protocols run in the `efa` fabric's software.
     Nic,
     Eager,
     Long,
@@ -33,7 +33,7 @@ pub(super) fn plan(
     operation: &Header,
     protocol: Protocol,
     whole_bytes: usize,
-    chance: &mut fastrand::Rng,
+    random: &mut fastrand::Rng,
 ) -> Vec<Part> {
     let whole = |kind| {
         vec![Part {
@@ -54,18 +54,18 @@ pub(super) fn plan(
         marker(Kind::Immediate, operation.has_immediate && !is_long),
         marker(Kind::End, is_long),
     ];
-    let payload = cut(operation, whole_bytes, chance)
+    let payload = cut(operation, whole_bytes, random)
         .into_iter()
         .map(|bytes| Part { kind, bytes });
     (last
         .into_iter()
         .flatten()
         .chain(payload)
-        .chain(marker(Kind::Offer, is_long)))
+        .chain(marker(Kind::Rts, is_long)))
     .collect()
 }
 
-fn cut(operation: &Header, whole_bytes: usize, chance: &mut fastrand::Rng) -> Vec<Range<usize>> {
+fn cut(operation: &Header, whole_bytes: usize, random: &mut fastrand::Rng) -> Vec<Range<usize>> {
     let repeats = operation.blocks.may_repeat() && !operation.emulated;
     if operation.len <= whole_bytes {
         return vec![0..operation.len; 1 + usize::from(repeats)];
@@ -75,7 +75,7 @@ fn cut(operation: &Header, whole_bytes: usize, chance: &mut fastrand::Rng) -> Ve
         whole_blocks_at: operation.blocks.are_ordered().then_some(operation.address),
         repeats,
     };
-    tearing.parts(operation.len, chance)
+    tearing.parts(operation.len, random)
 }
 
 #[cfg(test)]

@@ -33,7 +33,7 @@ pub(crate) struct Remote {
 pub(crate) struct Post {
     pub(crate) buffers: Vec<Buffer>,
     pub(crate) slot: u64,
-    /// It may be at address zero. The calls that never complete have none.
+    /// The context, which may be at address zero. `None` for the inject calls.
     pub(crate) context: Option<Span>,
 }
 
@@ -94,10 +94,10 @@ impl Device {
         let is_on_gpu = post.buffers.iter().any(|it| self.is_on_gpu(it));
         ensure(!(request.inject && is_on_gpu), sys::FI_EOPNOTSUPP)?;
         let is_full = self.endpoints[id].transmits_taken == limits::TRANSMITS;
-        let is_refused = is_full || self.chance.u8(..100) < self.settings.eagain_percent;
+        let is_refused = is_full || self.random.u8(..100) < self.settings.eagain_percent;
         let is_queued = ensure(!is_refused, sys::FI_EAGAIN)
             .and_then(|()| self.await_handshake(id, &header, request, now))
-            .inspect_err(|_| self.ring(id, now))?;
+            .inspect_err(|_| self.ring_doorbell(id, now))?;
         let options = self.endpoints[id].options;
         if options.fabric == Fabric::Efa && header.kind == Kind::Send {
             header.sequence = self.next_sequence(id, header.to);
@@ -107,7 +107,7 @@ impl Device {
             state: if is_queued {
                 State::AwaitingHandshake
             } else {
-                State::Unrung
+                State::AwaitingDoorbell
             },
             injected: request.inject.then(payload),
             buffers: post.buffers,
@@ -123,10 +123,10 @@ impl Device {
         self.endpoints[id].transmits_taken += 1;
         if !is_queued {
             self.plan(header.operation);
-            self.endpoints[id].unrung.push(header.operation);
+            self.endpoints[id].awaiting_doorbell.push(header.operation);
         }
         if !request.more {
-            self.ring(id, now);
+            self.ring_doorbell(id, now);
         }
         Ok(())
     }
@@ -223,8 +223,8 @@ impl Device {
         len
     }
 
-    fn ring(&mut self, id: Id, now: Instant) {
-        for operation in std::mem::take(&mut self.endpoints[id].unrung) {
+    fn ring_doorbell(&mut self, id: Id, now: Instant) {
+        for operation in std::mem::take(&mut self.endpoints[id].awaiting_doorbell) {
             self.start(operation, now);
         }
     }

@@ -31,7 +31,7 @@ pub(super) struct Region {
 }
 
 impl Region {
-    fn reach(&self, domain: Id, access: u32, address: usize, len: usize) -> Option<Span> {
+    fn allowed_span(&self, domain: Id, access: u32, address: usize, len: usize) -> Option<Span> {
         let allowed = self.domain == domain && self.access & access != 0;
         self.span.within(address, len).filter(|_| allowed)
     }
@@ -61,12 +61,12 @@ impl Device {
         if !self.settings.instant {
             self.take_quota(domain, Resource::Region)?;
         }
-        if self.is_withheld(span) {
-            self.withheld.add(span);
+        if self.needs_dont_fork(span) {
+            self.dont_fork.add(span);
         }
         let access = match u32::try_from(asked.access) {
             Ok(access @ 1..) if access & !KNOWN_ACCESS == 0 => access,
-            // EFA says nothing of it either.
+            // EFA too falls back to these rights without an error.
             _ => sys::FI_SEND | sys::FI_RECV,
         };
         let descriptor = self.next_serial() << ID_BITS | self.regions.vacant_key() as u64;
@@ -121,8 +121,8 @@ impl Device {
     /// Operations that still need the region fail when they next reach for it.
     pub(crate) fn deregister(&mut self, region: Id) -> Result<()> {
         let region = self.regions.remove(region);
-        if self.is_withheld(region.span) {
-            self.withheld.remove(region.span);
+        if self.needs_dont_fork(region.span) {
+            self.dont_fork.remove(region.span);
         }
         if !self.settings.instant {
             self.give_quota_back(region.domain, Resource::Region);
@@ -130,7 +130,7 @@ impl Device {
         Ok(())
     }
 
-    fn is_withheld(&self, registered: Span) -> bool {
+    fn needs_dont_fork(&self, registered: Span) -> bool {
         self.settings.is_fork_safe && registered.gpu().is_none()
     }
 
@@ -167,7 +167,7 @@ impl Device {
         }
     }
 
-    /// `efa` follows it again whenever its software takes the operation up.
+    /// `efa` follows a descriptor again whenever its software resumes the operation.
     pub(super) fn check_still_registered(&self, buffers: &[Buffer]) {
         let is_closed = |it: &Buffer| it.descriptor != 0 && self.described(it.descriptor).is_none();
         if buffers.iter().any(is_closed) {
@@ -184,17 +184,22 @@ impl Device {
         buffers: &[Buffer],
         access: u32,
     ) -> Result<Vec<Span>, Status> {
-        let reach = |&Buffer { span, descriptor }| match descriptor {
+        let allowed_span = |&Buffer { span, descriptor }| match descriptor {
             0 => Some(span),
-            _ => (self.described(descriptor)?).reach(domain, access, span.address(), span.len()),
+            _ => (self.described(descriptor)?).allowed_span(
+                domain,
+                access,
+                span.address(),
+                span.len(),
+            ),
         };
-        let spans: Option<_> = buffers.iter().map(reach).collect();
+        let spans: Option<_> = buffers.iter().map(allowed_span).collect();
         spans.ok_or(Status::BadLocalRegion)
     }
 
     pub(super) fn remote(&self, domain: Id, asked: &Header, access: u32) -> Result<Span, Status> {
         let region = self.keyed(asked.key);
-        let span = region.and_then(|it| it.reach(domain, access, asked.address, asked.len));
+        let span = region.and_then(|it| it.allowed_span(domain, access, asked.address, asked.len));
         span.ok_or(Status::BadRemoteRegion)
     }
 }

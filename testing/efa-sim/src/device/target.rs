@@ -7,7 +7,7 @@ use multirail_core::sim::faults::Loss;
 
 use super::endpoints::Receive;
 use super::{Completion, Device, Id, Result};
-use crate::cuts::Way;
+use crate::cuts::Direction;
 use crate::memory::{Span, scatter};
 use crate::rules::{Status, broken};
 use crate::settings::{Fabric, Release};
@@ -17,7 +17,7 @@ const LANDED: u32 = sys::FI_RMA | sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA;
 
 /// A message that has been placed once, and will be again before its receive completes.
 #[derive(Debug)]
-pub(super) struct Echo {
+pub(super) struct SecondPlacement {
     pub(super) time: Instant,
     pub(super) endpoint: Id,
     pub(super) receive: Receive,
@@ -25,18 +25,19 @@ pub(super) struct Echo {
 }
 
 impl Device {
-    /// Returns the reply. Even a loss is answered, so that a busy machine cannot pass for one.
+    /// Returns the reply. Even a lost packet gets one, so that a slow machine is never mistaken for
+    /// a dead path.
     pub(crate) fn serve(&mut self, request: Packet, now: Instant) -> Packet {
         let mut header = request.header;
-        let fate = self.cross_cuts(&header, Way::In).or(header.fate());
-        header.set_fate(fate);
-        let outcome = match fate {
+        let outage = self.cross_cuts(&header, Direction::In).or(header.outage());
+        header.set_outage(outage);
+        let outcome = match outage {
             None => self.execute(&request, now),
-            Some(fate) => {
-                match fate.loss {
+            Some(outage) => {
+                match outage.loss {
                     Loss::Requests => {}
                     Loss::Replies => _ = self.execute(&request, now),
-                    Loss::Late if fate.is_silent => self.stranded.push(request),
+                    Loss::Late if outage.is_silent => self.stalled_packets.push(request),
                     Loss::Late => self.delay_landing(request, now),
                 }
                 Err(Status::PeerSilent)
@@ -49,18 +50,21 @@ impl Device {
 
     pub(super) fn delay_landing(&mut self, request: Packet, now: Instant) {
         let landing = now + 2 * self.settings.silence;
-        self.stragglers.push_back((landing, request));
+        self.late_packets.push_back((landing, request));
     }
 
-    pub(super) fn land_stragglers(&mut self, now: Instant) {
-        while let Some((_, request)) = self.stragglers.pop_front_if(|(time, _)| *time <= now) {
+    pub(super) fn land_late_packets(&mut self, now: Instant) {
+        while let Some((_, request)) = self.late_packets.pop_front_if(|(time, _)| *time <= now) {
             _ = self.execute(&request, now);
         }
     }
 
-    pub(super) fn land_echoes(&mut self, now: Instant) {
-        let due: Vec<_> = self.echoes.extract_if(.., |it| it.time <= now).collect();
-        for Echo {
+    pub(super) fn land_second_placements(&mut self, now: Instant) {
+        let due: Vec<_> = self
+            .second_placements
+            .extract_if(.., |it| it.time <= now)
+            .collect();
+        for SecondPlacement {
             endpoint,
             receive,
             message,
@@ -155,7 +159,7 @@ impl Device {
         if placed.is_ok() && message.header.blocks.may_repeat() {
             let time = now + self.jitter();
             let message = message.clone();
-            self.echoes.push(Echo {
+            self.second_placements.push(SecondPlacement {
                 time,
                 endpoint: id,
                 receive,
@@ -217,7 +221,7 @@ impl Device {
         if self.settings.release == Release::V1_22 {
             return self.report_internal(id, status);
         }
-        let immediate = self.chance.u32(..);
+        let immediate = self.random.u32(..);
         self.complete(Completion {
             endpoint: Some(id),
             flags: LANDED,

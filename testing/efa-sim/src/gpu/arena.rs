@@ -1,4 +1,7 @@
 //! The addresses of GPU memory. Nothing backs them, so a CPU that touches one faults.
+//!
+//! The `SIGSEGV` handler passes on every fault that is not at a GPU address. It trusts that this
+//! library is never unmapped under it, or under the NICs' thread.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
@@ -51,7 +54,7 @@ extern "C" fn on_fault(signal: c_int, fault: *mut libc::siginfo_t, state: *mut c
     if unsafe { (*fault).si_code > 0 && is_gpu_address((*fault).si_addr().addr()) } {
         broken(17, "the CPU touched GPU memory");
     }
-    // Until it is known, the access repeats.
+    // Until the earlier handler is recorded, returning makes the access fault again.
     let Some(earlier) = EARLIER_HANDLER.get() else {
         return;
     };

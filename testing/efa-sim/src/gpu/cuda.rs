@@ -1,7 +1,8 @@
 //! The entry points of `libcuda.so.1`. They translate, with the numbers of `cuda.h`.
 //!
 //! Callers keep CUDA's contract: a pointer is null or valid for what its manual says. Where a
-//! result goes is therefore an `Option<&mut MaybeUninit<T>>`.
+//! result goes is therefore an `Option<&mut MaybeUninit<T>>`. GPU addresses are looked up, and
+//! never followed.
 #![allow(unsafe_code, non_snake_case)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -26,7 +27,7 @@ const CAPTURE_MODES: [CaptureMode; 3] = [
     CaptureMode::ThreadLocal,
     CaptureMode::Relaxed,
 ];
-/// Both a scope of flushes, and how far a device orders writes by itself.
+/// This value serves both as a flush's scope and as the device's native write ordering.
 const OWNER: c_int = 100;
 const ALL_DEVICES: c_int = 200;
 
@@ -46,7 +47,7 @@ pub(super) fn call(body: impl FnOnce(GpuSettings) -> Result<()>) -> CUresult {
     result(settings.copied().and_then(body))
 }
 
-/// Likewise, for one that has a result.
+/// Makes a call that needs `cuInit`, and writes its result to `out`.
 pub(super) fn answer<T>(out: Out<'_, T>, body: impl FnOnce(GpuSettings) -> Result<T>) -> CUresult {
     call(|settings| {
         out.ok_or(Failure::InvalidValue)?.write(body(settings)?);

@@ -1,4 +1,7 @@
-//! GPU memory, which has one content for NICs and an older one for the GPU.
+//! GPU memory, with two copies of each byte: what NICs have written, and what the GPU sees so far.
+//!
+//! A flush makes a NIC's writes visible. A NIC that cannot be flushed is *settling*: its writes
+//! become visible by themselves after a short time.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -36,13 +39,13 @@ struct Allocation {
     first_page: usize,
     /// Also its buffer id.
     serial: u64,
-    /// Whether it is mapped into reserved addresses. A range may run on from one such into the next.
+    /// Whether it is mapped into reserved addresses. A range may span adjacent mappings.
     is_mapping: bool,
     /// The addresses that the client asked for, among those of the pages.
     asked: Range<usize>,
     landed: Vec<u8>,
     visible: Vec<u8>,
-    /// The offsets at which the two differ.
+    /// The offsets at which NICs have written bytes that the GPU does not see yet.
     hidden: RangeMap<usize, HiddenWrite>,
 }
 
@@ -53,12 +56,12 @@ struct HiddenWrite {
     time: Instant,
 }
 
-/// Names what was at some addresses, and not what is allocated there later.
+/// Refers to the allocations at some addresses, and never to later ones at the same addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub(crate) struct Pin {
     pub(crate) device: Ordinal,
-    /// No allocation of those is newer.
+    /// The serial when it was pinned. A later allocation at those addresses has a higher one.
     serial: u64,
 }
 
@@ -70,8 +73,8 @@ pub(super) struct Description {
     pub(super) addresses: Range<usize>,
 }
 
-/// The share of a range that one allocation holds.
-struct Piece {
+/// The part of a range that one allocation holds.
+struct Segment {
     first_page: usize,
     in_allocation: Range<usize>,
     in_range: Range<usize>,
@@ -202,13 +205,13 @@ impl Memory {
     }
 
     /// Cuts a range where its allocations meet, if it lies within the `bounds` of each.
-    fn pieces(
+    fn segments(
         &self,
         address: usize,
         len: usize,
         bounds: impl Fn(&Allocation) -> Option<Range<usize>>,
-    ) -> Option<Vec<Piece>> {
-        let (mut pieces, mut start, end) = (Vec::new(), address, address.checked_add(len)?);
+    ) -> Option<Vec<Segment>> {
+        let (mut segments, mut start, end) = (Vec::new(), address, address.checked_add(len)?);
         while start < end {
             let allocation = self.at(start)?;
             let stop = bounds(allocation)
@@ -219,22 +222,22 @@ impl Memory {
                 return None;
             }
             let first_page = allocation.first_page;
-            pieces.push(Piece {
+            segments.push(Segment {
                 first_page,
                 in_allocation: start - first_page..stop - first_page,
                 in_range: start - address..stop - address,
             });
             start = stop;
         }
-        Some(pieces)
+        Some(segments)
     }
 
-    fn holder(&mut self, piece: &Piece) -> &mut Allocation {
-        (self.allocations.get_mut(&piece.first_page)).expect("it was just found")
+    fn holder(&mut self, segment: &Segment) -> &mut Allocation {
+        (self.allocations.get_mut(&segment.first_page)).expect("it was just found")
     }
 
-    fn asked_pieces(&self, address: usize, len: usize) -> Result<Vec<Piece>> {
-        (self.pieces(address, len, |it| Some(it.asked.clone()))).ok_or(Failure::InvalidValue)
+    fn asked_segments(&self, address: usize, len: usize) -> Result<Vec<Segment>> {
+        (self.segments(address, len, |it| Some(it.asked.clone()))).ok_or(Failure::InvalidValue)
     }
 
     pub(super) fn describe(&self, address: usize) -> Result<Description> {
@@ -248,15 +251,15 @@ impl Memory {
     }
 
     pub(super) fn copy_in(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
-        for piece in self.asked_pieces(address, bytes.len())? {
-            let (allocation, bytes) = (self.holder(&piece), &bytes[piece.in_range]);
-            allocation.landed[piece.in_allocation.clone()].copy_from_slice(bytes);
-            allocation.visible[piece.in_allocation].copy_from_slice(bytes);
+        for segment in self.asked_segments(address, bytes.len())? {
+            let (allocation, bytes) = (self.holder(&segment), &bytes[segment.in_range]);
+            allocation.landed[segment.in_allocation.clone()].copy_from_slice(bytes);
+            allocation.visible[segment.in_allocation].copy_from_slice(bytes);
         }
         Ok(())
     }
 
-    /// Gives `copy` each piece of what the GPU sees, with its offset in the range.
+    /// Gives `copy` each segment of what the GPU sees, with its offset in the range.
     pub(super) fn copy_out(
         &mut self,
         address: usize,
@@ -264,8 +267,8 @@ impl Memory {
         mut copy: impl FnMut(usize, &[u8]),
     ) -> Result<()> {
         let (settling, now) = (self.settling.clone(), Instant::now());
-        for piece in self.asked_pieces(address, len)? {
-            let allocation = self.holder(&piece);
+        for segment in self.asked_segments(address, len)? {
+            let allocation = self.holder(&segment);
             if !settling.is_empty() {
                 allocation.reveal(|write| {
                     Some(&write.serial) <= settling.get(&write.nic)
@@ -273,8 +276,8 @@ impl Memory {
                 });
             }
             copy(
-                piece.in_range.start,
-                &allocation.visible[piece.in_allocation],
+                segment.in_range.start,
+                &allocation.visible[segment.in_allocation],
             );
         }
         Ok(())
@@ -294,12 +297,12 @@ impl Memory {
     /// The allocations in whose pages this range lies, if they are one GPU's.
     pub(crate) fn pin(&self, address: usize, len: usize) -> Option<Pin> {
         let (device, serial) = (self.at(address)?.device, self.serial);
-        self.pieces(address, len, |it| (it.device == device).then(|| it.pages()))?;
+        self.segments(address, len, |it| (it.device == device).then(|| it.pages()))?;
         Some(Pin { device, serial })
     }
 
-    fn pinned(&self, pin: Pin, address: usize, len: usize) -> Vec<Piece> {
-        self.pieces(address, len, |it| {
+    fn pinned(&self, pin: Pin, address: usize, len: usize) -> Vec<Segment> {
+        self.segments(address, len, |it| {
             (it.serial <= pin.serial).then(|| it.pages())
         })
         .unwrap_or_else(|| broken(16, "GPU memory was freed under a live operation"))
@@ -307,8 +310,8 @@ impl Memory {
 
     pub(crate) fn read(&mut self, pin: Pin, address: usize, len: usize) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(len);
-        for piece in self.pinned(pin, address, len) {
-            bytes.extend_from_slice(&self.holder(&piece).landed[piece.in_allocation]);
+        for segment in self.pinned(pin, address, len) {
+            bytes.extend_from_slice(&self.holder(&segment).landed[segment.in_allocation]);
         }
         bytes
     }
@@ -323,9 +326,9 @@ impl Memory {
     ) {
         self.serial += 1;
         let (serial, time) = (self.serial, Instant::now());
-        for piece in self.pinned(pin, address, bytes.len()) {
-            let (allocation, bytes) = (self.holder(&piece), &bytes[piece.in_range]);
-            let offsets = piece.in_allocation;
+        for segment in self.pinned(pin, address, bytes.len()) {
+            let (allocation, bytes) = (self.holder(&segment), &bytes[segment.in_range]);
+            let offsets = segment.in_allocation;
             allocation.landed[offsets.clone()].copy_from_slice(bytes);
             match hidden_by {
                 Some(nic) => (allocation.hidden).insert(offsets, HiddenWrite { nic, serial, time }),

@@ -4,24 +4,24 @@ use std::collections::VecDeque;
 
 use libfabric_sys::bindgen as sys;
 
-use super::{Lent, Queue, Route};
+use super::{HostBuffers, PackedName, Queue};
 use crate::device::{Entry, Failure, Filter, Id};
 use crate::rules::Status;
 
 /// A message without its bytes, or an immediate that takes a receive.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Envelope {
-    pub(super) from: Route,
+    pub(super) from: PackedName,
     /// The receive's completion, but for its context.
     pub(super) entry: Entry,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Receive {
-    pub(super) room: Lent,
+    pub(super) buffers: HostBuffers,
     pub(super) context: usize,
     pub(super) filter: Option<Filter>,
-    pub(super) from: Option<Route>,
+    pub(super) from: Option<PackedName>,
 }
 
 impl Receive {
@@ -37,7 +37,7 @@ impl Receive {
             context: self.context,
             ..message.entry
         };
-        match entry.len.saturating_sub(self.room.len()) {
+        match entry.len.saturating_sub(self.buffers.len()) {
             overflow @ 1.. if entry.flags & sys::FI_RECV != 0 => {
                 let failure = Failure::of(entry, Status::Truncated);
                 queue.fail(
@@ -54,14 +54,14 @@ impl Receive {
 }
 
 #[derive(Debug, Default)]
-struct Line {
+struct MatchLists {
     receives: VecDeque<Receive>,
     unexpected: VecDeque<(Envelope, Vec<u8>)>,
 }
 
 /// Untagged, then tagged, so that neither kind is searched for the other.
 #[derive(Debug, Default)]
-pub(super) struct Inbox([Line; 2]);
+pub(super) struct Inbox([MatchLists; 2]);
 
 #[inline(always)]
 fn take_first<T>(items: &mut VecDeque<T>, is_meant: impl Fn(&T) -> bool) -> Option<T> {
@@ -73,33 +73,39 @@ fn take_first<T>(items: &mut VecDeque<T>, is_meant: impl Fn(&T) -> bool) -> Opti
 
 impl Inbox {
     #[inline(always)]
-    pub(super) fn arrive(&mut self, id: Id, queue: &Queue, message: Envelope, bytes: Option<Lent>) {
-        let line = &mut self.0[usize::from(message.entry.flags & sys::FI_TAGGED != 0)];
-        let Some(receive) = take_first(&mut line.receives, |it| it.takes(&message)) else {
-            let kept = bytes.map(Lent::to_vec).unwrap_or_default();
-            return line.unexpected.push_back((message, kept));
+    pub(super) fn arrive(
+        &mut self,
+        id: Id,
+        queue: &Queue,
+        message: Envelope,
+        bytes: Option<HostBuffers>,
+    ) {
+        let lists = &mut self.0[usize::from(message.entry.flags & sys::FI_TAGGED != 0)];
+        let Some(receive) = take_first(&mut lists.receives, |it| it.takes(&message)) else {
+            let kept = bytes.map(HostBuffers::to_vec).unwrap_or_default();
+            return lists.unexpected.push_back((message, kept));
         };
         if let Some(bytes) = bytes {
-            bytes.copy_into(receive.room);
+            bytes.copy_into(receive.buffers);
         }
         receive.complete(id, queue, &message);
     }
 
     #[inline(always)]
     pub(super) fn post(&mut self, id: Id, queue: &Queue, receive: Receive) {
-        let line = &mut self.0[usize::from(receive.filter.is_some())];
-        match take_first(&mut line.unexpected, |(it, _)| receive.takes(it)) {
+        let lists = &mut self.0[usize::from(receive.filter.is_some())];
+        match take_first(&mut lists.unexpected, |(it, _)| receive.takes(it)) {
             Some((message, bytes)) => {
-                receive.room.fill(&bytes);
+                receive.buffers.fill(&bytes);
                 receive.complete(id, queue, &message);
             }
-            None => line.receives.push_back(receive),
+            None => lists.receives.push_back(receive),
         }
     }
 
     pub(super) fn cancel(&mut self, id: Id, queue: &Queue, context: usize) {
-        for (line, class) in self.0.iter_mut().zip([sys::FI_MSG, sys::FI_TAGGED]) {
-            if let Some(receive) = take_first(&mut line.receives, |it| it.context == context) {
+        for (lists, class) in self.0.iter_mut().zip([sys::FI_MSG, sys::FI_TAGGED]) {
+            if let Some(receive) = take_first(&mut lists.receives, |it| it.context == context) {
                 let entry = Entry {
                     context,
                     flags: class | sys::FI_RECV,

@@ -3,8 +3,8 @@
 //! It is for timing a client, so it checks almost nothing and takes no lock that all threads share.
 //! The device still opens objects and registers memory, and these tables go by its ids.
 
+mod buffers;
 mod inbox;
-mod lent;
 mod queue;
 
 use std::sync::OnceLock;
@@ -13,10 +13,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use libfabric_sys::bindgen as sys;
 use spin::mutex::SpinMutex;
 
+pub(crate) use self::buffers::HostBuffers;
 use self::inbox::{Envelope, Inbox, Receive};
-pub(crate) use self::lent::Lent;
 use self::queue::Queue;
-use crate::device::{Entry, Failure, Filter, Id, Request, Result, Wiring, ensure, limits};
+use crate::device::{Bindings, Entry, Failure, Filter, Id, Request, Result, ensure, limits};
 use crate::rules::{Status, broken};
 use crate::settings::Fabric;
 use crate::wire::{Kind, Name};
@@ -24,39 +24,39 @@ use crate::wire::{Kind, Name};
 const VECTORS_MAX: usize = 2048;
 const SLOTS_MAX: usize = 2048;
 
-/// Stands for a [`Name`] in one word. Zero is nobody.
-type Route = u64;
+/// Stands for a [`Name`] in one word. Zero means no endpoint.
+type PackedName = u64;
 
-fn route_to(name: Name) -> Route {
+fn pack(name: Name) -> PackedName {
     1 << 48 | u64::from(name.queue_key) << 16 | u64::from(name.queue_pair)
 }
 
 /// One post's buffers and context.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Operation {
-    pub(crate) bytes: Lent,
+    pub(crate) bytes: HostBuffers,
     pub(crate) slot: u64,
-    /// The calls that never complete have none.
+    /// `None` for the inject calls, which have no completion.
     pub(crate) context: Option<usize>,
 }
 
-/// An endpoint. A client learns of one only after it is wired, so relaxed loads see all of that.
+/// An endpoint. A client learns of one only after it is attached, so relaxed loads see every field.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-struct Port {
+struct Endpoint {
     route: AtomicU64,
     vector: AtomicUsize,
     transmit_queue: AtomicUsize,
     receive_queue: AtomicUsize,
     is_direct: AtomicBool,
-    heeds_sources: AtomicBool,
+    has_directed_receives: AtomicBool,
     immediates_take_receives: AtomicBool,
     inbox: SpinMutex<Inbox>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Switchboard {
-    ports: Box<[Port]>,
+pub(crate) struct InstantPath {
+    endpoints: Box<[Endpoint]>,
     queues: Box<[Queue]>,
     vectors: Box<[OnceLock<Box<[AtomicU64]>>]>,
 }
@@ -65,10 +65,10 @@ fn blanks<T: Default>(count: usize) -> Box<[T]> {
     (0..count).map(|_| T::default()).collect()
 }
 
-impl Switchboard {
+impl InstantPath {
     pub(crate) fn new(nics: usize) -> Self {
         Self {
-            ports: blanks(nics * limits::ENDPOINTS),
+            endpoints: blanks(nics * limits::ENDPOINTS),
             queues: blanks(nics * limits::COMPLETION_QUEUES),
             vectors: blanks(VECTORS_MAX),
         }
@@ -83,36 +83,41 @@ impl Switchboard {
     pub(crate) fn set_address(&self, vector: Id, slot: usize, name: Option<Name>) -> Result<()> {
         let slots = self.vectors.get(vector).ok_or(sys::FI_ENOMEM)?;
         let slot = slots.get_or_init(|| blanks(SLOTS_MAX)).get(slot);
-        (slot.ok_or(sys::FI_ENOMEM)?).store(name.map_or(0, route_to), Relaxed);
+        (slot.ok_or(sys::FI_ENOMEM)?).store(name.map_or(0, pack), Relaxed);
         Ok(())
     }
 
-    pub(crate) fn plug(&self, id: Id, wiring: &Wiring) {
-        let (port, options) = (&self.ports[id], wiring.options);
+    pub(crate) fn attach(&self, id: Id, bindings: &Bindings) {
+        let (endpoint, options) = (&self.endpoints[id], bindings.options);
         let is_direct = options.fabric == Fabric::Direct;
-        port.vector.store(wiring.vector, Relaxed);
-        port.transmit_queue.store(wiring.transmit_queue, Relaxed);
-        port.receive_queue.store(wiring.receive_queue, Relaxed);
-        port.is_direct.store(is_direct, Relaxed);
-        (port.heeds_sources).store(options.has(sys::FI_DIRECTED_RECV), Relaxed);
-        (port.immediates_take_receives).store(is_direct && !options.unsolicited_writes, Relaxed);
-        port.route.store(route_to(wiring.name), Relaxed);
+        endpoint.vector.store(bindings.vector, Relaxed);
+        endpoint
+            .transmit_queue
+            .store(bindings.transmit_queue, Relaxed);
+        endpoint
+            .receive_queue
+            .store(bindings.receive_queue, Relaxed);
+        endpoint.is_direct.store(is_direct, Relaxed);
+        (endpoint.has_directed_receives).store(options.has(sys::FI_DIRECTED_RECV), Relaxed);
+        (endpoint.immediates_take_receives)
+            .store(is_direct && !options.unsolicited_writes, Relaxed);
+        endpoint.route.store(pack(bindings.name), Relaxed);
     }
 
     /// Discards its receives and unread completions.
-    pub(crate) fn unplug(&self, id: Id) {
-        let port = &self.ports[id];
-        if port.route.swap(0, Relaxed) != 0 {
-            *port.inbox.lock() = Inbox::default();
-            for queue in [&port.transmit_queue, &port.receive_queue] {
+    pub(crate) fn detach(&self, id: Id) {
+        let endpoint = &self.endpoints[id];
+        if endpoint.route.swap(0, Relaxed) != 0 {
+            *endpoint.inbox.lock() = Inbox::default();
+            for queue in [&endpoint.transmit_queue, &endpoint.receive_queue] {
                 self.queues[queue.load(Relaxed)].discard(id);
             }
         }
     }
 
     #[inline]
-    fn resolve(&self, port: &Port, slot: u64) -> Route {
-        let slots = self.vectors[port.vector.load(Relaxed)].get();
+    fn resolve(&self, endpoint: &Endpoint, slot: u64) -> PackedName {
+        let slots = self.vectors[endpoint.vector.load(Relaxed)].get();
         let route = slots.and_then(|slots| slots.get(slot as usize));
         match route.map_or(0, |route| route.load(Relaxed)) {
             0 => unknown_address(slot),
@@ -122,8 +127,8 @@ impl Switchboard {
 
     #[inline(always)]
     pub(crate) fn transmit(&self, id: Id, operation: Operation, request: Request) {
-        let port = &self.ports[id];
-        let route = self.resolve(port, operation.slot);
+        let endpoint = &self.endpoints[id];
+        let route = self.resolve(endpoint, operation.slot);
         let class = match (request.kind, request.tag) {
             (Kind::Send, Some(_)) => sys::FI_TAGGED,
             (Kind::Send, None) => sys::FI_MSG,
@@ -135,22 +140,22 @@ impl Switchboard {
             len: operation.bytes.len(),
             ..Entry::default()
         };
-        let queue = &self.queues[port.transmit_queue.load(Relaxed)];
+        let queue = &self.queues[endpoint.transmit_queue.load(Relaxed)];
         let target = usize::from(route as u16);
-        if (self.ports.get(target)).is_none_or(|target| target.route.load(Relaxed) != route) {
+        if (self.endpoints.get(target)).is_none_or(|target| target.route.load(Relaxed) != route) {
             return queue.fail(id, Failure::of(entry, Status::PeerGone));
         }
-        self.deliver(port, target, operation.bytes, request, class);
-        let is_silent = |context| context == 0 && port.is_direct.load(Relaxed);
+        self.deliver(endpoint, target, operation.bytes, request, class);
+        let is_silent = |context| context == 0 && endpoint.is_direct.load(Relaxed);
         if !operation.context.is_none_or(is_silent) {
             queue.push(id, entry);
         }
     }
 
     #[inline(always)]
-    fn deliver(&self, from: &Port, id: Id, bytes: Lent, request: Request, class: u32) {
-        let port = &self.ports[id];
-        let queue = &self.queues[port.receive_queue.load(Relaxed)];
+    fn deliver(&self, from: &Endpoint, id: Id, bytes: HostBuffers, request: Request, class: u32) {
+        let endpoint = &self.endpoints[id];
+        let queue = &self.queues[endpoint.receive_queue.load(Relaxed)];
         let data_flag = u32::from(request.immediate.is_some()) * sys::FI_REMOTE_CQ_DATA;
         let envelope = |flag| Envelope {
             from: from.route.load(Relaxed),
@@ -167,35 +172,36 @@ impl Switchboard {
             Kind::Write => {
                 bytes.place_at(request.remote.address);
                 let notice = envelope(sys::FI_REMOTE_WRITE);
-                match (data_flag, port.immediates_take_receives.load(Relaxed)) {
+                match (data_flag, endpoint.immediates_take_receives.load(Relaxed)) {
                     (0, _) => {}
-                    (_, true) => port.inbox.lock().arrive(id, queue, notice, None),
+                    (_, true) => endpoint.inbox.lock().arrive(id, queue, notice, None),
                     (_, false) => queue.push(id, notice.entry),
                 }
             }
-            _ => (port.inbox.lock()).arrive(id, queue, envelope(sys::FI_RECV), Some(bytes)),
+            _ => (endpoint.inbox.lock()).arrive(id, queue, envelope(sys::FI_RECV), Some(bytes)),
         }
     }
 
     #[inline(always)]
     pub(crate) fn receive(&self, id: Id, operation: Operation, filter: Option<Filter>) {
-        let port = &self.ports[id];
-        let is_directed = operation.slot != u64::MAX && port.heeds_sources.load(Relaxed);
+        let endpoint = &self.endpoints[id];
+        let is_directed =
+            operation.slot != u64::MAX && endpoint.has_directed_receives.load(Relaxed);
         let receive = Receive {
-            room: operation.bytes,
+            buffers: operation.bytes,
             context: operation.context.unwrap_or(0),
             filter,
-            from: is_directed.then(|| self.resolve(port, operation.slot)),
+            from: is_directed.then(|| self.resolve(endpoint, operation.slot)),
         };
-        let queue = &self.queues[port.receive_queue.load(Relaxed)];
-        port.inbox.lock().post(id, queue, receive);
+        let queue = &self.queues[endpoint.receive_queue.load(Relaxed)];
+        endpoint.inbox.lock().post(id, queue, receive);
     }
 
     pub(crate) fn cancel(&self, id: Id, context: usize) -> Result<()> {
-        let port = &self.ports[id];
-        ensure(!port.is_direct.load(Relaxed), sys::FI_ENOSYS)?;
-        let queue = &self.queues[port.receive_queue.load(Relaxed)];
-        port.inbox.lock().cancel(id, queue, context);
+        let endpoint = &self.endpoints[id];
+        ensure(!endpoint.is_direct.load(Relaxed), sys::FI_ENOSYS)?;
+        let queue = &self.queues[endpoint.receive_queue.load(Relaxed)];
+        endpoint.inbox.lock().cancel(id, queue, context);
         Ok(())
     }
 }

@@ -11,14 +11,14 @@ use crate::device::{Entry, Failure, Id, Result, ensure};
 #[derive(Debug, Default)]
 #[repr(align(128))]
 pub(crate) struct Queue {
-    /// Spares a read of an empty queue the lock. It is written only under the lock.
-    may_have_news: AtomicBool,
-    news: SpinMutex<News>,
+    /// Lets a read of an empty queue skip the lock. It is written only under the lock.
+    may_have_entries: AtomicBool,
+    entries: SpinMutex<Entries>,
 }
 
-/// Each with its endpoint.
+/// The unread completions, each with its endpoint.
 #[derive(Debug, Default)]
-struct News {
+struct Entries {
     successes: VecDeque<(Id, Entry)>,
     failures: VecDeque<(Id, Failure)>,
 }
@@ -26,32 +26,33 @@ struct News {
 impl Queue {
     #[inline(always)]
     pub(super) fn push(&self, endpoint: Id, entry: Entry) {
-        let mut news = self.news.lock();
-        news.successes.push_back((endpoint, entry));
-        self.may_have_news.store(true, Relaxed);
+        let mut entries = self.entries.lock();
+        entries.successes.push_back((endpoint, entry));
+        self.may_have_entries.store(true, Relaxed);
     }
 
     #[cold]
     pub(super) fn fail(&self, endpoint: Id, failure: Failure) {
-        let mut news = self.news.lock();
-        news.failures.push_back((endpoint, failure));
-        self.may_have_news.store(true, Relaxed);
+        let mut entries = self.entries.lock();
+        entries.failures.push_back((endpoint, failure));
+        self.may_have_entries.store(true, Relaxed);
     }
 
     /// Gives up to `most` successes with their indexes, and counts them. Errors come after all.
     #[inline(always)]
     pub(crate) fn read(&self, most: usize, mut give: impl FnMut(usize, Entry)) -> Result<usize> {
-        ensure(self.may_have_news.load(Relaxed), sys::FI_EAGAIN)?;
-        let mut news = self.news.lock();
+        ensure(self.may_have_entries.load(Relaxed), sys::FI_EAGAIN)?;
+        let mut entries = self.entries.lock();
         let mut count = 0;
         while count < most
-            && let Some((_, entry)) = news.successes.pop_front()
+            && let Some((_, entry)) = entries.successes.pop_front()
         {
             give(count, entry);
             count += 1;
         }
-        let (has_successes, has_failures) = (!news.successes.is_empty(), !news.failures.is_empty());
-        (self.may_have_news).store(has_successes || has_failures, Relaxed);
+        let (has_successes, has_failures) =
+            (!entries.successes.is_empty(), !entries.failures.is_empty());
+        (self.may_have_entries).store(has_successes || has_failures, Relaxed);
         match (count, has_successes, has_failures) {
             (0, false, true) => Err(sys::FI_EAVAIL),
             (0, false, false) => Err(sys::FI_EAGAIN),
@@ -60,13 +61,13 @@ impl Queue {
     }
 
     pub(crate) fn read_error(&self) -> Result<Failure> {
-        let failure = self.news.lock().failures.pop_front();
+        let failure = self.entries.lock().failures.pop_front();
         failure.map(|(_, failure)| failure).ok_or(sys::FI_EAGAIN)
     }
 
     pub(super) fn discard(&self, endpoint: Id) {
-        let mut news = self.news.lock();
-        news.successes.retain(|&(id, _)| id != endpoint);
-        news.failures.retain(|&(id, _)| id != endpoint);
+        let mut entries = self.entries.lock();
+        entries.successes.retain(|&(id, _)| id != endpoint);
+        entries.failures.retain(|&(id, _)| id != endpoint);
     }
 }

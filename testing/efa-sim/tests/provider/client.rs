@@ -43,7 +43,7 @@ fn open<T>(call: impl FnOnce(*mut *mut T) -> i32) -> Result<*mut T, u32> {
     }
 }
 
-/// The first NIC that meets a good client's hints, once `change` has had its way with them.
+/// The first NIC that meets a good client's hints, after `change` has edited them.
 pub(crate) fn offer(change: impl FnOnce(&mut sys::fi_info)) -> Result<*mut sys::fi_info, u32> {
     const MR_MODE: u32 = sys::FI_MR_LOCAL
         | sys::FI_MR_VIRT_ADDR
@@ -101,7 +101,7 @@ pub(crate) struct Node {
     pub(crate) domain: *mut sys::fid_domain,
     pub(crate) vector: *mut sys::fid_av,
     pub(crate) queue: *mut sys::fid_cq,
-    /// Null to bind none.
+    /// The event queue, or null to bind none.
     pub(crate) events: *mut sys::fid_eq,
     pub(crate) endpoint: *mut sys::fid_ep,
 }
@@ -395,7 +395,7 @@ impl Node {
         }
     }
 
-    /// Likewise, while `peer` polls too.
+    /// Waits for the next completion, while `peer` polls too.
     pub(crate) fn next_with(self, peer: Node) -> Outcome {
         until(|| (peer.peek(), self.peek()).1 != AGAIN);
         self.next()

@@ -23,7 +23,7 @@ macro_rules! cu {
     (@infer $argument:expr) => { _ };
 }
 
-/// Likewise, where the first argument takes a result.
+/// Calls a function of the driver whose first argument takes a result, and returns that.
 macro_rules! cu_get {
     ($name:ident::<$type:ty>($($argument:expr),*)) => {{
         let mut value = <$type>::default();

@@ -48,7 +48,7 @@ fn a_failed_write_may_have_landed_with_its_immediate() {
 }
 
 #[test]
-fn a_straggler_lands_though_its_write_failed() {
+fn a_late_packet_lands_though_its_write_failed() {
     passes(&[("CUT", "0:0:late:self")], || {
         let (here, there) = pair();
         let target = there.memory(1, ANY);

@@ -1,5 +1,5 @@
 //! The built provider, loaded by libfabric. Each test has a client break one point of `README.md`,
-//! or lean on something that the point takes away.
+//! or rely on something that the point says EFA does not promise.
 
 #![allow(unsafe_code)]
 

@@ -213,7 +213,7 @@ fn a_registration_closed_under_a_message_is_caught() {
             let (here, there) = ordered_pair();
             let (message, room) = (here.memory(LONG, ANY), there.memory(LONG, ANY));
             here.send_tagged(message, 1);
-            // Once a later one has come, the NIC is done with the first packet.
+            // Once a later message has arrived, the NIC is done with the first packet.
             here.send_tagged(here.memory(1, ANY), 2);
             there.receive_tagged(there.memory(1, ANY), ANYONE, 2, 0);
             assert!(there.next_with(here).is_ok());

@@ -23,7 +23,8 @@ fn a_write_that_hangs_reads_nothing_after_a_cancel() {
             pair.near.rail.cancel_rma().unwrap();
             pair.near.fill(&vec![255; LEN]);
             put("cuts", "");
-            // It has the token, and so the context, of the one that was never reported.
+            // This write reuses the token, and so the context, of the write that was never
+            // reported.
             pair.assert_write_lands(LANDING, 8);
             assert!(!pair.far.contents().contains(&255));
         });

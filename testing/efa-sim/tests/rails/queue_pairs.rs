@@ -33,7 +33,7 @@ fn a_queue_pair_that_was_just_fenced_off_is_given_to_no_other_endpoint() {
 #[test]
 fn a_nic_whose_only_free_queue_pairs_are_retired_still_fences_cancels_and_opens() {
     passes(&[], || {
-        // Another library's, so that the rails fill the NIC exactly.
+        // Another library takes a queue pair, so that the rails fill the NIC exactly.
         let other_library = client::Node::on_nic(0);
         (1..256 - 9).for_each(|_| _ = other_library.another_endpoint().unwrap());
         let domain = open(&nic(0));

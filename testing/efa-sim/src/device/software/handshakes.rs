@@ -18,8 +18,8 @@ const EAGER_BYTES: usize = limits::PACKET_BYTES - 192;
 #[derive(Debug, Default)]
 pub(super) struct Peer {
     was_triggered: bool,
-    was_greeted: bool,
-    /// Known from its handshake.
+    was_sent_handshake: bool,
+    /// What its handshake said, once that has come.
     features: Option<Features>,
     messages_sent: u64,
     messages_taken: u64,
@@ -37,7 +37,7 @@ impl Device {
         peer.is_some_and(|peer| peer.features.is_some())
     }
 
-    /// Whether a new operation must wait for a handshake, which this sets going. Fails if it
+    /// Whether a new operation must wait for a handshake, which this triggers. Fails if it
     /// cannot be queued.
     pub(in crate::device) fn await_handshake(
         &mut self,
@@ -68,8 +68,8 @@ impl Device {
     }
 
     /// Any first packet from a peer is answered with a handshake.
-    pub(super) fn greet(&mut self, id: Id, peer: Name, now: Instant) {
-        if !std::mem::replace(&mut self.peer(id, peer).was_greeted, true) {
+    pub(super) fn send_handshake_once(&mut self, id: Id, peer: Name, now: Instant) {
+        if !std::mem::replace(&mut self.peer(id, peer).was_sent_handshake, true) {
             self.send_unprompted(id, Kind::Handshake, peer, now);
         }
     }
@@ -130,7 +130,7 @@ impl Device {
             &transmit.header,
             protocol,
             self.settings.whole_bytes,
-            &mut self.chance,
+            &mut self.random,
         );
     }
 

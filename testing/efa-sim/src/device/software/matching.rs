@@ -76,7 +76,7 @@ impl Device {
         (self.endpoints[id].software.matched).insert(key(&message), matched);
         self.place_data(id, packet);
         match message.kind {
-            Kind::Offer => self.send_control(id, Kind::Grant, &message, now),
+            Kind::Rts => self.send_control(id, Kind::Grant, &message, now),
             _ => self.end_message(id, &message, Status::Success),
         }
     }

@@ -1,8 +1,8 @@
 //! What the `efa` fabric adds in software, and so does only while a client polls (point 8).
 //!
 //! The NIC puts the provider's packets in an inbox. A short message is one such packet. A long one
-//! is an offer, a grant once it is matched, the data, and an end. An emulated write is queued part
-//! by part.
+//! is a request to send (RTS), a grant once it is matched, the data, and an end. An emulated write
+//! is queued part by part.
 
 mod handshakes;
 mod matching;
@@ -21,7 +21,7 @@ use crate::rules::Status;
 use crate::settings::{Fabric, Release};
 use crate::wire::{Header, Kind, Name, Packet};
 
-/// One endpoint's share of that.
+/// One endpoint's state in that software.
 #[derive(Debug, Default)]
 pub(super) struct Software {
     /// The inbox has no buffers until the first poll.
@@ -93,7 +93,7 @@ impl Device {
             self.take_in(id, packet, &mut messages, now);
         }
         if !self.endpoints[id].options.matches_in_order {
-            self.chance.shuffle(&mut messages);
+            self.random.shuffle(&mut messages);
         }
         for message in messages {
             self.match_message(id, message, now);
@@ -101,19 +101,19 @@ impl Device {
         // Even in-order matching promises no order of completions.
         if self.queues[queue].entries.len() > earlier + 1 {
             let entries = self.queues[queue].entries.make_contiguous();
-            self.chance.shuffle(&mut entries[earlier..]);
+            self.random.shuffle(&mut entries[earlier..]);
         }
     }
 
     /// Adds to `messages` those that may now be matched.
     fn take_in(&mut self, id: Id, packet: Packet, messages: &mut Vec<Packet>, now: Instant) {
         let header = packet.header;
-        self.greet(id, header.from, now);
+        self.send_handshake_once(id, header.from, now);
         match header.kind {
-            Kind::Eager | Kind::Offer if self.is_zero_copy(id) => {
+            Kind::Eager | Kind::Rts if self.is_zero_copy(id) => {
                 self.report_internal(id, Status::ZeroCopyMismatch);
             }
-            Kind::Eager | Kind::Offer => self.put_in_sequence(id, packet, messages),
+            Kind::Eager | Kind::Rts => self.put_in_sequence(id, packet, messages),
             Kind::End => self.end_message(id, &header, Status::Success),
             Kind::Write => {
                 if self.place_write(id, &packet).is_err() && header.part_offset == 0 {
@@ -136,7 +136,7 @@ impl Device {
                 self.next_part(operation, now);
                 self.has_new_work = true;
             }
-            // It has overtaken the reply of the peer's NIC.
+            // The grant has overtaken the reply of the peer's NIC.
             Some(transmit) => transmit.is_granted = true,
             None => {}
         }
@@ -167,7 +167,7 @@ impl Device {
 
     pub(super) fn fail_control(&mut self, id: Id, header: &Header, status: Status) {
         match header.kind {
-            // What waits for that handshake now waits for ever.
+            // Operations that wait for this peer's handshake now never end.
             Kind::Trigger => self.report_internal(id, status),
             Kind::Handshake
                 if self.settings.release < Release::V2_4 && status != Status::PeerGone =>
@@ -175,12 +175,12 @@ impl Device {
                 self.report_internal(id, status)
             }
             Kind::Grant => {
-                let offer = Header {
+                let rts = Header {
                     from: header.to,
                     operation: header.subject,
                     ..*header
                 };
-                self.end_message(id, &offer, status);
+                self.end_message(id, &rts, status);
             }
             _ => {}
         }

@@ -1,7 +1,7 @@
-//! How much one survey reads on one user's account.
+//! How much one scan of `/proc` reads of one user's reports.
 //!
 //! Root reads everyone's reports, and a user can start any number of processes. So the limit is by
-//! user, and whoever passes it hides only their own.
+//! user, and a user who exceeds it hides only their own reports.
 
 use std::io;
 
@@ -9,14 +9,14 @@ use std::io;
 const BYTES_MAX: u64 = 128 << 20;
 const PARTS_MAX: usize = 2048;
 
-/// What is left.
+/// What is left of one user's quota.
 #[derive(Debug)]
-pub(crate) struct Allowance {
+pub(crate) struct Quota {
     bytes: u64,
     parts: usize,
 }
 
-impl Default for Allowance {
+impl Default for Quota {
     fn default() -> Self {
         Self {
             bytes: BYTES_MAX,
@@ -25,7 +25,7 @@ impl Default for Allowance {
     }
 }
 
-impl Allowance {
+impl Quota {
     pub(crate) fn take_bytes(&mut self, count: u64) -> io::Result<()> {
         self.bytes = self.bytes.checked_sub(count).ok_or_else(|| {
             io::Error::other(format!("its user's reports exceed {} MiB", BYTES_MAX >> 20))
@@ -33,7 +33,7 @@ impl Allowance {
         Ok(())
     }
 
-    /// For a report, a device or a journal, each of which can cost far more than its text.
+    /// Charges for one report, device or journal, each of which can cost far more than its text.
     pub(crate) fn take_part(&mut self) -> io::Result<()> {
         self.parts = self.parts.checked_sub(1).ok_or_else(|| {
             io::Error::other(format!(

@@ -1,4 +1,7 @@
 //! The client's host memory, reached with no check and no system call.
+//!
+//! It copies posted buffers, and the remote range of a write or a read, without checking key or
+//! range.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -10,9 +13,9 @@ use crate::rules::broken;
 ///
 /// Only what fits a packet is ever copied: on EFA the NIC moves the rest, at no cost to the CPU.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Lent([(usize, usize); 2]);
+pub(crate) struct HostBuffers([(usize, usize); 2]);
 
-impl Lent {
+impl HostBuffers {
     /// # Safety
     ///
     /// These are being posted. They, and the remote range of a write or a read, are host memory of
@@ -22,8 +25,8 @@ impl Lent {
         if ranges.len() > 2 {
             broken(2, "an instant operation has at most two buffers");
         }
-        let piece = |it: &libc::iovec| (it.iov_base.expose_provenance(), it.iov_len);
-        Self([0, 1].map(|index| ranges.get(index).map_or((0, 0), piece)))
+        let segment = |it: &libc::iovec| (it.iov_base.expose_provenance(), it.iov_len);
+        Self([0, 1].map(|index| ranges.get(index).map_or((0, 0), segment)))
     }
 
     fn at(address: usize, len: usize) -> Self {
@@ -37,14 +40,14 @@ impl Lent {
 
     /// Copies as much as fits.
     #[inline(always)]
-    pub(super) fn copy_into(self, room: Self) {
+    pub(super) fn copy_into(self, destination: Self) {
         if self.len() > limits::PACKET_BYTES {
             return;
         }
         let [head, tail] = self.0;
-        room.write_at(0, head);
+        destination.write_at(0, head);
         if tail.1 > 0 {
-            room.write_at(head.1, tail);
+            destination.write_at(head.1, tail);
         }
     }
 

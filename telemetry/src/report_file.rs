@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 use rustix::fs::{FlockOperation, MemfdFlags, Mode, OFlags};
 use rustix::process::FlockType;
 
-use crate::allowance::Allowance;
+use crate::quota::Quota;
 use crate::{Report, parse, without_sigxfsz};
 
 const NAME: &str = "multirail-report";
@@ -66,7 +66,8 @@ impl Publisher {
 
     /// Says that the report is still current.
     pub fn confirm(&self) -> io::Result<()> {
-        // Each time, since the lock is lost if this process closes any copy of the descriptor.
+        // The lock is taken each time, since it is lost if this process closes any copy of the
+        // descriptor.
         rustix::fs::fcntl_lock(&self.file, FlockOperation::NonBlockingLockExclusive)?;
         self.file.set_modified(SystemTime::now())
     }
@@ -75,12 +76,13 @@ impl Publisher {
 /// A process that shows a report.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Sighting {
+pub struct ProcessReport {
     /// Its id, in the caller's namespace.
     pub process: u32,
     /// Its short name. Like every string in a report, it may hold any character.
     pub command: String,
-    /// When the report was last known to be current. It stands still while the process does.
+    /// When the report was last known to be current. It does not advance while the process is
+    /// stopped.
     pub confirmed_at: SystemTime,
     /// The sum of its reports, if it has several.
     pub report: io::Result<Report>,
@@ -88,20 +90,20 @@ pub struct Sighting {
 
 /// Every other process of this host that is wanted and shows a report to the caller, by id.
 ///
-/// Only so much is read of one user's reports. The rest of theirs are errors.
-pub fn survey(is_wanted: impl Fn(u32) -> bool) -> io::Result<Vec<Sighting>> {
-    let mut allowances = HashMap::new();
-    let mut sightings: Vec<_> = (fs::read_dir("/proc")?.flatten())
+/// Each user's reports are read up to a quota. Those beyond it are errors.
+pub fn read_reports(is_wanted: impl Fn(u32) -> bool) -> io::Result<Vec<ProcessReport>> {
+    let mut quotas = HashMap::new();
+    let mut reports: Vec<_> = (fs::read_dir("/proc")?.flatten())
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
         .filter(|&process| is_wanted(process))
-        .filter_map(|process| look_at(process, &mut allowances))
+        .filter_map(|process| read_process(process, &mut quotas))
         .collect();
-    sightings.sort_by_key(|sighting| sighting.process);
-    Ok(sightings)
+    reports.sort_by_key(|found| found.process);
+    Ok(reports)
 }
 
-/// Whatever fails before a file is open means a process that has ended, or is another user's.
-fn look_at(process: u32, by_user: &mut HashMap<u32, Allowance>) -> Option<Sighting> {
+/// A failure before a report is open gives `None`: the process has ended, or is another user's.
+fn read_process(process: u32, by_user: &mut HashMap<u32, Quota>) -> Option<ProcessReport> {
     let folder = Path::new("/proc").join(process.to_string());
     let (mut inodes, mut times, mut sum) = (HashSet::new(), Vec::new(), Report::default());
     let outcome = (fs::read_dir(folder.join("fd")).ok()?)
@@ -113,7 +115,7 @@ fn look_at(process: u32, by_user: &mut HashMap<u32, Allowance>) -> Option<Sighti
         });
     let confirmed_at = times.into_iter().min()?;
     let command = fs::read(folder.join("comm")).ok()?;
-    Some(Sighting {
+    Some(ProcessReport {
         process,
         command: String::from_utf8_lossy(command.trim_ascii_end()).into(),
         confirmed_at,
@@ -123,7 +125,8 @@ fn look_at(process: u32, by_user: &mut HashMap<u32, Allowance>) -> Option<Sighti
 
 fn open_if_written_by(process: u32, descriptor: &Path) -> Option<(File, fs::Metadata)> {
     fs::read_link(descriptor).ok().filter(|to| to == LINK)?;
-    // The descriptor may be anything by now.
+    // The process may have reused the descriptor by now, so opening it must not block or take a
+    // terminal.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(descriptor, flags, Mode::empty()).ok()?);
     let metadata = file.metadata().ok().filter(fs::Metadata::is_file)?;
@@ -131,22 +134,22 @@ fn open_if_written_by(process: u32, descriptor: &Path) -> Option<(File, fs::Meta
     (lock.pid?.as_raw_pid().cast_unsigned() == process).then_some((file, metadata))
 }
 
-/// Each try is paid for, since the writer decides how many it takes.
-fn read(mut file: &File, sum: &mut Report, allowance: &mut Allowance) -> io::Result<()> {
+/// Every try is charged to the quota, since the writer decides how many are needed.
+fn read(mut file: &File, sum: &mut Report, quota: &mut Quota) -> io::Result<()> {
     let changes = |file: &File| {
         let mut header = [0; HEADER_BYTES as usize];
         (file.read_exact_at(&mut header, 0)).map(|()| u64::from_le_bytes(header))
     };
     for _ in 0..READ_TRIES {
-        allowance.take_part()?;
+        quota.take_part()?;
         let (before, mut json) = (changes(file)?, Vec::new());
         if before.is_multiple_of(2) {
             let bytes = file.metadata()?.len().saturating_sub(HEADER_BYTES);
-            allowance.take_bytes(bytes)?;
+            quota.take_bytes(bytes)?;
             file.seek(SeekFrom::Start(HEADER_BYTES))?;
             file.take(bytes).read_to_end(&mut json)?;
             if changes(file)? == before {
-                return parse::add_to(sum, &json, allowance);
+                return parse::add_to(sum, &json, quota);
             }
         }
         thread::sleep(Duration::from_millis(1));
@@ -162,7 +165,7 @@ mod tests {
 
     fn read_alone(file: &File) -> io::Result<Report> {
         let mut report = Report::default();
-        read(file, &mut report, &mut Allowance::default()).map(|()| report)
+        read(file, &mut report, &mut Quota::default()).map(|()| report)
     }
 
     fn report_with(sends: u64) -> Report {
