@@ -26,9 +26,9 @@ const PAGE: usize = 4096;
 
 thread_local! {
     /// How many more steps succeed before one fails.
-    static FUSE: Cell<Option<usize>> = const { Cell::new(None) };
+    static STEPS_LEFT: Cell<Option<usize>> = const { Cell::new(None) };
     /// Whether every step after that one fails too.
-    static LASTING: Cell<bool> = const { Cell::new(false) };
+    static KEEPS_FAILING: Cell<bool> = const { Cell::new(false) };
     /// Heap blocks, registrations and unfinished items that this thread holds.
     static LIVE: Cell<isize> = const { Cell::new(0) };
 }
@@ -38,8 +38,8 @@ struct Injected;
 
 /// Counts one more live resource, unless this is the step to fail.
 fn obtain() -> Result<(), Injected> {
-    if FUSE.replace(FUSE.get().and_then(|steps| steps.checked_sub(1))) == Some(0) {
-        FUSE.set(LASTING.get().then_some(0));
+    if STEPS_LEFT.replace(STEPS_LEFT.get().and_then(|steps| steps.checked_sub(1))) == Some(0) {
+        STEPS_LEFT.set(KEEPS_FAILING.get().then_some(0));
         return Err(Injected);
     }
     LIVE.set(LIVE.get() + 1);
@@ -108,15 +108,19 @@ fn fail_each_step<T, E: PartialEq + std::fmt::Debug>(
 ) -> T {
     for (step, error) in errors.iter().enumerate() {
         let before = LIVE.get();
-        FUSE.set(Some(step));
+        STEPS_LEFT.set(Some(step));
         let outcome = attempt();
-        assert_eq!(FUSE.take(), None, "there is no step {step}");
+        assert_eq!(STEPS_LEFT.take(), None, "there is no step {step}");
         assert_eq!(outcome.err().as_ref(), Some(error), "step {step}");
         assert_eq!(LIVE.get(), before, "step {step} leaked");
     }
-    FUSE.set(Some(errors.len()));
+    STEPS_LEFT.set(Some(errors.len()));
     let outcome = attempt();
-    assert_eq!(FUSE.take(), Some(0), "there are more steps than errors");
+    assert_eq!(
+        STEPS_LEFT.take(),
+        Some(0),
+        "there are more steps than errors"
+    );
     outcome.unwrap()
 }
 
@@ -168,7 +172,7 @@ fn msgbuff_creation() {
 /// Far more rounds of upkeep than a handshake or a close takes over a rail that never delays.
 const ROUNDS: usize = 32;
 
-/// Likewise for an engine to forget a peer, as each round sweeps only a little of its tables.
+/// Enough rounds for an engine to forget a peer, as each sweeps only a little of its tables.
 const ROUNDS_TO_FORGET: usize = 2048;
 
 fn connect_to_self(engine: &Engine<Host>) -> Result<(Sender<Host>, Receiver<Host>), Error> {
@@ -179,7 +183,7 @@ fn connect_to_self(engine: &Engine<Host>) -> Result<(Sender<Host>, Receiver<Host
     let (mut sender, mut receiver) = (None, None);
     for _ in 0..ROUNDS {
         engine.upkeep()?;
-        // First, as `accept` would only say that a sender which has failed has aborted.
+        // Poll the sender first. If it has failed, `accept` would report only that it aborted.
         if sender.is_none() {
             sender = connecting.poll()?;
         }
@@ -189,7 +193,7 @@ fn connect_to_self(engine: &Engine<Host>) -> Result<(Sender<Host>, Receiver<Host
     }
     Ok(sender.zip(receiver).unwrap_or_else(|| {
         // A panic needs the heap.
-        FUSE.set(None);
+        STEPS_LEFT.set(None);
         panic!("the handshake neither ended nor failed")
     }))
 }
@@ -213,9 +217,9 @@ fn connection_set_up() {
     for step in 0.. {
         assert_eq!(LIVE.get(), without_engine, "the step before {step} leaked");
         let engine = device.open_engine().unwrap();
-        FUSE.set(Some(step));
+        STEPS_LEFT.set(Some(step));
         let outcome = connect_to_self(&engine).map(drop);
-        if FUSE.take().is_some() {
+        if STEPS_LEFT.take().is_some() {
             assert_eq!(outcome, Ok(()));
             break;
         }
@@ -238,13 +242,13 @@ fn connection_set_up() {
 fn a_heap_that_stays_exhausted_ends_a_handshake_with_an_error() {
     let device = Device::new(Host::new(), vec![Nic, Nic], Options::default()).unwrap();
     let without_engine = LIVE.get();
-    LASTING.set(true);
+    KEEPS_FAILING.set(true);
     let steps = (0..).take_while(|&step| {
         assert_eq!(LIVE.get(), without_engine, "the step before {step} leaked");
         let engine = device.open_engine().unwrap();
-        FUSE.set(Some(step));
+        STEPS_LEFT.set(Some(step));
         let outcome = connect_to_self(&engine).map(drop);
-        FUSE.set(None);
+        STEPS_LEFT.set(None);
         connect_to_self(&engine).unwrap();
         outcome
             .inspect_err(|error| assert_eq!(*error, Error::OutOfMemory, "step {step}"))

@@ -6,7 +6,7 @@ use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::platform::Platform;
 use multirail_core::rdma::{Engine, Error, Receiver, Sender};
 
-/// Messages of these lengths go on one rail, but for the last, which is worth striping.
+/// The first two messages go on one rail. The last is long enough to be striped.
 const MESSAGE_BYTES: [usize; 3] = [100, 32 << 10, 1 << 20];
 const TAG: i32 = 7;
 

@@ -21,7 +21,7 @@ fn unsealable() -> Rig {
 #[test]
 fn without_failover_a_failed_write_shows_on_the_oldest_request_and_stays() {
     let rig = Rig::calm();
-    let (mut sender, mut receiver) = rig.brittle_pair();
+    let (mut sender, mut receiver) = rig.pair_without_failover();
     let (from, into) = (
         Arena::new(sender.engine(), WRITTEN),
         Arena::new(receiver.engine(), 8 * WRITTEN),
@@ -121,7 +121,7 @@ fn nothing_lands_after_deregistering_or_closing_though_the_key_stays_valid() {
 #[test]
 fn a_write_that_the_receivers_abort_fails_is_not_blamed_on_the_rail() {
     let rig = Rig::calm();
-    let (mut sender, mut receiver) = rig.brittle_pair();
+    let (mut sender, mut receiver) = rig.pair_without_failover();
     let (from, into) = (
         Arena::new(sender.engine(), WRITTEN),
         Arena::new(receiver.engine(), WRITTEN),
@@ -207,7 +207,8 @@ fn immediates_lost_to_a_fence_are_made_good_without_writing_again() {
         assert_eq!(rig.sent(&mut sender, send), Ok(WRITTEN));
         let expected = from.read(0..WRITTEN);
         drop(from);
-        // A sender that closes now cannot answer the fence, and must have said it all already.
+        // A sender that closes now cannot answer the fence, so what it has already sent must be
+        // enough to complete the receive.
         let _sender = (seed % 2 == 0).then_some(sender);
         assert_eq!(
             rig.received(&mut receiver, receive),
@@ -350,7 +351,7 @@ fn an_abort_on_another_thread_does_not_rely_on_a_fence_that_failed_halfway() {
         rig.receive(&mut receiver, &[(into.all(), 0)]);
         rig.receive(&mut other, &[(others.all(), 0)]);
         rig.settle();
-        // Holding the `Close`s keeps the first thread lingering, with the old endpoints still open.
+        // Holding the `Close`s keeps the spawned thread in its abort, with the old endpoints open.
         let watch = rig.watch(|_| Fate::Hold);
         rig.network.fail_after(Some(1));
         std::thread::scope(|scope| {

@@ -140,7 +140,7 @@ fn replayed_and_truncated_messages_are_dropped_and_counted() {
         finish(&rig, &mut traffic, || {
             let Seen { to, message, .. } = &recorded[random.usize(..recorded.len())];
             match random.u8(..8) {
-                // A replayed connect is refused, which a connection that is open must ignore.
+                // A replayed connect is refused, and the open connection must ignore that refusal.
                 0 => rig.network.inject(to, message),
                 1 => rig
                     .network

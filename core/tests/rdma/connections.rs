@@ -42,7 +42,7 @@ fn one_thread_opens_many_connections_to_itself_through_refusals() {
     for (_, _, sender, receiver) in &mut ends {
         rig.transfer(sender.as_mut().unwrap(), receiver.as_mut().unwrap(), 100);
     }
-    // 4 of its own, and for each home rail 4 addresses one way and 8 the other.
+    // 4 loopback addresses, and for each home rail 4 addresses one way and 8 the other.
     assert_eq!(rig.network.usage().peers, 4 + 4 * 12);
 }
 

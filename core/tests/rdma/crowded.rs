@@ -88,7 +88,7 @@ fn a_late_rank_has_a_receive_posted_for_a_window_of_advertisements_from_every_pe
     let _paused = rig.pause(0);
     for (_, receiver) in &mut pairs {
         for _ in 0..8 {
-            // Those of one buffer would share advertisements.
+            // Two buffers, since receives of one buffer would share advertisements.
             rig.receive(receiver, &[(Slice::EMPTY, 0); 2]);
         }
     }

@@ -33,7 +33,7 @@ pub(crate) fn hosts(rig: &Rig) -> [Host; 2] {
     ["north", "south"].map(|name| rig.host(name, 4, Options::default()))
 }
 
-/// Every way to die, on both kinds of rail, with how soon traffic must resume.
+/// Runs `scenario` for each outage, on both kinds of rail, with how soon traffic must resume.
 pub(crate) fn each_death(mut scenario: impl FnMut(&Rig, Outage, Duration)) {
     for offloaded in [false, true] {
         for loss in Loss::ALL {

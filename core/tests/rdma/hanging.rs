@@ -135,8 +135,8 @@ fn closing_does_not_wait_for_the_queued_advertisement_of_a_failed_connection() {
     within(&rig, SECOND / 2, || south.engine.close());
 }
 
-/// More peers than there are probes never answer theirs, as they are lost or else paused.
-fn among_mute_peers(mut scenario: impl FnMut(&Rig, [&Host; 2])) {
+/// Runs `scenario` while more peers than can be probed at once are unreachable, or else paused.
+fn among_silent_peers(mut scenario: impl FnMut(&Rig, [&Host; 2])) {
     for are_lost in [true, false] {
         let mut conditions = Conditions::calm();
         (conditions.offloaded, conditions.limits.transmits) = (false, 48);
@@ -171,7 +171,7 @@ fn among_mute_peers(mut scenario: impl FnMut(&Rig, [&Host; 2])) {
 
 #[test]
 fn a_death_is_noticed_among_mute_peers() {
-    among_mute_peers(|rig, [north, east]| {
+    among_silent_peers(|rig, [north, east]| {
         let (_sender, mut receiver) = rig.connect(&east.engine, &north.engine);
         let receive = rig.receive(&mut receiver, &[(Slice::EMPTY, 0)]);
         rig.idle(SECOND);
@@ -184,10 +184,10 @@ fn a_death_is_noticed_among_mute_peers() {
 
 #[test]
 fn a_lost_advertisement_is_repeated_among_mute_peers() {
-    among_mute_peers(|rig, [north, east]| {
+    among_silent_peers(|rig, [north, east]| {
         let (mut sender, mut receiver) = rig.connect(&east.engine, &north.engine);
         let [from, into] = [east, north].map(|host| Arena::new(&host.engine, MIB));
-        // For a moment only, so that nobody has anything else to notice.
+        // The outage is so brief that it affects nothing but the advertisement.
         (0..2).for_each(|rail| rig.cut([north, east], rail, SILENCE));
         let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
         rig.settle();

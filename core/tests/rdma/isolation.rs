@@ -28,7 +28,7 @@ fn end_a_sender(offloaded: bool, rails: usize, failover: bool, ending: Ending) {
     let (mut sender, mut receiver) = rig.connect(&north.engine, &east.engine);
     let [mut doomed, from] = [(); 2].map(|()| Arena::patterned(&north.engine, MIB));
     let [unfilled, into] = [&south, &east].map(|host| Arena::new(&host.engine, MIB));
-    // With this, deregistering closes no region.
+    // This second registration keeps the region open when `doomed` is deregistered.
     let _keeper = doomed.register(&north.engine, 0..MIB).unwrap();
     rig.receive(&mut silent, &[(unfilled.all(), 0)]);
     let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
@@ -81,7 +81,8 @@ fn once_a_sender_has_ended_nothing_reads_its_memory_and_other_peers_carry_on() {
 #[test]
 fn many_connections_to_a_silent_peer_are_aborted_in_one_grace() {
     let mut conditions = Conditions::calm();
-    // So few that most writes are posted only once the first have been stopped.
+    // The transmit queue is so short that most writes are posted only after the first are
+    // cancelled.
     (conditions.offloaded, conditions.limits.transmits) = (true, 48);
     let rig = Rig::new(0, conditions);
     let [north, south] = hosts(&rig);
@@ -109,7 +110,7 @@ fn many_connections_to_a_silent_peer_are_aborted_in_one_grace() {
     });
 }
 
-/// How many times senders are told of a fence while so many receives are aborted, `gap` apart.
+/// How many times senders are told of a fence while `count` receives are aborted, `gap` apart.
 fn routings_in_a_run_of_aborts(count: usize, gap: Duration) -> usize {
     let (rig, mut options) = (rig(true), Options::default());
     options.closes_together = true;
@@ -138,7 +139,7 @@ fn a_run_of_aborts_tells_the_senders_of_its_fence_only_if_it_lasts_many_seconds(
     }
 }
 
-/// Each victim is new, and so needs a fence of its own.
+/// Each aborted connection is new, and so needs a fence of its own.
 #[test]
 fn a_run_of_aborts_that_never_ends_does_not_starve_a_bystander() {
     for (closes_together, gap_ms, aborts_max) in [(false, 300, 2), (false, 8, 30), (true, 300, 40)]

@@ -42,7 +42,7 @@ impl Death {
     }
 }
 
-/// With and without failover, with either protocol, on both kinds of rail.
+/// Runs `scenario` with and without failover, with either protocol, on both kinds of rail.
 fn each_setup(mut scenario: impl FnMut(&Rig, [Host; 3])) {
     for offloaded in [false, true] {
         for (protocol, rails, failover) in [
@@ -140,7 +140,8 @@ fn a_peer_that_is_dead_from_the_start_was_never_reached() {
         each_setup(|rig, [north, south, _]| {
             let listener = south.engine.listen().unwrap();
             let _dead = rig.pause(1);
-            // Before it is known to the peer, an offloaded rail has only its own errors to go by.
+            // Until the peer has resolved its address, an offloaded rail can detect a dead peer
+            // only by error completions, and a silent path gives none.
             if matches!(death, Death::AllRailsFallSilent | Death::SomeOfEach) && rig.offloaded {
                 return;
             }
@@ -180,7 +181,7 @@ fn a_peer_that_is_paused_for_minutes_causes_no_error_and_only_stall_reports() {
         rig.settle();
 
         let paused = rig.pause(1);
-        // Where the CPU does the NIC's work, nothing moves meanwhile.
+        // On a rail that is not offloaded, nothing moves while the peer is paused.
         let fate = if rig.offloaded {
             Fate::Deliver
         } else {

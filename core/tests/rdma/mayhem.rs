@@ -35,7 +35,7 @@ struct Mayhem {
     streams: Vec<Stream>,
     hosts: Vec<Host>,
     /// Of the first two rails, which every host has, the one that is never cut.
-    lifeline: usize,
+    safe_rail: usize,
     dead: Option<usize>,
     sent: Sent,
     slow_rail: Arc<Mutex<Option<usize>>>,
@@ -47,7 +47,7 @@ impl Mayhem {
     fn new(seed: u64, mut conditions: Conditions) -> Self {
         let mut random = Rng::with_seed(seed);
         conditions.offloaded = random.bool();
-        // With so few, some buffers get no immediates.
+        // With so few immediates, some buffers are advertised without any.
         if random.u8(..4) == 0 {
             conditions.limits.immediates = 12;
         }
@@ -75,7 +75,7 @@ impl Mayhem {
         Self {
             streams: Vec::new(),
             hosts: hosts.into(),
-            lifeline: random.usize(..2),
+            safe_rail: random.usize(..2),
             dead: None,
             sent,
             slow_rail,
@@ -149,7 +149,7 @@ impl Mayhem {
             .copied()
             .zip(self.hosts[other].nics.get(rail).copied());
         match (self.random.u8(..21), nics) {
-            (0..9, Some((from, to))) if rail != self.lifeline => {
+            (0..9, Some((from, to))) if rail != self.safe_rail => {
                 let outage = Outage {
                     loss: Loss::ALL[self.random.usize(..3)],
                     fails_after: [None, Some(0), Some(50), Some(700_000)][self.random.usize(..4)]
@@ -164,22 +164,22 @@ impl Mayhem {
             (12, _) => *self.slow_rail.lock().unwrap() = self.random.bool().then_some(rail),
             (13..15, _) => self.replay(),
             (15 | 19, _) => self.abort_a_stream(),
-            (20, _) => self.fail_the_lifeline_briefly(one, other),
+            (20, _) => self.fail_every_rail_briefly(one, other),
             (16, _) if self.dead.is_none() => {
                 let _paused = self.rig.pause(one);
                 self.rig
                     .idle(Duration::from_millis(self.random.u64(..3000)));
             }
             (17, _) if self.dead.is_none() && self.random.u8(..3) == 0 => {
-                self.bury(one);
+                self.kill_host(one);
             }
             (18, _) => self.fail_a_registration(one),
             _ => {}
         }
     }
 
-    /// Kills a host. Its links may go with it, so that nobody is told that it is gone.
-    fn bury(&mut self, dead: usize) {
+    /// Kills a host. Its paths may be cut too, so that no peer is told that its endpoints closed.
+    fn kill_host(&mut self, dead: usize) {
         let fails_after = [None, Some(Duration::from_secs(1))][self.random.usize(..2)];
         let (outage, with_links) = (
             Outage {
@@ -218,7 +218,7 @@ impl Mayhem {
         nics().for_each(|from| nics().for_each(|to| self.rig.network.mend(from, to)));
     }
 
-    /// Delivers old messages again, whole, or too short to be any.
+    /// Delivers old messages again, either whole or cut too short to parse.
     fn replay(&mut self) {
         let sent = self.sent.lock().unwrap();
         for _ in 0..sent.len().min(8) {
@@ -232,8 +232,9 @@ impl Mayhem {
         }
     }
 
-    /// With the other rails dead or failing too, errors last for under the two seconds allowed.
-    fn fail_the_lifeline_briefly(&mut self, one: usize, other: usize) {
+    /// Makes every rail between two hosts fail, and mends the safe rail within the two seconds for
+    /// which errors are tolerated.
+    fn fail_every_rail_briefly(&mut self, one: usize, other: usize) {
         let rails = self.hosts[one].nics.len().min(self.hosts[other].nics.len());
         for rail in 0..rails {
             let outage = Outage {
@@ -248,7 +249,7 @@ impl Mayhem {
                 self.step();
                 self.rig.stride(Duration::from_millis(25));
             }
-            self.mend(self.lifeline);
+            self.mend(self.safe_rail);
         }
     }
 
@@ -305,7 +306,7 @@ impl Mayhem {
         self.end_a_job_on_a_dying_rail();
     }
 
-    /// A rail stops carrying from a new receiver to its sender. The receiver gets all, and exits.
+    /// Cuts one rail from a new receiver to its sender. The receiver gets every message, and exits.
     fn end_a_job_on_a_dying_rail(&mut self) {
         let (one, rail) = (self.live_host(), self.random.usize(..2));
         let (rig, from) = (&self.rig, &self.hosts[one]);
@@ -382,7 +383,7 @@ fn every_message_arrives_once_and_intact_through_any_mix_of_faults() {
     for_each_seed(0..200, |seed| play(seed, Conditions::hostile()));
 }
 
-/// In this seed a write to the beacon fails, and the probes that follow hang at a dead peer.
+/// In this seed a probe's write fails, and the probes that follow hang at a dead peer.
 #[test]
 fn a_death_is_noticed_after_a_probe_has_failed() {
     play(3509, Conditions::hostile());

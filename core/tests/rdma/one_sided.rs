@@ -171,35 +171,35 @@ fn closing_with_an_export_is_no_abort_of_the_sends_that_arrived() {
 
 #[test]
 fn random_operations_match_a_plain_array_through_their_neighbours_aborts() {
-    const LANES: usize = 8;
-    const LANE: usize = 300_000;
+    const SLOTS: usize = 8;
+    const SLOT_BYTES: usize = 300_000;
     crate::simulation::for_each_seed(0..20, |seed| {
         let (rig, mut random) = (Rig::hostile(seed), fastrand::Rng::with_seed(seed));
         let (mut sender, mut receiver) = rig.pair();
         let (shared, local) = (
-            Arena::new(receiver.engine(), LANES * LANE),
-            Arena::new(sender.engine(), LANES * LANE),
+            Arena::new(receiver.engine(), SLOTS * SLOT_BYTES),
+            Arena::new(sender.engine(), SLOTS * SLOT_BYTES),
         );
         let remote = receiver.export(shared.all()).unwrap();
-        let mut model = vec![0; LANES * LANE];
+        let mut model = vec![0; SLOTS * SLOT_BYTES];
         for _ in 0..12 {
             let (_victim, mut aborted) = rig.connect(sender.engine(), receiver.engine());
             let doomed = Arena::new(receiver.engine(), 8);
             rig.receive(&mut aborted, &[(doomed.all(), 0)]);
-            // Operations are unordered, so those in flight together keep to a lane each.
-            let started: Vec<_> = (0..LANES)
-                .map(|lane| {
+            // Operations are unordered, so those in flight together each use a slot of their own.
+            let started: Vec<_> = (0..SLOTS)
+                .map(|slot| {
                     let kind = random.u8(..3);
                     let len = random.usize(
                         1..if kind == 0 {
                             MAX_INLINE_BYTES
                         } else {
-                            LANE - 200
+                            SLOT_BYTES - 200
                         },
                     );
                     let (here, there) = (
-                        lane * LANE + random.usize(..200),
-                        lane * LANE + random.usize(..200),
+                        slot * SLOT_BYTES + random.usize(..200),
+                        slot * SLOT_BYTES + random.usize(..200),
                     );
                     let bytes = pattern(random.u64(..), len);
                     local.write(here, &bytes);
@@ -302,7 +302,7 @@ fn each_piece_that_lands_in_device_memory_is_read_back_through_its_nic_before_it
             } else if posting.kind == Kind::Read && range.contains(&address) {
                 rails.fetch_and(!bit, Ordering::Relaxed);
                 if std::mem::take(&mut must_fail) {
-                    // Only doing its piece again clears this.
+                    // Only writing the stripe again clears this bit.
                     rails.fetch_or(0x80, Ordering::Relaxed);
                     return Fate::Fail;
                 }

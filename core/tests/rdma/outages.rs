@@ -21,7 +21,8 @@ fn nothing_is_lost_when_every_rail_reports_errors_for_under_two_seconds() {
             let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
             let from = Arena::patterned(&north.engine, MIB);
             let into = Arena::new(&south.engine, MIB);
-            // One-sided, as a receipt would soon settle a send whose bytes have landed.
+            // Use a one-sided write, since a receipt would soon complete a send whose bytes have
+            // landed.
             let remote = receiver.export(into.all()).unwrap();
             for (rail, loss) in losses.into_iter().enumerate() {
                 let fails_after = Some(error_ms * MILLISECOND);

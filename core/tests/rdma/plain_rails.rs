@@ -32,7 +32,7 @@ fn a_dead_rail_fails_its_connections_and_is_named() {
     }
 }
 
-/// So it is when the peer is paused, and its receives run out on one rail before the others.
+/// This happens when the peer is paused, and its receives run out on one rail before the others.
 #[test]
 fn a_rail_whose_messages_wait_at_a_host_that_answers_is_waited_for() {
     let rig = rig(false);

@@ -1,4 +1,4 @@
-//! What an engine tells of itself: stalls, counts and its journal.
+//! What an engine reports about itself: stalls, counts and its journal.
 
 use std::cell::RefCell;
 use std::iter;
@@ -218,7 +218,7 @@ fn nothing_is_reported_of_a_connection_that_is_idle_or_always_busy_or_if_that_is
         options.stall_after = stall_after;
         let [north, south] = ["north", "south"].map(|name| rig.host(name, 4, options));
         let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
-        // A caller who gives up a send is not waiting.
+        // A refused send that is never retried is not a stall.
         let from = Arena::new(&north.engine, MIB);
         assert_eq!(sender.send(from.all(), 0), Ok(None));
         rig.idle(2 * MINUTE);

@@ -63,7 +63,7 @@ fn each_step_of_a_handshake_can_fail_and_be_retried() {
     assert_eq!(failures, 4);
     let (failures, mut receiver) = fail_each_in_turn(&rig, || {
         loop {
-            // Without time passing, so that the sender's turn does not come.
+            // No time passes, so that the sender makes no request that could take the failure.
             if let Some(receiver) = listener.accept()? {
                 break Ok(receiver);
             }
@@ -75,7 +75,7 @@ fn each_step_of_a_handshake_can_fail_and_be_retried() {
         &mut receiver,
         8,
     );
-    // Or the next would share its addresses, and have fewer steps.
+    // Otherwise the next connection would share this one's addresses, and have fewer steps to fail.
     drop(receiver);
 
     let (failures, _ends) = fail_each_in_turn(&rig, || {
@@ -83,7 +83,7 @@ fn each_step_of_a_handshake_can_fail_and_be_retried() {
         let mut receiver = None;
         let sender = rig.wait(|| {
             if receiver.is_none() {
-                // What fails here is tried again, so it is the sender's turn to fail next time.
+                // A failed accept is retried, so that a later attempt fails at the sender.
                 receiver = listener
                     .accept()
                     .inspect_err(|_| drop(rig.wait(|| listener.accept())))?;
@@ -138,7 +138,7 @@ fn connections_with_one_peer_share_its_addresses_until_the_last_has_closed() {
         rig.network.usage().peers
     };
     let none = peers();
-    // One for each home rail.
+    // One connection for each home rail.
     let first: Vec<_> = (0..4).map(|_| rig.connect(&from, &to)).collect();
     let with_first = peers();
     assert_eq!(with_first - none, 4 * (8 + 4));

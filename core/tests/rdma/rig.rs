@@ -34,12 +34,13 @@ pub(crate) const READY: u8 = 15;
 const STEP: Duration = Duration::from_micros(2);
 const STEPS_PER_UPKEEP: u32 = 100;
 
-/// Once nothing has come of this many steps, time is taken to be what is waited for, and strides on.
+/// After this many steps with no result, `until` assumes a wait for a timer, and takes longer
+/// steps.
 const STEPS_BEFORE_STRIDING: u32 = 2000;
 const STRIDE: Duration = Duration::from_millis(2);
 
-/// Far longer than anything takes that is not stuck.
-const PATIENCE: Duration = Duration::from_secs(100);
+/// How long `until` waits, in simulated time, before it reports a stall.
+const STALL_TIMEOUT: Duration = Duration::from_secs(100);
 
 pub(crate) struct Host {
     pub(crate) engine: Engine,
@@ -99,7 +100,7 @@ impl Rig {
     }
 
     /// A connection between two new engines of four rails, which do not fail over.
-    pub(crate) fn brittle_pair(&self) -> (Sender, Receiver) {
+    pub(crate) fn pair_without_failover(&self) -> (Sender, Receiver) {
         let mut options = Options::default();
         options.failover = false;
         self.connect(&self.engine_with(4, options), &self.engine_with(4, options))
@@ -176,7 +177,7 @@ impl Rig {
             }
             if steps < self.steps_before_striding {
                 self.step();
-            } else if self.network.now().since(start) < PATIENCE {
+            } else if self.network.now().since(start) < STALL_TIMEOUT {
                 self.stride(STRIDE);
             } else {
                 break;
@@ -251,7 +252,7 @@ impl Rig {
         assert!(into.read(0..len) == from.read(0..len));
     }
 
-    /// Records every transmit from now on, after `decide` has given it its fate.
+    /// Records every transmit from now on, and lets `decide` choose what happens to it.
     pub(crate) fn watch(
         &self,
         mut decide: impl FnMut(&Posting<'_>) -> Fate + Send + 'static,
@@ -342,7 +343,7 @@ impl Arena {
         Self::of_kind(engine, len, MemoryKind::Host)
     }
 
-    /// The simulated NICs take any kind for host memory. The protocol must not.
+    /// The simulated NICs treat every `kind` as host memory, but the protocol must not.
     pub(crate) fn of_kind(engine: &Engine, len: usize, kind: MemoryKind) -> Self {
         let bytes = NonNull::from(Box::leak(vec![0; len].into_boxed_slice()));
         let mut arena = Self {

@@ -5,7 +5,7 @@ use multirail_core::sim::{Conditions, Fate, Kind};
 
 use crate::rig::{ADVERT, Arena, CREDIT, EAGER, LANDED, Receiver, Rig, Sender, Slice};
 
-/// Longer than the simulated rails keep for want of a receive.
+/// Longer than any unexpected message that the simulated rails buffer.
 const LONG: usize = 100_000;
 
 fn pair(rig: &Rig) -> (Sender, Receiver) {

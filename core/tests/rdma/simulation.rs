@@ -89,7 +89,7 @@ pub(crate) fn assert_nothing_leaks(rig: Rig) {
     assert_eq!(network.usage(), Usage::default());
 }
 
-/// Odd seeds have NICs that do their own writes, where other sends are bundled.
+/// Odd seeds have offloaded rails, which bundle different sends than the other rails do.
 pub(crate) fn hostile_either_way(seed: u64) -> Rig {
     let mut conditions = Conditions::hostile();
     conditions.offloaded = seed % 2 == 1;
@@ -176,7 +176,7 @@ fn sequence_numbers_wrap_several_times() {
 fn abort_a_neighbour(rig: &Rig, engines: &[Engine], random: &mut Rng, bystanders: &mut [Traffic]) {
     let mut victim = stream(rig, engines, random, 50);
     let len = victim.into.registration().memory().len;
-    // With this the keys stay valid, so that only a fence can stop a late write.
+    // This second registration keeps the keys valid, so that only a fence can stop a late write.
     let keeper = victim
         .into
         .register(victim.receiver.engine(), 0..len)

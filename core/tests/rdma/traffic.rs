@@ -61,8 +61,8 @@ pub(crate) struct Traffic {
     oldest_sending: usize,
     receives: VecDeque<Option<RequestId>>,
     oldest_receiving: usize,
-    /// How eager each side is just now, in percent.
-    moods: [u8; 2],
+    /// The chance, in percent, that the sender and the receiver each start another request.
+    start_percent: [u8; 2],
 }
 
 impl Traffic {
@@ -103,7 +103,7 @@ impl Traffic {
             oldest_sending: 0,
             receives: VecDeque::new(),
             oldest_receiving: 0,
-            moods: [50; 2],
+            start_percent: [50; 2],
         }
     }
 
@@ -118,26 +118,26 @@ impl Traffic {
 
     pub(crate) fn step(&mut self) -> Result<(), Error> {
         if self.random.u8(..) == 0 {
-            self.moods = [self.random.u8(5..100), self.random.u8(5..100)];
+            self.start_percent = [self.random.u8(5..100), self.random.u8(5..100)];
         }
         self.step_sender().and(self.step_receiver()).map(drop)
     }
 
-    /// Returns whether that end has more to do.
+    /// Steps the sender, and returns whether it has more to do.
     pub(crate) fn step_sender(&mut self) -> Result<bool, Error> {
-        while self.random.u8(..100) < self.moods[0] && self.try_send()? {}
+        while self.random.u8(..100) < self.start_percent[0] && self.try_send()? {}
         self.reap_sends()?;
         Ok(self.oldest_sending < self.groups.len())
     }
 
-    /// Likewise.
+    /// Steps the receiver, and returns whether it has more to do.
     pub(crate) fn step_receiver(&mut self) -> Result<bool, Error> {
-        while self.random.u8(..100) < self.moods[1] && self.try_receive()? {}
+        while self.random.u8(..100) < self.start_percent[1] && self.try_receive()? {}
         self.reap_receives()?;
         Ok(self.oldest_receiving < self.groups.len())
     }
 
-    /// Once it is done: nothing has landed since.
+    /// Checks, once the traffic is done, that no byte has landed since.
     pub(crate) fn assert_untouched(&self) {
         let len = self.into.registration().memory().len;
         assert!(
