@@ -29,53 +29,14 @@
 mod parse;
 pub mod perfetto;
 mod quota;
+mod report;
 mod report_file;
 mod size_limit;
 pub mod spans;
 pub mod warnings;
 
 pub use multirail_core::rdma::{Journal, Latencies, Metrics, RailMetrics};
-use serde::{Deserialize, Serialize};
 
+pub use self::report::{DeviceReport, Report};
 pub use self::report_file::{ProcessReport, Publisher, read_reports};
 pub use self::size_limit::without_sigxfsz;
-
-/// What one process shows.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Report {
-    /// The devices that it has used.
-    pub devices: Vec<DeviceReport>,
-}
-
-/// All of a process's engines on one device.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct DeviceReport {
-    /// Its number, as NCCL knows it.
-    pub number: usize,
-    /// The NIC of each rail.
-    pub nics: Vec<String>,
-    /// The sum over the engines, including the counts of those that have closed.
-    pub metrics: Metrics,
-    /// One for each engine that is open.
-    pub journals: Vec<Journal>,
-}
-
-impl Report {
-    /// The entry for that device, made if there is none.
-    pub fn device(&mut self, number: usize, nics: &[String]) -> &mut DeviceReport {
-        let index = self.devices.partition_point(|it| it.number < number);
-        if self.devices.get(index).is_none_or(|it| it.number != number) {
-            let device = DeviceReport {
-                number,
-                nics: nics.to_vec(),
-                ..DeviceReport::default()
-            };
-            self.devices.insert(index, device);
-        }
-        &mut self.devices[index]
-    }
-}

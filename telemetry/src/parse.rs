@@ -7,11 +7,12 @@ use std::io;
 
 use arrayvec::{ArrayString, ArrayVec};
 use multirail_core::rdma::ConnectionName;
+use multirail_core::rdma::{Journal, Metrics};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::quota::Quota;
-use crate::{Journal, Metrics, Report};
+use crate::report::Report;
 
 // Each limit leaves room above what this release writes.
 const DEVICES_MAX: usize = 256;

@@ -5,12 +5,13 @@
 use std::collections::HashMap;
 use std::fmt;
 
+use multirail_core::rdma::Journal;
 use multirail_core::rdma::{ConnectionName, Record, Step};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
+use crate::report::Report;
 use crate::spans::{Edge, Kind, Span, label};
-use crate::{Journal, Report};
 
 /// A trace that is being put together.
 #[derive(Debug, Default)]

@@ -15,8 +15,10 @@ use std::time::{Duration, SystemTime};
 use rustix::fs::{FlockOperation, MemfdFlags, Mode, OFlags};
 use rustix::process::FlockType;
 
+use crate::parse;
 use crate::quota::Quota;
-use crate::{Report, parse, without_sigxfsz};
+use crate::report::Report;
+use crate::size_limit::without_sigxfsz;
 
 const NAME: &str = "multirail-report";
 const LINK: &str = "/memfd:multirail-report (deleted)";

@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::batch::{Batch, Mode};
-use super::rails::DeviceRails;
 
 const GREETING: &str = "multirail bench protocol ";
 /// Raise this with any change to the messages, the batches or the pattern.
@@ -22,6 +21,13 @@ const REASON_CHARS_MAX: usize = 2000;
 /// How many messages are queued unread: more than a side sends without waiting for an answer.
 const UNREAD_MAX: usize = 8;
 const LINGER_TIME: Duration = Duration::from_secs(2);
+
+/// One device's number, and the NIC of each of its rails.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct DeviceRails {
+    pub(super) number: usize,
+    pub(super) nics: Vec<String>,
+}
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Message {

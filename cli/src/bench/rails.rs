@@ -9,10 +9,9 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::{Deserialize, Serialize};
 
-use super::Args;
-use super::channel::{Channel, Message};
+use super::args::Args;
+use super::channel::{Channel, DeviceRails, Message};
 use super::comparison::{Comparison, Outcome, Pair};
 use super::peer::{self, RailListener};
 use super::report::Report;
@@ -24,13 +23,6 @@ use crate::terminal;
 
 /// How long a follower may take to close, once its leader has ended.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
-
-/// One device's number, and the NIC of each of its rails.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct DeviceRails {
-    number: usize,
-    nics: Vec<String>,
-}
 
 /// This host's rails, and how to run on them.
 #[derive(Debug)]

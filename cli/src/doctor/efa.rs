@@ -1,7 +1,7 @@
 //! Whether EFA would carry the traffic, and if not, why.
 
+use super::host::{Host, SurveyOutcome};
 use super::report::Finding;
-use super::{Host, SurveyOutcome};
 use crate::survey::Libfabric;
 
 pub(super) fn check(

@@ -1,6 +1,6 @@
 //! Whether the NICs reach GPU memory, and through dmabufs.
 
-use super::Host;
+use super::host::Host;
 use super::report::Finding;
 use crate::survey::Survey;
 

@@ -1,9 +1,9 @@
 //! Whether there is a libfabric, and the right one.
 
+use super::host::{Host, SurveyOutcome};
 use super::nccl::is_same_file;
 use super::plugin::Search;
 use super::report::Finding;
-use super::{Host, SurveyOutcome};
 use crate::survey::Libfabric;
 
 const OLDEST: (u16, u16) = (1, 22);

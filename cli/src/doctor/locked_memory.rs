@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::Host;
+use super::host::Host;
 use super::report::Finding;
 use crate::units::format_bytes;
 

@@ -1,11 +1,12 @@
 //! `multirail doctor`: checks this host, and says how to fix what is wrong.
 //!
-//! This process loads no library. Children do, so that a crash or a hang is only a finding. Each
-//! module below has one or two of the checks.
+//! This process loads no library. Children do, so that a crash or a hang is only a finding. `host`,
+//! `report` and `trial` serve the checks, and each other module has one or two of them.
 
 mod efa;
 mod gpudirect;
 mod hardware;
+mod host;
 mod libfabric;
 mod locked_memory;
 mod nccl;
@@ -16,22 +17,19 @@ mod trial;
 mod tuner;
 mod variables;
 
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueHint;
 
 use self::hardware::Hardware;
+use self::host::Host;
 use self::report::Report;
 pub use self::trial::{locate, try_plugin};
-use crate::child::{self, Ending, Output};
 use crate::environment::Environment;
-use crate::survey::{Libfabric, Survey};
+use crate::terminal;
 use crate::units::parse_duration;
-use crate::{helper, terminal};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -57,25 +55,6 @@ pub struct Args {
     /// Print one JSON object instead of a line per check
     #[arg(long)]
     json: bool,
-}
-
-/// The host, as a job would see it.
-#[derive(Debug)]
-struct Host {
-    /// Where `/dev`, `/proc`, `/etc` and `/opt` are.
-    root: PathBuf,
-    environment: Environment,
-    hardware: Hardware,
-    timeout: Duration,
-}
-
-/// What the helper found, which is incomplete if it ended early.
-#[derive(Debug)]
-struct SurveyOutcome {
-    survey: Survey,
-    /// How the helper ended, if that was early.
-    helper_error: Option<String>,
-    stderr: String,
 }
 
 /// Runs every check.
@@ -120,61 +99,4 @@ pub fn run(args: &Args) -> Result<()> {
     )?;
     report.add("rails", rails::check(&host, &surveyed))?;
     report.finish()
-}
-
-impl Host {
-    fn run(&self, command: &mut Command) -> Result<Output> {
-        let own: Vec<_> = command
-            .get_envs()
-            .map(|(name, _)| name.to_owned())
-            .collect();
-        let is_free = |(name, _): &(&OsStr, _)| !own.iter().any(|own| own == name);
-        Output::of(
-            command.envs(self.environment.variables().filter(is_free)),
-            self.timeout,
-        )
-    }
-
-    /// The file that the dynamic loader would load for `name`, if it would load one.
-    fn locate(&self, name: impl AsRef<OsStr>) -> Result<Option<PathBuf>> {
-        let mut command = child::task(&helper::this_program()?, "locate");
-        Ok(self.run(command.arg("--").arg(name))?.findings())
-    }
-
-    /// Runs the helper with the plugin's `libfabric`, which may not be the one that the helper
-    /// would load.
-    fn survey(&self, libfabric: Option<&Libfabric>) -> SurveyOutcome {
-        let value_of = |name: &str| self.environment.get(name).map(OsStr::to_owned);
-        let output = Survey::command(value_of).and_then(|mut command| {
-            // The rest of the time is for opening the NICs.
-            command.arg(format!("--loopback={}", (self.timeout / 3).as_secs_f64()));
-            command
-                .env("FI_LOG_LEVEL", "warn")
-                .env("FI_LOG_PROV", "efa");
-            if let Some(folder) =
-                libfabric.and_then(|libfabric| Path::new(&libfabric.path).parent())
-            {
-                let given = self
-                    .environment
-                    .get("LD_LIBRARY_PATH")
-                    .filter(|given| !given.is_empty());
-                let folders = Vec::from_iter(given.into_iter().chain([folder.as_os_str()]));
-                command.env("LD_LIBRARY_PATH", folders.join(OsStr::new(":")));
-            }
-            self.run(&mut command)
-        });
-        match output {
-            Ok(output) => SurveyOutcome {
-                survey: output.findings().unwrap_or_default(),
-                helper_error: (output.ending != Ending::Finished)
-                    .then(|| format!("multirail-helper {}", output.describe_ending())),
-                stderr: output.stderr,
-            },
-            Err(error) => SurveyOutcome {
-                survey: Survey::default(),
-                helper_error: Some(format!("{error:#}")),
-                stderr: String::new(),
-            },
-        }
-    }
 }

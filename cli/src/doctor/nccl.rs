@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use memchr::memmem;
 use object::{Object, ObjectSection, ReadCache};
 
-use super::Host;
+use super::host::Host;
 use super::plugin::DEFAULT_NAME;
 use super::report::Finding;
 use super::trial::Loaded;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::Host;
+use super::host::Host;
 use super::report::Finding;
 use super::trial::{Loaded, Trial};
 use crate::child::{self, Ending, Output};

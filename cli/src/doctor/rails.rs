@@ -1,7 +1,7 @@
 //! Whether each rail carries data to itself.
 
+use super::host::{Host, SurveyOutcome};
 use super::report::Finding;
-use super::{Host, SurveyOutcome};
 use crate::units::counted;
 
 const FIX_NIC: &str = "see what dmesg says of that NIC, and reboot or replace the host; if all fail, start with the failures above";

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 
 use anyhow::Result;
 
-use super::Host;
+use super::host::Host;
 use super::plugin::spellings;
 use super::report::Finding;
 

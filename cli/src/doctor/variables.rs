@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
+use super::host::Host;
 use super::plugin::{Search, is_wanted};
 use super::report::Finding;
-use super::{Host, tuner};
+use super::tuner;
 use crate::survey::Survey;
 
 const OFF: &[&str] = &["0", "no", "off", "false"];

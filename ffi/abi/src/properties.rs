@@ -5,7 +5,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 
-use crate::{MESSAGE_BYTES_MAX, PtrKind};
+use crate::types::{MESSAGE_BYTES_MAX, PtrKind};
 
 /// A device's properties in no particular version.
 ///

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::{CommConfig, DeviceHandle, Logger, NetAttr, Profiler, PtrKind, ResultCode};
+use crate::types::{CommConfig, DeviceHandle, Logger, NetAttr, Profiler, PtrKind, ResultCode};
 
 /// Starts the plugin. It may be called again after every communicator has ended.
 pub type InitV6 = unsafe extern "C" fn(logger: Option<Logger>) -> ResultCode;

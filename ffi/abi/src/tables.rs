@@ -4,11 +4,11 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use crate::signatures::*;
-use crate::{
+use crate::properties::{
     MemberDevicesV9, MemberDevicesV12, PropertiesV6, PropertiesV7, PropertiesV8, PropertiesV9,
     PropertiesV10, PropertiesV11, PropertiesV12,
 };
+use crate::signatures::*;
 
 /// The name in a table, by which `NCCL_NET` selects a plugin.
 #[repr(transparent)]
