@@ -5,7 +5,6 @@
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
-use core::mem;
 
 use super::connection::{AnyRole, Connection, Cx, DynRole};
 use super::mailbox::{Job, Mailbox};
@@ -116,8 +115,9 @@ impl<P: Platform> Connections<P> {
                 shared,
             },
         );
-        if connection.conn.has_pending() {
-            enqueue(&mut self.pending, connection);
+        if connection.conn.has_pending() && !connection.is_queued {
+            connection.is_queued = true;
+            enqueue(&mut self.pending, index);
         }
         Some(result)
     }
@@ -253,8 +253,6 @@ fn conn_at<P: Platform>(table: &[Option<Box<Connection<P>>>], index: u16) -> Opt
 }
 
 #[cold]
-fn enqueue<P: Platform>(pending: &mut VecDeque<u16>, connection: &mut Connection<P>) {
-    if !mem::replace(&mut connection.is_queued, true) {
-        pending.push_back(connection.conn.id().index());
-    }
+fn enqueue(pending: &mut VecDeque<u16>, index: u16) {
+    pending.push_back(index);
 }

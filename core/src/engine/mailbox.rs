@@ -19,7 +19,7 @@ const JOBS_MAX: usize = 256;
 
 /// What other threads ask of the driver.
 pub(crate) enum Command<P: Platform> {
-    /// A new connection, and how many peers the engine has with it.
+    /// A new connection, and the engine's count of peers, that one's included.
     Install(Box<Connection<P>>, usize),
     /// A `Routing` message, with its addresses resolved.
     Routing(Packet<P>, Result<SharedRoute<P>>),
@@ -41,14 +41,14 @@ pub(crate) enum Job<P: Platform> {
     Report(Event),
 }
 
-/// Its flags and its count order nothing.
+/// Its flags and its count are relaxed, and publish nothing.
 pub(crate) struct Mailbox<P: Platform> {
     pub(crate) commands: Inbound<Command<P>>,
     pub(crate) jobs: Outbound<Job<P>>,
     pub(crate) snapshot: TryLock<Snapshot>,
     /// Whether data calls came at a high rate, when that was last looked at.
     pub(crate) is_busy: AtomicBool,
-    /// Whether the rails need work that may block. It changes only under the engine's lock.
+    /// Whether the rails need work that may block. What that is stands behind the engine's lock.
     needs_repair: AtomicBool,
     is_closed: AtomicBool,
     /// Messages and completions that were malformed, repeated or for nobody.
@@ -73,8 +73,10 @@ impl<P: Platform> Mailbox<P> {
         drop(self.jobs.push(Job::Report(event)));
     }
 
-    pub(crate) fn needs_repair(&self) -> bool {
+    /// Whether the rails need repair, and this caller is the one to do it.
+    pub(crate) fn claim_repair(&self) -> bool {
         self.needs_repair.load(Ordering::Relaxed)
+            && self.needs_repair.swap(false, Ordering::Relaxed)
     }
 
     pub(super) fn set_needs_repair(&self, does: bool) {

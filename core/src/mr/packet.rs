@@ -52,7 +52,7 @@ impl<P: Platform> Hooks for PacketHooks<P> {
     }
 }
 
-/// A page that peers' probes write no bytes to. Such a probe needs nothing of this process.
+/// The target of peers' zero-length writes. The NIC answers such a probe while this process is paused.
 pub(crate) struct ProbeTarget<P: Platform> {
     _page: FreeList<PacketHooks<P>, P>,
     location: Location,

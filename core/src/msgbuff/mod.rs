@@ -287,18 +287,26 @@ pub struct Exclusive<'a, M, R> {
 }
 
 impl<M, R> Exclusive<'_, M, R> {
+    /// Gives the slot's own position, which lets the compiler fold the transitions that follow.
+    #[inline(always)]
+    fn locate(&self) -> Result<u64, Reason> {
+        let position = self.slot.position();
+        match self.buff.locate(self.seq, position)? == position {
+            true => Ok(position),
+            false => Err(Reason::Completed),
+        }
+    }
+
     /// As [`MsgBuff::publish`].
     #[inline(always)]
     pub fn publish(&mut self, message: M) -> Result<Option<(M, R)>, Refused<M>> {
-        self.slot
-            .publish(self.buff.locate(self.seq, self.slot.position()), message)
+        self.slot.publish(self.locate(), message)
     }
 
     /// As [`MsgBuff::wait`].
     #[inline(always)]
     pub fn wait(&mut self, request: R) -> Result<Option<(M, R)>, Refused<R>> {
-        self.slot
-            .wait(self.buff.locate(self.seq, self.slot.position()), request)
+        self.slot.wait(self.locate(), request)
     }
 
     /// The message, if it is parked. It stays there.

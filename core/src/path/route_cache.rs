@@ -10,9 +10,11 @@ use crate::platform::{DirectoryOf, Platform};
 use crate::rail::MAX_RAILS;
 use crate::sync::{AtomicUsize, Ordering};
 
-/// How many buckets one upkeep sweeps: while the engine is in use or has closed a connection, and otherwise.
+/// How many buckets one upkeep sweeps.
 const BUCKETS_PER_UPKEEP: usize = 128;
-const BUCKETS_PER_IDLE_UPKEEP: usize = 4;
+
+/// With nothing going on and nothing closed lately, it stops at this many values that are in use.
+const USED_PER_IDLE_UPKEEP: usize = 2;
 
 /// No data call takes its locks.
 pub(crate) struct RouteCache<P: Platform> {
@@ -81,17 +83,17 @@ impl<P: Platform> RouteCache<P> {
     }
 
     /// Frees some routes and peers that are no longer in use.
-    pub(crate) fn sweep(&self, is_busy: bool) {
+    pub(crate) fn sweep(&self, is_in_use: bool) {
         let unswept = self.unswept.load(Ordering::Relaxed);
         self.unswept.store(
             unswept.saturating_sub(BUCKETS_PER_UPKEEP),
             Ordering::Relaxed,
         );
-        let buckets = match is_busy || unswept > 0 {
+        let used_max = match is_in_use || unswept > 0 {
             true => BUCKETS_PER_UPKEEP,
-            false => BUCKETS_PER_IDLE_UPKEEP,
+            false => USED_PER_IDLE_UPKEEP,
         };
-        self.routes.sweep(buckets);
-        self.peers.sweep(BUCKETS_PER_IDLE_UPKEEP);
+        self.routes.sweep(BUCKETS_PER_UPKEEP, used_max);
+        self.peers.sweep(BUCKETS_PER_UPKEEP, USED_PER_IDLE_UPKEEP);
     }
 }

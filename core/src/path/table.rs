@@ -49,7 +49,7 @@ impl<T> SweptTable<T> {
         {
             return Ok(value.clone());
         }
-        self.sweep(BUCKETS_PER_INSERT);
+        self.sweep(BUCKETS_PER_INSERT, BUCKETS_PER_INSERT);
         let value = heap::share(make()?)?;
         let values = &mut self.buckets.lock().values;
         values
@@ -77,29 +77,33 @@ impl<T> SweptTable<T> {
             .for_each(look);
     }
 
-    /// Drops the unused values in the next `count` buckets.
-    pub(super) fn sweep(&self, count: usize) {
-        let mut left = count.min(self.buckets());
-        while let Some(unused) = self.take_unused(&mut left) {
+    /// Drops the unused values in the next `buckets`. It stops early at the `used_max`-th that is in use.
+    pub(super) fn sweep(&self, buckets: usize, mut used_max: usize) {
+        let mut buckets = buckets.min(self.buckets());
+        while let Some(unused) = self.take_unused(&mut buckets, &mut used_max) {
             drop(unused);
         }
     }
 
-    fn take_unused(&self, buckets_left: &mut usize) -> Option<FallibleArc<T>> {
+    fn take_unused(
+        &self,
+        buckets_left: &mut usize,
+        used_left: &mut usize,
+    ) -> Option<FallibleArc<T>> {
         let Buckets {
             values,
             next_to_sweep,
         } = &mut *self.buckets.lock();
-        loop {
-            *buckets_left = buckets_left.checked_sub(1)?;
+        while *buckets_left > 0 && *used_left > 0 {
+            *buckets_left -= 1;
             *next_to_sweep = (*next_to_sweep + 1) % values.num_buckets();
-            if let Ok(entry) = values.get_bucket_entry(*next_to_sweep)
-                && !is_used(&entry.get().1)
-            {
-                let ((_, unused), _) = entry.remove();
-                return Some(unused);
+            match values.get_bucket_entry(*next_to_sweep) {
+                Ok(entry) if is_used(&entry.get().1) => *used_left -= 1,
+                Ok(entry) => return Some(entry.remove().0.1),
+                Err(_) => {}
             }
         }
+        None
     }
 }
 

@@ -22,18 +22,13 @@ pub(super) struct Waiting {
     pub(super) failures: u8,
 }
 
-/// Something that fails one `accept`.
-pub(super) enum Fault {
-    /// A connect could be neither kept nor refused.
-    OutOfMemory,
-    /// A peer that speaks this could not connect.
-    Rejected(ProtocolId),
-}
-
 #[derive(Default)]
 struct Queue {
     waiting: VecDeque<Waiting>,
-    fault: Option<Fault>,
+    /// Whether a connect could be neither kept nor refused, for want of memory.
+    has_lost_connect: bool,
+    /// The protocol of the last peer that could not connect.
+    reject: Option<ProtocolId>,
     is_closed: bool,
 }
 
@@ -59,12 +54,21 @@ impl Backlog {
         self.0.lock().waiting.pop_front()
     }
 
-    pub(super) fn set_fault(&self, fault: Fault) {
-        self.0.lock().fault = Some(fault);
+    pub(super) fn note_lost_connect(&self) {
+        self.0.lock().has_lost_connect = true;
     }
 
-    pub(super) fn take_fault(&self) -> Option<Fault> {
-        self.0.lock().fault.take()
+    pub(super) fn note_reject(&self, theirs: ProtocolId) {
+        self.0.lock().reject = Some(theirs);
+    }
+
+    /// Gives the error of each of those once.
+    pub(super) fn check(&self, mismatch: impl FnOnce(ProtocolId) -> Error) -> Result<(), Error> {
+        if mem::take(&mut self.0.lock().has_lost_connect) {
+            return Err(Error::OutOfMemory);
+        }
+        let reject = self.0.lock().reject.take();
+        reject.map(mismatch).map_or(Ok(()), Err)
     }
 }
 

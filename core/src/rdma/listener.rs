@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::backlog::{Backlog, Fault};
+use super::backlog::Backlog;
 use super::end::End;
 use super::engine::Engine;
 use super::peer::Peer;
@@ -91,14 +91,11 @@ impl<P: Platform> Listener<P> {
 
     fn start_next(&self) -> Result<Option<Accepting<P>>, Error> {
         let device = &self.engine.0.device;
-        match self.backlog.take_fault() {
-            _ if self.engine.is_closed() => return Err(Error::EngineClosed),
-            Some(Fault::OutOfMemory) => return Err(Error::OutOfMemory),
-            Some(Fault::Rejected(theirs)) => {
-                return Err(device.options.mismatch(device.protocol_id, theirs));
-            }
-            None => {}
+        if self.engine.is_closed() {
+            return Err(Error::EngineClosed);
         }
+        self.backlog
+            .check(|theirs| device.options.mismatch(device.protocol_id, theirs))?;
         let Some(mut waiting) = self.backlog.pop() else {
             return Ok(None);
         };

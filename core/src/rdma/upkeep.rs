@@ -1,6 +1,6 @@
 //! An engine's slow work, done outside its lock by upkeep and by threads that connect.
 
-use super::backlog::{Fault, Waiting};
+use super::backlog::Waiting;
 use super::engine::Engine;
 use crate::base::timeouts::{POOL_GROWTH, RAIL_CHECK, TICK};
 use crate::base::{ConnectionId, Error, VERSION};
@@ -36,10 +36,10 @@ impl<P: Platform> Engine<P> {
     /// none has for 30 seconds, the engine is closed with that error.
     pub fn upkeep(&self) -> Result<Upkeep, Error> {
         let has_grown = self.grow_pools();
-        let is_busy = self.run_jobs();
+        let is_in_use = self.run_jobs();
         self.check_rails();
-        self.0.control.routes.sweep(is_busy);
-        Ok(if has_grown? || is_busy {
+        self.0.control.routes.sweep(is_in_use);
+        Ok(if has_grown? || is_in_use {
             Upkeep::Busy
         } else {
             Upkeep::Idle
@@ -105,11 +105,11 @@ impl<P: Platform> Engine<P> {
     /// Moves handshakes, closes and repairs on, without getting in the way of data calls. Returns
     /// whether the engine is in use.
     pub(super) fn run_jobs(&self) -> bool {
-        let mut is_busy = self.drive_if_idle();
-        if self.0.mailbox.needs_repair() {
+        let mut is_in_use = self.drive_if_idle();
+        if self.0.mailbox.claim_repair() {
             let outcome = self.0.lock().repair_rails();
             outcome.unwrap_or_else(|error| self.0.close(error));
-            is_busy = true;
+            is_in_use = true;
         }
         while let Some(job) = self.0.mailbox.jobs.pop() {
             match job {
@@ -123,9 +123,9 @@ impl<P: Platform> Engine<P> {
                 }
                 Job::Report(event) => _ = self.0.control.events.push(event),
             }
-            is_busy = true;
+            is_in_use = true;
         }
-        is_busy
+        is_in_use
     }
 
     fn resolve(&self, packet: Packet<P>) {
@@ -143,7 +143,7 @@ impl<P: Platform> Engine<P> {
                 self.queue_connect(token, connect)
             }
             Some((token, Message::Reject(reject))) => match listeners.find(token) {
-                Some(backlog) => backlog.set_fault(Fault::Rejected(reject.protocol)),
+                Some(backlog) => backlog.note_reject(reject.protocol),
                 None => mailbox.count_dropped(),
             },
             _ => mailbox.count_dropped(),
@@ -168,7 +168,7 @@ impl<P: Platform> Engine<P> {
             && self.refuse(&connect) == Err(Error::OutOfMemory)
             && let Some(backlog) = backlog
         {
-            backlog.set_fault(Fault::OutOfMemory);
+            backlog.note_lost_connect();
         }
     }
 

@@ -13,7 +13,7 @@ pub(crate) use self::op::{Op, OpKind, StripeId};
 pub(crate) use self::queue::OpQueue;
 pub(crate) use self::queue::in_flight::AbortScope;
 pub(crate) use self::queue::poll::{CqError, Done, FailedOp, Polled};
-pub(crate) use self::queue::post::{Payload, Priority, Verb};
+pub(crate) use self::queue::post::{Opcode, Payload, Priority};
 use crate::base::{ConnectionId, Error, RailSet, Result, rarely};
 use crate::freelist::Config;
 use crate::mr::{
@@ -261,11 +261,11 @@ impl<P: Platform> Transport<P> {
         rail: usize,
         route: &SharedRoute<P>,
         op: Op,
-        verb: Verb<'_, P>,
+        opcode: Opcode<'_, P>,
         payload: Payload<'_, P>,
     ) -> Result<Post> {
         self.transmitting.insert(rail);
-        self.queues[rail].transmit(route, op, verb, payload)
+        self.queues[rail].transmit(route, op, opcode, payload)
     }
 
     /// Has the NIC of `rail` write `payload` to the start of `span`.
@@ -278,7 +278,7 @@ impl<P: Platform> Transport<P> {
         span: &Span<P>,
         payload: Payload<'_, P>,
     ) -> Result<Post> {
-        self.transmit_to_self(rail, op, Verb::WriteOwn(span), payload)
+        self.transmit_to_self(rail, op, Opcode::WriteOwn(span), payload)
     }
 
     /// Has the NIC of `rail` read `len` bytes of `span`, from `offset`, into a packet.
@@ -290,9 +290,9 @@ impl<P: Platform> Transport<P> {
         offset: u32,
         len: u32,
     ) -> Result<Post> {
-        let verb = Verb::ReadOwn(span, offset);
+        let opcode = Opcode::ReadOwn(span, offset);
         self.with_scratch(len, |this, payload| {
-            this.transmit_to_self(rail, op, verb, payload)
+            this.transmit_to_self(rail, op, opcode, payload)
         })
     }
 
@@ -300,11 +300,11 @@ impl<P: Platform> Transport<P> {
         &mut self,
         rail: usize,
         op: Op,
-        verb: Verb<'_, P>,
+        opcode: Opcode<'_, P>,
         payload: Payload<'_, P>,
     ) -> Result<Post> {
         self.transmitting.insert(rail);
-        self.queues[rail].transmit(&self.loopback, op, verb, payload)
+        self.queues[rail].transmit(&self.loopback, op, opcode, payload)
     }
 
     /// Sends the message in `packet` on the route's home rail, which takes the packet if it accepts.
@@ -319,7 +319,7 @@ impl<P: Platform> Transport<P> {
             route.home(),
             route,
             op,
-            Verb::Send,
+            Opcode::Send,
             Payload::message(packet),
         )
     }
@@ -336,7 +336,7 @@ impl<P: Platform> Transport<P> {
         result
     }
 
-    /// Gives `post` all of `span`. A NIC checks the memory even of no bytes, so for those a packet stands in.
+    /// Gives `post` all of `span`. A zero-length operation needs a valid descriptor, so a packet stands in.
     #[inline(always)]
     pub(crate) fn with_payload<T>(
         &mut self,

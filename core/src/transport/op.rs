@@ -28,7 +28,7 @@ pub(crate) enum OpKind {
     Connect,
     /// A `Reject` message.
     Reject,
-    /// An advertisement. An eager message may have finished its receive, while the sender still needs this.
+    /// An advertisement. An eager send is not done until this arrives, though its receive may be.
     Advert,
     /// Any other message that no request waits for.
     Control,

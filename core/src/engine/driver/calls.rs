@@ -81,17 +81,18 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    /// Returns whether connection `id` has taken what `operation` makes as `request`. With no `far`
-    /// end, which is a location and whether it is in host memory, there are no bytes to move.
+    /// Starts a write or a read on connection `id`, and returns whether it was taken. `remote` is its
+    /// location at the peer and whether that is host memory, or `None` if it has no bytes. `operation`
+    /// makes its local side.
     pub(crate) fn start_one_sided(
         &mut self,
         id: ConnectionId,
         request: RequestId,
-        far: Option<(Location, bool)>,
+        remote: Option<(Location, bool)>,
         operation: impl FnOnce(&mut Transport<P>) -> Option<OneSided<P>>,
     ) -> bool {
         let is_taken = self.conns.with_write_sender(id, |sender, cx| {
-            let Some((location, is_host)) = far else {
+            let Some((location, is_host)) = remote else {
                 cx.conn.status().finish(request.index(), 0, iter::empty());
                 return Ok(true);
             };

@@ -234,7 +234,7 @@ impl<P: Platform> Driver<P> {
         });
         Failover::abandon_fenced_writes(&mut self.conns, id);
         if let (Ok(route), None) = (route, self.conns.get(id).and_then(|it| it.remote_id())) {
-            // The receiver would wait for ever. With no room for the job, it is left to.
+            // The receiver waits for this sender, which is gone. If the mailbox is full, it is not told.
             let receiver = ConnectionId(routing.from.get());
             drop(self.conns.mailbox.jobs.push(Job::Refuse(receiver, route)));
         }

@@ -146,7 +146,7 @@ impl<P: Platform> Prober<P> {
         self.loopback_silent = transport.rails().filter(is_probing_itself);
     }
 
-    /// Moves the round at `position` on. Unless its verdict is pending, another round takes its place.
+    /// Moves the round at `position` on. A round that reaches a verdict is removed, as by `swap_remove`.
     pub(super) fn review(
         &mut self,
         transport: &mut Transport<P>,

@@ -11,7 +11,7 @@ use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::stats::{Direction, StallReason, Started, Wait, Work};
-use crate::transport::{OpKind, Priority, Verb};
+use crate::transport::{OpKind, Opcode, Priority};
 use crate::wire::{Announce, Credit, Deferred, Routing};
 
 struct TaggedSend<P: Platform> {
@@ -73,7 +73,7 @@ impl<P: Platform> Sender<P> {
         } else {
             Priority::Ahead
         };
-        let verb = Verb::TaggedSend(
+        let opcode = Opcode::TaggedSend(
             tag(ConnectionId(cx.conn.to()), self.numbers.started()),
             priority,
         );
@@ -81,7 +81,7 @@ impl<P: Platform> Sender<P> {
         let post = cx.transport.with_payload(
             span.as_ref(),
             #[inline(always)]
-            |transport, payload| transport.transmit(route.home(), route, op, verb, payload),
+            |transport, payload| transport.transmit(route.home(), route, op, opcode, payload),
         );
         let mr = span.map(Span::into_mr_ref);
         if !matches!(post, Ok(Post::Accepted)) {

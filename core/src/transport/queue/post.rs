@@ -17,7 +17,7 @@ use crate::transport::op::{Op, OpKind};
 use crate::wire::PACKET_BYTES;
 
 /// What a transmit does, and where.
-pub(crate) enum Verb<'a, P: Platform> {
+pub(crate) enum Opcode<'a, P: Platform> {
     /// A message to the peer's message endpoint.
     Send,
     /// The same with a tag.
@@ -115,17 +115,17 @@ impl<P: Platform> OpQueue<P> {
         &mut self,
         route: &SharedRoute<P>,
         op: Op,
-        verb: Verb<'_, P>,
+        opcode: Opcode<'_, P>,
         payload: Payload<'_, P>,
     ) -> Result<Post> {
         debug_assert!(op.kind.is_awaited_transmit(), "its token would be misfiled");
         let rail = self.index;
-        let token = match verb {
+        let token = match opcode {
             // Even first sends leave some tokens, for the credits that the peer's sends wait for.
-            Verb::TaggedSend(_, Priority::Ahead) => {
+            Opcode::TaggedSend(_, Priority::Ahead) => {
                 spare(&self.free.transmits, self.usable_transmits / 4)
             }
-            Verb::TaggedSend(..) => spare(&self.free.transmits, self.usable_transmits / 16),
+            Opcode::TaggedSend(..) => spare(&self.free.transmits, self.usable_transmits / 16),
             _ => self.token_for(route),
         };
         let (Some(token), Some(local)) = (token, payload.on_rail(rail)) else {
@@ -137,26 +137,26 @@ impl<P: Platform> OpQueue<P> {
         let messages = || route.message_endpoint(rail);
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
         let post = unsafe {
-            match verb {
-                Verb::Send => self
+            match opcode {
+                Opcode::Send => self
                     .rail
                     .post_send(messages(), local, confirm(op, route), token),
-                Verb::TaggedSend(tag, _) => {
+                Opcode::TaggedSend(tag, _) => {
                     self.rail.post_tagged_send(messages(), local, tag, token)
                 }
-                Verb::Write(target, immediate) => {
+                Opcode::Write(target, immediate) => {
                     self.rail
                         .post_write(route.rma_target(rail)?, local, target, immediate, token)
                 }
-                Verb::Read(source) => {
+                Opcode::Read(source) => {
                     self.rail
                         .post_read(route.rma_target(rail)?, local, source, token)
                 }
-                Verb::WriteOwn(span) => {
+                Opcode::WriteOwn(span) => {
                     let target = own(span, 0);
                     self.rail.post_write(messages(), local, target, None, token)
                 }
-                Verb::ReadOwn(span, offset) => {
+                Opcode::ReadOwn(span, offset) => {
                     let source = own(span, offset);
                     self.rail.post_read(messages(), local, source, token)
                 }
@@ -169,8 +169,8 @@ impl<P: Platform> OpQueue<P> {
         self.begin(token, op, route);
         let entry = &mut self.entries[usize::from(token.0)];
         payload.give_to(entry, &mut self.lock);
-        if let Verb::WriteOwn(span) | Verb::ReadOwn(span, _) = verb {
-            debug_assert!(entry.mr.is_none(), "the other side is a packet");
+        if let Opcode::WriteOwn(span) | Opcode::ReadOwn(span, _) = opcode {
+            assert!(entry.mr.is_none(), "the local side must be a packet");
             entry.mr = Some(span.mr_ref(&mut self.lock));
         }
         Ok(Post::Accepted)

@@ -96,7 +96,7 @@ impl<P: Platform> OpQueue<P> {
         Some(post.unwrap_or(Post::Refused))
     }
 
-    /// What is known of the host of a peer that answers no probe, or that has had none.
+    /// What is known of the host of a silent peer. `was_probed` says that it was offered a probe by write.
     pub(crate) fn probe_host(&mut self, route: &Route<P>, was_probed: bool) -> Liveness {
         // The peer's NIC would have answered that probe by itself.
         if was_probed && self.probe_target(route).is_some() {

@@ -151,7 +151,7 @@ impl<P: Platform> Receiver<P> {
         let Some(mut request) = cx.shared.receives.take() else {
             return rarely(Ok(false));
         };
-        request.start(id);
+        request.start(id, group.len());
         for (index, (slice, tag)) in group.iter().enumerate() {
             let span = slice.span(
                 cx.transport.limits().message_bytes_max,

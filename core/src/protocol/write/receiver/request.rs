@@ -110,10 +110,10 @@ impl<P: Platform> Default for ReceiveRequest<P> {
 }
 
 impl<P: Platform> ReceiveRequest<P> {
-    /// Becomes request `id`, with no buffers yet.
+    /// Becomes request `id`, to which so many `buffers` must be added.
     #[inline(always)]
-    pub(super) fn start(&mut self, id: RequestId) {
-        (self.id, self.unfilled) = (id, 0);
+    pub(super) fn start(&mut self, id: RequestId, buffers: usize) {
+        (self.id, self.unfilled) = (id, buffers);
         self.buffers.clear();
     }
 
@@ -129,7 +129,6 @@ impl<P: Platform> ReceiveRequest<P> {
             last_stripe: 0,
             size: 0,
         });
-        self.unfilled += 1;
     }
 
     pub(super) fn buffers(&self) -> &[Buffer<P>] {

@@ -11,7 +11,7 @@ use crate::mr::Packet;
 use crate::platform::Platform;
 use crate::protocol::write::shared::Cx;
 use crate::rail::Post;
-use crate::transport::{OpKind, StripeId};
+use crate::transport::OpKind;
 use crate::wire::{BUNDLE, Encoder, Filled};
 
 /// In a stream of small sends the next advertisements are on their way, and to wait this many polls
@@ -107,13 +107,8 @@ impl<P: Platform> Sender<P> {
         {
             cx.transport.stats().rail(rail).sent.count(request.size());
             next = request.bundled_after.take();
-            self.on_stripe_done(
-                cx,
-                StripeId {
-                    request: id,
-                    index: 0,
-                },
-            );
+            request.on_message_done();
+            self.finish_if_done(cx, id);
         }
     }
 }

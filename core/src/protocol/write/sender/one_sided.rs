@@ -9,7 +9,7 @@ use crate::mr::{Packet, Span};
 use crate::platform::Platform;
 use crate::rail::{Post, Remote};
 use crate::scheduler::Stripe;
-use crate::transport::{OpKind, Payload, StripeId, Transport, Verb};
+use crate::transport::{OpKind, Opcode, Payload, StripeId, Transport};
 
 /// It has at least one byte.
 pub(crate) enum OneSided<P: Platform> {
@@ -44,9 +44,9 @@ impl<P: Platform> OneSided<P> {
         remote: Remote,
     ) -> Result<Post> {
         let (Stripe { rail, offset, len }, mut copy) = (stripe, None);
-        let (kind, verb) = match self {
-            Self::Read(_) => (OpKind::Read(id), Verb::Read(remote)),
-            _ => (OpKind::Write(id), Verb::Write(remote, None)),
+        let (kind, opcode) = match self {
+            Self::Read(_) => (OpKind::Read(id), Opcode::Read(remote)),
+            _ => (OpKind::Write(id), Opcode::Write(remote, None)),
         };
         let payload = match self {
             Self::Write(span) | Self::Read(span) => Payload::User { span, offset, len },
@@ -57,7 +57,7 @@ impl<P: Platform> OneSided<P> {
         };
         let post = cx
             .transport
-            .transmit(rail, cx.conn.route(), cx.op(kind, len), verb, payload);
+            .transmit(rail, cx.conn.route(), cx.op(kind, len), opcode, payload);
         cx.transport.recycle(copy);
         post
     }
@@ -74,7 +74,7 @@ impl<P: Platform> OneSided<P> {
         match self {
             Self::Read(span) => cx.transport.read_own(rail, op, span, offset, len),
             _ => cx.transport.with_scratch(len, |transport, payload| {
-                transport.transmit(rail, cx.conn.route(), op, Verb::Read(remote), payload)
+                transport.transmit(rail, cx.conn.route(), op, Opcode::Read(remote), payload)
             }),
         }
     }

@@ -9,7 +9,7 @@ use crate::platform::Platform;
 use crate::rail::{MAX_RAILS, Post};
 use crate::scheduler::{Choice, Scheduler, Stripe, Transfer};
 use crate::stats::{StallReason, Started, Step, WriteEdge};
-use crate::transport::{OpKind, Payload, StripeId, Transport, Verb};
+use crate::transport::{OpKind, Opcode, Payload, StripeId, Transport};
 use crate::wire::{BufferDesc, Filled, Immediate, Location, Receipt, SlotId};
 
 type Cx<'a, P> = Context<'a, P, Scheduler>;
@@ -104,6 +104,11 @@ impl<P: Platform> SendRequest<P> {
             incomplete: 1,
             ..StripeStates::default()
         };
+    }
+
+    /// The message that carried it has arrived.
+    pub(super) fn on_message_done(&mut self) {
+        self.states.incomplete = 0;
     }
 
     /// An eager send has met a buffer of `capacity` bytes.
@@ -241,12 +246,12 @@ impl<P: Platform> SendRequest<P> {
                 last_stripe: self.states.last_stripe,
             };
             let immediate = (self.slot.index != SlotId::NO_INDEX).then(|| immediate.to_bits());
-            let (op, verb) = (
+            let (op, opcode) = (
                 cx.op(OpKind::Write(id), len),
-                Verb::Write(self.remote.at(rail, offset), immediate),
+                Opcode::Write(self.remote.at(rail, offset), immediate),
             );
             cx.transport
-                .transmit(rail, route, op, verb, Payload::User { span, offset, len })?
+                .transmit(rail, route, op, opcode, Payload::User { span, offset, len })?
         } else if let Some(operation) = &self.one_sided {
             rarely(operation).post(
                 cx,
@@ -275,7 +280,7 @@ impl<P: Platform> SendRequest<P> {
         self.states.unposted &= !(1 << index);
     }
 
-    /// A NIC checks the memory even of an empty write, so a `Filled` stands in for it.
+    /// A zero-length write needs a valid key, so a `Filled` stands in for it.
     #[inline(never)]
     fn post_empty(&self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<Post> {
         let Target { receive, buffer } = self.target.expect("an eager send starts in flight");
