@@ -2,14 +2,11 @@
 
 use std::mem;
 
-use arrayvec::ArrayVec;
 use slab::Slab;
 use spin::mutex::SpinMutex;
 use spin::relax::Yield;
 
 use crate::pointers::{Owned, Spare};
-
-const SPARES_MAX: usize = 16;
 
 /// No object is made or dropped under its lock, which costs a cache hit half as much as a `Mutex`.
 #[derive(Default)]
@@ -20,15 +17,15 @@ struct Table {
     all: Slab<Owned>,
     /// How many of them are communicators.
     comms: usize,
-    /// Those that are closed memory handles, kept so that the next `regMr` need not allocate.
-    spares: ArrayVec<Spare, SPARES_MAX>,
+    /// One that is a closed memory handle, kept so that the next `regMr` need not allocate.
+    spare: Option<Spare>,
 }
 
 /// Objects that have been given up. Dropping them may be an abort, and may end their session.
 #[must_use]
 pub(crate) struct Released {
     _object: Option<Owned>,
-    _spares: Slab<Owned>,
+    _spare: Option<Owned>,
 }
 
 impl Objects {
@@ -44,18 +41,18 @@ impl Objects {
         self.0.lock().comms > 0
     }
 
-    /// Gives up the object with `key`. Each holds its session, so the spares go with the last in use.
+    /// Gives up the object with `key`. Each holds its session, so the spare goes with the last in use.
     pub(crate) fn release(&self, key: usize) -> Released {
         let mut table = self.0.lock();
         let object = table.all.try_remove(key);
         table.comms -= usize::from(object.as_ref().is_some_and(|it| it.is_comm));
-        let spares = match table.in_use() {
-            0 => mem::take(&mut *table).all,
-            _ => Slab::new(),
+        let spare = match table.all.len() {
+            1 => table.remove_spare(),
+            _ => None,
         };
         Released {
             _object: object,
-            _spares: spares,
+            _spare: spare,
         }
     }
 
@@ -63,22 +60,22 @@ impl Objects {
     #[inline]
     pub(crate) fn keep_spare(&self, spare: Spare) -> bool {
         let mut table = self.0.lock();
-        table.in_use() > 1 && table.spares.try_push(spare).is_ok()
+        let has_room = table.spare.is_none() && table.all.len() > 1;
+        if has_room {
+            table.spare = Some(spare);
+        }
+        has_room
     }
 
     #[inline]
     pub(crate) fn take_spare(&self) -> Option<Spare> {
-        self.0.lock().spares.pop()
+        self.0.lock().spare.take()
     }
 
-    /// Drops the spares, which may be all that keeps an engine that has closed.
-    pub(crate) fn release_spares(&self) {
-        let mut table = self.0.lock();
-        let Table { all, spares, .. } = &mut *table;
-        let released: ArrayVec<_, SPARES_MAX> =
-            (spares.drain(..).map(|spare| all.remove(spare.key()))).collect();
-        drop(table);
-        drop(released);
+    /// Drops the spare, which may be all that keeps an engine that has closed.
+    pub(crate) fn release_spare(&self) {
+        let spare = self.0.lock().remove_spare();
+        drop(spare);
     }
 
     /// Drops the memory handles, unless a communicator is open. An abort leaves those of user buffers.
@@ -97,7 +94,7 @@ impl Objects {
 }
 
 impl Table {
-    fn in_use(&self) -> usize {
-        self.all.len() - self.spares.len()
+    fn remove_spare(&mut self) -> Option<Owned> {
+        self.spare.take().map(|spare| self.all.remove(spare.key()))
     }
 }

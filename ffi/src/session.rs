@@ -65,7 +65,7 @@ impl Session {
 
     /// The context, for a call that replaces its engine if that has closed.
     fn renewing_context(&self) -> &Context {
-        self.objects.release_spares();
+        self.objects.release_spare();
         &self.context
     }
 
