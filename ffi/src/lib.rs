@@ -1,33 +1,25 @@
 //! multirail as an NCCL net plugin: `libnccl_net_multirail.so`.
 //!
-//! It exports `ncclNetPlugin_v6` to `ncclNetPlugin_v12` and nothing else. This crate only
-//! translates. `tables` adapts each version to the calls in `setup` and `transfer`, which check
-//! their arguments through `pointers` and run under the one panic guard in `fault`.
+//! It exports `ncclNetPlugin_v6` to `ncclNetPlugin_v12` and nothing else. This crate only translates
+//! NCCL's C ABI. Every decision is made in `multirail::nccl`.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `tables` | the exported tables, which adapt each version's signatures to the entry points |
+//! | `setup`, `memory`, `transfer` | the entry points |
+//! | `guard` | the panic guard round each of them, and result codes |
+//! | `objects`, `pointers` | NCCL's pointers: those that we give out, and those that it passes in |
+//! | `properties`, `logger`, `nccl_version` | a device's properties, NCCL's logger, and `ncclGetVersion` |
+//!
+//! The tests that these modules name are in `tests/plugin/`, unless they are unit tests.
 
-mod comm;
-mod connects;
-mod contexts;
-mod environment;
-mod fault;
-mod listeners;
+mod guard;
 mod logger;
-mod name;
+mod memory;
 mod nccl_version;
 mod objects;
-mod plugin;
 mod pointers;
-mod protocols;
-mod registry;
-mod session;
+mod properties;
 mod setup;
-mod steering;
 mod tables;
-mod topology_file;
 mod transfer;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// Locks `mutex`, even after a panic: no update here is left half done by one.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -1,20 +1,32 @@
-//! Asks the NCCL that has loaded us which it is.
+//! Asks the NCCL that has loaded us which release it is.
+//!
+//! # Evidence
+//!
+//! `ncclGetVersion`, if the process has it, has the signature in `nccl.h`:
+//! `nvls_is_switched_off_for_an_nccl_that_gets_it_wrong`.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
 use std::mem;
 
+use multirail::nccl::Version;
 use multirail_nccl_abi::ResultCode;
 
 type GetVersion = unsafe extern "C" fn(*mut c_int) -> ResultCode;
 
-/// Such as 21805 for 2.18.5. `None` if its symbols are hidden, as when it is linked statically.
-pub(crate) fn loaded() -> Option<c_int> {
-    let mut version = 0;
+/// The NCCL that has called the `init` of ABI version `abi`.
+pub(crate) fn of_caller(abi: u32) -> Version {
+    let release = release();
+    Version { release, abi }
+}
+
+/// `None` if NCCL's symbols are hidden, as when it is linked statically.
+fn release() -> Option<c_int> {
+    let mut release = 0;
     // SAFETY: the symbol is null or has the signature in `nccl.h`, and writes only its argument.
     let outcome = unsafe {
         let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"ncclGetVersion".as_ptr());
-        mem::transmute::<*mut c_void, Option<GetVersion>>(symbol)?(&raw mut version)
+        mem::transmute::<*mut c_void, Option<GetVersion>>(symbol)?(&raw mut release)
     };
-    (outcome == ResultCode::SUCCESS).then_some(version)
+    (outcome == ResultCode::SUCCESS).then_some(release)
 }

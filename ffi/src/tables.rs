@@ -2,29 +2,35 @@
 //!
 //! Profiler handles, traffic classes and device offload are accepted and not used. Every function
 //! here is `unsafe` for the reasons in [`pointers`](crate::pointers).
+//!
+//! # Evidence
+//!
+//! | Invariant | Test |
+//! | --- | --- |
+//! | The tables' names are written once, as the library loads, before anyone has a table. | `the_plugin_has_the_name_that_nccl_net_asks_for_before_any_call` |
+//! | That writes to no other plugin's tables, as the library is linked with `-Bsymbolic`. | `it_names_its_own_tables_though_another_plugins_are_global` |
 #![allow(unsafe_code, non_upper_case_globals)]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CString, c_int, c_void};
 
+use multirail::nccl;
 use multirail::raw::DmaBuf;
-use multirail::topology::HostHash;
 use multirail_nccl_abi::{
     CommConfig, DeviceHandle, Logger, NetV6, NetV7, NetV8, NetV9, NetV10, NetV11, NetV12,
     PluginName, Profiler, PtrKind, ResultCode,
 };
 
-use crate::contexts::Caller;
-use crate::transfer::{self, Size};
-use crate::{name, setup};
+use crate::pointers::Size;
+use crate::{memory, setup, transfer};
 
 type Ptr = *mut c_void;
 type Offload = *mut *mut DeviceHandle;
 
-/// NCCL compares the tables' name with `NCCL_NET` before it calls any function, so the loader calls
-/// this one.
+/// NCCL compares the tables' name with `NCCL_NET` before it calls any function, so the dynamic
+/// loader runs this to set the name.
 #[used]
 #[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = take_name;
+static ON_LOAD: extern "C" fn() = set_name;
 
 macro_rules! adapters {
     ($(fn $name:ident$(<$size:ident>)?($($argument:tt: $type:ty),* $(,)?) = $call:expr;)*) => {$(
@@ -36,38 +42,38 @@ macro_rules! adapters {
 }
 
 extern "C" fn init_v6(logger: Option<Logger>) -> ResultCode {
-    setup::init_for_good(logger, HostHash::Before2_26)
+    setup::init_without_context(6, logger)
 }
 
 extern "C" fn init_v10(logger: Option<Logger>, _: Option<Profiler>) -> ResultCode {
-    setup::init_for_good(logger, HostHash::From2_26)
+    setup::init_without_context(10, logger)
 }
 
 adapters! {
     fn init_v11(context: *mut Ptr, _: u64, _: *mut CommConfig, logger: Option<Logger>, _: Option<Profiler>)
-        = setup::init(context, logger);
+        = setup::init(11, context, logger);
 
     fn listen_v6(device: c_int, handle: Ptr, listener: *mut Ptr)
-        = setup::listen(Caller::Thread, device, handle, listener);
+        = setup::listen(None, device, handle, listener);
     fn listen_v11(context: Ptr, device: c_int, handle: Ptr, listener: *mut Ptr)
-        = setup::listen(Caller::Context(context), device, handle, listener);
+        = setup::listen(Some(context), device, handle, listener);
 
     fn connect_v6(device: c_int, handle: Ptr, comm: *mut Ptr)
-        = setup::connect(Caller::Thread, device, handle, comm);
+        = setup::connect(None, device, handle, comm);
     fn connect_v7(device: c_int, handle: Ptr, comm: *mut Ptr, _: Offload)
-        = setup::connect(Caller::Thread, device, handle, comm);
+        = setup::connect(None, device, handle, comm);
     fn connect_v10(device: c_int, _: *mut CommConfig, handle: Ptr, comm: *mut Ptr, _: Offload)
-        = setup::connect(Caller::Thread, device, handle, comm);
+        = setup::connect(None, device, handle, comm);
     fn connect_v11(context: Ptr, device: c_int, handle: Ptr, comm: *mut Ptr, _: Offload)
-        = setup::connect(Caller::Context(context), device, handle, comm);
+        = setup::connect(Some(context), device, handle, comm);
 
     fn accept_v7(listener: Ptr, comm: *mut Ptr, _: Offload)
         = setup::accept(listener, comm);
 
     fn reg_mr<S>(comm: Ptr, data: Ptr, size: S, kind: PtrKind, mhandle: *mut Ptr)
-        = setup::register(comm, data, size.get(), kind, None, mhandle);
+        = memory::register(comm, data, size, kind, None, mhandle);
     fn reg_mr_dma_buf(comm: Ptr, data: Ptr, size: usize, kind: PtrKind, offset: u64, fd: c_int, mhandle: *mut Ptr)
-        = setup::register(comm, data, Ok(size), kind, Some(DmaBuf { fd, offset }), mhandle);
+        = memory::register(comm, data, size, kind, Some(DmaBuf { fd, offset }), mhandle);
 
     fn isend_v10(comm: Ptr, data: Ptr, size: usize, tag: c_int, mhandle: Ptr, _: Ptr, request: *mut Ptr)
         = transfer::isend(comm, data, size, tag, mhandle, request);
@@ -83,8 +89,8 @@ macro_rules! export {
         $init:path, $listen:path, $connect:path, $accept:path, $isend:path, $irecv:path;
         $($field:ident: $value:expr),* $(,)?
     })*) => {
-        extern "C" fn take_name() {
-            if let Some(name) = name::asked_for() {
+        extern "C" fn set_name() {
+            if let Some(name) = nccl::requested_name().and_then(|it| CString::new(it).ok()) {
                 let name = PluginName::new(Box::leak(name.into_boxed_c_str()));
                 // SAFETY: the library is still being loaded, so nobody has a table yet. `build.rs`
                 // binds these symbols to our own.
@@ -94,7 +100,7 @@ macro_rules! export {
 
         $(#[unsafe(no_mangle)]
         static mut $symbol: $table = $table {
-            name: PluginName::new(name::DEFAULT),
+            name: PluginName::new(nccl::DEFAULT_NAME),
             init: Some($init),
             devices: Some(setup::devices),
             get_properties: Some(setup::get_properties),
@@ -103,7 +109,7 @@ macro_rules! export {
             accept: Some($accept),
             reg_mr: Some(reg_mr),
             reg_mr_dma_buf: Some(reg_mr_dma_buf),
-            dereg_mr: Some(setup::deregister),
+            dereg_mr: Some(memory::deregister),
             isend: Some($isend),
             irecv: Some($irecv),
             iflush: Some(transfer::iflush),

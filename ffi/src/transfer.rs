@@ -1,41 +1,28 @@
-//! The calls of NCCL's progress thread.
+//! The data calls, which NCCL's proxy thread makes.
 //!
 //! Every function here is `unsafe` for the reasons in [`pointers`](crate::pointers), and each
 //! `unsafe` block passes that promise on.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
 
 use arrayvec::ArrayVec;
-use multirail::raw::{RequestId, Slice};
-use multirail::{MAX_GROUP, TransferError};
+use multirail::MAX_GROUP;
+use multirail::nccl::{self, Comm, Failure, Result};
+use multirail::raw::{Registration, RequestId, Slice};
 use multirail_nccl_abi::{GROUP_MAX, ResultCode};
 
-use crate::comm::{Comm, End, MemoryHandle};
-use crate::fault::{Cause, Fault, Result, guard};
-use crate::pointers::{self, Out};
+use crate::guard::guard;
+use crate::objects::{self, MemoryHandle};
+use crate::pointers::{self, Out, Size};
 
 static_assertions::const_assert_eq!(MAX_GROUP, GROUP_MAX);
 
-/// A size as some version of the ABI passes it.
-pub(crate) trait Size: Copy {
-    fn get(self) -> Result<usize>;
-}
-
-impl Size for usize {
-    #[inline]
-    fn get(self) -> Result<usize> {
-        Ok(self)
-    }
-}
-
-impl Size for c_int {
-    #[inline]
-    fn get(self) -> Result<usize> {
-        self.try_into()
-            .map_err(|_| Fault::from(Cause::Range("a size", self.into())))
-    }
+#[inline(always)]
+unsafe fn registration<'a>(mhandle: *mut c_void) -> Result<Option<&'a Registration>> {
+    // SAFETY: NCCL's promise.
+    let handle = unsafe { objects::get::<MemoryHandle>(mhandle) }?;
+    Ok(handle.value.as_ref())
 }
 
 /// An empty buffer may have any pointer, and needs no memory handle.
@@ -46,21 +33,7 @@ unsafe fn slice<'a>(data: *mut c_void, size: impl Size, mhandle: *mut c_void) ->
         return Ok(Slice::EMPTY);
     }
     // SAFETY: NCCL's promise.
-    let registration = &unsafe { pointers::object::<MemoryHandle>(mhandle) }?.value;
-    Ok(registration
-        .as_ref()
-        .ok_or(TransferError::OutsideRegistration { start, len })?
-        .slice(start, len)?)
-}
-
-/// NCCL 2.20 to 2.23 flush the size just received at the address after it, where only one byte is
-/// sure to be registered. So a flush ignores the size, and reads what it can from `data` on.
-unsafe fn slice_to_flush<'a>(data: *mut c_void, mhandle: *mut c_void) -> Result<Slice<'a>> {
-    // SAFETY: NCCL's promise.
-    let registration = &unsafe { pointers::object::<MemoryHandle>(mhandle) }?.value;
-    let end = (registration.as_ref()).map_or(0, |it| it.memory().start + it.memory().len);
-    // SAFETY: NCCL's promise.
-    unsafe { slice(data, end.saturating_sub(data.addr()).max(1), mhandle) }
+    nccl::slice(unsafe { registration(mhandle) }?, start, len)
 }
 
 /// A buffer as NCCL names it: its address, size and memory handle.
@@ -74,15 +47,11 @@ unsafe fn buffers<'a, S: Size + 'a>(
     sizes: *mut S,
     mhandles: *mut *mut c_void,
 ) -> Result<impl ExactSizeIterator<Item = Buffer<S>> + 'a> {
-    let in_range = usize::try_from(count)
-        .ok()
-        .filter(|count| (1..=MAX_GROUP).contains(count));
-    let count = in_range.ok_or_else(|| {
-        Fault::from(Cause::Range(
-            "the number of buffers, which must be 1 to 8,",
-            count.into(),
-        ))
-    })?;
+    if !(1..=MAX_GROUP as c_int).contains(&count) {
+        let name = "the number of buffers, which must be 1 to 8,";
+        return Err(Failure::out_of_range(name, count));
+    }
+    let count = count as usize;
     // SAFETY: NCCL's promise.
     let (data, sizes, mhandles) = unsafe {
         (
@@ -103,24 +72,14 @@ unsafe fn start(
     call: &'static str,
     comm: *mut c_void,
     request: *mut *mut c_void,
-    start: impl FnOnce(&mut End) -> Result<Option<RequestId>>,
+    start: impl FnOnce(&mut Comm) -> Result<Option<RequestId>>,
 ) -> ResultCode {
     guard(call, || {
         // SAFETY: NCCL's promise.
-        let (
-            request,
-            Comm {
-                data_path, engine, ..
-            },
-        ) = unsafe {
-            (
-                Out::starting_at(null_mut(), request, "the place for the request")?,
-                &pointers::object::<Comm>(comm)?.value,
-            )
-        };
+        let out = unsafe { Out::cleared(request, "the place for the request") }?;
         // SAFETY: NCCL's promise.
-        unsafe { data_path.get() }.call(engine, |end| {
-            request.set(pointers::request(comm, start(end)?));
+        unsafe { objects::comm(comm) }?.call(|it| {
+            out.set(objects::request(comm, start(it)?));
             Ok(())
         })
     })
@@ -136,14 +95,14 @@ pub(crate) unsafe extern "C" fn isend<S: Size>(
 ) -> ResultCode {
     // SAFETY: NCCL's promise.
     unsafe {
-        start("isend", comm, request, |end| {
-            Ok(end.sender()?.send(slice(data, size, mhandle)?, tag)?)
+        start("isend", comm, request, |comm| {
+            Ok(comm.sender()?.send(slice(data, size, mhandle)?, tag)?)
         })
     }
 }
 
-/// NCCL may offer, in `*request`, to let a receive complete early. We never do: only our "not
-/// done" keeps its buffer from being reused while a piece may still be written again.
+/// NCCL may offer, in `*request`, to let a receive complete early. The offer is ignored: only our
+/// "not done" keeps NCCL from reusing the buffer while a stripe may still be written again.
 pub(crate) unsafe extern "C" fn irecv<S: Size>(
     comm: *mut c_void,
     count: c_int,
@@ -153,7 +112,7 @@ pub(crate) unsafe extern "C" fn irecv<S: Size>(
     mhandles: *mut *mut c_void,
     request: *mut *mut c_void,
 ) -> ResultCode {
-    let receive = |end: &mut End| {
+    let receive = |comm: &mut Comm| {
         // SAFETY: NCCL's promise.
         let mut slices = unsafe { buffers(count, data, sizes, mhandles) }?.map(
             #[inline(always)]
@@ -165,13 +124,13 @@ pub(crate) unsafe extern "C" fn irecv<S: Size>(
         if let [tag] = *tags
             && let Some(slice) = slices.next()
         {
-            return Ok(end.receiver()?.receive(&[(slice?, tag)])?);
+            return Ok(comm.receiver()?.receive(&[(slice?, tag)])?);
         }
         let mut group = ArrayVec::<_, MAX_GROUP>::new();
         for (slice, &tag) in slices.zip(tags) {
             group.push((slice?, tag));
         }
-        Ok(end.receiver()?.receive(&group)?)
+        Ok(comm.receiver()?.receive(&group)?)
     };
     // SAFETY: NCCL's promise.
     unsafe { start("irecv", comm, request, receive) }
@@ -185,26 +144,17 @@ pub(crate) unsafe extern "C" fn iflush(
     mhandles: *mut *mut c_void,
     request: *mut *mut c_void,
 ) -> ResultCode {
-    let flush = |end: &mut End| {
-        // The buffers are on one GPU, so a read of any of them flushes them all.
-        let mut last = None;
+    let flush = |comm: &mut Comm| {
         // SAFETY: NCCL's promise.
-        for (data, size, mhandle) in unsafe { buffers(count, data, sizes, mhandles) }? {
-            last = (size.get()? > 0).then_some((data, mhandle)).or(last);
-        }
-        let last = match last {
-            // SAFETY: NCCL's promise.
-            Some((data, mhandle)) => unsafe { slice_to_flush(data, mhandle) }?,
+        let buffers = unsafe { buffers(count, data, sizes, mhandles) }?;
+        let sized = buffers.map(|(data, size, mhandle)| Ok(((data, mhandle), size.get()?)));
+        comm.flush(match nccl::buffer_to_flush(sized)? {
+            Some((data, mhandle)) => {
+                // SAFETY: NCCL's promise.
+                nccl::flush_slice(unsafe { registration(mhandle) }?, data.expose_provenance())?
+            }
             None => Slice::EMPTY,
-        };
-        let request = end.receiver()?.flush(last)?;
-        // SAFETY: NCCL's promise.
-        if let Some(gpu) = &unsafe { pointers::object::<Comm>(comm) }?.value.gpu
-            && !last.is_empty()
-        {
-            gpu.flush_by_cuda()?;
-        }
-        Ok(request)
+        })
     };
     // SAFETY: NCCL's promise.
     unsafe { start("iflush", comm, request, flush) }
@@ -215,7 +165,7 @@ pub(crate) unsafe extern "C" fn test(
     done: *mut c_int,
     sizes: *mut c_int,
 ) -> ResultCode {
-    let report = |index: usize, size: usize| {
+    let set_size = |index: usize, size: usize| {
         if !sizes.is_null() {
             // SAFETY: NCCL gives room for a size per buffer, and a message is shorter than 2 GiB.
             unsafe { sizes.add(index).write(size as c_int) };
@@ -223,32 +173,13 @@ pub(crate) unsafe extern "C" fn test(
     };
     guard("test", || {
         // SAFETY: NCCL's promise.
-        let (done, (comm, id)) = unsafe {
-            (
-                Out::starting_at(0, done, "the place for the answer")?,
-                pointers::split_request(request)?,
-            )
-        };
+        let done = unsafe { Out::cleared(done, "the place for the answer") }?;
         // SAFETY: NCCL's promise.
-        unsafe { comm.data_path.get() }.call(&comm.engine, |end| {
-            match end {
-                End::Send(sender) => {
-                    let Some(size) = sender.test(id)? else {
-                        return Ok(());
-                    };
-                    report(0, size);
-                }
-                End::Receive(receiver) => {
-                    let Some(sizes) = receiver.test(id)? else {
-                        return Ok(());
-                    };
-                    sizes
-                        .iter()
-                        .enumerate()
-                        .for_each(|(index, &size)| report(index, size as usize));
-                }
+        let (comm, id) = unsafe { objects::split_request(request) }?;
+        comm.call(|comm| {
+            if comm.test(id, set_size)? {
+                done.set(1);
             }
-            done.set(1);
             Ok(())
         })
     })

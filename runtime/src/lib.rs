@@ -35,11 +35,14 @@ mod connection;
 mod context;
 pub mod discovery;
 mod endpoint;
+mod environment;
 mod error;
 pub mod gpu;
 mod handshake;
 mod headroom;
 mod monitor;
+#[doc(hidden)]
+pub mod nccl;
 mod pace;
 pub mod platform;
 mod queue;

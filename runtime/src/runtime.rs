@@ -87,7 +87,7 @@ impl Runtime {
     }
 
     /// What to give NCCL in `NCCL_TOPO_FILE`, if it would otherwise misjudge the devices.
-    pub fn nccl_topology(&self, hash: HostHash) -> Option<String> {
+    pub(crate) fn nccl_topology(&self, hash: HostHash) -> Option<String> {
         self.0.survey.nccl_topology(self.config(), hash)
     }
 

@@ -21,13 +21,14 @@ const FILE: &str = "nccl-topology-";
 const SHARED_MEMORY: &str = "/dev/shm";
 
 /// Whether [`save`] made this path, in any process.
-pub(crate) fn is_ours(path: &OsStr) -> bool {
+pub(super) fn is_ours(path: &OsStr) -> bool {
     let mut parts = Path::new(path).iter().rev().map(OsStr::to_string_lossy);
-    [FILE, FOLDER].map(|lead| parts.next().is_some_and(|part| part.starts_with(lead))) == [true; 2]
+    [FILE, FOLDER].map(|prefix| parts.next().is_some_and(|part| part.starts_with(prefix)))
+        == [true; 2]
 }
 
 /// The absolute path of a file that holds `xml`.
-pub(crate) fn save(xml: &str) -> io::Result<OsString> {
+pub(super) fn save(xml: &str) -> io::Result<OsString> {
     let temporary = std::env::temp_dir();
     save_under(&temporary, xml).or_else(|error| {
         let error = io::Error::other(format!("cannot write in {temporary:?}: {error}"));
@@ -42,7 +43,7 @@ fn save_under(shared: &Path, xml: &str) -> io::Result<OsString> {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
         _ => {}
     }
-    // Anyone could have made it first, to choose what NCCL reads or where we write.
+    // Another user could have made the folder first, to choose what NCCL reads or where we write.
     let found = fs::symlink_metadata(&folder)?;
     if !found.is_dir() || found.uid() != user || found.mode() & 0o022 != 0 {
         return Err(io::Error::other(format!("{folder:?} is not ours alone")));
@@ -52,7 +53,7 @@ fn save_under(shared: &Path, xml: &str) -> io::Result<OsString> {
     xml.hash(&mut hasher);
     let path = folder.join(format!("{FILE}{:016x}.xml", hasher.finish()));
     if fs::read(&path).ok().as_deref() != Some(xml.as_bytes()) {
-        // Other ranks may be reading it.
+        // Other ranks may be reading the file, so replace it in one step.
         let mut draft = NamedTempFile::new_in(&folder)?;
         without_sigxfsz(|| draft.write_all(xml.as_bytes()))?;
         draft.persist(&path)?;
@@ -67,7 +68,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_text_has_one_file_which_is_mended_if_need_be() {
+    fn each_text_has_one_file_which_is_rewritten_if_need_be() {
         let shared = tempfile::tempdir().unwrap();
         let save = |xml| save_under(shared.path(), xml).unwrap();
         let path = save("a");

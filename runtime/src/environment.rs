@@ -1,4 +1,13 @@
 //! Changes the process's environment while other threads may be reading it.
+//!
+//! # Trusted
+//!
+//! Nobody calls `setenv`, `unsetenv`, `putenv` or `clearenv` during the plugin's `init`.
+//!
+//! # Evidence
+//!
+//! Setting or removing a variable frees nothing that a `getenv` may be reading: the plugin's test
+//! `init_adds_the_simple_protocol_while_other_threads_read_the_environment`.
 #![allow(unsafe_code)]
 
 use std::env;
@@ -8,15 +17,14 @@ use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use multirail::config::is_blank;
-
+use crate::config::is_blank;
 use crate::lock;
 
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
 
-/// The variable's value. A blank one counts as none.
+/// The variable's value. A blank value counts as unset.
 pub(crate) fn get(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !is_blank(value))
 }
@@ -28,8 +36,9 @@ pub(crate) fn get(name: &str) -> Option<OsString> {
 pub(crate) fn set(name: &str, value: Option<&OsStr>) {
     static WRITING: Mutex<()> = Mutex::new(());
     let _only_writer = lock(&WRITING);
-    let lead = [name.as_bytes(), b"="].concat();
-    let assignment = value.and_then(|value| CString::new([&lead, value.as_bytes()].concat()).ok());
+    let prefix = [name.as_bytes(), b"="].concat();
+    let assignment =
+        value.and_then(|value| CString::new([&prefix, value.as_bytes()].concat()).ok());
 
     // SAFETY: `environ` is an aligned pointer that lives for ever.
     let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
@@ -43,7 +52,7 @@ pub(crate) fn set(name: &str, value: Option<&OsStr>) {
     let is_another = |&entry: &*mut c_char| {
         // SAFETY: each entry before the null is a C string.
         let entry = unsafe { CStr::from_ptr(entry) };
-        !entry.to_bytes().starts_with(&lead)
+        !entry.to_bytes().starts_with(&prefix)
     };
     let kept = (0..).map_while(entry).filter(is_another);
     let added = assignment.map(CString::into_raw);

@@ -1,16 +1,14 @@
 //! Which of LL, LL128 and Simple NCCL's variables let it choose.
 //!
 //! Each rank chooses alone, and a job whose ranks differ hangs. So the two ends of each connection
-//! compare these, as its private data.
+//! exchange their choices as its private data, and compare them.
 
 use std::fmt;
 
-use multirail::HostName;
+use crate::{HostName, environment};
 
-use crate::environment;
-
-pub(crate) const PROTO: &str = "NCCL_PROTO";
-pub(crate) const LL_THRESHOLD: &str = "NCCL_P2P_LL_THRESHOLD";
+pub(super) const PROTO: &str = "NCCL_PROTO";
+pub(super) const LL_THRESHOLD: &str = "NCCL_P2P_LL_THRESHOLD";
 
 const COLLECTIVES: [&str; 5] = [
     "broadcast",
@@ -20,22 +18,23 @@ const COLLECTIVES: [&str; 5] = [
     "allreduce",
 ];
 
-/// A collective has a bit for each.
+/// Each collective has a set of these, with a bit for each.
 const NAMES: [&str; 3] = ["LL", "LL128", "simple"];
 const ALL: u32 = 0b111;
 const SIMPLE: u32 = 0b100;
 /// NCCL's default is not [`ALL`]: it leaves out LL128 on some hardware.
 const UNSET: u32 = 0b1111;
+/// The width of one collective's set.
 const BITS: usize = 4;
 
 const SENDRECV_LL: u32 = 1 << (BITS * COLLECTIVES.len());
 
 /// [`BITS`] for each of [`COLLECTIVES`], and then [`SENDRECV_LL`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Protocols(pub(crate) u32);
+pub(super) struct Protocols(pub(super) u32);
 
 impl Protocols {
-    pub(crate) fn from_env() -> Self {
+    pub(super) fn from_env() -> Self {
         Self::read(|name| environment::get(name).map(|value| value.to_string_lossy().into()))
     }
 
@@ -53,15 +52,15 @@ impl Protocols {
         std::array::from_fn(|index| self.0 >> (BITS * index) & UNSET)
     }
 
-    pub(crate) fn collectives_are_simple(self) -> bool {
+    pub(super) fn collectives_are_simple(self) -> bool {
         self.by_collective().iter().all(|&set| set == SIMPLE)
     }
 
-    pub(crate) fn leaves_a_collective_none(self) -> bool {
+    pub(super) fn leaves_a_collective_none(self) -> bool {
         self.by_collective().contains(&0)
     }
 
-    pub(crate) fn sendrecv_uses_ll(self) -> bool {
+    pub(super) fn sendrecv_uses_ll(self) -> bool {
         self.0 & SENDRECV_LL != 0
     }
 }
@@ -90,7 +89,7 @@ fn parse(value: &str) -> [u32; COLLECTIVES.len()] {
     sets
 }
 
-/// As a value of `NCCL_PROTO`.
+/// Writes the protocols as a value of `NCCL_PROTO`.
 impl fmt::Display for Protocols {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list = |set: u32| match set {
@@ -110,9 +109,9 @@ impl fmt::Display for Protocols {
     }
 }
 
-/// Two ends whose protocols differ, ours first.
+/// The two ends of a connection, whose protocols differ. This end comes first.
 #[derive(Debug)]
-pub(crate) struct Disagreement(pub(crate) [(HostName, Protocols); 2]);
+pub(super) struct Disagreement(pub(super) [(HostName, Protocols); 2]);
 
 impl fmt::Display for Disagreement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -3,35 +3,37 @@
 //! Under PXN, NCCL 2.18 to 2.26 poll up to 8 handles for one shared communicator. They keep the
 //! first that connects, and never poll the others again. So every connect is tentative, which makes
 //! the peer keep the same one, and the others are dropped once their listeners have refused them.
+//!
+//! # Evidence
+//!
+//! The tests in `shared_comms`.
 
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
 
-use multirail::raw::{Connecting, Sender};
-use multirail::{Handle, Runtime};
+use super::failure::{Failure, Result};
+use crate::raw::{Connecting, Sender};
+use crate::{Handle, Runtime, lock};
 
-use crate::fault::{Cause, Result};
-use crate::lock;
+/// A device and a listener's handle. NCCL polls with the same pair until it has a connection.
+type Key = (usize, [u8; Handle::LEN]);
 
-/// A device and a listener's handle. NCCL polls with the same ones until it has a connection.
-pub(crate) type Key = (usize, [u8; Handle::LEN]);
+#[derive(Debug, Default)]
+pub(super) struct Connects(Arc<Mutex<Table>>);
 
-#[derive(Default)]
-pub(crate) struct Connects(Arc<Mutex<Table>>);
-
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Table {
-    /// Each with the value of `successes` when it was last polled.
+    /// Each connect, with the value that `successes` had when NCCL last polled it.
     pending: BTreeMap<Key, (Connecting, u64)>,
     successes: u64,
-    /// Whether the upkeep thread is calling [`drop_losers`].
-    is_watched: bool,
+    /// Whether the upkeep thread is calling [`drop_superseded`].
+    has_upkeep_task: bool,
 }
 
 impl Connects {
     /// Polls the connect with `key`, which `start` makes if it is not under way.
-    pub(crate) fn poll(
+    pub(super) fn poll(
         &self,
         runtime: &Runtime,
         key: Key,
@@ -41,7 +43,7 @@ impl Connects {
         let mut connecting = under_way.map_or_else(start, |(connecting, _)| Ok(connecting))?;
         let sender = connecting
             .poll()
-            .map_err(|error| Cause::of_connection(error, connecting.peer()))?;
+            .map_err(|error| Failure::of_connection(error, connecting.peer()))?;
         let mut table = lock(&self.0);
         if sender.is_none() {
             let successes = table.successes;
@@ -49,35 +51,35 @@ impl Connects {
             return Ok(None);
         }
         table.successes += 1;
-        if !table.pending.is_empty() && !mem::replace(&mut table.is_watched, true) {
+        if !table.pending.is_empty() && !mem::replace(&mut table.has_upkeep_task, true) {
             drop(table);
             let table = Arc::downgrade(&self.0);
-            runtime.repeat(move || table.upgrade().is_some_and(|table| drop_losers(&table)));
+            runtime.repeat(move || table.upgrade().is_some_and(|table| drop_superseded(&table)));
         }
         Ok(sender)
     }
 
-    pub(crate) fn clear(&self) {
+    pub(super) fn clear(&self) {
         let pending = mem::take(&mut lock(&self.0).pending);
         drop(pending);
     }
 }
 
 /// Drops each connect that has failed, and that NCCL has not polled since another succeeded. Returns
-/// whether any more may come to that.
+/// whether any such unpolled connects remain, as those may yet fail.
 ///
-/// Should NCCL poll one after all, it starts anew, and so meets its error again.
-fn drop_losers(table: &Mutex<Table>) -> bool {
+/// If NCCL polls a dropped connect after all, it starts anew, and so meets its error again.
+fn drop_superseded(table: &Mutex<Table>) -> bool {
     let mut table = lock(table);
     let successes = table.successes;
-    let losers: Vec<_> = (table.pending)
+    let superseded: Vec<_> = (table.pending)
         .extract_if(.., |_, (connecting, seen)| {
             *seen < successes && connecting.has_failed()
         })
         .collect();
-    let is_watched = table.pending.values().any(|&(_, seen)| seen < successes);
-    table.is_watched = is_watched;
+    let has_more = table.pending.values().any(|&(_, seen)| seen < successes);
+    table.has_upkeep_task = has_more;
     drop(table);
-    drop(losers);
-    is_watched
+    drop(superseded);
+    has_more
 }

@@ -1,35 +1,34 @@
-//! Steers NCCL and libfabric through their own variables. What the user has set stays.
+//! Steers NCCL and libfabric through their own variables. A value that the user has set is kept.
 
 use std::env;
-use std::ffi::{OsStr, c_int};
+use std::ffi::OsStr;
 use std::fs::File;
 
-use multirail::Runtime;
-use multirail::config::Report;
 use multirail_telemetry::warn;
 
-use crate::protocols::{LL_THRESHOLD, PROTO, Protocols};
-use crate::{environment, nccl_version, topology_file};
+use super::protocols::{LL_THRESHOLD, PROTO, Protocols};
+use super::topology_file;
+use super::version::Version;
+use crate::config::Report;
+use crate::{Runtime, environment};
 
 const TOPOLOGY: &str = "NCCL_TOPO_FILE";
 
-/// Before this release, NCCL's NVLink SHARP does not work with EFA.
-const FIRST_WITH_SOUND_NVLS: c_int = 21805;
-
-pub(crate) fn prepare_libfabric() {
-    // It reads these too, and would look for a provider with a stray CR in its name, or no name.
+pub(super) fn prepare_libfabric() {
+    // libfabric reads these too, and would take a stray CR or an empty value as a name.
     ["FI_PROVIDER", "FI_TCP_IFACE"].into_iter().for_each(trim);
     // On an old kernel or rdma-core, EFA aborts a process that forks, unless it is told beforehand.
     set_default("FI_EFA_FORK_SAFE", "1", "so that the process may fork");
 }
 
-/// Only once the runtime has started: NCCL's own transports would be the worse for these.
-pub(crate) fn tune_nccl(report: &Report, runtime: &Runtime) {
+/// Call this only once the runtime has started. If the plugin fails, NCCL falls back on its own
+/// transports, which these values would slow down.
+pub(super) fn tune_nccl(nccl: Version, report: &Report, runtime: &Runtime) {
     if let Some(instance) = &report.instance {
         for (name, value) in instance.platform.nccl_defaults() {
             set_default(name, value, "for this instance type");
         }
-        if nccl_version::loaded().is_some_and(|version| version < FIRST_WITH_SOUND_NVLS) {
+        if nccl.has_broken_nvls() {
             set_default("NCCL_NVLS_ENABLE", "0", "as NCCL is older than 2.18.5");
         }
     }
@@ -49,8 +48,8 @@ pub(crate) fn tune_nccl(report: &Report, runtime: &Runtime) {
 }
 
 /// Points NCCL at a file that holds `xml`, or at none. A file of ours that a parent process has left
-/// in the environment gives way, since this process may have other NICs, or be on another host.
-pub(crate) fn offer_topology(xml: Option<&str>) {
+/// in the environment is replaced, since this process may have other NICs, or be on another host.
+pub(super) fn set_topology_file(xml: Option<&str>) {
     let old = environment::get(TOPOLOGY);
     if (old.as_ref()).is_some_and(|path| !topology_file::is_ours(path)) {
         return;
@@ -89,7 +88,8 @@ fn set_default(name: &str, value: &str, why: &str) {
 fn steer_to_simple_protocol() {
     let why = "as the fabric does not promise the order that LL and LL128 need";
     set_default(PROTO, "simple", why);
-    // Only if need be, since it takes LL from NVLink too. Older NCCLs would read -1 as no limit.
+    // Set the threshold only if need be, since it takes LL from NVLink too. It is 0 because older
+    // NCCLs read -1 as no limit.
     if Protocols::from_env().sendrecv_uses_ll() {
         set_default(LL_THRESHOLD, "0", why);
     }

@@ -1,0 +1,171 @@
+//! A send or receive communicator, as NCCL's data calls use it.
+
+use std::mem;
+
+use super::failure::{Cause, Code, Failure, Result, catch_panic};
+use crate::gpu::GpuDirect;
+use crate::raw::{Engine, Peer, Receiver, RequestId, Sender, Slice};
+
+/// Which way a communicator carries data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// `connect` made it.
+    Send,
+    /// `accept` made it.
+    Receive,
+}
+
+impl Direction {
+    /// The failure of a call that takes this direction, and was given the other.
+    #[cold]
+    fn mismatch(self) -> Failure {
+        Failure::foreign(match self {
+            Self::Send => "the send communicator",
+            Self::Receive => "the receive communicator",
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(super) enum Connection {
+    Send(Sender),
+    Receive(Receiver),
+}
+
+impl Connection {
+    pub(super) fn engine(&self) -> &Engine {
+        match self {
+            Self::Send(sender) => sender.engine(),
+            Self::Receive(receiver) => receiver.engine(),
+        }
+    }
+
+    pub(super) fn peer(&self) -> &Peer {
+        match self {
+            Self::Send(sender) => sender.peer(),
+            Self::Receive(receiver) => receiver.peer(),
+        }
+    }
+}
+
+/// One end of a connection.
+#[derive(Debug)]
+pub struct Comm {
+    connection: Connection,
+    gpu: Option<GpuDirect>,
+    has_logged_failure: bool,
+    has_panicked: bool,
+}
+
+impl Comm {
+    pub(super) fn new(connection: Connection, gpu: Option<GpuDirect>) -> Self {
+        Self {
+            connection,
+            gpu,
+            has_logged_failure: false,
+            has_panicked: false,
+        }
+    }
+
+    /// The engine with which its memory must be registered.
+    pub fn engine(&self) -> &Engine {
+        self.connection.engine()
+    }
+
+    /// Fails unless it has this direction.
+    pub fn check_direction(&mut self, direction: Direction) -> Result {
+        match direction {
+            Direction::Send => self.sender().map(drop),
+            Direction::Receive => self.receiver().map(drop),
+        }
+    }
+
+    /// Makes a data call. The connection's failure is logged once, however often it is returned.
+    #[inline(always)]
+    pub fn call(&mut self, call: impl FnOnce(&mut Self) -> Result) -> Result {
+        if self.has_panicked {
+            return Err(Self::earlier_panic());
+        }
+        catch_panic(|| call(self)).map_err(|failure| self.on_failure(failure))
+    }
+
+    /// The sender, if this is a send communicator.
+    #[inline(always)]
+    pub fn sender(&mut self) -> Result<&mut Sender> {
+        match &mut self.connection {
+            Connection::Send(sender) => Ok(sender),
+            Connection::Receive(_) => Err(Direction::Send.mismatch()),
+        }
+    }
+
+    /// The receiver, if this is a receive communicator.
+    #[inline(always)]
+    pub fn receiver(&mut self) -> Result<&mut Receiver> {
+        match &mut self.connection {
+            Connection::Receive(receiver) => Ok(receiver),
+            Connection::Send(_) => Err(Direction::Receive.mismatch()),
+        }
+    }
+
+    /// Makes what was received into `slice` visible to the GPU. With no request, that is done already.
+    #[inline(always)]
+    pub fn flush(&mut self, slice: Slice<'_>) -> Result<Option<RequestId>> {
+        let request = self.receiver()?.flush(slice)?;
+        if let Some(gpu) = &self.gpu
+            && !slice.is_empty()
+        {
+            gpu.flush_by_cuda()?;
+        }
+        Ok(request)
+    }
+
+    /// Returns whether `request` is done. If it is, `set_size` gets each buffer's index and size.
+    #[inline(always)]
+    pub fn test(&mut self, request: RequestId, set_size: impl Fn(usize, usize)) -> Result<bool> {
+        match &mut self.connection {
+            Connection::Send(sender) => {
+                let Some(size) = sender.test(request)? else {
+                    return Ok(false);
+                };
+                set_size(0, size);
+            }
+            Connection::Receive(receiver) => {
+                let Some(sizes) = receiver.test(request)? else {
+                    return Ok(false);
+                };
+                for (index, &size) in sizes.iter().enumerate() {
+                    set_size(index, size as usize);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn earlier_panic() -> Failure {
+        Cause::Logged(Code::InternalError).into()
+    }
+
+    #[cold]
+    fn on_failure(&mut self, failure: Failure) -> Failure {
+        if let Cause::Panic(_) = *failure.0 {
+            // Completions may have been lost, so the engine's other connections would hang.
+            self.has_panicked = true;
+            _ = catch_panic(|| {
+                self.engine().close();
+                Ok(())
+            });
+        }
+        // A bad argument leaves the connection working.
+        if failure.code() == Code::InvalidArgument {
+            return failure;
+        }
+        if mem::replace(&mut self.has_logged_failure, true) {
+            return Cause::Logged(failure.code()).into();
+        }
+        match *failure.0 {
+            Cause::Transfer(error) => Failure::of_connection(error, Some(self.connection.peer())),
+            _ => failure,
+        }
+    }
+}

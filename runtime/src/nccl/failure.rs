@@ -1,0 +1,208 @@
+//! Why one of NCCL's calls failed, and which result code that deserves.
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+
+use super::protocols::Disagreement;
+use crate::config::BadValue;
+use crate::discovery::DiscoveryError;
+use crate::gpu::CudaError;
+use crate::raw::Peer;
+use crate::{Error, TransferError};
+
+/// The outcome of one of NCCL's calls.
+pub type Result<T = ()> = std::result::Result<T, Failure>;
+
+/// Why a call failed. It is boxed, so that a call that succeeds has no large result to move.
+#[derive(Debug)]
+pub struct Failure(pub(super) Box<Cause>);
+
+/// NCCL's result codes for failures, each under its name in `nccl.h`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Code {
+    /// A call to CUDA failed.
+    UnhandledCudaError,
+    /// Something failed on this host.
+    SystemError,
+    /// The plugin has a bug.
+    InternalError,
+    /// The call's arguments are wrong.
+    InvalidArgument,
+    /// The job is set up wrongly, or the calls do not fit together.
+    InvalidUsage,
+    /// The peer, or the network between, failed.
+    RemoteError,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Cause {
+    #[error("{0}")]
+    Argument(String),
+    #[error(
+        "CUDA memory cannot be registered, as GPUDirect RDMA is off: NCCL_DEBUG=INFO shows why"
+    )]
+    NoGpuDirect,
+    #[error("the plugin has not been initialised")]
+    NotInitialised,
+    #[error(transparent)]
+    Setting(#[from] BadValue),
+    #[error(transparent)]
+    Cuda(#[from] CudaError),
+    #[error(transparent)]
+    Runtime(#[from] Error),
+    #[error(transparent)]
+    Transfer(#[from] TransferError),
+    #[error("{}", with_peer(.0, .1))]
+    Connection(TransferError, Peer),
+    #[error("{0}")]
+    Disagreement(Disagreement),
+    #[error("a bug in multirail: {0}")]
+    Panic(String),
+    /// A failure that an earlier call has logged.
+    #[error("nccl{0:?}")]
+    Logged(Code),
+}
+
+impl<C: Into<Cause>> From<C> for Failure {
+    #[cold]
+    fn from(cause: C) -> Self {
+        Self(Box::new(cause.into()))
+    }
+}
+
+impl Failure {
+    /// An argument is wrong, in the way that `text` says.
+    #[cold]
+    pub fn argument(text: impl Into<String>) -> Self {
+        Cause::Argument(text.into()).into()
+    }
+
+    /// The pointer called `name` is null.
+    #[cold]
+    pub fn null(name: &str) -> Self {
+        Self::argument(format!("{name} is NULL"))
+    }
+
+    /// The number called `name` has a `value` that it never may.
+    #[cold]
+    pub fn out_of_range(name: &str, value: i32) -> Self {
+        Self::argument(format!("{name} is {value}, which is out of range"))
+    }
+
+    /// The argument called `name` is not an object of the kind that the call takes.
+    #[cold]
+    pub fn foreign(name: &str) -> Self {
+        Self::argument(format!(
+            "{name} is not one that multirail gave out for this purpose"
+        ))
+    }
+
+    /// The failure of a connection with `peer`. An error that all connections with that peer meet is
+    /// logged only for the first of them.
+    pub(super) fn of_connection(error: TransferError, peer: Option<&Peer>) -> Self {
+        use TransferError::*;
+        let Some(peer) = peer else {
+            return error.into();
+        };
+        match error {
+            Lost { .. } | Unreachable { .. } | Refused | PeerClosed | PeerAborted
+                if !peer.claim_failure() =>
+            {
+                Cause::Logged(transfer_code(&error)).into()
+            }
+            _ => Cause::Connection(error, peer.clone()).into(),
+        }
+    }
+
+    #[cold]
+    fn of_panic(payload: &(dyn Any + Send)) -> Self {
+        let text = payload
+            .downcast_ref::<&str>()
+            .copied()
+            .or(payload.downcast_ref::<String>().map(String::as_str));
+        Cause::Panic(text.unwrap_or("it panicked").to_owned()).into()
+    }
+
+    pub(super) fn code(&self) -> Code {
+        match &*self.0 {
+            Cause::Argument(_)
+            | Cause::NoGpuDirect
+            | Cause::Runtime(Error::NoSuchDevice { .. }) => Code::InvalidArgument,
+            Cause::NotInitialised
+            | Cause::Setting(_)
+            | Cause::Disagreement(_)
+            | Cause::Runtime(Error::Discovery(DiscoveryError::Interfaces(_))) => Code::InvalidUsage,
+            Cause::Transfer(error)
+            | Cause::Connection(error, _)
+            | Cause::Runtime(Error::Transfer(error)) => transfer_code(error),
+            Cause::Runtime(_) => Code::SystemError,
+            Cause::Cuda(_) => Code::UnhandledCudaError,
+            Cause::Panic(_) => Code::InternalError,
+            Cause::Logged(code) => *code,
+        }
+    }
+}
+
+/// Runs `work`, and turns a panic into a failure.
+#[inline(always)]
+pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|payload| Err(Failure::of_panic(&*payload)))
+}
+
+fn with_peer(error: &TransferError, peer: &Peer) -> String {
+    match (error, peer.rank()) {
+        // These errors name the host themselves.
+        (TransferError::Lost { .. } | TransferError::Unreachable { .. }, None) => error.to_string(),
+        _ => format!("{error} (the peer is {peer})"),
+    }
+}
+
+fn transfer_code(error: &TransferError) -> Code {
+    use TransferError::*;
+    const PEER_LOST: &[i32] = &[
+        // tcp cancels a transmit whose socket the peer closed. Our own close gives another error.
+        libc::ECANCELED,
+        libc::ECONNABORTED,
+        libc::ECONNREFUSED,
+        libc::ECONNRESET,
+        libc::EHOSTDOWN,
+        libc::EHOSTUNREACH,
+        libc::ENETUNREACH,
+        libc::ENOTCONN,
+        libc::EPIPE,
+        libc::ETIMEDOUT,
+    ];
+    match error {
+        Rail { cause, .. } if PEER_LOST.contains(&cause.code) => Code::RemoteError,
+        Unreachable { .. }
+        | Lost { .. }
+        | Refused
+        | PeerClosed
+        | PeerAborted
+        | PeerWriteFailed(_)
+        | Protocol(_) => Code::RemoteError,
+        Handle(_)
+        | BadRange { .. }
+        | OutsideRegistration { .. }
+        | ForeignRegistration
+        | MessageTooLong { .. }
+        | BadGroup(_)
+        | NeedsRdma(_)
+        | UnknownRequest => Code::InvalidArgument,
+        Aborted | TooManyFlushes | ReceiveTooShort | Mismatch { .. } => Code::InvalidUsage,
+        _ => Code::SystemError,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_keeps_its_text() {
+        let failure = catch_panic::<()>(|| panic!("slot {} is empty", std::hint::black_box(3)));
+        let text = failure.unwrap_err().0.to_string();
+        assert_eq!(text, "a bug in multirail: slot 3 is empty");
+    }
+}

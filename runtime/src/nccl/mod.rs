@@ -1,0 +1,52 @@
+//! The NCCL plugin's decisions, in safe Rust. `multirail-ffi` puts NCCL's C ABI on top.
+//!
+//! This is public only for that crate, and changes with it. Each module imports only those above it.
+//!
+//! | Module | Decides |
+//! | --- | --- |
+//! | `version` | which quirks the calling NCCL has |
+//! | `name` | the name by which `NCCL_NET` selects the plugin |
+//! | `protocols` | what the two ends of a connection must agree on |
+//! | `failure`, `logging` | each failure's result code, and whether and how it is logged |
+//! | `topology_file`, `steering` | what is put in NCCL's and libfabric's variables |
+//! | `plugin` | when the runtime starts and stops, and what NCCL is told of a device |
+//! | `comm` | what a communicator does after a failure, and how it flushes |
+//! | `memory` | which bytes are registered, transferred and flushed |
+//! | `connects` | which of several tentative connects are kept |
+//! | `objects`, `session`, `registry`, `listeners`, `contexts` | how long each of NCCL's objects lives |
+//!
+//! The tests that these modules name are in `ffi/tests/plugin/`.
+//!
+//! # Trusted
+//!
+//! A child process that starts the plugin was not forked while another thread was setting up,
+//! closing or logging. It would inherit a locked mutex, and hang.
+
+mod comm;
+mod connects;
+mod contexts;
+mod failure;
+mod listeners;
+mod logging;
+mod memory;
+mod name;
+mod objects;
+mod plugin;
+mod protocols;
+mod registry;
+mod session;
+mod steering;
+mod topology_file;
+mod version;
+
+pub use self::comm::{Comm, Direction};
+pub use self::contexts::{Caller, close_comm, finalize, init};
+pub use self::failure::{Code, Failure, Result, catch_panic};
+pub use self::listeners::{accept, close_listener, listen};
+pub use self::logging::{printable, report};
+pub use self::memory::{buffer_to_flush, clear_for_reuse, flush_slice, memory_to_register, slice};
+pub use self::name::{DEFAULT_NAME, requested_name};
+pub use self::objects::{ObjectKind, Objects, Spare};
+pub use self::plugin::{DeviceProperties, Plugin};
+pub use self::session::Session;
+pub use self::version::Version;
