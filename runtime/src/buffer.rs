@@ -7,6 +7,21 @@
 //!    fails, or is abandoned, drops it.
 //! 3. An allocation is deregistered before it is unmapped, so nothing is in flight on it by then.
 //! 4. An exported range is only ever seen as atomics.
+//!
+//! # Trusted
+//!
+//! Peers run this protocol. One that calls libfabric itself can write anywhere in a registration whose
+//! key it has been given.
+//!
+//! # Evidence
+//!
+//! | Invariant | Tests, in `tests/safe/` |
+//! | --- | --- |
+//! | A buffer cannot be reached while an operation has it. | the `compile_fail` example on [`Buffer`] |
+//! | Dropping or forgetting a request frees nothing in flight. | `a_forgotten_request_keeps_its_buffer_for_the_transfer`, `dropping_everything_in_mid_transfer_spares_the_other_connections` |
+//! | The parts of a split buffer never overlap. | `the_parts_of_a_split_buffer_keep_their_bytes_and_lengths` |
+//! | An exported buffer stays mapped until its connection is over. | `one_sided_operations_reach_an_export_whose_owner_does_nothing` |
+//! | A `RemoteBuffer` cannot be edited to reach other bytes. | the core's `a_description_whose_bounds_were_edited_is_refused` |
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
@@ -15,10 +30,11 @@ use std::sync::{Arc, Weak};
 use std::{fmt, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
+use multirail_core::rdma::RemoteBuffer;
 
+use crate::devices::EngineLease;
+use crate::error::{Error, TransferError};
 use crate::raw::{Memory, MemoryKind, Registration, Slice};
-use crate::runtime::Tenancy;
-use crate::{Endpoint, Error, RemoteBuffer, TransferError};
 
 struct Mapping {
     /// Declared first: rule 3.
@@ -29,7 +45,7 @@ struct Mapping {
 struct Allocation {
     /// `None` only while this is being dropped.
     mapping: Option<Mapping>,
-    engine: Weak<Tenancy>,
+    lease: Weak<EngineLease>,
 }
 
 impl Allocation {
@@ -39,8 +55,9 @@ impl Allocation {
 }
 
 impl Drop for Allocation {
-    /// Deregistering under an export, or under a write that a closed sender left behind, would be an
-    /// abort and might close the engine. The memory is ours, so it can wait for them instead.
+    /// Deregistering memory that is exported, or that a dropped sender is still writing from, is an
+    /// abort and may close the engine. We own the memory, so the upkeep thread frees it once it is
+    /// idle.
     fn drop(&mut self) {
         let mut mapping = self.mapping.take();
         let mut is_in_use = move || {
@@ -48,9 +65,9 @@ impl Drop for Allocation {
             mapping.is_some()
         };
         if is_in_use()
-            && let Some(engine) = self.engine.upgrade()
+            && let Some(lease) = self.lease.upgrade()
         {
-            Endpoint(engine).repeat(is_in_use);
+            lease.repeat(is_in_use);
         }
     }
 }
@@ -76,7 +93,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub(crate) fn new(Endpoint(tenancy): &Endpoint, len: usize) -> Result<Self, Error> {
+    pub(crate) fn new(lease: &Arc<EngineLease>, len: usize) -> Result<Self, Error> {
         let mapped = MmapOptions::new().len(len.max(1)).map_anon();
         let pages = MmapRaw::from(mapped.map_err(|_| TransferError::OutOfMemory)?);
         let memory = Memory::new(
@@ -85,7 +102,7 @@ impl Buffer {
             MemoryKind::Host,
         );
         // SAFETY: rules 1 to 4.
-        let registration = unsafe { tenancy.engine.register(memory) }
+        let registration = unsafe { lease.engine.register(memory) }
             .map_err(|cause| Error::registering(len, cause))?;
         Ok(Self {
             allocation: Arc::new(Allocation {
@@ -93,7 +110,7 @@ impl Buffer {
                     registration,
                     pages,
                 }),
-                engine: Arc::downgrade(tenancy),
+                lease: Arc::downgrade(lease),
             }),
             offset: 0,
             len,
@@ -198,8 +215,8 @@ impl fmt::Debug for Buffer {
 /// A buffer that a peer may read and write at any time, made by
 /// [`Receiver::export`](crate::Receiver::export). It derefs to its bytes, as atomics.
 ///
-/// A write may land more than once before its writer sees it done, so do not change bytes on the
-/// strength of a flag polled in here. If this is dropped first, the memory lasts as long as the
+/// A write may land more than once before its writer sees it done, so do not change bytes just
+/// because a flag in here has been set. If this is dropped first, the memory lasts as long as the
 /// connection.
 #[derive(Debug)]
 pub struct Exported {

@@ -3,10 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 
+use multirail_core::rdma::RemoteBuffer;
+
+use crate::buffer::{Buffer, Exported};
+use crate::devices::EngineLease;
+use crate::error::Error;
 use crate::queue::Queue;
+use crate::raw;
 use crate::receives::Receives;
+use crate::request::Request;
 use crate::transmits::{Transmit, Transmits};
-use crate::{Buffer, Endpoint, Error, Exported, RemoteBuffer, Request, raw};
 
 /// The end of a connection that sends, writes and reads.
 ///
@@ -15,8 +21,8 @@ use crate::{Buffer, Endpoint, Error, Exported, RemoteBuffer, Request, raw};
 pub struct Sender(Arc<Queue<Transmits>>);
 
 impl Sender {
-    pub(crate) fn new(endpoint: &Endpoint, sender: raw::Sender) -> Self {
-        Self(Queue::new(endpoint, Transmits::new(sender)))
+    pub(crate) fn new(lease: &Arc<EngineLease>, sender: raw::Sender) -> Self {
+        Self(Queue::new(lease, Transmits::new(sender)))
     }
 
     /// How many rails the two ends share.
@@ -92,8 +98,8 @@ impl fmt::Debug for Sender {
 pub struct Receiver(Arc<Queue<Receives>>);
 
 impl Receiver {
-    pub(crate) fn new(endpoint: &Endpoint, receiver: raw::Receiver) -> Self {
-        Self(Queue::new(endpoint, Receives::new(endpoint, receiver)))
+    pub(crate) fn new(lease: &Arc<EngineLease>, receiver: raw::Receiver) -> Self {
+        Self(Queue::new(lease, Receives::new(lease, receiver)))
     }
 
     /// How many rails the two ends share.
@@ -140,7 +146,7 @@ impl Receiver {
     /// restarts the writes in flight on all of this endpoint's connections.
     ///
     /// On `tcp` the CPU does a NIC's work, once a millisecond unless this endpoint is being polled.
-    /// For full speed, call [`Endpoint::progress`] meanwhile.
+    /// For full speed, call [`Endpoint::progress`](crate::Endpoint::progress) meanwhile.
     pub fn export(&self, buffer: Buffer) -> Result<Exported, Error> {
         let remote = self.0.with(|it| it.receiver.export(buffer.contents()?))?;
         Ok(Exported::new(buffer, remote))

@@ -1,10 +1,13 @@
-//! One user's engines.
+//! A context: one engine on each device, for one thread that moves data.
 
 use std::sync::{Arc, Mutex};
 
-use crate::raw::Engine;
-use crate::runtime::Tenancy;
-use crate::{Error, Runtime, lock};
+use multirail_core::rdma::Engine;
+
+use crate::devices::{Devices, EngineLease};
+use crate::error::Error;
+use crate::lock::lock;
+use crate::system::System;
 
 /// An engine on each device that is asked for. Give each thread that moves data its own context.
 ///
@@ -12,37 +15,37 @@ use crate::{Error, Runtime, lock};
 #[derive(Debug)]
 pub struct Context {
     /// By device.
-    engines: Mutex<Vec<Option<Arc<Tenancy>>>>,
-    runtime: Runtime,
+    engines: Mutex<Vec<Option<Arc<EngineLease>>>>,
+    devices: Arc<Devices>,
 }
 
 impl Context {
-    pub(crate) fn new(runtime: Runtime) -> Self {
+    pub(crate) fn new(devices: Arc<Devices>) -> Self {
         Self {
-            engines: Mutex::new(vec![None; runtime.devices().len()]),
-            runtime,
+            engines: Mutex::new(vec![None; devices.inventory.devices.len()]),
+            devices,
         }
     }
 
     /// This context's engine on `device`. It is opened on first use, and again after it has
     /// [closed](Engine::is_closed).
-    pub fn engine(&self, device: usize) -> Result<Engine, Error> {
-        Ok(self.tenancy(device)?.engine.clone())
+    pub fn engine(&self, device: usize) -> Result<Engine<System>, Error> {
+        Ok(self.lease(device)?.engine.clone())
     }
 
     /// Closes its engines now, as dropping it would.
-    pub fn close_engines(&self) {
+    pub(crate) fn close_engines(&self) {
         let engines = Vec::from_iter(lock(&self.engines).iter_mut().filter_map(Option::take));
         drop(engines);
     }
 
-    fn tenancy(&self, device: usize) -> Result<Arc<Tenancy>, Error> {
-        self.runtime.device(device)?;
+    fn lease(&self, device: usize) -> Result<Arc<EngineLease>, Error> {
+        self.devices.spec(device)?;
         let place = &mut lock(&self.engines)[device];
-        let tenancy = match place.take().filter(|tenancy| !tenancy.engine.is_closed()) {
-            Some(tenancy) => tenancy,
-            None => self.runtime.lease_engine(device)?,
+        let lease = match place.take().filter(|lease| !lease.engine.is_closed()) {
+            Some(lease) => lease,
+            None => self.devices.lease_engine(device)?,
         };
-        Ok(Arc::clone(place.insert(tenancy)))
+        Ok(Arc::clone(place.insert(lease)))
     }
 }

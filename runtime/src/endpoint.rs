@@ -3,9 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use multirail_core::rdma::Handle;
+
+use crate::buffer::Buffer;
+use crate::connection::{Receiver, Sender};
+use crate::devices::EngineLease;
+use crate::error::{Error, TransferError};
 use crate::handshake::{self, Outcome};
-use crate::runtime::Tenancy;
-use crate::{Buffer, Error, Handle, Receiver, Request, Sender, TransferError, lock, raw};
+use crate::lock::lock;
+use crate::raw;
+use crate::request::Request;
 
 /// Endpoints on every rail of one device, made by [`Runtime::open`](crate::Runtime::open).
 ///
@@ -15,7 +22,7 @@ use crate::{Buffer, Error, Handle, Receiver, Request, Sender, TransferError, loc
 /// Clones are the same endpoint. It closes once they, and its listeners, connections and requests,
 /// have been dropped.
 #[derive(Clone, Debug)]
-pub struct Endpoint(pub(crate) Arc<Tenancy>);
+pub struct Endpoint(pub(crate) Arc<EngineLease>);
 
 impl Endpoint {
     /// How many rails it has.
@@ -32,17 +39,17 @@ impl Endpoint {
     /// Maps `len` zeroed bytes, and registers them on every rail. That is slow: reuse buffers, or
     /// [split](Buffer::split_off) a large one.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
-        Buffer::new(self, len)
+        Buffer::new(&self.0, len)
     }
 
     /// Starts to listen. Peers need its [`handle`](Listener::handle).
     pub fn listen(&self) -> Result<Listener, Error> {
         Ok(Listener {
-            arrivals: Arc::new(Mutex::new(Arrivals {
+            queue: Arc::new(Mutex::new(AcceptQueue {
                 raw: self.0.engine.listen()?,
                 unclaimed: VecDeque::new(),
             })),
-            endpoint: self.clone(),
+            lease: Arc::clone(&self.0),
         })
     }
 
@@ -57,56 +64,51 @@ impl Endpoint {
             Ok(connecting) => connecting.poll().transpose(),
             Err(error) => Some(Err(*error)),
         };
-        handshake::start(self, poll, Sender::new, drop)
+        handshake::start(&self.0, poll, Sender::new, drop)
     }
 
-    /// Drives every rail once. Only the target of one-sided operations on `tcp` gains by it.
+    /// Drives every rail once. This helps only on `tcp`, at the target of one-sided operations.
     pub fn progress(&self) {
         self.0.engine.progress();
-    }
-
-    /// As [`Runtime::repeat`](crate::Runtime::repeat).
-    pub(crate) fn repeat(&self, chore: impl FnMut() -> bool + Send + 'static) {
-        self.0.runtime().repeat(chore);
     }
 }
 
 /// Accepts any number of connections. Once it and its requests are dropped, it refuses the rest.
 #[derive(Debug)]
 pub struct Listener {
-    arrivals: Arc<Mutex<Arrivals>>,
-    endpoint: Endpoint,
+    queue: Arc<Mutex<AcceptQueue>>,
+    lease: Arc<EngineLease>,
 }
 
 impl Listener {
-    /// What a peer passes to [`Endpoint::connect`]. [`Handle::to_bytes`] makes it fit to be carried
-    /// there. Whoever has it can connect.
+    /// What a peer passes to [`Endpoint::connect`]. Send it there as [`Handle::to_bytes`]. Whoever
+    /// has it can connect.
     pub fn handle(&self) -> Handle {
-        lock(&self.arrivals).raw.handle()
+        lock(&self.queue).raw.handle()
     }
 
     /// Accepts the next connection. That goes ahead whether or not the request is being tested. If
     /// the request is dropped, a connection that it has accepted goes to the next `accept`.
     pub fn accept(&self) -> Request<Receiver> {
-        let (arrivals, weak) = (Arc::clone(&self.arrivals), Arc::downgrade(&self.arrivals));
+        let (queue, weak) = (Arc::clone(&self.queue), Arc::downgrade(&self.queue));
         let give_back = move |outcome| {
-            if let Some(arrivals) = weak.upgrade() {
-                lock(&arrivals).unclaimed.push_back(outcome);
+            if let Some(queue) = weak.upgrade() {
+                lock(&queue).unclaimed.push_back(outcome);
             }
         };
-        let poll = move || lock(&arrivals).next();
-        handshake::start(&self.endpoint, poll, Receiver::new, give_back)
+        let poll = move || lock(&queue).next();
+        handshake::start(&self.lease, poll, Receiver::new, give_back)
     }
 }
 
 #[derive(Debug)]
-struct Arrivals {
+struct AcceptQueue {
     raw: raw::Listener,
-    /// What dropped requests had accepted.
+    /// The connections that were accepted for requests that have since been dropped.
     unclaimed: VecDeque<Outcome<raw::Receiver>>,
 }
 
-impl Arrivals {
+impl AcceptQueue {
     fn next(&mut self) -> Option<Outcome<raw::Receiver>> {
         use TransferError::{PeerAborted, PeerClosed};
         self.unclaimed

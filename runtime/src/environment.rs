@@ -1,4 +1,4 @@
-//! Changes the process's environment while other threads may be reading it.
+//! Reads the process's environment, and changes it while other threads may be reading it.
 //!
 //! # Trusted
 //!
@@ -17,11 +17,15 @@ use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use crate::config::is_blank;
-use crate::lock;
+use crate::lock::lock;
 
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
+}
+
+/// Whether a variable with this value counts as unset.
+pub(crate) fn is_blank(value: &OsStr) -> bool {
+    value.to_string_lossy().trim().is_empty()
 }
 
 /// The variable's value. A blank value counts as unset.

@@ -2,8 +2,10 @@
 
 use std::io;
 
+pub use multirail_core::rdma::Error as TransferError;
+
 use crate::discovery::DiscoveryError;
-use crate::{TransferError, headroom, system};
+use crate::{headroom, system};
 
 /// Why something failed.
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +50,7 @@ pub enum Error {
 
 impl Error {
     /// Explains why [`Engine::register`](crate::raw::Engine::register) failed on `len` bytes.
+    #[doc(hidden)]
     pub fn registering(len: usize, cause: TransferError) -> Self {
         match cause {
             TransferError::Rail { .. } => Self::Register {

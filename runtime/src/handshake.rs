@@ -2,12 +2,15 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::{Endpoint, Request, TransferError, lock};
+use crate::devices::EngineLease;
+use crate::error::TransferError;
+use crate::lock::lock;
+use crate::request::Request;
 
 pub(crate) type Outcome<T> = Result<T, TransferError>;
 
 struct Handshake<T> {
-    /// Given up once there is an outcome, so that there is never a second.
+    /// Dropped once there is an outcome, so that there is never a second.
     poll: Option<Box<dyn FnMut() -> Option<Outcome<T>> + Send>>,
     outcome: Option<Outcome<T>>,
 }
@@ -21,13 +24,13 @@ impl<T> Handshake<T> {
     }
 }
 
-/// A request's claim on its handshake.
-struct Claim<T, F: FnMut(Outcome<T>)> {
+/// Ties a request to its handshake. If the request is dropped, the outcome goes to `give_back`.
+struct PendingHandshake<T, F: FnMut(Outcome<T>)> {
     handshake: Arc<Mutex<Handshake<T>>>,
     give_back: F,
 }
 
-impl<T, F: FnMut(Outcome<T>)> Claim<T, F> {
+impl<T, F: FnMut(Outcome<T>)> PendingHandshake<T, F> {
     fn test(&self) -> Option<Outcome<T>> {
         let mut handshake = lock(&self.handshake);
         handshake.is_pending();
@@ -35,7 +38,7 @@ impl<T, F: FnMut(Outcome<T>)> Claim<T, F> {
     }
 }
 
-impl<T, F: FnMut(Outcome<T>)> Drop for Claim<T, F> {
+impl<T, F: FnMut(Outcome<T>)> Drop for PendingHandshake<T, F> {
     fn drop(&mut self) {
         let mut handshake = lock(&self.handshake);
         handshake.poll = None;
@@ -43,12 +46,12 @@ impl<T, F: FnMut(Outcome<T>)> Drop for Claim<T, F> {
     }
 }
 
-/// Calls `poll` until it has an outcome, of which `wrap` makes the request's result. If the request
-/// is dropped first, the outcome goes to `give_back`.
+/// Calls `poll` until it has an outcome, which `wrap` turns into the request's result. If the
+/// request is dropped first, the outcome goes to `give_back`.
 pub(crate) fn start<T: Send + 'static, R: 'static>(
-    endpoint: &Endpoint,
+    lease: &Arc<EngineLease>,
     poll: impl FnMut() -> Option<Outcome<T>> + Send + 'static,
-    wrap: fn(&Endpoint, T) -> R,
+    wrap: fn(&Arc<EngineLease>, T) -> R,
     give_back: impl FnMut(Outcome<T>) + Send + 'static,
 ) -> Request<R> {
     let handshake = Arc::new(Mutex::new(Handshake {
@@ -56,19 +59,19 @@ pub(crate) fn start<T: Send + 'static, R: 'static>(
         outcome: None,
     }));
     let for_upkeep = Arc::downgrade(&handshake);
-    endpoint.repeat(move || {
+    lease.repeat(move || {
         for_upkeep
             .upgrade()
             .is_some_and(|it| lock(&it).is_pending())
     });
-    let (claim, own) = (
-        Claim {
+    let (pending, own) = (
+        PendingHandshake {
             handshake,
             give_back,
         },
-        endpoint.clone(),
+        Arc::clone(lease),
     );
-    Request::new(endpoint, move || {
-        Ok(claim.test().transpose()?.map(|end| wrap(&own, end)))
+    Request::new(lease, move || {
+        Ok(pending.test().transpose()?.map(|end| wrap(&own, end)))
     })
 }

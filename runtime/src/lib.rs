@@ -27,47 +27,50 @@
 //! # Ok::<(), multirail::Error>(())
 //! ```
 //!
-//! [`raw`] is the layer below, which works on the caller's own memory and never allocates.
+//! Each of these calls takes its connection's mutex, and allocates. [`raw`] is the layer below,
+//! which works on the caller's own memory and never allocates.
 
 mod buffer;
 pub mod config;
 mod connection;
 mod context;
+mod devices;
 pub mod discovery;
+#[doc(hidden)]
+pub mod ec2;
 mod endpoint;
 mod environment;
 mod error;
 pub mod gpu;
 mod handshake;
 mod headroom;
+mod lock;
 mod monitor;
 #[doc(hidden)]
 pub mod nccl;
-mod pace;
-pub mod platform;
 mod queue;
 pub mod raw;
 mod receives;
 mod request;
 mod runtime;
+mod schedule;
 mod sysfs;
 mod system;
+#[doc(hidden)]
 pub mod topology;
 mod tracing;
 mod transmits;
 mod upkeep;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use multirail_core::rdma::{
-    Error as TransferError, Handle, HandleError, HostName, MAX_CONNECTIONS, MAX_GROUP,
-    MAX_INLINE_BYTES, MAX_RECEIVES, MAX_SENDS, ProtocolId, RemoteBuffer,
+    Handle, HandleError, HostName, MAX_CONNECTIONS, MAX_GROUP, MAX_INLINE_BYTES, MAX_RECEIVES,
+    MAX_SENDS, ProtocolId, RemoteBuffer,
 };
 
 pub use self::buffer::{Buffer, Exported};
 pub use self::connection::{Receiver, Sender};
 pub use self::endpoint::{Endpoint, Listener};
-pub use self::error::Error;
+pub use self::error::{Error, TransferError};
 pub use self::request::Request;
 pub use self::runtime::Runtime;
 
@@ -79,8 +82,3 @@ static_assertions::assert_impl_all!(Receiver: Send, Sync);
 static_assertions::assert_impl_all!(Buffer: Send, Sync);
 static_assertions::assert_impl_all!(Request<Buffer>: Send, Unpin);
 static_assertions::assert_impl_all!(raw::Context: Send, Sync);
-
-/// Locks `mutex`, even after a panic: no update here is left half done by one.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

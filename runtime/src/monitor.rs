@@ -1,4 +1,10 @@
-//! Shows the engines to their operator: in the log, to `multirail top`, and in dumps of stalls.
+//! Reports on the engines: their events in the log, their metrics to `multirail top`, and a trace
+//! file when a request stalls.
+//!
+//! # Evidence
+//!
+//! A dump's thread owns a copy of all that it writes, and names the file only once that is whole: the
+//! plugin's test `the_last_events_go_to_a_private_file_in_which_the_stalled_request_has_no_end`.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -9,44 +15,44 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, process, thread};
 
-use multirail_core::rdma::{Event, Stall};
+use multirail_core::rdma::{Engine, Event, Stall};
 use multirail_telemetry::perfetto::Trace;
-use multirail_telemetry::warn;
-use multirail_telemetry::{Publisher, Report, without_sigxfsz};
+use multirail_telemetry::{Publisher, Report, warn, without_sigxfsz};
 
-use crate::raw::Engine;
-use crate::{headroom, system};
+use crate::headroom;
+use crate::system::{self, System};
 
 /// How often the report is brought up to date.
 pub(crate) const PERIOD: Duration = Duration::from_secs(1);
 
-/// A hang stalls many connections at once, and one dump has them all.
+/// The least time between dumps. A hang stalls many connections at once, and one dump covers them
+/// all.
 const DUMP_EVERY: Duration = Duration::from_secs(60);
 
 /// The most dumps that a process writes.
 const DUMPS_MAX: u32 = 16;
 
-/// An engine, and where it is.
-pub(crate) struct Subject {
-    pub(crate) engine: Engine,
+/// An engine, with the device and NICs under which it is reported.
+pub(crate) struct MonitoredEngine {
+    pub(crate) engine: Engine<System>,
     pub(crate) device: usize,
     /// By rail.
     pub(crate) nics: Vec<String>,
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for MonitoredEngine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "device {}: {}", self.device, self.nics.join(", "))
     }
 }
 
 pub(crate) struct Monitor {
-    /// `None` once it has failed.
+    /// `None` once publishing has failed.
     publisher: Option<Publisher>,
     published: Report,
     due_at: Instant,
     /// The counts of the engines that have closed.
-    legacy: Report,
+    closed_totals: Report,
     dump_folder: Option<PathBuf>,
     last_dump: Option<(Instant, PathBuf)>,
 }
@@ -57,19 +63,22 @@ impl Monitor {
             publisher: Publisher::new().inspect_err(give_up_publishing).ok(),
             published: Report::default(),
             due_at: Instant::now(),
-            legacy: Report::default(),
+            closed_totals: Report::default(),
             dump_folder,
             last_dump: None,
         }
     }
 
-    /// Keeps the counts of an engine that is leaving, so that no total ever falls.
-    pub(crate) fn inherit_from(&mut self, subject: &Subject) {
-        let device = self.legacy.device(subject.device, &subject.nics);
-        device.metrics += &subject.engine.metrics().totals();
+    /// Keeps the counts of an engine that has closed, so that no published counter ever falls.
+    pub(crate) fn keep_totals_of(&mut self, closed: &MonitoredEngine) {
+        let device = self.closed_totals.device(closed.device, &closed.nics);
+        device.metrics += &closed.engine.metrics().totals();
     }
 
-    pub(crate) fn publish_if_due<'a>(&mut self, all: impl ExactSizeIterator<Item = &'a Subject>) {
+    pub(crate) fn publish_if_due<'a>(
+        &mut self,
+        all: impl ExactSizeIterator<Item = &'a MonitoredEngine>,
+    ) {
         let now = Instant::now();
         if now < self.due_at {
             return;
@@ -90,40 +99,44 @@ impl Monitor {
         }
     }
 
-    /// `None` if memory is short: a job that still works must not die of being watched.
-    fn report<'a>(&self, all: impl ExactSizeIterator<Item = &'a Subject>) -> Option<Report> {
+    /// Gives `None` if memory is short, since a failed allocation would abort a job that still
+    /// works.
+    fn report<'a>(
+        &self,
+        all: impl ExactSizeIterator<Item = &'a MonitoredEngine>,
+    ) -> Option<Report> {
         headroom::check(headroom::to_report(all.len())).ok()?;
-        let mut report = self.legacy.clone();
-        for subject in all {
-            let device = report.device(subject.device, &subject.nics);
-            device.metrics += &subject.engine.metrics();
-            device.journals.push(subject.engine.journal());
+        let mut report = self.closed_totals.clone();
+        for it in all {
+            let device = report.device(it.device, &it.nics);
+            device.metrics += &it.engine.metrics();
+            device.journals.push(it.engine.journal());
         }
         Some(report)
     }
 
-    /// Logs what has happened to `subject`, which is among `all`.
-    pub(crate) fn announce<'a>(
+    /// Logs an event of `source`. A stall's dump covers `all` the engines.
+    pub(crate) fn log_event<'a>(
         &mut self,
         event: Event,
-        subject: &Subject,
-        all: impl ExactSizeIterator<Item = &'a Subject>,
+        source: &MonitoredEngine,
+        all: impl ExactSizeIterator<Item = &'a MonitoredEngine>,
     ) {
-        // Every engine finds the same, and a job has many.
+        // Every engine of a device reports unequal rails, so log only the first.
         static UNEQUAL_RAILS: Once = Once::new();
         match event {
             Event::UnequalRails { .. } => UNEQUAL_RAILS.call_once(|| warn!("{event}")),
-            Event::RailUp { .. } => log::info!("{event} ({subject})"),
-            Event::Stall(stall) => self.announce_stall(&stall, subject, all),
-            _ => warn!("{event} ({subject})"),
+            Event::RailUp { .. } => log::info!("{event} ({source})"),
+            Event::Stall(stall) => self.log_stall(&stall, source, all),
+            _ => warn!("{event} ({source})"),
         }
     }
 
-    fn announce_stall<'a>(
+    fn log_stall<'a>(
         &mut self,
         stall: &Stall,
-        subject: &Subject,
-        all: impl ExactSizeIterator<Item = &'a Subject>,
+        source: &MonitoredEngine,
+        all: impl ExactSizeIterator<Item = &'a MonitoredEngine>,
     ) {
         static DUMPS: AtomicU32 = AtomicU32::new(0);
         self.last_dump.take_if(|(at, _)| at.elapsed() >= DUMP_EVERY);
@@ -139,7 +152,7 @@ impl Monitor {
             Some((_, path)) => format!("The last events go to {}", path.display()),
             None => format!("`multirail trace {}` gives the last events", process::id()),
         };
-        warn!("{stall} ({subject}). {advice}");
+        warn!("{stall} ({source}). {advice}");
     }
 }
 
@@ -147,14 +160,14 @@ fn give_up_publishing(error: &io::Error) {
     warn!("`multirail top` and `multirail metrics` will not see this process: {error}");
 }
 
-/// Containers repeat host names and process ids, both side by side and when they restart.
+/// The name includes the time, because containers repeat host names and process ids.
 fn dump_name() -> String {
     let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
     let (host, time) = (system::host_name(), time.replace([':', '-'], ""));
     format!("multirail-{host}-{}-{time}.json", process::id())
 }
 
-/// The folder may be on a file server that is as stuck as the job, and upkeep must go on.
+/// Writes on a thread that nobody joins: the folder may be on a file server that hangs too.
 fn dump_in_background(report: Report, path: PathBuf) {
     let dump = move || {
         if let Err(error) = without_sigxfsz(|| dump(&report, &path)) {
@@ -169,7 +182,7 @@ fn dump_in_background(report: Report, path: PathBuf) {
     }
 }
 
-/// Nobody waits for this, so the process may end at any point. Only a whole trace gets the name.
+/// The process may end in the middle of this, so the file gets its name only once it is whole.
 fn dump(report: &Report, path: &Path) -> io::Result<()> {
     let (mut trace, draft) = (Trace::default(), path.with_extension("partial"));
     trace.add(process::id(), report);

@@ -1,74 +1,79 @@
 //! One end of a connection, shared by its handles, its requests and the upkeep thread.
 //!
-//! The layer below says "not yet" and leaves retrying to its caller. Here that is done for the
-//! user, in order: by any test on the connection, and by the upkeep thread if there is none.
+//! The raw API refuses an operation that it cannot post yet, and its caller must retry. This queue
+//! does the retrying, in order. Any test of a request on the connection drives it, and so does the
+//! upkeep thread while operations wait.
 
 use std::mem;
 use std::sync::{Arc, Mutex};
 
-use crate::{Endpoint, Error, Request, TransferError, lock};
+use crate::devices::EngineLease;
+use crate::error::{Error, TransferError};
+use crate::lock::lock;
+use crate::request::Request;
 
 /// The end of a connection, with its operations and the buffers that they own.
 pub(crate) trait Operations: Send + 'static {
     type Work;
     type Output;
 
-    /// Takes in `work`, posts it if it can, and returns its key.
+    /// Queues `work`, posts it if it can, and returns its key.
     fn start(&mut self, work: Self::Work) -> usize;
 
-    /// Sees to what has ended, and posts what it can.
-    fn pump(&mut self);
+    /// Reaps the operations that have ended, and posts those that can be posted.
+    fn progress(&mut self);
 
     /// Removes the operation with `key`, if it has ended.
     fn collect(&mut self, key: usize) -> Option<Result<Self::Output, Error>>;
 
-    /// Its request has been dropped.
+    /// Notes that the request for the operation with `key` has been dropped.
     fn abandon(&mut self, key: usize);
 
-    /// Whether there is work that no request's tests can be counted on to do.
-    fn needs_help(&self) -> bool;
+    /// Whether some operation must make progress even if no request is tested.
+    fn needs_upkeep(&self) -> bool;
 }
 
 struct State<O> {
     operations: O,
-    /// Whether the upkeep thread has been asked to help.
-    helped: bool,
+    /// Whether the upkeep thread is calling [`Queue::upkeep`].
+    has_upkeep: bool,
 }
 
 /// Dropping it closes the connection.
 pub(crate) struct Queue<O> {
     state: Mutex<State<O>>,
-    /// After `state`, which must be dropped while the endpoint is open.
-    endpoint: Endpoint,
+    /// Declared after `state`, which must be dropped while the engine is open.
+    lease: Arc<EngineLease>,
 }
 
 impl<O: Operations> Queue<O> {
-    pub(crate) fn new(endpoint: &Endpoint, operations: O) -> Arc<Self> {
+    pub(crate) fn new(lease: &Arc<EngineLease>, operations: O) -> Arc<Self> {
         Arc::new(Self {
             state: Mutex::new(State {
                 operations,
-                helped: false,
+                has_upkeep: false,
             }),
-            endpoint: endpoint.clone(),
+            lease: Arc::clone(lease),
         })
     }
 
-    /// Runs `action`, and has the upkeep thread pump for as long as that is then needed.
+    /// Runs `action`. If that leaves operations waiting, the upkeep thread drives them.
     pub(crate) fn with<T>(self: &Arc<Self>, action: impl FnOnce(&mut O) -> T) -> T {
         let mut state = lock(&self.state);
         let result = action(&mut state.operations);
-        if state.operations.needs_help() && !mem::replace(&mut state.helped, true) {
+        if state.operations.needs_upkeep() && !mem::replace(&mut state.has_upkeep, true) {
             let queue = Arc::downgrade(self);
-            (self.endpoint).repeat(move || queue.upgrade().is_some_and(|queue| queue.help()));
+            self.lease
+                .repeat(move || queue.upgrade().is_some_and(|queue| queue.upkeep()));
         }
         result
     }
 
-    fn help(&self) -> bool {
+    fn upkeep(&self) -> bool {
         let mut state = lock(&self.state);
-        state.operations.pump();
-        state.helped = state.operations.needs_help();
-        state.helped
+        state.operations.progress();
+        state.has_upkeep = state.operations.needs_upkeep();
+        state.has_upkeep
     }
 
     /// Starts `work`. Once it has succeeded, `result` makes the request's result.
@@ -77,25 +82,25 @@ impl<O: Operations> Queue<O> {
         work: O::Work,
         result: fn(O::Output) -> T,
     ) -> Request<T> {
-        let mut claim = Claim {
+        let mut pending = PendingOperation {
             key: Some(self.with(|operations| operations.start(work))),
             queue: Arc::clone(self),
         };
-        Request::new(&self.endpoint, move || Ok(claim.test()?.map(result)))
+        Request::new(&self.lease, move || Ok(pending.test()?.map(result)))
     }
 }
 
-/// A request's claim on its operation.
-struct Claim<O: Operations> {
+/// Ties a request to its operation, which is abandoned if the request is dropped first.
+struct PendingOperation<O: Operations> {
     queue: Arc<Queue<O>>,
     key: Option<usize>,
 }
 
-impl<O: Operations> Claim<O> {
+impl<O: Operations> PendingOperation<O> {
     fn test(&mut self) -> Result<Option<O::Output>, Error> {
         let key = self.key.ok_or(TransferError::UnknownRequest)?;
         let outcome = self.queue.with(|operations| {
-            operations.pump();
+            operations.progress();
             operations.collect(key)
         });
         self.key.take_if(|_| outcome.is_some());
@@ -103,7 +108,7 @@ impl<O: Operations> Claim<O> {
     }
 }
 
-impl<O: Operations> Drop for Claim<O> {
+impl<O: Operations> Drop for PendingOperation<O> {
     fn drop(&mut self) {
         if let Some(key) = self.key {
             self.queue.with(|operations| operations.abandon(key));
@@ -120,10 +125,11 @@ mod tests {
     use crate::Runtime;
     use crate::config::Config;
 
-    /// Its one operation needs three pumps once it is abandoned, and hangs up after the last.
+    /// Once abandoned, its one operation takes three calls of `progress`, and then closes the
+    /// channel.
     #[derive(Default)]
     struct Countdown {
-        pumps_left: u8,
+        polls_left: u8,
         alive: Option<mpsc::Sender<()>>,
     }
 
@@ -136,9 +142,9 @@ mod tests {
             0
         }
 
-        fn pump(&mut self) {
-            self.pumps_left -= 1;
-            self.alive.take_if(|_| self.pumps_left == 0);
+        fn progress(&mut self) {
+            self.polls_left -= 1;
+            self.alive.take_if(|_| self.polls_left == 0);
         }
 
         fn collect(&mut self, _: usize) -> Option<Result<(), Error>> {
@@ -146,11 +152,11 @@ mod tests {
         }
 
         fn abandon(&mut self, _: usize) {
-            self.pumps_left = 3;
+            self.polls_left = 3;
         }
 
-        fn needs_help(&self) -> bool {
-            self.pumps_left > 0
+        fn needs_upkeep(&self) -> bool {
+            self.polls_left > 0
         }
     }
 
@@ -158,7 +164,7 @@ mod tests {
     fn abandoned_work_is_seen_through_and_dropped_with_no_further_call() {
         let endpoint = Runtime::new(Config::loopback(1)).unwrap().open(0).unwrap();
         let (alive, dropped) = mpsc::channel();
-        let queue = Queue::new(&endpoint, Countdown::default());
+        let queue = Queue::new(&endpoint.0, Countdown::default());
         drop(queue.start(alive, drop));
         assert_eq!(
             dropped.recv_timeout(Duration::from_secs(60)),

@@ -1,38 +1,43 @@
-//! A receiver's receives, and the messages that dropped ones leave behind.
+//! The safe API's receives. Dropping one loses no message.
 //!
-//! A message belongs to its tag, not to the buffer that it lands in: it goes to the oldest receive
-//! that lacks one with that tag. Until a request is dropped, that is the buffer's own receive.
+//! A message goes to the oldest receive that still needs one with its tag, whichever buffer it
+//! landed in. Until a request is dropped, that is always the receive that owns the buffer.
 //!
-//! A drop [recalls](raw::Receiver::recall) all that is posted. Nothing more is posted until that has
-//! ended, so that the receives whose buffers are returned go out again in their first order.
+//! Dropping a request [recalls](raw::Receiver::recall) every posted buffer. Nothing is posted until
+//! the recall has ended, so that the returned buffers are posted again in their original order.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
+use multirail_core::rdma::MAX_GROUP;
+
+use crate::buffer::Buffer;
 use crate::config::Protocol;
+use crate::devices::EngineLease;
+use crate::error::{Error, TransferError};
 use crate::queue::Operations;
 use crate::raw::{self, RequestId, Sizes};
-use crate::{Buffer, Endpoint, Error, MAX_GROUP, TransferError};
 
-/// One that failed keeps its place, so that no later one is taken for it.
+/// A failed message is delivered too, so that the next one does not go to its receive.
 type Message = Result<Buffer, TransferError>;
 
-/// A receive's want of one message.
+/// One of the messages that a receive is waiting for.
 struct Part {
     tag: i32,
     capacity: usize,
-    /// The buffer that it was given, unless that is posted or holds a message.
+    /// The buffer that the user gave for it, unless that is posted or holds a message.
     spare: Option<Buffer>,
     message: Option<Message>,
 }
 
 impl Part {
-    /// Its message, in a buffer of at least the capacity that it gave.
-    fn finish(self, endpoint: &Endpoint) -> Option<Message> {
+    /// The message, in a buffer at least as large as the one that the user gave.
+    fn finish(self, lease: &Arc<EngineLease>) -> Option<Message> {
         Some(self.message?.map(|message| {
             let is_short = message.capacity() < self.capacity;
             // Without memory for another, a short buffer is better than a lost message.
-            let spare =
-                (self.spare).or_else(|| is_short.then(|| endpoint.buffer(self.capacity).ok())?);
+            let spare = (self.spare)
+                .or_else(|| is_short.then(|| Buffer::new(lease, self.capacity).ok())?);
             match spare.filter(|spare| message.len() <= spare.capacity()) {
                 Some(mut spare) => {
                     spare.set_len(message.len());
@@ -45,34 +50,34 @@ impl Part {
     }
 }
 
-/// A receive of the layer below.
+/// A receive that is posted through the raw API.
 struct Posted {
     id: RequestId,
     owner: usize,
-    /// Each with its tag, and the index of its part.
+    /// Each buffer with its tag, and the index of its [`Part`].
     buffers: Vec<(Buffer, i32, usize)>,
 }
 
 pub(crate) struct Receives {
-    /// Declared first: the connection closes, and then the buffers can go.
+    /// Declared first, so that the connection closes before the buffers are freed.
     pub(crate) receiver: raw::Receiver,
     posted: VecDeque<Posted>,
     is_recalling: bool,
-    /// Those that have a request, by keys that count up.
+    /// The receives that have a request, by keys that count up.
     receives: BTreeMap<usize, Vec<Part>>,
     next_key: usize,
-    /// Those of them that lack a message. They are not posted from `next_to_post` on.
+    /// The keys of the receives that lack a message. Those from `next_to_post` on are not posted.
     open: BTreeSet<usize>,
     next_to_post: usize,
-    /// Those that could not be posted.
+    /// The receives that could not be posted, with the error for each.
     refused: BTreeMap<usize, Error>,
     /// Messages for which there is no receive yet, oldest first, with their tags.
     unclaimed: VecDeque<(i32, Message)>,
-    endpoint: Endpoint,
+    lease: Arc<EngineLease>,
 }
 
 impl Receives {
-    pub(crate) fn new(endpoint: &Endpoint, receiver: raw::Receiver) -> Self {
+    pub(crate) fn new(lease: &Arc<EngineLease>, receiver: raw::Receiver) -> Self {
         Self {
             receiver,
             posted: VecDeque::new(),
@@ -83,7 +88,7 @@ impl Receives {
             next_to_post: 0,
             refused: BTreeMap::new(),
             unclaimed: VecDeque::new(),
-            endpoint: endpoint.clone(),
+            lease: Arc::clone(lease),
         }
     }
 
@@ -103,8 +108,9 @@ impl Receives {
         self.unclaimed.push_back((tag, message));
     }
 
-    /// Takes in the posted receives that have ended. It stops at one that has not, to keep the order.
-    fn harvest(&mut self) {
+    /// Delivers the messages of posted receives that have ended. To keep their order, it stops at
+    /// the first that has not.
+    fn reap(&mut self) {
         while let Some(oldest) = self.posted.front()
             && let Some(sizes) = self.receiver.test(oldest.id).transpose()
             && let Some(Posted { owner, buffers, .. }) = self.posted.pop_front()
@@ -151,7 +157,7 @@ impl Receives {
         for part in parts.iter_mut().filter(|part| part.message.is_none()) {
             let spare = match part.spare.take() {
                 Some(spare) => spare,
-                None => self.endpoint.buffer(part.capacity)?,
+                None => Buffer::new(&self.lease, part.capacity)?,
             };
             let spare = part.spare.insert(spare);
             spare.set_len(part.capacity);
@@ -202,8 +208,8 @@ impl Operations for Receives {
         key
     }
 
-    fn pump(&mut self) {
-        self.harvest();
+    fn progress(&mut self) {
+        self.reap();
         self.post_all();
     }
 
@@ -215,11 +221,11 @@ impl Operations for Receives {
             return None;
         }
         let parts = self.receives.remove(&key)?.into_iter();
-        let messages = parts.filter_map(|part| part.finish(&self.endpoint));
+        let messages = parts.filter_map(|part| part.finish(&self.lease));
         Some(messages.map(|message| Ok(message?)).collect())
     }
 
-    /// Its messages, and those of the receives after it, are delivered anew.
+    /// Delivers again the messages of this receive and of all later ones, so that each moves up.
     fn abandon(&mut self, key: usize) {
         self.refused.remove(&key);
         let Some(mut parts) = self.receives.remove(&key) else {
@@ -244,7 +250,7 @@ impl Operations for Receives {
         }
     }
 
-    fn needs_help(&self) -> bool {
+    fn needs_upkeep(&self) -> bool {
         self.oldest_unposted().is_some()
     }
 }

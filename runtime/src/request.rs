@@ -1,4 +1,4 @@
-//! Something that has been started, and three ways to see it end.
+//! A started operation, which can be tested, waited for or awaited.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -6,10 +6,12 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use crate::{Endpoint, Error, TransferError, lock};
+use crate::devices::EngineLease;
+use crate::error::{Error, TransferError};
+use crate::lock::lock;
 
 /// How long a task polls a request without a pause. After that it is polled once a millisecond.
-const EAGER_POLLING: Duration = Duration::from_millis(1);
+const BUSY_POLLING: Duration = Duration::from_millis(1);
 
 type Step<T> = Box<dyn FnMut() -> Result<Option<T>, Error> + Send>;
 
@@ -30,29 +32,30 @@ type Step<T> = Box<dyn FnMut() -> Result<Option<T>, Error> + Send>;
 /// | [`connect`](crate::Endpoint::connect) | Withdraws it, and no `accept` sees it. If it was done already, the connection closes. |
 /// | [`send`](crate::Sender::send), [`write`](crate::Sender::write), [`read`](crate::Sender::read) | Withdraws it if it was not posted yet. Otherwise it runs to its end, for as long as the connection is open. |
 ///
-/// Nothing says which of the two befell a send or a write. To know, time out on `&mut request`, which
-/// leaves the request alive. A dropped request's buffer is freed, and a forgotten one's leaks.
+/// Nothing says whether a dropped send or write was withdrawn. To know, put the timeout on `&mut
+/// request`, which leaves the request alive. A dropped request's buffer is freed, and a forgotten
+/// one's leaks.
 #[must_use = "dropping a request gives up its result, and may withdraw it"]
 pub struct Request<T> {
-    /// Looks once. `None` when the result has been given.
+    /// Polls the operation once. `None` after the result has been returned.
     step: Option<Step<T>>,
     first_polled: Option<Instant>,
-    /// Whom the timer will wake. While it is set, a timer is running.
-    sleeper: Option<Arc<Mutex<Option<Waker>>>>,
-    /// After `step`, which must be dropped while the endpoint is open.
-    endpoint: Endpoint,
+    /// The task that the upkeep thread will wake. While a waker is in here, a callback is pending.
+    timer_waker: Option<Arc<Mutex<Option<Waker>>>>,
+    /// Declared after `step`, which must be dropped while the engine is open.
+    lease: Arc<EngineLease>,
 }
 
 impl<T> Request<T> {
     pub(crate) fn new(
-        endpoint: &Endpoint,
+        lease: &Arc<EngineLease>,
         step: impl FnMut() -> Result<Option<T>, Error> + Send + 'static,
     ) -> Self {
         Self {
             step: Some(Box::new(step)),
             first_polled: None,
-            sleeper: None,
-            endpoint: endpoint.clone(),
+            timer_waker: None,
+            lease: Arc::clone(lease),
         }
     }
 
@@ -88,14 +91,17 @@ impl<T> Future for Request<T> {
         if let Some(outcome) = self.test().transpose() {
             return Poll::Ready(outcome);
         }
-        if self.first_polled.get_or_insert_with(Instant::now).elapsed() < EAGER_POLLING {
+        if self.first_polled.get_or_insert_with(Instant::now).elapsed() < BUSY_POLLING {
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let sleeper = Arc::clone(self.sleeper.get_or_insert_default());
-        if lock(&sleeper).replace(context.waker().clone()).is_none() {
-            self.endpoint.repeat(move || {
-                let waker = lock(&sleeper).take();
+        let timer_waker = Arc::clone(self.timer_waker.get_or_insert_default());
+        if lock(&timer_waker)
+            .replace(context.waker().clone())
+            .is_none()
+        {
+            self.lease.repeat(move || {
+                let waker = lock(&timer_waker).take();
                 waker.into_iter().for_each(Waker::wake);
                 false
             });

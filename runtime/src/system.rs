@@ -1,4 +1,13 @@
 //! Linux, as the core's platform.
+//!
+//! # Access rules
+//!
+//! Pages are anonymous private mappings that hold nothing else. An RDMA provider may keep registered
+//! pages from a forked child, and the child then loses nothing of its own.
+//!
+//! # Evidence
+//!
+//! The plugin's test `a_fork_in_mid_transfer_harms_neither_parent_nor_child`.
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
@@ -76,7 +85,7 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
-/// The same in every process and container on this host, and in none on another.
+/// An id that every process and container on this host shares, and no other host.
 pub(crate) fn boot_id() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }

@@ -1,4 +1,9 @@
 //! NVTX ranges, for Nsight Systems: one domain, with a category for each connection.
+//!
+//! # Evidence
+//!
+//! A forked child never takes the tracer's locks: the plugin's test
+//! `a_forked_child_of_a_traced_process_runs_untraced`.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -10,7 +15,7 @@ use multirail_core::rdma::{ConnectionName, HostName, Record, Step, Tracer};
 use multirail_telemetry::spans::{Edge, Span, label};
 use nvtx::domain::{Category, Domain, EventAttributes, Range};
 
-use crate::lock;
+use crate::lock::lock;
 
 static DOMAIN: LazyLock<Domain> = LazyLock::new(|| Domain::new(c"multirail"));
 
@@ -40,8 +45,8 @@ impl Track {
     }
 }
 
-/// Only for the process that first asks. A forked child may find our locks, or the profiler's, held
-/// for ever by a thread that it does not have.
+/// The tracer, or `None` in a fork of the process that first asked. There our locks, or the
+/// profiler's, may be held for ever by a thread that the child does not have.
 pub(crate) fn tracer() -> Option<Tracer> {
     static OWNER: AtomicU32 = AtomicU32::new(0);
     match OWNER.compare_exchange(0, process::id(), Ordering::Relaxed, Ordering::Relaxed) {
@@ -53,7 +58,7 @@ pub(crate) fn tracer() -> Option<Tracer> {
     }
 }
 
-/// It locks and allocates, as data calls otherwise never do.
+/// This locks and allocates inside data calls, which otherwise never do.
 fn trace(record: &Record, peer: HostName) {
     let (mut tracks, connection) = (lock(&TRACKS), record.connection);
     let track = (tracks.entry(connection)).or_insert_with(|| Track::new(connection, peer));

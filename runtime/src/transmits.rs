@@ -1,14 +1,16 @@
-//! A sender's sends, writes and reads.
+//! The safe API's sends, writes and reads.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 
+use multirail_core::rdma::RemoteBuffer;
 use slab::Slab;
 
+use crate::buffer::Buffer;
 use crate::config::Protocol;
+use crate::error::{Error, TransferError};
 use crate::queue::Operations;
 use crate::raw::{self, RequestId};
-use crate::{Buffer, Error, RemoteBuffer, TransferError};
 
 pub(crate) enum Transmit {
     Send(Buffer, i32),
@@ -25,9 +27,9 @@ impl Transmit {
         }
     }
 
-    /// Operations in one lane are posted in order. One that must wait holds up only its own lane.
-    /// SENDRECV ignores tags, and so has one lane.
-    fn lane(&self, sender: &raw::Sender) -> Option<i32> {
+    /// Operations with the same key are posted in order, and one that must wait delays only those.
+    /// Under RDMA a send's key is its tag. All other operations share the key `None`.
+    fn order_key(&self, sender: &raw::Sender) -> Option<i32> {
         match (self, sender.engine().protocol()) {
             (Self::Send(_, tag), Protocol::Rdma) => Some(*tag),
             _ => None,
@@ -61,19 +63,20 @@ struct Operation {
 }
 
 pub(crate) struct Transmits {
-    /// Declared first: the connection closes, and then the buffers can go.
+    /// Declared first, so that the connection closes before the buffers are freed.
     pub(crate) sender: raw::Sender,
     operations: Slab<Operation>,
-    /// By lane. None is empty.
+    /// By [order key](Transmit::order_key). No queue in here is empty.
     unposted: BTreeMap<Option<i32>, VecDeque<usize>>,
     posted: VecDeque<usize>,
-    /// How many of those have no request any more.
+    /// How many of the posted operations have had their request dropped.
     abandoned: usize,
 }
 
 impl Transmits {
     pub(crate) fn new(mut sender: raw::Sender) -> Self {
-        // Nobody can change these buffers, so a drop need not block, nor close a plain rail.
+        // The operations own their buffers, so dropping the sender need not wait for them, nor
+        // close a rail that cannot fence.
         sender.detach_on_drop();
         Self {
             sender,
@@ -123,21 +126,21 @@ impl Operations for Transmits {
     type Output = Transmit;
 
     fn start(&mut self, work: Transmit) -> usize {
-        let lane = work.lane(&self.sender);
+        let order_key = work.order_key(&self.sender);
         let key = self.operations.insert(Operation {
             work,
             stage: Stage::Unposted,
             abandoned: false,
         });
-        if self.unposted.contains_key(&lane) || !self.post(key) {
-            self.unposted.entry(lane).or_default().push_back(key);
+        if self.unposted.contains_key(&order_key) || !self.post(key) {
+            self.unposted.entry(order_key).or_default().push_back(key);
         }
         key
     }
 
-    /// Tests posted operations in turn until one is not done. Each round starts with another, so
-    /// that ids are freed even if their requests are not being tested.
-    fn pump(&mut self) {
+    /// Tests posted operations in turn until one is not done. That one goes to the back, so that
+    /// every request id is freed in the end, even if its request is never tested.
+    fn progress(&mut self) {
         while let Some(key) = self.posted.pop_front() {
             if !self.test(key) {
                 self.posted.push_back(key);
@@ -145,11 +148,11 @@ impl Operations for Transmits {
             }
         }
         let mut unposted = mem::take(&mut self.unposted);
-        unposted.retain(|_, lane| {
-            while lane.front().is_some_and(|&key| self.post(key)) {
-                lane.pop_front();
+        unposted.retain(|_, waiting| {
+            while waiting.front().is_some_and(|&key| self.post(key)) {
+                waiting.pop_front();
             }
-            !lane.is_empty()
+            !waiting.is_empty()
         });
         self.unposted = unposted;
     }
@@ -172,16 +175,16 @@ impl Operations for Transmits {
             self.abandoned += 1;
             return;
         }
-        let lane = self.operations.remove(key).work.lane(&self.sender);
-        if let Some(waiting) = self.unposted.get_mut(&lane) {
+        let order_key = self.operations.remove(key).work.order_key(&self.sender);
+        if let Some(waiting) = self.unposted.get_mut(&order_key) {
             waiting.retain(|&unposted| unposted != key);
             if waiting.is_empty() {
-                self.unposted.remove(&lane);
+                self.unposted.remove(&order_key);
             }
         }
     }
 
-    fn needs_help(&self) -> bool {
+    fn needs_upkeep(&self) -> bool {
         !self.unposted.is_empty() || self.abandoned > 0
     }
 }

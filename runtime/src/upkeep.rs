@@ -1,6 +1,17 @@
 //! The thread that drives engines when nobody else does.
 //!
 //! NCCL stops calling when it has nothing outstanding, though a peer may still wait for a reply.
+//!
+//! Adding or removing an engine is blocking: it waits for the pass that is under way.
+//!
+//! # Evidence
+//!
+//! | Invariant | Test in `ffi/tests/plugin/` |
+//! | --- | --- |
+//! | An engine that nobody calls is still driven. | `a_side_that_has_stopped_calling_still_serves_its_peer` |
+//! | No pass runs once the process is exiting. | `a_process_exits_cleanly_with_transfers_under_way` |
+//! | The last `finalize` joins the thread. | `init_and_finalize_cycles_leave_nothing_behind` |
+//! | The library is never unmapped under this thread, or one that writes a dump. | `the_plugin_survives_an_early_dlclose_without_taking_nccl_tuner_plugin` |
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -9,20 +20,23 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 use std::{fmt, io, mem, process};
 
-use multirail_core::rdma::Upkeep as Activity;
+use multirail_core::rdma::Upkeep;
 use multirail_telemetry::warn;
 
-use crate::monitor::{self, Monitor, Subject};
-use crate::pace::{PERIOD_MIN, Pace, SWEEP_PERIOD};
-use crate::{lock, system};
+use crate::lock::lock;
+use crate::monitor::{self, Monitor, MonitoredEngine};
+use crate::schedule::{PERIOD_MIN, SWEEP_PERIOD, Schedule};
+use crate::system;
 
-/// Held for each round, and set when the process exits: libfabric then unloads its providers.
+/// The upkeep thread holds a read lock during each pass. The exit handler sets the flag, because
+/// libfabric then unloads its providers.
 type Exiting = Arc<RwLock<bool>>;
 
-/// The one that this process's upkeep threads share, if it is `OWNER`.
+/// The flag that all upkeep threads of process `OWNER` share.
 static EXITING: Mutex<Option<Exiting>> = Mutex::new(None);
 
-/// A forked child may find its parent's `Exiting` held for ever, by a thread that it does not have.
+/// The process that made `EXITING`. A forked child makes its own, because the parent's may stay
+/// locked by a thread that the child does not have.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
 fn exiting_of_this_process() -> Exiting {
@@ -43,52 +57,54 @@ extern "C" fn stop_for_exit() {
     }
 }
 
-/// Called each round, for as long as it returns true.
-type Chore = Box<dyn FnMut() -> bool + Send>;
+/// The upkeep thread calls it on each pass, for as long as it returns true.
+type Callback = Box<dyn FnMut() -> bool + Send>;
 
-struct Roster {
-    chores: Vec<Chore>,
-    /// Whether the next round is further off than usual.
-    dozing: bool,
+/// The engines and callbacks that the upkeep thread serves.
+struct Registry {
+    callbacks: Vec<Callback>,
+    /// Whether the thread is sleeping for longer than [`PERIOD_MIN`], and so must be woken for a
+    /// callback.
+    is_sleeping_long: bool,
     engines: Vec<Entry>,
     /// When all engines next have their upkeep, idle or not.
     sweep_at: Instant,
     monitor: Monitor,
-    tickets_given: u64,
-    stopping: bool,
+    last_id: u64,
+    is_stopping: bool,
 }
 
 struct Entry {
-    ticket: Ticket,
-    subject: Subject,
-    pace: Pace,
-    /// Whether its last upkeep failed, which has then been logged.
-    failing: bool,
-    /// Whether one hit a bug, after which it gets no more.
-    broken: bool,
+    id: EngineId,
+    monitored: MonitoredEngine,
+    schedule: Schedule,
+    /// Whether the engine's last upkeep failed. Only the first failure in a row is logged.
+    is_failing: bool,
+    /// Whether an upkeep panicked. The engine is then closed, and gets no more.
+    has_panicked: bool,
 }
 
-/// Names an engine on the roster.
+/// Names an engine in the registry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ticket(u64);
+pub(crate) struct EngineId(u64);
 
 struct Shared {
-    /// Locked throughout a round, so an engine that has been taken off is not being driven.
-    roster: Mutex<Roster>,
+    /// Locked throughout a pass, so an engine is never being driven once its removal has returned.
+    registry: Mutex<Registry>,
     changed: Condvar,
 }
 
-pub(crate) struct Upkeep {
+pub(crate) struct UpkeepThread {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Upkeep {
+impl UpkeepThread {
     /// Call this after libfabric has loaded its providers, so that exit stops the thread first.
     pub(crate) fn start(monitor: Monitor) -> io::Result<Self> {
         let exiting = exiting_of_this_process();
         let shared = Arc::new(Shared {
-            roster: Mutex::new(Roster::new(monitor)),
+            registry: Mutex::new(Registry::new(monitor)),
             changed: Condvar::new(),
         });
         let theirs = Arc::clone(&shared);
@@ -101,40 +117,42 @@ impl Upkeep {
         })
     }
 
-    pub(crate) fn add(&self, subject: Subject) -> Ticket {
-        let mut roster = lock(&self.shared.roster);
-        roster.tickets_given += 1;
-        let ticket = Ticket(roster.tickets_given);
-        roster.engines.push(Entry::new(ticket, subject));
+    pub(crate) fn add(&self, monitored: MonitoredEngine) -> EngineId {
+        let mut registry = lock(&self.shared.registry);
+        registry.last_id += 1;
+        let id = EngineId(registry.last_id);
+        registry.engines.push(Entry::new(id, monitored));
         self.shared.changed.notify_one();
-        ticket
+        id
     }
 
-    pub(crate) fn repeat(&self, chore: Chore) {
-        let mut roster = lock(&self.shared.roster);
-        roster.chores.push(chore);
-        if mem::take(&mut roster.dozing) {
+    /// Has the thread call `callback` about once a millisecond, for as long as it returns true. No
+    /// engine is driven meanwhile, so a callback must be brief.
+    pub(crate) fn repeat(&self, callback: impl FnMut() -> bool + Send + 'static) {
+        let mut registry = lock(&self.shared.registry);
+        registry.callbacks.push(Box::new(callback));
+        if mem::take(&mut registry.is_sleeping_long) {
             self.shared.changed.notify_one();
         }
     }
 
     /// The engine must have closed, so that its counts are final.
-    pub(crate) fn remove(&self, ticket: Ticket) {
-        let Roster {
+    pub(crate) fn remove(&self, id: EngineId) {
+        let Registry {
             engines, monitor, ..
-        } = &mut *lock(&self.shared.roster);
-        for entry in engines.extract_if(.., |entry| entry.ticket == ticket) {
-            monitor.inherit_from(&entry.subject);
+        } = &mut *lock(&self.shared.registry);
+        for entry in engines.extract_if(.., |entry| entry.id == id) {
+            monitor.keep_totals_of(&entry.monitored);
         }
     }
 }
 
-impl Drop for Upkeep {
+impl Drop for UpkeepThread {
     fn drop(&mut self) {
-        lock(&self.shared.roster).stopping = true;
+        lock(&self.shared.registry).is_stopping = true;
         self.shared.changed.notify_one();
-        // A chore may drop the last of the runtime. The thread catches panics, so it has none to
-        // pass on.
+        // This may be the upkeep thread itself, if a callback dropped the runtime's last handle.
+        // The result of the join is ignored, as the thread catches its own panics.
         let other = self
             .thread
             .take()
@@ -144,71 +162,76 @@ impl Drop for Upkeep {
     }
 }
 
-impl fmt::Debug for Upkeep {
+impl fmt::Debug for UpkeepThread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Upkeep").finish_non_exhaustive()
+        f.debug_struct("UpkeepThread").finish_non_exhaustive()
     }
 }
 
 fn run(shared: &Shared, exiting: &Exiting) {
     loop {
         let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
-        let mut had_chores = false;
+        let mut had_callbacks = false;
         if !*exiting {
-            guarded(multirail_telemetry::warnings::tick);
-            had_chores = do_chores(shared);
-            lock(&shared.roster).round(Instant::now());
+            catch_panic(multirail_telemetry::warnings::tick);
+            had_callbacks = run_callbacks(shared);
+            lock(&shared.registry).pass(Instant::now());
         }
         let is_exiting = *exiting;
         drop(exiting);
-        let mut roster = lock(&shared.roster);
-        if roster.stopping {
+        let mut registry = lock(&shared.registry);
+        if registry.is_stopping {
             return;
         }
-        // A task that a chore has woken is about to add another.
-        let pause = if had_chores || !roster.chores.is_empty() {
+        // Stay on the short period after a callback: the async task that it woke may add another.
+        let pause = if had_callbacks || !registry.callbacks.is_empty() {
             PERIOD_MIN
-        } else if is_exiting || roster.engines.is_empty() {
+        } else if is_exiting || registry.engines.is_empty() {
             monitor::PERIOD
         } else {
-            (roster.due_at().saturating_duration_since(Instant::now())).max(PERIOD_MIN)
+            (registry.due_at().saturating_duration_since(Instant::now())).max(PERIOD_MIN)
         };
-        roster.dozing = pause > PERIOD_MIN;
-        drop(shared.changed.wait_timeout(roster, pause));
+        registry.is_sleeping_long = pause > PERIOD_MIN;
+        drop(shared.changed.wait_timeout(registry, pause));
     }
 }
 
-/// Runs them outside the lock, as they wake tasks and drop things. Returns whether there were any.
-fn do_chores(shared: &Shared) -> bool {
-    let chores = mem::take(&mut lock(&shared.roster).chores);
-    let any = !chores.is_empty();
-    let repeat = |mut chore: Chore| guarded(move || chore().then_some(chore)).flatten();
-    let mut chores: Vec<_> = chores.into_iter().filter_map(repeat).collect();
-    lock(&shared.roster).chores.append(&mut chores);
+/// Runs the callbacks outside the lock, since they may wake tasks and close engines. Returns
+/// whether there were any.
+fn run_callbacks(shared: &Shared) -> bool {
+    let callbacks = mem::take(&mut lock(&shared.registry).callbacks);
+    let any = !callbacks.is_empty();
+    let repeat =
+        |mut callback: Callback| catch_panic(move || callback().then_some(callback)).flatten();
+    let mut callbacks: Vec<_> = callbacks.into_iter().filter_map(repeat).collect();
+    lock(&shared.registry).callbacks.append(&mut callbacks);
     any
 }
 
-impl Roster {
+impl Registry {
     fn new(monitor: Monitor) -> Self {
         Self {
-            chores: Vec::new(),
-            dozing: false,
+            callbacks: Vec::new(),
+            is_sleeping_long: false,
             engines: Vec::new(),
             sweep_at: Instant::now(),
             monitor,
-            tickets_given: 0,
-            stopping: false,
+            last_id: 0,
+            is_stopping: false,
         }
     }
 
     /// When the next engine is due.
     fn due_at(&self) -> Instant {
-        let times = self.engines.iter().filter_map(|entry| entry.pace.due_at());
+        let times = self
+            .engines
+            .iter()
+            .filter_map(|entry| entry.schedule.due_at());
         times.fold(self.sweep_at, Instant::min)
     }
 
-    /// Gives their upkeep to the engines that are due or have been used, and returns how many.
-    fn round(&mut self, now: Instant) -> usize {
+    /// Drives each engine that is due or asks for upkeep, and returns how many there were.
+    fn pass(&mut self, now: Instant) -> usize {
         let is_sweep = now >= self.sweep_at;
         if is_sweep {
             self.sweep_at = now + SWEEP_PERIOD;
@@ -216,56 +239,60 @@ impl Roster {
         let (engines, monitor, mut count) = (&mut self.engines, &mut self.monitor, 0);
         for index in 0..engines.len() {
             let entry = &mut engines[index];
-            let is_due = is_sweep || entry.pace.due_at().is_some_and(|at| at <= now);
-            if !is_due && !entry.subject.engine.wants_upkeep() {
+            let is_due = is_sweep || entry.schedule.due_at().is_some_and(|at| at <= now);
+            if !is_due && !entry.monitored.engine.wants_upkeep() {
                 continue;
             }
-            let is_busy = !entry.broken && entry.keep_up();
-            entry.pace.note_upkeep(now, is_busy);
+            let is_busy = !entry.has_panicked && entry.run_upkeep();
+            entry.schedule.note_upkeep(now, is_busy);
             count += 1;
-            let subject = &engines[index].subject;
-            guarded(|| {
-                while let Some(event) = subject.engine.next_event() {
-                    monitor.announce(event, subject, engines.iter().map(|entry| &entry.subject));
+            let monitored = &engines[index].monitored;
+            catch_panic(|| {
+                while let Some(event) = monitored.engine.next_event() {
+                    monitor.log_event(
+                        event,
+                        monitored,
+                        engines.iter().map(|entry| &entry.monitored),
+                    );
                 }
             });
         }
-        guarded(|| monitor.publish_if_due(engines.iter().map(|entry| &entry.subject)));
+        catch_panic(|| monitor.publish_if_due(engines.iter().map(|entry| &entry.monitored)));
         count
     }
 }
 
 impl Entry {
-    fn new(ticket: Ticket, subject: Subject) -> Self {
-        let mut pace = Pace::default();
-        pace.note_upkeep(Instant::now(), true);
+    fn new(id: EngineId, monitored: MonitoredEngine) -> Self {
+        let mut schedule = Schedule::default();
+        schedule.note_upkeep(Instant::now(), true);
         Self {
-            ticket,
-            subject,
-            pace,
-            failing: false,
-            broken: false,
+            id,
+            monitored,
+            schedule,
+            is_failing: false,
+            has_panicked: false,
         }
     }
 
     /// Returns whether the engine is in use.
-    fn keep_up(&mut self) -> bool {
-        let engine = &self.subject.engine;
-        let Some(outcome) = guarded(|| engine.upkeep()) else {
-            warn!("Upkeep hit a bug in multirail, and is failing that engine's connections");
-            guarded(|| engine.close());
-            self.broken = true;
+    fn run_upkeep(&mut self) -> bool {
+        let engine = &self.monitored.engine;
+        let Some(outcome) = catch_panic(|| engine.upkeep()) else {
+            warn!("Upkeep hit a bug in multirail, and is is_failing that engine's connections");
+            catch_panic(|| engine.close());
+            self.has_panicked = true;
             return false;
         };
-        if let (Err(error), false) = (outcome, self.failing) {
+        if let (Err(error), false) = (outcome, self.is_failing) {
             warn!("Cannot grow a pool, so requests are held back: {error}");
         }
-        self.failing = outcome.is_err();
-        outcome == Ok(Activity::Busy)
+        self.is_failing = outcome.is_err();
+        outcome == Ok(Upkeep::Busy)
     }
 }
 
-fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {
+fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).ok()
 }
 
@@ -277,7 +304,7 @@ mod tests {
     use super::*;
     use crate::config::Config;
     use crate::discovery::discover;
-    use crate::raw::System;
+    use crate::system::System;
 
     #[test]
     fn idle_engines_beside_a_busy_one_are_only_swept_until_they_are_used() {
@@ -290,23 +317,23 @@ mod tests {
         let domain = Domain::open(&nic, Domain::DEFAULT_QUEUE_DEPTH).unwrap();
         let device = Device::new(System, vec![domain], Options::default()).unwrap();
         let engines = [(); 1 + IDLE].map(|()| device.open_engine().unwrap());
-        let mut roster = Roster::new(Monitor::new(None));
+        let mut registry = Registry::new(Monitor::new(None));
         for engine in engines.iter().cloned() {
-            let subject = Subject {
+            let monitored = MonitoredEngine {
                 engine,
                 device: 0,
                 nics: Vec::new(),
             };
-            roster.engines.push(Entry::new(Ticket(0), subject));
+            registry.engines.push(Entry::new(EngineId(0), monitored));
         }
         let mut now = Instant::now();
-        let mut upkeeps_in = |rounds, busy: &[usize]| -> usize {
-            let round = |_| {
+        let mut upkeeps_in = |passes, busy: &[usize]| -> usize {
+            let pass = |_| {
                 busy.iter().for_each(|&index| engines[index].progress());
                 now += PERIOD_MIN;
-                roster.round(now)
+                registry.pass(now)
             };
-            (0..rounds).map(round).sum()
+            (0..passes).map(pass).sum()
         };
         upkeeps_in(110, &[0]);
         assert_eq!(upkeeps_in(100, &[0]), 100 + 2 * IDLE);

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{env, fs};
 
 use multirail::config::{IGNORED, Protocol, SETTINGS};
-use multirail::platform::PLATFORMS;
+use multirail::ec2::INSTANCE_DEFAULTS;
 
 const UPDATE: &str = "UPDATE_DOCS";
 
@@ -37,12 +37,17 @@ fn code(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 
 #[test]
 fn the_configuration_page_is_current() {
+    // The page lists the spellings once, above the table.
+    let switch = SETTINGS.iter().find(|it| it.default == "yes");
+    let switch = switch.unwrap().allowed();
+    assert!(include_str!("../../docs/configuration.md").contains(&switch));
+
     let settings = SETTINGS.iter().map(|it| {
         vec![
             code([it.name]),
             code([it.default]),
             it.meaning.into(),
-            it.allowed(),
+            it.allowed().replace(&switch, "yes or no"),
         ]
     });
     let heading = ["Variable", "Default", "Meaning", "Values"];
@@ -59,7 +64,7 @@ fn the_configuration_page_is_current() {
 
 #[test]
 fn the_aws_page_is_current() {
-    let platforms = PLATFORMS.iter().map(|it| {
+    let platforms = INSTANCE_DEFAULTS.iter().map(|it| {
         let ours = [
             (it.duplicate_connections > 0)
                 .then(|| format!("OFI_NCCL_NIC_DUP_CONNS={}", it.duplicate_connections)),

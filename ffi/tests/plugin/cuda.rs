@@ -23,14 +23,14 @@ macro_rules! try_call {
     }};
 }
 
-/// Likewise, for a call that must succeed.
+/// Calls the driver, and panics unless the call succeeds.
 macro_rules! call {
     ($name:ident $arguments:tt) => {
         assert_eq!(try_call!($name $arguments), 0, stringify!($name))
     };
 }
 
-/// None, without a driver that works.
+/// Finds no GPUs unless there is a driver that works.
 pub(crate) fn gpu_count() -> c_int {
     let mut count = 0;
     // SAFETY: the pointer is to a local.

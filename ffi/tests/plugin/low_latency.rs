@@ -60,7 +60,7 @@ fn ll_is_left_on_only_where_the_nic_keeps_its_order() {
             || p5en().set("FI_PROVIDER", "tcp").set("FI_TCP_IFACE", "lo"),
             false,
         ),
-        // Only a p5en is known to deny the order and keep it.
+        // Only a p5en is known to keep the write order without advertising it.
         (|| on_ec2(Setup::P5EN, "p6-b200.48xlarge"), false),
         (|| Job::of(1).on(Setup::P5EN), false),
         (|| Job::of(1).on(Setup::TCP), false),

@@ -1,11 +1,15 @@
-//! Lays the user's variables over the platform's defaults, and keeps track of which is which.
+//! Applies the user's variables over the instance type's defaults, and records where each value
+//! came from.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 
-use super::{BadValue, Config, IGNORED, SETTINGS, Setting, is_blank, spelling};
-use crate::platform::{Instance, Platform};
+use super::ignored::IGNORED;
+use super::spelling;
+use super::table::{BadValue, Config, SETTINGS, Setting};
+use crate::ec2::{Instance, InstanceDefaults};
+use crate::environment::is_blank;
 
 /// Every setting's effective value and origin, and what else there is to say of an environment.
 ///
@@ -17,6 +21,7 @@ use crate::platform::{Instance, Platform};
 /// assert_eq!(latency.map(|it| (&*it.value, it.origin)), Some(("35", Origin::Platform)));
 /// ```
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub struct Report {
     /// One for each of [`SETTINGS`], in that order.
@@ -25,13 +30,14 @@ pub struct Report {
     pub instance: Option<Instance>,
     /// NCCL's own variables for which the platform has a default.
     pub nccl_variables: Vec<NcclVariable>,
-    /// The variables that are set in vain, by name.
+    /// The variables that are set and have no effect, by name.
     pub notes: Vec<Note>,
     config: Config,
 }
 
 /// A setting, as it stands.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub struct Variable {
     /// Its name, meaning and allowed values.
@@ -46,6 +52,7 @@ pub struct Variable {
 
 /// One of NCCL's variables. The plugin sets it, unless the user has.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub struct NcclVariable {
     /// Its name.
@@ -58,11 +65,12 @@ pub struct NcclVariable {
 
 /// Where a value came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub enum Origin {
     /// The environment.
     User,
-    /// The instance type's row of [`PLATFORMS`](crate::platform::PLATFORMS).
+    /// The instance type's row of [`INSTANCE_DEFAULTS`](crate::ec2::INSTANCE_DEFAULTS).
     Platform,
     /// Neither.
     Default,
@@ -80,6 +88,7 @@ impl fmt::Display for Origin {
 
 /// A variable that is set and does nothing. It displays as one line of plain text.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub enum Note {
     /// It is one of [`IGNORED`].
@@ -135,6 +144,13 @@ impl fmt::Display for Note {
     }
 }
 
+impl Config {
+    /// Reads this process's environment, over the defaults of this host's platform.
+    pub fn from_env() -> Result<Self, BadValue> {
+        Report::from_env().config()
+    }
+}
+
 impl Report {
     /// For this process's environment.
     pub fn from_env() -> Self {
@@ -147,7 +163,7 @@ impl Report {
     ) -> Self {
         let mut given = BTreeMap::<String, OsString>::new();
         for (name, value) in environment {
-            // As for `getenv`, the first of two with one name counts.
+            // If a name occurs twice, the first counts, as it does for `getenv`.
             let name = name.as_ref().to_string_lossy().into_owned();
             given.entry(name).or_insert(value.into());
         }
@@ -171,9 +187,9 @@ impl Report {
             notes: given.keys().filter_map(|name| Note::about(name)).collect(),
             config,
         };
-        if let Some(platform) = report.instance.as_ref().map(|it| it.platform) {
-            report.apply(platform);
-            let variables = platform.nccl_defaults().map(|(name, default)| {
+        if let Some(defaults) = report.instance.as_ref().map(|it| it.defaults) {
+            report.apply(defaults);
+            let variables = defaults.nccl_defaults().map(|(name, default)| {
                 let (value, origin) = choose(given.get(name), (default, Origin::Platform));
                 NcclVariable {
                     name,
@@ -194,28 +210,29 @@ impl Report {
         }
     }
 
-    fn apply(&mut self, platform: &'static Platform) {
+    fn apply(&mut self, defaults: &'static InstanceDefaults) {
         let config = &mut self.config;
         let filter = config.provider_filter.as_deref();
         let is_for_efa = filter.is_none_or(|filter| filter.eq_ignore_ascii_case("efa"));
-        // An ENA or a Mellanox NIC would work, slowly and unnoticed, in place of a broken EFA.
+        // Ask only for EFA. If that is broken, an ENA or a Mellanox NIC would take its place,
+        // slowly and unnoticed.
         if filter.is_none() && config.interfaces.is_empty() {
             config.provider = Some("efa".into());
         }
-        config.platform = Some(platform);
+        config.instance_defaults = Some(defaults);
 
         for variable in &mut self.variables {
             let value = match variable.setting.name {
                 _ if variable.origin == Origin::User => None,
                 "FI_PROVIDER" => config.provider.clone(),
-                "OFI_NCCL_NET_LATENCY" => Some(platform.latency_us.to_string()),
+                "OFI_NCCL_NET_LATENCY" => Some(defaults.latency_us.to_string()),
                 _ if !is_for_efa => None,
-                "OFI_NCCL_PROTOCOL" => platform.protocol.map(|it| it.name().into()),
-                "OFI_NCCL_NIC_DUP_CONNS" if platform.duplicate_connections > 0 => {
-                    Some(platform.duplicate_connections.to_string())
+                "OFI_NCCL_PROTOCOL" => defaults.protocol.map(|it| it.name().into()),
+                "OFI_NCCL_NIC_DUP_CONNS" if defaults.duplicate_connections > 0 => {
+                    Some(defaults.duplicate_connections.to_string())
                 }
                 "OFI_NCCL_SKIP_NICS_WITHOUT_ACCEL_AT_SAME_PCI_LEVEL" => {
-                    platform.skips_nics_without_gpu.then(|| "yes".into())
+                    defaults.skips_nics_without_gpu.then(|| "yes".into())
                 }
                 _ => None,
             };

@@ -2,11 +2,12 @@
 
 use strsim::damerau_levenshtein as distance;
 
-/// The last is not ours, but is an easy mistake.
+/// `NCCL_OFI_` is not a prefix of ours, but is an easy mistake.
 const PREFIXES: [&str; 3] = ["OFI_NCCL_", "MULTIRAIL_", "NCCL_OFI_"];
 
-/// The most slips in a name whose prefix is wrong too. Other programs' variables are further off.
-const SLIPS_MAX: usize = 2;
+/// The most typos in a name whose prefix is wrong too. A higher limit would match other programs'
+/// variables.
+const TYPOS_MAX: usize = 2;
 
 fn stem(name: &str) -> Option<&str> {
     PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix))
@@ -22,20 +23,20 @@ pub(super) fn suggest(
     known: impl Iterator<Item = &'static str>,
 ) -> Option<&'static str> {
     let name = name.trim().to_ascii_uppercase();
-    let slips = |candidate: &'static str| {
+    let typos = |candidate: &'static str| {
         let meant = stem(candidate)?;
-        let (slips, most) = match stem(&name) {
-            Some(typed) => (slips_between(typed, meant), (meant.len() / 4).max(1)),
-            None if name.len().abs_diff(candidate.len()) > SLIPS_MAX => return None,
-            None => (distance(&name, candidate), SLIPS_MAX),
+        let (typos, most) = match stem(&name) {
+            Some(typed) => (typos_between(typed, meant), (meant.len() / 4).max(1)),
+            None if name.len().abs_diff(candidate.len()) > TYPOS_MAX => return None,
+            None => (distance(&name, candidate), TYPOS_MAX),
         };
-        (slips <= most).then_some((slips, candidate))
+        (typos <= most).then_some((typos, candidate))
     };
-    known.filter_map(slips).min().map(|(_, name)| name)
+    known.filter_map(typos).min().map(|(_, name)| name)
 }
 
-/// Words in another order, or one left out of several, count as a slip.
-fn slips_between(typed: &str, meant: &str) -> usize {
+/// Words in another order, or one left out of several, count as a typo.
+fn typos_between(typed: &str, meant: &str) -> usize {
     let (typed_words, meant_words) = (sorted_words(typed), sorted_words(meant));
     let lacks_one = meant_words.len() == typed_words.len() + 1
         && typed_words.len() > 1

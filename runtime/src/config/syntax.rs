@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Protocol;
+use multirail_core::rdma::Protocol;
 
 /// How one kind of value is written.
 pub(super) trait Syntax {
@@ -148,7 +148,7 @@ impl<S: Syntax> Syntax for OrNothing<S> {
     }
 }
 
-/// Names are the system's, so they keep their case.
+/// The name of a provider, an interface or an instance type. It keeps its case.
 pub(super) struct Name;
 
 impl Syntax for Name {

@@ -1,17 +1,64 @@
 //! Every variable: its field in [`Config`], its parser and its entry in [`SETTINGS`].
 
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use multirail_core::rail::MAX_RAILS;
+use multirail_core::rdma::Protocol;
 use multirail_fabric::Domain;
 
 use super::syntax::{
     Count, Folder, IsAws, List, Microseconds, Name, OrNothing, ProtocolName, Size, SizeOrOff,
     Switch, Syntax, TimeOrOff,
 };
-use super::{Protocol, Setting};
-use crate::platform::Platform;
+use crate::ec2::InstanceDefaults;
+use crate::environment::is_blank;
+use crate::sysfs::Sysfs;
+
+/// One variable.
+#[doc(hidden)]
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The variable's name.
+    pub name: &'static str,
+    /// Its default as a user would type it, or empty if it has none.
+    pub default: &'static str,
+    /// What it means, in one line.
+    pub meaning: &'static str,
+    allowed: fn() -> String,
+    apply: fn(&mut Config, &str) -> Option<()>,
+}
+
+impl Setting {
+    /// The values that it takes, in words.
+    pub fn allowed(&self) -> String {
+        (self.allowed)()
+    }
+
+    pub(super) fn set(&self, config: &mut Config, value: &OsStr) -> Result<(), BadValue> {
+        let applied = (value.to_str()).and_then(|text| (self.apply)(config, text.trim()));
+        applied.ok_or_else(|| BadValue {
+            name: self.name,
+            value: value.into(),
+            allowed: self.allowed(),
+        })
+    }
+}
+
+/// A variable whose value cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{name}={value:?} is not valid: expected {allowed}")]
+#[non_exhaustive]
+pub struct BadValue {
+    /// The variable's name.
+    pub name: &'static str,
+    /// Its value, as it was given.
+    pub value: OsString,
+    /// The values that it takes, in words.
+    pub allowed: String,
+}
 
 /// Defines [`Config`] and [`SETTINGS`] from rows of `VARIABLE = "default" => field: Type, syntax;`.
 macro_rules! settings {
@@ -34,7 +81,7 @@ macro_rules! settings {
             /// is part of an abort, as it is under NCCL. Peers' errors then say so.
             pub closes_together: bool,
             /// On EC2, the row whose defaults have been applied.
-            pub(crate) platform: Option<&'static Platform>,
+            pub(crate) instance_defaults: Option<&'static InstanceDefaults>,
         }
 
         impl Default for Config {
@@ -44,12 +91,13 @@ macro_rules! settings {
                     provider: None,
                     tags_are_ranks: false,
                     closes_together: false,
-                    platform: None,
+                    instance_defaults: None,
                 }
             }
         }
 
         /// Every variable that has an effect.
+        #[doc(hidden)]
         pub const SETTINGS: &[Setting] = &[$(
             Setting {
                 name: stringify!($name),
@@ -125,65 +173,38 @@ settings! {
     OFI_NCCL_ABORT_ON_ERROR = "no" => pub abort_on_error: bool, Switch;
 }
 
-/// aws-ofi-nccl's other variables, which take any value. Each group has its reason for having no
-/// effect here.
-pub const IGNORED: &[(&[&str], &str)] = &[
-    (
-        &["OFI_NCCL_DISABLE_NATIVE_RDMA_CHECK"],
-        "RDMA always needs the NIC's own writes, and SENDRECV serves the NICs that have none",
-    ),
-    (
-        &["OFI_NCCL_PROGRESS_MODEL"],
-        "multirail drives progress itself, whichever model the provider has",
-    ),
-    (
-        &["OFI_NCCL_MR_KEY_SIZE"],
-        "memory keys take the size that the provider has",
-    ),
-    (
-        &["OFI_NCCL_SCHED_MAX_SMALL_RR_SIZE", "OFI_NCCL_RR_CTRL_MSG"],
-        "multirail chooses rails by their load and health",
-    ),
-    (
-        &[
-            "OFI_NCCL_CQ_READ_COUNT",
-            "OFI_NCCL_CM_NUM_RX_BUFFERS",
-            "OFI_NCCL_RDMA_MIN_POSTED_EAGER_BUFFERS",
-            "OFI_NCCL_RDMA_MAX_POSTED_EAGER_BUFFERS",
-            "OFI_NCCL_RDMA_MIN_POSTED_CONTROL_BUFFERS",
-            "OFI_NCCL_RDMA_MAX_POSTED_CONTROL_BUFFERS",
-            "OFI_NCCL_RDMA_MIN_POSTED_BOUNCE_BUFFERS",
-            "OFI_NCCL_RDMA_MAX_POSTED_BOUNCE_BUFFERS",
-        ],
-        "multirail sizes its own batches and buffer pools",
-    ),
-    (
-        &[
-            "OFI_NCCL_EARLY_COMPLETION",
-            "OFI_NCCL_DISABLE_CLOSE_MESSAGE",
-            "OFI_NCCL_ENDPOINT_PER_COMM",
-            "OFI_NCCL_ERRORCHECK_MUTEX",
-        ],
-        "it belongs to aws-ofi-nccl's internals",
-    ),
-    (
-        &["OFI_NCCL_NVTX_TRACE_DIMENSION"],
-        "MULTIRAIL_NVTX gives ranges by connection",
-    ),
-    (
-        &[
-            "OFI_NCCL_TUNER_TYPE",
-            "OFI_NCCL_TUNER_NUM_CHANNELS",
-            "OFI_NCCL_TUNER_NET_LATENCY",
-            "OFI_NCCL_TUNER_NET_COMP_OVERHEAD",
-        ],
-        "only AWS's tuner reads it, if NCCL_TUNER_PLUGIN loads that",
-    ),
-    (
-        &[
-            "OFI_NCCL_GIN_CQ_PROCESS_MAX_ITER",
-            "OFI_NCCL_GDAKI_EFA_HW_COUNTER",
-        ],
-        "multirail has no GIN plugin",
-    ),
-];
+impl Config {
+    /// One device with that many rails, over `tcp` on the loopback interface. For tests and trials.
+    pub fn loopback(rails: usize) -> Self {
+        Self {
+            provider: Some("tcp".into()),
+            tcp_interface: Some("lo".into()),
+            force_num_rails: rails,
+            ..Self::default()
+        }
+    }
+
+    /// Reads the variables that `source` has, and applies no platform's defaults. Space around a
+    /// value is ignored, and an empty one counts as unset.
+    ///
+    /// ```
+    /// use multirail::config::Config;
+    ///
+    /// let config = Config::parse(|name| (name == "OFI_NCCL_MIN_STRIPE_SIZE").then(|| "1MiB".into()))?;
+    /// assert_eq!(config.stripe_bytes_min, 1 << 20);
+    /// # Ok::<(), multirail::config::BadValue>(())
+    /// ```
+    pub fn parse(source: impl Fn(&str) -> Option<OsString>) -> Result<Self, BadValue> {
+        let mut config = Self::default();
+        for setting in SETTINGS {
+            if let Some(value) = source(setting.name).filter(|value| !is_blank(value)) {
+                setting.set(&mut config, &value)?;
+            }
+        }
+        Ok(config)
+    }
+
+    pub(crate) fn sysfs(&self) -> Sysfs<'_> {
+        Sysfs(&self.sysfs)
+    }
+}

@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
@@ -44,7 +45,7 @@ fn the_defaults_are_those_that_launch_scripts_expect() {
         provider: None,
         tags_are_ranks: false,
         closes_together: false,
-        platform: None,
+        instance_defaults: None,
     };
     assert_eq!(Config::parse(|_| None), Ok(expected));
 }

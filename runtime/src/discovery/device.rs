@@ -8,7 +8,7 @@ use multirail_fabric::{Description, Nic, PciAddress};
 use crate::config::{Config, Protocol};
 use crate::gpu::GpuDirect;
 use crate::system;
-use crate::topology::{Group, Uplink};
+use crate::topology::{DeviceLink, Group, Node, Topology};
 
 /// What NCCL assumes of a NIC that does not say.
 const DEFAULT_SPEED_MBPS: u32 = 10_000;
@@ -23,9 +23,9 @@ pub struct DeviceSpec {
     pub name: String,
     /// Its first NIC's folder under `/sys/devices`, if it has one.
     pub pci_path: Option<PathBuf>,
-    /// Differs from that of every other device, and is the same in every process on this host.
+    /// An id that no other device has, and that is the same in every process on this host.
     pub guid: u64,
-    /// The GPU whose share of the NICs it is, if any.
+    /// The GPU to which its NICs were assigned, if any.
     pub nearest_gpu: Option<PciAddress>,
     /// The summed speed of its distinct NICs, in megabits per second.
     pub speed_mbps: u32,
@@ -50,10 +50,10 @@ pub struct DeviceSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum NoFailover {
-    /// There is nowhere to move to.
+    /// There is no other rail.
     #[error("each device has only one")]
     OneRail,
-    /// The user's choice.
+    /// The user has switched failover off.
     #[error("MULTIRAIL_FAILOVER is off")]
     SwitchedOff,
     /// Its rails cannot stop a late write.
@@ -91,8 +91,10 @@ impl DeviceSpec {
         let earlier = earlier
             .iter()
             .map(|device| device.rails[0].description().pci);
-        let keeps_write_order =
-            first.is_efa() && config.platform.is_some_and(|it| it.keeps_write_order);
+        let keeps_write_order = first.is_efa()
+            && config
+                .instance_defaults
+                .is_some_and(|it| it.keeps_write_order);
         Self {
             rails: members.clone().cycle().take(rail_count).cloned().collect(),
             name: nic_name(first).to_owned(),
@@ -117,8 +119,8 @@ impl DeviceSpec {
         }
     }
 
-    /// Makes it one of several `copies` of its NIC. NCCL takes those with one name or one path for
-    /// one device.
+    /// Makes it one of several `copies` of its NIC. NCCL would merge devices that have the same
+    /// name or PCI path.
     pub(super) fn into_copy(self, copy: usize, copies: usize) -> Self {
         Self {
             name: format!("{}-{copy}", self.name),
@@ -129,23 +131,35 @@ impl DeviceSpec {
     }
 
     /// Where NCCL will look for it in the PCI tree, if it will.
-    pub(super) fn uplink(&self) -> Option<Uplink> {
+    pub(super) fn link(&self) -> Option<DeviceLink> {
         let first = self.rails[0].description();
         let has_others = (self.rails.iter()).any(|nic| nic.description().domain != first.domain);
-        Some(Uplink {
+        Some(DeviceLink {
             nic: self.pci_path.as_ref().and(first.pci)?,
             summed_mbps: has_others.then_some(self.speed_mbps),
         })
     }
 }
 
-pub(crate) fn nic_name(nic: &Description) -> &str {
+impl Topology {
+    /// Its GPUs, and `devices` as [`discover`](crate::discovery::discover) has found them.
+    pub fn tree(&self, devices: &[DeviceSpec]) -> Vec<Node> {
+        self.place(devices.iter().map(|device| {
+            let nics = device.rails.iter().map(|nic| nic.description());
+            let rails = nics.map(|nic| (nic.pci, Some(nic_name(nic).to_owned())));
+            (device.nearest_gpu, rails.collect())
+        }))
+    }
+}
+
+pub(super) fn nic_name(nic: &Description) -> &str {
     nic.device.as_deref().unwrap_or(&nic.domain)
 }
 
-/// Made of the PCI address, so that it does not depend on which other NICs a process can see, and
-/// of a count that tells apart devices with the same address or none. The host counts too: NCCL
-/// lays the hosts of one NVLink domain side by side, and equal GUIDs there would share bandwidth.
+/// A GUID has three parts. The PCI address keeps it independent of which other NICs a process can
+/// see. A count separates devices with the same address, or with none. A hash of the host separates
+/// the hosts of one NVLink domain, which NCCL puts in one topology, where equal GUIDs share
+/// bandwidth.
 fn guid(
     host: &str,
     pci: Option<PciAddress>,
@@ -163,13 +177,13 @@ fn guid(
 }
 
 fn speed_mbps<'a>(nics: impl Iterator<Item = &'a Description>, config: &Config) -> u32 {
-    let known = config.platform.and_then(|platform| platform.nic_mbps);
+    let known = config.instance_defaults.and_then(|it| it.nic_mbps);
     let speed = |nic: &Description| {
         if let Some(mbps) = known.filter(|_| nic.is_efa()) {
             return mbps;
         }
         let mbps = nic.link_bits_per_second.map(|bits| bits / 1_000_000);
-        // Virtual links claim anything from nothing to all ones.
+        // Virtual links report any speed, from 0 to `u64::MAX`.
         mbps.filter(|mbps| (1..=100_000_000).contains(mbps))
             .map_or(DEFAULT_SPEED_MBPS, |mbps| mbps as u32)
     };

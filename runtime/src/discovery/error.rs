@@ -5,7 +5,8 @@ use std::fmt;
 use multirail_core::rail::{MAX_RAILS, RailError};
 use multirail_fabric::Version;
 
-use super::{BadInterfaces, Refusal};
+use super::eligibility::Refusal;
+use super::named::BadInterfaces;
 use crate::config::Protocol;
 use crate::headroom;
 
@@ -30,7 +31,7 @@ pub enum DiscoveryError {
         /// What failed.
         cause: RailError,
     },
-    /// The platform [requires](crate::platform::Platform::requires_gpudirect) GPUDirect.
+    /// The instance type should have GPUDirect, and EFA cannot reach GPU memory.
     #[error(
         "EFA cannot reach GPU memory, as it should on this instance type: check that the efa and \
          efa_nv_peermem kernel modules are loaded and that libfabric has CUDA support, or set \
@@ -45,7 +46,7 @@ pub enum DiscoveryError {
     NoNic(#[from] NoNic),
 }
 
-/// What was tried in vain.
+/// What was asked of libfabric, and why none of its answers would do.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub struct NoNic {

@@ -1,6 +1,7 @@
 //! Finds this host's devices.
 
 mod device;
+mod eligibility;
 mod error;
 mod named;
 mod search;
@@ -9,37 +10,38 @@ mod selection;
 use multirail_core::rail::MAX_RAILS;
 use multirail_fabric::{Description, Nic, Version};
 
-pub(crate) use self::device::nic_name;
+use self::device::nic_name;
 pub use self::device::{DeviceSpec, NoFailover};
+pub use self::eligibility::{Reason, Refusal};
 pub use self::error::{DiscoveryError, NoNic};
 pub use self::named::{BadInterfaces, Flaw};
-pub use self::selection::{Reason, Refusal};
 use crate::config::{Config, Protocol};
 use crate::gpu::{self, GpuDirect};
 use crate::headroom;
 use crate::topology::{Group, HostHash, Topology};
 
 /// Chooses a provider, and groups its NICs into devices. There is at least one.
+#[doc(hidden)]
 pub fn discover(config: &Config) -> Result<Vec<DeviceSpec>, DiscoveryError> {
-    Ok(Survey::take(config)?.devices)
+    Ok(Inventory::discover(config)?.devices)
 }
 
-/// The devices, and the tree from which they were made.
+/// This host's devices, and the PCI tree by which their NICs were grouped.
 #[derive(Debug)]
-pub(crate) struct Survey {
+pub(crate) struct Inventory {
     pub(crate) devices: Vec<DeviceSpec>,
     topology: Topology,
 }
 
-impl Survey {
-    pub(crate) fn take(config: &Config) -> Result<Self, DiscoveryError> {
+impl Inventory {
+    pub(crate) fn discover(config: &Config) -> Result<Self, DiscoveryError> {
         if config.force_num_rails > MAX_RAILS {
             return Err(DiscoveryError::TooManyRails(config.force_num_rails));
         }
         headroom::check(headroom::TO_START).map_err(|_| DiscoveryError::OutOfMemory)?;
         log::info!("Using Libfabric version {}", Version::loaded());
         let gpu = GpuDirect::of_this_host(config);
-        let mut nics = gpu::beside_captures(|| search::best_nics(config, gpu.is_some()))?;
+        let mut nics = gpu::with_relaxed_capture(|| search::best_nics(config, gpu.is_some()))?;
         let first = nics[0].description().clone();
         log_provider(&first, nics.len());
         if let Some(gpu) = gpu {
@@ -70,13 +72,12 @@ impl Survey {
         Ok(Self { devices, topology })
     }
 
-    /// NCCL hangs a device with no PCI path off the file's first CPU, and fails if it has learnt
-    /// nothing of that one. So every device must have a path.
+    /// NCCL's topology file, unless a device has no PCI path. NCCL attaches such a device to the
+    /// file's first CPU, and fails if it has no data on that CPU.
     pub(crate) fn nccl_topology(&self, config: &Config, hash: HostHash) -> Option<String> {
-        let uplinks: Option<Vec<_>> = self.devices.iter().map(DeviceSpec::uplink).collect();
-        let hidden = config.platform.and_then(|platform| platform.hidden);
-        self.topology
-            .nccl_xml(&uplinks?, hidden, hash.of_this_host())
+        let links: Option<Vec<_>> = self.devices.iter().map(DeviceSpec::link).collect();
+        let hidden = config.instance_defaults.and_then(|it| it.hidden);
+        self.topology.nccl_xml(&links?, hidden, hash.of_this_host())
     }
 }
 
@@ -89,7 +90,9 @@ fn check_gpudirect(
         log::info!("GPUDirect RDMA is on (dmabuf: {dmabuf}, flush: {flush:?})");
         return Ok(());
     }
-    let is_required = config.platform.is_some_and(|it| it.requires_gpudirect);
+    let is_required = config
+        .instance_defaults
+        .is_some_and(|it| it.requires_gpudirect);
     if is_required && nic.is_efa() && !config.gpudirect_check_disabled {
         return Err(DiscoveryError::NoGpuDirect);
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use multirail_core::rail::MAX_RAILS;
 use multirail_fabric::Description;
 
-use super::nic_name;
-use super::selection::{Reason, objection, rank, uses_sockets};
+use super::device::nic_name;
+use super::eligibility::{Reason, rank, reason_to_refuse, uses_sockets};
 use crate::config::Config;
 
 /// Why the NICs that were named cannot form a device.
@@ -74,7 +74,8 @@ pub(super) fn pick<N: AsRef<Description> + Clone>(nics: &[N], names: &[String]) 
         .min_by_key(|picked| rank(picked[0].as_ref()))
 }
 
-/// A rail talks only to its counterpart, so each IP interface may have a subnet of its own.
+/// Whether `nic` can be a rail of the same device as `model`. A rail talks only to the peer's rail
+/// of the same index, so IP interfaces may be on different subnets.
 fn is_like(nic: &Description, model: &Description) -> bool {
     (&nic.provider, nic.family, nic.shares_regions)
         == (&model.provider, model.family, model.shares_regions)
@@ -84,7 +85,7 @@ fn is_like(nic: &Description, model: &Description) -> bool {
 /// Says why no device can be picked from `offers`, if the names are to blame.
 pub(super) fn check(offers: &[Description], config: &Config) -> Result<(), BadInterfaces> {
     let usable: Vec<_> = (offers.iter())
-        .filter(|nic| objection(nic, config).is_none())
+        .filter(|nic| reason_to_refuse(nic, config).is_none())
         .collect();
     find_flaw(offers, &usable, config).map_or(Ok(()), |flaw| {
         let offered = usable.iter().map(|nic| nic_name(nic).to_owned()).collect();
@@ -116,7 +117,7 @@ fn find_flaw(offers: &[Description], usable: &[&Description], config: &Config) -
 
 fn why_unusable(wanted: &str, offers: &[Description], config: &Config) -> Flaw {
     let offer = offers.iter().find(|nic| answers_to(nic, wanted));
-    let reason = offer.and_then(|nic| objection(nic, config));
+    let reason = offer.and_then(|nic| reason_to_refuse(nic, config));
     match (reason, &config.tcp_interface) {
         // libfabric reads that variable too, and then hides the other interfaces.
         (None | Some(Reason::NotNamed), Some(only)) if only != wanted => {

@@ -1,10 +1,11 @@
-//! Asks libfabric for NICs, from the most that would be welcome down to the least that will do.
+//! Queries libfabric for NICs, starting with the most capable kind and falling back to lesser ones.
 
 use multirail_core::rdma::Protocol;
 use multirail_fabric::{Nic, Query, find_nics, probe};
 
-use super::selection::{self, Reason, Refusal, rank, uses_sockets};
-use super::{DiscoveryError, NoNic, named};
+use super::eligibility::{Reason, Refusal, rank, uses_sockets};
+use super::error::{DiscoveryError, NoNic};
+use super::{named, selection};
 use crate::config::Config;
 
 /// The best provider's NICs. With `has_gpu`, they reach GPU memory if they can.
@@ -33,12 +34,12 @@ pub(super) fn best_nics(config: &Config, has_gpu: bool) -> Result<Vec<Nic>, Disc
         provider: config.provider.clone(),
         protocol: config.protocol,
         refusals,
-        is_efa_only_by_default: config.platform.is_some()
+        is_efa_only_by_default: config.instance_defaults.is_some()
             && config.provider.as_deref() == Some("efa"),
     }))
 }
 
-/// Reaching GPU memory counts for more than the protocol does.
+/// The variants of `query`, best first. Reaching GPU memory counts for more than the protocol does.
 fn variants<'a>(
     query: Query<'a>,
     config: &'a Config,
@@ -58,7 +59,8 @@ fn variants<'a>(
         })
 }
 
-/// The answer to the earliest query, of those whose provider is best.
+/// The NICs of the best provider that answers any of `queries`. Among equals, the earliest query
+/// wins.
 fn best_of<'a>(
     queries: impl Iterator<Item = Query<'a>>,
     config: &Config,
@@ -90,7 +92,7 @@ fn best_of<'a>(
                 log::info!("For {}, {refusal}", first.protocol);
                 refusal.add_to(refusals);
             }
-            // Settling for less could leave this rank disagreeing with the others.
+            // Do not fall back: this rank could end up on another provider than its peers.
             Err(cause) => {
                 return Err(DiscoveryError::Probe {
                     name: first.domain,

@@ -1,4 +1,13 @@
-//! The CUDA driver, loaded at run time. Only calls that leave a stream's capture alone are made.
+//! The CUDA driver, loaded at run time. None of the calls made here disturbs a stream capture.
+//!
+//! # Access rules
+//!
+//! The driver is never unloaded once it works. It is given only integers to fill, and addresses to
+//! look up.
+//!
+//! # Evidence
+//!
+//! The GPU setups of the plugin's conformance suite.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -17,10 +26,10 @@ const FLUSH_CURRENT_CONTEXT: c_int = 0;
 const FLUSH_TO_OWNER: c_int = 100;
 const CAPTURE_MODE_RELAXED: c_int = 2;
 
-/// What a GPU may be able to do.
+/// Values of `CUdevice_attribute`.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Ability {
-    /// Its low bit says that the host can flush.
+pub(super) enum DeviceAttribute {
+    /// `GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS`, whose low bit says that the host can flush.
     FlushOptions = 117,
     DmaBuf = 124,
 }
@@ -89,15 +98,16 @@ impl Driver {
         DRIVER.as_ref().map_err(String::as_str)
     }
 
-    /// Whether every GPU has `ability`. A driver that has not heard of it says no.
-    pub(super) fn all_have(&self, ability: Ability) -> bool {
+    /// Whether every GPU has `attribute`. It is false if the driver is too old to know the
+    /// attribute.
+    pub(super) fn all_have(&self, attribute: DeviceAttribute) -> bool {
         let (mut count, mut device, mut value) = (0, 0, 0);
         // SAFETY: each call writes one integer, to a place that is ours.
         unsafe {
             (self.cuDeviceGetCount)(&raw mut count) == 0
                 && (0..count).all(|ordinal| {
                     (self.cuDeviceGet)(&raw mut device, ordinal) == 0
-                        && (self.cuDeviceGetAttribute)(&raw mut value, ability as c_int, device)
+                        && (self.cuDeviceGetAttribute)(&raw mut value, attribute as c_int, device)
                             == 0
                         && value & 1 == 1
                 })
@@ -117,7 +127,8 @@ impl Driver {
             .then(|| attribute(POINTER_DEVICE_ORDINAL))?
     }
 
-    /// Of the allocation or mapping at `address`: its id, which no other ever has, and its end.
+    /// The id and the end address of the allocation or mapping at `address`. CUDA never reuses an
+    /// id.
     pub(super) fn allocation_at(&self, address: usize) -> Option<(u64, usize)> {
         let (address, mut id, mut start, mut len) = (address as u64, 0_u64, 0, 0);
         // SAFETY: each result is 64 bits wide, and the address is only looked up.
@@ -136,8 +147,9 @@ impl Driver {
         self.check("cuFlushGPUDirectRDMAWrites", status)
     }
 
-    /// Runs `work` so that its CUDA calls do not count against any thread's capture.
-    pub(super) fn beside_captures<T>(&self, work: impl FnOnce() -> T) -> T {
+    /// Runs `work` in relaxed capture mode, so that its CUDA calls invalidate no thread's stream
+    /// capture.
+    pub(super) fn with_relaxed_capture<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut mode = CAPTURE_MODE_RELAXED;
         // SAFETY: it swaps this thread's mode with the one in a place that is ours.
         let mut exchange = || unsafe { (self.cuThreadExchangeStreamCaptureMode)(&raw mut mode) };

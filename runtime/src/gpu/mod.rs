@@ -4,13 +4,13 @@ mod driver;
 
 use std::hash::{DefaultHasher, Hasher};
 
-use multirail_core::memory::Pages;
+use multirail_core::memory::{Memory, MemoryKind, Pages};
 use multirail_core::platform::Platform;
 
 pub use self::driver::CudaError;
-use self::driver::{Ability, Driver};
+use self::driver::{DeviceAttribute, Driver};
 use crate::config::Config;
-use crate::raw::{Memory, MemoryKind, System};
+use crate::system::System;
 
 /// The first kernel that registers dmabufs with RDMA devices.
 const DMABUF_KERNEL: [u32; 2] = [5, 12];
@@ -21,9 +21,9 @@ const DMABUF_KERNEL: [u32; 2] = [5, 12];
 pub enum Flush {
     /// [`Receiver::flush`](multirail_core::rdma::Receiver::flush) reads on every rail.
     Read,
-    /// That does nothing, and [`GpuDirect::flush_by_cuda`] asks the driver instead.
+    /// `Receiver::flush` does nothing, and [`GpuDirect::flush_by_cuda`] asks the driver instead.
     Cuda,
-    /// Neither does anything.
+    /// Nothing is flushed.
     Off,
 }
 
@@ -39,7 +39,7 @@ pub struct GpuDirect {
 }
 
 impl GpuDirect {
-    /// What the GPUs, their driver and the kernel allow. The NICs have yet to be asked.
+    /// What the GPUs, their driver and the kernel allow. The caller checks the NICs.
     pub(crate) fn of_this_host(config: &Config) -> Option<Self> {
         let driver = Driver::get()
             .inspect_err(|cause| log::info!("GPUDirect RDMA is off, for want of CUDA: {cause}"))
@@ -47,7 +47,7 @@ impl GpuDirect {
         let flush = match (config.gdr_flush_disabled, config.cuda_flush_enabled) {
             (true, _) => Flush::Off,
             (_, false) => Flush::Read,
-            _ if driver.all_have(Ability::FlushOptions) => Flush::Cuda,
+            _ if driver.all_have(DeviceAttribute::FlushOptions) => Flush::Cuda,
             _ => {
                 multirail_telemetry::warn!(
                     "OFI_NCCL_CUDA_FLUSH_ENABLE has no effect, as a GPU cannot be flushed so"
@@ -59,7 +59,7 @@ impl GpuDirect {
         Some(Self {
             dmabuf: !config.dmabuf_disabled
                 && takes_dmabufs(&kernel)
-                && driver.all_have(Ability::DmaBuf),
+                && driver.all_have(DeviceAttribute::DmaBuf),
             flush,
             driver,
         })
@@ -72,18 +72,19 @@ impl GpuDirect {
 
     /// Describes the `len` bytes at `start` to register them, or gives `None` if they are no GPU's.
     ///
-    /// The cache then never takes them for memory that was freed from those addresses while it was
-    /// still registered. Call it with a CUDA context current, or the cache will not find them at all.
+    /// The result names the allocations behind the range, so the registration cache never confuses
+    /// it with freed memory at the same addresses. Call it with a CUDA context current, or it never
+    /// hits in the cache.
     pub fn memory_at(&self, start: usize, len: usize) -> Option<Memory> {
         let mut memory = Memory::new(start, len, self.kind_at(start)?);
-        // A number that nothing else has, if the driver cannot tell.
+        // If the driver cannot name the allocations, a random id makes the cache miss.
         memory.allocation = self
             .hash_allocations(&memory)
             .unwrap_or_else(|| System.random());
         Some(memory)
     }
 
-    /// A range may be made of many mappings, any of which can be replaced by itself.
+    /// Hashes the id of every mapping in the range, since each can be replaced on its own.
     fn hash_allocations(&self, memory: &Memory) -> Option<u64> {
         let (mut hasher, mut address) = (DefaultHasher::new(), memory.start);
         while address - memory.start < memory.len {
@@ -107,11 +108,11 @@ impl GpuDirect {
     }
 }
 
-/// Runs `work`, in which libfabric may open a NIC, without disturbing a stream's capture. To see
-/// whether a NIC reaches GPU memory, EFA allocates some, which would end the capture in an error.
-pub(crate) fn beside_captures<T>(work: impl FnOnce() -> T) -> T {
+/// Runs `work`, in which libfabric may open a NIC, without disturbing a stream capture. The `efa`
+/// provider allocates GPU memory to test GPUDirect, which would otherwise invalidate the capture.
+pub(crate) fn with_relaxed_capture<T>(work: impl FnOnce() -> T) -> T {
     match Driver::get() {
-        Ok(driver) => driver.beside_captures(work),
+        Ok(driver) => driver.with_relaxed_capture(work),
         Err(_) => work(),
     }
 }

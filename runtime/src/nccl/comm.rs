@@ -107,7 +107,8 @@ impl Comm {
         }
     }
 
-    /// Makes what was received into `slice` visible to the GPU. With no request, that is done already.
+    /// Makes what was received into `slice` visible to the GPU. Returns no request if it is visible
+    /// already.
     #[inline(always)]
     pub fn flush(&mut self, slice: Slice<'_>) -> Result<Option<RequestId>> {
         let request = self.receiver()?.flush(slice)?;

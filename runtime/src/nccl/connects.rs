@@ -12,9 +12,12 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
 
+use multirail_core::rdma::Handle;
+
 use super::failure::{Failure, Result};
+use crate::lock::lock;
 use crate::raw::{Connecting, Sender};
-use crate::{Handle, Runtime, lock};
+use crate::runtime::Runtime;
 
 /// A device and a listener's handle. NCCL polls with the same pair until it has a connection.
 type Key = (usize, [u8; Handle::LEN]);

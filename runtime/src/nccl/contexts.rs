@@ -17,17 +17,17 @@ use std::mem;
 use std::sync::{Arc, Mutex};
 
 use super::failure::{Result, catch_panic};
+use super::id_table::IdTable;
 use super::plugin::Plugin;
 use super::protocols::Protocols;
-use super::registry::Registry;
 use super::session::Session;
 use super::version::Version;
 use super::{listeners, logging};
-use crate::lock;
+use crate::lock::lock;
 
-static CONTEXTS: Mutex<Registry<Context>> = Mutex::new(Registry::new("the context"));
+static CONTEXTS: Mutex<IdTable<NcclContext>> = Mutex::new(IdTable::new("the context"));
 
-struct Context {
+struct NcclContext {
     session: Arc<Session>,
     nccl: Version,
     is_finalized: bool,
@@ -57,7 +57,7 @@ impl Caller {
 
 /// Starts the plugin if need be, makes a context, and returns its id.
 pub fn init(nccl: Version) -> Result<usize> {
-    let context = Context {
+    let context = NcclContext {
         // NCCL reads the protocols' variables for each communicator, just after `init`.
         session: Session::new(Plugin::start(nccl)?, Protocols::from_env()),
         nccl,
@@ -89,14 +89,14 @@ pub fn close_comm(session: Arc<Session>, key: usize) {
 fn end_unused() {
     let mut contexts = lock(&CONTEXTS);
     // A forked child must leave its parent's contexts alone.
-    let is_ours = |context: &Context| !context.session.plugin().is_inherited();
+    let is_ours = |context: &NcclContext| !context.session.plugin().is_inherited();
     let may_have_child = (contexts.live.values())
         .any(|it| !it.is_finalized && it.nccl.may_finalize_early() && is_ours(it));
     let unused = Vec::from_iter(contexts.live.extract_if(.., |_, it| {
         it.is_finalized && is_ours(it) && !(may_have_child && it.session.is_in_use())
     }));
     drop(contexts);
-    for (_, Context { session, .. }) in unused {
+    for (_, NcclContext { session, .. }) in unused {
         if !may_have_child {
             session.objects().drop_all();
         }

@@ -6,9 +6,9 @@ use std::panic::{self, AssertUnwindSafe};
 use super::protocols::Disagreement;
 use crate::config::BadValue;
 use crate::discovery::DiscoveryError;
+use crate::error::{Error, TransferError};
 use crate::gpu::CudaError;
 use crate::raw::Peer;
-use crate::{Error, TransferError};
 
 /// The outcome of one of NCCL's calls.
 pub type Result<T = ()> = std::result::Result<T, Failure>;

@@ -7,14 +7,16 @@
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
+use multirail_core::rdma::Handle;
+
 use super::comm::Comm;
 use super::failure::{Failure, Result};
-use super::registry::Registry;
+use super::id_table::IdTable;
 use super::session::Session;
+use crate::lock::lock;
 use crate::raw::Listener;
-use crate::{Handle, lock};
 
-static LISTENERS: Mutex<Registry<Arc<Entry>>> = Mutex::new(Registry::new("the listener"));
+static LISTENERS: Mutex<IdTable<Arc<Entry>>> = Mutex::new(IdTable::new("the listener"));
 
 struct Entry {
     listener: Mutex<Listener>,

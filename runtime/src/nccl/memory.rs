@@ -1,7 +1,7 @@
 //! Which bytes NCCL's calls register, transfer and flush.
 
 use super::failure::{Failure, Result};
-use crate::TransferError;
+use crate::error::TransferError;
 use crate::gpu::GpuDirect;
 use crate::raw::{DmaBuf, Memory, MemoryKind, Registration, Slice};
 

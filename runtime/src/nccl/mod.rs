@@ -8,12 +8,12 @@
 //! | `name` | the name by which `NCCL_NET` selects the plugin |
 //! | `protocols` | what the two ends of a connection must agree on |
 //! | `failure`, `logging` | each failure's result code, and whether and how it is logged |
-//! | `topology_file`, `steering` | what is put in NCCL's and libfabric's variables |
+//! | `topology_file`, `variables` | what is put in NCCL's and libfabric's variables |
 //! | `plugin` | when the runtime starts and stops, and what NCCL is told of a device |
 //! | `comm` | what a communicator does after a failure, and how it flushes |
 //! | `memory` | which bytes are registered, transferred and flushed |
 //! | `connects` | which of several tentative connects are kept |
-//! | `objects`, `session`, `registry`, `listeners`, `contexts` | how long each of NCCL's objects lives |
+//! | `objects`, `session`, `id_table`, `listeners`, `contexts` | how long each of NCCL's objects lives |
 //!
 //! The tests that these modules name are in `ffi/tests/plugin/`.
 //!
@@ -26,6 +26,7 @@ mod comm;
 mod connects;
 mod contexts;
 mod failure;
+mod id_table;
 mod listeners;
 mod logging;
 mod memory;
@@ -33,10 +34,9 @@ mod name;
 mod objects;
 mod plugin;
 mod protocols;
-mod registry;
 mod session;
-mod steering;
 mod topology_file;
+mod variables;
 mod version;
 
 pub use self::comm::{Comm, Direction};

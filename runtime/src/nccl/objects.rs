@@ -19,8 +19,8 @@ use slab::Slab;
 use spin::mutex::SpinMutex;
 use spin::relax::Yield;
 
-/// A session's objects. Nothing is dropped under the lock. It is a spin lock because that costs a
-/// `regMr` half as much as a `Mutex`.
+/// A session's objects. Nothing is dropped under the lock. It is a spin lock because `regMr` takes
+/// it, and a `Mutex` costs twice as much.
 #[derive(Default)]
 pub struct Objects(SpinMutex<Table, Yield>);
 

@@ -4,13 +4,17 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::{mem, process};
 
+use multirail_core::rdma::{MAX_CONNECTIONS, MAX_GROUP};
+
 use super::failure::{Cause, Result};
 use super::protocols::Protocols;
 use super::version::Version;
-use super::{logging, steering};
+use super::{logging, variables};
 use crate::config::{Note, Protocol, Report};
+use crate::environment;
 use crate::gpu::GpuDirect;
-use crate::{MAX_CONNECTIONS, MAX_GROUP, Runtime, environment, lock};
+use crate::lock::lock;
+use crate::runtime::Runtime;
 
 static STATE: Mutex<State> = Mutex::new(State {
     current: Weak::new(),
@@ -66,11 +70,11 @@ impl Plugin {
             Some(plugin) if !plugin.is_inherited() => plugin,
             inherited => {
                 mem::forget((inherited, state.permanent.take()));
-                Arc::new(Self::new(nccl).inspect_err(|_| steering::set_topology_file(None))?)
+                Arc::new(Self::new(nccl).inspect_err(|_| variables::set_topology_file(None))?)
             }
         };
         // NCCL reads the file for each communicator, and a cleaner of /tmp may have removed it since.
-        steering::set_topology_file(plugin.runtime.nccl_topology(nccl.host_hash()).as_deref());
+        variables::set_topology_file(plugin.runtime.nccl_topology(nccl.host_hash()).as_deref());
         state.current = Arc::downgrade(&plugin);
         if !nccl.finalizes() {
             state.permanent = Some(Arc::clone(&plugin));
@@ -90,9 +94,9 @@ impl Plugin {
         config.closes_together = true;
         // If NCCL's bootstrap goes through the plugin, its tags are not ranks.
         config.tags_are_ranks = environment::get("NCCL_OOB_NET_ENABLE").is_none_or(|it| it == "0");
-        steering::prepare_libfabric();
+        variables::prepare_libfabric();
         let runtime = Runtime::new(config)?;
-        steering::tune_nccl(nccl, &report, &runtime);
+        variables::tune_nccl(nccl, &report, &runtime);
         Ok(Self {
             runtime,
             protocols: Protocols::from_env(),

@@ -5,7 +5,9 @@
 
 use std::fmt;
 
-use crate::{HostName, environment};
+use multirail_core::rdma::HostName;
+
+use crate::environment;
 
 pub(super) const PROTO: &str = "NCCL_PROTO";
 pub(super) const LL_THRESHOLD: &str = "NCCL_P2P_LL_THRESHOLD";

@@ -9,15 +9,17 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use multirail_core::rdma::Handle;
+
 use super::comm::{Comm, Connection};
 use super::connects::Connects;
 use super::failure::{Cause, Code, Failure, Result};
 use super::objects::Objects;
 use super::plugin::Plugin;
 use super::protocols::{Disagreement, Protocols};
+use crate::error::TransferError;
 use crate::gpu::GpuDirect;
 use crate::raw::{ConnectOptions, Context, Engine, Listener};
-use crate::{Handle, TransferError};
 
 /// The state of one context, or before ABI v11 of one thread.
 #[derive(Debug)]

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use multirail_core::rail::MAX_RAILS;
+use multirail_fabric::PciAddress;
 
-use super::{Bridge, PciAddress, Topology};
+use super::pci::{Bridge, Topology};
 
 /// The NICs of one device.
 #[derive(Debug, PartialEq, Eq)]
@@ -16,8 +17,8 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    /// Lets its NICs take turns by their index on their card: 0, 1, 0, 1. Like talks to like a
-    /// little faster, and PCI order within a card differs from host to host.
+    /// Orders the NICs so that their indexes on their cards alternate: 0, 1, 0, 1. NICs with the
+    /// same index talk a little faster, and PCI order within a card differs from host to host.
     pub(crate) fn alternate(&mut self, index_on_card: impl Fn(usize) -> Option<u8>) {
         let mut turns = BTreeMap::<u8, usize>::new();
         let placed = self.nics.iter().map(|&nic| {

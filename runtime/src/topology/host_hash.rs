@@ -1,7 +1,7 @@
 //! The number by which NCCL knows this host.
 //!
-//! NCCL 2.21 to 2.26 leave a topology file's `host_hash` as it is. Where NVLink spans hosts they lay
-//! the hosts' files side by side, and merge those whose hash is the same.
+//! NCCL 2.21 to 2.26 keep the `host_hash` that a topology file gives. Where NVLink spans hosts,
+//! they combine the hosts' topologies, and merge those whose hash is the same.
 
 use std::env;
 use std::ffi::c_char;
@@ -14,7 +14,7 @@ const ID_BYTES_MAX: usize = 1023;
 
 /// How an NCCL hashes the host's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HostHash {
+pub(crate) enum HostHash {
     /// As releases up to 2.25 do, which have no net plugin ABI after v9.
     Before2_26,
     /// As later ones do.

@@ -1,6 +1,5 @@
 //! Reads the PCI tree with hwloc.
 
-use std::env;
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,9 +12,10 @@ use hwlocality::object::attributes::{
 };
 use hwlocality::object::types::{BridgeType, ObjectType};
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
+use multirail_fabric::PciAddress;
 
-use super::{Bridge, Function, PciAddress, Role, Topology};
-use crate::config::is_blank;
+use super::pci::{Bridge, Function, Role, Topology};
+use crate::environment;
 use crate::sysfs::AMAZON;
 
 const GPU_VENDORS: [u16; 2] = [0x10de /* NVIDIA */, 0x1002 /* AMD */];
@@ -52,8 +52,8 @@ pub enum TopologyError {
 impl Topology {
     /// This host's, or the one in `HWLOC_XMLFILE`.
     pub fn of_this_host() -> Result<Self, TopologyError> {
-        // hwloc would read that itself, but not every build takes the same files.
-        if let Some(path) = env::var_os("HWLOC_XMLFILE").filter(|path| !is_blank(path)) {
+        // hwloc would read this variable itself, but its builds differ in which files they accept.
+        if let Some(path) = environment::get("HWLOC_XMLFILE") {
             return Self::from_file(path);
         }
         // The x86 component would run this thread on every CPU in turn, to learn nothing of PCI.

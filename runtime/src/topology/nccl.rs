@@ -1,4 +1,4 @@
-//! Tells NCCL, in its own XML, what it cannot see for itself.
+//! Writes NCCL's topology XML, with the facts that NCCL cannot find in sysfs.
 //!
 //! NCCL reads the rest from sysfs: each attribute that is left out, and each function that is. Only
 //! numbers are written, so nothing needs escaping.
@@ -6,13 +6,17 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{Bridge, Function, PciAddress, Topology};
+use multirail_fabric::PciAddress;
 
-/// Each NCCL knows this speed, and takes one that it does not know for a slow one.
-const LANE: &str = "32.0 GT/s PCIe";
-const LANE_MBPS: u32 = 32_000;
+use super::pci::{Bridge, Function, Topology};
 
-/// sysfs has nothing on a switch that is hidden. The link is the least that holds a p4d's NIC.
+/// Every NCCL release knows this link speed. NCCL treats a speed that it does not know as a slow
+/// one.
+const PCIE_SPEED: &str = "32.0 GT/s PCIe";
+const PCIE_LANE_MBPS: u32 = 32_000;
+
+/// The attributes of a hidden switch, which sysfs lacks. The link is the slowest that carries a
+/// p4d's NIC.
 const HIDDEN_SWITCH: &str = r#"vendor="0xffff" device="0xffff" subsystem_vendor="0xffff" subsystem_device="0xffff" link_speed="8.0 GT/s PCIe" link_width="16""#;
 
 /// What an instance type's hypervisor leaves out of the PCI tree.
@@ -26,9 +30,10 @@ pub(crate) enum Hidden {
 
 /// A device, as NCCL sees it: by its first NIC.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Uplink {
+pub(crate) struct DeviceLink {
     pub(crate) nic: PciAddress,
-    /// The device's speed, if it has other NICs too. NCCL would hold it to the first one's link.
+    /// The device's speed, if it has several NICs. NCCL would otherwise cap it at the first NIC's
+    /// link.
     pub(crate) summed_mbps: Option<u32>,
 }
 
@@ -40,7 +45,7 @@ impl Topology {
     /// The file for `devices`, unless NCCL needs none.
     pub(crate) fn nccl_xml(
         &self,
-        devices: &[Uplink],
+        devices: &[DeviceLink],
         hidden: Option<Hidden>,
         host_hash: u64,
     ) -> Option<String> {
@@ -53,7 +58,8 @@ impl Topology {
             !gpus.is_empty() && gpus.iter().all(is_hidden)
         });
         let mut system = Elements::default();
-        // If the hash is not NCCL's after all, it takes a node that it adds to be on another host.
+        // List every NUMA node. If our hash differed from NCCL's, a node that NCCL added would seem
+        // to be on another host.
         for &node in &self.numa_nodes {
             system.add([cpu(host_hash, Some(node))]);
         }
@@ -64,14 +70,14 @@ impl Topology {
             };
             let link = device.summed_mbps.map(link).unwrap_or_default();
             let last_node = self.numa_nodes.last().copied();
-            system.add(way_to(nic, host_hash, hidden, last_node).chain([pci(device.nic) + &link]));
+            system.add(path_to(nic, host_hash, hidden, last_node).chain([pci(device.nic) + &link]));
             is_needed |= hidden.is_some() || device.summed_mbps.is_some();
         }
         if hidden.is_some() {
             for (index, &gpu) in gpus.iter().enumerate() {
                 let node = (self.numa_nodes).get(index * self.numa_nodes.len() / gpus.len());
                 system.add(
-                    way_to(&self.functions[&gpu], host_hash, hidden, node.copied())
+                    path_to(&self.functions[&gpu], host_hash, hidden, node.copied())
                         .chain([pci(gpu)]),
                 );
             }
@@ -80,7 +86,7 @@ impl Topology {
     }
 }
 
-fn way_to(
+fn path_to(
     function: &Function,
     host_hash: u64,
     hidden: Option<Hidden>,
@@ -120,14 +126,14 @@ fn switch(address: PciAddress) -> String {
 
 /// The link that a single NIC of that speed would have.
 fn link(mbps: u32) -> String {
-    let lanes = mbps.div_ceil(LANE_MBPS).next_power_of_two();
-    format!(r#" link_speed="{LANE}" link_width="{lanes}""#)
+    let lanes = mbps.div_ceil(PCIE_LANE_MBPS).next_power_of_two();
+    format!(r#" link_speed="{PCIE_SPEED}" link_width="{lanes}""#)
 }
 
 impl Elements {
-    /// Adds each of `way` inside the one before, unless it is there.
-    fn add(&mut self, way: impl IntoIterator<Item = String>) {
-        (way.into_iter()).fold(self, |outer, tag| outer.0.entry(tag).or_default());
+    /// Adds each of `path` inside the one before, unless it is there.
+    fn add(&mut self, path: impl IntoIterator<Item = String>) {
+        (path.into_iter()).fold(self, |outer, tag| outer.0.entry(tag).or_default());
     }
 }
 

@@ -1,3 +1,4 @@
+use super::pci::{Bridge, Function, Role};
 use super::*;
 
 fn file(name: &str) -> String {
@@ -65,11 +66,11 @@ fn xml(
     gbps: u32,
     hidden: Option<Hidden>,
 ) -> Option<String> {
-    let uplink = |Group { nics: rails, .. }| Uplink {
+    let link = |Group { nics: rails, .. }| DeviceLink {
         nic: nics[rails[0]].unwrap(),
         summed_mbps: (rails.len() > 1).then_some(rails.len() as u32 * gbps * 1000),
     };
-    let devices: Vec<_> = topology.group(nics).into_iter().map(uplink).collect();
+    let devices: Vec<_> = topology.group(nics).into_iter().map(link).collect();
     topology.nccl_xml(&devices, hidden, 0xc0ffee)
 }
 

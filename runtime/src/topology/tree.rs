@@ -1,9 +1,10 @@
-//! The GPUs and devices in their places, for people to look at.
+//! The PCI tree with its GPUs and devices, as `multirail topo` draws it.
 
 use std::fmt;
 
-use super::{Bridge, Function, PciAddress, Topology};
-use crate::discovery::{DeviceSpec, nic_name};
+use multirail_fabric::PciAddress;
+
+use super::pci::{Bridge, Function, Topology};
 
 /// A part of the machine, and those below it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,7 +44,7 @@ pub enum Part {
     Device {
         /// Its number.
         number: usize,
-        /// The GPU whose share of the NICs it is, if any.
+        /// The GPU to which its NICs were assigned, if any.
         gpu: Option<PciAddress>,
     },
     /// The NIC of one rail.
@@ -78,18 +79,10 @@ impl fmt::Display for Part {
     }
 }
 
+/// The address and the name of a rail's NIC.
 type Rail = (Option<PciAddress>, Option<String>);
 
 impl Topology {
-    /// Its GPUs, and `devices` as [`discover`](crate::discovery::discover) has found them.
-    pub fn tree(&self, devices: &[DeviceSpec]) -> Vec<Node> {
-        self.place(devices.iter().map(|device| {
-            let nics = device.rails.iter().map(|nic| nic.description());
-            let rails = nics.map(|nic| (nic.pci, Some(nic_name(nic).to_owned())));
-            (device.nearest_gpu, rails.collect())
-        }))
-    }
-
     /// Its GPUs, and the devices that all its EFA NICs would form under RDMA, with their rails in
     /// PCI order. libfabric is not asked, so this serves for another machine's file.
     pub fn efa_tree(&self) -> Vec<Node> {
@@ -101,18 +94,22 @@ impl Topology {
         }))
     }
 
-    fn place(&self, devices: impl Iterator<Item = (Option<PciAddress>, Vec<Rail>)>) -> Vec<Node> {
+    /// Its GPUs, and `devices`, each of which is given as its nearest GPU and its rails.
+    pub(crate) fn place(
+        &self,
+        devices: impl Iterator<Item = (Option<PciAddress>, Vec<Rail>)>,
+    ) -> Vec<Node> {
         let mut top = Vec::new();
         for address in self.gpus() {
             let gpu = &self.functions[&address];
             let model = gpu.label.clone();
-            below(&mut top, way_to(gpu)).push(leaf(Part::Gpu { address, model }));
+            below(&mut top, path_to(gpu)).push(leaf(Part::Gpu { address, model }));
         }
         for (number, (gpu, rails)) in devices.enumerate() {
             let first = rails.first().and_then(|rail| self.function(rail.0));
             let rails =
                 (rails.into_iter()).map(|(address, name)| leaf(Part::Nic { address, name }));
-            below(&mut top, first.into_iter().flat_map(way_to)).push(Node {
+            below(&mut top, first.into_iter().flat_map(path_to)).push(Node {
                 part: Part::Device { number, gpu },
                 children: rails.collect(),
             });
@@ -126,7 +123,7 @@ fn leaf(part: Part) -> Node {
     Node { part, children }
 }
 
-fn way_to(function: &Function) -> impl Iterator<Item = Part> {
+fn path_to(function: &Function) -> impl Iterator<Item = Part> {
     let host = function.bridges.last().and_then(|bridge| match *bridge {
         Bridge::Host { domain, bus } => Some(Part::HostBridge { domain, bus }),
         Bridge::Pci(_) => None,
@@ -135,9 +132,9 @@ fn way_to(function: &Function) -> impl Iterator<Item = Part> {
     top.chain(function.switches().map(Part::Switch))
 }
 
-/// The children of the last of `way`. Its nodes are added if they are new.
-fn below(top: &mut Vec<Node>, way: impl Iterator<Item = Part>) -> &mut Vec<Node> {
-    way.fold(top, |nodes, part| {
+/// The children of the last of `path`. Its nodes are added if they are new.
+fn below(top: &mut Vec<Node>, path: impl Iterator<Item = Part>) -> &mut Vec<Node> {
+    path.fold(top, |nodes, part| {
         let known = nodes.iter().position(|node| node.part == part);
         let place = known.unwrap_or_else(|| {
             nodes.push(leaf(part));

@@ -129,7 +129,7 @@ fn carry_every_kind(setup: Setup, version: Version) {
         context.finalize()?;
         assert_eq!(log.warnings(), [""; 0]);
 
-        // Or the matrix could be one setup under many names.
+        // Check the setup, or the matrix could be one setup under many names.
         assert_logged(
             &log,
             &format!("Using transport protocol {}", setup.protocol.name()),

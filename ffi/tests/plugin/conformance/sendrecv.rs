@@ -50,7 +50,7 @@ fn a_send_that_does_not_fit_is_an_error_at_the_receiver() {
                 let context = rank.init()?;
                 if rank.number == SENDER {
                     let comm = rank.connect(&context, RECEIVER)?;
-                    // It may finish before it is found wanting.
+                    // The send may complete before the receiver finds it too long.
                     _ = stream(&comm, Plan::once(Box::leak(Box::new([size]))));
                     rank.hear("refused");
                 } else {

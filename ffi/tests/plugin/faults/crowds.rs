@@ -21,10 +21,10 @@ const LONER: usize = 2;
 /// Each of the crowd's contexts is a peer.
 const PEERS: usize = 12;
 
-/// It leaves a rail fewer probes than there are peers.
+/// A queue this small gives a rail fewer probes than there are peers.
 const QUEUE_DEPTH: usize = 128;
 
-/// Long enough for those who have it to take every probe.
+/// Long enough for the crowd's peers to occupy every probe.
 const HEAD_START: Duration = Duration::from_secs(6);
 
 /// The hub's wait for a message that never comes, on each of some connections.
@@ -129,7 +129,7 @@ fn lose_a_crowd() -> Started {
     start(job, strike, await_every_loss)
 }
 
-/// On this fabric, only a probe to itself shows the hub that it is no pause.
+/// On this fabric, the hub can tell a silent peer from a pause only by probing its own NIC.
 fn lose_a_crowd_to_dead_nics() -> Started {
     let strike = |rank: &Rank| cut_off(rank, HUB, Outage::Cut("requests:both:self:silent"));
     let job = Job::of(3).on(Setup::P5_EFA).case("dead NICs");

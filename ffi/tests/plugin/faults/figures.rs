@@ -1,4 +1,5 @@
-//! Times that are measured, for whoever asks. No test depends on them.
+//! Records how long failures take to handle, if a file is named for that. No test depends on the
+//! times.
 
 use std::env;
 use std::fs::File;
@@ -26,7 +27,7 @@ pub(super) fn record(rank: &Rank, what: &str, time: Duration) {
     report.unwrap().write_all(line.as_bytes()).unwrap();
 }
 
-/// Then busy jobs should run one at a time, and poll often.
+/// Whether times are being recorded. Busy jobs should then run one at a time, and poll often.
 pub(super) fn are_wanted() -> bool {
     env::var_os(REPORT).is_some()
 }

@@ -38,7 +38,7 @@ fn fail_through(setup: Setup, victim: usize, cuts: &str, words: &[&str]) -> Star
             assert!(warnings.iter().any(says_all), "{warnings:#?}");
             set_cuts(rank, "");
         }
-        // As an abort does. The other end may hear of nothing else.
+        // Close as an abort does, since that may be all that the other end hears.
         flows.deregister()?;
         drop(ends);
         context.finalize()?;
@@ -62,7 +62,7 @@ fn a_lost_handshake_fails_both_ends() {
     );
 }
 
-/// The provider would acknowledge all later ones, and deliver none.
+/// After a lost message, the provider would acknowledge all later messages and deliver none.
 #[test]
 fn one_lost_message_fails_both_ends() {
     fail_at_either_end(&PLAIN, "0:0-1:requests:out", &["rail 0: "]);

@@ -18,7 +18,7 @@ use crate::setup::Setup;
 use crate::signals::{await_stop, die_here, signal, stop_here};
 use crate::traffic::{assert_usable, poll};
 
-/// Longer than the plugin bears any silence.
+/// Longer than any of the plugin's timeouts for a silent peer.
 const STOPPED_FOR: Duration = Duration::from_secs(26);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

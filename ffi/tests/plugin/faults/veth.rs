@@ -27,7 +27,7 @@ fn ip(arguments: &str) -> io::Result<String> {
     }
 }
 
-/// Says so if they are not.
+/// Whether veth links can be made here. If not, it says so on standard error.
 pub(super) fn are_possible() -> bool {
     let trial = thread::spawn(|| enter_namespace().and_then(|_| ip("link add type veth")));
     let outcome = trial.join().unwrap();

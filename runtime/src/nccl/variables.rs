@@ -1,4 +1,4 @@
-//! Steers NCCL and libfabric through their own variables. A value that the user has set is kept.
+//! Sets NCCL's and libfabric's own variables. A value that the user has set is kept.
 
 use std::env;
 use std::ffi::OsStr;
@@ -10,7 +10,8 @@ use super::protocols::{LL_THRESHOLD, PROTO, Protocols};
 use super::topology_file;
 use super::version::Version;
 use crate::config::Report;
-use crate::{Runtime, environment};
+use crate::environment;
+use crate::runtime::Runtime;
 
 const TOPOLOGY: &str = "NCCL_TOPO_FILE";
 
@@ -25,7 +26,7 @@ pub(super) fn prepare_libfabric() {
 /// transports, which these values would slow down.
 pub(super) fn tune_nccl(nccl: Version, report: &Report, runtime: &Runtime) {
     if let Some(instance) = &report.instance {
-        for (name, value) in instance.platform.nccl_defaults() {
+        for (name, value) in instance.defaults.nccl_defaults() {
             set_default(name, value, "for this instance type");
         }
         if nccl.has_broken_nvls() {
@@ -35,7 +36,7 @@ pub(super) fn tune_nccl(nccl: Version, report: &Report, runtime: &Runtime) {
     // An older NCCL would skip a name with a stray CR, and so take `^LL,LL128` for `^LL`.
     trim(PROTO);
     if !runtime.devices().iter().all(|device| device.carries_ll) {
-        steer_to_simple_protocol();
+        default_to_simple_protocol();
     }
     if let Some(path) = environment::get(TOPOLOGY).filter(|path| !topology_file::is_ours(path)) {
         match File::open(&path) {
@@ -85,7 +86,7 @@ fn set_default(name: &str, value: &str, why: &str) {
 
 /// LL and LL128 poll flags inside the data, which is right only if the fabric places each aligned
 /// block in order. This is for a fabric that does not promise it.
-fn steer_to_simple_protocol() {
+fn default_to_simple_protocol() {
     let why = "as the fabric does not promise the order that LL and LL128 need";
     set_default(PROTO, "simple", why);
     // Set the threshold only if need be, since it takes LL from NVLink too. It is 0 because older

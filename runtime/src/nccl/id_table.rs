@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use super::failure::{Failure, Result};
 
-pub(super) struct Registry<T> {
-    /// Drop what is removed only after unlocking the registry, since that may close an engine.
+pub(super) struct IdTable<T> {
+    /// Drop what is removed only after unlocking the table, since that may close an engine.
     pub(super) live: BTreeMap<usize, T>,
     next_id: usize,
     /// What to call an entry in an error.
     name: &'static str,
 }
 
-impl<T> Registry<T> {
+impl<T> IdTable<T> {
     pub(super) const fn new(name: &'static str) -> Self {
         Self {
             live: BTreeMap::new(),

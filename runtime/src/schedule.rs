@@ -1,25 +1,27 @@
-//! When each engine next has its upkeep. On a virtual machine, waking up costs more than an upkeep.
+//! When the upkeep thread next drives an engine. An idle engine is driven ever more rarely, because
+//! on a virtual machine waking the thread costs more than the upkeep does.
 
 use std::time::{Duration, Instant};
 
-/// The time between the upkeeps of an engine that is in use, and between chores.
+/// The time between the upkeeps of an engine that is in use, and between callbacks.
 pub(crate) const PERIOD_MIN: Duration = Duration::from_millis(1);
 
 /// The time between sweeps of all engines, and so the longest that a peer waits for a reply. Idle
 /// engines have no other upkeep, so they share one wake-up.
 pub(crate) const SWEEP_PERIOD: Duration = Duration::from_millis(50);
 
-/// Steep, so that an engine with a brief thing to do now and then costs three wake-ups for each.
+/// The factor by which an idle engine's period grows. With 4, a short burst of work costs three
+/// more wake-ups.
 const BACKOFF: u32 = 4;
 
-/// An engine's upkeeps between sweeps.
+/// When one engine is driven between sweeps.
 #[derive(Default)]
-pub(crate) struct Pace {
-    /// When the next is due, and how long after the last that is. `None` once the engine is idle.
+pub(crate) struct Schedule {
+    /// When the next upkeep is due, and the current period. `None` once the engine is idle.
     next: Option<(Instant, Duration)>,
 }
 
-impl Pace {
+impl Schedule {
     pub(crate) fn due_at(&self) -> Option<Instant> {
         self.next.map(|(at, _)| at)
     }
@@ -39,11 +41,11 @@ mod tests {
 
     #[test]
     fn a_brief_thing_to_do_costs_three_more_upkeeps() {
-        let (start, mut pace) = (Instant::now(), Pace::default());
-        pace.note_upkeep(start, true);
+        let (start, mut schedule) = (Instant::now(), Schedule::default());
+        schedule.note_upkeep(start, true);
         let upkeeps = std::iter::from_fn(|| {
-            let now = pace.due_at()?;
-            pace.note_upkeep(now, false);
+            let now = schedule.due_at()?;
+            schedule.note_upkeep(now, false);
             Some((now - start).as_millis())
         });
         assert_eq!(Vec::from_iter(upkeeps.take(9)), [1, 5, 21]);

@@ -1,15 +1,18 @@
+use glob::Pattern;
+use multirail_core::rdma::Protocol;
+
 use super::*;
 
 /// The protocol, latency, need of GPUDirect, duplicates, and number of NCCL's variables.
 fn summary(instance_type: &str) -> String {
-    let platform = Instance::of_type(Some(instance_type)).platform;
+    let defaults = Instance::of_type(Some(instance_type)).defaults;
     format!(
         "{} {} {} {} {}",
-        platform.protocol.map_or("auto", Protocol::name),
-        platform.latency_us,
-        platform.requires_gpudirect,
-        platform.duplicate_connections,
-        platform.nccl_defaults().count(),
+        defaults.protocol.map_or("auto", Protocol::name),
+        defaults.latency_us,
+        defaults.requires_gpudirect,
+        defaults.duplicate_connections,
+        defaults.nccl_defaults().count(),
     )
 }
 
@@ -42,12 +45,12 @@ fn each_instance_type_gets_the_defaults_that_it_had_under_aws_ofi_nccl() {
 
 #[test]
 fn every_pattern_is_valid_and_an_instance_with_no_name_gets_the_last_row() {
-    for pattern in PLATFORMS.iter().flat_map(|row| row.instance_types) {
+    for pattern in INSTANCE_DEFAULTS.iter().flat_map(|row| row.instance_types) {
         assert!(Pattern::new(pattern).is_ok(), "{pattern}");
     }
     let nameless = Instance::of_type(None);
     assert_eq!(
-        (Some(nameless.platform), nameless.efa_nics),
-        (PLATFORMS.last(), None)
+        (Some(nameless.defaults), nameless.efa_nics),
+        (INSTANCE_DEFAULTS.last(), None)
     );
 }
