@@ -14,7 +14,7 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use multirail::nccl::{self, Comm, Direction, Failure, ObjectKind, Result, Session, Spare};
+use multirail::nccl::{self, Comm, Failure, ObjectKind, Result, Session, Spare};
 use multirail::raw::{Engine, Registration, RequestId};
 
 /// A type that NCCL holds by an opaque pointer.
@@ -129,16 +129,21 @@ pub(crate) unsafe fn comm<'a>(pointer: *mut c_void) -> Result<&'a mut Comm> {
     unsafe { Ok(&mut *get::<CommHandle>(pointer)?.value.comm.get()) }
 }
 
+/// Closes a communicator, unless `as_end` finds that it is of the other direction.
+///
 /// Null is no error: NCCL cleans up even what it failed to make, and stops at the first error.
 ///
 /// # Safety
 ///
 /// Rules 1 and 2.
-pub(crate) unsafe fn close_comm(pointer: *mut c_void, direction: Direction) -> Result {
+pub(crate) unsafe fn close_comm<T>(
+    pointer: *mut c_void,
+    as_end: fn(&mut Comm) -> Result<&mut T>,
+) -> Result {
     if !pointer.is_null() {
         // SAFETY: the caller's promise. No reference is used once the object has been dropped.
         let object = unsafe {
-            comm(pointer)?.check_direction(direction)?;
+            as_end(comm(pointer)?)?;
             get::<CommHandle>(pointer)?
         };
         nccl::close_comm(Arc::clone(&object.session), object.key);

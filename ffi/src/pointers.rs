@@ -1,4 +1,4 @@
-//! Checks the arguments that NCCL passes: out-parameters, arrays, sizes and ids.
+//! Checks the arguments that NCCL passes: out-parameters, arrays and sizes.
 //!
 //! # Trusted
 //!
@@ -19,8 +19,8 @@
 //! not followed: the tests in `bad_calls.rs` and `bad_setup.rs`.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
-use std::ptr::{self, NonNull};
+use std::ffi::c_int;
+use std::ptr::NonNull;
 use std::slice;
 
 use multirail::nccl::{Failure, Result};
@@ -49,34 +49,6 @@ impl Size for c_int {
     #[inline]
     fn get(self) -> Result<usize> {
         unsigned(self, "a size")
-    }
-}
-
-/// NCCL may name a context or a listener after it has ended. So it gets an id in place of a pointer,
-/// with its kind in the low bits. Each kind is odd, so that no id passes for an object's pointer.
-#[derive(Clone, Copy)]
-pub(crate) enum IdKind {
-    Context = 1,
-    Listener = 3,
-}
-
-impl IdKind {
-    const BITS: u32 = 2;
-
-    pub(crate) fn encode(self, id: usize) -> *mut c_void {
-        ptr::without_provenance_mut(id << Self::BITS | self as usize)
-    }
-
-    pub(crate) fn decode(self, pointer: *mut c_void) -> Result<usize> {
-        let name = match self {
-            Self::Context => "the context",
-            Self::Listener => "the listener",
-        };
-        match pointer.addr() {
-            0 => Err(Failure::null(name)),
-            bits if bits % (1 << Self::BITS) == self as usize => Ok(bits >> Self::BITS),
-            _ => Err(Failure::foreign(name)),
-        }
     }
 }
 

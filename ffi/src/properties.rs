@@ -8,20 +8,21 @@ use std::sync::{Mutex, PoisonError};
 use multirail::nccl::DeviceProperties;
 use multirail_nccl_abi::{MemberDevices, Properties, PtrKind};
 
-pub(crate) fn translate(number: c_int, device: DeviceProperties) -> Properties<'static> {
+pub(crate) fn translate(number: c_int, device: DeviceProperties<'_>) -> Properties<'static> {
+    let spec = device.spec;
     let mut ptr_support = PtrKind::HOST;
-    ptr_support.set(PtrKind::CUDA, device.gpu.is_some());
-    ptr_support.set(PtrKind::DMABUF, device.gpu.is_some_and(|gpu| gpu.dmabuf));
+    ptr_support.set(PtrKind::CUDA, spec.gpu.is_some());
+    ptr_support.set(PtrKind::DMABUF, spec.gpu.is_some_and(|gpu| gpu.dmabuf));
     Properties {
-        name: intern(device.name),
-        pci_path: device.pci_path.map(intern),
-        guid: device.guid,
+        name: intern(&spec.name),
+        pci_path: spec.pci_path.as_ref().map(intern),
+        guid: spec.guid,
         ptr_support,
         reg_is_global: device.global_registrations,
-        speed_mbps: device.speed_mbps.try_into().unwrap_or(c_int::MAX),
-        port: device.port.into(),
+        speed_mbps: spec.speed_mbps.try_into().unwrap_or(c_int::MAX),
+        port: spec.port.into(),
         latency_us: device.latency_us,
-        max_comms: device.max_comms as c_int,
+        max_comms: multirail::MAX_CONNECTIONS as c_int,
         max_recvs: device.max_recvs as c_int,
         members: MemberDevices::new(&[number]),
         ..Properties::default()

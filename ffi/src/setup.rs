@@ -1,31 +1,25 @@
 //! The entry points that start the plugin, describe its devices, and open and close connections.
 //!
+//! A context or a listener is an id, which NCCL holds as a pointer that nobody follows.
+//!
 //! A function here is `unsafe` for the reasons in [`pointers`](crate::pointers), and each `unsafe`
 //! block passes that promise on.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::ptr::without_provenance_mut;
 
-use multirail::nccl::{self, Caller, Direction, Plugin, Result, Session};
+use multirail::nccl::{self, Comm, Plugin, Result};
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, ResultCode, VersionedProperties};
 
 use crate::guard::guard;
-use crate::pointers::{self, IdKind, Out};
+use crate::pointers::{self, Out};
 use crate::{logger, nccl_version, objects, properties};
 
 type HandleBytes = [u8; HANDLE_BYTES];
 
 fn device_number(device: c_int) -> Result<usize> {
     pointers::unsigned(device, "the device number")
-}
-
-/// Before ABI v11, a call has no context.
-fn session(context: Option<*mut c_void>) -> Result<Arc<Session>> {
-    match context {
-        Some(context) => Caller::Context(IdKind::Context.decode(context)?).session(),
-        None => Caller::Thread.session(),
-    }
 }
 
 pub(crate) fn init_without_context(abi: u32, logger: Option<Logger>) -> ResultCode {
@@ -44,15 +38,15 @@ pub(crate) unsafe fn init(
         logger::install(logger);
         // SAFETY: NCCL's promise.
         let context = unsafe { Out::cleared(context, "the place for the context") }?;
-        context.set(IdKind::Context.encode(nccl::init(nccl_version::of_caller(abi))?));
+        context.set(without_provenance_mut(nccl::init(
+            nccl_version::of_caller(abi),
+        )?));
         Ok(())
     })
 }
 
 pub(crate) extern "C" fn finalize(context: *mut c_void) -> ResultCode {
-    guard("finalize", || {
-        nccl::finalize(IdKind::Context.decode(context)?)
-    })
+    guard("finalize", || nccl::finalize(context.addr()))
 }
 
 pub(crate) unsafe extern "C" fn devices(count: *mut c_int) -> ResultCode {
@@ -71,14 +65,15 @@ pub(crate) unsafe extern "C" fn get_properties<P: VersionedProperties>(
     guard("getProperties", || {
         // SAFETY: NCCL's promise.
         let out = unsafe { Out::new(properties, "the place for the properties") }?;
-        let properties = Plugin::current()?.properties(device_number(device)?)?;
+        let plugin = Plugin::current()?;
+        let properties = plugin.properties(device_number(device)?)?;
         out.set(P::from(&properties::translate(device, properties)));
         Ok(())
     })
 }
 
 pub(crate) unsafe fn listen(
-    context: Option<*mut c_void>,
+    context: Option<usize>,
     device: c_int,
     handle: *mut c_void,
     listener: *mut *mut c_void,
@@ -88,15 +83,15 @@ pub(crate) unsafe fn listen(
         let listener = unsafe { Out::cleared(listener, "the place for the listener") }?;
         // SAFETY: NCCL's promise.
         let out = unsafe { Out::<HandleBytes>::new(handle.cast(), "the connection handle") }?;
-        let (id, handle) = nccl::listen(session(context)?, device_number(device)?)?;
+        let (id, handle) = nccl::listen(nccl::session(context)?, device_number(device)?)?;
         out.set(handle.to_bytes());
-        listener.set(IdKind::Listener.encode(id));
+        listener.set(without_provenance_mut(id));
         Ok(())
     })
 }
 
 pub(crate) unsafe fn connect(
-    context: Option<*mut c_void>,
+    context: Option<usize>,
     device: c_int,
     handle: *mut c_void,
     comm: *mut *mut c_void,
@@ -109,7 +104,7 @@ pub(crate) unsafe fn connect(
                 pointers::array::<HandleBytes>(handle.cast(), 1, "the connection handle")?[0],
             )
         };
-        let session = session(context)?;
+        let session = nccl::session(context)?;
         if let Some(comm) = session.connect(device_number(device)?, handle)? {
             out.set(objects::give_comm(&session, comm));
         }
@@ -124,7 +119,7 @@ pub(crate) unsafe extern "C" fn accept(
     guard("accept", || {
         // SAFETY: NCCL's promise.
         let out = unsafe { Out::cleared(comm, "the place for the communicator") }?;
-        if let Some((comm, session)) = nccl::accept(IdKind::Listener.decode(listener)?)? {
+        if let Some((comm, session)) = nccl::accept(listener.addr())? {
             out.set(objects::give_comm(&session, comm));
         }
         Ok(())
@@ -134,14 +129,14 @@ pub(crate) unsafe extern "C" fn accept(
 pub(crate) unsafe extern "C" fn close_send(comm: *mut c_void) -> ResultCode {
     // SAFETY: NCCL's promise.
     guard("closeSend", || unsafe {
-        objects::close_comm(comm, Direction::Send)
+        objects::close_comm(comm, Comm::sender)
     })
 }
 
 pub(crate) unsafe extern "C" fn close_recv(comm: *mut c_void) -> ResultCode {
     // SAFETY: NCCL's promise.
     guard("closeRecv", || unsafe {
-        objects::close_comm(comm, Direction::Receive)
+        objects::close_comm(comm, Comm::receiver)
     })
 }
 
@@ -149,6 +144,6 @@ pub(crate) unsafe extern "C" fn close_recv(comm: *mut c_void) -> ResultCode {
 pub(crate) extern "C" fn close_listen(listener: *mut c_void) -> ResultCode {
     guard("closeListen", || match listener.is_null() {
         true => Ok(()),
-        false => nccl::close_listener(IdKind::Listener.decode(listener)?),
+        false => nccl::close_listener(listener.addr()),
     })
 }

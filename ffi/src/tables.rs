@@ -56,7 +56,7 @@ adapters! {
     fn listen_v6(device: c_int, handle: Ptr, listener: *mut Ptr)
         = setup::listen(None, device, handle, listener);
     fn listen_v11(context: Ptr, device: c_int, handle: Ptr, listener: *mut Ptr)
-        = setup::listen(Some(context), device, handle, listener);
+        = setup::listen(Some(context.addr()), device, handle, listener);
 
     fn connect_v6(device: c_int, handle: Ptr, comm: *mut Ptr)
         = setup::connect(None, device, handle, comm);
@@ -65,7 +65,7 @@ adapters! {
     fn connect_v10(device: c_int, _: *mut CommConfig, handle: Ptr, comm: *mut Ptr, _: Offload)
         = setup::connect(None, device, handle, comm);
     fn connect_v11(context: Ptr, device: c_int, handle: Ptr, comm: *mut Ptr, _: Offload)
-        = setup::connect(Some(context), device, handle, comm);
+        = setup::connect(Some(context.addr()), device, handle, comm);
 
     fn accept_v7(listener: Ptr, comm: *mut Ptr, _: Offload)
         = setup::accept(listener, comm);

@@ -6,27 +6,6 @@ use super::failure::{Cause, Code, Failure, Result, catch_panic};
 use crate::gpu::GpuDirect;
 use crate::raw::{Engine, Peer, Receiver, RequestId, Sender, Slice};
 
-/// Which way a communicator carries data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// `connect` made it.
-    Send,
-    /// `accept` made it.
-    Receive,
-}
-
-impl Direction {
-    /// The failure of a call that takes this direction, and was given the other.
-    #[cold]
-    fn mismatch(self) -> Failure {
-        Failure::foreign(match self {
-            Self::Send => "the send communicator",
-            Self::Receive => "the receive communicator",
-        })
-    }
-}
-
-#[derive(Debug)]
 pub(super) enum Connection {
     Send(Sender),
     Receive(Receiver),
@@ -49,7 +28,6 @@ impl Connection {
 }
 
 /// One end of a connection.
-#[derive(Debug)]
 pub struct Comm {
     connection: Connection,
     gpu: Option<GpuDirect>,
@@ -72,14 +50,6 @@ impl Comm {
         self.connection.engine()
     }
 
-    /// Fails unless it has this direction.
-    pub fn check_direction(&mut self, direction: Direction) -> Result {
-        match direction {
-            Direction::Send => self.sender().map(drop),
-            Direction::Receive => self.receiver().map(drop),
-        }
-    }
-
     /// Makes a data call. The connection's failure is logged once, however often it is returned.
     #[inline(always)]
     pub fn call(&mut self, call: impl FnOnce(&mut Self) -> Result) -> Result {
@@ -94,7 +64,7 @@ impl Comm {
     pub fn sender(&mut self) -> Result<&mut Sender> {
         match &mut self.connection {
             Connection::Send(sender) => Ok(sender),
-            Connection::Receive(_) => Err(Direction::Send.mismatch()),
+            Connection::Receive(_) => Err(Failure::foreign("the send communicator")),
         }
     }
 
@@ -103,7 +73,7 @@ impl Comm {
     pub fn receiver(&mut self) -> Result<&mut Receiver> {
         match &mut self.connection {
             Connection::Receive(receiver) => Ok(receiver),
-            Connection::Send(_) => Err(Direction::Receive.mismatch()),
+            Connection::Send(_) => Err(Failure::foreign("the receive communicator")),
         }
     }
 

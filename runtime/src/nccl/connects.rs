@@ -22,10 +22,10 @@ use crate::runtime::Runtime;
 /// A device and a listener's handle. NCCL polls with the same pair until it has a connection.
 type Key = (usize, [u8; Handle::LEN]);
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(super) struct Connects(Arc<Mutex<Table>>);
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct Table {
     /// Each connect, with the value that `successes` had when NCCL last polled it.
     pending: BTreeMap<Key, (Connecting, u64)>,

@@ -25,7 +25,7 @@ use super::version::Version;
 use super::{listeners, logging};
 use crate::lock::lock;
 
-static CONTEXTS: Mutex<IdTable<NcclContext>> = Mutex::new(IdTable::new("the context"));
+static CONTEXTS: Mutex<IdTable<NcclContext>> = Mutex::new(IdTable::contexts());
 
 struct NcclContext {
     session: Arc<Session>,
@@ -33,26 +33,15 @@ struct NcclContext {
     is_finalized: bool,
 }
 
-/// How a call names its session.
-#[derive(Clone, Copy, Debug)]
-pub enum Caller {
-    /// By the calling thread, as before ABI v11.
-    Thread,
-    /// By the id that [`init`] gave.
-    Context(usize),
-}
-
-impl Caller {
-    /// The caller's session.
-    pub fn session(self) -> Result<Arc<Session>> {
-        if let Self::Context(id) = self
-            && let Some(context) = lock(&CONTEXTS).get(id)?
-        {
-            return Ok(Arc::clone(&context.session));
-        }
-        // A context that has ended is named by a child communicator that makes its first connection.
-        thread_session()
+/// The session of a call that names `context`. Before ABI v11, calls name none.
+pub fn session(context: Option<usize>) -> Result<Arc<Session>> {
+    if let Some(id) = context
+        && let Some(context) = lock(&CONTEXTS).get(id)?
+    {
+        return Ok(Arc::clone(&context.session));
     }
+    // A child communicator may name its parent's context after that has ended. It gets this too.
+    thread_session()
 }
 
 /// Starts the plugin if need be, makes a context, and returns its id.

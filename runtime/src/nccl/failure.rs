@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 
-use super::protocols::Disagreement;
 use crate::config::BadValue;
 use crate::discovery::DiscoveryError;
 use crate::error::{Error, TransferError};
@@ -38,12 +37,8 @@ pub enum Code {
 pub(super) enum Cause {
     #[error("{0}")]
     Argument(String),
-    #[error(
-        "CUDA memory cannot be registered, as GPUDirect RDMA is off: NCCL_DEBUG=INFO shows why"
-    )]
-    NoGpuDirect,
-    #[error("the plugin has not been initialised")]
-    NotInitialised,
+    #[error("{0}")]
+    Usage(String),
     #[error(transparent)]
     Setting(#[from] BadValue),
     #[error(transparent)]
@@ -54,8 +49,6 @@ pub(super) enum Cause {
     Transfer(#[from] TransferError),
     #[error("{}", with_peer(.0, .1))]
     Connection(TransferError, Peer),
-    #[error("{0}")]
-    Disagreement(Disagreement),
     #[error("a bug in multirail: {0}")]
     Panic(String),
     /// A failure that an earlier call has logged.
@@ -125,12 +118,11 @@ impl Failure {
 
     pub(super) fn code(&self) -> Code {
         match &*self.0 {
-            Cause::Argument(_)
-            | Cause::NoGpuDirect
-            | Cause::Runtime(Error::NoSuchDevice { .. }) => Code::InvalidArgument,
-            Cause::NotInitialised
+            Cause::Argument(_) | Cause::Runtime(Error::NoSuchDevice { .. }) => {
+                Code::InvalidArgument
+            }
+            Cause::Usage(_)
             | Cause::Setting(_)
-            | Cause::Disagreement(_)
             | Cause::Runtime(Error::Discovery(DiscoveryError::Interfaces(_))) => Code::InvalidUsage,
             Cause::Transfer(error)
             | Cause::Connection(error, _)

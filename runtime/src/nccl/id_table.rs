@@ -4,6 +4,10 @@ use std::collections::BTreeMap;
 
 use super::failure::{Failure, Result};
 
+/// NCCL holds an id in place of a pointer. Each table starts at another odd number below this step,
+/// so that no id passes for one of the other table, or for an object's pointer.
+const ID_STEP: usize = 4;
+
 pub(super) struct IdTable<T> {
     /// Drop what is removed only after unlocking the table, since that may close an engine.
     pub(super) live: BTreeMap<usize, T>,
@@ -13,10 +17,18 @@ pub(super) struct IdTable<T> {
 }
 
 impl<T> IdTable<T> {
-    pub(super) const fn new(name: &'static str) -> Self {
+    pub(super) const fn contexts() -> Self {
+        Self::new("the context", 1)
+    }
+
+    pub(super) const fn listeners() -> Self {
+        Self::new("the listener", 3)
+    }
+
+    const fn new(name: &'static str, first_id: usize) -> Self {
         Self {
             live: BTreeMap::new(),
-            next_id: 0,
+            next_id: first_id,
             name,
         }
     }
@@ -24,14 +36,17 @@ impl<T> IdTable<T> {
     /// Keeps `value`, and returns its id.
     pub(super) fn insert(&mut self, value: T) -> usize {
         let id = self.next_id;
-        self.next_id += 1;
+        self.next_id += ID_STEP;
         self.live.insert(id, value);
         id
     }
 
     /// The entry with `id`, or `None` if it has ended. An id that was never given out is an error.
     pub(super) fn get(&mut self, id: usize) -> Result<Option<&mut T>> {
-        if id >= self.next_id {
+        if id == 0 {
+            return Err(Failure::null(self.name));
+        }
+        if id >= self.next_id || id % ID_STEP != self.next_id % ID_STEP {
             return Err(Failure::foreign(self.name));
         }
         Ok(self.live.get_mut(&id))

@@ -16,7 +16,7 @@ use super::session::Session;
 use crate::lock::lock;
 use crate::raw::Listener;
 
-static LISTENERS: Mutex<IdTable<Arc<Entry>>> = Mutex::new(IdTable::new("the listener"));
+static LISTENERS: Mutex<IdTable<Arc<Entry>>> = Mutex::new(IdTable::listeners());
 
 struct Entry {
     listener: Mutex<Listener>,

@@ -1,6 +1,7 @@
 //! The NCCL plugin's decisions, in safe Rust. `multirail-ffi` puts NCCL's C ABI on top.
 //!
-//! This is public only for that crate, and changes with it. Each module imports only those above it.
+//! This is public only for that crate, and changes with it. Each module imports only those
+//! before it in this table.
 //!
 //! | Module | Decides |
 //! | --- | --- |
@@ -21,6 +22,10 @@
 //!
 //! A child process that starts the plugin was not forked while another thread was setting up,
 //! closing or logging. It would inherit a locked mutex, and hang.
+#![expect(
+    missing_debug_implementations,
+    reason = "only `multirail-ffi` uses these types"
+)]
 
 mod comm;
 mod connects;
@@ -39,8 +44,8 @@ mod topology_file;
 mod variables;
 mod version;
 
-pub use self::comm::{Comm, Direction};
-pub use self::contexts::{Caller, close_comm, finalize, init};
+pub use self::comm::Comm;
+pub use self::contexts::{close_comm, finalize, init, session};
 pub use self::failure::{Code, Failure, Result, catch_panic};
 pub use self::listeners::{accept, close_listener, listen};
 pub use self::logging::{printable, report};

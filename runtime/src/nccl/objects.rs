@@ -13,7 +13,7 @@
 //! | An object is dropped once, by its close or by `finalize`, and before its engine. | `finalize_reclaims_what_was_never_closed`, `connections_made_and_closed_leave_nothing_behind` |
 //! | The spare keeps alive neither its session nor an engine that was replaced. | `a_thread_that_has_ended_leaves_nothing_once_its_objects_are_closed`, `no_closed_memory_handle_keeps_an_engine_that_was_replaced` |
 
-use std::{fmt, mem};
+use std::mem;
 
 use slab::Slab;
 use spin::mutex::SpinMutex;
@@ -34,7 +34,6 @@ pub enum ObjectKind {
 }
 
 /// A closed memory handle that is still in the table.
-#[derive(Debug)]
 pub struct Spare {
     /// Its key in the table.
     pub key: usize,
@@ -119,11 +118,5 @@ impl Objects {
 impl Table {
     fn remove_spare(&mut self) -> Option<Box<dyn Send>> {
         self.spare.take().map(|spare| self.all.remove(spare.key).1)
-    }
-}
-
-impl fmt::Debug for Objects {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Objects").finish_non_exhaustive()
     }
 }

@@ -1,18 +1,17 @@
 //! What the whole process shares: the runtime, and what NCCL is told of its devices.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::{mem, process};
 
-use multirail_core::rdma::{MAX_CONNECTIONS, MAX_GROUP};
+use multirail_core::rdma::MAX_GROUP;
 
 use super::failure::{Cause, Result};
 use super::protocols::Protocols;
 use super::version::Version;
 use super::{logging, variables};
 use crate::config::{Note, Protocol, Report};
+use crate::discovery::DeviceSpec;
 use crate::environment;
-use crate::gpu::GpuDirect;
 use crate::lock::lock;
 use crate::runtime::Runtime;
 
@@ -29,7 +28,6 @@ struct State {
 }
 
 /// The plugin, from the first `init` until its last session has ended.
-#[derive(Debug)]
 pub struct Plugin {
     pub(super) runtime: Runtime,
     /// What NCCL's variables allowed at the first `init`.
@@ -38,26 +36,13 @@ pub struct Plugin {
 }
 
 /// What NCCL is told of a device.
-#[derive(Debug)]
-pub struct DeviceProperties {
-    /// Its key in NCCL's topology.
-    pub name: String,
-    /// Its folder under `/sys/devices`, if it has one.
-    pub pci_path: Option<PathBuf>,
-    /// Devices with the same `guid` and `port` share their bandwidth.
-    pub guid: u64,
-    /// Its port number.
-    pub port: u16,
-    /// How it reaches GPU memory, if it does.
-    pub gpu: Option<GpuDirect>,
+pub struct DeviceProperties<'a> {
+    /// Its name, path, GUID, speed and GPUDirect, which NCCL gets as they are.
+    pub spec: &'a DeviceSpec,
     /// Whether NCCL may use one registration on every connection.
     pub global_registrations: bool,
-    /// Its bandwidth.
-    pub speed_mbps: u32,
     /// The network's latency.
     pub latency_us: f32,
-    /// The most connections.
-    pub max_comms: u32,
     /// The most buffers in one receive.
     pub max_recvs: usize,
 }
@@ -107,7 +92,7 @@ impl Plugin {
     /// The plugin, if it is running.
     pub fn current() -> Result<Arc<Self>> {
         let current = lock(&STATE).current.upgrade();
-        Ok(current.ok_or(Cause::NotInitialised)?)
+        current.ok_or_else(|| Cause::Usage("the plugin has not been initialised".into()).into())
     }
 
     /// Whether this is a forked child's copy. That has no upkeep thread, and its endpoints are the
@@ -122,21 +107,15 @@ impl Plugin {
     }
 
     /// What NCCL is to know of the device with this number.
-    pub fn properties(&self, device: usize) -> Result<DeviceProperties> {
+    pub fn properties(&self, device: usize) -> Result<DeviceProperties<'_>> {
         let spec = self.runtime.device(device)?;
         let is_rdma = spec.protocol == Protocol::Rdma;
         Ok(DeviceProperties {
-            name: spec.name.clone(),
-            pci_path: spec.pci_path.clone(),
-            guid: spec.guid,
-            port: spec.port,
-            gpu: spec.gpu,
+            spec,
             // NCCL 2.20 to 2.23 would send whole user buffers, and count on a shorter receive to
             // truncate them. A tagged receive fails instead.
             global_registrations: spec.global_registrations && is_rdma,
-            speed_mbps: spec.speed_mbps,
             latency_us: self.runtime.config().net_latency_us.unwrap_or(0.0),
-            max_comms: MAX_CONNECTIONS,
             max_recvs: if is_rdma { MAX_GROUP } else { 1 },
         })
     }

@@ -111,30 +111,25 @@ impl fmt::Display for Protocols {
     }
 }
 
-/// The two ends of a connection, whose protocols differ. This end comes first.
-#[derive(Debug)]
-pub(super) struct Disagreement(pub(super) [(HostName, Protocols); 2]);
-
-impl fmt::Display for Disagreement {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [(here, ours), (there, theirs)] = self.0;
-        if ours.by_collective() != theirs.by_collective() {
-            return write!(
-                f,
-                "{PROTO} is {ours} here on {here}, and {theirs} on {there}, so NCCL would hang. Give \
-                 every rank the same value. {PROTO}=simple suits any mix of hosts"
-            );
-        }
-        let (with, without) = match ours.sendrecv_uses_ll() {
-            true => (here, there),
-            false => (there, here),
-        };
-        write!(
-            f,
-            "send/recv would use LL on {with}, and not on {without}, so NCCL would hang. Set \
-             {LL_THRESHOLD}=0 on every rank"
-        )
+/// Tells the operator how this host's protocols differ from its peer's, and what to set.
+pub(super) fn disagreement(
+    (here, ours): (HostName, Protocols),
+    (there, theirs): (HostName, Protocols),
+) -> String {
+    if ours.by_collective() != theirs.by_collective() {
+        return format!(
+            "{PROTO} is {ours} here on {here}, and {theirs} on {there}, so NCCL would hang. Give \
+             every rank the same value. {PROTO}=simple suits any mix of hosts"
+        );
     }
+    let (with, without) = match ours.sendrecv_uses_ll() {
+        true => (here, there),
+        false => (there, here),
+    };
+    format!(
+        "send/recv would use LL on {with}, and not on {without}, so NCCL would hang. Set \
+         {LL_THRESHOLD}=0 on every rank"
+    )
 }
 
 #[cfg(test)]

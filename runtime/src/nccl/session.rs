@@ -16,13 +16,12 @@ use super::connects::Connects;
 use super::failure::{Cause, Code, Failure, Result};
 use super::objects::Objects;
 use super::plugin::Plugin;
-use super::protocols::{Disagreement, Protocols};
+use super::protocols::{self, Protocols};
 use crate::error::TransferError;
 use crate::gpu::GpuDirect;
 use crate::raw::{ConnectOptions, Context, Engine, Listener};
 
 /// The state of one context, or before ABI v11 of one thread.
-#[derive(Debug)]
 pub struct Session {
     objects: Objects,
     connects: Connects,
@@ -61,7 +60,9 @@ impl Session {
     /// How the devices reach GPU memory. Fails if they do not.
     #[inline]
     pub fn gpudirect(&self) -> Result<GpuDirect> {
-        self.gpu.ok_or_else(|| Cause::NoGpuDirect.into())
+        const OFF: &str =
+            "CUDA memory cannot be registered, as GPUDirect RDMA is off: NCCL_DEBUG=INFO shows why";
+        self.gpu.ok_or_else(|| Failure::argument(OFF))
     }
 
     /// Starts or polls the connection to the listener with `handle`.
@@ -121,12 +122,10 @@ impl Session {
             return Ok(Comm::new(connection, self.gpu));
         }
         self.note_failed_connect();
-        let (ours, peer) = (
-            (connection.engine().host(), self.protocols),
-            connection.peer(),
-        );
+        let (here, peer) = (connection.engine().host(), connection.peer());
+        let text = protocols::disagreement((here, self.protocols), (peer.host(), theirs));
         let cause = match peer.claim_failure() {
-            true => Cause::Disagreement(Disagreement([ours, (peer.host(), theirs)])),
+            true => Cause::Usage(text),
             false => Cause::Logged(Code::InvalidUsage),
         };
         Err(cause.into())
