@@ -126,7 +126,9 @@ impl<P: Platform> Flushes<P> {
         status: &RequestStatus,
         transport: &mut Transport<P>,
     ) -> Result<bool> {
-        self.collect();
+        if !self.queue.is_empty() {
+            self.collect();
+        }
         while let Some(&(flush, rail)) = self.unposted.first() {
             if transport.loopback().peer().disabled().contains(rail.into()) {
                 self.skip_read(flush, transport.now());

@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 
 use arrayvec::ArrayVec;
 
-use crate::base::{Error, Result, rarely};
+use crate::base::{Error, Result};
 use crate::freelist::{Config, Entry, FreeList, GrowError, Hooks};
 use crate::memory::Pages;
 use crate::sync::{Arc, AtomicBool, Ordering};
@@ -122,10 +122,15 @@ impl<H: Hooks<Error = Error>, P: Pages> Pool<H, P> {
 
     #[inline(always)]
     pub(crate) fn take(&mut self) -> Option<EntryOf<H>> {
-        match self.take_spare() {
-            None => rarely(&mut self.cached).pop(),
-            spare => spare,
+        match self.cached.len() > RESERVE {
+            true => self.cached.pop(),
+            false => self.take_shared_or_reserve(),
         }
+    }
+
+    #[cold]
+    fn take_shared_or_reserve(&mut self) -> Option<EntryOf<H>> {
+        self.shared.take().or_else(|| self.cached.pop())
     }
 
     /// Takes an entry unless that would eat into the reserve.

@@ -304,21 +304,32 @@ impl<P: Platform> Span<P> {
         let payload = &payload[..payload.len().min(self.len as usize)];
         let (head, rest) = payload.split_at(payload.len().min(self.start.wrapping_neg() % 8));
         let (words, tail) = rest.as_chunks::<8>();
-        let store_bytes = |start: usize, bytes: &[u8]| {
-            for (address, &byte) in (start..).zip(bytes) {
-                // SAFETY: in this span, which rules 1 to 3 make mapped and ours to write.
-                unsafe { AtomicU8::from_ptr(ptr::with_exposed_provenance_mut(address)) }
-                    .store(byte, Ordering::Release);
-            }
-        };
-        store_bytes(self.start, head);
+        if !head.is_empty() {
+            // SAFETY: the bytes are in this span, which rules 1 to 3 make mapped and ours to write.
+            unsafe { store_bytes(self.start, head) };
+        }
         let aligned = self.start + head.len();
         for (index, &word) in words.iter().enumerate() {
             // SAFETY: as above, and `head` was cut so that the address is aligned.
             unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(aligned + 8 * index)) }
                 .store(u64::from_ne_bytes(word), Ordering::Release);
         }
-        store_bytes(aligned + 8 * words.len(), tail);
+        if !tail.is_empty() {
+            // SAFETY: as above.
+            unsafe { store_bytes(aligned + 8 * words.len(), tail) };
+        }
         Some(payload.len() as u32)
+    }
+}
+
+/// # Safety
+///
+/// The bytes from `start` are the caller's to write.
+#[inline(never)]
+unsafe fn store_bytes(start: usize, bytes: &[u8]) {
+    for (address, &byte) in (start..).zip(bytes) {
+        // SAFETY: the caller's contract.
+        unsafe { AtomicU8::from_ptr(ptr::with_exposed_provenance_mut(address)) }
+            .store(byte, Ordering::Release);
     }
 }

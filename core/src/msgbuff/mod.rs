@@ -328,13 +328,32 @@ impl<M, R> Exclusive<'_, M, R> {
         if !self.slot.turn_over(self.seq, self.buff.window() as u64) {
             return Err(self.buff.why_incomplete(self.seq));
         }
-        // So an owner who completes in order never searches for the tail.
+        self.note_completed(position);
+        Ok(())
+    }
+
+    /// Completes a number whose message came by another way, such as inside an earlier one. Returns
+    /// false, and does nothing, unless the number is [not started](Status::NotStarted).
+    #[inline(always)]
+    pub fn skip(&mut self) -> bool {
+        let Ok(position) = self.locate() else {
+            return false;
+        };
+        let is_skipped = self.slot.skip(self.seq, self.buff.window() as u64);
+        if is_skipped {
+            self.note_completed(position);
+        }
+        is_skipped
+    }
+
+    /// Moves the tail, so that an owner who completes in order never searches for it.
+    #[inline(always)]
+    fn note_completed(&self, position: u64) {
         if self.buff.tail_reached.load(Ordering::Relaxed) == position {
             self.buff
                 .tail_reached
                 .store(position + 1, Ordering::Relaxed);
         }
-        Ok(())
     }
 }
 

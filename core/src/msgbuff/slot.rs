@@ -266,9 +266,20 @@ impl<W: Word, M, R> Machine<'_, W, M, R> {
     /// Moves on to the position `window` later, if `seq` is met.
     #[inline(always)]
     pub(super) fn turn_over(&self, seq: Seq, window: u64) -> bool {
-        self.find(seq, MET).is_some_and(|position| {
-            let (met, vacant) = (pack(position, MET), pack(position + window, VACANT));
-            self.state.replace(met, vacant, Ordering::Release)
+        self.turn_over_from(MET, seq, window)
+    }
+
+    /// As [`turn_over`](Self::turn_over), if nothing has come for `seq`.
+    #[inline(always)]
+    pub(super) fn skip(&self, seq: Seq, window: u64) -> bool {
+        self.turn_over_from(VACANT, seq, window)
+    }
+
+    #[inline(always)]
+    fn turn_over_from(&self, flags: u64, seq: Seq, window: u64) -> bool {
+        self.find(seq, flags).is_some_and(|position| {
+            let (current, next) = (pack(position, flags), pack(position + window, VACANT));
+            self.state.replace(current, next, Ordering::Release)
         })
     }
 }

@@ -146,6 +146,14 @@ impl Model {
         Ok(())
     }
 
+    fn skip(&mut self, seq: Seq) -> bool {
+        let Ok(stage @ Stage::Vacant) = self.stage(seq) else {
+            return false;
+        };
+        *stage = Stage::Met;
+        self.complete(seq).is_ok()
+    }
+
     fn status(&mut self, seq: Seq) -> Status {
         match self.stage(seq) {
             Ok(Stage::Vacant) => Status::NotStarted,
@@ -163,7 +171,7 @@ proptest! {
     fn agrees_with_a_queue_of_stages(
         window in prop::sample::select(&[1, 2, 4, 8][..]),
         before_wrap in 0..12u16,
-        steps in prop::collection::vec((0..11, prop_oneof![3 => 0..3i16, 1 => -10..10i16]), 0..800),
+        steps in prop::collection::vec((0..12, prop_oneof![3 => 0..3i16, 1 => -10..10i16]), 0..800),
     ) {
         let first = Seq(before_wrap.wrapping_neg());
         let mut buff = MsgBuff::new(window, first);
@@ -193,6 +201,7 @@ proptest! {
                 ),
                 8 => prop_assert_eq!(buff.exclusive(seq).claim(), model.claim(seq)),
                 9 => prop_assert_eq!(buff.exclusive(seq).complete(), model.complete(seq)),
+                10 => prop_assert_eq!(buff.exclusive(seq).skip(), model.skip(seq)),
                 _ => prop_assert_eq!(
                     buff.exclusive(seq).peek().map(|&message| Stage::Message(message)),
                     model.stage(seq).ok().copied().filter(|it| matches!(it, Stage::Message(_)))

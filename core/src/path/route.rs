@@ -207,10 +207,15 @@ impl<P: Platform> Route<P> {
     /// `rail`, or if that is `excluded` the next that is not, if there is one.
     #[inline(always)]
     pub(crate) fn nearest(&self, rail: usize, excluded: RailSet) -> usize {
-        if !excluded.contains(rail) {
-            return rail;
+        match excluded.contains(rail) {
+            true => self.next_after(rail, excluded),
+            false => rail,
         }
-        let mut others = rarely(rail..self.rails()).chain(0..rail);
+    }
+
+    #[cold]
+    fn next_after(&self, rail: usize, excluded: RailSet) -> usize {
+        let mut others = (rail..self.rails()).chain(0..rail);
         others.find(|&it| !excluded.contains(it)).unwrap_or(rail)
     }
 

@@ -213,8 +213,10 @@ impl<P: Platform> Receiver<P> {
         let Some(first) = first else { return Ok(None) };
         let mut sizes = [0; MAX_GROUP];
         sizes[0] = first;
-        for (index, size) in (1..count).zip(&mut sizes[1..]) {
-            *size = self.end.status.size(first_index, index);
+        if count > 1 {
+            for (index, size) in (1..count).zip(&mut sizes[1..]) {
+                *size = self.end.status.size(first_index, index);
+            }
         }
         self.in_use &= !(1 << request.index());
         self.end.note_reported_done();

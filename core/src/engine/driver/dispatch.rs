@@ -43,8 +43,7 @@ impl<P: Platform> Driver<P> {
         }
         let transport = &mut self.conns.transport;
         transport.end_batch(rail);
-        if transport.queue(rail).wants_receives()
-            && self.overflow.is_empty()
+        if self.overflow.is_empty()
             && let Err(error) = transport.post_receives(rail)
             // A NIC that has died may take receives again later.
             && !transport.loopback().peer().fails_over()

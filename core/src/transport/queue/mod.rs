@@ -67,6 +67,11 @@ impl<P: Platform> Entry<P> {
         mr: None,
         route: None,
     };
+
+    #[cold]
+    fn keep_route(&mut self, route: &SharedRoute<P>) {
+        self.route = Some(route.clone());
+    }
 }
 
 /// The tokens that are not in use.
@@ -222,30 +227,24 @@ impl<P: Platform> OpQueue<P> {
 
     /// Records an operation that the rail has accepted with `token`.
     #[inline(always)]
-    fn begin(&mut self, token: Token, op: Op, route: &SharedRoute<P>) -> &mut Entry<P> {
-        let kept = self.entries[usize::from(token.0)].route.as_ref();
-        if !kept.is_some_and(|kept| FallibleArc::ptr_eq(kept, route)) {
-            self.keep_route(token.0.into(), route);
-        }
+    fn begin(
+        &mut self,
+        token: Token,
+        op: Op,
+        route: &SharedRoute<P>,
+    ) -> (&mut Entry<P>, &mut EngineLockToken) {
         let entry = &mut self.entries[usize::from(token.0)];
         debug_assert!(entry.op.kind == OpKind::Free, "rule 2");
+        if !entry
+            .route
+            .as_ref()
+            .is_some_and(|kept| FallibleArc::ptr_eq(kept, route))
+        {
+            entry.keep_route(route);
+            extend(&mut self.routed, token.0.into());
+        }
         (entry.op, entry.age, entry.is_cancelled) = (op, 0, false);
-        entry
-    }
-
-    #[cold]
-    fn keep_route(&mut self, token: usize, route: &SharedRoute<P>) {
-        self.entries[token].route = Some(route.clone());
-        self.note_routed(token);
-    }
-
-    fn note_routed(&mut self, token: usize) {
-        let start = if self.routed.is_empty() {
-            token
-        } else {
-            self.routed.start
-        };
-        self.routed = start.min(token)..self.routed.end.max(token + 1);
+        (entry, &mut self.lock)
     }
 
     /// Lets go of the routes of operations that have ended, so that their peers can be forgotten.
@@ -253,7 +252,7 @@ impl<P: Platform> OpQueue<P> {
         for token in mem::take(&mut self.routed) {
             match &mut self.entries[token] {
                 entry if entry.op.kind == OpKind::Free => entry.route = None,
-                _ => self.note_routed(token),
+                _ => extend(&mut self.routed, token),
             }
         }
     }
@@ -286,4 +285,15 @@ impl<P: Platform> OpQueue<P> {
         let entries = mem::take(&mut self.entries);
         entries.into_iter().filter_map(|entry| entry.packet)
     }
+}
+
+/// Widens `range` to include `token`.
+#[cold]
+fn extend(range: &mut Range<usize>, token: usize) {
+    let start = if range.start < range.end {
+        range.start
+    } else {
+        token
+    };
+    *range = start.min(token)..range.end.max(token + 1);
 }

@@ -166,12 +166,11 @@ impl<P: Platform> OpQueue<P> {
             return Ok(Post::Refused);
         }
         self.free.transmits.pop();
-        self.begin(token, op, route);
-        let entry = &mut self.entries[usize::from(token.0)];
-        payload.give_to(entry, &mut self.lock);
+        let (entry, lock) = self.begin(token, op, route);
+        payload.give_to(entry, lock);
         if let Opcode::WriteOwn(span) | Opcode::ReadOwn(span, _) = opcode {
             assert!(entry.mr.is_none(), "the local side must be a packet");
-            entry.mr = Some(span.mr_ref(&mut self.lock));
+            entry.mr = Some(span.mr_ref(lock));
         }
         Ok(Post::Accepted)
     }

@@ -91,6 +91,7 @@ impl<P: Platform> OpQueue<P> {
             };
             self.free.probes.pop();
             self.begin(token, Op::new(kind, ConnectionId(0), 0), route)
+                .0
                 .packet = packet.take();
         }
         Some(post.unwrap_or(Post::Refused))

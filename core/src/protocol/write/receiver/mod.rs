@@ -151,7 +151,6 @@ impl<P: Platform> Receiver<P> {
         let Some(mut request) = cx.shared.receives.take() else {
             return rarely(Ok(false));
         };
-        request.start(id, group.len());
         for (index, (slice, tag)) in group.iter().enumerate() {
             let span = slice.span(
                 cx.transport.limits().message_bytes_max,
@@ -171,6 +170,9 @@ impl<P: Platform> Receiver<P> {
                 };
                 cx.shared.slots.grant(owner, stripes as u8, any_rail)
             });
+            if index == 0 {
+                request.start(id, group.len());
+            }
             request.add_buffer(*tag, span, grant);
         }
         request.started =
@@ -258,8 +260,7 @@ impl<P: Platform> Receiver<P> {
         else {
             return;
         };
-        let mut sizes = request.sizes();
-        let first = sizes.next().unwrap_or(0);
+        let (first, others) = request.sizes();
         cx.end_request(
             Direction::Receive,
             request.started,
@@ -267,7 +268,7 @@ impl<P: Platform> Receiver<P> {
         );
         cx.conn
             .status()
-            .finish(request.id.index() * MAX_GROUP, first, sizes);
+            .finish(request.id.index() * MAX_GROUP, first, others);
         cx.shared.receives.put(request);
         while self.has_open_receives() && self.open_request(self.oldest).is_none() {
             self.oldest += 1;

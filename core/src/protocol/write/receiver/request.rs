@@ -135,8 +135,11 @@ impl<P: Platform> ReceiveRequest<P> {
         &self.buffers
     }
 
-    pub(super) fn sizes(&self) -> impl Iterator<Item = u32> {
-        self.buffers.iter().map(|buffer| buffer.size)
+    /// The sizes of its first buffer and of the others.
+    #[inline(always)]
+    pub(super) fn sizes(&self) -> (u32, impl Iterator<Item = u32>) {
+        let (first, others) = self.buffers.split_first().expect("a group is not empty");
+        (first.size, others.iter().map(|buffer| buffer.size))
     }
 
     pub(super) fn is_filled(&self) -> bool {

@@ -56,12 +56,7 @@ impl<P: Platform> Sender<P> {
             return Ok(false);
         };
         self.bundle = Some((packet, send.request));
-        request.start_in_message(
-            size,
-            send.tag,
-            Some(Target { receive, buffer }),
-            cx.conn.route().home(),
-        );
+        request.start_in_message(size, send.tag, Some(Target { receive, buffer }));
         request.bundled_after = before;
         let expects_more = self.in_flight > 0 || self.eager_holdoff > 0;
         self.keep(cx, send.request, request);

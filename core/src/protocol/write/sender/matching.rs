@@ -141,11 +141,14 @@ impl<P: Platform> Sender<P> {
         self.matched += 1;
         let used = self.current.take().expect("it is used up");
         let mut slot = self.adverts.exclusive(self.seq());
-        let spent = match used.into_next() {
-            Ok(next) => slot.publish(next).err().map(|it| it.value.packet),
-            Err(packet) => Some(packet),
-        };
-        cx.transport.recycle(spent);
+        match used.into_next() {
+            Ok(next) if slot.skip() => {
+                self.open(cx, next);
+                return true;
+            }
+            // Only a faulty peer advertises a receive both in a run and by itself.
+            Ok(Advertised { packet, .. }) | Err(packet) => cx.transport.recycle(packet),
+        }
         let met = match self.unmatched.first() {
             None => slot.claim(),
             Some(&oldest) => slot

@@ -224,7 +224,7 @@ impl<P: Platform> Sender<P> {
             cx.shared.sends.put(rarely(request));
             return is_sent;
         }
-        request.start_in_message(op.len, send.tag, None, cx.conn.route().home());
+        request.start_in_message(op.len, send.tag, None);
         self.keep(cx, send.request, request);
         self.eager_sent += 1;
         self.await_advert(send.request);

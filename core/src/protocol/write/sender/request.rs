@@ -24,6 +24,7 @@ pub(super) struct Target {
 /// Where each stripe stands, a bit for each. One that is `incomplete`, but neither `unposted` nor
 /// `awaiting_fence`, is in flight.
 #[derive(Clone, Copy, Default)]
+#[repr(align(8))]
 struct StripeStates {
     incomplete: u8,
     unposted: u8,
@@ -89,16 +90,10 @@ impl<P: Platform> Default for SendRequest<P> {
 }
 
 impl<P: Platform> SendRequest<P> {
-    /// Becomes a send whose bytes are in a message for `rail`. An eager one has no `target` yet.
+    /// Becomes a send whose bytes are in a message. An eager one has no `target` yet.
     #[inline]
-    pub(super) fn start_in_message(
-        &mut self,
-        size: u32,
-        tag: i32,
-        target: Option<Target>,
-        rail: usize,
-    ) {
-        (self.stripes[0].rail, self.stripes[0].len) = (rail, 0);
+    pub(super) fn start_in_message(&mut self, size: u32, tag: i32, target: Option<Target>) {
+        self.stripes[0].len = 0;
         (self.size, self.tag, self.target) = (size, tag, target);
         self.states = StripeStates {
             incomplete: 1,
@@ -428,7 +423,10 @@ impl<P: Platform> SendRequest<P> {
     /// What its first incomplete stripe is waiting for, if it has one.
     pub(super) fn stall_reason(&self, conn: &Conn<P>, is_routed: bool) -> Option<StallReason> {
         let index = bits(self.states.incomplete).next()?;
-        let (stripe, rail) = (index as u8, self.stripes[index].rail);
+        let (stripe, rail) = match self.stripes[index] {
+            Stripe { len: 0, .. } => (0, conn.route().home()),
+            Stripe { rail, .. } => (index as u8, rail),
+        };
         Some(
             match (
                 self.states.awaiting_fence >> index & 1,
