@@ -46,7 +46,7 @@ pub fn explore(bound: Bound, model: impl Fn() + Send + Sync + 'static) {
     let counter = Arc::clone(&executions);
     builder.check(move || {
         counter.fetch_add(1, Ordering::Relaxed);
-        multirail_core::loom_controls::fail_weak_swaps(0);
+        multirail_core::internals::fail_weak_swaps(0);
         model();
     });
 

@@ -125,9 +125,13 @@ fn a_listener_with_no_descriptor_for_a_connection_fails_both_ends() {
             let handle = Handle(rank.hear("handle").try_into().unwrap());
             until(|| rank.has_heard("starved"));
             let mut connector = context.connector(0, handle);
-            assert_refused(ResultCode::REMOTE_ERROR, "was never reached", || {
-                poll(|| connector.connect())
-            });
+            // A closing listener frees descriptors, and so may yet take the `Connect`. The peer is then
+            // "lost" rather than "never reached".
+            assert_refused(
+                ResultCode::REMOTE_ERROR,
+                "connect failed: the peer on",
+                || poll(|| connector.connect()),
+            );
             rank.tell("failed", &[]);
             return Ok(());
         }
