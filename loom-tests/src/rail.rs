@@ -24,7 +24,7 @@ use crate::Buffer;
 
 const HEAP: HeapPages = HeapPages::new(64);
 const STABLE: u8 = 0;
-const FENCED: RailError = RailError::new("write", 1, "the landing endpoint is gone");
+const FENCED: RailError = RailError::new("write", 1, "the RMA target is gone");
 
 /// The platform, its one NIC, and that NIC's regions and address book.
 #[derive(Clone, Debug, Default)]

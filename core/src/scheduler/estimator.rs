@@ -17,6 +17,8 @@ pub(super) struct RateEstimator {
     queued_bytes: u64,
     /// The most that were queued since the rail's last turn.
     peak_bytes: u64,
+    /// The longest wait for a completion since then.
+    peak_wait_ns: u64,
     /// Busy time up to here is in `busy_ns`.
     counted_until: Instant,
     busy_ns: f32,
@@ -29,6 +31,7 @@ impl RateEstimator {
         Self {
             queued_bytes: 0,
             peak_bytes: 0,
+            peak_wait_ns: 0,
             counted_until: Instant(0),
             busy_ns: ASSUMED_BUSY_NS,
             carried_bytes: ASSUMED_BUSY_NS / ASSUMED_NS_PER_BYTE,
@@ -69,7 +72,9 @@ impl RateEstimator {
             self.carried_bytes *= kept;
         }
         // At least 1, so that a coarse clock cannot drive the estimate to zero.
-        self.busy_ns += now.0.saturating_sub(self.counted_until.0).max(1) as i64 as f32;
+        let wait_ns = now.0.saturating_sub(self.counted_until.0).max(1);
+        self.peak_wait_ns = self.peak_wait_ns.max(wait_ns);
+        self.busy_ns += wait_ns as i64 as f32;
         self.carried_bytes += len.max(1) as f32;
         self.counted_until = now;
         self.ns_per_byte = self.busy_ns / self.carried_bytes;
@@ -80,8 +85,16 @@ impl RateEstimator {
         self.peak_bytes as f32 * self.ns_per_byte
     }
 
+    /// The longest wait, if it outlasted the estimate's memory, and otherwise 0. The burst of
+    /// completions that ends such a wait, as when the peer gets a CPU again, inflates the rate.
+    pub(super) fn forgotten_wait_ns(&self) -> f32 {
+        Some(self.peak_wait_ns as f32)
+            .filter(|&wait| wait > MEMORY_NS)
+            .unwrap_or(0.0)
+    }
+
     pub(super) fn reset_peak(&mut self) {
-        self.peak_bytes = self.queued_bytes;
+        (self.peak_bytes, self.peak_wait_ns) = (self.queued_bytes, 0);
     }
 
     /// When a write last ended, or began on the idle rail.

@@ -218,9 +218,10 @@ impl Scheduler {
         // All messages since the rail's last turn are taken to be as long as this one.
         let bytes = (PLANS_PER_TURN * MAX_RAILS as u32) as f32 * transfer.len as f32;
         let fastest = self.estimators.iter().find(|it| it.ns_per_byte() == best);
-        let fastest_latency_ns = fastest.map_or(0.0, RateEstimator::peak_latency_ns);
+        let latency_ns = self.estimators[rail].peak_latency_ns();
         let turn = Turn {
-            latency_ratio: self.estimators[rail].peak_latency_ns() / fastest_latency_ns,
+            latency_ratio: latency_ns / fastest.map_or(0.0, RateEstimator::peak_latency_ns),
+            wait_ratio: latency_ns / fastest.map_or(0.0, RateEstimator::forgotten_wait_ns),
             busy_ns: bytes / self.times.bytes_per_ns(rails),
             slowdown: own / best,
             has_backlog: self.estimators[rail].queued_bytes() > transfer.len as f32,

@@ -41,6 +41,8 @@ pub(super) struct Turn {
     pub(super) now: Instant,
     /// How many times as long as the best rail's its writes have taken since its last turn.
     pub(super) latency_ratio: f32,
+    /// The same, against the best rail's [forgotten wait](super::RateEstimator::forgotten_wait_ns).
+    pub(super) wait_ratio: f32,
     /// Whether it has more than a message's worth of bytes queued.
     pub(super) has_backlog: bool,
 }
@@ -64,6 +66,8 @@ pub(super) struct Sampler {
     /// The first and the last of the turns that have found it slow since it was not.
     slow_turns: Option<[Turn; 2]>,
     slow_for: Duration,
+    /// Whether the best rail was held up for nearly as long as this one's last writes took.
+    is_inconclusive: bool,
     is_reported: bool,
 }
 
@@ -76,6 +80,7 @@ impl Sampler {
         slowdown: 1.0,
         slow_turns: None,
         slow_for: Duration::ZERO,
+        is_inconclusive: false,
         is_reported: false,
     };
 
@@ -93,12 +98,15 @@ impl Sampler {
         let is_cleared =
             !is_late && (self.last_sample == Some(Sample::Whole) || self.slow_turns.is_none());
         self.last_sample = None;
+        if turn.latency_ratio > 0.0 {
+            self.is_inconclusive = turn.wait_ratio < SLOW;
+        }
         if turn.slowdown < SLOW || (is_cleared && !turn.has_backlog) {
             (self.slow_turns, self.slow_for) = (None, Duration::ZERO);
             return false;
         }
         // With deep queues and bursts of completions, a rail that does its share can look slow too.
-        if turn.has_backlog {
+        if turn.has_backlog || self.is_inconclusive {
             return false;
         }
         let [first, last] = self.slow_turns.get_or_insert([turn; 2]);

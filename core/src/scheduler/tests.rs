@@ -133,30 +133,36 @@ fn one_long_delay_is_soon_forgotten_and_never_reported() {
     }
 }
 
-/// A lone sample takes a whole round trip, which the busy rail spreads over its deep queue.
+/// A lone sample takes a whole round trip, which the busy rail spreads over its deep queue. The longer
+/// round trip is that of a peer which gets a CPU only now and then.
 #[test]
 fn a_rail_that_is_only_passed_over_is_not_reported() {
+    for round_trip_ns in [500_000, 30_000_000] {
+        assert_eq!(slow_rails_with_bursts_every(round_trip_ns), 0);
+    }
+}
+
+fn slow_rails_with_bursts_every(round_trip_ns: u64) -> u8 {
     const LEN: u32 = 20_000;
-    const ROUND_TRIP_NS: u64 = 500_000;
     let (mut scheduler, mut now) = (Scheduler::new(128 << 10), 0);
     // The others were late once, so rail 0 takes over.
     for rail in 1..4 {
         scheduler.started(rail, LEN, || Instant(0));
-        scheduler.finished(rail, LEN, Instant(100 * ROUND_TRIP_NS));
+        scheduler.finished(rail, LEN, Instant(100 * round_trip_ns));
     }
-    now += 100 * ROUND_TRIP_NS;
+    now += 100 * round_trip_ns;
     for _ in 0..10_000 {
         let burst = [(); 32].map(|()| {
             let rail = scheduler.plan(transfer(LEN))[0].rail;
             scheduler.started(rail, LEN, || Instant(now));
             rail
         });
-        now += ROUND_TRIP_NS;
+        now += round_trip_ns;
         for rail in burst {
             scheduler.finished(rail, LEN, Instant(now));
         }
     }
-    assert_eq!(scheduler.take_slow_rails().to_bits(), 0);
+    scheduler.take_slow_rails().to_bits()
 }
 
 #[test]
