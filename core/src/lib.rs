@@ -54,8 +54,7 @@ mod testing;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::conn::RequestStatus;
-    pub use crate::sync::handoff::{Inbound, Outbound};
-    pub use crate::sync::queue_waits;
+    pub use crate::sync::handoff::Handoff;
     pub use crate::sync::spurious::fail_weak_swaps;
     pub use crate::sync::try_lock::TryLock;
 }

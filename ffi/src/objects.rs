@@ -152,7 +152,6 @@ pub(crate) unsafe fn close_comm<T>(
 }
 
 /// Makes a memory handle, from the session's spare if it has one. `fill` gets it covering no bytes.
-#[inline]
 pub(crate) fn give_memory(
     session: &Arc<Session>,
     fill: impl FnOnce(&mut MemoryHandle) -> Result,
@@ -196,7 +195,6 @@ pub(crate) unsafe fn close_memory(pointer: *mut c_void) -> Result {
 }
 
 /// A request takes no memory: it is its communicator's pointer, with its id in the low bits.
-#[inline]
 pub(crate) fn request(comm: *mut c_void, id: Option<RequestId>) -> *mut c_void {
     const { assert!(align_of::<Object<CommHandle>>() > u8::MAX as usize) };
     id.map_or(ptr::null_mut(), |id| comm.wrapping_byte_add(id.0.into()))

@@ -26,7 +26,6 @@ use std::slice;
 use multirail::nccl::{Failure, Result};
 
 /// Refuses a negative `value`.
-#[inline]
 pub(crate) fn unsigned(value: c_int, name: &'static str) -> Result<usize> {
     value
         .try_into()
@@ -39,14 +38,12 @@ pub(crate) trait Size: Copy {
 }
 
 impl Size for usize {
-    #[inline]
     fn get(self) -> Result<usize> {
         Ok(self)
     }
 }
 
 impl Size for c_int {
-    #[inline]
     fn get(self) -> Result<usize> {
         unsigned(self, "a size")
     }
@@ -59,7 +56,6 @@ impl<T: Copy> Out<T> {
     /// # Safety
     ///
     /// Rule 1, for as long as the result is used.
-    #[inline]
     pub(crate) unsafe fn new(pointer: *mut T, name: &'static str) -> Result<Self> {
         NonNull::new(pointer)
             .map(Self)
@@ -71,7 +67,6 @@ impl<T: Copy> Out<T> {
     /// # Safety
     ///
     /// As for `new`.
-    #[inline]
     pub(crate) unsafe fn cleared(pointer: *mut T, name: &'static str) -> Result<Self>
     where
         T: Default,
@@ -80,7 +75,6 @@ impl<T: Copy> Out<T> {
         unsafe { Self::new(pointer, name) }.inspect(|out| out.set(T::default()))
     }
 
-    #[inline]
     pub(crate) fn set(&self, value: T) {
         // SAFETY: the promise made to `new`.
         unsafe { self.0.write(value) };
@@ -90,7 +84,6 @@ impl<T: Copy> Out<T> {
 /// # Safety
 ///
 /// Rule 1: `count` elements that do not change for as long as the result is used.
-#[inline]
 pub(crate) unsafe fn array<'a, T>(
     pointer: *const T,
     count: usize,

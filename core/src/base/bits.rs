@@ -1,6 +1,8 @@
 //! Small sets, held as bit masks.
 
-use core::ops::{BitAnd, BitOr, Sub};
+use core::ops::Sub;
+
+use derive_more::{BitAnd, BitOr};
 
 /// The positions of the set bits of `mask`, lowest first.
 #[inline]
@@ -14,7 +16,7 @@ pub(crate) fn bits(mask: impl Into<u64>) -> impl Iterator<Item = usize> {
 }
 
 /// A set of rails, by index.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BitAnd, BitOr)]
 pub(crate) struct RailSet(u8);
 
 impl RailSet {
@@ -61,22 +63,6 @@ impl RailSet {
     pub(crate) fn filter(self, test: impl Fn(usize) -> bool) -> Self {
         let add = |set, rail| set | u8::from(test(rail)) << rail;
         Self(self.iter().fold(0, add))
-    }
-}
-
-impl BitOr for RailSet {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl BitAnd for RailSet {
-    type Output = Self;
-
-    fn bitand(self, other: Self) -> Self {
-        Self(self.0 & other.0)
     }
 }
 

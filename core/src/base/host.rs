@@ -6,8 +6,19 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// A host's name, for messages. It comes from a peer, so it is shown escaped.
 #[derive(
-    Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Hash,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+    Unaligned,
+    derive_more::Debug,
 )]
+#[debug("{}", self)]
 #[repr(C)]
 pub struct HostName([u8; Self::MAX_LEN]);
 
@@ -44,12 +55,6 @@ impl fmt::Display for HostName {
             [] => f.write_str("an unnamed host"),
             name => write!(f, "{}", name.escape_ascii()),
         }
-    }
-}
-
-impl fmt::Debug for HostName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

@@ -52,8 +52,19 @@ const TAKES_RECEIVES: u8 = 0x80;
 
 /// An engine's protocol, the version of that, and its fabric. Every version has this layout.
 #[derive(
-    Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Hash,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+    Unaligned,
+    derive_more::Debug,
 )]
+#[debug("{}", self)]
 #[repr(C)]
 pub struct ProtocolId {
     pub(crate) version: U16,
@@ -110,12 +121,6 @@ impl fmt::Display for ProtocolId {
             f.write_str(" without unsolicited write receives")?;
         }
         Ok(())
-    }
-}
-
-impl fmt::Debug for ProtocolId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

@@ -10,7 +10,8 @@
 //!
 //! # Evidence
 //!
-//! The models in `loom-tests/tests/request_status.rs`.
+//! The models in `loom-tests/tests/request_status.rs`, and for a whole engine
+//! `buffers_are_the_users_again_as_soon_as_upkeep_has_finished_their_requests`.
 #![cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
 
 use crate::base::{Error, MAX_RECEIVES, MAX_SENDS};

@@ -41,7 +41,6 @@ impl<P: Platform> AnyRole<P> {
         })
     }
 
-    #[inline]
     pub(super) fn as_dyn(&mut self) -> &mut DynRole<P> {
         match self {
             Self::WriteSender(role) => &mut **role,

@@ -7,13 +7,13 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::connection::{AnyRole, Connection, Cx, DynRole};
-use super::mailbox::{Job, Mailbox};
+use super::mailbox::{JOBS_MAX, Job, Mailbox};
 use crate::base::heap::Box;
 use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, Result, rarely};
 use crate::conn::Conn;
 use crate::platform::Platform;
 use crate::protocol::{sendrecv, write};
-use crate::stats::{ConnectionCounts, ConnectionName};
+use crate::stats::{ConnectionCounts, ConnectionName, Event};
 use crate::sync::Arc;
 use crate::transport::Transport;
 
@@ -25,6 +25,9 @@ pub(super) struct Connections<P: Platform> {
     pub(super) transport: Transport<P>,
     pub(super) write: write::Shared<P>,
     pub(super) mailbox: Arc<Mailbox<P>>,
+    /// Jobs that the mailbox has yet to take. It never grows: no receive is reposted while it has any,
+    /// which bounds those with a packet, and [`JOBS_MAX`] bounds the others.
+    outbox: VecDeque<Job<P>>,
     /// By index, with capacity for all from the start.
     table: Vec<Option<Box<Connection<P>>>>,
     /// The indices of those with something to post or a deadline. Each keeps its own posts, so one
@@ -60,6 +63,7 @@ impl<P: Platform> Connections<P> {
         mailbox: Arc<Mailbox<P>>,
     ) -> Self {
         Self {
+            outbox: VecDeque::with_capacity(transport.sum(|it| it.receives) + JOBS_MAX),
             transport,
             write,
             mailbox,
@@ -168,6 +172,41 @@ impl<P: Platform> Connections<P> {
         self.with_any(id, |role, cx| cx.fail(role, error(cx.conn)));
     }
 
+    /// Leaves `job` to other threads. Unless it has a packet, it is given back if too many wait.
+    pub(super) fn hand_over(&mut self, job: Job<P>) -> Option<Job<P>> {
+        if self.outbox.len() >= JOBS_MAX && !matches!(job, Job::Resolve(_)) {
+            return Some(job);
+        }
+        self.outbox.push_back(job);
+        self.post_jobs();
+        None
+    }
+
+    pub(super) fn report(&mut self, event: Event) {
+        self.hand_over(Job::Report(event));
+    }
+
+    pub(super) fn post_jobs(&mut self) {
+        while let Some(job) = self.outbox.pop_front() {
+            if let Err(job) = self.mailbox.jobs.try_push(job) {
+                return self.outbox.push_front(job);
+            }
+        }
+    }
+
+    pub(super) fn unposted_jobs(&self) -> usize {
+        self.outbox.len()
+    }
+
+    /// Drops every job, as the engine is gone.
+    pub(super) fn discard_jobs(&mut self) {
+        while let Some(job) = self.outbox.pop_front().or_else(|| self.mailbox.jobs.pop()) {
+            if let Job::Resolve(packet) = job {
+                self.transport.recycle(packet);
+            }
+        }
+    }
+
     pub(super) fn pending_count(&self) -> usize {
         self.pending.len()
     }
@@ -203,27 +242,22 @@ impl<P: Platform> Connections<P> {
             let Some(index) = self.pending.pop_front() else {
                 break;
             };
+            let is_done = self.at(index, |role, cx| {
+                cx.post_pending(role.as_dyn());
+                !cx.conn.has_pending() && !cx.conn.is_finished()
+            });
             let entry = &mut self.table[usize::from(index)];
-            let Some(connection) = entry else { continue };
-            let Connection {
-                conn,
-                role,
-                is_queued,
-            } = &mut **connection;
-            let (transport, shared) = (&mut self.transport, &mut self.write);
-            Cx {
-                conn,
-                transport,
-                shared,
-            }
-            .post_pending(role.as_dyn());
-            *is_queued = conn.has_pending() || conn.is_finished();
-            if let Some(finished) = entry.take_if(|it| it.conn.is_finished())
-                && let Err(Job::Drop(finished)) = self.mailbox.jobs.push(Job::Drop(finished))
+            if let (Some(true), Some(connection)) = (is_done, &mut *entry) {
+                connection.is_queued = false;
+            } else if let Some(finished) = entry.take_if(|it| it.conn.is_finished())
+                && let Some(Job::Drop(finished)) = self.hand_over(Job::Drop(finished))
             {
-                *entry = Some(finished);
+                self.table[usize::from(index)] = Some(finished);
             }
-            if entry.as_ref().is_some_and(|it| it.is_queued) {
+            if self.table[usize::from(index)]
+                .as_ref()
+                .is_some_and(|it| it.is_queued)
+            {
                 self.pending.push_back(index);
                 still_pending += 1;
             }

@@ -7,7 +7,7 @@ use crate::mr::Packet;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::stats::{Event, Snapshot};
-use crate::sync::handoff::{Inbound, Outbound};
+use crate::sync::handoff::Handoff;
 use crate::sync::try_lock::TryLock;
 use crate::sync::{AtomicBool, AtomicUsize, Ordering};
 
@@ -15,7 +15,7 @@ use crate::sync::{AtomicBool, AtomicUsize, Ordering};
 const COMMANDS_MAX: usize = 1024;
 
 /// The most jobs that wait here. The rest wait in the driver.
-const JOBS_MAX: usize = 256;
+pub(super) const JOBS_MAX: usize = 256;
 
 /// What other threads ask of the driver.
 pub(crate) enum Command<P: Platform> {
@@ -43,8 +43,8 @@ pub(crate) enum Job<P: Platform> {
 
 /// Its flags and its count are relaxed, and publish nothing.
 pub(crate) struct Mailbox<P: Platform> {
-    pub(crate) commands: Inbound<Command<P>>,
-    pub(crate) jobs: Outbound<Job<P>>,
+    pub(crate) commands: Handoff<Command<P>>,
+    pub(crate) jobs: Handoff<Job<P>>,
     pub(crate) snapshot: TryLock<Snapshot>,
     /// Whether data calls came at a high rate, when that was last looked at.
     pub(crate) is_busy: AtomicBool,
@@ -58,19 +58,14 @@ pub(crate) struct Mailbox<P: Platform> {
 impl<P: Platform> Mailbox<P> {
     pub(crate) fn new() -> Self {
         Self {
-            commands: Inbound::new(COMMANDS_MAX),
-            jobs: Outbound::new(JOBS_MAX),
+            commands: Handoff::new(COMMANDS_MAX),
+            jobs: Handoff::new(JOBS_MAX),
             snapshot: TryLock::new(Snapshot::default()),
             is_busy: AtomicBool::new(false),
             needs_repair: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             dropped: AtomicUsize::new(0),
         }
-    }
-
-    /// Hands `event` to upkeep, unless there is no room.
-    pub(super) fn report(&self, event: Event) {
-        drop(self.jobs.push(Job::Report(event)));
     }
 
     /// Whether the rails need repair, and this caller is the one to do it.

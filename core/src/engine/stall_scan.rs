@@ -56,7 +56,7 @@ impl StallScan {
             if let Some(stall) = stall.flatten() {
                 // First, as whoever hears of the stall may want the journal.
                 self.publish(conns);
-                conns.mailbox.report(Event::Stall(stall));
+                conns.report(Event::Stall(stall));
             }
         }
         if end == conns.len() {

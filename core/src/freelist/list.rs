@@ -1,6 +1,5 @@
 //! The stack of free entries. The access rules are those of the parent module.
 
-use core::fmt;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
@@ -52,6 +51,8 @@ pub type EntryOf<H> = Entry<<H as Hooks>::Item, <H as Hooks>::Registration>;
 /// list.put(entry);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("FreeList({} entries, {:?})", self.capacity(), source.geometry)]
 pub struct FreeList<H: Hooks, P: Pages> {
     head: AtomicU64,
     capacity: AtomicUsize,
@@ -213,15 +214,6 @@ impl<H: Hooks, P: Pages> Drop for FreeList<H, P> {
                 drop(unsafe { self.source.reclaim(first.block) });
             }
         }
-    }
-}
-
-impl<H: Hooks, P: Pages> fmt::Debug for FreeList<H, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FreeList")
-            .field("capacity", &self.capacity())
-            .field("geometry", &self.source.geometry)
-            .finish_non_exhaustive()
     }
 }
 

@@ -30,7 +30,6 @@
 //! | No id is ever lost. | model `spurious_failures_lose_no_id`; test `keeps_its_capacity_through_millions_of_cycles` |
 
 use alloc::boxed::Box;
-use core::fmt;
 
 use crate::sync::{AtomicU64, Backoff, Ordering, try_replace};
 
@@ -71,6 +70,8 @@ pub enum Error {
 /// assert_eq!(ids.take(), Ok(0));
 /// # Ok::<(), Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("IdPool({count} ids)")]
 pub struct IdPool {
     count: u32,
     taken: Box<[AtomicU64]>,
@@ -191,13 +192,5 @@ impl IdPool {
         if hints.load(Ordering::Relaxed) & mask != 0 {
             hints.fetch_and(!mask, Ordering::Relaxed);
         }
-    }
-}
-
-impl fmt::Debug for IdPool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("IdPool")
-            .field("count", &self.count)
-            .finish_non_exhaustive()
     }
 }

@@ -139,13 +139,11 @@ impl<P: Platform> MrOwner<P> {
     }
 
     /// Whether no reference remains. By rule 3, none can be made while it is borrowed.
-    #[inline]
     pub(crate) fn is_idle(&mut self) -> bool {
         self.0.queued.load(Ordering::Acquire) == 0 && self.0.refs.load(Ordering::Acquire) == 0
     }
 
     /// The state, if no reference remains.
-    #[inline]
     pub(crate) fn get_mut(&mut self) -> Option<&mut MrState<P>> {
         if !self.is_idle() {
             return None;

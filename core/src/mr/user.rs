@@ -18,12 +18,13 @@
 //!   and `a_send_from_it_waits_for_its_advertisement`. In the plugin's tests it is not even mapped.
 //! - Rule 2: the models in `loom-tests/tests/registration.rs`, and tests
 //!   `nothing_lands_after_deregistering_or_closing_though_the_key_stays_valid`,
-//!   `aborts_touch_nothing_afterwards_and_cost_bystanders_nothing` and
+//!   `aborts_touch_nothing_afterwards_and_cost_bystanders_nothing`,
+//!   `a_cleared_registration_covers_nothing_until_it_is_reused` and
 //!   `reusing_a_registration_with_work_in_flight_is_an_abort`.
 #![allow(unsafe_code)]
 
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
-use core::{fmt, ptr, slice};
+use core::{ptr, slice};
 
 use super::domains::Domains;
 use super::state::{EngineLockToken, MrOwner, MrRef, MrState, QueuedMrRef};
@@ -113,6 +114,8 @@ impl<P: Platform> UserMemory<P> {
 }
 
 /// Registered bytes to send, receive into or flush.
+#[derive(derive_more::Debug)]
+#[debug("Slice({len} bytes at {start:#x})")]
 pub struct Slice<'a, P: Platform> {
     /// `None` exactly if `len` is 0.
     registration: Option<&'a UserMemory<P>>,
@@ -175,7 +178,6 @@ impl<P: Platform> Slice<'_, P> {
     }
 
     /// The bytes, if the CPU may read them.
-    #[inline]
     pub(crate) fn host_bytes(&self) -> Option<&[u8]> {
         match self.registration {
             None => Some(&[]),
@@ -197,12 +199,6 @@ impl<P: Platform> Clone for Slice<'_, P> {
 }
 
 impl<P: Platform> Copy for Slice<'_, P> {}
-
-impl<P: Platform> fmt::Debug for Slice<'_, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Slice({} bytes at {:#x})", self.len, self.start)
-    }
-}
 
 /// A [`Span`] that is waiting for the engine's lock. It lets go when it is dropped.
 pub(crate) struct QueuedSpan<P: Platform> {
@@ -234,22 +230,18 @@ pub(crate) struct Span<P: Platform> {
 }
 
 impl<P: Platform> Span<P> {
-    #[inline]
     pub(crate) fn start(&self) -> usize {
         self.start
     }
 
-    #[inline]
     pub(crate) fn len(&self) -> u32 {
         self.len
     }
 
-    #[inline]
     pub(crate) fn regions(&self) -> &[RegionOf<P>] {
         self.mr.regions.as_deref().map_or(&[], |regions| regions)
     }
 
-    #[inline]
     pub(crate) fn is_host(&self) -> bool {
         self.mr.kind == MemoryKind::Host
     }

@@ -90,6 +90,8 @@ type SharedRegion<R> = FallibleArc<CachePadded<Region<R>>>;
 /// assert_eq!(*second, "key 1");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("MrCache(pages of {page_size}, enabled: {})", index.is_some())]
 pub struct MrCache<R> {
     page_size: usize,
     /// `None` if the cache is switched off.
@@ -188,15 +190,6 @@ impl<R: Send + Sync> MrCache<R> {
             len: end - start,
             ..*memory
         })
-    }
-}
-
-impl<R> fmt::Debug for MrCache<R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MrCache")
-            .field("page_size", &self.page_size)
-            .field("enabled", &self.index.is_some())
-            .finish_non_exhaustive()
     }
 }
 

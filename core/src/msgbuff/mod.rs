@@ -27,7 +27,6 @@
 //! one can be. Memory safety does not depend on that, since slots count positions in 59 bits.
 
 use alloc::vec::Vec;
-use core::fmt;
 
 use self::slot::{Machine, Slot};
 pub use self::types::{Parked, Reason, Refused, Seq, Status};
@@ -74,6 +73,8 @@ pub enum NewError {
 /// assert_eq!((window.tail(), window.status(Seq(4))), (Seq(2), Status::NotStarted));
 /// # Ok::<(), multirail_core::msgbuff::Reason>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("MsgBuff({} from {:?})", self.window(), self.tail())]
 pub struct MsgBuff<M, R> {
     slots: Vec<Slot<M, R>>,
     /// A position that the tail has reached. Racing stores may move it back, which only makes the
@@ -280,6 +281,8 @@ impl<M, R> MsgBuff<M, R> {
 /// assert_eq!(first.claim(), Some("hello"));
 /// assert_eq!(first.complete(), Ok(()));
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Exclusive({seq:?})")]
 pub struct Exclusive<'a, M, R> {
     buff: &'a MsgBuff<M, R>,
     slot: Machine<'a, Owned<'a>, M, R>,
@@ -354,20 +357,5 @@ impl<M, R> Exclusive<'_, M, R> {
                 .tail_reached
                 .store(position + 1, Ordering::Relaxed);
         }
-    }
-}
-
-impl<M, R> fmt::Debug for Exclusive<'_, M, R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Exclusive").field(&self.seq).finish()
-    }
-}
-
-impl<M, R> fmt::Debug for MsgBuff<M, R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MsgBuff")
-            .field("window", &self.window())
-            .field("tail", &self.tail())
-            .finish_non_exhaustive()
     }
 }

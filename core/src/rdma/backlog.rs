@@ -36,10 +36,6 @@ struct Queue {
 pub(super) struct Backlog(Mutex<Queue>);
 
 impl Backlog {
-    pub(super) fn len(&self) -> usize {
-        self.0.lock().waiting.len()
-    }
-
     /// Returns false if the connect must be refused: the listener has closed, or there is no room.
     pub(super) fn push(&self, waiting: Waiting) -> bool {
         let queue = &mut *self.0.lock();

@@ -1,7 +1,5 @@
 //! The connecting side of a handshake. Nothing here waits for the peer: the caller polls.
 
-use core::fmt;
-
 use super::end::End;
 use super::engine::Engine;
 use super::peer::Peer;
@@ -101,6 +99,8 @@ impl<P: Platform> Engine<P> {
 }
 
 /// A connection that has not been accepted yet. Dropping it gives up.
+#[derive(derive_more::Debug)]
+#[debug("Connecting({end:?})")]
 pub struct Connecting<P: Platform> {
     end: Option<End<P>>,
     is_tentative: bool,
@@ -128,11 +128,5 @@ impl<P: Platform> Connecting<P> {
     /// Whether it has failed. Unlike [`poll`](Self::poll), this never takes the connection.
     pub fn has_failed(&self) -> bool {
         self.end.as_ref().is_some_and(|end| end.status.has_failed())
-    }
-}
-
-impl<P: Platform> fmt::Debug for Connecting<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Connecting").field(&self.end).finish()
     }
 }

@@ -1,7 +1,6 @@
 //! What the engines on one group of NICs share.
 
 use alloc::vec::Vec;
-use core::fmt;
 
 use crate::base::{Error, MAX_CONNECTIONS, ProtocolId};
 use crate::idpool::IdPool;
@@ -12,6 +11,8 @@ use crate::rail::{Domain, MAX_RAILS};
 use crate::sync::Arc;
 
 /// NICs that work as one, with the registrations and connection ids of all engines on them.
+#[derive(derive_more::Debug)]
+#[debug("Device({} rails)", domains.all().len())]
 pub struct Device<P: Platform> {
     pub(super) platform: P,
     pub(super) options: Options,
@@ -44,13 +45,5 @@ impl<P: Platform> Device<P> {
             domains: Arc::clone(&self.domains),
             ..*self
         }
-    }
-}
-
-impl<P: Platform> fmt::Debug for Device<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Device")
-            .field("rails", &self.domains.all().len())
-            .finish_non_exhaustive()
     }
 }

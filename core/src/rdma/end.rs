@@ -1,7 +1,5 @@
 //! What senders and receivers have in common, on their owner's side.
 
-use core::fmt;
-
 use super::engine::Engine;
 use super::peer::Peer;
 use crate::base::{ConnectionId, Error};
@@ -11,6 +9,8 @@ use crate::platform::Platform;
 use crate::sync::FallibleArc;
 
 /// The owner's handle on one end of a connection. Dropping it closes that end.
+#[derive(derive_more::Debug)]
+#[debug("connection {} with {outstanding} outstanding", id.index())]
 pub(super) struct End<P: Platform> {
     pub(super) engine: Engine<P>,
     pub(super) id: ConnectionId,
@@ -114,16 +114,5 @@ impl<P: Platform> Drop for End<P> {
         } else {
             self.engine.close_connection(self.id);
         }
-    }
-}
-
-impl<P: Platform> fmt::Debug for End<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "connection {} with {} outstanding",
-            self.id.index(),
-            self.outstanding
-        )
     }
 }

@@ -9,8 +9,6 @@
 //! Data calls do not allocate once warm (`runtime/tests/engines/allocation.rs`), and a failed open or handshake
 //! leaks nothing (`core/tests/fail_each_step.rs`).
 
-use core::fmt;
-
 use arrayvec::ArrayVec;
 use crossbeam_utils::CachePadded;
 
@@ -27,8 +25,9 @@ use crate::platform::Platform;
 use crate::protocol::write;
 use crate::rail::{Address, MAX_RAILS};
 use crate::stats::Event;
+use crate::sync::handoff::Handoff;
 use crate::sync::try_lock::{Guard, TryLock};
-use crate::sync::{Arc, ArrayQueue, AtomicBool, AtomicU32, AtomicU64, Ordering};
+use crate::sync::{Arc, AtomicBool, AtomicU32, AtomicU64, Ordering};
 use crate::transport::{EffectiveLimits, OpQueue, PacketPool, Transport};
 
 /// The most events that wait to be asked for. Any more are dropped.
@@ -40,7 +39,7 @@ pub(super) struct ControlPlane<P: Platform> {
     pub(super) listeners: Listeners,
     pub(super) secrets: Secrets,
     pub(super) addresses: ArrayVec<Address, MAX_RAILS>,
-    pub(super) events: ArrayQueue<Event>,
+    pub(super) events: Handoff<Event>,
     pub(super) has_met_unequal_rails: AtomicBool,
     pub(super) next_serial: AtomicU64,
     pub(super) next_home: AtomicU32,
@@ -76,6 +75,8 @@ pub(super) struct Shared<P: Platform> {
 /// connections and registrations. It is closed with the last of them, or by [`close`](Self::close).
 ///
 /// It is fastest when one thread makes all its connections' data calls.
+#[derive(derive_more::Debug)]
+#[debug("Engine({} rails, closed: {})", self.rails(), self.is_closed())]
 pub struct Engine<P: Platform>(pub(super) Arc<Shared<P>>);
 
 impl<P: Platform> Device<P> {
@@ -88,7 +89,7 @@ impl<P: Platform> Device<P> {
             listeners: Listeners::new(),
             secrets: Secrets::new(&self.platform),
             addresses: transport.queues().iter().map(OpQueue::address).collect(),
-            events: ArrayQueue::new(EVENTS_MAX),
+            events: Handoff::new(EVENTS_MAX),
             has_met_unequal_rails: AtomicBool::new(false),
             // Another engine may have had our address, and its peers may still be sending.
             next_serial: AtomicU64::new(self.platform.random()),
@@ -231,14 +232,5 @@ impl<P: Platform> Shared<P> {
 impl<P: Platform> Clone for Engine<P> {
     fn clone(&self) -> Self {
         Self(Arc::clone(&self.0))
-    }
-}
-
-impl<P: Platform> fmt::Debug for Engine<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Engine")
-            .field("rails", &self.rails())
-            .field("closed", &self.is_closed())
-            .finish_non_exhaustive()
     }
 }

@@ -1,7 +1,5 @@
 //! The listening side of a handshake. Nothing here waits for the peer: the caller polls.
 
-use core::fmt;
-
 use super::backlog::Backlog;
 use super::end::End;
 use super::engine::Engine;
@@ -20,6 +18,8 @@ const ACCEPT_FAILURES_MAX: u8 = 8;
 type Accepting<P> = (End<P>, FallibleArc<FlushQueue<P>>);
 
 /// Accepts any number of connections. Dropping it refuses those that are still waiting.
+#[derive(derive_more::Debug)]
+#[debug("Listener({engine:?})")]
 pub struct Listener<P: Platform> {
     engine: Engine<P>,
     token: u64,
@@ -135,13 +135,5 @@ impl<P: Platform> Drop for Listener<P> {
         while let Some(waiting) = self.backlog.pop() {
             _ = self.engine.refuse(&waiting.connect);
         }
-    }
-}
-
-impl<P: Platform> fmt::Debug for Listener<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener")
-            .field("waiting", &self.backlog.len())
-            .finish_non_exhaustive()
     }
 }

@@ -7,7 +7,8 @@ use crate::path::PeerState;
 use crate::sync::FallibleArc;
 
 /// The engine at the other end of a connection, which may have others with the same one.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Peer({})", self)]
 pub struct Peer {
     pub(super) state: FallibleArc<PeerState>,
     host: HostName,
@@ -49,11 +50,5 @@ impl fmt::Display for Peer {
             write!(f, "rank {rank} ")?;
         }
         write!(f, "on {}", self.host)
-    }
-}
-
-impl fmt::Debug for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Peer({self})")
     }
 }

@@ -1,6 +1,5 @@
 //! The owner's side of a connection's receiving end.
 
-use core::fmt;
 use core::ops::Deref;
 
 use super::end::End;
@@ -36,6 +35,8 @@ impl Deref for Sizes {
 
 /// The end of a connection that receives. Dropping it closes the connection, and aborts any
 /// receives that are still in flight: once the drop returns, nothing more lands in them.
+#[derive(derive_more::Debug)]
+#[debug("Receiver({end:?})")]
 pub struct Receiver<P: Platform> {
     end: End<P>,
     /// A bit for each id in use: receives in the low half, flushes in the high half.
@@ -221,11 +222,5 @@ impl<P: Platform> Receiver<P> {
         self.in_use &= !(1 << request.index());
         self.end.note_reported_done();
         Ok(Some(Sizes { count, sizes }))
-    }
-}
-
-impl<P: Platform> fmt::Debug for Receiver<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Receiver").field(&self.end).finish()
     }
 }

@@ -1,8 +1,6 @@
 //! Registers the user's memory with an engine.
 #![allow(unsafe_code)]
 
-use core::fmt;
-
 use super::engine::Engine;
 use crate::base::{Error, rarely};
 use crate::memory::Memory;
@@ -14,6 +12,8 @@ use crate::sync::Ordering;
 ///
 /// Dropping it with work in flight is an abort: the connections concerned fail, and once the drop
 /// returns no byte of the memory is read or written again.
+#[derive(derive_more::Debug)]
+#[debug("Registration({:?})", self.memory())]
 pub struct Registration<P: Platform> {
     memory: UserMemory<P>,
     engine: Engine<P>,
@@ -110,11 +110,5 @@ impl<P: Platform> Registration<P> {
 impl<P: Platform> Drop for Registration<P> {
     fn drop(&mut self) {
         self.clear();
-    }
-}
-
-impl<P: Platform> fmt::Debug for Registration<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Registration").field(self.memory()).finish()
     }
 }

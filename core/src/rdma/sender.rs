@@ -1,7 +1,5 @@
 //! The owner's side of a connection's sending end.
 
-use core::fmt;
-
 use super::end::End;
 use super::engine::Engine;
 use super::peer::Peer;
@@ -18,6 +16,8 @@ use crate::wire::RemoteBuffer;
 /// That takes up to 250 ms if the peer does not answer. On rails that
 /// [cannot fence](crate::rail::Capabilities::can_fence) it then closes the engine, which takes up to
 /// 100 ms more, and which [`detach_on_drop`](Self::detach_on_drop) avoids.
+#[derive(derive_more::Debug)]
+#[debug("Sender({end:?})")]
 pub struct Sender<P: Platform> {
     end: End<P>,
     /// A bit for each id in use.
@@ -228,11 +228,5 @@ fn check_len(len: usize, limit: usize) -> Result<(), Error> {
         rarely(Err(Error::MessageTooLong { len, limit }))
     } else {
         Ok(())
-    }
-}
-
-impl<P: Platform> fmt::Debug for Sender<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Sender").field(&self.end).finish()
     }
 }

@@ -2,7 +2,6 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
-use core::fmt;
 use core::ops::Range;
 use core::time::Duration;
 
@@ -31,7 +30,8 @@ pub struct Usage {
 }
 
 /// A simulated network, and the [`Platform`](crate::platform::Platform) of every host on it. Clones are the same network.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Network")]
 pub struct Network(pub(super) Arc<Mutex<World>>);
 
 impl Network {
@@ -132,11 +132,5 @@ impl Network {
             page_bytes: world.mapped_bytes,
             unexpected: rails().map(|rail| rail.queues.unexpected.len()).sum(),
         }
-    }
-}
-
-impl fmt::Debug for Network {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Network").finish_non_exhaustive()
     }
 }

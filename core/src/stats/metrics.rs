@@ -5,6 +5,26 @@ use alloc::vec::Vec;
 use core::ops::AddAssign;
 use core::time::Duration;
 
+/// Adds up the `counters` and the `parts` of a type. It saturates, since tools add up figures that any user wrote.
+macro_rules! sum {
+    ($type:ty, counters: [$($counter:ident),*], parts: [$($part:ident),*]) => {
+        impl AddAssign for $type {
+            fn add_assign(&mut self, Self { $($counter,)* $($part,)* }: Self) {
+                $(self.$counter = self.$counter.saturating_add($counter);)*
+                $(self.$part += $part;)*
+            }
+        }
+    };
+}
+
+sum!(Tally, counters: [messages, bytes], parts: []);
+sum!(RailCounts, counters: [errors, retries, failovers], parts: [sent, received]);
+sum!(
+    Counts,
+    counters: [sends, receives, failures, stalls, dropped, cache_hits, cache_misses],
+    parts: [send_latencies, receive_latencies]
+);
+
 /// Messages, or stripes of them, and their bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
@@ -20,14 +40,6 @@ impl Tally {
     pub(crate) fn count(&mut self, bytes: u32) {
         self.messages += 1;
         self.bytes += u64::from(bytes);
-    }
-}
-
-// Each `AddAssign` here saturates, since tools add up figures that any user wrote.
-impl AddAssign for Tally {
-    fn add_assign(&mut self, other: Self) {
-        self.messages = self.messages.saturating_add(other.messages);
-        self.bytes = self.bytes.saturating_add(other.bytes);
     }
 }
 
@@ -87,16 +99,6 @@ pub struct RailCounts {
     pub failovers: u64,
 }
 
-impl AddAssign for RailCounts {
-    fn add_assign(&mut self, other: Self) {
-        self.sent += other.sent;
-        self.received += other.received;
-        self.errors = self.errors.saturating_add(other.errors);
-        self.retries = self.retries.saturating_add(other.retries);
-        self.failovers = self.failovers.saturating_add(other.failovers);
-    }
-}
-
 /// What has happened on all rails together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
@@ -121,20 +123,6 @@ pub struct Counts {
     pub cache_hits: u64,
     /// Registrations that were not.
     pub cache_misses: u64,
-}
-
-impl AddAssign for Counts {
-    fn add_assign(&mut self, other: Self) {
-        self.sends = self.sends.saturating_add(other.sends);
-        self.receives = self.receives.saturating_add(other.receives);
-        self.send_latencies += other.send_latencies;
-        self.receive_latencies += other.receive_latencies;
-        self.failures = self.failures.saturating_add(other.failures);
-        self.stalls = self.stalls.saturating_add(other.stalls);
-        self.dropped = self.dropped.saturating_add(other.dropped);
-        self.cache_hits = self.cache_hits.saturating_add(other.cache_hits);
-        self.cache_misses = self.cache_misses.saturating_add(other.cache_misses);
-    }
 }
 
 /// One rail's counts and state.

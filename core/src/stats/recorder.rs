@@ -97,7 +97,6 @@ impl<P: Platform> Recorder<P> {
 
     /// Where readings are shared, one serves the writes that end in a poll, and one those that start
     /// before the next. So a caller's pause between two starts is charged to both rails.
-    #[inline]
     pub(crate) fn time_of(&mut self, edge: WriteEdge) -> Instant {
         if self.shared_by != Some(edge) {
             self.shared_by = self.shares_readings.then_some(edge);

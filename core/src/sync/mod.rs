@@ -1,6 +1,6 @@
 //! The one source of synchronization primitives, so that loom checks the code that ships.
 //!
-//! Loom cannot see inside `spin`, `crossbeam-queue` or `triomphe`. Under `cfg(loom)` they are
+//! Loom cannot see inside `spin` or `triomphe`. Under `cfg(loom)` they are
 //! swapped for stand-ins built on loom's own types. The shim also closes two gaps in loom:
 //!
 //! - Loom reorders a write only with the latest access to its atomic, so a thread's own load hides
@@ -17,8 +17,6 @@ mod native;
 pub(crate) mod spurious;
 pub(crate) mod try_lock;
 
-#[cfg(loom)]
-pub use modelled::queue_waits;
 #[cfg(loom)]
 pub(crate) use modelled::*;
 #[cfg(not(loom))]

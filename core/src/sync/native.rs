@@ -5,7 +5,6 @@ pub(crate) use core::sync::atomic::{
     AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, Ordering,
 };
 
-pub(crate) use crossbeam_queue::ArrayQueue;
 pub(crate) use crossbeam_utils::Backoff;
 pub(crate) use spin::mutex::SpinMutex as Mutex;
 pub(crate) use triomphe::Arc as FallibleArc;

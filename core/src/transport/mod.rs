@@ -22,7 +22,7 @@ use crate::mr::{
 use crate::options::Options;
 use crate::path::{Route, RouteCache, RouteKey, SharedRoute};
 use crate::platform::Platform;
-use crate::rail::{Domain, MAX_RAILS, Post, Rail, Token};
+use crate::rail::{Domain, Limits, MAX_RAILS, Post, Rail, Token};
 use crate::stats::Recorder;
 use crate::sync::Arc;
 use crate::time::Instant;
@@ -152,6 +152,11 @@ impl<P: Platform> Transport<P> {
 
     pub(crate) fn queue(&mut self, rail: usize) -> &mut OpQueue<P> {
         &mut self.queues[rail]
+    }
+
+    /// One of the rails' limits, over all of them.
+    pub(crate) fn sum(&self, limit: fn(&Limits) -> usize) -> usize {
+        self.queues.iter().map(|it| limit(it.limits())).sum()
     }
 
     /// The rails that may have transmits in flight.

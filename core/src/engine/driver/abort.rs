@@ -9,7 +9,6 @@ use core::time::Duration;
 use super::Driver;
 use crate::base::{ConnectionId, Error, Result};
 use crate::conn::role::Exposure;
-use crate::engine::mailbox::Job;
 use crate::mr::MrState;
 use crate::platform::Platform;
 use crate::transport::AbortScope;
@@ -185,14 +184,6 @@ impl<P: Platform> Drop for Driver<P> {
     /// A freelist leaks its blocks rather than free them under an entry, so all are given back.
     fn drop(&mut self) {
         self.close_rails(Error::EngineClosed);
-        while let Some(job) = self
-            .overflow
-            .pop_front()
-            .or_else(|| self.conns.mailbox.jobs.pop())
-        {
-            if let Job::Resolve(packet) = job {
-                self.conns.transport.recycle(packet);
-            }
-        }
+        self.conns.discard_jobs();
     }
 }

@@ -41,9 +41,9 @@ impl<P: Platform> Driver<P> {
                 Polled::Done(done) => self.on_done(rail, done),
             }
         }
-        let transport = &mut self.conns.transport;
+        let (has_no_jobs, transport) = (self.conns.unposted_jobs() == 0, &mut self.conns.transport);
         transport.end_batch(rail);
-        if self.overflow.is_empty()
+        if has_no_jobs
             && let Err(error) = transport.post_receives(rail)
             // A NIC that has died may take receives again later.
             && !transport.loopback().peer().fails_over()
@@ -227,8 +227,7 @@ impl<P: Platform> Driver<P> {
         let (id, conns) = (ConnectionId(to), &mut self.conns);
         match message {
             Message::Routing(_) | Message::Connect(_) | Message::Reject(_) => {
-                let job = Job::Resolve(packet.take()?);
-                self.overflow.extend(conns.mailbox.jobs.push(job).err());
+                conns.hand_over(Job::Resolve(packet.take()?));
                 Some(())
             }
             Message::Ready => conns.with_any(id, |_, cx| cx.conn.on_ready()),

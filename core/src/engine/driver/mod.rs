@@ -5,8 +5,6 @@ mod calls;
 mod dispatch;
 mod fence;
 
-use alloc::collections::VecDeque;
-
 use super::abort_run::AbortRun;
 use super::connections::Connections;
 use super::failover::Failover;
@@ -40,8 +38,6 @@ const PENDING_PER_POLL: usize = 4;
 pub(crate) struct Driver<P: Platform> {
     conns: Connections<P>,
     failover: Failover<P>,
-    /// Jobs that the mailbox had no room for. No receive is reposted meanwhile, which bounds them.
-    overflow: VecDeque<Job<P>>,
     aborts: AbortRun,
     stalls: StallScan,
     idle: IdleTicks,
@@ -61,17 +57,11 @@ impl<P: Platform> Driver<P> {
         mailbox: Arc<Mailbox<P>>,
         options: &Options,
     ) -> Result<Self> {
-        let receives: usize = transport
-            .queues()
-            .iter()
-            .map(|it| it.limits().receives)
-            .sum();
         let write = write::Shared::new(pools, transport.limits(), options.stripe_bytes_min);
         let mut driver = Self {
             ticked_at: transport.now(),
             failover: Failover::new(&transport),
             conns: Connections::new(transport, write, mailbox),
-            overflow: VecDeque::with_capacity(receives + 1),
             aborts: AbortRun::new(options.closes_together),
             stalls: StallScan::new(options.stall_after),
             idle: IdleTicks::default(),
@@ -176,16 +166,12 @@ impl<P: Platform> Driver<P> {
 
     #[inline(always)]
     fn has_pending(&self) -> bool {
-        self.overflow.len() | self.conns.pending_count() | self.failover.retransmit_count() != 0
+        self.conns.unposted_jobs() | self.conns.pending_count() | self.failover.retransmit_count()
+            != 0
     }
 
     fn post_pending(&mut self, count_max: usize) {
-        while let Some(job) = self.overflow.pop_front() {
-            if let Err(job) = self.conns.mailbox.jobs.push(job) {
-                self.overflow.push_front(job);
-                break;
-            }
-        }
+        self.conns.post_jobs();
         self.failover.post_retransmits(&mut self.conns, count_max);
         self.conns.post_pending(count_max);
     }
@@ -193,7 +179,7 @@ impl<P: Platform> Driver<P> {
     /// Runs the commands that have come, and returns whether there were any.
     fn run_commands(&mut self) -> bool {
         let any = self.conns.mailbox.commands.is_ready();
-        while any && let Some(command) = self.conns.mailbox.commands.pop() {
+        while let Some(command) = self.conns.mailbox.commands.try_pop() {
             self.run(command);
         }
         any
@@ -234,9 +220,9 @@ impl<P: Platform> Driver<P> {
         });
         Failover::abandon_fenced_writes(&mut self.conns, id);
         if let (Ok(route), None) = (route, self.conns.get(id).and_then(|it| it.remote_id())) {
-            // The receiver waits for this sender, which is gone. If the mailbox is full, it is not told.
+            // The receiver waits for this sender, which is gone. If too many jobs wait, it is not told.
             let receiver = ConnectionId(routing.from.get());
-            drop(self.conns.mailbox.jobs.push(Job::Refuse(receiver, route)));
+            self.conns.hand_over(Job::Refuse(receiver, route));
         }
     }
 
@@ -261,7 +247,7 @@ impl<P: Platform> Driver<P> {
             self.reroute_senders_if_due(now);
             self.aborts.release_closes_if_due(&mut self.conns, now);
             for rail in self.conns.write.take_slow_rails().iter() {
-                self.conns.mailbox.report(Event::RailSlow { rail });
+                self.conns.report(Event::RailSlow { rail });
             }
             self.look_for_trouble();
             self.conns.transport.stats().time_next_requests();

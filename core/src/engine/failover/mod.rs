@@ -64,13 +64,8 @@ pub(super) struct Failover<P: Platform> {
 
 impl<P: Platform> Failover<P> {
     pub(super) fn new(transport: &Transport<P>) -> Self {
-        let transmits: usize = transport
-            .queues()
-            .iter()
-            .map(|it| it.limits().transmits)
-            .sum();
         Self {
-            retransmits: RetransmitQueue::new(4 * transmits),
+            retransmits: RetransmitQueue::new(4 * transport.sum(|it| it.transmits)),
             prober: Prober::new(),
             repairs: Repairs::default(),
             targets_retried_at: Instant(0),

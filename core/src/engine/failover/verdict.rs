@@ -72,7 +72,7 @@ impl<P: Platform> Failover<P> {
         }
         let host = route.host();
         while let Some((rail, change)) = route.peer().health(Health::next_change) {
-            conns.mailbox.report(match change {
+            conns.report(match change {
                 RailChange::Down(cause) => Event::RailDown { rail, host, cause },
                 RailChange::Up => Event::RailUp { rail, host },
             });

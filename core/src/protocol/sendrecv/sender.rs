@@ -95,7 +95,6 @@ impl<P: Platform> Sender<P> {
     }
 
     /// The message of `request` has reached the receiver on `rail`.
-    #[inline]
     pub(crate) fn on_sent<S>(
         &mut self,
         cx: &mut Context<'_, P, S>,

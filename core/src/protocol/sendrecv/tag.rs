@@ -2,6 +2,8 @@
 //!
 //! It holds the message's number, so the rail need keep no order. It holds the receiver's serial
 //! number too, so a message for a closed connection meets no receive of its successor.
+//!
+//! The simulated network panics if a tag is in use twice: see the test `random_tagged_traffic_arrives_intact`.
 
 use crate::base::{ConnectionId, MAX_RECEIVES};
 use crate::rail::TAG_BITS;

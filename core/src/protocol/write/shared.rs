@@ -88,19 +88,16 @@ impl<P: Platform> Shared<P> {
     }
 
     /// Whether peers may write on any rail, rather than only on their connections' home rails.
-    #[inline]
     pub(crate) fn expects_writes_on_all_rails(&self) -> bool {
         self.slots.expects_any_rail() || self.has_exports()
     }
 
     /// The buffer that a write with this immediate data was for, unless that is stale.
-    #[inline]
     pub(crate) fn owner_of(&self, slot: SlotId) -> Option<SlotOwner> {
         self.slots.find(slot)
     }
 
     /// Tells the scheduler that a stripe of `len` bytes has succeeded on `rail`.
-    #[inline]
     pub(crate) fn on_stripe_done(&mut self, transport: &mut Transport<P>, rail: usize, len: u32) {
         if len > SMALL_WRITE_BYTES {
             self.scheduler

@@ -74,7 +74,6 @@ impl<P: Platform> Buffer<P> {
     }
 
     /// Copies in as much of a message as fits and returns how much, unless the CPU may not.
-    #[inline]
     pub(super) fn copy_in(&self, payload: &[u8]) -> Option<u32> {
         match &self.span {
             Some(span) if !payload.is_empty() => span.fill(payload),
@@ -147,7 +146,6 @@ impl<P: Platform> ReceiveRequest<P> {
     }
 
     /// The buffer that an eager message with `tag` would fill.
-    #[inline]
     pub(super) fn first_free(&self, tag: i32) -> Option<usize> {
         self.buffers
             .iter()

@@ -91,7 +91,6 @@ impl<P: Platform> Default for SendRequest<P> {
 
 impl<P: Platform> SendRequest<P> {
     /// Becomes a send whose bytes are in a message. An eager one has no `target` yet.
-    #[inline]
     pub(super) fn start_in_message(&mut self, size: u32, tag: i32, target: Option<Target>) {
         self.stripes[0].len = 0;
         (self.size, self.tag, self.target) = (size, tag, target);
