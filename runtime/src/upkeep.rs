@@ -279,7 +279,7 @@ impl Entry {
     fn run_upkeep(&mut self) -> bool {
         let engine = &self.monitored.engine;
         let Some(outcome) = catch_panic(|| engine.upkeep()) else {
-            warn!("Upkeep hit a bug in multirail, and is is_failing that engine's connections");
+            warn!("Upkeep hit a bug in multirail, and is failing that engine's connections");
             catch_panic(|| engine.close());
             self.has_panicked = true;
             return false;

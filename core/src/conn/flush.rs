@@ -17,7 +17,7 @@ use arrayvec::ArrayVec;
 use super::status::RequestStatus;
 use crate::base::timeouts::FLUSH_WITHOUT_READ;
 use crate::base::{ConnectionId, MAX_RECEIVES, MAX_SENDS, Result, bits};
-use crate::mr::{MrState, QueuedSpan, Span};
+use crate::mr::{MrState, QueuedSpan};
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::sync::try_lock::{Guard, TryLock};
@@ -62,9 +62,8 @@ impl<P: Platform> FlushQueue<P> {
     }
 
     fn cell(&self, flush: usize) -> Guard<'_, Option<QueuedSpan<P>>> {
-        self.cells[flush]
-            .try_lock()
-            .expect("a cell has one user at a time")
+        let cell = self.cells[flush].try_lock();
+        cell.expect("a cell has one user at a time")
     }
 }
 
@@ -141,11 +140,8 @@ impl<P: Platform> Flushes<P> {
                 *self.queue.cell(flush.into()) = None;
             }
         }
-        if self
-            .skipped_until
-            .take_if(|at| transport.now() >= *at)
-            .is_some()
-        {
+        if self.skipped_until.is_some_and(|at| transport.now() >= at) {
+            self.skipped_until = None;
             for (flush, reads) in (0..).zip(mem::take(&mut self.skipped)) {
                 (0..reads).for_each(|_| self.on_read(status, flush));
             }
@@ -155,13 +151,10 @@ impl<P: Platform> Flushes<P> {
 
     fn read(&self, transport: &mut Transport<P>, flush: u8, rail: usize) -> Result<Post> {
         let cell = self.queue.cell(flush.into());
-        let span = cell
-            .as_ref()
-            .expect("it is unposted")
-            .span(transport.lock_token());
+        let span = transport.queued_span(cell.as_ref().expect("it is unposted"));
         let op = Op::new(OpKind::Flush(flush), self.connection, 0);
         let post = transport.read_own(rail, op, &span, 0, span.len());
-        Span::release(Some(span), transport.lock_token());
+        transport.release(span);
         post
     }
 

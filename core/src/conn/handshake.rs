@@ -4,15 +4,14 @@ use zerocopy::FromZeros;
 
 use super::Conn;
 use super::flush::{FlushQueue, Flushes};
-use super::index::ConnectionIndex;
 use super::role::Context;
-use super::state::State;
+use super::state::{ConnectionIndex, State};
 use crate::base::{ConnectionId, Error, ProtocolId, Result, VERSION};
 use crate::path::{Route, SharedRoute};
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 use crate::transport::OpKind;
-use crate::wire::{Close, Connect, Endpoints, Ready, Reject, Routing, WireAddress};
+use crate::wire::{Close, Connect, Ready, Reject, Routing, WireAddress};
 
 impl<P: Platform> Conn<P> {
     /// A sender that connects to the listener that has `token`.
@@ -44,17 +43,13 @@ impl<P: Platform> Conn<P> {
         ours: ProtocolId,
         error: Error,
     ) -> Result<Self> {
-        Self::new(
-            index,
-            route,
-            None,
-            State::Rejecting {
-                token,
-                ours,
-                error,
-                is_posted: false,
-            },
-        )
+        let state = State::Rejecting {
+            token,
+            ours,
+            error,
+            is_posted: false,
+        };
+        Self::new(index, route, None, state)
     }
 
     /// A receiver that accepts `connect`.
@@ -66,16 +61,12 @@ impl<P: Platform> Conn<P> {
         flushes: FallibleArc<FlushQueue<P>>,
     ) -> Result<Self> {
         let (sender, is_tentative) = (ConnectionId(connect.from.get()), connect.is_tentative != 0);
+        let state = State::Accepting { is_tentative };
         Ok(Self {
             private_data,
             remote_private_data: connect.private_data.get(),
             flushes: Some(Flushes::new(flushes, index.id(), route.rails())),
-            ..Self::new(
-                index,
-                route,
-                Some(sender),
-                State::Accepting { is_tentative },
-            )?
+            ..Self::new(index, route, Some(sender), state)?
         })
     }
 
@@ -113,13 +104,11 @@ impl<P: Platform> Conn<P> {
         self.note_receiver(routing);
         (self.route, self.was_reached) = (route, true);
         if let State::Connecting { is_tentative, .. } = self.state {
-            self.state = if is_tentative {
-                State::Untaken
-            } else {
-                State::Open
-            };
-            self.status
-                .open(self.route.rails(), routing.private_data.get());
+            self.remote_private_data = routing.private_data.get();
+            self.open();
+            if is_tentative {
+                self.state = State::Untaken;
+            }
         }
         self.mark_pending();
     }
@@ -140,13 +129,9 @@ impl<P: Platform> Conn<P> {
 
     /// The sender says that its owner has taken the connection.
     pub(crate) fn on_ready(&mut self) {
-        match self.state {
-            State::Accepting { .. } => {
-                self.state = State::Accepting {
-                    is_tentative: false,
-                }
-            }
-            State::AwaitingReady => self.open_receiver(),
+        match &mut self.state {
+            State::Accepting { is_tentative } => *is_tentative = false,
+            State::AwaitingReady => self.open(),
             _ => {}
         }
     }
@@ -156,7 +141,7 @@ impl<P: Platform> Conn<P> {
         matches!(self.state, State::Accepting { .. })
     }
 
-    fn open_receiver(&mut self) {
+    fn open(&mut self) {
         self.state = State::Open;
         self.status
             .open(self.route.rails(), self.remote_private_data);
@@ -228,14 +213,11 @@ impl<P: Platform, S> Context<'_, P, S> {
             ..Routing::new_zeroed()
         };
         for (endpoints, queue) in routing.endpoints.iter_mut().zip(self.transport.queues()) {
-            let rma_target = queue.rma_target();
-            *endpoints = Endpoints {
-                messages: WireAddress::new(&queue.address()),
-                rma_target: rma_target
-                    .as_ref()
-                    .map_or_else(WireAddress::new_zeroed, WireAddress::new),
-                epoch: queue.epoch().into(),
-            };
+            endpoints.messages = WireAddress::new(&queue.address());
+            endpoints.epoch = queue.epoch().into();
+            if let Some(target) = queue.rma_target() {
+                endpoints.rma_target = WireAddress::new(&target);
+            }
         }
         adds(&mut routing);
         let is_sent = self.notify(&routing)?;
@@ -243,7 +225,7 @@ impl<P: Platform, S> Context<'_, P, S> {
             State::Accepting { is_tentative: true } if is_sent => {
                 self.conn.state = State::AwaitingReady
             }
-            State::Accepting { .. } if is_sent => self.conn.open_receiver(),
+            State::Accepting { .. } if is_sent => self.conn.open(),
             _ => {}
         }
         Ok(is_sent)

@@ -1,11 +1,12 @@
 //! How a connection of any protocol is kept moving, fails and closes.
 
+use super::flush::Flushes;
 use super::role::{Context, Role};
 use super::state::{Deadline, RemoteState, State};
 use crate::base::{Error, Result};
 use crate::mr::MrState;
 use crate::platform::Platform;
-use crate::rail::RailError;
+
 use crate::stats::Step;
 use crate::transport::{AbortScope, OpKind};
 use crate::wire::{Close, Filled};
@@ -53,7 +54,7 @@ impl<P: Platform, S> Context<'_, P, S> {
         let conn = &mut *self.conn;
         let expects_more = || conn.state.is_accepting() || !role.is_idle();
         let awaited = match conn.state {
-            State::Failed { .. } | State::Closed => conn.owes_close().then_some(Deadline::Close),
+            State::Failed(_) | State::Closed => conn.owes_close().then_some(Deadline::Close),
             State::Rejecting { .. } => Some(Deadline::Reject),
             _ => (conn.is_remote_closed() && expects_more()).then_some(Deadline::Drain),
         };
@@ -90,43 +91,28 @@ impl<P: Platform, S> Context<'_, P, S> {
                 Error::Aborted | Error::EngineClosed => Close::new(Close::ABORTED, 0),
                 _ => Close::new(Close::FAILED, 0),
             });
-            self.conn.state = State::Failed {
-                unreported: Some(shown),
-            };
+            self.conn.state = State::Failed(Some(shown));
         }
         self.discard(role);
         self.report_error();
     }
 
     /// Fails the connection without telling the peer, which has closed or cannot be reached.
-    fn fail_quietly(&mut self, role: &mut dyn Role<P, S>, error: Error) {
+    pub(crate) fn fail_quietly(&mut self, role: &mut dyn Role<P, S>, error: Error) {
         self.fail(role, error);
         self.conn.pending_close = None;
-    }
-
-    /// No rail reaches the peer.
-    pub(crate) fn lose_peer(
-        &mut self,
-        role: &mut dyn Role<P, S>,
-        rail: Option<usize>,
-        cause: Option<RailError>,
-    ) {
-        self.fail_quietly(role, self.conn.peer_lost(rail, cause));
     }
 
     /// Shows the owner its error. A sender's error gives the memory of its requests back, so where
     /// transmits can be stopped it waits until they have ended.
     pub(crate) fn report_error(&mut self) {
-        let State::Failed {
-            unreported: Some(error),
-        } = self.conn.state
-        else {
+        let State::Failed(Some(error)) = self.conn.state else {
             return;
         };
         let scope = AbortScope::Connection(self.conn.id);
         let may_wait = !self.conn.is_receiver() && self.transport.limits().can_fence;
         if !may_wait || self.transport.users_of(&scope).next().is_none() {
-            self.conn.state = State::Failed { unreported: None };
+            self.conn.state = State::Failed(None);
             self.conn.status.fail(error);
         }
     }
@@ -154,10 +140,7 @@ impl<P: Platform, S> Context<'_, P, S> {
     }
 
     fn discard(&mut self, role: &mut dyn Role<P, S>) {
-        self.conn
-            .flushes
-            .iter_mut()
-            .for_each(|flushes| flushes.discard());
+        self.conn.flushes.iter_mut().for_each(Flushes::discard);
         role.discard(self);
     }
 
@@ -173,12 +156,10 @@ impl<P: Platform, S> Context<'_, P, S> {
             _ if conn.has_ended() => conn.pending_close = None,
             // This may have overtaken the last of the data, so what was sent still completes.
             _ if close.is_orderly() => {
-                let (receives, in_abort) = (
-                    close.receives.get(),
-                    close.reason == Close::FINISHED_IN_ABORT,
-                );
-                (conn.remote, conn.has_pending) =
-                    (RemoteState::Closed { receives, in_abort }, true);
+                let receives = close.receives.get();
+                let in_abort = close.reason == Close::FINISHED_IN_ABORT;
+                conn.remote = RemoteState::Closed { receives, in_abort };
+                conn.mark_pending();
                 // Only a connection that was taken can finish, and this may overtake its `Ready`.
                 conn.on_ready();
                 role.on_remote_closed(self, filled)?;

@@ -4,7 +4,6 @@
 
 mod flush;
 mod handshake;
-mod index;
 mod lifecycle;
 pub(crate) mod role;
 mod sends;
@@ -12,18 +11,16 @@ mod stall;
 mod state;
 mod status;
 
-use core::mem;
-
 use self::flush::Flushes;
 pub(crate) use self::flush::{FlushQueue, flush_status_index};
-pub(crate) use self::index::ConnectionIndex;
 pub(crate) use self::sends::SendNumbers;
+pub(crate) use self::state::ConnectionIndex;
 use self::state::{Deadline, RemoteState, StallTimer, State};
 #[cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
 pub use self::status::RequestStatus;
-use crate::base::timeouts::{PROBE_AFTER_WAITING, TICKS_OVERDUE};
+use crate::base::timeouts::TICKS_OVERDUE;
 use crate::base::{ConnectionId, Error, Result, heap};
-use crate::path::{ProbeReason, SharedRoute};
+use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::rail::RailError;
 use crate::sync::FallibleArc;
@@ -111,6 +108,12 @@ impl<P: Platform> Conn<P> {
         &self.status
     }
 
+    /// Shows the owner that the request at `index` in its status, which has one size, is done.
+    #[inline(always)]
+    pub(crate) fn finish(&self, index: usize, size: u32) {
+        self.status.finish(index, size, core::iter::empty());
+    }
+
     fn is_receiver(&self) -> bool {
         self.flushes.is_some()
     }
@@ -141,12 +144,7 @@ impl<P: Platform> Conn<P> {
 
     /// Whether it has failed, and its owner must not hear of that until its transmits have ended.
     pub(crate) fn withholds_error(&self) -> bool {
-        matches!(
-            self.state,
-            State::Failed {
-                unreported: Some(_)
-            }
-        )
+        matches!(self.state, State::Failed(Some(_)))
     }
 
     /// Whether the other end is gone, without having failed this one.
@@ -164,8 +162,7 @@ impl<P: Platform> Conn<P> {
 
     /// Whether the other end closed with receive `number` complete.
     pub(crate) fn remote_completed(&self, number: u64) -> bool {
-        self.remote_receives()
-            .is_some_and(|receives| number < receives)
+        Some(number) < self.remote_receives()
     }
 
     pub(crate) fn has_pending(&self) -> bool {
@@ -198,24 +195,6 @@ impl<P: Platform> Conn<P> {
 
     pub(crate) fn note_refused_send(&mut self) {
         self.has_refused_send = true;
-    }
-
-    /// Why its peer may need probing. A connection that moves needs no probe to show that it is there.
-    pub(crate) fn probe_reason(
-        &mut self,
-        is_idle: bool,
-        receives_done: u64,
-        now: Instant,
-    ) -> Option<ProbeReason> {
-        let is_waiting = mem::take(&mut self.has_refused_send) || self.is_connecting() || !is_idle;
-        self.last_progress
-            .take_if(|(receives, _)| *receives != receives_done);
-        let (_, moved_at) = *self.last_progress.get_or_insert((receives_done, now));
-        let reason = match is_waiting && now.since(moved_at) >= PROBE_AFTER_WAITING {
-            true => ProbeReason::Awaited,
-            false => ProbeReason::Idle,
-        };
-        (!self.has_ended() && !self.is_remote_closed()).then_some(reason)
     }
 
     /// The error of a peer that no rail reaches.

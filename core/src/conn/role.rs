@@ -1,14 +1,14 @@
 //! What a protocol must provide for each end of a connection, and what it is given to work with.
 
 use super::Conn;
-use crate::base::{BufferId, Error, Result, rarely};
+use crate::base::{BufferId, Error, RequestId, Result, rarely};
 use crate::mr::MrState;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::stats::{Direction, Record, Started, Step, Wait};
 use crate::transport::{Op, OpKind, Transport};
-use crate::wire::{Body, Encoder, Filled, Routing};
+use crate::wire::{Body, Encoder, Filled, Message, Routing};
 
 /// Whether a peer can still put bytes into a receiver's buffers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +44,9 @@ pub(crate) trait Role<P: Platform, S> {
     /// [`release_buffers`](Self::release_buffers).
     fn discard(&mut self, cx: &mut Context<'_, P, S>);
 
+    /// Takes in a message of its own protocol's that needs no more than that. Returns whether it is one.
+    fn on_message(&mut self, cx: &mut Context<'_, P, S>, message: Message<'_>) -> Result<bool>;
+
     /// The peer has closed in good order. A sender's `Close` names the buffers that it `filled` last.
     fn on_remote_closed(&mut self, _: &mut Context<'_, P, S>, _filled: &[Filled]) -> Result {
         Ok(())
@@ -58,6 +61,14 @@ pub(crate) trait Role<P: Platform, S> {
 
     /// Adds to an orderly `Close` what the receiver may still need to hear.
     fn write_close_trailer(&self, _: &mut Encoder<'_>) {}
+
+    /// The message that carried `request` has reached the receiver on `rail`.
+    fn on_delivered(&mut self, _: &mut Context<'_, P, S>, _rail: usize, _request: RequestId) {}
+
+    /// Whether the receiver closed with that send complete.
+    fn was_received(&self, _: &Conn<P>, _: RequestId) -> bool {
+        false
+    }
 
     /// The error of a write that has failed and not been done again.
     fn write_error(&self) -> Option<Error> {
@@ -77,6 +88,11 @@ pub(crate) trait Role<P: Platform, S> {
         Ok(())
     }
 
+    /// The rail that has refused to copy a message into its buffer, if one has.
+    fn rail_of_refused_copy(&self, _: &Context<'_, P, S>) -> Option<usize> {
+        None
+    }
+
     fn exposure(&self, _: &Conn<P>) -> Exposure {
         Exposure::None
     }
@@ -92,15 +108,24 @@ pub(crate) struct Context<'a, P: Platform, S> {
     pub(crate) shared: &'a mut S,
 }
 
-impl<P: Platform, S> Context<'_, P, S> {
-    /// The same with only a `part` of what is shared.
+impl<'a, P: Platform, S> Context<'a, P, S> {
     #[inline(always)]
-    pub(crate) fn narrow<T>(&mut self, part: impl FnOnce(&mut S) -> &mut T) -> Context<'_, P, T> {
-        Context {
-            conn: self.conn,
-            transport: self.transport,
-            shared: part(self.shared),
+    pub(crate) fn new(
+        conn: &'a mut Conn<P>,
+        transport: &'a mut Transport<P>,
+        shared: &'a mut S,
+    ) -> Self {
+        Self {
+            conn,
+            transport,
+            shared,
         }
+    }
+
+    /// A copy for a call that is not inlined, so that the original can stay in registers.
+    #[inline(always)]
+    pub(crate) fn reborrow(&mut self) -> Context<'_, P, S> {
+        Context::new(self.conn, self.transport, self.shared)
     }
 
     #[inline(always)]
@@ -149,11 +174,7 @@ impl<P: Platform, S> Context<'_, P, S> {
         bytes: u32,
     ) -> Started {
         let started = self.transport.stats().start(direction, number);
-        let step = match direction {
-            Direction::Send => Step::SendStarted,
-            Direction::Receive => Step::ReceiveStarted,
-        };
-        self.record(step, number, bytes);
+        self.record(direction.steps().0, number, bytes);
         started
     }
 
@@ -161,11 +182,7 @@ impl<P: Platform, S> Context<'_, P, S> {
     #[inline(always)]
     pub(crate) fn end_request(&mut self, direction: Direction, started: Started, bytes: u32) {
         self.transport.stats().finish(direction, started);
-        let step = match direction {
-            Direction::Send => Step::SendDone,
-            Direction::Receive => Step::ReceiveDone,
-        };
-        self.record(step, started.number, bytes);
+        self.record(direction.steps().1, started.number, bytes);
     }
 
     /// Records a step that only a tracer has a use for.
@@ -192,8 +209,7 @@ impl<P: Platform, S> Context<'_, P, S> {
         rail: usize,
     ) {
         let record = Record::new(step, self.conn.id, number, bytes).of_stripe(stripe, rail);
-        self.transport
-            .stats()
-            .record(record, || self.conn.route.host());
+        let host = || self.conn.route.host();
+        self.transport.stats().record(record, host);
     }
 }

@@ -26,9 +26,8 @@ impl SendNumbers {
 
     /// How many have been started or refused.
     pub(crate) fn offered(&self) -> u64 {
-        self.refused
-            .map_or(0, |send| send.number + 1)
-            .max(self.started)
+        let refused = self.refused.map_or(0, |send| send.number + 1);
+        refused.max(self.started)
     }
 
     /// The number of a send that is starting.

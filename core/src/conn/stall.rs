@@ -1,4 +1,4 @@
-//! Notices that a connection has waited too long for the same thing.
+//! Notices that a connection has waited too long: its peer is then probed, and later a stall is reported.
 
 use core::mem;
 use core::time::Duration;
@@ -6,6 +6,8 @@ use core::time::Duration;
 use super::Conn;
 use super::role::{Context, Role};
 use super::state::StallTimer;
+use crate::base::timeouts::PROBE_AFTER_WAITING;
+use crate::path::ProbeReason;
 use crate::platform::Platform;
 use crate::stats::{ConnectionName, Stall, StallReason, Step, Wait, Work};
 
@@ -23,17 +25,15 @@ impl<P: Platform, S> Context<'_, P, S> {
         let (before, now) = (self.conn.stall_timer.take(), self.transport.clock());
         let wait = self.oldest_wait(role)?;
         let awaited = (wait.work, wait.number);
-        let fresh = StallTimer {
+        let same = before.filter(|timer| timer.awaited == awaited);
+        let (since, had_expired) = same.map_or((now, false), |it| (it.since, it.has_expired));
+        let has_expired = now.since(since) >= limit;
+        self.conn.stall_timer = Some(StallTimer {
             awaited,
-            since: now,
-            has_expired: false,
-        };
-        let timer = self
-            .conn
-            .stall_timer
-            .insert(before.filter(|it| it.awaited == awaited).unwrap_or(fresh));
-        let since = timer.since;
-        if now.since(since) < limit || mem::replace(&mut timer.has_expired, true) {
+            since,
+            has_expired,
+        });
+        if had_expired || !has_expired {
             return None;
         }
         self.transport.stats().counts().stalls += 1;
@@ -52,6 +52,21 @@ impl<P: Platform, S> Context<'_, P, S> {
         })
     }
 
+    /// Why its peer may need probing. A connection that moves needs no probe to show that it is there.
+    pub(crate) fn probe_reason(&mut self, role: &dyn Role<P, S>) -> Option<ProbeReason> {
+        let (conn, now) = (&mut *self.conn, self.transport.clock());
+        let done = role.receives_done();
+        let has_refused_send = mem::take(&mut conn.has_refused_send);
+        let is_waiting = has_refused_send || conn.is_connecting() || !role.is_idle();
+        conn.last_progress.take_if(|(before, _)| *before != done);
+        let (_, moved_at) = *conn.last_progress.get_or_insert((done, now));
+        let reason = match is_waiting && now.since(moved_at) >= PROBE_AFTER_WAITING {
+            true => ProbeReason::Awaited,
+            false => ProbeReason::Idle,
+        };
+        (!conn.has_ended() && !conn.is_remote_closed()).then_some(reason)
+    }
+
     fn oldest_wait(&self, role: &dyn Role<P, S>) -> Option<Wait> {
         // A flush comes first, as its receive is older than any that is open.
         let flush = self.conn.flushes.as_ref().and_then(|it| it.oldest());
@@ -61,6 +76,6 @@ impl<P: Platform, S> Context<'_, P, S> {
             (_, Some(number)) => (Work::Flush, number, StallReason::OwnNic),
             (_, None) => return role.oldest_wait(self),
         };
-        Some(Wait::new(work, number, 0, reason))
+        Some(work.waits(number, 0, reason))
     }
 }

@@ -1,9 +1,11 @@
-//! The stages of a connection's life.
+//! The stages of a connection's life, and the index that it holds throughout.
 
 use core::time::Duration;
 
-use crate::base::{Error, ProtocolId, timeouts};
+use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, ProtocolId, Result, timeouts};
+use crate::idpool::IdPool;
 use crate::stats::Work;
+use crate::sync::Arc;
 use crate::time::Instant;
 
 /// ```text
@@ -44,9 +46,7 @@ pub(super) enum State {
     AwaitingReady,
     Open,
     /// It takes no more traffic. The error is kept here until its owner may see it.
-    Failed {
-        unreported: Option<Error>,
-    },
+    Failed(Option<Error>),
     /// Its owner has let go of it.
     Closed,
 }
@@ -54,7 +54,7 @@ pub(super) enum State {
 impl State {
     #[inline(always)]
     pub(super) fn has_ended(&self) -> bool {
-        matches!(self, Self::Failed { .. } | Self::Closed)
+        matches!(self, Self::Failed(_) | Self::Closed)
     }
 
     /// Whether it comes of a tentative connect that the sender's owner has not taken.
@@ -115,4 +115,33 @@ pub(super) struct StallTimer {
     pub(super) awaited: (Work, u64),
     pub(super) since: Instant,
     pub(super) has_expired: bool,
+}
+
+/// Owns the index in a [`ConnectionId`], and gives it back on drop.
+pub(crate) struct ConnectionIndex {
+    indices: Arc<IdPool>,
+    id: ConnectionId,
+}
+
+impl ConnectionIndex {
+    pub(crate) fn take(indices: &Arc<IdPool>, serial: u64) -> Result<Self> {
+        let index = indices
+            .take()
+            .map_err(|_| Error::TooManyConnections(MAX_CONNECTIONS))?;
+        Ok(Self {
+            indices: Arc::clone(indices),
+            id: ConnectionId::new(index as u16, serial),
+        })
+    }
+
+    pub(super) fn id(&self) -> ConnectionId {
+        self.id
+    }
+}
+
+impl Drop for ConnectionIndex {
+    fn drop(&mut self) {
+        let freed = self.indices.free(self.id.index().into());
+        debug_assert!(freed.is_ok(), "an index has one owner");
+    }
 }

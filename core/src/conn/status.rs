@@ -72,10 +72,9 @@ impl RequestStatus {
     /// Owner: the error that failed the connection, if one has.
     #[inline(always)]
     pub fn check(&self) -> Result<(), Error> {
-        if self.has_failed() {
-            self.error()
-        } else {
-            Ok(())
+        match self.has_failed() {
+            true => self.error(),
+            false => Ok(()),
         }
     }
 

@@ -3,22 +3,15 @@
 //! - The run waits for silent peers only once.
 //! - Senders are told of its fence only when it pauses. If they learnt of it at once, the next abort
 //!   would need another fence, and a run would cost the square of its length.
-//! - Its `Close` messages leave in batches. NCCL frees GPU memory between two connections, so each
-//!   would otherwise wake upkeep and the NIC for itself.
 
 use core::time::Duration;
 
-use arrayvec::ArrayVec;
-
-use super::connections::Connections;
 use crate::base::timeouts::*;
-use crate::platform::Platform;
+
 use crate::time::Instant;
 
 /// A run that goes on for this many pauses holds up the other connections no longer.
 const PAUSES_MAX: u32 = 16;
-
-const CLOSE_BATCH_MAX: usize = 64;
 
 #[derive(Default)]
 pub(super) struct AbortRun {
@@ -29,18 +22,14 @@ pub(super) struct AbortRun {
     pause: Duration,
     /// Set while senders have yet to be told of a fence: when the first was made, and when they will be.
     reroute: Option<(Instant, Instant)>,
-    /// The indices of closed connections whose `Close` is held back, and until when.
-    held_closes: ArrayVec<u16, CLOSE_BATCH_MAX>,
-    closes_due_at: Instant,
 }
 
 impl AbortRun {
     /// See [`closes_together`](crate::rdma::Options::closes_together).
     pub(super) fn new(closes_together: bool) -> Self {
-        let pause = if closes_together {
-            REROUTE_AFTER_IN_JOINT_ABORT
-        } else {
-            REROUTE_AFTER
+        let pause = match closes_together {
+            true => REROUTE_AFTER_IN_JOINT_ABORT,
+            false => REROUTE_AFTER,
         };
         Self {
             pause,
@@ -74,9 +63,8 @@ impl AbortRun {
     /// An open receive has been aborted, with or without a fence of its own.
     pub(super) fn note_aborted_receive(&mut self, now: Instant) {
         if let Some((fenced_at, due_at)) = &mut self.reroute {
-            *due_at = now
-                .plus(self.pause)
-                .min(fenced_at.plus(self.pause * PAUSES_MAX));
+            let latest = fenced_at.plus(self.pause * PAUSES_MAX);
+            *due_at = now.plus(self.pause).min(latest);
         }
     }
 
@@ -87,39 +75,5 @@ impl AbortRun {
 
     pub(super) fn note_rerouted(&mut self) {
         self.reroute = None;
-    }
-
-    /// Holds back the `Close` of the connection at `index` if another has only just left, and returns
-    /// whether it is held.
-    pub(super) fn hold_close<P: Platform>(
-        &mut self,
-        conns: &mut Connections<P>,
-        index: u16,
-    ) -> bool {
-        let now = conns.transport.now();
-        if now >= self.closes_due_at || self.held_closes.is_full() {
-            self.closes_due_at = now.plus(CLOSE_BATCH);
-            self.release_closes(conns);
-            return false;
-        }
-        let is_held = conns.postpone(index);
-        self.held_closes.extend(is_held.then_some(index));
-        is_held
-    }
-
-    pub(super) fn release_closes_if_due<P: Platform>(
-        &mut self,
-        conns: &mut Connections<P>,
-        now: Instant,
-    ) {
-        if now >= self.closes_due_at {
-            self.release_closes(conns);
-        }
-    }
-
-    pub(super) fn release_closes<P: Platform>(&mut self, conns: &mut Connections<P>) {
-        for index in self.held_closes.take() {
-            conns.at(index, |_, cx| cx.conn.mark_pending());
-        }
     }
 }

@@ -1,12 +1,11 @@
 //! One end of a connection, with the role that its protocol gives it.
 
-use crate::base::heap::{self, Box};
+use crate::base::heap::{Box, boxed};
 use crate::base::{Protocol, Result};
 use crate::conn::Conn;
 use crate::conn::role::{Context, Role};
 use crate::platform::Platform;
 use crate::protocol::{sendrecv, write};
-use crate::transport::EffectiveLimits;
 
 /// Only RDMA shares anything among connections.
 pub(super) type Cx<'a, P> = Context<'a, P, write::Shared<P>>;
@@ -22,22 +21,16 @@ pub(crate) enum AnyRole<P: Platform> {
 impl<P: Platform> AnyRole<P> {
     pub(crate) fn sender(protocol: Protocol) -> Result<Self> {
         Ok(match protocol {
-            Protocol::Rdma => Self::WriteSender(heap::boxed(write::Sender::new()?)?),
-            Protocol::SendRecv => Self::TaggedSender(heap::boxed(sendrecv::Sender::new())?),
+            Protocol::Rdma => Self::WriteSender(boxed(write::Sender::new()?)?),
+            Protocol::SendRecv => Self::TaggedSender(boxed(sendrecv::Sender::new())?),
         })
     }
 
-    /// `secret` signs the buffers that it exports.
-    pub(crate) fn receiver(
-        protocol: Protocol,
-        limits: &EffectiveLimits,
-        secret: u64,
-    ) -> Result<Self> {
+    /// Its rail keeps `unexpected` tagged messages aside, and `secret` signs the buffers that it exports.
+    pub(crate) fn receiver(protocol: Protocol, unexpected: usize, secret: u64) -> Result<Self> {
         Ok(match protocol {
-            Protocol::Rdma => Self::WriteReceiver(heap::boxed(write::Receiver::new(secret)?)?),
-            Protocol::SendRecv => {
-                Self::TaggedReceiver(heap::boxed(sendrecv::Receiver::new(limits))?)
-            }
+            Protocol::Rdma => Self::WriteReceiver(boxed(write::Receiver::new(secret)?)?),
+            Protocol::SendRecv => Self::TaggedReceiver(boxed(sendrecv::Receiver::new(unexpected))?),
         })
     }
 
@@ -60,7 +53,7 @@ pub(crate) struct Connection<P: Platform> {
 
 impl<P: Platform> Connection<P> {
     pub(crate) fn new(conn: Conn<P>, role: AnyRole<P>) -> Result<Box<Self>> {
-        heap::boxed(Self {
+        boxed(Self {
             conn,
             role,
             is_queued: false,

@@ -6,16 +6,21 @@
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
+use arrayvec::ArrayVec;
+
 use super::connection::{AnyRole, Connection, Cx, DynRole};
 use super::mailbox::{JOBS_MAX, Job, Mailbox};
 use crate::base::heap::Box;
+use crate::base::timeouts::CLOSE_BATCH;
 use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, Result, rarely};
 use crate::conn::Conn;
+use crate::path::SharedRoute;
 use crate::platform::Platform;
-use crate::protocol::{sendrecv, write};
+use crate::protocol::write;
 use crate::stats::{ConnectionCounts, ConnectionName, Event};
 use crate::sync::Arc;
-use crate::transport::Transport;
+use crate::time::Instant;
+use crate::transport::{OpQueue, Transport};
 
 /// A pass over the queue stops once this many connections have stayed pending, as all those to a
 /// silent peer do.
@@ -25,14 +30,17 @@ pub(super) struct Connections<P: Platform> {
     pub(super) transport: Transport<P>,
     pub(super) write: write::Shared<P>,
     pub(super) mailbox: Arc<Mailbox<P>>,
-    /// Jobs that the mailbox has yet to take. It never grows: no receive is reposted while it has any,
-    /// which bounds those with a packet, and [`JOBS_MAX`] bounds the others.
+    /// Jobs that the mailbox has yet to take. It never grows: no receive is reposted while it
+    /// [holds a packet](Self::holds_packet), and [`JOBS_MAX`] bounds the other jobs.
     outbox: VecDeque<Job<P>>,
     /// By index, with capacity for all from the start.
     table: Vec<Option<Box<Connection<P>>>>,
     /// The indices of those with something to post or a deadline. Each keeps its own posts, so one
     /// peer that takes nothing holds up no other.
     pending: VecDeque<u16>,
+    /// The indices of closed connections whose `Close` is held back, and until when.
+    held_closes: ArrayVec<u16, 64>,
+    closes_due_at: Instant,
 }
 
 /// Defines a method that acts on a connection in one role, unless it has ended or has another.
@@ -69,6 +77,8 @@ impl<P: Platform> Connections<P> {
             mailbox,
             table: Vec::with_capacity(MAX_CONNECTIONS as usize),
             pending: VecDeque::with_capacity(MAX_CONNECTIONS as usize),
+            held_closes: ArrayVec::new(),
+            closes_due_at: Instant(0),
         }
     }
 
@@ -77,11 +87,8 @@ impl<P: Platform> Connections<P> {
         if self.table.len() <= index.into() {
             self.table.resize_with(usize::from(index) + 1, || None);
         }
-        debug_assert!(
-            self.table[usize::from(index)].is_none(),
-            "an index has one owner"
-        );
-        self.table[usize::from(index)] = Some(connection);
+        let other = self.table[usize::from(index)].replace(connection);
+        debug_assert!(other.is_none(), "an index has one owner");
         self.at(index, |_, _| ());
     }
 
@@ -99,6 +106,14 @@ impl<P: Platform> Connections<P> {
         conn_at(&self.table, id.index()).filter(|conn| conn.id() == id)
     }
 
+    pub(super) fn route_of(&self, id: ConnectionId) -> Option<SharedRoute<P>> {
+        self.get(id).map(|conn| conn.route().clone())
+    }
+
+    pub(super) fn queue(&mut self, rail: usize) -> &mut OpQueue<P> {
+        self.transport.queue(rail)
+    }
+
     /// Acts on the connection at `index`, if there is one.
     #[inline(always)]
     pub(super) fn at<T>(
@@ -110,15 +125,8 @@ impl<P: Platform> Connections<P> {
             return rarely(None);
         };
         let Connection { conn, role, .. } = &mut **connection;
-        let (transport, shared) = (&mut self.transport, &mut self.write);
-        let result = action(
-            role,
-            &mut Cx {
-                conn,
-                transport,
-                shared,
-            },
-        );
+        let mut cx = Cx::new(conn, &mut self.transport, &mut self.write);
+        let result = action(role, &mut cx);
         if connection.conn.has_pending() && !connection.is_queued {
             connection.is_queued = true;
             enqueue(&mut self.pending, index);
@@ -145,7 +153,7 @@ impl<P: Platform> Connections<P> {
             #[inline(always)]
             |role, cx| match cx.conn.id() == id {
                 true => action(role, cx)
-                    .map_err(|error| cx.narrow(|it| it).fail(role.as_dyn(), error))
+                    .map_err(|error| cx.reborrow().fail(role.as_dyn(), error))
                     .ok(),
                 false => rarely(None),
             },
@@ -164,8 +172,7 @@ impl<P: Platform> Connections<P> {
     with_role! {
         with_write_sender: WriteSender(write::Sender<P>),
         with_write_receiver: WriteReceiver(write::Receiver<P>),
-        with_tagged_sender: TaggedSender(sendrecv::Sender<P>),
-        with_tagged_receiver: TaggedReceiver(sendrecv::Receiver<P>),
+
     }
 
     pub(super) fn fail(&mut self, id: ConnectionId, error: impl FnOnce(&Conn<P>) -> Error) {
@@ -198,6 +205,10 @@ impl<P: Platform> Connections<P> {
         self.outbox.len()
     }
 
+    pub(super) fn holds_packet(&self) -> bool {
+        self.outbox.iter().any(|job| matches!(job, Job::Resolve(_)))
+    }
+
     /// Drops every job, as the engine is gone.
     pub(super) fn discard_jobs(&mut self) {
         while let Some(job) = self.outbox.pop_front().or_else(|| self.mailbox.jobs.pop()) {
@@ -218,53 +229,74 @@ impl<P: Platform> Connections<P> {
 
     /// Whether a queued connection has yet to post its `Close`.
     pub(super) fn owes_close(&self) -> bool {
-        let mut queued = self
-            .pending
-            .iter()
-            .filter_map(|&index| conn_at(&self.table, index));
-        queued.any(Conn::owes_close)
+        let owes = |&index| conn_at(&self.table, index).is_some_and(Conn::owes_close);
+        self.pending.iter().any(owes)
     }
 
-    /// Takes the connection at `index` out of the queue if it is the last there, and returns whether it was.
-    pub(super) fn postpone(&mut self, index: u16) -> bool {
+    /// Holds back the `Close` of the connection at `index`, which was queued last, if another has only
+    /// just left. Returns whether it is held.
+    ///
+    /// In an abort NCCL frees GPU memory between two connections, so each would otherwise wake upkeep
+    /// and the NIC for itself.
+    pub(super) fn hold_close(&mut self, index: u16) -> bool {
+        let now = self.transport.now();
+        if now >= self.closes_due_at || self.held_closes.is_full() {
+            self.closes_due_at = now.plus(CLOSE_BATCH);
+            self.release_closes();
+            return false;
+        }
         let is_last = self.pending.pop_back_if(|last| *last == index).is_some();
         if let (true, Some(connection)) = (is_last, &mut self.table[usize::from(index)]) {
             connection.conn.postpone();
             connection.is_queued = false;
+            self.held_closes.push(index);
         }
         is_last
     }
 
+    pub(super) fn release_closes_if_due(&mut self, now: Instant) {
+        if now >= self.closes_due_at {
+            self.release_closes();
+        }
+    }
+
+    pub(super) fn release_closes(&mut self) {
+        for index in self.held_closes.take() {
+            self.at(index, |_, cx| cx.conn.mark_pending());
+        }
+    }
+
     /// Has up to `count_max` queued connections post what they owe, and hands finished ones to upkeep.
     pub(super) fn post_pending(&mut self, count_max: usize) {
+        let mut count = count_max.min(self.pending.len());
         let mut still_pending = 0;
-        for _ in 0..count_max.min(self.pending.len()) {
-            let Some(index) = self.pending.pop_front() else {
-                break;
-            };
-            let is_done = self.at(index, |role, cx| {
-                cx.post_pending(role.as_dyn());
-                !cx.conn.has_pending() && !cx.conn.is_finished()
-            });
-            let entry = &mut self.table[usize::from(index)];
-            if let (Some(true), Some(connection)) = (is_done, &mut *entry) {
-                connection.is_queued = false;
-            } else if let Some(finished) = entry.take_if(|it| it.conn.is_finished())
-                && let Some(Job::Drop(finished)) = self.hand_over(Job::Drop(finished))
-            {
-                self.table[usize::from(index)] = Some(finished);
-            }
-            if self.table[usize::from(index)]
-                .as_ref()
-                .is_some_and(|it| it.is_queued)
-            {
+        while count > 0
+            && still_pending < STILL_PENDING_MAX
+            && let Some(index) = self.pending.pop_front()
+        {
+            self.at(index, |role, cx| cx.post_pending(role.as_dyn()));
+            if self.stays_queued(index) {
                 self.pending.push_back(index);
                 still_pending += 1;
             }
-            if still_pending == STILL_PENDING_MAX {
-                break;
-            }
+            count -= 1;
         }
+    }
+
+    /// Whether the connection at `index` has more to post, or is finished and found no room to be dropped.
+    fn stays_queued(&mut self, index: u16) -> bool {
+        let entry = &mut self.table[usize::from(index)];
+        if let Some(finished) = entry.take_if(|it| it.conn.is_finished()) {
+            let Some(Job::Drop(finished)) = self.hand_over(Job::Drop(finished)) else {
+                return false;
+            };
+            self.table[usize::from(index)] = Some(finished);
+            return true;
+        }
+        entry.as_mut().is_some_and(|connection| {
+            connection.is_queued = connection.conn.has_pending();
+            connection.is_queued
+        })
     }
 
     /// Copies the engine's figures to where other threads read them. Returns false while one is reading.
@@ -272,8 +304,8 @@ impl<P: Platform> Connections<P> {
         let Some(mut snapshot) = self.mailbox.snapshot.try_lock() else {
             return false;
         };
-        (snapshot.connections, snapshot.without_rma_target) =
-            (counts, self.transport.without_rma_target());
+        snapshot.connections = counts;
+        snapshot.without_rma_target = self.transport.without_rma_target();
         self.transport.stats().copy_to(&mut snapshot, |name| {
             let conn = conn_at(&self.table, name.index())?;
             (ConnectionName::of(conn.id()) == name).then(|| conn.route().host())

@@ -14,7 +14,7 @@ use crate::sync::{AtomicBool, AtomicUsize, Ordering};
 /// The most commands that wait. Whoever has one more drives the engine.
 const COMMANDS_MAX: usize = 1024;
 
-/// The most jobs that wait here. The rest wait in the driver.
+/// The most jobs that wait here. As many more wait in the driver, which then drops its reports.
 pub(super) const JOBS_MAX: usize = 256;
 
 /// What other threads ask of the driver.

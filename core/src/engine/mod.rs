@@ -8,9 +8,9 @@ mod connection;
 mod connections;
 mod driver;
 mod failover;
-mod idle;
+
 mod mailbox;
-mod stall_scan;
+mod scan;
 
 pub(crate) use self::connection::{AnyRole, Connection};
 pub(crate) use self::driver::Driver;

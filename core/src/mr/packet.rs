@@ -19,6 +19,12 @@ use crate::wire::{self, Location, Message};
 /// A buffer of [`wire::PACKET_BYTES`]. It derefs to the length of the message in it.
 pub(crate) type Packet<P> = Entry<usize, Regions<P>>;
 
+/// The message in `packet`, which was encoded here or has been [decoded](decode).
+#[inline(always)]
+pub(crate) fn contents<P: Platform>(packet: &Packet<P>) -> &[u8] {
+    &packet.bytes()[..**packet]
+}
+
 /// Returns whom the message in `packet` is for, and what it says.
 #[inline(always)]
 pub(crate) fn decode<P: Platform>(packet: &Packet<P>) -> Option<(u64, Message<'_>)> {
@@ -61,11 +67,8 @@ pub(crate) struct ProbeTarget<P: Platform> {
 impl<P: Platform> ProbeTarget<P> {
     pub(crate) fn new(domains: &Arc<Domains<P>>, platform: &P) -> Result<Self> {
         let hooks = PacketHooks(Arc::clone(domains), Access::Remote);
-        let page = pool::list(
-            Config::new(platform.page_size() / 2, 1),
-            hooks,
-            platform.clone(),
-        )?;
+        let config = Config::new(platform.page_size() / 2, 1);
+        let page = pool::list(config, hooks, platform.clone())?;
         pool::grow(&page)?;
         let entry = page.take().expect("it has just grown");
         let location = Location::of(entry.registration(), entry.address());

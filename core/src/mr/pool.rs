@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 use arrayvec::ArrayVec;
 
 use crate::base::{Error, Result};
-use crate::freelist::{Config, Entry, FreeList, GrowError, Hooks};
+use crate::freelist::{Config, EntryOf, FreeList, GrowError, Hooks};
 use crate::memory::Pages;
 use crate::sync::{Arc, AtomicBool, Ordering};
 
@@ -16,13 +16,15 @@ const RESERVE: usize = if cfg!(loom) { 1 } else { 32 };
 /// How many it caches in all. While it has more than the reserve, it needs no atomic operation.
 const CACHED_MAX: usize = 96;
 
-type EntryOf<H> = Entry<<H as Hooks>::Item, <H as Hooks>::Registration>;
-
 /// Hooks for entries that are plain values.
 pub(crate) struct Plain<T>(PhantomData<fn() -> T>);
 
-impl<T> Plain<T> {
-    pub(crate) const HOOKS: Self = Self(PhantomData);
+impl<T: Default, P: Pages + Clone> SharedPool<Plain<T>, P> {
+    /// A pool that starts with at least so many `entries`, and grows by as many.
+    pub(crate) fn plain(entries: usize, pages: &P) -> Result<Arc<Self>> {
+        let config = Config::new(0, entries);
+        Self::new(config, entries, Plain(PhantomData), pages.clone())
+    }
 }
 
 impl<T: Default> Hooks for Plain<T> {
@@ -49,15 +51,11 @@ pub(crate) struct SharedPool<H: Hooks, P: Pages> {
 impl<H: Hooks<Error = Error>, P: Pages> SharedPool<H, P> {
     /// A pool of at least `entries`.
     pub(crate) fn new(config: Config, entries: usize, hooks: H, pages: P) -> Result<Arc<Self>> {
-        let list = list(config, hooks, pages)?;
-        let shared = Self {
-            list,
-            ran_out: AtomicBool::new(false),
-        };
-        while shared.list.capacity() < entries + RESERVE {
-            grow(&shared.list)?;
+        let (list, ran_out) = (list(config, hooks, pages)?, AtomicBool::new(false));
+        while list.capacity() < entries + RESERVE {
+            grow(&list)?;
         }
-        Ok(Arc::new(shared))
+        Ok(Arc::new(Self { list, ran_out }))
     }
 
     /// Grows the list if the data path found it empty, and returns whether it did.
@@ -110,10 +108,8 @@ pub(crate) struct Pool<H: Hooks, P: Pages> {
 impl<H: Hooks<Error = Error>, P: Pages> Pool<H, P> {
     pub(crate) fn new(shared: &Arc<SharedPool<H, P>>) -> Self {
         let cached = (0..RESERVE).map_while(|_| shared.list.take()).collect();
-        Self {
-            shared: Arc::clone(shared),
-            cached,
-        }
+        let shared = Arc::clone(shared);
+        Self { shared, cached }
     }
 
     pub(crate) fn shared(&self) -> Arc<SharedPool<H, P>> {

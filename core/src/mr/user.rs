@@ -252,8 +252,8 @@ impl<P: Platform> Span<P> {
         Location::of(self.regions(), self.start)
     }
 
-    pub(crate) fn shares_registration(&self, other: &Self) -> bool {
-        self.is_in(&other.mr)
+    pub(crate) fn mr(&self) -> &MrState<P> {
+        &self.mr
     }
 
     pub(crate) fn is_in(&self, mr: &MrState<P>) -> bool {
@@ -263,10 +263,8 @@ impl<P: Platform> Span<P> {
     /// The address of the `len` bytes from `offset`, which must lie in this span.
     #[inline(always)]
     pub(crate) fn address_of(&self, offset: u32, len: u32) -> usize {
-        assert!(
-            len > 0 && u64::from(offset) + u64::from(len) <= self.len.into(),
-            "a part outside its span"
-        );
+        let end = u64::from(offset) + u64::from(len);
+        assert!(len > 0 && end <= self.len.into(), "outside its span");
         self.start + offset as usize
     }
 
@@ -274,10 +272,6 @@ impl<P: Platform> Span<P> {
     #[inline(always)]
     pub(crate) fn mr_ref(&self, lock: &mut EngineLockToken) -> MrRef<P> {
         lock.acquire(&self.mr)
-    }
-
-    pub(crate) fn into_mr_ref(self) -> MrRef<P> {
-        self.mr
     }
 
     #[inline(always)]

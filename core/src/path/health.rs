@@ -142,10 +142,13 @@ impl Health {
         self.rails_where(|rail| rail.probe == probe)
     }
 
+    pub(crate) fn note_error(&mut self, rail: usize, cause: RailError) {
+        self.rails[rail].cause = Some(cause);
+    }
+
     /// Takes `rail` out of use until a probe gets through, and returns whether it was in use.
-    pub(crate) fn disable(&mut self, rail: usize, cause: Option<RailError>, now: Instant) -> bool {
+    pub(crate) fn disable(&mut self, rail: usize, now: Instant) -> bool {
         let health = &mut self.rails[rail];
-        health.cause = cause.or(health.cause);
         if self.disabled.contains(rail) {
             return false;
         }
@@ -340,7 +343,7 @@ impl Health {
             return self.lost(dead, dead.iter().next());
         }
         for rail in dead.iter() {
-            self.disable(rail, None, now);
+            self.disable(rail, now);
         }
         self.dead = self.dead | dead;
         if self.disabled == self.all {
@@ -379,11 +382,8 @@ impl Health {
                 }
             }
         }
-        let silence_max = if gone == self.all {
-            ERRORS_MAX
-        } else {
-            SILENCE_MAX
-        };
+        let is_gone = gone == self.all;
+        let silence_max = if is_gone { ERRORS_MAX } else { SILENCE_MAX };
         if may_be_paused {
             (round.heard_at, round.may_be_paused) = (round.reviewed_at, true);
         } else if silence >= silence_max {
@@ -404,20 +404,17 @@ impl Health {
     /// The next change that the operator has not heard of. A rail is down if it is dead, or has
     /// failed twice. A peer's report is not enough, since our own probes may still get through.
     pub(crate) fn next_change(&mut self) -> Option<(usize, RailChange)> {
-        self.all
-            .iter()
-            .zip(&mut self.rails)
-            .find_map(|(rail, health)| {
-                if !self.disabled.contains(rail) {
-                    return mem::take(&mut health.is_reported_down)
-                        .then_some((rail, RailChange::Up));
+        for (rail, health) in self.all.iter().zip(&mut self.rails) {
+            let has_failed_twice = health.failures > 1 && health.cause.is_some();
+            if !self.disabled.contains(rail) {
+                if mem::take(&mut health.is_reported_down) {
+                    return Some((rail, RailChange::Up));
                 }
-                let is_down =
-                    self.dead.contains(rail) || (health.failures > 1 && health.cause.is_some());
-                (is_down && !health.was_reported).then(|| {
-                    (health.was_reported, health.is_reported_down) = (true, true);
-                    (rail, RailChange::Down(health.cause))
-                })
-            })
+            } else if (self.dead.contains(rail) || has_failed_twice) && !health.was_reported {
+                (health.was_reported, health.is_reported_down) = (true, true);
+                return Some((rail, RailChange::Down(health.cause)));
+            }
+        }
+        None
     }
 }

@@ -4,7 +4,6 @@ mod health;
 mod peer;
 mod route;
 mod route_cache;
-mod table;
 
 pub(crate) use self::health::{Health, ProbeReason, RailChange, Verdict};
 pub(crate) use self::peer::PeerState;

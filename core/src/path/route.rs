@@ -2,6 +2,7 @@
 
 use arrayvec::ArrayVec;
 
+use super::health::Health;
 use super::peer::PeerState;
 use crate::base::{Error, HostName, RailSet, Result, rarely};
 use crate::platform::{DirectoryOf, PeerOf, Platform};
@@ -44,10 +45,8 @@ impl RouteKey {
 
     /// The route back to whoever sent `connect`, from an engine with so many `rails`.
     pub(crate) fn to_sender(connect: &Connect, rails: usize) -> Result<Self> {
-        let shared = connect
-            .addresses
-            .iter()
-            .take(rails.min(connect.engine.rails.into()));
+        let rails = rails.min(connect.engine.rails.into());
+        let shared = connect.addresses.iter().take(rails);
         Ok(Self {
             probe_target: Some(connect.engine.probe_target),
             ..Self::to_endpoints(read(shared)?, connect.engine.host, connect.home)?
@@ -116,11 +115,8 @@ impl<P: Platform> Route<P> {
     ) -> Result<Self> {
         let (mut endpoints, all) = (ArrayVec::new(), RailSet::first(key.addresses.len()));
         for rail in all.iter() {
-            let resolve = |name| {
-                directories[rail]
-                    .resolve(name)
-                    .map_err(Error::on_rail(rail))
-            };
+            let directory = &directories[rail];
+            let resolve = |name| directory.resolve(name).map_err(Error::on_rail(rail));
             endpoints.push(Endpoints {
                 messages: resolve(&key.addresses[rail])?,
                 rma_target: key.rma_targets[rail].as_ref().map(resolve).transpose()?,
@@ -144,6 +140,11 @@ impl<P: Platform> Route<P> {
 
     pub(crate) fn host(&self) -> HostName {
         self.host
+    }
+
+    /// As [`PeerState::health`].
+    pub(crate) fn health<T>(&self, action: impl FnOnce(&mut Health) -> T) -> T {
+        self.peer.health(action)
     }
 
     pub(crate) fn rails(&self) -> usize {

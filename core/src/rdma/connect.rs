@@ -1,8 +1,7 @@
 //! The connecting side of a handshake. Nothing here waits for the peer: the caller polls.
 
-use super::end::End;
+use super::end::{End, Peer};
 use super::engine::Engine;
-use super::peer::Peer;
 use super::sender::Sender;
 use crate::base::Error;
 use crate::conn::Conn;
@@ -46,25 +45,12 @@ impl<P: Platform> Engine<P> {
         }
         // Connections take turns, so that small messages are spread over the rails.
         let home = self.0.control.next_home.fetch_add(1, Ordering::Relaxed) as u8;
-        let ConnectOptions {
-            is_tentative,
-            private_data,
-        } = options;
-        let route = self.route_to_listener(handle, home)?;
-        let conn = Conn::connecting(
-            route,
-            self.take_index()?,
-            handle.token(),
-            home,
-            is_tentative,
-            private_data,
-        )?;
-        let end = Some(End::install(
-            self,
-            conn,
-            AnyRole::sender(self.protocol())?,
-            home,
-        )?);
+        let (is_tentative, token) = (options.is_tentative, handle.token());
+        let (route, index) = (self.route_to_listener(handle, home)?, self.take_index()?);
+        let private_data = options.private_data;
+        let conn = Conn::connecting(route, index, token, home, is_tentative, private_data)?;
+        let role = AnyRole::sender(self.protocol())?;
+        let end = Some(End::install(self, conn, role, home)?);
         Ok(Connecting { end, is_tentative })
     }
 
@@ -81,20 +67,14 @@ impl<P: Platform> Engine<P> {
             let conn = Conn::rejecting(route, self.take_index()?, handle.token(), ours, mismatch)?;
             End::install(self, conn, AnyRole::sender(self.protocol())?, 0)
         };
-        let end = Some(start().map_err(|_| mismatch)?);
-        Ok(Connecting {
-            end,
-            is_tentative: false,
-        })
+        let (end, is_tentative) = (Some(start().map_err(|_| mismatch)?), false);
+        Ok(Connecting { end, is_tentative })
     }
 
     fn route_to_listener(&self, handle: &Handle, home: u8) -> Result<SharedRoute<P>, Error> {
         let (addresses, host) = handle.addresses();
-        self.route(&RouteKey::to_endpoints(
-            addresses.into_iter().take(self.rails()),
-            host,
-            home,
-        )?)
+        let shared = addresses.into_iter().take(self.rails());
+        self.route(&RouteKey::to_endpoints(shared, host, home)?)
     }
 }
 

@@ -11,11 +11,11 @@
 
 use arrayvec::ArrayVec;
 use crossbeam_utils::CachePadded;
+use siphasher::sip::SipHasher24;
 
 use super::activity::ActivityMonitor;
 use super::backlog::Listeners;
 use super::device::Device;
-use super::secrets::Secrets;
 use crate::base::timeouts::{RAIL_CHECK, TICK};
 use crate::base::{Error, HostName, Protocol};
 use crate::engine::{Command, Driver, Mailbox};
@@ -170,11 +170,8 @@ impl<P: Platform> Engine<P> {
 
     /// Fails unless the protocol has writes and reads, which `what` needs.
     pub(super) fn need_rma(&self, what: &'static str) -> Result<(), Error> {
-        self.0
-            .limits
-            .has_rma
-            .then_some(())
-            .ok_or(Error::NeedsRdma(what))
+        let has_rma = self.0.limits.has_rma;
+        has_rma.then_some(()).ok_or(Error::NeedsRdma(what))
     }
 
     /// The driver, for a data call.
@@ -187,10 +184,8 @@ impl<P: Platform> Engine<P> {
     /// Counts a request in, or with -1 out.
     #[inline(always)]
     pub(super) fn count_untested(&self, change: i64) {
-        let count = self.0.untested.load(Ordering::Relaxed);
-        self.0
-            .untested
-            .store(count.wrapping_add_signed(change), Ordering::Relaxed);
+        let (untested, relaxed) = (&self.0.untested, Ordering::Relaxed);
+        untested.store(untested.load(relaxed).wrapping_add_signed(change), relaxed);
     }
 
     /// Whether a connection that closes now does so as part of its owner's abort. The driver cannot
@@ -232,5 +227,28 @@ impl<P: Platform> Shared<P> {
 impl<P: Platform> Clone for Engine<P> {
     fn clone(&self) -> Self {
         Self(Arc::clone(&self.0))
+    }
+}
+
+/// The numbers that a stranger must not guess: listeners' tokens, and the keys that sign exports.
+///
+/// Each is the keyed hash of a count, which spares a connection two system calls.
+pub(super) struct Secrets {
+    hasher: SipHasher24,
+    /// It orders nothing.
+    drawn: AtomicU64,
+}
+
+impl Secrets {
+    pub(super) fn new(platform: &impl Platform) -> Self {
+        Self {
+            hasher: SipHasher24::new_with_keys(platform.random(), platform.random()),
+            drawn: AtomicU64::new(0),
+        }
+    }
+
+    pub(super) fn draw(&self) -> u64 {
+        let count = self.drawn.fetch_add(1, Ordering::Relaxed);
+        self.hasher.hash(&count.to_le_bytes())
     }
 }

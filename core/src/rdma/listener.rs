@@ -1,13 +1,12 @@
 //! The listening side of a handshake. Nothing here waits for the peer: the caller polls.
 
 use super::backlog::Backlog;
-use super::end::End;
+use super::end::{End, Peer};
 use super::engine::Engine;
-use super::peer::Peer;
 use super::receiver::Receiver;
 use crate::base::{Error, heap};
 use crate::conn::{Conn, FlushQueue};
-use crate::engine::AnyRole;
+
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 use crate::wire::{Connect, Handle};
@@ -53,13 +52,9 @@ impl<P: Platform> Engine<P> {
 impl<P: Platform> Listener<P> {
     /// What a peer passes to [`Engine::connect`].
     pub fn handle(&self) -> Handle {
-        let engine = &self.engine.0;
-        Handle::new(
-            self.token,
-            engine.device.protocol_id,
-            &engine.control.addresses,
-            self.engine.host(),
-        )
+        let (engine, host) = (&self.engine.0, self.engine.host());
+        let protocol = engine.device.protocol_id;
+        Handle::new(self.token, protocol, &engine.control.addresses, host)
     }
 
     /// Returns the receiving end of the next connection, if one is ready.
@@ -113,18 +108,9 @@ impl<P: Platform> Listener<P> {
         let route = engine.route_to_sender(connect)?;
         engine.compare_rails(&connect.engine);
         let flushes = heap::share(FlushQueue::new())?;
-        let conn = Conn::accepting(
-            route,
-            engine.take_index()?,
-            connect,
-            self.private_data,
-            flushes.clone(),
-        )?;
-        let role = AnyRole::receiver(
-            engine.protocol(),
-            &engine.0.limits,
-            engine.0.control.secrets.draw(),
-        )?;
+        let index = engine.take_index()?;
+        let conn = Conn::accepting(route, index, connect, self.private_data, flushes.clone())?;
+        let role = engine.receiver_role()?;
         Ok((End::install(engine, conn, role, connect.home)?, flushes))
     }
 }

@@ -2,9 +2,8 @@
 
 use core::ops::Deref;
 
-use super::end::End;
+use super::end::{End, Peer};
 use super::engine::Engine;
-use super::peer::Peer;
 use crate::base::{Error, FLUSH_BYTES, HostName, MAX_GROUP, MAX_RECEIVES, RequestId, rarely};
 use crate::conn::{FlushQueue, flush_status_index};
 use crate::mr::Slice;

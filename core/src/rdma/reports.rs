@@ -58,10 +58,9 @@ impl<P: Platform> Engine<P> {
             peers,
             rails: rails.map(rail).collect(),
         };
-        if self.is_closed() {
-            metrics.totals()
-        } else {
-            metrics
+        match self.is_closed() {
+            true => metrics.totals(),
+            false => metrics,
         }
     }
 

@@ -1,13 +1,12 @@
 //! The owner's side of a connection's sending end.
 
-use super::end::End;
+use super::end::{End, Peer};
 use super::engine::Engine;
-use super::peer::Peer;
 use crate::base::{Error, HostName, MAX_INLINE_BYTES, MAX_SENDS, RequestId, rarely};
 use crate::mr::Slice;
 use crate::platform::Platform;
-use crate::protocol::write::{NewSend, OneSided};
-use crate::transport::Transport;
+use crate::protocol::write::{NewSend, Operation};
+
 use crate::wire::RemoteBuffer;
 
 /// The end of a connection that sends. Dropping it closes the connection, and aborts any requests
@@ -115,10 +114,7 @@ impl<P: Platform> Sender<P> {
         offset: u64,
     ) -> Result<Option<RequestId>, Error> {
         self.check(data)?;
-        self.start_one_sided(remote, offset, data.len(), |transport| {
-            data.span(u32::MAX, transport.lock_token())
-                .map(OneSided::Write)
-        })
+        self.start_one_sided(remote, offset, data.len(), Operation::Write(&data))
     }
 
     /// As [`write`](Self::write), for up to [`MAX_INLINE_BYTES`] that need no registration: they
@@ -129,13 +125,9 @@ impl<P: Platform> Sender<P> {
         remote: &RemoteBuffer,
         offset: u64,
     ) -> Result<Option<RequestId>, Error> {
-        check_len(
-            data.len(),
-            MAX_INLINE_BYTES.min(self.end.engine.message_bytes_max()),
-        )?;
-        self.start_one_sided(remote, offset, data.len(), |transport| {
-            transport.packet_with(data).map(OneSided::Inline)
-        })
+        let limit = MAX_INLINE_BYTES.min(self.end.engine.message_bytes_max());
+        check_len(data.len(), limit)?;
+        self.start_one_sided(remote, offset, data.len(), Operation::Inline(data))
     }
 
     /// Starts to fill `buffer` from `offset` in a buffer that the receiver has exported. Otherwise
@@ -147,11 +139,7 @@ impl<P: Platform> Sender<P> {
         offset: u64,
     ) -> Result<Option<RequestId>, Error> {
         self.check(buffer)?;
-        self.start_one_sided(remote, offset, buffer.len(), |transport| {
-            buffer
-                .span(u32::MAX, transport.lock_token())
-                .map(OneSided::Read)
-        })
+        self.start_one_sided(remote, offset, buffer.len(), Operation::Read(&buffer))
     }
 
     fn start_one_sided(
@@ -159,7 +147,7 @@ impl<P: Platform> Sender<P> {
         remote: &RemoteBuffer,
         offset: u64,
         len: usize,
-        operation: impl FnOnce(&mut Transport<P>) -> Option<OneSided<P>>,
+        operation: Operation<'_, P>,
     ) -> Result<Option<RequestId>, Error> {
         let end = &self.end;
         end.engine.need_rma("a one-sided operation")?;
@@ -196,9 +184,8 @@ impl<P: Platform> Sender<P> {
     #[inline(always)]
     fn free_id(&self) -> Option<RequestId> {
         let word = self.in_use.iter().position(|&word| word != u64::MAX)?;
-        Some(RequestId(
-            (word * 64) as u8 + self.in_use[word].trailing_ones() as u8,
-        ))
+        let bit = self.in_use[word].trailing_ones() as u8;
+        Some(RequestId((word * 64) as u8 + bit))
     }
 
     /// Returns how many bytes were moved once `request` is done, which is less than was offered if

@@ -39,11 +39,8 @@ impl<P: Platform> Engine<P> {
         let is_in_use = self.run_jobs();
         self.check_rails();
         self.0.control.routes.sweep(is_in_use);
-        Ok(if has_grown? || is_in_use {
-            Upkeep::Busy
-        } else {
-            Upkeep::Idle
-        })
+        let is_busy = has_grown? || is_in_use;
+        Ok(if is_busy { Upkeep::Busy } else { Upkeep::Idle })
     }
 
     /// Whether its owner has used it since its last [`upkeep`](Self::upkeep), or handed it work. This
@@ -59,10 +56,8 @@ impl<P: Platform> Engine<P> {
 
     fn grow_pools(&self) -> Result<bool, Error> {
         let (packets, requests) = (self.0.packets.grow_if_empty(), self.0.pools.grow_if_empty());
-        let (has_grown, starved_at) = (
-            packets.and_then(|it| Ok(it | requests?)),
-            &self.0.control.starved_at,
-        );
+        let has_grown = packets.and_then(|it| Ok(it | requests?));
+        let starved_at = &self.0.control.starved_at;
         let Err(error) = has_grown else {
             starved_at.store(u64::MAX, Ordering::Relaxed);
             return has_grown;
@@ -158,12 +153,8 @@ impl<P: Platform> Engine<P> {
         if listeners.is_repeat(token, &connect, backlog.is_some()) {
             return self.0.mailbox.count_dropped();
         }
-        let is_queued = backlog.as_ref().is_some_and(|it| {
-            it.push(Waiting {
-                connect,
-                failures: 0,
-            })
-        });
+        let failures = 0;
+        let is_queued = matches!(&backlog, Some(it) if it.push(Waiting { connect, failures }));
         if !is_queued
             && self.refuse(&connect) == Err(Error::OutOfMemory)
             && let Some(backlog) = backlog
@@ -173,11 +164,8 @@ impl<P: Platform> Engine<P> {
     }
 
     pub(super) fn refuse(&self, connect: &Connect) -> Result<(), Error> {
-        self.send_close(
-            ConnectionId(connect.from.get()),
-            self.route_to_sender(connect),
-            Close::REFUSED,
-        )
+        let sender = ConnectionId(connect.from.get());
+        self.send_close(sender, self.route_to_sender(connect), Close::REFUSED)
     }
 
     /// Drops a message from a peer that we have no connection with, and answers it with a `Close`.
@@ -189,7 +177,7 @@ impl<P: Platform> Engine<P> {
     ) -> Result<(), Error> {
         self.0.mailbox.count_dropped();
         let conn = Conn::refusing(route?, self.take_index()?, to, reason)?;
-        self.install(conn, AnyRole::receiver(self.protocol(), &self.0.limits, 0)?)
+        self.install(conn, self.receiver_role()?)
     }
 
     // What both ends of a handshake need
@@ -206,19 +194,17 @@ impl<P: Platform> Engine<P> {
     /// Reports the first peer that has another number of rails.
     pub(super) fn compare_rails(&self, peer: &EngineInfo) {
         let (ours, theirs, host) = (self.rails(), peer.rails.into(), peer.host);
-        if ours != theirs
-            && !self
-                .0
-                .control
-                .has_met_unequal_rails
-                .swap(true, Ordering::Relaxed)
-        {
-            _ = self
-                .0
-                .control
+        let control = &self.0.control;
+        if ours != theirs && !control.has_met_unequal_rails.swap(true, Ordering::Relaxed) {
+            _ = control
                 .events
                 .push(Event::UnequalRails { ours, theirs, host });
         }
+    }
+
+    pub(super) fn receiver_role(&self) -> Result<AnyRole<P>, Error> {
+        let secret = self.0.control.secrets.draw();
+        AnyRole::receiver(self.protocol(), self.0.limits.unexpected, secret)
     }
 
     pub(super) fn take_index(&self) -> Result<ConnectionIndex, Error> {

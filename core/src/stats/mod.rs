@@ -4,13 +4,14 @@ mod event;
 mod journal;
 mod metrics;
 mod recorder;
-mod snapshot;
 mod stall;
 
 pub use self::event::Event;
 pub(crate) use self::journal::RECORDS;
 pub use self::journal::{ConnectionName, Journal, Record, Step, Tracer};
 pub use self::metrics::{Counts, Latencies, Metrics, RailCounts, RailMetrics, Tally};
-pub(crate) use self::recorder::{Direction, Recorder, Started, WriteEdge};
-pub(crate) use self::snapshot::{ConnectionCounts, Snapshot};
+pub(crate) use self::recorder::{
+    ConnectionCounts, Direction, Recorder, Snapshot, Started, WriteEdge,
+};
+
 pub use self::stall::{Stall, StallReason, Wait, Work};

@@ -1,11 +1,11 @@
-//! Keeps an engine's counters and journal, for a few stores a message.
+//! Keeps an engine's counters and journal, for a few stores a message, and copies them for other threads.
 
+use arrayvec::ArrayVec;
 use core::num::NonZeroU64;
 
-use super::journal::{ConnectionName, Record, Ring, Tracer};
+use super::journal::{ConnectionName, Record, Ring, Step, Tracer};
 use super::metrics::{Counts, RailCounts};
-use super::snapshot::Snapshot;
-use crate::base::{HostName, SMALL_WRITE_BYTES, rarely};
+use crate::base::{HostName, RailSet, SMALL_WRITE_BYTES, rarely};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
 use crate::time::Instant;
@@ -17,6 +17,16 @@ const REQUESTS_PER_SAMPLE: u8 = 251;
 pub(crate) enum Direction {
     Send,
     Receive,
+}
+
+impl Direction {
+    /// The steps with which such a request starts and ends.
+    pub(crate) fn steps(self) -> (Step, Step) {
+        match self {
+            Self::Send => (Step::SendStarted, Step::SendDone),
+            Self::Receive => (Step::ReceiveStarted, Step::ReceiveDone),
+        }
+    }
 }
 
 /// What a request keeps from its start, to be recorded when it is done.
@@ -166,5 +176,43 @@ impl<P: Platform> Recorder<P> {
     ) {
         (snapshot.counts, snapshot.rails) = (self.counts, self.rails);
         snapshot.copy_ring(&self.ring, host_of);
+    }
+}
+
+/// The most connections of a journal whose peers are named.
+const HOSTS_MAX: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ConnectionCounts {
+    pub(crate) open: u64,
+    pub(crate) stalled: u64,
+}
+
+/// An engine's figures at its last tick.
+#[derive(Default)]
+pub(crate) struct Snapshot {
+    pub(crate) counts: Counts,
+    pub(crate) rails: [RailCounts; MAX_RAILS],
+    pub(crate) without_rma_target: RailSet,
+    pub(crate) connections: ConnectionCounts,
+    pub(crate) ring: Ring,
+    pub(crate) hosts: ArrayVec<(ConnectionName, HostName), HOSTS_MAX>,
+}
+
+impl Snapshot {
+    /// Copies `ring`, and names the peers of its newest connections.
+    fn copy_ring(&mut self, ring: &Ring, host_of: impl Fn(ConnectionName) -> Option<HostName>) {
+        if !self.ring.copy_from(ring) {
+            return;
+        }
+        self.hosts.clear();
+        for name in ring.iter().rev().map(|record| record.connection) {
+            if !self.hosts.iter().any(|&(known, _)| known == name)
+                && let Some(host) = host_of(name)
+                && self.hosts.try_push((name, host)).is_err()
+            {
+                break;
+            }
+        }
     }
 }

@@ -91,10 +91,10 @@ pub struct Wait {
     pub reason: StallReason,
 }
 
-impl Wait {
-    pub(crate) fn new(work: Work, number: u64, bytes: u32, reason: StallReason) -> Self {
-        Self {
-            work,
+impl Work {
+    pub(crate) fn waits(self, number: u64, bytes: u32, reason: StallReason) -> Wait {
+        Wait {
+            work: self,
             number,
             bytes,
             reason,

@@ -6,6 +6,9 @@ use crate::options::Options;
 use crate::platform::Platform;
 use crate::wire::{CONTROL_BYTES, EAGER_HEADER_BYTES, PACKET_BYTES};
 
+const TOO_SHORT: &str = "a rail's messages are too short for the handshake";
+const TOO_SHALLOW: &str = "a rail's queues are too shallow for the protocol, or it has none";
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct EffectiveLimits {
     /// Whether data travels in writes and reads, rather than in tagged messages.
@@ -30,11 +33,6 @@ impl EffectiveLimits {
         let least = |limit: fn(&OpQueue<P>) -> usize| queues.iter().map(limit).min().unwrap_or(0);
         let capabilities = || queues.iter().map(OpQueue::capabilities);
         let packet_bytes = least(|it| it.limits().message_bytes).min(PACKET_BYTES);
-        if packet_bytes < CONTROL_BYTES {
-            return Err(Error::Unsupported(
-                "a rail's messages are too short for the handshake",
-            ));
-        }
         let has_rma = options.protocol.uses_rma();
         let (message_bytes, immediates) = match has_rma {
             true => (
@@ -43,12 +41,12 @@ impl EffectiveLimits {
             ),
             false => (least(|it| it.tagged_limits().message_bytes), 0),
         };
-        if immediates.max(least(|it| it.tagged_limits().receives)) < MAX_GROUP
-            || least(|it| it.limits().transmits.min(it.limits().receives)) == 0
-        {
-            return Err(Error::Unsupported(
-                "a rail's queues are too shallow for the protocol, or it has none",
-            ));
+        let buffers = immediates.max(least(|it| it.tagged_limits().receives));
+        let tokens = least(|it| it.limits().transmits.min(it.limits().receives));
+        if packet_bytes < CONTROL_BYTES {
+            return Err(Error::Unsupported(TOO_SHORT));
+        } else if buffers < MAX_GROUP || tokens == 0 {
+            return Err(Error::Unsupported(TOO_SHALLOW));
         }
         let eager_room = packet_bytes - EAGER_HEADER_BYTES;
         Ok(Self {

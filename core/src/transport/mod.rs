@@ -17,7 +17,8 @@ pub(crate) use self::queue::post::{Opcode, Payload, Priority};
 use crate::base::{ConnectionId, Error, RailSet, Result, rarely};
 use crate::freelist::Config;
 use crate::mr::{
-    Domains, EngineLockToken, Packet, PacketHooks, Pool, ProbeTarget, SharedPool, Span,
+    Domains, EngineLockToken, Packet, PacketHooks, Pool, ProbeTarget, QueuedSpan, SharedPool,
+    Slice, Span,
 };
 use crate::options::Options;
 use crate::path::{Route, RouteCache, RouteKey, SharedRoute};
@@ -113,8 +114,23 @@ impl<P: Platform> Transport<P> {
         &mut self.stats
     }
 
-    pub(crate) fn lock_token(&mut self) -> &mut EngineLockToken {
-        &mut self.lock
+    pub(crate) fn count_received(&mut self, rail: usize, bytes: u32) {
+        self.stats.rail(rail).received.count(bytes);
+    }
+
+    /// Puts the first `len_max` bytes of `slice` in flight, if it has any.
+    #[inline(always)]
+    pub(crate) fn span(&mut self, slice: &Slice<'_, P>, len_max: u32) -> Option<Span<P>> {
+        slice.span(len_max, &mut self.lock)
+    }
+
+    pub(crate) fn queued_span(&mut self, queued: &QueuedSpan<P>) -> Span<P> {
+        queued.span(&mut self.lock)
+    }
+
+    #[inline(always)]
+    pub(crate) fn release(&mut self, span: impl Into<Option<Span<P>>>) {
+        Span::release(span.into(), &mut self.lock);
     }
 
     /// The time by which peers are judged.
@@ -154,6 +170,13 @@ impl<P: Platform> Transport<P> {
         &mut self.queues[rail]
     }
 
+    /// The rails and tokens among which are all transmits in flight but probes.
+    pub(crate) fn transmits(&self) -> impl Iterator<Item = (usize, Token)> + use<P> {
+        let tokens = self.queues.iter().map(OpQueue::transmit_tokens);
+        let by_rail = (0..).zip(ArrayVec::<_, MAX_RAILS>::from_iter(tokens));
+        by_rail.flat_map(|(rail, tokens)| tokens.map(move |token| (rail, token)))
+    }
+
     /// One of the rails' limits, over all of them.
     pub(crate) fn sum(&self, limit: fn(&Limits) -> usize) -> usize {
         self.queues.iter().map(|it| limit(it.limits())).sum()
@@ -173,11 +196,9 @@ impl<P: Platform> Transport<P> {
         self.queues.iter().any(OpQueue::is_advertising)
     }
 
-    /// Notes that no sender needs the advertisements that `connection` has in flight.
-    pub(crate) fn forget_adverts(&mut self, connection: ConnectionId) {
-        self.queues
-            .iter_mut()
-            .for_each(|queue| queue.forget_adverts(connection));
+    /// Notes that no sender needs the advertisements that connection `id` has in flight.
+    pub(crate) fn forget_adverts(&mut self, id: ConnectionId) {
+        self.queues.iter_mut().for_each(|it| it.forget_adverts(id));
     }
 
     /// The kind of each transmit in flight that refers to memory in `scope`.
@@ -191,8 +212,8 @@ impl<P: Platform> Transport<P> {
     }
 
     pub(crate) fn without_rma_target(&self) -> RailSet {
-        self.rails()
-            .filter(|rail| !self.queues[rail].has_rma_target())
+        let has_none = |rail: usize| !self.queues[rail].has_rma_target();
+        self.rails().filter(has_none)
     }
 
     /// How many times an RMA target has been replaced, on any rail.
@@ -207,9 +228,9 @@ impl<P: Platform> Transport<P> {
 
     pub(crate) fn expect_peers(&mut self, peers: usize) {
         let rails = self.queues.len();
-        self.queues
-            .iter_mut()
-            .for_each(|queue| queue.expect_peers(peers, rails));
+        for queue in &mut self.queues {
+            queue.expect_peers(peers, rails);
+        }
     }
 
     pub(crate) fn close(&mut self) {
@@ -273,19 +294,6 @@ impl<P: Platform> Transport<P> {
         self.queues[rail].transmit(route, op, opcode, payload)
     }
 
-    /// Has the NIC of `rail` write `payload` to the start of `span`.
-    ///
-    /// This is no read, because only writes can be granted the order that LL128 needs.
-    pub(crate) fn write_own(
-        &mut self,
-        rail: usize,
-        op: Op,
-        span: &Span<P>,
-        payload: Payload<'_, P>,
-    ) -> Result<Post> {
-        self.transmit_to_self(rail, op, Opcode::WriteOwn(span), payload)
-    }
-
     /// Has the NIC of `rail` read `len` bytes of `span`, from `offset`, into a packet.
     pub(crate) fn read_own(
         &mut self,
@@ -296,12 +304,13 @@ impl<P: Platform> Transport<P> {
         len: u32,
     ) -> Result<Post> {
         let opcode = Opcode::ReadOwn(span, offset);
-        self.with_scratch(len, |this, payload| {
-            this.transmit_to_self(rail, op, opcode, payload)
+        self.with_scratch(len, |it, payload| {
+            it.transmit_to_self(rail, op, opcode, payload)
         })
     }
 
-    fn transmit_to_self(
+    /// As [`transmit`](Self::transmit), to the NIC of `rail` itself.
+    pub(crate) fn transmit_to_self(
         &mut self,
         rail: usize,
         op: Op,
@@ -320,13 +329,8 @@ impl<P: Platform> Transport<P> {
         op: Op,
         packet: &mut Option<Packet<P>>,
     ) -> Result<Post> {
-        self.transmit(
-            route.home(),
-            route,
-            op,
-            Opcode::Send,
-            Payload::message(packet),
-        )
+        let payload = Payload::message(packet);
+        self.transmit(route.home(), route, op, Opcode::Send, payload)
     }
 
     /// Gives `post` the first `len` bytes of a packet whose contents nobody reads.
@@ -350,11 +354,7 @@ impl<P: Platform> Transport<P> {
     ) -> T {
         let mut packet = None;
         let payload = match span {
-            Some(span) => Payload::User {
-                span,
-                offset: 0,
-                len: span.len(),
-            },
+            Some(span) => Payload::whole(span),
             None => {
                 packet = rarely(&mut self.packets).take();
                 Payload::packet(&mut packet, 0)
@@ -363,18 +363,6 @@ impl<P: Platform> Transport<P> {
         let result = post(self, payload);
         self.recycle(packet);
         result
-    }
-
-    #[inline(always)]
-    pub(crate) fn receive_tagged(
-        &mut self,
-        rail: usize,
-        op: Op,
-        tag: u64,
-        priority: Priority,
-        payload: Payload<'_, P>,
-    ) -> Result<Post> {
-        self.queues[rail].receive_tagged(op, tag, priority, payload)
     }
 
     /// Posts receives on `rail`, as far as it and the packet pool allow.

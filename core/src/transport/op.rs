@@ -127,9 +127,9 @@ impl Op {
         self.tries = Self::TRIES_MAX;
     }
 
-    /// If this is an advertisement, a closing engine no longer waits for it.
-    pub(crate) fn forget_advert(&mut self) {
-        if self.kind == OpKind::Advert {
+    /// If this is an advertisement of a connection that passes `test`, a closing engine no longer waits for it.
+    pub(crate) fn forget_advert_if(&mut self, test: impl Fn(ConnectionId) -> bool) {
+        if self.kind == OpKind::Advert && test(self.connection) {
             self.kind = OpKind::Control;
         }
     }

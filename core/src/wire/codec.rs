@@ -21,26 +21,31 @@ const_assert!(size_of::<Header>() + size_of::<Routing>() <= CONTROL_BYTES);
 const_assert!(ADVERT_HEADER_BYTES + MAX_GROUP * size_of::<BufferDesc>() <= CONTROL_BYTES);
 const_assert!(CONTROL_BYTES <= PACKET_BYTES);
 
-/// A message whose shape has been checked. Its contents have not.
-#[derive(Clone, Debug)]
-pub(crate) enum Message<'a> {
-    Connect(&'a Connect),
-    Reject(&'a Reject),
-    Routing(&'a Routing),
-    Ready,
-    Close(&'a Close, &'a [Filled]),
-    Advert(&'a Advert),
-    Eager(&'a Eager, &'a [u8]),
-    Filled(&'a Filled),
-    Bundle(BundledSends<'a>),
-    Recall(&'a Recall),
-    Fence(&'a Fence),
-    RailDown(&'a RailDown),
-    Probe,
-    Credit(&'a Credit),
-    Deferred(&'a Deferred),
-    Announce(&'a Announce),
+/// Defines [`Message`], given the messages that are a body and nothing more.
+macro_rules! messages {
+    ($($body:ident),*) => {
+        /// A message whose shape has been checked. Its contents have not.
+        #[derive(Clone, Debug)]
+        #[allow(dead_code, reason = "some bodies say nothing")]
+        pub(crate) enum Message<'a> {
+            Advert(&'a Advert),
+            Eager(&'a Eager, &'a [u8]),
+            Bundle(BundledSends<'a>),
+            Close(&'a Close, &'a [Filled]),
+            $($body(&'a $body),)*
+        }
+
+        #[inline(always)]
+        fn decode_body(kind: u8, bytes: &[u8]) -> Option<Message<'_>> {
+            match kind {
+                $($body::KIND => $body::ref_from_bytes(bytes).ok().map(Message::$body),)*
+                _ => None,
+            }
+        }
+    };
 }
+
+messages! { Connect, Reject, Routing, Ready, Filled, Recall, Fence, RailDown, Probe, Credit, Deferred, Announce }
 
 /// Returns whom `bytes` are for, and what they say.
 #[inline(always)]
@@ -61,25 +66,9 @@ pub(crate) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
             Message::Close(close, <[Filled]>::ref_from_bytes(filled).ok()?)
         }
         BUNDLE => Message::Bundle(BundledSends::new(rest)?),
-        Connect::KIND => Message::Connect(exactly(rest)?),
-        Reject::KIND => Message::Reject(exactly(rest)?),
-        Routing::KIND => Message::Routing(exactly(rest)?),
-        Ready::KIND => exactly::<Ready>(rest).and(Some(Message::Ready))?,
-        Filled::KIND => Message::Filled(exactly(rest)?),
-        Recall::KIND => Message::Recall(exactly(rest)?),
-        Fence::KIND => Message::Fence(exactly(rest)?),
-        RailDown::KIND => Message::RailDown(exactly(rest)?),
-        Probe::KIND => exactly::<Probe>(rest).and(Some(Message::Probe))?,
-        Credit::KIND => Message::Credit(exactly(rest)?),
-        Deferred::KIND => Message::Deferred(exactly(rest)?),
-        Announce::KIND => Message::Announce(exactly(rest)?),
-        _ => return None,
+        kind => decode_body(kind, rest)?,
     };
     Some((header.to.get(), message))
-}
-
-fn exactly<B: Body>(bytes: &[u8]) -> Option<&B> {
-    B::ref_from_bytes(bytes).ok()
 }
 
 /// How many buffers an advertisement of `len` bytes describes, once [`decode`] has accepted it.

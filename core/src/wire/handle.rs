@@ -82,13 +82,11 @@ impl Handle {
 fn pack(addresses: &[Address], host: HostName) -> [u8; PACKED_BYTES] {
     let (mut packed, mut before) = (ArrayVec::<u8, PACKED_BYTES>::new(), [0; Address::MAX_LEN]);
     for name in addresses.iter().map(Address::as_bytes) {
-        let changed = (0..name.len()).fold(0_u64, |set, at| {
-            set | u64::from(name[at] != before[at]) << at
-        });
+        let bit = |at: usize| u64::from(name[at] != before[at]) << at;
+        let changed: u64 = (0..name.len()).map(bit).sum();
         let set = &changed.to_le_bytes()[..name.len().div_ceil(8)];
-        if 2 + set.len() + changed.count_ones() as usize + HOST_BYTES_MIN
-            > packed.remaining_capacity()
-        {
+        let needed = 2 + set.len() + changed.count_ones() as usize;
+        if needed + HOST_BYTES_MIN > packed.remaining_capacity() {
             break;
         }
         packed.push(name.len() as u8);

@@ -250,9 +250,8 @@ impl WireAddress {
 
 impl Routing {
     pub(crate) fn fences(&self) -> u32 {
-        self.endpoints
-            .iter()
-            .fold(0, |sum, rail| sum.wrapping_add(rail.epoch.get()))
+        let epochs = self.endpoints.iter().map(|rail| rail.epoch.get());
+        epochs.fold(0, u32::wrapping_add)
     }
 }
 

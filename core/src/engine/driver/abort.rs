@@ -11,7 +11,7 @@ use crate::base::{ConnectionId, Error, Result};
 use crate::conn::role::Exposure;
 use crate::mr::MrState;
 use crate::platform::Platform;
-use crate::transport::AbortScope;
+use crate::transport::{AbortScope, OpKind};
 
 impl<P: Platform> Driver<P> {
     /// Closes a connection that has nothing in flight.
@@ -38,7 +38,7 @@ impl<P: Platform> Driver<P> {
         self.quiesce(index.as_slice())?;
         self.close(id, in_abort);
         let may_hold = in_abort && index.is_some() && self.closed_by.is_none();
-        let is_held = may_hold && self.aborts.hold_close(&mut self.conns, id.index());
+        let is_held = may_hold && self.conns.hold_close(id.index());
         if !is_held {
             self.post_now(id);
         }
@@ -49,20 +49,15 @@ impl<P: Platform> Driver<P> {
     /// transmits that a rail has already taken can refer to it.
     pub(crate) fn abort_users_of(&mut self, mr: &MrState<P>, likeliest: u16) -> Result<Vec<u16>> {
         self.catch_up();
-        let mut aborted = self.abort_users_among([likeliest].into_iter(), mr)?;
-        if mr.refs()
-            > self
-                .conns
-                .transport
-                .users_of(&AbortScope::Registration(mr))
-                .count()
-        {
-            aborted.append(&mut self.abort_users_among(self.conns.indices(), mr)?);
+        let mut aborted = self.abort_among([likeliest].into_iter(), mr)?;
+        let scope = AbortScope::Registration(mr);
+        if mr.refs() > self.conns.transport.users_of(&scope).count() {
+            aborted.append(&mut self.abort_among(self.conns.indices(), mr)?);
         }
         Ok(aborted)
     }
 
-    fn abort_users_among(
+    fn abort_among(
         &mut self,
         indices: impl Iterator<Item = u16>,
         mr: &MrState<P>,
@@ -82,10 +77,7 @@ impl<P: Platform> Driver<P> {
     fn quiesce(&mut self, indices: &[u16]) -> Result {
         let (mut is_exposed, mut needs_fence) = (false, false);
         for &index in indices {
-            match self
-                .conns
-                .at(index, |role, cx| role.as_dyn().exposure(cx.conn))
-            {
+            match self.conns.at(index, |it, cx| it.as_dyn().exposure(cx.conn)) {
                 None | Some(Exposure::None) => {}
                 Some(Exposure::Writes { routed_at }) if !self.fence_failed => {
                     is_exposed = true;
@@ -96,15 +88,15 @@ impl<P: Platform> Driver<P> {
         }
         if needs_fence {
             self.fence(self.conns.transport.rails())?;
-            self.aborts
-                .note_fence(self.conns.transport.fences(), self.conns.transport.now());
+            let transport = &self.conns.transport;
+            self.aborts.note_fence(transport.fences(), transport.now());
         }
         if is_exposed {
             self.aborts.note_aborted_receive(self.conns.transport.now());
         }
         for &index in indices {
             self.conns
-                .at(index, |role, cx| role.as_dyn().release_buffers(cx));
+                .at(index, |it, cx| it.as_dyn().release_buffers(cx));
         }
         Ok(())
     }
@@ -113,19 +105,16 @@ impl<P: Platform> Driver<P> {
     /// any is worth waiting for.
     pub(crate) fn grace_for(&self, scope: &AbortScope<'_, P>) -> Option<Duration> {
         let transport = &self.conns.transport;
-        let is_awaited = transport
-            .users_of(scope)
-            .any(|it| !it.is_abandoned() || !transport.limits().can_fence);
-        is_awaited.then(|| self.aborts.grace(transport.now()))
+        let is_awaited = |kind: OpKind| !kind.is_abandoned() || !transport.limits().can_fence;
+        let has_awaited = transport.users_of(scope).any(is_awaited);
+        has_awaited.then(|| self.aborts.grace(transport.now()))
     }
 
     /// Cancels the transmits that refer to memory in `scope`.
     pub(crate) fn stop_transmits(&mut self, scope: &AbortScope<'_, P>) -> Result {
-        self.conns
-            .transport
-            .rails_using(scope)
-            .iter()
-            .try_for_each(|rail| self.cancel_rma(rail))?;
+        for rail in self.conns.transport.rails_using(scope).iter() {
+            self.cancel_rma(rail)?;
+        }
         match self.conns.transport.users_of(scope).next() {
             Some(_) => Err(Error::Unsupported("cancelling a tagged send")),
             None => Ok(()),
@@ -142,7 +131,7 @@ impl<P: Platform> Driver<P> {
     /// Fails every connection, so that each tells its peer.
     pub(crate) fn fail_all(&mut self, error: Error) {
         self.run_commands();
-        self.aborts.release_closes(&mut self.conns);
+        self.conns.release_closes();
         self.conns
             .for_each(|role, cx| cx.fail(role.as_dyn(), error));
         self.failover.forget_adverts(&self.conns, None);

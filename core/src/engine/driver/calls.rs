@@ -1,15 +1,13 @@
 //! The calls that a connection's owner makes, once it has the engine's lock.
 
-use core::iter;
-
 use super::Driver;
 use crate::base::{ConnectionId, Error, RequestId, Result, rarely};
-use crate::conn::role::Role;
+
 use crate::engine::connection::AnyRole;
 use crate::mr::Slice;
 use crate::platform::Platform;
-use crate::protocol::write::{NewSend, OneSided};
-use crate::transport::Transport;
+use crate::protocol::write::{NewSend, Operation};
+
 use crate::wire::{Location, RemoteBuffer};
 
 impl<P: Platform> Driver<P> {
@@ -74,7 +72,7 @@ impl<P: Platform> Driver<P> {
     pub(crate) fn admit(&mut self, id: ConnectionId, remote: &RemoteBuffer) -> Result {
         match self
             .conns
-            .with_write_sender(id, |sender, _| Ok(sender.admit(remote)))
+            .with_write_sender(id, |it, _| Ok(it.admit(remote)))
         {
             Some(false) => Err(Error::ForeignRemoteBuffer),
             _ => Ok(()),
@@ -89,11 +87,11 @@ impl<P: Platform> Driver<P> {
         id: ConnectionId,
         request: RequestId,
         remote: Option<(Location, bool)>,
-        operation: impl FnOnce(&mut Transport<P>) -> Option<OneSided<P>>,
+        operation: Operation<'_, P>,
     ) -> bool {
         let is_taken = self.conns.with_write_sender(id, |sender, cx| {
             let Some((location, is_host)) = remote else {
-                cx.conn.status().finish(request.index(), 0, iter::empty());
+                cx.conn.finish(request.index(), 0);
                 return Ok(true);
             };
             sender.start_one_sided(cx, request, location, is_host, operation)
@@ -102,10 +100,7 @@ impl<P: Platform> Driver<P> {
     }
 
     pub(crate) fn recall(&mut self, id: ConnectionId) {
-        self.conns.with_write_receiver(id, |receiver, cx| {
-            receiver.recall(cx);
-            receiver.post_pending(cx)
-        });
+        self.conns.with_write_receiver(id, |it, cx| it.recall(cx));
     }
 
     pub(crate) fn export(

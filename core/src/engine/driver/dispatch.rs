@@ -1,19 +1,20 @@
 //! Hands each completion to the connection that it concerns.
 
 use super::Driver;
-use crate::base::{ConnectionId, Error, rarely};
+use crate::base::{BufferId, ConnectionId, Error, RequestId, rarely};
+
 use crate::engine::connection::AnyRole;
 use crate::engine::mailbox::Job;
 use crate::mr::{Packet, decode};
 use crate::platform::Platform;
 use crate::transport::{Done, Op, OpKind, Polled, StripeId};
-use crate::wire::{BundledSends, Fence, Immediate, Message};
+use crate::wire::{Fence, Immediate, Message};
 
 impl<P: Platform> Driver<P> {
     /// Reads one batch of completions from `rail`, and returns whether there were any.
     #[inline(always)]
     pub(super) fn poll(&mut self, rail: usize) -> bool {
-        let queue = self.conns.transport.queue(rail);
+        let queue = self.conns.queue(rail);
         match queue.poll() {
             Ok(any) => {
                 if any || queue.wants_receives() {
@@ -32,21 +33,18 @@ impl<P: Platform> Driver<P> {
 
     #[inline(never)]
     fn dispatch(&mut self, rail: usize) {
-        while let Some(polled) = self.conns.transport.queue(rail).next() {
+        while let Some(polled) = self.conns.queue(rail).next() {
             match polled {
-                Polled::Landed { immediate, len } => {
-                    self.on_landed(rail, Immediate::from_bits(immediate), len)
-                }
+                Polled::Landed { immediate, len } => self.on_landed(rail, immediate, len),
                 Polled::Message(packet) => self.on_packet(rail, packet),
                 Polled::Done(done) => self.on_done(rail, done),
             }
         }
-        let (has_no_jobs, transport) = (self.conns.unposted_jobs() == 0, &mut self.conns.transport);
-        transport.end_batch(rail);
-        if has_no_jobs
-            && let Err(error) = transport.post_receives(rail)
+        self.conns.transport.end_batch(rail);
+        if !self.conns.holds_packet()
+            && let Err(error) = self.conns.transport.post_receives(rail)
             // A NIC that has died may take receives again later.
-            && !transport.loopback().peer().fails_over()
+            && !self.conns.transport.loopback().peer().fails_over()
         {
             self.close_rails(error);
         }
@@ -54,8 +52,9 @@ impl<P: Platform> Driver<P> {
 
     /// A peer's write is in place.
     #[inline(always)]
-    fn on_landed(&mut self, rail: usize, immediate: Immediate, len: u32) {
-        self.conns.transport.stats().rail(rail).received.count(len);
+    fn on_landed(&mut self, rail: usize, bits: u32, len: u32) {
+        self.conns.transport.count_received(rail, len);
+        let immediate = Immediate::from_bits(bits);
         let Some(owner) = self.conns.write.owner_of(immediate.slot) else {
             return self.conns.mailbox.count_dropped();
         };
@@ -92,17 +91,12 @@ impl<P: Platform> Driver<P> {
             }
             OpKind::TaggedSend(request) => {
                 let id = transport.finish(rail, done).connection;
-                self.conns.with_tagged_sender(id, |sender, cx| {
-                    sender.on_sent(cx, rail, request);
-                    Ok(())
-                });
+                self.on_delivered(id, rail, request);
             }
             OpKind::TaggedRecv(buffer) => {
                 let (len, id) = (done.len, transport.finish(rail, done).connection);
-                transport.stats().rail(rail).received.count(len);
-                self.conns.with(id, |role, cx| {
-                    role.as_dyn().on_buffer_done(cx, buffer, Some(len))
-                });
+                transport.count_received(rail, len);
+                self.on_buffer_done(id, buffer, len);
             }
             _ => self.on_other_done(rail, done),
         }
@@ -112,24 +106,14 @@ impl<P: Platform> Driver<P> {
     fn on_other_done(&mut self, rail: usize, done: Done) {
         let (conns, token) = (&mut self.conns, done.token());
         let op = conns.transport.finish(rail, done);
-        let (id, counts) = (op.connection, conns.transport.stats().rail(rail));
+        let id = op.connection;
         match op.kind {
-            OpKind::Bundle(newest) => {
-                conns.with_write_sender(id, |sender, cx| {
-                    sender.on_message_done(cx, rail, newest);
-                    Ok(())
-                });
-            }
-            OpKind::EagerCopy(buffer) => {
-                _ = conns.with(id, |role, cx| {
-                    role.as_dyn().on_buffer_done(cx, buffer, Some(op.len))
-                })
-            }
+            OpKind::Bundle(newest) => self.on_delivered(id, rail, newest),
+            OpKind::EagerCopy(buffer) => self.on_buffer_done(id, buffer, op.len),
             OpKind::Read(stripe) => {
-                counts.received.count(op.len);
-                conns
-                    .write
-                    .on_stripe_done(&mut conns.transport, rail, op.len);
+                let transport = &mut conns.transport;
+                transport.count_received(rail, op.len);
+                conns.write.on_stripe_done(transport, rail, op.len);
                 self.on_stripe_done(op, stripe);
             }
             OpKind::ReadBack(stripe) => self.on_stripe_done(op, stripe),
@@ -140,6 +124,17 @@ impl<P: Platform> Driver<P> {
             OpKind::Control | OpKind::Abandoned { .. } => {}
             _ => conns.mailbox.count_dropped(),
         }
+    }
+
+    fn on_delivered(&mut self, id: ConnectionId, rail: usize, request: RequestId) {
+        self.conns
+            .with_any(id, |it, cx| it.on_delivered(cx, rail, request));
+    }
+
+    fn on_buffer_done(&mut self, id: ConnectionId, buffer: BufferId, len: u32) {
+        self.conns.with(id, |it, cx| {
+            it.as_dyn().on_buffer_done(cx, buffer, Some(len))
+        });
     }
 
     #[inline(always)]
@@ -168,56 +163,36 @@ impl<P: Platform> Driver<P> {
     /// Returns `None` if the message came to nothing.
     #[inline(always)]
     fn deliver(&mut self, rail: usize, packet: &mut Option<Packet<P>>) -> Option<()> {
-        match decode::<P>(packet.as_ref()?) {
-            Some((to, Message::Advert(&advert))) => self.conns.with_write_sender(
-                ConnectionId(to),
+        let (to, message) = decode::<P>(packet.as_ref()?)?;
+        let id = ConnectionId(to);
+        match message {
+            Message::Advert(&advert) => self.conns.with_write_sender(
+                id,
                 #[inline(always)]
                 |sender, cx| {
-                    *packet = packet
-                        .take()
-                        .and_then(|taken| sender.on_advert(cx, advert, taken));
+                    if let Some(taken) = packet.take() {
+                        *packet = sender.on_advert(cx, advert, taken);
+                    }
                     Ok(())
                 },
             )?,
-            Some((to, Message::Eager(eager, payload))) => {
-                let number = eager.number.get();
-                self.conns
-                    .transport
-                    .stats()
-                    .rail(rail)
-                    .received
-                    .count(payload.len() as u32);
+            Message::Eager(eager, payload) => {
+                let (number, len) = (eager.number.get(), payload.len() as u32);
+                self.conns.transport.count_received(rail, len);
                 self.conns.with_write_receiver(
-                    ConnectionId(to),
+                    id,
                     #[inline(always)]
                     |receiver, cx| receiver.on_eager(cx, number, packet),
                 )?;
             }
-            Some((to, Message::Bundle(sends))) => {
-                return self.on_bundle(rail, ConnectionId(to), sends);
+            Message::Bundle(sends) => {
+                return self
+                    .conns
+                    .with_write_receiver(id, |it, cx| it.on_bundle(cx, rail, sends));
             }
             _ => return rarely(self).deliver_control(packet),
         }
         packet.is_none().then_some(())
-    }
-
-    #[inline(never)]
-    fn on_bundle(
-        &mut self,
-        rail: usize,
-        id: ConnectionId,
-        mut sends: BundledSends<'_>,
-    ) -> Option<()> {
-        self.conns.with_write_receiver(id, |receiver, cx| {
-            sends.try_for_each(|(&filled, payload)| {
-                cx.transport
-                    .stats()
-                    .rail(rail)
-                    .received
-                    .count(filled.size.get());
-                receiver.on_filled_message(cx, filled, payload)
-            })
-        })
     }
 
     /// As [`deliver`](Self::deliver), for the messages that not every send needs.
@@ -230,33 +205,17 @@ impl<P: Platform> Driver<P> {
                 conns.hand_over(Job::Resolve(packet.take()?));
                 Some(())
             }
-            Message::Ready => conns.with_any(id, |_, cx| cx.conn.on_ready()),
+            Message::Ready(_) => conns.with_any(id, |_, cx| cx.conn.on_ready()),
             Message::Close(&close, filled) => {
                 conns.with(id, |role, cx| cx.on_close(role.as_dyn(), close, filled))
             }
-            Message::Probe => Some(()),
+            Message::Probe(_) => Some(()),
             Message::RailDown(&down) => self.failover.on_rail_down(conns, id, down),
             Message::Fence(&fence) => self.on_fence_request(id, fence),
-            Message::Filled(&filled) => conns
-                .with_write_receiver(id, |it, cx| it.on_filled_message(cx, filled, &[]))
-                .or_else(|| conns.with_tagged_receiver(id, |it, _| it.on_filled_message())),
-            Message::Recall(&recall) => conns.with_write_sender(id, |it, cx| {
-                it.on_recall(cx, recall);
-                Ok(())
-            }),
-            Message::Credit(&credit) => conns.with_tagged_sender(id, |it, _| {
-                it.on_credit(credit);
-                Ok(())
-            }),
-            Message::Deferred(&deferred) => conns.with_tagged_sender(id, |it, cx| {
-                it.on_deferred(cx, deferred);
-                Ok(())
-            }),
-            Message::Announce(&announce) => conns.with_tagged_receiver(id, |it, cx| {
-                it.on_announce(cx, announce);
-                Ok(())
-            }),
-            Message::Advert(..) | Message::Eager(..) | Message::Bundle(_) => None,
+            message => conns.with(id, |role, cx| match cx.conn.has_ended() {
+                true => Ok(None),
+                false => Ok(role.as_dyn().on_message(cx, message)?.then_some(())),
+            })?,
         }
     }
 
@@ -271,12 +230,7 @@ impl<P: Platform> Driver<P> {
             Ok(is_needed)
         })?;
         if is_needed {
-            self.failover.on_fence_request(
-                &mut self.conns,
-                id,
-                fence.rail.into(),
-                fence.has_failed != 0,
-            );
+            self.failover.on_fence_request(&mut self.conns, id, fence);
         }
         Some(())
     }

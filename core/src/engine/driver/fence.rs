@@ -16,11 +16,9 @@ impl<P: Platform> Driver<P> {
     pub(crate) fn repair_rails(&mut self) -> Result {
         while self.closed_by.is_none() && self.failover.repairs() != Repairs::default() {
             self.review_probes();
-            self.failover
-                .repairs()
-                .cancel
-                .iter()
-                .try_for_each(|rail| self.cancel_rma(rail))?;
+            for rail in self.failover.repairs().cancel.iter() {
+                self.cancel_rma(rail)?;
+            }
             let rails = self.failover.repairs().fence;
             if !rails.is_empty() {
                 self.fence(rails)?;
@@ -34,11 +32,8 @@ impl<P: Platform> Driver<P> {
 
     /// Has each rail look for a fault that no poll would show.
     pub(crate) fn check_rails(&mut self) -> Result {
-        let transport = &mut self.conns.transport;
-        transport
-            .rails()
-            .iter()
-            .try_for_each(|rail| transport.queue(rail).check())
+        let mut rails = self.conns.transport.rails().iter();
+        rails.try_for_each(|rail| self.conns.queue(rail).check())
     }
 
     /// Stops every write to this engine on `rails` that is under way or yet to come, until its
@@ -86,23 +81,20 @@ impl<P: Platform> Driver<P> {
         self.failover.note_cancelled(rail);
         self.aborts.note_cancel(self.conns.transport.now());
         self.drain(rail);
-        let tokens = self.conns.transport.queue(rail).cancel_rma()?;
+        let tokens = self.conns.queue(rail).cancel_rma()?;
         self.empty_queue(rail)?;
         for token in tokens {
-            if let Some(cancelled) = self.conns.transport.queue(rail).take_cancelled(token) {
-                self.failover.on_cancelled(&mut self.conns, rail, cancelled);
+            if let Some(cancelled) = self.conns.queue(rail).take_cancelled(token) {
+                self.failover.on_cancelled(&mut self.conns, cancelled);
             }
         }
         Ok(())
     }
 
     fn empty_queue(&mut self, rail: usize) -> Result {
-        let depth = self.conns.transport.queue(rail).depth();
-        match depth > 0 && self.drain(rail) == depth {
-            true => Err(Error::Unsupported(
-                "a completion queue that cannot be emptied",
-            )),
-            false => Ok(()),
-        }
+        let depth = self.conns.queue(rail).depth();
+        let endless = Error::Unsupported("a completion queue that cannot be emptied");
+        let is_empty = depth == 0 || self.drain(rail) < depth;
+        is_empty.then_some(()).ok_or(endless)
     }
 }

@@ -5,12 +5,14 @@ mod calls;
 mod dispatch;
 mod fence;
 
+use core::time::Duration;
+
 use super::abort_run::AbortRun;
 use super::connections::Connections;
 use super::failover::Failover;
-use super::idle::IdleTicks;
+
 use super::mailbox::{Command, Job, Mailbox};
-use super::stall_scan::StallScan;
+use super::scan::Scan;
 use crate::base::timeouts::{TICK, TICK_MAX};
 use crate::base::{ConnectionId, Error, RailSet, Result};
 use crate::mr::decode;
@@ -39,8 +41,8 @@ pub(crate) struct Driver<P: Platform> {
     conns: Connections<P>,
     failover: Failover<P>,
     aborts: AbortRun,
-    stalls: StallScan,
-    idle: IdleTicks,
+    scan: Scan,
+    stall_after: Option<Duration>,
     /// How many times data calls have polled.
     polls: usize,
     ticked_at: Instant,
@@ -63,17 +65,15 @@ impl<P: Platform> Driver<P> {
             failover: Failover::new(&transport),
             conns: Connections::new(transport, write, mailbox),
             aborts: AbortRun::new(options.closes_together),
-            stalls: StallScan::new(options.stall_after),
-            idle: IdleTicks::default(),
+            scan: Scan::default(),
+            stall_after: options.stall_after,
             polls: 0,
             fence_failed: false,
             closed_by: None,
         };
-        let transport = &mut driver.conns.transport;
-        transport
-            .rails()
-            .iter()
-            .try_for_each(|rail| transport.post_receives(rail))?;
+        for rail in driver.conns.transport.rails().iter() {
+            driver.conns.transport.post_receives(rail)?;
+        }
         Ok(driver)
     }
 
@@ -127,7 +127,7 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    /// Makes progress and leaves nothing out. Returns whether anything happened or is still owed.
+    /// Makes progress on every rail and connection. Returns whether anything happened or is still owed.
     pub(crate) fn progress_fully(&mut self) -> bool {
         let was_active = self.catch_up();
         let now = self.conns.transport.stats().read_clock();
@@ -139,24 +139,29 @@ impl<P: Platform> Driver<P> {
         // Where the CPU does the NIC's work, a peer's one-sided operations need polls that show nothing.
         was_active
             || self.conns.write.has_exports()
-            || self.conns.pending_count() + self.failover.retransmit_count() > 0
+            || self.has_pending()
             || self.conns.transport.is_transmitting()
     }
 
-    /// Takes in all commands and completions, and returns whether there were any.
+    /// Takes in the commands and completions that have come, and returns whether there were any.
     fn catch_up(&mut self) -> bool {
-        let mut was_active = self.run_commands();
+        let was_active = self.run_commands() | self.drain_all();
         for rail in self.conns.transport.rails().iter() {
-            was_active |= self.drain(rail) > 0;
-            self.conns.transport.queue(rail).release_routes();
+            self.conns.queue(rail).release_routes();
         }
         was_active
+    }
+
+    /// Returns whether any rail had a completion.
+    fn drain_all(&mut self) -> bool {
+        let rails = self.conns.transport.rails().iter();
+        rails.map(|rail| self.drain(rail)).sum::<usize>() > 0
     }
 
     /// Polls `rail` until it has nothing, or as often as its queue is deep. Returns how many polls
     /// found something.
     fn drain(&mut self, rail: usize) -> usize {
-        let depth = self.conns.transport.queue(rail).depth();
+        let depth = self.conns.queue(rail).depth();
         let found_any = |_: &usize| {
             self.conns.transport.stats().begin_poll();
             self.poll(rail)
@@ -179,7 +184,7 @@ impl<P: Platform> Driver<P> {
     /// Runs the commands that have come, and returns whether there were any.
     fn run_commands(&mut self) -> bool {
         let any = self.conns.mailbox.commands.is_ready();
-        while let Some(command) = self.conns.mailbox.commands.try_pop() {
+        while any && let Some(command) = self.conns.mailbox.commands.try_pop() {
             self.run(command);
         }
         any
@@ -205,7 +210,7 @@ impl<P: Platform> Driver<P> {
             Command::Confirm(id) => _ = self.conns.with_any(id, |_, cx| cx.conn.confirm()),
             Command::Close { id, in_abort } => self.close(id, in_abort),
         }
-        self.idle.reset();
+        self.scan.wake();
     }
 
     fn on_routing(&mut self, id: ConnectionId, routing: &Routing, route: Result<SharedRoute<P>>) {
@@ -239,13 +244,9 @@ impl<P: Platform> Driver<P> {
             self.ticked_at = now;
             self.conns.transport.advance_clock(elapsed.min(TICK_MAX));
             // An answer that nobody has read is not silence.
-            self.conns
-                .transport
-                .rails()
-                .iter()
-                .for_each(|rail| _ = self.drain(rail));
+            self.drain_all();
             self.reroute_senders_if_due(now);
-            self.aborts.release_closes_if_due(&mut self.conns, now);
+            self.conns.release_closes_if_due(now);
             for rail in self.conns.write.take_slow_rails().iter() {
                 self.conns.report(Event::RailSlow { rail });
             }
@@ -257,31 +258,29 @@ impl<P: Platform> Driver<P> {
 
     fn look_for_trouble(&mut self) {
         if self.failover.tick(&mut self.conns) {
-            self.idle.reset();
+            self.scan.wake();
         }
-        let is_idle = self
-            .idle
-            .tick(self.polls, self.conns.transport.stats().records());
-        let mut is_any_waiting = !is_idle && self.failover.scan_connections(&mut self.conns);
-        self.unless_closed(|failover, conns| failover.review_rounds(conns, false));
-        is_any_waiting |= !is_idle && self.stalls.tick(&mut self.conns);
-        if is_any_waiting {
-            self.idle.reset();
+        let records = self.conns.transport.stats().records();
+        let is_idle = self.scan.is_idle(self.polls, records);
+        if !is_idle && self.failover.scan_connections(&mut self.conns) {
+            self.scan.wake();
+        }
+        self.review_rounds(false);
+        if !is_idle {
+            self.scan.advance(&mut self.conns, self.stall_after);
         }
     }
 
     /// Moves on the rounds of probes that a tick had to leave, which may block.
     pub(crate) fn review_probes(&mut self) {
-        self.unless_closed(Failover::review_if_due);
+        if self.failover.take_review() {
+            self.review_rounds(true);
+        }
     }
 
-    /// Runs `action` if the rails are open, and closes them if it fails.
-    fn unless_closed(
-        &mut self,
-        action: impl FnOnce(&mut Failover<P>, &mut Connections<P>) -> Result,
-    ) {
+    fn review_rounds(&mut self, may_block: bool) {
         if self.closed_by.is_none()
-            && let Err(error) = action(&mut self.failover, &mut self.conns)
+            && let Err(error) = self.failover.review_rounds(&mut self.conns, may_block)
         {
             self.close_rails(error);
         }
@@ -289,6 +288,6 @@ impl<P: Platform> Driver<P> {
 
     /// Copies the engine's figures to where other threads read them. Returns false while one is reading.
     pub(crate) fn publish_snapshot(&mut self) -> bool {
-        self.stalls.publish(&mut self.conns)
+        self.conns.publish_snapshot(self.scan.counts())
     }
 }

@@ -14,7 +14,6 @@
 //! data call: see `a_data_call_leaves_asking_after_a_silent_host_to_upkeep`.
 
 mod errors;
-mod give_up;
 mod overdue;
 mod prober;
 mod retransmit;
@@ -26,19 +25,19 @@ use super::connections::Connections;
 use crate::base::{ConnectionId, RailSet};
 use crate::path::{Route, SharedRoute};
 use crate::platform::Platform;
-use crate::rail::{RailError, Token};
+use crate::rail::Token;
 use crate::stats::Step;
 use crate::time::Instant;
 use crate::transport::{OpKind, Transport};
-use crate::wire::RailDown;
+use crate::wire::{Fence, RailDown};
 
 /// Why a rail is being disabled.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Suspicion {
     /// A write has failed there, which the peer's fence may explain, or a closing engine cannot wait.
-    Unproven(Option<RailError>),
+    Unproven,
     /// The rail has failed, and the peer should know.
-    Failed(Option<RailError>),
+    Failed,
     ReportedByPeer,
 }
 
@@ -84,17 +83,9 @@ impl<P: Platform> Failover<P> {
         rail: usize,
         why: Suspicion,
     ) {
-        let (now, cause) = match why {
-            Suspicion::Unproven(cause) | Suspicion::Failed(cause) => {
-                (conns.transport.clock(), cause)
-            }
-            Suspicion::ReportedByPeer => (conns.transport.clock(), None),
-        };
-        let was_in_use = route.peer().health(|it| it.disable(rail, cause, now));
-        match why {
-            Suspicion::Unproven(_) => {}
-            Suspicion::Failed(_) => count_failure(conns, route, id, rail, true),
-            Suspicion::ReportedByPeer => count_failure(conns, route, id, rail, false),
+        let was_in_use = route.health(|it| it.disable(rail, conns.transport.clock()));
+        if why != Suspicion::Unproven {
+            count_failure(conns, route, id, rail, why == Suspicion::Failed);
         }
         if was_in_use {
             self.evacuate(conns, rail);
@@ -110,7 +101,7 @@ impl<P: Platform> Failover<P> {
         id: ConnectionId,
         RailDown { rail }: RailDown,
     ) -> Option<()> {
-        let (route, rail) = (conns.get(id)?.route().clone(), usize::from(rail));
+        let (route, rail) = (conns.route_of(id)?, usize::from(rail));
         let is_valid = rail < route.rails() && route.peer().fails_over();
         is_valid.then(|| self.disable(conns, &route, id, rail, Suspicion::ReportedByPeer))
     }
@@ -120,32 +111,25 @@ impl<P: Platform> Failover<P> {
         &mut self,
         conns: &mut Connections<P>,
         id: ConnectionId,
-        rail: usize,
-        has_failed: bool,
+        fence: Fence,
     ) {
-        self.request(conns).fence.insert(rail);
-        if has_failed && let Some(route) = conns.get(id).map(|it| it.route().clone()) {
-            self.disable(conns, &route, id, rail, Suspicion::Failed(None));
+        self.request(conns).fence.insert(fence.rail.into());
+        if fence.has_failed != 0
+            && let Some(route) = conns.route_of(id)
+        {
+            self.disable(conns, &route, id, fence.rail.into(), Suspicion::Failed);
         }
     }
 
     /// Sends each message that is still in flight again on another rail, for an engine that is
     /// closing and cannot wait for probes.
     pub(super) fn hurry_messages(&mut self, conns: &mut Connections<P>) {
-        for rail in conns.transport.rails().iter() {
-            for token in conns.transport.queue(rail).transmit_tokens() {
-                if let Some((op, route)) = conns.transport.queue(rail).awaited(token)
-                    && op.kind.is_message()
-                    && route.peer().fails_over()
-                {
-                    self.disable(
-                        conns,
-                        &route,
-                        op.connection,
-                        rail,
-                        Suspicion::Unproven(None),
-                    );
-                }
+        for (rail, token) in conns.transport.transmits() {
+            if let Some((op, route)) = conns.queue(rail).awaited(token)
+                && op.kind.is_message()
+                && route.peer().fails_over()
+            {
+                self.disable(conns, &route, op.connection, rail, Suspicion::Unproven);
             }
         }
     }
@@ -153,7 +137,7 @@ impl<P: Platform> Failover<P> {
     // Moving what is in flight
 
     fn evacuate(&mut self, conns: &mut Connections<P>, rail: usize) {
-        for token in conns.transport.queue(rail).transmit_tokens() {
+        for token in conns.queue(rail).transmit_tokens() {
             self.evacuate_one(conns, rail, token);
         }
     }
@@ -161,7 +145,7 @@ impl<P: Platform> Failover<P> {
     /// If the transmit with `token` is on a disabled rail, does without it. A message moves at once,
     /// and a write or a read only when the rail is dead.
     fn evacuate_one(&mut self, conns: &mut Connections<P>, rail: usize, token: Token) {
-        let Some((op, route)) = conns.transport.queue(rail).awaited(token) else {
+        let Some((op, route)) = conns.queue(rail).awaited(token) else {
             return;
         };
         if !route.peer().disabled().contains(rail) || !route.has_enabled_rail() {
@@ -172,13 +156,13 @@ impl<P: Platform> Failover<P> {
             if self.retransmits.has_room()
                 && let Some(copy) = conns.transport.copy_message(rail, token)
             {
-                conns.transport.queue(rail).abandon(token);
-                self.retransmits.retry(conns, rail, route, op, copy);
+                conns.queue(rail).abandon(token);
+                self.retransmits.retry(conns, rail, &route, op, Some(copy));
             }
-        } else if route.peer().health(|health| health.is_dead(rail)) {
+        } else if route.health(|health| health.is_dead(rail)) {
             match op.kind {
                 OpKind::Flush(flush) => {
-                    conns.transport.queue(rail).abandon(token);
+                    conns.queue(rail).abandon(token);
                     conns.skip_flush_read(op.connection, flush);
                 }
                 // These land in our own user's memory, where no fence stops them.
@@ -191,18 +175,18 @@ impl<P: Platform> Failover<P> {
     /// Gives up the writes of sender `id` that a fence has overtaken on a disabled rail. Its receiver
     /// has just said which of them arrived.
     pub(super) fn abandon_fenced_writes(conns: &mut Connections<P>, id: ConnectionId) {
-        let Some(latest) = conns.get(id).map(|it| it.route().clone()) else {
+        let latest = conns.route_of(id);
+        let Some(latest) = latest.filter(|it| !it.peer().disabled().is_empty()) else {
             return;
         };
-        for rail in (latest.peer().disabled() & RailSet::first(latest.rails())).iter() {
-            for token in conns.transport.queue(rail).transmit_tokens() {
-                if let Some((op, route)) = conns.transport.queue(rail).awaited(token)
-                    && matches!(op.kind, OpKind::Write(_))
-                    && op.connection == id
-                    && route.epoch(rail) != latest.epoch(rail)
-                {
-                    conns.abandon(rail, token, None);
-                }
+        for (rail, token) in conns.transport.transmits() {
+            if latest.peer().disabled().contains(rail)
+                && let Some((op, route)) = conns.queue(rail).awaited(token)
+                && matches!(op.kind, OpKind::Write(_))
+                && op.connection == id
+                && route.epoch(rail) != latest.epoch(rail)
+            {
+                conns.abandon(rail, token, None);
             }
         }
     }
@@ -224,8 +208,8 @@ impl<P: Platform> Failover<P> {
     /// Notes that no sender needs the queued advertisements of failed connections, or of `aborted`.
     pub(super) fn forget_adverts(&mut self, conns: &Connections<P>, aborted: Option<ConnectionId>) {
         let has_failed = |id| conns.get(id).is_some_and(|it| it.status().has_failed());
-        self.retransmits
-            .forget_adverts(|id| Some(id) == aborted || has_failed(id));
+        let is_needless = |id| Some(id) == aborted || has_failed(id);
+        self.retransmits.forget_adverts(is_needless);
     }
 
     pub(super) fn on_rails_closed(&mut self, conns: &mut Connections<P>) {
@@ -242,6 +226,11 @@ impl<P: Platform> Failover<P> {
 
     pub(super) fn repairs(&self) -> Repairs {
         self.repairs
+    }
+
+    /// Whether a round of probes waits for a review that may block.
+    pub(super) fn take_review(&mut self) -> bool {
+        core::mem::take(&mut self.repairs.review)
     }
 
     pub(super) fn note_fenced(&mut self, rail: usize) {
@@ -262,10 +251,7 @@ fn count_failure<P: Platform>(
     tells_peer: bool,
 ) {
     let transport = &mut conns.transport;
-    if !route
-        .peer()
-        .health(|it| it.count_failure(rail, transport.clock()))
-    {
+    if !route.health(|it| it.count_failure(rail, transport.clock())) {
         return;
     }
     transport.stats().rail(rail).failovers += 1;

@@ -41,13 +41,9 @@ impl<P: Platform> Prober<P> {
 
     /// How many rounds may be under way before those that are not urgent wait.
     pub(super) fn rounds_max(&self, transport: &Transport<P>) -> usize {
+        let spare = transport.queues().iter().map(OpQueue::spare_probes);
         // At least one more, as a rail may have a single probe token.
-        self.rounds()
-            + transport
-                .queues()
-                .iter()
-                .map(OpQueue::spare_probes)
-                .fold(1, usize::max)
+        self.rounds() + spare.fold(1, usize::max)
     }
 
     /// Begins a round for the peer of connection `id`, if its health wants one for `reason`.
@@ -61,18 +57,12 @@ impl<P: Platform> Prober<P> {
         // A round that began during the handshake has no probe target, without which it cannot tell
         // a dead peer from a paused one.
         if route.probe_target(0).is_some()
-            && route.peer().health(Health::offer_probe_target)
-            && let Some(round) = self
-                .rounds
-                .iter_mut()
-                .find(|(own, _)| own.has_same_peer(route))
+            && route.health(Health::offer_probe_target)
+            && let Some(round) = self.rounds.iter_mut().find(|it| it.0.has_same_peer(route))
         {
             *round = (route.clone(), id);
         }
-        if route
-            .peer()
-            .health(|it| it.wants_round(reason, transport.clock()))
-        {
+        if route.health(|it| it.wants_round(reason, transport.clock())) {
             self.begin_round(transport, route, id);
         }
     }
@@ -95,9 +85,7 @@ impl<P: Platform> Prober<P> {
     ) {
         let has_target = route.probe_target(0).is_some();
         if self.rounds.len() < self.rounds.capacity()
-            && route
-                .peer()
-                .health(|it| it.begin_round(transport.clock(), has_target))
+            && route.health(|it| it.begin_round(transport.clock(), has_target))
         {
             self.rounds.push((route.clone(), id));
         }
@@ -111,9 +99,7 @@ impl<P: Platform> Prober<P> {
             if transport.is_loopback(route) {
                 self.loopback_failing.remove(rail);
             }
-            route
-                .peer()
-                .health(|it| it.on_probe_answered(rail, transport.clock()));
+            route.health(|it| it.on_probe_answered(rail, transport.clock()));
         }
     }
 
@@ -128,9 +114,7 @@ impl<P: Platform> Prober<P> {
         if transport.is_loopback(route) {
             self.loopback_failing.insert(rail);
         }
-        route
-            .peer()
-            .health(|it| it.on_probe_failed(rail, was_write, cause));
+        route.health(|it| it.on_probe_failed(rail, was_write, cause));
     }
 
     /// Ages the probes in flight, and notes which rails are congested.
@@ -154,9 +138,8 @@ impl<P: Platform> Prober<P> {
         was_reached: bool,
     ) -> Verdict {
         let ((route, id), now) = (self.rounds[position].clone(), transport.clock());
-        let congested = transport
-            .rails()
-            .filter(|rail| now < self.congested_until[rail]);
+        let is_congested = |rail| now < self.congested_until[rail];
+        let congested = transport.rails().filter(is_congested);
         let (broken, mut is_in_doubt) = (self.loopback_silent | self.loopback_failing, false);
         let probe_host = |rail, was_probed| {
             let liveness = transport.queue(rail).probe_host(&route, was_probed);
@@ -167,9 +150,7 @@ impl<P: Platform> Prober<P> {
                 _ => liveness,
             }
         };
-        let verdict = route
-            .peer()
-            .health(|it| it.review(now, was_reached, congested, probe_host));
+        let verdict = route.health(|it| it.review(now, was_reached, congested, probe_host));
         if verdict == Verdict::Pending {
             if is_in_doubt {
                 self.consider_loopback(transport, id, ProbeReason::Overdue);
@@ -185,5 +166,5 @@ impl<P: Platform> Prober<P> {
 
 fn post_probes<P: Platform>(transport: &mut Transport<P>, route: &SharedRoute<P>) {
     let probe = |rail, may_write| transport.probe(rail, route, may_write);
-    route.peer().health(|health| health.post_probes(probe));
+    route.health(|health| health.post_probes(probe));
 }

@@ -40,21 +40,9 @@ impl<P: Platform> RetransmitQueue<P> {
         self.0.len() < self.0.capacity()
     }
 
-    fn push(
-        &mut self,
-        route: SharedRoute<P>,
-        op: Op,
-        packet: Option<Packet<P>>,
-        fail_at: Option<(Instant, RailError)>,
-    ) {
-        debug_assert!(self.has_room(), "the data path would allocate");
-        self.0.push_back(Retransmit {
-            route,
-            op,
-            packet,
-            fail_at,
-            has_waited: false,
-        });
+    /// Whether `op` may be tried again.
+    pub(super) fn takes(&self, op: Op) -> bool {
+        self.has_room() && !op.is_last_try()
     }
 
     /// Queues `packet`, which was given up on `rail`, for whichever rail works. There must be room.
@@ -62,12 +50,13 @@ impl<P: Platform> RetransmitQueue<P> {
         &mut self,
         conns: &mut Connections<P>,
         rail: usize,
-        route: SharedRoute<P>,
+        route: &SharedRoute<P>,
         op: Op,
-        packet: Packet<P>,
+        packet: Option<Packet<P>>,
     ) {
+        debug_assert!(self.has_room(), "the data path would allocate");
         conns.transport.stats().rail(rail).retries += 1;
-        self.push(route, op, Some(packet), None);
+        self.0.push_back(Retransmit::new(route, op, packet, None));
     }
 
     /// Gives up a lost message after a moment. A peer that closes and exits fails our messages, and
@@ -75,13 +64,14 @@ impl<P: Platform> RetransmitQueue<P> {
     pub(super) fn give_up_soon(
         &mut self,
         conns: &mut Connections<P>,
-        route: SharedRoute<P>,
+        route: &SharedRoute<P>,
         op: Op,
         cause: RailError,
     ) {
         if conns.get(op.connection).is_some_and(Conn::is_live) && self.has_room() {
             let at = conns.transport.clock().plus(CLOSE_AFTER_ERROR);
-            self.push(route, op, None, Some((at, cause)));
+            self.0
+                .push_back(Retransmit::new(route, op, None, Some((at, cause))));
         } else {
             conns.give_up(route.home(), op, Some(cause));
         }
@@ -129,9 +119,9 @@ impl<P: Platform> RetransmitQueue<P> {
 
     /// Notes that no sender needs the queued advertisements of the connections that pass `test`.
     pub(super) fn forget_adverts(&mut self, test: impl Fn(ConnectionId) -> bool) {
-        let ops = self.0.iter_mut().map(|entry| &mut entry.op);
-        ops.filter(|op| test(op.connection))
-            .for_each(Op::forget_advert);
+        self.0
+            .iter_mut()
+            .for_each(|it| it.op.forget_advert_if(&test));
     }
 
     pub(super) fn clear(&mut self, conns: &mut Connections<P>) {
@@ -142,6 +132,21 @@ impl<P: Platform> RetransmitQueue<P> {
 }
 
 impl<P: Platform> Retransmit<P> {
+    fn new(
+        route: &SharedRoute<P>,
+        op: Op,
+        packet: Option<Packet<P>>,
+        fail_at: Option<(Instant, RailError)>,
+    ) -> Self {
+        Self {
+            route: route.clone(),
+            op,
+            packet,
+            fail_at,
+            has_waited: false,
+        }
+    }
+
     /// Fails, with the cause if there is one, if it is to be given up.
     fn post(&mut self, conns: &mut Connections<P>) -> Result<Post, Option<RailError>> {
         let op = self.op.next_try();

@@ -1,12 +1,10 @@
 //! Acts on the verdict of a round of probes: some rails are dead, or the peer is lost.
 
-use core::mem;
-
-use super::give_up::rail_error;
+use super::errors::rail_error;
 use super::{Failover, count_failure};
 use crate::base::{ConnectionId, RailSet, Result};
 use crate::conn::Conn;
-use crate::engine::connection::AnyRole;
+
 use crate::engine::connections::Connections;
 use crate::path::{Health, RailChange, Route, Verdict};
 use crate::platform::Platform;
@@ -18,7 +16,7 @@ impl<P: Platform> Failover<P> {
     /// Moves every round on. After an error the rails must be closed.
     ///
     /// A long round may probe a host or abort a path, which can make system calls. Unless this call
-    /// `may_block`, such a round is left to [`review_if_due`](Self::review_if_due).
+    /// `may_block`, such a round asks for a [review](Self::take_review) that may.
     pub(in crate::engine) fn review_rounds(
         &mut self,
         conns: &mut Connections<P>,
@@ -26,33 +24,20 @@ impl<P: Platform> Failover<P> {
     ) -> Result {
         let mut position = 0;
         while let Some((route, id)) = self.prober.round(position) {
-            if !may_block
-                && route
-                    .peer()
-                    .health(|it| it.has_long_round(conns.transport.clock()))
-            {
+            if !may_block && route.health(|it| it.has_long_round(conns.transport.clock())) {
                 self.request(conns).review = true;
                 position += 1;
                 continue;
             }
             let was_reached = conns.get(id).is_some_and(Conn::was_reached);
-            match self
-                .prober
-                .review(&mut conns.transport, position, was_reached)
-            {
+            let transport = &mut conns.transport;
+            match self.prober.review(transport, position, was_reached) {
                 Verdict::Pending => position += 1,
                 Verdict::Reachable { dead } => self.on_rails_dead(conns, &route, id, dead),
                 Verdict::Lost { rail, cause } => self.on_peer_lost(conns, &route, rail, cause)?,
             }
         }
         Ok(())
-    }
-
-    pub(in crate::engine) fn review_if_due(&mut self, conns: &mut Connections<P>) -> Result {
-        match mem::take(&mut self.repairs.review) {
-            true => self.review_rounds(conns, true),
-            false => Ok(()),
-        }
     }
 
     fn on_rails_dead(
@@ -71,7 +56,7 @@ impl<P: Platform> Failover<P> {
             return;
         }
         let host = route.host();
-        while let Some((rail, change)) = route.peer().health(Health::next_change) {
+        while let Some((rail, change)) = route.health(Health::next_change) {
             conns.report(match change {
                 RailChange::Down(cause) => Event::RailDown { rail, host, cause },
                 RailChange::Up => Event::RailUp { rail, host },
@@ -91,31 +76,27 @@ impl<P: Platform> Failover<P> {
         conns.for_each(|role, cx| {
             // What a peer sent before it closed is still good.
             if cx.conn.route().has_same_peer(lost) && !cx.conn.is_remote_closed() {
-                cx.lose_peer(role.as_dyn(), rail, cause);
-            } else if let (true, AnyRole::WriteReceiver(receiver)) = (is_loopback, &*role)
-                && let Some(rail) = receiver.rail_of_refused_copy(cx)
-            {
+                cx.fail_quietly(role.as_dyn(), cx.conn.peer_lost(rail, cause));
+            } else if is_loopback && let Some(rail) = role.as_dyn().rail_of_refused_copy(cx) {
                 cx.fail(role.as_dyn(), rail_error(rail, cause));
             }
         });
-        for rail in conns.transport.rails().iter() {
-            for token in conns.transport.queue(rail).transmit_tokens() {
-                let awaited = conns.transport.queue(rail).awaited(token);
-                match awaited
-                    .filter(|(_, route)| route.has_same_peer(lost))
-                    .map(|(op, _)| op.kind)
-                {
+        for (rail, token) in conns.transport.transmits() {
+            match conns.queue(rail).awaited(token) {
+                Some((op, route)) if route.has_same_peer(lost) => match op.kind {
                     // A copy lands in our own user's memory, so it must be stopped.
-                    Some(OpKind::EagerCopy(_)) if conns.transport.limits().can_fence => {
+                    OpKind::EagerCopy(_) if conns.transport.limits().can_fence => {
                         self.request(conns).cancel.insert(rail);
-                        conns.transport.queue(rail).make_last_try(token);
+                        conns.queue(rail).make_last_try(token);
                     }
-                    Some(OpKind::EagerCopy(_)) => return Err(rail_error(rail, cause)),
-                    Some(_) => conns.abandon(rail, token, cause),
-                    None => {}
-                }
+                    OpKind::EagerCopy(_) => return Err(rail_error(rail, cause)),
+                    _ => conns.abandon(rail, token, cause),
+                },
+                _ => {}
             }
-            conns.transport.queue(rail).abort_paths_to(lost);
+        }
+        for rail in conns.transport.rails().iter() {
+            conns.queue(rail).abort_paths_to(lost);
         }
         self.retransmits.give_up_peer(conns, lost, cause);
         Ok(())

@@ -5,8 +5,6 @@
 //! A rail takes only so many tagged receives. A connection's first that finds no room is deferred
 //! until the sender announces its message, so that receives which wait cannot shut out one that need not.
 
-use core::iter;
-
 use super::tag::{UNEXPECTED_MAX, tag};
 use crate::base::{BufferId, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Result, rarely};
 use crate::conn::Conn;
@@ -15,8 +13,8 @@ use crate::mr::{MrState, Slice, Span};
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::stats::{Direction, StallReason, Started, Wait, Work};
-use crate::transport::{EffectiveLimits, OpKind, Priority};
-use crate::wire::{Announce, Credit, Deferred};
+use crate::transport::{OpKind, Priority};
+use crate::wire::{Credit, Deferred, Message};
 
 struct TaggedReceive<P: Platform> {
     request: RequestId,
@@ -49,12 +47,12 @@ pub(crate) struct Receiver<P: Platform> {
 }
 
 impl<P: Platform> Receiver<P> {
-    pub(crate) fn new(limits: &EffectiveLimits) -> Self {
+    pub(crate) fn new(unexpected: usize) -> Self {
         Self {
             receives: [const { None }; MAX_RECEIVES],
             oldest: 0,
             next: 0,
-            unexpected: limits.unexpected.min(UNEXPECTED_MAX) as u64,
+            unexpected: unexpected.min(UNEXPECTED_MAX) as u64,
             credited: 0,
             deferral: None,
         }
@@ -72,31 +70,21 @@ impl<P: Platform> Receiver<P> {
         if number - self.oldest == MAX_RECEIVES as u64 || self.deferral.is_some() {
             return rarely(Ok(false));
         }
-        let span = buffer.span(
-            cx.transport.limits().message_bytes_max,
-            cx.transport.lock_token(),
-        );
-        let priority = if number == self.oldest {
-            Priority::First
-        } else {
-            Priority::Ahead
-        };
+        let len_max = cx.transport.limits().message_bytes_max;
+        let span = cx.transport.span(buffer, len_max);
+        let priority = Priority::of(number == self.oldest);
         match post(cx, number, span.as_ref(), priority) {
             Ok(Post::Accepted) => {}
             Ok(Post::Refused) if priority == Priority::First => {
                 self.deferral = rarely(Some(Deferral::Untold))
             }
             post => {
-                Span::release(span, cx.transport.lock_token());
+                cx.transport.release(span);
                 return rarely(post.map(|_| false));
             }
         }
         let is_posted = self.deferral.is_none();
-        let started = cx.start_request(
-            Direction::Receive,
-            number,
-            span.as_ref().map_or(0, Span::len),
-        );
+        let started = cx.start_request(Direction::Receive, number, len_of(&span));
         self.receives[ring(number)] = Some(TaggedReceive {
             request,
             started,
@@ -141,18 +129,6 @@ impl<P: Platform> Receiver<P> {
         cx.send_routing(|routing| routing.credit = self.credited.into())
     }
 
-    /// Only the rail fills a tagged receive.
-    pub(crate) fn on_filled_message(&self) -> Result {
-        Err(Error::Protocol("it reported a write under SENDRECV"))
-    }
-
-    pub(crate) fn on_announce<S>(&mut self, cx: &mut Context<'_, P, S>, announce: Announce) {
-        if self.deferral.is_some() && announce.number.get() == self.oldest {
-            self.deferral = Some(Deferral::Announced);
-            cx.conn.mark_pending();
-        }
-    }
-
     /// Moves a deferred receive on, and returns whether it owes the rail nothing for now.
     fn post_deferred<S>(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool> {
         let (number, Some(deferral)) = (self.oldest, self.deferral) else {
@@ -161,10 +137,7 @@ impl<P: Platform> Receiver<P> {
         // A sender that has closed announces nothing, and may have sent the message.
         if deferral == Deferral::Announced || cx.conn.is_remote_closed() {
             let receive = self.receives[ring(number)].as_mut().expect("it is open");
-            debug_assert!(
-                self.next == number + 1 && !receive.is_posted,
-                "only the one open receive is deferred"
-            );
+            debug_assert!(self.next == number + 1 && !receive.is_posted);
             receive.is_posted =
                 post(cx, number, receive.span.as_ref(), Priority::Announced)? == Post::Accepted;
             self.deferral = (!receive.is_posted).then_some(Deferral::Announced);
@@ -189,41 +162,42 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
     }
 
     fn uses(&self, mr: &MrState<P>) -> bool {
-        self.receives
-            .iter()
-            .flatten()
-            .flat_map(|it| &it.span)
-            .any(|span| span.is_in(mr))
+        let mut spans = self.receives.iter().flatten().flat_map(|it| &it.span);
+        spans.any(|span| span.is_in(mr))
     }
 
     fn oldest_wait(&self, _: &Context<'_, P, S>) -> Option<Wait> {
-        let span = &self.receives[ring(self.oldest)].as_ref()?.span;
-        let bytes = span.as_ref().map_or(0, Span::len);
-        Some(Wait::new(
-            Work::Receive,
-            self.oldest,
-            bytes,
-            StallReason::NotSent,
-        ))
+        let bytes = len_of(&self.receives[ring(self.oldest)].as_ref()?.span);
+        Some(Work::Receive.waits(self.oldest, bytes, StallReason::NotSent))
     }
 
     fn post_pending(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool> {
-        if self.oldest < self.next
-            && cx
-                .conn
-                .remote_receives()
-                .is_some_and(|sent| self.oldest >= sent)
-        {
+        let is_past_the_last = |sent| self.oldest < self.next && self.oldest >= sent;
+        if cx.conn.remote_receives().is_some_and(is_past_the_last) {
             // No message will come for them, so cancelling spares the engine an abort.
-            cx.transport
-                .queue(cx.conn.route().home())
-                .cancel_tagged_receives(cx.conn.id());
+            let queue = cx.transport.queue(cx.conn.route().home());
+            queue.cancel_tagged_receives(cx.conn.id());
             return Err(Error::PeerClosed);
         }
         Ok(self.accept(cx)? && self.post_deferred(cx)? && self.grant_credit(cx)?)
     }
 
     fn discard(&mut self, _: &mut Context<'_, P, S>) {}
+
+    fn on_message(&mut self, cx: &mut Context<'_, P, S>, message: Message<'_>) -> Result<bool> {
+        match message {
+            Message::Announce(it) if self.deferral.is_some() && it.number == self.oldest => {
+                self.deferral = Some(Deferral::Announced);
+                cx.conn.mark_pending();
+            }
+            Message::Announce(_) => {}
+            Message::Filled(_) => {
+                return Err(Error::Protocol("it reported a write under SENDRECV"));
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
 
     fn on_buffer_done(
         &mut self,
@@ -235,19 +209,17 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
         let Some(receive) = entry else {
             return rarely(Ok(()));
         };
-        if size > Some(receive.span.as_ref().map_or(0, Span::len)) {
+        if size > Some(len_of(&receive.span)) {
             return rarely(Err(Error::Protocol("it sent more than the buffer holds")));
         }
         // Even after a failure the buffer is free, and needs no abort.
-        Span::release(receive.span.take(), cx.transport.lock_token());
+        cx.transport.release(receive.span.take());
         receive.is_posted = false;
         let Some(size) = size.filter(|_| !cx.conn.has_ended()) else {
             return rarely(Ok(()));
         };
         cx.end_request(Direction::Receive, receive.started, size);
-        cx.conn
-            .status()
-            .finish(receive.request.index() * MAX_GROUP, size, iter::empty());
+        cx.conn.finish(receive.request.index() * MAX_GROUP, size);
         *entry = None;
         while self.oldest < self.next && self.receives[ring(self.oldest)].is_none() {
             self.oldest += 1;
@@ -265,10 +237,14 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
 
     fn release_buffers(&mut self, cx: &mut Context<'_, P, S>) {
         for receive in self.receives.iter_mut().filter_map(Option::take) {
-            Span::release(receive.span, cx.transport.lock_token());
+            cx.transport.release(receive.span);
         }
         (self.oldest, self.deferral) = (self.next, None);
     }
+}
+
+fn len_of<P: Platform>(span: &Option<Span<P>>) -> u32 {
+    span.as_ref().map_or(0, Span::len)
 }
 
 fn ring(number: u64) -> usize {
@@ -287,6 +263,10 @@ fn post<P: Platform, S>(
     cx.transport.with_payload(
         span,
         #[inline(always)]
-        |transport, payload| transport.receive_tagged(rail, op, tag, priority, payload),
+        |transport, payload| {
+            transport
+                .queue(rail)
+                .receive_tagged(op, tag, priority, payload)
+        },
     )
 }

@@ -1,24 +1,24 @@
 //! SENDRECV's sender: posts a tagged send for each message that it has credit for.
 
-use core::iter;
+use core::mem;
 
 use super::tag::tag;
 use crate::base::{ConnectionId, Error, MAX_SENDS, RequestId, Result, rarely};
-use crate::conn::SendNumbers;
 use crate::conn::role::{Context, Role};
-use crate::mr::{MrRef, MrState, Slice, Span};
+use crate::conn::{Conn, SendNumbers};
+use crate::mr::{MrState, Slice, Span};
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::stats::{Direction, StallReason, Started, Wait, Work};
 use crate::transport::{OpKind, Opcode, Priority};
-use crate::wire::{Announce, Credit, Deferred, Routing};
+use crate::wire::{Announce, Message, Routing};
 
 struct TaggedSend<P: Platform> {
     started: Started,
     len: u32,
     /// By this an abort of the registration finds the connection.
-    mr: Option<MrRef<P>>,
+    span: Option<Span<P>>,
 }
 
 pub(crate) struct Sender<P: Platform> {
@@ -64,76 +64,23 @@ impl<P: Platform> Sender<P> {
         if self.numbers.started() >= self.credit {
             return Ok(false);
         }
-        let (span, len) = (
-            data.span(u32::MAX, cx.transport.lock_token()),
-            data.len() as u32,
-        );
-        let priority = if self.in_flight == 0 {
-            Priority::First
-        } else {
-            Priority::Ahead
-        };
-        let opcode = Opcode::TaggedSend(
-            tag(ConnectionId(cx.conn.to()), self.numbers.started()),
-            priority,
-        );
+        let (span, len) = (cx.transport.span(data, u32::MAX), data.len() as u32);
+        let tag = tag(ConnectionId(cx.conn.to()), self.numbers.started());
+        let opcode = Opcode::TaggedSend(tag, Priority::of(self.in_flight == 0));
         let (op, route) = (cx.op(OpKind::TaggedSend(request), len), cx.conn.route());
         let post = cx.transport.with_payload(
             span.as_ref(),
             #[inline(always)]
             |transport, payload| transport.transmit(route.home(), route, op, opcode, payload),
         );
-        let mr = span.map(Span::into_mr_ref);
         if !matches!(post, Ok(Post::Accepted)) {
-            cx.transport.lock_token().release(mr);
+            cx.transport.release(span);
             return rarely(post.map(|_| false));
         }
         let started = cx.start_request(Direction::Send, self.numbers.next(), len);
-        self.sends[request.index()] = Some(TaggedSend { started, len, mr });
+        self.sends[request.index()] = Some(TaggedSend { started, len, span });
         self.in_flight += 1;
         Ok(true)
-    }
-
-    /// The message of `request` has reached the receiver on `rail`.
-    pub(crate) fn on_sent<S>(
-        &mut self,
-        cx: &mut Context<'_, P, S>,
-        rail: usize,
-        request: RequestId,
-    ) {
-        if let Some(TaggedSend { started, len, mr }) = self.sends[request.index()].take() {
-            self.in_flight -= 1;
-            cx.transport.lock_token().release(mr);
-            cx.transport.stats().rail(rail).sent.count(len);
-            cx.end_request(Direction::Send, started, len);
-            cx.conn.status().finish(request.index(), len, iter::empty());
-        }
-    }
-
-    /// The message of `request` has failed. Returns whether it arrived nonetheless, as it has if only
-    /// its acknowledgement was lost to the receiver's closing.
-    pub(crate) fn on_message_failed<S>(
-        &mut self,
-        cx: &mut Context<'_, P, S>,
-        rail: usize,
-        request: RequestId,
-    ) -> bool {
-        let send = self.sends[request.index()].as_ref();
-        let has_arrived = send.is_some_and(|it| cx.conn.remote_completed(it.started.number));
-        if has_arrived {
-            self.on_sent(cx, rail, request);
-        }
-        has_arrived
-    }
-
-    /// Credits may overtake each other.
-    pub(crate) fn on_credit(&mut self, credit: Credit) {
-        self.credit = self.credit.max(credit.limit.get());
-    }
-
-    pub(crate) fn on_deferred<S>(&mut self, cx: &mut Context<'_, P, S>, deferred: Deferred) {
-        self.deferred = self.deferred.max(Some(deferred.number.get()));
-        cx.conn.mark_pending();
     }
 
     fn sends(&self) -> impl Iterator<Item = &TaggedSend<P>> {
@@ -151,57 +98,70 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
     }
 
     fn uses(&self, mr: &MrState<P>) -> bool {
-        self.sends()
-            .flat_map(|send| &send.mr)
-            .any(|it| it.refers_to(mr))
+        self.sends().flat_map(|it| &it.span).any(|it| it.is_in(mr))
     }
 
     fn oldest_wait(&self, cx: &Context<'_, P, S>) -> Option<Wait> {
         if let Some(send) = self.sends().min_by_key(|send| send.started.number) {
-            return Some(Wait::new(
-                Work::Send,
-                send.started.number,
-                send.len,
-                StallReason::NotTaken,
-            ));
+            return Some(Work::Send.waits(send.started.number, send.len, StallReason::NotTaken));
         }
         let send = self.numbers.waiting(cx.transport.clock())?;
         let reason = match send.number < self.credit {
             true => StallReason::NoRoom(cx.conn.route().home()),
             false => StallReason::NotPosted,
         };
-        Some(Wait::new(Work::Send, send.number, send.bytes, reason))
+        Some(Work::Send.waits(send.number, send.bytes, reason))
     }
 
     fn post_pending(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool> {
         if cx.conn.is_remote_closed() {
             let is_received = |send: &TaggedSend<P>| cx.conn.remote_completed(send.started.number);
-            return self
-                .sends()
-                .all(is_received)
-                .then_some(true)
-                .ok_or(Error::PeerClosed);
+            let are_received = self.sends().all(is_received);
+            return are_received.then_some(true).ok_or(Error::PeerClosed);
         }
         let Some(number) = self.deferred.filter(|&it| it < self.numbers.offered()) else {
             return Ok(true);
         };
-        let is_announced = cx.notify(&Announce {
-            number: number.into(),
-        })?;
+        let number = number.into();
+        let is_announced = cx.notify(&Announce { number })?;
         self.deferred.take_if(|_| is_announced);
         Ok(is_announced)
     }
 
     fn discard(&mut self, cx: &mut Context<'_, P, S>) {
-        for send in self
-            .sends
-            .iter_mut()
-            .filter_map(Option::take)
-            .take(self.in_flight)
-        {
-            cx.transport.lock_token().release(send.mr);
+        let sends = self.sends.iter_mut().filter_map(Option::take);
+        for send in sends.take(mem::take(&mut self.in_flight)) {
+            cx.transport.release(send.span);
         }
-        self.in_flight = 0;
+    }
+
+    fn on_message(&mut self, cx: &mut Context<'_, P, S>, message: Message<'_>) -> Result<bool> {
+        match message {
+            // Credits may overtake each other.
+            Message::Credit(credit) => self.credit = self.credit.max(credit.limit.get()),
+            Message::Deferred(deferred) => {
+                self.deferred = self.deferred.max(Some(deferred.number.get()));
+                cx.conn.mark_pending();
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn on_delivered(&mut self, cx: &mut Context<'_, P, S>, rail: usize, request: RequestId) {
+        if let Some(TaggedSend { started, len, span }) = self.sends[request.index()].take() {
+            self.in_flight -= 1;
+            cx.transport.release(span);
+            cx.transport.stats().rail(rail).sent.count(len);
+            cx.end_request(Direction::Send, started, len);
+            cx.conn.finish(request.index(), len);
+        }
+    }
+
+    fn was_received(&self, conn: &Conn<P>, request: RequestId) -> bool {
+        let send = self.sends[request.index()].as_ref();
+        send.is_some_and(|it| conn.remote_completed(it.started.number))
     }
 
     fn on_routing(

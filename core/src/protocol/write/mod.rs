@@ -10,6 +10,6 @@ mod shared;
 mod slots;
 
 pub(crate) use self::receiver::Receiver;
-pub(crate) use self::sender::one_sided::OneSided;
+pub(crate) use self::sender::one_sided::Operation;
 pub(crate) use self::sender::{NewSend, Sender};
 pub(crate) use self::shared::{Pools, Shared};

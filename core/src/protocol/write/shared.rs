@@ -5,7 +5,7 @@ use super::sender::request::SendRequest;
 use super::slots::{SlotOwner, Slots};
 use crate::base::{RailSet, Result, SMALL_WRITE_BYTES};
 use crate::conn::role::Context;
-use crate::freelist::Config;
+
 use crate::mr::{Plain, Pool, SharedPool};
 use crate::platform::Platform;
 use crate::scheduler::Scheduler;
@@ -26,6 +26,20 @@ const RECEIVES_PER_BLOCK: usize = SENDS_PER_BLOCK / 2;
 
 pub(super) type Cx<'a, P> = Context<'a, P, Shared<P>>;
 
+impl<P: Platform> Cx<'_, P> {
+    /// The context of a receive request.
+    #[inline(always)]
+    pub(super) fn slots(&mut self) -> Context<'_, P, Slots> {
+        Context::new(self.conn, self.transport, &mut self.shared.slots)
+    }
+
+    /// The context of a send request.
+    #[inline(always)]
+    pub(super) fn scheduler(&mut self) -> Context<'_, P, Scheduler> {
+        Context::new(self.conn, self.transport, &mut self.shared.scheduler)
+    }
+}
+
 /// The ends of the request pools that other threads grow.
 pub(crate) struct Pools<P: Platform> {
     sends: Arc<SharedPool<Plain<SendRequest<P>>, P>>,
@@ -34,15 +48,9 @@ pub(crate) struct Pools<P: Platform> {
 
 impl<P: Platform> Pools<P> {
     pub(crate) fn new(pages: &P) -> Result<Self> {
-        let (sends, receives) = (SENDS_PER_BLOCK, RECEIVES_PER_BLOCK);
         Ok(Self {
-            sends: SharedPool::new(Config::new(0, sends), sends, Plain::HOOKS, pages.clone())?,
-            receives: SharedPool::new(
-                Config::new(0, receives),
-                receives,
-                Plain::HOOKS,
-                pages.clone(),
-            )?,
+            sends: SharedPool::plain(SENDS_PER_BLOCK, pages)?,
+            receives: SharedPool::plain(RECEIVES_PER_BLOCK, pages)?,
         })
     }
 
@@ -67,10 +75,9 @@ pub(crate) struct Shared<P: Platform> {
 
 impl<P: Platform> Shared<P> {
     pub(crate) fn new(pools: &Pools<P>, limits: &EffectiveLimits, stripe_bytes_min: u32) -> Self {
-        let worth_copying = if limits.has_slow_posts {
-            usize::MAX
-        } else {
-            CHEAP_COPY_BYTES
+        let worth_copying = |max: usize| match limits.has_slow_posts {
+            true => max,
+            false => max.min(CHEAP_COPY_BYTES),
         };
         Self {
             scheduler: Scheduler::new(stripe_bytes_min),
@@ -79,7 +86,7 @@ impl<P: Platform> Shared<P> {
             receives: Pool::new(&pools.receives),
             exporters: 0,
             stripe_bytes_min,
-            bundle_bytes_max: limits.eager_bytes_max.map(|max| max.min(worth_copying)),
+            bundle_bytes_max: limits.eager_bytes_max.map(worth_copying),
         }
     }
 

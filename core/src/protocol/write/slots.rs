@@ -109,11 +109,8 @@ impl Slots {
     pub(super) fn grant(&mut self, owner: SlotOwner, stripes: u8, any_rail: bool) -> Grant {
         let is_plenty =
             || self.stripes_left > self.slots.len() / 2 + MAX_GROUP * usize::from(stripes);
-        let stripes = if stripes > 1 && is_plenty() {
-            stripes
-        } else {
-            1
-        };
+        let may_stripe = stripes > 1 && is_plenty();
+        let stripes = if may_stripe { stripes } else { 1 };
         self.any_rail_grants += usize::from(any_rail);
         let Some(stripes_left) = self.stripes_left.checked_sub(stripes.into()) else {
             let (index, generation) = (SlotId::NO_INDEX, 0);
@@ -140,10 +137,8 @@ impl Slots {
             return rarely(());
         };
         granted.is_granted = false;
-        self.free[self.returned & (self.free.len() - 1)] = SlotId {
-            index,
-            generation: generation.wrapping_add(1),
-        };
+        let generation = generation.wrapping_add(1);
+        self.free[self.returned & (self.free.len() - 1)] = SlotId { index, generation };
         self.returned = self.returned.wrapping_add(1);
         self.stripes_left += usize::from(grant.stripes());
     }

@@ -9,7 +9,7 @@ use core::ops::Range;
 use super::poll::FailedOp;
 use super::{Entry, OpQueue};
 use crate::base::{ConnectionId, Error, Result};
-use crate::mr::MrState;
+use crate::mr::{MrState, contents};
 use crate::path::{Route, SharedRoute};
 use crate::platform::Platform;
 use crate::rail::{Rail, Token};
@@ -43,12 +43,9 @@ impl<P: Platform> OpQueue<P> {
 
     /// The transmit that has `token`, if anything waits for it.
     pub(crate) fn awaited(&self, token: Token) -> Option<(Op, SharedRoute<P>)> {
-        let entry = self.entries.get(usize::from(token.0))?;
-        let route = entry
-            .route
-            .as_ref()
-            .filter(|_| entry.op.kind.is_awaited_transmit())?;
-        Some((entry.op, route.clone()))
+        let Entry { op, route, .. } = self.entries.get(usize::from(token.0))?;
+        let route = route.as_ref().filter(|_| op.kind.is_awaited_transmit())?;
+        Some((*op, route.clone()))
     }
 
     /// Counts a tick against that transmit, and returns how many it has seen.
@@ -70,27 +67,21 @@ impl<P: Platform> OpQueue<P> {
 
     /// The message that this transmit sends from a packet, which the rail only reads.
     pub(in crate::transport) fn message(&self, token: Token) -> Option<&[u8]> {
-        let entry = &self.entries[usize::from(token.0)];
-        let packet = entry
-            .packet
-            .as_ref()
-            .filter(|_| entry.op.kind.is_message())?;
-        Some(&packet.bytes()[..**packet])
+        let Entry { op, packet, .. } = &self.entries[usize::from(token.0)];
+        let packet = packet.as_ref().filter(|_| op.kind.is_message())?;
+        Some(contents::<P>(packet))
     }
 
     /// Whether an advertisement that a sender needs is in flight.
     pub(in crate::transport) fn is_advertising(&self) -> bool {
-        self.transmits()
-            .iter()
-            .any(|entry| entry.op.kind == OpKind::Advert)
+        let mut entries = self.transmits().iter();
+        entries.any(|entry| entry.op.kind == OpKind::Advert)
     }
 
     pub(in crate::transport) fn forget_adverts(&mut self, connection: ConnectionId) {
-        let ops = self.entries[self.routed.clone()]
-            .iter_mut()
-            .map(|it| &mut it.op);
-        ops.filter(|op| op.connection == connection)
-            .for_each(Op::forget_advert);
+        for entry in &mut self.entries[self.routed.clone()] {
+            entry.op.forget_advert_if(|id| id == connection);
+        }
     }
 
     /// The kind of each transmit in flight that refers to memory in `scope`.
@@ -126,17 +117,17 @@ impl<P: Platform> OpQueue<P> {
     /// Asks the rail to end the probes and abandoned transmits to the peer of `lost`. A socket would
     /// keep those tokens for a quarter of an hour.
     pub(crate) fn abort_paths_to(&mut self, lost: &Route<P>) {
-        let mut last: Option<&Route<P>> = None;
+        let (mut last, rail) = (None::<&Route<P>>, self.index);
         for entry in &self.entries[self.routed.clone()] {
             // Aborting a path is slow, so a run of entries with the same endpoints shares one.
             if let OpKind::Abandoned { .. } | OpKind::Probe { .. } = entry.op.kind
                 && let Some(route) = entry.route.as_deref().filter(|it| it.has_same_peer(lost))
-                && !last
+                && last
                     .replace(route)
-                    .is_some_and(|it| it.has_same_endpoints(route, self.index))
+                    .is_none_or(|it| !it.has_same_endpoints(route, rail))
             {
-                self.rail.abort_path(route.message_endpoint(self.index));
-                if let Ok(target) = route.rma_target(self.index) {
+                self.rail.abort_path(route.message_endpoint(rail));
+                if let Ok(target) = route.rma_target(rail) {
                     self.rail.abort_path(target);
                 }
             }

@@ -26,7 +26,7 @@ use core::ops::Range;
 use super::op::{Op, OpKind};
 use crate::base::{Error, Result};
 use crate::mr::{EngineLockToken, MrRef, Packet};
-use crate::path::SharedRoute;
+use crate::path::{Route, SharedRoute};
 use crate::platform::{Platform, RailOf};
 use crate::rail::{Address, Capabilities, Completion, Limits, Rail, TaggedLimits, Token};
 use crate::sync::FallibleArc;
@@ -67,6 +67,12 @@ impl<P: Platform> Entry<P> {
         mr: None,
         route: None,
     };
+
+    /// Whether it is in flight to the peer of `route`.
+    fn is_for_peer(&self, route: &Route<P>) -> bool {
+        let has_peer = |own: &SharedRoute<P>| own.has_same_peer(route);
+        self.op.kind != OpKind::Free && self.route.as_ref().is_some_and(has_peer)
+    }
 
     #[cold]
     fn keep_route(&mut self, route: &SharedRoute<P>) {
@@ -114,15 +120,13 @@ pub(crate) struct OpQueue<P: Platform> {
 
 impl<P: Platform> OpQueue<P> {
     pub(super) fn new(rail: RailOf<P>, index: usize, has_rma: bool) -> Self {
-        let mut tagged = (rail.capabilities().tagged)
-            .filter(|_| !has_rma)
-            .unwrap_or_default();
+        let offered = rail.capabilities().tagged;
+        let mut tagged = offered.filter(|_| !has_rma).unwrap_or_default();
         tagged.receives = tagged.receives.min(TAGGED_RECEIVES_MAX);
         // The tokens of tagged receives leave no room for more of the others.
-        let receives_max = if tagged.receives > 0 {
-            RECEIVES_MIN
-        } else {
-            DEPTH_MAX
+        let receives_max = match tagged.receives {
+            0 => DEPTH_MAX,
+            _ => RECEIVES_MIN,
         };
         let mut limits = rail.limits();
         limits.transmits = limits.transmits.min(DEPTH_MAX);
@@ -130,6 +134,7 @@ impl<P: Platform> OpQueue<P> {
 
         let (transmits, probes) = (limits.transmits, (limits.transmits / 6).min(128));
         let untagged = transmits + limits.receives.min(RECEIVES_MIN);
+        let token = Token(0);
         let tokens = |range: Range<usize>| range.rev().map(|it| Token(it as u16)).collect();
         let mut free = FreeTokens {
             probes: tokens(0..probes),
@@ -157,10 +162,7 @@ impl<P: Platform> OpQueue<P> {
             reserve: if has_rma { (transmits - probes) / 4 } else { 0 },
             routed: 0..0,
             longest_wait: 0,
-            batch: [Completion::Landed {
-                immediate: 0,
-                len: 0,
-            }; BATCH],
+            batch: [Completion::Done { token, len: 0 }; BATCH],
             unread: 0..0,
             // SAFETY: a queue is behind its engine's lock, and rule 3.
             lock: unsafe { EngineLockToken::new() },
@@ -203,9 +205,8 @@ impl<P: Platform> OpQueue<P> {
 
     /// How many receives it keeps posted.
     pub(super) fn receives(&self) -> usize {
-        self.entries
-            .len()
-            .saturating_sub(self.limits.transmits + self.tagged.receives)
+        let others = self.limits.transmits + self.tagged.receives;
+        self.entries.len().saturating_sub(others)
     }
 
     /// Keeps its share of receives posted for so many `peers`, who have so many `rails` to use.
@@ -235,11 +236,7 @@ impl<P: Platform> OpQueue<P> {
     ) -> (&mut Entry<P>, &mut EngineLockToken) {
         let entry = &mut self.entries[usize::from(token.0)];
         debug_assert!(entry.op.kind == OpKind::Free, "rule 2");
-        if !entry
-            .route
-            .as_ref()
-            .is_some_and(|kept| FallibleArc::ptr_eq(kept, route))
-        {
+        if !matches!(&entry.route, Some(kept) if FallibleArc::ptr_eq(kept, route)) {
             entry.keep_route(route);
             extend(&mut self.routed, token.0.into());
         }
@@ -290,10 +287,8 @@ impl<P: Platform> OpQueue<P> {
 /// Widens `range` to include `token`.
 #[cold]
 fn extend(range: &mut Range<usize>, token: usize) {
-    let start = if range.start < range.end {
-        range.start
-    } else {
-        token
+    *range = match range.start < range.end {
+        true => range.start.min(token)..range.end.max(token + 1),
+        false => token..token + 1,
     };
-    *range = start.min(token)..range.end.max(token + 1);
 }

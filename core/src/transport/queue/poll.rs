@@ -37,6 +37,7 @@ impl Done {
 /// An operation that has failed, or been given up.
 pub(crate) struct FailedOp<P: Platform> {
     pub(crate) op: Op,
+    pub(crate) rail: usize,
     pub(crate) packet: Option<Packet<P>>,
     /// Set for a transmit.
     pub(crate) route: Option<SharedRoute<P>>,
@@ -83,15 +84,8 @@ impl<P: Platform> OpQueue<P> {
             Failure::Operation(token, cause) => CqError::Failed(self.fail(token), cause),
             Failure::Overflowed(token) => CqError::Overflowed(self.fail(token)),
             Failure::Unfinished(token, cause) => {
-                let (op, route) = (self.abandon(token), self.route_of(token).cloned());
-                CqError::Unfinished(
-                    FailedOp {
-                        op,
-                        packet: None,
-                        route,
-                    },
-                    cause,
-                )
+                let op = self.abandon(token);
+                CqError::Unfinished(self.failed(token, op, None), cause)
             }
             Failure::Stray(_) => CqError::Stray,
             Failure::Fatal(cause) => CqError::Fatal(cause),
@@ -99,8 +93,17 @@ impl<P: Platform> OpQueue<P> {
     }
 
     pub(super) fn fail(&mut self, token: Token) -> FailedOp<P> {
-        let ((op, packet), route) = (self.end(token), self.route_of(token).cloned());
-        FailedOp { op, packet, route }
+        let (op, packet) = self.end(token);
+        self.failed(token, op, packet)
+    }
+
+    fn failed(&self, token: Token, op: Op, packet: Option<Packet<P>>) -> FailedOp<P> {
+        FailedOp {
+            op,
+            rail: self.index,
+            packet,
+            route: self.route_of(token).cloned(),
+        }
     }
 
     /// The next of the last poll's completions.

@@ -26,7 +26,8 @@ pub(crate) enum Opcode<'a, P: Platform> {
     Write(Remote, Option<u32>),
     /// A read through the peer's RMA target.
     Read(Remote),
-    /// A write to the start of the user's bytes, through our own message endpoint.
+    /// A write to the start of the user's bytes, through our own message endpoint. This is no read,
+    /// because only writes can be granted the order that LL128 needs.
     WriteOwn(&'a Span<P>),
     /// A read of the user's bytes from this offset, through our own message endpoint.
     ReadOwn(&'a Span<P>, u32),
@@ -40,6 +41,12 @@ pub(crate) enum Priority {
     First,
     /// It is a receive whose message is on its way.
     Announced,
+}
+
+impl Priority {
+    pub(crate) fn of(is_first: bool) -> Self {
+        if is_first { Self::First } else { Self::Ahead }
+    }
 }
 
 /// The local side of an operation: `len` bytes from `offset`.
@@ -66,6 +73,13 @@ impl<'a, P: Platform> Payload<'a, P> {
             offset: 0,
             len,
         }
+    }
+
+    /// All of `span`.
+    #[inline(always)]
+    pub(in crate::transport) fn whole(span: &'a Span<P>) -> Self {
+        let (offset, len) = (0, span.len());
+        Self::User { span, offset, len }
     }
 
     /// The message in `packet`.
@@ -131,35 +145,22 @@ impl<P: Platform> OpQueue<P> {
         let (Some(token), Some(local)) = (token, payload.on_rail(rail)) else {
             return rarely(Ok(Post::Refused));
         };
-        let own = |span: &Span<P>, offset| {
-            span.regions()[rail].remote(span.address_of(offset, local.len as u32))
-        };
-        let messages = || route.message_endpoint(rail);
+        let len = local.len as u32;
+        let own = |span: &Span<P>, at| span.regions()[rail].remote(span.address_of(at, len));
+        let (nic, messages) = (&mut self.rail, || route.message_endpoint(rail));
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
         let post = unsafe {
             match opcode {
-                Opcode::Send => self
-                    .rail
-                    .post_send(messages(), local, confirm(op, route), token),
-                Opcode::TaggedSend(tag, _) => {
-                    self.rail.post_tagged_send(messages(), local, tag, token)
-                }
+                Opcode::Send => nic.post_send(messages(), local, confirm(op, route), token),
+                Opcode::TaggedSend(tag, _) => nic.post_tagged_send(messages(), local, tag, token),
                 Opcode::Write(target, immediate) => {
-                    self.rail
-                        .post_write(route.rma_target(rail)?, local, target, immediate, token)
+                    nic.post_write(route.rma_target(rail)?, local, target, immediate, token)
                 }
-                Opcode::Read(source) => {
-                    self.rail
-                        .post_read(route.rma_target(rail)?, local, source, token)
-                }
+                Opcode::Read(from) => nic.post_read(route.rma_target(rail)?, local, from, token),
                 Opcode::WriteOwn(span) => {
-                    let target = own(span, 0);
-                    self.rail.post_write(messages(), local, target, None, token)
+                    nic.post_write(messages(), local, own(span, 0), None, token)
                 }
-                Opcode::ReadOwn(span, offset) => {
-                    let source = own(span, offset);
-                    self.rail.post_read(messages(), local, source, token)
-                }
+                Opcode::ReadOwn(span, at) => nic.post_read(messages(), local, own(span, at), token),
             }
         };
         if !post.map_err(Error::on_rail(rail))?.is_accepted() {
@@ -196,17 +197,14 @@ impl<P: Platform> OpQueue<P> {
 
     /// Offers `payload` for the message with `tag`.
     #[inline(always)]
-    pub(in crate::transport) fn receive_tagged(
+    pub(crate) fn receive_tagged(
         &mut self,
         op: Op,
         tag: u64,
         priority: Priority,
         payload: Payload<'_, P>,
     ) -> Result<Post> {
-        debug_assert!(
-            matches!(op.kind, OpKind::TaggedRecv(_)),
-            "its token would be misfiled"
-        );
+        debug_assert!(matches!(op.kind, OpKind::TaggedRecv(_)), "rule 2");
         let reserve = match priority {
             Priority::Ahead => self.tagged.receives / 4,
             Priority::First => self.tagged.receives.div_ceil(16),
@@ -257,18 +255,8 @@ impl<P: Platform> OpQueue<P> {
     }
 
     fn transmits_to(&self, route: &Route<P>) -> impl Iterator<Item = OpKind> {
-        let has_peer = |entry: &&Entry<P>| {
-            entry
-                .route
-                .as_ref()
-                .is_some_and(|it| it.has_same_peer(route))
-        };
-        let kinds = self
-            .transmits()
-            .iter()
-            .filter(has_peer)
-            .map(|it| it.op.kind);
-        kinds.filter(|&kind| kind != OpKind::Free)
+        let to_peer = self.transmits().iter().filter(|it| it.is_for_peer(route));
+        to_peer.map(|entry| entry.op.kind)
     }
 }
 

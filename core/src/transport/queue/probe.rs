@@ -31,24 +31,20 @@ impl<P: Platform> OpQueue<P> {
 
     /// Whether a probe to the peer of `route` is in flight.
     pub(crate) fn is_probing(&self, route: &Route<P>) -> bool {
-        let mut routes = self.probes_in_flight().filter_map(|it| it.route.as_ref());
-        routes.any(|probed| probed.has_same_peer(route))
+        self.probes_in_flight().any(|it| it.is_for_peer(route))
     }
 
     /// How many rounds that are not urgent may begin, leaving tokens for those that are. A probe that
     /// hangs counts as free, since a round without a token [probes the host](Self::probe_host) instead.
     pub(crate) fn spare_probes(&self) -> usize {
-        let hanging = self
-            .probes_in_flight()
-            .filter(|it| it.age >= TICKS_PROBE_HANGS);
-        (self.free.probes.len() + hanging.count()) / 2
+        let is_hanging = |entry: &&Entry<P>| entry.age >= TICKS_PROBE_HANGS;
+        (self.free.probes.len() + self.probes_in_flight().filter(is_hanging).count()) / 2
     }
 
     /// Where a write of no bytes would succeed while the peer is paused, since it takes no receive.
     fn probe_target(&self, route: &Route<P>) -> Option<Remote> {
-        route
-            .probe_target(self.index)
-            .filter(|_| self.capabilities().is_offloaded)
+        let target = route.probe_target(self.index);
+        target.filter(|_| self.capabilities().is_offloaded)
     }
 
     /// Sends the `Probe` in `packet`, or if it can and `may_write`, writes to the peer's probe target.
@@ -66,33 +62,25 @@ impl<P: Platform> OpQueue<P> {
         }
         // When many peers are silent, the last token finds out whether our own NIC is the cause.
         let reserve = usize::from(!is_loopback && self.probe_tokens > 1);
-        let (token, payload) = (
-            spare(&self.free.probes, reserve)?,
-            Payload::<P>::message(packet),
-        );
-        let (to, message) = (
-            route.message_endpoint(self.index),
-            payload.on_rail(self.index)?,
-        );
+        let token = spare(&self.free.probes, reserve)?;
+        let payload = Payload::<P>::message(packet);
+        let message = payload.on_rail(self.index)?;
         let target = self.probe_target(route).filter(|_| may_write);
+        let (nic, to) = (&mut self.rail, route.message_endpoint(self.index));
         // SAFETY: rules 1 to 3.
         let post = unsafe {
             match target {
                 Some(target) => {
-                    self.rail
-                        .post_write(to, Local { len: 0, ..message }, target, None, token)
+                    nic.post_write(to, Local { len: 0, ..message }, target, None, token)
                 }
-                None => self.rail.post_send(to, message, Confirm::Delivered, token),
+                None => nic.post_send(to, message, Confirm::Delivered, token),
             }
         };
         if post == Ok(Post::Accepted) {
-            let kind = OpKind::Probe {
-                is_write: target.is_some(),
-            };
+            let is_write = target.is_some();
+            let op = Op::new(OpKind::Probe { is_write }, ConnectionId(0), 0);
             self.free.probes.pop();
-            self.begin(token, Op::new(kind, ConnectionId(0), 0), route)
-                .0
-                .packet = packet.take();
+            self.begin(token, op, route).0.packet = packet.take();
         }
         Some(post.unwrap_or(Post::Refused))
     }

@@ -8,17 +8,17 @@
 
 use super::Receiver;
 use crate::base::{BufferId, MAX_RECEIVES, Result, rarely};
-use crate::mr::Packet;
+use crate::mr::{Packet, contents};
 use crate::msgbuff::Seq;
 use crate::platform::Platform;
 use crate::protocol::write::shared::{Cx, EAGER_WINDOW};
 use crate::rail::Post;
-use crate::transport::{Op, OpKind, Payload};
+use crate::transport::{Op, OpKind, Opcode, Payload};
 use crate::wire::{self, EAGER_HEADER_BYTES, Eager};
 
 #[inline(always)]
 fn parts<P: Platform>(packet: &Packet<P>) -> (&Eager, &[u8]) {
-    wire::eager_parts(&packet.bytes()[..**packet])
+    wire::eager_parts(contents::<P>(packet))
 }
 
 fn seq(number: u64) -> Seq {
@@ -65,10 +65,8 @@ impl<P: Platform> Receiver<P> {
     #[inline(never)]
     pub(super) fn match_waiting_eager(&mut self, cx: &mut Cx<'_, P>) -> Result {
         for number in self.eager_oldest..self.eager_next {
-            if self
-                .open_request(self.next - 1)
-                .is_none_or(|it| it.is_filled())
-            {
+            let newest = self.open_request(self.next - 1);
+            if newest.is_none_or(|it| it.is_filled()) {
                 break;
             }
             self.match_eager(cx, number)?;
@@ -100,7 +98,7 @@ impl<P: Platform> Receiver<P> {
             };
             slot.complete().expect("it has been claimed");
             cx.transport.recycle(packet);
-            request.fill(&mut cx.narrow(|it| &mut it.slots), index, size)?;
+            request.fill(&mut cx.slots(), index, size)?;
             self.update_credit();
             self.finish_if_filled(cx, receive);
             break;
@@ -122,10 +120,8 @@ impl<P: Platform> Receiver<P> {
     pub(super) fn post_copies(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
         while let Some((packet, buffer)) = self.unposted_copies.pop_at(0) {
             let (eager, payload) = parts::<P>(&packet);
-            let (number, op) = (
-                eager.number.get(),
-                cx.op(OpKind::EagerCopy(buffer), payload.len() as u32),
-            );
+            let number = seq(eager.number.get());
+            let op = cx.op(OpKind::EagerCopy(buffer), payload.len() as u32);
             let mut packet = Some(packet);
             let post = self.post_copy(cx, op, buffer, &mut packet);
             if let Some(refused) = packet {
@@ -133,18 +129,11 @@ impl<P: Platform> Receiver<P> {
                 cx.conn.mark_pending();
                 return post.map(|_| false);
             }
-            self.eager
-                .exclusive(seq(number))
-                .complete()
-                .expect("it has been claimed");
+            let completed = self.eager.exclusive(number).complete();
+            completed.expect("it has been claimed");
             self.update_credit();
         }
         Ok(true)
-    }
-
-    /// The rail that has refused a copy, if one has.
-    pub(crate) fn rail_of_refused_copy(&self, cx: &Cx<'_, P>) -> Option<usize> {
-        (!self.unposted_copies.is_empty()).then(|| rail_for_copies(cx))
     }
 
     /// Posts `op`, the copy of as much of `packet` as fits into the reserved `buffer`.
@@ -170,15 +159,13 @@ impl<P: Platform> Receiver<P> {
             offset: EAGER_HEADER_BYTES,
             len: op.len as usize,
         };
-        cx.transport.write_own(rail, op, span, payload)
+        cx.transport
+            .transmit_to_self(rail, op, Opcode::WriteOwn(span), payload)
     }
 }
 
 /// One of the connection's own rails, since a flush reads on no other.
-fn rail_for_copies<P: Platform>(cx: &Cx<'_, P>) -> usize {
-    let route = cx.conn.route();
-    route.nearest(
-        route.preferred_home(),
-        cx.transport.loopback().peer().disabled(),
-    )
+pub(super) fn rail_for_copies<P: Platform>(cx: &Cx<'_, P>) -> usize {
+    let (route, own) = (cx.conn.route(), cx.transport.loopback().peer());
+    route.nearest(route.preferred_home(), own.disabled())
 }

@@ -19,13 +19,14 @@ use super::slots::SlotOwner;
 use crate::base::{
     BufferId, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Result, SMALL_WRITE_BYTES, heap, rarely,
 };
+use crate::conn::role::Role;
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice, Span};
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
 use crate::stats::{Direction, Step};
 use crate::time::Instant;
-use crate::wire::{Filled, Immediate, Location, RemoteBuffer};
+use crate::wire::{BundledSends, Filled, Immediate, Location, RemoteBuffer};
 
 /// The latest run of fences that the sender has asked for.
 #[derive(Default)]
@@ -151,19 +152,14 @@ impl<P: Platform> Receiver<P> {
         let Some(mut request) = cx.shared.receives.take() else {
             return rarely(Ok(false));
         };
+        let len_max = cx.transport.limits().message_bytes_max;
         for (index, (slice, tag)) in group.iter().enumerate() {
-            let span = slice.span(
-                cx.transport.limits().message_bytes_max,
-                cx.transport.lock_token(),
-            );
+            let span = cx.transport.span(slice, len_max);
             let grant = span.as_ref().map(|span| {
                 let any_rail = span.len() > SMALL_WRITE_BYTES;
                 let is_striped = any_rail && span.len() >= cx.shared.stripe_bytes_min;
-                let stripes = if is_striped {
-                    cx.conn.route().rails()
-                } else {
-                    1
-                };
+                let rails = cx.conn.route().rails();
+                let stripes = if is_striped { rails } else { 1 };
                 let owner = SlotOwner {
                     connection: cx.conn.id().index(),
                     buffer: BufferId::new(number, index),
@@ -197,32 +193,20 @@ impl<P: Platform> Receiver<P> {
         immediate: Immediate,
         len: u32,
     ) -> Result {
-        let request = self
-            .request(buffer.receive.into())
-            .as_mut()
-            .expect("a granted slot has its receive");
+        let request = self.request(buffer.receive.into()).as_mut();
+        let request = request.expect("a granted slot has its receive");
         let number = request.started.number;
         if cx.transport.stats().records_stripe_of(len) {
             rarely(&mut *cx).record_stripe(Step::PieceLanded, number, len, immediate.stripe, 0);
         }
-        request.add_stripe(
-            &mut cx.narrow(|it| &mut it.slots),
-            buffer.index.into(),
-            immediate,
-            len,
-        )?;
+        request.add_stripe(&mut cx.slots(), buffer.index.into(), immediate, len)?;
         self.finish_if_filled(cx, number);
         Ok(())
     }
 
     /// The sender says that a buffer is filled, or that `payload` fills it.
     #[inline(always)]
-    pub(crate) fn on_filled_message(
-        &mut self,
-        cx: &mut Cx<'_, P>,
-        filled: Filled,
-        payload: &[u8],
-    ) -> Result {
+    fn on_filled_message(&mut self, cx: &mut Cx<'_, P>, filled: Filled, payload: &[u8]) -> Result {
         let (number, index) = (filled.number.get(), usize::from(filled.buffer));
         if number >= self.advertised {
             return Err(Error::Protocol(
@@ -241,9 +225,9 @@ impl<P: Platform> Receiver<P> {
             return Ok(());
         }
         if filled.size == Filled::RETURNED && is_recalled {
-            request.return_buffer(&mut cx.narrow(|it| &mut it.slots), index)?;
+            request.return_buffer(&mut cx.slots(), index)?;
         } else if buffer.copy_in(payload).is_some() {
-            request.fill(&mut cx.narrow(|it| &mut it.slots), index, filled.size.get())?;
+            request.fill(&mut cx.slots(), index, filled.size.get())?;
         } else {
             return Err(Error::Protocol("it bundled a send to device memory"));
         }
@@ -251,24 +235,30 @@ impl<P: Platform> Receiver<P> {
         Ok(())
     }
 
+    #[inline(never)]
+    pub(crate) fn on_bundle(
+        &mut self,
+        cx: &mut Cx<'_, P>,
+        rail: usize,
+        mut sends: BundledSends<'_>,
+    ) -> Result {
+        sends.try_for_each(|(&filled, payload)| {
+            cx.transport.count_received(rail, filled.size.get());
+            self.on_filled_message(cx, filled, payload)
+        })
+    }
+
     #[inline(always)]
     fn finish_if_filled(&mut self, cx: &mut Cx<'_, P>, number: u64) {
         let is_advertised = number < self.advertised;
-        let Some(request) = self
-            .request(number)
-            .take_if(|it| is_advertised && it.is_filled())
-        else {
+        let open = self.request(number);
+        let Some(request) = open.take_if(|it| is_advertised && it.is_filled()) else {
             return;
         };
         let (first, others) = request.sizes();
-        cx.end_request(
-            Direction::Receive,
-            request.started,
-            first & !Filled::RETURNED,
-        );
-        cx.conn
-            .status()
-            .finish(request.id.index() * MAX_GROUP, first, others);
+        let (bytes, index) = (first & !Filled::RETURNED, request.id.index() * MAX_GROUP);
+        cx.end_request(Direction::Receive, request.started, bytes);
+        cx.conn.status().finish(index, first, others);
         cx.shared.receives.put(request);
         while self.has_open_receives() && self.open_request(self.oldest).is_none() {
             self.oldest += 1;
@@ -277,34 +267,26 @@ impl<P: Platform> Receiver<P> {
     }
 
     /// [Recalls](crate::rdma::Receiver::recall) every open receive.
-    pub(crate) fn recall(&mut self, cx: &mut Cx<'_, P>) {
+    pub(crate) fn recall(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
         self.owes_recall |= self.has_open_receives() && self.recalled < self.next;
         self.recalled = self.next;
         cx.conn.mark_pending();
+        self.post_pending(cx)
     }
 
     /// Describes `buffer` for the sender, and keeps its registration until the connection is over.
     pub(crate) fn export(&mut self, cx: &mut Cx<'_, P>, buffer: Slice<'_, P>) -> RemoteBuffer {
         let (mut location, mut is_host) = (Location::default(), true);
-        if let Some(span) = buffer.span(1, cx.transport.lock_token()) {
+        if let Some(span) = cx.transport.span(&buffer, 1) {
             (location, is_host) = (span.location(), span.is_host());
             cx.shared.exporters += usize::from(self.exports.is_empty());
-            match self
-                .exports
-                .iter()
-                .any(|kept| kept.shares_registration(&span))
-            {
-                true => Span::release(Some(span), cx.transport.lock_token()),
+            match self.exports.iter().any(|kept| kept.is_in(span.mr())) {
+                true => cx.transport.release(span),
                 false => self.exports.push(span),
             }
             cx.conn.mark_pending();
         }
-        RemoteBuffer::new(
-            location,
-            is_host,
-            buffer.len(),
-            cx.transport.fences(),
-            self.secret,
-        )
+        let fences = cx.transport.fences();
+        RemoteBuffer::new(location, is_host, buffer.len(), fences, self.secret)
     }
 }

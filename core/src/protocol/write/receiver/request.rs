@@ -83,7 +83,7 @@ impl<P: Platform> Buffer<P> {
 
     #[inline(always)]
     fn release(&mut self, cx: &mut Cx<'_, P>) {
-        Span::release(self.span.take(), cx.transport.lock_token());
+        cx.transport.release(self.span.take());
         if let Some(grant) = self.grant.take() {
             cx.shared.release(grant);
         }
@@ -147,9 +147,8 @@ impl<P: Platform> ReceiveRequest<P> {
 
     /// The buffer that an eager message with `tag` would fill.
     pub(super) fn first_free(&self, tag: i32) -> Option<usize> {
-        self.buffers
-            .iter()
-            .position(|buffer| buffer.tag == tag && buffer.arrived == 0)
+        let is_free = |buffer: &Buffer<P>| buffer.tag == tag && buffer.arrived == 0;
+        self.buffers.iter().position(is_free)
     }
 
     /// Keeps buffer `index` for an eager message that the NIC will copy there.
@@ -170,14 +169,8 @@ impl<P: Platform> ReceiveRequest<P> {
         immediate: Immediate,
         len: u32,
     ) -> Result {
-        let (
-            buffer,
-            Immediate {
-                stripe,
-                last_stripe,
-                ..
-            },
-        ) = (&mut self.buffers[index], immediate);
+        let buffer = &mut self.buffers[index];
+        let (stripe, last_stripe) = (immediate.stripe, immediate.last_stripe);
         let granted = buffer.grant.as_ref().map_or(0, Grant::stripes);
         if stripe > last_stripe
             || last_stripe >= granted
@@ -224,16 +217,12 @@ impl<P: Platform> ReceiveRequest<P> {
     }
 
     pub(super) fn uses(&self, mr: &MrState<P>) -> bool {
-        self.buffers
-            .iter()
-            .filter_map(Buffer::span)
-            .any(|span| span.is_in(mr))
+        let mut spans = self.buffers.iter().filter_map(Buffer::span);
+        spans.any(|span| span.is_in(mr))
     }
 
     /// Gives up the buffers, in which nothing can land any more.
     pub(super) fn release(&mut self, cx: &mut Cx<'_, P>) {
-        self.buffers
-            .iter_mut()
-            .for_each(|buffer| buffer.release(cx));
+        self.buffers.iter_mut().for_each(|it| it.release(cx));
     }
 }

@@ -1,23 +1,22 @@
 //! What RDMA's receiver does as its connection opens, waits and ends.
 
 use super::Receiver;
+use super::eager::rail_for_copies;
 use crate::base::{BufferId, Error, Result};
 use crate::conn::Conn;
 use crate::conn::role::{Exposure, Role};
-use crate::mr::{MrState, Span};
+use crate::mr::MrState;
 use crate::msgbuff::Parked;
 use crate::platform::Platform;
 use crate::protocol::write::shared::{Cx, Shared};
 use crate::stats::{StallReason, Wait, Work};
-use crate::wire::{Filled, Recall};
+use crate::wire::{Filled, Message, Recall};
 
 impl<P: Platform> Receiver<P> {
     /// Returns whether the sender has been told of the last recall.
     fn send_recall(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
-        self.owes_recall = self.owes_recall
-            && !cx.notify(&Recall {
-                before: self.recalled.into(),
-            })?;
+        let before = self.recalled.into();
+        self.owes_recall = self.owes_recall && !cx.notify(&Recall { before })?;
         Ok(!self.owes_recall)
     }
 
@@ -49,17 +48,11 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
 
     fn oldest_wait(&self, cx: &Cx<'_, P>) -> Option<Wait> {
         let mut buffers = self.open_request(self.oldest)?.buffers().iter();
-        let (bytes, reason) = buffers
-            .find_map(|it| Some((it.capacity(), it.stall_reason()?)))
-            .unzip();
+        let unfilled = buffers.find_map(|it| Some((it.capacity(), it.stall_reason()?)));
+        let (bytes, reason) = unfilled.unzip();
         let reason = reason.filter(|_| self.oldest < self.advertised);
         let reason = reason.unwrap_or(StallReason::NoRoom(cx.conn.route().home()));
-        Some(Wait::new(
-            Work::Receive,
-            self.oldest,
-            bytes.unwrap_or(0),
-            reason,
-        ))
+        Some(Work::Receive.waits(self.oldest, bytes.unwrap_or(0), reason))
     }
 
     fn post_pending(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
@@ -87,9 +80,19 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
     }
 
     fn on_remote_closed(&mut self, cx: &mut Cx<'_, P>, filled: &[Filled]) -> Result {
-        filled
-            .iter()
-            .try_for_each(|&filled| self.on_filled_message(cx, filled, &[]))
+        let mut filled = filled.iter();
+        filled.try_for_each(|&filled| self.on_filled_message(cx, filled, &[]))
+    }
+
+    fn on_message(&mut self, cx: &mut Cx<'_, P>, message: Message<'_>) -> Result<bool> {
+        match message {
+            Message::Filled(&filled) => self.on_filled_message(cx, filled, &[]).map(|()| true),
+            _ => Ok(false),
+        }
+    }
+
+    fn rail_of_refused_copy(&self, cx: &Cx<'_, P>) -> Option<usize> {
+        (!self.unposted_copies.is_empty()).then(|| rail_for_copies(cx))
     }
 
     /// The operation was the NIC's copy of an eager message.
@@ -101,11 +104,7 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
     ) -> Result {
         // Even after a failure the buffer is free, and needs no abort.
         if let Some(request) = self.request(buffer.receive.into()) {
-            request.fill(
-                &mut cx.narrow(|it| &mut it.slots),
-                buffer.index.into(),
-                size.unwrap_or(0),
-            )?;
+            request.fill(&mut cx.slots(), buffer.index.into(), size.unwrap_or(0))?;
         }
         if size.is_some() && !cx.conn.has_ended() {
             self.finish_if_filled(cx, self.number_of(buffer));
@@ -127,13 +126,13 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
 
     fn release_buffers(&mut self, cx: &mut Cx<'_, P>) {
         for mut request in self.requests.iter_mut().filter_map(Option::take) {
-            request.release(&mut cx.narrow(|it| &mut it.slots));
+            request.release(&mut cx.slots());
             cx.shared.receives.put(request);
         }
         (self.oldest, self.advertised) = (self.next, self.next);
         cx.shared.exporters -= usize::from(!self.exports.is_empty());
         for span in self.exports.drain(..) {
-            Span::release(Some(span), cx.transport.lock_token());
+            cx.transport.release(span);
         }
     }
 }

@@ -50,10 +50,8 @@ impl<P: Platform> Advertised<P> {
     /// The first free buffer with `tag`.
     #[inline(always)]
     pub(super) fn find(&self, tag: i32) -> Option<(usize, &BufferDesc)> {
-        let (descs, first) = (
-            wire::advert_buffers(self.packet.bytes()),
-            usize::from(self.first),
-        );
+        let descs = wire::advert_buffers(self.packet.bytes());
+        let first = usize::from(self.first);
         bits(self.free)
             .map(|buffer| (buffer, &descs[(first + buffer) % MAX_GROUP]))
             .find(|(_, desc)| desc.tag == tag)

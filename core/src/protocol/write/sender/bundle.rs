@@ -74,11 +74,8 @@ impl<P: Platform> Sender<P> {
             return Ok(true);
         };
         let mut packet = Some(packet);
-        let post = cx.transport.send(
-            cx.conn.route(),
-            cx.op(OpKind::Bundle(newest), 0),
-            &mut packet,
-        );
+        let op = cx.op(OpKind::Bundle(newest), 0);
+        let post = cx.transport.send(cx.conn.route(), op, &mut packet);
         self.bundle = packet.map(|packet| (packet, newest));
         Ok(post? == Post::Accepted)
     }
@@ -86,25 +83,9 @@ impl<P: Platform> Sender<P> {
     /// Whether the send with this number is in a bundle that has not been posted.
     pub(super) fn is_in_unposted_bundle(&self, number: u64) -> bool {
         let request = |id: RequestId| self.requests[id.index()].as_ref();
-        let newest = self
-            .bundle
-            .as_ref()
-            .and_then(|&(_, newest)| request(newest));
+        let newest = self.bundle.as_ref().and_then(|(_, id)| request(*id));
         iter::successors(newest, |it| request(it.bundled_after?))
             .any(|it| it.started.number == number)
-    }
-
-    /// The message that carried `newest`, and any sends that were bundled with it, has arrived.
-    pub(crate) fn on_message_done(&mut self, cx: &mut Cx<'_, P>, rail: usize, newest: RequestId) {
-        let mut next = Some(newest);
-        while let Some(id) = next
-            && let Some(request) = &mut self.requests[id.index()]
-        {
-            cx.transport.stats().rail(rail).sent.count(request.size());
-            next = request.bundled_after.take();
-            request.on_message_done();
-            self.finish_if_done(cx, id);
-        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::msgbuff::Seq;
 use crate::platform::Platform;
 use crate::protocol::write::shared::Cx;
 use crate::stats::Step;
-use crate::wire::{Advert, Filled, Recall};
+use crate::wire::{Advert, Filled};
 
 impl<P: Platform> Sender<P> {
     fn seq(&self) -> Seq {
@@ -66,10 +66,7 @@ impl<P: Platform> Sender<P> {
     pub(super) fn await_advert(&mut self, request: RequestId) {
         if self.unmatched.is_empty() {
             let parked = self.adverts.exclusive(self.seq()).wait(request);
-            assert!(
-                matches!(parked, Ok(None)),
-                "a send goes eagerly only without an advertisement"
-            );
+            assert!(matches!(parked, Ok(None)), "it has an advertisement");
         }
         self.unmatched.push(request);
     }
@@ -94,20 +91,13 @@ impl<P: Platform> Sender<P> {
     #[inline(always)]
     fn match_eager_send(&mut self, cx: &mut Cx<'_, P>, position: usize) -> bool {
         let id = self.unmatched[position];
-        let request = self.requests[id.index()]
-            .as_mut()
-            .expect("an unmatched send is in flight");
+        let request = self.requests[id.index()].as_mut().expect("it is in flight");
         let current = self.current.as_mut().expect("it has just been opened");
         let Some((buffer, desc)) = current.find(request.tag()) else {
             return false;
         };
-        request.meet(
-            Target {
-                receive: self.matched,
-                buffer,
-            },
-            desc.capacity.get(),
-        );
+        let receive = self.matched;
+        request.meet(Target { receive, buffer }, desc.capacity.get());
         current.take(buffer);
         // `remove` is slow even for the only element.
         match self.unmatched.len() - position {
@@ -151,10 +141,7 @@ impl<P: Platform> Sender<P> {
         }
         let met = match self.unmatched.first() {
             None => slot.claim(),
-            Some(&oldest) => slot
-                .wait(oldest)
-                .expect("no other send waits")
-                .map(|(advert, _)| advert),
+            Some(&oldest) => slot.wait(oldest).expect("no other waits").map(|it| it.0),
         };
         let Some(advert) = met else {
             return false;
@@ -164,27 +151,10 @@ impl<P: Platform> Sender<P> {
         true
     }
 
-    pub(crate) fn on_recall(&mut self, cx: &mut Cx<'_, P>, recall: Recall) {
-        self.recalled = self.recalled.max(recall.before.get());
-        cx.conn.mark_pending();
-    }
-
     /// Whether the oldest receive is one that its owner has [recalled](crate::rdma::Receiver::recall).
     #[inline(always)]
     pub(super) fn is_recalled(&self) -> bool {
         self.matched < self.recalled
-    }
-
-    /// Returns the recalled receives that are in the way of `send`. If the send then takes one buffer of a
-    /// recalled group, the others are returned later.
-    #[cold]
-    pub(super) fn return_recalled_before(
-        &mut self,
-        cx: &mut Cx<'_, P>,
-        send: &NewSend<'_, P>,
-    ) -> Result<bool> {
-        cx.conn.mark_pending();
-        self.return_recalled(cx, Some(send))
     }
 
     /// Returns the recalled receives that would cut `send` short or hold it up, and those that a send
@@ -192,19 +162,20 @@ impl<P: Platform> Sender<P> {
     ///
     /// The others stay. If they went back at once, an owner who keeps posting and recalling might never
     /// meet a send.
+    #[cold]
     pub(super) fn return_recalled(
         &mut self,
         cx: &mut Cx<'_, P>,
         send: Option<&NewSend<'_, P>>,
     ) -> Result<bool> {
+        // If the send takes one buffer of a recalled group, the others are returned later.
+        if send.is_some() {
+            cx.conn.mark_pending();
+        }
         while self.is_recalled()
             && let Some(current) = &self.current
         {
-            let fits = |send: &NewSend<'_, P>| {
-                current
-                    .find(send.tag)
-                    .is_some_and(|(_, desc)| !send.overflows(desc))
-            };
+            let fits = |send: &NewSend<'_, P>| matches!(current.find(send.tag), Some((_, desc)) if !send.overflows(desc));
             if current.is_untouched() && self.unmatched.is_empty() && send.is_none_or(fits) {
                 break;
             }

@@ -13,13 +13,12 @@ pub(super) mod request;
 mod role;
 
 use alloc::collections::VecDeque;
-use core::iter;
 
 use arrayvec::ArrayVec;
 
 use self::advert::Advertised;
 use self::history::WriteHistory;
-use self::one_sided::OneSided;
+use self::one_sided::{OneSided, Operation};
 use self::request::{SendRequest, Target};
 use super::shared::{Cx, EAGER_WINDOW};
 use crate::base::{Error, MAX_RECEIVES, MAX_SENDS, RailSet, RequestId, Result, heap, rarely};
@@ -29,7 +28,7 @@ use crate::mr::{Packet, Slice};
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
 use crate::stats::Direction;
-use crate::transport::{OpKind, StripeId, Transport};
+use crate::transport::{OpKind, StripeId};
 use crate::wire::{BufferDesc, Eager, Location, RemoteBuffer, SlotId};
 
 /// Eager messages let the receiver finish receives whose advertisements have not been read yet,
@@ -99,9 +98,7 @@ pub(crate) struct Sender<P: Platform> {
 impl<P: Platform> Sender<P> {
     pub(crate) fn new() -> Result<Self> {
         let mut unposted = VecDeque::new();
-        unposted
-            .try_reserve_exact(MAX_SENDS)
-            .map_err(heap::exhausted)?;
+        unposted.try_reserve(MAX_SENDS).map_err(heap::exhausted)?;
         Ok(Self {
             adverts: MsgBuff::try_new(ADVERT_WINDOW, Seq(0)).map_err(heap::exhausted)?,
             matched: 0,
@@ -139,7 +136,7 @@ impl<P: Platform> Sender<P> {
         send: &NewSend<'_, P>,
         has_polled: bool,
     ) -> Result<bool> {
-        if self.is_recalled() && !self.return_recalled_before(cx, send)? {
+        if self.is_recalled() && !self.return_recalled(cx, Some(send))? {
             return Ok(false);
         }
         if self.current.is_none() {
@@ -179,12 +176,7 @@ impl<P: Platform> Sender<P> {
             receive: self.matched,
             buffer,
         };
-        request.start_write(
-            &mut cx.narrow(|it| &mut it.scheduler),
-            send.data,
-            target,
-            desc,
-        );
+        request.start_write(&mut cx.scheduler(), send.data, target, desc);
         if desc.slot == SlotId::NO_INDEX {
             rarely(&mut self.history).mark_unconfirmed(target);
         }
@@ -233,9 +225,7 @@ impl<P: Platform> Sender<P> {
 
     /// Whether this connection's receiver exported `remote`, just as it stands.
     pub(crate) fn admit(&mut self, remote: &RemoteBuffer) -> bool {
-        let is_genuine = self
-            .secret
-            .is_some_and(|secret| remote.is_signed_with(secret));
+        let is_genuine = self.secret.is_some_and(|it| remote.is_signed_with(it));
         if is_genuine {
             self.fences_known = self.fences_known.max(remote.fences());
         }
@@ -249,7 +239,7 @@ impl<P: Platform> Sender<P> {
         id: RequestId,
         remote: Location,
         is_remote_host: bool,
-        operation: impl FnOnce(&mut Transport<P>) -> Option<OneSided<P>>,
+        operation: Operation<'_, P>,
     ) -> Result<bool> {
         if cx.conn.is_remote_closed() {
             return Err(Error::PeerClosed);
@@ -257,16 +247,11 @@ impl<P: Platform> Sender<P> {
         let Some(mut request) = cx.shared.sends.take() else {
             return Ok(false);
         };
-        let Some(operation) = operation(cx.transport) else {
+        let Some(operation) = OneSided::new(operation, cx.transport) else {
             cx.shared.sends.put(request);
             return Ok(false);
         };
-        request.start_one_sided(
-            &mut cx.narrow(|it| &mut it.scheduler),
-            operation,
-            remote,
-            is_remote_host,
-        );
+        request.start_one_sided(&mut cx.scheduler(), operation, remote, is_remote_host);
         self.launch(cx, id, request);
         Ok(true)
     }
@@ -278,12 +263,7 @@ impl<P: Platform> Sender<P> {
         // Behind an unposted request it waits its turn, so that the oldest is never starved.
         let may_post = self.unposted.is_empty() && self.is_routed();
         let request = self.keep(cx, id, request);
-        if !(may_post
-            && matches!(
-                request.post_new(&mut cx.narrow(|it| &mut it.scheduler), id),
-                Ok(true)
-            ))
-        {
+        if !(may_post && matches!(request.post_new(&mut cx.scheduler(), id), Ok(true))) {
             self.queue_unposted(cx, id);
         }
     }
@@ -295,10 +275,7 @@ impl<P: Platform> Sender<P> {
         id: RequestId,
         mut request: Entry<SendRequest<P>, ()>,
     ) -> &mut SendRequest<P> {
-        debug_assert!(
-            self.requests[id.index()].is_none(),
-            "the owner gives out free ids"
-        );
+        debug_assert!(self.requests[id.index()].is_none(), "the id is in use");
         request.started = cx.start_request(Direction::Send, self.numbers.next(), request.size());
         self.in_flight += 1;
         self.requests[id.index()].insert(request)
@@ -324,10 +301,8 @@ impl<P: Platform> Sender<P> {
         cx: &mut Cx<'_, P>,
         StripeId { request: id, index }: StripeId,
     ) {
-        match self.requests[id.index()]
-            .as_mut()
-            .map(|it| it.on_stripe_done(cx, index))
-        {
+        let request = self.requests[id.index()].as_mut();
+        match request.map(|it| it.on_stripe_done(cx, index)) {
             Some(true) => self.finish_if_done(cx, id),
             Some(false) => self.queue_unposted(cx, id),
             None => {}
@@ -346,7 +321,7 @@ impl<P: Platform> Sender<P> {
             self.confirm_writes_now(cx);
         }
         cx.end_request(Direction::Send, request.started, size);
-        cx.conn.status().finish(id.index(), size, iter::empty());
+        cx.conn.finish(id.index(), size);
         cx.shared.sends.put(request);
         self.in_flight -= 1;
     }

@@ -8,7 +8,7 @@
 use super::request::Retry;
 use super::{FencesNeeded, Sender};
 use crate::base::{Error, MAX_SENDS, RailSet, RequestId, Result};
-use crate::conn::Conn;
+
 use crate::platform::Platform;
 use crate::protocol::write::shared::Cx;
 use crate::transport::StripeId;
@@ -38,28 +38,6 @@ impl<P: Platform> Sender<P> {
                 cx.conn.mark_pending();
             }
         }
-    }
-
-    /// The message that carried `request` has failed. Returns whether it arrived nonetheless, as it
-    /// has if only its acknowledgement was lost to the receiver's closing.
-    pub(crate) fn on_message_failed(
-        &mut self,
-        cx: &mut Cx<'_, P>,
-        rail: usize,
-        request: RequestId,
-    ) -> bool {
-        let has_arrived = self.was_received(cx.conn, request);
-        if has_arrived {
-            self.on_message_done(cx, rail, request);
-        }
-        has_arrived
-    }
-
-    /// Whether the receiver closed with that send complete.
-    pub(crate) fn was_received(&self, conn: &Conn<P>, request: RequestId) -> bool {
-        self.requests[request.index()]
-            .as_ref()
-            .is_some_and(|it| it.was_received(conn))
     }
 
     /// Settles the stripes that `receipt` speaks of, and queues those that can be posted again.

@@ -1,7 +1,7 @@
 //! One send, write or read, from its posting to its last completion.
 
 use super::one_sided::OneSided;
-use crate::base::{FLUSH_BYTES, RailSet, RequestId, Result, SMALL_WRITE_BYTES, bits, rarely};
+use crate::base::{RailSet, RequestId, Result, SMALL_WRITE_BYTES, bits, rarely};
 use crate::conn::Conn;
 use crate::conn::role::Context;
 use crate::mr::{Slice, Span};
@@ -123,11 +123,9 @@ impl<P: Platform> SendRequest<P> {
         let len = data.len().min(desc.capacity.get() as usize) as u32;
         self.plan(cx, len, desc.location.alignment.into(), desc.stripes.into());
         (self.target, self.remote) = (Some(target), desc.location);
-        self.slot = SlotId {
-            index: desc.slot.get(),
-            generation: desc.generation,
-        };
-        self.source = data.span(len, cx.transport.lock_token());
+        let (index, generation) = (desc.slot.get(), desc.generation);
+        self.slot = SlotId { index, generation };
+        self.source = cx.transport.span(&data, len);
     }
 
     pub(super) fn start_one_sided(
@@ -178,11 +176,8 @@ impl<P: Platform> SendRequest<P> {
 
     #[inline(always)]
     fn plan_whole(&mut self, rail: usize) {
-        self.set_stripes(&[Stripe {
-            rail,
-            offset: 0,
-            len: self.size,
-        }]);
+        let (offset, len) = (0, self.size);
+        self.set_stripes(&[Stripe { rail, offset, len }]);
     }
 
     #[inline(always)]
@@ -204,17 +199,15 @@ impl<P: Platform> SendRequest<P> {
         if self.states.unposted == 1 && self.source.is_some() {
             return self.post_stripe(cx, StripeId { request, index: 0 });
         }
-        self.post(&mut cx.narrow(|it| it), request)
+        self.post(&mut cx.reborrow(), request)
     }
 
     /// Posts the stripes that are waiting, and returns whether none is left.
     #[inline(never)]
     pub(super) fn post(&mut self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<bool> {
         for index in bits(self.states.unposted) {
-            let id = StripeId {
-                request,
-                index: index as u8,
-            };
+            let index = index as u8;
+            let id = StripeId { request, index };
             match self.states.reading_back >> index & 1 {
                 0 => self.post_stripe(cx, id)?,
                 _ => self.post_read_back(cx, id)?,
@@ -227,10 +220,7 @@ impl<P: Platform> SendRequest<P> {
     #[inline(always)]
     fn post_stripe(&mut self, cx: &mut Cx<'_, P>, id: StripeId) -> Result<bool> {
         let (index, route) = (usize::from(id.index) % MAX_RAILS, cx.conn.route());
-        debug_assert!(
-            self.states.awaiting_fence >> index & 1 == 0,
-            "data is written again only after a fence"
-        );
+        debug_assert!(self.states.awaiting_fence >> index & 1 == 0, "no fence");
         let Stripe { rail, offset, len } = self.stripes[index];
         let rail = route.writable_for(rail) % MAX_RAILS;
         let post = if let Some(span) = &self.source {
@@ -240,19 +230,12 @@ impl<P: Platform> SendRequest<P> {
                 last_stripe: self.states.last_stripe,
             };
             let immediate = (self.slot.index != SlotId::NO_INDEX).then(|| immediate.to_bits());
-            let (op, opcode) = (
-                cx.op(OpKind::Write(id), len),
-                Opcode::Write(self.remote.at(rail, offset), immediate),
-            );
-            cx.transport
-                .transmit(rail, route, op, opcode, Payload::User { span, offset, len })?
+            let opcode = Opcode::Write(self.remote.at(rail, offset), immediate);
+            let op = cx.op(OpKind::Write(id), len);
+            let payload = Payload::User { span, offset, len };
+            cx.transport.transmit(rail, route, op, opcode, payload)?
         } else if let Some(operation) = &self.one_sided {
-            rarely(operation).post(
-                cx,
-                id,
-                Stripe { rail, offset, len },
-                self.remote.at(rail, offset),
-            )?
+            rarely(operation).post(cx, id, Stripe { rail, offset, len }, &self.remote)?
         } else {
             rarely(&*self).post_empty(cx, id.request)?
         };
@@ -278,16 +261,11 @@ impl<P: Platform> SendRequest<P> {
     #[inline(never)]
     fn post_empty(&self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<Post> {
         let Target { receive, buffer } = self.target.expect("an eager send starts in flight");
-        let is_sent = cx.send(
-            cx.op(OpKind::Data(request), 0),
-            &Filled::new(receive, buffer, 0),
-            |_| {},
-        )?;
-        Ok(if is_sent {
-            Post::Accepted
-        } else {
-            Post::Refused
-        })
+        let filled = Filled::new(receive, buffer, 0);
+        match cx.send(cx.op(OpKind::Data(request), 0), &filled, |_| {})? {
+            true => Ok(Post::Accepted),
+            false => Ok(Post::Refused),
+        }
     }
 
     /// A completion can be seen before its data is visible to a GPU, but a read through the same
@@ -300,13 +278,8 @@ impl<P: Platform> SendRequest<P> {
             return self.post_stripe(cx, id);
         }
         let operation = self.one_sided.as_ref().expect("only those are read back");
-        let start = Stripe {
-            rail,
-            offset,
-            len: len.min(FLUSH_BYTES),
-        };
-        let is_posted =
-            operation.read_back(cx, id, start, self.remote.at(rail, offset))? == Post::Accepted;
+        let stripe = Stripe { rail, offset, len };
+        let is_posted = operation.read_back(cx, id, stripe, &self.remote)? == Post::Accepted;
         if is_posted {
             self.note_posted(cx.conn, id.index.into(), rail);
         }
@@ -426,30 +399,25 @@ impl<P: Platform> SendRequest<P> {
             Stripe { len: 0, .. } => (0, conn.route().home()),
             Stripe { rail, .. } => (index as u8, rail),
         };
-        Some(
-            match (
-                self.states.awaiting_fence >> index & 1,
-                self.states.unposted >> index & 1,
-            ) {
-                (1, _) => StallReason::Unfenced { stripe, rail },
-                (_, 0) => StallReason::Unacknowledged { stripe, rail },
-                _ if !is_routed => StallReason::Unrouted,
-                _ => StallReason::NoRoom(conn.route().writable_for(rail)),
-            },
-        )
+        let awaits_fence = self.states.awaiting_fence >> index & 1 == 1;
+        Some(match self.states.unposted >> index & 1 {
+            _ if awaits_fence => StallReason::Unfenced { stripe, rail },
+            0 => StallReason::Unacknowledged { stripe, rail },
+            _ if !is_routed => StallReason::Unrouted,
+            _ => StallReason::NoRoom(conn.route().writable_for(rail)),
+        })
     }
 
     pub(super) fn span(&self) -> Option<&Span<P>> {
-        self.source
-            .as_ref()
-            .or_else(|| self.one_sided.as_ref()?.span())
+        let one_sided = || self.one_sided.as_ref()?.span();
+        self.source.as_ref().or_else(one_sided)
     }
 
     /// Lets go of its bytes, and returns the receive buffer that they were written to, if any.
     #[inline(always)]
     pub(super) fn release(&mut self, transport: &mut Transport<P>) -> Option<Target> {
         if self.source.is_some() {
-            Span::release(self.source.take(), transport.lock_token());
+            transport.release(self.source.take());
             return self.target;
         }
         if let Some(operation) = self.one_sided.take() {

@@ -3,7 +3,8 @@
 use zerocopy::FromZeros;
 
 use super::{FencesNeeded, Sender};
-use crate::base::{Error, Result};
+use crate::base::{Error, RequestId, Result};
+use crate::conn::Conn;
 use crate::conn::role::Role;
 use crate::mr::MrState;
 use crate::msgbuff::Parked;
@@ -11,7 +12,7 @@ use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::protocol::write::shared::{Cx, Shared};
 use crate::stats::{StallReason, Wait, Work};
-use crate::wire::{Encoder, Filled, Receipt, Routing};
+use crate::wire::{Encoder, Filled, Message, Receipt, Routing};
 
 impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
     fn is_idle(&self) -> bool {
@@ -23,9 +24,8 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
     }
 
     fn uses(&self, mr: &MrState<P>) -> bool {
-        self.requests()
-            .filter_map(|it| it.span())
-            .any(|span| span.is_in(mr))
+        let mut spans = self.requests().filter_map(|it| it.span());
+        spans.any(|span| span.is_in(mr))
     }
 
     fn oldest_wait(&self, cx: &Cx<'_, P>) -> Option<Wait> {
@@ -37,12 +37,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         };
         let Some(request) = self.requests().min_by_key(|it| it.started.number) else {
             let send = self.numbers.waiting(cx.transport.clock())?;
-            return Some(Wait::new(
-                Work::Send,
-                send.number,
-                send.bytes,
-                unmatched(send.tag),
-            ));
+            return Some(Work::Send.waits(send.number, send.bytes, unmatched(send.tag)));
         };
         let number = request.started.number;
         let reason = match request.stall_reason(cx.conn, self.is_routed()) {
@@ -50,18 +45,14 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
             Some(_) if self.is_in_unposted_bundle(number) => no_room,
             Some(reason) => reason,
         };
-        Some(Wait::new(Work::Send, number, request.size(), reason))
+        Some(Work::Send.waits(number, request.size(), reason))
     }
 
     fn post_pending(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
         if let Some(receives) = cx.conn.remote_receives() {
             let is_stuck = (self.matched >= receives && !self.unmatched.is_empty())
                 || self.requests().any(|it| it.is_blocked_one_sided());
-            return if is_stuck {
-                Err(Error::PeerClosed)
-            } else {
-                Ok(true)
-            };
+            return (!is_stuck).then_some(true).ok_or(Error::PeerClosed);
         }
         // Until a probe gets through, each write would only fail, and cost the receiver a fence.
         if !cx.conn.route().has_enabled_rail() {
@@ -74,7 +65,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
             && let Some(&id) = self.unposted.front()
         {
             if let Some(request) = &mut self.requests[id.index()]
-                && !request.post(&mut cx.narrow(|it| &mut it.scheduler), id)?
+                && !request.post(&mut cx.scheduler(), id)?
             {
                 break;
             }
@@ -85,12 +76,8 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
 
     /// Writes in flight keep their own reference to the user's memory.
     fn discard(&mut self, cx: &mut Cx<'_, P>) {
-        for mut request in self
-            .requests
-            .iter_mut()
-            .filter_map(Option::take)
-            .take(self.in_flight)
-        {
+        let requests = self.requests.iter_mut().filter_map(Option::take);
+        for mut request in requests.take(self.in_flight) {
             request.bundled_after = None;
             request.release(cx.transport);
             cx.shared.sends.put(request);
@@ -98,8 +85,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         (self.in_flight, self.fences_needed) = (0, FencesNeeded::default());
         self.unposted.clear();
         self.unmatched.clear();
-        cx.transport
-            .recycle(self.bundle.take().map(|(packet, _)| packet));
+        cx.transport.recycle(self.bundle.take().map(|it| it.0));
         cx.transport
             .recycle(self.current.take().map(|it| it.packet));
         for (_, parked) in self.adverts.drain() {
@@ -111,15 +97,36 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
 
     /// The receives that it completed settle the stripes that were sent to those.
     fn on_remote_closed(&mut self, cx: &mut Cx<'_, P>, _: &[Filled]) -> Result {
-        let oldest = cx.conn.remote_receives().unwrap_or(0).into();
-        self.on_receipt(
-            cx,
-            &Receipt {
-                oldest,
-                ..Receipt::new_zeroed()
-            },
-        );
+        let mut receipt = Receipt::new_zeroed();
+        receipt.oldest = cx.conn.remote_receives().unwrap_or(0).into();
+        self.on_receipt(cx, &receipt);
         Ok(())
+    }
+
+    fn on_message(&mut self, cx: &mut Cx<'_, P>, message: Message<'_>) -> Result<bool> {
+        if let Message::Recall(recall) = message {
+            self.recalled = self.recalled.max(recall.before.get());
+            cx.conn.mark_pending();
+        }
+        Ok(matches!(message, Message::Recall(_)))
+    }
+
+    /// So have the sends that were bundled with it.
+    fn on_delivered(&mut self, cx: &mut Cx<'_, P>, rail: usize, newest: RequestId) {
+        let mut next = Some(newest);
+        while let Some(id) = next
+            && let Some(request) = &mut self.requests[id.index()]
+        {
+            cx.transport.stats().rail(rail).sent.count(request.size());
+            next = request.bundled_after.take();
+            request.on_message_done();
+            self.finish_if_done(cx, id);
+        }
+    }
+
+    fn was_received(&self, conn: &Conn<P>, request: RequestId) -> bool {
+        let request = self.requests[request.index()].as_ref();
+        request.is_some_and(|it| it.was_received(conn))
     }
 
     fn on_routing(
@@ -140,9 +147,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
 
     /// It will not be there to answer a fence that has lost its immediates.
     fn write_close_trailer(&self, encoder: &mut Encoder<'_>) {
-        self.history
-            .all()
-            .for_each(|filled| *encoder.push() = filled);
+        self.history.all().for_each(|it| *encoder.push() = it);
     }
 
     fn write_error(&self) -> Option<Error> {
