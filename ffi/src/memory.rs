@@ -25,12 +25,9 @@ pub(crate) unsafe fn register(
 ) -> ResultCode {
     guard(dmabuf.map_or("regMr", |_| "regMrDmaBuf"), || {
         // SAFETY: NCCL's promise.
-        let (out, comm) = unsafe {
-            (
-                Out::cleared(mhandle, "the place for the memory handle")?,
-                objects::get::<CommHandle>(comm)?,
-            )
-        };
+        let out = unsafe { Out::cleared(mhandle, "the place for the memory handle") }?;
+        // SAFETY: NCCL's promise.
+        let comm = unsafe { objects::get::<CommHandle>(comm) }?;
         let (start, len) = (data.expose_provenance(), size.get()?);
         let gpu = match kind {
             PtrKind::HOST => None,

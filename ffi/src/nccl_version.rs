@@ -9,19 +9,12 @@
 use std::ffi::{c_int, c_void};
 use std::mem;
 
-use multirail::nccl::Version;
 use multirail_nccl_abi::ResultCode;
 
 type GetVersion = unsafe extern "C" fn(*mut c_int) -> ResultCode;
 
-/// The NCCL that has called the `init` of ABI version `abi`.
-pub(crate) fn of_caller(abi: u32) -> Version {
-    let release = release();
-    Version { release, abi }
-}
-
 /// `None` if NCCL's symbols are hidden, as when it is linked statically.
-fn release() -> Option<c_int> {
+pub(crate) fn release() -> Option<c_int> {
     let mut release = 0;
     // SAFETY: the symbol is null or has the signature in `nccl.h`, and writes only its argument.
     let outcome = unsafe {

@@ -9,7 +9,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::without_provenance_mut;
 
-use multirail::nccl::{self, Comm, Plugin, Result};
+use multirail::nccl::{self, Comm, Plugin, Result, Version};
 use multirail_nccl_abi::{HANDLE_BYTES, Logger, ResultCode, VersionedProperties};
 
 use crate::guard::guard;
@@ -22,25 +22,22 @@ fn device_number(device: c_int) -> Result<usize> {
     pointers::unsigned(device, "the device number")
 }
 
-pub(crate) fn init_without_context(abi: u32, logger: Option<Logger>) -> ResultCode {
-    guard("init", || {
-        logger::install(logger);
-        Plugin::start(nccl_version::of_caller(abi)).map(drop)
-    })
-}
-
+/// Before v11, NCCL has no place for a `context`.
 pub(crate) unsafe fn init(
     abi: u32,
-    context: *mut *mut c_void,
+    context: Option<*mut *mut c_void>,
     logger: Option<Logger>,
 ) -> ResultCode {
     guard("init", || {
         logger::install(logger);
+        let release = nccl_version::release();
+        let Some(context) = context else {
+            return Plugin::start(Version { release, abi }).map(drop);
+        };
         // SAFETY: NCCL's promise.
-        let context = unsafe { Out::cleared(context, "the place for the context") }?;
-        context.set(without_provenance_mut(nccl::init(
-            nccl_version::of_caller(abi),
-        )?));
+        let out = unsafe { Out::cleared(context, "the place for the context") }?;
+        let id = nccl::init(Version { release, abi })?;
+        out.set(without_provenance_mut(id));
         Ok(())
     })
 }
@@ -98,12 +95,10 @@ pub(crate) unsafe fn connect(
 ) -> ResultCode {
     guard("connect", || {
         // SAFETY: NCCL's promise.
-        let (out, handle) = unsafe {
-            (
-                Out::cleared(comm, "the place for the communicator")?,
-                pointers::array::<HandleBytes>(handle.cast(), 1, "the connection handle")?[0],
-            )
-        };
+        let out = unsafe { Out::cleared(comm, "the place for the communicator") }?;
+        let handle = handle.cast::<HandleBytes>();
+        // SAFETY: NCCL's promise.
+        let handle = unsafe { pointers::array(handle, 1, "the connection handle") }?[0];
         let session = nccl::session(context)?;
         if let Some(comm) = session.connect(device_number(device)?, handle)? {
             out.set(objects::give_comm(&session, comm));

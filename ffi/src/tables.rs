@@ -41,17 +41,13 @@ macro_rules! adapters {
     )*};
 }
 
-extern "C" fn init_v6(logger: Option<Logger>) -> ResultCode {
-    setup::init_without_context(6, logger)
-}
-
-extern "C" fn init_v10(logger: Option<Logger>, _: Option<Profiler>) -> ResultCode {
-    setup::init_without_context(10, logger)
-}
-
 adapters! {
+    fn init_v6(logger: Option<Logger>)
+        = setup::init(6, None, logger);
+    fn init_v10(logger: Option<Logger>, _: Option<Profiler>)
+        = setup::init(10, None, logger);
     fn init_v11(context: *mut Ptr, _: u64, _: *mut CommConfig, logger: Option<Logger>, _: Option<Profiler>)
-        = setup::init(11, context, logger);
+        = setup::init(11, Some(context), logger);
 
     fn listen_v6(device: c_int, handle: Ptr, listener: *mut Ptr)
         = setup::listen(None, device, handle, listener);

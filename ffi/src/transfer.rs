@@ -53,13 +53,11 @@ unsafe fn buffers<'a, S: Size + 'a>(
     }
     let count = count as usize;
     // SAFETY: NCCL's promise.
-    let (data, sizes, mhandles) = unsafe {
-        (
-            pointers::array(data, count, "the array of buffers")?,
-            pointers::array(sizes, count, "the array of sizes")?,
-            pointers::array(mhandles, count, "the array of memory handles")?,
-        )
-    };
+    let data = unsafe { pointers::array(data, count, "the array of buffers") }?;
+    // SAFETY: NCCL's promise.
+    let sizes = unsafe { pointers::array(sizes, count, "the array of sizes") }?;
+    // SAFETY: NCCL's promise.
+    let mhandles = unsafe { pointers::array(mhandles, count, "the array of memory handles") }?;
     Ok((0..count).map(
         #[inline(always)]
         |index| (data[index], sizes[index], mhandles[index]),
