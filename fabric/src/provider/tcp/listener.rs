@@ -17,7 +17,7 @@
 
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 
@@ -30,9 +30,11 @@ use crate::sync::lock;
 /// How long a connection may wait for a descriptor to be freed.
 const STARVATION_MAX: Duration = Duration::from_secs(2);
 
-/// A bit for each listener's descriptor, up to Linux's usual `nr_open`. A forked child reads it, so
-/// it has no lock. It orders nothing.
-static LISTENERS: [AtomicU64; (1 << 20) / 64] = [const { AtomicU64::new(0) }; _];
+/// By descriptor, up to Linux's usual `nr_open`, whether it is a listener's. A forked child reads it, so
+/// it has no lock. It orders nothing. Pages that are never written cost nothing.
+static MARKS: [AtomicBool; 1 << 20] = [const { AtomicBool::new(false) }; _];
+/// No descriptor from this one on was ever marked, so a child need not look further.
+static MARKS_END: AtomicUsize = AtomicUsize::new(0);
 
 /// The provider's socket, which outlives this.
 #[derive(Debug)]
@@ -55,9 +57,7 @@ impl Listener {
         };
         // `posix_spawn` and `vfork` run no fork handlers.
         _ = SockRef::from(&listener.socket()).set_cloexec(true);
-        if let Some((word, bit)) = listener.mark() {
-            word.fetch_or(bit, Ordering::Relaxed);
-        }
+        listener.mark(true);
         Some(listener)
     }
 
@@ -66,10 +66,11 @@ impl Listener {
         unsafe { BorrowedFd::borrow_raw(self.descriptor) }
     }
 
-    /// The word and bit of this listener in `LISTENERS`.
-    fn mark(&self) -> Option<(&'static AtomicU64, u64)> {
-        let index = self.descriptor as usize;
-        Some((LISTENERS.get(index / 64)?, 1 << (index % 64)))
+    fn mark(&self, is_listener: bool) {
+        if let Some(mark) = MARKS.get(self.descriptor as usize) {
+            MARKS_END.fetch_max(self.descriptor as usize + 1, Ordering::Relaxed);
+            mark.store(is_listener, Ordering::Relaxed);
+        }
     }
 
     /// Fails once a connection has waited too long for a descriptor. Call it now and then.
@@ -96,9 +97,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Some((word, bit)) = self.mark() {
-            word.fetch_and(!bit, Ordering::Relaxed);
-        }
+        self.mark(false);
     }
 }
 
@@ -109,18 +108,9 @@ fn is_listening(socket: &TcpStream) -> bool {
 /// Puts an unconnected socket in each listener's place. If the number were freed instead, the
 /// child's copy of the provider might close whatever took it next.
 extern "C" fn close_in_child() {
-    for (index, word) in LISTENERS.iter().enumerate() {
-        let mut bits = word.load(Ordering::Relaxed);
-        if bits != 0 {
-            word.store(0, Ordering::Relaxed);
-        }
-        while bits != 0 {
-            let descriptor = (index * 64) as RawFd + bits.trailing_zeros() as RawFd;
-            bits &= bits - 1;
-            // The kernel copies descriptors before memory, so a mark may be newer than its descriptor.
-            if !sockets::inspect(descriptor, is_listening) {
-                continue;
-            }
+    for (descriptor, mark) in (0..).zip(&MARKS[..MARKS_END.load(Ordering::Relaxed)]) {
+        // The kernel copies descriptors before memory, so a mark may be newer than its descriptor.
+        if mark.swap(false, Ordering::Relaxed) && sockets::inspect(descriptor, is_listening) {
             // SAFETY: this is the child's only thread, and the descriptor is its copy of a listener's.
             unsafe {
                 libc::close(descriptor);
