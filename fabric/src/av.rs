@@ -22,7 +22,6 @@ use allocator_api2::boxed::Box;
 use multirail_core::rail::{self, Address};
 
 use crate::error::{RailError, Result};
-use crate::nic::Nic;
 use crate::ofi::{AddressFamily, FiAddr, Queues};
 use crate::provider::{Path, Profile};
 use crate::sync::lock;
@@ -72,10 +71,10 @@ impl AddressTable {
     /// # Safety
     ///
     /// [`close`](Self::close) is called before the first endpoint bound to `queues` is closed.
-    pub(crate) unsafe fn new(nic: &Nic, queues: Arc<Queues>, own_address: Address) -> Self {
+    pub(crate) unsafe fn new(profile: &Profile, queues: Arc<Queues>, own_address: Address) -> Self {
         Self(Arc::new(Shared {
             own_address,
-            profile: nic.profile.clone(),
+            profile: profile.clone(),
             contents: Mutex::new(Some(Contents {
                 queues,
                 addrs: HashMap::new(),
@@ -149,7 +148,7 @@ impl Contents {
         self.addrs.try_reserve(1).map_err(out_of_memory)?;
         (self.handles.try_reserve(handle.is_some().into())).map_err(out_of_memory)?;
         // SAFETY: invariant 2.
-        let addr = unsafe { self.queues.addresses.insert(address) }?;
+        let addr = unsafe { self.queues.insert_address(address) }?;
         if self.entries.contains_key(&addr) {
             // With two entries for one `FiAddr`, dropping either would take it from the other.
             let reason = "the peer's address is a garbled copy of another";
@@ -172,7 +171,7 @@ impl Contents {
             return;
         }
         // SAFETY: invariant 2. Every operation keeps its peer alive, and this was the last.
-        match unsafe { self.queues.addresses.remove(addr) } {
+        match unsafe { self.queues.remove_address(addr) } {
             Ok(()) => {
                 self.addrs.remove(address);
                 self.entries.remove(&addr);

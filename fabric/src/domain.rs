@@ -25,7 +25,6 @@ use crate::sync::lock;
 /// An open NIC. Its rails and regions keep what they need of it, so they may outlive it.
 #[derive(Debug)]
 pub struct Domain {
-    nic: Nic,
     queue_depth: usize,
     /// Under `FI_MR_ENDPOINT`, the domain's one rail until it is claimed. It is opened at once, as
     /// nothing can be registered without it.
@@ -51,9 +50,8 @@ impl Domain {
     pub(crate) fn over(raw: Arc<ofi::Domain>, nic: &Nic, depth: usize) -> Result<Self> {
         let registrar = Registrar::new(raw, nic);
         let is_bound = !nic.description().shares_regions;
-        let only_rail = is_bound.then(|| Rail::open(nic, &registrar, depth));
+        let only_rail = is_bound.then(|| Rail::open(&registrar, depth));
         Ok(Self {
-            nic: nic.clone(),
             queue_depth: depth,
             only_rail: Mutex::new(only_rail.transpose()?),
             registrar,
@@ -72,16 +70,16 @@ unsafe impl rail::Domain for Domain {
     }
 
     fn fabric(&self) -> &str {
-        self.nic.description().wire_protocol()
+        self.registrar.nic.description().wire_protocol()
     }
 
     fn immediates_take_receives(&self) -> bool {
-        self.nic.profile.immediates_consume_receives
+        self.registrar.nic.description().immediates_consume_receives
     }
 
     fn open_rail(&self) -> Result<Rail> {
-        if self.nic.description().shares_regions {
-            return Rail::open(&self.nic, &self.registrar, self.queue_depth);
+        if self.registrar.nic.description().shares_regions {
+            return Rail::open(&self.registrar, self.queue_depth);
         }
         let reason = "this provider ties memory to one endpoint, so a domain has only one rail";
         let only_rail = lock(&self.only_rail).take();

@@ -1,6 +1,5 @@
 //! Finding NICs, and what is known of one before it is opened.
 
-use std::fmt;
 use std::sync::Arc;
 
 use multirail_core::rail::TAG_BITS;
@@ -13,7 +12,8 @@ use crate::provider::{self, Profile};
 const OLDEST_LIBFABRIC: Version = Version(1, 22);
 
 /// A NIC as one provider offers it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{:?}", profile.nic)]
 pub struct Nic {
     pub(crate) info: Arc<Info>,
     pub(crate) profile: Profile,
@@ -21,12 +21,8 @@ pub struct Nic {
 
 impl Nic {
     pub(crate) fn new(info: Info, query: &Query<'_>) -> Self {
-        let mut description = info.describe();
-        // Some providers offer GPU memory unasked, but set it up only on request.
-        description.gpu_memory &= query.gpu_memory;
-        description.protocol = query.protocol;
         Self {
-            profile: Profile::new(description, &info.attributes(), query.one_traffic_class),
+            profile: Profile::new(info.describe(query), query.one_traffic_class),
             info: Arc::new(info),
         }
     }
@@ -48,12 +44,6 @@ impl AsRef<Description> for Nic {
     }
 }
 
-impl fmt::Debug for Nic {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.description().fmt(f)
-    }
-}
-
 /// Lists the NICs that offer reliable messages, and for RDMA writes with 32 bits of immediate data,
 /// or for SENDRECV tagged messages.
 ///
@@ -72,12 +62,12 @@ pub fn find_nics(query: &Query<'_>) -> Result<Vec<Nic>> {
     };
     let mut nics = ask(Offer::EndpointRegions)?;
     if query.protocol != Protocol::Rdma {
-        nics.retain(|nic| nic.info.attributes().tag_bits >= TAG_BITS);
+        nics.retain(|nic| nic.description().tag_bits >= TAG_BITS);
         return Ok(nics);
     }
     if provider::needs_second_offer(&nics) {
         let second = ask(Offer::ReceivePerImmediate)?.into_iter();
-        nics.extend(second.filter(|nic| nic.profile.immediates_consume_receives));
+        nics.extend(second.filter(|nic| nic.description().immediates_consume_receives));
     }
     nics.sort_by_key(|nic| !nic.description().is_preferred());
     Ok(nics)

@@ -31,9 +31,7 @@ use crate::ofi::{self, Descriptor, Registration};
 #[derive(Debug)]
 pub(crate) struct Registrar {
     pub(crate) domain: Arc<ofi::Domain>,
-    takes_gpu_memory: bool,
-    /// Peers name memory by its offset in the region, not by its address.
-    uses_offsets: bool,
+    pub(crate) nic: Nic,
     /// Set if the provider leaves keys to us.
     keys: Option<Arc<Keys>>,
     /// Set under `FI_MR_ENDPOINT`. The domain's only rail opens and closes it.
@@ -44,12 +42,10 @@ pub(crate) struct Registrar {
 
 impl Registrar {
     pub(crate) fn new(domain: Arc<ofi::Domain>, nic: &Nic) -> Self {
-        let attributes = nic.info.attributes();
         Self {
             domain,
-            takes_gpu_memory: nic.description().gpu_memory,
-            uses_offsets: !attributes.virtual_addresses,
-            keys: attributes.own_key_bytes.map(Keys::new),
+            nic: nic.clone(),
+            keys: nic.description().own_key_bytes.map(Keys::new),
             bound: (!nic.description().shares_regions).then(BoundRegions::default),
             pause: RwLock::new(()),
         }
@@ -71,7 +67,7 @@ impl Registrar {
             return Err(RailError::new("register", libc::EINVAL, reason));
         }
         // Providers would take GPU memory for host memory, and touch it with the CPU.
-        if memory.kind != MemoryKind::Host && !self.takes_gpu_memory {
+        if memory.kind != MemoryKind::Host && !self.nic.description().gpu_memory {
             let reason = "the NIC was not opened for GPU memory";
             return Err(RailError::new("register", libc::EOPNOTSUPP, reason));
         }
@@ -106,10 +102,11 @@ impl Registrar {
             (Some(registration), None, None) => Owner::Plain(registration),
             parts => Owner::Boxed(Box::try_new(parts).map_err(exhausted)?),
         };
+        let uses_offsets = !self.nic.description().virtual_addresses;
         Ok(Region {
             descriptor,
             key: remote_key,
-            origin: if self.uses_offsets { start } else { 0 },
+            origin: if uses_offsets { start } else { 0 },
             _owner,
         })
     }

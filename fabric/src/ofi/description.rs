@@ -1,21 +1,16 @@
 //! Plain facts about libfabric and a NIC.
 
-use std::fmt;
-
+use derive_more::Display;
 use multirail_core::rdma::Protocol;
 
 /// A major and minor version, of libfabric or of a provider.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord)]
+#[display("{_0}.{_1}")]
 pub struct Version(pub(crate) u16, pub(crate) u16);
 
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.0, self.1)
-    }
-}
-
 /// A function's place on the PCI bus. Displays as sysfs names it, such as `0000:4f:00.0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[display("{domain:04x}:{bus:02x}:{device:02x}.{function:x}")]
 pub struct PciAddress {
     /// The PCI domain, or segment.
     pub domain: u16,
@@ -25,13 +20,6 @@ pub struct PciAddress {
     pub device: u8,
     /// The function of that device.
     pub function: u8,
-}
-
-impl fmt::Display for PciAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:04x}:{:02x}:", self.domain, self.bus)?;
-        write!(f, "{:02x}.{:x}", self.device, self.function)
-    }
 }
 
 /// The kind of name that a NIC's endpoints have.
@@ -83,4 +71,18 @@ pub struct Description {
     /// If not (`FI_MR_ENDPOINT`), a domain has a single rail, which has a single
     /// endpoint and so cannot fence. Open a domain for each engine.
     pub shares_regions: bool,
+
+    // Only this crate acts on the rest.
+    pub(crate) provider_version: Version,
+    /// Each immediate takes a receive from the endpoint that it lands on (`FI_RX_CQ_DATA`).
+    pub(crate) immediates_consume_receives: bool,
+    /// Peers name memory by its address, not by its offset in the region.
+    pub(crate) virtual_addresses: bool,
+    /// The width of a key, if we are to choose them.
+    pub(crate) own_key_bytes: Option<usize>,
+    pub(crate) endpoints: usize,
+    pub(crate) transmit_depth: usize,
+    pub(crate) receive_depth: usize,
+    pub(crate) message_bytes: usize,
+    pub(crate) tag_bits: u32,
 }

@@ -50,8 +50,8 @@ impl Endpoint {
         };
         let both_directions = sys::FI_TRANSMIT | sys::FI_RECV;
         for (object, flags) in [
-            (queues.completions.0.as_fid(), both_directions),
-            (queues.addresses.0.as_fid(), 0),
+            (queues.completions.as_fid(), both_directions),
+            (queues.addresses.as_fid(), 0),
             (queues.events.as_fid(), 0),
         ] {
             // SAFETY: the endpoint keeps each of these open.
@@ -94,7 +94,7 @@ impl Endpoint {
 
     /// Drives the provider, without taking a completion.
     pub(crate) fn progress(&self) {
-        self.queues.completions.read(&mut []);
+        self.queues.read(&mut []);
     }
 }
 

@@ -1,15 +1,21 @@
-//! `fi_info`: a provider's description of one way to open one NIC.
+//! `fi_getinfo`: what we ask of providers, and the `fi_info`s that they answer with. Each describes
+//! one way to open one NIC.
 //!
 //! An [`Info`] owns one entry that libfabric allocated. The entry has all five attribute structures,
 //! and each of its strings is null or ends in NUL. Once shared, it is never changed.
 
-use std::ffi::{CStr, c_char};
-use std::ptr::NonNull;
+use std::ffi::{CStr, CString, c_char};
+use std::mem;
+use std::ptr::{self, NonNull};
 
 use libfabric_sys::bindgen as sys;
+use multirail_core::rdma::Protocol;
 
 use super::description::{AddressFamily, Description, PciAddress, Version};
-use crate::error::{Result, from_code};
+use crate::error::{RailError, Result, check, from_code};
+
+/// The first version with `FI_MR_DMABUF`.
+const API_VERSION: u32 = 1 << 16 | 20;
 
 impl Version {
     /// The version of the library that this process has loaded.
@@ -23,20 +29,97 @@ impl Version {
     }
 }
 
-/// The parts of an `fi_info` that only this crate acts on.
+/// Which NICs to look for. By default: RDMA, any provider, and host memory only.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Query<'a> {
+    /// Asks only this provider. libfabric's own `FI_PROVIDER` still applies.
+    pub provider: Option<&'a str>,
+    /// Asks for what this protocol needs.
+    pub protocol: Protocol,
+    /// Asks only for NICs that can register GPU memory.
+    pub gpu_memory: bool,
+    /// Keeps messages in the traffic class of writes, even where the NIC has a low-latency one.
+    pub one_traffic_class: bool,
+}
+
+/// The optional mode that we offer to serve. A rail cannot serve both: the first leaves it one
+/// endpoint, where immediates would take the receives that were posted for messages.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Attributes {
-    pub(crate) provider_version: Version,
-    pub(crate) immediates_consume_receives: bool,
-    /// Peers name memory by its address, not by its offset in the region.
-    pub(crate) virtual_addresses: bool,
-    /// The width of a key, if we are to choose them.
-    pub(crate) own_key_bytes: Option<usize>,
-    pub(crate) endpoints: usize,
-    pub(crate) transmit_depth: usize,
-    pub(crate) receive_depth: usize,
-    pub(crate) message_bytes: usize,
-    pub(crate) tag_bits: u32,
+pub(crate) enum Offer {
+    /// `FI_MR_ENDPOINT`.
+    EndpointRegions,
+    /// `FI_RX_CQ_DATA`.
+    ReceivePerImmediate,
+}
+
+impl Query<'_> {
+    /// Lists the entries that providers answer with.
+    pub(crate) fn run(&self, offer: Offer) -> Result<Vec<Info>> {
+        let hints = self.hints(offer)?;
+        let (mut head, none) = (ptr::null_mut(), ptr::null());
+        // SAFETY: the hints are a whole `fi_info`, and `head` is ours to write.
+        let status =
+            unsafe { sys::fi_getinfo(API_VERSION, none, none, 0, hints.as_ptr(), &raw mut head) };
+        if status == -(sys::FI_ENODATA as i32) {
+            return Ok(Vec::new());
+        }
+        check("fi_getinfo", status)?;
+
+        let mut entries = Vec::new();
+        while !head.is_null() {
+            // SAFETY: the list is ours. Its entries are allocated one by one, so each can be freed
+            // alone once it is unlinked.
+            unsafe {
+                let next = mem::take(&mut (*head).next);
+                entries.push(Info::own(mem::replace(&mut head, next))?);
+            }
+        }
+        Ok(entries)
+    }
+
+    fn hints(&self, offer: Offer) -> Result<Info> {
+        let Ok(provider) = self.provider.map(CString::new).transpose() else {
+            let reason = "the provider's name holds a NUL";
+            return Err(RailError::new("fi_getinfo", libc::EINVAL, reason));
+        };
+        let (mode, mr_mode) = match offer {
+            Offer::EndpointRegions => (0, sys::FI_MR_ENDPOINT),
+            Offer::ReceivePerImmediate => (sys::FI_RX_CQ_DATA, 0),
+        };
+        let (caps, cq_data_size) = match (self.protocol, self.gpu_memory) {
+            (Protocol::Rdma, _) => (sys::FI_RMA, size_of::<u32>()),
+            // A flush reads. Tags number the messages, so no order is needed.
+            (_, true) => (sys::FI_TAGGED | sys::FI_RMA, 0),
+            (_, false) => (sys::FI_TAGGED, 0),
+        };
+        // SAFETY: the call returns a new entry, or null.
+        let hints = unsafe { Info::own(sys::fi_allocinfo()) }?;
+        // SAFETY: nothing else has the new entry, whose attribute structures are there and zeroed.
+        // `fi_freeinfo` frees the provider's name with `free`.
+        unsafe {
+            let info = &mut *hints.as_ptr();
+            info.caps = u64::from(sys::FI_MSG | caps);
+            if self.gpu_memory {
+                info.caps |= sys::FI_HMEM;
+            }
+            info.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | mode;
+            (*info.ep_attr).type_ = sys::fi_ep_type_FI_EP_RDM;
+
+            let domain = &mut *info.domain_attr;
+            domain.threading = sys::fi_threading_FI_THREAD_SAFE;
+            domain.cq_data_size = cq_data_size;
+            domain.mr_mode = (sys::FI_MR_LOCAL
+                | sys::FI_MR_HMEM
+                | sys::FI_MR_VIRT_ADDR
+                | sys::FI_MR_ALLOCATED
+                | sys::FI_MR_PROV_KEY
+                | mr_mode) as i32;
+            if let Some(provider) = provider {
+                (*info.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
+            }
+        }
+        Ok(hints)
+    }
 }
 
 /// One way to open one NIC.
@@ -54,7 +137,7 @@ impl Info {
     /// # Safety
     ///
     /// `info` is null, or an entry that nothing else owns or links to, and which links to no other.
-    pub(super) unsafe fn own(info: *mut sys::fi_info) -> Result<Self> {
+    unsafe fn own(info: *mut sys::fi_info) -> Result<Self> {
         let info = NonNull::new(info).ok_or_else(|| from_code("fi_dupinfo", libc::ENOMEM))?;
         Ok(Self(info))
     }
@@ -69,33 +152,15 @@ impl Info {
         self.0.as_ptr()
     }
 
-    pub(crate) fn attributes(&self) -> Attributes {
-        // SAFETY: the entry lives, unchanged, as long as `self`.
-        let info = unsafe { self.0.as_ref() };
-        // SAFETY: the entry has all of its attributes, which live as long.
-        let (fabric, domain) = unsafe { (&*info.fabric_attr, &*info.domain_attr) };
-        // SAFETY: as above.
-        let (tx, rx, endpoint) = unsafe { (&*info.tx_attr, &*info.rx_attr, &*info.ep_attr) };
-        let mr_mode = domain.mr_mode as u32;
-        Attributes {
-            provider_version: Version::unpack(fabric.prov_version),
-            immediates_consume_receives: (info.mode | rx.mode) & sys::FI_RX_CQ_DATA != 0,
-            virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,
-            own_key_bytes: (mr_mode & sys::FI_MR_PROV_KEY == 0).then_some(domain.mr_key_size),
-            endpoints: domain.ep_cnt,
-            transmit_depth: tx.size,
-            receive_depth: rx.size,
-            message_bytes: endpoint.max_msg_size,
-            tag_bits: u64::BITS - endpoint.mem_tag_format.leading_zeros(),
-        }
-    }
-
-    pub(crate) fn describe(&self) -> Description {
+    /// The facts of this entry, which answered `query`.
+    pub(crate) fn describe(&self, query: &Query<'_>) -> Description {
         // SAFETY: the entry and its attributes live as long as `self`. So does the NIC, each of its
         // parts and every string, unless it is null. `bus_type` tells which member of the union is set.
         unsafe {
             let info = self.0.as_ref();
             let (fabric, domain) = (&*info.fabric_attr, &*info.domain_attr);
+            let (tx, rx, endpoint) = (&*info.tx_attr, &*info.rx_attr, &*info.ep_attr);
+            let mr_mode = domain.mr_mode as u32;
             let nic = info.nic.as_ref();
             let device = nic.and_then(|nic| nic.device_attr.as_ref());
             let link = nic.and_then(|nic| nic.link_attr.as_ref());
@@ -122,9 +187,20 @@ impl Info {
                     _ => AddressFamily::Native,
                 },
                 reaches_other_hosts: (info.caps | domain.caps) & sys::FI_REMOTE_COMM != 0,
-                gpu_memory: info.caps & sys::FI_HMEM != 0,
-                shares_regions: domain.mr_mode as u32 & sys::FI_MR_ENDPOINT == 0,
-                ..Description::default()
+                // Some providers offer GPU memory unasked, but set it up only on request.
+                gpu_memory: query.gpu_memory && info.caps & sys::FI_HMEM != 0,
+                protocol: query.protocol,
+                ordered_blocks: false,
+                shares_regions: mr_mode & sys::FI_MR_ENDPOINT == 0,
+                provider_version: Version::unpack(fabric.prov_version),
+                immediates_consume_receives: (info.mode | rx.mode) & sys::FI_RX_CQ_DATA != 0,
+                virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,
+                own_key_bytes: (mr_mode & sys::FI_MR_PROV_KEY == 0).then_some(domain.mr_key_size),
+                endpoints: domain.ep_cnt,
+                transmit_depth: tx.size,
+                receive_depth: rx.size,
+                message_bytes: endpoint.max_msg_size,
+                tag_bits: u64::BITS - endpoint.mem_tag_format.leading_zeros(),
             }
         }
     }

@@ -22,8 +22,6 @@
 //! - Invariant 3: `addresses::on_tcp_other_threads_resolve_and_register_beside_traffic`.
 #![allow(unsafe_code)]
 
-mod address_vector;
-mod completion_queue;
 mod contexts;
 mod description;
 mod domain;
@@ -31,21 +29,17 @@ mod endpoint;
 mod fid;
 mod info;
 mod post;
-mod query;
 mod queues;
 mod registration;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use address_vector::FiAddr;
-pub(crate) use completion_queue::{Entry, ErrorEntry, Read};
 pub(crate) use contexts::Contexts;
 pub use description::{AddressFamily, Description, PciAddress, Version};
 pub(crate) use domain::Domain;
 pub(crate) use endpoint::{DEFAULT_CLASS, Endpoint};
-pub(crate) use info::{Attributes, Info};
+pub use info::Query;
+pub(crate) use info::{Info, Offer};
 pub(crate) use post::{Op, Request};
-pub(crate) use query::Offer;
-pub use query::Query;
-pub(crate) use queues::Queues;
+pub(crate) use queues::{Entry, ErrorEntry, FiAddr, Queues, Read};
 pub(crate) use registration::{Descriptor, Registration};

@@ -7,8 +7,8 @@ use std::ptr;
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{Confirm, Post, Remote};
 
-use super::address_vector::FiAddr;
 use super::endpoint::Endpoint;
+use super::queues::FiAddr;
 use super::registration::Descriptor;
 use crate::error::{AGAIN, Result, from_code};
 

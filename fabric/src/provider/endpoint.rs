@@ -10,14 +10,21 @@ use std::sync::{Arc, RwLock, RwLockWriteGuard, TryLockError};
 use std::thread;
 use std::time::Duration;
 
+use libfabric_sys::bindgen as sys;
 use multirail_core::rail::Address;
+use multirail_core::rdma::Protocol;
 
-use super::options::{configure, denies_order};
 use super::profile::Profile;
 use super::retired_ports::RetiredPorts;
 use super::tcp::{listener::Listener, sockets};
-use crate::error::Result;
+use crate::error::{RailError, Result, check};
 use crate::ofi::{self, Info, Queues};
+
+/// The call that a refusal of [`ordered_blocks`](crate::Description::ordered_blocks) is reported under.
+const IN_ORDER_CALL: &str = "fi_setopt(IN_ORDER_ALIGNED_128_BYTES)";
+
+/// `FI_OPT_EFA_HOMOGENEOUS_PEERS`, which libfabric 1.22's headers lack.
+const EFA_HOMOGENEOUS_PEERS: i32 = sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES + 1;
 
 /// An enabled endpoint.
 #[derive(Debug)]
@@ -46,8 +53,10 @@ impl Endpoint {
         let state = profile.nic_state;
         let explain = |error| state.quota.as_ref().map_or(error, |it| it.explain(error));
         let lock = profile.close_races_open.then_some(&state.queue_pairs);
-        // Only EFA confirms delivery unasked.
-        let raw = ofi::Endpoint::open(queues, tclass, profile.is_efa, lock).map_err(explain)?;
+        // Only EFA confirms delivery unasked: it completes a transmit on the far device's
+        // acknowledgement, and so needs no `FI_DELIVERY_COMPLETE`.
+        let confirms_delivery = profile.nic.is_efa();
+        let raw = ofi::Endpoint::open(queues, tclass, confirms_delivery, lock).map_err(explain)?;
         // Setting an option can make a queue pair too. On failure, this guard is dropped before `raw`.
         let _opening = lock.map(exclude_closes);
         configure(&raw, profile).map_err(explain)?;
@@ -80,6 +89,46 @@ impl Drop for Endpoint {
     }
 }
 
+/// Sets the options of an endpoint that is not yet enabled.
+fn configure(endpoint: &ofi::Endpoint, profile: &Profile) -> Result<()> {
+    let nic = &profile.nic;
+    // A write through shared memory would escape both the flush and the fence. Providers that
+    // do not know the option have no such path.
+    let no_shared_memory = endpoint.set_option(sys::FI_OPT_SHARED_MEMORY_PERMITTED as i32, false);
+    if nic.is_efa() {
+        check("fi_setopt(SHARED_MEMORY_PERMITTED)", no_shared_memory)?;
+        let emulated = endpoint.option::<u8>(sys::FI_OPT_EFA_EMULATED_WRITE);
+        if nic.protocol == Protocol::Rdma && emulated.is_some_and(|on| on != 0) {
+            let reason = "this EFA device has no RDMA write, which the RDMA protocol needs";
+            return Err(RailError::new("fi_getopt", libc::EOPNOTSUPP, reason));
+        }
+    }
+    if profile.has_homogeneous_peers {
+        let status = endpoint.set_option(EFA_HOMOGENEOUS_PEERS, true);
+        check("fi_setopt(HOMOGENEOUS_PEERS)", status)?;
+    }
+    // A provider's CUDA calls can deadlock NCCL. A provider that refuses to do without them
+    // would copy GPU memory through the host.
+    let no_cuda_calls = endpoint.set_option(sys::FI_OPT_CUDA_API_PERMITTED as i32, false);
+    if nic.gpu_memory && no_cuda_calls != 0 {
+        let reason = "the NIC cannot reach GPU memory: GPUDirect RDMA is not available";
+        return Err(RailError::new("fi_setopt", libc::EOPNOTSUPP, reason));
+    }
+    if nic.ordered_blocks {
+        let option = match nic.protocol {
+            Protocol::Rdma => sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES,
+            _ => sys::FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES,
+        };
+        check(IN_ORDER_CALL, endpoint.set_option(option, true))?;
+    }
+    Ok(())
+}
+
+/// Whether `error` is the provider's answer that it cannot keep 128-byte blocks in order.
+fn denies_order(error: &RailError) -> bool {
+    error.call == IN_ORDER_CALL && matches!(error.code, libc::EOPNOTSUPP | libc::ENOPROTOOPT)
+}
+
 /// Whether the NIC grants [`ordered_blocks`](ofi::Description::ordered_blocks), as opening an endpoint shows.
 pub(crate) fn grants_order(profile: &Profile, info: &Info) -> Result<bool> {
     let open = |ordered_blocks| {
@@ -88,11 +137,11 @@ pub(crate) fn grants_order(profile: &Profile, info: &Info) -> Result<bool> {
         let queues = Queues::open(&ofi::Domain::open(info)?, Queues::DEFAULT_DEPTH)?;
         Endpoint::open_on_any_port(&profile, &queues, ofi::DEFAULT_CLASS).map(|_| ordered_blocks)
     };
-    if !profile.is_efa && !profile.nic.gpu_memory {
+    if !profile.nic.is_efa() && !profile.nic.gpu_memory {
         // No option can fail, so there is nothing to try.
         return Ok(false);
     }
-    match open(profile.is_efa) {
+    match open(profile.nic.is_efa()) {
         Err(error) if denies_order(&error) => open(false),
         // Any other error is passed on, as a guess could differ from the other ranks' answers.
         outcome => outcome,

@@ -5,8 +5,6 @@
 
 mod efa;
 mod endpoint;
-mod nic_state;
-mod options;
 mod profile;
 mod retired_ports;
 mod tcp;

@@ -5,17 +5,19 @@
 //! `profile::tests`. The plugin's `races::*` show that both of EFA's races before libfabric 2.5 are
 //! avoided.
 
+use std::collections::BTreeMap;
 use std::env;
+use std::sync::{Mutex, RwLock};
 
 use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{Address, Capabilities};
 use multirail_core::rdma::Protocol;
 
-use super::efa::quota::Reservation;
-use super::nic_state::NicState;
+use super::efa::quota::{Quota, Reservation};
 use super::retired_ports::RetiredPorts;
 use crate::error::Result;
-use crate::ofi::{Attributes, DEFAULT_CLASS, Description, Version};
+use crate::ofi::{DEFAULT_CLASS, Description, Version};
+use crate::sync::lock;
 
 /// EFA binds only one endpoint to an address vector before libfabric 2.2, which its providers
 /// report as 202.0. With the rdma-core of those days, replacing an endpoint can also corrupt the
@@ -66,8 +68,6 @@ pub(crate) struct Profile {
     pub(crate) nic: Description,
     /// What its rails tell the core, apart from the limits of tagged messages.
     pub(crate) capabilities: Capabilities,
-    /// Each immediate takes a receive from the endpoint that it lands on (`FI_RX_CQ_DATA`).
-    pub(crate) immediates_consume_receives: bool,
     /// An address can be removed, and inserted again later, without the peer noticing.
     pub(crate) removes_addresses: bool,
     /// The traffic class of the message endpoint.
@@ -75,9 +75,6 @@ pub(crate) struct Profile {
     /// How many tagged messages each connection may send ahead of their receives.
     pub(crate) unexpected_messages: usize,
 
-    /// The NIC is an EFA device, which completes a transmit on the far device's acknowledgement. So
-    /// it needs no `FI_DELIVERY_COMPLETE`.
-    pub(super) is_efa: bool,
     /// How many of the NIC's last retired ports a new endpoint keeps clear of.
     pub(super) avoided_ports: usize,
     /// Endpoints are listening sockets.
@@ -95,10 +92,11 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    pub(crate) fn new(nic: Description, attributes: &Attributes, one_traffic_class: bool) -> Self {
-        let (version, is_rdma) = (attributes.provider_version, nic.protocol == Protocol::Rdma);
-        let (is_tcp, is_efa, is_direct) =
-            (nic.provider == "tcp", nic.is_efa(), nic.is_efa_direct());
+    pub(crate) fn new(mut nic: Description, one_traffic_class: bool) -> Self {
+        let (version, is_rdma) = (nic.provider_version, nic.protocol == Protocol::Rdma);
+        let (is_efa, is_direct) = (nic.is_efa(), nic.is_efa_direct());
+        let is_tcp = nic.provider == "tcp";
+        nic.immediates_consume_receives |= is_direct && are_unsolicited_writes_switched_off();
         // The `efa` fabric keeps a handshake and message numbers for each peer. A fence or the removal
         // of an address would lose one side's half, and the next write would wait for ever.
         let is_efa_fabric = is_efa && !is_direct;
@@ -113,8 +111,6 @@ impl Profile {
         capabilities.has_slow_posts = !is_efa;
         Self {
             capabilities,
-            immediates_consume_receives: attributes.immediates_consume_receives
-                || (is_direct && are_unsolicited_writes_switched_off()),
             // `tcp` ties its connections to addresses, and not to their `FiAddr`s.
             removes_addresses: is_tcp || (is_direct && version >= EFA_REMOVES_THE_RIGHT_ADDRESS),
             // On a rail's only endpoint, bulk data would share the low-latency class.
@@ -125,7 +121,6 @@ impl Profile {
             // `tcp` sets aside 64 per peer, and then stops reading the socket that all connections
             // with that peer share.
             unexpected_messages: if is_efa { 16 } else { 0 },
-            is_efa,
             avoided_ports: match (is_efa, can_fence) {
                 (false, _) => RetiredPorts::CAPACITY,
                 // Each try that is rejected holds one of the NIC's few endpoints meanwhile.
@@ -138,7 +133,7 @@ impl Profile {
             has_homogeneous_peers: is_efa_fabric && is_rdma && version >= EFA_HAS_HOMOGENEOUS_PEERS,
             awaits_handshakes: is_efa_fabric && is_rdma && version < EFA_HAS_HOMOGENEOUS_PEERS,
             close_races_open: is_efa && version < EFA_IS_THREAD_SAFE,
-            nic_state: NicState::of(&nic, is_efa.then_some(attributes.endpoints)),
+            nic_state: NicState::of(&nic),
             nic,
         }
     }
@@ -152,7 +147,7 @@ impl Profile {
     /// The part of an endpoint's `name` that the NIC or the kernel hands out again. On EFA, that is the
     /// GID and queue pair number, without the random Q_Key.
     pub(super) fn port(&self, name: Address) -> Address {
-        let port = name.as_bytes().get(..18).filter(|_| self.is_efa);
+        let port = name.as_bytes().get(..18).filter(|_| self.nic.is_efa());
         port.and_then(Address::new).unwrap_or(name)
     }
 
@@ -161,7 +156,7 @@ impl Profile {
     /// that come from that GID.
     pub(crate) fn address_handle(&self, address: &Address) -> Option<[u8; 16]> {
         let gid = address.as_bytes().first_chunk().copied();
-        gid.filter(|_| self.is_efa)
+        gid.filter(|_| self.nic.is_efa())
     }
 
     /// Whether rails on the NIC would work.
@@ -171,7 +166,30 @@ impl Profile {
             return self.nic.protocol != Protocol::Rdma;
         }
         // On a rail's only endpoint, immediates would take the receives that are meant for messages.
-        self.capabilities.can_fence || !self.immediates_consume_receives
+        self.capabilities.can_fence || !self.nic.immediates_consume_receives
+    }
+}
+
+/// What this process's endpoints on one NIC share, whichever domains they are in.
+#[derive(Debug, Default)]
+pub(super) struct NicState {
+    pub(super) retired: RetiredPorts,
+    /// Set on EFA. Other providers state a count of endpoints that is only advice.
+    pub(super) quota: Option<Quota>,
+    /// Where closing an endpoint races opening another, opens write-lock this and closes read-lock it.
+    pub(super) queue_pairs: RwLock<()>,
+}
+
+impl NicState {
+    fn of(nic: &Description) -> &'static Self {
+        static NICS: Mutex<BTreeMap<(String, String), &NicState>> = Mutex::new(BTreeMap::new());
+        let key = (nic.provider.clone(), nic.domain.clone());
+        lock(&NICS).entry(key).or_insert_with(|| {
+            Box::leak(Box::new(Self {
+                quota: nic.is_efa().then(|| Quota::new(nic.endpoints)),
+                ..Self::default()
+            }))
+        })
     }
 }
 
@@ -208,13 +226,10 @@ mod tests {
             fabric: fabric.into(),
             protocol: Protocol::Rdma,
             shares_regions: true,
-            ..Description::default()
-        };
-        let attributes = Attributes {
             provider_version: Version(version, 10),
-            ..loopback().info.attributes()
+            ..loopback().profile.nic
         };
-        Profile::new(nic, &attributes, false)
+        Profile::new(nic, false)
     }
 
     #[test]

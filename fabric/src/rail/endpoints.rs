@@ -6,7 +6,6 @@ use multirail_core::rail::Address;
 
 use crate::error::Result;
 use crate::mr::Registrar;
-use crate::nic::Nic;
 use crate::ofi::{DEFAULT_CLASS, Op, Queues};
 use crate::provider::{Endpoint, Profile, Reservation};
 
@@ -17,18 +16,19 @@ pub(super) struct Endpoints {
     /// A rail that cannot fence has none: writes land on its message endpoint.
     pub(super) target: Option<Arc<Endpoint>>,
     /// On a rail that cannot fence, this is the message endpoint.
-    initiator: Option<Arc<Endpoint>>,
+    pub(super) initiator: Option<Arc<Endpoint>>,
     pub(super) message: Arc<Endpoint>,
     pub(super) queues: Arc<Queues>,
-    profile: Profile,
+    pub(super) profile: Profile,
     _reservation: Option<Reservation>,
 }
 
 impl Endpoints {
     /// Opens the queues and endpoints of a rail, with a completion queue of `depth` entries.
-    pub(super) fn open(nic: &Nic, registrar: &Registrar, depth: usize) -> Result<Self> {
-        let profile = nic.profile.clone();
-        let _reservation = profile.reserve_endpoints(if nic.can_fence() { 3 } else { 1 })?;
+    pub(super) fn open(registrar: &Registrar, depth: usize) -> Result<Self> {
+        let profile = registrar.nic.profile.clone();
+        let can_fence = profile.capabilities.can_fence;
+        let _reservation = profile.reserve_endpoints(if can_fence { 3 } else { 1 })?;
         // Enabling the first endpoint can change the domain under a registration: the `efa` fabric
         // then closes the domain's shared-memory half, without a lock.
         let paused = registrar.pause();
@@ -43,7 +43,7 @@ impl Endpoints {
             profile,
             _reservation,
         };
-        if nic.can_fence() {
+        if can_fence {
             endpoints.target = Some(endpoints.open_another()?);
             endpoints.initiator = Some(endpoints.open_another()?);
         }
@@ -69,10 +69,6 @@ impl Endpoints {
     pub(super) fn replace_initiator(&mut self) {
         let old = self.initiator.take();
         self.initiator = self.replace(old).ok();
-    }
-
-    pub(super) fn lacks_initiator(&self) -> bool {
-        self.initiator.is_none()
     }
 
     /// Tries to open an RMA initiator if there is none. Fails if peers cannot connect to an endpoint.

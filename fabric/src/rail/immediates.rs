@@ -17,7 +17,6 @@ use multirail_core::rail::{Access, Post};
 
 use crate::error::Result;
 use crate::mr::{Region, Registrar};
-use crate::nic::Nic;
 use crate::ofi::{Contexts, Endpoint, FiAddr, Op, Request};
 
 /// Running out of receives only makes writers wait, and each poll posts more.
@@ -43,8 +42,8 @@ pub(super) struct ImmediateReceives {
 
 impl ImmediateReceives {
     /// For a rail whose completion queue has room for that many `immediates`.
-    pub(super) fn new(nic: &Nic, registrar: &Registrar, immediates: usize) -> Result<Self> {
-        let depth = nic.info.attributes().receive_depth;
+    pub(super) fn new(registrar: &Registrar, immediates: usize) -> Result<Self> {
+        let depth = registrar.nic.description().receive_depth;
         let count = immediates.min(depth).min(MAX_RECEIVES) as u16;
         let mut pages = Box::new_uninit_slice(1).into_vec();
         let start = pages.as_mut_ptr().expose_provenance();

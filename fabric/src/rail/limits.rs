@@ -23,18 +23,18 @@ const MAX_TAGGED_RECEIVES: usize = 8192;
 
 /// The limits of a rail on `nic` that has `endpoint`, and a completion queue of `depth` entries.
 pub(super) fn of(nic: &Nic, endpoint: &Endpoint, depth: usize) -> (Limits, Option<TaggedLimits>) {
-    let (attributes, protocol) = (nic.info.attributes(), nic.description().protocol);
-    let transmits = attributes.transmit_depth.min(MAX_TRANSMITS).min(depth / 4);
-    let receives = match protocol {
+    let offered = nic.description();
+    let transmits = offered.transmit_depth.min(MAX_TRANSMITS).min(depth / 4);
+    let receives = match offered.protocol {
         Protocol::SendRecv => MAX_UNTAGGED_RECEIVES,
         _ if nic.profile.capabilities.is_offloaded => MAX_OFFLOADED_RECEIVES,
         _ => MAX_RECEIVES,
     };
-    let receives = attributes.receive_depth.min(receives).min(depth / 4);
+    let receives = offered.receive_depth.min(receives).min(depth / 4);
     // An endpoint's own limit overrides that of the `fi_info`. A completion has 32 bits for a length.
     let bytes = |option: u32| {
         let limit = endpoint.option(option as i32);
-        limit.unwrap_or(attributes.message_bytes).min(u32::MAX as _)
+        limit.unwrap_or(offered.message_bytes).min(u32::MAX as _)
     };
     let limits = Limits {
         message_bytes: bytes(sys::FI_OPT_MAX_MSG_SIZE),
@@ -43,9 +43,9 @@ pub(super) fn of(nic: &Nic, endpoint: &Endpoint, depth: usize) -> (Limits, Optio
         receives,
         immediates: depth - transmits - receives,
     };
-    let tagged = (protocol == Protocol::SendRecv).then(|| TaggedLimits {
+    let tagged = (offered.protocol == Protocol::SendRecv).then(|| TaggedLimits {
         message_bytes: limits.message_bytes,
-        receives: (attributes.receive_depth - receives)
+        receives: (offered.receive_depth - receives)
             .min(limits.immediates)
             .min(MAX_TAGGED_RECEIVES),
         unexpected: nic.profile.unexpected_messages,

@@ -37,7 +37,6 @@ use self::operations::Operations;
 use crate::av::{AddressTable, Peer};
 use crate::error::{RailError, Result, closed};
 use crate::mr::{BoundRegions, Region, Registrar};
-use crate::nic::Nic;
 use crate::ofi::Op;
 
 /// One engine's endpoints and queues on a NIC.
@@ -59,25 +58,26 @@ pub struct Rail {
 
 impl Rail {
     /// Opens a rail on the domain of `registrar`, with a completion queue of `depth` entries.
-    pub(crate) fn open(nic: &Nic, registrar: &Registrar, depth: usize) -> Result<Self> {
-        let endpoints = Endpoints::open(nic, registrar, depth)?;
+    pub(crate) fn open(registrar: &Registrar, depth: usize) -> Result<Self> {
+        let endpoints = Endpoints::open(registrar, depth)?;
+        let profile = &registrar.nic.profile;
         let (message, queues) = (&endpoints.message, Arc::clone(&endpoints.queues));
-        let (limits, tagged) = limits::of(nic, &message.raw, depth);
-        let mut capabilities = nic.profile.capabilities;
+        let (limits, tagged) = limits::of(&registrar.nic, &message.raw, depth);
+        let mut capabilities = profile.capabilities;
         capabilities.tagged = tagged;
-        let immediate_receives = (nic.profile.immediates_consume_receives)
-            .then(|| ImmediateReceives::new(nic, registrar, limits.immediates))
+        let immediate_receives = (profile.nic.immediates_consume_receives)
+            .then(|| ImmediateReceives::new(registrar, limits.immediates))
             .transpose()?;
         let tokens = limits.transmits + limits.receives + tagged.map_or(0, |it| it.receives);
         let mut rail = Self {
             bound_regions: registrar.bound.clone().inspect(|it| it.open(message)),
             // SAFETY: invariant 2.
-            addresses: unsafe { AddressTable::new(nic, queues, message.name) },
+            addresses: unsafe { AddressTable::new(profile, queues, message.name) },
             capabilities,
             limits,
             message_address: message.name,
             target_address: endpoints.target.as_ref().unwrap_or(message).name,
-            open: Some(Operations::new(nic, endpoints, tokens, immediate_receives)),
+            open: Some(Operations::new(endpoints, tokens, immediate_receives)),
         };
         // A failure here drops the rail, which closes its parts in order.
         rail.open.as_mut().map_or(Ok(()), Operations::replenish)?;
@@ -222,7 +222,7 @@ unsafe impl rail::Rail for Rail {
         let Some(open) = &mut self.open else {
             return Ok(());
         };
-        if open.endpoints.lacks_initiator() {
+        if open.endpoints.initiator.is_none() {
             open.unlock_queue();
         }
         open.endpoints.check()

@@ -20,7 +20,6 @@ use super::immediates::ImmediateReceives;
 use crate::av::Peer;
 use crate::error::{RailError, Result, concerns_nic, concerns_peer};
 use crate::mr::Region;
-use crate::nic::Nic;
 use crate::ofi::{Contexts, Entry, FiAddr, Op, Read, Request};
 use crate::provider::{self, Workarounds};
 
@@ -51,12 +50,11 @@ pub(super) struct Operations {
 
 impl Operations {
     pub(super) fn new(
-        nic: &Nic,
         endpoints: Endpoints,
         tokens: usize,
         immediate_receives: Option<ImmediateReceives>,
     ) -> Self {
-        let workarounds = Workarounds::new(&nic.profile, tokens);
+        let workarounds = Workarounds::new(&endpoints.profile, tokens);
         Self {
             is_plain: immediate_receives.is_none() && !workarounds.may_filter(),
             endpoints,
@@ -152,7 +150,7 @@ impl Operations {
         self.polls_until_failure_check = self.polls_until_failure_check.checked_sub(1)?;
         let mut room = [const { MaybeUninit::uninit() }; BATCH];
         let room = &mut room[..completions.len().min(BATCH)];
-        match self.endpoints.queues.completions.read(room) {
+        match self.endpoints.queues.read(room) {
             Read::Empty => Some(0),
             Read::Entries(entries) => Some(self.translate(entries, completions)).filter(|&n| n > 0),
             Read::ErrorAvailable => None,
@@ -184,7 +182,7 @@ impl Operations {
                 Some(polls) => self.polls_until_failure_check = polls,
                 None => self.check_for_failure()?,
             }
-            match self.endpoints.queues.completions.read(room) {
+            match self.endpoints.queues.read(room) {
                 Read::Empty => {
                     if let Some(receives) = &mut self.immediate_receives
                         && !completions.is_empty()
@@ -276,7 +274,7 @@ impl Operations {
     /// `Ok(true)` is an entry that the protocol need not know of, and `Ok(false)` is no entry.
     #[cold]
     fn take_error(&mut self) -> Result<bool, Failure> {
-        let entry = self.endpoints.queues.completions.read_error();
+        let entry = self.endpoints.queues.read_error();
         let Some(mut entry) = entry.map_err(Failure::Fatal)? else {
             return Ok(false);
         };

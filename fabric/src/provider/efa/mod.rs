@@ -2,7 +2,6 @@
 //! adds handshakes, message numbers and tag matching in software.
 
 pub(super) mod errors;
-mod handshakes;
 pub(super) mod quota;
 pub(super) mod send_order;
 pub(super) mod workarounds;

@@ -1,10 +1,20 @@
 //! What posts and polls must do on the `efa` fabric, which runs a protocol of its own in software.
 //!
-//! Posting passes on the caller's promise, and adds only the empty writes of [`Handshakes`].
+//! Posting passes on the caller's promise, and adds only the empty writes below.
+//!
+//! # Handshakes
+//!
+//! Writes and reads are held back until the provider has shaken hands with their peer.
+//!
+//! The provider would queue them on a list of the domain's, from which libfabric 1.22 frees them
+//! without its lock as their endpoint closes. It refuses an injected write instead, and starts the
+//! handshake all the same. So an injected write of no bytes goes first. From libfabric 2.2 an
+//! [option](crate::provider::endpoint) removes the wait, and none of this is needed.
 //!
 //! # Evidence
 //!
-//! The tests that [`Handshakes`] and [`SendOrder`] name.
+//! The tests that [`SendOrder`] names. For handshakes, the plugin's `a_lost_handshake_fails_both_ends`,
+//! and `ofi::tests::a_handshake_that_is_lost_in_answer_to_a_writer_breaks_the_rail`.
 #![allow(unsafe_code)]
 
 use libfabric_sys::bindgen as sys;
@@ -12,7 +22,6 @@ use multirail_core::rail::{Completion, Failure, Post, Token};
 use multirail_core::rdma::Protocol;
 
 use super::errors::is_rejected_by_peer;
-use super::handshakes::Handshakes;
 use super::send_order::{EARLIER_MESSAGE_LOST, SendOrder};
 use crate::error::{RailError, Result, concerns_peer};
 use crate::ofi::{Endpoint, ErrorEntry, FiAddr, Op, Request};
@@ -29,16 +38,51 @@ struct EfaFabric {
     /// False under SENDRECV, where a message may follow a tagged one, which waits for as long as the
     /// peer's user likes.
     orders_messages: bool,
-    handshakes: Handshakes,
+    /// By `FiAddr`, whether the handshake has ended. It is empty where writes wait for none. Pages that
+    /// are never written cost nothing.
+    has_shaken_hands: Vec<bool>,
+}
+
+impl EfaFabric {
+    /// Whether `from` may post `request` now. If not, the handshake is under way.
+    ///
+    /// # Safety
+    ///
+    /// `from` is enabled, and the request's peer is in its address vector.
+    #[inline(always)]
+    unsafe fn may_post(&mut self, from: &Endpoint, request: Request) -> Result<bool> {
+        if let Op::Write(target, _) | Op::Read(target) = request.op
+            && let Some(has_ended @ false) = self.has_shaken_hands.get_mut(request.peer.index())
+        {
+            // SAFETY: the caller's promise, and no address is ever removed on this fabric.
+            let post = unsafe { from.inject_empty_write(request, target) }?;
+            *has_ended = post == Post::Accepted;
+            return Ok(*has_ended);
+        }
+        Ok(true)
+    }
+
+    /// What a handshake that failed with `error` means for the rail.
+    ///
+    /// The provider never repeats a handshake, and does not say whose it was. So writes, ours or a
+    /// peer's, would wait for ever, unless the peer has closed its endpoint.
+    fn handshake_failure(&self, mut error: RailError) -> Failure {
+        if self.has_shaken_hands.is_empty() || is_rejected_by_peer(&error) {
+            return Failure::Stray(error);
+        }
+        error.call = "handshake with a new peer";
+        Failure::Fatal(error)
+    }
 }
 
 impl Workarounds {
     /// For a rail with that many `tokens`.
     pub(crate) fn new(profile: &Profile, tokens: usize) -> Self {
+        let awaited_peers = usize::from(profile.awaits_handshakes) * FiAddr::TABLE_LEN;
         Self(profile.is_efa_fabric.then(|| EfaFabric {
             order: SendOrder::new(tokens),
             orders_messages: profile.nic.protocol != Protocol::SendRecv,
-            handshakes: Handshakes::new(profile.awaits_handshakes),
+            has_shaken_hands: vec![false; awaited_peers],
         }))
     }
 
@@ -62,7 +106,7 @@ impl Workarounds {
                 return Err(EARLIER_MESSAGE_LOST);
             }
             // SAFETY: the caller's promise.
-            if !is_loopback && !unsafe { efa.handshakes.allow(from, request) }? {
+            if !is_loopback && !unsafe { efa.may_post(from, request) }? {
                 return Ok(Post::Refused);
             }
         }
@@ -113,7 +157,7 @@ impl Workarounds {
                 Failure::Unfinished(token, error)
             }
             // A write without a token is the provider's request for a handshake, or our empty write.
-            Failure::Stray(error) if entry.has(sys::FI_WRITE) => efa.handshakes.failure(error),
+            Failure::Stray(error) if entry.has(sys::FI_WRITE) => efa.handshake_failure(error),
             _ => failure,
         }
     }
@@ -122,7 +166,7 @@ impl Workarounds {
     pub(crate) fn event_failure(&self, event: RailError) -> Failure {
         match &self.0 {
             Some(efa) if concerns_peer(&event) || is_rejected_by_peer(&event) => {
-                efa.handshakes.failure(event)
+                efa.handshake_failure(event)
             }
             _ => Failure::Fatal(event),
         }
