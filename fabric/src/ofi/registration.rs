@@ -1,6 +1,5 @@
 //! `fid_mr`.
 
-use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
@@ -9,21 +8,12 @@ use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::rail::Access;
 
 use super::domain::Domain;
-use super::endpoint::Endpoint;
+use super::endpoint::{Descriptor, Endpoint};
 use super::fid::Fid;
 use crate::error::{RailError, Result, check};
 
 const CALL: &str = "fi_mr_regattr";
 const LOCAL_ACCESS: u32 = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
-
-/// What a provider wants beside each local buffer. It means nothing to us.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Descriptor(pub(super) *mut c_void);
-
-// SAFETY: only the provider looks behind it, and providers are thread-safe.
-unsafe impl Send for Descriptor {}
-// SAFETY: as above.
-unsafe impl Sync for Descriptor {}
 
 /// `fi_mr_attr` grows between releases, and some providers copy it at the size that they know.
 #[repr(C)]

@@ -9,7 +9,8 @@ mod profile;
 mod retired_ports;
 mod tcp;
 
-pub(crate) use self::efa::{errors::normalize, quota::Reservation, workarounds::Workarounds};
+pub(crate) use self::efa::quota::Reservation;
+pub(crate) use self::efa::workarounds::{Workarounds, normalize};
 pub(crate) use self::endpoint::{Endpoint, grants_order};
 pub(crate) use self::profile::{Profile, needs_second_offer};
 pub(crate) use self::tcp::path::Path;

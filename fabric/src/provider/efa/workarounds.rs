@@ -1,4 +1,5 @@
-//! What posts and polls must do on the `efa` fabric, which runs a protocol of its own in software.
+//! What posts and polls must do on the `efa` fabric, which runs a protocol of its own in software, and
+//! what EFA's errors mean on either fabric.
 //!
 //! Posting passes on the caller's promise, and adds only the empty writes below.
 //!
@@ -21,11 +22,16 @@ use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{Completion, Failure, Post, Token};
 use multirail_core::rdma::Protocol;
 
-use super::errors::is_rejected_by_peer;
 use super::send_order::{EARLIER_MESSAGE_LOST, SendOrder};
-use crate::error::{RailError, Result, concerns_peer};
+use crate::error::{RailError, Result, concerns_peer, from_code};
 use crate::ofi::{Endpoint, ErrorEntry, FiAddr, Op, Request};
 use crate::provider::profile::Profile;
+
+// The error numbers of EFA devices, which libfabric passes on as `prov_errno`.
+const BAD_KEY_OR_RANGE: i32 = 7;
+const RESET_BY_PEER: i32 = 8;
+const NO_SUCH_QUEUE_PAIR: i32 = 9;
+const NEVER_ANSWERED: i32 = 15;
 
 /// The provider's part in one rail's posts and polls. Except on the `efa` fabric, it passes
 /// everything through.
@@ -171,4 +177,19 @@ impl Workarounds {
             _ => Failure::Fatal(event),
         }
     }
+}
+
+/// libfabric 1.22 reports a peer that never answered as `FI_EOTHER`. This turns that into the
+/// `FI_EHOSTUNREACH` of later releases.
+pub(crate) fn normalize(error: RailError) -> RailError {
+    match error.code == sys::FI_EOTHER as i32 && error.provider_code == NEVER_ANSWERED {
+        true => from_code(error.call, libc::EHOSTUNREACH).with_provider_code(NEVER_ANSWERED),
+        false => error,
+    }
+}
+
+/// Whether the peer's NIC answered that the endpoint is closed, or has no such key. Either way the
+/// path works.
+fn is_rejected_by_peer(error: &RailError) -> bool {
+    [RESET_BY_PEER, NO_SUCH_QUEUE_PAIR, BAD_KEY_OR_RANGE].contains(&error.provider_code)
 }
