@@ -59,9 +59,8 @@ impl Hash for Address {
 
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_bytes()
-            .iter()
-            .try_for_each(|byte| write!(f, "{byte:02x}"))
+        let mut bytes = self.as_bytes().iter();
+        bytes.try_for_each(|byte| write!(f, "{byte:02x}"))
     }
 }
 
@@ -362,6 +361,7 @@ pub type Resolved<R> = <<R as Rail>::Directory as Directory>::Peer;
 /// - nothing of a write lands after its own [`Completion::Landed`], and a write that succeeded
 ///   is in place;
 /// - [`fence`](Self::fence), [`cancel_rma`](Self::cancel_rma) and [`close`](Self::close) do what they say.
+#[allow(unused_variables, reason = "the defaults ignore their arguments")]
 pub unsafe trait Rail: Send + 'static {
     /// Memory registered with this rail's domain.
     type Region: Region;
@@ -450,7 +450,6 @@ pub unsafe trait Rail: Send + 'static {
         tag: u64,
         token: Token,
     ) -> Result<Post, RailError> {
-        _ = (buffer, tag, token);
         Err(NO_TAGS)
     }
 
@@ -466,14 +465,11 @@ pub unsafe trait Rail: Send + 'static {
         tag: u64,
         token: Token,
     ) -> Result<Post, RailError> {
-        _ = (to, message, tag, token);
         Err(NO_TAGS)
     }
 
     /// Asks that a tagged receive which has met no message fail now. It may be ignored.
-    fn cancel_tagged_receive(&mut self, token: Token) {
-        _ = token;
-    }
+    fn cancel_tagged_receive(&mut self, token: Token) {}
 
     /// Makes progress and fills the start of `completions`, or reports one failure.
     ///
@@ -511,21 +507,16 @@ pub unsafe trait Rail: Send + 'static {
 
     /// Asks that the transmits in flight to `to`, over a path that is dead, fail soon. It must not
     /// wait for them.
-    fn abort_path(&mut self, to: &Resolved<Self>) {
-        _ = to;
-    }
+    fn abort_path(&mut self, to: &Resolved<Self>) {}
 
     /// Tests whether the host of `to` is up, after `to` has been silent. It is called a few times
     /// a second, until [`stop_host_probe`](Self::stop_host_probe).
     fn probe_host(&mut self, to: &Resolved<Self>) -> Liveness {
-        _ = to;
         Liveness::Unknown
     }
 
     /// Releases whatever [`probe_host`](Self::probe_host) holds for `to`, if anything.
-    fn stop_host_probe(&mut self, to: &Resolved<Self>) {
-        _ = to;
-    }
+    fn stop_host_probe(&mut self, to: &Resolved<Self>) {}
 
     /// Closes its endpoints, as dropping the rail does. May block.
     ///

@@ -127,7 +127,7 @@ impl<P: Platform, S> Context<'_, P, S> {
                 false if in_abort => Close::FINISHED_IN_ABORT,
                 false => Close::FINISHED,
             };
-            self.owe_close(Close::new(reason, role.receives_done()));
+            self.owe_close(Close::new(reason, role.receives_done(self.conn)));
         }
         self.discard(role);
         (self.conn.state, self.conn.has_pending) = (State::Closed, true);

@@ -13,7 +13,7 @@ mod status;
 
 use self::flush::Flushes;
 pub(crate) use self::flush::{FlushQueue, flush_status_index};
-pub(crate) use self::sends::SendNumbers;
+use self::sends::SendNumbers;
 pub(crate) use self::state::ConnectionIndex;
 use self::state::{Deadline, RemoteState, StallTimer, State};
 #[cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
@@ -41,8 +41,8 @@ pub(crate) struct Conn<P: Platform> {
     ticks_pending: u8,
     /// Whether anything is known to have got through, one way or the other.
     was_reached: bool,
-    /// Whether a send has been refused since that was last asked.
-    has_refused_send: bool,
+    /// Only a sender has any.
+    pub(crate) sends: SendNumbers,
     /// How many receives it had seen through when that last changed, and when that was.
     last_progress: Option<(u64, Instant)>,
     /// What it is waiting for with a timeout, and since when.
@@ -75,7 +75,7 @@ impl<P: Platform> Conn<P> {
             has_pending: true,
             ticks_pending: 0,
             was_reached: remote_id.is_some(),
-            has_refused_send: false,
+            sends: SendNumbers::default(),
             last_progress: None,
             deadline: None,
             stall_timer: None,
@@ -106,12 +106,6 @@ impl<P: Platform> Conn<P> {
 
     pub(crate) fn status(&self) -> &FallibleArc<RequestStatus> {
         &self.status
-    }
-
-    /// Shows the owner that the request at `index` in its status, which has one size, is done.
-    #[inline(always)]
-    pub(crate) fn finish(&self, index: usize, size: u32) {
-        self.status.finish(index, size, core::iter::empty());
     }
 
     fn is_receiver(&self) -> bool {
@@ -191,10 +185,6 @@ impl<P: Platform> Conn<P> {
 
     pub(crate) fn note_reached(&mut self) {
         self.was_reached = true;
-    }
-
-    pub(crate) fn note_refused_send(&mut self) {
-        self.has_refused_send = true;
     }
 
     /// The error of a peer that no rail reaches.

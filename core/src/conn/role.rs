@@ -1,7 +1,9 @@
 //! What a protocol must provide for each end of a connection, and what it is given to work with.
 
+use core::iter;
+
 use super::Conn;
-use crate::base::{BufferId, Error, RequestId, Result, rarely};
+use crate::base::{BufferId, Error, MAX_GROUP, RequestId, Result, rarely};
 use crate::mr::MrState;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
@@ -30,7 +32,7 @@ pub(crate) trait Role<P: Platform, S> {
     fn is_idle(&self) -> bool;
 
     /// How many receives a receiver has completed, or a sender has matched with sends.
-    fn receives_done(&self) -> u64;
+    fn receives_done(&self, _: &Conn<P>) -> u64;
 
     fn uses(&self, mr: &MrState<P>) -> bool;
 
@@ -165,24 +167,43 @@ impl<'a, P: Platform, S> Context<'a, P, S> {
         self.send(self.op(OpKind::Control, 0), body, |_| {})
     }
 
-    /// Counts and records the start of a request.
+    /// Numbers, counts and records a send that is starting.
     #[inline(always)]
-    pub(crate) fn start_request(
-        &mut self,
-        direction: Direction,
-        number: u64,
-        bytes: u32,
-    ) -> Started {
-        let started = self.transport.stats().start(direction, number);
-        self.record(direction.steps().0, number, bytes);
+    pub(crate) fn start_send(&mut self, bytes: u32) -> Started {
+        let number = self.conn.sends.next();
+        let started = self.transport.stats().start(Direction::Send, number);
+        self.record(Step::SendStarted, number, bytes);
         started
     }
 
-    /// Counts and records the end of a request.
     #[inline(always)]
-    pub(crate) fn end_request(&mut self, direction: Direction, started: Started, bytes: u32) {
-        self.transport.stats().finish(direction, started);
-        self.record(direction.steps().1, started.number, bytes);
+    pub(crate) fn start_receive(&mut self, number: u64, bytes: u32) -> Started {
+        let started = self.transport.stats().start(Direction::Receive, number);
+        self.record(Step::ReceiveStarted, number, bytes);
+        started
+    }
+
+    /// Counts and records the end of a send, and shows it to its owner.
+    #[inline(always)]
+    pub(crate) fn end_send(&mut self, id: RequestId, started: Started, bytes: u32) {
+        self.transport.stats().finish(Direction::Send, started);
+        self.record(Step::SendDone, started.number, bytes);
+        self.conn.status.finish(id.index(), bytes, iter::empty());
+    }
+
+    /// As [`end_send`](Self::end_send), with the sizes of a receive's first buffer and of its others.
+    #[inline(always)]
+    pub(crate) fn end_receive(
+        &mut self,
+        id: RequestId,
+        started: Started,
+        (first, others): (u32, impl Iterator<Item = u32>),
+    ) {
+        self.transport.stats().finish(Direction::Receive, started);
+        self.record(Step::ReceiveDone, started.number, first & !Filled::RETURNED);
+        self.conn
+            .status
+            .finish(id.index() * MAX_GROUP, first, others);
     }
 
     /// Records a step that only a tracer has a use for.

@@ -16,6 +16,8 @@ pub(crate) struct RefusedSend {
 pub(crate) struct SendNumbers {
     started: u64,
     refused: Option<RefusedSend>,
+    /// Whether one has been refused since that was last asked.
+    has_refused: bool,
 }
 
 impl SendNumbers {
@@ -31,18 +33,23 @@ impl SendNumbers {
     }
 
     /// The number of a send that is starting.
-    pub(crate) fn next(&mut self) -> u64 {
+    pub(super) fn next(&mut self) -> u64 {
         self.started += 1;
         self.started - 1
     }
 
     pub(crate) fn refuse(&mut self, bytes: u32, tag: i32, now: Instant) {
+        self.has_refused = true;
         self.refused = Some(RefusedSend {
             number: self.started,
             bytes,
             tag,
             offered_at: now,
         });
+    }
+
+    pub(super) fn take_has_refused(&mut self) -> bool {
+        core::mem::take(&mut self.has_refused)
     }
 
     /// The refused send, if its owner is still offering it.

@@ -1,6 +1,5 @@
 //! Notices that a connection has waited too long: its peer is then probed, and later a stall is reported.
 
-use core::mem;
 use core::time::Duration;
 
 use super::Conn;
@@ -55,9 +54,8 @@ impl<P: Platform, S> Context<'_, P, S> {
     /// Why its peer may need probing. A connection that moves needs no probe to show that it is there.
     pub(crate) fn probe_reason(&mut self, role: &dyn Role<P, S>) -> Option<ProbeReason> {
         let (conn, now) = (&mut *self.conn, self.transport.clock());
-        let done = role.receives_done();
-        let has_refused_send = mem::take(&mut conn.has_refused_send);
-        let is_waiting = has_refused_send || conn.is_connecting() || !role.is_idle();
+        let done = role.receives_done(conn);
+        let is_waiting = conn.sends.take_has_refused() || conn.is_connecting() || !role.is_idle();
         conn.last_progress.take_if(|(before, _)| *before != done);
         let (_, moved_at) = *conn.last_progress.get_or_insert((done, now));
         let reason = match is_waiting && now.since(moved_at) >= PROBE_AFTER_WAITING {

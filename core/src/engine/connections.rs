@@ -206,7 +206,8 @@ impl<P: Platform> Connections<P> {
     }
 
     pub(super) fn holds_packet(&self) -> bool {
-        self.outbox.iter().any(|job| matches!(job, Job::Resolve(_)))
+        let has_packet = |job: &Job<P>| matches!(job, Job::Resolve(_));
+        !self.outbox.is_empty() && self.outbox.iter().any(has_packet)
     }
 
     /// Drops every job, as the engine is gone.

@@ -100,7 +100,7 @@ struct Round {
     has_probe_target: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Health {
     rails: [RailHealth; MAX_RAILS],
     all: RailSet,
@@ -116,13 +116,9 @@ pub(crate) struct Health {
 impl Health {
     pub(super) fn new(all: RailSet, fails_over: bool) -> Self {
         Self {
-            rails: Default::default(),
             all,
             fails_over,
-            disabled: RailSet::NONE,
-            dead: RailSet::NONE,
-            round: None,
-            round_ended_at: Instant(0),
+            ..Self::default()
         }
     }
 

@@ -17,6 +17,7 @@ const QUIET_FACTOR: u32 = 8;
 /// With this many data calls between two looks, an engine is busy.
 const BUSY_CALLS: u32 = 512;
 
+#[derive(Default)]
 pub(super) struct ActivityMonitor {
     /// Counts data calls, roughly. It has a cache line to itself, as each of them writes it.
     calls: CachePadded<AtomicU32>,
@@ -28,15 +29,6 @@ pub(super) struct ActivityMonitor {
 }
 
 impl ActivityMonitor {
-    pub(super) fn new() -> Self {
-        Self {
-            calls: CachePadded::new(AtomicU32::new(0)),
-            calls_seen: AtomicU32::new(0),
-            idle_from: AtomicU64::new(0),
-            last_wait: AtomicU64::new(0),
-        }
-    }
-
     #[inline(always)]
     pub(super) fn note_call(&self) {
         let calls = self.calls.load(Ordering::Relaxed);

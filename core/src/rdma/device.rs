@@ -11,7 +11,9 @@ use crate::rail::{Domain, MAX_RAILS};
 use crate::sync::Arc;
 
 /// NICs that work as one, with the registrations and connection ids of all engines on them.
-#[derive(derive_more::Debug)]
+///
+/// Clones are the same device.
+#[derive(Clone, derive_more::Debug)]
 #[debug("Device({} rails)", domains.all().len())]
 pub struct Device<P: Platform> {
     pub(super) platform: P,
@@ -35,15 +37,5 @@ impl<P: Platform> Device<P> {
             platform,
             options,
         })
-    }
-
-    /// Another handle on it, for an engine to keep.
-    pub(super) fn share(&self) -> Self {
-        Self {
-            platform: self.platform.clone(),
-            connection_indices: Arc::clone(&self.connection_indices),
-            domains: Arc::clone(&self.domains),
-            ..*self
-        }
     }
 }

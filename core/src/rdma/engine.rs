@@ -75,7 +75,7 @@ pub(super) struct Shared<P: Platform> {
 /// connections and registrations. It is closed with the last of them, or by [`close`](Self::close).
 ///
 /// It is fastest when one thread makes all its connections' data calls.
-#[derive(derive_more::Debug)]
+#[derive(Clone, derive_more::Debug)]
 #[debug("Engine({} rails, closed: {})", self.rails(), self.is_closed())]
 pub struct Engine<P: Platform>(pub(super) Arc<Shared<P>>);
 
@@ -104,14 +104,14 @@ impl<P: Platform> Device<P> {
         let driver = Driver::new(transport, &pools, Arc::clone(&mailbox), &self.options)?;
         Ok(Engine(Arc::new(Shared {
             driver: CachePadded::new(TryLock::new(driver)),
-            activity: ActivityMonitor::new(),
+            activity: ActivityMonitor::default(),
             untested: AtomicU64::new(0),
             mailbox,
             limits,
             control: CachePadded::new(control),
             packets,
             pools,
-            device: self.share(),
+            device: self.clone(),
         })))
     }
 }
@@ -221,12 +221,6 @@ impl<P: Platform> Shared<P> {
                 None => self.device.platform.pause(),
             }
         }
-    }
-}
-
-impl<P: Platform> Clone for Engine<P> {
-    fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
     }
 }
 

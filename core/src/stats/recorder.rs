@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 use core::num::NonZeroU64;
 
-use super::journal::{ConnectionName, Record, Ring, Step, Tracer};
+use super::journal::{ConnectionName, Record, Ring, Tracer};
 use super::metrics::{Counts, RailCounts};
 use crate::base::{HostName, RailSet, SMALL_WRITE_BYTES, rarely};
 use crate::platform::Platform;
@@ -17,16 +17,6 @@ const REQUESTS_PER_SAMPLE: u8 = 251;
 pub(crate) enum Direction {
     Send,
     Receive,
-}
-
-impl Direction {
-    /// The steps with which such a request starts and ends.
-    pub(crate) fn steps(self) -> (Step, Step) {
-        match self {
-            Self::Send => (Step::SendStarted, Step::SendDone),
-            Self::Receive => (Step::ReceiveStarted, Step::ReceiveDone),
-        }
-    }
 }
 
 /// What a request keeps from its start, to be recorded when it is done.

@@ -17,8 +17,8 @@ impl<P: Platform> Driver<P> {
     /// Closes a connection that has nothing in flight.
     pub(super) fn close(&mut self, id: ConnectionId, in_abort: bool) {
         // A closing engine would wait for the advertisements, though the peer's communicator fails anyway.
-        self.failover
-            .forget_adverts(&self.conns, in_abort.then_some(id));
+        let retransmits = &mut self.failover.retransmits;
+        retransmits.forget_adverts(&self.conns, in_abort.then_some(id));
         if in_abort {
             self.conns.transport.forget_adverts(id);
         }
@@ -134,20 +134,20 @@ impl<P: Platform> Driver<P> {
         self.conns.release_closes();
         self.conns
             .for_each(|role, cx| cx.fail(role.as_dyn(), error));
-        self.failover.forget_adverts(&self.conns, None);
+        self.failover.retransmits.forget_adverts(&self.conns, None);
     }
 
     /// Whether a message is still on its way out. Closing the rails would lose it.
     pub(crate) fn is_transmitting(&self) -> bool {
         self.closed_by.is_none()
             && (self.conns.transport.is_transmitting()
-                || self.failover.retransmit_count() > 0
+                || self.failover.retransmits.len() > 0
                 || self.conns.owes_close())
     }
 
     /// Whether a peer's send may depend on a message that is still on its way out.
     pub(crate) fn is_advertising(&self) -> bool {
-        self.conns.transport.is_advertising() || self.failover.is_advertising()
+        self.conns.transport.is_advertising() || self.failover.retransmits.is_advertising()
     }
 
     /// Moves the messages in flight to other rails, as there is no time to wait for probes.
@@ -161,7 +161,7 @@ impl<P: Platform> Driver<P> {
         let error = *self.closed_by.get_or_insert(error);
         self.conns.mailbox.set_closed();
         self.conns.transport.close();
-        self.failover.on_rails_closed(&mut self.conns);
+        self.failover.retransmits.clear(&mut self.conns);
         self.fail_all(error);
         self.conns
             .for_each(|role, cx| role.as_dyn().release_buffers(cx));

@@ -28,17 +28,15 @@ impl<P: Platform> Driver<P> {
             id,
             #[inline(always)]
             |role, cx| {
-                let (is_taken, numbers) = match role {
+                let is_taken = match role {
                     _ if cx.conn.has_ended() => return rarely(Ok(false)),
-                    AnyRole::WriteSender(it) => (it.send(cx, send, has_polled)?, it.numbers()),
-                    AnyRole::TaggedSender(it) => {
-                        (it.send(cx, send.request, &send.data)?, it.numbers())
-                    }
+                    AnyRole::WriteSender(it) => it.send(cx, send, has_polled)?,
+                    AnyRole::TaggedSender(it) => it.send(cx, send.request, &send.data)?,
                     _ => return rarely(Ok(false)),
                 };
                 if has_polled && !is_taken {
-                    numbers.refuse(send.data.len() as u32, send.tag, cx.transport.clock());
-                    cx.conn.note_refused_send();
+                    let bytes = send.data.len() as u32;
+                    cx.conn.sends.refuse(bytes, send.tag, cx.transport.clock());
                 }
                 Ok(is_taken)
             },
@@ -91,7 +89,9 @@ impl<P: Platform> Driver<P> {
     ) -> bool {
         let is_taken = self.conns.with_write_sender(id, |sender, cx| {
             let Some((location, is_host)) = remote else {
-                cx.conn.finish(request.index(), 0);
+                cx.conn
+                    .status()
+                    .finish(request.index(), 0, core::iter::empty());
                 return Ok(true);
             };
             sender.start_one_sided(cx, request, location, is_host, operation)

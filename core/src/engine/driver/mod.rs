@@ -171,13 +171,13 @@ impl<P: Platform> Driver<P> {
 
     #[inline(always)]
     fn has_pending(&self) -> bool {
-        self.conns.unposted_jobs() | self.conns.pending_count() | self.failover.retransmit_count()
+        self.conns.unposted_jobs() | self.conns.pending_count() | self.failover.retransmits.len()
             != 0
     }
 
     fn post_pending(&mut self, count_max: usize) {
         self.conns.post_jobs();
-        self.failover.post_retransmits(&mut self.conns, count_max);
+        self.failover.retransmits.post(&mut self.conns, count_max);
         self.conns.post_pending(count_max);
     }
 

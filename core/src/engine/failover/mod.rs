@@ -53,7 +53,7 @@ pub(super) struct Repairs {
 }
 
 pub(super) struct Failover<P: Platform> {
-    retransmits: RetransmitQueue<P>,
+    pub(super) retransmits: RetransmitQueue<P>,
     prober: Prober<P>,
     repairs: Repairs,
     /// When the rails without an RMA target last tried to open one, by the transport's clock.
@@ -189,31 +189,6 @@ impl<P: Platform> Failover<P> {
                 conns.abandon(rail, token, None);
             }
         }
-    }
-
-    // Retransmits
-
-    pub(super) fn retransmit_count(&self) -> usize {
-        self.retransmits.len()
-    }
-
-    pub(super) fn post_retransmits(&mut self, conns: &mut Connections<P>, count_max: usize) {
-        self.retransmits.post(conns, count_max);
-    }
-
-    pub(super) fn is_advertising(&self) -> bool {
-        self.retransmits.is_advertising()
-    }
-
-    /// Notes that no sender needs the queued advertisements of failed connections, or of `aborted`.
-    pub(super) fn forget_adverts(&mut self, conns: &Connections<P>, aborted: Option<ConnectionId>) {
-        let has_failed = |id| conns.get(id).is_some_and(|it| it.status().has_failed());
-        let is_needless = |id| Some(id) == aborted || has_failed(id);
-        self.retransmits.forget_adverts(is_needless);
-    }
-
-    pub(super) fn on_rails_closed(&mut self, conns: &mut Connections<P>) {
-        self.retransmits.clear(conns);
     }
 
     // Repairs

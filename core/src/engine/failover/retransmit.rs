@@ -25,14 +25,14 @@ struct Retransmit<P: Platform> {
 }
 
 /// It never grows, since the data path adds to it.
-pub(super) struct RetransmitQueue<P: Platform>(VecDeque<Retransmit<P>>);
+pub(crate) struct RetransmitQueue<P: Platform>(VecDeque<Retransmit<P>>);
 
 impl<P: Platform> RetransmitQueue<P> {
     pub(super) fn new(capacity: usize) -> Self {
         Self(VecDeque::with_capacity(capacity))
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.0.len()
     }
 
@@ -78,7 +78,7 @@ impl<P: Platform> RetransmitQueue<P> {
     }
 
     /// Looks at up to `count_max` entries, and posts those that a rail will take.
-    pub(super) fn post(&mut self, conns: &mut Connections<P>, count_max: usize) {
+    pub(crate) fn post(&mut self, conns: &mut Connections<P>, count_max: usize) {
         for _ in 0..count_max.min(self.len()) {
             let Some(mut entry) = self.0.pop_front() else {
                 break;
@@ -113,21 +113,22 @@ impl<P: Platform> RetransmitQueue<P> {
         })
     }
 
-    pub(super) fn is_advertising(&self) -> bool {
+    pub(crate) fn is_advertising(&self) -> bool {
         self.0.iter().any(|entry| entry.op.kind == OpKind::Advert)
     }
 
-    /// Notes that no sender needs the queued advertisements of the connections that pass `test`.
-    pub(super) fn forget_adverts(&mut self, test: impl Fn(ConnectionId) -> bool) {
-        self.0
-            .iter_mut()
-            .for_each(|it| it.op.forget_advert_if(&test));
+    /// Notes that no sender needs the queued advertisements of failed connections, or of `aborted`.
+    pub(crate) fn forget_adverts(&mut self, conns: &Connections<P>, aborted: Option<ConnectionId>) {
+        let has_failed = |id| conns.get(id).is_some_and(|it| it.status().has_failed());
+        for Retransmit { op, .. } in &mut self.0 {
+            op.forget_advert_if(|id| Some(id) == aborted || has_failed(id));
+        }
     }
 
-    pub(super) fn clear(&mut self, conns: &mut Connections<P>) {
-        self.0
-            .drain(..)
-            .for_each(|entry| conns.transport.recycle(entry.packet));
+    pub(crate) fn clear(&mut self, conns: &mut Connections<P>) {
+        for entry in self.0.drain(..) {
+            conns.transport.recycle(entry.packet);
+        }
     }
 }
 
@@ -160,13 +161,10 @@ impl<P: Platform> Retransmit<P> {
                     it.post_copy(cx, op, buffer, &mut self.packet)
                 })
                 .ok_or(None),
-            _ => conns
-                .transport
-                .send(&self.route, op, &mut self.packet)
-                .map_err(|error| match error {
-                    Error::Rail { cause, .. } => Some(cause),
-                    _ => None,
-                }),
+            _ => match conns.transport.send(&self.route, op, &mut self.packet) {
+                Err(Error::Rail { cause, .. }) => Err(Some(cause)),
+                post => post.map_err(|_| None),
+            },
         }
     }
 

@@ -5,14 +5,16 @@
 //! A rail takes only so many tagged receives. A connection's first that finds no room is deferred
 //! until the sender announces its message, so that receives which wait cannot shut out one that need not.
 
+use core::iter;
+
 use super::tag::{UNEXPECTED_MAX, tag};
-use crate::base::{BufferId, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Result, rarely};
+use crate::base::{BufferId, Error, MAX_RECEIVES, RequestId, Result, rarely};
 use crate::conn::Conn;
 use crate::conn::role::{Context, Exposure, Role};
 use crate::mr::{MrState, Slice, Span};
 use crate::platform::Platform;
 use crate::rail::Post;
-use crate::stats::{Direction, StallReason, Started, Wait, Work};
+use crate::stats::{StallReason, Started, Wait, Work};
 use crate::transport::{OpKind, Priority};
 use crate::wire::{Credit, Deferred, Message};
 
@@ -84,7 +86,7 @@ impl<P: Platform> Receiver<P> {
             }
         }
         let is_posted = self.deferral.is_none();
-        let started = cx.start_request(Direction::Receive, number, len_of(&span));
+        let started = cx.start_receive(number, len_of(&span));
         self.receives[ring(number)] = Some(TaggedReceive {
             request,
             started,
@@ -157,7 +159,7 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
         self.oldest == self.next
     }
 
-    fn receives_done(&self) -> u64 {
+    fn receives_done(&self, _: &Conn<P>) -> u64 {
         self.oldest
     }
 
@@ -218,8 +220,7 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
         let Some(size) = size.filter(|_| !cx.conn.has_ended()) else {
             return rarely(Ok(()));
         };
-        cx.end_request(Direction::Receive, receive.started, size);
-        cx.conn.finish(receive.request.index() * MAX_GROUP, size);
+        cx.end_receive(receive.request, receive.started, (size, iter::empty()));
         *entry = None;
         while self.oldest < self.next && self.receives[ring(self.oldest)].is_none() {
             self.oldest += 1;

@@ -4,13 +4,13 @@ use core::mem;
 
 use super::tag::tag;
 use crate::base::{ConnectionId, Error, MAX_SENDS, RequestId, Result, rarely};
+use crate::conn::Conn;
 use crate::conn::role::{Context, Role};
-use crate::conn::{Conn, SendNumbers};
 use crate::mr::{MrState, Slice, Span};
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::rail::Post;
-use crate::stats::{Direction, StallReason, Started, Wait, Work};
+use crate::stats::{StallReason, Started, Wait, Work};
 use crate::transport::{OpKind, Opcode, Priority};
 use crate::wire::{Announce, Message, Routing};
 
@@ -25,7 +25,7 @@ pub(crate) struct Sender<P: Platform> {
     /// By request id.
     sends: [Option<TaggedSend<P>>; MAX_SENDS],
     in_flight: usize,
-    numbers: SendNumbers,
+
     /// Messages may be sent while their number is below this.
     credit: u64,
     /// A receive that is posted only once its message is announced.
@@ -37,14 +37,10 @@ impl<P: Platform> Sender<P> {
         Self {
             sends: [const { None }; MAX_SENDS],
             in_flight: 0,
-            numbers: SendNumbers::default(),
+
             credit: 0,
             deferred: None,
         }
-    }
-
-    pub(crate) fn numbers(&mut self) -> &mut SendNumbers {
-        &mut self.numbers
     }
 
     /// Starts a send as `request`, or returns false if it must be offered again later.
@@ -61,11 +57,11 @@ impl<P: Platform> Sender<P> {
         if self.deferred.is_some() {
             cx.conn.mark_pending();
         }
-        if self.numbers.started() >= self.credit {
+        if cx.conn.sends.started() >= self.credit {
             return Ok(false);
         }
         let (span, len) = (cx.transport.span(data, u32::MAX), data.len() as u32);
-        let tag = tag(ConnectionId(cx.conn.to()), self.numbers.started());
+        let tag = tag(ConnectionId(cx.conn.to()), cx.conn.sends.started());
         let opcode = Opcode::TaggedSend(tag, Priority::of(self.in_flight == 0));
         let (op, route) = (cx.op(OpKind::TaggedSend(request), len), cx.conn.route());
         let post = cx.transport.with_payload(
@@ -77,7 +73,7 @@ impl<P: Platform> Sender<P> {
             cx.transport.release(span);
             return rarely(post.map(|_| false));
         }
-        let started = cx.start_request(Direction::Send, self.numbers.next(), len);
+        let started = cx.start_send(len);
         self.sends[request.index()] = Some(TaggedSend { started, len, span });
         self.in_flight += 1;
         Ok(true)
@@ -93,8 +89,8 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
         self.in_flight == 0
     }
 
-    fn receives_done(&self) -> u64 {
-        self.numbers.started()
+    fn receives_done(&self, conn: &Conn<P>) -> u64 {
+        conn.sends.started()
     }
 
     fn uses(&self, mr: &MrState<P>) -> bool {
@@ -105,7 +101,7 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
         if let Some(send) = self.sends().min_by_key(|send| send.started.number) {
             return Some(Work::Send.waits(send.started.number, send.len, StallReason::NotTaken));
         }
-        let send = self.numbers.waiting(cx.transport.clock())?;
+        let send = cx.conn.sends.waiting(cx.transport.clock())?;
         let reason = match send.number < self.credit {
             true => StallReason::NoRoom(cx.conn.route().home()),
             false => StallReason::NotPosted,
@@ -119,7 +115,7 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
             let are_received = self.sends().all(is_received);
             return are_received.then_some(true).ok_or(Error::PeerClosed);
         }
-        let Some(number) = self.deferred.filter(|&it| it < self.numbers.offered()) else {
+        let Some(number) = self.deferred.filter(|&it| it < cx.conn.sends.offered()) else {
             return Ok(true);
         };
         let number = number.into();
@@ -154,8 +150,7 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
             self.in_flight -= 1;
             cx.transport.release(span);
             cx.transport.stats().rail(rail).sent.count(len);
-            cx.end_request(Direction::Send, started, len);
-            cx.conn.finish(request.index(), len);
+            cx.end_send(request, started, len);
         }
     }
 

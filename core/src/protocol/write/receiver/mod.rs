@@ -17,14 +17,14 @@ use self::request::ReceiveRequest;
 use super::shared::{Cx, EAGER_WINDOW};
 use super::slots::SlotOwner;
 use crate::base::{
-    BufferId, Error, MAX_GROUP, MAX_RECEIVES, RequestId, Result, SMALL_WRITE_BYTES, heap, rarely,
+    BufferId, Error, MAX_RECEIVES, RequestId, Result, SMALL_WRITE_BYTES, heap, rarely,
 };
 use crate::conn::role::Role;
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice, Span};
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
-use crate::stats::{Direction, Step};
+use crate::stats::Step;
 use crate::time::Instant;
 use crate::wire::{BundledSends, Filled, Immediate, Location, RemoteBuffer};
 
@@ -171,8 +171,7 @@ impl<P: Platform> Receiver<P> {
             }
             request.add_buffer(*tag, span, grant);
         }
-        request.started =
-            cx.start_request(Direction::Receive, number, request.buffers()[0].capacity());
+        request.started = cx.start_receive(number, request.buffers()[0].capacity());
         *self.request(number) = Some(request);
         self.next += 1;
         if self.eager_oldest != self.eager_next {
@@ -255,10 +254,7 @@ impl<P: Platform> Receiver<P> {
         let Some(request) = open.take_if(|it| is_advertised && it.is_filled()) else {
             return;
         };
-        let (first, others) = request.sizes();
-        let (bytes, index) = (first & !Filled::RETURNED, request.id.index() * MAX_GROUP);
-        cx.end_request(Direction::Receive, request.started, bytes);
-        cx.conn.status().finish(index, first, others);
+        cx.end_receive(request.id, request.started, request.sizes());
         cx.shared.receives.put(request);
         while self.has_open_receives() && self.open_request(self.oldest).is_none() {
             self.oldest += 1;

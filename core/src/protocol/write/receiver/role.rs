@@ -37,7 +37,7 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         !self.has_open_receives()
     }
 
-    fn receives_done(&self) -> u64 {
+    fn receives_done(&self, _: &Conn<P>) -> u64 {
         self.oldest
     }
 

@@ -22,12 +22,12 @@ use self::one_sided::{OneSided, Operation};
 use self::request::{SendRequest, Target};
 use super::shared::{Cx, EAGER_WINDOW};
 use crate::base::{Error, MAX_RECEIVES, MAX_SENDS, RailSet, RequestId, Result, heap, rarely};
-use crate::conn::SendNumbers;
+
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice};
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
-use crate::stats::Direction;
+
 use crate::transport::{OpKind, StripeId};
 use crate::wire::{BufferDesc, Eager, Location, RemoteBuffer, SlotId};
 
@@ -74,7 +74,7 @@ pub(crate) struct Sender<P: Platform> {
     /// By request id.
     requests: [Option<Entry<SendRequest<P>, ()>>; MAX_SENDS],
     in_flight: usize,
-    numbers: SendNumbers,
+
     /// Requests with stripes that wait to be posted, oldest first.
     unposted: VecDeque<RequestId>,
     /// A bundle that has not been posted, and its newest send. Each send leads to the one before.
@@ -106,7 +106,7 @@ impl<P: Platform> Sender<P> {
             recalled: 0,
             requests: [const { None }; MAX_SENDS],
             in_flight: 0,
-            numbers: SendNumbers::default(),
+
             unposted,
             bundle: None,
             eager_holdoff: 0,
@@ -119,10 +119,6 @@ impl<P: Platform> Sender<P> {
             secret: None,
             history: WriteHistory::default(),
         })
-    }
-
-    pub(crate) fn numbers(&mut self) -> &mut SendNumbers {
-        &mut self.numbers
     }
 
     /// Starts `send`, or returns false if it must be offered again later.
@@ -276,7 +272,7 @@ impl<P: Platform> Sender<P> {
         mut request: Entry<SendRequest<P>, ()>,
     ) -> &mut SendRequest<P> {
         debug_assert!(self.requests[id.index()].is_none(), "the id is in use");
-        request.started = cx.start_request(Direction::Send, self.numbers.next(), request.size());
+        request.started = cx.start_send(request.size());
         self.in_flight += 1;
         self.requests[id.index()].insert(request)
     }
@@ -320,8 +316,7 @@ impl<P: Platform> Sender<P> {
         {
             self.confirm_writes_now(cx);
         }
-        cx.end_request(Direction::Send, request.started, size);
-        cx.conn.finish(id.index(), size);
+        cx.end_send(id, request.started, size);
         cx.shared.sends.put(request);
         self.in_flight -= 1;
     }

@@ -19,7 +19,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         self.in_flight == 0
     }
 
-    fn receives_done(&self) -> u64 {
+    fn receives_done(&self, _: &Conn<P>) -> u64 {
         self.matched
     }
 
@@ -36,7 +36,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
             Some(_) => no_room,
         };
         let Some(request) = self.requests().min_by_key(|it| it.started.number) else {
-            let send = self.numbers.waiting(cx.transport.clock())?;
+            let send = cx.conn.sends.waiting(cx.transport.clock())?;
             return Some(Work::Send.waits(send.number, send.bytes, unmatched(send.tag)));
         };
         let number = request.started.number;
