@@ -28,16 +28,14 @@
 
 use alloc::vec::Vec;
 
-use self::slot::{Machine, Slot};
+use self::slot::{MET, Machine, Slot, VACANT};
 pub use self::types::{Parked, Reason, Refused, Seq, Status};
-use self::word::Owned;
 use crate::sync::{AtomicU64, Ordering};
 
 mod slot;
 #[cfg(test)]
 mod tests;
 mod types;
-mod word;
 
 /// The widest window. The numbers in it, those just behind it and the rest must stay distinct.
 pub const WINDOW_MAX: usize = 1 << 14;
@@ -122,9 +120,8 @@ impl<M, R> MsgBuff<M, R> {
     /// Gives the message back if `seq` is a repeat, completed or out of the window.
     #[inline]
     pub fn publish(&self, seq: Seq, message: M) -> Result<Option<(M, R)>, Refused<M>> {
-        self.slot(seq)
-            .shared()
-            .publish(self.locate_shared(seq), message)
+        let position = self.locate(seq, self.slot(seq).position());
+        self.slot(seq).shared().publish(position, message)
     }
 
     /// Brings the request for `seq`. Returns the pair if its message was waiting, and otherwise
@@ -135,9 +132,8 @@ impl<M, R> MsgBuff<M, R> {
     /// Gives the request back if `seq` is a repeat, completed or out of the window.
     #[inline]
     pub fn wait(&self, seq: Seq, request: R) -> Result<Option<(M, R)>, Refused<R>> {
-        self.slot(seq)
-            .shared()
-            .wait(self.locate_shared(seq), request)
+        let position = self.locate(seq, self.slot(seq).position());
+        self.slot(seq).shared().wait(position, request)
     }
 
     /// Takes the message for `seq` if it is parked, and otherwise costs one load. Wait-free.
@@ -153,7 +149,8 @@ impl<M, R> MsgBuff<M, R> {
     /// If `seq` is not met, already completed or out of the window.
     #[inline]
     pub fn complete(&self, seq: Seq) -> Result<(), Reason> {
-        match self.slot(seq).shared().turn_over(seq, self.window() as u64) {
+        let slot = self.slot(seq).shared();
+        match slot.turn_over(MET, seq, self.window() as u64) {
             true => Ok(()),
             false => Err(self.why_incomplete(seq)),
         }
@@ -215,19 +212,12 @@ impl<M, R> MsgBuff<M, R> {
         }
     }
 
-    #[inline]
     fn index(&self, seq: Seq) -> usize {
         usize::from(seq.0) & (self.window() - 1)
     }
 
-    #[inline]
     fn slot(&self, seq: Seq) -> &Slot<M, R> {
         &self.slots[self.index(seq)]
-    }
-
-    #[inline]
-    fn locate_shared(&self, seq: Seq) -> Result<u64, Reason> {
-        self.locate(seq, self.slot(seq).position())
     }
 
     /// The position of `seq`, if it is in the window, given the `position` that its slot serves. Looks
@@ -254,7 +244,6 @@ impl<M, R> MsgBuff<M, R> {
         }
     }
 
-    #[inline]
     fn find_tail(&self) -> u64 {
         // Acquire, from the Release below: we inherit what that search saw of the slots we skip.
         let reached = self.tail_reached.load(Ordering::Acquire);
@@ -285,7 +274,7 @@ impl<M, R> MsgBuff<M, R> {
 #[debug("Exclusive({seq:?})")]
 pub struct Exclusive<'a, M, R> {
     buff: &'a MsgBuff<M, R>,
-    slot: Machine<'a, Owned<'a>, M, R>,
+    slot: Machine<'a, M, R, false>,
     seq: Seq,
 }
 
@@ -327,35 +316,28 @@ impl<M, R> Exclusive<'_, M, R> {
     /// As [`MsgBuff::complete`].
     #[inline(always)]
     pub fn complete(&mut self) -> Result<(), Reason> {
-        let position = self.slot.position();
-        if !self.slot.turn_over(self.seq, self.buff.window() as u64) {
-            return Err(self.buff.why_incomplete(self.seq));
+        match self.turn_over(MET) {
+            true => Ok(()),
+            false => Err(self.buff.why_incomplete(self.seq)),
         }
-        self.note_completed(position);
-        Ok(())
     }
 
     /// Completes a number whose message came by another way, such as inside an earlier one. Returns
     /// false, and does nothing, unless the number is [not started](Status::NotStarted).
     #[inline(always)]
     pub fn skip(&mut self) -> bool {
-        let Ok(position) = self.locate() else {
-            return false;
-        };
-        let is_skipped = self.slot.skip(self.seq, self.buff.window() as u64);
-        if is_skipped {
-            self.note_completed(position);
-        }
-        is_skipped
+        self.locate().is_ok() && self.turn_over(VACANT)
     }
 
-    /// Moves the tail, so that an owner who completes in order never searches for it.
+    /// Also moves the tail, so that an owner who completes in order never searches for it.
     #[inline(always)]
-    fn note_completed(&self, position: u64) {
-        if self.buff.tail_reached.load(Ordering::Relaxed) == position {
-            self.buff
-                .tail_reached
-                .store(position + 1, Ordering::Relaxed);
+    fn turn_over(&self, flags: u64) -> bool {
+        let Self { buff, slot, seq } = self;
+        let position = slot.position();
+        let is_turned = slot.turn_over(flags, *seq, buff.window() as u64);
+        if is_turned && buff.tail_reached.load(Ordering::Relaxed) == position {
+            buff.tail_reached.store(position + 1, Ordering::Relaxed);
         }
+        is_turned
     }
 }

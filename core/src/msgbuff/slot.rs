@@ -11,14 +11,16 @@
 //!    empties them and moves on to `MET` with a plain store.
 //! 4. Each step that gives up a cell is a Release, and each that gains one an Acquire. From one
 //!    position to the next, that chain runs through `turn_over`.
-//! 5. A `&mut Slot` owns both cells and the state, and so does a machine over an [`Owned`] state.
+//! 5. A `&mut Slot` owns both cells and the state, and so does an [exclusive](Slot::exclusive) machine.
 #![allow(unsafe_code)]
 
 use core::mem::MaybeUninit;
 
 use super::types::{Parked, Reason, Refused, Seq, Status};
-use super::word::{Owned, Word};
-use crate::sync::{AtomicU64, Ordering, UnsafeCell};
+use crate::sync::{AtomicU64, Ordering, UnsafeCell, try_replace};
+
+/// The pair if the other side was waiting, `None` if the `T` is now parked, or else that `T` back.
+type Arrival<M, R, T> = Result<Option<(M, R)>, Refused<T>>;
 
 /// The flags of the message, or of the request.
 #[derive(Clone, Copy)]
@@ -41,9 +43,9 @@ const REQUEST: Side = Side {
     arrived: 1 << 2,
     parked: 1 << 3,
 };
-const VACANT: u64 = 0;
+pub(super) const VACANT: u64 = 0;
 const MEETING: u64 = MESSAGE.waiting() | REQUEST.waiting();
-const MET: u64 = MESSAGE.arrived | REQUEST.arrived | 1 << 4;
+pub(super) const MET: u64 = MESSAGE.arrived | REQUEST.arrived | 1 << 4;
 const FLAG_BITS: u32 = 5;
 
 const fn pack(position: u64, flags: u64) -> u64 {
@@ -65,7 +67,6 @@ impl<T> Cell<T> {
     /// # Safety
     ///
     /// The caller owns the cell.
-    #[inline]
     unsafe fn fill(&self, value: T) {
         // SAFETY: the caller's promise.
         self.0
@@ -75,7 +76,6 @@ impl<T> Cell<T> {
     /// # Safety
     ///
     /// The caller owns the cell, which holds a value and counts as empty from now on.
-    #[inline]
     unsafe fn take(&self) -> T {
         // SAFETY: the caller's promise.
         self.0.with(|cell| unsafe { (*cell).assume_init_read() })
@@ -102,12 +102,10 @@ impl<M, R> Slot<M, R> {
 
     /// The position now served. Acquire, from `turn_over`, for whoever concludes that the one
     /// before is completed.
-    #[inline]
     pub(super) fn position(&self) -> u64 {
         unpack(self.state.load(Ordering::Acquire)).0
     }
 
-    #[inline]
     pub(super) fn status(&self, position: u64) -> Status {
         match unpack(self.state.load(Ordering::Relaxed)) {
             (served, _) if served > position => Status::Completed,
@@ -117,29 +115,28 @@ impl<M, R> Slot<M, R> {
     }
 
     #[inline(always)]
-    pub(super) fn shared(&self) -> Machine<'_, &AtomicU64, M, R> {
-        self.machine(&self.state)
+    pub(super) fn shared(&self) -> Machine<'_, M, R, true> {
+        self.machine(0)
     }
 
     /// # Safety
     ///
     /// While the machine lives, nothing else changes the slot.
     #[inline(always)]
-    pub(super) unsafe fn exclusive(&self) -> Machine<'_, Owned<'_>, M, R> {
-        self.machine(Owned::new(&self.state))
+    pub(super) unsafe fn exclusive(&self) -> Machine<'_, M, R, false> {
+        self.machine(self.state.load(Ordering::Relaxed))
     }
 
     #[inline(always)]
-    fn machine<W>(&self, state: W) -> Machine<'_, W, M, R> {
-        let (message, request) = (&self.message, &self.request);
+    fn machine<const IS_SHARED: bool>(&self, copy: u64) -> Machine<'_, M, R, IS_SHARED> {
         Machine {
-            state,
-            message,
-            request,
+            state: &self.state,
+            copy: copy.into(),
+            message: &self.message,
+            request: &self.request,
         }
     }
 
-    #[inline]
     pub(super) fn unpark(&mut self) -> Option<Parked<M, R>> {
         let (position, flags) = unpack(self.state.load(Ordering::Relaxed));
         let parked = if flags == MESSAGE.waiting() {
@@ -156,31 +153,32 @@ impl<M, R> Slot<M, R> {
     }
 }
 
-/// The transitions of one slot, over a state that is shared or owned.
-pub(super) struct Machine<'a, W, M, R> {
-    state: W,
+impl<M, R> Drop for Slot<M, R> {
+    fn drop(&mut self) {
+        self.unpark();
+    }
+}
+
+/// The transitions of one slot. Unless it `IS_SHARED`, they are plain stores, which never fail.
+pub(super) struct Machine<'a, M, R, const IS_SHARED: bool> {
+    state: &'a AtomicU64,
+    /// An exclusive machine loads from this copy of `state`, so that the compiler can fold several
+    /// transitions into one. A shared machine ignores it.
+    copy: core::cell::Cell<u64>,
     message: &'a Cell<M>,
     request: &'a Cell<R>,
 }
 
-impl<W: Word, M, R> Machine<'_, W, M, R> {
+impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
     #[inline(always)]
-    pub(super) fn publish(
-        &self,
-        position: Result<u64, Reason>,
-        message: M,
-    ) -> Result<Option<(M, R)>, Refused<M>> {
+    pub(super) fn publish(&self, position: Result<u64, Reason>, message: M) -> Arrival<M, R, M> {
         let (own, other) = ((MESSAGE, self.message), (REQUEST, self.request));
         // SAFETY: each side is paired with its own cell.
         unsafe { self.arrive(position, message, own, other) }
     }
 
     #[inline(always)]
-    pub(super) fn wait(
-        &self,
-        position: Result<u64, Reason>,
-        request: R,
-    ) -> Result<Option<(M, R)>, Refused<R>> {
+    pub(super) fn wait(&self, position: Result<u64, Reason>, request: R) -> Arrival<M, R, R> {
         let (own, other) = ((REQUEST, self.request), (MESSAGE, self.message));
         // SAFETY: each side is paired with its own cell.
         let pair = unsafe { self.arrive(position, request, own, other) }?;
@@ -197,7 +195,7 @@ impl<W: Word, M, R> Machine<'_, W, M, R> {
         value: A,
         (own, own_cell): (Side, &Cell<A>),
         (other, other_cell): (Side, &Cell<B>),
-    ) -> Result<Option<(A, B)>, Refused<A>> {
+    ) -> Arrival<A, B, A> {
         let (position, flags) = match position.and_then(|at| self.enter(at, own, other)) {
             Ok(state) => unpack(state),
             Err(reason) => return Err(Refused { value, reason }),
@@ -207,8 +205,7 @@ impl<W: Word, M, R> Machine<'_, W, M, R> {
         } else {
             // SAFETY: rule 1.
             unsafe { own_cell.fill(value) };
-            // The flag is clear, so adding sets it; x86 has no one instruction for `fetch_or`.
-            if self.state.fetch_add(own.parked, Ordering::AcqRel) & other.parked == 0 {
+            if self.park(own) & other.parked == 0 {
                 return Ok(None);
             }
             // SAFETY: the other side parked meanwhile, so we made the state `MEETING`: rule 3.
@@ -216,7 +213,7 @@ impl<W: Word, M, R> Machine<'_, W, M, R> {
         };
         // SAFETY: rule 3; the other side was parked, so by rule 2 its cell is full.
         let partner = unsafe { other_cell.take() };
-        self.leave_meeting(position);
+        self.store(pack(position, MET), Ordering::Release);
         Ok(Some((value, partner)))
     }
 
@@ -224,28 +221,38 @@ impl<W: Word, M, R> Machine<'_, W, M, R> {
     #[inline(always)]
     fn enter(&self, position: u64, own: Side, other: Side) -> Result<u64, Reason> {
         loop {
-            let state = self.state.load(Ordering::Relaxed);
+            let state = self.load();
             let entered = match unpack(state) {
                 (served, _) if served != position => return Err(Reason::Completed),
                 (_, flags) if flags & own.arrived != 0 => return Err(Reason::Repeat),
                 (_, flags) if flags & other.parked != 0 => state | MEETING,
                 _ => state | own.arrived,
             };
-            if self.state.try_replace(state, entered, Ordering::Acquire) {
-                return Ok(entered);
+            if !IS_SHARED {
+                self.store(entered, Ordering::Relaxed);
+            } else if !try_replace(self.state, state, entered, Ordering::Acquire) {
+                continue;
             }
+            return Ok(entered);
         }
     }
 
+    /// Marks `own` as parked. Returns the state before.
     #[inline(always)]
-    fn leave_meeting(&self, position: u64) {
-        self.state.store(pack(position, MET), Ordering::Release);
+    fn park(&self, own: Side) -> u64 {
+        if IS_SHARED {
+            // The flag is clear, so adding sets it; x86 has no one instruction for `fetch_or`.
+            return self.state.fetch_add(own.parked, Ordering::AcqRel);
+        }
+        let before = self.load();
+        self.store(before + own.parked, Ordering::Relaxed);
+        before
     }
 
     /// The position of `seq`, if the slot serves it and has exactly these flags.
     #[inline(always)]
     fn find(&self, seq: Seq, flags: u64) -> Option<u64> {
-        let (position, found) = unpack(self.state.load(Ordering::Relaxed));
+        let (position, found) = unpack(self.load());
         (Seq::at(position) == seq && found == flags).then_some(position)
     }
 
@@ -254,56 +261,62 @@ impl<W: Word, M, R> Machine<'_, W, M, R> {
         let position = self.find(seq, MESSAGE.waiting())?;
         let (waiting, meeting) = (pack(position, MESSAGE.waiting()), pack(position, MEETING));
         // Fails only if another claim or a request gets the message.
-        self.state
-            .replace(waiting, meeting, Ordering::Acquire)
+        self.replace(waiting, meeting, Ordering::Acquire)
             .then_some(())?;
         // SAFETY: rule 3; the message was parked, so by rule 2 its cell is full.
         let message = unsafe { self.message.take() };
-        self.leave_meeting(position);
+        self.store(pack(position, MET), Ordering::Release);
         Some(message)
     }
 
-    /// Moves on to the position `window` later, if `seq` is met.
+    /// Moves on to the position `window` later, if `seq` has these `flags`: `MET`, or `VACANT` to skip it.
     #[inline(always)]
-    pub(super) fn turn_over(&self, seq: Seq, window: u64) -> bool {
-        self.turn_over_from(MET, seq, window)
-    }
-
-    /// As [`turn_over`](Self::turn_over), if nothing has come for `seq`.
-    #[inline(always)]
-    pub(super) fn skip(&self, seq: Seq, window: u64) -> bool {
-        self.turn_over_from(VACANT, seq, window)
-    }
-
-    #[inline(always)]
-    fn turn_over_from(&self, flags: u64, seq: Seq, window: u64) -> bool {
+    pub(super) fn turn_over(&self, flags: u64, seq: Seq, window: u64) -> bool {
         self.find(seq, flags).is_some_and(|position| {
             let (current, next) = (pack(position, flags), pack(position + window, VACANT));
-            self.state.replace(current, next, Ordering::Release)
+            self.replace(current, next, Ordering::Release)
         })
+    }
+
+    fn load(&self) -> u64 {
+        match IS_SHARED {
+            true => self.state.load(Ordering::Relaxed),
+            false => self.copy.get(),
+        }
+    }
+
+    /// Only a shared machine needs the `order`.
+    #[inline(always)]
+    fn store(&self, new: u64, order: Ordering) {
+        let order = if IS_SHARED { order } else { Ordering::Relaxed };
+        self.copy.set(new);
+        self.state.store(new, order);
+    }
+
+    /// A compare-and-swap. Returns whether it stored `new`; a failure orders nothing.
+    #[inline(always)]
+    fn replace(&self, current: u64, new: u64, order: Ordering) -> bool {
+        if IS_SHARED {
+            let swapped = (self.state).compare_exchange(current, new, order, Ordering::Relaxed);
+            return swapped.is_ok();
+        }
+        debug_assert_eq!(self.load(), current, "nobody else changes it");
+        self.store(new, order);
+        true
     }
 }
 
-impl<M, R> Machine<'_, Owned<'_>, M, R> {
+impl<M, R> Machine<'_, M, R, false> {
     pub(super) fn position(&self) -> u64 {
-        unpack(self.state.load(Ordering::Relaxed)).0
+        unpack(self.load()).0
     }
 
     /// It borrows the machine exclusively, so that nothing claims the message meanwhile.
     #[inline(always)]
     pub(super) fn peek(&mut self, seq: Seq) -> Option<&M> {
         self.find(seq, MESSAGE.waiting())?;
+        let Cell(message) = self.message;
         // SAFETY: by rule 2 the cell is full, and by rule 5 it stays so while it is borrowed.
-        Some(
-            self.message
-                .0
-                .with(|cell| unsafe { (*cell).assume_init_ref() }),
-        )
-    }
-}
-
-impl<M, R> Drop for Slot<M, R> {
-    fn drop(&mut self) {
-        self.unpark();
+        Some(message.with(|cell| unsafe { (*cell).assume_init_ref() }))
     }
 }

@@ -25,7 +25,6 @@ impl Seq {
         self.0.wrapping_sub(earlier.0)
     }
 
-    #[inline]
     pub(super) const fn at(position: u64) -> Self {
         Self(position as u16)
     }
