@@ -12,7 +12,7 @@ const ASSUMED_BUSY_NS: f32 = 10_000.0;
 const MEMORY_NS: f32 = 2_000_000.0;
 
 /// Measures bytes over the time in which any were queued, so an idle rail does not look slow.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct RateEstimator {
     queued_bytes: u64,
     /// The most that were queued since the rail's last turn.
@@ -27,34 +27,27 @@ pub(super) struct RateEstimator {
 }
 
 impl RateEstimator {
-    pub(super) const fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
-            queued_bytes: 0,
-            peak_bytes: 0,
-            peak_wait_ns: 0,
-            counted_until: Instant(0),
             busy_ns: ASSUMED_BUSY_NS,
             carried_bytes: ASSUMED_BUSY_NS / ASSUMED_NS_PER_BYTE,
             ns_per_byte: ASSUMED_NS_PER_BYTE,
+            ..Self::default()
         }
     }
 
-    #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.queued_bytes == 0
     }
 
-    #[inline]
     pub(super) fn queued_bytes(&self) -> f32 {
         self.queued_bytes as i64 as f32
     }
 
-    #[inline]
     pub(super) fn ns_per_byte(&self) -> f32 {
         self.ns_per_byte
     }
 
-    #[inline]
     pub(super) fn started(&mut self, len: u32, now: impl FnOnce() -> Instant) {
         if self.is_idle() {
             self.counted_until = now();
@@ -109,7 +102,6 @@ impl RateEstimator {
         self.carried_bytes *= kept;
     }
 
-    #[inline]
     pub(super) fn dequeue(&mut self, len: u32) {
         self.queued_bytes = self.queued_bytes.saturating_sub(len.into());
     }

@@ -72,10 +72,8 @@ impl FinishTimes {
     #[inline]
     fn finish_ns(&self, rails: RailSet, len: f32) -> PerRail {
         let bytes = self.queued_bytes.map(|queued| queued + len);
-        add(
-            from_fn(|rail| bytes[rail] * self.ns_per_byte[rail]),
-            excluded(rails),
-        )
+        let times = from_fn(|rail| bytes[rail] * self.ns_per_byte[rail]);
+        add(times, excluded(rails))
     }
 
     /// The rail that would finish `len` bytes first, and when.
@@ -130,7 +128,6 @@ fn add(a: PerRail, b: PerRail) -> PerRail {
     from_fn(|rail| a[rail] + b[rail])
 }
 
-#[inline]
 fn sum([a, b, c, d]: PerRail) -> f32 {
     (a + c) + (b + d)
 }

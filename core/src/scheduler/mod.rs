@@ -11,6 +11,8 @@ mod tests;
 
 use core::ops::Deref;
 
+use arrayvec::ArrayVec;
+
 use self::estimator::RateEstimator;
 use self::finish_times::{FinishTimes, PerRail, WRITE_OVERHEAD_NS};
 use self::sampling::{SHORT_BYTES, Sample, Sampler, Turn};
@@ -53,35 +55,20 @@ pub struct Stripe {
 
 /// Stripes that cover a message in order, each on another rail.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Plan {
-    /// Those past `len` are as in [`Self::EMPTY`].
-    stripes: [Stripe; MAX_RAILS],
-    len: usize,
-}
+pub struct Plan(ArrayVec<Stripe, MAX_RAILS>);
 
 impl Plan {
-    const EMPTY: Self = Self {
-        stripes: [Stripe {
-            rail: 0,
-            offset: 0,
-            len: 0,
-        }; MAX_RAILS],
-        len: 0,
-    };
-
     /// All `len` bytes on one rail.
     #[inline]
     pub fn whole(rail: usize, len: u32) -> Self {
-        let mut plan = Self {
-            len: 1,
-            ..Self::EMPTY
-        };
-        plan.stripes[0] = Stripe {
-            rail,
-            offset: 0,
-            len,
-        };
+        let mut plan = Self(ArrayVec::new());
+        plan.push(rail, 0, len);
         plan
+    }
+
+    #[inline]
+    fn push(&mut self, rail: usize, offset: u32, len: u32) {
+        self.0.push(Stripe { rail, offset, len });
     }
 }
 
@@ -90,7 +77,7 @@ impl Deref for Plan {
 
     #[inline]
     fn deref(&self) -> &[Stripe] {
-        &self.stripes[..self.len]
+        &self.0
     }
 }
 
@@ -130,7 +117,7 @@ impl Scheduler {
             times: FinishTimes::new(&RateEstimator::new()),
             chosen: RailSet::NONE,
             plans: 0,
-            samplers: [Sampler::NEW; MAX_RAILS],
+            samplers: [Sampler::new(); MAX_RAILS],
             slow: RailSet::NONE,
             stripe_bytes_min,
         }
@@ -211,10 +198,8 @@ impl Scheduler {
         if !rails.contains(rail) {
             return None;
         }
-        let (own, best) = (
-            self.times.ns_per_byte(rail),
-            self.times.best_ns_per_byte(rails),
-        );
+        let own = self.times.ns_per_byte(rail);
+        let best = self.times.best_ns_per_byte(rails);
         // All messages since the rail's last turn are taken to be as long as this one.
         let bytes = (PLANS_PER_TURN * MAX_RAILS as u32) as f32 * transfer.len as f32;
         let fastest = self.estimators.iter().find(|it| it.ns_per_byte() == best);
@@ -257,27 +242,23 @@ impl Scheduler {
     /// Turns shares into stripes that end on block boundaries. The last takes what is left.
     #[inline]
     fn cut(&mut self, transfer: Transfer, shares: PerRail) -> Plan {
-        let mut plan = Plan::EMPTY;
+        let mut plan = Plan(ArrayVec::new());
         let (mut offset, mut ideal_end) = (0, 0.0);
         for (rail, share) in shares.into_iter().enumerate() {
             ideal_end += share;
             let end = (ideal_end as u32).min(transfer.len);
             let end = end.saturating_sub(transfer.destination.wrapping_add(end) % CUT_ALIGNMENT);
             if end > offset {
-                plan.stripes[plan.len] = Stripe {
-                    rail,
-                    offset,
-                    len: end - offset,
-                };
-                plan.len += 1;
+                plan.push(rail, offset, end - offset);
                 self.chosen.insert(rail);
                 offset = end;
             }
         }
         // The shares are only as exact as an `f32`, so nothing rests on them.
-        plan.len = plan.len.max(1);
-        let last = &mut plan.stripes[plan.len - 1];
-        last.len = transfer.len - last.offset;
+        match plan.0.last_mut() {
+            Some(last) => last.len = transfer.len - last.offset,
+            None => plan.push(0, 0, transfer.len),
+        }
         plan
     }
 }

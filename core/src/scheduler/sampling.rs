@@ -55,7 +55,7 @@ pub(super) enum Sample {
 }
 
 /// One rail's budget for samples, and its record of slowness, since it last kept up.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Sampler {
     whole_budget_ns: f32,
     short_budget_ns: f32,
@@ -72,22 +72,18 @@ pub(super) struct Sampler {
 }
 
 impl Sampler {
-    pub(super) const NEW: Self = Self {
-        whole_budget_ns: FIRST_BUDGET_NS,
-        short_budget_ns: 0.0,
-        has_sampled: false,
-        last_sample: None,
-        slowdown: 1.0,
-        slow_turns: None,
-        slow_for: Duration::ZERO,
-        is_inconclusive: false,
-        is_reported: false,
-    };
+    pub(super) fn new() -> Self {
+        Self {
+            whole_budget_ns: FIRST_BUDGET_NS,
+            slowdown: 1.0,
+            ..Self::default()
+        }
+    }
 
     /// Returns whether the operator is now to be told that its rail is slow.
     pub(super) fn account(&mut self, turn: Turn) -> bool {
         if turn.slowdown < KEEPING_UP {
-            *self = Self::NEW;
+            *self = Self::new();
         }
         self.slowdown = turn.slowdown;
         self.whole_budget_ns += BUDGET * turn.busy_ns;
