@@ -3,17 +3,26 @@
 
 use alloc::vec::Vec;
 use core::ops::Range;
-use core::ptr;
+use core::{ptr, slice};
 
-use super::operation::{Action, Buffer, Event, Operation};
-use super::world::World;
-use crate::rail::{Access, Completion, Failure, RailError, Remote, Token};
+use super::world::{Action, Buffer, Event, Operation, Receive, World};
+use crate::rail::{Access, Completion, Failure, RailError, Remote};
 
 pub(super) const GONE: RailError = RailError::new("transmit", 107, "the peer's endpoint is gone");
 const DENIED: RailError = RailError::new("transmit", 22, "the peer's NIC refused the access");
 
 /// The longest unexpected message that is buffered. A longer one waits at its sender, as on EFA.
 const UNEXPECTED_BYTES_MAX: usize = 4096;
+
+impl Buffer {
+    /// # Safety
+    ///
+    /// The bytes stay mapped and unchanged for as long as the slice is used.
+    pub(super) unsafe fn bytes(&self) -> &[u8] {
+        // SAFETY: the caller's promise.
+        unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.len) }
+    }
+}
 
 impl World {
     /// Moves the next of the `parts` of `operation`, and schedules what follows.
@@ -81,8 +90,8 @@ impl World {
             Action::TaggedSend(tag) => queues.tagged_receives.remove(&tag),
             _ => queues.receives.pop_front(),
         };
-        if let Some((buffer, token)) = receive {
-            self.complete_receive(rail, buffer, token, message);
+        if let Some(receive) = receive {
+            self.complete_receive(rail, receive, message);
             return true;
         }
         let Action::TaggedSend(tag) = send else {
@@ -101,18 +110,13 @@ impl World {
         is_buffered
     }
 
-    pub(super) fn complete_receive(
-        &mut self,
-        rail: usize,
-        into: Buffer,
-        token: Token,
-        message: &[u8],
-    ) {
-        self.assert_registered(rail, into);
+    pub(super) fn complete_receive(&mut self, rail: usize, receive: Receive, message: &[u8]) {
+        let Receive { buffer, token } = receive;
+        self.assert_registered(rail, buffer);
         let (limits, len) = (self.conditions.limits, message.len() as u32);
-        let outcome = if message.len() <= into.len {
+        let outcome = if message.len() <= buffer.len {
             // SAFETY: the buffer is lent until its completion is polled, and the message fits.
-            unsafe { self.place(message.as_ptr(), into.address, message.len()) };
+            unsafe { self.place(message.as_ptr(), buffer.address, message.len()) };
             Ok(Completion::Done { token, len })
         } else if usize::from(token.0) < limits.transmits + limits.receives {
             let cause = RailError::new("receive", 90, "message too long");

@@ -37,16 +37,12 @@ mod conditions;
 pub mod faults;
 mod network;
 mod nic;
-mod operation;
-mod outage;
 mod posting;
 mod rail;
-mod script;
 mod world;
 
-pub use self::conditions::{Conditions, Outage};
+pub use self::conditions::{Conditions, Fate, Kind, Outage, Posting};
 pub use self::network::{Network, Usage};
 pub use self::nic::Nic;
 pub use self::rail::{SimDirectory, SimPeer, SimRail, SimRegion};
-pub use self::script::{Fate, Kind, Posting};
 pub use self::world::NicId;

@@ -7,10 +7,8 @@ use core::time::Duration;
 
 use spin::Mutex;
 
-use super::conditions::{Conditions, Outage};
-use super::operation::Event;
-use super::script::{Fate, Posting};
-use super::world::{NicId, World};
+use super::conditions::{Conditions, Fate, Outage, Posting};
+use super::world::{Event, NicId, World};
 use crate::rail::Address;
 
 /// What has been taken from the network and not given back.

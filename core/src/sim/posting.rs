@@ -1,15 +1,15 @@
 //! An operation as its poster sees it: it is posted, runs as time passes, and ends or is cancelled.
+//! While its path is dead, it stalls or fails.
 #![allow(unsafe_code)]
 
+use alloc::vec::Vec;
+use core::iter;
 use core::time::Duration;
-use core::{iter, mem};
 
 use super::arrival::GONE;
-use super::conditions::Conditions;
+use super::conditions::{Conditions, Fate, Kind, Outage, Posting};
 use super::faults::{Loss, Tearing};
-use super::operation::{Action, Buffer, Event, Operation};
-use super::script::{Fate, Kind, Posting};
-use super::world::{World, address_of};
+use super::world::{Action, Buffer, Event, Operation, Path, Receive, World, address_of};
 use crate::rail::{Completion, Failure, Post, RailError, TAG_BITS, Token};
 
 const SCRIPTED: RailError = RailError::new("transmit", 113, "failed by the script");
@@ -18,27 +18,23 @@ const TIMED_OUT: RailError = RailError::new("transmit", 103, "the peer stopped a
 /// How long after its operation has ended a late copy lands.
 const LATE: Duration = Duration::from_millis(1);
 
+pub(super) type Posted = Result<Post, RailError>;
+
 impl World {
-    pub(super) fn post_receive(
-        &mut self,
-        rail: usize,
-        buffer: Buffer,
-        tag: Option<u64>,
-        token: Token,
-    ) -> Result<Post, RailError> {
+    pub(super) fn receive(&mut self, rail: usize, receive: Receive, tag: Option<u64>) -> Posted {
         self.check_open(rail)?;
-        if !self.admit(rail, buffer, token) {
+        if !self.admit(rail, receive.buffer, receive.token) {
             return Ok(Post::Refused);
         }
         let queues = &mut self.rails[rail].queues;
         match tag {
-            None => queues.receives.push_back((buffer, token)),
+            None => queues.receives.push_back(receive),
             Some(tag) => {
                 assert!(tag >> TAG_BITS == 0, "a tag of too many bits");
                 if let Some(message) = queues.unexpected.remove(&tag) {
-                    self.complete_receive(rail, buffer, token, &message);
+                    self.complete_receive(rail, receive, &message);
                 } else {
-                    let duplicate = queues.tagged_receives.insert(tag, (buffer, token));
+                    let duplicate = queues.tagged_receives.insert(tag, receive);
                     assert!(duplicate.is_none(), "two receives have one tag");
                 }
             }
@@ -47,7 +43,7 @@ impl World {
         Ok(Post::Accepted)
     }
 
-    pub(super) fn transmit(&mut self, mut operation: Operation) -> Result<Post, RailError> {
+    pub(super) fn transmit(&mut self, mut operation: Operation) -> Posted {
         self.check_open(operation.rail)?;
         if self.refusals_due > 0 || !self.admit(operation.rail, operation.local, operation.token) {
             self.refusals_due = self.refusals_due.saturating_sub(1);
@@ -83,10 +79,8 @@ impl World {
         }
         self.assert_registered(rail, local);
         let in_use = &mut self.rails[rail].tokens_in_use[usize::from(token.0)];
-        assert!(
-            !mem::replace(in_use, true),
-            "{token:?} is already in flight"
-        );
+        assert!(!*in_use, "{token:?} is already in flight");
+        *in_use = true;
         true
     }
 
@@ -210,5 +204,50 @@ impl World {
             Ok(()) => Ok(Completion::Done { token, len: 0 }),
         };
         self.report(operation.rail, outcome);
+    }
+
+    /// The path from `rail` to `endpoint`, and its outage, if it is dead.
+    pub(super) fn outage(&self, rail: usize, endpoint: usize) -> Option<(Path, Outage)> {
+        let target = self.endpoints[endpoint].rail;
+        let path = (self.rails[rail].nic, self.rails[target].nic);
+        Some((path, *self.outages.get(&path)?))
+    }
+
+    /// Returns what is to happen now in place of `event`, which is itself unless its path is dead.
+    fn apply_outage(&mut self, event: Event) -> Option<Event> {
+        let (Event::Move(operation, _) | Event::End(operation, _)) = event else {
+            return Some(event);
+        };
+        let is_move = matches!(event, Event::Move(..));
+        let (path, outage) = match self.outage(operation.rail, operation.to) {
+            Some((path, outage)) if !is_move || outage.loss != Loss::Replies => (path, outage),
+            _ => return Some(event),
+        };
+        let ending = match outage.fails_after {
+            _ if operation.action == Action::UnconfirmedSend => Some(Event::End(operation, Ok(()))),
+            Some(time) => {
+                self.schedule_in(time, Event::TimeOut(operation));
+                None
+            }
+            None => {
+                self.stalled.push((path, event));
+                return None;
+            }
+        };
+        if is_move && outage.loss == Loss::Late {
+            let copy = self.late_copy(operation);
+            self.stalled.extend(copy.map(|copy| (path, copy)));
+        }
+        ending
+    }
+
+    /// Ends the outage of `path`. One in three of the operations that were stalled on it fails.
+    pub(super) fn restore(&mut self, path: Path) {
+        self.outages.remove(&path);
+        let stalled: Vec<_> = self.stalled.extract_if(.., |(it, _)| *it == path).collect();
+        for (_, event) in stalled {
+            let failed = event.operation().filter(|_| self.random.u8(..3) == 0);
+            self.schedule(failed.map_or(event, Event::TimeOut));
+        }
     }
 }

@@ -2,11 +2,11 @@
 #![allow(unsafe_code)]
 
 use super::network::Network;
-use super::operation::{Action, Buffer, Event, Operation};
-use super::world::address_of;
+use super::posting::Posted;
+use super::world::{Action, Buffer, Event, Operation, Receive, address_of};
 use crate::rail::{
-    Address, Capabilities, Completion, Confirm, Directory, Failure, Limits, Liveness, Local, Post,
-    Rail, RailError, Region, Remote, Token,
+    Address, Capabilities, Completion, Confirm, Directory, Failure, Limits, Liveness, Local, Rail,
+    RailError, Region, Remote, Token,
 };
 
 /// Memory registered with a [`Nic`](super::Nic).
@@ -32,7 +32,6 @@ impl Drop for SimRegion {
 }
 
 type Bytes<'a> = Local<'a, SimRegion>;
-type Posted = Result<Post, RailError>;
 
 fn buffer_of(local: Bytes<'_>) -> Buffer {
     Buffer {
@@ -90,6 +89,12 @@ pub struct SimRail {
 }
 
 impl SimRail {
+    fn receive(&self, buffer: Bytes<'_>, tag: Option<u64>, token: Token) -> Posted {
+        let buffer = buffer_of(buffer);
+        let mut world = self.network.0.lock();
+        world.receive(self.rail, Receive { buffer, token }, tag)
+    }
+
     fn transmit(&self, action: Action, to: &SimPeer, local: Bytes<'_>, token: Token) -> Posted {
         assert_eq!(to.rail, self.rail, "a peer from another rail's directory");
         self.network.0.lock().transmit(Operation {
@@ -140,8 +145,7 @@ unsafe impl Rail for SimRail {
     }
 
     unsafe fn post_receive(&mut self, buffer: Bytes<'_>, token: Token) -> Posted {
-        let mut world = self.network.0.lock();
-        world.post_receive(self.rail, buffer_of(buffer), None, token)
+        self.receive(buffer, None, token)
     }
 
     unsafe fn post_send(
@@ -180,8 +184,7 @@ unsafe impl Rail for SimRail {
     }
 
     unsafe fn post_tagged_receive(&mut self, buffer: Bytes<'_>, tag: u64, token: Token) -> Posted {
-        let mut world = self.network.0.lock();
-        world.post_receive(self.rail, buffer_of(buffer), Some(tag), token)
+        self.receive(buffer, Some(tag), token)
     }
 
     unsafe fn post_tagged_send(
@@ -197,7 +200,7 @@ unsafe impl Rail for SimRail {
     fn cancel_tagged_receive(&mut self, token: Token) {
         let mut world = self.network.0.lock();
         let posted = &mut world.rails[self.rail].queues.tagged_receives;
-        if posted.extract_if(.., |_, (_, it)| *it == token).count() > 0 {
+        if posted.extract_if(.., |_, it| it.token == token).count() > 0 {
             let cause = RailError::new("receive", 125, "cancelled");
             world.report(self.rail, Err(Failure::Operation(token, cause)));
         }

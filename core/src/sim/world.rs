@@ -1,17 +1,16 @@
 //! The state of a network: its rails, endpoints, regions and pending events.
 //!
-//! `arrival`, `outage` and `posting` add its behaviour. Each uses only those before it.
+//! `arrival` and `posting` add its behaviour, and `posting` builds on `arrival`.
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec::Vec;
+use core::ops::Range;
 use core::time::Duration;
 
-use super::conditions::{Conditions, Outage};
-use super::operation::{Buffer, Event, Operation};
-use super::script::{Fate, Posting};
+use super::conditions::{Conditions, Fate, Outage, Posting};
 use crate::memory::Memory;
-use crate::rail::{Access, Address, Completion, Failure, RailError, Token};
+use crate::rail::{Access, Address, Completion, Failure, RailError, Remote, Token};
 
 /// An endpoint's name has a marker in it, so that a garbled one can be refused.
 pub(super) fn address_of(endpoint: usize) -> Address {
@@ -29,13 +28,77 @@ pub struct NicId {
 /// One direction between two NICs: from the first to the second.
 pub(super) type Path = (NicId, NicId);
 
+/// Registered bytes on the poster's side.
+#[derive(Clone, Copy)]
+pub(super) struct Buffer {
+    pub(super) address: usize,
+    pub(super) len: usize,
+    pub(super) key: u64,
+}
+
+/// A posted receive.
+#[derive(Clone, Copy)]
+pub(super) struct Receive {
+    pub(super) buffer: Buffer,
+    pub(super) token: Token,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Action {
+    Send,
+    /// A send that succeeds even on a dead path, as on a socket.
+    UnconfirmedSend,
+    TaggedSend(u64),
+    /// A write to this target, with any immediate.
+    Write(Remote, Option<u32>),
+    Read(Remote),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Operation {
+    pub(super) action: Action,
+    /// The rail that it was posted on.
+    pub(super) rail: usize,
+    /// The endpoint that it goes to.
+    pub(super) to: usize,
+    pub(super) local: Buffer,
+    pub(super) token: Token,
+    /// Whether the script has decided that it takes effect and yet fails.
+    pub(super) loses_reply: bool,
+}
+
+pub(super) enum Event {
+    /// An operation that the script delayed or held starts.
+    Launch(Operation),
+    /// The last of these ranges of its bytes moves. The operation has arrived when none is left.
+    Move(Operation, Vec<Range<usize>>),
+    /// The outcome reaches the poster.
+    End(Operation, Result<(), RailError>),
+    /// The poster's own NIC fails the operation, so no dead path can delay this.
+    TimeOut(Operation),
+    /// A copy of the bytes of an operation that has already ended reaches its target.
+    Late(Operation, Vec<u8>),
+    /// A message that a test made up reaches this endpoint.
+    Injected(usize, Vec<u8>),
+}
+
+impl Event {
+    /// The operation that this event advances, unless that has already ended.
+    pub(super) fn operation(&self) -> Option<Operation> {
+        match *self {
+            Self::Launch(it) | Self::Move(it, _) | Self::End(it, _) | Self::TimeOut(it) => Some(it),
+            Self::Late(..) | Self::Injected(..) => None,
+        }
+    }
+}
+
 /// What a rail loses when it closes.
 #[derive(Default)]
 pub(super) struct Queues {
     pub(super) completions: VecDeque<Result<Completion, Failure>>,
-    pub(super) receives: VecDeque<(Buffer, Token)>,
+    pub(super) receives: VecDeque<Receive>,
     /// Posted tagged receives, by tag.
-    pub(super) tagged_receives: BTreeMap<u64, (Buffer, Token)>,
+    pub(super) tagged_receives: BTreeMap<u64, Receive>,
     /// Tagged messages that came before their receives, by tag.
     pub(super) unexpected: BTreeMap<u64, Vec<u8>>,
 }
@@ -202,10 +265,8 @@ impl World {
 
     /// Adds `outcome` to the completion queue of `rail`.
     pub(super) fn report(&mut self, rail: usize, outcome: Result<Completion, Failure>) {
-        let (queue, limits) = (
-            &mut self.rails[rail].queues.completions,
-            self.conditions.limits,
-        );
+        let limits = self.conditions.limits;
+        let queue = &mut self.rails[rail].queues.completions;
         queue.push_back(outcome);
         let capacity = limits.transmits + limits.receives + limits.immediates;
         assert!(queue.len() <= capacity, "completion queue overrun");
