@@ -6,8 +6,7 @@ use core::ptr::NonNull;
 
 use allocator_api2::boxed::Box;
 
-use super::config::{Config, ConfigError, END, Geometry};
-use super::hooks::{GrowError, Hooks};
+use super::config::{Config, ConfigError, END, Geometry, GrowError, Hooks};
 use super::redzones;
 use crate::memory::Pages;
 use crate::sync::{AtomicU32, Ordering, UnsafeCell};
@@ -26,7 +25,6 @@ pub(super) struct Node<T, R> {
 }
 
 impl<T, R> Node<T, R> {
-    #[inline]
     pub(super) fn block(&self) -> &Block<T, R> {
         // SAFETY: a block owns its nodes, and is changed only before any of them is pushed.
         unsafe { self.block.as_ref() }

@@ -1,4 +1,6 @@
-//! The sizes of buffers and blocks, and how entries are numbered.
+//! What an owner gives a list, and the sizes of blocks and the numbers of entries that follow.
+
+use core::ptr::NonNull;
 
 use super::redzones;
 
@@ -57,6 +59,48 @@ pub enum ConfigError {
     /// A block would have too many bytes or entries.
     #[error("a block would be too large")]
     BlockTooLarge,
+}
+
+/// What a [`FreeList`](super::FreeList) asks of its owner as it grows and when it is dropped.
+pub trait Hooks {
+    /// What each entry holds besides its buffer.
+    type Item;
+    /// What all entries of a block share. It is dropped before the block's pages are unmapped.
+    type Registration;
+    /// Why a hook failed.
+    type Error;
+
+    /// Registers a new block's pages, once. If buffers have no bytes, `block` is empty.
+    ///
+    /// # Errors
+    ///
+    /// An error abandons the growth.
+    fn register(&self, block: NonNull<[u8]>) -> Result<Self::Registration, Self::Error>;
+
+    /// Makes a new entry's item, once. It keeps its state from one taker to the next.
+    ///
+    /// # Errors
+    ///
+    /// An error abandons the growth.
+    fn init(&self) -> Result<Self::Item, Self::Error>;
+
+    /// Called once on each item just before it is dropped, while its block is still registered.
+    fn fini(&self, _item: &mut Self::Item) {}
+}
+
+/// Why a [`FreeList`](super::FreeList) did not grow. The list is unchanged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum GrowError<E> {
+    /// The list has all the entries it may have.
+    #[error("the freelist is at its cap")]
+    AtCap,
+    /// There are no more pages, or the heap is exhausted.
+    #[error("out of memory")]
+    OutOfMemory,
+    /// One of the [`Hooks`] failed.
+    #[error(transparent)]
+    Hook(E),
 }
 
 /// A [`Config`] worked out for a page size.
@@ -136,7 +180,6 @@ impl Geometry {
     }
 
     /// An entry's block number, and its offset in that block.
-    #[inline]
     pub(super) fn split_index(&self, index: u32) -> (usize, usize) {
         let number = index >> self.offset_bits;
         let offset = index - (number << self.offset_bits);

@@ -10,8 +10,7 @@
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
 
-use super::config::INDEX_BITS;
-use super::hooks::GrowError;
+use super::config::{GrowError, INDEX_BITS};
 use crate::sync::{AtomicPtr, Ordering};
 
 pub(super) struct Directory<T> {
@@ -55,7 +54,6 @@ impl<T> Directory<T> {
     /// # Safety
     ///
     /// A successful `fill` of cell `number` happened before this call.
-    #[inline]
     pub(super) unsafe fn get(&self, number: usize) -> NonNull<T> {
         let (row, column) = row_and_column(number);
         let cells = self.rows[row].load(Ordering::Relaxed);

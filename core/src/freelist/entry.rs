@@ -1,14 +1,16 @@
 //! The handle to a taken node. The access rules are those of the parent module.
 
-use core::fmt;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
-use super::block::{Block, Node};
+use super::block::Node;
 
 /// An item and its buffer, taken from a [`FreeList`](super::FreeList). It is one pointer.
 ///
 /// An entry stays valid even if its list is dropped. One that is never put back leaks its block.
+#[derive(derive_more::Debug)]
+#[debug(bound(T: core::fmt::Debug))]
+#[debug("Entry {{ item: {:?}, buffer: {:?}, .. }}", **self, self.buffer())]
 #[must_use = "an entry that is not put back leaks its block"]
 pub struct Entry<T, R> {
     node: NonNull<Node<T, R>>,
@@ -23,25 +25,17 @@ impl<T, R> Entry<T, R> {
     /// # Safety
     ///
     /// The caller has just taken `node` off its list's stack.
-    #[inline]
     pub(super) unsafe fn new(node: NonNull<Node<T, R>>) -> Self {
         Self { node }
     }
 
-    #[inline]
     pub(super) fn node(&self) -> &Node<T, R> {
         // SAFETY: rule 4.
         unsafe { self.node.as_ref() }
     }
 
-    #[inline]
-    pub(super) fn block(&self) -> &Block<T, R> {
-        self.node().block()
-    }
-
-    #[inline]
     pub(super) fn buffer(&self) -> NonNull<[u8]> {
-        NonNull::slice_from_raw_parts(self.node().buffer, self.block().buffer_bytes)
+        NonNull::slice_from_raw_parts(self.node().buffer, self.node().block().buffer_bytes)
     }
 
     /// The buffer: zeroes at first, and then whatever its last user left.
@@ -70,7 +64,7 @@ impl<T, R> Entry<T, R> {
     /// The registration of the pages that hold the buffer.
     #[inline]
     pub fn registration(&self) -> &R {
-        &self.block().registration
+        &self.node().block().registration
     }
 }
 
@@ -89,14 +83,5 @@ impl<T, R> DerefMut for Entry<T, R> {
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: rule 1, and the entry is borrowed exclusively.
         self.node().item.with_mut(|item| unsafe { &mut *item })
-    }
-}
-
-impl<T: fmt::Debug, R> fmt::Debug for Entry<T, R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Entry")
-            .field("item", &**self)
-            .field("buffer", &self.buffer())
-            .finish_non_exhaustive()
     }
 }

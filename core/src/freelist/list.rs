@@ -4,10 +4,9 @@ use core::marker::PhantomData;
 use core::ptr::NonNull;
 
 use super::block::{BlockSource, NodeOf};
-use super::config::{Config, ConfigError, END};
+use super::config::{Config, ConfigError, END, GrowError, Hooks};
 use super::directory::Directory;
 use super::entry::Entry;
-use super::hooks::{GrowError, Hooks};
 use super::redzones;
 use crate::memory::Pages;
 use crate::sync::{AtomicU64, AtomicUsize, Backoff, Ordering, try_replace};
@@ -73,12 +72,10 @@ where
 }
 
 /// The head that follows `head` once `top` is on top.
-#[inline]
 fn changed(head: u64, top: u32) -> u64 {
     (head | u64::from(END)).wrapping_add(1) | u64::from(top)
 }
 
-#[inline]
 fn top(head: u64) -> u32 {
     head as u32 & END
 }
@@ -127,12 +124,10 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     /// If `entry` came from another list.
     #[inline]
     pub fn put(&self, entry: EntryOf<H>) {
-        assert!(
-            entry.block().list_id == self.source.list_id,
-            "the entry belongs to another freelist"
-        );
-        redzones::set_access(entry.buffer(), false);
         let node = entry.node();
+        let is_ours = node.block().list_id == self.source.list_id;
+        assert!(is_ours, "the entry belongs to another freelist");
+        redzones::set_access(entry.buffer(), false);
         self.push(node.index, node);
     }
 
@@ -171,7 +166,6 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     }
 
     /// Pushes a chain of nodes that the caller owns.
-    #[inline]
     fn push(&self, first: u32, last: &NodeOf<H>) {
         let backoff = Backoff::new();
         loop {
@@ -187,7 +181,6 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     /// # Safety
     ///
     /// `index` is `END`, or that of a node whose first push happened before this call.
-    #[inline]
     unsafe fn node(&self, index: u32) -> Option<NonNull<NodeOf<H>>> {
         if index == END {
             return None;

@@ -59,13 +59,11 @@ mod block;
 mod config;
 mod directory;
 mod entry;
-mod hooks;
 mod list;
 mod redzones;
 #[cfg(test)]
 mod tests;
 
-pub use self::config::{Config, ConfigError};
+pub use self::config::{Config, ConfigError, GrowError, Hooks};
 pub use self::entry::Entry;
-pub use self::hooks::{GrowError, Hooks};
 pub use self::list::{EntryOf, FreeList};

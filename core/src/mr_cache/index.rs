@@ -13,6 +13,8 @@
 
 use alloc::boxed::Box;
 
+use allocator_api2::alloc::AllocError;
+
 use super::tree::{Node, Point, Space, Tree};
 use crate::memory::{Memory, MemoryKind};
 use crate::sync::{AtomicU16, AtomicU64, Mutex, Ordering};
@@ -38,18 +40,15 @@ impl Span {
             MemoryKind::Host => 0,
             MemoryKind::Cuda(ordinal) => u64::from(ordinal) + 1,
         };
+        let access_path = device << 1 | u64::from(memory.dmabuf.is_some());
         Self {
-            space: (
-                memory.allocation,
-                device << 1 | u64::from(memory.dmabuf.is_some()),
-            ),
+            space: (memory.allocation, access_path),
             first: memory.start as u64,
             last: (memory.start + (memory.len - 1)) as u64,
         }
     }
 
     /// With spaces laid end to end, ranges in different ones cannot cover each other.
-    #[inline]
     fn bounds(self) -> (Point, Point) {
         ((self.space, self.first), (self.space, self.last))
     }
@@ -63,7 +62,6 @@ impl Span {
 }
 
 /// Fibonacci hashing, which spreads evenly spaced cells evenly.
-#[inline]
 fn bucket_of(address: u64, level: u32) -> usize {
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
     let cell = (address >> level) ^ u64::from(level) << 32;
@@ -74,11 +72,6 @@ fn bucket_of(address: u64, level: u32) -> usize {
 fn buckets_of(span: Span) -> [Option<usize>; 2] {
     let [first, last] = [span.first, span.last].map(|address| bucket_of(address, span.level()));
     [Some(first), (last != first).then_some(last)]
-}
-
-pub(super) enum Insertion<V> {
-    Added,
-    CoveredBy(V),
 }
 
 /// Even a hit writes to the lock. On a shared cache line, threads that never ask for the same range
@@ -136,8 +129,8 @@ impl<V: Clone> Index<V> {
         None
     }
 
-    /// Lists `span` unless a listed range covers it. Returns `None` if the heap is exhausted.
-    pub(super) fn insert(&self, span: Span, value: &V) -> Option<Insertion<V>> {
+    /// Lists `span`, unless a listed range covers it: then it returns that range's value.
+    pub(super) fn insert(&self, span: Span, value: &V) -> Result<Option<V>, AllocError> {
         let mut nodes = [None, None];
         for (node, bucket) in nodes.iter_mut().zip(buckets_of(span).into_iter().flatten()) {
             *node = Some((bucket, Node::try_new(span.bounds(), value.clone())?));
@@ -145,7 +138,7 @@ impl<V: Clone> Index<V> {
         // Declared after `nodes`, so unlocked before unused ones are freed.
         let mut counts = self.editing.lock();
         if let Some(winner) = self.find(span) {
-            return Some(Insertion::CoveredBy(winner));
+            return Ok(Some(winner));
         }
         for (bucket, node) in nodes.iter_mut().filter_map(Option::take) {
             let shard = self.shard(bucket).unwrap_or_else(|| {
@@ -161,7 +154,7 @@ impl<V: Clone> Index<V> {
         if *on_level == 1 {
             self.levels.fetch_or(1 << span.level(), Ordering::Relaxed);
         }
-        Some(Insertion::Added)
+        Ok(None)
     }
 
     /// Undoes the `insert` that added `span`.

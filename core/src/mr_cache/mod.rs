@@ -30,12 +30,11 @@
 //! | Searches stay logarithmic however ranges overlap. | test `stays_balanced_and_agrees_with_a_set` |
 //! | A failed insertion changes and leaks nothing. | `core/tests/fail_each_step.rs` |
 
-use core::fmt;
 use core::ops::Deref;
 
 use crossbeam_utils::CachePadded;
 
-use self::index::{Index, Insertion, Span};
+use self::index::{Index, Span};
 use crate::memory::Memory;
 use crate::sync::{Arc, FallibleArc, try_share};
 
@@ -167,12 +166,12 @@ impl<R: Send + Sync> MrCache<R> {
             return Ok(Lease::unlisted(region));
         };
         match index.insert(Span::of(&memory), &region) {
-            Some(Insertion::Added) => Ok(Lease {
+            Ok(None) => Ok(Lease {
                 listed_in: Some(Arc::clone(index)),
                 region,
             }),
-            Some(Insertion::CoveredBy(winner)) => Ok(Lease::unlisted(winner)),
-            None => Err(AcquireError::OutOfMemory),
+            Ok(Some(winner)) => Ok(Lease::unlisted(winner)),
+            Err(_) => Err(AcquireError::OutOfMemory),
         }
     }
 
@@ -194,6 +193,9 @@ impl<R: Send + Sync> MrCache<R> {
 }
 
 /// Keeps a registration alive, even beyond its cache. The last lease drops it, with no lock held.
+#[derive(derive_more::Debug)]
+#[debug(bound(R: core::fmt::Debug))]
+#[debug("Lease {{ memory: {:?}, registration: {:?}, .. }}", self.memory(), **self)]
 #[must_use = "dropping the lease releases the registration"]
 pub struct Lease<R> {
     /// The index that lists the region. Only the lease that created the region has it.
@@ -218,7 +220,6 @@ impl<R> Lease<R> {
         }
     }
 
-    #[inline]
     fn unlisted(region: SharedRegion<R>) -> Self {
         Self {
             region,
@@ -239,14 +240,5 @@ impl<R> Deref for Lease<R> {
     #[inline]
     fn deref(&self) -> &R {
         &self.region.registration
-    }
-}
-
-impl<R: fmt::Debug> fmt::Debug for Lease<R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lease")
-            .field("memory", self.memory())
-            .field("registration", &**self)
-            .finish_non_exhaustive()
     }
 }

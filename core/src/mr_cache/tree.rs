@@ -4,7 +4,7 @@
 
 use core::cmp::Ordering;
 
-use allocator_api2::boxed::Box;
+use allocator_api2::{alloc::AllocError, boxed::Box};
 
 /// Names an address space.
 pub(super) type Space = (u64, u64);
@@ -28,15 +28,14 @@ pub(super) struct Node<V> {
 }
 
 impl<V> Node<V> {
-    pub(super) fn try_new(bounds: Bounds, value: V) -> Option<Box<Self>> {
-        let node = Self {
+    pub(super) fn try_new(bounds: Bounds, value: V) -> Result<Box<Self>, AllocError> {
+        Box::try_new(Self {
             bounds,
             max_last: bounds.1,
             height: 1,
             children: [Tree::new(), Tree::new()],
             value,
-        };
-        Box::try_new(node).ok()
+        })
     }
 
     /// Recomputes `height` and `max_last` from the children.

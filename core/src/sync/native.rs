@@ -10,7 +10,6 @@ pub(crate) use spin::mutex::SpinMutex as Mutex;
 pub(crate) use triomphe::Arc as FallibleArc;
 
 /// Shares `value`, or drops it and returns `None` if the heap is exhausted.
-#[inline]
 pub(crate) fn try_share<T>(value: T) -> Option<FallibleArc<T>> {
     FallibleArc::try_new(value).ok()
 }
@@ -24,12 +23,10 @@ impl<T> UnsafeCell<T> {
         Self(core::cell::UnsafeCell::new(value))
     }
 
-    #[inline]
     pub(crate) fn with<U>(&self, read: impl FnOnce(*const T) -> U) -> U {
         read(self.0.get())
     }
 
-    #[inline]
     pub(crate) fn with_mut<U>(&self, write: impl FnOnce(*mut T) -> U) -> U {
         write(self.0.get())
     }

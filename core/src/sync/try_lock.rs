@@ -61,7 +61,6 @@ pub struct Guard<'a, T> {
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
 
-    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: rule 1.
         self.lock.value.with(|value| unsafe { &*value })
@@ -69,7 +68,6 @@ impl<T> Deref for Guard<'_, T> {
 }
 
 impl<T> DerefMut for Guard<'_, T> {
-    #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: rule 1, and the guard is borrowed exclusively.
         self.lock.value.with_mut(|value| unsafe { &mut *value })
