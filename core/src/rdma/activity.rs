@@ -72,7 +72,7 @@ mod tests {
     /// When an engine is first found idle, in microseconds, with calls for `busy_us` and a
     /// look every microsecond.
     fn idle_at(busy_us: u64) -> Option<u64> {
-        let (monitor, is_busy) = (ActivityMonitor::new(), AtomicBool::new(false));
+        let (monitor, is_busy) = (ActivityMonitor::default(), AtomicBool::new(false));
         (1..100_000).find(|&us| {
             if us <= busy_us {
                 monitor.note_call();

@@ -1,5 +1,7 @@
 //! One rail's queue length and speed.
 
+use crate::base::rarely;
+use crate::rail::MAX_RAILS;
 use crate::time::Instant;
 
 /// Until a rail is measured it counts as 100 Gb/s.
@@ -17,8 +19,10 @@ pub(super) struct RateEstimator {
     queued_bytes: u64,
     /// The most that were queued since the rail's last turn.
     peak_bytes: u64,
-    /// The longest wait for a completion since then.
-    peak_wait_ns: u64,
+    /// By rail, this one's longest wait for a completion since that rail's last turn, among those that
+    /// outlasted [`MEMORY_NS`]. The burst of completions that ends one, as when the peer gets a CPU
+    /// again, inflates the rate.
+    long_waits_ns: [f32; MAX_RAILS],
     /// Busy time up to here is in `busy_ns`.
     counted_until: Instant,
     busy_ns: f32,
@@ -65,9 +69,11 @@ impl RateEstimator {
             self.carried_bytes *= kept;
         }
         // At least 1, so that a coarse clock cannot drive the estimate to zero.
-        let wait_ns = now.0.saturating_sub(self.counted_until.0).max(1);
-        self.peak_wait_ns = self.peak_wait_ns.max(wait_ns);
-        self.busy_ns += wait_ns as i64 as f32;
+        let wait_ns = now.0.saturating_sub(self.counted_until.0).max(1) as i64 as f32;
+        if wait_ns > MEMORY_NS {
+            self.long_waits_ns = rarely(self.long_waits_ns).map(|it| it.max(wait_ns));
+        }
+        self.busy_ns += wait_ns;
         self.carried_bytes += len.max(1) as f32;
         self.counted_until = now;
         self.ns_per_byte = self.busy_ns / self.carried_bytes;
@@ -78,16 +84,13 @@ impl RateEstimator {
         self.peak_bytes as f32 * self.ns_per_byte
     }
 
-    /// The longest wait, if it outlasted the estimate's memory, and otherwise 0. The burst of
-    /// completions that ends such a wait, as when the peer gets a CPU again, inflates the rate.
-    pub(super) fn forgotten_wait_ns(&self) -> f32 {
-        Some(self.peak_wait_ns as f32)
-            .filter(|&wait| wait > MEMORY_NS)
-            .unwrap_or(0.0)
+    /// Its long wait since the last turn of `rail`, or 0.
+    pub(super) fn take_long_wait_ns(&mut self, rail: usize) -> f32 {
+        core::mem::take(&mut self.long_waits_ns[rail])
     }
 
     pub(super) fn reset_peak(&mut self) {
-        (self.peak_bytes, self.peak_wait_ns) = (self.queued_bytes, 0);
+        self.peak_bytes = self.queued_bytes;
     }
 
     /// When a write last ended, or began on the idle rail.

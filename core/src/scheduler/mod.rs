@@ -202,11 +202,16 @@ impl Scheduler {
         let best = self.times.best_ns_per_byte(rails);
         // All messages since the rail's last turn are taken to be as long as this one.
         let bytes = (PLANS_PER_TURN * MAX_RAILS as u32) as f32 * transfer.len as f32;
-        let fastest = self.estimators.iter().find(|it| it.ns_per_byte() == best);
+        let long_waits_ns = self
+            .estimators
+            .each_mut()
+            .map(|it| it.take_long_wait_ns(rail));
+        let is_fastest = |it: &RateEstimator| it.ns_per_byte() == best;
+        let fastest = self.estimators.iter().position(is_fastest).unwrap_or(rail);
         let latency_ns = self.estimators[rail].peak_latency_ns();
         let turn = Turn {
-            latency_ratio: latency_ns / fastest.map_or(0.0, RateEstimator::peak_latency_ns),
-            wait_ratio: latency_ns / fastest.map_or(0.0, RateEstimator::forgotten_wait_ns),
+            latency_ratio: latency_ns / self.estimators[fastest].peak_latency_ns(),
+            wait_ratio: latency_ns / long_waits_ns[fastest],
             busy_ns: bytes / self.times.bytes_per_ns(rails),
             slowdown: own / best,
             has_backlog: self.estimators[rail].queued_bytes() > transfer.len as f32,

@@ -41,7 +41,7 @@ pub(super) struct Turn {
     pub(super) now: Instant,
     /// How many times as long as the best rail's its writes have taken since its last turn.
     pub(super) latency_ratio: f32,
-    /// The same, against the best rail's [forgotten wait](super::RateEstimator::forgotten_wait_ns).
+    /// The same, against the best rail's long wait in that time, if it had one.
     pub(super) wait_ratio: f32,
     /// Whether it has more than a message's worth of bytes queued.
     pub(super) has_backlog: bool,
@@ -66,7 +66,7 @@ pub(super) struct Sampler {
     /// The first and the last of the turns that have found it slow since it was not.
     slow_turns: Option<[Turn; 2]>,
     slow_for: Duration,
-    /// Whether the best rail was held up for nearly as long as this one's last writes took.
+    /// Whether the best rail was held up too, for an eighth of what this one's last writes took or more.
     is_inconclusive: bool,
     is_reported: bool,
 }
@@ -102,11 +102,13 @@ impl Sampler {
             return false;
         }
         // With deep queues and bursts of completions, a rail that does its share can look slow too.
-        if turn.has_backlog || self.is_inconclusive {
+        if turn.has_backlog {
             return false;
         }
         let [first, last] = self.slow_turns.get_or_insert([turn; 2]);
-        self.slow_for += turn.now.since(last.now).min(TURN_MAX);
+        if !self.is_inconclusive {
+            self.slow_for += turn.now.since(last.now).min(TURN_MAX);
+        }
         *last = turn;
         turn.measured_at > first.measured_at
             && self.slow_for >= REPORT_AFTER

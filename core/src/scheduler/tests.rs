@@ -133,31 +133,40 @@ fn one_long_delay_is_soon_forgotten_and_never_reported() {
     }
 }
 
-/// A lone sample takes a whole round trip, which the busy rail spreads over its deep queue. The longer
-/// round trip is that of a peer which gets a CPU only now and then.
+/// A lone sample takes a whole round trip, which the busy rail spreads over its deep queue. A stall is
+/// a time in which the peer gets no CPU.
 #[test]
 fn a_rail_that_is_only_passed_over_is_not_reported() {
-    for round_trip_ns in [500_000, 30_000_000] {
-        assert_eq!(slow_rails_with_bursts_every(round_trip_ns), 0);
+    for share_stalled in [0.0, 0.05, 0.2, 0.5, 1.0] {
+        for seed in 0..8 {
+            let slow = slow_rails_with_stalls(share_stalled, seed);
+            assert_eq!(slow, 0, "{share_stalled} of the bursts, seed {seed}");
+        }
     }
 }
 
-fn slow_rails_with_bursts_every(round_trip_ns: u64) -> u8 {
+fn slow_rails_with_stalls(share_stalled: f32, seed: u64) -> u8 {
     const LEN: u32 = 20_000;
+    const ROUND_TRIP_NS: u64 = 500_000;
+    const STALL_NS: u64 = 30_000_000;
+    let mut random = fastrand::Rng::with_seed(seed);
     let (mut scheduler, mut now) = (Scheduler::new(128 << 10), 0);
     // The others were late once, so rail 0 takes over.
     for rail in 1..4 {
         scheduler.started(rail, LEN, || Instant(0));
-        scheduler.finished(rail, LEN, Instant(100 * round_trip_ns));
+        scheduler.finished(rail, LEN, Instant(100 * ROUND_TRIP_NS));
     }
-    now += 100 * round_trip_ns;
-    for _ in 0..10_000 {
+    now += 100 * ROUND_TRIP_NS;
+    for _ in 0..3000 {
         let burst = [(); 32].map(|()| {
             let rail = scheduler.plan(transfer(LEN))[0].rail;
             scheduler.started(rail, LEN, || Instant(now));
             rail
         });
-        now += round_trip_ns;
+        now += match random.f32() < share_stalled {
+            true => STALL_NS,
+            false => ROUND_TRIP_NS,
+        };
         for rail in burst {
             scheduler.finished(rail, LEN, Instant(now));
         }
