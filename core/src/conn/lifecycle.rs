@@ -6,7 +6,6 @@ use super::state::{Deadline, RemoteState, State};
 use crate::base::{Error, Result};
 use crate::mr::MrState;
 use crate::platform::Platform;
-
 use crate::stats::Step;
 use crate::transport::{AbortScope, OpKind};
 use crate::wire::{Close, Filled};

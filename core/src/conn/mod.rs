@@ -156,7 +156,7 @@ impl<P: Platform> Conn<P> {
 
     /// Whether the other end closed with receive `number` complete.
     pub(crate) fn remote_completed(&self, number: u64) -> bool {
-        Some(number) < self.remote_receives()
+        self.remote_receives().is_some_and(|count| number < count)
     }
 
     pub(crate) fn has_pending(&self) -> bool {

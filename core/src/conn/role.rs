@@ -26,7 +26,7 @@ pub(crate) enum Exposure {
 
 /// A protocol's sender or receiver. `S` is what that protocol shares among an engine's connections.
 ///
-/// Starting requests and taking in their completions are no part of this, since they differ by protocol.
+/// Starting requests, and RDMA's per-message completions, are no part of this, since they differ by protocol.
 pub(crate) trait Role<P: Platform, S> {
     /// Whether it has no request in flight.
     fn is_idle(&self) -> bool;
@@ -46,7 +46,7 @@ pub(crate) trait Role<P: Platform, S> {
     /// [`release_buffers`](Self::release_buffers).
     fn discard(&mut self, cx: &mut Context<'_, P, S>);
 
-    /// Takes in a message of its own protocol's that needs no more than that. Returns whether it is one.
+    /// Takes in a control message, and returns whether it is one that this role knows.
     fn on_message(&mut self, cx: &mut Context<'_, P, S>, message: Message<'_>) -> Result<bool>;
 
     /// The peer has closed in good order. A sender's `Close` names the buffers that it `filled` last.

@@ -7,7 +7,6 @@
 use core::time::Duration;
 
 use crate::base::timeouts::*;
-
 use crate::time::Instant;
 
 /// A run that goes on for this many pauses holds up the other connections no longer.

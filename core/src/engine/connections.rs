@@ -26,6 +26,8 @@ use crate::transport::{OpQueue, Transport};
 /// silent peer do.
 const STILL_PENDING_MAX: usize = 64;
 
+const CLOSE_BATCH_MAX: usize = 64;
+
 pub(super) struct Connections<P: Platform> {
     pub(super) transport: Transport<P>,
     pub(super) write: write::Shared<P>,
@@ -39,7 +41,7 @@ pub(super) struct Connections<P: Platform> {
     /// peer that takes nothing holds up no other.
     pending: VecDeque<u16>,
     /// The indices of closed connections whose `Close` is held back, and until when.
-    held_closes: ArrayVec<u16, 64>,
+    held_closes: ArrayVec<u16, CLOSE_BATCH_MAX>,
     closes_due_at: Instant,
 }
 
@@ -172,7 +174,6 @@ impl<P: Platform> Connections<P> {
     with_role! {
         with_write_sender: WriteSender(write::Sender<P>),
         with_write_receiver: WriteReceiver(write::Receiver<P>),
-
     }
 
     pub(super) fn fail(&mut self, id: ConnectionId, error: impl FnOnce(&Conn<P>) -> Error) {

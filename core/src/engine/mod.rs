@@ -8,7 +8,6 @@ mod connection;
 mod connections;
 mod driver;
 mod failover;
-
 mod mailbox;
 mod scan;
 

@@ -35,7 +35,7 @@ impl Scan {
     }
 
     /// Counts a tick, and returns whether scanning the connections could find nothing.
-    pub(super) fn is_idle(&mut self, polls: usize, records: usize) -> bool {
+    pub(super) fn tick(&mut self, polls: usize, records: usize) -> bool {
         if mem::replace(&mut self.activity, (polls, records)) != (polls, records) {
             self.wake();
         }

@@ -264,7 +264,7 @@ impl<P: Platform> Span<P> {
     #[inline(always)]
     pub(crate) fn address_of(&self, offset: u32, len: u32) -> usize {
         let end = u64::from(offset) + u64::from(len);
-        assert!(len > 0 && end <= self.len.into(), "outside its span");
+        assert!(len > 0 && end <= self.len.into(), "a part outside its span");
         self.start + offset as usize
     }
 

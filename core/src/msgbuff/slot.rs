@@ -213,7 +213,7 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
         };
         // SAFETY: rule 3; the other side was parked, so by rule 2 its cell is full.
         let partner = unsafe { other_cell.take() };
-        self.store(pack(position, MET), Ordering::Release);
+        self.leave_meeting(position);
         Ok(Some((value, partner)))
     }
 
@@ -235,6 +235,11 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
             }
             return Ok(entered);
         }
+    }
+
+    #[inline(always)]
+    fn leave_meeting(&self, position: u64) {
+        self.store(pack(position, MET), Ordering::Release);
     }
 
     /// Marks `own` as parked. Returns the state before.
@@ -265,7 +270,7 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
             .then_some(())?;
         // SAFETY: rule 3; the message was parked, so by rule 2 its cell is full.
         let message = unsafe { self.message.take() };
-        self.store(pack(position, MET), Ordering::Release);
+        self.leave_meeting(position);
         Some(message)
     }
 

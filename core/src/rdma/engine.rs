@@ -184,8 +184,9 @@ impl<P: Platform> Engine<P> {
     /// Counts a request in, or with -1 out.
     #[inline(always)]
     pub(super) fn count_untested(&self, change: i64) {
-        let (untested, relaxed) = (&self.0.untested, Ordering::Relaxed);
-        untested.store(untested.load(relaxed).wrapping_add_signed(change), relaxed);
+        let untested = &self.0.untested;
+        let count = untested.load(Ordering::Relaxed).wrapping_add_signed(change);
+        untested.store(count, Ordering::Relaxed);
     }
 
     /// Whether a connection that closes now does so as part of its owner's abort. The driver cannot

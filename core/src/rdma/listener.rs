@@ -6,7 +6,6 @@ use super::engine::Engine;
 use super::receiver::Receiver;
 use crate::base::{Error, heap};
 use crate::conn::{Conn, FlushQueue};
-
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 use crate::wire::{Connect, Handle};

@@ -6,7 +6,6 @@ use crate::base::{Error, HostName, MAX_INLINE_BYTES, MAX_SENDS, RequestId, rarel
 use crate::mr::Slice;
 use crate::platform::Platform;
 use crate::protocol::write::{NewSend, Operation};
-
 use crate::wire::RemoteBuffer;
 
 /// The end of a connection that sends. Dropping it closes the connection, and aborts any requests

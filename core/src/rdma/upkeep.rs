@@ -153,8 +153,11 @@ impl<P: Platform> Engine<P> {
         if listeners.is_repeat(token, &connect, backlog.is_some()) {
             return self.0.mailbox.count_dropped();
         }
-        let failures = 0;
-        let is_queued = matches!(&backlog, Some(it) if it.push(Waiting { connect, failures }));
+        let waiting = Waiting {
+            connect,
+            failures: 0,
+        };
+        let is_queued = backlog.as_ref().is_some_and(|it| it.push(waiting));
         if !is_queued
             && self.refuse(&connect) == Err(Error::OutOfMemory)
             && let Some(backlog) = backlog

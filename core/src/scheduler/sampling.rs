@@ -105,10 +105,14 @@ impl Sampler {
         if turn.has_backlog {
             return false;
         }
-        let [first, last] = self.slow_turns.get_or_insert([turn; 2]);
-        if !self.is_inconclusive {
-            self.slow_for += turn.now.since(last.now).min(TURN_MAX);
+        if self.is_inconclusive {
+            self.slow_turns
+                .iter_mut()
+                .for_each(|[_, last]| *last = turn);
+            return false;
         }
+        let [first, last] = self.slow_turns.get_or_insert([turn; 2]);
+        self.slow_for += turn.now.since(last.now).min(TURN_MAX);
         *last = turn;
         turn.measured_at > first.measured_at
             && self.slow_for >= REPORT_AFTER

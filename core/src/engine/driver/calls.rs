@@ -2,12 +2,10 @@
 
 use super::Driver;
 use crate::base::{ConnectionId, Error, RequestId, Result, rarely};
-
 use crate::engine::connection::AnyRole;
 use crate::mr::Slice;
 use crate::platform::Platform;
 use crate::protocol::write::{NewSend, Operation};
-
 use crate::wire::{Location, RemoteBuffer};
 
 impl<P: Platform> Driver<P> {

@@ -2,7 +2,6 @@
 
 use super::Driver;
 use crate::base::{BufferId, ConnectionId, Error, RequestId, rarely};
-
 use crate::engine::connection::AnyRole;
 use crate::engine::mailbox::Job;
 use crate::mr::{Packet, decode};

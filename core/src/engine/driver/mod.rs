@@ -10,7 +10,6 @@ use core::time::Duration;
 use super::abort_run::AbortRun;
 use super::connections::Connections;
 use super::failover::Failover;
-
 use super::mailbox::{Command, Job, Mailbox};
 use super::scan::Scan;
 use crate::base::timeouts::{TICK, TICK_MAX};
@@ -261,7 +260,7 @@ impl<P: Platform> Driver<P> {
             self.scan.wake();
         }
         let records = self.conns.transport.stats().records();
-        let is_idle = self.scan.is_idle(self.polls, records);
+        let is_idle = self.scan.tick(self.polls, records);
         if !is_idle && self.failover.scan_connections(&mut self.conns) {
             self.scan.wake();
         }

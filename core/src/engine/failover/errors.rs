@@ -69,10 +69,12 @@ impl<P: Platform> Failover<P> {
                 conns.skip_flush_read(op.connection, flush);
                 suspicion = Some(Suspicion::Failed);
             }
-            // What is left are messages and eager copies.
-            kind if kind.is_awaited_transmit() && may_retry => {
-                self.retransmits
-                    .retry(conns, rail, &route, op, packet.take());
+            // What is left are messages and eager copies. The rail keeps the packet of an unfinished one.
+            kind if kind.is_awaited_transmit()
+                && may_retry
+                && let Some(packet) = packet.take() =>
+            {
+                self.retransmits.retry(conns, rail, &route, op, packet);
                 suspicion = Some(Suspicion::Failed);
             }
             kind if kind.is_message() => self.retransmits.give_up_soon(conns, &route, op, cause),
@@ -94,9 +96,11 @@ impl<P: Platform> Failover<P> {
                 conns.fail_stripe(rail, op, stripe, None)
             }
             (OpKind::Flush(flush), _) => conns.skip_flush_read(op.connection, flush),
-            (OpKind::EagerCopy(_), Some(route)) if self.retransmits.takes(op) => {
-                self.retransmits
-                    .retry(conns, rail, &route, op, packet.take());
+            (OpKind::EagerCopy(_), Some(route))
+                if self.retransmits.takes(op)
+                    && let Some(packet) = packet.take() =>
+            {
+                self.retransmits.retry(conns, rail, &route, op, packet);
             }
             _ => conns.give_up(rail, op, None),
         }

@@ -157,7 +157,7 @@ impl<P: Platform> Failover<P> {
                 && let Some(copy) = conns.transport.copy_message(rail, token)
             {
                 conns.queue(rail).abandon(token);
-                self.retransmits.retry(conns, rail, &route, op, Some(copy));
+                self.retransmits.retry(conns, rail, &route, op, copy);
             }
         } else if route.health(|health| health.is_dead(rail)) {
             match op.kind {

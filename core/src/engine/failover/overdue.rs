@@ -3,9 +3,8 @@
 use super::Failover;
 use crate::base::timeouts::{RMA_TARGET_RETRY, TICKS_OVERDUE};
 use crate::base::{ConnectionId, RailSet};
-use crate::engine::scan::CONNECTIONS_PER_TICK_MIN;
-
 use crate::engine::connections::Connections;
+use crate::engine::scan::CONNECTIONS_PER_TICK_MIN;
 use crate::path::ProbeReason;
 use crate::platform::Platform;
 use crate::rail::Token;

@@ -52,11 +52,12 @@ impl<P: Platform> RetransmitQueue<P> {
         rail: usize,
         route: &SharedRoute<P>,
         op: Op,
-        packet: Option<Packet<P>>,
+        packet: Packet<P>,
     ) {
         debug_assert!(self.has_room(), "the data path would allocate");
         conns.transport.stats().rail(rail).retries += 1;
-        self.0.push_back(Retransmit::new(route, op, packet, None));
+        self.0
+            .push_back(Retransmit::new(route, op, Some(packet), None));
     }
 
     /// Gives up a lost message after a moment. A peer that closes and exits fails our messages, and

@@ -4,7 +4,6 @@ use super::errors::rail_error;
 use super::{Failover, count_failure};
 use crate::base::{ConnectionId, RailSet, Result};
 use crate::conn::Conn;
-
 use crate::engine::connections::Connections;
 use crate::path::{Health, RailChange, Route, Verdict};
 use crate::platform::Platform;

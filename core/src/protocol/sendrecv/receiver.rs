@@ -139,7 +139,10 @@ impl<P: Platform> Receiver<P> {
         // A sender that has closed announces nothing, and may have sent the message.
         if deferral == Deferral::Announced || cx.conn.is_remote_closed() {
             let receive = self.receives[ring(number)].as_mut().expect("it is open");
-            debug_assert!(self.next == number + 1 && !receive.is_posted);
+            debug_assert!(
+                self.next == number + 1 && !receive.is_posted,
+                "only the one open receive is deferred"
+            );
             receive.is_posted =
                 post(cx, number, receive.span.as_ref(), Priority::Announced)? == Post::Accepted;
             self.deferral = (!receive.is_posted).then_some(Deferral::Announced);

@@ -25,7 +25,6 @@ pub(crate) struct Sender<P: Platform> {
     /// By request id.
     sends: [Option<TaggedSend<P>>; MAX_SENDS],
     in_flight: usize,
-
     /// Messages may be sent while their number is below this.
     credit: u64,
     /// A receive that is posted only once its message is announced.
@@ -37,7 +36,6 @@ impl<P: Platform> Sender<P> {
         Self {
             sends: [const { None }; MAX_SENDS],
             in_flight: 0,
-
             credit: 0,
             deferred: None,
         }

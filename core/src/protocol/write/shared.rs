@@ -5,7 +5,6 @@ use super::sender::request::SendRequest;
 use super::slots::{SlotOwner, Slots};
 use crate::base::{RailSet, Result, SMALL_WRITE_BYTES};
 use crate::conn::role::Context;
-
 use crate::mr::{Plain, Pool, SharedPool};
 use crate::platform::Platform;
 use crate::scheduler::Scheduler;

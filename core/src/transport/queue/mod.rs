@@ -134,7 +134,6 @@ impl<P: Platform> OpQueue<P> {
 
         let (transmits, probes) = (limits.transmits, (limits.transmits / 6).min(128));
         let untagged = transmits + limits.receives.min(RECEIVES_MIN);
-        let token = Token(0);
         let tokens = |range: Range<usize>| range.rev().map(|it| Token(it as u16)).collect();
         let mut free = FreeTokens {
             probes: tokens(0..probes),
@@ -162,7 +161,10 @@ impl<P: Platform> OpQueue<P> {
             reserve: if has_rma { (transmits - probes) / 4 } else { 0 },
             routed: 0..0,
             longest_wait: 0,
-            batch: [Completion::Done { token, len: 0 }; BATCH],
+            batch: [Completion::Done {
+                token: Token(0),
+                len: 0,
+            }; BATCH],
             unread: 0..0,
             // SAFETY: a queue is behind its engine's lock, and rule 3.
             lock: unsafe { EngineLockToken::new() },

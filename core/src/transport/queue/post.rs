@@ -204,7 +204,10 @@ impl<P: Platform> OpQueue<P> {
         priority: Priority,
         payload: Payload<'_, P>,
     ) -> Result<Post> {
-        debug_assert!(matches!(op.kind, OpKind::TaggedRecv(_)), "rule 2");
+        debug_assert!(
+            matches!(op.kind, OpKind::TaggedRecv(_)),
+            "its token would be misfiled"
+        );
         let reserve = match priority {
             Priority::Ahead => self.tagged.receives / 4,
             Priority::First => self.tagged.receives.div_ceil(16),

@@ -110,7 +110,10 @@ fn is_listening(socket: &TcpStream) -> bool {
 extern "C" fn close_in_child() {
     for (descriptor, mark) in (0..).zip(&MARKS[..MARKS_END.load(Ordering::Relaxed)]) {
         // The kernel copies descriptors before memory, so a mark may be newer than its descriptor.
-        if mark.swap(false, Ordering::Relaxed) && sockets::inspect(descriptor, is_listening) {
+        if mark.load(Ordering::Relaxed)
+            && mark.swap(false, Ordering::Relaxed)
+            && sockets::inspect(descriptor, is_listening)
+        {
             // SAFETY: this is the child's only thread, and the descriptor is its copy of a listener's.
             unsafe {
                 libc::close(descriptor);

@@ -66,7 +66,10 @@ impl<P: Platform> Sender<P> {
     pub(super) fn await_advert(&mut self, request: RequestId) {
         if self.unmatched.is_empty() {
             let parked = self.adverts.exclusive(self.seq()).wait(request);
-            assert!(matches!(parked, Ok(None)), "it has an advertisement");
+            assert!(
+                matches!(parked, Ok(None)),
+                "a send goes eagerly only without an advertisement"
+            );
         }
         self.unmatched.push(request);
     }
@@ -91,7 +94,9 @@ impl<P: Platform> Sender<P> {
     #[inline(always)]
     fn match_eager_send(&mut self, cx: &mut Cx<'_, P>, position: usize) -> bool {
         let id = self.unmatched[position];
-        let request = self.requests[id.index()].as_mut().expect("it is in flight");
+        let request = self.requests[id.index()]
+            .as_mut()
+            .expect("an unmatched send is in flight");
         let current = self.current.as_mut().expect("it has just been opened");
         let Some((buffer, desc)) = current.find(request.tag()) else {
             return false;
@@ -141,7 +146,10 @@ impl<P: Platform> Sender<P> {
         }
         let met = match self.unmatched.first() {
             None => slot.claim(),
-            Some(&oldest) => slot.wait(oldest).expect("no other waits").map(|it| it.0),
+            Some(&oldest) => slot
+                .wait(oldest)
+                .expect("no other send waits")
+                .map(|it| it.0),
         };
         let Some(advert) = met else {
             return false;
@@ -175,7 +183,10 @@ impl<P: Platform> Sender<P> {
         while self.is_recalled()
             && let Some(current) = &self.current
         {
-            let fits = |send: &NewSend<'_, P>| matches!(current.find(send.tag), Some((_, desc)) if !send.overflows(desc));
+            let fits = |send: &NewSend<'_, P>| {
+                let found = current.find(send.tag);
+                found.is_some_and(|(_, desc)| !send.overflows(desc))
+            };
             if current.is_untouched() && self.unmatched.is_empty() && send.is_none_or(fits) {
                 break;
             }

@@ -22,12 +22,10 @@ use self::one_sided::{OneSided, Operation};
 use self::request::{SendRequest, Target};
 use super::shared::{Cx, EAGER_WINDOW};
 use crate::base::{Error, MAX_RECEIVES, MAX_SENDS, RailSet, RequestId, Result, heap, rarely};
-
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice};
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
-
 use crate::transport::{OpKind, StripeId};
 use crate::wire::{BufferDesc, Eager, Location, RemoteBuffer, SlotId};
 
@@ -74,7 +72,6 @@ pub(crate) struct Sender<P: Platform> {
     /// By request id.
     requests: [Option<Entry<SendRequest<P>, ()>>; MAX_SENDS],
     in_flight: usize,
-
     /// Requests with stripes that wait to be posted, oldest first.
     unposted: VecDeque<RequestId>,
     /// A bundle that has not been posted, and its newest send. Each send leads to the one before.

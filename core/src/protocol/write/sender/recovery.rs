@@ -8,7 +8,6 @@
 use super::request::Retry;
 use super::{FencesNeeded, Sender};
 use crate::base::{Error, MAX_SENDS, RailSet, RequestId, Result};
-
 use crate::platform::Platform;
 use crate::protocol::write::shared::Cx;
 use crate::transport::StripeId;

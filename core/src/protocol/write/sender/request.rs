@@ -220,7 +220,10 @@ impl<P: Platform> SendRequest<P> {
     #[inline(always)]
     fn post_stripe(&mut self, cx: &mut Cx<'_, P>, id: StripeId) -> Result<bool> {
         let (index, route) = (usize::from(id.index) % MAX_RAILS, cx.conn.route());
-        debug_assert!(self.states.awaiting_fence >> index & 1 == 0, "no fence");
+        debug_assert!(
+            self.states.awaiting_fence >> index & 1 == 0,
+            "data is written again only after a fence"
+        );
         let Stripe { rail, offset, len } = self.stripes[index];
         let rail = route.writable_for(rail) % MAX_RAILS;
         let post = if let Some(span) = &self.source {

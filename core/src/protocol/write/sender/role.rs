@@ -111,7 +111,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         Ok(matches!(message, Message::Recall(_)))
     }
 
-    /// So have the sends that were bundled with it.
+    /// Finishes `newest`, and the sends that were bundled with it.
     fn on_delivered(&mut self, cx: &mut Cx<'_, P>, rail: usize, newest: RequestId) {
         let mut next = Some(newest);
         while let Some(id) = next
