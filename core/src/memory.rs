@@ -62,7 +62,6 @@ impl Memory {
     }
 
     /// Whether all `len` bytes from `start` lie in this range.
-    #[inline]
     pub const fn contains(&self, start: usize, len: usize) -> bool {
         start >= self.start && len <= self.len && start - self.start <= self.len - len
     }

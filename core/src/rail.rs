@@ -275,17 +275,6 @@ pub enum Post {
     Refused,
 }
 
-impl Post {
-    /// As a comparison, but tells the compiler that refusals are rare.
-    #[inline(always)]
-    pub(crate) fn is_accepted(self) -> bool {
-        if self == Self::Refused {
-            core::hint::cold_path();
-        }
-        self == Self::Accepted
-    }
-}
-
 /// Something that succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Completion {

@@ -102,7 +102,6 @@ fn give<T: Opaque>(session: &Arc<Session>, value: T) -> *mut Object<T> {
 /// # Safety
 ///
 /// Rule 1, for as long as the result is used.
-#[inline(always)]
 pub(crate) unsafe fn get<'a, T: Opaque>(pointer: *mut c_void) -> Result<&'a Object<T>> {
     let object = NonNull::new(pointer.cast::<Object<T>>()).ok_or_else(|| Failure::null(T::NAME))?;
     // SAFETY: every object starts with its tag, and only one with `T`'s is an `Object<T>`.
@@ -123,7 +122,6 @@ pub(crate) fn give_comm(session: &Arc<Session>, comm: Comm) -> *mut c_void {
 /// # Safety
 ///
 /// Rules 1 and 2, for as long as the result is used.
-#[inline(always)]
 pub(crate) unsafe fn comm<'a>(pointer: *mut c_void) -> Result<&'a mut Comm> {
     // SAFETY: the caller's promise, by which no other call has this part of the object.
     unsafe { Ok(&mut *get::<CommHandle>(pointer)?.value.comm.get()) }
@@ -203,7 +201,6 @@ pub(crate) fn request(comm: *mut c_void, id: Option<RequestId>) -> *mut c_void {
 /// # Safety
 ///
 /// As for [`comm`], for the request's communicator.
-#[inline(always)]
 pub(crate) unsafe fn split_request<'a>(request: *mut c_void) -> Result<(&'a mut Comm, RequestId)> {
     const NAME: &str = "the request";
     if request.is_null() {

@@ -18,7 +18,6 @@ use crate::pointers::{self, Out, Size};
 
 static_assertions::const_assert_eq!(MAX_GROUP, GROUP_MAX);
 
-#[inline(always)]
 unsafe fn registration<'a>(mhandle: *mut c_void) -> Result<Option<&'a Registration>> {
     // SAFETY: NCCL's promise.
     let handle = unsafe { objects::get::<MemoryHandle>(mhandle) }?;
@@ -40,7 +39,6 @@ unsafe fn slice<'a>(data: *mut c_void, size: impl Size, mhandle: *mut c_void) ->
 type Buffer<S> = (*mut c_void, S, *mut c_void);
 
 /// The `count` buffers of a receive or a flush.
-#[inline(always)]
 unsafe fn buffers<'a, S: Size + 'a>(
     count: c_int,
     data: *mut *mut c_void,
@@ -58,10 +56,7 @@ unsafe fn buffers<'a, S: Size + 'a>(
     let sizes = unsafe { pointers::array(sizes, count, "the array of sizes") }?;
     // SAFETY: NCCL's promise.
     let mhandles = unsafe { pointers::array(mhandles, count, "the array of memory handles") }?;
-    Ok((0..count).map(
-        #[inline(always)]
-        |index| (data[index], sizes[index], mhandles[index]),
-    ))
+    Ok((0..count).map(|index| (data[index], sizes[index], mhandles[index])))
 }
 
 /// Makes a call that may start a request on `comm`.
@@ -113,7 +108,6 @@ pub(crate) unsafe extern "C" fn irecv<S: Size>(
     let receive = |comm: &mut Comm| {
         // SAFETY: NCCL's promise.
         let mut slices = unsafe { buffers(count, data, sizes, mhandles) }?.map(
-            #[inline(always)]
             // SAFETY: NCCL's promise.
             |(data, size, mhandle)| unsafe { slice(data, size, mhandle) },
         );

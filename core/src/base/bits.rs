@@ -5,7 +5,6 @@ use core::ops::Sub;
 use derive_more::{BitAnd, BitOr};
 
 /// The positions of the set bits of `mask`, lowest first.
-#[inline]
 pub(crate) fn bits(mask: impl Into<u64>) -> impl Iterator<Item = usize> {
     let mut mask = mask.into();
     core::iter::from_fn(move || {

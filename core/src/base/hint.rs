@@ -2,7 +2,6 @@
 
 /// Marks a branch that the data path rarely takes. Without such marks the compiler assumes that
 /// few calls pass a long run of checks, and optimises what follows for size.
-#[inline(always)]
 pub(crate) fn rarely<T>(value: T) -> T {
     core::hint::cold_path();
     value

@@ -5,20 +5,9 @@ use core::fmt;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// A host's name, for messages. It comes from a peer, so it is shown escaped.
-#[derive(
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    Hash,
-    FromBytes,
-    IntoBytes,
-    Immutable,
-    KnownLayout,
-    Unaligned,
-    derive_more::Debug,
-)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, derive_more::Debug)]
 #[debug("{}", self)]
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct HostName([u8; Self::MAX_LEN]);
 

@@ -23,7 +23,7 @@ impl ConnectionId {
 
 /// Names a request of one connection from its posting until it is reported done. Like a file
 /// descriptor, it may then be given to another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RequestId(pub u8);
 
 impl RequestId {
@@ -42,7 +42,6 @@ pub(crate) struct BufferId {
 }
 
 impl BufferId {
-    #[inline]
     pub(crate) fn new(receive: u64, index: usize) -> Self {
         Self {
             receive: (receive % MAX_RECEIVES as u64) as u8,

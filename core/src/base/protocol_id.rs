@@ -9,7 +9,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 pub(crate) const VERSION: u16 = 7;
 
 /// What carries a connection's data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, derive_more::Display, PartialEq, Eq)]
+#[display("{}", self.name())]
 #[non_exhaustive]
 pub enum Protocol {
     /// Writes with immediate data, striped over a device's rails.
@@ -41,30 +42,13 @@ impl Protocol {
     }
 }
 
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
 /// Set if writes with immediate data take a receive. Such writes fail between NICs that differ in this.
 const TAKES_RECEIVES: u8 = 0x80;
 
 /// An engine's protocol, the version of that, and its fabric. Every version has this layout.
-#[derive(
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    Hash,
-    FromBytes,
-    IntoBytes,
-    Immutable,
-    KnownLayout,
-    Unaligned,
-    derive_more::Debug,
-)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, derive_more::Debug)]
 #[debug("{}", self)]
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct ProtocolId {
     pub(crate) version: U16,

@@ -13,6 +13,7 @@
 use core::{iter, mem};
 
 use arrayvec::ArrayVec;
+use derive_where::derive_where;
 
 use super::status::RequestStatus;
 use crate::base::timeouts::FLUSH_WITHOUT_READ;
@@ -32,6 +33,7 @@ pub(crate) fn flush_status_index(flush: usize) -> usize {
 
 /// Hands flushes from their owner to the engine. A flush cannot be refused while another thread has
 /// the engine's lock, since "no request" would mean "flushed".
+#[derive_where(Default)]
 pub(crate) struct FlushQueue<P: Platform> {
     /// A cell is the owner's until its bit is set, and then the engine's until the flush is done,
     /// so the locks are always free.
@@ -40,13 +42,6 @@ pub(crate) struct FlushQueue<P: Platform> {
 }
 
 impl<P: Platform> FlushQueue<P> {
-    pub(crate) fn new() -> Self {
-        Self {
-            cells: core::array::from_fn(|_| TryLock::new(None)),
-            pushed: AtomicU32::new(0),
-        }
-    }
-
     pub(crate) fn push(&self, flush: usize, span: QueuedSpan<P>) {
         *self.cell(flush) = Some(span);
         self.pushed.fetch_or(1 << flush, Ordering::Release);
@@ -70,7 +65,6 @@ impl<P: Platform> FlushQueue<P> {
 /// A receiver's flushes, at the engine.
 pub(super) struct Flushes<P: Platform> {
     queue: FallibleArc<FlushQueue<P>>,
-    connection: ConnectionId,
     rails: u8,
     /// Flushes taken from the queue, each with the next rail to read on.
     unposted: ArrayVec<(u8, u8), MAX_RECEIVES>,
@@ -85,14 +79,9 @@ pub(super) struct Flushes<P: Platform> {
 }
 
 impl<P: Platform> Flushes<P> {
-    pub(super) fn new(
-        queue: FallibleArc<FlushQueue<P>>,
-        connection: ConnectionId,
-        rails: usize,
-    ) -> Self {
+    pub(super) fn new(queue: FallibleArc<FlushQueue<P>>, rails: usize) -> Self {
         Self {
             queue,
-            connection,
             rails: rails as u8,
             unposted: ArrayVec::new(),
             reads_done: [0; _],
@@ -122,6 +111,7 @@ impl<P: Platform> Flushes<P> {
     /// Posts the reads of queued flushes, and returns whether nothing is left.
     pub(super) fn post(
         &mut self,
+        id: ConnectionId,
         status: &RequestStatus,
         transport: &mut Transport<P>,
     ) -> Result<bool> {
@@ -131,8 +121,15 @@ impl<P: Platform> Flushes<P> {
         while let Some(&(flush, rail)) = self.unposted.first() {
             if transport.loopback().peer().disabled().contains(rail.into()) {
                 self.skip_read(flush, transport.now());
-            } else if self.read(transport, flush, rail.into())? == Post::Refused {
-                return Ok(false);
+            } else {
+                let cell = self.queue.cell(flush.into());
+                let span = transport.queued_span(cell.as_ref().expect("it is unposted"));
+                let op = Op::new(OpKind::Flush(flush), id, 0);
+                let post = transport.read_own(rail.into(), op, &span, 0, span.len());
+                transport.release(span);
+                if post? == Post::Refused {
+                    return Ok(false);
+                }
             }
             self.unposted[0].1 += 1;
             if rail + 1 == self.rails {
@@ -147,15 +144,6 @@ impl<P: Platform> Flushes<P> {
             }
         }
         Ok(self.skipped_until.is_none())
-    }
-
-    fn read(&self, transport: &mut Transport<P>, flush: u8, rail: usize) -> Result<Post> {
-        let cell = self.queue.cell(flush.into());
-        let span = transport.queued_span(cell.as_ref().expect("it is unposted"));
-        let op = Op::new(OpKind::Flush(flush), self.connection, 0);
-        let post = transport.read_own(rail, op, &span, 0, span.len());
-        transport.release(span);
-        post
     }
 
     /// Waits in place of one read of `flush`.

@@ -1,12 +1,14 @@
 //! How a connection opens: a `Connect`, a `Routing` in answer, and for a tentative connect a `Ready`.
 
+use core::mem;
+
 use zerocopy::FromZeros;
 
 use super::Conn;
 use super::flush::{FlushQueue, Flushes};
 use super::role::Context;
-use super::state::{ConnectionIndex, State};
-use crate::base::{ConnectionId, Error, ProtocolId, Result, VERSION};
+use super::state::State;
+use crate::base::{ConnectionId, Error, ProtocolId, Result, VERSION, heap};
 use crate::path::{Route, SharedRoute};
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
@@ -14,73 +16,33 @@ use crate::transport::OpKind;
 use crate::wire::{Close, Connect, Ready, Reject, Routing, WireAddress};
 
 impl<P: Platform> Conn<P> {
-    /// A sender that connects to the listener that has `token`.
-    pub(crate) fn connecting(
-        route: SharedRoute<P>,
-        index: ConnectionIndex,
-        token: u64,
-        home: u8,
-        is_tentative: bool,
-        private_data: u32,
-    ) -> Result<Self> {
-        let state = State::Connecting {
-            token,
-            home,
-            is_tentative,
-            is_posted: false,
-        };
-        Ok(Self {
-            private_data,
-            ..Self::new(index, route, None, state)?
-        })
+    /// Becomes a sender that connects to the listener that has `token`.
+    pub(crate) fn connect(&mut self, token: u64, home: u8, is_tentative: bool) {
+        (self.to, self.owes_handshake) = (token, true);
+        self.state = State::Connecting { home, is_tentative };
     }
 
-    /// A sender that tells that listener that it speaks `ours`, and then fails with `error`.
-    pub(crate) fn rejecting(
-        route: SharedRoute<P>,
-        index: ConnectionIndex,
-        token: u64,
-        ours: ProtocolId,
-        error: Error,
-    ) -> Result<Self> {
-        let state = State::Rejecting {
-            token,
-            ours,
-            error,
-            is_posted: false,
-        };
-        Self::new(index, route, None, state)
+    /// Becomes a sender that tells that listener that it speaks `ours`, and then fails with `error`.
+    pub(crate) fn reject(&mut self, token: u64, ours: ProtocolId, error: Error) {
+        (self.to, self.owes_handshake) = (token, true);
+        self.state = State::Rejecting { ours, error };
     }
 
-    /// A receiver that accepts `connect`.
-    pub(crate) fn accepting(
-        route: SharedRoute<P>,
-        index: ConnectionIndex,
-        connect: &Connect,
-        private_data: u32,
-        flushes: FallibleArc<FlushQueue<P>>,
-    ) -> Result<Self> {
-        let (sender, is_tentative) = (ConnectionId(connect.from.get()), connect.is_tentative != 0);
-        let state = State::Accepting { is_tentative };
-        Ok(Self {
-            private_data,
-            remote_private_data: connect.private_data.get(),
-            flushes: Some(Flushes::new(flushes, index.id(), route.rails())),
-            ..Self::new(index, route, Some(sender), state)?
-        })
+    /// Becomes a receiver that accepts `connect`, and returns where its owner leaves flushes.
+    pub(crate) fn accept(&mut self, connect: &Connect) -> Result<FallibleArc<FlushQueue<P>>> {
+        let queue = heap::share(FlushQueue::default())?;
+        let is_tentative = connect.is_tentative != 0;
+        self.flushes = Some(Flushes::new(queue.clone(), self.route.rails()));
+        self.remote_private_data = connect.private_data.get();
+        (self.to, self.knows_remote, self.was_reached) = (connect.from.get(), true, true);
+        self.state = State::Accepting { is_tentative };
+        Ok(queue)
     }
 
-    /// One that exists only to send a `Close` for `reason` to a peer that we have no connection with.
-    pub(crate) fn refusing(
-        route: SharedRoute<P>,
-        index: ConnectionIndex,
-        remote_id: ConnectionId,
-        reason: u8,
-    ) -> Result<Self> {
-        Ok(Self {
-            pending_close: Some(Close::new(reason, 0)),
-            ..Self::new(index, route, Some(remote_id), State::Closed)?
-        })
+    /// Stays closed, and only sends a `Close` for `reason` to a peer that we have no connection with.
+    pub(crate) fn refuse(&mut self, remote: ConnectionId, reason: u8) {
+        (self.to, self.knows_remote, self.was_reached) = (remote.0, true, true);
+        self.pending_close = Some(Close::new(reason, 0));
     }
 
     /// Whether it is a sender that takes a `Routing`.
@@ -90,7 +52,7 @@ impl<P: Platform> Conn<P> {
 
     /// Returns whether `routing` is the first. If not, it must be from the same receiver.
     pub(crate) fn is_first_routing(&self, routing: &Routing, route: &Route<P>) -> Result<bool> {
-        match self.remote_id {
+        match self.remote_id() {
             None => Ok(true),
             Some(id) if id.0 == routing.from.get() && route.rails() == self.route.rails() => {
                 Ok(false)
@@ -104,26 +66,25 @@ impl<P: Platform> Conn<P> {
         self.note_receiver(routing);
         (self.route, self.was_reached) = (route, true);
         if let State::Connecting { is_tentative, .. } = self.state {
-            self.remote_private_data = routing.private_data.get();
+            (self.remote_private_data, self.owes_handshake) = (routing.private_data.get(), false);
             self.open();
             if is_tentative {
                 self.state = State::Untaken;
             }
         }
-        self.mark_pending();
     }
 
     /// Notes who sent `routing`, so that even a sender that cannot use its route can say so.
     pub(crate) fn note_receiver(&mut self, routing: &Routing) {
-        self.remote_id
-            .get_or_insert(ConnectionId(routing.from.get()));
+        if !mem::replace(&mut self.knows_remote, true) {
+            self.to = routing.from.get();
+        }
     }
 
     /// The owner has taken the connection of a tentative connect.
     pub(crate) fn confirm(&mut self) {
         if let State::Untaken = self.state {
-            self.state = State::Confirming;
-            self.mark_pending();
+            (self.state, self.owes_handshake) = (State::Open, true);
         }
     }
 
@@ -151,35 +112,21 @@ impl<P: Platform> Conn<P> {
 impl<P: Platform, S> Context<'_, P, S> {
     /// Posts what a sender's handshake owes the peer, and returns whether nothing is left.
     pub(super) fn post_handshake(&mut self) -> Result<bool> {
-        let is_sent = match self.conn.state {
-            State::Connecting {
-                token,
-                home,
-                is_tentative,
-                is_posted: false,
-            } => {
-                let connect = self.connect_message(home, is_tentative);
-                self.send_to(token, self.op(OpKind::Connect, 0), &connect, |_| {})?
-            }
-            State::Rejecting {
-                token,
-                ours,
-                is_posted: false,
-                ..
-            } => {
-                let reject = Reject { protocol: ours };
-                self.send_to(token, self.op(OpKind::Reject, 0), &reject, |_| {})?
-            }
-            State::Confirming => self.notify(&Ready { reserved: 0 })?,
-            _ => return Ok(true),
-        };
-        match &mut self.conn.state {
-            State::Connecting { is_posted, .. } | State::Rejecting { is_posted, .. } => {
-                *is_posted = is_sent
-            }
-            confirming if is_sent => *confirming = State::Open,
-            _ => {}
+        if !self.conn.owes_handshake {
+            return Ok(true);
         }
+        let is_sent = match self.conn.state {
+            State::Connecting { home, is_tentative } => {
+                let connect = self.connect_message(home, is_tentative);
+                self.send(self.op(OpKind::Connect, 0), &connect, |_| {})?
+            }
+            State::Rejecting { ours: protocol, .. } => {
+                self.send(self.op(OpKind::Reject, 0), &Reject { protocol }, |_| {})?
+            }
+            State::Open => self.notify(&Ready { reserved: 0 })?,
+            _ => true,
+        };
+        self.conn.owes_handshake = !is_sent;
         Ok(is_sent)
     }
 

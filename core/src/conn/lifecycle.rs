@@ -3,7 +3,7 @@
 use super::flush::Flushes;
 use super::role::{Context, Role};
 use super::state::{Deadline, RemoteState, State};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, timeouts};
 use crate::mr::MrState;
 use crate::platform::Platform;
 use crate::stats::Step;
@@ -27,13 +27,16 @@ impl<P: Platform, S> Context<'_, P, S> {
         if is_done {
             self.conn.ticks_pending = 0;
         }
-        self.conn.has_pending = !is_done || self.conn.deadline.is_some();
+        if !is_done || self.conn.deadline.is_some() {
+            self.mark_pending();
+        }
     }
 
     fn post_traffic(&mut self, role: &mut dyn Role<P, S>) -> Result<bool> {
         let is_done = self.post_handshake()? && role.post_pending(self)?;
-        match &mut self.conn.flushes {
-            Some(flushes) => Ok(flushes.post(&self.conn.status, self.transport)? & is_done),
+        let conn = &mut *self.conn;
+        match &mut conn.flushes {
+            Some(flushes) => Ok(flushes.post(conn.id, &conn.status, self.transport)? & is_done),
             None => Ok(is_done),
         }
     }
@@ -62,12 +65,21 @@ impl<P: Platform, S> Context<'_, P, S> {
             return;
         };
         let (_, since) = *conn.deadline.get_or_insert((awaited, now));
-        match (awaited, role.write_error()) {
-            _ if now.since(since) <= awaited.timeout() => {}
-            (Deadline::Close, _) => conn.pending_close = None,
-            (Deadline::Reject, _) => self.fail(role, Error::Refused),
-            (Deadline::Drain, error) => self.fail(role, error.unwrap_or(Error::PeerClosed)),
+        let waited = now.since(since);
+        match awaited {
+            Deadline::Close if waited > timeouts::CLOSE => conn.pending_close = None,
+            Deadline::Reject if waited > timeouts::REJECT => self.fail(role, Error::Refused),
+            Deadline::Drain if waited > timeouts::DRAIN => {
+                let error = role.write_error().unwrap_or(Error::PeerClosed);
+                self.fail(role, error);
+            }
+            _ => {}
         }
+    }
+
+    /// Gives the value of `outcome`, or else fails the connection with its error.
+    pub(crate) fn check<T>(&mut self, role: &mut dyn Role<P, S>, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|it| self.reborrow().fail(role, it)).ok()
     }
 
     /// Fails every request that is not done. Only the first error counts.
@@ -129,13 +141,15 @@ impl<P: Platform, S> Context<'_, P, S> {
             self.owe_close(Close::new(reason, role.receives_done(self.conn)));
         }
         self.discard(role);
-        (self.conn.state, self.conn.has_pending) = (State::Closed, true);
+        self.conn.state = State::Closed;
+        self.mark_pending();
     }
 
     fn owe_close(&mut self, close: Close) {
         // A receiver that has yet to accept is sent a `Close` when its `Routing` comes.
-        let is_heard = self.conn.remote_id.is_some() && !self.conn.is_remote_closed();
-        (self.conn.pending_close, self.conn.has_pending) = (is_heard.then_some(close), true);
+        let is_heard = self.conn.knows_remote && !self.conn.is_remote_closed();
+        self.conn.pending_close = is_heard.then_some(close);
+        self.mark_pending();
     }
 
     fn discard(&mut self, role: &mut dyn Role<P, S>) {
@@ -150,6 +164,7 @@ impl<P: Platform, S> Context<'_, P, S> {
         close: Close,
         filled: &[Filled],
     ) -> Result {
+        self.mark_pending();
         let conn = &mut *self.conn;
         match close.reason {
             _ if conn.has_ended() => conn.pending_close = None,
@@ -158,7 +173,6 @@ impl<P: Platform, S> Context<'_, P, S> {
                 let receives = close.receives.get();
                 let in_abort = close.reason == Close::FINISHED_IN_ABORT;
                 conn.remote = RemoteState::Closed { receives, in_abort };
-                conn.mark_pending();
                 // Only a connection that was taken can finish, and this may overtake its `Ready`.
                 conn.on_ready();
                 role.on_remote_closed(self, filled)?;
@@ -168,14 +182,10 @@ impl<P: Platform, S> Context<'_, P, S> {
                 self.fail_quietly(role, Error::PeerClosed)
             }
             // The sender's own `Close` may be just behind this one, and says how far it got.
-            Close::UNKNOWN if conn.is_receiver() => {
-                if !conn.is_remote_closed() {
-                    conn.remote = RemoteState::Vanished;
-                }
-                conn.mark_pending();
-            }
+            Close::UNKNOWN if conn.is_receiver() && conn.is_remote_closed() => {}
+            Close::UNKNOWN if conn.is_receiver() => conn.remote = RemoteState::Vanished,
             // This answers a repeat of the `Connect` that was accepted.
-            Close::REFUSED if conn.remote_id.is_some() => {}
+            Close::REFUSED if conn.knows_remote => {}
             Close::REFUSED | Close::UNACCEPTED => self.fail_quietly(role, Error::Refused),
             // The peer's fence may have failed our writes, which is then no fault of the rail's.
             Close::ABORTED => self.fail_quietly(role, Error::PeerAborted),
@@ -191,7 +201,9 @@ impl<P: Platform, S> Context<'_, P, S> {
     pub(crate) fn uses(&mut self, role: &dyn Role<P, S>, mr: &MrState<P>) -> bool {
         let is_flushing = self.conn.flushes.as_mut().is_some_and(|it| it.uses(mr));
         // Looking has taken any queued flushes from their owner, who would have started them.
-        self.conn.has_pending |= self.conn.has_unposted_flush();
+        if self.conn.has_unposted_flush() {
+            self.mark_pending();
+        }
         is_flushing || role.uses(mr)
     }
 }

@@ -29,14 +29,17 @@ use crate::wire::Close;
 
 pub(crate) struct Conn<P: Platform> {
     id: ConnectionId,
-    /// What the other end is called. A sender learns that when it is accepted.
-    remote_id: Option<ConnectionId>,
+    /// Whom its messages are for: the listener's token, until it `knows_remote`, and then the other end's id.
+    to: u64,
+    knows_remote: bool,
+    /// Whether a sender has yet to post its `Connect`, its `Reject` or, once it is open, its `Ready`.
+    owes_handshake: bool,
     route: SharedRoute<P>,
     status: FallibleArc<RequestStatus>,
     state: State,
     remote: RemoteState,
-    /// Whether it may have something to post or to time, which the data path leaves for later.
-    has_pending: bool,
+    /// Whether it is in the transport's queue of connections with something to post or to time.
+    is_pending: bool,
     /// How many ticks have found it with something pending, since the rails last took all of that.
     ticks_pending: u8,
     /// Whether anything is known to have got through, one way or the other.
@@ -59,28 +62,30 @@ pub(crate) struct Conn<P: Platform> {
 }
 
 impl<P: Platform> Conn<P> {
-    fn new(
+    /// One that is closed until it starts a handshake, in which it gives the peer `private_data`.
+    pub(crate) fn new(
         index: ConnectionIndex,
         route: SharedRoute<P>,
-        remote_id: Option<ConnectionId>,
-        state: State,
+        private_data: u32,
     ) -> Result<Self> {
         Ok(Self {
             id: index.id(),
-            remote_id,
+            to: 0,
+            knows_remote: false,
+            owes_handshake: false,
             route,
             status: heap::share(RequestStatus::new())?,
-            state,
+            state: State::Closed,
             remote: RemoteState::Open,
-            has_pending: true,
+            is_pending: false,
             ticks_pending: 0,
-            was_reached: remote_id.is_some(),
+            was_reached: false,
             sends: SendNumbers::default(),
             last_progress: None,
             deadline: None,
             stall_timer: None,
             pending_close: None,
-            private_data: 0,
+            private_data,
             remote_private_data: 0,
             flushes: None,
             _index: index,
@@ -92,12 +97,11 @@ impl<P: Platform> Conn<P> {
     }
 
     pub(crate) fn remote_id(&self) -> Option<ConnectionId> {
-        self.remote_id
+        self.knows_remote.then_some(ConnectionId(self.to))
     }
 
-    /// The other end's id, as it goes in a header. Only the handshake is sent before that is known.
     pub(crate) fn to(&self) -> u64 {
-        self.remote_id.map_or(0, |id| id.0)
+        self.to
     }
 
     pub(crate) fn route(&self) -> &SharedRoute<P> {
@@ -119,12 +123,12 @@ impl<P: Platform> Conn<P> {
 
     /// Whether the two ends know each other, and this one has not ended.
     pub(crate) fn is_live(&self) -> bool {
-        self.remote_id.is_some() && !self.has_ended()
+        self.knows_remote && !self.has_ended()
     }
 
     /// Whether the handshake waits for the peer. That includes a tentative connect that has not been taken.
     pub(crate) fn is_connecting(&self) -> bool {
-        self.remote_id.is_none() || self.state.is_tentative()
+        !self.knows_remote || self.state.is_tentative()
     }
 
     /// Whether nothing more will come of it, so that it can be dropped.
@@ -159,18 +163,13 @@ impl<P: Platform> Conn<P> {
         self.remote_receives().is_some_and(|count| number < count)
     }
 
-    pub(crate) fn has_pending(&self) -> bool {
-        self.has_pending
+    pub(crate) fn is_pending(&self) -> bool {
+        self.is_pending
     }
 
-    /// Has the engine call [`post_pending`](role::Context::post_pending) soon.
-    pub(crate) fn mark_pending(&mut self) {
-        self.has_pending = true;
-    }
-
-    /// Undoes [`mark_pending`](Self::mark_pending), for a caller that will do it later.
-    pub(crate) fn postpone(&mut self) {
-        self.has_pending = false;
+    /// Its index has been taken from the queue of pending connections.
+    pub(crate) fn note_dequeued(&mut self) {
+        self.is_pending = false;
     }
 
     /// Counts a tick at which it has something pending, and returns whether that is overdue.
@@ -207,7 +206,6 @@ impl<P: Platform> Conn<P> {
     pub(crate) fn on_flush_read_lost(&mut self, flush: u8, now: Instant) {
         if let (false, Some(flushes)) = (self.has_ended(), &mut self.flushes) {
             flushes.skip_read(flush, now);
-            self.mark_pending();
         }
     }
 

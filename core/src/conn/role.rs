@@ -1,6 +1,6 @@
 //! What a protocol must provide for each end of a connection, and what it is given to work with.
 
-use core::iter;
+use core::{iter, mem};
 
 use super::Conn;
 use crate::base::{BufferId, Error, MAX_GROUP, RequestId, Result, rarely};
@@ -111,7 +111,6 @@ pub(crate) struct Context<'a, P: Platform, S> {
 }
 
 impl<'a, P: Platform, S> Context<'a, P, S> {
-    #[inline(always)]
     pub(crate) fn new(
         conn: &'a mut Conn<P>,
         transport: &'a mut Transport<P>,
@@ -125,12 +124,17 @@ impl<'a, P: Platform, S> Context<'a, P, S> {
     }
 
     /// A copy for a call that is not inlined, so that the original can stay in registers.
-    #[inline(always)]
     pub(crate) fn reborrow(&mut self) -> Context<'_, P, S> {
         Context::new(self.conn, self.transport, self.shared)
     }
 
-    #[inline(always)]
+    /// Has the engine call [`post_pending`](Self::post_pending) soon.
+    pub(crate) fn mark_pending(&mut self) {
+        if !mem::replace(&mut self.conn.is_pending, true) {
+            rarely(&mut self.transport.pending).push_back(self.conn.id.index());
+        }
+    }
+
     pub(crate) fn op(&self, kind: OpKind, len: u32) -> Op {
         Op::new(kind, self.conn.id, len)
     }
@@ -143,22 +147,9 @@ impl<'a, P: Platform, S> Context<'a, P, S> {
         body: &B,
         trailer: impl FnOnce(&mut Encoder<'_>),
     ) -> Result<bool> {
-        self.send_to(self.conn.to(), op, body, trailer)
-    }
-
-    #[inline(always)]
-    pub(super) fn send_to<B: Body>(
-        &mut self,
-        to: u64,
-        op: Op,
-        body: &B,
-        trailer: impl FnOnce(&mut Encoder<'_>),
-    ) -> Result<bool> {
-        let mut packet = self.transport.encode(to, body, trailer);
+        let mut packet = self.transport.encode(self.conn.to, body, trailer);
         let post = self.transport.send(&self.conn.route, op, &mut packet);
-        if let Some(unsent) = packet {
-            self.transport.recycle(rarely(unsent));
-        }
+        self.transport.recycle(packet);
         Ok(post? == Post::Accepted)
     }
 
@@ -229,7 +220,8 @@ impl<'a, P: Platform, S> Context<'a, P, S> {
         stripe: u8,
         rail: usize,
     ) {
-        let record = Record::new(step, self.conn.id, number, bytes).of_stripe(stripe, rail);
+        let mut record = Record::new(step, self.conn.id, number, bytes);
+        (record.piece, record.rail) = (stripe, rail as u8);
         let host = || self.conn.route.host();
         self.transport.stats().record(record, host);
     }

@@ -45,7 +45,7 @@ impl<P: Platform, S> Context<'_, P, S> {
             peer_host: route.host(),
             peer_rank: route.peer().rank(),
             connection: ConnectionName::of(self.conn.id),
-            peer_connection: self.conn.remote_id.map(ConnectionName::of),
+            peer_connection: self.conn.remote_id().map(ConnectionName::of),
             rails: route.rails(),
             rails_down: route.peer().disabled().to_bits(),
         })
@@ -68,7 +68,7 @@ impl<P: Platform, S> Context<'_, P, S> {
     fn oldest_wait(&self, role: &dyn Role<P, S>) -> Option<Wait> {
         // A flush comes first, as its receive is older than any that is open.
         let flush = self.conn.flushes.as_ref().and_then(|it| it.oldest());
-        let (work, number, reason) = match (self.conn.remote_id, flush) {
+        let (work, number, reason) = match (self.conn.remote_id(), flush) {
             (None, _) if self.conn.was_reached => (Work::Connect, 0, StallReason::NotAccepted),
             (None, _) => (Work::Connect, 0, StallReason::Unreached),
             (_, Some(number)) => (Work::Flush, number, StallReason::OwnNic),

@@ -1,18 +1,16 @@
 //! The stages of a connection's life, and the index that it holds throughout.
 
-use core::time::Duration;
-
-use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, ProtocolId, Result, timeouts};
+use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, ProtocolId, Result};
 use crate::idpool::IdPool;
 use crate::stats::Work;
 use crate::sync::Arc;
 use crate::time::Instant;
 
 /// ```text
-/// sender:    Connecting ─┬───────────────────────────┬─> Open
-///                        └─> Untaken ─> Confirming ──┘
-/// receiver:  Accepting ──┬───────────────────────────┬─> Open
-///                        └─> AwaitingReady ──────────┘
+/// sender:    Connecting ─┬─────────────────────┬─> Open
+///                        └─> Untaken ──────────┘
+/// receiver:  Accepting ──┬─────────────────────┬─> Open
+///                        └─> AwaitingReady ────┘
 /// either:    any state ─> Failed ─> Closed, or straight to Closed
 /// ```
 ///
@@ -20,24 +18,18 @@ use crate::time::Instant;
 #[derive(Clone, Copy)]
 #[repr(u8)]
 pub(super) enum State {
-    /// A sender waits for the `Routing` of the listener that has `token`.
+    /// A sender waits for the listener's `Routing`.
     Connecting {
-        token: u64,
         home: u8,
         is_tentative: bool,
-        is_posted: bool,
     },
-    /// A sender only tells that listener that it speaks another protocol. It always fails with `error`.
+    /// A sender only tells the listener that it speaks another protocol. It always fails with `error`.
     Rejecting {
-        token: u64,
         ours: ProtocolId,
         error: Error,
-        is_posted: bool,
     },
     /// A tentative connect has been accepted, and its owner may never take it.
     Untaken,
-    /// The owner has taken it, and the `Ready` has yet to be posted.
-    Confirming,
     /// A receiver has yet to post its first `Routing`.
     Accepting {
         is_tentative: bool,
@@ -52,7 +44,6 @@ pub(super) enum State {
 }
 
 impl State {
-    #[inline(always)]
     pub(super) fn has_ended(&self) -> bool {
         matches!(self, Self::Failed(_) | Self::Closed)
     }
@@ -96,16 +87,6 @@ pub(super) enum Deadline {
     Drain,
     /// For the rail to take our `Close`.
     Close,
-}
-
-impl Deadline {
-    pub(super) fn timeout(self) -> Duration {
-        match self {
-            Self::Reject => timeouts::REJECT,
-            Self::Drain => timeouts::DRAIN,
-            Self::Close => timeouts::CLOSE,
-        }
-    }
 }
 
 /// Since when a connection's oldest wait has been the same one.

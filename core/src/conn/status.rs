@@ -64,13 +64,11 @@ impl RequestStatus {
     }
 
     /// Owner: whether the connection has failed.
-    #[inline(always)]
     pub fn has_failed(&self) -> bool {
         self.failed.load(Ordering::Acquire)
     }
 
     /// Owner: the error that failed the connection, if one has.
-    #[inline(always)]
     pub fn check(&self) -> Result<(), Error> {
         match self.has_failed() {
             true => self.error(),
@@ -84,7 +82,6 @@ impl RequestStatus {
     }
 
     /// Owner: rule 1.
-    #[inline]
     pub fn begin(&self, request: usize) {
         self.sizes[request].store(PENDING, Ordering::Relaxed);
     }
@@ -99,13 +96,11 @@ impl RequestStatus {
     }
 
     /// Owner: rule 3. The first size of `request`, if it has finished.
-    #[inline(always)]
     pub fn outcome(&self, request: usize) -> Option<u32> {
         Some(self.sizes[request].load(Ordering::Acquire)).filter(|&size| size != PENDING)
     }
 
     /// Owner: another size of a request that has finished.
-    #[inline(always)]
     pub fn size(&self, request: usize, index: usize) -> u32 {
         self.sizes[request + index].load(Ordering::Relaxed)
     }

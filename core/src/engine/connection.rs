@@ -45,18 +45,6 @@ impl<P: Platform> AnyRole<P> {
 }
 
 pub(crate) struct Connection<P: Platform> {
-    pub(super) conn: Conn<P>,
-    pub(super) role: AnyRole<P>,
-    /// Whether it is in the queue of connections with something pending.
-    pub(super) is_queued: bool,
-}
-
-impl<P: Platform> Connection<P> {
-    pub(crate) fn new(conn: Conn<P>, role: AnyRole<P>) -> Result<Box<Self>> {
-        boxed(Self {
-            conn,
-            role,
-            is_queued: false,
-        })
-    }
+    pub(crate) conn: Conn<P>,
+    pub(crate) role: AnyRole<P>,
 }

@@ -1,7 +1,4 @@
 //! An engine's connections, over the transport that they share.
-//!
-//! A connection is reached only through a closure. Afterwards an error fails it, and whatever it has
-//! left pending puts it in a queue, so no caller can forget either.
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
@@ -37,33 +34,9 @@ pub(super) struct Connections<P: Platform> {
     outbox: VecDeque<Job<P>>,
     /// By index, with capacity for all from the start.
     table: Vec<Option<Box<Connection<P>>>>,
-    /// The indices of those with something to post or a deadline. Each keeps its own posts, so one
-    /// peer that takes nothing holds up no other.
-    pending: VecDeque<u16>,
     /// The indices of closed connections whose `Close` is held back, and until when.
     held_closes: ArrayVec<u16, CLOSE_BATCH_MAX>,
     closes_due_at: Instant,
-}
-
-/// Defines a method that acts on a connection in one role, unless it has ended or has another.
-macro_rules! with_role {
-    ($($name:ident: $variant:ident($role:ty),)*) => {$(
-        #[inline(always)]
-        pub(super) fn $name<T>(
-            &mut self,
-            id: ConnectionId,
-            action: impl FnOnce(&mut $role, &mut Cx<'_, P>) -> Result<T>,
-        ) -> Option<T> {
-            self.with(
-                id,
-                #[inline(always)]
-                |role, cx| match role {
-                    AnyRole::$variant(role) if !cx.conn.has_ended() => action(role, cx).map(Some),
-                    _ => rarely(Ok(None)),
-                },
-            )?
-        }
-    )*};
 }
 
 impl<P: Platform> Connections<P> {
@@ -78,7 +51,6 @@ impl<P: Platform> Connections<P> {
             write,
             mailbox,
             table: Vec::with_capacity(MAX_CONNECTIONS as usize),
-            pending: VecDeque::with_capacity(MAX_CONNECTIONS as usize),
             held_closes: ArrayVec::new(),
             closes_due_at: Instant(0),
         }
@@ -91,7 +63,7 @@ impl<P: Platform> Connections<P> {
         }
         let other = self.table[usize::from(index)].replace(connection);
         debug_assert!(other.is_none(), "an index has one owner");
-        self.at(index, |_, _| ());
+        self.mark_pending(index);
     }
 
     /// How many indices have been in use.
@@ -116,68 +88,90 @@ impl<P: Platform> Connections<P> {
         self.transport.queue(rail)
     }
 
-    /// Acts on the connection at `index`, if there is one.
+    /// The connection at `index`, if there is one.
     #[inline(always)]
+    pub(super) fn context(&mut self, index: u16) -> Option<(&mut AnyRole<P>, Cx<'_, P>)> {
+        let Connection { conn, role } = &mut **self.table.get_mut(usize::from(index))?.as_mut()?;
+        Some((role, Cx::new(conn, &mut self.transport, &mut self.write)))
+    }
+
+    /// Connection `id`, unless it has ended.
+    #[inline(always)]
+    pub(super) fn live(&mut self, id: ConnectionId) -> Option<(&mut AnyRole<P>, Cx<'_, P>)> {
+        let found = self.context(id.index());
+        found
+            .filter(|(_, cx)| cx.conn.id() == id && !cx.conn.has_ended())
+            .or_else(|| rarely(None))
+    }
+
+    /// Acts on the connection at `index`, if there is one.
     pub(super) fn at<T>(
         &mut self,
         index: u16,
-        action: impl FnOnce(&mut AnyRole<P>, &mut Cx<'_, P>) -> T,
+        action: impl FnOnce(&mut DynRole<P>, &mut Cx<'_, P>) -> T,
     ) -> Option<T> {
-        let Some(Some(connection)) = self.table.get_mut(usize::from(index)) else {
-            return rarely(None);
-        };
-        let Connection { conn, role, .. } = &mut **connection;
-        let mut cx = Cx::new(conn, &mut self.transport, &mut self.write);
-        let result = action(role, &mut cx);
-        if connection.conn.has_pending() && !connection.is_queued {
-            connection.is_queued = true;
-            enqueue(&mut self.pending, index);
-        }
-        Some(result)
+        let (role, mut cx) = self.context(index)?;
+        Some(action(role.as_dyn(), &mut cx))
     }
 
     /// Acts on every connection.
-    pub(super) fn for_each(&mut self, mut action: impl FnMut(&mut AnyRole<P>, &mut Cx<'_, P>)) {
+    pub(super) fn for_each(&mut self, mut action: impl FnMut(&mut DynRole<P>, &mut Cx<'_, P>)) {
         for index in self.indices() {
             self.at(index, &mut action);
         }
     }
 
-    /// Acts on connection `id`, unless it is gone. An error fails the connection.
-    #[inline(always)]
+    /// Acts on connection `id`, unless it is gone.
     pub(super) fn with<T>(
-        &mut self,
-        id: ConnectionId,
-        action: impl FnOnce(&mut AnyRole<P>, &mut Cx<'_, P>) -> Result<T>,
-    ) -> Option<T> {
-        self.at(
-            id.index(),
-            #[inline(always)]
-            |role, cx| match cx.conn.id() == id {
-                true => action(role, cx)
-                    .map_err(|error| cx.reborrow().fail(role.as_dyn(), error))
-                    .ok(),
-                false => rarely(None),
-            },
-        )?
-    }
-
-    /// As [`with`](Self::with), for an action that cannot fail and needs no particular role.
-    pub(super) fn with_any<T>(
         &mut self,
         id: ConnectionId,
         action: impl FnOnce(&mut DynRole<P>, &mut Cx<'_, P>) -> T,
     ) -> Option<T> {
-        self.with(id, |role, cx| Ok(action(role.as_dyn(), cx)))
+        self.get(id)?;
+        self.at(id.index(), action)
     }
 
-    with_role! {
-        with_write_sender: WriteSender(write::Sender<P>),
-        with_write_receiver: WriteReceiver(write::Receiver<P>),
+    /// As [`with`](Self::with), for an action whose error fails the connection.
+    pub(super) fn try_with<T>(
+        &mut self,
+        id: ConnectionId,
+        action: impl FnOnce(&mut DynRole<P>, &mut Cx<'_, P>) -> Result<T>,
+    ) -> Option<T> {
+        self.with(id, |role, cx| {
+            let outcome = action(role, cx);
+            cx.check(role, outcome)
+        })?
+    }
+
+    /// Connection `id`, if it is a sender under RDMA and has not ended.
+    #[inline(always)]
+    pub(super) fn write_sender(
+        &mut self,
+        id: ConnectionId,
+    ) -> Option<(&mut write::Sender<P>, Cx<'_, P>)> {
+        match self.live(id)? {
+            (AnyRole::WriteSender(sender), cx) => Some((sender, cx)),
+            _ => None,
+        }
+    }
+
+    /// Connection `id`, if it is such a receiver.
+    pub(super) fn write_receiver(
+        &mut self,
+        id: ConnectionId,
+    ) -> Option<(&mut write::Receiver<P>, Cx<'_, P>)> {
+        match self.live(id)? {
+            (AnyRole::WriteReceiver(receiver), cx) => Some((receiver, cx)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn mark_pending(&mut self, index: u16) {
+        self.at(index, |_, cx| cx.mark_pending());
     }
 
     pub(super) fn fail(&mut self, id: ConnectionId, error: impl FnOnce(&Conn<P>) -> Error) {
-        self.with_any(id, |role, cx| cx.fail(role, error(cx.conn)));
+        self.with(id, |role, cx| cx.fail(role, error(cx.conn)));
     }
 
     /// Leaves `job` to other threads. Unless it has a packet, it is given back if too many wait.
@@ -220,19 +214,10 @@ impl<P: Platform> Connections<P> {
         }
     }
 
-    pub(super) fn pending_count(&self) -> usize {
-        self.pending.len()
-    }
-
-    /// The index of the connection at `position` in the queue.
-    pub(super) fn pending_at(&self, position: usize) -> u16 {
-        self.pending[position]
-    }
-
     /// Whether a queued connection has yet to post its `Close`.
     pub(super) fn owes_close(&self) -> bool {
         let owes = |&index| conn_at(&self.table, index).is_some_and(Conn::owes_close);
-        self.pending.iter().any(owes)
+        self.transport.pending.iter().any(owes)
     }
 
     /// Holds back the `Close` of the connection at `index`, which was queued last, if another has only
@@ -247,10 +232,10 @@ impl<P: Platform> Connections<P> {
             self.release_closes();
             return false;
         }
-        let is_last = self.pending.pop_back_if(|last| *last == index).is_some();
-        if let (true, Some(connection)) = (is_last, &mut self.table[usize::from(index)]) {
-            connection.conn.postpone();
-            connection.is_queued = false;
+        let pending = &mut self.transport.pending;
+        let is_last = pending.pop_back_if(|last| *last == index).is_some();
+        if is_last {
+            self.at(index, |_, cx| cx.conn.note_dequeued());
             self.held_closes.push(index);
         }
         is_last
@@ -264,41 +249,37 @@ impl<P: Platform> Connections<P> {
 
     pub(super) fn release_closes(&mut self) {
         for index in self.held_closes.take() {
-            self.at(index, |_, cx| cx.conn.mark_pending());
+            self.mark_pending(index);
         }
     }
 
     /// Has up to `count_max` queued connections post what they owe, and hands finished ones to upkeep.
     pub(super) fn post_pending(&mut self, count_max: usize) {
-        let mut count = count_max.min(self.pending.len());
         let mut still_pending = 0;
-        while count > 0
-            && still_pending < STILL_PENDING_MAX
-            && let Some(index) = self.pending.pop_front()
-        {
-            self.at(index, |role, cx| cx.post_pending(role.as_dyn()));
-            if self.stays_queued(index) {
-                self.pending.push_back(index);
-                still_pending += 1;
+        for _ in 0..count_max.min(self.transport.pending.len()) {
+            let may_go_on = still_pending < STILL_PENDING_MAX;
+            let Some(index) = self.transport.pending.pop_front_if(|_| may_go_on) else {
+                return;
+            };
+            let is_pending = self.at(index, |role, cx| {
+                cx.conn.note_dequeued();
+                cx.post_pending(role);
+                cx.conn.is_pending()
+            });
+            match is_pending {
+                Some(true) => still_pending += 1,
+                _ => self.drop_if_finished(index),
             }
-            count -= 1;
         }
     }
 
-    /// Whether the connection at `index` has more to post, or is finished and found no room to be dropped.
-    fn stays_queued(&mut self, index: u16) -> bool {
-        let entry = &mut self.table[usize::from(index)];
-        if let Some(finished) = entry.take_if(|it| it.conn.is_finished()) {
-            let Some(Job::Drop(finished)) = self.hand_over(Job::Drop(finished)) else {
-                return false;
-            };
-            self.table[usize::from(index)] = Some(finished);
-            return true;
+    /// Hands the connection at `index` to upkeep, if it is finished. Without room for that it stays pending.
+    fn drop_if_finished(&mut self, index: u16) {
+        if let Some(finished) = self.table[usize::from(index)].take_if(|it| it.conn.is_finished())
+            && let Some(Job::Drop(finished)) = self.hand_over(Job::Drop(finished))
+        {
+            self.install(finished);
         }
-        entry.as_mut().is_some_and(|connection| {
-            connection.is_queued = connection.conn.has_pending();
-            connection.is_queued
-        })
     }
 
     /// Copies the engine's figures to where other threads read them. Returns false while one is reading.
@@ -318,9 +299,4 @@ impl<P: Platform> Connections<P> {
 
 fn conn_at<P: Platform>(table: &[Option<Box<Connection<P>>>], index: u16) -> Option<&Conn<P>> {
     Some(&table.get(usize::from(index))?.as_ref()?.conn)
-}
-
-#[cold]
-fn enqueue(pending: &mut VecDeque<u16>, index: u16) {
-    pending.push_back(index);
 }

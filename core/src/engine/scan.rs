@@ -61,7 +61,7 @@ impl Scan {
                 if cx.conn.has_ended() {
                     return None;
                 }
-                let stall = limit.and_then(|limit| cx.check_stall(role.as_dyn(), limit));
+                let stall = limit.and_then(|limit| cx.check_stall(role, limit));
                 if let Some(is_stalled) = cx.conn.is_stalled() {
                     self.wake();
                     self.so_far.stalled += u64::from(is_stalled);

@@ -17,7 +17,6 @@ pub(super) struct Directory<T> {
     rows: [AtomicPtr<AtomicPtr<T>>; INDEX_BITS as usize],
 }
 
-#[inline]
 fn row_and_column(number: usize) -> (usize, usize) {
     let row = (number + 1).ilog2();
     (row as usize, number + 1 - (1 << row))

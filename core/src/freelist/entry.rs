@@ -39,14 +39,12 @@ impl<T, R> Entry<T, R> {
     }
 
     /// The buffer: zeroes at first, and then whatever its last user left.
-    #[inline]
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: it is ours by rule 1, mapped by rule 4, and `Pages` initialized it.
         unsafe { self.buffer().as_ref() }
     }
 
     /// The buffer, to write.
-    #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `bytes`, and the entry is borrowed exclusively.
         unsafe { self.buffer().as_mut() }
@@ -56,13 +54,11 @@ impl<T, R> Entry<T, R> {
     ///
     /// This makes no reference to the bytes, so it may be called while a NIC is writing them.
     /// Whoever lets a NIC do so must keep the entry, and leave its bytes alone, until that ends.
-    #[inline]
     pub fn address(&self) -> usize {
         self.node().buffer.as_ptr().expose_provenance()
     }
 
     /// The registration of the pages that hold the buffer.
-    #[inline]
     pub fn registration(&self) -> &R {
         &self.node().block().registration
     }
@@ -71,7 +67,6 @@ impl<T, R> Entry<T, R> {
 impl<T, R> Deref for Entry<T, R> {
     type Target = T;
 
-    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: rule 1.
         self.node().item.with(|item| unsafe { &*item })
@@ -79,7 +74,6 @@ impl<T, R> Deref for Entry<T, R> {
 }
 
 impl<T, R> DerefMut for Entry<T, R> {
-    #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: rule 1, and the entry is borrowed exclusively.
         self.node().item.with_mut(|item| unsafe { &mut *item })

@@ -97,7 +97,6 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     }
 
     /// Takes the entry that was put back last, or `None` if all are out. Lock-free; never grows.
-    #[inline]
     pub fn take(&self) -> Option<EntryOf<H>> {
         let backoff = Backoff::new();
         loop {
@@ -122,7 +121,6 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     /// # Panics
     ///
     /// If `entry` came from another list.
-    #[inline]
     pub fn put(&self, entry: EntryOf<H>) {
         let node = entry.node();
         let is_ours = node.block().list_id == self.source.list_id;
@@ -155,7 +153,6 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     }
 
     /// How many entries there are, taken or not.
-    #[inline]
     pub fn capacity(&self) -> usize {
         self.capacity.load(Ordering::Relaxed)
     }

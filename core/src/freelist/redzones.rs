@@ -14,7 +14,6 @@ pub(super) fn gap_bytes() -> usize {
     0
 }
 
-#[inline]
 #[cfg_attr(not(feature = "redzones"), expect(unused_variables))]
 pub(super) fn set_access(bytes: NonNull<[u8]>, is_allowed: bool) {
     #[cfg(feature = "redzones")]

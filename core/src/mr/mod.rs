@@ -7,7 +7,7 @@ mod state;
 mod user;
 
 pub(crate) use self::domains::Domains;
-pub(crate) use self::packet::{Packet, PacketHooks, ProbeTarget, contents, decode};
+pub(crate) use self::packet::{Packet, PacketHooks, Packets, ProbeTarget, contents, decode};
 pub(crate) use self::pool::{Plain, Pool, SharedPool};
 pub(crate) use self::state::{EngineLockToken, MrOwner, MrRef, MrState};
 pub use self::user::Slice;

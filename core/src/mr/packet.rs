@@ -19,8 +19,10 @@ use crate::wire::{self, Location, Message};
 /// A buffer of [`wire::PACKET_BYTES`]. It derefs to the length of the message in it.
 pub(crate) type Packet<P> = Entry<usize, Regions<P>>;
 
+/// The data path's end of an engine's pool of packets.
+pub(crate) type Packets<P> = pool::Pool<PacketHooks<P>, P>;
+
 /// The message in `packet`, which was encoded here or has been [decoded](decode).
-#[inline(always)]
 pub(crate) fn contents<P: Platform>(packet: &Packet<P>) -> &[u8] {
     &packet.bytes()[..**packet]
 }

@@ -116,21 +116,14 @@ impl<H: Hooks<Error = Error>, P: Pages> Pool<H, P> {
         Arc::clone(&self.shared)
     }
 
-    #[inline(always)]
     pub(crate) fn take(&mut self) -> Option<EntryOf<H>> {
         match self.cached.len() > RESERVE {
             true => self.cached.pop(),
-            false => self.take_shared_or_reserve(),
+            false => self.shared.take().or_else(|| self.cached.pop()),
         }
     }
 
-    #[cold]
-    fn take_shared_or_reserve(&mut self) -> Option<EntryOf<H>> {
-        self.shared.take().or_else(|| self.cached.pop())
-    }
-
     /// Takes an entry unless that would eat into the reserve.
-    #[inline(always)]
     pub(crate) fn take_spare(&mut self) -> Option<EntryOf<H>> {
         if self.cached.len() > RESERVE {
             return self.cached.pop();
@@ -138,7 +131,6 @@ impl<H: Hooks<Error = Error>, P: Pages> Pool<H, P> {
         self.shared.take()
     }
 
-    #[inline(always)]
     pub(crate) fn put(&mut self, entry: EntryOf<H>) {
         if let Err(full) = self.cached.try_push(entry) {
             self.shared.put(full.element());

@@ -62,7 +62,6 @@ impl<P: Platform> MrRef<P> {
 impl<P: Platform> Deref for MrRef<P> {
     type Target = MrState<P>;
 
-    #[inline(always)]
     fn deref(&self) -> &MrState<P> {
         // SAFETY: it is counted, or is the owner's own, so by rule 4 it has not been freed.
         unsafe { self.0.as_ref() }
@@ -81,14 +80,12 @@ impl EngineLockToken {
     }
 
     /// Another reference to what `mr` refers to.
-    #[inline(always)]
     pub(super) fn acquire<P: Platform>(&mut self, mr: &MrRef<P>) -> MrRef<P> {
         let refs = &mr.refs;
         refs.store(refs.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         MrRef(mr.0)
     }
 
-    #[inline(always)]
     pub(crate) fn release<P: Platform>(&mut self, mr: Option<MrRef<P>>) {
         if let Some(MrRef(state)) = mr {
             // SAFETY: it is counted until this store, and nothing but the count is borrowed.
@@ -128,7 +125,6 @@ impl<P: Platform> MrOwner<P> {
         Ok(Self(MrRef(Box::leak(state).into())))
     }
 
-    #[inline(always)]
     pub(crate) fn as_mr_ref(&self) -> &MrRef<P> {
         &self.0
     }
@@ -154,7 +150,6 @@ impl<P: Platform> MrOwner<P> {
 }
 
 impl<P: Platform> Drop for MrOwner<P> {
-    #[inline]
     fn drop(&mut self) {
         if self.is_idle() {
             // SAFETY: it came from a box in `new`, and by rule 4 nothing else refers to it.

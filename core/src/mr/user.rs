@@ -26,6 +26,8 @@
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 use core::{ptr, slice};
 
+use derive_where::derive_where;
+
 use super::domains::Domains;
 use super::state::{EngineLockToken, MrOwner, MrRef, MrState, QueuedMrRef};
 use crate::base::{ConnectionId, Error, rarely};
@@ -78,7 +80,6 @@ impl<P: Platform> UserMemory<P> {
 
     /// Lets go of the memory. If work is in flight on it, `abort` must end that. It is given the
     /// index of the likeliest connection.
-    #[inline(always)]
     pub(crate) fn clear(&mut self, abort: impl FnOnce(&mut MrOwner<P>, u16) -> &mut MrState<P>) {
         self.memory.len = 0;
         // Rule 2.
@@ -97,7 +98,6 @@ impl<P: Platform> UserMemory<P> {
         self.owner.is_idle()
     }
 
-    #[inline(always)]
     pub(crate) fn slice(&self, start: usize, len: usize) -> Result<Slice<'_, P>, Error> {
         if len == 0 {
             Ok(Slice::EMPTY)
@@ -114,6 +114,7 @@ impl<P: Platform> UserMemory<P> {
 }
 
 /// Registered bytes to send, receive into or flush.
+#[derive_where(Clone, Copy)]
 #[derive(derive_more::Debug)]
 #[debug("Slice({len} bytes at {start:#x})")]
 pub struct Slice<'a, P: Platform> {
@@ -132,19 +133,16 @@ impl<P: Platform> Slice<'_, P> {
     };
 
     /// The number of bytes.
-    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
 
     /// Whether there are none.
-    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// Checks that it may be used on connection `id` of `engine`.
-    #[inline(always)]
     pub(crate) fn check_for(&self, engine: EngineId, id: ConnectionId) -> Result<(), Error> {
         if let Some(registration) = self.registration {
             if registration.engine != engine {
@@ -156,7 +154,6 @@ impl<P: Platform> Slice<'_, P> {
     }
 
     /// Puts the first `len_max` bytes in flight, if there are any.
-    #[inline(always)]
     pub(crate) fn span(&self, len_max: u32, lock: &mut EngineLockToken) -> Option<Span<P>> {
         let registration = self.registration.filter(|_| len_max > 0)?;
         let len = self.len.min(len_max as usize) as u32;
@@ -191,14 +188,6 @@ impl<P: Platform> Slice<'_, P> {
         }
     }
 }
-
-impl<P: Platform> Clone for Slice<'_, P> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<P: Platform> Copy for Slice<'_, P> {}
 
 /// A [`Span`] that is waiting for the engine's lock. It lets go when it is dropped.
 pub(crate) struct QueuedSpan<P: Platform> {
@@ -247,7 +236,6 @@ impl<P: Platform> Span<P> {
     }
 
     /// How a peer names its first byte.
-    #[inline(always)]
     pub(crate) fn location(&self) -> Location {
         Location::of(self.regions(), self.start)
     }
@@ -261,7 +249,6 @@ impl<P: Platform> Span<P> {
     }
 
     /// The address of the `len` bytes from `offset`, which must lie in this span.
-    #[inline(always)]
     pub(crate) fn address_of(&self, offset: u32, len: u32) -> usize {
         let end = u64::from(offset) + u64::from(len);
         assert!(len > 0 && end <= self.len.into(), "a part outside its span");
@@ -269,12 +256,10 @@ impl<P: Platform> Span<P> {
     }
 
     /// Keeps the memory registered, and so mapped, until the result is released too.
-    #[inline(always)]
     pub(crate) fn mr_ref(&self, lock: &mut EngineLockToken) -> MrRef<P> {
         lock.acquire(&self.mr)
     }
 
-    #[inline(always)]
     pub(crate) fn release(span: Option<Self>, lock: &mut EngineLockToken) {
         lock.release(span.map(|span| span.mr));
     }

@@ -34,7 +34,6 @@ pub(super) struct Span {
 }
 
 impl Span {
-    #[inline]
     pub(super) fn of(memory: &Memory) -> Self {
         let device = match memory.kind {
             MemoryKind::Host => 0,
@@ -54,7 +53,6 @@ impl Span {
     }
 
     /// Using every other level halves the cells that a miss looks at.
-    #[inline]
     fn level(self) -> u32 {
         let bits = u64::BITS - (self.last - self.first).leading_zeros();
         bits.next_multiple_of(2).min(u64::BITS - 1)
@@ -101,7 +99,7 @@ impl<V: Clone> Index<V> {
         let all = || 0..1 << SHARD_BITS;
         Self {
             buckets: all().map(|_| AtomicU16::new(NO_SHARD)).collect(),
-            shards: all().map(|_| Shard(Mutex::new(Tree::new()))).collect(),
+            shards: all().map(|_| Shard(Mutex::new(Tree::EMPTY))).collect(),
             levels: AtomicU64::new(0),
             editing: Mutex::new(Counts {
                 ranges_on_level: [0; LEVELS],
@@ -110,7 +108,6 @@ impl<V: Clone> Index<V> {
         }
     }
 
-    #[inline(always)]
     fn shard(&self, bucket: usize) -> Option<&Shard<V>> {
         (self.shards).get(usize::from(self.buckets[bucket].load(Ordering::Relaxed)))
     }
@@ -158,6 +155,7 @@ impl<V: Clone> Index<V> {
     }
 
     /// Undoes the `insert` that added `span`.
+    #[cold]
     pub(super) fn remove(&self, span: Span) {
         let mut counts = self.editing.lock();
         let nodes =

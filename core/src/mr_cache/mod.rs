@@ -176,7 +176,6 @@ impl<R: Send + Sync> MrCache<R> {
     }
 
     /// What to register for `memory`.
-    #[inline(always)]
     fn widen(&self, memory: &Memory) -> Option<Memory> {
         let slack = match memory.dmabuf {
             Some(_) => 0,
@@ -204,22 +203,14 @@ pub struct Lease<R> {
 }
 
 impl<R> Drop for Lease<R> {
-    #[inline(always)]
     fn drop(&mut self) {
-        if self.listed_in.is_some() {
-            self.unlist();
+        if let Some(index) = &self.listed_in {
+            index.remove(Span::of(self.memory()));
         }
     }
 }
 
 impl<R> Lease<R> {
-    #[inline(never)]
-    fn unlist(&mut self) {
-        if let Some(index) = self.listed_in.take() {
-            index.remove(Span::of(self.memory()));
-        }
-    }
-
     fn unlisted(region: SharedRegion<R>) -> Self {
         Self {
             region,
@@ -228,7 +219,6 @@ impl<R> Lease<R> {
     }
 
     /// What was really registered, which may be more than was asked for.
-    #[inline]
     pub fn memory(&self) -> &Memory {
         &self.region.memory
     }
@@ -237,7 +227,6 @@ impl<R> Lease<R> {
 impl<R> Deref for Lease<R> {
     type Target = R;
 
-    #[inline]
     fn deref(&self) -> &R {
         &self.region.registration
     }

@@ -33,7 +33,7 @@ impl<V> Node<V> {
             bounds,
             max_last: bounds.1,
             height: 1,
-            children: [Tree::new(), Tree::new()],
+            children: [Tree::EMPTY; 2],
             value,
         })
     }
@@ -81,15 +81,12 @@ impl<V> Node<V> {
 pub(super) struct Tree<V>(Option<Box<Node<V>>>);
 
 impl<V> Tree<V> {
-    pub(super) fn new() -> Self {
-        Self(None)
-    }
+    pub(super) const EMPTY: Self = Self(None);
 
     fn height(&self) -> u8 {
         self.0.as_ref().map_or(0, |root| root.height)
     }
 
-    #[inline]
     pub(super) fn find_covering(&self, (first, last): Bounds) -> Option<&V> {
         let mut node = self.0.as_ref()?;
         loop {
@@ -186,7 +183,7 @@ mod tests {
         fn stays_balanced_and_agrees_with_a_set(
             steps in prop::collection::vec((bounds(), bounds()), 0..400),
         ) {
-            let (mut tree, mut set) = (Tree::new(), BTreeSet::new());
+            let (mut tree, mut set) = (Tree::EMPTY, BTreeSet::new());
             for (toggled, wanted) in steps {
                 if set.remove(&toggled) {
                     prop_assert_eq!(tree.remove(toggled).map(|node| node.value), Some(toggled));

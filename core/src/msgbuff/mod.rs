@@ -118,7 +118,6 @@ impl<M, R> MsgBuff<M, R> {
     /// # Errors
     ///
     /// Gives the message back if `seq` is a repeat, completed or out of the window.
-    #[inline]
     pub fn publish(&self, seq: Seq, message: M) -> Result<Option<(M, R)>, Refused<M>> {
         let position = self.locate(seq, self.slot(seq).position());
         self.slot(seq).shared().publish(position, message)
@@ -130,14 +129,12 @@ impl<M, R> MsgBuff<M, R> {
     /// # Errors
     ///
     /// Gives the request back if `seq` is a repeat, completed or out of the window.
-    #[inline]
     pub fn wait(&self, seq: Seq, request: R) -> Result<Option<(M, R)>, Refused<R>> {
         let position = self.locate(seq, self.slot(seq).position());
         self.slot(seq).shared().wait(position, request)
     }
 
     /// Takes the message for `seq` if it is parked, and otherwise costs one load. Wait-free.
-    #[inline]
     pub fn claim(&self, seq: Seq) -> Option<M> {
         self.slot(seq).shared().claim(seq)
     }
@@ -147,7 +144,6 @@ impl<M, R> MsgBuff<M, R> {
     /// # Errors
     ///
     /// If `seq` is not met, already completed or out of the window.
-    #[inline]
     pub fn complete(&self, seq: Seq) -> Result<(), Reason> {
         let slot = self.slot(seq).shared();
         match slot.turn_over(MET, seq, self.window() as u64) {
@@ -172,13 +168,11 @@ impl<M, R> MsgBuff<M, R> {
     /// The oldest number that is not completed. Lock-free.
     ///
     /// Whatever was done before completing the numbers behind it happens before this returns.
-    #[inline]
     pub fn tail(&self) -> Seq {
         Seq::at(self.find_tail())
     }
 
     /// How far `seq` has got. Lock-free.
-    #[inline]
     pub fn status(&self, seq: Seq) -> Status {
         match self.locate_from_tail(seq) {
             Ok(position) => self.slot(seq).status(position),
@@ -188,7 +182,6 @@ impl<M, R> MsgBuff<M, R> {
     }
 
     /// How many numbers, from the tail on, can be in use at once.
-    #[inline]
     pub fn window(&self) -> usize {
         self.slots.len()
     }
@@ -222,7 +215,6 @@ impl<M, R> MsgBuff<M, R> {
 
     /// The position of `seq`, if it is in the window, given the `position` that its slot serves. Looks
     /// for the tail about once a window.
-    #[inline(always)]
     fn locate(&self, seq: Seq, position: u64) -> Result<u64, Reason> {
         let window_end = self.tail_reached.load(Ordering::Relaxed) + self.window() as u64;
         if Seq::at(position) == seq && position < window_end {
@@ -296,19 +288,16 @@ impl<M, R> Exclusive<'_, M, R> {
     }
 
     /// As [`MsgBuff::wait`].
-    #[inline(always)]
     pub fn wait(&mut self, request: R) -> Result<Option<(M, R)>, Refused<R>> {
         self.slot.wait(self.locate(), request)
     }
 
     /// The message, if it is parked. It stays there.
-    #[inline(always)]
     pub fn peek(&mut self) -> Option<&M> {
         self.slot.peek(self.seq)
     }
 
     /// As [`MsgBuff::claim`].
-    #[inline(always)]
     pub fn claim(&mut self) -> Option<M> {
         self.slot.claim(self.seq)
     }
@@ -330,7 +319,6 @@ impl<M, R> Exclusive<'_, M, R> {
     }
 
     /// Also moves the tail, so that an owner who completes in order never searches for it.
-    #[inline(always)]
     fn turn_over(&self, flags: u64) -> bool {
         let Self { buff, slot, seq } = self;
         let position = slot.position();

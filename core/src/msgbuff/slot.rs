@@ -114,7 +114,6 @@ impl<M, R> Slot<M, R> {
         }
     }
 
-    #[inline(always)]
     pub(super) fn shared(&self) -> Machine<'_, M, R, true> {
         self.machine(0)
     }
@@ -122,12 +121,10 @@ impl<M, R> Slot<M, R> {
     /// # Safety
     ///
     /// While the machine lives, nothing else changes the slot.
-    #[inline(always)]
     pub(super) unsafe fn exclusive(&self) -> Machine<'_, M, R, false> {
         self.machine(self.state.load(Ordering::Relaxed))
     }
 
-    #[inline(always)]
     fn machine<const IS_SHARED: bool>(&self, copy: u64) -> Machine<'_, M, R, IS_SHARED> {
         Machine {
             state: &self.state,
@@ -218,7 +215,6 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
     }
 
     /// Marks `own` as arrived, or goes straight to `MEETING`. Returns the new state.
-    #[inline(always)]
     fn enter(&self, position: u64, own: Side, other: Side) -> Result<u64, Reason> {
         loop {
             let state = self.load();
@@ -237,13 +233,11 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
         }
     }
 
-    #[inline(always)]
     fn leave_meeting(&self, position: u64) {
         self.store(pack(position, MET), Ordering::Release);
     }
 
     /// Marks `own` as parked. Returns the state before.
-    #[inline(always)]
     fn park(&self, own: Side) -> u64 {
         if IS_SHARED {
             // The flag is clear, so adding sets it; x86 has no one instruction for `fetch_or`.
@@ -255,7 +249,6 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
     }
 
     /// The position of `seq`, if the slot serves it and has exactly these flags.
-    #[inline(always)]
     fn find(&self, seq: Seq, flags: u64) -> Option<u64> {
         let (position, found) = unpack(self.load());
         (Seq::at(position) == seq && found == flags).then_some(position)
@@ -291,7 +284,6 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
     }
 
     /// Only a shared machine needs the `order`.
-    #[inline(always)]
     fn store(&self, new: u64, order: Ordering) {
         let order = if IS_SHARED { order } else { Ordering::Relaxed };
         self.copy.set(new);
@@ -299,7 +291,6 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
     }
 
     /// A compare-and-swap. Returns whether it stored `new`; a failure orders nothing.
-    #[inline(always)]
     fn replace(&self, current: u64, new: u64, order: Ordering) -> bool {
         if IS_SHARED {
             let swapped = (self.state).compare_exchange(current, new, order, Ordering::Relaxed);
@@ -317,7 +308,6 @@ impl<M, R> Machine<'_, M, R, false> {
     }
 
     /// It borrows the machine exclusively, so that nothing claims the message meanwhile.
-    #[inline(always)]
     pub(super) fn peek(&mut self, seq: Seq) -> Option<&M> {
         self.find(seq, MESSAGE.waiting())?;
         let Cell(message) = self.message;

@@ -6,21 +6,18 @@ pub struct Seq(pub u16);
 
 impl Seq {
     /// The number after this one.
-    #[inline]
     #[must_use]
     pub const fn next(self) -> Self {
         self.plus(1)
     }
 
     /// The number `steps` after this one.
-    #[inline]
     #[must_use]
     pub const fn plus(self, steps: u16) -> Self {
         Self(self.0.wrapping_add(steps))
     }
 
     /// How many steps forward lead from `earlier` to this number.
-    #[inline]
     pub const fn since(self, earlier: Self) -> u16 {
         self.0.wrapping_sub(earlier.0)
     }

@@ -7,9 +7,10 @@
 
 use core::mem;
 
-use crate::base::RailSet;
 use crate::base::timeouts::*;
+use crate::base::{HostName, RailSet};
 use crate::rail::{Liveness, MAX_RAILS, Post, RailError};
+use crate::stats::Event;
 use crate::time::Instant;
 
 /// The penalty for a missed probe. It is far less on a rail that is congested or has no token for it.
@@ -46,12 +47,6 @@ pub(crate) enum Verdict {
         rail: Option<usize>,
         cause: Option<RailError>,
     },
-}
-
-/// What an operator should hear of a rail.
-pub(crate) enum RailChange {
-    Down(Option<RailError>),
-    Up,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -399,16 +394,17 @@ impl Health {
 
     /// The next change that the operator has not heard of. A rail is down if it is dead, or has
     /// failed twice. A peer's report is not enough, since our own probes may still get through.
-    pub(crate) fn next_change(&mut self) -> Option<(usize, RailChange)> {
+    pub(crate) fn next_change(&mut self, host: HostName) -> Option<Event> {
         for (rail, health) in self.all.iter().zip(&mut self.rails) {
             let has_failed_twice = health.failures > 1 && health.cause.is_some();
             if !self.disabled.contains(rail) {
                 if mem::take(&mut health.is_reported_down) {
-                    return Some((rail, RailChange::Up));
+                    return Some(Event::RailUp { rail, host });
                 }
             } else if (self.dead.contains(rail) || has_failed_twice) && !health.was_reported {
                 (health.was_reported, health.is_reported_down) = (true, true);
-                return Some((rail, RailChange::Down(health.cause)));
+                let cause = health.cause;
+                return Some(Event::RailDown { rail, host, cause });
             }
         }
         None

@@ -46,7 +46,6 @@ impl PeerState {
     }
 
     /// The rails not to use.
-    #[inline]
     pub(crate) fn disabled(&self) -> RailSet {
         RailSet::from_bits(self.disabled.load(Ordering::Relaxed) as u8)
     }

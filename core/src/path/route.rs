@@ -155,7 +155,6 @@ impl<P: Platform> Route<P> {
         &self.endpoints[rail].messages
     }
 
-    #[inline(always)]
     pub(crate) fn rma_target(&self, rail: usize) -> Result<&PeerOf<P>> {
         match &self.endpoints[rail].rma_target {
             Some(target) => Ok(target),
@@ -173,7 +172,6 @@ impl<P: Platform> Route<P> {
     }
 
     /// The one rail for messages and small writes, so that the others need not be polled for them.
-    #[inline(always)]
     pub(crate) fn home(&self) -> usize {
         self.nearest(self.home, self.peer.disabled())
     }
@@ -189,7 +187,6 @@ impl<P: Platform> Route<P> {
     }
 
     /// The rail on which to write what was planned for `rail`.
-    #[inline(always)]
     pub(crate) fn writable_for(&self, rail: usize) -> usize {
         match self.unwritable() {
             RailSet::NONE => rail,
@@ -206,17 +203,11 @@ impl<P: Platform> Route<P> {
     }
 
     /// `rail`, or if that is `excluded` the next that is not, if there is one.
-    #[inline(always)]
     pub(crate) fn nearest(&self, rail: usize, excluded: RailSet) -> usize {
-        match excluded.contains(rail) {
-            true => self.next_after(rail, excluded),
-            false => rail,
+        if !excluded.contains(rail) {
+            return rail;
         }
-    }
-
-    #[cold]
-    fn next_after(&self, rail: usize, excluded: RailSet) -> usize {
-        let mut others = (rail..self.rails()).chain(0..rail);
+        let mut others = (rail..rarely(self).rails()).chain(0..rail);
         others.find(|&it| !excluded.contains(it)).unwrap_or(rail)
     }
 

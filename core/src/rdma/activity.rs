@@ -29,7 +29,6 @@ pub(super) struct ActivityMonitor {
 }
 
 impl ActivityMonitor {
-    #[inline(always)]
     pub(super) fn note_call(&self) {
         let calls = self.calls.load(Ordering::Relaxed);
         self.calls.store(calls.wrapping_add(1), Ordering::Relaxed);

@@ -4,7 +4,6 @@ use super::end::{End, Peer};
 use super::engine::Engine;
 use super::sender::Sender;
 use crate::base::Error;
-use crate::conn::Conn;
 use crate::engine::{AnyRole, Command};
 use crate::path::{RouteKey, SharedRoute};
 use crate::platform::Platform;
@@ -45,10 +44,9 @@ impl<P: Platform> Engine<P> {
         }
         // Connections take turns, so that small messages are spread over the rails.
         let home = self.0.control.next_home.fetch_add(1, Ordering::Relaxed) as u8;
-        let (is_tentative, token) = (options.is_tentative, handle.token());
-        let (route, index) = (self.route_to_listener(handle, home)?, self.take_index()?);
-        let private_data = options.private_data;
-        let conn = Conn::connecting(route, index, token, home, is_tentative, private_data)?;
+        let (route, is_tentative) = (self.route_to_listener(handle, home)?, options.is_tentative);
+        let mut conn = self.new_conn(route, options.private_data)?;
+        conn.connect(handle.token(), home, is_tentative);
         let role = AnyRole::sender(self.protocol())?;
         let end = Some(End::install(self, conn, role, home)?);
         Ok(Connecting { end, is_tentative })
@@ -63,8 +61,8 @@ impl<P: Platform> Engine<P> {
             return Err(mismatch);
         }
         let start = || {
-            let route = self.route_to_listener(handle, 0)?;
-            let conn = Conn::rejecting(route, self.take_index()?, handle.token(), ours, mismatch)?;
+            let mut conn = self.new_conn(self.route_to_listener(handle, 0)?, 0)?;
+            conn.reject(handle.token(), ours, mismatch);
             End::install(self, conn, AnyRole::sender(self.protocol())?, 0)
         };
         let (end, is_tentative) = (Some(start().map_err(|_| mismatch)?), false);
@@ -97,7 +95,7 @@ impl<P: Platform> Connecting<P> {
             end.engine.command(Command::Confirm(end.id));
             end.engine.run_jobs();
         }
-        Ok(self.end.take().map(Sender::new))
+        Ok(self.end.take().map(|end| Sender { end }))
     }
 
     /// The listener's engine, until [`poll`](Self::poll) has returned the sender.

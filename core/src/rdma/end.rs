@@ -3,12 +3,13 @@
 use core::fmt;
 
 use super::engine::Engine;
-use crate::base::{ConnectionId, Error, HostName};
+use crate::base::{ConnectionId, Error, HostName, MAX_SENDS, RequestId, rarely};
 use crate::conn::{Conn, RequestStatus};
 use crate::engine::{AnyRole, Driver};
 use crate::path::PeerState;
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
+use crate::sync::try_lock::Guard;
 
 /// The engine at the other end of a connection, which may have others with the same one.
 #[derive(Clone, derive_more::Debug)]
@@ -59,7 +60,7 @@ impl fmt::Display for Peer {
 
 /// The owner's handle on one end of a connection. Dropping it closes that end.
 #[derive(derive_more::Debug)]
-#[debug("connection {} with {outstanding} outstanding", id.index())]
+#[debug("connection {}", id.index())]
 pub(super) struct End<P: Platform> {
     pub(super) engine: Engine<P>,
     pub(super) id: ConnectionId,
@@ -67,8 +68,10 @@ pub(super) struct End<P: Platform> {
     /// The number of shared rails and the home rail, once the connection is open.
     pub(super) rails: usize,
     pub(super) home: usize,
-    /// How many requests have not been reported done.
-    outstanding: usize,
+    /// A bit for each request that has not been reported done.
+    pub(super) in_use: [u64; MAX_SENDS / 64],
+    /// Whether nothing has been tested since the last send or receive was started.
+    pub(super) is_posting: bool,
     pub(super) has_exported: bool,
     /// Whether closing it leaves its posted transmits to end by themselves.
     pub(super) is_detached: bool,
@@ -93,7 +96,8 @@ impl<P: Platform> End<P> {
             status,
             rails: 0,
             home: home.into(),
-            outstanding: 0,
+            in_use: [0; _],
+            is_posting: false,
             has_exported: false,
             is_detached: false,
             peer,
@@ -112,53 +116,74 @@ impl<P: Platform> End<P> {
         Ok(true)
     }
 
+    /// What a call answers that has `started` a request, or must say "not yet".
     #[inline(always)]
-    pub(super) fn note_started(&mut self) {
-        self.outstanding += 1;
+    pub(super) fn answer(
+        &mut self,
+        started: Option<RequestId>,
+    ) -> Result<Option<RequestId>, Error> {
+        let Some(request) = started else {
+            return self.status.check().map(|()| None);
+        };
+        self.in_use[request.index() / 64] |= 1 << (request.index() % 64);
         self.engine.count_untested(1);
+        Ok(started)
     }
 
+    /// The driver and a free id, if both are to be had. The request's result has `width` places in the status.
     #[inline(always)]
-    pub(super) fn note_reported_done(&mut self) {
-        self.outstanding -= 1;
-        self.engine.count_untested(-1);
+    pub(super) fn begin(&self, width: usize) -> Option<(Guard<'_, Driver<P>>, RequestId)> {
+        let mut driver = self.engine.enter()?;
+        let word = self.in_use.iter().position(|&word| word != u64::MAX);
+        let free = word.map(|word| word * 64 + self.in_use[word].trailing_ones() as usize);
+        let Some(free) = free.filter(|free| free * width < MAX_SENDS) else {
+            driver.progress_meanwhile(self.home);
+            return None;
+        };
+        self.status.begin(free * width);
+        Some((driver, RequestId(free as u8)))
     }
 
-    /// What a call answers that could not start its request.
-    #[inline(always)]
-    pub(super) fn not_yet<T>(&self) -> Result<Option<T>, Error> {
-        self.status.check().map(|()| None)
-    }
-
-    /// The first size at `index` in the status, if that request is done. Otherwise it lets `prepare`
-    /// act on the driver, makes progress once, and looks again.
+    /// The first size of `request`, which stands at `index` in the status, if that is done. Otherwise it
+    /// lets `prepare` act on the driver, makes progress once, and looks again.
     #[inline(always)]
     pub(super) fn test(
-        &self,
+        &mut self,
+        request: RequestId,
         index: usize,
         prepare: impl FnOnce(&mut Driver<P>),
     ) -> Result<Option<u32>, Error> {
-        if let Some(size) = self.status.outcome(index) {
-            return Ok(Some(size));
+        let (word, bit) = (request.index() / 64, 1 << (request.index() % 64));
+        if self.in_use[word] & bit == 0 {
+            return rarely(Err(Error::UnknownRequest));
         }
-        if let Some(mut driver) = self.engine.enter() {
-            prepare(&mut driver);
-            driver.progress(self.home);
+        self.is_posting = false;
+        let mut size = self.status.outcome(index);
+        if size.is_none() {
+            if let Some(mut driver) = self.engine.enter() {
+                prepare(&mut driver);
+                driver.progress(self.home);
+            }
+            // In this order, so that a request that finished before the failure is still done.
+            let has_failed = self.status.has_failed();
+            size = self.status.outcome(index);
+            if has_failed && size.is_none() {
+                self.status.check()?;
+            }
         }
-        // In this order, so that a request that finished before the failure is still done.
-        let failed = self.status.has_failed();
-        match self.status.outcome(index) {
-            None if failed => self.not_yet(),
-            size => Ok(size),
+        if size.is_some() {
+            self.in_use[word] &= !bit;
+            self.engine.count_untested(-1);
         }
+        Ok(size)
     }
 }
 
 impl<P: Platform> Drop for End<P> {
     fn drop(&mut self) {
         // The call that failed a connection may have left work behind, and got no request for it.
-        let was_open = self.rails > 0;
-        if self.outstanding > 0 || self.has_exported || (was_open && self.status.has_failed()) {
+        let (is_busy, was_open) = (self.in_use != [0; _], self.rails > 0);
+        if is_busy || self.has_exported || (was_open && self.status.has_failed()) {
             self.engine.abort_connection(self.id, self.is_detached);
         } else {
             self.engine.close_connection(self.id);

@@ -144,7 +144,6 @@ impl<P: Platform> Engine<P> {
 
     /// Whether its endpoints are closed: by [`close`](Self::close), because a rail broke, or as the
     /// only way to carry out an abort. Every connection on it has then failed, and new ones will.
-    #[inline]
     pub fn is_closed(&self) -> bool {
         self.0.mailbox.is_closed()
     }
@@ -175,14 +174,12 @@ impl<P: Platform> Engine<P> {
     }
 
     /// The driver, for a data call.
-    #[inline(always)]
     pub(super) fn enter(&self) -> Option<Guard<'_, Driver<P>>> {
         self.0.activity.note_call();
         self.0.try_lock()
     }
 
     /// Counts a request in, or with -1 out.
-    #[inline(always)]
     pub(super) fn count_untested(&self, change: i64) {
         let untested = &self.0.untested;
         let count = untested.load(Ordering::Relaxed).wrapping_add_signed(change);
@@ -205,7 +202,6 @@ impl<P: Platform> Engine<P> {
 }
 
 impl<P: Platform> Shared<P> {
-    #[inline(always)]
     pub(super) fn try_lock(&self) -> Option<Guard<'_, Driver<P>>> {
         self.driver.try_lock()
     }

@@ -4,16 +4,12 @@ use super::backlog::Backlog;
 use super::end::{End, Peer};
 use super::engine::Engine;
 use super::receiver::Receiver;
-use crate::base::{Error, heap};
-use crate::conn::{Conn, FlushQueue};
+use crate::base::Error;
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 use crate::wire::{Connect, Handle};
 
 const ACCEPT_FAILURES_MAX: u8 = 8;
-
-/// A connection whose acceptance has yet to leave, or to be confirmed.
-type Accepting<P> = (End<P>, FallibleArc<FlushQueue<P>>);
 
 /// Accepts any number of connections. Dropping it refuses those that are still waiting.
 #[derive(derive_more::Debug)]
@@ -23,7 +19,8 @@ pub struct Listener<P: Platform> {
     token: u64,
     private_data: u32,
     backlog: FallibleArc<Backlog>,
-    accepting: Option<Accepting<P>>,
+    /// A connection whose acceptance has yet to leave, or to be confirmed.
+    accepting: Option<Receiver<P>>,
     failed_peer: Option<Peer>,
 }
 
@@ -67,14 +64,14 @@ impl<P: Platform> Listener<P> {
             self.engine.run_jobs();
             self.accepting = self.start_next()?;
         }
-        let Some((mut end, flushes)) = self.accepting.take() else {
+        let Some(mut receiver) = self.accepting.take() else {
             return Ok(None);
         };
-        let is_open = end.poll_open();
-        if is_open.inspect_err(|_| self.failed_peer = Some(end.peer.clone()))? {
-            return Ok(Some(Receiver::new(end, flushes)));
+        let is_open = receiver.end.poll_open();
+        if is_open.inspect_err(|_| self.failed_peer = Some(receiver.peer().clone()))? {
+            return Ok(Some(receiver));
         }
-        self.accepting = Some((end, flushes));
+        self.accepting = Some(receiver);
         Ok(None)
     }
 
@@ -83,7 +80,7 @@ impl<P: Platform> Listener<P> {
         self.failed_peer.as_ref()
     }
 
-    fn start_next(&self) -> Result<Option<Accepting<P>>, Error> {
+    fn start_next(&self) -> Result<Option<Receiver<P>>, Error> {
         let device = &self.engine.0.device;
         if self.engine.is_closed() {
             return Err(Error::EngineClosed);
@@ -102,15 +99,14 @@ impl<P: Platform> Listener<P> {
         })
     }
 
-    fn start(&self, connect: &Connect) -> Result<Accepting<P>, Error> {
+    fn start(&self, connect: &Connect) -> Result<Receiver<P>, Error> {
         let engine = &self.engine;
         let route = engine.route_to_sender(connect)?;
         engine.compare_rails(&connect.engine);
-        let flushes = heap::share(FlushQueue::new())?;
-        let index = engine.take_index()?;
-        let conn = Conn::accepting(route, index, connect, self.private_data, flushes.clone())?;
-        let role = engine.receiver_role()?;
-        Ok((End::install(engine, conn, role, connect.home)?, flushes))
+        let mut conn = engine.new_conn(route, self.private_data)?;
+        let flushes = conn.accept(connect)?;
+        let end = End::install(engine, conn, engine.receiver_role()?, connect.home)?;
+        Ok(Receiver::new(end, flushes))
     }
 }
 

@@ -26,7 +26,6 @@ impl Sizes {
 impl Deref for Sizes {
     type Target = [u32];
 
-    #[inline]
     fn deref(&self) -> &[u32] {
         &self.sizes[..self.count]
     }
@@ -37,13 +36,10 @@ impl Deref for Sizes {
 #[derive(derive_more::Debug)]
 #[debug("Receiver({end:?})")]
 pub struct Receiver<P: Platform> {
-    end: End<P>,
-    /// A bit for each id in use: receives in the low half, flushes in the high half.
-    in_use: u64,
+    pub(super) end: End<P>,
+    /// By id. Receives have the first [`MAX_RECEIVES`] ids, and flushes as many more.
     group_lens: [u8; MAX_RECEIVES],
-    /// Whether nothing has been tested since the last receive was started.
-    is_posting: bool,
-    /// The tag of the last receive's first buffer.
+    /// The tag that was last noted as the peer's rank.
     last_tag: i32,
     flushes: FallibleArc<FlushQueue<P>>,
 }
@@ -52,9 +48,7 @@ impl<P: Platform> Receiver<P> {
     pub(super) fn new(end: End<P>, flushes: FallibleArc<FlushQueue<P>>) -> Self {
         Self {
             end,
-            in_use: 0,
             group_lens: [0; _],
-            is_posting: false,
             last_tag: -1,
             flushes,
         }
@@ -97,31 +91,27 @@ impl<P: Platform> Receiver<P> {
         if !(1..=MAX_GROUP).contains(&group.len()) {
             return rarely(Err(Error::BadGroup(group.len())));
         }
-        if group[0].1 != self.last_tag {
-            self.note_tag(group[0].1);
+        let (end, tag) = (&self.end, group[0].1);
+        if tag != self.last_tag && end.engine.0.device.options.tags_are_ranks {
+            self.last_tag = rarely(tag);
+            end.peer.state.note_rank(tag);
         }
-        let end = &self.end;
         if group.len() > 1 {
             end.engine.need_rma("a receive of several buffers")?;
         }
         for (slice, _) in group {
             slice.check_for(end.engine.id(), end.id)?;
         }
-        let Some(mut driver) = end.engine.enter() else {
-            return rarely(end.not_yet());
-        };
-        let request = RequestId(self.in_use.trailing_ones() as u8);
-        let is_started = request.index() < MAX_RECEIVES && {
-            end.status.begin(request.index() * MAX_GROUP);
-            driver.receive(end.id, request, group, self.is_posting)
-        };
-        if !is_started {
-            driver.progress_meanwhile(end.home);
-            return end.not_yet();
+        let mut started = None;
+        if let Some((mut driver, request)) = end.begin(MAX_GROUP) {
+            self.group_lens[request.index()] = group.len() as u8;
+            match driver.receive(end.id, request, group, end.is_posting) {
+                Some(true) => started = Some(request),
+                _ => driver.progress_meanwhile(end.home),
+            }
         }
-        drop(driver);
-        (self.group_lens[request.index()], self.is_posting) = (group.len() as u8, true);
-        Ok(Some(self.begin(request)))
+        self.end.is_posting |= started.is_some();
+        self.end.answer(started)
     }
 
     /// Asks the sender not to let the receives that are in flight cut a send or hold it up.
@@ -138,14 +128,6 @@ impl<P: Platform> Receiver<P> {
         }
     }
 
-    #[cold]
-    fn note_tag(&mut self, tag: i32) {
-        self.last_tag = tag;
-        if self.end.engine.0.device.options.tags_are_ranks {
-            self.end.peer.state.note_rank(tag);
-        }
-    }
-
     /// Starts to make what was received into `data` visible to the device that owns the memory.
     ///
     /// Unlike the other calls it is never put off: `None` means that there is nothing to flush.
@@ -156,7 +138,7 @@ impl<P: Platform> Receiver<P> {
         let Some(span) = by_read.then(|| data.queued_span(FLUSH_BYTES)).flatten() else {
             return Ok(None);
         };
-        let free = (self.in_use >> MAX_RECEIVES).trailing_ones() as usize;
+        let free = (self.end.in_use[0] >> MAX_RECEIVES).trailing_ones() as usize;
         if free == MAX_RECEIVES {
             return rarely(Err(Error::TooManyFlushes));
         }
@@ -165,7 +147,8 @@ impl<P: Platform> Receiver<P> {
         if let Some(mut driver) = self.end.engine.enter() {
             driver.post_now(self.end.id);
         }
-        Ok(Some(self.begin(RequestId((MAX_RECEIVES + free) as u8))))
+        self.end
+            .answer(Some(RequestId((MAX_RECEIVES + free) as u8)))
     }
 
     /// Lets the sender [write](super::Sender::write) and [read](super::Sender::read) `buffer`, for
@@ -184,30 +167,19 @@ impl<P: Platform> Receiver<P> {
         remote.ok_or(Error::EngineClosed)
     }
 
-    #[inline]
-    fn begin(&mut self, request: RequestId) -> RequestId {
-        self.in_use |= 1 << request.index();
-        self.end.note_started();
-        request
-    }
-
     /// Returns the sizes received once `request` is done. Its id is then free.
     ///
     /// Once the connection has failed, every request that was not done gives that error. Bytes may
     /// still land in its buffers, until their registration or this receiver is dropped.
-    #[inline(always)]
     pub fn test(&mut self, request: RequestId) -> Result<Option<Sizes>, Error> {
-        if self.in_use.unbounded_shr(request.0.into()) & 1 == 0 {
-            return rarely(Err(Error::UnknownRequest));
-        }
-        self.is_posting = false;
         let (first_index, count) = match self.group_lens.get(request.index()) {
             Some(&len) => (request.index() * MAX_GROUP, len.into()),
             None => (flush_status_index(request.index() - MAX_RECEIVES), 0),
         };
-        let first = self.end.test(first_index, |driver| {
+        let id = self.end.id;
+        let first = self.end.test(request, first_index, |driver| {
             if count == 0 && !self.flushes.is_empty() {
-                driver.post_now(self.end.id);
+                driver.post_now(id);
             }
         })?;
         let Some(first) = first else { return Ok(None) };
@@ -218,8 +190,6 @@ impl<P: Platform> Receiver<P> {
                 *size = self.end.status.size(first_index, index);
             }
         }
-        self.in_use &= !(1 << request.index());
-        self.end.note_reported_done();
         Ok(Some(Sizes { count, sizes }))
     }
 }

@@ -50,7 +50,6 @@ impl<P: Platform> Engine<P> {
 
 impl<P: Platform> Registration<P> {
     /// Lets go of its memory just as dropping it would. It then covers no bytes.
-    #[inline(always)]
     pub fn clear(&mut self) {
         self.memory
             .clear(|mr, last_user| self.engine.abort_work_on(mr, last_user));
@@ -78,13 +77,11 @@ impl<P: Platform> Registration<P> {
     }
 
     /// Whether it is for the connections of `engine`.
-    #[inline(always)]
     pub fn is_for(&self, engine: &Engine<P>) -> bool {
         self.engine.id() == engine.id()
     }
 
     /// The engine that made it, which it keeps in memory even once that has closed.
-    #[inline(always)]
     pub fn engine(&self) -> &Engine<P> {
         &self.engine
     }
@@ -95,13 +92,11 @@ impl<P: Platform> Registration<P> {
     }
 
     /// Whether no work is in flight on it, so that dropping it would abort nothing.
-    #[inline(always)]
     pub fn is_idle(&mut self) -> bool {
         self.memory.is_idle()
     }
 
     /// The `len` bytes at address `start`. If there are none, `start` may be anything.
-    #[inline(always)]
     pub fn slice(&self, start: usize, len: usize) -> Result<Slice<'_, P>, Error> {
         self.memory.slice(start, len)
     }

@@ -3,7 +3,7 @@
 use super::backlog::Waiting;
 use super::engine::Engine;
 use crate::base::timeouts::{POOL_GROWTH, RAIL_CHECK, TICK};
-use crate::base::{ConnectionId, Error, VERSION};
+use crate::base::{ConnectionId, Error, VERSION, heap};
 use crate::conn::{Conn, ConnectionIndex};
 use crate::engine::{AnyRole, Command, Connection, Job};
 use crate::mr::{Packet, decode};
@@ -179,7 +179,8 @@ impl<P: Platform> Engine<P> {
         reason: u8,
     ) -> Result<(), Error> {
         self.0.mailbox.count_dropped();
-        let conn = Conn::refusing(route?, self.take_index()?, to, reason)?;
+        let mut conn = self.new_conn(route?, 0)?;
+        conn.refuse(to, reason);
         self.install(conn, self.receiver_role()?)
     }
 
@@ -210,15 +211,18 @@ impl<P: Platform> Engine<P> {
         AnyRole::receiver(self.protocol(), self.0.limits.unexpected, secret)
     }
 
-    pub(super) fn take_index(&self) -> Result<ConnectionIndex, Error> {
+    /// A connection by `route`, which will give its peer this private `data`.
+    pub(super) fn new_conn(&self, route: SharedRoute<P>, data: u32) -> Result<Conn<P>, Error> {
         let serial = self.0.control.next_serial.fetch_add(1, Ordering::Relaxed);
-        ConnectionIndex::take(&self.0.device.connection_indices, serial)
+        let index = ConnectionIndex::take(&self.0.device.connection_indices, serial)?;
+        Conn::new(index, route, data)
     }
 
     /// Hands a new connection to the driver.
     pub(super) fn install(&self, conn: Conn<P>, role: AnyRole<P>) -> Result<(), Error> {
         let peers = self.0.control.routes.peer_count();
-        self.command(Command::Install(Connection::new(conn, role)?, peers));
+        let connection = heap::boxed(Connection { conn, role })?;
+        self.command(Command::Install(connection, peers));
         Ok(())
     }
 }

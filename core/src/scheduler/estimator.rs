@@ -60,7 +60,6 @@ impl RateEstimator {
         self.peak_bytes = self.peak_bytes.max(self.queued_bytes);
     }
 
-    #[inline]
     pub(super) fn finished(&mut self, len: u32, now: Instant) {
         self.dequeue(len);
         if self.busy_ns > MEMORY_NS {

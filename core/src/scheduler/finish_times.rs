@@ -49,7 +49,6 @@ impl FinishTimes {
         }
     }
 
-    #[inline]
     pub(super) fn update(&mut self, rail: usize, estimator: &RateEstimator) {
         self.queued_bytes[rail] = estimator.queued_bytes();
         self.ns_per_byte[rail] = estimator.ns_per_byte();
@@ -64,12 +63,10 @@ impl FinishTimes {
         sum(add(self.ns_per_byte, excluded(rails)).map(f32::recip))
     }
 
-    #[inline]
     pub(super) fn ns_per_byte(&self, rail: usize) -> f32 {
         self.ns_per_byte[rail]
     }
 
-    #[inline]
     fn finish_ns(&self, rails: RailSet, len: f32) -> PerRail {
         let bytes = self.queued_bytes.map(|queued| queued + len);
         let times = from_fn(|rail| bytes[rail] * self.ns_per_byte[rail]);
@@ -77,18 +74,15 @@ impl FinishTimes {
     }
 
     /// The rail that would finish `len` bytes first, and when.
-    #[inline]
     pub(super) fn first_to_finish(&self, rails: RailSet, len: f32) -> (usize, f32) {
         least_and_its_rail(self.finish_ns(rails, len))
     }
 
-    #[inline]
     pub(super) fn shortest_wait_ns(&self, rails: RailSet) -> f32 {
         least(self.finish_ns(rails, 0.0))
     }
 
     /// Shares `len` bytes so that their rails finish together, if that beats `whole_finish_ns`.
-    #[inline]
     pub(super) fn share(
         &self,
         rails: RailSet,
@@ -123,7 +117,6 @@ fn excluded(rails: RailSet) -> PerRail {
     EXCLUDED[usize::from(rails.to_bits()) % EXCLUDED.len()]
 }
 
-#[inline]
 fn add(a: PerRail, b: PerRail) -> PerRail {
     from_fn(|rail| a[rail] + b[rail])
 }
@@ -132,7 +125,6 @@ fn sum([a, b, c, d]: PerRail) -> f32 {
     (a + c) + (b + d)
 }
 
-#[inline]
 fn least([a, b, c, d]: PerRail) -> f32 {
     // `f32::min` would pay for handling NaN.
     let lesser = |x: f32, y: f32| if x < y { x } else { y };
@@ -140,7 +132,6 @@ fn least([a, b, c, d]: PerRail) -> f32 {
 }
 
 /// Each value carries its rail in its lowest bits, which costs it less than one part in a million.
-#[inline]
 fn least_and_its_rail(values: PerRail) -> (usize, f32) {
     const RAIL_BITS: u32 = MAX_RAILS as u32 - 1;
     let tagged = from_fn(|rail| f32::from_bits(values[rail].to_bits() & !RAIL_BITS | rail as u32));

@@ -9,8 +9,6 @@ mod sampling;
 #[cfg(test)]
 mod tests;
 
-use core::ops::Deref;
-
 use arrayvec::ArrayVec;
 
 use self::estimator::RateEstimator;
@@ -54,36 +52,21 @@ pub struct Stripe {
 }
 
 /// Stripes that cover a message in order, each on another rail.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Deref)]
+#[deref(forward)]
 pub struct Plan(ArrayVec<Stripe, MAX_RAILS>);
 
 impl Plan {
     /// All `len` bytes on one rail.
-    #[inline]
     pub fn whole(rail: usize, len: u32) -> Self {
         let mut plan = Self(ArrayVec::new());
         plan.push(rail, 0, len);
         plan
     }
 
-    #[inline]
     fn push(&mut self, rail: usize, offset: u32, len: u32) {
         self.0.push(Stripe { rail, offset, len });
     }
-}
-
-impl Deref for Plan {
-    type Target = [Stripe];
-
-    #[inline]
-    fn deref(&self) -> &[Stripe] {
-        &self.0
-    }
-}
-
-pub(crate) enum Choice {
-    Whole(usize),
-    Striped(Plan),
 }
 
 /// The load and speed of one engine's rails.
@@ -124,18 +107,13 @@ impl Scheduler {
     }
 
     /// Chooses rails for `transfer`. Its counts of rails and stripes are held to `1..=MAX_RAILS`.
-    #[inline]
     pub fn plan(&mut self, transfer: Transfer) -> Plan {
-        match self.choose(transfer, RailSet::NONE) {
-            Choice::Whole(rail) => Plan::whole(rail, transfer.len),
-            Choice::Striped(plan) => plan,
-        }
+        self.plan_without(transfer, RailSet::NONE)
     }
 
-    /// As [`plan`](Self::plan), without the `disabled` rails unless all are. A message that is not
-    /// cut needs no plan in memory.
+    /// As [`plan`](Self::plan), without the `disabled` rails unless all are.
     #[inline(always)]
-    pub(crate) fn choose(&mut self, transfer: Transfer, disabled: RailSet) -> Choice {
+    pub(crate) fn plan_without(&mut self, transfer: Transfer, disabled: RailSet) -> Plan {
         self.plans = self.plans.wrapping_add(1);
         let all = RailSet::first(transfer.rails.clamp(1, MAX_RAILS));
         let rails = Some(all - disabled)
@@ -157,21 +135,19 @@ impl Scheduler {
             && times.shortest_wait_ns(rails) < whole_ns / 2.0
             && let Some(shares) = times.share(rails, len, transfer.stripes_max, finish_ns)
         {
-            return Choice::Striped(self.cut(transfer, shares));
+            return self.cut(transfer, shares);
         }
         self.chosen.insert(best);
-        Choice::Whole(best)
+        Plan::whole(best, transfer.len)
     }
 
     /// Notes that a write of `len` bytes was posted on `rail`. Reads `now` only if it was idle.
-    #[inline]
     pub fn started(&mut self, rail: usize, len: u32, now: impl FnOnce() -> Instant) {
         self.estimators[rail].started(len, now);
         self.times.update(rail, &self.estimators[rail]);
     }
 
     /// Notes that such a write has succeeded.
-    #[inline]
     pub fn finished(&mut self, rail: usize, len: u32, now: Instant) {
         self.estimators[rail].finished(len, now);
         self.times.update(rail, &self.estimators[rail]);
@@ -191,7 +167,7 @@ impl Scheduler {
 
     /// Returns a plan that samples the rail whose turn it is, if that rail needs and can afford one.
     #[cold]
-    fn take_turn(&mut self, transfer: Transfer, rails: RailSet) -> Option<Choice> {
+    fn take_turn(&mut self, transfer: Transfer, rails: RailSet) -> Option<Plan> {
         let rail = (self.plans / PLANS_PER_TURN) as usize % MAX_RAILS;
         let was_chosen = self.chosen.contains(rail);
         self.chosen.remove(rail);
@@ -234,18 +210,17 @@ impl Scheduler {
         let sample = sampler.sample(transfer.len, own - best, may_cut)?;
         self.estimators[rail].forget();
         if sample == Sample::Whole {
-            return Some(Choice::Whole(rail));
+            return Some(Plan::whole(rail, transfer.len));
         }
         let (mut shares, rest) = ([0.0; MAX_RAILS], (transfer.len - SHORT_BYTES) as f32);
         shares[self.times.first_to_finish(others, rest).0] = rest;
         shares[rail] = SHORT_BYTES as f32;
         let plan = self.cut(transfer, shares);
         self.chosen.remove(rail);
-        Some(Choice::Striped(plan))
+        Some(plan)
     }
 
     /// Turns shares into stripes that end on block boundaries. The last takes what is left.
-    #[inline]
     fn cut(&mut self, transfer: Transfer, shares: PerRail) -> Plan {
         let mut plan = Plan(ArrayVec::new());
         let (mut offset, mut ideal_end) = (0, 0.0);

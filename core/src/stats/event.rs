@@ -1,16 +1,20 @@
 //! What an operator should hear of, though no call fails.
 
-use core::fmt;
+use derive_more::Display;
 
 use super::stall::Stall;
 use crate::base::{HostName, PathError};
 use crate::rail::RailError;
 
 /// Something that an engine has survived. [`Engine::next_event`](crate::rdma::Engine::next_event) gives them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
     /// A rail no longer reaches a peer, and others do. Not repeated until it has worked for a minute.
+    #[display(
+        "rail {rail} to {host} is down, and the other rails take over: {}",
+        PathError(None, cause)
+    )]
     #[non_exhaustive]
     RailDown {
         /// The rail's index.
@@ -21,6 +25,7 @@ pub enum Event {
         cause: Option<RailError>,
     },
     /// That rail is in use again.
+    #[display("rail {rail} to {host} is back in use")]
     #[non_exhaustive]
     RailUp {
         /// The rail's index.
@@ -30,12 +35,14 @@ pub enum Event {
     },
     /// A rail has stayed 8 times as slow as the best or worse, and carries next to nothing. Not repeated until
     /// it has kept up again.
+    #[display("rail {rail} is far slower than the others, which take over its traffic")]
     #[non_exhaustive]
     RailSlow {
         /// The rail's index.
         rail: usize,
     },
     /// A peer has another number of rails. Only the first such peer is reported.
+    #[display("{host} has {theirs} rails and we have {ours}, so only {} are used", ours.min(theirs))]
     #[non_exhaustive]
     UnequalRails {
         /// How many this engine has.
@@ -47,27 +54,4 @@ pub enum Event {
     },
     /// Something has waited too long, and goes on waiting.
     Stall(Stall),
-}
-
-impl fmt::Display for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::RailDown { rail, host, cause } => write!(
-                f,
-                "rail {rail} to {host} is down, and the other rails take over: {}",
-                PathError(None, &cause)
-            ),
-            Self::RailSlow { rail } => write!(
-                f,
-                "rail {rail} is far slower than the others, which take over its traffic"
-            ),
-            Self::Stall(stall) => stall.fmt(f),
-            Self::RailUp { rail, host } => write!(f, "rail {rail} to {host} is back in use"),
-            Self::UnequalRails { ours, theirs, host } => write!(
-                f,
-                "{host} has {theirs} rails and we have {ours}, so only {} are used",
-                ours.min(theirs)
-            ),
-        }
-    }
 }

@@ -3,7 +3,6 @@
 use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::fmt;
 
 use crate::base::{ConnectionId, HostName};
 use crate::time::Instant;
@@ -16,7 +15,8 @@ pub(crate) const RECORDS: usize = if cfg!(loom) { 2 } else { 512 };
 pub type Tracer = fn(&Record, HostName);
 
 /// Names one end of a connection in reports and traces.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[display("{_0:08x}")]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct ConnectionName(u32);
 
@@ -27,12 +27,6 @@ impl ConnectionName {
 
     pub(crate) fn index(self) -> u16 {
         ConnectionId(self.0.into()).index()
-    }
-}
-
-impl fmt::Display for ConnectionName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:08x}", self.0)
     }
 }
 
@@ -105,11 +99,6 @@ impl Record {
             piece: 0,
             rail: 0,
         }
-    }
-
-    pub(crate) fn of_stripe(mut self, stripe: u8, rail: usize) -> Self {
-        (self.piece, self.rail) = (stripe, rail as u8);
-        self
     }
 }
 

@@ -165,7 +165,17 @@ impl<P: Platform> Recorder<P> {
         host_of: impl Fn(ConnectionName) -> Option<HostName>,
     ) {
         (snapshot.counts, snapshot.rails) = (self.counts, self.rails);
-        snapshot.copy_ring(&self.ring, host_of);
+        if !snapshot.ring.copy_from(&self.ring) {
+            return;
+        }
+        // The newest connections are named first.
+        let hosts = &mut snapshot.hosts;
+        hosts.clear();
+        for name in self.ring.iter().rev().map(|record| record.connection) {
+            if !hosts.is_full() && !hosts.iter().any(|&(known, _)| known == name) {
+                hosts.extend(host_of(name).map(|host| (name, host)));
+            }
+        }
     }
 }
 
@@ -187,22 +197,4 @@ pub(crate) struct Snapshot {
     pub(crate) connections: ConnectionCounts,
     pub(crate) ring: Ring,
     pub(crate) hosts: ArrayVec<(ConnectionName, HostName), HOSTS_MAX>,
-}
-
-impl Snapshot {
-    /// Copies `ring`, and names the peers of its newest connections.
-    fn copy_ring(&mut self, ring: &Ring, host_of: impl Fn(ConnectionName) -> Option<HostName>) {
-        if !self.ring.copy_from(ring) {
-            return;
-        }
-        self.hosts.clear();
-        for name in ring.iter().rev().map(|record| record.connection) {
-            if !self.hosts.iter().any(|&(known, _)| known == name)
-                && let Some(host) = host_of(name)
-                && self.hosts.try_push((name, host)).is_err()
-            {
-                break;
-            }
-        }
-    }
 }

@@ -24,7 +24,6 @@ pub(crate) use native::*;
 
 /// A weak compare-and-swap that tests can make fail for no reason, as it does on Arm and as
 /// neither x86 nor loom ever would. Returns whether `new` was stored; a failure orders nothing.
-#[inline]
 pub(crate) fn try_replace(word: &AtomicU64, current: u64, new: u64, success: Ordering) -> bool {
     #[cfg(any(test, loom))]
     if spurious::is_due() {

@@ -15,7 +15,7 @@ pub(crate) fn try_share<T>(value: T) -> Option<FallibleArc<T>> {
 }
 
 /// A cell that is reached through closures, which is how loom learns of each access.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct UnsafeCell<T>(core::cell::UnsafeCell<T>);
 
 impl<T> UnsafeCell<T> {

@@ -18,6 +18,7 @@ use core::ops::{Deref, DerefMut};
 use crate::sync::{AtomicBool, Ordering, UnsafeCell};
 
 /// Guards a value that one thread at a time may use. Every operation is wait-free.
+#[derive(Default)]
 #[cfg_attr(loom, expect(missing_debug_implementations))]
 pub struct TryLock<T> {
     locked: AtomicBool,
@@ -37,7 +38,6 @@ impl<T> TryLock<T> {
     }
 
     /// Takes the lock, unless it is held.
-    #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         self.locked
             .compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed)
@@ -75,7 +75,6 @@ impl<T> DerefMut for Guard<'_, T> {
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline]
     fn drop(&mut self) {
         self.lock.locked.store(false, Ordering::Release);
     }

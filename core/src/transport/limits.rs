@@ -17,7 +17,8 @@ pub(crate) struct EffectiveLimits {
     pub(crate) message_bytes_max: u32,
     /// The longest message in a packet.
     pub(crate) packet_bytes: usize,
-    pub(crate) eager_bytes_max: Option<usize>,
+    /// A send that is shorter than this may go eagerly. It is 0 if none may.
+    pub(crate) eager_below: usize,
     /// How many peers' writes may wait unread in one completion queue.
     pub(crate) immediates: usize,
     /// How many tagged messages a sender may send ahead of their receives.
@@ -54,7 +55,9 @@ impl EffectiveLimits {
             // NCCL reports sizes as `int`.
             message_bytes_max: message_bytes.min(i32::MAX as usize) as u32,
             packet_bytes,
-            eager_bytes_max: options.eager_bytes_max.map(|wanted| wanted.min(eager_room)),
+            eager_below: options
+                .eager_bytes_max
+                .map_or(0, |it| it.min(eager_room) + 1),
             immediates,
             unexpected: least(|it| it.tagged_limits().unexpected),
             can_fence: has_rma && capabilities().all(|it| it.can_fence),

@@ -1,9 +1,11 @@
-//! Posts and polls on an engine's rails, and owns what is in flight there. It knows no protocol.
+//! Posts and polls on an engine's rails, owns what is in flight there, and queues the connections that
+//! have more to post. It knows no protocol.
 
 mod limits;
 mod op;
 mod queue;
 
+use alloc::collections::VecDeque;
 use core::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -12,12 +14,12 @@ pub(crate) use self::limits::EffectiveLimits;
 pub(crate) use self::op::{Op, OpKind, StripeId};
 pub(crate) use self::queue::OpQueue;
 pub(crate) use self::queue::in_flight::AbortScope;
-pub(crate) use self::queue::poll::{CqError, Done, FailedOp, Polled};
+pub(crate) use self::queue::poll::{CqError, FailedOp, Polled};
 pub(crate) use self::queue::post::{Opcode, Payload, Priority};
-use crate::base::{ConnectionId, Error, RailSet, Result, rarely};
+use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, RailSet, Result, rarely};
 use crate::freelist::Config;
 use crate::mr::{
-    Domains, EngineLockToken, Packet, PacketHooks, Pool, ProbeTarget, QueuedSpan, SharedPool,
+    Domains, EngineLockToken, Packet, PacketHooks, Packets, ProbeTarget, QueuedSpan, SharedPool,
     Slice, Span,
 };
 use crate::options::Options;
@@ -40,9 +42,12 @@ pub(crate) struct Transport<P: Platform> {
     queues: ArrayVec<OpQueue<P>, MAX_RAILS>,
     /// The rails that may have transmits in flight.
     transmitting: RailSet,
+    /// The indices of the connections with something to post or a deadline, with capacity for all. Each
+    /// keeps its own posts, so one peer that takes nothing holds up no other.
+    pub(crate) pending: VecDeque<u16>,
     /// The sum of the queues' epochs.
     fences: u32,
-    packets: Pool<PacketHooks<P>, P>,
+    packets: Packets<P>,
     lock: EngineLockToken,
     limits: EffectiveLimits,
     stats: Recorder<P>,
@@ -88,8 +93,9 @@ impl<P: Platform> Transport<P> {
             loopback: routes.loopback(&own)?,
             queues,
             transmitting: RailSet::NONE,
+            pending: VecDeque::with_capacity(MAX_CONNECTIONS as usize),
             fences: 0,
-            packets: Pool::new(&packets),
+            packets: Packets::new(&packets),
             #[expect(unsafe_code)]
             // SAFETY: a transport is behind its engine's lock, and connections check each slice's engine.
             lock: unsafe { EngineLockToken::new() },
@@ -119,7 +125,6 @@ impl<P: Platform> Transport<P> {
     }
 
     /// Puts the first `len_max` bytes of `slice` in flight, if it has any.
-    #[inline(always)]
     pub(crate) fn span(&mut self, slice: &Slice<'_, P>, len_max: u32) -> Option<Span<P>> {
         slice.span(len_max, &mut self.lock)
     }
@@ -128,7 +133,6 @@ impl<P: Platform> Transport<P> {
         queued.span(&mut self.lock)
     }
 
-    #[inline(always)]
     pub(crate) fn release(&mut self, span: impl Into<Option<Span<P>>>) {
         Span::release(span.into(), &mut self.lock);
     }
@@ -245,7 +249,6 @@ impl<P: Platform> Transport<P> {
         self.packets.shared()
     }
 
-    #[inline(always)]
     pub(crate) fn recycle(&mut self, packet: impl Into<Option<Packet<P>>>) {
         if let Some(packet) = packet.into() {
             self.packets.put(packet);
@@ -333,6 +336,11 @@ impl<P: Platform> Transport<P> {
         self.transmit(route.home(), route, op, Opcode::Send, payload)
     }
 
+    /// A packet to stand in for an empty buffer, as even a zero-length operation needs a valid descriptor.
+    pub(crate) fn stand_in_for(&mut self, span: Option<&Span<P>>) -> Option<Packet<P>> {
+        span.map_or_else(|| rarely(&mut self.packets).take(), |_| None)
+    }
+
     /// Gives `post` the first `len` bytes of a packet whose contents nobody reads.
     pub(crate) fn with_scratch<T>(
         &mut self,
@@ -341,26 +349,6 @@ impl<P: Platform> Transport<P> {
     ) -> T {
         let mut packet = self.packets.take();
         let result = post(self, Payload::packet(&mut packet, len as usize));
-        self.recycle(packet);
-        result
-    }
-
-    /// Gives `post` all of `span`. A zero-length operation needs a valid descriptor, so a packet stands in.
-    #[inline(always)]
-    pub(crate) fn with_payload<T>(
-        &mut self,
-        span: Option<&Span<P>>,
-        post: impl FnOnce(&mut Self, Payload<'_, P>) -> T,
-    ) -> T {
-        let mut packet = None;
-        let payload = match span {
-            Some(span) => Payload::whole(span),
-            None => {
-                packet = rarely(&mut self.packets).take();
-                Payload::packet(&mut packet, 0)
-            }
-        };
-        let result = post(self, payload);
         self.recycle(packet);
         result
     }
@@ -398,20 +386,16 @@ impl<P: Platform> Transport<P> {
 
     // Completing
 
-    /// Ends the operation that is `done`, and returns what it was for.
-    #[inline(always)]
-    pub(crate) fn finish(&mut self, rail: usize, done: Done) -> Op {
-        let (op, packet) = self.queues[rail].finish(done);
-        self.recycle(packet);
-        op
-    }
-
     /// Notes that a batch of completions from `rail` has been dealt with.
-    #[inline(always)]
     pub(crate) fn end_batch(&mut self, rail: usize) {
         if !self.queues[rail].is_transmitting() {
             self.transmitting.remove(rail);
         }
+    }
+
+    /// The next of the completions that the last poll of `rail` has read.
+    pub(crate) fn next(&mut self, rail: usize) -> Option<Polled<P>> {
+        self.queues[rail].next(&mut self.packets)
     }
 }
 

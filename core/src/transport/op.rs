@@ -32,10 +32,8 @@ pub(crate) enum OpKind {
     Advert,
     /// Any other message that no request waits for.
     Control,
-    /// A message that carries a whole send.
+    /// A message that carries a whole send, or a bundle of which that is the newest.
     Data(RequestId),
-    /// A message that carries several sends, of which this is the newest.
-    Bundle(RequestId),
     /// A tagged message from the user's buffer.
     TaggedSend(RequestId),
 
@@ -53,7 +51,6 @@ pub(crate) enum OpKind {
 
 impl OpKind {
     /// Whether it is a transmit whose end something waits for.
-    #[inline]
     pub(crate) fn is_awaited_transmit(self) -> bool {
         use OpKind::*;
         !matches!(
@@ -81,10 +78,9 @@ impl OpKind {
     }
 
     /// Whether its completion must mean that the message has reached the peer.
-    #[inline]
     pub(super) fn needs_delivery(self) -> bool {
         use OpKind::*;
-        matches!(self, Connect | Reject | Data(_) | Bundle(_))
+        matches!(self, Connect | Reject | Data(_))
     }
 }
 
@@ -104,7 +100,6 @@ impl Op {
 
     pub(super) const FREE: Self = Self::new(OpKind::Free, ConnectionId(0), 0);
 
-    #[inline]
     pub(crate) const fn new(kind: OpKind, connection: ConnectionId, len: u32) -> Self {
         Self {
             kind,

@@ -35,7 +35,6 @@ macro_rules! messages {
             $($body(&'a $body),)*
         }
 
-        #[inline(always)]
         fn decode_body(kind: u8, bytes: &[u8]) -> Option<Message<'_>> {
             match kind {
                 $($body::KIND => $body::ref_from_bytes(bytes).ok().map(Message::$body),)*
@@ -77,14 +76,13 @@ pub(crate) fn advert_buffer_count(len: usize) -> usize {
 }
 
 /// Where the descriptors lie in a whole packet that holds an advertisement.
-#[inline]
 pub(crate) fn advert_buffers(packet: &[u8]) -> &[BufferDesc; MAX_GROUP] {
     let buffers = FromBytes::ref_from_prefix(&packet[ADVERT_HEADER_BYTES..]);
     buffers.expect("a packet has room for a full group").0
 }
 
 /// The parts of an eager message that [`decode`] has accepted.
-#[inline]
+#[inline(always)]
 pub(crate) fn eager_parts(message: &[u8]) -> (&Eager, &[u8]) {
     Eager::ref_from_prefix(&message[size_of::<Header>()..]).expect("it has been decoded")
 }
@@ -119,7 +117,6 @@ pub(crate) struct Encoder<'a> {
 }
 
 impl<'a> Encoder<'a> {
-    #[inline(always)]
     pub(crate) fn new<B: Body>(buffer: &'a mut [u8], to: u64, body: &B) -> Self {
         let (mut encoder, kind, to) = (Self::after(buffer, 0), B::KIND, to.into());
         *encoder.push() = Header { kind, to };
@@ -128,7 +125,6 @@ impl<'a> Encoder<'a> {
     }
 
     /// Adds to a message of `len` bytes.
-    #[inline]
     pub(crate) fn after(buffer: &'a mut [u8], len: usize) -> Self {
         let buffer = buffer.first_chunk_mut().expect("a packet's buffer");
         Self { buffer, len }
@@ -140,14 +136,12 @@ impl<'a> Encoder<'a> {
     }
 
     /// Adds a part for the caller to fill. Until then the part holds what the buffer did.
-    #[inline(always)]
     pub(crate) fn push<T: FromBytes + IntoBytes + KnownLayout + Unaligned>(&mut self) -> &mut T {
         T::mut_from_bytes(self.extend(size_of::<T>()))
             .unwrap_or_else(|_| unreachable!("the part has its type's size"))
     }
 
     /// Adds `len` bytes for the caller to fill.
-    #[inline]
     pub(crate) fn extend(&mut self, len: usize) -> &mut [u8] {
         let start = self.len;
         self.len += len;

@@ -10,6 +10,12 @@ pub(crate) struct SlotId {
 impl SlotId {
     /// In place of an index: the buffer's writes carry no immediate data, and a `Filled` follows them.
     pub(crate) const NO_INDEX: u16 = u16::MAX;
+
+    /// The first generation of the slot at `index`.
+    pub(crate) fn first(index: u16) -> Self {
+        let generation = 0;
+        Self { index, generation }
+    }
 }
 
 /// `slot:16 | generation:8 | stripe:4 | last_stripe:4`.

@@ -211,7 +211,6 @@ const_assert!(MAX_GROUP <= u8::BITS as usize);
 
 impl Location {
     /// Where the byte at `start` lies in `regions`, which has one region for each rail.
-    #[inline(always)]
     pub(crate) fn of(regions: &[impl Region], start: usize) -> Self {
         let mut location = Self {
             alignment: (start % CUT_ALIGNMENT as usize) as u8,
@@ -273,7 +272,6 @@ impl Filled {
     /// In place of a size: the buffer was recalled, and no send will meet it.
     pub(crate) const RETURNED: u32 = 1 << 31;
 
-    #[inline]
     pub(crate) fn new(number: u64, buffer: usize, size: u32) -> Self {
         Self {
             number: number.into(),

@@ -261,7 +261,6 @@ impl Drop for Endpoint {
     }
 }
 
-#[inline(always)]
 fn outcome(call: &'static str, status: isize) -> Result<Post> {
     match status {
         0 => Ok(Post::Accepted),

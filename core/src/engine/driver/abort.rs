@@ -22,14 +22,14 @@ impl<P: Platform> Driver<P> {
         if in_abort {
             self.conns.transport.forget_adverts(id);
         }
-        self.conns.with_any(id, |role, cx| cx.close(role, in_abort));
+        self.conns.with(id, |role, cx| cx.close(role, in_abort));
     }
 
     /// Closes a connection, aborting whatever turns out to be still in flight on it. Returns
     /// whether its `Close` is held back.
     pub(crate) fn abort_and_close(&mut self, id: ConnectionId, in_abort: bool) -> Result<bool> {
         self.catch_up();
-        let index = self.conns.with_any(id, |role, cx| {
+        let index = self.conns.with(id, |role, cx| {
             if !role.is_idle() {
                 cx.fail(role, Error::Aborted);
             }
@@ -64,8 +64,7 @@ impl<P: Platform> Driver<P> {
     ) -> Result<Vec<u16>> {
         let abort = |&index: &u16| {
             let aborted = self.conns.at(index, |role, cx| {
-                cx.uses(role.as_dyn(), mr)
-                    .then(|| cx.fail(role.as_dyn(), Error::Aborted))
+                cx.uses(role, mr).then(|| cx.fail(role, Error::Aborted))
             });
             aborted.flatten().is_some()
         };
@@ -77,7 +76,7 @@ impl<P: Platform> Driver<P> {
     fn quiesce(&mut self, indices: &[u16]) -> Result {
         let (mut is_exposed, mut needs_fence) = (false, false);
         for &index in indices {
-            match self.conns.at(index, |it, cx| it.as_dyn().exposure(cx.conn)) {
+            match self.conns.at(index, |it, cx| it.exposure(cx.conn)) {
                 None | Some(Exposure::None) => {}
                 Some(Exposure::Writes { routed_at }) if !self.fence_failed => {
                     is_exposed = true;
@@ -95,8 +94,7 @@ impl<P: Platform> Driver<P> {
             self.aborts.note_aborted_receive(self.conns.transport.now());
         }
         for &index in indices {
-            self.conns
-                .at(index, |it, cx| it.as_dyn().release_buffers(cx));
+            self.conns.at(index, |it, cx| it.release_buffers(cx));
         }
         Ok(())
     }
@@ -132,8 +130,7 @@ impl<P: Platform> Driver<P> {
     pub(crate) fn fail_all(&mut self, error: Error) {
         self.run_commands();
         self.conns.release_closes();
-        self.conns
-            .for_each(|role, cx| cx.fail(role.as_dyn(), error));
+        self.conns.for_each(|role, cx| cx.fail(role, error));
         self.failover.retransmits.forget_adverts(&self.conns, None);
     }
 
@@ -163,8 +160,7 @@ impl<P: Platform> Driver<P> {
         self.conns.transport.close();
         self.failover.retransmits.clear(&mut self.conns);
         self.fail_all(error);
-        self.conns
-            .for_each(|role, cx| role.as_dyn().release_buffers(cx));
+        self.conns.for_each(|role, cx| role.release_buffers(cx));
         self.publish_snapshot();
     }
 }

@@ -63,11 +63,13 @@ impl<P: Platform> Driver<P> {
     /// Has each receiver that expects writes tell its sender where they are to go.
     fn reroute_senders(&mut self) {
         self.aborts.note_rerouted();
-        self.conns.for_each(|role, cx| {
-            if matches!(role, AnyRole::WriteReceiver(it) if it.follows_fences()) {
-                cx.conn.mark_pending();
+        for index in self.conns.indices() {
+            if let Some((AnyRole::WriteReceiver(it), mut cx)) = self.conns.context(index)
+                && it.follows_fences()
+            {
+                cx.mark_pending();
             }
-        });
+        }
     }
 
     pub(super) fn reroute_senders_if_due(&mut self, now: Instant) {

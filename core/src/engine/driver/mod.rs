@@ -101,7 +101,6 @@ impl<P: Platform> Driver<P> {
 
     /// As [`progress`](Self::progress), for a call that is about to say "not yet" anyway.
     #[cold]
-    #[inline(never)]
     pub(crate) fn progress_meanwhile(&mut self, home: usize) {
         self.progress(home);
     }
@@ -168,10 +167,9 @@ impl<P: Platform> Driver<P> {
         (0..depth).take_while(found_any).count()
     }
 
-    #[inline(always)]
     fn has_pending(&self) -> bool {
-        self.conns.unposted_jobs() | self.conns.pending_count() | self.failover.retransmits.len()
-            != 0
+        let connections = self.conns.transport.pending.len();
+        self.conns.unposted_jobs() | connections | self.failover.retransmits.len() != 0
     }
 
     fn post_pending(&mut self, count_max: usize) {
@@ -206,22 +204,26 @@ impl<P: Platform> Driver<P> {
                 }
                 self.conns.transport.recycle(packet);
             }
-            Command::Confirm(id) => _ = self.conns.with_any(id, |_, cx| cx.conn.confirm()),
+            Command::Confirm(id) => {
+                self.conns.with(id, |_, cx| cx.conn.confirm());
+                self.conns.mark_pending(id.index());
+            }
             Command::Close { id, in_abort } => self.close(id, in_abort),
         }
         self.scan.wake();
     }
 
     fn on_routing(&mut self, id: ConnectionId, routing: &Routing, route: Result<SharedRoute<P>>) {
-        self.conns.with(id, |role, cx| match route.clone() {
+        self.conns.try_with(id, |role, cx| match route.clone() {
             _ if !cx.conn.takes_routing() => Ok(()),
-            Ok(route) => role.as_dyn().on_routing(cx, routing, route),
+            Ok(route) => role.on_routing(cx, routing, route),
             // The listener's address still serves to tell the receiver that we have failed.
             Err(error) => {
                 cx.conn.note_receiver(routing);
                 Err(error)
             }
         });
+        self.conns.mark_pending(id.index());
         Failover::abandon_fenced_writes(&mut self.conns, id);
         if let (Ok(route), None) = (route, self.conns.get(id).and_then(|it| it.remote_id())) {
             // The receiver waits for this sender, which is gone. If too many jobs wait, it is not told.

@@ -106,16 +106,6 @@ impl<P: Platform> Failover<P> {
         }
         conns.transport.recycle(packet);
     }
-
-    /// The probe that had `token` has got through.
-    pub(in crate::engine) fn on_probe_answered(
-        &mut self,
-        conns: &Connections<P>,
-        rail: usize,
-        token: Token,
-    ) {
-        self.prober.on_answered(&conns.transport, rail, token);
-    }
 }
 
 /// The error for an operation on `rail` that will not succeed, for `cause` or for silence.
@@ -137,8 +127,8 @@ impl<P: Platform> Connections<P> {
                 self.fail_stripe(rail, op, stripe, Some(error));
             }
             // It has arrived if only its acknowledgement was lost to the receiver's closing.
-            OpKind::Data(request) | OpKind::Bundle(request) | OpKind::TaggedSend(request) => {
-                self.with_any(id, |role, cx| match role.was_received(cx.conn, request) {
+            OpKind::Data(request) | OpKind::TaggedSend(request) => {
+                self.with(id, |role, cx| match role.was_received(cx.conn, request) {
                     _ if cx.conn.has_ended() => {}
                     true => role.on_delivered(cx, rail, request),
                     false if cx.conn.is_remote_closed() => cx.fail(role, Error::PeerClosed),
@@ -174,10 +164,9 @@ impl<P: Platform> Connections<P> {
         error: Option<Error>,
     ) {
         self.write.on_stripe_failed(rail, op.len);
-        self.with_write_sender(op.connection, |sender, cx| {
-            sender.on_stripe_failed(cx, stripe, error);
-            Ok(())
-        });
+        if let Some((sender, mut cx)) = self.write_sender(op.connection) {
+            sender.on_stripe_failed(&mut cx, stripe, error);
+        }
     }
 
     /// An operation into `buffer` has ended without filling it.
@@ -187,16 +176,17 @@ impl<P: Platform> Connections<P> {
         buffer: BufferId,
         error: impl FnOnce(&Conn<P>) -> Error,
     ) {
-        self.with(id, |role, cx| {
-            role.as_dyn().on_buffer_done(cx, buffer, None)?;
+        self.try_with(id, |role, cx| {
+            role.on_buffer_done(cx, buffer, None)?;
             Err::<(), _>(error(cx.conn))
         });
     }
 
     /// Has `flush` wait in place of one of its reads.
     pub(super) fn skip_flush_read(&mut self, id: ConnectionId, flush: u8) {
-        self.with_any(id, |_, cx| {
-            cx.conn.on_flush_read_lost(flush, cx.transport.now())
+        self.with(id, |_, cx| {
+            cx.conn.on_flush_read_lost(flush, cx.transport.now());
+            cx.mark_pending();
         });
     }
 
@@ -208,13 +198,10 @@ impl<P: Platform> Connections<P> {
 
     /// Whether `op` carries a send that its receiver had when it closed.
     pub(super) fn has_arrived(&mut self, op: Op) -> bool {
-        let (OpKind::Write(StripeId { request, .. })
-        | OpKind::Data(request)
-        | OpKind::Bundle(request)) = op.kind
-        else {
+        let (OpKind::Write(StripeId { request, .. }) | OpKind::Data(request)) = op.kind else {
             return false;
         };
-        self.with_any(op.connection, |role, cx| {
+        self.with(op.connection, |role, cx| {
             role.was_received(cx.conn, request)
         }) == Some(true)
     }

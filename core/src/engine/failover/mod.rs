@@ -54,7 +54,7 @@ pub(super) struct Repairs {
 
 pub(super) struct Failover<P: Platform> {
     pub(super) retransmits: RetransmitQueue<P>,
-    prober: Prober<P>,
+    pub(super) prober: Prober<P>,
     repairs: Repairs,
     /// When the rails without an RMA target last tried to open one, by the transport's clock.
     targets_retried_at: Instant,
@@ -231,7 +231,7 @@ fn count_failure<P: Platform>(
     }
     transport.stats().rail(rail).failovers += 1;
     let tells_peer = tells_peer && route.has_enabled_rail() && !transport.is_loopback(route);
-    conns.with_any(id, |_, cx| {
+    conns.with(id, |_, cx| {
         cx.record_stripe(Step::RailDown, 0, 0, 0, rail);
         if tells_peer && cx.conn.is_live() {
             _ = cx.notify(&RailDown { rail: rail as u8 });

@@ -26,8 +26,8 @@ impl<P: Platform> Failover<P> {
             self.prober
                 .consider(&mut conns.transport, route, id, ProbeReason::Overdue);
         }
-        for position in 0..conns.pending_count() {
-            self.age_pending(conns, conns.pending_at(position));
+        for position in 0..conns.transport.pending.len() {
+            self.age_pending(conns, conns.transport.pending[position]);
         }
         self.prober.rounds() + self.retransmits.len() > 0
     }
@@ -70,7 +70,7 @@ impl<P: Platform> Failover<P> {
                 return;
             }
             let id = cx.conn.id();
-            if role.as_dyn().rail_of_refused_copy(cx).is_some() || cx.conn.has_unposted_flush() {
+            if role.rail_of_refused_copy(cx).is_some() || cx.conn.has_unposted_flush() {
                 prober.consider_loopback(cx.transport, id, ProbeReason::Overdue);
             }
             prober.consider(cx.transport, cx.conn.route(), id, ProbeReason::Overdue);
@@ -98,8 +98,8 @@ impl<P: Platform> Failover<P> {
             }
             self.next_to_scan = (self.next_to_scan + 1) % count;
             conns.at(self.next_to_scan as u16, |role, cx| {
-                if let Some(reason) = cx.probe_reason(role.as_dyn()) {
-                    is_any_waiting |= cx.conn.is_connecting() || !role.as_dyn().is_idle();
+                if let Some(reason) = cx.probe_reason(role) {
+                    is_any_waiting |= cx.conn.is_connecting() || !role.is_idle();
                     prober.consider(cx.transport, cx.conn.route(), cx.conn.id(), reason);
                 }
             });

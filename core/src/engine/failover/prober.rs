@@ -10,7 +10,7 @@ use crate::rail::{Liveness, MAX_RAILS, RailError, Token};
 use crate::time::Instant;
 use crate::transport::{OpQueue, Transport};
 
-pub(super) struct Prober<P: Platform> {
+pub(crate) struct Prober<P: Platform> {
     /// For each round under way, the route that it probes and that route's connection. It has capacity
     /// for all from the start.
     rounds: Vec<(SharedRoute<P>, ConnectionId)>,
@@ -94,7 +94,7 @@ impl<P: Platform> Prober<P> {
 
     /// The probe that had `token` has got through.
     #[cold]
-    pub(super) fn on_answered(&mut self, transport: &Transport<P>, rail: usize, token: Token) {
+    pub(crate) fn on_answered(&mut self, transport: &Transport<P>, rail: usize, token: Token) {
         if let Some(route) = transport.queues()[rail].route_of(token) {
             if transport.is_loopback(route) {
                 self.loopback_failing.remove(rail);

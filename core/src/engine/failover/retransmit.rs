@@ -54,10 +54,19 @@ impl<P: Platform> RetransmitQueue<P> {
         op: Op,
         packet: Packet<P>,
     ) {
-        debug_assert!(self.has_room(), "the data path would allocate");
         conns.transport.stats().rail(rail).retries += 1;
-        self.0
-            .push_back(Retransmit::new(route, op, Some(packet), None));
+        self.push(route, op).packet = Some(packet);
+    }
+
+    fn push(&mut self, route: &SharedRoute<P>, op: Op) -> &mut Retransmit<P> {
+        debug_assert!(self.has_room(), "the data path would allocate");
+        self.0.push_back_mut(Retransmit {
+            route: route.clone(),
+            op,
+            packet: None,
+            fail_at: None,
+            has_waited: false,
+        })
     }
 
     /// Gives up a lost message after a moment. A peer that closes and exits fails our messages, and
@@ -71,8 +80,7 @@ impl<P: Platform> RetransmitQueue<P> {
     ) {
         if conns.get(op.connection).is_some_and(Conn::is_live) && self.has_room() {
             let at = conns.transport.clock().plus(CLOSE_AFTER_ERROR);
-            self.0
-                .push_back(Retransmit::new(route, op, None, Some((at, cause))));
+            self.push(route, op).fail_at = Some((at, cause));
         } else {
             conns.give_up(route.home(), op, Some(cause));
         }
@@ -134,21 +142,6 @@ impl<P: Platform> RetransmitQueue<P> {
 }
 
 impl<P: Platform> Retransmit<P> {
-    fn new(
-        route: &SharedRoute<P>,
-        op: Op,
-        packet: Option<Packet<P>>,
-        fail_at: Option<(Instant, RailError)>,
-    ) -> Self {
-        Self {
-            route: route.clone(),
-            op,
-            packet,
-            fail_at,
-            has_waited: false,
-        }
-    }
-
     /// Fails, with the cause if there is one, if it is to be given up.
     fn post(&mut self, conns: &mut Connections<P>) -> Result<Post, Option<RailError>> {
         let op = self.op.next_try();
@@ -157,11 +150,11 @@ impl<P: Platform> Retransmit<P> {
             (Some((at, cause)), _) if conns.transport.clock() >= at => Err(Some(cause)),
             (Some(_), _) => Ok(Post::Refused),
             _ if !self.route.has_enabled_rail() => Ok(Post::Refused),
-            (_, OpKind::EagerCopy(buffer)) => conns
-                .with_write_receiver(op.connection, |it, cx| {
-                    it.post_copy(cx, op, buffer, &mut self.packet)
-                })
-                .ok_or(None),
+            (_, OpKind::EagerCopy(buffer)) => {
+                let (receiver, mut cx) = conns.write_receiver(op.connection).ok_or(None)?;
+                let post = receiver.post_copy(&mut cx, op, buffer, &mut self.packet);
+                cx.check(receiver, post).ok_or(None)
+            }
             _ => match conns.transport.send(&self.route, op, &mut self.packet) {
                 Err(Error::Rail { cause, .. }) => Err(Some(cause)),
                 post => post.map_err(|_| None),

@@ -5,10 +5,9 @@ use super::{Failover, count_failure};
 use crate::base::{ConnectionId, RailSet, Result};
 use crate::conn::Conn;
 use crate::engine::connections::Connections;
-use crate::path::{Health, RailChange, Route, Verdict};
+use crate::path::{Route, Verdict};
 use crate::platform::Platform;
 use crate::rail::RailError;
-use crate::stats::Event;
 use crate::transport::OpKind;
 
 impl<P: Platform> Failover<P> {
@@ -54,12 +53,8 @@ impl<P: Platform> Failover<P> {
         if conns.get(id).is_none_or(Conn::has_ended) || conns.transport.is_loopback(route) {
             return;
         }
-        let host = route.host();
-        while let Some((rail, change)) = route.health(Health::next_change) {
-            conns.report(match change {
-                RailChange::Down(cause) => Event::RailDown { rail, host, cause },
-                RailChange::Up => Event::RailUp { rail, host },
-            });
+        while let Some(event) = route.health(|it| it.next_change(route.host())) {
+            conns.report(event);
         }
     }
 
@@ -75,9 +70,9 @@ impl<P: Platform> Failover<P> {
         conns.for_each(|role, cx| {
             // What a peer sent before it closed is still good.
             if cx.conn.route().has_same_peer(lost) && !cx.conn.is_remote_closed() {
-                cx.fail_quietly(role.as_dyn(), cx.conn.peer_lost(rail, cause));
-            } else if is_loopback && let Some(rail) = role.as_dyn().rail_of_refused_copy(cx) {
-                cx.fail(role.as_dyn(), rail_error(rail, cause));
+                cx.fail_quietly(role, cx.conn.peer_lost(rail, cause));
+            } else if is_loopback && let Some(rail) = role.rail_of_refused_copy(cx) {
+                cx.fail(role, rail_error(rail, cause));
             }
         });
         for (rail, token) in conns.transport.transmits() {

@@ -7,6 +7,8 @@
 
 use core::iter;
 
+use derive_where::derive_where;
+
 use super::tag::{UNEXPECTED_MAX, tag};
 use crate::base::{BufferId, Error, MAX_RECEIVES, RequestId, Result, rarely};
 use crate::conn::Conn;
@@ -15,7 +17,7 @@ use crate::mr::{MrState, Slice, Span};
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::stats::{StallReason, Started, Wait, Work};
-use crate::transport::{OpKind, Priority};
+use crate::transport::{OpKind, Payload, Priority};
 use crate::wire::{Credit, Deferred, Message};
 
 struct TaggedReceive<P: Platform> {
@@ -35,6 +37,7 @@ enum Deferral {
     Announced,
 }
 
+#[derive_where(Default)]
 pub(crate) struct Receiver<P: Platform> {
     /// The open receives, by number. They lie in `oldest..next`.
     receives: [Option<TaggedReceive<P>>; MAX_RECEIVES],
@@ -51,12 +54,8 @@ pub(crate) struct Receiver<P: Platform> {
 impl<P: Platform> Receiver<P> {
     pub(crate) fn new(unexpected: usize) -> Self {
         Self {
-            receives: [const { None }; MAX_RECEIVES],
-            oldest: 0,
-            next: 0,
             unexpected: unexpected.min(UNEXPECTED_MAX) as u64,
-            credited: 0,
-            deferral: None,
+            ..Self::default()
         }
     }
 
@@ -95,7 +94,7 @@ impl<P: Platform> Receiver<P> {
         });
         self.next += 1;
         if !self.grant_credit(cx)? || !is_posted || cx.conn.is_remote_closed() {
-            cx.conn.mark_pending();
+            cx.mark_pending();
         }
         Ok(true)
     }
@@ -193,7 +192,7 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
         match message {
             Message::Announce(it) if self.deferral.is_some() && it.number == self.oldest => {
                 self.deferral = Some(Deferral::Announced);
-                cx.conn.mark_pending();
+                cx.mark_pending();
             }
             Message::Announce(_) => {}
             Message::Filled(_) => {
@@ -264,13 +263,12 @@ fn post<P: Platform, S>(
 ) -> Result<Post> {
     let op = cx.op(OpKind::TaggedRecv(BufferId::new(number, 0)), 0);
     let (rail, tag) = (cx.conn.route().home(), tag(cx.conn.id(), number));
-    cx.transport.with_payload(
-        span,
-        #[inline(always)]
-        |transport, payload| {
-            transport
-                .queue(rail)
-                .receive_tagged(op, tag, priority, payload)
-        },
-    )
+    let mut stand_in = cx.transport.stand_in_for(span);
+    let (queue, payload) = (
+        cx.transport.queue(rail),
+        Payload::whole(span, &mut stand_in),
+    );
+    let post = queue.receive_tagged(op, tag, priority, payload);
+    cx.transport.recycle(stand_in);
+    post
 }

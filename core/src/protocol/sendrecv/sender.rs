@@ -11,7 +11,7 @@ use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::stats::{StallReason, Started, Wait, Work};
-use crate::transport::{OpKind, Opcode, Priority};
+use crate::transport::{OpKind, Opcode, Payload, Priority};
 use crate::wire::{Announce, Message, Routing};
 
 struct TaggedSend<P: Platform> {
@@ -53,7 +53,7 @@ impl<P: Platform> Sender<P> {
             return rarely(Err(Error::PeerClosed));
         }
         if self.deferred.is_some() {
-            cx.conn.mark_pending();
+            cx.mark_pending();
         }
         if cx.conn.sends.started() >= self.credit {
             return Ok(false);
@@ -62,11 +62,12 @@ impl<P: Platform> Sender<P> {
         let tag = tag(ConnectionId(cx.conn.to()), cx.conn.sends.started());
         let opcode = Opcode::TaggedSend(tag, Priority::of(self.in_flight == 0));
         let (op, route) = (cx.op(OpKind::TaggedSend(request), len), cx.conn.route());
-        let post = cx.transport.with_payload(
-            span.as_ref(),
-            #[inline(always)]
-            |transport, payload| transport.transmit(route.home(), route, op, opcode, payload),
-        );
+        let mut stand_in = cx.transport.stand_in_for(span.as_ref());
+        let payload = Payload::whole(span.as_ref(), &mut stand_in);
+        let post = cx
+            .transport
+            .transmit(route.home(), route, op, opcode, payload);
+        cx.transport.recycle(stand_in);
         if !matches!(post, Ok(Post::Accepted)) {
             cx.transport.release(span);
             return rarely(post.map(|_| false));
@@ -135,14 +136,13 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
             Message::Credit(credit) => self.credit = self.credit.max(credit.limit.get()),
             Message::Deferred(deferred) => {
                 self.deferred = self.deferred.max(Some(deferred.number.get()));
-                cx.conn.mark_pending();
+                cx.mark_pending();
             }
             _ => return Ok(false),
         }
         Ok(true)
     }
 
-    #[inline]
     fn on_delivered(&mut self, cx: &mut Context<'_, P, S>, rail: usize, request: RequestId) {
         if let Some(TaggedSend { started, len, span }) = self.sends[request.index()].take() {
             self.in_flight -= 1;

@@ -11,7 +11,6 @@ use crate::rail::TAG_BITS;
 /// The most messages that may be sent ahead of their receives, so that no tag is in use twice.
 pub(super) const UNEXPECTED_MAX: usize = (1 << u8::BITS) - MAX_RECEIVES;
 
-#[inline]
 pub(super) fn tag(receiver: ConnectionId, number: u64) -> u64 {
     (receiver.serial() << u8::BITS | u64::from(number as u8)) % (1 << TAG_BITS)
 }

@@ -10,7 +10,7 @@ use crate::platform::Platform;
 use crate::scheduler::Scheduler;
 use crate::stats::WriteEdge;
 use crate::sync::Arc;
-use crate::transport::{EffectiveLimits, Transport};
+use crate::transport::{EffectiveLimits, Op, OpKind, Transport};
 use crate::wire::SlotId;
 
 /// The most eager messages that a receiver holds for one connection.
@@ -27,13 +27,11 @@ pub(super) type Cx<'a, P> = Context<'a, P, Shared<P>>;
 
 impl<P: Platform> Cx<'_, P> {
     /// The context of a receive request.
-    #[inline(always)]
     pub(super) fn slots(&mut self) -> Context<'_, P, Slots> {
         Context::new(self.conn, self.transport, &mut self.shared.slots)
     }
 
     /// The context of a send request.
-    #[inline(always)]
     pub(super) fn scheduler(&mut self) -> Context<'_, P, Scheduler> {
         Context::new(self.conn, self.transport, &mut self.shared.scheduler)
     }
@@ -68,15 +66,15 @@ pub(crate) struct Shared<P: Platform> {
     /// How many connections have exported a buffer.
     pub(super) exporters: usize,
     pub(super) stripe_bytes_min: u32,
-    /// The longest send that may go in a bundle, rather than as a write.
-    pub(super) bundle_bytes_max: Option<usize>,
+    /// A send that is shorter than this may go in a bundle, rather than as a write.
+    pub(super) bundle_below: usize,
 }
 
 impl<P: Platform> Shared<P> {
     pub(crate) fn new(pools: &Pools<P>, limits: &EffectiveLimits, stripe_bytes_min: u32) -> Self {
-        let worth_copying = |max: usize| match limits.has_slow_posts {
-            true => max,
-            false => max.min(CHEAP_COPY_BYTES),
+        let worth_copying = match limits.has_slow_posts {
+            true => limits.eager_below,
+            false => limits.eager_below.min(CHEAP_COPY_BYTES + 1),
         };
         Self {
             scheduler: Scheduler::new(stripe_bytes_min),
@@ -85,7 +83,7 @@ impl<P: Platform> Shared<P> {
             receives: Pool::new(&pools.receives),
             exporters: 0,
             stripe_bytes_min,
-            bundle_bytes_max: limits.eager_bytes_max.map(worth_copying),
+            bundle_below: worth_copying,
         }
     }
 
@@ -103,11 +101,17 @@ impl<P: Platform> Shared<P> {
         self.slots.find(slot)
     }
 
-    /// Tells the scheduler that a stripe of `len` bytes has succeeded on `rail`.
-    pub(crate) fn on_stripe_done(&mut self, transport: &mut Transport<P>, rail: usize, len: u32) {
-        if len > SMALL_WRITE_BYTES {
-            self.scheduler
-                .finished(rail, len, transport.stats().time_of(WriteEdge::End));
+    /// Counts a stripe that has succeeded on `rail`, and tells the scheduler.
+    pub(crate) fn on_stripe_done(&mut self, transport: &mut Transport<P>, rail: usize, op: Op) {
+        let stats = transport.stats();
+        match op.kind {
+            OpKind::Write(_) => stats.rail(rail).sent.count(op.len),
+            OpKind::Read(_) => stats.rail(rail).received.count(op.len),
+            _ => {}
+        }
+        if op.len > SMALL_WRITE_BYTES {
+            let now = stats.time_of(WriteEdge::End);
+            self.scheduler.finished(rail, op.len, now);
         }
     }
 

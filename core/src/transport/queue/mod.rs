@@ -24,7 +24,7 @@ use core::mem;
 use core::ops::Range;
 
 use super::op::{Op, OpKind};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, rarely};
 use crate::mr::{EngineLockToken, MrRef, Packet};
 use crate::path::{Route, SharedRoute};
 use crate::platform::{Platform, RailOf};
@@ -72,11 +72,6 @@ impl<P: Platform> Entry<P> {
     fn is_for_peer(&self, route: &Route<P>) -> bool {
         let has_peer = |own: &SharedRoute<P>| own.has_same_peer(route);
         self.op.kind != OpKind::Free && self.route.as_ref().is_some_and(has_peer)
-    }
-
-    #[cold]
-    fn keep_route(&mut self, route: &SharedRoute<P>) {
-        self.route = Some(route.clone());
     }
 }
 
@@ -239,7 +234,7 @@ impl<P: Platform> OpQueue<P> {
         let entry = &mut self.entries[usize::from(token.0)];
         debug_assert!(entry.op.kind == OpKind::Free, "rule 2");
         if !matches!(&entry.route, Some(kept) if FallibleArc::ptr_eq(kept, route)) {
-            entry.keep_route(route);
+            entry.route = Some(rarely(route).clone());
             extend(&mut self.routed, token.0.into());
         }
         (entry.op, entry.age, entry.is_cancelled) = (op, 0, false);

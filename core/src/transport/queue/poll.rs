@@ -2,7 +2,7 @@
 
 use super::{BATCH, OpQueue};
 use crate::base::rarely;
-use crate::mr::Packet;
+use crate::mr::{Packet, Packets};
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::rail::{Completion, Failure, Rail, RailError, Token};
@@ -14,24 +14,8 @@ pub(crate) enum Polled<P: Platform> {
     Landed { immediate: u32, len: u32 },
     /// A peer's message has come.
     Message(Packet<P>),
-    /// Any other operation of ours, which must be [finished](crate::transport::Transport::finish).
-    Done(Done),
-}
-
-/// Only a queue makes one, so the end of an operation cannot be forged.
-#[must_use]
-pub(crate) struct Done {
-    rail: usize,
-    token: Token,
-    pub(crate) kind: OpKind,
-    /// For a tagged receive, the message's length.
-    pub(crate) len: u32,
-}
-
-impl Done {
-    pub(crate) fn token(&self) -> Token {
-        self.token
-    }
+    /// Any other operation of ours has ended. A tagged receive now has its message's length.
+    Done(Op, Token),
 }
 
 /// An operation that has failed, or been given up.
@@ -65,14 +49,9 @@ impl<P: Platform> OpQueue<P> {
     #[inline(always)]
     pub(crate) fn poll(&mut self) -> Result<bool, CqError<P>> {
         debug_assert!(self.unread.is_empty(), "completions would be lost");
-        match self.rail.poll(&mut self.batch) {
-            Ok(0) => Ok(false),
-            Ok(len) => {
-                self.unread = 0..len;
-                Ok(true)
-            }
-            Err(failure) => Err(self.classify(failure)),
-        }
+        let polled = self.rail.poll(&mut self.batch);
+        self.unread = 0..polled.map_err(|failure| self.classify(failure))?;
+        Ok(self.unread.end > 0)
     }
 
     #[cold]
@@ -106,37 +85,27 @@ impl<P: Platform> OpQueue<P> {
         }
     }
 
-    /// The next of the last poll's completions.
-    #[inline(always)]
-    pub(crate) fn next(&mut self) -> Option<Polled<P>> {
+    /// The next of the last poll's completions. The packet of a transmit goes back to `packets`.
+    pub(in crate::transport) fn next(&mut self, packets: &mut Packets<P>) -> Option<Polled<P>> {
         let (token, len) = match self.batch[self.unread.next()? % BATCH] {
             Completion::Done { token, len } => (token, len),
             Completion::Landed { immediate, len } => {
                 return Some(Polled::Landed { immediate, len });
             }
         };
-        let (rail, mut kind) = (self.index, OpKind::Free);
-        if let Some(entry) = self.entries.get_mut(usize::from(token.0)) {
-            kind = entry.op.kind;
-            if let Some(mut packet) = entry.packet.take_if(|_| matches!(kind, OpKind::Recv)) {
-                entry.op.kind = OpKind::Free;
-                self.free.receives.push(token);
+        let (mut op, packet) = self.end(token);
+        match (op.kind, packet) {
+            (OpKind::Recv, Some(mut packet)) => {
                 *packet = len as usize;
                 return Some(Polled::Message(packet));
             }
+            (_, Some(packet)) => packets.put(packet),
+            (_, None) => {}
         }
-        Some(Polled::Done(Done {
-            rail,
-            token,
-            kind,
-            len,
-        }))
-    }
-
-    #[inline(always)]
-    pub(in crate::transport) fn finish(&mut self, done: Done) -> (Op, Option<Packet<P>>) {
-        assert!(done.rail == self.index, "another rail's operation");
-        self.end(done.token)
+        if let OpKind::TaggedRecv(_) = op.kind {
+            op.len = len;
+        }
+        Some(Polled::Done(op, token))
     }
 
     /// Ends the operation that has `token`. If none has, its kind is [`OpKind::Free`].
@@ -149,32 +118,18 @@ impl<P: Platform> OpQueue<P> {
         entry.op.kind = OpKind::Free;
         self.lock.release(entry.mr.take());
         match op.kind {
-            kind if kind.is_awaited_transmit() => self.free_transmit(token, age),
-            OpKind::TaggedRecv(_) => self.free.tagged_receives.push(token),
-            kind => self.free_other(token, kind, age),
-        }
-        (op, packet)
-    }
-
-    #[inline(always)]
-    fn free_transmit(&mut self, token: Token, age: u8) {
-        self.longest_wait = self.longest_wait.max(age);
-        self.free.transmits.push(token);
-    }
-
-    #[cold]
-    fn free_other(&mut self, token: Token, kind: OpKind, age: u8) {
-        match kind {
+            OpKind::Free => {}
             OpKind::Recv => self.free.receives.push(token),
             OpKind::Probe { .. } => self.free.probes.push(token),
-            OpKind::Abandoned { .. } if usize::from(token.0) >= self.limits.transmits => {
-                self.free.tagged_receives.push(token);
+            _ if usize::from(token.0) >= self.limits.transmits => {
+                self.free.tagged_receives.push(token)
             }
-            OpKind::Abandoned { .. } => {
-                self.usable_transmits += 1;
-                self.free_transmit(token, age);
+            kind => {
+                self.usable_transmits += usize::from(kind.is_abandoned());
+                self.longest_wait = self.longest_wait.max(age);
+                self.free.transmits.push(token);
             }
-            _ => {}
         }
+        (op, packet)
     }
 }

@@ -66,7 +66,6 @@ pub(crate) enum Payload<'a, P: Platform> {
 
 impl<'a, P: Platform> Payload<'a, P> {
     /// The first `len` bytes of `packet`.
-    #[inline(always)]
     pub(crate) fn packet(packet: &'a mut Option<Packet<P>>, len: usize) -> Self {
         Self::Packet {
             packet,
@@ -75,15 +74,15 @@ impl<'a, P: Platform> Payload<'a, P> {
         }
     }
 
-    /// All of `span`.
-    #[inline(always)]
-    pub(in crate::transport) fn whole(span: &'a Span<P>) -> Self {
-        let (offset, len) = (0, span.len());
-        Self::User { span, offset, len }
+    /// All of `span`, or else no bytes of its `stand_in`.
+    pub(crate) fn whole(span: Option<&'a Span<P>>, stand_in: &'a mut Option<Packet<P>>) -> Self {
+        match span.map(|span| (span, 0, span.len())) {
+            Some((span, offset, len)) => Self::User { span, offset, len },
+            None => Self::packet(stand_in, 0),
+        }
     }
 
     /// The message in `packet`.
-    #[inline(always)]
     pub(crate) fn message(packet: &'a mut Option<Packet<P>>) -> Self {
         let len = packet.as_deref().copied().unwrap_or(0);
         Self::packet(packet, len)
@@ -114,7 +113,6 @@ impl<'a, P: Platform> Payload<'a, P> {
     }
 
     /// Rule 1.
-    #[inline(always)]
     fn give_to(self, entry: &mut Entry<P>, lock: &mut EngineLockToken) {
         match self {
             Self::User { span, .. } => entry.mr = Some(span.mr_ref(lock)),
@@ -163,8 +161,8 @@ impl<P: Platform> OpQueue<P> {
                 Opcode::ReadOwn(span, at) => nic.post_read(messages(), local, own(span, at), token),
             }
         };
-        if !post.map_err(Error::on_rail(rail))?.is_accepted() {
-            return Ok(Post::Refused);
+        if post.map_err(Error::on_rail(rail))? == Post::Refused {
+            return rarely(Ok(Post::Refused));
         }
         self.free.transmits.pop();
         let (entry, lock) = self.begin(token, op, route);
@@ -187,7 +185,7 @@ impl<P: Platform> OpQueue<P> {
         // SAFETY: rules 1 to 3.
         let post =
             unsafe { self.rail.post_receive(buffer, token) }.map_err(Error::on_rail(self.index))?;
-        if post.is_accepted() {
+        if post == Post::Accepted {
             self.free.receives.pop();
             let entry = &mut self.entries[usize::from(token.0)];
             (entry.op.kind, entry.packet) = (OpKind::Recv, packet.take());
@@ -220,7 +218,7 @@ impl<P: Platform> OpQueue<P> {
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
         let post = unsafe { self.rail.post_tagged_receive(buffer, tag, token) }
             .map_err(Error::on_rail(self.index))?;
-        if post.is_accepted() {
+        if post == Post::Accepted {
             self.free.tagged_receives.pop();
             let entry = &mut self.entries[usize::from(token.0)];
             entry.op = op;
@@ -239,7 +237,6 @@ impl<P: Platform> OpQueue<P> {
     }
 
     /// The token for the next transmit by `route`, if its peer may have one.
-    #[inline(always)]
     fn token_for(&self, route: &Route<P>) -> Option<Token> {
         let may = self.free.transmits.len() > self.reserve || self.is_within_share(route);
         self.free.transmits.last().copied().filter(|_| may)
@@ -264,7 +261,6 @@ impl<P: Platform> OpQueue<P> {
 }
 
 /// A message that may be lost with its rail is kept until it is known to have arrived.
-#[inline(always)]
 fn confirm<P: Platform>(op: Op, route: &Route<P>) -> Confirm {
     match op.kind.needs_delivery() || route.peer().fails_over() {
         true => Confirm::Delivered,
@@ -273,7 +269,6 @@ fn confirm<P: Platform>(op: Op, route: &Route<P>) -> Confirm {
 }
 
 /// The next of the `free` tokens, unless no more than `reserve` are left.
-#[inline(always)]
 pub(super) fn spare(free: &[Token], reserve: usize) -> Option<Token> {
     free.last().copied().filter(|_| free.len() > reserve)
 }

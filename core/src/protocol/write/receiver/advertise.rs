@@ -15,7 +15,6 @@ const FUTILE_FENCES_MAX: u8 = 16;
 impl<P: Platform> Receiver<P> {
     /// As [`advertise`](Self::advertise), when a receive has just been opened. Returns whether nothing
     /// is left for later.
-    #[inline(always)]
     pub(super) fn advertise_newest(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
         if cx.conn.is_remote_closed() {
             rarely(Ok(false))
@@ -78,7 +77,6 @@ impl<P: Platform> Receiver<P> {
         Ok(true)
     }
 
-    #[inline(always)]
     fn unadvertised(&self, number: u64) -> &ReceiveRequest<P> {
         self.open_request(number)
             .expect("a receive stays open until it is advertised")

@@ -16,7 +16,6 @@ use crate::rail::Post;
 use crate::transport::{Op, OpKind, Opcode, Payload};
 use crate::wire::{self, EAGER_HEADER_BYTES, Eager};
 
-#[inline(always)]
 fn parts<P: Platform>(packet: &Packet<P>) -> (&Eager, &[u8]) {
     wire::eager_parts(contents::<P>(packet))
 }
@@ -27,11 +26,10 @@ fn seq(number: u64) -> Seq {
 
 impl<P: Platform> Receiver<P> {
     /// The sender's credit: the message buffer has room for every eager message numbered below this.
-    #[inline(always)]
     pub(super) fn eager_credit(&self, cx: &Cx<'_, P>) -> u64 {
-        match cx.transport.limits().eager_bytes_max {
-            Some(_) => self.eager_oldest + EAGER_WINDOW as u64,
-            None => 0,
+        match cx.transport.limits().eager_below {
+            0 => 0,
+            _ => self.eager_oldest + EAGER_WINDOW as u64,
         }
     }
 
@@ -126,7 +124,7 @@ impl<P: Platform> Receiver<P> {
             let post = self.post_copy(cx, op, buffer, &mut packet);
             if let Some(refused) = packet {
                 self.unposted_copies.insert(0, (refused, buffer));
-                cx.conn.mark_pending();
+                cx.mark_pending();
                 return post.map(|_| false);
             }
             let completed = self.eager.exclusive(number).complete();

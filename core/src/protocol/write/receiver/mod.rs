@@ -19,7 +19,6 @@ use super::slots::SlotOwner;
 use crate::base::{
     BufferId, Error, MAX_RECEIVES, RequestId, Result, SMALL_WRITE_BYTES, heap, rarely,
 };
-use crate::conn::role::Role;
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice, Span};
 use crate::msgbuff::{MsgBuff, Seq};
@@ -135,7 +134,6 @@ impl<P: Platform> Receiver<P> {
         self.start(cx, id, slice::from_ref(buffer), is_one_of_many)
     }
 
-    #[inline(always)]
     fn start(
         &mut self,
         cx: &mut Cx<'_, P>,
@@ -152,6 +150,7 @@ impl<P: Platform> Receiver<P> {
         let Some(mut request) = cx.shared.receives.take() else {
             return rarely(Ok(false));
         };
+        request.start(id, group.len());
         let len_max = cx.transport.limits().message_bytes_max;
         for (index, (slice, tag)) in group.iter().enumerate() {
             let span = cx.transport.span(slice, len_max);
@@ -166,9 +165,6 @@ impl<P: Platform> Receiver<P> {
                 };
                 cx.shared.slots.grant(owner, stripes as u8, any_rail)
             });
-            if index == 0 {
-                request.start(id, group.len());
-            }
             request.add_buffer(*tag, span, grant);
         }
         request.started = cx.start_receive(number, request.buffers()[0].capacity());
@@ -178,7 +174,7 @@ impl<P: Platform> Receiver<P> {
             self.match_waiting_eager(cx)?;
         }
         if is_one_of_many || self.is_streaming || !self.advertise_newest(cx)? {
-            cx.conn.mark_pending();
+            cx.mark_pending();
         }
         Ok(true)
     }
@@ -263,11 +259,9 @@ impl<P: Platform> Receiver<P> {
     }
 
     /// [Recalls](crate::rdma::Receiver::recall) every open receive.
-    pub(crate) fn recall(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
+    pub(crate) fn recall(&mut self) {
         self.owes_recall |= self.has_open_receives() && self.recalled < self.next;
         self.recalled = self.next;
-        cx.conn.mark_pending();
-        self.post_pending(cx)
     }
 
     /// Describes `buffer` for the sender, and keeps its registration until the connection is over.
@@ -280,7 +274,7 @@ impl<P: Platform> Receiver<P> {
                 true => cx.transport.release(span),
                 false => self.exports.push(span),
             }
-            cx.conn.mark_pending();
+            cx.mark_pending();
         }
         let fences = cx.transport.fences();
         RemoteBuffer::new(location, is_host, buffer.len(), fences, self.secret)

@@ -1,6 +1,7 @@
 //! One receive, from its posting until all its buffers are filled.
 
 use arrayvec::ArrayVec;
+use derive_where::derive_where;
 use zerocopy::FromZeros;
 
 use crate::base::{Error, MAX_GROUP, RequestId, Result, rarely};
@@ -60,13 +61,12 @@ impl<P: Platform> Buffer<P> {
         }
     }
 
-    #[inline(always)]
     pub(super) fn describe(&self, desc: &mut BufferDesc) {
         if let (Some(span), Some(grant)) = (&self.span, &self.grant) {
-            let SlotId { index, generation } = grant.slot();
+            let SlotId { index, generation } = grant.slot;
             (desc.location, desc.slot, desc.generation) =
                 (span.location(), index.into(), generation);
-            (desc.stripes, desc.in_host_memory) = (grant.stripes(), span.is_host().into());
+            (desc.stripes, desc.in_host_memory) = (grant.stripes, span.is_host().into());
         } else {
             rarely(&mut *desc).zero();
         }
@@ -81,7 +81,6 @@ impl<P: Platform> Buffer<P> {
         }
     }
 
-    #[inline(always)]
     fn release(&mut self, cx: &mut Cx<'_, P>) {
         cx.transport.release(self.span.take());
         if let Some(grant) = self.grant.take() {
@@ -90,6 +89,7 @@ impl<P: Platform> Buffer<P> {
     }
 }
 
+#[derive_where(Default)]
 pub(in crate::protocol::write) struct ReceiveRequest<P: Platform> {
     pub(super) id: RequestId,
     pub(super) started: Started,
@@ -97,26 +97,13 @@ pub(in crate::protocol::write) struct ReceiveRequest<P: Platform> {
     unfilled: usize,
 }
 
-impl<P: Platform> Default for ReceiveRequest<P> {
-    fn default() -> Self {
-        Self {
-            id: RequestId(0),
-            started: Started::default(),
-            buffers: ArrayVec::new(),
-            unfilled: 0,
-        }
-    }
-}
-
 impl<P: Platform> ReceiveRequest<P> {
     /// Becomes request `id`, to which so many `buffers` must be added.
-    #[inline(always)]
     pub(super) fn start(&mut self, id: RequestId, buffers: usize) {
         (self.id, self.unfilled) = (id, buffers);
         self.buffers.clear();
     }
 
-    #[inline(always)]
     pub(super) fn add_buffer(&mut self, tag: i32, span: Option<Span<P>>, grant: Option<Grant>) {
         let capacity = span.as_ref().map_or(0, Span::len);
         self.buffers.push(Buffer {
@@ -135,7 +122,6 @@ impl<P: Platform> ReceiveRequest<P> {
     }
 
     /// The sizes of its first buffer and of the others.
-    #[inline(always)]
     pub(super) fn sizes(&self) -> (u32, impl Iterator<Item = u32>) {
         let (first, others) = self.buffers.split_first().expect("a group is not empty");
         (first.size, others.iter().map(|buffer| buffer.size))
@@ -171,7 +157,7 @@ impl<P: Platform> ReceiveRequest<P> {
     ) -> Result {
         let buffer = &mut self.buffers[index];
         let (stripe, last_stripe) = (immediate.stripe, immediate.last_stripe);
-        let granted = buffer.grant.as_ref().map_or(0, Grant::stripes);
+        let granted = buffer.grant.as_ref().map_or(0, |it| it.stripes);
         if stripe > last_stripe
             || last_stripe >= granted
             || (buffer.arrived != 0 && last_stripe != buffer.last_stripe)

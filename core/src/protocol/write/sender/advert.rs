@@ -34,7 +34,6 @@ impl<P: Platform> Advertised<P> {
     }
 
     /// The message's next receive, or else its packet.
-    #[inline(always)]
     pub(super) fn into_next(self) -> Result<Self, Packet<P>> {
         match self.following.checked_sub(1) {
             Some(following) => Ok(Self {
@@ -48,7 +47,6 @@ impl<P: Platform> Advertised<P> {
     }
 
     /// The first free buffer with `tag`.
-    #[inline(always)]
     pub(super) fn find(&self, tag: i32) -> Option<(usize, &BufferDesc)> {
         let descs = wire::advert_buffers(self.packet.bytes());
         let first = usize::from(self.first);

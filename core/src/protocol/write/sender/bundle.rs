@@ -19,10 +19,9 @@ use crate::wire::{BUNDLE, Encoder, Filled};
 const EAGER_HOLDOFF: u8 = 64;
 
 impl<P: Platform> Sender<P> {
-    #[inline(always)]
     pub(super) fn prefers_bundle(&self, cx: &Cx<'_, P>, send: &NewSend<'_, P>) -> bool {
         (send.is_one_of_many || self.eager_holdoff > 0 || cx.transport.limits().has_slow_posts)
-            && Some(send.data.len()) <= cx.shared.bundle_bytes_max
+            && send.data.len() < cx.shared.bundle_below
     }
 
     /// Returns whether `send` could go in a bundle.
@@ -62,7 +61,7 @@ impl<P: Platform> Sender<P> {
         self.keep(cx, send.request, request);
         self.eager_holdoff = if before.is_some() { EAGER_HOLDOFF } else { 0 };
         if expects_more || !self.post_bundle(cx)? {
-            cx.conn.mark_pending();
+            cx.mark_pending();
         }
         self.use_buffer(cx, buffer);
         Ok(true)
@@ -74,7 +73,7 @@ impl<P: Platform> Sender<P> {
             return Ok(true);
         };
         let mut packet = Some(packet);
-        let op = cx.op(OpKind::Bundle(newest), 0);
+        let op = cx.op(OpKind::Data(newest), 0);
         let post = cx.transport.send(cx.conn.route(), op, &mut packet);
         self.bundle = packet.map(|packet| (packet, newest));
         Ok(post? == Post::Accepted)
@@ -90,7 +89,6 @@ impl<P: Platform> Sender<P> {
 }
 
 /// Adds a send to the `bundle`, or else to a new one.
-#[inline(always)]
 fn pack<P: Platform>(
     cx: &mut Cx<'_, P>,
     bundle: Option<Packet<P>>,

@@ -40,7 +40,6 @@ impl WriteHistory {
     }
 
     /// Starts a row for the next receive.
-    #[inline]
     pub(super) fn open(&mut self, receive: u64) {
         debug_assert_eq!(receive, self.opened, "receives are matched in order");
         let row = self.row(receive);
@@ -49,7 +48,7 @@ impl WriteHistory {
     }
 
     /// Records a finished write, and returns whether the receiver must be told of it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn record(&mut self, target: Target, size: u32) -> bool {
         let row = self.row(target.receive);
         if row.receive != target.receive {

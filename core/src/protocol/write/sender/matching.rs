@@ -20,34 +20,35 @@ impl<P: Platform> Sender<P> {
         Seq(self.matched as u16)
     }
 
-    /// Takes in an advertisement. Returns its packet if it is a repeat, or too far ahead.
+    /// Takes the advertisement out of `packet`. Returns `None` if it is a repeat, or too far ahead.
     #[inline(always)]
     pub(crate) fn on_advert(
         &mut self,
         cx: &mut Cx<'_, P>,
         advert: Advert,
-        packet: Packet<P>,
-    ) -> Option<Packet<P>> {
+        packet: &mut Option<Packet<P>>,
+    ) -> Option<()> {
         // The message buffer sees only the low bits of the number.
         let number = advert.number.get();
-        if number.wrapping_sub(self.matched) >= ADVERT_WINDOW as u64 {
-            return rarely(Some(packet));
-        }
+        let taken = packet.take_if(|_| number.wrapping_sub(self.matched) < ADVERT_WINDOW as u64)?;
         self.credit = self.credit.max(advert.credit.get());
         self.fences_known = self.fences_known.max(advert.fences.get());
         let mut slot = self.adverts.exclusive(Seq(number as u16));
-        let met = match slot.publish(Advertised::new(packet)) {
+        let met = match slot.publish(Advertised::new(taken)) {
             Ok(Some((advert, _))) => Some(advert),
             Ok(None) if number == self.matched => slot.claim(),
             Ok(None) => None,
-            Err(repeat) => return rarely(Some(repeat.value.packet)),
+            Err(repeat) => {
+                *packet = rarely(Some(repeat.value.packet));
+                return None;
+            }
         };
         if let Some(advert) = met {
             slot.complete().expect("it has been met");
             self.open(cx, advert);
             self.match_eager_sends(cx);
         }
-        None
+        Some(())
     }
 
     #[inline(always)]
@@ -57,12 +58,11 @@ impl<P: Platform> Sender<P> {
         self.history.open(self.matched);
         self.current = Some(advert);
         if self.is_recalled() {
-            cx.conn.mark_pending();
+            cx.mark_pending();
         }
     }
 
     /// Has the eager send `request` wait for its advertisement, behind any older one.
-    #[inline(always)]
     pub(super) fn await_advert(&mut self, request: RequestId) {
         if self.unmatched.is_empty() {
             let parked = self.adverts.exclusive(self.seq()).wait(request);
@@ -119,13 +119,8 @@ impl<P: Platform> Sender<P> {
         let current = self.current.as_mut().expect("a send has met it");
         current.take(buffer);
         if current.is_used_up() && self.advance(cx) && !self.unmatched.is_empty() {
-            self.match_older_sends(cx);
+            rarely(self).match_eager_sends(cx);
         }
-    }
-
-    #[cold]
-    fn match_older_sends(&mut self, cx: &mut Cx<'_, P>) {
-        self.match_eager_sends(cx);
     }
 
     /// Moves on from a receive that has no free buffer, and returns whether the next one's advertisement
@@ -160,7 +155,6 @@ impl<P: Platform> Sender<P> {
     }
 
     /// Whether the oldest receive is one that its owner has [recalled](crate::rdma::Receiver::recall).
-    #[inline(always)]
     pub(super) fn is_recalled(&self) -> bool {
         self.matched < self.recalled
     }
@@ -178,7 +172,7 @@ impl<P: Platform> Sender<P> {
     ) -> Result<bool> {
         // If the send takes one buffer of a recalled group, the others are returned later.
         if send.is_some() {
-            cx.conn.mark_pending();
+            cx.mark_pending();
         }
         while self.is_recalled()
             && let Some(current) = &self.current

@@ -103,7 +103,6 @@ impl<P: Platform> Sender<P> {
             recalled: 0,
             requests: [const { None }; MAX_SENDS],
             in_flight: 0,
-
             unposted,
             bundle: None,
             eager_holdoff: 0,
@@ -187,7 +186,7 @@ impl<P: Platform> Sender<P> {
             self.eager_holdoff -= 1;
             return rarely(Ok(false));
         }
-        let is_small = Some(send.data.len()) <= cx.transport.limits().eager_bytes_max;
+        let is_small = send.data.len() < cx.transport.limits().eager_below;
         let has_credit = self.eager_sent < self.credit && !self.unmatched.is_full();
         let Some(payload) = send.data.host_bytes().filter(|_| is_small && has_credit) else {
             return rarely(Ok(false));
@@ -216,13 +215,13 @@ impl<P: Platform> Sender<P> {
         Ok(true)
     }
 
-    /// Whether this connection's receiver exported `remote`, just as it stands.
-    pub(crate) fn admit(&mut self, remote: &RemoteBuffer) -> bool {
-        let is_genuine = self.secret.is_some_and(|it| remote.is_signed_with(it));
-        if is_genuine {
-            self.fences_known = self.fences_known.max(remote.fences());
+    /// Checks that this connection's receiver exported `remote`, just as it stands.
+    pub(crate) fn admit(&mut self, remote: &RemoteBuffer) -> Result {
+        if !self.secret.is_some_and(|it| remote.is_signed_with(it)) {
+            return Err(Error::ForeignRemoteBuffer);
         }
-        is_genuine
+        self.fences_known = self.fences_known.max(remote.fences());
+        Ok(())
     }
 
     /// Starts what `operation` makes as request `id`, or returns false if it must be offered again.
@@ -279,7 +278,7 @@ impl<P: Platform> Sender<P> {
         if !self.unposted.contains(&id) {
             self.unposted.push_back(id);
         }
-        cx.conn.mark_pending();
+        cx.mark_pending();
     }
 
     /// An advertisement can overtake the `Routing` of a fence, whose old RMA targets are closed.
@@ -287,7 +286,7 @@ impl<P: Platform> Sender<P> {
         self.fences_known <= self.fences_routed
     }
 
-    /// A stripe, or the message that carried a whole send, has succeeded.
+    /// A stripe has succeeded.
     #[inline(always)]
     pub(crate) fn on_stripe_done(
         &mut self,
@@ -322,7 +321,7 @@ impl<P: Platform> Sender<P> {
     #[cold]
     fn confirm_writes_now(&mut self, cx: &mut Cx<'_, P>) {
         if self.history.confirm(|filled| cx.notify(filled)) != Ok(true) {
-            cx.conn.mark_pending();
+            cx.mark_pending();
         }
     }
 

@@ -52,7 +52,7 @@ impl<P: Platform> OneSided<P> {
     }
 
     /// Posts `stripe`, of an operation whose far end starts at `far`.
-    #[inline(never)]
+    #[cold]
     pub(super) fn post<S>(
         &self,
         cx: &mut Context<'_, P, S>,

@@ -34,7 +34,7 @@ impl<P: Platform> Sender<P> {
                     needed.failed.insert(rail);
                 }
                 needed.cause = needed.cause.or(error);
-                cx.conn.mark_pending();
+                cx.mark_pending();
             }
         }
     }

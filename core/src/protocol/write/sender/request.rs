@@ -1,5 +1,7 @@
 //! One send, write or read, from its posting to its last completion.
 
+use derive_where::derive_where;
+
 use super::one_sided::OneSided;
 use crate::base::{RailSet, RequestId, Result, SMALL_WRITE_BYTES, bits, rarely};
 use crate::conn::Conn;
@@ -7,7 +9,7 @@ use crate::conn::role::Context;
 use crate::mr::{Slice, Span};
 use crate::platform::Platform;
 use crate::rail::{MAX_RAILS, Post};
-use crate::scheduler::{Choice, Scheduler, Stripe, Transfer};
+use crate::scheduler::{Plan, Scheduler, Stripe, Transfer};
 use crate::stats::{StallReason, Started, Step, WriteEdge};
 use crate::transport::{OpKind, Opcode, Payload, StripeId, Transport};
 use crate::wire::{BufferDesc, Filled, Immediate, Location, Receipt, SlotId};
@@ -50,6 +52,7 @@ pub(super) enum Retry {
 }
 
 /// A send that travels as a message, because it is eager, bundled or empty, has one stripe of no bytes.
+#[derive_where(Default)]
 pub(in crate::protocol::write) struct SendRequest<P: Platform> {
     /// Until it meets its buffer, its whole length. Then as much as that takes.
     size: u32,
@@ -68,25 +71,6 @@ pub(in crate::protocol::write) struct SendRequest<P: Platform> {
     /// Set instead of `source` and `target`.
     one_sided: Option<OneSided<P>>,
     remote: Location,
-}
-
-impl<P: Platform> Default for SendRequest<P> {
-    fn default() -> Self {
-        Self {
-            size: 0,
-            tag: 0,
-            started: Started::default(),
-            target: None,
-            stripes: Default::default(),
-            epochs: [0; _],
-            states: StripeStates::default(),
-            bundled_after: None,
-            source: None,
-            slot: SlotId::default(),
-            one_sided: None,
-            remote: Location::default(),
-        }
-    }
 }
 
 impl<P: Platform> SendRequest<P> {
@@ -112,7 +96,6 @@ impl<P: Platform> SendRequest<P> {
     }
 
     /// Becomes a write of as much of `data` as fits into the buffer that `desc` describes.
-    #[inline(always)]
     pub(super) fn start_write(
         &mut self,
         cx: &mut Cx<'_, P>,
@@ -144,11 +127,10 @@ impl<P: Platform> SendRequest<P> {
         (self.target, self.one_sided, self.remote) = (None, Some(operation), remote);
     }
 
-    #[inline(always)]
     fn plan(&mut self, cx: &mut Cx<'_, P>, len: u32, destination: u32, stripes_max: usize) {
         self.size = len;
         match len <= SMALL_WRITE_BYTES {
-            true => self.plan_whole(cx.conn.route().preferred_home()),
+            true => self.set_stripes(&Plan::whole(cx.conn.route().preferred_home(), len)),
             false => self.schedule(cx.conn, cx.shared, destination, stripes_max),
         }
     }
@@ -168,16 +150,7 @@ impl<P: Platform> SendRequest<P> {
             rails,
             stripes_max,
         };
-        match scheduler.choose(transfer, conn.route().unwritable()) {
-            Choice::Whole(rail) => self.plan_whole(rail),
-            Choice::Striped(plan) => self.set_stripes(&plan),
-        }
-    }
-
-    #[inline(always)]
-    fn plan_whole(&mut self, rail: usize) {
-        let (offset, len) = (0, self.size);
-        self.set_stripes(&[Stripe { rail, offset, len }]);
+        self.set_stripes(&scheduler.plan_without(transfer, conn.route().unwritable()));
     }
 
     #[inline(always)]
@@ -226,7 +199,7 @@ impl<P: Platform> SendRequest<P> {
         );
         let Stripe { rail, offset, len } = self.stripes[index];
         let rail = route.writable_for(rail) % MAX_RAILS;
-        let post = if let Some(span) = &self.source {
+        let is_posted = if let Some(span) = &self.source {
             let immediate = Immediate {
                 slot: self.slot,
                 stripe: id.index,
@@ -236,14 +209,14 @@ impl<P: Platform> SendRequest<P> {
             let opcode = Opcode::Write(self.remote.at(rail, offset), immediate);
             let op = cx.op(OpKind::Write(id), len);
             let payload = Payload::User { span, offset, len };
-            cx.transport.transmit(rail, route, op, opcode, payload)?
+            cx.transport.transmit(rail, route, op, opcode, payload)? == Post::Accepted
         } else if let Some(operation) = &self.one_sided {
-            rarely(operation).post(cx, id, Stripe { rail, offset, len }, &self.remote)?
+            operation.post(cx, id, Stripe { rail, offset, len }, &self.remote)? == Post::Accepted
         } else {
-            rarely(&*self).post_empty(cx, id.request)?
+            self.post_empty(cx, id.request)?
         };
-        if !post.is_accepted() {
-            return Ok(false);
+        if !is_posted {
+            return rarely(Ok(false));
         }
         self.note_posted(cx.conn, index, rail);
         if len > SMALL_WRITE_BYTES {
@@ -254,21 +227,17 @@ impl<P: Platform> SendRequest<P> {
         Ok(true)
     }
 
-    #[inline(always)]
     fn note_posted(&mut self, conn: &Conn<P>, index: usize, rail: usize) {
         (self.stripes[index].rail, self.epochs[index]) = (rail, conn.route().epoch(rail));
         self.states.unposted &= !(1 << index);
     }
 
     /// A zero-length write needs a valid key, so a `Filled` stands in for it.
-    #[inline(never)]
-    fn post_empty(&self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<Post> {
+    #[cold]
+    fn post_empty(&self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<bool> {
         let Target { receive, buffer } = self.target.expect("an eager send starts in flight");
         let filled = Filled::new(receive, buffer, 0);
-        match cx.send(cx.op(OpKind::Data(request), 0), &filled, |_| {})? {
-            true => Ok(Post::Accepted),
-            false => Ok(Post::Refused),
-        }
+        cx.send(cx.op(OpKind::Data(request), 0), &filled, |_| {})
     }
 
     /// A completion can be seen before its data is visible to a GPU, but a read through the same
@@ -355,14 +324,12 @@ impl<P: Platform> SendRequest<P> {
         rails
     }
 
-    #[inline(always)]
     fn record_if_large<S>(&self, cx: &mut Context<'_, P, S>, step: Step, stripe: u8) {
         if cx.transport.stats().records_stripe_of(self.size) && self.stripes[0].len > 0 {
             self.record(cx, step, stripe);
         }
     }
 
-    #[inline(always)]
     fn record<S>(&self, cx: &mut Context<'_, P, S>, step: Step, stripe: u8) {
         let Stripe { rail, len, .. } = self.stripes[usize::from(stripe) % MAX_RAILS];
         cx.record_stripe(step, self.started.number, len, stripe, rail);

@@ -106,12 +106,13 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
     fn on_message(&mut self, cx: &mut Cx<'_, P>, message: Message<'_>) -> Result<bool> {
         if let Message::Recall(recall) = message {
             self.recalled = self.recalled.max(recall.before.get());
-            cx.conn.mark_pending();
+            cx.mark_pending();
         }
         Ok(matches!(message, Message::Recall(_)))
     }
 
     /// Finishes `newest`, and the sends that were bundled with it.
+    #[inline(always)]
     fn on_delivered(&mut self, cx: &mut Cx<'_, P>, rail: usize, newest: RequestId) {
         let mut next = Some(newest);
         while let Some(id) = next
