@@ -266,20 +266,19 @@ impl<P: Platform> Connections<P> {
                 cx.post_pending(role);
                 cx.conn.is_pending()
             });
-            match is_pending {
-                Some(true) => still_pending += 1,
-                _ => self.drop_if_finished(index),
-            }
+            still_pending += usize::from(is_pending == Some(true) || !self.drop_if_finished(index));
         }
     }
 
-    /// Hands the connection at `index` to upkeep, if it is finished. Without room for that it stays pending.
-    fn drop_if_finished(&mut self, index: u16) {
-        if let Some(finished) = self.table[usize::from(index)].take_if(|it| it.conn.is_finished())
-            && let Some(Job::Drop(finished)) = self.hand_over(Job::Drop(finished))
-        {
-            self.install(finished);
-        }
+    /// Hands the connection at `index` to upkeep, if it is finished. Returns false if there is no room
+    /// for that, so that it stays pending.
+    fn drop_if_finished(&mut self, index: u16) -> bool {
+        let finished = self.table[usize::from(index)].take_if(|it| it.conn.is_finished());
+        let Some(Job::Drop(refused)) = finished.and_then(|it| self.hand_over(Job::Drop(it))) else {
+            return true;
+        };
+        self.install(refused);
+        false
     }
 
     /// Copies the engine's figures to where other threads read them. Returns false while one is reading.

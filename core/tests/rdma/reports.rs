@@ -233,6 +233,25 @@ fn nothing_is_reported_of_a_connection_that_is_idle_or_always_busy_or_if_that_is
 }
 
 #[test]
+fn an_eager_send_that_is_cut_counts_the_bytes_that_the_rail_carried() {
+    let rig = rig(true);
+    let [north, south] = ["north", "south"].map(|name| rig.host(name, 1, Options::default()));
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let (data, room) = (
+        Arena::new(&north.engine, 4096),
+        Arena::new(&south.engine, 16),
+    );
+    // The advertisement is on its way, so it meets the send before that is acknowledged.
+    let receive = rig.receive(&mut receiver, &[(room.all(), 0)]);
+    let send = sender.send(data.all(), 0).unwrap().unwrap();
+    assert_eq!(rig.sent(&mut sender, send), Ok(16));
+    rig.received(&mut receiver, receive).unwrap();
+    let (out, into) = (metrics(&rig, &north), metrics(&rig, &south));
+    let bytes = [out.rails[0].counts.sent, into.rails[0].counts.received].map(|it| it.bytes);
+    assert_eq!(bytes, [4096; 2]);
+}
+
+#[test]
 fn every_byte_is_counted_once_at_each_end_on_the_rail_that_carried_it() {
     const SIZES: [usize; 5] = [0, 8, 8192, 100_000, MIB];
     for (protocol, rails) in [(Protocol::Rdma, 4), (Protocol::SendRecv, 1)] {

@@ -1,5 +1,7 @@
 //! One send, write or read, from its posting to its last completion.
 
+use core::mem;
+
 use derive_where::derive_where;
 
 use super::one_sided::OneSided;
@@ -56,6 +58,8 @@ pub(super) enum Retry {
 pub(in crate::protocol::write) struct SendRequest<P: Platform> {
     /// Until it meets its buffer, its whole length. Then as much as that takes.
     size: u32,
+    /// How many of its bytes went in a message, whatever its buffer then took.
+    message_len: u32,
     tag: i32,
     pub(super) started: Started,
     target: Option<Target>,
@@ -76,7 +80,7 @@ pub(in crate::protocol::write) struct SendRequest<P: Platform> {
 impl<P: Platform> SendRequest<P> {
     /// Becomes a send whose bytes are in a message. An eager one has no `target` yet.
     pub(super) fn start_in_message(&mut self, size: u32, tag: i32, target: Option<Target>) {
-        self.stripes[0].len = 0;
+        (self.stripes[0].len, self.message_len) = (0, size);
         (self.size, self.tag, self.target) = (size, tag, target);
         self.states = StripeStates {
             incomplete: 1,
@@ -84,9 +88,10 @@ impl<P: Platform> SendRequest<P> {
         };
     }
 
-    /// The message that carried it has arrived.
-    pub(super) fn on_message_done(&mut self) {
+    /// The message that carried it has arrived. Returns how many of its bytes were in that.
+    pub(super) fn on_message_done(&mut self) -> u32 {
         self.states.incomplete = 0;
+        mem::take(&mut self.message_len)
     }
 
     /// An eager send has met a buffer of `capacity` bytes.

@@ -118,9 +118,9 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         while let Some(id) = next
             && let Some(request) = &mut self.requests[id.index()]
         {
-            cx.transport.stats().rail(rail).sent.count(request.size());
             next = request.bundled_after.take();
-            request.on_message_done();
+            let bytes = request.on_message_done();
+            cx.transport.stats().rail(rail).sent.count(bytes);
             self.finish_if_done(cx, id);
         }
     }
