@@ -44,7 +44,8 @@ impl Domain {
             let reason = "the completion queue is too shallow";
             return Err(RailError::new("open", libc::EINVAL, reason));
         }
-        Self::over(ofi::Domain::open(&nic.info)?, nic, queue_depth)
+        let raw = ofi::Domain::open(&nic.info, nic.profile.threading)?;
+        Self::over(raw, nic, queue_depth)
     }
 
     pub(crate) fn over(raw: Arc<ofi::Domain>, nic: &Nic, depth: usize) -> Result<Self> {

@@ -18,9 +18,12 @@ pub(crate) struct Domain {
 }
 
 impl Domain {
-    pub(crate) fn open(info: &Info) -> Result<Arc<Self>> {
+    /// Opens the NIC with a `threading` model that [invariant 3](super#invariants) meets.
+    pub(crate) fn open(info: &Info, threading: sys::fi_threading) -> Result<Arc<Self>> {
         let info = info.try_clone()?;
         let entry = info.as_ptr();
+        // SAFETY: the copy is ours alone, and has its attributes.
+        unsafe { (*(*entry).domain_attr).threading = threading };
         // SAFETY: the attributes came from `fi_getinfo`.
         let open = |out| unsafe { sys::fi_fabric((*entry).fabric_attr, out, null_mut()) };
         // SAFETY: that call stores a new fabric.

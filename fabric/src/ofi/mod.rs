@@ -6,9 +6,9 @@
 //! 1. A [`Fid`](fid::Fid) is the only owner of an open object, and closes it once.
 //! 2. Each type holds its `Fid`s in its first fields, and an `Arc` of every object that must outlive
 //!    them in later ones. Fields drop in order, so children close before their parents.
-//! 3. Every object descends from an [`Info`], which is only ever made by asking for
-//!    `FI_THREAD_SAFE`. So any thread may call any of them at any time, but for two races in
-//!    old EFA providers, which `provider` works around.
+//! 3. A domain is `FI_THREAD_SAFE` or `FI_THREAD_COMPLETION`. A completion queue and its endpoints belong
+//!    to one rail, and are called only while that is borrowed exclusively. Any thread may call the other
+//!    objects at any time, but for two races in old EFA providers, which `provider` works around.
 //!
 //! # Trusted
 //!

@@ -134,7 +134,8 @@ pub(crate) fn grants_order(profile: &Profile, info: &Info) -> Result<bool> {
     let open = |ordered_blocks| {
         let mut profile = profile.clone();
         profile.nic.ordered_blocks |= ordered_blocks;
-        let queues = Queues::open(&ofi::Domain::open(info)?, Queues::DEFAULT_DEPTH)?;
+        let domain = ofi::Domain::open(info, profile.threading)?;
+        let queues = Queues::open(&domain, Queues::DEFAULT_DEPTH)?;
         Endpoint::open_on_any_port(&profile, &queues, ofi::DEFAULT_CLASS).map(|_| ordered_blocks)
     };
     if !profile.nic.is_efa() && !profile.nic.gpu_memory {

@@ -36,6 +36,10 @@ const EFA_HAS_HOMOGENEOUS_PEERS: Version = Version(202, 0);
 /// and on the `efa` fabric `fi_av_insert` races posts and polls.
 const EFA_IS_THREAD_SAFE: Version = Version(205, 0);
 
+/// From libfabric 2.2, `FI_THREAD_COMPLETION` drops only the locks of endpoints and completion queues
+/// on `efa-direct`. Elsewhere EFA may drop the lock that guards `fi_av_insert` too.
+const EFA_DIRECT_LOCKS_ITS_DOMAIN: Version = Version(202, 0);
+
 impl Description {
     /// Whether this is an EFA device, on either of its fabrics.
     pub fn is_efa(&self) -> bool {
@@ -70,6 +74,8 @@ pub(crate) struct Profile {
     pub(crate) capabilities: Capabilities,
     /// An address can be removed, and inserted again later, without the peer noticing.
     pub(crate) removes_addresses: bool,
+    /// The domain's threading model. `FI_THREAD_SAFE` costs a mutex for each post.
+    pub(crate) threading: sys::fi_threading,
     /// The traffic class of the message endpoint.
     pub(crate) message_class: u32,
     /// How many tagged messages each connection may send ahead of their receives.
@@ -113,6 +119,10 @@ impl Profile {
             capabilities,
             // `tcp` ties its connections to addresses, and not to their `FiAddr`s.
             removes_addresses: is_tcp || (is_direct && version >= EFA_REMOVES_THE_RIGHT_ADDRESS),
+            threading: match is_direct && version >= EFA_DIRECT_LOCKS_ITS_DOMAIN {
+                true => sys::fi_threading_FI_THREAD_COMPLETION,
+                false => sys::fi_threading_FI_THREAD_SAFE,
+            },
             // On a rail's only endpoint, bulk data would share the low-latency class.
             message_class: match is_efa && can_fence && !one_traffic_class {
                 true => sys::FI_TC_LOW_LATENCY,
@@ -246,6 +256,14 @@ mod tests {
         assert!(efa("efa-direct", 202).capabilities.can_fence);
         assert!(!efa("efa-direct", 201).capabilities.can_fence);
         assert!(!efa("efa", 206).capabilities.can_fence);
+    }
+
+    #[test]
+    fn only_efa_direct_from_libfabric_2_2_is_spared_the_providers_locks() {
+        let is_locked = |it: Profile| it.threading == sys::fi_threading_FI_THREAD_SAFE;
+        assert!(!is_locked(efa("efa-direct", 202)));
+        assert!(is_locked(efa("efa-direct", 201)));
+        assert!(is_locked(efa("efa", 206)) && is_locked(loopback().profile));
     }
 
     #[test]

@@ -101,7 +101,7 @@ pub(super) fn open_over(
     edit: impl FnOnce(&mut Profile),
 ) -> Domain {
     let (raw, info) = (
-        ofi::Domain::open(&tcp.info).unwrap(),
+        ofi::Domain::open(&tcp.info, tcp.profile.threading).unwrap(),
         tcp.info.try_clone().unwrap(),
     );
     // SAFETY: nothing else uses the copy of the info, nor the new domain and its fabric.
