@@ -110,6 +110,7 @@ unsafe extern "C" fn open_domain(
             fabric: info::fabric_of((*info).fabric_attr),
             needs_descriptors: (*(*info).domain_attr).mr_mode & sys::FI_MR_LOCAL as c_int != 0,
             api_version: (*fabric).api_version,
+            is_thread_safe: (*(*info).domain_attr).threading == sys::fi_threading_FI_THREAD_SAFE,
             knows_gpus: (*info).caps & sys::FI_HMEM != 0,
         };
         publish(out, device().open_domain(opened), domain);

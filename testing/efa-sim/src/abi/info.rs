@@ -31,6 +31,7 @@ struct OfferAttributes {
     /// `msg_order` for transmits, and for receives.
     orders: [u64; 2],
     resource_management: sys::fi_resource_mgmt,
+    threading: sys::fi_threading,
 }
 
 pub(super) unsafe extern "C" fn get(
@@ -89,6 +90,9 @@ unsafe fn attributes(
     let has_gpus = asked.unwrap_or(0) & sys::FI_HMEM != 0 && (gpu.is_direct() || copies);
     let caps = CAPS | (u64::from(has_gpus) * sys::FI_HMEM);
     let mr_mode = MR_MODE | (u32::from(has_gpus) * sys::FI_MR_HMEM);
+    let threading = (domain.map(|it| it.threading))
+        .filter(|&asked| asked != sys::fi_threading_FI_THREAD_UNSPEC)
+        .unwrap_or(sys::fi_threading_FI_THREAD_SAFE);
     match fabric {
         Fabric::Direct => {
             // As on EFA, offering `FI_RX_CQ_DATA` turns unsolicited write receives off.
@@ -101,6 +105,7 @@ unsafe fn attributes(
                 mr_mode: mr_mode | sys::FI_MR_LOCAL,
                 orders: [0; 2],
                 resource_management: sys::fi_resource_mgmt_FI_RM_DISABLED,
+                threading,
             }
         }
         Fabric::Efa => OfferAttributes {
@@ -116,6 +121,7 @@ unsafe fn attributes(
             resource_management: (domain.map(|it| it.resource_mgmt))
                 .filter(|&asked| asked != sys::fi_resource_mgmt_FI_RM_UNSPEC)
                 .unwrap_or(sys::fi_resource_mgmt_FI_RM_ENABLED),
+            threading,
         },
     }
 }
@@ -160,7 +166,7 @@ unsafe fn fill(
 
         let domain = &mut *info.domain_attr;
         domain.name = libc::strdup(nic::domain_name(&settings.profile, index).as_ptr());
-        (domain.caps, domain.threading) = (DOMAIN_CAPS, sys::fi_threading_FI_THREAD_SAFE);
+        (domain.caps, domain.threading) = (DOMAIN_CAPS, attributes.threading);
         // This also sets the next field, `data_progress`, which libfabric 2's headers wrap in a
         // nameless union.
         let both = ptr::from_mut(domain)

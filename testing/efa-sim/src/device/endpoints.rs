@@ -54,6 +54,7 @@ pub(crate) struct Bindings {
     pub(crate) vector: Id,
     pub(crate) transmit_queue: Id,
     pub(crate) receive_queue: Id,
+    pub(crate) is_thread_safe: bool,
 }
 
 impl Endpoint {
@@ -161,7 +162,8 @@ impl Device {
     pub(crate) fn enable(&mut self, id: Id) -> Result<Bindings> {
         self.check_queues_unlocked(id);
         self.check_none_closing(id);
-        let nic = self.domains[self.endpoints[id].domain].nic as u64;
+        let domain = self.domains[self.endpoints[id].domain];
+        let (nic, is_thread_safe) = (domain.nic as u64, domain.is_thread_safe);
         let name = Name {
             host: self.host,
             nic,
@@ -180,6 +182,7 @@ impl Device {
             transmit_queue: endpoint.transmit_queue.ok_or(sys::FI_ENOCQ)?,
             receive_queue: endpoint.receive_queue.ok_or(sys::FI_ENOCQ)?,
             vector: endpoint.vector.ok_or(sys::FI_ENOAV)?,
+            is_thread_safe,
         };
         endpoint.name = Some(name);
         Ok(bindings)

@@ -88,6 +88,8 @@ pub(crate) struct Domain {
     /// It was opened with `FI_MR_LOCAL`.
     pub(crate) needs_descriptors: bool,
     pub(crate) api_version: u32,
+    /// It was opened with `FI_THREAD_SAFE`.
+    pub(crate) is_thread_safe: bool,
     /// It was opened with `FI_HMEM`.
     pub(crate) knows_gpus: bool,
 }

@@ -95,7 +95,10 @@ impl Device {
         // lets a client that insists on a GPU run with a CUDA stub that allocates on the host.
         let knows_gpus = domain.knows_gpus && !self.settings.instant;
         let Some(device) = asked.gpu.filter(|_| knows_gpus) else {
-            let is_gpus = asked.dmabuf.is_some() || gpu::is_gpu_address(span.address());
+            // That path copies nothing of the pretend GPU's memory, so it needs no pin.
+            let is_undeclared = asked.gpu.is_none() || !self.settings.instant;
+            let is_gpus =
+                asked.dmabuf.is_some() || (gpu::is_gpu_address(span.address()) && is_undeclared);
             // The system call would count as the client's time.
             let is_mapped = || self.settings.instant || span.is_mapped();
             return ensure(!is_gpus && is_mapped(), sys::FI_EFAULT).map(|()| span);

@@ -11,7 +11,8 @@ use std::{mem, ptr};
 
 use crate::rules::broken;
 
-const ARENA_BYTES: usize = 64 << 30;
+/// Valgrind maps little more.
+const ARENA_BYTES: usize = 24 << 30;
 
 static ARENA: OnceLock<Option<Range<usize>>> = OnceLock::new();
 static EARLIER_HANDLER: OnceLock<libc::sigaction> = OnceLock::new();

@@ -7,19 +7,20 @@
 use std::ptr;
 
 use crate::device::limits;
+use crate::gpu::is_gpu_address;
 use crate::rules::broken;
 
 /// One or two buffers of an operation, as addresses and lengths.
 ///
-/// Only what fits a packet is ever copied: on EFA the NIC moves the rest, at no cost to the CPU.
+/// Only host memory that fits a packet is ever copied: on EFA the NIC moves the rest, at no cost to the CPU.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct HostBuffers([(usize, usize); 2]);
 
 impl HostBuffers {
     /// # Safety
     ///
-    /// These are being posted. They, and the remote range of a write or a read, are host memory of
-    /// this process, which libfabric's contract lends to the provider until the operation ends.
+    /// These are being posted. They, and the remote range of a write or a read, are the pretend GPU's,
+    /// or host memory of this process, which libfabric's contract lends to the provider until the operation ends.
     #[inline(always)]
     pub(crate) unsafe fn new(ranges: &[libc::iovec]) -> Self {
         if ranges.len() > 2 {
@@ -55,7 +56,7 @@ impl HostBuffers {
     fn write_at(self, mut offset: usize, (mut source, mut left): (usize, usize)) {
         for (address, room) in self.0 {
             let len = left.min(room.saturating_sub(offset));
-            if len > 0 {
+            if len > 0 && !is_gpu_address(source) && !is_gpu_address(address) {
                 let from = ptr::with_exposed_provenance::<u8>(source);
                 // SAFETY: the promise made to `new`, or a slice that the caller here borrows.
                 unsafe { from.copy_to(ptr::with_exposed_provenance_mut(address + offset), len) };

@@ -5,20 +5,22 @@
 
 mod buffers;
 mod inbox;
+mod links;
 mod queue;
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{LockResult, Mutex, MutexGuard, OnceLock};
 
 use libfabric_sys::bindgen as sys;
 use spin::mutex::SpinMutex;
 
 pub(crate) use self::buffers::HostBuffers;
 use self::inbox::{Envelope, Inbox, Receive};
+use self::links::Links;
 use self::queue::Queue;
 use crate::device::{Bindings, Entry, Failure, Filter, Id, Request, Result, ensure, limits};
 use crate::rules::{Status, broken};
-use crate::settings::Fabric;
+use crate::settings::{Fabric, Settings};
 use crate::wire::{Kind, Name};
 
 const VECTORS_MAX: usize = 2048;
@@ -40,11 +42,15 @@ pub(crate) struct Operation {
     pub(crate) context: Option<usize>,
 }
 
+/// One that is under way, with its endpoint and its target.
+type Transmit = (Id, PackedName, Operation, Request);
+
 /// An endpoint. A client learns of one only after it is attached, so relaxed loads see every field.
 #[derive(Debug, Default)]
 #[repr(align(128))]
 struct Endpoint {
     route: AtomicU64,
+    nic: AtomicUsize,
     vector: AtomicUsize,
     transmit_queue: AtomicUsize,
     receive_queue: AtomicUsize,
@@ -52,6 +58,16 @@ struct Endpoint {
     has_directed_receives: AtomicBool,
     immediates_take_receives: AtomicBool,
     inbox: SpinMutex<Inbox>,
+    is_thread_safe: AtomicBool,
+    posting: Mutex<()>,
+}
+
+impl Endpoint {
+    /// Under `FI_THREAD_SAFE`, the real provider holds a mutex during each post.
+    #[inline(always)]
+    fn lock_if_thread_safe(&self) -> Option<LockResult<MutexGuard<'_, ()>>> {
+        (self.is_thread_safe.load(Relaxed)).then(|| self.posting.lock())
+    }
 }
 
 #[derive(Debug)]
@@ -59,6 +75,7 @@ pub(crate) struct InstantPath {
     endpoints: Box<[Endpoint]>,
     queues: Box<[Queue]>,
     vectors: Box<[OnceLock<Box<[AtomicU64]>>]>,
+    links: Option<Links<Transmit>>,
 }
 
 fn blanks<T: Default>(count: usize) -> Box<[T]> {
@@ -66,17 +83,28 @@ fn blanks<T: Default>(count: usize) -> Box<[T]> {
 }
 
 impl InstantPath {
-    pub(crate) fn new(nics: usize) -> Self {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let nics = settings.profile.nics;
         Self {
+            links: Links::new(settings),
             endpoints: blanks(nics * limits::ENDPOINTS),
             queues: blanks(nics * limits::COMPLETION_QUEUES),
             vectors: blanks(VECTORS_MAX),
         }
     }
 
+    /// The queue, with all that has ended by now.
     #[inline]
     pub(crate) fn queue(&self, id: Id) -> &Queue {
+        if let Some(links) = &self.links {
+            self.end_arrived(links);
+        }
         &self.queues[id]
+    }
+
+    #[cold]
+    fn end_arrived(&self, links: &Links<Transmit>) {
+        links.deliver(|(id, route, operation, request)| self.end(id, route, operation, request));
     }
 
     /// Fills a slot of an address vector, or empties it.
@@ -90,6 +118,7 @@ impl InstantPath {
     pub(crate) fn attach(&self, id: Id, bindings: &Bindings) {
         let (endpoint, options) = (&self.endpoints[id], bindings.options);
         let is_direct = options.fabric == Fabric::Direct;
+        endpoint.nic.store(bindings.name.nic as usize, Relaxed);
         endpoint.vector.store(bindings.vector, Relaxed);
         endpoint
             .transmit_queue
@@ -101,6 +130,7 @@ impl InstantPath {
         (endpoint.has_directed_receives).store(options.has(sys::FI_DIRECTED_RECV), Relaxed);
         (endpoint.immediates_take_receives)
             .store(is_direct && !options.unsolicited_writes, Relaxed);
+        (endpoint.is_thread_safe).store(bindings.is_thread_safe, Relaxed);
         endpoint.route.store(pack(bindings.name), Relaxed);
     }
 
@@ -109,6 +139,9 @@ impl InstantPath {
         let endpoint = &self.endpoints[id];
         if endpoint.route.swap(0, Relaxed) != 0 {
             *endpoint.inbox.lock() = Inbox::default();
+            if let Some(links) = &self.links {
+                links.discard(|transmit| transmit.0 == id);
+            }
             for queue in [&endpoint.transmit_queue, &endpoint.receive_queue] {
                 self.queues[queue.load(Relaxed)].discard(id);
             }
@@ -128,7 +161,26 @@ impl InstantPath {
     #[inline(always)]
     pub(crate) fn transmit(&self, id: Id, operation: Operation, request: Request) {
         let endpoint = &self.endpoints[id];
-        let route = self.resolve(endpoint, operation.slot);
+        let _guard = endpoint.lock_if_thread_safe();
+        let (route, len) = (
+            self.resolve(endpoint, operation.slot),
+            operation.bytes.len(),
+        );
+        match &self.links {
+            Some(links) if len > limits::PACKET_BYTES => {
+                links.send(
+                    endpoint.nic.load(Relaxed),
+                    len,
+                    (id, route, operation, request),
+                );
+            }
+            _ => self.end(id, route, operation, request),
+        }
+    }
+
+    #[inline(always)]
+    fn end(&self, id: Id, route: PackedName, operation: Operation, request: Request) {
+        let endpoint = &self.endpoints[id];
         let class = match (request.kind, request.tag) {
             (Kind::Send, Some(_)) => sys::FI_TAGGED,
             (Kind::Send, None) => sys::FI_MSG,
@@ -185,6 +237,7 @@ impl InstantPath {
     #[inline(always)]
     pub(crate) fn receive(&self, id: Id, operation: Operation, filter: Option<Filter>) {
         let endpoint = &self.endpoints[id];
+        let _guard = endpoint.lock_if_thread_safe();
         let is_directed =
             operation.slot != u64::MAX && endpoint.has_directed_receives.load(Relaxed);
         let receive = Receive {

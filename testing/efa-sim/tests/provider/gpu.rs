@@ -63,13 +63,16 @@ fn seen(memory: Memory) -> Vec<u8> {
 }
 
 #[test]
-fn the_instant_path_takes_host_memory_for_a_gpus_and_refuses_a_gpus() {
+fn the_instant_path_takes_any_memory_for_a_gpus_and_copies_none_of_the_pretend_gpus() {
     passes(&[INSTANT], || {
-        let node = node(0);
-        let register = |start| node.register_with(start, 8, 0, as_gpu(0)).err();
-        enter(0);
-        assert_eq!(register(node.memory(8, ANY).start), None);
-        assert_eq!(register(allocate(8).unwrap()), Some(sys::FI_EFAULT));
+        let (here, there) = introduce(node(0), node(1));
+        let register = |start| here.register_with(start, 8, 0, as_gpu(0)).err();
+        assert_eq!(register(here.memory(8, ANY).start), None);
+        let target = there.gpu_memory(0, 8);
+        let before = download(target.start, 8);
+        let source = here.memory(8, ANY).fill(before[0] ^ 1);
+        assert_eq!(here.end(here.write(source, target, None)), 0);
+        assert_eq!(download(target.start, 8), before);
     });
 }
 

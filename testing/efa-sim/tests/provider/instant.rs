@@ -1,6 +1,7 @@
 //! `EFA_SIM_INSTANT`.
 
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
 
 use libfabric_sys::bindgen as sys;
 
@@ -111,5 +112,22 @@ fn a_closed_endpoint_loses_its_completions_and_its_successor_gets_nothing() {
         let successor = there.another_endpoint().unwrap();
         assert_eq!(here.end(here.write(source, target, Some(2))), 9);
         assert_eq!(successor.peek(), AGAIN);
+    });
+}
+
+#[test]
+fn with_a_speed_long_writes_take_turns_on_their_own_link_and_short_ones_do_not_wait() {
+    passes(&[INSTANT, ("MBPS", "0,8,0")], || {
+        let (here, there) = introduce(Node::on_nic(1), Node::on_nic(2));
+        let (source, target) = (here.memory(100_000, ANY), there.memory(100_000, ANY));
+        let start = Instant::now();
+        for len in [100_000, 100_000, 8] {
+            assert_eq!(here.write(source.first(len), target, None), 0);
+        }
+        assert_eq!(
+            [(); 3].map(|()| here.next().unwrap().len),
+            [8, 100_000, 100_000]
+        );
+        assert!(start.elapsed() >= Duration::from_millis(200));
     });
 }

@@ -15,6 +15,23 @@ pub(crate) const HOMOGENEOUS_PEERS: i32 = WRITE_ORDER + 1;
 pub(crate) const USE_UNSOLICITED_WRITE_RECV: i32 = WRITE_ORDER + 2;
 
 #[test]
+fn an_offer_has_the_threading_model_that_was_asked_for() {
+    passes(&[], || {
+        // SAFETY: hints and offers have all their attributes.
+        let granted = |asked| unsafe {
+            let info = offer(|hints| (*hints.domain_attr).threading = asked).unwrap();
+            (*(*info).domain_attr).threading
+        };
+        let completion = sys::fi_threading_FI_THREAD_COMPLETION;
+        assert_eq!(granted(completion), completion);
+        assert_eq!(
+            granted(sys::fi_threading_FI_THREAD_UNSPEC),
+            sys::fi_threading_FI_THREAD_SAFE
+        );
+    });
+}
+
+#[test]
 fn unmet_hints_find_nothing() {
     passes(&[], || {
         assert!(offer(|_| {}).is_ok());
