@@ -21,6 +21,8 @@ use multirail_nccl_abi::client::{
 };
 use multirail_nccl_abi::{GROUP_MAX, PtrKind};
 
+use crate::gpu::Allocation;
+
 /// The most requests that NCCL keeps in flight on a connection.
 pub(crate) const WINDOW_MAX: usize = 8;
 pub(crate) const DEVICE: c_int = 0;
@@ -86,7 +88,9 @@ pub(crate) struct ConnectionEnd<Direction> {
     comm: *mut c_void,
     data: *mut u8,
     mhandle: *mut c_void,
+    /// The length that each request offers, and the one that it must report.
     bytes: usize,
+    message_bytes: usize,
     window: usize,
     posted: usize,
     done: usize,
@@ -106,22 +110,51 @@ impl<Direction> ConnectionEnd<Direction> {
         (bytes, window): (usize, usize),
         filler: u8,
     ) -> Result<Self> {
-        assert!(window.is_power_of_two() && window <= WINDOW_MAX);
-        let buffer = leak(comm.register(bytes * window)?);
+        let mut buffer = comm.register(bytes * window)?;
         buffer.bytes_mut().fill(filler);
+        Ok(Self::over(plugin, comm, buffer, (bytes, window)))
+    }
+
+    /// Registers a full window of GPU memory, whose requests offer `bytes` and carry `message_bytes`.
+    pub(crate) fn on_gpu(
+        plugin: LoadedPlugin,
+        comm: &'static Comm<Direction>,
+        bytes: usize,
+        message_bytes: usize,
+    ) -> Result<Self> {
+        let buffer = comm.register_gpu(Allocation::new(bytes * WINDOW_MAX)?)?;
         Ok(Self {
+            message_bytes,
+            ..Self::over(plugin, comm, buffer, (bytes, WINDOW_MAX))
+        })
+    }
+
+    fn over(
+        plugin: LoadedPlugin,
+        comm: &'static Comm<Direction>,
+        buffer: Buffer,
+        (bytes, window): (usize, usize),
+    ) -> Self {
+        assert!(window.is_power_of_two() && window <= WINDOW_MAX);
+        let buffer = leak(buffer);
+        Self {
             table: plugin.0.table(),
             comm: comm.as_ptr(),
             data: buffer.as_ptr(),
             mhandle: buffer.mhandle(),
             bytes,
+            message_bytes: bytes,
             window,
             posted: 0,
             done: 0,
             requests: [null_mut(); WINDOW_MAX],
             buffer,
             direction: PhantomData,
-        })
+        }
+    }
+
+    pub(crate) fn posted(&self) -> usize {
+        self.posted
     }
 
     /// The bytes of the window's first slot, unless a request is in flight.
@@ -153,7 +186,18 @@ impl<Direction> ConnectionEnd<Direction> {
     /// Tests requests in order, up to the first that waits. Returns how many are done in all.
     #[inline(always)]
     pub(crate) fn reap(&mut self) -> Result<usize> {
-        while self.done < self.posted {
+        self.reap_until(self.posted)
+    }
+
+    /// As [`reap`](Self::reap), for the oldest request alone.
+    #[inline(always)]
+    pub(crate) fn reap_one(&mut self) -> Result<usize> {
+        self.reap_until(self.posted.min(self.done + 1))
+    }
+
+    #[inline(always)]
+    fn reap_until(&mut self, end: usize) -> Result<usize> {
+        while self.done < end {
             let request = self.requests[self.done % WINDOW_MAX];
             let (mut is_done, mut sizes) = (0, [0; GROUP_MAX]);
             // SAFETY: the invariants. The request is not yet done, and `sizes` holds any group.
@@ -161,7 +205,10 @@ impl<Direction> ConnectionEnd<Direction> {
             if is_done == 0 {
                 break;
             }
-            ensure!(sizes[0] as usize == self.bytes, "test gave a wrong size");
+            ensure!(
+                sizes[0] as usize == self.message_bytes,
+                "test gave a wrong size"
+            );
             self.done += 1;
         }
         Ok(self.done)

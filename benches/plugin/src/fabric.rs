@@ -11,11 +11,15 @@ use tempfile::TempDir;
 
 const TOPOLOGY: &str = include_str!("../../../runtime/tests/topologies/p5.48xl-topo.xml");
 
+pub(crate) const UNEVEN_MBPS: [u32; 4] = [100_000, 25_000, 100_000, 100_000];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fabric {
     /// The four NICs beside one GPU of a p5, on the instant simulator.
     Efa,
     EfaSendRecv,
+    /// The same NICs, with links of [`UNEVEN_MBPS`] and a delay of 10 µs.
+    UnevenEfa,
     /// Loopback, with the protocol that the plugin chooses.
     Tcp,
 }
@@ -43,7 +47,12 @@ impl Fixture {
             has_namespaces: false,
         };
         symlink(&fixture.simulator, fixture.path("libefa-fi.so"))?;
-        fs::write(fixture.path("topology.xml"), TOPOLOGY)?;
+        symlink(&fixture.simulator, fixture.path("libcuda.so.1"))?;
+        // Without libxml2, hwloc refuses comments.
+        let parts = TOPOLOGY
+            .split("<!--")
+            .map(|it| it.split_once("-->").map_or(it, |it| it.1.trim_start()));
+        fs::write(fixture.path("topology.xml"), parts.collect::<String>())?;
         fs::create_dir_all(fixture.path("sys-0/class"))?;
         let trial = fixture.in_namespace("true".as_ref()).output();
         fixture.has_namespaces = trial.is_ok_and(|it| it.status.success());
@@ -72,6 +81,12 @@ impl Fixture {
         match fabric {
             Fabric::Efa => self.simulate(&mut command, "RDMA"),
             Fabric::EfaSendRecv => self.simulate(&mut command, "SENDRECV"),
+            Fabric::UnevenEfa => {
+                self.simulate(&mut command, "RDMA");
+                let speeds = UNEVEN_MBPS.map(|it| it.to_string()).join(",");
+                command.env("EFA_SIM_MBPS", speeds);
+                command.env("EFA_SIM_DELAY_US", "10");
+            }
             Fabric::Tcp => {
                 command.env("FI_PROVIDER", "tcp").env("FI_TCP_IFACE", "lo");
                 command.env("OFI_NCCL_EXCLUDE_TCP_IF", "none");
@@ -83,7 +98,12 @@ impl Fixture {
 
     fn simulate(&self, command: &mut Command, protocol: &str) {
         let folder = self.folder.path();
+        let mut libraries = folder.as_os_str().to_owned();
+        if let Some(others) = env::var_os("LD_LIBRARY_PATH") {
+            libraries.extend([":".as_ref(), &*others]);
+        }
         command
+            .env("LD_LIBRARY_PATH", libraries)
             .env("FI_PROVIDER", "efa")
             // The @ makes libfabric prefer this provider to a built-in efa.
             .env("FI_PROVIDER_PATH", format!("@{}", folder.display()))

@@ -6,9 +6,11 @@ mod calls;
 mod compare;
 mod fabric;
 mod figures;
+mod gpu;
 mod instructions;
 mod measure;
 mod process;
+mod proxy;
 mod stream;
 mod workload;
 

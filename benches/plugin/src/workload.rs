@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use crate::calls::{Connection, LoadedPlugin, Regions};
 use crate::fabric::Fabric;
+use crate::proxy::{Collective, Proxy};
 use crate::stream::{Shape, Stream};
 
 pub(crate) const MANY_REGIONS: usize = 10_000;
@@ -13,6 +14,10 @@ pub(crate) type Repeat = Box<dyn FnMut(usize) -> Result<()>>;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub(crate) enum Workload {
+    ProxySmall,
+    ProxyMedium,
+    ProxyLarge,
+    ProxySendrecv,
     Small,
     SendFirst,
     Window,
@@ -26,21 +31,24 @@ pub(crate) enum Workload {
 impl Workload {
     pub(crate) const fn fabric(self) -> Fabric {
         match self {
-            Self::Sendrecv => Fabric::EfaSendRecv,
+            Self::ProxySendrecv | Self::Sendrecv => Fabric::EfaSendRecv,
             _ => Fabric::Efa,
         }
     }
 
     pub(crate) fn prepare(self, plugin: LoadedPlugin) -> Result<Repeat> {
-        let link = plugin.ranks()?.connect()?;
+        let link = || plugin.ranks()?.connect();
         match self {
-            Self::Small | Self::Sendrecv => messages(plugin, link, Shape::SMALL),
-            Self::SendFirst => messages(plugin, link, Shape::SEND_FIRST),
-            Self::Window => messages(plugin, link, Shape::WINDOW),
-            Self::Large => messages(plugin, link, Shape::LARGE),
-            Self::Test => tests(plugin, link),
-            Self::Hit => hits(plugin, link, 16),
-            Self::HitAmongMany => hits(plugin, link, MANY_REGIONS),
+            Self::ProxySmall | Self::ProxySendrecv => collectives(plugin, Collective::SMALL),
+            Self::ProxyMedium => collectives(plugin, Collective::MEDIUM),
+            Self::ProxyLarge => collectives(plugin, Collective::LARGE),
+            Self::Small | Self::Sendrecv => messages(plugin, link()?, Shape::SMALL),
+            Self::SendFirst => messages(plugin, link()?, Shape::SEND_FIRST),
+            Self::Window => messages(plugin, link()?, Shape::WINDOW),
+            Self::Large => messages(plugin, link()?, Shape::LARGE),
+            Self::Test => tests(plugin, link()?),
+            Self::Hit => hits(plugin, link()?, 16),
+            Self::HitAmongMany => hits(plugin, link()?, MANY_REGIONS),
         }
     }
 }
@@ -50,6 +58,11 @@ pub(crate) fn shuffled(count: usize) -> Vec<usize> {
     let mut order: Vec<_> = (0..count).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut order);
     order
+}
+
+fn collectives(plugin: LoadedPlugin, collective: Collective) -> Result<Repeat> {
+    let mut proxy = Proxy::new(plugin, collective)?;
+    Ok(Box::new(move |count| proxy.run(count)))
 }
 
 fn messages(plugin: LoadedPlugin, link: Connection, shape: Shape) -> Result<Repeat> {

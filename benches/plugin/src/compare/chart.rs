@@ -6,7 +6,6 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::row::Row;
 use super::table::rounded;
-use crate::figures::Target;
 
 const WIDTH: i32 = 820;
 const TOP: i32 = 68;
@@ -25,9 +24,10 @@ const GRID: RGBColor = RGBColor(0xd8, 0xde, 0xe4);
 /// How many times better ours is.
 fn advantage(row: &Row) -> Option<f64> {
     let ratio = row.ratio().filter(|&it| it > 0.0)?;
-    Some(match row.figure.target {
-        Target::AtMost(_) => ratio.recip(),
-        Target::AtLeast(_) => ratio,
+    Some(if row.figure.unit.is_a_rate() {
+        ratio
+    } else {
+        ratio.recip()
     })
 }
 

@@ -133,9 +133,8 @@ impl Bench<'_> {
 
     fn print_notes(&self, rows: &[Row], names: &[&str]) {
         let runs = self.options.runs;
-        println!(
-            "Medians of {runs}, with half the range. All but tcp is on a SIMULATED EFA device."
-        );
+        println!("Medians of {runs}, with half the range. A ratio is the median of each turn's.");
+        println!("All but tcp is on a SIMULATED EFA device.");
         for file in &self.libfabrics {
             println!("libfabric: {file}");
         }

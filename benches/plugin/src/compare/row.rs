@@ -1,4 +1,4 @@
-//! One figure's runs, with their ratio and whether it meets the target.
+//! One figure's runs, and their ratio.
 
 use anyhow::Result;
 
@@ -15,21 +15,18 @@ pub(super) struct Row {
 }
 
 impl Row {
-    fn median(&self, plugin: usize) -> Option<f64> {
-        Some(median(self.runs.get(plugin)?.as_ref().ok()?.clone()))
-    }
-
-    /// Our median divided by the other plugin's.
+    /// The median, over the turns, of our value divided by the other plugin's. A host's speed can
+    /// change between turns, and seldom does within one.
     pub(super) fn ratio(&self) -> Option<f64> {
-        let ratio = self.median(0)? / self.median(1)?;
-        (ratio.is_finite() && !self.figure.unit.is_relative()).then_some(ratio)
-    }
-
-    pub(super) fn meets_target(&self) -> Option<bool> {
-        let judged = match self.figure.unit.is_relative() {
-            true => self.median(0),
-            false => self.ratio(),
+        let [Ok(ours), Ok(others)] = &self.runs[..] else {
+            return None;
         };
-        Some(self.figure.target.is_met_by(judged?))
+        let ratio = median(
+            ours.iter()
+                .zip(others)
+                .map(|(ours, other)| ours / other)
+                .collect(),
+        );
+        (ratio.is_finite() && !self.figure.unit.is_relative()).then_some(ratio)
     }
 }

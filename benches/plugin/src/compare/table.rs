@@ -1,22 +1,22 @@
 //! The results in Markdown, a line at a time.
 
 use super::row::{Row, Runs};
-use crate::figures::{Target, Unit};
+use crate::figures::Unit;
 use crate::measure::timing::median;
 
 const TITLE_WIDTH: usize = 42;
 const VALUE_WIDTH: usize = 19;
-const VERDICT_WIDTHS: [usize; 3] = [6, 7, 3];
+const RATIO_WIDTH: usize = 6;
 
-fn layout(title: &str, values: &[impl AsRef<str>], verdict: [&str; 3]) -> String {
+fn layout(title: &str, values: &[impl AsRef<str>], ratio: &str) -> String {
     let values = values.iter().map(|it| (it.as_ref(), VALUE_WIDTH));
-    let cells = values.chain(verdict.into_iter().zip(VERDICT_WIDTHS));
+    let cells = values.chain([(ratio, RATIO_WIDTH)]);
     let cells = cells.map(|(text, width)| format!(" {text:width$} |"));
     format!("| {title:TITLE_WIDTH$} |{}", cells.collect::<String>())
 }
 
 pub(super) fn head(names: &[&str]) -> String {
-    let head = layout("", names, ["Ratio", "Target", "Met"]);
+    let head = layout("", names, "Ratio");
     let rule = head.replace(|it| it != '|', "-");
     format!("{head}\n{rule}")
 }
@@ -25,18 +25,7 @@ pub(super) fn line(row: &Row) -> String {
     let figure = row.figure;
     let values: Vec<_> = row.runs.iter().map(|it| cell(it, figure.unit)).collect();
     let ratio = row.ratio().map(|it| rounded(it, 2)).unwrap_or_default();
-    let (sign, bound) = match figure.target {
-        Target::AtMost(bound) => ('≤', bound),
-        Target::AtLeast(bound) => ('≥', bound),
-    };
-    let suffix = match figure.unit {
-        Unit::Percent => "%",
-        Unit::Times => "×",
-        _ => "",
-    };
-    let met = (row.meets_target()).map_or("", |is_met| if is_met { "yes" } else { "no" });
-    let target = format!("{sign} {bound}{suffix}");
-    layout(figure.title, &values, [&ratio, &target, met])
+    layout(figure.title, &values, &ratio)
 }
 
 fn cell(runs: &Runs, unit: Unit) -> String {
@@ -88,22 +77,23 @@ mod tests {
     }
 
     #[test]
-    fn the_ratio_of_the_medians_is_judged_in_the_figures_direction() {
-        let runs = || vec![Ok(vec![600.0, 400.0, 500.0]), Ok(vec![1000.0, 1500.0])];
+    fn the_ratio_compares_runs_of_the_same_turn() {
+        // The host doubles every time from the middle of the second turn on.
+        let runs = vec![
+            Ok(vec![400.0, 400.0, 800.0]),
+            Ok(vec![1000.0, 2000.0, 2000.0]),
+        ];
         assert_eq!(
-            cells("small", runs()),
-            ["500 ns ±20%", "1.25 µs ±20%", "0.40", "≤ 0.5", "yes"]
+            cells("small", runs),
+            ["400 ns ±50%", "2.00 µs ±25%", "0.40"]
         );
-        assert_eq!(cells("tcp-rate", runs())[2..], ["0.40", "≥ 1", "no"]);
     }
 
     #[test]
-    fn without_the_other_plugin_only_a_relative_figure_is_judged() {
-        let runs = || vec![Ok(vec![1.6]), Err(anyhow!("it hung"))];
-        assert_eq!(
-            cells("active-64", runs()),
-            ["1.60×", "cannot run", "", "≤ 1.5×", "no"]
-        );
-        assert_eq!(cells("test", runs())[2..], ["", "≤ 0.6", ""]);
+    fn a_relative_figure_has_no_ratio_and_nor_has_one_that_the_other_plugin_cannot_run() {
+        let runs = vec![Ok(vec![1.6]), Ok(vec![2.0])];
+        assert_eq!(cells("active-64", runs), ["1.60×", "2.00×", ""]);
+        let runs = vec![Ok(vec![1.6]), Err(anyhow!("it hung"))];
+        assert_eq!(cells("test", runs), ["1.60 ns", "cannot run", ""]);
     }
 }

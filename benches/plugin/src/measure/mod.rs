@@ -9,8 +9,18 @@ pub(crate) mod timing;
 use anyhow::Result;
 
 use crate::calls::LoadedPlugin;
+use crate::fabric::UNEVEN_MBPS;
+use crate::stream::{Shape, Stream};
 use crate::workload::Workload;
 
 pub(crate) fn cpu_ns(plugin: LoadedPlugin, workload: Workload) -> Result<f64> {
     Ok(timing::seconds_each(timing::cpu, workload.prepare(plugin)?)? * 1e9)
+}
+
+/// The share of the rails' summed bandwidth that a stream of large messages gets.
+pub(crate) fn uneven_percent(plugin: LoadedPlugin) -> Result<f64> {
+    let mut stream = Stream::over(plugin, &[plugin.ranks()?.connect()?], Shape::LARGE)?;
+    let time = timing::seconds_each(timing::wall, |count| stream.run(count))?;
+    let megabits = (Shape::LARGE.bytes * 8) as f64 / 1e6;
+    Ok(megabits / time / f64::from(UNEVEN_MBPS.iter().sum::<u32>()) * 100.0)
 }

@@ -11,6 +11,7 @@ use crate::stream::{Shape, Stream};
 use crate::workload::{MANY_REGIONS, shuffled};
 
 const CONNECTIONS: usize = 2000;
+const COMMUNICATOR_PAIRS: usize = 16;
 
 /// The mean time of a registration that misses, while the cache fills.
 pub(crate) fn miss_ns(plugin: LoadedPlugin) -> Result<f64> {
@@ -30,6 +31,16 @@ pub(crate) fn connect_ns(plugin: LoadedPlugin) -> Result<f64> {
 
 pub(crate) fn connection_kib(plugin: LoadedPlugin) -> Result<f64> {
     Ok(growth_per_connection(plugin, resident_bytes)? / 1024.0)
+}
+
+/// What a context adds once a message has passed over its one connection.
+pub(crate) fn communicator_kib(plugin: LoadedPlugin) -> Result<f64> {
+    let open_pair = || Stream::over(plugin, &[plugin.ranks()?.connect()?], Shape::SMALL)?.run(1);
+    // The first pair opens the device, so it is not counted.
+    open_pair()?;
+    let before = resident_bytes()?;
+    (0..COMMUNICATOR_PAIRS).try_for_each(|_| open_pair())?;
+    Ok((resident_bytes()? - before) / (2 * COMMUNICATOR_PAIRS) as f64 / 1024.0)
 }
 
 fn growth_per_connection(plugin: LoadedPlugin, read: fn() -> Result<f64>) -> Result<f64> {
