@@ -54,7 +54,9 @@ mod testing;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::conn::RequestStatus;
+    pub use crate::protocol::write::RingWindow;
     pub use crate::sync::handoff::Handoff;
     pub use crate::sync::spurious::fail_weak_swaps;
     pub use crate::sync::try_lock::TryLock;
+    pub use crate::wire::RingEntry;
 }

@@ -216,8 +216,13 @@ pub struct Capabilities {
     /// Whether the NICs carry out writes by themselves. Then a write, even of no bytes, succeeds
     /// while the target's process is paused.
     pub is_offloaded: bool,
-    /// Whether a post costs as much as a system call. Then the engine copies small sends into
-    /// messages rather than write them, and reads the clock for each large write.
+    /// Whether an offloaded rail has [`Rail::post_control_write`]. Then advertisements are written into rings.
+    pub has_control_writes: bool,
+    /// Whether a message that is [delivered](Confirm::Delivered) vouches for the earlier ones to that endpoint,
+    /// and asking for that costs more. Then only failover has each message confirmed.
+    pub confirms_in_order: bool,
+    /// Whether a post costs as much as a system call. Then the engine batches advertisements, copies
+    /// small sends into messages rather than write them, and reads the clock for each large write.
     pub has_slow_posts: bool,
     /// What the rail can carry as tagged messages, if it has them.
     pub tagged: Option<TaggedLimits>,
@@ -229,6 +234,8 @@ impl Default for Capabilities {
             can_fence: true,
             resolves_concurrently: true,
             is_offloaded: false,
+            has_control_writes: false,
+            confirms_in_order: false,
             has_slow_posts: false,
             tagged: None,
         }
@@ -385,6 +392,21 @@ pub unsafe trait Rail: Send + 'static {
         token: Token,
     ) -> Result<Post, RailError>;
 
+    /// As [`post_receive`](Self::post_receive), when the next post is another receive. The rail may hold
+    /// this one back until then, to tell the NIC of both at once.
+    ///
+    /// # Safety
+    ///
+    /// See [posting](Self#posting).
+    unsafe fn post_receive_with_more(
+        &mut self,
+        buffer: Local<'_, Self::Region>,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post_receive(buffer, token) }
+    }
+
     /// Sends `message` to the message endpoint `to`.
     ///
     /// # Safety
@@ -414,6 +436,22 @@ pub unsafe trait Rail: Send + 'static {
         immediate: Option<u32>,
         token: Token,
     ) -> Result<Post, RailError>;
+
+    /// Writes `source` to `target` as messages travel: from our message endpoint, and through the message
+    /// endpoint `to`. So it waits behind no bulk data, and neither a fence nor a cancel stops it.
+    ///
+    /// # Safety
+    ///
+    /// See [posting](Self#posting).
+    unsafe fn post_control_write(
+        &mut self,
+        to: &Resolved<Self>,
+        source: Local<'_, Self::Region>,
+        target: Remote,
+        token: Token,
+    ) -> Result<Post, RailError> {
+        Err(RailError::new("post", 38, "the rail has no control writes"))
+    }
 
     /// Reads `source` into `buffer` through the endpoint `from`, which may be this rail's own.
     ///

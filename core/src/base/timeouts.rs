@@ -67,8 +67,9 @@ pub(crate) const CLOSE: Duration = ms(5_000);
 pub(crate) const DRAIN: Duration = ms(10_000);
 /// How long a failed message waits for a `Close` that would explain it.
 pub(crate) const CLOSE_AFTER_ERROR: Duration = ms(250);
-/// How long a closing engine waits for its advertisements, which a peer's eager sends need.
-pub(crate) const LINGER_FOR_ADVERTS: Duration = ms(10_000);
+/// How long a closing engine waits for the advertisements that a peer's eager sends need, and for
+/// the confirmation of sends that were done without one.
+pub(crate) const LINGER_FOR_PEERS: Duration = ms(10_000);
 /// How long it then gives its other messages on each rail in turn.
 pub(crate) const LINGER_PER_RAIL: Duration = ms(25);
 

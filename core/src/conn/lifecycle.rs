@@ -8,7 +8,7 @@ use crate::mr::MrState;
 use crate::platform::Platform;
 use crate::stats::Step;
 use crate::transport::{AbortScope, OpKind};
-use crate::wire::{Close, Filled};
+use crate::wire::{Close, Filled, Probe};
 
 impl<P: Platform, S> Context<'_, P, S> {
     /// Posts what the connection owes, and checks its deadline. It stays pending if more is to come.
@@ -45,11 +45,32 @@ impl<P: Platform, S> Context<'_, P, S> {
         let Some(close) = self.conn.pending_close else {
             return Ok(true);
         };
-        self.send(self.op(OpKind::Control, 0), &close, |encoder| {
+        let is_barrier = self.conn.has_unconfirmed && close.reason == Close::FINISHED;
+        let kind = if is_barrier {
+            OpKind::Barrier
+        } else {
+            OpKind::Control
+        };
+        self.send(self.op(kind, 0), &close, |encoder| {
             if close.is_orderly() {
                 role.write_close_trailer(encoder);
             }
         })
+    }
+
+    /// The message that carried a send has ended.
+    pub(crate) fn note_data_sent(&mut self) {
+        let may_fail_over = self.conn.route.peer().fails_over();
+        self.conn.has_unconfirmed = self.transport.limits().confirms_in_order && !may_fail_over;
+    }
+
+    /// Has the rail confirm the sends that were done without that. So a connection that has been idle
+    /// closes with no wait, whatever has become of its peer.
+    pub(crate) fn post_barrier(&mut self) {
+        if self.conn.has_unconfirmed && !self.conn.is_remote_closed() {
+            let is_sent = self.send(self.op(OpKind::Barrier, 0), &Probe { reserved: 0 }, |_| {});
+            self.conn.has_unconfirmed = is_sent != Ok(true);
+        }
     }
 
     fn check_deadline(&mut self, role: &mut dyn Role<P, S>) {
@@ -97,7 +118,7 @@ impl<P: Platform, S> Context<'_, P, S> {
             let is_fault = error != Error::Refused || !self.conn.state.is_tentative();
             self.transport.stats().counts().failures += u64::from(is_fault);
             self.record(Step::Failed, 0, 0);
-            self.transport.forget_adverts(self.conn.id);
+            self.transport.forget_owed(self.conn.id);
             self.owe_close(match error {
                 Error::Aborted | Error::EngineClosed => Close::new(Close::ABORTED, 0),
                 _ => Close::new(Close::FAILED, 0),

@@ -44,6 +44,8 @@ pub(crate) struct Conn<P: Platform> {
     ticks_pending: u8,
     /// Whether anything is known to have got through, one way or the other.
     was_reached: bool,
+    /// Whether a send has been reported done since the last barrier, with no word that it has arrived.
+    has_unconfirmed: bool,
     /// Only a sender has any.
     pub(crate) sends: SendNumbers,
     /// How many receives it had seen through when that last changed, and when that was.
@@ -80,6 +82,7 @@ impl<P: Platform> Conn<P> {
             is_pending: false,
             ticks_pending: 0,
             was_reached: false,
+            has_unconfirmed: false,
             sends: SendNumbers::default(),
             last_progress: None,
             deadline: None,

@@ -42,6 +42,9 @@ pub(crate) trait Role<P: Platform, S> {
     /// Posts what it owes the peer, and returns whether nothing is left.
     fn post_pending(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool>;
 
+    /// Does what no completion will prompt, in case its owner makes no more calls.
+    fn on_scan(&mut self, _: &mut Context<'_, P, S>) {}
+
     /// Drops its work, as the connection has ended. A receiver keeps the user's buffers until
     /// [`release_buffers`](Self::release_buffers).
     fn discard(&mut self, cx: &mut Context<'_, P, S>);
@@ -64,7 +67,7 @@ pub(crate) trait Role<P: Platform, S> {
     /// Adds to an orderly `Close` what the receiver may still need to hear.
     fn write_close_trailer(&self, _: &mut Encoder<'_>) {}
 
-    /// The message that carried `request` has reached the receiver on `rail`.
+    /// The message that carried `request` has succeeded on `rail`.
     fn on_delivered(&mut self, _: &mut Context<'_, P, S>, _rail: usize, _request: RequestId) {}
 
     /// Whether the receiver closed with that send complete.

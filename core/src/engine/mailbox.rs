@@ -1,6 +1,7 @@
 //! What the driver exchanges with threads that do not have the engine's lock.
 
 use super::connection::Connection;
+use super::waiter::QueueReads;
 use crate::base::heap::Box;
 use crate::base::{ConnectionId, Result};
 use crate::mr::Packet;
@@ -46,6 +47,7 @@ pub(crate) struct Mailbox<P: Platform> {
     pub(crate) commands: Handoff<Command<P>>,
     pub(crate) jobs: Handoff<Job<P>>,
     pub(crate) snapshot: TryLock<Snapshot>,
+    pub(crate) reads: QueueReads,
     /// Whether data calls came at a high rate, when that was last looked at.
     pub(crate) is_busy: AtomicBool,
     /// Whether the rails need work that may block. What that is stands behind the engine's lock.
@@ -61,6 +63,7 @@ impl<P: Platform> Mailbox<P> {
             commands: Handoff::new(COMMANDS_MAX),
             jobs: Handoff::new(JOBS_MAX),
             snapshot: TryLock::new(Snapshot::default()),
+            reads: QueueReads::default(),
             is_busy: AtomicBool::new(false),
             needs_repair: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),

@@ -10,7 +10,9 @@ mod driver;
 mod failover;
 mod mailbox;
 mod scan;
+mod waiter;
 
 pub(crate) use self::connection::{AnyRole, Connection};
 pub(crate) use self::driver::Driver;
 pub(crate) use self::mailbox::{Command, Job, Mailbox};
+pub(crate) use self::waiter::Waiter;

@@ -9,12 +9,12 @@ use core::ptr::NonNull;
 use super::domains::{Domains, Regions};
 use super::pool;
 use crate::base::{Error, Result};
-use crate::freelist::{Config, Entry, FreeList, Hooks};
+use crate::freelist::{Entry, Hooks};
 use crate::memory::{Memory, MemoryKind};
 use crate::platform::Platform;
 use crate::rail::Access;
 use crate::sync::Arc;
-use crate::wire::{self, Location, Message};
+use crate::wire::{self, Message};
 
 /// A buffer of [`wire::PACKET_BYTES`]. It derefs to the length of the message in it.
 pub(crate) type Packet<P> = Entry<usize, Regions<P>>;
@@ -37,8 +37,8 @@ pub(crate) fn decode<P: Platform>(packet: &Packet<P>) -> Option<(u64, Message<'_
 pub(crate) struct PacketHooks<P: Platform>(Arc<Domains<P>>, Access);
 
 impl<P: Platform> PacketHooks<P> {
-    pub(crate) fn new(domains: &Arc<Domains<P>>) -> Self {
-        Self(Arc::clone(domains), Access::Local)
+    pub(crate) fn new(domains: &Arc<Domains<P>>, access: Access) -> Self {
+        Self(Arc::clone(domains), access)
     }
 }
 
@@ -50,38 +50,12 @@ impl<P: Platform> Hooks for PacketHooks<P> {
     fn register(&self, block: NonNull<[u8]>) -> Result<Regions<P>> {
         let start = block.cast::<u8>().as_ptr().expose_provenance();
         let memory = Memory::new(start, block.len(), MemoryKind::Host);
-        // SAFETY: the freelist keeps a block mapped for as long as its registration lives. Only a
-        // probe target's is open to peers, and nothing looks at its bytes.
+        // SAFETY: the freelist keeps a block mapped for as long as its registration lives. Only
+        // those of rings are open to peers, and the rules of that module allow for it.
         unsafe { self.0.register(&memory, self.1) }
     }
 
     fn init(&self) -> Result<usize> {
         Ok(0)
-    }
-}
-
-/// The target of peers' zero-length writes. The NIC answers such a probe while this process is paused.
-pub(crate) struct ProbeTarget<P: Platform> {
-    _page: FreeList<PacketHooks<P>, P>,
-    location: Location,
-}
-
-impl<P: Platform> ProbeTarget<P> {
-    pub(crate) fn new(domains: &Arc<Domains<P>>, platform: &P) -> Result<Self> {
-        let hooks = PacketHooks(Arc::clone(domains), Access::Remote);
-        let config = Config::new(platform.page_size() / 2, 1);
-        let page = pool::list(config, hooks, platform.clone())?;
-        pool::grow(&page)?;
-        let entry = page.take().expect("it has just grown");
-        let location = Location::of(entry.registration(), entry.address());
-        page.put(entry);
-        Ok(Self {
-            _page: page,
-            location,
-        })
-    }
-
-    pub(crate) fn location(&self) -> Location {
-        self.location
     }
 }

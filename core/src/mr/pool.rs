@@ -16,13 +16,16 @@ const RESERVE: usize = if cfg!(loom) { 1 } else { 32 };
 /// How many it caches in all. While it has more than the reserve, it needs no atomic operation.
 const CACHED_MAX: usize = 96;
 
+/// A pool that runs out doubles, but gains no more than this many entries at once.
+const GROWTH_MAX: usize = if cfg!(loom) { 1 } else { 512 };
+
 /// Hooks for entries that are plain values.
 pub(crate) struct Plain<T>(PhantomData<fn() -> T>);
 
 impl<T: Default, P: Pages + Clone> SharedPool<Plain<T>, P> {
-    /// A pool that starts with at least so many `entries`, and grows by as many.
-    pub(crate) fn plain(entries: usize, pages: &P) -> Result<Arc<Self>> {
-        let config = Config::new(0, entries);
+    /// A pool that starts with at least so many `entries`, in blocks of `per_block`.
+    pub(crate) fn plain(entries: usize, per_block: usize, pages: &P) -> Result<Arc<Self>> {
+        let config = Config::new(0, per_block);
         Self::new(config, entries, Plain(PhantomData), pages.clone())
     }
 }
@@ -52,9 +55,7 @@ impl<H: Hooks<Error = Error>, P: Pages> SharedPool<H, P> {
     /// A pool of at least `entries`.
     pub(crate) fn new(config: Config, entries: usize, hooks: H, pages: P) -> Result<Arc<Self>> {
         let (list, ran_out) = (list(config, hooks, pages)?, AtomicBool::new(false));
-        while list.capacity() < entries + RESERVE {
-            grow(&list)?;
-        }
+        grow_to(&list, entries + RESERVE)?;
         Ok(Arc::new(Self { list, ran_out }))
     }
 
@@ -63,7 +64,8 @@ impl<H: Hooks<Error = Error>, P: Pages> SharedPool<H, P> {
         let ran_out = self.ran_out.swap(false, Ordering::Relaxed);
         if ran_out {
             // After a failure, a take sets the flag again if the list is still empty.
-            grow(&self.list)
+            let capacity = self.list.capacity();
+            grow_to(&self.list, capacity + capacity.min(GROWTH_MAX))
                 .inspect_err(|_| self.take().into_iter().for_each(|entry| self.put(entry)))?;
         }
         Ok(ran_out)
@@ -92,11 +94,17 @@ pub(super) fn list<H: Hooks, P: Pages>(
     FreeList::new(config, hooks, pages).map_err(|_| Error::Unsupported("the platform's page size"))
 }
 
-pub(super) fn grow<H: Hooks<Error = Error>, P: Pages>(list: &FreeList<H, P>) -> Result<usize> {
-    list.grow().map_err(|error| match error {
-        GrowError::Hook(error) => error,
-        _ => Error::OutOfMemory,
-    })
+pub(super) fn grow_to<H: Hooks<Error = Error>, P: Pages>(
+    list: &FreeList<H, P>,
+    entries: usize,
+) -> Result {
+    while list.capacity() < entries {
+        list.grow().map_err(|error| match error {
+            GrowError::Hook(error) => error,
+            _ => Error::OutOfMemory,
+        })?;
+    }
+    Ok(())
 }
 
 /// The data path's end of a [`SharedPool`].

@@ -6,6 +6,7 @@
 //! and its host shows no sign of life. So a peer that is only paused is waited for, however long.
 
 use core::mem;
+use core::time::Duration;
 
 use crate::base::timeouts::*;
 use crate::base::{HostName, RailSet};
@@ -89,7 +90,10 @@ struct Round {
     reviewed_at: Instant,
     /// When a rail or the peer's host last answered.
     heard_at: Instant,
-    /// Whether that was the host, so that the peer's process may be paused.
+    /// How long after that the rails were only silent, up to the first probe of the host. That may have been a
+    /// pause, and so does not count towards the time that errors may last.
+    unjudged: Duration,
+    /// Whether the host was the last to answer, so that the peer's process may be paused.
     may_be_paused: bool,
     /// Whether its probes go by a route that has the peer's probe target.
     has_probe_target: bool,
@@ -197,6 +201,7 @@ impl Health {
             began_at: now,
             reviewed_at: now,
             heard_at: now,
+            unjudged: Duration::ZERO,
             may_be_paused: false,
             has_probe_target,
         });
@@ -281,7 +286,7 @@ impl Health {
         let verdict = if answered.is_empty() {
             self.judge_peer(&mut round, was_reached, probe_host)
         } else {
-            (round.heard_at, round.may_be_paused) = (now, false);
+            (round.heard_at, round.unjudged, round.may_be_paused) = (now, Duration::ZERO, false);
             self.penalize(congested, probe_host);
             self.judge_rails(answered, now)
         };
@@ -373,10 +378,16 @@ impl Health {
                 }
             }
         }
-        let is_gone = gone == self.all;
-        let silence_max = if is_gone { ERRORS_MAX } else { SILENCE_MAX };
+        if !round.may_be_paused && self.rails_where(|it| it.is_failing).is_empty() {
+            round.unjudged = silence.min(HOST_PROBE_AFTER);
+        }
+        let silence_max = match gone == self.all {
+            true => round.unjudged + ERRORS_MAX,
+            false => SILENCE_MAX,
+        };
         if may_be_paused {
             (round.heard_at, round.may_be_paused) = (round.reviewed_at, true);
+            round.unjudged = Duration::ZERO;
         } else if silence >= silence_max {
             return self.lost(self.all, None);
         }

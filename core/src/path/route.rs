@@ -7,7 +7,7 @@ use super::peer::PeerState;
 use crate::base::{Error, HostName, RailSet, Result, rarely};
 use crate::platform::{DirectoryOf, PeerOf, Platform};
 use crate::rail::{Address, Directory, MAX_RAILS, Remote};
-use crate::sync::FallibleArc;
+use crate::sync::{AtomicU16, FallibleArc, Ordering};
 use crate::wire::{Connect, Location, Routing, WireAddress};
 
 type Addresses = ArrayVec<Address, MAX_RAILS>;
@@ -105,6 +105,9 @@ pub(crate) struct Route<P: Platform> {
     host: HostName,
     /// Known once the peer has our address.
     probe_target: Option<Location>,
+    /// By rail, its index among the routes that the transport holds. Only the holder of the engine's lock
+    /// uses these, so they order nothing.
+    indices: [AtomicU16; MAX_RAILS],
 }
 
 impl<P: Platform> Route<P> {
@@ -131,7 +134,16 @@ impl<P: Platform> Route<P> {
             epochs: key.epochs,
             host: key.host,
             probe_target: key.probe_target,
+            indices: core::array::from_fn(|_| AtomicU16::new(u16::MAX)),
         })
+    }
+
+    pub(crate) fn index_on(&self, rail: usize) -> Option<u16> {
+        Some(self.indices[rail % MAX_RAILS].load(Ordering::Relaxed)).filter(|&it| it != u16::MAX)
+    }
+
+    pub(crate) fn set_index_on(&self, rail: usize, index: Option<u16>) {
+        self.indices[rail].store(index.unwrap_or(u16::MAX), Ordering::Relaxed);
     }
 
     pub(crate) fn peer(&self) -> &FallibleArc<PeerState> {

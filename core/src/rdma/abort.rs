@@ -26,7 +26,7 @@
 use core::time::Duration;
 
 use super::engine::{Engine, Shared};
-use crate::base::timeouts::{LINGER_FOR_ADVERTS, LINGER_PER_RAIL};
+use crate::base::timeouts::{LINGER_FOR_PEERS, LINGER_PER_RAIL};
 use crate::base::{ConnectionId, Error};
 use crate::engine::{Command, Driver};
 use crate::mr::{MrOwner, MrState};
@@ -96,7 +96,7 @@ impl<P: Platform> Engine<P> {
 impl<P: Platform> Shared<P> {
     pub(super) fn close(&self, error: Error) {
         self.lock().fail_all(error);
-        self.drive_until(LINGER_FOR_ADVERTS, |driver| !driver.is_advertising());
+        self.drive_until(LINGER_FOR_PEERS, |driver| !driver.owes_peers());
         // A sender whose acknowledgements are lost learns only from our `Close` that its data arrived.
         for _ in 0..MAX_RAILS {
             if self.drive_until(LINGER_PER_RAIL, |driver| !driver.is_transmitting()) {

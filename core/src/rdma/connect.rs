@@ -95,7 +95,7 @@ impl<P: Platform> Connecting<P> {
             end.engine.command(Command::Confirm(end.id));
             end.engine.run_jobs();
         }
-        Ok(self.end.take().map(|end| Sender { end }))
+        Ok(self.end.take().map(Sender::new))
     }
 
     /// The listener's engine, until [`poll`](Self::poll) has returned the sender.

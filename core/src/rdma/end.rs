@@ -1,11 +1,11 @@
 //! What senders and receivers have in common, on their owner's side, and what that may know of the peer.
 
-use core::fmt;
+use core::{fmt, mem};
 
 use super::engine::Engine;
 use crate::base::{ConnectionId, Error, HostName, MAX_SENDS, RequestId, rarely};
 use crate::conn::{Conn, RequestStatus};
-use crate::engine::{AnyRole, Driver};
+use crate::engine::{AnyRole, Driver, Waiter};
 use crate::path::PeerState;
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
@@ -65,13 +65,18 @@ pub(super) struct End<P: Platform> {
     pub(super) engine: Engine<P>,
     pub(super) id: ConnectionId,
     pub(super) status: FallibleArc<RequestStatus>,
-    /// The number of shared rails and the home rail, once the connection is open.
+    /// The number of shared rails, once the connection is open.
     pub(super) rails: usize,
-    pub(super) home: usize,
+    /// Until then, the home rail before it is reduced to that number.
+    home: u8,
+    /// The calls that start a request, and those that test one.
+    starter: Waiter,
+    tester: Waiter,
     /// A bit for each request that has not been reported done.
     pub(super) in_use: [u64; MAX_SENDS / 64],
-    /// Whether nothing has been tested since the last send or receive was started.
-    pub(super) is_posting: bool,
+    /// Whether the engine batches posts, and if so whether nothing has been tested since the last.
+    may_batch: bool,
+    pub(super) is_batching: bool,
     pub(super) has_exported: bool,
     /// Whether closing it leaves its posted transmits to end by themselves.
     pub(super) is_detached: bool,
@@ -89,15 +94,19 @@ impl<P: Platform> End<P> {
     ) -> Result<Self, Error> {
         let (id, status) = (conn.id(), conn.status().clone());
         let peer = Peer::new(conn.route().peer().clone(), conn.route().host());
+        let waiter = Waiter::new(0, &engine.0.mailbox.reads);
         engine.install(conn, role)?;
         Ok(Self {
             engine: engine.clone(),
             id,
             status,
             rails: 0,
-            home: home.into(),
+            home,
+            starter: waiter,
+            tester: waiter,
             in_use: [0; _],
-            is_posting: false,
+            may_batch: engine.0.limits.has_slow_posts,
+            is_batching: false,
             has_exported: false,
             is_detached: false,
             peer,
@@ -111,8 +120,9 @@ impl<P: Platform> End<P> {
         let Some((rails, private_data)) = self.status.opened()? else {
             return Ok(false);
         };
-        (self.rails, self.home) = (rails, self.home % rails);
-        self.private_data = private_data;
+        let waiter = Waiter::new(self.home % rails as u8, &self.engine.0.mailbox.reads);
+        (self.starter, self.tester) = (waiter, waiter);
+        (self.rails, self.private_data) = (rails, private_data);
         Ok(true)
     }
 
@@ -127,42 +137,49 @@ impl<P: Platform> End<P> {
         };
         self.in_use[request.index() / 64] |= 1 << (request.index() % 64);
         self.engine.count_untested(1);
+        self.is_batching = self.may_batch;
         Ok(started)
     }
 
-    /// The driver and a free id, if both are to be had. The request's result has `width` places in the status.
+    /// The driver, a free id and the caller's waiter, if the first two are to be had. The request's result has `width` places in the status.
     #[inline(always)]
-    pub(super) fn begin(&self, width: usize) -> Option<(Guard<'_, Driver<P>>, RequestId)> {
+    pub(super) fn begin(
+        &mut self,
+        width: usize,
+    ) -> Option<(Guard<'_, Driver<P>>, RequestId, &mut Waiter)> {
         let mut driver = self.engine.enter()?;
         let word = self.in_use.iter().position(|&word| word != u64::MAX);
         let free = word.map(|word| word * 64 + self.in_use[word].trailing_ones() as usize);
         let Some(free) = free.filter(|free| free * width < MAX_SENDS) else {
-            driver.progress_meanwhile(self.home);
+            driver.progress_if_due(&mut self.starter);
             return None;
         };
         self.status.begin(free * width);
-        Some((driver, RequestId(free as u8)))
+        Some((driver, RequestId(free as u8), &mut self.starter))
     }
 
     /// The first size of `request`, which stands at `index` in the status, if that is done. Otherwise it
-    /// lets `prepare` act on the driver, makes progress once, and looks again.
+    /// makes progress if that is due, and looks again. With `prepare`, which acts on the driver first, it is due.
     #[inline(always)]
     pub(super) fn test(
         &mut self,
         request: RequestId,
         index: usize,
-        prepare: impl FnOnce(&mut Driver<P>),
+        prepare: Option<impl FnOnce(&mut Driver<P>)>,
     ) -> Result<Option<u32>, Error> {
         let (word, bit) = (request.index() / 64, 1 << (request.index() % 64));
         if self.in_use[word] & bit == 0 {
             return rarely(Err(Error::UnknownRequest));
         }
-        self.is_posting = false;
+        let has_batch = mem::take(&mut self.is_batching);
         let mut size = self.status.outcome(index);
         if size.is_none() {
-            if let Some(mut driver) = self.engine.enter() {
-                prepare(&mut driver);
-                driver.progress(self.home);
+            let is_due = self.tester.is_poll_due(&self.engine.0.mailbox.reads);
+            if (is_due || has_batch || prepare.is_some())
+                && let Some(mut driver) = self.engine.enter()
+            {
+                prepare.into_iter().for_each(|it| it(&mut driver));
+                driver.progress(&mut self.tester);
             }
             // In this order, so that a request that finished before the failure is still done.
             let has_failed = self.status.has_failed();

@@ -19,7 +19,7 @@ use super::device::Device;
 use crate::base::timeouts::{RAIL_CHECK, TICK};
 use crate::base::{Error, HostName, Protocol};
 use crate::engine::{Command, Driver, Mailbox};
-use crate::mr::EngineId;
+use crate::mr::{EngineId, RingPool};
 use crate::path::RouteCache;
 use crate::platform::Platform;
 use crate::protocol::write;
@@ -66,6 +66,7 @@ pub(super) struct Shared<P: Platform> {
     pub(super) control: CachePadded<ControlPlane<P>>,
     pub(super) packets: Arc<PacketPool<P>>,
     pub(super) pools: write::Pools<P>,
+    pub(super) rings: Option<Arc<RingPool<P>>>,
     pub(super) device: Device<P>,
 }
 
@@ -82,7 +83,8 @@ pub struct Engine<P: Platform>(pub(super) Arc<Shared<P>>);
 impl<P: Platform> Device<P> {
     /// Opens an engine, with endpoints of its own on every rail.
     pub fn open_engine(&self) -> Result<Engine<P>, Error> {
-        let (transport, routes) = Transport::open(&self.platform, &self.domains, &self.options)?;
+        let (mut transport, routes) =
+            Transport::open(&self.platform, &self.domains, &self.options)?;
         let (pools, mailbox) = (write::Pools::new(&self.platform)?, Arc::new(Mailbox::new()));
         let control = ControlPlane {
             routes,
@@ -101,6 +103,7 @@ impl<P: Platform> Device<P> {
             starved_at: AtomicU64::new(u64::MAX),
         };
         let (limits, packets) = (*transport.limits(), transport.packet_pool());
+        let rings = transport.rings().map(|it| it.pool());
         let driver = Driver::new(transport, &pools, Arc::clone(&mailbox), &self.options)?;
         Ok(Engine(Arc::new(Shared {
             driver: CachePadded::new(TryLock::new(driver)),
@@ -111,6 +114,7 @@ impl<P: Platform> Device<P> {
             control: CachePadded::new(control),
             packets,
             pools,
+            rings,
             device: self.clone(),
         })))
     }

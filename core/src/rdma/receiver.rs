@@ -6,6 +6,7 @@ use super::end::{End, Peer};
 use super::engine::Engine;
 use crate::base::{Error, FLUSH_BYTES, HostName, MAX_GROUP, MAX_RECEIVES, RequestId, rarely};
 use crate::conn::{FlushQueue, flush_status_index};
+use crate::engine::Driver;
 use crate::mr::Slice;
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
@@ -84,8 +85,8 @@ impl<P: Platform> Receiver<P> {
     /// `None` means "not yet: call again". That is the answer while the oldest unfinished receive
     /// is [`MAX_RECEIVES`] behind, or the engine has all the buffers open that it can.
     ///
-    /// Of receives that are started in a row, and of the next after those, the sender may hear later:
-    /// when a request is next tested and not done, or else when upkeep finds the engine idle.
+    /// Where [posts are slow](crate::rail::Capabilities::has_slow_posts), the sender may hear later of receives
+    /// that are started in a row, and of the next after those: when a request is next tested and not done, or else when upkeep finds the engine idle.
     #[inline(always)]
     pub fn receive(&mut self, group: &[(Slice<'_, P>, i32)]) -> Result<Option<RequestId>, Error> {
         if !(1..=MAX_GROUP).contains(&group.len()) {
@@ -102,15 +103,14 @@ impl<P: Platform> Receiver<P> {
         for (slice, _) in group {
             slice.check_for(end.engine.id(), end.id)?;
         }
-        let mut started = None;
-        if let Some((mut driver, request)) = end.begin(MAX_GROUP) {
+        let (id, is_one_of_many, mut started) = (end.id, end.is_batching, None);
+        if let Some((mut driver, request, waiter)) = self.end.begin(MAX_GROUP) {
             self.group_lens[request.index()] = group.len() as u8;
-            match driver.receive(end.id, request, group, end.is_posting) {
+            match driver.receive(id, request, group, is_one_of_many) {
                 Some(true) => started = Some(request),
-                _ => driver.progress_meanwhile(end.home),
+                _ => driver.progress_if_due(waiter),
             }
         }
-        self.end.is_posting |= started.is_some();
         self.end.answer(started)
     }
 
@@ -176,12 +176,9 @@ impl<P: Platform> Receiver<P> {
             Some(&len) => (request.index() * MAX_GROUP, len.into()),
             None => (flush_status_index(request.index() - MAX_RECEIVES), 0),
         };
-        let id = self.end.id;
-        let first = self.end.test(request, first_index, |driver| {
-            if count == 0 && !self.flushes.is_empty() {
-                driver.post_now(id);
-            }
-        })?;
+        let (id, has_flushes) = (self.end.id, count == 0 && !self.flushes.is_empty());
+        let prepare = has_flushes.then_some(|driver: &mut Driver<P>| driver.post_now(id));
+        let first = self.end.test(request, first_index, prepare)?;
         let Some(first) = first else { return Ok(None) };
         let mut sizes = [0; MAX_GROUP];
         sizes[0] = first;

@@ -3,9 +3,10 @@
 use super::end::{End, Peer};
 use super::engine::Engine;
 use crate::base::{Error, HostName, MAX_INLINE_BYTES, RequestId, rarely};
+use crate::engine::Driver;
 use crate::mr::Slice;
 use crate::platform::Platform;
-use crate::protocol::write::{NewSend, Operation};
+use crate::protocol::write::{NewSend, Offer, Operation};
 use crate::wire::RemoteBuffer;
 
 /// The end of a connection that sends. Dropping it closes the connection, and aborts any requests
@@ -18,9 +19,16 @@ use crate::wire::RemoteBuffer;
 #[debug("Sender({end:?})")]
 pub struct Sender<P: Platform> {
     pub(super) end: End<P>,
+    /// Whether an eager send may be waiting for its advertisement, which no poll would find in a ring.
+    awaits_advert: bool,
 }
 
 impl<P: Platform> Sender<P> {
+    pub(super) fn new(end: End<P>) -> Self {
+        let awaits_advert = false;
+        Self { end, awaits_advert }
+    }
+
     /// The engine that it runs on.
     pub fn engine(&self) -> &Engine<P> {
         &self.end.engine
@@ -58,23 +66,17 @@ impl<P: Platform> Sender<P> {
     /// `None` means "not yet: call again". That is the answer while the oldest receive has no such
     /// buffer, unless the message can go eagerly, and while [`MAX_SENDS`](super::MAX_SENDS) are in flight.
     ///
-    /// Small sends that are started in a row, and the next after those, may leave later: when a
-    /// request is next tested and not done, or else when upkeep finds the engine idle.
+    /// Where [posts are slow](crate::rail::Capabilities::has_slow_posts), a small send that follows another
+    /// may leave later: when a request is next tested and not done, or else when upkeep finds the engine idle.
     #[inline(always)]
     pub fn send(&mut self, data: Slice<'_, P>, tag: i32) -> Result<Option<RequestId>, Error> {
         self.check(data)?;
-        let (end, mut started) = (&self.end, None);
-        if let Some((mut driver, request)) = end.begin(1) {
-            let is_one_of_many = end.is_posting;
-            let send = NewSend {
-                request,
-                data,
-                tag,
-                is_one_of_many,
-            };
-            started = driver.send(end.id, end.home, &send).then_some(request);
+        let (id, mut started) = (self.end.id, None);
+        if let Some((mut driver, request, waiter)) = self.end.begin(1) {
+            let offer = driver.send(id, waiter, &NewSend { request, data, tag });
+            self.awaits_advert |= offer == Offer::TakenEagerly;
+            started = (offer != Offer::Refused).then_some(request);
         }
-        self.end.is_posting |= started.is_some();
         self.end.answer(started)
     }
 
@@ -128,13 +130,13 @@ impl<P: Platform> Sender<P> {
         len: usize,
         operation: Operation<'_, P>,
     ) -> Result<Option<RequestId>, Error> {
-        let (end, mut started) = (&self.end, None);
-        end.engine.need_rma("a one-sided operation")?;
+        let (id, mut started) = (self.end.id, None);
+        self.end.engine.need_rma("a one-sided operation")?;
         let at = Some(remote.locate(offset, len)?).filter(|_| len > 0);
-        if let Some((mut driver, request)) = end.begin(1) {
-            match driver.start_one_sided(end.id, request, (remote, at), operation)? {
+        if let Some((mut driver, request, waiter)) = self.end.begin(1) {
+            match driver.start_one_sided(id, request, (remote, at), operation)? {
                 true => started = Some(request),
-                false => driver.progress_meanwhile(end.home),
+                false => driver.progress_if_due(waiter),
             }
         }
         self.end.answer(started)
@@ -151,7 +153,10 @@ impl<P: Platform> Sender<P> {
     /// Once the connection has failed, every request that was not done gives that error. On rails
     /// that can fence, nothing touches the memory of any by then. On others, drop the sender first.
     pub fn test(&mut self, request: RequestId) -> Result<Option<usize>, Error> {
-        let size = self.end.test(request, request.index(), |_| {})?;
+        let (id, awaits_advert) = (self.end.id, &mut self.awaits_advert);
+        let prepare =
+            awaits_advert.then_some(|it: &mut Driver<P>| *awaits_advert = it.match_eager_sends(id));
+        let size = self.end.test(request, request.index(), prepare)?;
         Ok(size.map(|size| size as usize))
     }
 }

@@ -55,6 +55,7 @@ impl<P: Platform> Engine<P> {
     }
 
     fn grow_pools(&self) -> Result<bool, Error> {
+        self.0.rings.iter().for_each(|it| it.grow_if_empty());
         let (packets, requests) = (self.0.packets.grow_if_empty(), self.0.pools.grow_if_empty());
         let has_grown = packets.and_then(|it| Ok(it | requests?));
         let starved_at = &self.0.control.starved_at;

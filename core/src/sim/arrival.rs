@@ -33,12 +33,14 @@ impl World {
             return self.schedule(Event::End(operation, Err(GONE)));
         };
         let (from, to) = match operation.action {
-            Action::Write(remote, _) | Action::Read(remote)
+            Action::Write(remote, _) | Action::ControlWrite(remote) | Action::Read(remote)
                 if !self.permits(target, &operation, remote) =>
             {
                 return self.schedule(Event::End(operation, Err(DENIED)));
             }
-            Action::Write(remote, _) => (local.address, remote.address as usize),
+            Action::Write(remote, _) | Action::ControlWrite(remote) => {
+                (local.address, remote.address as usize)
+            }
             Action::Read(remote) => (remote.address as usize, local.address),
             // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
             send if self.deliver(target, send, unsafe { local.bytes() }) => {
@@ -72,7 +74,7 @@ impl World {
         let Some(target) = self.target_of(operation) else {
             return;
         };
-        let Action::Write(remote, _) = operation.action else {
+        let Some(remote) = operation.action.target() else {
             self.deliver(target, operation.action, bytes);
             return;
         };
@@ -111,14 +113,18 @@ impl World {
     }
 
     pub(super) fn complete_receive(&mut self, rail: usize, receive: Receive, message: &[u8]) {
-        let Receive { buffer, token } = receive;
+        let Receive {
+            buffer,
+            token,
+            is_tagged,
+        } = receive;
         self.assert_registered(rail, buffer);
-        let (limits, len) = (self.conditions.limits, message.len() as u32);
+        let len = message.len() as u32;
         let outcome = if message.len() <= buffer.len {
             // SAFETY: the buffer is lent until its completion is polled, and the message fits.
             unsafe { self.place(message.as_ptr(), buffer.address, message.len()) };
             Ok(Completion::Done { token, len })
-        } else if usize::from(token.0) < limits.transmits + limits.receives {
+        } else if !is_tagged {
             let cause = RailError::new("receive", 90, "message too long");
             Err(Failure::Operation(token, cause))
         } else {

@@ -97,6 +97,8 @@ pub enum Kind {
     Send,
     /// Writes, with or without immediate data.
     Write,
+    /// Writes an advertisement into a ring.
+    ControlWrite,
     /// Reads.
     Read,
     /// Sends a tagged message.
@@ -115,9 +117,11 @@ pub struct Posting<'a> {
     pub to: Address,
     /// The address that it writes or reads, the tag of a tagged send, or else 0.
     pub remote_address: u64,
+    /// Whether its success will mean that it has arrived.
+    pub is_confirmed: bool,
     /// Its length in bytes.
     pub len: usize,
-    /// The message of a send.
+    /// The bytes of a send or a control write.
     pub message: &'a [u8],
 }
 

@@ -113,6 +113,11 @@ impl Network {
         self.0.lock().blocking_calls
     }
 
+    /// How many times any rail has been polled.
+    pub fn polls(&self) -> u64 {
+        self.0.lock().polls
+    }
+
     /// How many messages are being held back, as their target has no receive posted.
     pub fn messages_without_a_receive(&self) -> usize {
         let rails = &self.0.lock().rails;

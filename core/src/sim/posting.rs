@@ -96,6 +96,7 @@ impl World {
             Action::Send | Action::UnconfirmedSend => (Kind::Send, 0, 1..=limits.message_bytes),
             Action::TaggedSend(tag) => (Kind::TaggedSend, tag, 0..=tagged.message_bytes),
             Action::Write(target, _) => (Kind::Write, target.address, write_lens),
+            Action::ControlWrite(target) => (Kind::ControlWrite, target.address, write_lens),
             Action::Read(source) => (Kind::Read, source.address, 1..=limits.write_bytes),
         };
         let len = operation.local.len;
@@ -105,10 +106,11 @@ impl World {
             nic: self.rails[operation.rail].nic.index,
             to: address_of(operation.to),
             remote_address,
+            is_confirmed: operation.action != Action::UnconfirmedSend,
             len,
             message: match kind {
                 // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
-                Kind::Send => unsafe { operation.local.bytes() },
+                Kind::Send | Kind::ControlWrite => unsafe { operation.local.bytes() },
                 _ => &[],
             },
         })
@@ -117,8 +119,8 @@ impl World {
     /// Puts `operation` on the wire. Where there is jitter, a write is torn into parts.
     pub(super) fn launch(&mut self, operation: Operation) {
         let len = operation.local.len;
-        let parts = match operation.action {
-            Action::Write(..) if !self.conditions.jitter.is_zero() => {
+        let parts = match operation.action.target() {
+            Some(_) if !self.conditions.jitter.is_zero() => {
                 let tearing = Tearing {
                     part_bytes_max: len,
                     whole_blocks_at: None,
@@ -193,7 +195,7 @@ impl World {
 
     fn end(&mut self, operation: Operation, result: Result<(), RailError>) {
         // A write can land and yet fail, if its target closes before it is acknowledged.
-        let is_unacknowledged = matches!(operation.action, Action::Write(..))
+        let is_unacknowledged = operation.action.target().is_some()
             && self.rail_of(operation.to).is_none()
             && self.random.bool();
         let token = operation.token;

@@ -90,9 +90,17 @@ pub struct SimRail {
 
 impl SimRail {
     fn receive(&self, buffer: Bytes<'_>, tag: Option<u64>, token: Token) -> Posted {
-        let buffer = buffer_of(buffer);
+        let (buffer, is_tagged) = (buffer_of(buffer), tag.is_some());
         let mut world = self.network.0.lock();
-        world.receive(self.rail, Receive { buffer, token }, tag)
+        world.receive(
+            self.rail,
+            Receive {
+                buffer,
+                token,
+                is_tagged,
+            },
+            tag,
+        )
     }
 
     fn transmit(&self, action: Action, to: &SimPeer, local: Bytes<'_>, token: Token) -> Posted {
@@ -123,6 +131,8 @@ unsafe impl Rail for SimRail {
         Capabilities {
             can_fence: conditions.fences,
             is_offloaded: conditions.offloaded,
+            has_control_writes: conditions.offloaded,
+            confirms_in_order: !conditions.offloaded,
             has_slow_posts: !conditions.offloaded,
             tagged: Some(conditions.tagged),
             ..Capabilities::default()
@@ -173,6 +183,16 @@ unsafe impl Rail for SimRail {
         self.transmit(Action::Write(target, immediate), to, source, token)
     }
 
+    unsafe fn post_control_write(
+        &mut self,
+        to: &SimPeer,
+        source: Bytes<'_>,
+        target: Remote,
+        token: Token,
+    ) -> Posted {
+        self.transmit(Action::ControlWrite(target), to, source, token)
+    }
+
     unsafe fn post_read(
         &mut self,
         from: &SimPeer,
@@ -208,6 +228,7 @@ unsafe impl Rail for SimRail {
 
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Failure> {
         let mut world = self.network.0.lock();
+        world.polls += 1;
         let wanted = world.random.usize(1..=completions.len());
         for (filled, completion) in completions[..wanted].iter_mut().enumerate() {
             // A failure is returned alone, so one that follows a success waits for the next poll.

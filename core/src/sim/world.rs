@@ -41,6 +41,7 @@ pub(super) struct Buffer {
 pub(super) struct Receive {
     pub(super) buffer: Buffer,
     pub(super) token: Token,
+    pub(super) is_tagged: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,7 +52,19 @@ pub(super) enum Action {
     TaggedSend(u64),
     /// A write to this target, with any immediate.
     Write(Remote, Option<u32>),
+    /// A write that no cancel stops.
+    ControlWrite(Remote),
     Read(Remote),
+}
+
+impl Action {
+    /// Where it writes, if it does.
+    pub(super) fn target(self) -> Option<Remote> {
+        match self {
+            Self::Write(target, _) | Self::ControlWrite(target) => Some(target),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -131,6 +144,7 @@ pub(super) struct World {
     pub(super) failure_in: Option<usize>,
     pub(super) mapped_bytes: usize,
     pub(super) blocking_calls: u64,
+    pub(super) polls: u64,
     /// Closed rails and endpoints stay listed, so that no index is reused.
     pub(super) rails: Vec<RailState>,
     pub(super) endpoints: Vec<Endpoint>,
@@ -159,6 +173,7 @@ impl World {
             failure_in: None,
             mapped_bytes: 0,
             blocking_calls: 0,
+            polls: 0,
             rails: Vec::new(),
             endpoints: Vec::new(),
             outages: BTreeMap::new(),

@@ -26,6 +26,8 @@ pub(crate) struct EffectiveLimits {
     /// Whether writes in flight can be stopped, at either end, with the engine left open.
     pub(crate) can_fence: bool,
     pub(crate) resolves_concurrently: bool,
+    pub(crate) has_rings: bool,
+    pub(crate) confirms_in_order: bool,
     pub(crate) has_slow_posts: bool,
 }
 
@@ -62,6 +64,8 @@ impl EffectiveLimits {
             unexpected: least(|it| it.tagged_limits().unexpected),
             can_fence: has_rma && capabilities().all(|it| it.can_fence),
             resolves_concurrently: capabilities().all(|it| it.resolves_concurrently),
+            has_rings: has_rma && capabilities().all(|it| it.is_offloaded && it.has_control_writes),
+            confirms_in_order: capabilities().any(|it| it.confirms_in_order),
             has_slow_posts: capabilities().any(|it| it.has_slow_posts),
         })
     }

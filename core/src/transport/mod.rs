@@ -14,18 +14,18 @@ pub(crate) use self::limits::EffectiveLimits;
 pub(crate) use self::op::{Op, OpKind, StripeId};
 pub(crate) use self::queue::OpQueue;
 pub(crate) use self::queue::in_flight::AbortScope;
-pub(crate) use self::queue::poll::{CqError, FailedOp, Polled};
+pub(crate) use self::queue::poll::{CqError, FailedOp};
 pub(crate) use self::queue::post::{Opcode, Payload, Priority};
 use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, RailSet, Result, rarely};
 use crate::freelist::Config;
 use crate::mr::{
-    Domains, EngineLockToken, Packet, PacketHooks, Packets, ProbeTarget, QueuedSpan, SharedPool,
-    Slice, Span,
+    Domains, EngineLockToken, Packet, PacketHooks, Packets, QueuedSpan, Rings, SharedPool, Slice,
+    Span,
 };
 use crate::options::Options;
 use crate::path::{Route, RouteCache, RouteKey, SharedRoute};
 use crate::platform::Platform;
-use crate::rail::{Domain, Limits, MAX_RAILS, Post, Rail, Token};
+use crate::rail::{Access, Domain, Limits, MAX_RAILS, Post, Rail, Token};
 use crate::stats::Recorder;
 use crate::sync::Arc;
 use crate::time::Instant;
@@ -57,7 +57,8 @@ pub(crate) struct Transport<P: Platform> {
     info: EngineInfo,
     /// Leads to this engine's own message endpoints.
     loopback: SharedRoute<P>,
-    _probe_target: Option<ProbeTarget<P>>,
+    /// Set on offloaded rails. Declared after the queues, so that those close first.
+    rings: Option<Rings<P>>,
 }
 
 impl<P: Platform> Transport<P> {
@@ -76,10 +77,11 @@ impl<P: Platform> Transport<P> {
         let limits = EffectiveLimits::new(&queues, options)?;
         let config = Config::new(PACKET_BYTES, PACKETS_PER_BLOCK).aligned(64);
         let count = queues.iter().map(OpQueue::receives).sum::<usize>() + SPARE_PACKETS;
-        let packets = SharedPool::new(config, count, PacketHooks::new(domains), platform.clone())?;
+        let hooks = PacketHooks::new(domains, Access::Local);
+        let packets = SharedPool::new(config, count, hooks, platform.clone())?;
         let is_offloaded = queues[0].capabilities().is_offloaded;
-        let probe_target = is_offloaded
-            .then(|| ProbeTarget::new(domains, platform))
+        let rings = is_offloaded
+            .then(|| Rings::new(domains, platform))
             .transpose()?;
         let may_fail_over = options.failover && limits.can_fence;
         let routes = RouteCache::new(directories, platform.random(), may_fail_over);
@@ -88,7 +90,7 @@ impl<P: Platform> Transport<P> {
             info: EngineInfo {
                 rails: queues.len() as u8,
                 host: options.host,
-                probe_target: probe_target.as_ref().map(ProbeTarget::location).unwrap_or_default(),
+                probe_target: rings.as_ref().map(Rings::probe_target).unwrap_or_default(),
             },
             loopback: routes.loopback(&own)?,
             queues,
@@ -103,7 +105,7 @@ impl<P: Platform> Transport<P> {
             stats: Recorder::new(platform.clone(), options.tracer, !limits.has_slow_posts),
             clock: Instant(0),
             platform: platform.clone(),
-            _probe_target: probe_target,
+            rings,
         };
         Ok((transport, routes))
     }
@@ -114,6 +116,10 @@ impl<P: Platform> Transport<P> {
 
     pub(crate) fn info(&self) -> EngineInfo {
         self.info
+    }
+
+    pub(crate) fn rings(&mut self) -> Option<&mut Rings<P>> {
+        self.rings.as_mut()
     }
 
     pub(crate) fn stats(&mut self) -> &mut Recorder<P> {
@@ -196,13 +202,13 @@ impl<P: Platform> Transport<P> {
         self.queues.iter().any(OpQueue::is_transmitting)
     }
 
-    pub(crate) fn is_advertising(&self) -> bool {
-        self.queues.iter().any(OpQueue::is_advertising)
+    pub(crate) fn owes_peers(&self) -> bool {
+        self.queues.iter().any(OpQueue::owes_peers)
     }
 
-    /// Notes that no sender needs the advertisements that connection `id` has in flight.
-    pub(crate) fn forget_adverts(&mut self, id: ConnectionId) {
-        self.queues.iter_mut().for_each(|it| it.forget_adverts(id));
+    /// Notes that no peer needs the messages that connection `id` has in flight.
+    pub(crate) fn forget_owed(&mut self, id: ConnectionId) {
+        self.queues.iter_mut().for_each(|it| it.forget_owed(id));
     }
 
     /// The kind of each transmit in flight that refers to memory in `scope`.
@@ -228,6 +234,11 @@ impl<P: Platform> Transport<P> {
     pub(crate) fn fence(&mut self, rail: usize) -> Result {
         self.fences += u32::from(self.queues[rail].fence()?);
         Ok(())
+    }
+
+    /// Lets go of the routes that no transmit has, so that their peers can be forgotten.
+    pub(crate) fn release_routes(&mut self) {
+        self.queues.iter_mut().for_each(OpQueue::release_routes);
     }
 
     pub(crate) fn expect_peers(&mut self, peers: usize) {
@@ -357,14 +368,19 @@ impl<P: Platform> Transport<P> {
     #[inline(always)]
     pub(crate) fn post_receives(&mut self, rail: usize) -> Result {
         let queue = &mut self.queues[rail];
-        while queue.wants_receives() {
-            let mut packet = self.packets.take_spare();
-            let post = queue.receive(&mut packet);
+        let mut next = (queue.receives_wanted() > 0)
+            .then(|| self.packets.take_spare())
+            .flatten();
+        while next.is_some() {
+            let mut packet = next;
+            next = (queue.receives_wanted() > 1)
+                .then(|| self.packets.take_spare())
+                .flatten();
+            let post = queue.receive(&mut packet, next.is_some());
             if let Some(unused) = packet {
-                rarely(&mut self.packets).put(unused);
-            }
-            if post? == Post::Refused {
-                break;
+                self.recycle(rarely(unused));
+                self.recycle(next);
+                return post.map(drop);
             }
         }
         Ok(())
@@ -384,18 +400,11 @@ impl<P: Platform> Transport<P> {
         post
     }
 
-    // Completing
-
     /// Notes that a batch of completions from `rail` has been dealt with.
     pub(crate) fn end_batch(&mut self, rail: usize) {
         if !self.queues[rail].is_transmitting() {
             self.transmitting.remove(rail);
         }
-    }
-
-    /// The next of the completions that the last poll of `rail` has read.
-    pub(crate) fn next(&mut self, rail: usize) -> Option<Polled<P>> {
-        self.queues[rail].next(&mut self.packets)
     }
 }
 

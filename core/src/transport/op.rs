@@ -30,6 +30,10 @@ pub(crate) enum OpKind {
     Reject,
     /// An advertisement. An eager send is not done until this arrives, though its receive may be.
     Advert,
+    /// One that is written to this entry of a ring. It counts as a message, and is tried again as one.
+    RingAdvert(u8),
+    /// A message whose delivery vouches for earlier ones, whose sends were done without that word.
+    Barrier,
     /// Any other message that no request waits for.
     Control,
     /// A message that carries a whole send, or a bundle of which that is the newest.
@@ -73,14 +77,23 @@ impl OpKind {
         }
     }
 
+    /// Whether a peer's request may depend on it, though all of ours are done. A closing engine waits for those.
+    pub(crate) fn is_owed_to_peer(self) -> bool {
+        matches!(self, Self::Advert | Self::RingAdvert(_) | Self::Barrier)
+    }
+
     pub(crate) fn is_abandoned(self) -> bool {
         matches!(self, Self::Abandoned { .. })
     }
 
-    /// Whether its completion must mean that the message has reached the peer.
-    pub(super) fn needs_delivery(self) -> bool {
-        use OpKind::*;
-        matches!(self, Connect | Reject | Data(_))
+    /// Whether its completion must mean that the message has reached the peer, even with no other rail
+    /// to send it again on. Data's need not on a rail that `confirms_in_order`, as a barrier follows.
+    pub(super) fn needs_delivery(self, confirms_in_order: bool) -> bool {
+        match self {
+            Self::Connect | Self::Reject | Self::Barrier => true,
+            Self::Data(_) => !confirms_in_order,
+            _ => false,
+        }
     }
 }
 
@@ -111,7 +124,15 @@ impl Op {
 
     pub(crate) fn next_try(self) -> Self {
         let tries = self.tries.saturating_add(1);
-        Self { tries, ..self }
+        let kind = match self.kind {
+            OpKind::RingAdvert(_) => OpKind::Advert,
+            kind => kind,
+        };
+        Self {
+            kind,
+            tries,
+            ..self
+        }
     }
 
     pub(crate) fn is_last_try(&self) -> bool {
@@ -122,9 +143,9 @@ impl Op {
         self.tries = Self::TRIES_MAX;
     }
 
-    /// If this is an advertisement of a connection that passes `test`, a closing engine no longer waits for it.
-    pub(crate) fn forget_advert_if(&mut self, test: impl Fn(ConnectionId) -> bool) {
-        if self.kind == OpKind::Advert && test(self.connection) {
+    /// If this is owed by a connection that passes `test`, a closing engine no longer waits for it.
+    pub(crate) fn forget_owed_if(&mut self, test: impl Fn(ConnectionId) -> bool) {
+        if self.kind.is_owed_to_peer() && test(self.connection) {
             self.kind = OpKind::Control;
         }
     }

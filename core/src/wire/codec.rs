@@ -4,6 +4,7 @@ use static_assertions::const_assert;
 use zerocopy::{FromBytes, IntoBytes, KnownLayout, Unaligned};
 
 use super::messages::*;
+use super::ring::RingEntry;
 use crate::base::{MAX_EAGER_BYTES, MAX_GROUP, MAX_SENDS};
 
 /// What comes before an eager message's payload.
@@ -44,7 +45,7 @@ macro_rules! messages {
     };
 }
 
-messages! { Connect, Reject, Routing, Ready, Filled, Recall, Fence, RailDown, Probe, Credit, Deferred, Announce }
+messages! { Connect, Reject, Routing, Ready, Ring, Filled, Recall, Fence, RailDown, Probe, Credit, Deferred, Announce }
 
 /// Returns whom `bytes` are for, and what they say.
 #[inline(always)]
@@ -135,6 +136,12 @@ impl<'a> Encoder<'a> {
         self.buffer[0] = kind;
     }
 
+    /// Has this advertisement of one buffer serve as a ring's entry too. That adds nothing to the message.
+    #[inline(always)]
+    pub(crate) fn seal_ring_entry(&mut self) {
+        RingEntry::seal(self.buffer);
+    }
+
     /// Adds a part for the caller to fill. Until then the part holds what the buffer did.
     pub(crate) fn push<T: FromBytes + IntoBytes + KnownLayout + Unaligned>(&mut self) -> &mut T {
         T::mut_from_bytes(self.extend(size_of::<T>()))
@@ -189,9 +196,9 @@ mod tests {
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
                 (1, Some(326)) | (2, Some(848)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
-                (5, Some(13)) | (6, Some(6)) | (8, Some(19)) | (9 | 16..=18, Some(8)) => true,
+                (5, Some(13)) | (6, Some(6)) | (12, Some(41)) | (8, Some(19)) | (9 | 16..=18, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
-                (3 | 13, Some(body)) => (1..=8).any(|offers| body == 20 + 54 * offers),
+                (3 | 13, Some(body)) => (1..=8).any(|offers| body == 23 + 56 * offers),
                 (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,
                 _ => false,
             };

@@ -1,24 +1,34 @@
-//! The immediate data of a write.
+//! The immediate data of a write: `slot:16 | generation:12 | stripe:2 | last_stripe:2`.
 
-/// Names a buffer that the receiver has advertised, in few enough bits for immediate data.
+use static_assertions::const_assert;
+
+use crate::rail::MAX_RAILS;
+
+const_assert!(MAX_RAILS <= 4);
+
+/// Names a buffer that the receiver has advertised. It is immediate data whose stripes are 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct SlotId {
-    pub(crate) index: u16,
-    pub(crate) generation: u8,
-}
+pub(crate) struct SlotId(pub(crate) u32);
 
 impl SlotId {
-    /// In place of an index: the buffer's writes carry no immediate data, and a `Filled` follows them.
-    pub(crate) const NO_INDEX: u16 = u16::MAX;
+    /// The buffer's writes carry no immediate data, and a `Filled` follows them.
+    pub(crate) const NONE: Self = Self::first(u16::MAX);
 
     /// The first generation of the slot at `index`.
-    pub(crate) fn first(index: u16) -> Self {
-        let generation = 0;
-        Self { index, generation }
+    pub(crate) const fn first(index: u16) -> Self {
+        Self((index as u32) << 16)
+    }
+
+    pub(crate) fn index(self) -> usize {
+        (self.0 >> 16) as usize
+    }
+
+    /// The same slot's next generation.
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 & !0xffff | u32::from((self.0 as u16).wrapping_add(0x10)))
     }
 }
 
-/// `slot:16 | generation:8 | stripe:4 | last_stripe:4`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Immediate {
     pub(crate) slot: SlotId,
@@ -28,17 +38,14 @@ pub(crate) struct Immediate {
 
 impl Immediate {
     pub(crate) fn to_bits(self) -> u32 {
-        u32::from(self.slot.index) << 16
-            | u32::from(self.slot.generation) << 8
-            | u32::from(self.stripe << 4 | self.last_stripe)
+        self.slot.0 | u32::from(self.stripe << 2 | self.last_stripe)
     }
 
     pub(crate) fn from_bits(bits: u32) -> Self {
-        let (index, generation) = ((bits >> 16) as u16, (bits >> 8) as u8);
         Self {
-            slot: SlotId { index, generation },
-            stripe: bits as u8 >> 4,
-            last_stripe: bits as u8 & 0xf,
+            slot: SlotId(bits & !0xf),
+            stripe: bits as u8 >> 2 & 3,
+            last_stripe: bits as u8 & 3,
         }
     }
 }
@@ -49,13 +56,14 @@ mod tests {
 
     #[test]
     fn immediate_data_has_the_documented_layout() {
-        let (index, generation) = (0x1234, 0x56);
+        let generation = |count| (0..count).fold(SlotId::first(0x1234), |slot, _| slot.next());
         let immediate = Immediate {
-            slot: SlotId { index, generation },
-            stripe: 7,
-            last_stripe: 8,
+            slot: generation(0x567),
+            stripe: 2,
+            last_stripe: 3,
         };
-        assert_eq!(immediate.to_bits(), 0x1234_5678);
-        assert_eq!(Immediate::from_bits(0x1234_5678), immediate);
+        assert_eq!(immediate.to_bits(), 0x1234_567b);
+        assert_eq!(Immediate::from_bits(0x1234_567b), immediate);
+        assert_eq!(generation(0x1000), generation(0));
     }
 }

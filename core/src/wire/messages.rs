@@ -110,25 +110,28 @@ layouts! {
     }
 
     /// Receiver to sender: a receive. A `BufferDesc` for each of its buffers follows.
-    struct Advert[20] = 3 {
+    struct Advert[23] = 3 {
+        /// The sum of the receiver's epochs. A sender that knows of fewer awaits a `Routing`.
+        fences: U32,
+        /// Aligns what follows.
+        reserved: [u8; 3],
         number: U64,
         /// Eager messages numbered below this may be sent.
         credit: U64,
-        /// The sum of the receiver's epochs. A sender that knows of fewer awaits a `Routing`.
-        fences: U32,
     }
 
     /// One buffer of an advertised receive.
-    struct BufferDesc[54] {
+    struct BufferDesc[56] {
         tag: I32,
         capacity: U32,
         location: Location,
-        slot: U16,
-        generation: u8,
         /// The most stripes that the buffer may be written in: 0 if it is empty, or already filled eagerly.
         stripes: u8,
         /// Not 0 if the CPU can fill it, so that its send may come in a bundle.
         in_host_memory: u8,
+        reserved: u8,
+        /// The immediate data of a write of the whole.
+        slot: U32,
     }
 
     /// Sender to receiver: a small message ahead of its advertisement. The payload follows.
@@ -182,6 +185,11 @@ layouts! {
     /// Either way: this rail has failed between us.
     struct RailDown[1] = 11 {
         rail: u8,
+    }
+
+    /// Sender to receiver: advertisements of one buffer may be written into this ring.
+    struct Ring[41] = 12 {
+        location: Location,
     }
 
     /// Sender to receiver: its owner has taken the connection of a tentative `Connect`.

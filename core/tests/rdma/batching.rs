@@ -9,7 +9,6 @@ use multirail_core::sim::{Fate, Kind};
 
 use crate::failover::rig;
 use crate::rig::{ADVERT, ADVERT_RUN, Arena, BUNDLE, EAGER, Receiver, Rig, Seen, Sender, Watch};
-use crate::simulation::hostile_either_way;
 
 /// Messages of one length, whose receives are all started before any of the sends.
 struct Burst {
@@ -146,28 +145,25 @@ fn a_stream_of_small_sends_waits_a_little_for_its_advertisements_and_then_goes_e
 }
 
 #[test]
-fn on_a_nic_that_does_its_own_writes_only_short_sends_that_follow_another_are_bundled() {
-    for (count, len, expected) in [
-        (1, 8, (0, 1)),
-        (8, 8, (1, 1)),
-        (8, 1024, (1, 1)),
-        (8, 1025, (0, 8)),
-    ] {
-        let rig = rig(true);
-        let mut burst = Burst::new(rig.pair(), count, len);
-        let watch = rig.watch(|_| Fate::Deliver);
-        burst.run(&rig);
-        assert_eq!(bundles_and_writes(&watch), expected, "{count} of {len}");
-    }
+fn where_posts_are_quick_nothing_is_batched() {
+    let rig = rig(true);
+    let mut burst = Burst::new(rig.pair(), 8, 8);
+    let watch = rig.watch(|_| Fate::Deliver);
+    let receives = burst.receive();
+    assert_eq!(kinds(&watch), [ADVERT; 8]);
+    rig.settle();
+    burst.send();
+    assert_eq!(bundles_and_writes(&watch), (0, 8));
+    burst.assert_received(&rig, receives);
 }
 
 #[test]
 fn once_a_stream_has_thinned_out_nothing_is_held_back() {
-    let rig = rig(true);
+    let rig = Rig::calm();
     let mut burst = Burst::new(rig.pair(), 8, 8);
     burst.run(&rig);
     burst.count = 1;
-    for (at_once, expected) in [(false, (1, 0)), (true, (0, 1))] {
+    for at_once in [false, true] {
         let watch = rig.watch(|_| Fate::Deliver);
         let receives = burst.receive();
         assert_eq!(kinds(&watch) == [ADVERT], at_once);
@@ -175,7 +171,7 @@ fn once_a_stream_has_thinned_out_nothing_is_held_back() {
         let send = burst.send()[0];
         assert_eq!(bundles_and_writes(&watch) != (0, 0), at_once);
         assert_eq!(rig.sent(&mut burst.sender, send), Ok(8));
-        assert_eq!(bundles_and_writes(&watch), expected);
+        assert_eq!(bundles_and_writes(&watch), (1, 0));
         burst.assert_received(&rig, receives);
     }
 }
@@ -198,14 +194,11 @@ fn device_memory_gets_no_bundles() {
 
 #[test]
 fn a_bundle_that_fails_is_sent_again_and_arrives_once() {
-    for (loss, offloaded) in Loss::ALL
-        .into_iter()
-        .flat_map(|it| [(it, false), (it, true)])
-    {
-        let rig = rig(offloaded);
+    for loss in Loss::ALL {
+        let rig = Rig::calm();
         let mut burst = Burst::new(rig.pair(), 8, 100);
-        // The first send goes alone, as a write or else as a bundle.
-        let (shared, mut seen) = (usize::from(!offloaded), 0);
+        // The first send goes alone.
+        let (shared, mut seen) = (1, 0);
         let watch = rig.watch(move |posting| {
             let is_bundle = posting.message.first() == Some(&BUNDLE);
             seen += usize::from(is_bundle);
@@ -234,7 +227,7 @@ fn a_bundle_that_fails_is_sent_again_and_arrives_once() {
 #[test]
 fn bundled_sends_complete_though_either_engine_closes_as_soon_as_it_is_done() {
     for seed in 0..200 {
-        let (rig, sender_closes) = (hostile_either_way(seed), seed % 4 < 2);
+        let (rig, sender_closes) = (Rig::hostile(seed), seed % 2 == 0);
         let mut burst = Burst::new(rig.pair(), 8, 100);
         let watch = rig.watch(|_| Fate::Deliver);
         let receives = burst.receive();

@@ -13,7 +13,7 @@ const LONG: usize = 300_000;
 fn crowd(rig: &Rig, [from, to]: [&Engine<Network>; 2], into: &Arena) -> Vec<(Sender, Receiver)> {
     let open = |_| {
         let (sender, mut receiver) = rig.connect(from, to);
-        assert!(receiver.receive(&[(into.all(), 0)]).unwrap().is_some());
+        rig.receive(&mut receiver, &[(into.all(), 0)]);
         while receiver.receive(&[(into.all(), 0)]).unwrap().is_some() {}
         (sender, receiver)
     };

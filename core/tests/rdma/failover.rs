@@ -360,11 +360,15 @@ fn a_rail_that_flaps_is_kept_out_for_longer_each_time_and_reported_once() {
         rig.mend([&north, &south], 0);
         // An advertisement goes on the home rail, whenever that is in use.
         let (start, seen) = (rig.network.now(), rig.watch(|_| Fate::Deliver));
-        while !seen
-            .of(Kind::Send)
-            .iter()
-            .any(|send| send.nic == 0 && send.message[0] == ADVERT)
-        {
+        let is_advertised_at_home = || {
+            let adverts = [Kind::Send, Kind::ControlWrite].map(|kind| seen.of(kind));
+            adverts
+                .iter()
+                .flatten()
+                .any(|it| it.nic == 0 && it.message[0] == ADVERT)
+        };
+        while !is_advertised_at_home() {
+            assert!(rig.network.now().since(start) < 60 * SECOND);
             rig.idle(SECOND / 10);
             rig.transfer(&mut sender, &mut receiver, 0);
         }

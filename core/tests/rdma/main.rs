@@ -3,6 +3,7 @@
 mod abort;
 mod bad_input;
 mod batching;
+mod confirmation;
 mod connections;
 mod crowded;
 mod device_memory;
@@ -19,6 +20,8 @@ mod recall;
 mod reports;
 mod resources;
 mod rig;
+mod ring;
+mod rounds;
 mod sendrecv;
 mod simulation;
 mod tentative;

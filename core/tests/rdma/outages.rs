@@ -40,6 +40,28 @@ fn nothing_is_lost_when_every_rail_reports_errors_for_under_two_seconds() {
 }
 
 #[test]
+fn a_brief_silence_takes_nothing_from_those_two_seconds() {
+    for pause_ms in (200..=1200).step_by(200) {
+        let rig = rig(false);
+        let [north, south] = hosts(&rig);
+        let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+        let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, MIB));
+        let remote = receiver.export(into.all()).unwrap();
+        (0..4).for_each(|rail| rig.cut([&north, &south], rail, SILENCE));
+        let write = rig.wait(|| sender.write(from.all(), &remote, 0)).unwrap();
+        // A second of silence goes unjudged, as if it were a pause.
+        rig.idle(pause_ms * MILLISECOND);
+        for rail in 0..4 {
+            rig.mend([&north, &south], rail);
+            rig.cut([&north, &south], rail, ERRORS);
+        }
+        rig.idle(1700 * MILLISECOND);
+        (0..4).for_each(|rail| rig.mend([&north, &south], rail));
+        assert_eq!(rig.sent(&mut sender, write), Ok(MIB), "{pause_ms}");
+    }
+}
+
+#[test]
 fn a_send_that_has_arrived_ends_well_though_rails_die_and_its_receiver_exits() {
     for (fails_after, dead_rails) in [(None, 1), (None, 3), (Some(100 * MILLISECOND), 1)] {
         for offloaded in [false, true] {

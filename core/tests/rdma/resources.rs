@@ -256,8 +256,11 @@ fn connections_that_run_ahead_cannot_shut_out_the_rest() {
     let into = Arena::new(&to, 8);
     let mut ends: Vec<_> = (0..25).map(|_| rig.connect(&from, &to)).collect();
     for (_, receiver) in &mut ends {
-        assert!(std::iter::from_fn(|| receiver.receive(&[(into.all(), 0)]).unwrap()).count() > 0);
+        rig.receive(receiver, &[(into.all(), 0)]);
+        while receiver.receive(&[(into.all(), 0)]).unwrap().is_some() {}
     }
+    let (mut sender, mut receiver) = rig.connect(&from, &to);
+    rig.transfer(&mut sender, &mut receiver, 9000);
 }
 
 #[test]

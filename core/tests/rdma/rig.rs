@@ -265,6 +265,7 @@ impl Rig {
                 nic,
                 to,
                 remote_address,
+                is_confirmed,
                 len,
                 message,
                 ..
@@ -274,6 +275,7 @@ impl Rig {
                 nic,
                 to,
                 remote_address,
+                is_confirmed,
                 len,
                 message: message.to_vec(),
             });
@@ -289,6 +291,7 @@ pub(crate) struct Seen {
     pub(crate) nic: usize,
     pub(crate) to: multirail_core::rail::Address,
     pub(crate) remote_address: u64,
+    is_confirmed: bool,
     pub(crate) len: usize,
     pub(crate) message: Vec<u8>,
 }
@@ -297,6 +300,12 @@ pub(crate) struct Seen {
 pub(crate) struct Watch(Arc<Mutex<Vec<Seen>>>);
 
 impl Watch {
+    /// How many transmits had their delivery confirmed.
+    pub(crate) fn confirmed(&self) -> usize {
+        let seen = self.0.lock().unwrap();
+        seen.iter().filter(|it| it.is_confirmed).count()
+    }
+
     pub(crate) fn of(&self, kind: Kind) -> Vec<Seen> {
         self.0
             .lock()

@@ -248,7 +248,7 @@ fn rdmas_messages_fill_no_tagged_receive() {
 
     let dropped = receiver.engine().dropped();
     rig.network.inject(&close.to, &forge(EAGER, 23 + 8));
-    rig.network.inject(&close.to, &forge(ADVERT, 20 + 54));
+    rig.network.inject(&close.to, &forge(ADVERT, 23 + 56));
     rig.settle();
     assert_eq!(receiver.engine().dropped(), dropped + 2);
     assert_eq!(receiver.test(receive), Ok(None));

@@ -89,7 +89,7 @@ pub(crate) fn assert_nothing_leaks(rig: Rig) {
     assert_eq!(network.usage(), Usage::default());
 }
 
-/// Odd seeds have offloaded rails, which bundle different sends than the other rails do.
+/// Odd seeds have offloaded rails, which have rings. The others have batches.
 pub(crate) fn hostile_either_way(seed: u64) -> Rig {
     let mut conditions = Conditions::hostile();
     conditions.offloaded = seed % 2 == 1;

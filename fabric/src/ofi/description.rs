@@ -73,6 +73,8 @@ pub struct Description {
     pub shares_regions: bool,
 
     // Only this crate acts on the rest.
+    /// `FI_ORDER_SAS`: a peer takes messages in the order in which they were sent.
+    pub(crate) orders_sends: bool,
     pub(crate) provider_version: Version,
     /// Each immediate takes a receive from the endpoint that it lands on (`FI_RX_CQ_DATA`).
     pub(crate) immediates_consume_receives: bool,

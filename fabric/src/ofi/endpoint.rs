@@ -16,6 +16,7 @@ use crate::error::{AGAIN, RailError, Result, check, from_code};
 /// The traffic class that leaves the choice to the provider.
 pub(crate) const DEFAULT_CLASS: u32 = sys::FI_TC_UNSPEC;
 
+const MORE: u64 = (sys::FI_COMPLETION | sys::FI_MORE) as u64;
 const DELIVERY_COMPLETE: u64 = (sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE) as u64;
 
 /// What a provider wants beside each local buffer. It means nothing to us.
@@ -31,9 +32,13 @@ unsafe impl Sync for Descriptor {}
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Op {
     Receive,
+    /// A receive with `FI_MORE`.
+    ReceiveWithMore,
     Send(Confirm),
     /// A write to that place, with optional immediate data.
     Write(Remote, Option<u32>),
+    /// A write from the message endpoint, on a provider that confirms delivery unasked.
+    ControlWrite(Remote),
     Read(Remote),
     TaggedReceive(u64),
     TaggedSend(u64),
@@ -43,9 +48,9 @@ impl Op {
     /// The call that its errors are reported under.
     pub(crate) fn call(self) -> &'static str {
         match self {
-            Self::Receive => "fi_recv",
+            Self::Receive | Self::ReceiveWithMore => "fi_recv",
             Self::Send(_) => "fi_send",
-            Self::Write(..) => "fi_write",
+            Self::Write(..) | Self::ControlWrite(_) => "fi_write",
             Self::Read(_) => "fi_read",
             Self::TaggedReceive(_) => "fi_trecv",
             Self::TaggedSend(_) => "fi_tsend",
@@ -170,6 +175,9 @@ impl Endpoint {
                 Op::Read(Remote { address, key }) => {
                     sys::fi_read(ep, buf, len, desc, peer, address, key, context)
                 }
+                Op::ControlWrite(Remote { address, key }) => {
+                    sys::fi_write(ep, buf, len, desc, peer, address, key, context)
+                }
                 Op::Send(confirm) if confirm == Confirm::Sent || self.confirms_delivery => {
                     sys::fi_send(ep, buf, len, desc, peer, context)
                 }
@@ -183,7 +191,7 @@ impl Endpoint {
                     sys::fi_writedata(ep, buf, len, desc, data.into(), peer, address, key, context)
                 }
                 // Only the calls that take a structure also take flags.
-                Op::Send(_) => {
+                Op::Send(_) | Op::ReceiveWithMore => {
                     let message = sys::fi_msg {
                         msg_iov: &iovec(),
                         desc: &mut { desc },
@@ -192,7 +200,10 @@ impl Endpoint {
                         context,
                         data: 0,
                     };
-                    sys::fi_sendmsg(ep, &raw const message, DELIVERY_COMPLETE)
+                    match request.op {
+                        Op::Send(_) => sys::fi_sendmsg(ep, &raw const message, DELIVERY_COMPLETE),
+                        _ => sys::fi_recvmsg(ep, &raw const message, MORE),
+                    }
                 }
                 Op::TaggedSend(tag) => {
                     let message = sys::fi_msg_tagged {
@@ -261,6 +272,7 @@ impl Drop for Endpoint {
     }
 }
 
+#[inline]
 fn outcome(call: &'static str, status: isize) -> Result<Post> {
     match status {
         0 => Ok(Post::Accepted),
@@ -268,6 +280,9 @@ fn outcome(call: &'static str, status: isize) -> Result<Post> {
             cold_path();
             Ok(Post::Refused)
         }
-        _ => Err(from_code(call, status as i32)),
+        _ => {
+            cold_path();
+            Err(from_code(call, status as i32))
+        }
     }
 }

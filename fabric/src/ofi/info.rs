@@ -192,6 +192,7 @@ impl Info {
                 protocol: query.protocol,
                 ordered_blocks: false,
                 shares_regions: mr_mode & sys::FI_MR_ENDPOINT == 0,
+                orders_sends: tx.msg_order & rx.msg_order & u64::from(sys::FI_ORDER_SAS) != 0,
                 provider_version: Version::unpack(fabric.prov_version),
                 immediates_consume_receives: (info.mode | rx.mode) & sys::FI_RX_CQ_DATA != 0,
                 virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,

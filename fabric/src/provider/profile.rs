@@ -114,6 +114,9 @@ impl Profile {
         // On the `efa` fabric, an old `fi_av_insert` changes tables that posts and polls read without a lock.
         capabilities.resolves_concurrently = !is_efa_fabric || version >= EFA_IS_THREAD_SAFE;
         capabilities.is_offloaded = is_direct;
+        capabilities.has_control_writes = is_direct;
+        // EFA confirms every delivery, at no cost.
+        capabilities.confirms_in_order = is_tcp && nic.orders_sends;
         capabilities.has_slow_posts = !is_efa;
         Self {
             capabilities,

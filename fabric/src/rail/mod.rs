@@ -136,6 +136,20 @@ unsafe impl rail::Rail for Rail {
         unsafe { self.ops(op.call())?.post(op, None, buffer, token) }
     }
 
+    unsafe fn post_receive_with_more(
+        &mut self,
+        buffer: Local<'_, Region>,
+        token: Token,
+    ) -> Result<Post> {
+        // Only a NIC that takes receives itself has a doorbell to spare.
+        let op = match self.capabilities.is_offloaded {
+            true => Op::ReceiveWithMore,
+            false => Op::Receive,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.ops(op.call())?.post(op, None, buffer, token) }
+    }
+
     #[inline(always)]
     unsafe fn post_send(
         &mut self,
@@ -159,6 +173,19 @@ unsafe impl rail::Rail for Rail {
         token: Token,
     ) -> Result<Post> {
         let op = Op::Write(target, immediate);
+        // SAFETY: the caller's promise.
+        unsafe { self.ops(op.call())?.post(op, Some(to), source, token) }
+    }
+
+    #[inline(always)]
+    unsafe fn post_control_write(
+        &mut self,
+        to: &Peer,
+        source: Local<'_, Region>,
+        target: Remote,
+        token: Token,
+    ) -> Result<Post> {
+        let op = Op::ControlWrite(target);
         // SAFETY: the caller's promise.
         unsafe { self.ops(op.call())?.post(op, Some(to), source, token) }
     }

@@ -210,9 +210,8 @@ impl Operations {
         }
     }
 
-    /// Fills `completions` from `entries`, and returns how many it filled. It is not inlined, so that
-    /// a poll that finds nothing saves no registers for it.
-    #[inline(never)]
+    /// Fills `completions` from `entries`, and returns how many it filled.
+    #[inline(always)]
     fn translate(&mut self, entries: &[Entry], completions: &mut [Completion]) -> usize {
         let mut filled = 0;
         for entry in entries {

@@ -16,11 +16,11 @@ use crate::transport::{AbortScope, OpKind};
 impl<P: Platform> Driver<P> {
     /// Closes a connection that has nothing in flight.
     pub(super) fn close(&mut self, id: ConnectionId, in_abort: bool) {
-        // A closing engine would wait for the advertisements, though the peer's communicator fails anyway.
+        // A closing engine would wait for what it owes, though the peer's communicator fails anyway.
         let retransmits = &mut self.failover.retransmits;
-        retransmits.forget_adverts(&self.conns, in_abort.then_some(id));
+        retransmits.forget_owed(&self.conns, in_abort.then_some(id));
         if in_abort {
-            self.conns.transport.forget_adverts(id);
+            self.conns.transport.forget_owed(id);
         }
         self.conns.with(id, |role, cx| cx.close(role, in_abort));
     }
@@ -131,7 +131,7 @@ impl<P: Platform> Driver<P> {
         self.run_commands();
         self.conns.release_closes();
         self.conns.for_each(|role, cx| cx.fail(role, error));
-        self.failover.retransmits.forget_adverts(&self.conns, None);
+        self.failover.retransmits.forget_owed(&self.conns, None);
     }
 
     /// Whether a message is still on its way out. Closing the rails would lose it.
@@ -142,9 +142,9 @@ impl<P: Platform> Driver<P> {
                 || self.conns.owes_close())
     }
 
-    /// Whether a peer's send may depend on a message that is still on its way out.
-    pub(crate) fn is_advertising(&self) -> bool {
-        self.conns.transport.is_advertising() || self.failover.retransmits.is_advertising()
+    /// Whether a peer's request may depend on a message that is still on its way out.
+    pub(crate) fn owes_peers(&self) -> bool {
+        self.conns.transport.owes_peers() || self.failover.retransmits.owes_peers()
     }
 
     /// Moves the messages in flight to other rails, as there is no time to wait for probes.

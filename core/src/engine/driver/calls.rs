@@ -5,40 +5,68 @@ use core::iter;
 use super::Driver;
 use crate::base::{ConnectionId, RequestId, Result};
 use crate::engine::connection::AnyRole;
+use crate::engine::waiter::Waiter;
 use crate::mr::Slice;
 use crate::platform::Platform;
-use crate::protocol::write::{NewSend, Operation};
+use crate::protocol::write::{NewSend, Offer, Operation};
 use crate::wire::{Location, RemoteBuffer};
 
 impl<P: Platform> Driver<P> {
-    /// Returns whether connection `id` has taken `send`.
+    /// Offers `send` to connection `id`. A refusal polls if that is due, since the caller may do nothing
+    /// but call again.
     #[inline(always)]
-    pub(crate) fn send(&mut self, id: ConnectionId, home: usize, send: &NewSend<'_, P>) -> bool {
-        // Poll before going eagerly or giving up, since the caller may do nothing but call this again.
-        self.offer_send(id, send, false) == Some(true) || {
-            self.progress(home);
-            self.offer_send(id, send, true) == Some(true)
+    pub(crate) fn send(
+        &mut self,
+        id: ConnectionId,
+        waiter: &mut Waiter,
+        send: &NewSend<'_, P>,
+    ) -> Offer {
+        match self.offer_send(id, send, false) {
+            Offer::NeedsPoll => self.poll_and_offer(id, waiter, send),
+            Offer::Refused if waiter.is_poll_due(&self.conns.mailbox.reads) => {
+                self.poll_and_offer(id, waiter, send)
+            }
+            offer => offer,
         }
     }
 
-    #[inline(always)]
-    fn offer_send(
+    #[inline(never)]
+    fn poll_and_offer(
         &mut self,
         id: ConnectionId,
+        waiter: &mut Waiter,
         send: &NewSend<'_, P>,
-        has_polled: bool,
-    ) -> Option<bool> {
-        let (role, mut cx) = self.conns.live(id)?;
+    ) -> Offer {
+        self.progress(waiter);
+        self.offer_send(id, send, true)
+    }
+
+    #[inline(always)]
+    fn offer_send(&mut self, id: ConnectionId, send: &NewSend<'_, P>, has_polled: bool) -> Offer {
+        let Some((role, mut cx)) = self.conns.live(id) else {
+            return Offer::Refused;
+        };
         let outcome = match role {
             AnyRole::WriteSender(it) => it.send(&mut cx, send, has_polled),
-            AnyRole::TaggedSender(it) => it.send(&mut cx, send.request, &send.data),
-            _ => Ok(false),
+            AnyRole::TaggedSender(it) => it.send(&mut cx, send.request, &send.data).map(Offer::of),
+            _ => Ok(Offer::Refused),
         };
-        if has_polled && matches!(outcome, Ok(false)) {
+        if matches!(outcome, Ok(Offer::Refused)) {
             let bytes = send.data.len() as u32;
             cx.conn.sends.refuse(bytes, send.tag, cx.transport.clock());
         }
-        outcome.map_err(|error| self.conns.fail(id, |_| error)).ok()
+        outcome.unwrap_or_else(|error| {
+            self.conns.fail(id, |_| error);
+            Offer::Refused
+        })
+    }
+
+    /// Has sender `id` look in its ring, and returns whether an eager send still waits for its advertisement.
+    pub(crate) fn match_eager_sends(&mut self, id: ConnectionId) -> bool {
+        self.conns.write_sender(id).is_some_and(|(sender, mut cx)| {
+            sender.read_ring(&mut cx);
+            sender.has_unmatched()
+        })
     }
 
     /// Returns whether connection `id` has taken the receive of `group` as `request`, unless it has ended.

@@ -1,47 +1,54 @@
 //! Hands each completion to the connection that it concerns.
 
-use super::Driver;
+use super::{BATCH, Driver};
 use crate::base::{ConnectionId, Error};
 use crate::conn::role::Role;
 use crate::engine::connection::AnyRole;
 use crate::engine::mailbox::Job;
 use crate::mr::{Packet, decode};
 use crate::platform::Platform;
-use crate::rail::Token;
-use crate::transport::{Op, OpKind, Polled};
+use crate::rail::{Completion, Token};
+use crate::transport::{Op, OpKind};
 use crate::wire::{Fence, Immediate, Message};
 
 impl<P: Platform> Driver<P> {
-    /// Reads one batch of completions from `rail`, and returns whether there were any.
+    /// Reads one batch of completions from `rail`, and returns how many there were. An error counts as
+    /// a full batch, since more may wait behind it.
     #[inline(always)]
-    pub(super) fn poll(&mut self, rail: usize) -> bool {
+    pub(super) fn poll(&mut self, rail: usize) -> usize {
         let queue = self.conns.queue(rail);
-        match queue.poll() {
-            Ok(any) => {
-                if any || queue.wants_receives() {
-                    self.dispatch(rail);
+        match queue.poll(&mut self.batch) {
+            Ok(count) => {
+                if count | queue.receives_wanted() != 0 {
+                    self.dispatch(rail, count);
                 }
-                any
+                count
             }
             Err(error) => {
                 if let Err(fatal) = self.failover.on_cq_error(&mut self.conns, rail, error) {
                     self.close_rails(fatal);
                 }
-                true
+                BATCH
             }
         }
     }
 
     #[inline(never)]
-    fn dispatch(&mut self, rail: usize) {
-        while let Some(polled) = self.conns.transport.next(rail) {
-            match polled {
-                Polled::Landed { immediate, len } => self.on_landed(rail, immediate, len),
-                Polled::Message(packet) => self.on_packet(rail, packet),
-                Polled::Done(op, token) => self.on_done(rail, op, token),
+    fn dispatch(&mut self, rail: usize, count: usize) {
+        for index in 0..count.min(BATCH) {
+            match self.batch[index] {
+                Completion::Landed { immediate, len } => self.on_landed(rail, immediate, len),
+                Completion::Done { token, len } => self.on_done(rail, token, len),
             }
         }
         self.conns.transport.end_batch(rail);
+        if self.conns.queue(rail).receives_wanted() > 0 {
+            self.post_receives(rail);
+        }
+    }
+
+    #[inline(never)]
+    fn post_receives(&mut self, rail: usize) {
         if !self.conns.holds_packet()
             && let Err(error) = self.conns.transport.post_receives(rail)
             // A NIC that has died may take receives again later.
@@ -52,6 +59,7 @@ impl<P: Platform> Driver<P> {
     }
 
     /// A peer's write is in place.
+    #[inline(always)]
     fn on_landed(&mut self, rail: usize, bits: u32, len: u32) {
         self.conns.transport.count_received(rail, len);
         let immediate = Immediate::from_bits(bits);
@@ -67,29 +75,59 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    /// The operation that had `token` has succeeded.
-    fn on_done(&mut self, rail: usize, op: Op, token: Token) {
+    /// The operation with `token` has succeeded. If it is a receive, its message has `len` bytes.
+    #[inline(always)]
+    fn on_done(&mut self, rail: usize, token: Token, len: u32) {
+        let (op, packet) = self.conns.queue(rail).end(token);
+        if let Some(mut packet) = packet {
+            if op.kind == OpKind::Recv {
+                *packet = len as usize;
+                return self.on_packet(rail, packet);
+            }
+            self.conns.transport.recycle(packet);
+        }
         let (conns, id) = (&mut self.conns, op.connection);
         match op.kind {
-            OpKind::Advert | OpKind::Control | OpKind::Abandoned { .. } => {}
+            OpKind::RingAdvert(entry) => {
+                if let Some((receiver, _)) = conns.write_receiver(id) {
+                    receiver.on_ring_write_done(entry);
+                }
+            }
             OpKind::Write(stripe) | OpKind::Read(stripe) | OpKind::ReadBack(stripe) => {
                 conns.write.on_stripe_done(&mut conns.transport, rail, op);
                 if let Some((sender, mut cx)) = conns.write_sender(id) {
                     sender.on_stripe_done(&mut cx, stripe);
                 }
             }
-            OpKind::Data(request) if let Some((sender, mut cx)) = conns.write_sender(id) => {
-                sender.on_delivered(&mut cx, rail, request)
-            }
-            OpKind::Data(request) | OpKind::TaggedSend(request) => {
-                conns.with(id, |it, cx| it.on_delivered(cx, rail, request));
-            }
-            OpKind::TaggedRecv(buffer) | OpKind::EagerCopy(buffer) => {
-                if !op.kind.is_rma() {
-                    conns.transport.count_received(rail, op.len);
+            OpKind::TaggedSend(request) => {
+                if let Some((AnyRole::TaggedSender(sender), mut cx)) = conns.live(id) {
+                    sender.on_delivered(&mut cx, rail, request);
                 }
-                let size = Some(op.len);
-                conns.try_with(id, |it, cx| it.on_buffer_done(cx, buffer, size));
+            }
+            OpKind::TaggedRecv(buffer)
+                if let Some((AnyRole::TaggedReceiver(it), mut cx)) = conns.live(id) =>
+            {
+                cx.transport.count_received(rail, len);
+                let outcome = it.on_buffer_done(&mut cx, buffer, Some(len));
+                cx.check(&mut **it, outcome);
+            }
+            OpKind::Advert | OpKind::Barrier | OpKind::Control | OpKind::Abandoned { .. } => {}
+            _ => self.on_other_done(rail, op, token, len),
+        }
+    }
+
+    #[inline(never)]
+    fn on_other_done(&mut self, rail: usize, op: Op, token: Token, len: u32) {
+        let (conns, id) = (&mut self.conns, op.connection);
+        match op.kind {
+            OpKind::Data(request) => {
+                _ = conns.with(id, |it, cx| it.on_delivered(cx, rail, request))
+            }
+            OpKind::TaggedRecv(buffer) => {
+                _ = conns.try_with(id, |it, cx| it.on_buffer_done(cx, buffer, Some(len)))
+            }
+            OpKind::EagerCopy(buffer) => {
+                _ = conns.try_with(id, |it, cx| it.on_buffer_done(cx, buffer, Some(op.len)))
             }
             OpKind::Flush(flush) => _ = conns.with(id, |_, cx| cx.conn.on_flush_read(flush)),
             OpKind::Probe { .. } => self
@@ -98,7 +136,7 @@ impl<P: Platform> Driver<P> {
                 .on_answered(&conns.transport, rail, token),
             OpKind::Connect => _ = conns.with(id, |_, cx| cx.conn.note_reached()),
             OpKind::Reject => conns.fail(id, |_| Error::Refused),
-            OpKind::Free | OpKind::Recv => conns.mailbox.count_dropped(),
+            _ => conns.mailbox.count_dropped(),
         }
     }
 
@@ -123,10 +161,10 @@ impl<P: Platform> Driver<P> {
                 sender.on_advert(&mut cx, advert, packet)
             }
             Message::Eager(eager, payload) => {
-                let (number, len) = (eager.number.get(), payload.len() as u32);
+                let (eager, len) = (*eager, payload.len() as u32);
                 conns.transport.count_received(rail, len);
                 let (receiver, mut cx) = conns.write_receiver(id)?;
-                let outcome = receiver.on_eager(&mut cx, number, packet);
+                let outcome = receiver.on_eager(&mut cx, &eager, packet);
                 cx.check(receiver, outcome).filter(|()| packet.is_none())
             }
             Message::Bundle(sends) => {

@@ -12,6 +12,7 @@ use super::connections::Connections;
 use super::failover::Failover;
 use super::mailbox::{Command, Job, Mailbox};
 use super::scan::Scan;
+use super::waiter::Waiter;
 use crate::base::timeouts::{TICK, TICK_MAX};
 use crate::base::{ConnectionId, Error, RailSet, Result};
 use crate::mr::decode;
@@ -19,12 +20,15 @@ use crate::options::Options;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::protocol::write;
-use crate::rail::MAX_RAILS;
+use crate::rail::{Completion, MAX_RAILS};
 use crate::stats::Event;
 use crate::sync::{Arc, Ordering};
 use crate::time::Instant;
 use crate::transport::Transport;
 use crate::wire::{Message, Routing};
+
+/// How many completions one poll reads.
+const BATCH: usize = 16;
 
 /// One data call's poll in this many also reads a rail on which nothing is expected.
 const POLLS_PER_QUIET_RAIL: usize = 8;
@@ -38,6 +42,8 @@ const PENDING_PER_POLL: usize = 4;
 
 pub(crate) struct Driver<P: Platform> {
     conns: Connections<P>,
+    /// The last poll's completions.
+    batch: [Completion; BATCH],
     failover: Failover<P>,
     aborts: AbortRun,
     scan: Scan,
@@ -61,6 +67,10 @@ impl<P: Platform> Driver<P> {
         let write = write::Shared::new(pools, transport.limits(), options.stripe_bytes_min);
         let mut driver = Self {
             ticked_at: transport.now(),
+            batch: [Completion::Landed {
+                immediate: 0,
+                len: 0,
+            }; BATCH],
             failover: Failover::new(&transport),
             conns: Connections::new(transport, write, mailbox),
             aborts: AbortRun::new(options.closes_together),
@@ -76,14 +86,13 @@ impl<P: Platform> Driver<P> {
         Ok(driver)
     }
 
-    /// Makes progress for a caller who waits on a connection with this home rail. The cost does not
-    /// grow with the number of connections.
+    /// Makes progress for `waiter`, and for all who wait on the same rails. The cost does not grow with
+    /// the number of connections.
     #[inline(always)]
-    pub(crate) fn progress(&mut self, home: usize) {
+    pub(crate) fn progress(&mut self, waiter: &mut Waiter) {
         // First, so that what was held back to be batched does not also wait for a poll.
-        if self.conns.mailbox.commands.is_ready() || self.has_pending() {
-            self.slow_path();
-        }
+        let has_more =
+            (self.conns.mailbox.commands.is_ready() || self.has_pending()) && self.slow_path();
         self.polls = self.polls.wrapping_add(1);
         let mut others = self.conns.transport.transmitting();
         if self.conns.write.expects_writes_on_all_rails() {
@@ -91,22 +100,43 @@ impl<P: Platform> Driver<P> {
         } else if self.polls.is_multiple_of(POLLS_PER_QUIET_RAIL) {
             others.insert(self.polls / POLLS_PER_QUIET_RAIL % MAX_RAILS);
         }
-        others.remove(home);
+        others.remove(waiter.home());
         self.conns.transport.stats().begin_poll();
-        self.poll(home);
+        self.poll_for_round(waiter.home(), has_more);
+        waiter.is_poll_due(&self.conns.mailbox.reads);
         if !others.is_empty() {
-            self.poll_each(others);
+            self.poll_each(others, has_more);
         }
     }
 
-    /// As [`progress`](Self::progress), for a call that is about to say "not yet" anyway.
-    #[cold]
-    pub(crate) fn progress_meanwhile(&mut self, home: usize) {
-        self.progress(home);
+    /// Polls those of `rails` that exist.
+    #[inline(never)]
+    fn poll_each(&mut self, rails: RailSet, has_more: bool) {
+        for rail in (rails & self.conns.transport.rails()).iter() {
+            self.poll_for_round(rail, has_more);
+        }
     }
 
+    /// Polls `rail`. That spares the round's other calls a poll, unless completions are left, or the
+    /// engine `has_more` to post.
+    #[inline(always)]
+    fn poll_for_round(&mut self, rail: usize, has_more: bool) {
+        if self.poll(rail) < BATCH && !has_more {
+            self.conns.mailbox.reads.count(rail);
+        }
+    }
+
+    /// As [`progress`](Self::progress), unless another call has just made it.
     #[cold]
-    fn slow_path(&mut self) {
+    pub(crate) fn progress_if_due(&mut self, waiter: &mut Waiter) {
+        if waiter.is_poll_due(&self.conns.mailbox.reads) {
+            self.progress(waiter);
+        }
+    }
+
+    /// Returns whether posts are still pending.
+    #[cold]
+    fn slow_path(&mut self) -> bool {
         if self.polls.is_multiple_of(BUSY_POLLS_PER_COMMANDS)
             || !self.conns.mailbox.is_busy.load(Ordering::Relaxed)
         {
@@ -115,14 +145,7 @@ impl<P: Platform> Driver<P> {
         if self.has_pending() {
             self.post_pending(PENDING_PER_POLL);
         }
-    }
-
-    /// Polls those of `rails` that exist.
-    #[inline(never)]
-    fn poll_each(&mut self, rails: RailSet) {
-        for rail in (rails & self.conns.transport.rails()).iter() {
-            self.poll(rail);
-        }
+        self.has_pending()
     }
 
     /// Makes progress on every rail and connection. Returns whether anything happened or is still owed.
@@ -144,9 +167,7 @@ impl<P: Platform> Driver<P> {
     /// Takes in the commands and completions that have come, and returns whether there were any.
     fn catch_up(&mut self) -> bool {
         let was_active = self.run_commands() | self.drain_all();
-        for rail in self.conns.transport.rails().iter() {
-            self.conns.queue(rail).release_routes();
-        }
+        self.conns.transport.release_routes();
         was_active
     }
 
@@ -162,7 +183,7 @@ impl<P: Platform> Driver<P> {
         let depth = self.conns.queue(rail).depth();
         let found_any = |_: &usize| {
             self.conns.transport.stats().begin_poll();
-            self.poll(rail)
+            self.poll(rail) > 0
         };
         (0..depth).take_while(found_any).count()
     }
@@ -246,6 +267,7 @@ impl<P: Platform> Driver<P> {
             self.conns.transport.advance_clock(elapsed.min(TICK_MAX));
             // An answer that nobody has read is not silence.
             self.drain_all();
+            self.conns.transport.release_routes();
             self.reroute_senders_if_due(now);
             self.conns.release_closes_if_due(now);
             for rail in self.conns.write.take_slow_rails().iter() {

@@ -135,7 +135,12 @@ impl<P: Platform> Connections<P> {
                     false => cx.fail(role, lost(cx.conn)),
                 });
             }
-            OpKind::Advert | OpKind::Control | OpKind::Connect | OpKind::Reject => {
+            OpKind::Advert
+            | OpKind::RingAdvert(_)
+            | OpKind::Barrier
+            | OpKind::Control
+            | OpKind::Connect
+            | OpKind::Reject => {
                 if !self.is_needless(op) {
                     self.fail(id, lost);
                 }

@@ -122,15 +122,15 @@ impl<P: Platform> RetransmitQueue<P> {
         })
     }
 
-    pub(crate) fn is_advertising(&self) -> bool {
-        self.0.iter().any(|entry| entry.op.kind == OpKind::Advert)
+    pub(crate) fn owes_peers(&self) -> bool {
+        self.0.iter().any(|entry| entry.op.kind.is_owed_to_peer())
     }
 
-    /// Notes that no sender needs the queued advertisements of failed connections, or of `aborted`.
-    pub(crate) fn forget_adverts(&mut self, conns: &Connections<P>, aborted: Option<ConnectionId>) {
+    /// Notes that no peer needs the queued messages of failed connections, or of `aborted`.
+    pub(crate) fn forget_owed(&mut self, conns: &Connections<P>, aborted: Option<ConnectionId>) {
         let has_failed = |id| conns.get(id).is_some_and(|it| it.status().has_failed());
         for Retransmit { op, .. } in &mut self.0 {
-            op.forget_advert_if(|id| Some(id) == aborted || has_failed(id));
+            op.forget_owed_if(|id| Some(id) == aborted || has_failed(id));
         }
     }
 

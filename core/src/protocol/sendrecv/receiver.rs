@@ -203,6 +203,7 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
         Ok(true)
     }
 
+    #[inline(always)]
     fn on_buffer_done(
         &mut self,
         cx: &mut Context<'_, P, S>,

@@ -143,6 +143,7 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
         Ok(true)
     }
 
+    #[inline(always)]
     fn on_delivered(&mut self, cx: &mut Context<'_, P, S>, rail: usize, request: RequestId) {
         if let Some(TaggedSend { started, len, span }) = self.sends[request.index()].take() {
             self.in_flight -= 1;

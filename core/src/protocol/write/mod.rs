@@ -10,6 +10,8 @@ mod shared;
 mod slots;
 
 pub(crate) use self::receiver::Receiver;
+#[cfg(loom)]
+pub use self::receiver::ring::RingWindow;
 pub(crate) use self::sender::one_sided::Operation;
-pub(crate) use self::sender::{NewSend, Sender};
+pub(crate) use self::sender::{NewSend, Offer, Sender};
 pub(crate) use self::shared::{Pools, Shared};

@@ -3,7 +3,7 @@
 use super::receiver::request::ReceiveRequest;
 use super::sender::request::SendRequest;
 use super::slots::{SlotOwner, Slots};
-use crate::base::{RailSet, Result, SMALL_WRITE_BYTES};
+use crate::base::{MAX_GROUP, MAX_SENDS, RailSet, Result, SMALL_WRITE_BYTES};
 use crate::conn::role::Context;
 use crate::mr::{Plain, Pool, SharedPool};
 use crate::platform::Platform;
@@ -16,12 +16,11 @@ use crate::wire::SlotId;
 /// The most eager messages that a receiver holds for one connection.
 pub(super) const EAGER_WINDOW: usize = 16;
 
-/// Where a post is no system call, copying more than this at both ends costs as much as a write.
-const CHEAP_COPY_BYTES: usize = 1024;
-
-/// How many requests a pool starts with, and grows by. Loom builds an engine for each interleaving.
-const SENDS_PER_BLOCK: usize = if cfg!(loom) { 16 } else { 512 };
-const RECEIVES_PER_BLOCK: usize = SENDS_PER_BLOCK / 2;
+/// How many requests a pool's block holds. Loom builds an engine for each interleaving.
+const REQUESTS_PER_BLOCK: usize = if cfg!(loom) { 8 } else { 32 };
+/// A pool starts with one connection's whole window.
+const SENDS_MIN: usize = if cfg!(loom) { 16 } else { MAX_SENDS };
+const RECEIVES_MIN: usize = SENDS_MIN / MAX_GROUP;
 
 pub(super) type Cx<'a, P> = Context<'a, P, Shared<P>>;
 
@@ -46,8 +45,8 @@ pub(crate) struct Pools<P: Platform> {
 impl<P: Platform> Pools<P> {
     pub(crate) fn new(pages: &P) -> Result<Self> {
         Ok(Self {
-            sends: SharedPool::plain(SENDS_PER_BLOCK, pages)?,
-            receives: SharedPool::plain(RECEIVES_PER_BLOCK, pages)?,
+            sends: SharedPool::plain(SENDS_MIN, REQUESTS_PER_BLOCK, pages)?,
+            receives: SharedPool::plain(RECEIVES_MIN, REQUESTS_PER_BLOCK, pages)?,
         })
     }
 
@@ -72,10 +71,6 @@ pub(crate) struct Shared<P: Platform> {
 
 impl<P: Platform> Shared<P> {
     pub(crate) fn new(pools: &Pools<P>, limits: &EffectiveLimits, stripe_bytes_min: u32) -> Self {
-        let worth_copying = match limits.has_slow_posts {
-            true => limits.eager_below,
-            false => limits.eager_below.min(CHEAP_COPY_BYTES + 1),
-        };
         Self {
             scheduler: Scheduler::new(stripe_bytes_min),
             slots: Slots::new(limits.immediates),
@@ -83,7 +78,7 @@ impl<P: Platform> Shared<P> {
             receives: Pool::new(&pools.receives),
             exporters: 0,
             stripe_bytes_min,
-            bundle_below: worth_copying,
+            bundle_below: usize::from(limits.has_slow_posts) * limits.eager_below,
         }
     }
 

@@ -1,10 +1,13 @@
 //! The table that turns a write's immediate data into the buffer it filled.
 
-use alloc::boxed::Box;
-use alloc::collections::VecDeque;
+use alloc::vec::Vec;
 
 use crate::base::{BufferId, MAX_GROUP, rarely};
 use crate::wire::SlotId;
+
+/// Slots are granted in turn, from a table of twice the stripes in use and this many more. So a free one is
+/// soon found, and a repeated immediate meets a later generation for a million buffers.
+const SPARE_SLOTS: usize = 256;
 
 /// The advertised buffer that a slot stands for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,11 +27,10 @@ pub(super) struct Grant {
     any_rail: bool,
 }
 
-#[derive(Clone, Copy, Default)]
-#[repr(align(8))]
+#[derive(Clone, Copy)]
 struct Slot {
+    id: SlotId,
     owner: SlotOwner,
-    generation: u8,
     is_granted: bool,
 }
 
@@ -36,21 +38,23 @@ struct Slot {
 /// So stripes are granted from a budget that any one queue can hold. The test
 /// `receives_wait_rather_than_risk_overrunning_the_completion_queue` checks that.
 pub(super) struct Slots {
-    slots: Box<[Slot]>,
-    /// The free slots' next ids. Oldest first, so that a repeated immediate meets a later generation
-    /// for as long as possible.
-    free: VecDeque<SlotId>,
+    /// It has all its capacity from the start.
+    slots: Vec<Slot>,
+    /// Where the search for a free slot starts.
+    next: usize,
+    budget: usize,
     stripes_left: usize,
     any_rail_grants: usize,
 }
 
 impl Slots {
     pub(super) fn new(stripes: usize) -> Self {
-        let count = stripes.min(SlotId::NO_INDEX.into());
+        let budget = stripes.min((SlotId::NONE.index() - SPARE_SLOTS) / 2);
         Self {
-            slots: alloc::vec![Slot::default(); count].into(),
-            free: (0..count as u16).map(SlotId::first).collect(),
-            stripes_left: count,
+            slots: Vec::with_capacity(2 * budget + SPARE_SLOTS),
+            next: 0,
+            budget,
+            stripes_left: budget,
             any_rail_grants: 0,
         }
     }
@@ -58,7 +62,7 @@ impl Slots {
     /// Whether a receive that is not its connection's oldest may take that many grants. The last
     /// quarter of the budget is for the oldest.
     pub(super) fn has_room_to_run_ahead(&self, buffers: usize) -> bool {
-        self.stripes_left >= buffers + self.slots.len() / 4
+        self.stripes_left >= buffers + self.budget / 4
     }
 
     /// Whether writes are expected on every rail.
@@ -70,21 +74,14 @@ impl Slots {
     /// Once it is spent, the grant is for a write without an immediate.
     #[inline(always)]
     pub(super) fn grant(&mut self, owner: SlotOwner, stripes: u8, any_rail: bool) -> Grant {
-        let is_plenty =
-            || self.stripes_left > self.slots.len() / 2 + MAX_GROUP * usize::from(stripes);
+        let is_plenty = || self.stripes_left > self.budget / 2 + MAX_GROUP * usize::from(stripes);
         let may_stripe = stripes > 1 && is_plenty();
         let stripes = if may_stripe { stripes } else { 1 };
         self.any_rail_grants += usize::from(any_rail);
-        let mut slot = SlotId::first(SlotId::NO_INDEX);
+        let mut slot = SlotId::NONE;
         if let Some(stripes_left) = self.stripes_left.checked_sub(stripes.into()) {
             self.stripes_left = stripes_left;
-            // Each slot in use holds a stripe of the budget.
-            slot = self.free.pop_front().expect("a slot is free");
-            self.slots[usize::from(slot.index)] = Slot {
-                owner,
-                generation: slot.generation,
-                is_granted: true,
-            };
+            slot = self.take_free(owner);
         }
         Grant {
             slot,
@@ -93,30 +90,53 @@ impl Slots {
         }
     }
 
+    #[inline(always)]
+    fn take_free(&mut self, owner: SlotOwner) -> SlotId {
+        loop {
+            let Some(slot) = self.slots.get_mut(self.next) else {
+                self.grow_or_wrap();
+                continue;
+            };
+            self.next += 1;
+            if !slot.is_granted {
+                (slot.id, slot.owner, slot.is_granted) = (slot.id.next(), owner, true);
+                return slot.id;
+            }
+        }
+    }
+
+    #[cold]
+    fn grow_or_wrap(&mut self) {
+        if self.slots.len() >= 2 * (self.budget - self.stripes_left) + SPARE_SLOTS {
+            self.next = 0;
+            return;
+        }
+        self.slots.push(Slot {
+            id: SlotId::first(self.slots.len() as u16),
+            owner: SlotOwner::default(),
+            is_granted: false,
+        });
+    }
+
     /// Takes back a grant on which nothing more can be written.
     #[inline(always)]
     pub(super) fn release(&mut self, grant: Grant) {
-        let SlotId { index, generation } = grant.slot;
         self.any_rail_grants -= usize::from(grant.any_rail);
-        let Some(granted) = self.slots.get_mut(usize::from(index)) else {
+        let Some(granted) = self.slots.get_mut(grant.slot.index()) else {
             return rarely(());
         };
         granted.is_granted = false;
-        let generation = generation.wrapping_add(1);
-        self.free.push_back(SlotId { index, generation });
         self.stripes_left += usize::from(grant.stripes);
     }
 
     pub(super) fn find(&self, id: SlotId) -> Option<SlotOwner> {
-        let slot = self.slots.get(usize::from(id.index))?;
-        (slot.is_granted && slot.generation == id.generation).then_some(slot.owner)
+        let slot = self.slots.get(id.index())?;
+        (slot.is_granted && slot.id == id).then_some(slot.owner)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::vec::Vec;
-
     use super::*;
 
     #[test]
@@ -124,7 +144,7 @@ mod tests {
         let mut slots = Slots::new(200);
         let grants: Vec<_> =
             core::iter::repeat_with(|| slots.grant(SlotOwner::default(), 4, false))
-                .take_while(|grant| grant.slot.index != SlotId::NO_INDEX)
+                .take_while(|grant| grant.slot != SlotId::NONE)
                 .collect();
         assert_eq!(
             (grants[0].stripes, grants[grants.len() - 1].stripes),
@@ -154,8 +174,12 @@ mod tests {
                 index: 2,
             },
         };
-        let second = slots.grant(owner, 1, false);
-        assert_eq!(second.slot.index, stale.index);
+        let second = loop {
+            match slots.grant(owner, 1, false) {
+                other if other.slot.index() != stale.index() => slots.release(other),
+                second => break second,
+            }
+        };
         assert_eq!(
             (slots.find(stale), slots.find(second.slot)),
             (None, Some(owner))

@@ -1,22 +1,13 @@
 //! Reads a rail's completion queue, and ends its operations.
 
-use super::{BATCH, OpQueue};
+use super::OpQueue;
+use super::table::Class;
 use crate::base::rarely;
-use crate::mr::{Packet, Packets};
+use crate::mr::Packet;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::rail::{Completion, Failure, Rail, RailError, Token};
 use crate::transport::op::{Op, OpKind};
-
-/// Something that has succeeded.
-pub(crate) enum Polled<P: Platform> {
-    /// A peer's write is in place.
-    Landed { immediate: u32, len: u32 },
-    /// A peer's message has come.
-    Message(Packet<P>),
-    /// Any other operation of ours has ended. A tagged receive now has its message's length.
-    Done(Op, Token),
-}
 
 /// An operation that has failed, or been given up.
 pub(crate) struct FailedOp<P: Platform> {
@@ -44,14 +35,11 @@ pub(crate) enum CqError<P: Platform> {
 }
 
 impl<P: Platform> OpQueue<P> {
-    /// Reads a batch of completions, for [`next`](Self::next) to give out, or one error. Returns
-    /// whether there are any.
+    /// Fills the start of `batch` and returns how much, or reads one error. The caller must [`end`](Self::end)
+    /// each operation that is done.
     #[inline(always)]
-    pub(crate) fn poll(&mut self) -> Result<bool, CqError<P>> {
-        debug_assert!(self.unread.is_empty(), "completions would be lost");
-        let polled = self.rail.poll(&mut self.batch);
-        self.unread = 0..polled.map_err(|failure| self.classify(failure))?;
-        Ok(self.unread.end > 0)
+    pub(crate) fn poll(&mut self, batch: &mut [Completion]) -> Result<usize, CqError<P>> {
+        self.rail.poll(batch).map_err(|it| self.classify(it))
     }
 
     #[cold]
@@ -77,59 +65,25 @@ impl<P: Platform> OpQueue<P> {
     }
 
     fn failed(&self, token: Token, op: Op, packet: Option<Packet<P>>) -> FailedOp<P> {
+        let route = self.route_of(token).filter(|_| op.kind != OpKind::Free);
         FailedOp {
             op,
             rail: self.index,
             packet,
-            route: self.route_of(token).cloned(),
+            route: route.cloned(),
         }
-    }
-
-    /// The next of the last poll's completions. The packet of a transmit goes back to `packets`.
-    pub(in crate::transport) fn next(&mut self, packets: &mut Packets<P>) -> Option<Polled<P>> {
-        let (token, len) = match self.batch[self.unread.next()? % BATCH] {
-            Completion::Done { token, len } => (token, len),
-            Completion::Landed { immediate, len } => {
-                return Some(Polled::Landed { immediate, len });
-            }
-        };
-        let (mut op, packet) = self.end(token);
-        match (op.kind, packet) {
-            (OpKind::Recv, Some(mut packet)) => {
-                *packet = len as usize;
-                return Some(Polled::Message(packet));
-            }
-            (_, Some(packet)) => packets.put(packet),
-            (_, None) => {}
-        }
-        if let OpKind::TaggedRecv(_) = op.kind {
-            op.len = len;
-        }
-        Some(Polled::Done(op, token))
     }
 
     /// Ends the operation that has `token`. If none has, its kind is [`OpKind::Free`].
     #[inline(always)]
-    fn end(&mut self, token: Token) -> (Op, Option<Packet<P>>) {
-        let Some(entry) = self.entries.get_mut(usize::from(token.0)) else {
-            return rarely((Op::FREE, None));
+    pub(crate) fn end(&mut self, token: Token) -> (Op, Option<Packet<P>>) {
+        let Some((class, entry)) = self.table.end(token) else {
+            return (Op::FREE, None);
         };
-        let (op, age, packet) = (entry.op, entry.age, entry.packet.take());
-        entry.op.kind = OpKind::Free;
-        self.lock.release(entry.mr.take());
-        match op.kind {
-            OpKind::Free => {}
-            OpKind::Recv => self.free.receives.push(token),
-            OpKind::Probe { .. } => self.free.probes.push(token),
-            _ if usize::from(token.0) >= self.limits.transmits => {
-                self.free.tagged_receives.push(token)
-            }
-            kind => {
-                self.usable_transmits += usize::from(kind.is_abandoned());
-                self.longest_wait = self.longest_wait.max(age);
-                self.free.transmits.push(token);
-            }
+        if entry.age > self.longest_wait && rarely(class) == Class::Transmit {
+            self.longest_wait = entry.age;
         }
-        (op, packet)
+        self.lock.release(entry.mr.take());
+        (entry.op, entry.packet.take())
     }
 }

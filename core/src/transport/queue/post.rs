@@ -7,7 +7,8 @@
 //! A tagged operation can wait for the peer's user for as long as that likes. So the last quarter of
 //! the tokens is kept for each connection's first, which those that run ahead would otherwise shut out.
 
-use super::{Entry, OpQueue};
+use super::OpQueue;
+use super::table::{Class, Entry, TRANSMITS};
 use crate::base::{ConnectionId, Error, Result, rarely};
 use crate::mr::{EngineLockToken, Packet, Span};
 use crate::path::{Route, SharedRoute};
@@ -24,6 +25,8 @@ pub(crate) enum Opcode<'a, P: Platform> {
     TaggedSend(u64, Priority),
     /// A write through the peer's RMA target, with any immediate data.
     Write(Remote, Option<u32>),
+    /// A write through the peer's message endpoint.
+    ControlWrite(Remote),
     /// A read through the peer's RMA target.
     Read(Remote),
     /// A write to the start of the user's bytes, through our own message endpoint. This is no read,
@@ -130,30 +133,35 @@ impl<P: Platform> OpQueue<P> {
         opcode: Opcode<'_, P>,
         payload: Payload<'_, P>,
     ) -> Result<Post> {
-        debug_assert!(op.kind.is_awaited_transmit(), "its token would be misfiled");
-        let rail = self.index;
-        let token = match opcode {
+        debug_assert!(op.kind.is_awaited_transmit(), "it would be misfiled");
+        let (rail, free) = (self.index, self.free_transmits());
+        let has_room = match opcode {
             // Even first sends leave some tokens, for the credits that the peer's sends wait for.
-            Opcode::TaggedSend(_, Priority::Ahead) => {
-                spare(&self.free.transmits, self.usable_transmits / 4)
-            }
-            Opcode::TaggedSend(..) => spare(&self.free.transmits, self.usable_transmits / 16),
-            _ => self.token_for(route),
+            Opcode::TaggedSend(_, Priority::Ahead) => free > self.usable_transmits() / 4,
+            Opcode::TaggedSend(..) => free > self.usable_transmits() / 16,
+            _ => free > self.reserve || self.is_within_share(route),
         };
-        let (Some(token), Some(local)) = (token, payload.on_rail(rail)) else {
+        let (true, Some(local)) = (has_room, payload.on_rail(rail)) else {
             return rarely(Ok(Post::Refused));
         };
+        let token = self.table.next_token();
         let len = local.len as u32;
         let own = |span: &Span<P>, at| span.regions()[rail].remote(span.address_of(at, len));
         let (nic, messages) = (&mut self.rail, || route.message_endpoint(rail));
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
         let post = unsafe {
             match opcode {
-                Opcode::Send => nic.post_send(messages(), local, confirm(op, route), token),
+                Opcode::Send => nic.post_send(
+                    messages(),
+                    local,
+                    confirm(op, route, self.confirms_in_order),
+                    token,
+                ),
                 Opcode::TaggedSend(tag, _) => nic.post_tagged_send(messages(), local, tag, token),
                 Opcode::Write(target, immediate) => {
                     nic.post_write(route.rma_target(rail)?, local, target, immediate, token)
                 }
+                Opcode::ControlWrite(to) => nic.post_control_write(messages(), local, to, token),
                 Opcode::Read(from) => nic.post_read(route.rma_target(rail)?, local, from, token),
                 Opcode::WriteOwn(span) => {
                     nic.post_write(messages(), local, own(span, 0), None, token)
@@ -164,8 +172,8 @@ impl<P: Platform> OpQueue<P> {
         if post.map_err(Error::on_rail(rail))? == Post::Refused {
             return rarely(Ok(Post::Refused));
         }
-        self.free.transmits.pop();
-        let (entry, lock) = self.begin(token, op, route);
+        let entry = self.table.begin(Class::Transmit, op, Some(route));
+        let lock = &mut self.lock;
         payload.give_to(entry, lock);
         if let Opcode::WriteOwn(span) | Opcode::ReadOwn(span, _) = opcode {
             assert!(entry.mr.is_none(), "the local side must be a packet");
@@ -174,21 +182,29 @@ impl<P: Platform> OpQueue<P> {
         Ok(Post::Accepted)
     }
 
-    /// Offers `packet` for an incoming message.
+    /// Offers `packet` for an incoming message. If the caller `has_more`, it must offer another next.
     #[inline(always)]
-    pub(in crate::transport) fn receive(&mut self, packet: &mut Option<Packet<P>>) -> Result<Post> {
+    pub(in crate::transport) fn receive(
+        &mut self,
+        packet: &mut Option<Packet<P>>,
+        has_more: bool,
+    ) -> Result<Post> {
         let payload = Payload::<P>::packet(packet, PACKET_BYTES.min(self.limits.message_bytes));
-        let (Some(&token), Some(buffer)) = (self.free.receives.last(), payload.on_rail(self.index))
-        else {
+        let (1.., Some(buffer)) = (self.receives_wanted(), payload.on_rail(self.index)) else {
             return rarely(Ok(Post::Refused));
         };
+        let token = self.table.next_token();
         // SAFETY: rules 1 to 3.
-        let post =
-            unsafe { self.rail.post_receive(buffer, token) }.map_err(Error::on_rail(self.index))?;
+        let post = unsafe {
+            match has_more {
+                true => self.rail.post_receive_with_more(buffer, token),
+                false => self.rail.post_receive(buffer, token),
+            }
+        };
+        let post = post.map_err(Error::on_rail(self.index))?;
         if post == Post::Accepted {
-            self.free.receives.pop();
-            let entry = &mut self.entries[usize::from(token.0)];
-            (entry.op.kind, entry.packet) = (OpKind::Recv, packet.take());
+            let op = Op::new(OpKind::Recv, ConnectionId(0), 0);
+            self.table.begin(Class::Receive, op, None).packet = packet.take();
         }
         Ok(post)
     }
@@ -204,24 +220,23 @@ impl<P: Platform> OpQueue<P> {
     ) -> Result<Post> {
         debug_assert!(
             matches!(op.kind, OpKind::TaggedRecv(_)),
-            "its token would be misfiled"
+            "it would be misfiled"
         );
         let reserve = match priority {
             Priority::Ahead => self.tagged.receives / 4,
             Priority::First => self.tagged.receives.div_ceil(16),
             Priority::Announced => 0,
         };
-        let token = spare(&self.free.tagged_receives, reserve);
-        let (Some(token), Some(buffer)) = (token, payload.on_rail(self.index)) else {
+        let has_room = self.table.count(Class::TaggedReceive) + reserve < self.tagged.receives;
+        let (true, Some(buffer)) = (has_room, payload.on_rail(self.index)) else {
             return rarely(Ok(Post::Refused));
         };
+        let token = self.table.next_token();
         // SAFETY: rules 1 to 3. A span lies in its regions, and the user leaves it alone.
         let post = unsafe { self.rail.post_tagged_receive(buffer, tag, token) }
             .map_err(Error::on_rail(self.index))?;
         if post == Post::Accepted {
-            self.free.tagged_receives.pop();
-            let entry = &mut self.entries[usize::from(token.0)];
-            entry.op = op;
+            let entry = self.table.begin(Class::TaggedReceive, op, None);
             payload.give_to(entry, &mut self.lock);
         }
         Ok(post)
@@ -229,46 +244,45 @@ impl<P: Platform> OpQueue<P> {
 
     /// Asks the rail to fail the tagged receives of `connection`.
     pub(crate) fn cancel_tagged_receives(&mut self, connection: ConnectionId) {
-        for (token, Entry { op, .. }) in (0..).zip(&self.entries) {
-            if matches!(op.kind, OpKind::TaggedRecv(_)) && op.connection == connection {
-                self.rail.cancel_tagged_receive(Token(token));
+        for token in (0..self.table.extent(&[Class::TaggedReceive]) as u16).map(Token) {
+            if let Some(Entry { op, class, .. }) = self.table.get(token)
+                && let (Class::TaggedReceive, OpKind::TaggedRecv(_)) = (class, op.kind)
+                && op.connection == connection
+            {
+                self.rail.cancel_tagged_receive(token);
             }
         }
     }
 
-    /// The token for the next transmit by `route`, if its peer may have one.
-    fn token_for(&self, route: &Route<P>) -> Option<Token> {
-        let may = self.free.transmits.len() > self.reserve || self.is_within_share(route);
-        self.free.transmits.last().copied().filter(|_| may)
+    /// How many transmit tokens are free or awaited, which is all but the abandoned ones.
+    fn usable_transmits(&self) -> usize {
+        self.transmits_max - self.table.count(Class::Abandoned)
+    }
+
+    fn free_transmits(&self) -> usize {
+        self.usable_transmits() - self.table.count(Class::Transmit)
     }
 
     #[cold]
     fn is_within_share(&self, route: &Route<P>) -> bool {
-        let free = self.free.transmits.len();
-        self.transmits_to(route).take(free).count() < free
+        let free = self.free_transmits();
+        self.table.to_peer(TRANSMITS, route).take(free).count() < free
     }
 
     /// Whether the peer of `route` could have no token even if every awaited transmit were to end.
     pub(super) fn is_exhausted_for(&self, route: &Route<P>) -> bool {
-        let abandoned = self.transmits_to(route).filter(|kind| kind.is_abandoned());
-        self.usable_transmits <= self.reserve && abandoned.count() >= self.usable_transmits
-    }
-
-    fn transmits_to(&self, route: &Route<P>) -> impl Iterator<Item = OpKind> {
-        let to_peer = self.transmits().iter().filter(|it| it.is_for_peer(route));
-        to_peer.map(|entry| entry.op.kind)
+        let (abandoned, usable) = (
+            self.table.to_peer(&[Class::Abandoned], route),
+            self.usable_transmits(),
+        );
+        usable <= self.reserve && abandoned.count() >= usable
     }
 }
 
 /// A message that may be lost with its rail is kept until it is known to have arrived.
-fn confirm<P: Platform>(op: Op, route: &Route<P>) -> Confirm {
-    match op.kind.needs_delivery() || route.peer().fails_over() {
+fn confirm<P: Platform>(op: Op, route: &Route<P>, confirms_in_order: bool) -> Confirm {
+    match op.kind.needs_delivery(confirms_in_order) || route.peer().fails_over() {
         true => Confirm::Delivered,
         false => Confirm::Sent,
     }
-}
-
-/// The next of the `free` tokens, unless no more than `reserve` are left.
-pub(super) fn spare(free: &[Token], reserve: usize) -> Option<Token> {
-    free.last().copied().filter(|_| free.len() > reserve)
 }

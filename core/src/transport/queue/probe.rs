@@ -1,7 +1,8 @@
 //! Probes: transmits that only test the path to a peer's message endpoint.
 
-use super::post::{Payload, spare};
-use super::{Entry, OpQueue};
+use super::OpQueue;
+use super::post::Payload;
+use super::table::{Class, Entry};
 use crate::base::ConnectionId;
 use crate::base::timeouts::TICKS_PROBE_HANGS;
 use crate::mr::Packet;
@@ -10,35 +11,30 @@ use crate::platform::Platform;
 use crate::rail::{Confirm, Liveness, Local, Post, Rail, Remote};
 use crate::transport::op::{Op, OpKind};
 
-impl<P: Platform> OpQueue<P> {
-    /// How many of the first entries may be probes in flight. An idle engine looks at none.
-    fn probe_entries(&self) -> usize {
-        usize::from(self.free.probes.len() < self.probe_tokens) * self.probe_tokens
-    }
+const PROBES: &[Class] = &[Class::Probe];
 
-    fn probes_in_flight(&self) -> impl Iterator<Item = &Entry<P>> {
-        let entries = self.entries.iter().take(self.probe_entries());
-        entries.filter(|entry| entry.op.kind != OpKind::Free)
+impl<P: Platform> OpQueue<P> {
+    fn free_probes(&self) -> usize {
+        self.probes_max - self.table.count(Class::Probe)
     }
 
     /// Counts a tick against each probe in flight.
     pub(crate) fn age_probes(&mut self) {
-        let count = self.probe_entries();
-        for entry in self.entries.iter_mut().take(count) {
+        for entry in self.table.iter_mut(PROBES) {
             entry.age = entry.age.saturating_add(1);
         }
     }
 
     /// Whether a probe to the peer of `route` is in flight.
     pub(crate) fn is_probing(&self, route: &Route<P>) -> bool {
-        self.probes_in_flight().any(|it| it.is_for_peer(route))
+        self.table.to_peer(PROBES, route).next().is_some()
     }
 
     /// How many rounds that are not urgent may begin, leaving tokens for those that are. A probe that
     /// hangs counts as free, since a round without a token [probes the host](Self::probe_host) instead.
     pub(crate) fn spare_probes(&self) -> usize {
         let is_hanging = |entry: &&Entry<P>| entry.age >= TICKS_PROBE_HANGS;
-        (self.free.probes.len() + self.probes_in_flight().filter(is_hanging).count()) / 2
+        (self.free_probes() + self.table.iter(PROBES).filter(is_hanging).count()) / 2
     }
 
     /// Where a write of no bytes would succeed while the peer is paused, since it takes no receive.
@@ -61,8 +57,8 @@ impl<P: Platform> OpQueue<P> {
             return Some(Post::Refused);
         }
         // When many peers are silent, the last token finds out whether our own NIC is the cause.
-        let reserve = usize::from(!is_loopback && self.probe_tokens > 1);
-        let token = spare(&self.free.probes, reserve)?;
+        let reserve = usize::from(!is_loopback && self.probes_max > 1);
+        let token = (self.free_probes() > reserve).then(|| self.table.next_token())?;
         let payload = Payload::<P>::message(packet);
         let message = payload.on_rail(self.index)?;
         let target = self.probe_target(route).filter(|_| may_write);
@@ -79,8 +75,7 @@ impl<P: Platform> OpQueue<P> {
         if post == Ok(Post::Accepted) {
             let is_write = target.is_some();
             let op = Op::new(OpKind::Probe { is_write }, ConnectionId(0), 0);
-            self.free.probes.pop();
-            self.begin(token, op, route).0.packet = packet.take();
+            self.table.begin(Class::Probe, op, Some(route)).packet = packet.take();
         }
         Some(post.unwrap_or(Post::Refused))
     }

@@ -6,8 +6,9 @@ use crate::base::timeouts::FENCE_RUN_GAP;
 use crate::base::{Error, MAX_GROUP, Result, rarely};
 use crate::platform::Platform;
 use crate::protocol::write::shared::Cx;
-use crate::transport::OpKind;
-use crate::wire::{ADVERT_RUN, Advert, Fence, Receipt};
+use crate::rail::{MAX_RAILS, Post};
+use crate::transport::{OpKind, Opcode, Payload};
+use crate::wire::{ADVERT_RUN, Advert, Fence, RING_STRIDE, Receipt, RingEntry};
 
 /// Writes that fail this often in a run, with no receive completed in between, would fail on any rail.
 const FUTILE_FENCES_MAX: u8 = 16;
@@ -15,13 +16,14 @@ const FUTILE_FENCES_MAX: u8 = 16;
 impl<P: Platform> Receiver<P> {
     /// As [`advertise`](Self::advertise), when a receive has just been opened. Returns whether nothing
     /// is left for later.
+    #[inline(always)]
     pub(super) fn advertise_newest(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
         if cx.conn.is_remote_closed() {
             rarely(Ok(false))
         } else if self.is_routed(cx) && self.advertised + 1 == self.next {
-            self.advertise_run(cx, 1)
+            self.advertise_next(cx)
         } else {
-            rarely(self).advertise(cx)
+            rarely(self).advertise(&mut cx.reborrow())
         }
     }
 
@@ -33,48 +35,88 @@ impl<P: Platform> Receiver<P> {
             return Ok(false);
         }
         while self.advertised < self.next {
-            let due = (self.advertised..self.next).take(MAX_GROUP);
-            let singles = due.take_while(|&it| self.unadvertised(it).buffers().len() == 1);
-            if !self.advertise_run(cx, singles.count().max(1) as u64)? {
+            if !self.advertise_next(cx)? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Advertises the next `count` receives in one message, and returns whether the rail took it.
+    /// Advertises the next receive, by the ring if it can. Returns whether the rail took that.
     #[inline(always)]
-    fn advertise_run(&mut self, cx: &mut Cx<'_, P>, count: u64) -> Result<bool> {
-        let first = self.advertised;
-        let numbers = (0..count).map(|nth| first + nth);
-        let advert = Advert {
-            number: first.into(),
-            credit: self.eager_credit(cx).into(),
-            fences: cx.transport.fences().into(),
+    fn advertise_next(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
+        let number = self.advertised;
+        let request = self.unadvertised(number);
+        let entry = self.ring_window.free_entry(number);
+        let (Some(ring), Some(entry), [buffer]) = (&self.ring, entry, request.buffers()) else {
+            return self.send_advert(&mut cx.reborrow());
         };
-        let is_sent = cx.send(
-            cx.op(OpKind::Advert, 0),
+        let (advert, is_filled) = (self.next_advert(cx), request.is_filled());
+        let mut packet = cx.transport.encode(
+            cx.conn.to(),
             &advert,
             #[inline(always)]
             |encoder| {
-                if count > 1 {
-                    encoder.set_kind(ADVERT_RUN);
-                }
-                for number in numbers.clone() {
-                    for buffer in self.unadvertised(number).buffers() {
-                        buffer.describe(encoder.push());
-                    }
-                }
+                buffer.describe(encoder.push());
+                encoder.seal_ring_entry();
             },
-        )?;
-        if !is_sent {
-            return rarely(Ok(false));
+        );
+        let (route, op) = (cx.conn.route(), cx.op(OpKind::RingAdvert(entry), 0));
+        let rail = route.home() % MAX_RAILS;
+        let opcode = Opcode::ControlWrite(ring.at(rail, u32::from(entry) * RING_STRIDE as u32));
+        let payload = Payload::packet(&mut packet, size_of::<RingEntry>());
+        let post = cx.transport.transmit(rail, route, op, opcode, payload);
+        if !matches!(post, Ok(Post::Accepted)) {
+            cx.transport.recycle(rarely(packet));
+            return post.map(|_| false);
         }
-        (self.advertised, self.is_streaming) = (first + count, count > 1);
-        for number in numbers {
-            self.finish_if_filled(cx, number);
+        self.ring_window.on_write_posted(entry);
+        self.advertised = number + 1;
+        if is_filled {
+            self.finish_filled_eagerly(&mut cx.reborrow(), number);
         }
         Ok(true)
+    }
+
+    /// Sends the next receive in a message, with as many receives of one buffer as can share that.
+    #[inline(never)]
+    fn send_advert(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
+        let due = (self.advertised..self.next).take(MAX_GROUP);
+        let singles = due.take_while(|&it| self.unadvertised(it).buffers().len() == 1);
+        let count = singles.count().max(1) as u64;
+        let (numbers, advert) = (
+            self.advertised..self.advertised + count,
+            self.next_advert(cx),
+        );
+        let is_sent = cx.send(cx.op(OpKind::Advert, 0), &advert, |encoder| {
+            if count > 1 {
+                encoder.set_kind(ADVERT_RUN);
+            }
+            for number in numbers.clone() {
+                let buffers = self.unadvertised(number).buffers();
+                buffers.iter().for_each(|it| it.describe(encoder.push()));
+            }
+        })?;
+        if is_sent {
+            self.advertised = numbers.end;
+            self.is_streaming = count > 1 && cx.transport.limits().has_slow_posts;
+            numbers.for_each(|number| self.finish_filled_eagerly(cx, number));
+        }
+        Ok(is_sent)
+    }
+
+    #[inline(never)]
+    fn finish_filled_eagerly(&mut self, cx: &mut Cx<'_, P>, number: u64) {
+        self.finish_if_filled(cx, number);
+    }
+
+    fn next_advert(&self, cx: &Cx<'_, P>) -> Advert {
+        Advert {
+            fences: cx.transport.fences().into(),
+            reserved: [0; 3],
+            number: self.advertised.into(),
+            credit: self.eager_credit(cx).into(),
+        }
     }
 
     fn unadvertised(&self, number: u64) -> &ReceiveRequest<P> {

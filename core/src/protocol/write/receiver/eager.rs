@@ -33,14 +33,16 @@ impl<P: Platform> Receiver<P> {
         }
     }
 
-    /// Takes eager message `number` out of `packet`, unless it is a repeat or has no credit.
+    /// Takes the `eager` message out of `packet`, unless it is a repeat or has no credit.
     #[inline(always)]
     pub(crate) fn on_eager(
         &mut self,
         cx: &mut Cx<'_, P>,
-        number: u64,
+        eager: &Eager,
         packet: &mut Option<Packet<P>>,
     ) -> Result {
+        let number = eager.number.get();
+        self.ring_window.note_read_before(eager.first_receive.get());
         let is_expected = (self.eager_next..self.eager_credit(cx)).contains(&number);
         let Some(message) = packet.take_if(|_| is_expected) else {
             return rarely(Ok(()));

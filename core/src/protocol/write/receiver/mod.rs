@@ -6,6 +6,7 @@
 mod advertise;
 mod eager;
 pub(super) mod request;
+pub(super) mod ring;
 mod role;
 
 use alloc::vec::Vec;
@@ -14,6 +15,7 @@ use core::slice;
 use arrayvec::ArrayVec;
 
 use self::request::ReceiveRequest;
+use self::ring::RingWindow;
 use super::shared::{Cx, EAGER_WINDOW};
 use super::slots::SlotOwner;
 use crate::base::{
@@ -48,6 +50,12 @@ pub(crate) struct Receiver<P: Platform> {
     owes_recall: bool,
     /// Whether the last advertisement was of several receives. Then the next waits for others too.
     is_streaming: bool,
+    /// The sender's ring, once it has offered one.
+    ring: Option<Location>,
+    ring_window: RingWindow,
+    /// Whether the last write was small, and so kept to the home rail. Until one is not, the other rails
+    /// are polled only now and then.
+    expects_small: bool,
     /// Where eager messages wait for their receives, by the message's number. Its tail is `eager_oldest`.
     eager: MsgBuff<Packet<P>, ()>,
     /// The oldest eager message that has not left for its buffer, and the first that has not come.
@@ -76,6 +84,9 @@ impl<P: Platform> Receiver<P> {
             recalled: 0,
             owes_recall: false,
             is_streaming: false,
+            ring: None,
+            ring_window: RingWindow::default(),
+            expects_small: false,
             eager: MsgBuff::try_new(EAGER_WINDOW, Seq(0)).map_err(heap::exhausted)?,
             eager_oldest: 0,
             eager_next: 0,
@@ -155,8 +166,9 @@ impl<P: Platform> Receiver<P> {
         for (index, (slice, tag)) in group.iter().enumerate() {
             let span = cx.transport.span(slice, len_max);
             let grant = span.as_ref().map(|span| {
-                let any_rail = span.len() > SMALL_WRITE_BYTES;
-                let is_striped = any_rail && span.len() >= cx.shared.stripe_bytes_min;
+                let is_large = span.len() > SMALL_WRITE_BYTES;
+                let any_rail = is_large && !self.expects_small;
+                let is_striped = is_large && span.len() >= cx.shared.stripe_bytes_min;
                 let rails = cx.conn.route().rails();
                 let stripes = if is_striped { rails } else { 1 };
                 let owner = SlotOwner {
@@ -188,9 +200,11 @@ impl<P: Platform> Receiver<P> {
         immediate: Immediate,
         len: u32,
     ) -> Result {
-        let request = self.request(buffer.receive.into()).as_mut();
+        let request = self.requests[usize::from(buffer.receive) % MAX_RECEIVES].as_mut();
         let request = request.expect("a granted slot has its receive");
         let number = request.started.number;
+        self.ring_window.note_read_before(number + 1);
+        self.expects_small = len <= SMALL_WRITE_BYTES;
         if cx.transport.stats().records_stripe_of(len) {
             rarely(&mut *cx).record_stripe(Step::PieceLanded, number, len, immediate.stripe, 0);
         }
@@ -208,6 +222,7 @@ impl<P: Platform> Receiver<P> {
                 "it filled a receive that was never advertised",
             ));
         }
+        self.ring_window.note_read_before(number + 1);
         // The message may repeat, so one for a finished receive or a filled buffer is no fault.
         let (is_open, is_recalled) = (number >= self.oldest, number < self.recalled);
         let Some(request) = self.request(number).as_mut().filter(|_| is_open) else {
@@ -256,6 +271,10 @@ impl<P: Platform> Receiver<P> {
             self.oldest += 1;
         }
         debug_assert!(self.oldest <= self.advertised && self.advertised <= self.next);
+    }
+
+    pub(crate) fn on_ring_write_done(&mut self, entry: u8) {
+        self.ring_window.on_write_done(entry);
     }
 
     /// [Recalls](crate::rdma::Receiver::recall) every open receive.

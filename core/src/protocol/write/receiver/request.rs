@@ -10,7 +10,7 @@ use crate::mr::{MrState, Span};
 use crate::platform::Platform;
 use crate::protocol::write::slots::{Grant, Slots};
 use crate::stats::{StallReason, Started};
-use crate::wire::{BufferDesc, Filled, Immediate, Receipt, SlotId};
+use crate::wire::{BufferDesc, Filled, Immediate, Receipt};
 
 type Cx<'a, P> = Context<'a, P, Slots>;
 
@@ -61,12 +61,12 @@ impl<P: Platform> Buffer<P> {
         }
     }
 
+    #[inline(always)]
     pub(super) fn describe(&self, desc: &mut BufferDesc) {
         if let (Some(span), Some(grant)) = (&self.span, &self.grant) {
-            let SlotId { index, generation } = grant.slot;
-            (desc.location, desc.slot, desc.generation) =
-                (span.location(), index.into(), generation);
+            (desc.location, desc.slot) = (span.location(), grant.slot.0.into());
             (desc.stripes, desc.in_host_memory) = (grant.stripes, span.is_host().into());
+            desc.reserved = 0;
         } else {
             rarely(&mut *desc).zero();
         }

@@ -87,6 +87,10 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
     fn on_message(&mut self, cx: &mut Cx<'_, P>, message: Message<'_>) -> Result<bool> {
         match message {
             Message::Filled(&filled) => self.on_filled_message(cx, filled, &[]).map(|()| true),
+            Message::Ring(ring) if cx.transport.limits().has_rings => {
+                self.ring.get_or_insert(ring.location);
+                Ok(true)
+            }
             _ => Ok(false),
         }
     }

@@ -1,4 +1,5 @@
-//! Small sends that travel together in one message, which costs less than a write for each.
+//! Small sends that travel together in one message, which costs less than a write for each where
+//! posts are slow.
 //!
 //! Each has met its buffer and names it, so a bundle needs no credit and no order, and may come twice.
 
@@ -19,27 +20,15 @@ use crate::wire::{BUNDLE, Encoder, Filled};
 const EAGER_HOLDOFF: u8 = 64;
 
 impl<P: Platform> Sender<P> {
-    pub(super) fn prefers_bundle(&self, cx: &Cx<'_, P>, send: &NewSend<'_, P>) -> bool {
-        (send.is_one_of_many || self.eager_holdoff > 0 || cx.transport.limits().has_slow_posts)
-            && send.data.len() < cx.shared.bundle_below
-    }
-
-    /// Returns whether `send` could go in a bundle.
+    /// Starts `send`, which has met `buffer` and whose `payload` fits that. Returns whether it could.
     #[inline(never)]
     pub(super) fn add_to_bundle(
         &mut self,
         cx: &mut Cx<'_, P>,
         send: &NewSend<'_, P>,
-        has_polled: bool,
+        buffer: usize,
+        payload: &[u8],
     ) -> Result<bool> {
-        let found = self.current.as_ref().and_then(|it| it.find(send.tag));
-        let (Some((buffer, desc)), Some(bytes)) = (found, send.data.host_bytes()) else {
-            return Ok(false);
-        };
-        if desc.in_host_memory == 0 || (send.overflows(desc) && !has_polled) {
-            return Ok(false);
-        }
-        let payload = &bytes[..bytes.len().min(desc.capacity.get() as usize)];
         let used = self.bundle.as_ref().map_or(0, |(packet, _)| **packet);
         let fits = used + size_of::<Filled>() + payload.len() <= cx.transport.limits().packet_bytes;
         if !fits && !self.post_bundle(cx)? {

@@ -1,27 +1,21 @@
 //! Pairs sends with advertised buffers, one receive after another.
 //!
-//! Advertisements may come in any order, and are published in the message buffer under their receive's
-//! number. The oldest becomes current: it meets an eager send that waits there, or else is claimed for the
-//! next send.
+//! Advertisements that are messages may come in any order, and wait in the message buffer under their
+//! receive's number. The oldest receive's, from there or from the ring, becomes current. Eager sends meet
+//! its buffers first, and then new sends do.
 
-use super::advert::Advertised;
+use super::advert::{ADVERT_WINDOW, Advertised};
 use super::request::Target;
-use super::{ADVERT_WINDOW, NewSend, Sender};
-use crate::base::{RequestId, Result, rarely};
+use super::{NewSend, Sender};
+use crate::base::{Result, rarely};
 use crate::mr::Packet;
-use crate::msgbuff::Seq;
 use crate::platform::Platform;
 use crate::protocol::write::shared::Cx;
 use crate::stats::Step;
 use crate::wire::{Advert, Filled};
 
 impl<P: Platform> Sender<P> {
-    fn seq(&self) -> Seq {
-        Seq(self.matched as u16)
-    }
-
     /// Takes the advertisement out of `packet`. Returns `None` if it is a repeat, or too far ahead.
-    #[inline(always)]
     pub(crate) fn on_advert(
         &mut self,
         cx: &mut Cx<'_, P>,
@@ -31,29 +25,52 @@ impl<P: Platform> Sender<P> {
         // The message buffer sees only the low bits of the number.
         let number = advert.number.get();
         let taken = packet.take_if(|_| number.wrapping_sub(self.matched) < ADVERT_WINDOW as u64)?;
-        self.credit = self.credit.max(advert.credit.get());
-        self.fences_known = self.fences_known.max(advert.fences.get());
-        let mut slot = self.adverts.exclusive(Seq(number as u16));
-        let met = match slot.publish(Advertised::new(taken)) {
-            Ok(Some((advert, _))) => Some(advert),
-            Ok(None) if number == self.matched => slot.claim(),
-            Ok(None) => None,
-            Err(repeat) => {
-                *packet = rarely(Some(repeat.value.packet));
-                return None;
-            }
-        };
-        if let Some(advert) = met {
-            slot.complete().expect("it has been met");
-            self.open(cx, advert);
+        self.note_advert(advert);
+        self.ring.note_message(cx, number, *taken);
+        *packet = self.adverts.publish(number, taken);
+        if self.current.is_none() && self.open_from_message(cx) {
             self.match_eager_sends(cx);
         }
-        Some(())
+        packet.is_none().then_some(())
+    }
+
+    /// Takes the oldest receive's advertisement from the ring if it is there, and so on while eager sends use them up.
+    #[inline(always)]
+    pub(crate) fn read_ring(&mut self, cx: &mut Cx<'_, P>) {
+        while self.current.is_none()
+            && let Some(advert) = self.ring.read(cx, self.matched)
+        {
+            self.note_advert(advert);
+            self.adverts.bypass(self.matched);
+            self.open(cx, Advertised::IN_RING);
+            if self.unmatched.is_empty() {
+                return;
+            }
+            self.match_eager_sends(&mut cx.reborrow());
+        }
+    }
+
+    fn note_advert(&mut self, advert: Advert) {
+        self.credit = self.credit.max(advert.credit.get());
+        self.fences_known = self.fences_known.max(advert.fences.get());
+    }
+
+    /// Returns whether the oldest receive's advertisement was in the message buffer.
+    fn open_from_message(&mut self, cx: &mut Cx<'_, P>) -> bool {
+        let packet = self.adverts.claim(self.matched);
+        packet
+            .map(|it| self.open(cx, Advertised::new(it)))
+            .is_some()
+    }
+
+    /// Whether an eager send waits for its advertisement.
+    pub(crate) fn has_unmatched(&self) -> bool {
+        !self.unmatched.is_empty()
     }
 
     #[inline(always)]
     fn open(&mut self, cx: &mut Cx<'_, P>, advert: Advertised<P>) {
-        debug_assert!(self.current.is_none() && self.adverts.tail() == self.seq().next());
+        debug_assert!(self.current.is_none());
         cx.trace(Step::AdvertArrived, self.matched);
         self.history.open(self.matched);
         self.current = Some(advert);
@@ -62,21 +79,9 @@ impl<P: Platform> Sender<P> {
         }
     }
 
-    /// Has the eager send `request` wait for its advertisement, behind any older one.
-    pub(super) fn await_advert(&mut self, request: RequestId) {
-        if self.unmatched.is_empty() {
-            let parked = self.adverts.exclusive(self.seq()).wait(request);
-            assert!(
-                matches!(parked, Ok(None)),
-                "a send goes eagerly only without an advertisement"
-            );
-        }
-        self.unmatched.push(request);
-    }
-
     /// Eager sends have first call on a receive's buffers, in the order in which they were sent,
     /// because the receiver matches them by the same rule.
-    #[inline(always)]
+    #[inline(never)]
     fn match_eager_sends(&mut self, cx: &mut Cx<'_, P>) {
         let mut position = 0;
         while position < self.unmatched.len() {
@@ -98,7 +103,7 @@ impl<P: Platform> Sender<P> {
             .as_mut()
             .expect("an unmatched send is in flight");
         let current = self.current.as_mut().expect("it has just been opened");
-        let Some((buffer, desc)) = current.find(request.tag()) else {
+        let Some((buffer, desc)) = current.find(request.tag(), &self.ring) else {
             return false;
         };
         let receive = self.matched;
@@ -119,7 +124,7 @@ impl<P: Platform> Sender<P> {
         let current = self.current.as_mut().expect("a send has met it");
         current.take(buffer);
         if current.is_used_up() && self.advance(cx) && !self.unmatched.is_empty() {
-            rarely(self).match_eager_sends(cx);
+            rarely(self).match_eager_sends(&mut cx.reborrow());
         }
     }
 
@@ -130,27 +135,23 @@ impl<P: Platform> Sender<P> {
         cx.trace(Step::AdvertUsed, self.matched);
         self.matched += 1;
         let used = self.current.take().expect("it is used up");
-        let mut slot = self.adverts.exclusive(self.seq());
         match used.into_next() {
-            Ok(next) if slot.skip() => {
-                self.open(cx, next);
-                return true;
+            Ok(next) => self.open_from_run(&mut cx.reborrow(), next),
+            Err(packet) => {
+                cx.transport.recycle(packet);
+                !self.adverts.is_empty() && self.open_from_message(&mut cx.reborrow())
             }
-            // Only a faulty peer advertises a receive both in a run and by itself.
-            Ok(Advertised { packet, .. }) | Err(packet) => cx.transport.recycle(packet),
         }
-        let met = match self.unmatched.first() {
-            None => slot.claim(),
-            Some(&oldest) => slot
-                .wait(oldest)
-                .expect("no other send waits")
-                .map(|it| it.0),
-        };
-        let Some(advert) = met else {
-            return false;
-        };
-        slot.complete().expect("it has been met");
-        self.open(cx, advert);
+    }
+
+    #[inline(never)]
+    fn open_from_run(&mut self, cx: &mut Cx<'_, P>, next: Advertised<P>) -> bool {
+        // Only a faulty peer advertises a receive both in a run and by itself.
+        match self.adverts.claim(self.matched) {
+            Some(repeat) => cx.transport.recycle(repeat),
+            None => self.adverts.bypass(self.matched),
+        }
+        self.open(cx, next);
         true
     }
 
@@ -178,7 +179,7 @@ impl<P: Platform> Sender<P> {
             && let Some(current) = &self.current
         {
             let fits = |send: &NewSend<'_, P>| {
-                let found = current.find(send.tag);
+                let found = current.find(send.tag, &self.ring);
                 found.is_some_and(|(_, desc)| !send.overflows(desc))
             };
             if current.is_untouched() && self.unmatched.is_empty() && send.is_none_or(fits) {
@@ -191,6 +192,7 @@ impl<P: Platform> Sender<P> {
                 return Ok(false);
             }
             self.use_buffer(cx, buffer);
+            self.read_ring(cx);
         }
         Ok(true)
     }

@@ -1,6 +1,6 @@
 //! RDMA's sender: starts each send, and sees it through.
 //!
-//! [`matching`] pairs sends with advertised buffers, [`bundle`] packs small ones into a message, and
+//! [`matching`] pairs sends with advertised buffers, [`ring`] holds the advertisements that are written, [`bundle`] packs small ones into a message, and
 //! [`recovery`] gets over a fence.
 
 mod advert;
@@ -10,36 +10,49 @@ mod matching;
 pub(super) mod one_sided;
 mod recovery;
 pub(super) mod request;
+mod ring;
 mod role;
 
 use alloc::collections::VecDeque;
 
 use arrayvec::ArrayVec;
 
-use self::advert::Advertised;
+use self::advert::{AdvertWindow, Advertised};
 use self::history::WriteHistory;
 use self::one_sided::{OneSided, Operation};
 use self::request::{SendRequest, Target};
+use self::ring::Ring;
 use super::shared::{Cx, EAGER_WINDOW};
-use crate::base::{Error, MAX_RECEIVES, MAX_SENDS, RailSet, RequestId, Result, heap, rarely};
+use crate::base::{Error, MAX_SENDS, RailSet, RequestId, Result, heap, rarely};
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice};
-use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
 use crate::transport::{OpKind, StripeId};
 use crate::wire::{BufferDesc, Eager, Location, RemoteBuffer, SlotId};
-
-/// Eager messages let the receiver finish receives whose advertisements have not been read yet,
-/// and so run that much further ahead.
-const ADVERT_WINDOW: usize = (MAX_RECEIVES + EAGER_WINDOW).next_power_of_two();
 
 /// A send, as its owner offers it.
 pub(crate) struct NewSend<'a, P: Platform> {
     pub(crate) request: RequestId,
     pub(crate) data: Slice<'a, P>,
     pub(crate) tag: i32,
-    /// Whether nothing has been tested since the last send was started.
-    pub(crate) is_one_of_many: bool,
+}
+
+/// What has come of offering a send.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Offer {
+    Taken,
+    /// It has left without its advertisement, and is not done until that has been read.
+    TakenEagerly,
+    /// It must be offered again later.
+    Refused,
+    /// It would go eagerly or be cut short, but an advertisement or a recall may be waiting to be read.
+    NeedsPoll,
+}
+
+impl Offer {
+    pub(crate) fn of(is_taken: bool) -> Self {
+        if is_taken { Self::Taken } else { Self::Refused }
+    }
 }
 
 impl<P: Platform> NewSend<'_, P> {
@@ -61,12 +74,12 @@ struct FencesNeeded {
 }
 
 pub(crate) struct Sender<P: Platform> {
-    /// Where advertisements meet sends, by the receive's number.
-    adverts: MsgBuff<Advertised<P>, RequestId>,
+    adverts: AdvertWindow<P>,
     /// Every buffer of the receives before this one has met its send.
     matched: u64,
     /// Receive number `matched`, once its advertisement has come.
     current: Option<Advertised<P>>,
+    ring: Ring,
     /// Receives before this one have been recalled.
     recalled: u64,
     /// By request id.
@@ -97,9 +110,10 @@ impl<P: Platform> Sender<P> {
         let mut unposted = VecDeque::new();
         unposted.try_reserve(MAX_SENDS).map_err(heap::exhausted)?;
         Ok(Self {
-            adverts: MsgBuff::try_new(ADVERT_WINDOW, Seq(0)).map_err(heap::exhausted)?,
+            adverts: AdvertWindow::new()?,
             matched: 0,
             current: None,
+            ring: Ring::new(),
             recalled: 0,
             requests: [const { None }; MAX_SENDS],
             in_flight: 0,
@@ -117,44 +131,42 @@ impl<P: Platform> Sender<P> {
         })
     }
 
-    /// Starts `send`, or returns false if it must be offered again later.
-    ///
-    /// Until the caller `has_polled`, it neither goes eagerly nor is cut short: an advertisement or a
-    /// recall may be waiting to be read.
-    #[inline(always)]
+    /// Starts `send` if it can. Once the caller `has_polled`, the answer is never [`Offer::NeedsPoll`].
+    #[inline(never)]
     pub(crate) fn send(
         &mut self,
         cx: &mut Cx<'_, P>,
         send: &NewSend<'_, P>,
         has_polled: bool,
-    ) -> Result<bool> {
-        if self.is_recalled() && !self.return_recalled(cx, Some(send))? {
-            return Ok(false);
+    ) -> Result<Offer> {
+        self.read_ring(cx);
+        if self.is_recalled() && !self.return_recalled(&mut cx.reborrow(), Some(send))? {
+            return Ok(Offer::Refused);
         }
-        if self.current.is_none() {
-            return Ok(has_polled && self.send_eagerly(cx, send)?);
-        }
-        if self.prefers_bundle(cx, send) && self.add_to_bundle(cx, send, has_polled)? {
-            return Ok(true);
-        }
-        self.send_to_buffer(cx, send, has_polled)
-    }
-
-    #[inline(never)]
-    fn send_to_buffer(
-        &mut self,
-        cx: &mut Cx<'_, P>,
-        send: &NewSend<'_, P>,
-        has_polled: bool,
-    ) -> Result<bool> {
-        let Some((buffer, desc)) = self.current.as_ref().and_then(|it| it.find(send.tag)) else {
-            return match rarely(cx.conn.is_remote_closed()) {
-                true => Err(Error::PeerClosed),
-                false => Ok(false),
+        let found = self
+            .current
+            .as_ref()
+            .map(|it| it.find(send.tag, &self.ring));
+        let Some(Some((buffer, desc))) = found else {
+            return match send.data.host_bytes() {
+                _ if cx.conn.is_remote_closed() => rarely(Err(Error::PeerClosed)),
+                Some(payload) if found.is_none() => {
+                    self.send_eagerly(&mut cx.reborrow(), send, payload, has_polled)
+                }
+                _ => Ok(Offer::Refused),
             };
         };
         if send.overflows(desc) && !has_polled {
-            return rarely(Ok(false));
+            return rarely(Ok(Offer::NeedsPoll));
+        }
+        if send.data.len() < cx.shared.bundle_below
+            && desc.in_host_memory != 0
+            && let Some(bytes) = send.data.host_bytes()
+        {
+            let payload = &bytes[..bytes.len().min(desc.capacity.get() as usize)];
+            return self
+                .add_to_bundle(&mut cx.reborrow(), send, buffer, payload)
+                .map(Offer::of);
         }
         if desc.stripes == 0 && desc.capacity != 0 {
             return rarely(Err(Error::Protocol(
@@ -162,37 +174,40 @@ impl<P: Platform> Sender<P> {
             )));
         }
         let Some(mut request) = cx.shared.sends.take() else {
-            return rarely(Ok(false));
+            return rarely(Ok(Offer::Refused));
         };
         let target = Target {
             receive: self.matched,
             buffer,
         };
         request.start_write(&mut cx.scheduler(), send.data, target, desc);
-        if desc.slot == SlotId::NO_INDEX {
+        if desc.slot == SlotId::NONE.0 {
             rarely(&mut self.history).mark_unconfirmed(target);
         }
         self.launch(cx, send.request, request);
         self.use_buffer(cx, buffer);
-        Ok(true)
+        Ok(Offer::Taken)
     }
 
     #[inline(never)]
-    fn send_eagerly(&mut self, cx: &mut Cx<'_, P>, send: &NewSend<'_, P>) -> Result<bool> {
-        if cx.conn.is_remote_closed() {
-            return rarely(Err(Error::PeerClosed));
-        }
-        if self.eager_holdoff > 0 {
-            self.eager_holdoff -= 1;
-            return rarely(Ok(false));
-        }
-        let is_small = send.data.len() < cx.transport.limits().eager_below;
+    fn send_eagerly(
+        &mut self,
+        cx: &mut Cx<'_, P>,
+        send: &NewSend<'_, P>,
+        payload: &[u8],
+        has_polled: bool,
+    ) -> Result<Offer> {
         let has_credit = self.eager_sent < self.credit && !self.unmatched.is_full();
-        let Some(payload) = send.data.host_bytes().filter(|_| is_small && has_credit) else {
-            return rarely(Ok(false));
-        };
+        if payload.len() >= cx.transport.limits().eager_below || !has_credit {
+            return Ok(Offer::Refused);
+        } else if !has_polled {
+            return Ok(Offer::NeedsPoll);
+        } else if self.eager_holdoff > 0 {
+            self.eager_holdoff -= 1;
+            return rarely(Ok(Offer::Refused));
+        }
         let Some(mut request) = cx.shared.sends.take() else {
-            return rarely(Ok(false));
+            return rarely(Ok(Offer::Refused));
         };
         let eager = Eager {
             number: self.eager_sent.into(),
@@ -206,13 +221,13 @@ impl<P: Platform> Sender<P> {
         });
         if !matches!(is_sent, Ok(true)) {
             cx.shared.sends.put(rarely(request));
-            return is_sent;
+            return is_sent.map(Offer::of);
         }
         request.start_in_message(op.len, send.tag, None);
         self.keep(cx, send.request, request);
         self.eager_sent += 1;
-        self.await_advert(send.request);
-        Ok(true)
+        self.unmatched.push(send.request);
+        Ok(Offer::TakenEagerly)
     }
 
     /// Checks that this connection's receiver exported `remote`, just as it stands.

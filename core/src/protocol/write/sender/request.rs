@@ -101,6 +101,7 @@ impl<P: Platform> SendRequest<P> {
     }
 
     /// Becomes a write of as much of `data` as fits into the buffer that `desc` describes.
+    #[inline(always)]
     pub(super) fn start_write(
         &mut self,
         cx: &mut Cx<'_, P>,
@@ -111,8 +112,7 @@ impl<P: Platform> SendRequest<P> {
         let len = data.len().min(desc.capacity.get() as usize) as u32;
         self.plan(cx, len, desc.location.alignment.into(), desc.stripes.into());
         (self.target, self.remote) = (Some(target), desc.location);
-        let (index, generation) = (desc.slot.get(), desc.generation);
-        self.slot = SlotId { index, generation };
+        self.slot = SlotId(desc.slot.get());
         self.source = cx.transport.span(&data, len);
     }
 
@@ -210,7 +210,7 @@ impl<P: Platform> SendRequest<P> {
                 stripe: id.index,
                 last_stripe: self.states.last_stripe,
             };
-            let immediate = (self.slot.index != SlotId::NO_INDEX).then(|| immediate.to_bits());
+            let immediate = (self.slot != SlotId::NONE).then(|| immediate.to_bits());
             let opcode = Opcode::Write(self.remote.at(rail, offset), immediate);
             let op = cx.op(OpKind::Write(id), len);
             let payload = Payload::User { span, offset, len };

@@ -7,7 +7,6 @@ use crate::base::{Error, RequestId, Result};
 use crate::conn::Conn;
 use crate::conn::role::Role;
 use crate::mr::MrState;
-use crate::msgbuff::Parked;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::protocol::write::shared::{Cx, Shared};
@@ -32,7 +31,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         let no_room = StallReason::NoRoom(cx.conn.route().home());
         let unmatched = |tag| match &self.current {
             None => StallReason::NotPosted,
-            Some(current) if current.find(tag).is_none() => StallReason::WrongTag(tag),
+            Some(current) if current.find(tag, &self.ring).is_none() => StallReason::WrongTag(tag),
             Some(_) => no_room,
         };
         let Some(request) = self.requests().min_by_key(|it| it.started.number) else {
@@ -49,6 +48,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
     }
 
     fn post_pending(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
+        self.read_ring(cx);
         if let Some(receives) = cx.conn.remote_receives() {
             let is_stuck = (self.matched >= receives && !self.unmatched.is_empty())
                 || self.requests().any(|it| it.is_blocked_one_sided());
@@ -60,7 +60,8 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         }
         let is_sent = self.return_recalled(cx, None)?
             & (self.request_fences(cx)? && self.history.confirm(|filled| cx.notify(filled))?)
-            & self.post_bundle(cx)?;
+            & self.post_bundle(cx)?
+            & self.ring.offer(cx)?;
         while self.is_routed()
             && let Some(&id) = self.unposted.front()
         {
@@ -72,6 +73,11 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
             self.unposted.pop_front();
         }
         Ok(is_sent && self.unposted.is_empty())
+    }
+
+    fn on_scan(&mut self, cx: &mut Cx<'_, P>) {
+        self.read_ring(cx);
+        cx.post_barrier();
     }
 
     /// Writes in flight keep their own reference to the user's memory.
@@ -87,12 +93,8 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         self.unmatched.clear();
         cx.transport.recycle(self.bundle.take().map(|it| it.0));
         cx.transport
-            .recycle(self.current.take().map(|it| it.packet));
-        for (_, parked) in self.adverts.drain() {
-            if let Parked::Message(advert) = parked {
-                cx.transport.recycle(advert.packet);
-            }
-        }
+            .recycle(self.current.take().and_then(|it| it.packet));
+        self.adverts.drain().for_each(|it| cx.transport.recycle(it));
     }
 
     /// The receives that it completed settle the stripes that were sent to those.
@@ -114,6 +116,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
     /// Finishes `newest`, and the sends that were bundled with it.
     #[inline(always)]
     fn on_delivered(&mut self, cx: &mut Cx<'_, P>, rail: usize, newest: RequestId) {
+        cx.note_data_sent();
         let mut next = Some(newest);
         while let Some(id) = next
             && let Some(request) = &mut self.requests[id.index()]

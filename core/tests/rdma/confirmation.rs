@@ -1,0 +1,68 @@
+//! On rails like `tcp`'s, a small send waits for its delivery only where it could fail over.
+
+use std::time::Duration;
+
+use multirail_core::platform::Platform;
+use multirail_core::rdma::Options;
+use multirail_core::sim::Fate;
+
+use crate::failover::{ERRORS, SILENCE, within};
+use crate::rig::{Arena, Host, Receiver, Rig, Sender};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn pair(rig: &Rig, rails: usize) -> ([Host; 2], Sender, Receiver) {
+    let hosts = ["north", "south"].map(|name| rig.host(name, rails, Options::default()));
+    let (sender, receiver) = rig.connect(&hosts[0].engine, &hosts[1].engine);
+    (hosts, sender, receiver)
+}
+
+#[test]
+fn only_failover_has_each_small_send_confirmed() {
+    for (rails, expected) in [(1, 0), (2, 20)] {
+        let rig = Rig::calm();
+        let (_, mut sender, mut receiver) = pair(&rig, rails);
+        let watch = rig.watch(|_| Fate::Deliver);
+        (0..10).for_each(|_| rig.transfer(&mut sender, &mut receiver, 100));
+        assert_eq!(watch.confirmed(), expected);
+    }
+}
+
+#[test]
+fn a_closing_engine_waits_for_word_of_sends_that_were_done_without_it() {
+    let rig = Rig::calm();
+    let ([north, _], mut sender, mut receiver) = pair(&rig, 1);
+    rig.transfer(&mut sender, &mut receiver, 100);
+    rig.watch(|_| Fate::Delay(3 * SECOND));
+    let start = rig.network.now();
+    drop(sender);
+    north.engine.close();
+    assert!(rig.network.now().since(start) >= 3 * SECOND);
+}
+
+#[test]
+fn a_connection_that_has_been_idle_closes_at_once_though_its_peer_is_silent() {
+    let rig = Rig::calm();
+    let ([north, south], mut sender, mut receiver) = pair(&rig, 1);
+    rig.transfer(&mut sender, &mut receiver, 100);
+    let watch = rig.watch(|_| Fate::Deliver);
+    rig.idle(SECOND);
+    assert_eq!(watch.confirmed(), 1);
+    rig.cut([&north, &south], 0, SILENCE);
+    drop(sender);
+    within(&rig, SECOND / 5, || north.engine.close());
+}
+
+#[test]
+fn a_send_that_was_done_and_lost_fails_both_ends() {
+    let rig = Rig::calm();
+    let ([north, south], mut sender, mut receiver) = pair(&rig, 1);
+    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, 100));
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.settle();
+    rig.cut([&north, &south], 0, ERRORS);
+    let send = rig.send(&mut sender, from.all(), 0);
+    assert_eq!(rig.sent(&mut sender, send), Ok(100));
+    assert!(rig.received(&mut receiver, receive).is_err());
+    assert!(sender.send(from.all(), 0).is_err());
+}
