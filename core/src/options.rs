@@ -34,6 +34,10 @@ pub struct Options {
     /// under NCCL, unless their owner is aborting. Peers then hear of an abort on the idle ones too,
     /// and a run of aborts is given longer pauses before the remaining connections carry on.
     pub closes_together: bool,
+    /// Whether a send that is done has always reached the peer. If not, on rails that
+    /// [confirm in order](crate::rail::Capabilities::confirms_in_order) and cannot fail over, a small one may
+    /// only have left its buffer, which is all that NCCL asks. Close its connection before its engine.
+    pub confirms_sends: bool,
     /// What an [`Error::Mismatch`] tells the user to do, given our protocol and the peer's.
     pub mismatch_advice: fn(&ProtocolId, &ProtocolId) -> &'static str,
 }
@@ -52,6 +56,7 @@ impl Default for Options {
             tracer: None,
             tags_are_ranks: false,
             closes_together: false,
+            confirms_sends: true,
             mismatch_advice: |_, _| "both ends need the same multirail, protocol and kind of NIC",
         }
     }

@@ -218,8 +218,8 @@ pub struct Capabilities {
     pub is_offloaded: bool,
     /// Whether an offloaded rail has [`Rail::post_control_write`]. Then advertisements are written into rings.
     pub has_control_writes: bool,
-    /// Whether a message that is [delivered](Confirm::Delivered) vouches for the earlier ones to that endpoint,
-    /// and asking for that costs more. Then only failover has each message confirmed.
+    /// Whether messages to one endpoint keep their order (`FI_ORDER_SAS`), and [`Confirm::Delivered`] costs an
+    /// extra acknowledgement. Then one such message [may stand for](crate::rdma::Options::confirms_sends) all before it.
     pub confirms_in_order: bool,
     /// Whether a post costs as much as a system call. Then the engine batches advertisements, copies
     /// small sends into messages rather than write them, and reads the clock for each large write.
@@ -393,7 +393,8 @@ pub unsafe trait Rail: Send + 'static {
     ) -> Result<Post, RailError>;
 
     /// As [`post_receive`](Self::post_receive), when the next post is another receive. The rail may hold
-    /// this one back until then, to tell the NIC of both at once.
+    /// this one back until then, to tell the NIC of both at once. If that post fails, this one may never
+    /// end, which leaves the rail with fewer receives.
     ///
     /// # Safety
     ///

@@ -153,6 +153,7 @@ impl Devices {
         };
         options.tags_are_ranks = config.tags_are_ranks;
         options.closes_together = config.closes_together;
+        options.confirms_sends = config.confirms_sends;
         options.mismatch_advice = mismatch_advice;
         options.stall_after = config.stall_after;
         options.tracer = config.nvtx.then(tracing::tracer).flatten();

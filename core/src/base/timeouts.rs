@@ -70,6 +70,8 @@ pub(crate) const CLOSE_AFTER_ERROR: Duration = ms(250);
 /// How long a closing engine waits for the advertisements that a peer's eager sends need, and for
 /// the confirmation of sends that were done without one.
 pub(crate) const LINGER_FOR_PEERS: Duration = ms(10_000);
+/// After this many ticks it no longer waits for such a confirmation.
+pub(crate) const TICKS_BARRIER_HANGS: u8 = 20;
 /// How long it then gives its other messages on each rail in turn.
 pub(crate) const LINGER_PER_RAIL: Duration = ms(25);
 

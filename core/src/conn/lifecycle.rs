@@ -8,7 +8,7 @@ use crate::mr::MrState;
 use crate::platform::Platform;
 use crate::stats::Step;
 use crate::transport::{AbortScope, OpKind};
-use crate::wire::{Close, Filled, Probe};
+use crate::wire::{Barrier, Close, Filled};
 
 impl<P: Platform, S> Context<'_, P, S> {
     /// Posts what the connection owes, and checks its deadline. It stays pending if more is to come.
@@ -61,14 +61,15 @@ impl<P: Platform, S> Context<'_, P, S> {
     /// The message that carried a send has ended.
     pub(crate) fn note_data_sent(&mut self) {
         let may_fail_over = self.conn.route.peer().fails_over();
-        self.conn.has_unconfirmed = self.transport.limits().confirms_in_order && !may_fail_over;
+        self.conn.has_unconfirmed = self.transport.limits().defers_confirmation && !may_fail_over;
     }
 
-    /// Has the rail confirm the sends that were done without that. So a connection that has been idle
-    /// closes with no wait, whatever has become of its peer.
-    pub(crate) fn post_barrier(&mut self) {
+    /// Sends a barrier if any of the `sends` that went in messages lacks one. So a connection that has
+    /// been idle has nothing to wait for as it closes.
+    pub(crate) fn post_barrier(&mut self, sends: u64) {
         if self.conn.has_unconfirmed && !self.conn.is_remote_closed() {
-            let is_sent = self.send(self.op(OpKind::Barrier, 0), &Probe { reserved: 0 }, |_| {});
+            let sends = sends.into();
+            let is_sent = self.send(self.op(OpKind::Barrier, 0), &Barrier { sends }, |_| {});
             self.conn.has_unconfirmed = is_sent != Ok(true);
         }
     }
@@ -178,6 +179,13 @@ impl<P: Platform, S> Context<'_, P, S> {
         role.discard(self);
     }
 
+    /// Has `role` take in what the peer has written, before anything is decided by its requests.
+    pub(crate) fn catch_up(&mut self, role: &mut dyn Role<P, S>) {
+        if !self.conn.has_ended() {
+            role.poll_memory(self);
+        }
+    }
+
     /// Takes in the peer's `Close`.
     pub(crate) fn on_close(
         &mut self,
@@ -186,6 +194,7 @@ impl<P: Platform, S> Context<'_, P, S> {
         filled: &[Filled],
     ) -> Result {
         self.mark_pending();
+        self.catch_up(role);
         let conn = &mut *self.conn;
         match close.reason {
             _ if conn.has_ended() => conn.pending_close = None,

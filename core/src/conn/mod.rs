@@ -44,7 +44,7 @@ pub(crate) struct Conn<P: Platform> {
     ticks_pending: u8,
     /// Whether anything is known to have got through, one way or the other.
     was_reached: bool,
-    /// Whether a send has been reported done since the last barrier, with no word that it has arrived.
+    /// Whether a send has been reported done since the last barrier, with no delivery acknowledgement.
     has_unconfirmed: bool,
     /// Only a sender has any.
     pub(crate) sends: SendNumbers,

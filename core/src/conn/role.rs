@@ -42,7 +42,10 @@ pub(crate) trait Role<P: Platform, S> {
     /// Posts what it owes the peer, and returns whether nothing is left.
     fn post_pending(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool>;
 
-    /// Does what no completion will prompt, in case its owner makes no more calls.
+    /// Takes in what the peer has written with no completion.
+    fn poll_memory(&mut self, _: &mut Context<'_, P, S>) {}
+
+    /// Does its periodic work. It is called at least every two seconds while it has any.
     fn on_scan(&mut self, _: &mut Context<'_, P, S>) {}
 
     /// Drops its work, as the connection has ended. A receiver keeps the user's buffers until

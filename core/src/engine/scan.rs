@@ -61,6 +61,7 @@ impl Scan {
                 if cx.conn.has_ended() {
                     return None;
                 }
+                cx.catch_up(role);
                 role.on_scan(cx);
                 let stall = limit.and_then(|limit| cx.check_stall(role, limit));
                 if let Some(is_stalled) = cx.conn.is_stalled() {

@@ -1,4 +1,4 @@
-//! Has a completion queue read once for a round of the owner's calls, and not once for each.
+//! Polls each completion queue once for a round of the owner's calls, and not once for each call.
 //!
 //! NCCL goes round its connections, and most of its calls end in "not yet". Such a call polls only if
 //! nobody has read its rail since the same call was last made. So the first of a round polls for all.

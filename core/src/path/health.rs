@@ -90,8 +90,8 @@ struct Round {
     reviewed_at: Instant,
     /// When a rail or the peer's host last answered.
     heard_at: Instant,
-    /// How long after that the rails were only silent, up to the first probe of the host. That may have been a
-    /// pause, and so does not count towards the time that errors may last.
+    /// The silence without errors that followed, up to [`HOST_PROBE_AFTER`]. It may have been a pause, and so
+    /// does not count towards [`ERRORS_MAX`].
     unjudged: Duration,
     /// Whether the host was the last to answer, so that the peer's process may be paused.
     may_be_paused: bool,

@@ -67,7 +67,7 @@ pub(super) struct End<P: Platform> {
     pub(super) status: FallibleArc<RequestStatus>,
     /// The number of shared rails, once the connection is open.
     pub(super) rails: usize,
-    /// Until then, the home rail before it is reduced to that number.
+    /// The home rail, not yet taken modulo `rails`.
     home: u8,
     /// The calls that start a request, and those that test one.
     starter: Waiter,
@@ -159,7 +159,7 @@ impl<P: Platform> End<P> {
     }
 
     /// The first size of `request`, which stands at `index` in the status, if that is done. Otherwise it
-    /// makes progress if that is due, and looks again. With `prepare`, which acts on the driver first, it is due.
+    /// makes progress if that is due, and looks again. `prepare` forces that, and acts on the driver first.
     #[inline(always)]
     pub(super) fn test(
         &mut self,

@@ -59,7 +59,7 @@ pub(super) struct Shared<P: Platform> {
     driver: CachePadded<TryLock<Driver<P>>>,
     pub(super) activity: ActivityMonitor,
     /// How many requests have started, and have not been reported done to their owner. It only
-    /// chooses an error's words, so threads that race may lose an update.
+    /// tells an abort from a close, where one thread makes the calls, so threads that race may lose an update.
     untested: AtomicU64,
     pub(super) mailbox: Arc<Mailbox<P>>,
     pub(super) limits: EffectiveLimits,

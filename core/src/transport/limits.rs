@@ -27,7 +27,8 @@ pub(crate) struct EffectiveLimits {
     pub(crate) can_fence: bool,
     pub(crate) resolves_concurrently: bool,
     pub(crate) has_rings: bool,
-    pub(crate) confirms_in_order: bool,
+    /// Whether a send in a message may be done before its delivery is acknowledged.
+    pub(crate) defers_confirmation: bool,
     pub(crate) has_slow_posts: bool,
 }
 
@@ -65,7 +66,7 @@ impl EffectiveLimits {
             can_fence: has_rma && capabilities().all(|it| it.can_fence),
             resolves_concurrently: capabilities().all(|it| it.resolves_concurrently),
             has_rings: has_rma && capabilities().all(|it| it.is_offloaded && it.has_control_writes),
-            confirms_in_order: capabilities().any(|it| it.confirms_in_order),
+            defers_confirmation: queues.iter().any(OpQueue::defers_confirmation),
             has_slow_posts: capabilities().any(|it| it.has_slow_posts),
         })
     }

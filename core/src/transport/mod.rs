@@ -72,7 +72,7 @@ impl<P: Platform> Transport<P> {
         for (index, domain) in domains.all().iter().enumerate() {
             let rail = domain.open_rail().map_err(Error::on_rail(index))?;
             directories.push(rail.directory());
-            queues.push(OpQueue::new(rail, index, options.protocol.uses_rma()));
+            queues.push(OpQueue::new(rail, index, options));
         }
         let limits = EffectiveLimits::new(&queues, options)?;
         let config = Config::new(PACKET_BYTES, PACKETS_PER_BLOCK).aligned(64);

@@ -32,7 +32,7 @@ pub(crate) enum OpKind {
     Advert,
     /// One that is written to this entry of a ring. It counts as a message, and is tried again as one.
     RingAdvert(u8),
-    /// A message whose delivery vouches for earlier ones, whose sends were done without that word.
+    /// A message whose delivery acknowledgement also covers the earlier ones, which had none.
     Barrier,
     /// Any other message that no request waits for.
     Control,
@@ -87,11 +87,11 @@ impl OpKind {
     }
 
     /// Whether its completion must mean that the message has reached the peer, even with no other rail
-    /// to send it again on. Data's need not on a rail that `confirms_in_order`, as a barrier follows.
-    pub(super) fn needs_delivery(self, confirms_in_order: bool) -> bool {
+    /// to send it again on. Data's need not if its queue `defers_confirmation` to a barrier.
+    pub(super) fn needs_delivery(self, defers_confirmation: bool) -> bool {
         match self {
             Self::Connect | Self::Reject | Self::Barrier => true,
-            Self::Data(_) => !confirms_in_order,
+            Self::Data(_) => !defers_confirmation,
             _ => false,
         }
     }

@@ -45,7 +45,7 @@ macro_rules! messages {
     };
 }
 
-messages! { Connect, Reject, Routing, Ready, Ring, Filled, Recall, Fence, RailDown, Probe, Credit, Deferred, Announce }
+messages! { Connect, Reject, Routing, Ready, Ring, Filled, Recall, Fence, RailDown, Probe, Credit, Deferred, Announce, Barrier }
 
 /// Returns whom `bytes` are for, and what they say.
 #[inline(always)]
@@ -136,7 +136,7 @@ impl<'a> Encoder<'a> {
         self.buffer[0] = kind;
     }
 
-    /// Has this advertisement of one buffer serve as a ring's entry too. That adds nothing to the message.
+    /// Appends a ring entry's checksum to this advertisement of one buffer, beyond the message's length.
     #[inline(always)]
     pub(crate) fn seal_ring_entry(&mut self) {
         RingEntry::seal(self.buffer);
@@ -188,7 +188,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
-            kind in 0..20u8,
+            kind in 0..21u8,
             len in prop_oneof![0..40usize, 0..900usize],
             filler: u8,
         ) {
@@ -196,7 +196,7 @@ mod tests {
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
                 (1, Some(326)) | (2, Some(848)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
-                (5, Some(13)) | (6, Some(6)) | (12, Some(41)) | (8, Some(19)) | (9 | 16..=18, Some(8)) => true,
+                (5, Some(13)) | (6, Some(6)) | (12, Some(41)) | (8, Some(19)) | (9 | 16..=19, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
                 (3 | 13, Some(body)) => (1..=8).any(|offers| body == 23 + 56 * offers),
                 (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,

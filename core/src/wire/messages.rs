@@ -130,7 +130,7 @@ layouts! {
         /// Not 0 if the CPU can fill it, so that its send may come in a bundle.
         in_host_memory: u8,
         reserved: u8,
-        /// The immediate data of a write of the whole.
+        /// The immediate data for an unstriped write.
         slot: U32,
     }
 
@@ -210,6 +210,11 @@ layouts! {
     /// Sender to receiver, in answer: that message has been sent, or waits for credit.
     struct Announce[8] = 18 {
         number: U64,
+    }
+
+    /// Sender to receiver: so many sends that went in messages are done.
+    struct Barrier[8] = 19 {
+        sends: U64,
     }
 }
 

@@ -1,6 +1,6 @@
 //! An entry of an advertisement ring.
 //!
-//! A NIC may place an entry's bytes in any order, late or twice, and nothing tells the reader. So an entry
+//! A NIC may place an entry's bytes in any order, and again until the write has succeeded, and nothing tells the reader. So an entry
 //! validates itself: it is a whole `Advert` message, with its connection and its number, and a checksum.
 #![cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
 

@@ -10,7 +10,7 @@ use multirail_core::sim::faults::Loss;
 use multirail_core::sim::{Conditions, Fate, Kind};
 
 use crate::failover::rig;
-use crate::rig::{ADVERT, Arena, Receiver, Rig, Sender, Watch, pattern};
+use crate::rig::{ADVERT, Arena, EAGER, Receiver, Rig, Sender, Watch, pattern};
 use crate::simulation::{assert_nothing_leaks, for_each_seed};
 
 const ENTRIES: usize = 16;
@@ -184,6 +184,38 @@ fn an_eager_send_is_done_though_its_owner_tests_it_only_long_after_the_receiver_
         rig.idle(Duration::from_secs(15));
         assert!(sender.engine().next_event().is_none());
         assert_eq!(sender.test(send), Ok(Some(4)));
+    }
+}
+
+#[test]
+fn an_entry_that_no_call_has_read_still_settles_its_eager_send_at_a_close() {
+    for case in ["ack lost", "sender dropped", "receiver aborts"] {
+        let rig = rig(true);
+        let (mut sender, mut receiver) = with_ring(&rig, rig.pair());
+        let (from, into) = (
+            Arena::new(sender.engine(), 8),
+            Arena::new(receiver.engine(), 8),
+        );
+        let watch = rig.watch(move |posting| match posting.message.first() {
+            Some(&EAGER) if case == "ack lost" => Fate::Lose(Loss::Replies),
+            _ => Fate::Deliver,
+        });
+        let send = rig.send(&mut sender, from.all(), 0);
+        let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+        assert_eq!(rig.received(&mut receiver, receive), Ok(vec![8]));
+        assert_eq!(written_and_sent(&watch), (1, 0));
+        if case != "ack lost" {
+            let other = rig.receive(&mut receiver, &[(into.all(), 1)]);
+            rig.network.advance(Duration::from_micros(10));
+            if case == "sender dropped" {
+                drop(sender);
+                assert_eq!(rig.received(&mut receiver, other), Err(Error::PeerClosed));
+                continue;
+            }
+        }
+        drop(receiver);
+        rig.settle();
+        assert_eq!(sender.test(send), Ok(Some(8)), "{case}");
     }
 }
 

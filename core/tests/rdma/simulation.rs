@@ -61,7 +61,7 @@ fn run(rig: &Rig, streams: &mut [Traffic]) {
 fn engines(rig: &Rig, random: &mut Rng) -> [Engine; 3] {
     [4, 4, random.usize(1..=4)].map(|rails| {
         let mut options = Options::default();
-        options.stripe_bytes_min = 32 << 10;
+        (options.stripe_bytes_min, options.confirms_sends) = (32 << 10, false);
         options.eager_bytes_max = [Some(8192), Some(8192), Some(100), None][random.usize(..4)];
         rig.engine_with(rails, options)
     })

@@ -37,7 +37,7 @@ pub(crate) enum Op {
     Send(Confirm),
     /// A write to that place, with optional immediate data.
     Write(Remote, Option<u32>),
-    /// A write from the message endpoint, on a provider that confirms delivery unasked.
+    /// A write from the message endpoint, on a provider where completion implies delivery.
     ControlWrite(Remote),
     Read(Remote),
     TaggedReceive(u64),

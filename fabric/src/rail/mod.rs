@@ -141,7 +141,7 @@ unsafe impl rail::Rail for Rail {
         buffer: Local<'_, Region>,
         token: Token,
     ) -> Result<Post> {
-        // Only a NIC that takes receives itself has a doorbell to spare.
+        // `FI_MORE` saves a doorbell only on offloaded NICs.
         let op = match self.capabilities.is_offloaded {
             true => Op::ReceiveWithMore,
             false => Op::Receive,

@@ -33,8 +33,12 @@ fn job(setup: Setup) -> Job {
     on_one_machine(Job::of(1).on(setup))
         .longer(count(1, 30) as u32)
         .set("EFA_SIM_JITTER_US", 5)
-        // What a thread has cached counts as in use.
-        .set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+        // What a thread has cached counts as in use. Without a fixed threshold, glibc keeps up to 64 MiB
+        // of free memory resident at the top of a thread's arena, where `malloc_trim` does not reach.
+        .set(
+            "GLIBC_TUNABLES",
+            "glibc.malloc.tcache_count=0:glibc.malloc.trim_threshold=131072",
+        )
 }
 
 /// Call it after a warm-up, since pools keep the size of their peak.

@@ -80,6 +80,8 @@ macro_rules! settings {
             /// Whether closing a connection while others have requests that are not yet reported done
             /// is part of an abort, as it is under NCCL. Peers' errors then say so.
             pub closes_together: bool,
+            /// Whether a send that is done has always reached the peer. NCCL does not need that.
+            pub confirms_sends: bool,
             /// On EC2, the row whose defaults have been applied.
             pub(crate) instance_defaults: Option<&'static InstanceDefaults>,
         }
@@ -91,6 +93,7 @@ macro_rules! settings {
                     provider: None,
                     tags_are_ranks: false,
                     closes_together: false,
+                    confirms_sends: true,
                     instance_defaults: None,
                 }
             }

@@ -45,6 +45,7 @@ fn the_defaults_are_those_that_launch_scripts_expect() {
         provider: None,
         tags_are_ranks: false,
         closes_together: false,
+        confirms_sends: true,
         instance_defaults: None,
     };
     assert_eq!(Config::parse(|_| None), Ok(expected));

@@ -76,7 +76,7 @@ impl Plugin {
         let report = Report::from_env();
         log_report(&report);
         let mut config = report.config()?;
-        config.closes_together = true;
+        (config.closes_together, config.confirms_sends) = (true, false);
         // If NCCL's bootstrap goes through the plugin, its tags are not ranks.
         config.tags_are_ranks = environment::get("NCCL_OOB_NET_ENABLE").is_none_or(|it| it == "0");
         variables::prepare_libfabric();

@@ -30,6 +30,7 @@ impl<P: Platform> Driver<P> {
     pub(crate) fn abort_and_close(&mut self, id: ConnectionId, in_abort: bool) -> Result<bool> {
         self.catch_up();
         let index = self.conns.with(id, |role, cx| {
+            cx.catch_up(role);
             if !role.is_idle() {
                 cx.fail(role, Error::Aborted);
             }

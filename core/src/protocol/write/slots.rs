@@ -5,8 +5,8 @@ use alloc::vec::Vec;
 use crate::base::{BufferId, MAX_GROUP, rarely};
 use crate::wire::SlotId;
 
-/// Slots are granted in turn, from a table of twice the stripes in use and this many more. So a free one is
-/// soon found, and a repeated immediate meets a later generation for a million buffers.
+/// Slots are granted round robin, from a table of `2 * stripes in use + SPARE_SLOTS`. So a free one is soon
+/// found, and an id comes back only after 256 slots have each had 4,096 generations.
 const SPARE_SLOTS: usize = 256;
 
 /// The advertised buffer that a slot stands for.

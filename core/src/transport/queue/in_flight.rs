@@ -8,6 +8,7 @@ use core::mem;
 use super::OpQueue;
 use super::poll::FailedOp;
 use super::table::{Class, Entry, ROUTED, TRANSMITS};
+use crate::base::timeouts::TICKS_BARRIER_HANGS;
 use crate::base::{ConnectionId, Error, Result};
 use crate::mr::{MrState, contents};
 use crate::path::{Route, SharedRoute};
@@ -67,10 +68,12 @@ impl<P: Platform> OpQueue<P> {
         Some(contents::<P>(packet))
     }
 
-    /// Whether a message that a peer needs is in flight.
+    /// Whether a message that a peer needs is in flight. A barrier that hangs does not count, so that a
+    /// paused peer cannot hold up an abort.
     pub(in crate::transport) fn owes_peers(&self) -> bool {
         let mut entries = self.table.iter(TRANSMITS);
-        entries.any(|entry| entry.op.kind.is_owed_to_peer())
+        let hangs = |it: &Entry<P>| it.op.kind == OpKind::Barrier && it.age >= TICKS_BARRIER_HANGS;
+        entries.any(|entry| entry.op.kind.is_owed_to_peer() && !hangs(entry))
     }
 
     pub(in crate::transport) fn forget_owed(&mut self, connection: ConnectionId) {

@@ -23,6 +23,7 @@ mod table;
 use self::table::{Class, OpTable};
 use crate::base::{Error, Result};
 use crate::mr::{EngineLockToken, Packet};
+use crate::options::Options;
 use crate::platform::{Platform, RailOf};
 use crate::rail::{Address, Capabilities, Limits, Rail, TaggedLimits};
 
@@ -53,7 +54,7 @@ pub(crate) struct OpQueue<P: Platform> {
     reserve: usize,
     /// How many receives it keeps posted.
     receives: usize,
-    confirms_in_order: bool,
+    defers_confirmation: bool,
     /// How many times the RMA target has been replaced.
     epoch: u32,
     has_rma_target: bool,
@@ -63,7 +64,8 @@ pub(crate) struct OpQueue<P: Platform> {
 }
 
 impl<P: Platform> OpQueue<P> {
-    pub(super) fn new(rail: RailOf<P>, index: usize, has_rma: bool) -> Self {
+    pub(super) fn new(rail: RailOf<P>, index: usize, options: &Options) -> Self {
+        let has_rma = options.protocol.uses_rma();
         let offered = rail.capabilities().tagged;
         let mut tagged = offered.filter(|_| !has_rma).unwrap_or_default();
         tagged.receives = tagged.receives.min(TAGGED_RECEIVES_MAX);
@@ -74,7 +76,7 @@ impl<P: Platform> OpQueue<P> {
         let transmits_max = limits.transmits - probes_max;
         let tokens = limits.transmits + limits.receives + tagged.receives;
         Self {
-            confirms_in_order: rail.capabilities().confirms_in_order,
+            defers_confirmation: rail.capabilities().confirms_in_order && !options.confirms_sends,
             rail,
             index,
             table: OpTable::new(index, tokens, limits.transmits),
@@ -108,6 +110,10 @@ impl<P: Platform> OpQueue<P> {
 
     pub(super) fn capabilities(&self) -> Capabilities {
         self.rail.capabilities()
+    }
+
+    pub(super) fn defers_confirmation(&self) -> bool {
+        self.defers_confirmation
     }
 
     /// The name of the message endpoint.

@@ -154,7 +154,7 @@ impl<P: Platform> OpQueue<P> {
                 Opcode::Send => nic.post_send(
                     messages(),
                     local,
-                    confirm(op, route, self.confirms_in_order),
+                    confirm(op, route, self.defers_confirmation),
                     token,
                 ),
                 Opcode::TaggedSend(tag, _) => nic.post_tagged_send(messages(), local, tag, token),
@@ -280,8 +280,8 @@ impl<P: Platform> OpQueue<P> {
 }
 
 /// A message that may be lost with its rail is kept until it is known to have arrived.
-fn confirm<P: Platform>(op: Op, route: &Route<P>, confirms_in_order: bool) -> Confirm {
-    match op.kind.needs_delivery(confirms_in_order) || route.peer().fails_over() {
+fn confirm<P: Platform>(op: Op, route: &Route<P>, defers_confirmation: bool) -> Confirm {
+    match op.kind.needs_delivery(defers_confirmation) || route.peer().fails_over() {
         true => Confirm::Delivered,
         false => Confirm::Sent,
     }

@@ -37,6 +37,17 @@ struct FenceRun {
     last_at: Instant,
 }
 
+/// Counts the sends that come in messages. `tcp` reconnects in silence after a reset, which loses those
+/// that were on their way.
+#[derive(Default)]
+struct MessageCounts {
+    /// All but the eager ones, which are numbered.
+    arrived: u64,
+    /// How many of all kinds the latest `Barrier` said were sent, and what that count was at the last scan.
+    sent: u64,
+    due: u64,
+}
+
 pub(crate) struct Receiver<P: Platform> {
     /// The open receives, by number. One leaves when it is both filled and advertised: a sender
     /// needs the advertisement even of a receive that its eager message filled.
@@ -68,6 +79,7 @@ pub(crate) struct Receiver<P: Platform> {
     /// Whether the sender is waiting to be told again.
     owes_routing: bool,
     fence_run: FenceRun,
+    messages: MessageCounts,
     /// A span of each registration that a buffer has been exported from.
     exports: Vec<Span<P>>,
     /// Signs the descriptions of exported buffers.
@@ -94,6 +106,7 @@ impl<P: Platform> Receiver<P> {
             routed_at: None,
             owes_routing: true,
             fence_run: FenceRun::default(),
+            messages: MessageCounts::default(),
             exports: Vec::new(),
             secret,
         })
@@ -254,6 +267,7 @@ impl<P: Platform> Receiver<P> {
     ) -> Result {
         sends.try_for_each(|(&filled, payload)| {
             cx.transport.count_received(rail, filled.size.get());
+            self.messages.arrived += 1;
             self.on_filled_message(cx, filled, payload)
         })
     }

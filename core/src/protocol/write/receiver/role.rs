@@ -1,5 +1,7 @@
 //! What RDMA's receiver does as its connection opens, waits and ends.
 
+use core::mem;
+
 use super::Receiver;
 use super::eager::rail_for_copies;
 use crate::base::{BufferId, Error, Result};
@@ -9,6 +11,7 @@ use crate::mr::MrState;
 use crate::msgbuff::Parked;
 use crate::platform::Platform;
 use crate::protocol::write::shared::{Cx, Shared};
+use crate::rail::RailError;
 use crate::stats::{StallReason, Wait, Work};
 use crate::wire::{Filled, Message, Recall};
 
@@ -68,6 +71,18 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         Ok(is_sent & self.post_copies(cx)?)
     }
 
+    fn on_scan(&mut self, cx: &mut Cx<'_, P>) {
+        const RESET: RailError =
+            RailError::new("receive", 104, "a reset of the socket has lost a message");
+        let due = mem::replace(&mut self.messages.due, self.messages.sent);
+        if self.messages.arrived + self.eager_next < due {
+            cx.fail(
+                self,
+                cx.conn.peer_lost(Some(cx.conn.route().home()), Some(RESET)),
+            );
+        }
+    }
+
     fn discard(&mut self, cx: &mut Cx<'_, P>) {
         for (packet, _) in self.unposted_copies.drain(..) {
             cx.transport.recycle(packet);
@@ -86,7 +101,15 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
 
     fn on_message(&mut self, cx: &mut Cx<'_, P>, message: Message<'_>) -> Result<bool> {
         match message {
-            Message::Filled(&filled) => self.on_filled_message(cx, filled, &[]).map(|()| true),
+            Message::Filled(&filled) => {
+                // Any other size tells of a write.
+                self.messages.arrived += u64::from(filled.size == 0);
+                self.on_filled_message(cx, filled, &[]).map(|()| true)
+            }
+            Message::Barrier(barrier) => {
+                self.messages.sent = self.messages.sent.max(barrier.sends.get());
+                Ok(true)
+            }
             Message::Ring(ring) if cx.transport.limits().has_rings => {
                 self.ring.get_or_insert(ring.location);
                 Ok(true)

@@ -45,7 +45,7 @@ pub(crate) enum Offer {
     TakenEagerly,
     /// It must be offered again later.
     Refused,
-    /// It would go eagerly or be cut short, but an advertisement or a recall may be waiting to be read.
+    /// It would go eagerly or be cut short, but an advertisement or a recall may be waiting to be polled.
     NeedsPoll,
 }
 
@@ -94,6 +94,8 @@ pub(crate) struct Sender<P: Platform> {
     /// Eager sends that have not met their buffer, oldest first.
     unmatched: ArrayVec<RequestId, EAGER_WINDOW>,
     eager_sent: u64,
+    /// How many sends have left in messages that succeeded.
+    sent_in_messages: u64,
     /// Eager messages may be sent while their number is below this.
     credit: u64,
     /// The receiver's count of fences in its last `Routing`, and the highest in any of its messages.
@@ -122,6 +124,7 @@ impl<P: Platform> Sender<P> {
             eager_holdoff: 0,
             unmatched: ArrayVec::new(),
             eager_sent: 0,
+            sent_in_messages: 0,
             credit: 0,
             fences_routed: 0,
             fences_known: 0,
@@ -200,7 +203,7 @@ impl<P: Platform> Sender<P> {
         let has_credit = self.eager_sent < self.credit && !self.unmatched.is_full();
         if payload.len() >= cx.transport.limits().eager_below || !has_credit {
             return Ok(Offer::Refused);
-        } else if !has_polled {
+        } else if !has_polled && !self.ring.is_offered() {
             return Ok(Offer::NeedsPoll);
         } else if self.eager_holdoff > 0 {
             self.eager_holdoff -= 1;

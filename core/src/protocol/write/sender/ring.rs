@@ -31,6 +31,10 @@ impl Ring {
         }
     }
 
+    pub(super) fn is_offered(&self) -> bool {
+        self.id.is_some()
+    }
+
     /// The buffer of the last entry that was read.
     pub(super) fn last_buffer(&self) -> &BufferDesc {
         &self.last.buffer

@@ -48,7 +48,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
     }
 
     fn post_pending(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
-        self.read_ring(cx);
+        self.poll_memory(cx);
         if let Some(receives) = cx.conn.remote_receives() {
             let is_stuck = (self.matched >= receives && !self.unmatched.is_empty())
                 || self.requests().any(|it| it.is_blocked_one_sided());
@@ -75,9 +75,12 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         Ok(is_sent && self.unposted.is_empty())
     }
 
-    fn on_scan(&mut self, cx: &mut Cx<'_, P>) {
+    fn poll_memory(&mut self, cx: &mut Cx<'_, P>) {
         self.read_ring(cx);
-        cx.post_barrier();
+    }
+
+    fn on_scan(&mut self, cx: &mut Cx<'_, P>) {
+        cx.post_barrier(self.sent_in_messages);
     }
 
     /// Writes in flight keep their own reference to the user's memory.
@@ -122,6 +125,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
             && let Some(request) = &mut self.requests[id.index()]
         {
             next = request.bundled_after.take();
+            self.sent_in_messages += 1;
             let bytes = request.on_message_done();
             cx.transport.stats().rail(rail).sent.count(bytes);
             self.finish_if_done(cx, id);
