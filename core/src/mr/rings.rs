@@ -105,7 +105,6 @@ impl<P: Platform> Rings<P> {
     }
 
     /// Reads the advertisement of receive `number` for connection `to`, and returns whether all of it is in `ring`.
-    #[inline(always)]
     pub(crate) fn read(&self, ring: RingId, to: u64, number: u64, into: &mut RingEntry) -> bool {
         let offset = number as usize % RING_ENTRIES * RING_STRIDE;
         let address = self.taken[usize::from(ring.0)].address() + offset;

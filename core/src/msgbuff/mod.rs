@@ -153,7 +153,6 @@ impl<M, R> MsgBuff<M, R> {
     }
 
     /// The operations on `seq` without atomic read-modify-writes, for an owner who does not share it.
-    #[inline(always)]
     pub fn exclusive(&mut self, seq: Seq) -> Exclusive<'_, M, R> {
         #[expect(unsafe_code)]
         // SAFETY: the buffer stays borrowed exclusively, and the result changes no other slot.
@@ -272,7 +271,6 @@ pub struct Exclusive<'a, M, R> {
 
 impl<M, R> Exclusive<'_, M, R> {
     /// Gives the slot's own position, which lets the compiler fold the transitions that follow.
-    #[inline(always)]
     fn locate(&self) -> Result<u64, Reason> {
         let position = self.slot.position();
         match self.buff.locate(self.seq, position)? == position {
@@ -282,7 +280,6 @@ impl<M, R> Exclusive<'_, M, R> {
     }
 
     /// As [`MsgBuff::publish`].
-    #[inline(always)]
     pub fn publish(&mut self, message: M) -> Result<Option<(M, R)>, Refused<M>> {
         self.slot.publish(self.locate(), message)
     }
@@ -303,7 +300,6 @@ impl<M, R> Exclusive<'_, M, R> {
     }
 
     /// As [`MsgBuff::complete`].
-    #[inline(always)]
     pub fn complete(&mut self) -> Result<(), Reason> {
         match self.turn_over(MET) {
             true => Ok(()),
@@ -313,7 +309,6 @@ impl<M, R> Exclusive<'_, M, R> {
 
     /// Completes a number whose message came by another way, such as inside an earlier one. Returns
     /// false, and does nothing, unless the number is [not started](Status::NotStarted).
-    #[inline(always)]
     pub fn skip(&mut self) -> bool {
         self.locate().is_ok() && self.turn_over(VACANT)
     }

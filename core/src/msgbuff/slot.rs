@@ -167,14 +167,12 @@ pub(super) struct Machine<'a, M, R, const IS_SHARED: bool> {
 }
 
 impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
-    #[inline(always)]
     pub(super) fn publish(&self, position: Result<u64, Reason>, message: M) -> Arrival<M, R, M> {
         let (own, other) = ((MESSAGE, self.message), (REQUEST, self.request));
         // SAFETY: each side is paired with its own cell.
         unsafe { self.arrive(position, message, own, other) }
     }
 
-    #[inline(always)]
     pub(super) fn wait(&self, position: Result<u64, Reason>, request: R) -> Arrival<M, R, R> {
         let (own, other) = ((REQUEST, self.request), (MESSAGE, self.message));
         // SAFETY: each side is paired with its own cell.
@@ -185,7 +183,6 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
     /// # Safety
     ///
     /// The two cells are this slot's, and each comes with its side's flags.
-    #[inline(always)]
     unsafe fn arrive<A, B>(
         &self,
         position: Result<u64, Reason>,
@@ -254,7 +251,6 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
         (Seq::at(position) == seq && found == flags).then_some(position)
     }
 
-    #[inline(always)]
     pub(super) fn claim(&self, seq: Seq) -> Option<M> {
         let position = self.find(seq, MESSAGE.waiting())?;
         let (waiting, meeting) = (pack(position, MESSAGE.waiting()), pack(position, MEETING));
@@ -268,7 +264,6 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
     }
 
     /// Moves on to the position `window` later, if `seq` has these `flags`: `MET`, or `VACANT` to skip it.
-    #[inline(always)]
     pub(super) fn turn_over(&self, flags: u64, seq: Seq, window: u64) -> bool {
         self.find(seq, flags).is_some_and(|position| {
             let (current, next) = (pack(position, flags), pack(position + window, VACANT));

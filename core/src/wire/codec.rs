@@ -137,7 +137,6 @@ impl<'a> Encoder<'a> {
     }
 
     /// Appends a ring entry's checksum to this advertisement of one buffer, beyond the message's length.
-    #[inline(always)]
     pub(crate) fn seal_ring_entry(&mut self) {
         RingEntry::seal(self.buffer);
     }

@@ -34,7 +34,6 @@ impl RingEntry {
     const NUMBER_WORD: usize = core::mem::offset_of!(Self, advert.number) / size_of::<u64>();
 
     /// Makes an entry of the advertisement of one buffer at the start of `packet`.
-    #[inline(always)]
     pub fn seal(packet: &mut [u8]) {
         let (entry, _) = Self::mut_from_prefix(packet).expect("a packet has room for an entry");
         entry.checksum = entry.sum().into();
@@ -42,7 +41,6 @@ impl RingEntry {
 
     /// Becomes a copy of the entry whose words `load` gives, and returns whether all of those are of
     /// receive `number` on connection `to`.
-    #[inline(always)]
     pub fn read(&mut self, load: impl Fn(usize) -> u64, to: u64, number: u64) -> bool {
         if u64::from_le(load(Self::NUMBER_WORD)) != number {
             return false;
@@ -56,7 +54,6 @@ impl RingEntry {
 
     /// wyhash's folded multiplication, over pairs of words. A sum or a plain product would miss some
     /// mixes of two entries, whose fields differ by powers of two.
-    #[inline(always)]
     fn sum(&self) -> u64 {
         const KEY: u64 = 0xe703_7ed1_a0b4_28db;
         let [first, pairs @ .., _]: &[U64; RING_WORDS] = transmute_ref!(self);
