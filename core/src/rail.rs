@@ -381,6 +381,11 @@ pub unsafe trait Rail: Send + 'static {
     /// The name of the present RMA target.
     fn landing_address(&self) -> Address;
 
+    /// The name of the present RMA initiator, if peers must resolve that too before they take its writes.
+    fn initiator_address(&self) -> Option<Address> {
+        None
+    }
+
     /// Offers `buffer` for the next message from any peer.
     ///
     /// # Safety

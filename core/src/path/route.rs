@@ -8,7 +8,7 @@ use crate::base::{Error, HostName, RailSet, Result, rarely};
 use crate::platform::{DirectoryOf, PeerOf, Platform};
 use crate::rail::{Address, Directory, MAX_RAILS, Remote};
 use crate::sync::{AtomicU16, FallibleArc, Ordering};
-use crate::wire::{Connect, Location, Routing, WireAddress};
+use crate::wire::{Connect, EngineInfo, Location, Routing, WireAddress};
 
 type Addresses = ArrayVec<Address, MAX_RAILS>;
 
@@ -18,6 +18,7 @@ pub(crate) struct RouteKey {
     /// The peer's message endpoint on each rail that both ends have.
     addresses: Addresses,
     rma_targets: [Option<Address>; MAX_RAILS],
+    initiators: [Option<Address>; MAX_RAILS],
     epochs: [u32; MAX_RAILS],
     home: usize,
     host: HostName,
@@ -37,10 +38,17 @@ impl RouteKey {
             home: home.ok_or(Error::Protocol("it has no rails"))?,
             addresses,
             rma_targets: [None; _],
+            initiators: [None; _],
             epochs: [0; _],
             host,
             probe_target: None,
         })
+    }
+
+    /// The same, with the RMA initiators of `engine`.
+    pub(crate) fn with_initiators(self, engine: &EngineInfo) -> Self {
+        let initiators = engine.initiators.each_ref().map(WireAddress::get);
+        Self { initiators, ..self }
     }
 
     /// The route back to whoever sent `connect`, from an engine with so many `rails`.
@@ -50,6 +58,7 @@ impl RouteKey {
         Ok(Self {
             probe_target: Some(connect.engine.probe_target),
             ..Self::to_endpoints(read(shared)?, connect.engine.host, connect.home)?
+                .with_initiators(&connect.engine)
         })
     }
 
@@ -63,6 +72,7 @@ impl RouteKey {
             epochs: endpoints.map(|rail| rail.epoch.get()),
             probe_target: Some(routing.engine.probe_target),
             ..Self::to_endpoints(addresses, routing.engine.host, routing.home)?
+                .with_initiators(&routing.engine)
         })
     }
 
@@ -85,6 +95,8 @@ struct Endpoints<P: Platform> {
     messages: PeerOf<P>,
     /// Known only to a sender, and only once it is accepted.
     rma_target: Option<PeerOf<P>>,
+    /// Resolved only so that our NIC takes its writes and reads.
+    _initiator: Option<PeerOf<P>>,
 }
 
 pub(crate) type SharedRoute<P> = FallibleArc<Route<P>>;
@@ -123,6 +135,7 @@ impl<P: Platform> Route<P> {
             endpoints.push(Endpoints {
                 messages: resolve(&key.addresses[rail])?,
                 rma_target: key.rma_targets[rail].as_ref().map(resolve).transpose()?,
+                _initiator: key.initiators[rail].as_ref().map(resolve).transpose()?,
             });
         }
         Ok(Self {

@@ -142,7 +142,14 @@ impl World {
 
     /// As on EFA, the target must have resolved the initiator, and the key must be valid.
     fn permits(&self, target: usize, operation: &Operation, remote: Remote) -> bool {
-        let initiator = self.rails[operation.rail].message_endpoint;
+        // Any address of the NIC serves for a probe, and after a cancel.
+        let from = &self.rails[operation.rail];
+        let is_data =
+            operation.local.len > 0 && !matches!(operation.action, Action::ControlWrite(_));
+        let initiator = from
+            .initiator
+            .filter(|_| is_data)
+            .unwrap_or(from.message_endpoint);
         let bytes = Buffer {
             address: remote.address as usize,
             len: operation.local.len,

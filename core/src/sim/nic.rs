@@ -100,10 +100,12 @@ unsafe impl Domain for Nic {
         world.request_resource("open")?;
         let Conditions { limits, tagged, .. } = world.conditions;
         let (network, rail) = (self.network.clone(), world.rails.len());
+        let has_initiator = world.conditions.offloaded && world.conditions.fences;
         let state = RailState {
             nic: self.id,
             message_endpoint: world.open_endpoint(rail),
             rma_target: world.open_endpoint(rail),
+            initiator: has_initiator.then(|| world.open_endpoint(rail)),
             queues: Queues::default(),
             not_ready: Vec::new(),
             tokens_in_use: alloc::vec![false; limits.transmits + limits.receives + tagged.receives],

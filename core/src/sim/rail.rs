@@ -154,6 +154,12 @@ unsafe impl Rail for SimRail {
         address_of(self.network.0.lock().rails[self.rail].rma_target)
     }
 
+    fn initiator_address(&self) -> Option<Address> {
+        self.network.0.lock().rails[self.rail]
+            .initiator
+            .map(address_of)
+    }
+
     unsafe fn post_receive(&mut self, buffer: Bytes<'_>, token: Token) -> Posted {
         self.receive(buffer, None, token)
     }
@@ -282,6 +288,7 @@ unsafe impl Rail for SimRail {
         }
         world.blocking_calls += 1;
         world.cancel_rma(self.rail);
+        world.rails[self.rail].initiator = None;
         Ok(())
     }
 

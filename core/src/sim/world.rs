@@ -120,6 +120,8 @@ pub(super) struct RailState {
     pub(super) nic: NicId,
     pub(super) message_endpoint: usize,
     pub(super) rma_target: usize,
+    /// On an offloaded rail that fences, its first RMA initiator, until a cancel replaces that.
+    pub(super) initiator: Option<usize>,
     pub(super) queues: Queues,
     /// The messages that found no receive posted here, and wait at their senders (RNR).
     pub(super) not_ready: Vec<Event>,

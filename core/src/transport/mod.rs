@@ -6,9 +6,11 @@ mod op;
 mod queue;
 
 use alloc::collections::VecDeque;
+use core::array;
 use core::time::Duration;
 
 use arrayvec::ArrayVec;
+use zerocopy::FromZeros;
 
 pub(crate) use self::limits::EffectiveLimits;
 pub(crate) use self::op::{Op, OpKind, StripeId};
@@ -29,7 +31,7 @@ use crate::rail::{Access, Domain, Limits, MAX_RAILS, Post, Rail, Token};
 use crate::stats::Recorder;
 use crate::sync::Arc;
 use crate::time::Instant;
-use crate::wire::{Body, Encoder, EngineInfo, PACKET_BYTES, Probe};
+use crate::wire::{Body, Encoder, EngineInfo, PACKET_BYTES, Probe, WireAddress};
 
 /// How many packets a pool grows by, and how many it starts with beside the posted receives. Loom
 /// builds an engine for each interleaving, so there they are few.
@@ -86,13 +88,15 @@ impl<P: Platform> Transport<P> {
         let may_fail_over = options.failover && limits.can_fence;
         let routes = RouteCache::new(directories, platform.random(), may_fail_over);
         let own = RouteKey::to_endpoints(queues.iter().map(OpQueue::address), options.host, 0)?;
+        let info = EngineInfo {
+            rails: queues.len() as u8,
+            host: options.host,
+            probe_target: rings.as_ref().map(Rings::probe_target).unwrap_or_default(),
+            initiators: initiators(&queues),
+        };
         let transport = Self {
-            info: EngineInfo {
-                rails: queues.len() as u8,
-                host: options.host,
-                probe_target: rings.as_ref().map(Rings::probe_target).unwrap_or_default(),
-            },
-            loopback: routes.loopback(&own)?,
+            info,
+            loopback: routes.loopback(&own.with_initiators(&info))?,
             queues,
             transmitting: RailSet::NONE,
             pending: VecDeque::with_capacity(MAX_CONNECTIONS as usize),
@@ -115,7 +119,12 @@ impl<P: Platform> Transport<P> {
     }
 
     pub(crate) fn info(&self) -> EngineInfo {
-        self.info
+        // A cancel replaces an initiator.
+        let initiators = initiators(&self.queues);
+        EngineInfo {
+            initiators,
+            ..self.info
+        }
     }
 
     pub(crate) fn rings(&mut self) -> Option<&mut Rings<P>> {
@@ -406,6 +415,13 @@ impl<P: Platform> Transport<P> {
             self.transmitting.remove(rail);
         }
     }
+}
+
+fn initiators<P: Platform>(queues: &[OpQueue<P>]) -> [WireAddress; MAX_RAILS] {
+    array::from_fn(|rail| {
+        let initiator = queues.get(rail).and_then(OpQueue::initiator);
+        initiator.map_or_else(WireAddress::new_zeroed, |it| WireAddress::new(&it))
+    })
 }
 
 fn filled<P: Platform>(mut packet: Packet<P>, bytes: &[u8]) -> Packet<P> {

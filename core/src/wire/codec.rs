@@ -188,13 +188,13 @@ mod tests {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
             kind in 0..21u8,
-            len in prop_oneof![0..40usize, 0..900usize],
+            len in prop_oneof![0..40usize, 0..1100usize],
             filler: u8,
         ) {
             let mut bytes = std::vec![filler; len];
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
-                (1, Some(326)) | (2, Some(848)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
+                (1, Some(554)) | (2, Some(1076)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
                 (5, Some(13)) | (6, Some(6)) | (12, Some(41)) | (8, Some(19)) | (9 | 16..=19, Some(8)) => true,
                 (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
                 (3 | 13, Some(body)) => (1..=8).any(|offers| body == 23 + 56 * offers),

@@ -57,15 +57,17 @@ layouts! {
     }
 
     /// What an engine says of itself.
-    struct EngineInfo[82] {
+    struct EngineInfo[310] {
         rails: u8,
         host: HostName,
         /// On offloaded rails, memory that holds nothing, for probes to write no bytes to.
         probe_target: Location,
+        /// Each rail's RMA initiator. It is empty unless peers must resolve that.
+        initiators: [WireAddress; MAX_RAILS],
     }
 
     /// Sender to listener: asks for a connection.
-    struct Connect[326] = 1 {
+    struct Connect[554] = 1 {
         version: U16,
         from: U64,
         /// Modulo the number of shared rails, the rail for messages and small writes.
@@ -95,7 +97,7 @@ layouts! {
     }
 
     /// Receiver to sender: where to write. Accepts a connection, and follows each fence.
-    struct Routing[848] = 2 {
+    struct Routing[1076] = 2 {
         from: U64,
         rails: u8,
         home: u8,

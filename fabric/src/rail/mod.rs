@@ -129,6 +129,13 @@ unsafe impl rail::Rail for Rail {
         self.target_address
     }
 
+    /// `fi_efa(7)` asks that a target's address vector hold the initiator. `tcp` has no such need.
+    fn initiator_address(&self) -> Option<Address> {
+        let initiator = self.open.as_ref()?.endpoints.initiator.as_ref()?;
+        Some(initiator.name)
+            .filter(|&it| self.capabilities.is_offloaded && it != self.message_address)
+    }
+
     #[inline(always)]
     unsafe fn post_receive(&mut self, buffer: Local<'_, Region>, token: Token) -> Result<Post> {
         let op = Op::Receive;

@@ -121,6 +121,10 @@ impl<P: Platform> OpQueue<P> {
         self.rail.address()
     }
 
+    pub(super) fn initiator(&self) -> Option<Address> {
+        self.rail.initiator_address()
+    }
+
     pub(crate) fn rma_target(&self) -> Option<Address> {
         self.has_rma_target.then(|| self.rail.landing_address())
     }
