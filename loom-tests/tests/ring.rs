@@ -1,5 +1,5 @@
-//! Models of an advertisement ring, which has one entry here. A thread plays the NIC, and places an
-//! entry's words with no order.
+//! Models of an entry of an advertisement ring. A ring has two here, so receives 1 and 3 share one.
+//! A thread plays the NIC, and places the entry's words with no order.
 #![cfg(loom)]
 
 use loom::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -59,11 +59,11 @@ fn a_torn_entry_is_read_whole_or_not_at_all() {
     static OUTCOMES: Outcomes = Outcomes::new();
     explore(Bound::Exhaustive, || {
         let ring = Shared::new(Ring::new(entry(1)));
-        let nic = ring.spawn(|ring| ring.place(2));
-        let sender = ring.spawn(|ring| ring.read(2));
+        let nic = ring.spawn(|ring| ring.place(3));
+        let sender = ring.spawn(|ring| ring.read(3));
         OUTCOMES.note(if sender.join() { "read" } else { "not yet" });
         nic.join();
-        assert!(ring.read(2) && !ring.read(1));
+        assert!(ring.read(3) && !ring.read(1));
     });
     OUTCOMES.assert_were(["read", "not yet"]);
 }
@@ -72,20 +72,20 @@ fn a_torn_entry_is_read_whole_or_not_at_all() {
 fn a_write_that_is_placed_again_never_hides_its_entry() {
     explore(Bound::Exhaustive, || {
         let ring = Shared::new(Ring::new(entry(1)));
-        ring.place(2);
-        let nic = ring.spawn(|ring| ring.place(2));
-        assert!(ring.read(2));
+        ring.place(3);
+        let nic = ring.spawn(|ring| ring.place(3));
+        assert!(ring.read(3));
         nic.join();
     });
 }
 
-/// Has the NIC place receive 1 again after the sender has read it, while the receiver advertises receive 2.
+/// Has the NIC place receive 1 again after the sender has read it, while the receiver advertises receive 3.
 /// Returns whether that was written, and if so whether the sender finds it in the end.
 fn race_a_late_write(awaits_completion: bool) -> Option<bool> {
     let state = Shared::new((Ring::new(entry(1)), AtomicBool::new(false)));
     let mut window = RingWindow::default();
-    window.on_write_posted(0);
-    assert_eq!(window.free_entry(2), None);
+    window.on_write_posted(1);
+    assert_eq!(window.free_entry(3), None);
     window.note_read_before(2);
     let nic = state.spawn(|(ring, is_complete)| {
         ring.place(1);
@@ -93,12 +93,12 @@ fn race_a_late_write(awaits_completion: bool) -> Option<bool> {
     });
     let receiver = state.spawn(move |(ring, is_complete)| {
         if !awaits_completion || is_complete.load(Ordering::Acquire) {
-            window.on_write_done(0);
+            window.on_write_done(1);
         }
-        window.free_entry(2).map(|_| ring.place(2))
+        window.free_entry(3).map(|_| ring.place(3))
     });
     nic.join();
-    receiver.join().map(|()| state.0.read(2))
+    receiver.join().map(|()| state.0.read(3))
 }
 
 #[test]

@@ -13,7 +13,7 @@ use zerocopy::{
 use super::messages::{Advert, BufferDesc, Header};
 
 /// How many entries a ring has. Receive `n` uses entry `n` modulo that.
-pub(crate) const RING_ENTRIES: usize = if cfg!(loom) { 1 } else { 16 };
+pub(crate) const RING_ENTRIES: usize = if cfg!(loom) { 2 } else { 16 };
 /// From one entry to the next, so that no two share a cache line.
 pub(crate) const RING_STRIDE: usize = 128;
 pub(crate) const RING_WORDS: usize = size_of::<RingEntry>() / size_of::<u64>();
