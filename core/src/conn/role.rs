@@ -34,7 +34,10 @@ pub(crate) trait Role<P: Platform, S> {
     /// How many receives a receiver has completed, or a sender has matched with sends.
     fn receives_done(&self, _: &Conn<P>) -> u64;
 
-    fn uses(&self, mr: &MrState<P>) -> bool;
+    /// Whether it holds a reference to that registration, besides those of its posted operations.
+    fn uses(&self, _: &MrState<P>) -> bool {
+        false
+    }
 
     /// What its oldest request is waiting for.
     fn oldest_wait(&self, cx: &Context<'_, P, S>) -> Option<Wait>;

@@ -14,7 +14,7 @@ pub(super) type DynRole<P> = dyn Role<P, write::Shared<P>>;
 pub(crate) enum AnyRole<P: Platform> {
     WriteSender(Box<write::Sender<P>>),
     WriteReceiver(Box<write::Receiver<P>>),
-    TaggedSender(Box<sendrecv::Sender<P>>),
+    TaggedSender(Box<sendrecv::Sender>),
     TaggedReceiver(Box<sendrecv::Receiver<P>>),
 }
 

@@ -260,6 +260,11 @@ impl<P: Platform> Span<P> {
         lock.acquire(&self.mr)
     }
 
+    /// Leaves its reference to the operation that has taken over its bytes.
+    pub(crate) fn into_mr_ref(self) -> MrRef<P> {
+        self.mr
+    }
+
     pub(crate) fn release(span: Option<Self>, lock: &mut EngineLockToken) {
         lock.release(span.map(|span| span.mr));
     }

@@ -356,9 +356,18 @@ impl<P: Platform> Transport<P> {
         self.transmit(route.home(), route, op, Opcode::Send, payload)
     }
 
-    /// A packet to stand in for an empty buffer, as even a zero-length operation needs a valid descriptor.
-    pub(crate) fn stand_in_for(&mut self, span: Option<&Span<P>>) -> Option<Packet<P>> {
-        span.map_or_else(|| rarely(&mut self.packets).take(), |_| None)
+    /// Gives `post` the whole of `span`. A packet stands in for an empty buffer, as even a zero-length
+    /// operation needs a valid descriptor.
+    #[inline(always)]
+    pub(crate) fn with_whole<T>(
+        &mut self,
+        span: &mut Option<Span<P>>,
+        post: impl FnOnce(&mut Self, Payload<'_, P>) -> T,
+    ) -> T {
+        match span {
+            Some(_) => post(self, Payload::Whole(span)),
+            None => rarely(self).with_scratch(0, post),
+        }
     }
 
     /// Gives `post` the first `len` bytes of a packet whose contents nobody reads.

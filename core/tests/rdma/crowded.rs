@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use multirail_core::rdma::{Engine, MAX_GROUP};
+use multirail_core::rdma::{Engine, Error, MAX_GROUP};
 use multirail_core::sim::{Conditions, Network};
 
 use crate::rig::{Arena, Receiver, Rig, Sender, Slice};
@@ -73,6 +73,21 @@ fn so_can_it_when_the_rail_takes_no_more_tagged_receives() {
             assert_eq!(rig.received(&mut receiver, receive), Ok(vec![0]));
         }
     }
+}
+
+#[test]
+fn aborting_a_deferred_receive_spares_its_engine() {
+    let mut conditions = Conditions::calm();
+    conditions.tagged.receives = 40;
+    let rig = Rig::new(0, conditions);
+    let (from, to) = (rig.tagged_engine(), rig.tagged_engine());
+    let (into, mut deferred) = (Arena::new(&to, 8), Arena::new(&to, 8));
+    let _crowd = crowd(&rig, [&from, &to], &into);
+    let (_sender, mut receiver) = rig.connect(&from, &to);
+    let receive = rig.receive(&mut receiver, &[(deferred.all(), 0)]);
+    deferred.deregister();
+    assert_eq!(receiver.test(receive), Err(Error::Aborted));
+    assert!(!to.is_closed());
 }
 
 #[test]

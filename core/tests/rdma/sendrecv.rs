@@ -210,6 +210,30 @@ fn aborting_a_send_that_waits_for_its_receive_stops_it_being_read() {
 }
 
 #[test]
+fn deregistering_aborts_every_connection_with_a_request_on_that_memory() {
+    let rig = Rig::calm();
+    let (from, to) = (rig.tagged_engine(), rig.tagged_engine());
+    let (mut source, mut sink) = (Arena::new(&from, LONG), Arena::new(&to, LONG));
+    let mut sending = [(); 3].map(|()| rig.connect(&from, &rig.tagged_engine()));
+    let mut receiving = [(); 3].map(|()| rig.connect(&rig.tagged_engine(), &to));
+    let sends: Vec<_> = (sending.iter_mut())
+        .map(|(sender, _)| rig.send(sender, source.all(), 0))
+        .collect();
+    let receives: Vec<_> = (receiving.iter_mut())
+        .map(|(_, receiver)| rig.receive(receiver, &[(sink.all(), 0)]))
+        .collect();
+
+    sink.deregister();
+    for ((_, receiver), receive) in receiving.iter_mut().zip(receives) {
+        assert_eq!(receiver.test(receive), Err(Error::Aborted));
+    }
+    source.deregister();
+    for ((sender, _), send) in sending.iter_mut().zip(sends) {
+        assert_eq!(sender.test(send), Err(Error::Aborted));
+    }
+}
+
+#[test]
 fn connections_that_run_ahead_leave_room_for_one_that_is_awaited() {
     let rig = Rig::hostile(3);
     let (from, to) = (rig.tagged_engine(), rig.tagged_engine());

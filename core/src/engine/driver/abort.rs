@@ -50,12 +50,24 @@ impl<P: Platform> Driver<P> {
     /// transmits that a rail has already taken can refer to it.
     pub(crate) fn abort_users_of(&mut self, mr: &MrState<P>, likeliest: u16) -> Result<Vec<u16>> {
         self.catch_up();
-        let mut aborted = self.abort_among([likeliest].into_iter(), mr)?;
+        let mut aborted = self.abort_tagged_users_of(mr)?;
+        aborted.append(&mut self.abort_among([likeliest].into_iter(), mr)?);
         let scope = AbortScope::Registration(mr);
         if mr.refs() > self.conns.transport.users_of(&scope).count() {
             aborted.append(&mut self.abort_among(self.conns.indices(), mr)?);
         }
         Ok(aborted)
+    }
+
+    fn abort_tagged_users_of(&mut self, mr: &MrState<P>) -> Result<Vec<u16>> {
+        let queues = self.conns.transport.queues().iter();
+        let mut users: Vec<_> = queues.flat_map(|it| it.tagged_users_of(mr)).collect();
+        users.retain(|&id| self.conns.get(id).is_some());
+        for &id in &users {
+            self.conns.fail(id, |_| Error::Aborted);
+        }
+        let aborted: Vec<u16> = users.iter().map(|id| id.index()).collect();
+        self.quiesce(&aborted).map(|()| aborted)
     }
 
     fn abort_among(

@@ -17,15 +17,14 @@ use crate::mr::{MrState, Slice, Span};
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::stats::{StallReason, Started, Wait, Work};
-use crate::transport::{OpKind, Payload, Priority};
+use crate::transport::{OpKind, Priority};
 use crate::wire::{Credit, Deferred, Message};
 
-struct TaggedReceive<P: Platform> {
+/// The user's buffer is held by the posted operation, which names this by its number.
+struct TaggedReceive {
     request: RequestId,
     started: Started,
-    span: Option<Span<P>>,
-    /// Whether the rail has it.
-    is_posted: bool,
+    capacity: u32,
 }
 
 /// How far a deferred receive is from being posted.
@@ -40,7 +39,7 @@ enum Deferral {
 #[derive_where(Default)]
 pub(crate) struct Receiver<P: Platform> {
     /// The open receives, by number. They lie in `oldest..next`.
-    receives: [Option<TaggedReceive<P>>; MAX_RECEIVES],
+    receives: [Option<TaggedReceive>; MAX_RECEIVES],
     oldest: u64,
     next: u64,
     /// How far the sender may run ahead of the posted receives.
@@ -49,6 +48,8 @@ pub(crate) struct Receiver<P: Platform> {
     credited: u64,
     /// Set while the only open receive has not been posted.
     deferral: Option<Deferral>,
+    /// That receive's buffer.
+    deferred_span: Option<Span<P>>,
 }
 
 impl<P: Platform> Receiver<P> {
@@ -72,28 +73,28 @@ impl<P: Platform> Receiver<P> {
             return rarely(Ok(false));
         }
         let len_max = cx.transport.limits().message_bytes_max;
-        let span = cx.transport.span(buffer, len_max);
+        let mut span = cx.transport.span(buffer, len_max);
+        let capacity = span.as_ref().map_or(0, Span::len);
         let priority = Priority::of(number == self.oldest);
-        match post(cx, number, span.as_ref(), priority) {
+        match post(cx, number, &mut span, priority) {
             Ok(Post::Accepted) => {}
             Ok(Post::Refused) if priority == Priority::First => {
-                self.deferral = rarely(Some(Deferral::Untold))
+                (self.deferral, self.deferred_span) = rarely((Some(Deferral::Untold), span));
+                cx.mark_pending();
             }
             post => {
                 cx.transport.release(span);
                 return rarely(post.map(|_| false));
             }
         }
-        let is_posted = self.deferral.is_none();
-        let started = cx.start_receive(number, len_of(&span));
+        let started = cx.start_receive(number, capacity);
         self.receives[ring(number)] = Some(TaggedReceive {
             request,
             started,
-            span,
-            is_posted,
+            capacity,
         });
         self.next += 1;
-        if !self.grant_credit(cx)? || !is_posted || cx.conn.is_remote_closed() {
+        if !self.grant_credit(cx)? || cx.conn.is_remote_closed() {
             cx.mark_pending();
         }
         Ok(true)
@@ -137,15 +138,13 @@ impl<P: Platform> Receiver<P> {
         };
         // A sender that has closed announces nothing, and may have sent the message.
         if deferral == Deferral::Announced || cx.conn.is_remote_closed() {
-            let receive = self.receives[ring(number)].as_mut().expect("it is open");
             debug_assert!(
-                self.next == number + 1 && !receive.is_posted,
+                self.next == number + 1,
                 "only the one open receive is deferred"
             );
-            receive.is_posted =
-                post(cx, number, receive.span.as_ref(), Priority::Announced)? == Post::Accepted;
-            self.deferral = (!receive.is_posted).then_some(Deferral::Announced);
-            return Ok(receive.is_posted);
+            let post = post(cx, number, &mut self.deferred_span, Priority::Announced)?;
+            self.deferral = (post == Post::Refused).then_some(Deferral::Announced);
+            return Ok(self.deferral.is_none());
         }
         let is_told = deferral == Deferral::Told
             || cx.notify(&Deferred {
@@ -166,12 +165,11 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
     }
 
     fn uses(&self, mr: &MrState<P>) -> bool {
-        let mut spans = self.receives.iter().flatten().flat_map(|it| &it.span);
-        spans.any(|span| span.is_in(mr))
+        self.deferred_span.as_ref().is_some_and(|it| it.is_in(mr))
     }
 
     fn oldest_wait(&self, _: &Context<'_, P, S>) -> Option<Wait> {
-        let bytes = len_of(&self.receives[ring(self.oldest)].as_ref()?.span);
+        let bytes = self.receives[ring(self.oldest)].as_ref()?.capacity;
         Some(Work::Receive.waits(self.oldest, bytes, StallReason::NotSent))
     }
 
@@ -210,21 +208,15 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
         buffer: BufferId,
         size: Option<u32>,
     ) -> Result {
-        let entry = &mut self.receives[usize::from(buffer.receive) % MAX_RECEIVES];
-        let Some(receive) = entry else {
+        // Even after a failure the buffer is free, and needs no abort.
+        let receive = self.receives[usize::from(buffer.receive) % MAX_RECEIVES].take();
+        let (Some(receive), Some(size), false) = (receive, size, cx.conn.has_ended()) else {
             return rarely(Ok(()));
         };
-        if size > Some(len_of(&receive.span)) {
+        if size > receive.capacity {
             return rarely(Err(Error::Protocol("it sent more than the buffer holds")));
         }
-        // Even after a failure the buffer is free, and needs no abort.
-        cx.transport.release(receive.span.take());
-        receive.is_posted = false;
-        let Some(size) = size.filter(|_| !cx.conn.has_ended()) else {
-            return rarely(Ok(()));
-        };
         cx.end_receive(receive.request, receive.started, (size, iter::empty()));
-        *entry = None;
         while self.oldest < self.next && self.receives[ring(self.oldest)].is_none() {
             self.oldest += 1;
         }
@@ -233,22 +225,17 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
 
     /// Cancelling a receive is no way out, since the rail would then keep its message for ever.
     fn exposure(&self, _: &Conn<P>) -> Exposure {
-        match self.receives.iter().flatten().any(|it| it.is_posted) {
+        match self.deferral.is_none() && self.receives.iter().any(Option::is_some) {
             true => Exposure::Receives,
             false => Exposure::None,
         }
     }
 
     fn release_buffers(&mut self, cx: &mut Context<'_, P, S>) {
-        for receive in self.receives.iter_mut().filter_map(Option::take) {
-            cx.transport.release(receive.span);
-        }
+        cx.transport.release(self.deferred_span.take());
+        self.receives.fill_with(|| None);
         (self.oldest, self.deferral) = (self.next, None);
     }
-}
-
-fn len_of<P: Platform>(span: &Option<Span<P>>) -> u32 {
-    span.as_ref().map_or(0, Span::len)
 }
 
 fn ring(number: u64) -> usize {
@@ -259,17 +246,14 @@ fn ring(number: u64) -> usize {
 fn post<P: Platform, S>(
     cx: &mut Context<'_, P, S>,
     number: u64,
-    span: Option<&Span<P>>,
+    span: &mut Option<Span<P>>,
     priority: Priority,
 ) -> Result<Post> {
     let op = cx.op(OpKind::TaggedRecv(BufferId::new(number, 0)), 0);
     let (rail, tag) = (cx.conn.route().home(), tag(cx.conn.id(), number));
-    let mut stand_in = cx.transport.stand_in_for(span);
-    let (queue, payload) = (
-        cx.transport.queue(rail),
-        Payload::whole(span, &mut stand_in),
-    );
-    let post = queue.receive_tagged(op, tag, priority, payload);
-    cx.transport.recycle(stand_in);
-    post
+    cx.transport.with_whole(
+        span,
+        #[inline(always)]
+        |it, payload| it.queue(rail).receive_tagged(op, tag, priority, payload),
+    )
 }

@@ -6,24 +6,24 @@ use super::tag::tag;
 use crate::base::{ConnectionId, Error, MAX_SENDS, RequestId, Result, rarely};
 use crate::conn::Conn;
 use crate::conn::role::{Context, Role};
-use crate::mr::{MrState, Slice, Span};
+use crate::mr::Slice;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::rail::Post;
 use crate::stats::{StallReason, Started, Wait, Work};
-use crate::transport::{OpKind, Opcode, Payload, Priority};
+use crate::transport::{OpKind, Opcode, Priority};
 use crate::wire::{Announce, Message, Routing};
 
-struct TaggedSend<P: Platform> {
+/// The user's bytes are held by the posted operation, which names this by its request id.
+#[derive(Clone, Copy)]
+struct TaggedSend {
     started: Started,
     len: u32,
-    /// By this an abort of the registration finds the connection.
-    span: Option<Span<P>>,
 }
 
-pub(crate) struct Sender<P: Platform> {
+pub(crate) struct Sender {
     /// By request id.
-    sends: [Option<TaggedSend<P>>; MAX_SENDS],
+    sends: [Option<TaggedSend>; MAX_SENDS],
     in_flight: usize,
     /// Messages may be sent while their number is below this.
     credit: u64,
@@ -31,10 +31,10 @@ pub(crate) struct Sender<P: Platform> {
     deferred: Option<u64>,
 }
 
-impl<P: Platform> Sender<P> {
+impl Sender {
     pub(crate) fn new() -> Self {
         Self {
-            sends: [const { None }; MAX_SENDS],
+            sends: [None; MAX_SENDS],
             in_flight: 0,
             credit: 0,
             deferred: None,
@@ -43,7 +43,7 @@ impl<P: Platform> Sender<P> {
 
     /// Starts a send as `request`, or returns false if it must be offered again later.
     #[inline(never)]
-    pub(crate) fn send<S>(
+    pub(crate) fn send<P: Platform, S>(
         &mut self,
         cx: &mut Context<'_, P, S>,
         request: RequestId,
@@ -58,42 +58,37 @@ impl<P: Platform> Sender<P> {
         if cx.conn.sends.started() >= self.credit {
             return Ok(false);
         }
-        let (span, len) = (cx.transport.span(data, u32::MAX), data.len() as u32);
+        let (mut span, len) = (cx.transport.span(data, u32::MAX), data.len() as u32);
         let tag = tag(ConnectionId(cx.conn.to()), cx.conn.sends.started());
         let opcode = Opcode::TaggedSend(tag, Priority::of(self.in_flight == 0));
         let (op, route) = (cx.op(OpKind::TaggedSend(request), len), cx.conn.route());
-        let mut stand_in = cx.transport.stand_in_for(span.as_ref());
-        let payload = Payload::whole(span.as_ref(), &mut stand_in);
-        let post = cx
-            .transport
-            .transmit(route.home(), route, op, opcode, payload);
-        cx.transport.recycle(stand_in);
+        let post = cx.transport.with_whole(
+            &mut span,
+            #[inline(always)]
+            |it, payload| it.transmit(route.home(), route, op, opcode, payload),
+        );
         if !matches!(post, Ok(Post::Accepted)) {
             cx.transport.release(span);
             return rarely(post.map(|_| false));
         }
         let started = cx.start_send(len);
-        self.sends[request.index()] = Some(TaggedSend { started, len, span });
+        self.sends[request.index()] = Some(TaggedSend { started, len });
         self.in_flight += 1;
         Ok(true)
     }
 
-    fn sends(&self) -> impl Iterator<Item = &TaggedSend<P>> {
+    fn sends(&self) -> impl Iterator<Item = &TaggedSend> {
         self.sends.iter().flatten().take(self.in_flight)
     }
 }
 
-impl<P: Platform, S> Role<P, S> for Sender<P> {
+impl<P: Platform, S> Role<P, S> for Sender {
     fn is_idle(&self) -> bool {
         self.in_flight == 0
     }
 
     fn receives_done(&self, conn: &Conn<P>) -> u64 {
         conn.sends.started()
-    }
-
-    fn uses(&self, mr: &MrState<P>) -> bool {
-        self.sends().flat_map(|it| &it.span).any(|it| it.is_in(mr))
     }
 
     fn oldest_wait(&self, cx: &Context<'_, P, S>) -> Option<Wait> {
@@ -110,7 +105,7 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
 
     fn post_pending(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool> {
         if cx.conn.is_remote_closed() {
-            let is_received = |send: &TaggedSend<P>| cx.conn.remote_completed(send.started.number);
+            let is_received = |send: &TaggedSend| cx.conn.remote_completed(send.started.number);
             let are_received = self.sends().all(is_received);
             return are_received.then_some(true).ok_or(Error::PeerClosed);
         }
@@ -123,10 +118,9 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
         Ok(is_announced)
     }
 
-    fn discard(&mut self, cx: &mut Context<'_, P, S>) {
-        let sends = self.sends.iter_mut().filter_map(Option::take);
-        for send in sends.take(mem::take(&mut self.in_flight)) {
-            cx.transport.release(send.span);
+    fn discard(&mut self, _: &mut Context<'_, P, S>) {
+        if mem::take(&mut self.in_flight) > 0 {
+            self.sends.fill(None);
         }
     }
 
@@ -145,9 +139,8 @@ impl<P: Platform, S> Role<P, S> for Sender<P> {
 
     #[inline(always)]
     fn on_delivered(&mut self, cx: &mut Context<'_, P, S>, rail: usize, request: RequestId) {
-        if let Some(TaggedSend { started, len, span }) = self.sends[request.index()].take() {
+        if let Some(TaggedSend { started, len }) = self.sends[request.index()].take() {
             self.in_flight -= 1;
-            cx.transport.release(span);
             cx.transport.stats().rail(rail).sent.count(len);
             cx.end_send(request, started, len);
         }

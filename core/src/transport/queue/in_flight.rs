@@ -99,6 +99,17 @@ impl<P: Platform> OpQueue<P> {
             .map(|it| it.op.kind)
     }
 
+    /// The connection of each tagged operation on `mr`. Those hold their request's only reference to it.
+    pub(crate) fn tagged_users_of(&self, mr: &MrState<P>) -> impl Iterator<Item = ConnectionId> {
+        let is_user = |entry: &&Entry<P>| {
+            let is_send = matches!(entry.op.kind, OpKind::TaggedSend(_));
+            (is_send || entry.class == Class::TaggedReceive)
+                && entry.mr.as_ref().is_some_and(|it| it.refers_to(mr))
+        };
+        let entries = self.table.iter(&[Class::Transmit, Class::TaggedReceive]);
+        entries.filter(is_user).map(|it| it.op.connection)
+    }
+
     /// Gives up the operation that has `token`, and returns what it was.
     pub(crate) fn abandon(&mut self, token: Token) -> Op {
         self.table.abandon(token).unwrap_or(Op::FREE)

@@ -59,6 +59,8 @@ pub(crate) enum Payload<'a, P: Platform> {
         offset: u32,
         len: u32,
     },
+    /// All of a span, which is taken only if the rail accepts the operation.
+    Whole(&'a mut Option<Span<P>>),
     /// The packet is taken only if the rail accepts the operation. Without one the post is refused.
     Packet {
         packet: &'a mut Option<Packet<P>>,
@@ -77,14 +79,6 @@ impl<'a, P: Platform> Payload<'a, P> {
         }
     }
 
-    /// All of `span`, or else no bytes of its `stand_in`.
-    pub(crate) fn whole(span: Option<&'a Span<P>>, stand_in: &'a mut Option<Packet<P>>) -> Self {
-        match span.map(|span| (span, 0, span.len())) {
-            Some((span, offset, len)) => Self::User { span, offset, len },
-            None => Self::packet(stand_in, 0),
-        }
-    }
-
     /// The message in `packet`.
     pub(crate) fn message(packet: &'a mut Option<Packet<P>>) -> Self {
         let len = packet.as_deref().copied().unwrap_or(0);
@@ -99,6 +93,14 @@ impl<'a, P: Platform> Payload<'a, P> {
                 len: len as usize,
                 region: &span.regions()[rail],
             },
+            Self::Whole(ref span) => {
+                let span = span.as_ref()?;
+                Local {
+                    address: span.start(),
+                    len: span.len() as usize,
+                    region: &span.regions()[rail],
+                }
+            }
             Self::Packet {
                 ref packet,
                 offset,
@@ -119,6 +121,7 @@ impl<'a, P: Platform> Payload<'a, P> {
     fn give_to(self, entry: &mut Entry<P>, lock: &mut EngineLockToken) {
         match self {
             Self::User { span, .. } => entry.mr = Some(span.mr_ref(lock)),
+            Self::Whole(span) => entry.mr = span.take().map(Span::into_mr_ref),
             Self::Packet { packet, .. } => entry.packet = packet.take(),
         }
     }
