@@ -227,7 +227,7 @@ impl<P: Platform, S> Context<'_, P, S> {
         Ok(())
     }
 
-    /// Whether the connection has work on the registration `mr`.
+    /// Whether the connection holds a reference to `mr`, besides those of its posted operations.
     pub(crate) fn uses(&mut self, role: &dyn Role<P, S>, mr: &MrState<P>) -> bool {
         let is_flushing = self.conn.flushes.as_mut().is_some_and(|it| it.uses(mr));
         // Looking has taken any queued flushes from their owner, who would have started them.

@@ -51,7 +51,7 @@ pub(crate) trait Role<P: Platform, S> {
     /// Does its periodic work. It is called at least every two seconds while it has any.
     fn on_scan(&mut self, _: &mut Context<'_, P, S>) {}
 
-    /// Drops its work, as the connection has ended. A receiver keeps the user's buffers until
+    /// Drops its work, as the connection has ended. A receiver keeps the buffers that it holds until
     /// [`release_buffers`](Self::release_buffers).
     fn discard(&mut self, cx: &mut Context<'_, P, S>);
 

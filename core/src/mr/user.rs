@@ -42,7 +42,7 @@ pub(crate) struct EngineId(pub(crate) usize);
 /// A range of the user's memory, registered for one engine.
 pub(crate) struct UserMemory<P: Platform> {
     owner: MrOwner<P>,
-    /// The index of the connection that was last offered it, so that an abort need not search.
+    /// The index of the connection that was last offered it, so that an abort need not ask them all.
     last_user: AtomicU16,
     memory: Memory,
     engine: EngineId,

@@ -2,7 +2,7 @@
 //!
 //! Deregistering memory that is in use, as NCCL's `deregMr` does in an abort, goes in these steps:
 //!
-//! 1. Each connection with work on the memory fails.
+//! 1. Each connection with work on the memory fails. One whose send has already failed keeps that error.
 //! 2. If a peer may still write to it, the rails are fenced, which stops that.
 //! 3. Our own posted writes, reads and sends get [`ABORT_GRACE`](crate::base::timeouts::ABORT_GRACE) to end.
 //! 4. Those that remain are cancelled. Other connections' writes on those rails are done again.

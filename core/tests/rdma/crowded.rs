@@ -76,18 +76,24 @@ fn so_can_it_when_the_rail_takes_no_more_tagged_receives() {
 }
 
 #[test]
-fn aborting_a_deferred_receive_spares_its_engine() {
-    let mut conditions = Conditions::calm();
-    conditions.tagged.receives = 40;
-    let rig = Rig::new(0, conditions);
-    let (from, to) = (rig.tagged_engine(), rig.tagged_engine());
-    let (into, mut deferred) = (Arena::new(&to, 8), Arena::new(&to, 8));
-    let _crowd = crowd(&rig, [&from, &to], &into);
-    let (_sender, mut receiver) = rig.connect(&from, &to);
-    let receive = rig.receive(&mut receiver, &[(deferred.all(), 0)]);
-    deferred.deregister();
-    assert_eq!(receiver.test(receive), Err(Error::Aborted));
-    assert!(!to.is_closed());
+fn aborting_a_deferred_receive_closes_the_engine_only_if_a_posted_one_shares_its_memory() {
+    for is_shared in [false, true] {
+        let mut conditions = Conditions::calm();
+        conditions.tagged.receives = 40;
+        let rig = Rig::new(0, conditions);
+        let (from, to) = (rig.tagged_engine(), rig.tagged_engine());
+        let (into, mut deferred) = (Arena::new(&to, 8), Arena::new(&to, 8));
+        let _crowd = crowd(
+            &rig,
+            [&from, &to],
+            if is_shared { &deferred } else { &into },
+        );
+        let (_sender, mut receiver) = rig.connect(&from, &to);
+        let receive = rig.receive(&mut receiver, &[(deferred.all(), 0)]);
+        deferred.deregister();
+        assert_eq!(receiver.test(receive), Err(Error::Aborted));
+        assert_eq!(to.is_closed(), is_shared);
+    }
 }
 
 #[test]

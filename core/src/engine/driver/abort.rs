@@ -50,39 +50,35 @@ impl<P: Platform> Driver<P> {
     /// transmits that a rail has already taken can refer to it.
     pub(crate) fn abort_users_of(&mut self, mr: &MrState<P>, likeliest: u16) -> Result<Vec<u16>> {
         self.catch_up();
-        let mut aborted = self.abort_tagged_users_of(mr)?;
-        aborted.append(&mut self.abort_among([likeliest].into_iter(), mr)?);
+        let mut aborted = self.fail_tagged_users_of(mr);
+        aborted.extend(self.fail_if_it_uses(likeliest, mr));
+        self.quiesce(&aborted)?;
         let scope = AbortScope::Registration(mr);
         if mr.refs() > self.conns.transport.users_of(&scope).count() {
-            aborted.append(&mut self.abort_among(self.conns.indices(), mr)?);
+            let (indices, known) = (self.conns.indices(), aborted.len());
+            aborted.extend(indices.filter_map(|index| self.fail_if_it_uses(index, mr)));
+            self.quiesce(&aborted[known..])?;
         }
         Ok(aborted)
     }
 
-    fn abort_tagged_users_of(&mut self, mr: &MrState<P>) -> Result<Vec<u16>> {
+    fn fail_tagged_users_of(&mut self, mr: &MrState<P>) -> Vec<u16> {
         let queues = self.conns.transport.queues().iter();
-        let mut users: Vec<_> = queues.flat_map(|it| it.tagged_users_of(mr)).collect();
-        users.retain(|&id| self.conns.get(id).is_some());
-        for &id in &users {
-            self.conns.fail(id, |_| Error::Aborted);
-        }
-        let aborted: Vec<u16> = users.iter().map(|id| id.index()).collect();
-        self.quiesce(&aborted).map(|()| aborted)
+        let users: Vec<_> = queues.flat_map(|it| it.tagged_users_of(mr)).collect();
+        let fail = |id: ConnectionId| {
+            let failed = self
+                .conns
+                .with(id, |role, cx| cx.fail(role, Error::Aborted));
+            failed.map(|()| id.index())
+        };
+        users.into_iter().filter_map(fail).collect()
     }
 
-    fn abort_among(
-        &mut self,
-        indices: impl Iterator<Item = u16>,
-        mr: &MrState<P>,
-    ) -> Result<Vec<u16>> {
-        let abort = |&index: &u16| {
-            let aborted = self.conns.at(index, |role, cx| {
-                cx.uses(role, mr).then(|| cx.fail(role, Error::Aborted))
-            });
-            aborted.flatten().is_some()
-        };
-        let aborted: Vec<u16> = indices.filter(abort).collect();
-        self.quiesce(&aborted).map(|()| aborted)
+    fn fail_if_it_uses(&mut self, index: u16, mr: &MrState<P>) -> Option<u16> {
+        let failed = self.conns.at(index, |role, cx| {
+            cx.uses(role, mr).then(|| cx.fail(role, Error::Aborted))
+        });
+        failed.flatten().map(|()| index)
     }
 
     /// Makes sure that nothing more lands for the connections at `indices`, and frees their buffers.

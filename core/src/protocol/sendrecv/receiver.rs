@@ -20,7 +20,7 @@ use crate::stats::{StallReason, Started, Wait, Work};
 use crate::transport::{OpKind, Priority};
 use crate::wire::{Credit, Deferred, Message};
 
-/// The user's buffer is held by the posted operation, which names this by its number.
+/// Once it is posted, its operation holds the user's buffer, and names this by its number.
 struct TaggedReceive {
     request: RequestId,
     started: Started,

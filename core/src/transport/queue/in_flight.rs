@@ -99,7 +99,7 @@ impl<P: Platform> OpQueue<P> {
             .map(|it| it.op.kind)
     }
 
-    /// The connection of each tagged operation on `mr`. Those hold their request's only reference to it.
+    /// The connection of each tagged receive on `mr`, and of each tagged send that has not failed.
     pub(crate) fn tagged_users_of(&self, mr: &MrState<P>) -> impl Iterator<Item = ConnectionId> {
         let is_user = |entry: &&Entry<P>| {
             let is_send = matches!(entry.op.kind, OpKind::TaggedSend(_));

@@ -4,6 +4,7 @@
 //!
 //! 1. An operation's packet, route and reference to the user's memory are in the [table] from when the
 //!    rail accepts it, until its end has been polled, or the rail has cancelled it or been closed.
+//!    An [unfinished](crate::rail::Failure::Unfinished) one has no end but the close.
 //! 2. A token is given out again only after that, and a post is made only within its class's limit.
 //! 3. A queue is given only packets, spans and routes of its own engine, so region and endpoint number
 //!    `index` belong to its rail. Connections check the user's slices with `check_for`.

@@ -52,6 +52,7 @@ impl<P: Platform> OpQueue<P> {
             Failure::Overflowed(token) => CqError::Overflowed(self.fail(token)),
             Failure::Unfinished(token, cause) => {
                 let op = self.abandon(token);
+                self.table.keep_until_close(token);
                 CqError::Unfinished(self.failed(token, op, None), cause)
             }
             Failure::Stray(_) => CqError::Stray,
@@ -74,7 +75,7 @@ impl<P: Platform> OpQueue<P> {
         }
     }
 
-    /// Ends the operation that has `token`. If none has, its kind is [`OpKind::Free`].
+    /// Ends the operation that has `token`. If none has, or it is unfinished, the kind is [`OpKind::Free`].
     #[inline(always)]
     pub(crate) fn end(&mut self, token: Token) -> (Op, Option<Packet<P>>) {
         let Some((class, entry)) = self.table.end(token) else {

@@ -35,6 +35,8 @@ pub(super) struct Entry<P: Platform> {
     pub(super) age: u8,
     /// Whether the rail has cancelled it, and may yet report it.
     pub(super) is_cancelled: bool,
+    /// Whether a report of the rail's ends it. None ends one that is free or unfinished.
+    may_end: bool,
     /// A transmit's index among the routes.
     route: u16,
     next_free: u16,
@@ -126,6 +128,7 @@ impl<P: Platform> OpTable<P> {
             class: Class::Free,
             age: 0,
             is_cancelled: false,
+            may_end: false,
             route: NONE,
             next_free: NONE,
             packet: None,
@@ -152,6 +155,7 @@ impl<P: Platform> OpTable<P> {
         self.counts[class as usize] += 1;
         (entry.op, entry.route) = (op, route);
         (entry.class, entry.age, entry.is_cancelled) = (class, 0, false);
+        entry.may_end = true;
         entry
     }
 
@@ -159,9 +163,10 @@ impl<P: Platform> OpTable<P> {
     #[inline(always)]
     pub(super) fn end(&mut self, token: Token) -> Option<(Class, &mut Entry<P>)> {
         let entry = self.entries.get_mut(usize::from(token.0));
-        let Some(entry) = entry.filter(|it| it.class != Class::Free) else {
+        let Some(entry) = entry.filter(|it| it.may_end) else {
             return rarely(None);
         };
+        entry.may_end = false;
         let class = core::mem::replace(&mut entry.class, Class::Free);
         self.counts[class as usize] -= 1;
         (entry.next_free, self.first_free) = (self.first_free, token.0);
@@ -183,6 +188,13 @@ impl<P: Platform> OpTable<P> {
         let (op, is_rma) = (entry.op, entry.op.kind.is_rma());
         entry.op.kind = OpKind::Abandoned { is_rma };
         Some(op)
+    }
+
+    /// Keeps the operation that has `token` until the table is cleared, whatever else is reported of it.
+    pub(super) fn keep_until_close(&mut self, token: Token) {
+        if let Some(entry) = self.get_mut(token) {
+            entry.may_end = false;
+        }
     }
 
     #[cold]
@@ -228,3 +240,26 @@ impl<P: Platform> OpTable<P> {
 pub(super) const ROUTED: &[Class] = &[Class::Transmit, Class::Abandoned, Class::Probe];
 /// All transmits but probes.
 pub(super) const TRANSMITS: &[Class] = &[Class::Transmit, Class::Abandoned];
+
+#[cfg(all(test, feature = "sim", not(loom)))]
+mod tests {
+    use super::*;
+    use crate::base::{BufferId, ConnectionId};
+    use crate::sim::Network;
+
+    #[test]
+    fn an_unfinished_operation_keeps_its_token_though_it_is_reported_again() {
+        let mut table = OpTable::<Network>::new(0, 2, 0);
+        let op = Op::new(OpKind::TaggedRecv(BufferId::new(0, 0)), ConnectionId(1), 0);
+        let [unfinished, other] = [(); 2].map(|()| {
+            let token = table.next_token();
+            table.begin(Class::TaggedReceive, op, None);
+            token
+        });
+        table.keep_until_close(unfinished);
+        assert!(table.end(unfinished).is_none());
+        assert!(table.end(other).is_some() && table.end(other).is_none());
+        assert_eq!(table.count(Class::TaggedReceive), 1);
+        assert_eq!(table.next_token(), other);
+    }
+}
