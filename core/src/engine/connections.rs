@@ -7,7 +7,6 @@ use arrayvec::ArrayVec;
 
 use super::connection::{AnyRole, Connection, Cx, DynRole};
 use super::mailbox::{JOBS_MAX, Job, Mailbox};
-use crate::base::heap::Box;
 use crate::base::timeouts::CLOSE_BATCH;
 use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, Result, rarely};
 use crate::conn::Conn;
@@ -33,7 +32,7 @@ pub(super) struct Connections<P: Platform> {
     /// [holds a packet](Self::holds_packet), and [`JOBS_MAX`] bounds the other jobs.
     outbox: VecDeque<Job<P>>,
     /// By index, with capacity for all from the start.
-    table: Vec<Option<Box<Connection<P>>>>,
+    table: Vec<Option<Connection<P>>>,
     /// The indices of closed connections whose `Close` is held back, and until when.
     held_closes: ArrayVec<u16, CLOSE_BATCH_MAX>,
     closes_due_at: Instant,
@@ -56,8 +55,8 @@ impl<P: Platform> Connections<P> {
         }
     }
 
-    pub(super) fn install(&mut self, connection: Box<Connection<P>>) {
-        let index = connection.conn.id().index();
+    pub(super) fn install(&mut self, connection: Connection<P>) {
+        let index = connection.conn().id().index();
         if self.table.len() <= index.into() {
             self.table.resize_with(usize::from(index) + 1, || None);
         }
@@ -90,14 +89,14 @@ impl<P: Platform> Connections<P> {
 
     /// The connection at `index`, if there is one.
     #[inline(always)]
-    pub(super) fn context(&mut self, index: u16) -> Option<(&mut AnyRole<P>, Cx<'_, P>)> {
-        let Connection { conn, role } = &mut **self.table.get_mut(usize::from(index))?.as_mut()?;
+    pub(super) fn context(&mut self, index: u16) -> Option<(AnyRole<'_, P>, Cx<'_, P>)> {
+        let (conn, role) = self.table.get_mut(usize::from(index))?.as_mut()?.split();
         Some((role, Cx::new(conn, &mut self.transport, &mut self.write)))
     }
 
     /// Connection `id`, unless it has ended.
     #[inline(always)]
-    pub(super) fn live(&mut self, id: ConnectionId) -> Option<(&mut AnyRole<P>, Cx<'_, P>)> {
+    pub(super) fn live(&mut self, id: ConnectionId) -> Option<(AnyRole<'_, P>, Cx<'_, P>)> {
         let found = self.context(id.index());
         found
             .filter(|(_, cx)| cx.conn.id() == id && !cx.conn.has_ended())
@@ -111,7 +110,7 @@ impl<P: Platform> Connections<P> {
         action: impl FnOnce(&mut DynRole<P>, &mut Cx<'_, P>) -> T,
     ) -> Option<T> {
         let (role, mut cx) = self.context(index)?;
-        Some(action(role.as_dyn(), &mut cx))
+        Some(action(role.into_dyn(), &mut cx))
     }
 
     /// Acts on every connection.
@@ -273,7 +272,7 @@ impl<P: Platform> Connections<P> {
     /// Hands the connection at `index` to upkeep, if it is finished. Returns false if there is no room
     /// for that, so that it stays pending.
     fn drop_if_finished(&mut self, index: u16) -> bool {
-        let finished = self.table[usize::from(index)].take_if(|it| it.conn.is_finished());
+        let finished = self.table[usize::from(index)].take_if(|it| it.conn().is_finished());
         let Some(Job::Drop(refused)) = finished.and_then(|it| self.hand_over(Job::Drop(it))) else {
             return true;
         };
@@ -296,6 +295,6 @@ impl<P: Platform> Connections<P> {
     }
 }
 
-fn conn_at<P: Platform>(table: &[Option<Box<Connection<P>>>], index: u16) -> Option<&Conn<P>> {
-    Some(&table.get(usize::from(index))?.as_ref()?.conn)
+fn conn_at<P: Platform>(table: &[Option<Connection<P>>], index: u16) -> Option<&Conn<P>> {
+    Some(table.get(usize::from(index))?.as_ref()?.conn())
 }

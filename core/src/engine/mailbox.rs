@@ -2,7 +2,6 @@
 
 use super::connection::Connection;
 use super::waiter::QueueReads;
-use crate::base::heap::Box;
 use crate::base::{ConnectionId, Result};
 use crate::mr::Packet;
 use crate::path::SharedRoute;
@@ -21,7 +20,7 @@ pub(super) const JOBS_MAX: usize = 256;
 /// What other threads ask of the driver.
 pub(crate) enum Command<P: Platform> {
     /// A new connection, and the engine's count of peers, that one's included.
-    Install(Box<Connection<P>>, usize),
+    Install(Connection<P>, usize),
     /// A `Routing` message, with its addresses resolved.
     Routing(Packet<P>, Result<SharedRoute<P>>),
     /// The owner has taken the connection of a tentative connect.
@@ -38,7 +37,7 @@ pub(crate) enum Job<P: Platform> {
     Resolve(Packet<P>),
     /// A receiver whose sender no longer exists, and which must be told so by this route.
     Refuse(ConnectionId, SharedRoute<P>),
-    Drop(Box<Connection<P>>),
+    Drop(Connection<P>),
     Report(Event),
 }
 

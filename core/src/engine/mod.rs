@@ -12,7 +12,7 @@ mod mailbox;
 mod scan;
 mod waiter;
 
-pub(crate) use self::connection::{AnyRole, Connection};
+pub(crate) use self::connection::Connection;
 pub(crate) use self::driver::Driver;
 pub(crate) use self::mailbox::{Command, Job, Mailbox};
 pub(crate) use self::waiter::Waiter;

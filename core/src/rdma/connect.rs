@@ -4,7 +4,7 @@ use super::end::{End, Peer};
 use super::engine::Engine;
 use super::sender::Sender;
 use crate::base::Error;
-use crate::engine::{AnyRole, Command};
+use crate::engine::{Command, Connection};
 use crate::path::{RouteKey, SharedRoute};
 use crate::platform::Platform;
 use crate::sync::Ordering;
@@ -47,8 +47,8 @@ impl<P: Platform> Engine<P> {
         let (route, is_tentative) = (self.route_to_listener(handle, home)?, options.is_tentative);
         let mut conn = self.new_conn(route, options.private_data)?;
         conn.connect(handle.token(), home, is_tentative);
-        let role = AnyRole::sender(self.protocol())?;
-        let end = Some(End::install(self, conn, role, home)?);
+        let connection = Connection::sender(conn, self.protocol())?;
+        let end = Some(End::install(self, connection, home));
         Ok(Connecting { end, is_tentative })
     }
 
@@ -63,7 +63,7 @@ impl<P: Platform> Engine<P> {
         let start = || {
             let mut conn = self.new_conn(self.route_to_listener(handle, 0)?, 0)?;
             conn.reject(handle.token(), ours, mismatch);
-            End::install(self, conn, AnyRole::sender(self.protocol())?, 0)
+            Connection::sender(conn, self.protocol()).map(|it| End::install(self, it, 0))
         };
         let (end, is_tentative) = (Some(start().map_err(|_| mismatch)?), false);
         Ok(Connecting { end, is_tentative })

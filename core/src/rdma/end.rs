@@ -4,8 +4,8 @@ use core::{fmt, mem};
 
 use super::engine::Engine;
 use crate::base::{ConnectionId, Error, HostName, MAX_SENDS, RequestId, rarely};
-use crate::conn::{Conn, RequestStatus};
-use crate::engine::{AnyRole, Driver, Waiter};
+use crate::conn::RequestStatus;
+use crate::engine::{Connection, Driver, Waiter};
 use crate::path::PeerState;
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
@@ -86,17 +86,13 @@ pub(super) struct End<P: Platform> {
 }
 
 impl<P: Platform> End<P> {
-    pub(super) fn install(
-        engine: &Engine<P>,
-        conn: Conn<P>,
-        role: AnyRole<P>,
-        home: u8,
-    ) -> Result<Self, Error> {
+    pub(super) fn install(engine: &Engine<P>, connection: Connection<P>, home: u8) -> Self {
+        let conn = connection.conn();
         let (id, status) = (conn.id(), conn.status().clone());
         let peer = Peer::new(conn.route().peer().clone(), conn.route().host());
         let waiter = Waiter::new(0, &engine.0.mailbox.reads);
-        engine.install(conn, role)?;
-        Ok(Self {
+        engine.install(connection);
+        Self {
             engine: engine.clone(),
             id,
             status,
@@ -111,7 +107,7 @@ impl<P: Platform> End<P> {
             is_detached: false,
             peer,
             private_data: 0,
-        })
+        }
     }
 
     /// Whether the handshake is over.

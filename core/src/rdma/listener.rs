@@ -105,7 +105,7 @@ impl<P: Platform> Listener<P> {
         engine.compare_rails(&connect.engine);
         let mut conn = engine.new_conn(route, self.private_data)?;
         let flushes = conn.accept(connect)?;
-        let end = End::install(engine, conn, engine.receiver_role()?, connect.home)?;
+        let end = End::install(engine, engine.new_receiver(conn)?, connect.home);
         Ok(Receiver::new(end, flushes))
     }
 }

@@ -3,9 +3,9 @@
 use super::backlog::Waiting;
 use super::engine::Engine;
 use crate::base::timeouts::{POOL_GROWTH, RAIL_CHECK, TICK};
-use crate::base::{ConnectionId, Error, VERSION, heap};
+use crate::base::{ConnectionId, Error, VERSION};
 use crate::conn::{Conn, ConnectionIndex};
-use crate::engine::{AnyRole, Command, Connection, Job};
+use crate::engine::{Command, Connection, Job};
 use crate::mr::{Packet, decode};
 use crate::path::{RouteKey, SharedRoute};
 use crate::platform::Platform;
@@ -182,7 +182,8 @@ impl<P: Platform> Engine<P> {
         self.0.mailbox.count_dropped();
         let mut conn = self.new_conn(route?, 0)?;
         conn.refuse(to, reason);
-        self.install(conn, self.receiver_role()?)
+        self.install(self.new_receiver(conn)?);
+        Ok(())
     }
 
     // What both ends of a handshake need
@@ -207,9 +208,9 @@ impl<P: Platform> Engine<P> {
         }
     }
 
-    pub(super) fn receiver_role(&self) -> Result<AnyRole<P>, Error> {
+    pub(super) fn new_receiver(&self, conn: Conn<P>) -> Result<Connection<P>, Error> {
         let secret = self.0.control.secrets.draw();
-        AnyRole::receiver(self.protocol(), self.0.limits.unexpected, secret)
+        Connection::receiver(conn, self.protocol(), self.0.limits.unexpected, secret)
     }
 
     /// A connection by `route`, which will give its peer this private `data`.
@@ -220,10 +221,8 @@ impl<P: Platform> Engine<P> {
     }
 
     /// Hands a new connection to the driver.
-    pub(super) fn install(&self, conn: Conn<P>, role: AnyRole<P>) -> Result<(), Error> {
+    pub(super) fn install(&self, connection: Connection<P>) {
         let peers = self.0.control.routes.peer_count();
-        let connection = heap::boxed(Connection { conn, role })?;
         self.command(Command::Install(connection, peers));
-        Ok(())
     }
 }

@@ -371,6 +371,7 @@ impl<P: Platform> Transport<P> {
     }
 
     /// Gives `post` the first `len` bytes of a packet whose contents nobody reads.
+    #[inline(always)]
     pub(crate) fn with_scratch<T>(
         &mut self,
         len: u32,

@@ -71,7 +71,7 @@ impl<P: Platform> Driver<P> {
             && !cx.conn.has_ended()
         {
             let outcome = receiver.on_stripe(&mut cx, owner.buffer, immediate, len);
-            cx.check(&mut **receiver, outcome);
+            cx.check(receiver, outcome);
         }
     }
 
@@ -109,7 +109,7 @@ impl<P: Platform> Driver<P> {
             {
                 cx.transport.count_received(rail, len);
                 let outcome = it.on_buffer_done(&mut cx, buffer, Some(len));
-                cx.check(&mut **it, outcome);
+                cx.check(it, outcome);
             }
             OpKind::Advert | OpKind::Barrier | OpKind::Control | OpKind::Abandoned { .. } => {}
             _ => self.on_other_done(rail, op, token, len),

@@ -212,7 +212,7 @@ impl<P: Platform> Driver<P> {
         match command {
             Command::Tick => return self.tick(),
             Command::Install(connection, peers) => {
-                let id = connection.conn.id();
+                let id = connection.conn().id();
                 self.conns.transport.expect_peers(peers);
                 self.conns.install(connection);
                 if let Some(error) = self.closed_by {
