@@ -5,7 +5,7 @@
 use loom::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use multirail_core::internals::{RingEntry, RingWindow};
 use multirail_loom_tests::{Bound, Outcomes, Shared, explore};
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::{FromZeros, IntoBytes, transmute};
 
 const CONNECTION: u64 = 5;
 
@@ -13,7 +13,7 @@ type Words = [u64; 12];
 
 /// The entry of receive `number`. It differs from its predecessor in its number, address, last key and checksum.
 fn entry(number: u64) -> Words {
-    let mut words: Words = [
+    let words: Words = [
         CONNECTION << 8,
         0,
         number,
@@ -27,8 +27,9 @@ fn entry(number: u64) -> Words {
         0,
         0,
     ];
-    RingEntry::seal(words.as_mut_bytes());
-    words
+    let mut entry: RingEntry = transmute!(words);
+    entry.seal();
+    transmute!(entry)
 }
 
 struct Ring([AtomicU64; 12]);

@@ -4,7 +4,7 @@ use static_assertions::const_assert;
 use zerocopy::{FromBytes, IntoBytes, KnownLayout, Unaligned};
 
 use super::messages::*;
-use super::ring::RingEntry;
+use super::ring;
 use crate::base::{MAX_EAGER_BYTES, MAX_GROUP, MAX_SENDS};
 
 /// What comes before an eager message's payload.
@@ -136,9 +136,12 @@ impl<'a> Encoder<'a> {
         self.buffer[0] = kind;
     }
 
-    /// Appends a ring entry's checksum to this advertisement of one buffer, beyond the message's length.
-    pub(crate) fn seal_ring_entry(&mut self) {
-        RingEntry::seal(self.buffer);
+    /// Adds the one `buffer` of this `advert`, and a ring entry's checksum. That lies beyond the message's
+    /// length, so that a write which fails can be sent as a message.
+    #[inline(always)]
+    pub(crate) fn finish_ring_entry(&mut self, advert: &Advert, buffer: BufferDesc) {
+        *self.push() = buffer;
+        *Encoder::after(self.buffer, self.len).push() = ring::checksum(advert, &buffer);
     }
 
     /// Adds a part for the caller to fill. Until then the part holds what the buffer did.

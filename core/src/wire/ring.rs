@@ -6,9 +6,7 @@
 
 use static_assertions::assert_eq_size;
 use zerocopy::little_endian::U64;
-use zerocopy::{
-    FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmute_mut, transmute_ref,
-};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmute, transmute_mut};
 
 use super::messages::{Advert, BufferDesc, Header};
 
@@ -33,10 +31,10 @@ assert_eq_size!(RingEntry, [u8; 96]);
 impl RingEntry {
     const NUMBER_WORD: usize = core::mem::offset_of!(Self, advert.number) / size_of::<u64>();
 
-    /// Makes an entry of the advertisement of one buffer at the start of `packet`.
-    pub fn seal(packet: &mut [u8]) {
-        let (entry, _) = Self::mut_from_prefix(packet).expect("a packet has room for an entry");
-        entry.checksum = entry.sum().into();
+    /// Sets the checksum.
+    #[cfg(loom)]
+    pub fn seal(&mut self) {
+        self.checksum = checksum(&self.advert, &self.buffer);
     }
 
     /// Becomes a copy of the entry whose words `load` gives, and returns whether all of those are of
@@ -49,30 +47,37 @@ impl RingEntry {
         for (index, word) in words.iter_mut().enumerate() {
             *word = load(index).to_ne_bytes();
         }
-        self.checksum == self.sum() && self.header.to == to && self.advert.number == number
+        self.checksum == checksum(&self.advert, &self.buffer)
+            && self.header.to == to
+            && self.advert.number == number
     }
+}
 
-    /// wyhash's folded multiplication, over pairs of words. A sum or a plain product would miss some
-    /// mixes of two entries, whose fields differ by powers of two.
-    fn sum(&self) -> u64 {
-        const KEY: u64 = 0xe703_7ed1_a0b4_28db;
-        let [first, pairs @ .., _]: &[U64; RING_WORDS] = transmute_ref!(self);
-        let fold = |sum: u64, [one, other]: &[U64; 2]| {
-            let product = u128::from(one.get() ^ KEY) * u128::from(other.get() ^ sum);
-            product as u64 ^ (product >> u64::BITS) as u64
-        };
-        pairs
-            .as_chunks()
-            .0
-            .iter()
-            .fold(first.get().wrapping_mul(KEY) ^ !KEY, fold)
-    }
+/// wyhash's folded multiplication, over pairs of words. A sum or a plain product would miss some
+/// mixes of two entries, whose fields differ by powers of two. The header is the same in all of a ring's entries.
+#[inline(always)]
+pub(super) fn checksum(advert: &Advert, buffer: &BufferDesc) -> U64 {
+    const KEY: u64 = 0xe703_7ed1_a0b4_28db;
+    let fold = |sum: u64, [one, other]: [U64; 2]| {
+        let product = u128::from(one.get() ^ KEY) * u128::from(other.get() ^ sum);
+        product as u64 ^ (product >> u64::BITS) as u64
+    };
+    let [a, b, c, d, e, f, g]: [U64; 7] = transmute!(*buffer);
+    let fences = u64::from(advert.fences.get()).into();
+    let pairs = [
+        [fences, advert.number],
+        [advert.credit, a],
+        [b, c],
+        [d, e],
+        [f, g],
+    ];
+    pairs.into_iter().fold(!KEY, fold).into()
 }
 
 #[cfg(all(test, not(loom)))]
 mod tests {
     use proptest::prelude::*;
-    use zerocopy::{FromZeros, transmute};
+    use zerocopy::FromZeros;
 
     use super::*;
     use crate::wire::{Encoder, PACKET_BYTES};
@@ -84,9 +89,9 @@ mod tests {
         buffer.location.address = ((1 << 46) + (number << shift)).into();
         buffer.capacity = (1 << (number / 16 % 31)).into();
         buffer.slot = (number as u32 * 16).into();
+        advert.fences = (number as u32 / 32).into();
         let mut packet = [0; PACKET_BYTES];
-        *Encoder::new(&mut packet, 7, &advert).push() = buffer;
-        RingEntry::seal(&mut packet);
+        Encoder::new(&mut packet, 7, &advert).finish_ring_entry(&advert, buffer);
         *packet.first_chunk().unwrap()
     }
 

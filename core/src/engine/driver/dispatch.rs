@@ -33,7 +33,7 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn dispatch(&mut self, rail: usize, count: usize) {
         for index in 0..count.min(BATCH) {
             match self.batch[index] {
@@ -59,7 +59,7 @@ impl<P: Platform> Driver<P> {
     }
 
     /// A peer's write is in place.
-    #[inline(always)]
+    #[inline(never)]
     fn on_landed(&mut self, rail: usize, bits: u32, len: u32) {
         self.conns.transport.count_received(rail, len);
         let immediate = Immediate::from_bits(bits);
@@ -76,7 +76,7 @@ impl<P: Platform> Driver<P> {
     }
 
     /// The operation with `token` has succeeded. If it is a receive, its message has `len` bytes.
-    #[inline(always)]
+    #[inline(never)]
     fn on_done(&mut self, rail: usize, token: Token, len: u32) {
         let (op, packet) = self.conns.queue(rail).end(token);
         if let Some(mut packet) = packet {

@@ -1,5 +1,7 @@
 //! Tells the sender of receives, and where to write: at first, and after each fence.
 
+use zerocopy::FromZeros;
+
 use super::Receiver;
 use super::request::ReceiveRequest;
 use crate::base::timeouts::FENCE_RUN_GAP;
@@ -8,7 +10,7 @@ use crate::platform::Platform;
 use crate::protocol::write::shared::Cx;
 use crate::rail::{MAX_RAILS, Post};
 use crate::transport::{OpKind, Opcode, Payload};
-use crate::wire::{ADVERT_RUN, Advert, Fence, RING_STRIDE, Receipt, RingEntry};
+use crate::wire::{ADVERT_RUN, Advert, BufferDesc, Fence, RING_STRIDE, Receipt, RingEntry};
 
 /// Writes that fail this often in a run, with no receive completed in between, would fail on any rail.
 const FUTILE_FENCES_MAX: u8 = 16;
@@ -52,14 +54,13 @@ impl<P: Platform> Receiver<P> {
             return self.send_advert(&mut cx.reborrow());
         };
         let (advert, is_filled) = (self.next_advert(cx), request.is_filled());
+        let mut desc = BufferDesc::new_zeroed();
+        buffer.describe(&mut desc);
         let mut packet = cx.transport.encode(
             cx.conn.to(),
             &advert,
             #[inline(always)]
-            |encoder| {
-                buffer.describe(encoder.push());
-                encoder.seal_ring_entry();
-            },
+            |it| it.finish_ring_entry(&advert, desc),
         );
         let (route, op) = (cx.conn.route(), cx.op(OpKind::RingAdvert(entry), 0));
         let rail = route.home() % MAX_RAILS;

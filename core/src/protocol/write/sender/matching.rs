@@ -37,17 +37,31 @@ impl<P: Platform> Sender<P> {
     /// Takes the oldest receive's advertisement from the ring if it is there, and so on while eager sends use them up.
     #[inline(always)]
     pub(crate) fn read_ring(&mut self, cx: &mut Cx<'_, P>) {
-        while self.current.is_none()
+        if self.open_from_ring(cx) && !self.unmatched.is_empty() {
+            rarely(self).match_eager_sends_in_ring(&mut cx.reborrow());
+        }
+    }
+
+    #[inline(never)]
+    fn match_eager_sends_in_ring(&mut self, cx: &mut Cx<'_, P>) {
+        self.match_eager_sends(cx);
+        while self.open_from_ring(cx) && !self.unmatched.is_empty() {
+            self.match_eager_sends(cx);
+        }
+    }
+
+    /// Returns whether it has made an advertisement from the ring current.
+    #[inline(always)]
+    fn open_from_ring(&mut self, cx: &mut Cx<'_, P>) -> bool {
+        if self.current.is_none()
             && let Some(advert) = self.ring.read(cx, self.matched)
         {
             self.note_advert(advert);
             self.adverts.bypass(self.matched);
             self.open(cx, Advertised::IN_RING);
-            if self.unmatched.is_empty() {
-                return;
-            }
-            self.match_eager_sends(&mut cx.reborrow());
+            return true;
         }
+        false
     }
 
     fn note_advert(&mut self, advert: Advert) {
