@@ -155,6 +155,6 @@ impl<P: Platform> OpQueue<P> {
     }
 }
 
-fn tokens(count: usize) -> impl Iterator<Item = Token> {
+pub(super) fn tokens(count: usize) -> impl Iterator<Item = Token> {
     (0..count as u16).map(Token)
 }

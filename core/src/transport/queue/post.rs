@@ -8,12 +8,13 @@
 //! the tokens is kept for each connection's first, which those that run ahead would otherwise shut out.
 
 use super::OpQueue;
+use super::in_flight::tokens;
 use super::table::{Class, Entry, TRANSMITS};
 use crate::base::{ConnectionId, Error, Result, rarely};
 use crate::mr::{EngineLockToken, Packet, Span};
 use crate::path::{Route, SharedRoute};
 use crate::platform::{Platform, RegionOf};
-use crate::rail::{Confirm, Local, Post, Rail, Region, Remote, Token};
+use crate::rail::{Confirm, Local, Post, Rail, Region, Remote};
 use crate::transport::op::{Op, OpKind};
 use crate::wire::PACKET_BYTES;
 
@@ -247,7 +248,7 @@ impl<P: Platform> OpQueue<P> {
 
     /// Asks the rail to fail the tagged receives of `connection`.
     pub(crate) fn cancel_tagged_receives(&mut self, connection: ConnectionId) {
-        for token in (0..self.table.extent(&[Class::TaggedReceive]) as u16).map(Token) {
+        for token in tokens(self.table.extent(&[Class::TaggedReceive])) {
             if let Some(Entry { op, class, .. }) = self.table.get(token)
                 && let (Class::TaggedReceive, OpKind::TaggedRecv(_)) = (class, op.kind)
                 && op.connection == connection
