@@ -3,7 +3,7 @@
 //!
 //! `abi` translates libfabric's calls, `device` decides what they do, and `network` carries the
 //! device's packets on a thread that stands in for the NICs. `gpu` makes the same library a
-//! pretend CUDA driver. `instant` is a second data path, for timing clients.
+//! pretend CUDA driver and GDRCopy. `instant` is a second data path, for timing clients.
 //! "Point" numbers refer to the table in `README.md`.
 //!
 //! # Access rules

@@ -206,6 +206,43 @@ impl GpuSettings {
     }
 }
 
+/// A major and a minor version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Version(pub(crate) u8, pub(crate) u8);
+
+impl FromStr for Version {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (major, minor) = text.split_once('.').ok_or(())?;
+        Ok(Self(
+            major.parse().map_err(drop)?,
+            minor.parse().map_err(drop)?,
+        ))
+    }
+}
+
+/// The versions of the pretend GDRCopy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GdrcopySettings {
+    pub(crate) library: Version,
+    /// `None` if it is not loaded.
+    pub(crate) driver: Option<Version>,
+}
+
+impl GdrcopySettings {
+    pub(crate) fn from_environment() -> Result<Self, String> {
+        const DEFAULT: Version = Version(2, 5);
+        Ok(Self {
+            library: read("GDRAPI")?.unwrap_or(DEFAULT),
+            driver: match read::<String>("GDRDRV")?.as_deref() {
+                Some("none") => None,
+                _ => Some(read("GDRDRV")?.unwrap_or(DEFAULT)),
+            },
+        })
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Settings {
     pub(crate) folder: PathBuf,

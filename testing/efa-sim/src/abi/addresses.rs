@@ -11,7 +11,7 @@ use super::{
 use crate::device::{Device, ensure};
 use crate::wire::Name;
 
-const NOT_AVAILABLE: sys::fi_addr_t = u64::MAX;
+pub(super) const NOT_AVAILABLE: sys::fi_addr_t = u64::MAX;
 
 closed_by!(FID, close_vector);
 table!(VECTOR: fi_ops_av {

@@ -88,7 +88,8 @@ unsafe fn attributes(
     let gpu = settings.gpu.access;
     let copies = fabric == Fabric::Efa && gpu == GpuAccess::Copies && api >= CUDA_COPIES_API;
     let has_gpus = asked.unwrap_or(0) & sys::FI_HMEM != 0 && (gpu.is_direct() || copies);
-    let caps = CAPS | (u64::from(has_gpus) * sys::FI_HMEM);
+    let sources = sys::FI_SOURCE & asked.unwrap_or(u64::MAX);
+    let caps = CAPS | sources | (u64::from(has_gpus) * sys::FI_HMEM);
     let mr_mode = MR_MODE | (u32::from(has_gpus) * sys::FI_MR_HMEM);
     let threading = (domain.map(|it| it.threading))
         .filter(|&asked| asked != sys::fi_threading_FI_THREAD_UNSPEC)
@@ -146,7 +147,7 @@ unsafe fn fill(
     // SAFETY: such an entry has all five attribute structures. `fi_freeinfo` frees its names.
     unsafe {
         let transmit = &mut *info.tx_attr;
-        transmit.caps = caps & !(RECEIVE_CAPS | sys::FI_DIRECTED_RECV);
+        transmit.caps = caps & !(RECEIVE_CAPS | sys::FI_DIRECTED_RECV | sys::FI_SOURCE);
         (transmit.mode, transmit.msg_order) =
             (attributes.mode & sys::FI_CONTEXT2, attributes.orders[0]);
         (transmit.size, transmit.inject_size) = (limits::TRANSMITS, sizes.inject_message_bytes);

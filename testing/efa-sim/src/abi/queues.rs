@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use libfabric_sys::bindgen as sys;
 
+use super::addresses::NOT_AVAILABLE;
 use super::{
     INSTANT, close, count, device, fid, id_of, publish, settings, shared, status, unsupported,
     with_device,
@@ -25,7 +26,7 @@ macro_rules! completions {
     ($name:ident, $entry:ident) => {
         table!($name: fi_ops_cq {
             read: read::<{ size_of::<sys::$entry>() / size_of::<usize>() }>,
-            readfrom: unsupported::of4,
+            readfrom: read_from::<{ size_of::<sys::$entry>() / size_of::<usize>() }>,
             readerr: read_error,
             sread: unsupported::of5,
             sreadfrom: unsupported::of6,
@@ -113,18 +114,45 @@ unsafe extern "C" fn read<const WORDS: usize>(
     // SAFETY: invariant 1. The queue's table is that of its format, and at most `len` are given.
     let give = |index, entry| unsafe { write_entry::<WORDS>(destination, index, entry) };
     count(|| match INSTANT.get() {
-        Some(instant) => instant.queue(id).read(len, give),
+        Some(instant) => (instant.queue(id)).read(len, |index, it| give(index, it.entry)),
+        None => read_simulated(id, len, |index, entry, _| give(index, entry)),
+    })
+}
+
+unsafe extern "C" fn read_from<const WORDS: usize>(
+    queue: *mut sys::fid_cq,
+    destination: *mut c_void,
+    len: usize,
+    sources: *mut sys::fi_addr_t,
+) -> isize {
+    // SAFETY: invariant 2.
+    let id = unsafe { id_of(queue) };
+    // SAFETY: as in `read`, and `sources` has room for as many.
+    let give = |index, entry, slot: Option<usize>| unsafe {
+        write_entry::<WORDS>(destination, index, entry);
+        if !sources.is_null() {
+            *sources.add(index) = slot.map_or(NOT_AVAILABLE, |slot| slot as u64);
+        }
+    };
+    count(|| match INSTANT.get() {
+        Some(instant) => (instant.queue(id)).read(len, |index, it| {
+            give(index, it.entry, instant.source_of(&it));
+        }),
         None => read_simulated(id, len, give),
     })
 }
 
 #[inline(never)]
-fn read_simulated(queue: Id, most: usize, give: impl Fn(usize, Entry)) -> Result<usize> {
-    let completions = with_device(|device| device.read_queue(queue, most, Instant::now()))?;
-    for (index, completion) in completions.iter().enumerate() {
-        give(index, completion.entry());
+fn read_simulated(
+    queue: Id,
+    most: usize,
+    give: impl Fn(usize, Entry, Option<usize>),
+) -> Result<usize> {
+    let successes = with_device(|device| device.read_queue(queue, most, Instant::now()))?;
+    for (index, &(entry, source)) in successes.iter().enumerate() {
+        give(index, entry, source);
     }
-    Ok(completions.len())
+    Ok(successes.len())
 }
 
 unsafe extern "C" fn read_error(

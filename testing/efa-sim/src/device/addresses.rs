@@ -3,7 +3,7 @@
 use libfabric_sys::bindgen as sys;
 use slab::Slab;
 
-use super::{Device, Id, Result, ensure};
+use super::{Completion, Device, Id, Result, ensure};
 use crate::wire::Name;
 
 #[derive(Debug)]
@@ -37,6 +37,17 @@ impl Device {
         let vectors = self.vectors.iter().filter(|(_, it)| it.domain == domain);
         let mut names = vectors.flat_map(|(_, vector)| &vector.names);
         names.any(|(_, name)| name.gid() == of.gid())
+    }
+
+    /// The sender's slot, for `FI_SOURCE`. EFA looks it up as the completion is read, by GID and
+    /// queue pair alone, so the address of a closed endpoint stands for its successor too.
+    pub(super) fn source_of(&self, completion: &Completion) -> Option<usize> {
+        let (endpoint, from) = (&self.endpoints[completion.endpoint?], completion.from?);
+        let vector = (endpoint.vector).filter(|_| endpoint.options.has(sys::FI_SOURCE))?;
+        let vector = &self.vectors[vector];
+        let is_alike = |it: &Name| (it.gid(), it.queue_pair) == (from.gid(), from.queue_pair);
+        let alike = || (vector.names.iter()).find_map(|(slot, it)| is_alike(it).then_some(slot));
+        vector.slot_of(&from).or_else(alike)
     }
 
     /// Returns the slot of `name`, unless its GID is empty. Inserting a name twice takes no second

@@ -11,6 +11,7 @@ use crate::memory::Span;
 use crate::quotas::Resource;
 use crate::rules::{Status, broken};
 use crate::settings::{Fabric, Release};
+use crate::wire::Name;
 
 const CONTEXT_FILL: u8 = 0xef;
 
@@ -38,6 +39,8 @@ pub(crate) struct Completion {
     pub(crate) immediate: u32,
     pub(crate) tag: u64,
     pub(crate) status: Status,
+    /// The sender of a message or an immediate.
+    pub(super) from: Option<Name>,
     /// Whether reading it frees a slot in the receive queue.
     pub(super) took_receive: bool,
     /// The GPU flush that takes effect when the client reads this completion, and no sooner.
@@ -78,7 +81,7 @@ fn is_lent(context: &Span) -> bool {
 }
 
 impl Completion {
-    pub(crate) fn entry(&self) -> Entry {
+    fn entry(&self) -> Entry {
         Entry {
             context: self.context.map_or(0, Span::address),
             flags: self.flags,
@@ -122,13 +125,13 @@ impl Device {
         self.domains[self.queues[queue].domain].fabric
     }
 
-    /// Takes up to `count` successes, stopping at the first error.
+    /// Takes up to `count` successes, each with the slot of its source, stopping at the first error.
     pub(crate) fn read_queue(
         &mut self,
         id: Id,
         count: usize,
         now: Instant,
-    ) -> Result<Vec<Completion>> {
+    ) -> Result<Vec<(Entry, Option<usize>)>> {
         self.progress_queue(id, now);
         let queue = &mut self.queues[id];
         queue.unseen = 0;
@@ -142,7 +145,7 @@ impl Device {
             && let Some(entry) = self.queues[id].entries.pop_front_if(|it| is_success(it))
         {
             self.retire(&entry);
-            successes.push(entry);
+            successes.push((entry.entry(), self.source_of(&entry)));
         }
         Ok(successes)
     }

@@ -75,6 +75,7 @@ impl Receive {
             len: message.len,
             immediate: message.immediate,
             tag: message.tag,
+            from: Some(message.from),
             took_receive: true,
             ..Completion::default()
         }

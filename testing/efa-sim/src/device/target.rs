@@ -209,6 +209,7 @@ impl Device {
             flags: LANDED,
             len: write.len,
             immediate: write.immediate,
+            from: Some(write.from),
             ..Completion::default()
         });
     }

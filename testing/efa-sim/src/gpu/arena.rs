@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
+use super::GPU_PAGE_BYTES;
 use crate::rules::broken;
 
 /// Valgrind maps little more.
@@ -32,7 +33,7 @@ fn reserve() -> Option<Range<usize>> {
     let start = unsafe { libc::mmap(ptr::null_mut(), ARENA_BYTES, libc::PROT_NONE, flags, -1, 0) };
     (start != libc::MAP_FAILED).then(|| {
         EARLIER_HANDLER.get_or_init(watch_faults);
-        start.addr()..start.addr() + ARENA_BYTES
+        start.addr().next_multiple_of(GPU_PAGE_BYTES)..start.addr() + ARENA_BYTES
     })
 }
 

@@ -9,6 +9,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::IntoRawFd;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{ptr, slice};
 
 use super::contexts::{self, CaptureMode};
@@ -90,6 +91,12 @@ extern "C" fn cuGetErrorName(error: CUresult, out: Out<'_, *const c_char>) -> CU
     result(check(name.is_some() && given.is_some()))
 }
 
+/// An error's name serves as its description.
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorString(error: CUresult, out: Out<'_, *const c_char>) -> CUresult {
+    cuGetErrorName(error, out)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: Out<'_, c_int>) -> CUresult {
     answer(count, |_| Ok(DEVICES as c_int))
@@ -102,6 +109,7 @@ extern "C" fn cuDeviceGet(device: Out<'_, c_int>, number: c_int) -> CUresult {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetAttribute(out: Out<'_, c_int>, which: c_uint, device: c_int) -> CUresult {
+    const RDMA_WITH_MAPPINGS_SUPPORTED: c_uint = 110;
     const RDMA_SUPPORTED: c_uint = 116;
     const FLUSH_WRITES_OPTIONS: c_uint = 117;
     const WRITES_ORDERING: c_uint = 118;
@@ -110,7 +118,9 @@ extern "C" fn cuDeviceGetAttribute(out: Out<'_, c_int>, which: c_uint, device: c
         ordinal(device)?;
         match which {
             // The lowest option is the flush from the host.
-            RDMA_SUPPORTED | FLUSH_WRITES_OPTIONS => Ok(settings.access.is_direct().into()),
+            RDMA_WITH_MAPPINGS_SUPPORTED | RDMA_SUPPORTED | FLUSH_WRITES_OPTIONS => {
+                Ok(settings.access.is_direct().into())
+            }
             WRITES_ORDERING => Ok(if settings.hides_writes { 0 } else { OWNER }),
             DMA_BUF_SUPPORTED => Ok(settings.access.by_dmabuf().into()),
             _ => Err(Failure::InvalidValue),
@@ -171,33 +181,54 @@ extern "C" fn cuCtxPopCurrent_v2(context: Out<'_, usize>) -> CUresult {
     })
 }
 
+/// # Safety
+///
+/// `out` is null, or has room for the type that the attribute has.
+unsafe fn give_attribute(out: *mut c_void, which: c_uint, of: Option<&Description>) -> Result<()> {
+    const CONTEXT: c_uint = 1;
+    const MEMORY_TYPE: c_uint = 2;
+    const BUFFER_ID: c_uint = 7;
+    const DEVICE_ORDINAL: c_uint = 9;
+    const DEVICE_MEMORY: c_uint = 2;
+    check(!out.is_null())?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match which {
+            CONTEXT => *out.cast() = of.map_or(0, |it| FIRST_CONTEXT + it.device),
+            MEMORY_TYPE => *out.cast() = of.map_or(0, |_| DEVICE_MEMORY),
+            BUFFER_ID => *out.cast() = of.map_or(0, |it| it.buffer_id),
+            DEVICE_ORDINAL => *out.cast() = of.map_or(0, |it| it.device as c_int),
+            _ => return Err(Failure::InvalidValue),
+        }
+    }
+    Ok(())
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuPointerGetAttribute(
     out: *mut c_void,
     which: c_uint,
     address: usize,
 ) -> CUresult {
-    const CONTEXT: c_uint = 1;
-    const MEMORY_TYPE: c_uint = 2;
-    const BUFFER_ID: c_uint = 7;
-    const DEVICE_ORDINAL: c_uint = 9;
-    const DEVICE_MEMORY: c_uint = 2;
+    // SAFETY: the caller's contract.
+    call(|_| unsafe { give_attribute(out, which, Some(&memory().describe(address)?)) })
+}
+
+/// Unlike the call for one attribute, it gives zeroes for memory that is not a GPU's.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuPointerGetAttributes(
+    count: c_uint,
+    which: *const c_uint,
+    outs: *const *mut c_void,
+    address: usize,
+) -> CUresult {
     call(|_| {
-        check(!out.is_null())?;
-        let Description {
-            device, buffer_id, ..
-        } = memory().describe(address)?;
-        // SAFETY: the caller's contract, by which the attribute decides the type.
-        unsafe {
-            match which {
-                CONTEXT => *out.cast() = FIRST_CONTEXT + device,
-                MEMORY_TYPE => *out.cast() = DEVICE_MEMORY,
-                BUFFER_ID => *out.cast() = buffer_id,
-                DEVICE_ORDINAL => *out.cast() = device as c_int,
-                _ => return Err(Failure::InvalidValue),
-            }
-        }
-        Ok(())
+        check(!which.is_null() && !outs.is_null())?;
+        let description = memory().describe(address).ok();
+        // SAFETY: the caller's contract.
+        (0..count as usize).try_for_each(|index| unsafe {
+            give_attribute(*outs.add(index), *which.add(index), description.as_ref())
+        })
     })
 }
 
@@ -267,6 +298,14 @@ unsafe extern "C" fn cuMemcpyDtoH_v2(to: *mut u8, from: usize, len: usize) -> CU
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuMemsetD8_v2(to: usize, byte: u8, len: usize) -> CUresult {
+    call(|_| {
+        contexts::required_outside_capture("cuMemsetD8")?;
+        memory().fill(to, byte, len)
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuMemGetHandleForAddressRange(
     descriptor: Out<'_, c_int>,
     address: usize,
@@ -304,7 +343,36 @@ extern "C" fn cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_int) -> CUresu
     })
 }
 
-/// Streams do no work here, so any handle names one.
+/// Streams hold no work here, so any handle names one.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreate(stream: Out<'_, usize>, _flags: c_uint) -> CUresult {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x57ea_0000);
+    answer(stream, |_| {
+        contexts::required().map(|_| NEXT.fetch_add(1, Relaxed))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamSynchronize(_stream: usize) -> CUresult {
+    call(|_| contexts::required().map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamDestroy_v2(stream: usize) -> CUresult {
+    cuStreamSynchronize(stream)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
+    to: usize,
+    from: *const u8,
+    len: usize,
+    _stream: usize,
+) -> CUresult {
+    // SAFETY: the caller's contract.
+    unsafe { cuMemcpyHtoD_v2(to, from, len) }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamBeginCapture_v2(stream: usize, mode: c_uint) -> CUresult {
     call(|_| {

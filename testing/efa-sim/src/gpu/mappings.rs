@@ -7,18 +7,26 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use super::cuda::{CUresult, Out, answer, call, ordinal};
-use super::{Failure, Result, check, memory};
+use super::{Failure, Ordinal, Result, check, memory};
 
 const GRANULARITY: usize = 2 << 20;
 
 /// A handle is this plus its device's ordinal.
 const FIRST_HANDLE: u64 = 0xa110_0000;
 
-/// The start of a `CUmemAllocationProp`.
+/// A `CUmemAllocationProp`.
+#[derive(Default)]
 #[repr(C)]
 struct Properties {
-    _kinds: [c_int; 3],
+    kind: c_int,
+    _handle_kinds: c_int,
+    location_kind: c_int,
     device: c_int,
+    _rest: [usize; 2],
+}
+
+fn device_of(handle: u64) -> Result<Ordinal> {
+    ordinal(handle.wrapping_sub(FIRST_HANDLE) as c_int)
 }
 
 fn pages(start: usize, len: usize) -> Result<Range<usize>> {
@@ -60,7 +68,43 @@ extern "C" fn cuMemCreate(
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemRelease(handle: u64) -> CUresult {
-    call(|_| ordinal(handle.wrapping_sub(FIRST_HANDLE) as c_int).map(drop))
+    call(|_| device_of(handle).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetAllocationGranularity(
+    out: Out<'_, usize>,
+    _properties: *const c_void,
+    _option: c_int,
+) -> CUresult {
+    answer(out, |_| Ok(GRANULARITY))
+}
+
+/// It fails for the memory of `cuMemAlloc`, which has no handle.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemRetainAllocationHandle(handle: Out<'_, u64>, address: usize) -> CUresult {
+    answer(handle, |_| {
+        let memory = memory();
+        check(memory.is_mapping(address))?;
+        Ok(FIRST_HANDLE + memory.describe(address)?.device as u64)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetAllocationPropertiesFromHandle(
+    out: Out<'_, Properties>,
+    handle: u64,
+) -> CUresult {
+    const PINNED: c_int = 1;
+    const ON_DEVICE: c_int = 1;
+    answer(out, |_| {
+        Ok(Properties {
+            kind: PINNED,
+            location_kind: ON_DEVICE,
+            device: device_of(handle)? as c_int,
+            ..Properties::default()
+        })
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -73,10 +117,7 @@ extern "C" fn cuMemMap(
 ) -> CUresult {
     call(|_| {
         check(offset == 0 && flags == 0)?;
-        memory().map(
-            ordinal(handle.wrapping_sub(FIRST_HANDLE) as c_int)?,
-            pages(start, len)?,
-        )
+        memory().map(device_of(handle)?, pages(start, len)?)
     })
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rangemap::{RangeMap, RangeSet};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Failure, Ordinal, Result, arena, check};
+use super::{Failure, GPU_PAGE_BYTES, Ordinal, Result, arena, check};
 use crate::memory::page_bytes;
 use crate::rules::broken;
 
@@ -88,6 +88,11 @@ pub(crate) struct Flush {
     serial: u64,
 }
 
+/// The whole GPU pages that hold these addresses.
+pub(super) fn gpu_pages(addresses: Range<usize>) -> Range<usize> {
+    addresses.start & !(GPU_PAGE_BYTES - 1)..addresses.end.next_multiple_of(GPU_PAGE_BYTES)
+}
+
 impl Allocation {
     fn pages(&self) -> Range<usize> {
         self.first_page..self.first_page + self.landed.len()
@@ -108,11 +113,11 @@ impl Memory {
     fn take(&mut self, len: usize) -> Result<Range<usize>> {
         let arena = arena::addresses().filter(|arena| len <= arena.len());
         let arena = arena.ok_or(Failure::OutOfMemory)?;
-        let len = len.next_multiple_of(page_bytes());
-        let gap = self.taken.gaps(&arena).find(|gap| gap.len() >= len);
+        let room = len.next_multiple_of(GPU_PAGE_BYTES);
+        let gap = self.taken.gaps(&arena).find(|gap| gap.len() >= room);
         let start = gap.ok_or(Failure::OutOfMemory)?.start;
-        self.taken.insert(start..start + len);
-        Ok(start..start + len)
+        self.taken.insert(start..start + room);
+        Ok(start..start + len.next_multiple_of(page_bytes()))
     }
 
     fn back(
@@ -158,7 +163,7 @@ impl Memory {
         let mut outcome = Err(Failure::InvalidValue);
         for (_, freed) in self.allocations.extract_if(.., |_, it| is_freed(it)) {
             if !freed.is_mapping {
-                self.taken.remove(freed.pages());
+                self.taken.remove(gpu_pages(freed.pages()));
             }
             outcome = Ok(());
         }
@@ -259,6 +264,16 @@ impl Memory {
         Ok(())
     }
 
+    pub(super) fn fill(&mut self, address: usize, byte: u8, len: usize) -> Result<()> {
+        self.asked_segments(address, len)?;
+        self.copy_in(address, &vec![byte; len])
+    }
+
+    /// Whether `cuMemMap` put the memory at `address` there.
+    pub(super) fn is_mapping(&self, address: usize) -> bool {
+        self.at(address).is_some_and(|it| it.is_mapping)
+    }
+
     /// Gives `copy` each segment of what the GPU sees, with its offset in the range.
     pub(super) fn copy_out(
         &mut self,
@@ -289,6 +304,45 @@ impl Memory {
 
     fn of_device(&mut self, device: Ordinal) -> impl Iterator<Item = &mut Allocation> {
         (self.allocations.values_mut()).filter(move |it| it.device == device)
+    }
+}
+
+/// As the CPU sees it through GDRCopy. Nothing here flushes a NIC's writes.
+impl Memory {
+    /// The one allocation that holds all these GPU pages.
+    pub(super) fn pin_gpu_pages(&self, pages: &Range<usize>) -> Option<Pin> {
+        let allocation = self.at(pages.start)?;
+        (pages.end <= gpu_pages(allocation.pages()).end).then_some(Pin {
+            device: allocation.device,
+            serial: self.serial,
+        })
+    }
+
+    /// The allocation that was pinned at `address`, and the offsets of `len` bytes from there.
+    fn mapped(&mut self, pin: Pin, address: usize, len: usize) -> (&mut Allocation, Range<usize>) {
+        let nearest = self.allocations.range_mut(..=address).next_back();
+        let holds = |it: &&mut Allocation| {
+            it.serial <= pin.serial && it.asked.start <= address && address + len <= it.asked.end
+        };
+        let Some(allocation) = nearest.map(|(_, it)| it).filter(holds) else {
+            broken(
+                20,
+                "a copy reached GPU memory that is not allocated, or was freed",
+            );
+        };
+        let offset = address - allocation.first_page;
+        (allocation, offset..offset + len)
+    }
+
+    pub(super) fn store(&mut self, pin: Pin, address: usize, bytes: &[u8]) {
+        let (allocation, offsets) = self.mapped(pin, address, bytes.len());
+        allocation.landed[offsets.clone()].copy_from_slice(bytes);
+        allocation.visible[offsets].copy_from_slice(bytes);
+    }
+
+    pub(super) fn load(&mut self, pin: Pin, address: usize, len: usize) -> &[u8] {
+        let (allocation, offsets) = self.mapped(pin, address, len);
+        &allocation.visible[offsets]
     }
 }
 

@@ -1,4 +1,4 @@
-//! Pretend GPUs, which the pretend CUDA driver and the NICs share (point 17).
+//! Pretend GPUs, which the pretend CUDA driver, GDRCopy and the NICs share (point 17).
 //!
 //! They work without the provider. Whoever holds both locks takes the device's first.
 
@@ -6,6 +6,7 @@ mod arena;
 mod contexts;
 mod cuda;
 mod dmabuf;
+mod gdrcopy;
 mod mappings;
 mod memory;
 
@@ -16,6 +17,8 @@ pub(crate) use self::dmabuf::Export;
 pub(crate) use self::memory::{Flush, Memory, Pin};
 
 const DEVICES: usize = 8;
+/// No two allocations share such a page.
+const GPU_PAGE_BYTES: usize = 64 << 10;
 
 /// A GPU's ordinal, which also stands for its primary context.
 pub(crate) type Ordinal = usize;

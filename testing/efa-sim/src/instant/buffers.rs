@@ -77,7 +77,12 @@ impl HostBuffers {
     }
 
     pub(super) fn fill(self, bytes: &[u8]) {
-        Self::at(bytes.as_ptr().expose_provenance(), bytes.len()).copy_into(self);
+        Self::lend(bytes, |source| source.copy_into(self));
+    }
+
+    /// Lets `body` use `bytes` as a source. It must neither keep them nor write to them.
+    pub(super) fn lend<T>(bytes: &[u8], body: impl FnOnce(Self) -> T) -> T {
+        body(Self::at(bytes.as_ptr().expose_provenance(), bytes.len()))
     }
 
     /// Empty if these are too long to copy.

@@ -48,7 +48,7 @@ impl Receive {
                     },
                 );
             }
-            _ => queue.push(endpoint, entry),
+            _ => queue.push(endpoint, message.from, entry),
         }
     }
 }

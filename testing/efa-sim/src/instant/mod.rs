@@ -17,7 +17,7 @@ use spin::mutex::SpinMutex;
 pub(crate) use self::buffers::HostBuffers;
 use self::inbox::{Envelope, Inbox, Receive};
 use self::links::Links;
-use self::queue::Queue;
+use self::queue::{Queue, Success};
 use crate::device::{Bindings, Entry, Failure, Filter, Id, Request, Result, ensure, limits};
 use crate::rules::{Status, broken};
 use crate::settings::{Fabric, Settings};
@@ -42,8 +42,25 @@ pub(crate) struct Operation {
     pub(crate) context: Option<usize>,
 }
 
-/// One that is under way, with its endpoint and its target.
-type Transmit = (Id, PackedName, Operation, Request);
+/// An operation that is on its link.
+#[derive(Debug)]
+struct Transmit {
+    endpoint: Id,
+    route: PackedName,
+    operation: Operation,
+    request: Request,
+    /// The payload of an inject, whose buffer is the client's again.
+    injected: Option<Vec<u8>>,
+}
+
+/// How an operation ended at its target.
+#[derive(Clone, Copy, Debug)]
+struct Reply {
+    endpoint: Id,
+    entry: Entry,
+    has_arrived: bool,
+    has_context: bool,
+}
 
 /// An endpoint. A client learns of one only after it is attached, so relaxed loads see every field.
 #[derive(Debug, Default)]
@@ -56,6 +73,7 @@ struct Endpoint {
     receive_queue: AtomicUsize,
     is_direct: AtomicBool,
     has_directed_receives: AtomicBool,
+    has_sources: AtomicBool,
     immediates_take_receives: AtomicBool,
     inbox: SpinMutex<Inbox>,
     is_thread_safe: AtomicBool,
@@ -75,7 +93,7 @@ pub(crate) struct InstantPath {
     endpoints: Box<[Endpoint]>,
     queues: Box<[Queue]>,
     vectors: Box<[OnceLock<Box<[AtomicU64]>>]>,
-    links: Option<Links<Transmit>>,
+    links: Option<Links<Transmit, Reply>>,
 }
 
 fn blanks<T: Default>(count: usize) -> Box<[T]> {
@@ -103,8 +121,32 @@ impl InstantPath {
     }
 
     #[cold]
-    fn end_arrived(&self, links: &Links<Transmit>) {
-        links.deliver(|(id, route, operation, request)| self.end(id, route, operation, request));
+    fn end_arrived(&self, links: &Links<Transmit, Reply>) {
+        let arrive = |it: Transmit| {
+            let with = |bytes| {
+                let operation = Operation {
+                    bytes,
+                    ..it.operation
+                };
+                self.arrive(it.endpoint, it.route, operation, it.request)
+            };
+            match &it.injected {
+                Some(bytes) => HostBuffers::lend(bytes, with),
+                None => with(it.operation.bytes),
+            }
+        };
+        links.deliver(arrive, |reply| self.complete(reply));
+    }
+
+    /// The sender's slot in the address vector, for `FI_SOURCE`.
+    #[inline(always)]
+    pub(crate) fn source_of(&self, success: &Success) -> Option<usize> {
+        let endpoint = &self.endpoints[success.endpoint];
+        if success.from == 0 || !endpoint.has_sources.load(Relaxed) {
+            return None;
+        }
+        let slots = self.vectors[endpoint.vector.load(Relaxed)].get()?;
+        (slots.iter()).position(|it| it.load(Relaxed) == success.from)
     }
 
     /// Fills a slot of an address vector, or empties it.
@@ -128,6 +170,7 @@ impl InstantPath {
             .store(bindings.receive_queue, Relaxed);
         endpoint.is_direct.store(is_direct, Relaxed);
         (endpoint.has_directed_receives).store(options.has(sys::FI_DIRECTED_RECV), Relaxed);
+        (endpoint.has_sources).store(options.has(sys::FI_SOURCE), Relaxed);
         (endpoint.immediates_take_receives)
             .store(is_direct && !options.unsolicited_writes, Relaxed);
         (endpoint.is_thread_safe).store(bindings.is_thread_safe, Relaxed);
@@ -140,7 +183,7 @@ impl InstantPath {
         if endpoint.route.swap(0, Relaxed) != 0 {
             *endpoint.inbox.lock() = Inbox::default();
             if let Some(links) = &self.links {
-                links.discard(|transmit| transmit.0 == id);
+                links.retain(|it| it.endpoint != id, |it| it.endpoint != id);
             }
             for queue in [&endpoint.transmit_queue, &endpoint.receive_queue] {
                 self.queues[queue.load(Relaxed)].discard(id);
@@ -167,20 +210,23 @@ impl InstantPath {
             operation.bytes.len(),
         );
         match &self.links {
-            Some(links) if len > limits::PACKET_BYTES => {
-                links.send(
-                    endpoint.nic.load(Relaxed),
-                    len,
-                    (id, route, operation, request),
-                );
+            Some(links) if links.delays(len) => {
+                let is_injected = request.inject && request.kind != Kind::Read;
+                let transmit = Transmit {
+                    endpoint: id,
+                    route,
+                    operation,
+                    request,
+                    injected: is_injected.then(|| operation.bytes.to_vec()),
+                };
+                links.send(endpoint.nic.load(Relaxed), len, transmit);
             }
-            _ => self.end(id, route, operation, request),
+            _ => self.complete(self.arrive(id, route, operation, request)),
         }
     }
 
     #[inline(always)]
-    fn end(&self, id: Id, route: PackedName, operation: Operation, request: Request) {
-        let endpoint = &self.endpoints[id];
+    fn arrive(&self, id: Id, route: PackedName, operation: Operation, request: Request) -> Reply {
         let class = match (request.kind, request.tag) {
             (Kind::Send, Some(_)) => sys::FI_TAGGED,
             (Kind::Send, None) => sys::FI_MSG,
@@ -192,15 +238,29 @@ impl InstantPath {
             len: operation.bytes.len(),
             ..Entry::default()
         };
-        let queue = &self.queues[endpoint.transmit_queue.load(Relaxed)];
         let target = usize::from(route as u16);
-        if (self.endpoints.get(target)).is_none_or(|target| target.route.load(Relaxed) != route) {
-            return queue.fail(id, Failure::of(entry, Status::PeerGone));
+        let has_arrived =
+            (self.endpoints.get(target)).is_some_and(|it| it.route.load(Relaxed) == route);
+        if has_arrived {
+            self.deliver(&self.endpoints[id], target, operation.bytes, request, class);
         }
-        self.deliver(endpoint, target, operation.bytes, request, class);
-        let is_silent = |context| context == 0 && endpoint.is_direct.load(Relaxed);
-        if !operation.context.is_none_or(is_silent) {
-            queue.push(id, entry);
+        Reply {
+            endpoint: id,
+            entry,
+            has_arrived,
+            has_context: operation.context.is_some(),
+        }
+    }
+
+    #[inline(always)]
+    fn complete(&self, reply: Reply) {
+        let (id, entry) = (reply.endpoint, reply.entry);
+        let endpoint = &self.endpoints[id];
+        let queue = &self.queues[endpoint.transmit_queue.load(Relaxed)];
+        if !reply.has_arrived {
+            queue.fail(id, Failure::of(entry, Status::PeerGone));
+        } else if reply.has_context && (entry.context != 0 || !endpoint.is_direct.load(Relaxed)) {
+            queue.push(id, 0, entry);
         }
     }
 
@@ -227,7 +287,7 @@ impl InstantPath {
                 match (data_flag, endpoint.immediates_take_receives.load(Relaxed)) {
                     (0, _) => {}
                     (_, true) => endpoint.inbox.lock().arrive(id, queue, notice, None),
-                    (_, false) => queue.push(id, notice.entry),
+                    (_, false) => queue.push(id, notice.from, notice.entry),
                 }
             }
             _ => (endpoint.inbox.lock()).arrive(id, queue, envelope(sys::FI_RECV), Some(bytes)),

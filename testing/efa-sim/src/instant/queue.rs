@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use libfabric_sys::bindgen as sys;
 use spin::mutex::SpinMutex;
 
+use super::PackedName;
 use crate::device::{Entry, Failure, Id, Result, ensure};
 
 #[derive(Debug, Default)]
@@ -16,18 +17,30 @@ pub(crate) struct Queue {
     entries: SpinMutex<Entries>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Success {
+    pub(super) endpoint: Id,
+    /// The sender of a message or an immediate.
+    pub(super) from: PackedName,
+    pub(crate) entry: Entry,
+}
+
 /// The unread completions, each with its endpoint.
 #[derive(Debug, Default)]
 struct Entries {
-    successes: VecDeque<(Id, Entry)>,
+    successes: VecDeque<Success>,
     failures: VecDeque<(Id, Failure)>,
 }
 
 impl Queue {
     #[inline(always)]
-    pub(super) fn push(&self, endpoint: Id, entry: Entry) {
+    pub(super) fn push(&self, endpoint: Id, from: PackedName, entry: Entry) {
         let mut entries = self.entries.lock();
-        entries.successes.push_back((endpoint, entry));
+        entries.successes.push_back(Success {
+            endpoint,
+            from,
+            entry,
+        });
         self.may_have_entries.store(true, Relaxed);
     }
 
@@ -40,14 +53,14 @@ impl Queue {
 
     /// Gives up to `most` successes with their indexes, and counts them. Errors come after all.
     #[inline(always)]
-    pub(crate) fn read(&self, most: usize, mut give: impl FnMut(usize, Entry)) -> Result<usize> {
+    pub(crate) fn read(&self, most: usize, mut give: impl FnMut(usize, Success)) -> Result<usize> {
         ensure(self.may_have_entries.load(Relaxed), sys::FI_EAGAIN)?;
         let mut entries = self.entries.lock();
         let mut count = 0;
         while count < most
-            && let Some((_, entry)) = entries.successes.pop_front()
+            && let Some(success) = entries.successes.pop_front()
         {
-            give(count, entry);
+            give(count, success);
             count += 1;
         }
         let (has_successes, has_failures) =
@@ -67,7 +80,7 @@ impl Queue {
 
     pub(super) fn discard(&self, endpoint: Id) {
         let mut entries = self.entries.lock();
-        entries.successes.retain(|&(id, _)| id != endpoint);
+        entries.successes.retain(|it| it.endpoint != endpoint);
         entries.failures.retain(|&(id, _)| id != endpoint);
     }
 }

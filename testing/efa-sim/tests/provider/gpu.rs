@@ -22,7 +22,7 @@ fn gpu_offer() -> Result<*mut sys::fi_info, u32> {
     offer(|hints| hints.caps |= sys::FI_HMEM)
 }
 
-fn node(nic: usize) -> Node {
+pub(crate) fn node(nic: usize) -> Node {
     Node::on(offers(gpu_offer().unwrap())[nic], 0)
 }
 
@@ -31,7 +31,7 @@ fn as_gpu(device: i32) -> impl Fn(&mut sys::fi_mr_attr) {
 }
 
 impl Node {
-    fn gpu_memory(self, device: i32, len: usize) -> Memory {
+    pub(crate) fn gpu_memory(self, device: i32, len: usize) -> Memory {
         enter(device);
         (self.register_with(allocate(len).unwrap(), len, 0, as_gpu(device))).unwrap()
     }
@@ -51,7 +51,7 @@ impl Node {
         node
     }
 
-    fn flush(self, device: i32) {
+    pub(crate) fn flush(self, device: i32) {
         let node = self.loopback();
         let posted = node.read(node.memory(1, ANY), node.gpu_memory(device, 1));
         assert_eq!(node.end(posted), 0);

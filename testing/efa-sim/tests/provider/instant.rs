@@ -131,3 +131,28 @@ fn with_a_speed_long_writes_take_turns_on_their_own_link_and_short_ones_do_not_w
         assert!(start.elapsed() >= Duration::from_millis(200));
     });
 }
+
+#[test]
+fn with_a_delay_alone_everything_arrives_a_trip_later_and_completes_after_two() {
+    const TRIP: Duration = Duration::from_millis(50);
+    passes(&[INSTANT, ("DELAY_US", "50000")], || {
+        let (here, there) = pair();
+        let (source, target) = (here.memory(8, ANY).fill(1), there.memory(8, ANY));
+        let start = Instant::now();
+        assert_eq!(here.write(source, target, Some(5)), 0);
+        assert!(target.is_all(0));
+        assert_eq!(there.next().unwrap().data, 5);
+        assert!(start.elapsed() >= TRIP && target.is_all(1));
+        assert_eq!(here.next().unwrap().len, 8);
+        assert!(start.elapsed() >= 2 * TRIP);
+
+        assert_eq!(there.receive(target, context()), 0);
+        assert_eq!(
+            here.send_with(source.fill(2), 1, sys::FI_INJECT, null_mut()),
+            0
+        );
+        source.fill(3);
+        assert_eq!(there.next().unwrap().len, 8);
+        assert!(start.elapsed() >= 3 * TRIP && target.is_all(2));
+    });
+}

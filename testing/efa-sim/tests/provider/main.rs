@@ -9,6 +9,7 @@ mod process;
 
 mod faults;
 mod forks;
+mod gdrcopy;
 mod gpu;
 mod handshakes;
 mod hosts;
@@ -18,5 +19,6 @@ mod offers;
 mod outages;
 mod queues;
 mod races;
+mod sources;
 mod tagged;
 mod transfers;
