@@ -151,7 +151,8 @@ fn a_pin_takes_whole_pages_of_one_allocation_and_maps_once_if_it_starts_a_page()
 
 #[test]
 fn late_and_stray_copies_are_caught() {
-    let mistakes: [(&str, fn(&Mapped, *mut u8) -> u32); 5] = [
+    type Mistake = fn(&Mapped, *mut u8) -> u32;
+    let mistakes: [(&str, Mistake); 5] = [
         ("a GDRCopy handle", |it, _| {
             cu!(gdr_unpin_buffer(it.session, it.handle))
         }),
