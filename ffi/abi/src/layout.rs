@@ -1,11 +1,13 @@
-//! Sizes and offsets as a C compiler gives them for NCCL 2.30's headers on 64-bit Linux.
+//! Sizes and offsets as a C compiler gives them for NCCL 2.30's headers on 64-bit Linux. Those of
+//! RMA v15 and v16 are from the debug types of NCCL 2.32.3.
 //!
-//! The leading fields that one macro declares for all versions are spelt out for v6 only.
+//! The leading fields that one macro declares for all versions are spelt out for the oldest only.
 
 use std::mem::offset_of;
 
 use static_assertions::{assert_impl_all, const_assert_eq};
 
+use crate::rma::*;
 use crate::*;
 
 macro_rules! layouts {
@@ -73,6 +75,18 @@ layouts! {
     DeviceHandle: 32 {
         device_type: 0, device_version: 4, handle: 8, size: 16, needs_proxy_progress: 24,
     }
+    GinV13: 168 {
+        name: 0, init: 8, devices: 16, get_properties: 24, listen: 32, connect: 40,
+        create_context: 48, reg_mr_sym: 56, reg_mr_sym_dma_buf: 64, dereg_mr_sym: 72,
+        destroy_context: 80, close_coll: 88, close_listen: 96, iput: 104, iput_signal: 112,
+        iget: 120, iflush: 128, test: 136, progress: 144, query_last_error: 152, finalize: 160,
+    }
+    RmaV14: 168 { get_properties: 24, iput: 104, finalize: 160 }
+    RmaV15: 168 { get_properties: 24, iput: 104, finalize: 160 }
+    RmaV16: 176 { devices: 16, get_rma_properties: 24, get_properties: 32, iput: 112, finalize: 168 }
+    ConfigV13: 20 { signals: 0, counters: 4, contexts: 8, queue_depth: 12, traffic_class: 16 }
+    ConfigV14: 12 { contexts: 0, traffic_class: 4, rank_stride: 8 }
+    RmaPropertiesV16: 1 { flushes_all_puts_on_any_signal: 0 }
 }
 
 // A plugin exports its tables as statics.

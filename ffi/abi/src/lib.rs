@@ -1,4 +1,4 @@
-//! NCCL's net plugin ABI, versions 6 to 12.
+//! NCCL's net plugin ABI, versions 6 to 12, and its tables of [one-sided operations](rma).
 //!
 //! A plugin is a shared library that exports one table of functions for each version it speaks,
 //! [`NetV6`] to [`NetV12`]. This crate declares those tables and all that passes through them, and
@@ -18,6 +18,7 @@
 pub mod client;
 mod layout;
 mod properties;
+pub mod rma;
 pub mod signatures;
 mod tables;
 mod types;

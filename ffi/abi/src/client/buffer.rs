@@ -27,13 +27,19 @@ pub unsafe trait GpuMemory: Debug + Send + Sync + 'static {
 }
 
 #[derive(Debug)]
-enum Pages {
+pub(super) enum Pages {
     Host(MmapRaw),
     Gpu(Box<dyn GpuMemory>),
 }
 
 impl Pages {
-    fn span(&self) -> (*mut u8, usize) {
+    pub(super) fn anonymous(len: usize) -> Result<Self> {
+        let mapping = MmapOptions::new().len(len).map_anon().map_err(Error::Map)?;
+        Ok(Self::Host(mapping.into()))
+    }
+
+    #[inline]
+    pub(super) fn span(&self) -> (*mut u8, usize) {
         match self {
             Self::Host(mapping) => (mapping.as_mut_ptr(), mapping.len()),
             Self::Gpu(memory) => {
@@ -46,7 +52,8 @@ impl Pages {
         }
     }
 
-    fn kind(&self) -> PtrKind {
+    #[inline]
+    pub(super) fn kind(&self) -> PtrKind {
         match self {
             Self::Host(_) => PtrKind::HOST,
             Self::Gpu(_) => PtrKind::CUDA,
@@ -93,8 +100,7 @@ pub struct Slot<'a> {
 
 impl Buffer {
     pub(super) fn anonymous(comm: &Arc<SharedComm>, len: usize) -> Result<Self> {
-        let mapping = MmapOptions::new().len(len).map_anon().map_err(Error::Map)?;
-        Self::register(comm, Pages::Host(mapping.into()), None)
+        Self::register(comm, Pages::anonymous(len)?, None)
     }
 
     pub(super) fn on_gpu(

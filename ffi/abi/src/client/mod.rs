@@ -40,6 +40,7 @@
 //! 4. A request is never tested again once it is done.
 //!
 //! Out-parameters arrive full of garbage wherever NCCL's may. [`Table`] makes any other call.
+//! [`rma`] drives one-sided operations.
 //!
 //! # Trusted
 //!
@@ -62,6 +63,7 @@ mod error;
 pub mod log;
 mod plugin;
 mod request;
+pub mod rma;
 mod table;
 
 use std::ffi::c_void;

@@ -12,19 +12,19 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::{Error, GARBAGE_BYTE, GARBAGE_INT, GARBAGE_PTR, Opaque, Result, Table, lock};
 use crate::{
-    Properties, PropertiesV6, PropertiesV7, PropertiesV8, PropertiesV9, PropertiesV11,
+    PluginName, Properties, PropertiesV6, PropertiesV7, PropertiesV8, PropertiesV9, PropertiesV11,
     PropertiesV12, Version, VersionedProperties,
 };
 
 /// NCCL holds one lock for the whole process around `init` and `finalize`.
-static LIFE_CYCLE: Mutex<()> = Mutex::new(());
+pub(super) static LIFE_CYCLE: Mutex<()> = Mutex::new(());
 
 /// A loaded plugin, seen through one version. It is unloaded with its last clone and context.
 #[derive(Clone, Debug)]
 pub struct Plugin {
     table: Table,
     /// `None` if the plugin is part of this program.
-    _library: Option<Arc<Library>>,
+    library: Option<Arc<Library>>,
 }
 
 impl Plugin {
@@ -51,7 +51,7 @@ impl Plugin {
         }?;
         Ok(Self {
             table,
-            _library: Some(Arc::new(library)),
+            library: Some(Arc::new(library)),
         })
     }
 
@@ -63,18 +63,19 @@ impl Plugin {
     pub unsafe fn linked(table: Table) -> Self {
         Self {
             table,
-            _library: None,
+            library: None,
         }
     }
 
     /// The name by which `NCCL_NET` selects the plugin.
     pub fn name(&self) -> &CStr {
-        let name = self.table.name().as_ptr();
-        if name.is_null() {
-            return c"";
-        }
-        // SAFETY: a table's name is a C string in the library, which `self` keeps loaded.
-        unsafe { CStr::from_ptr(name) }
+        // SAFETY: `self` keeps the library loaded.
+        unsafe { read_name(self.table.name()) }
+    }
+
+    /// The address of one of the library's symbols.
+    pub(super) fn symbol(&self, name: &CStr) -> Option<*const c_void> {
+        find_symbol(self.library.as_deref()?, name)
     }
 
     /// The version in use.
@@ -103,13 +104,69 @@ impl Plugin {
     }
 }
 
+fn find_symbol(library: &Library, name: &CStr) -> Option<*const c_void> {
+    // SAFETY: the address of any symbol is a valid raw pointer.
+    let symbol = unsafe { library.get::<*const c_void>(name.to_bytes_with_nul()) };
+    symbol.ok().map(|symbol| *symbol)
+}
+
+/// # Safety
+///
+/// `name` is that of a table whose library stays loaded for `'a`.
+pub(super) unsafe fn read_name<'a>(name: PluginName) -> &'a CStr {
+    if name.as_ptr().is_null() {
+        return c"";
+    }
+    // SAFETY: a table's name is a C string in its library.
+    unsafe { CStr::from_ptr(name.as_ptr()) }
+}
+
+/// Checks what `devices` writes.
+pub(super) fn count_devices(devices: impl FnOnce(*mut c_int) -> Result<()>) -> Result<c_int> {
+    let mut count = GARBAGE_INT;
+    devices(&raw mut count)?;
+    if count < 0 {
+        return Err(Error::BadOutput {
+            call: "devices",
+            output: "count",
+        });
+    }
+    Ok(count)
+}
+
+/// Checks what `get_properties` writes.
+///
+/// # Safety
+///
+/// It writes a `P`, whose strings last for `'a`.
+pub(super) unsafe fn read_properties<'a, P: VersionedProperties>(
+    get_properties: impl FnOnce(*mut P) -> Result<()>,
+) -> Result<Properties<'a>> {
+    let mut properties = MaybeUninit::<P>::uninit();
+    // SAFETY: any bytes are a valid `P`.
+    let properties = unsafe {
+        properties.as_mut_ptr().write_bytes(GARBAGE_BYTE, 1);
+        get_properties(properties.as_mut_ptr())?;
+        properties.assume_init()
+    };
+    if properties
+        .strings()
+        .contains(&GARBAGE_PTR.cast_const().cast())
+    {
+        return Err(Error::BadOutput {
+            call: "getProperties",
+            output: "name and PCI path",
+        });
+    }
+    // SAFETY: the plugin wrote both pointers, and the caller vouches for their strings.
+    Ok(unsafe { properties.to_neutral() })
+}
+
 /// # Safety
 ///
 /// If the library has the symbol of `version`, that is a table of that version.
 unsafe fn read_table(library: &Library, version: Version) -> Option<Table> {
-    // SAFETY: the address of any symbol is a valid raw pointer.
-    let table =
-        *unsafe { library.get::<*const c_void>(version.symbol().to_bytes_with_nul()) }.ok()?;
+    let table = find_symbol(library, version.symbol())?;
     // SAFETY: the caller's promise.
     Some(unsafe {
         match version {
@@ -140,17 +197,9 @@ struct SharedContext {
 impl Context {
     /// Calls `devices`.
     pub fn devices(&self) -> Result<c_int> {
-        let mut count = GARBAGE_INT;
         let _service = self.lock_service();
         // SAFETY: rules 1 and 2 hold, and the pointer is to a local.
-        unsafe { self.table().devices(&mut count) }?;
-        if count < 0 {
-            return Err(Error::BadOutput {
-                call: "devices",
-                output: "count",
-            });
-        }
-        Ok(count)
+        count_devices(|count| unsafe { self.table().devices(count) })
     }
 
     /// Calls `getProperties`.
@@ -166,26 +215,10 @@ impl Context {
     }
 
     fn properties_as<P: VersionedProperties>(&self, device: c_int) -> Result<Properties<'_>> {
-        let mut properties = MaybeUninit::<P>::uninit();
         let _service = self.lock_service();
-        // SAFETY: rules 1 and 2 hold. `P` is this version's layout, in which any bytes are valid.
-        let properties = unsafe {
-            properties.as_mut_ptr().write_bytes(GARBAGE_BYTE, 1);
-            self.table()
-                .get_properties(device, properties.as_mut_ptr().cast())?;
-            properties.assume_init()
-        };
-        if properties
-            .strings()
-            .contains(&GARBAGE_PTR.cast_const().cast())
-        {
-            return Err(Error::BadOutput {
-                call: "getProperties",
-                output: "name and PCI path",
-            });
-        }
-        // SAFETY: the plugin wrote both pointers, and keeps their strings while it has a context.
-        Ok(unsafe { properties.to_neutral() })
+        // SAFETY: rules 1 and 2 hold, `P` is this version's layout, and the plugin keeps its strings
+        // while it has a context.
+        unsafe { read_properties::<P>(|out| self.table().get_properties(device, out.cast())) }
     }
 
     /// Calls `finalize`, in the versions that have it.

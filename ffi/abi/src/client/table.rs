@@ -53,6 +53,8 @@ macro_rules! call {
     };
 }
 
+pub(super) use call;
+
 type Ptr = *mut c_void;
 
 #[allow(
@@ -271,7 +273,7 @@ impl Table {
 }
 
 #[inline]
-fn check(call: &'static str, code: ResultCode) -> Result<()> {
+pub(super) fn check(call: &'static str, code: ResultCode) -> Result<()> {
     if code == ResultCode::SUCCESS {
         return Ok(());
     }
