@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use super::{CollComm, Context, Listener, Place, RawSignal, RawSpan, RawTarget, Table, Window};
-use crate::client::{Error, GARBAGE_INT, GARBAGE_PTR, Handle, Opaque, Result};
+use crate::client::{Error, GARBAGE_PTR, Handle, Opaque, Result};
 use crate::rma::{OptFlags, SignalOp};
 
 impl Listener {
@@ -171,19 +171,15 @@ impl Proxy {
             return Ok(true);
         }
         self.0.assert_is(&request.set.0.parent);
-        let mut done = GARBAGE_INT;
+        // NCCL passes 0, which a plugin may leave there.
+        let mut done = 0;
         // SAFETY: rules 1, 2 and 4 hold, and the other pointer is to a local.
         let outcome = unsafe { (self.0.table()).test(self.0.as_ptr(), request.raw.0, &mut done) };
         if outcome.is_ok() && done == 0 {
             return Ok(false);
         }
         request.raw.0 = null_mut();
-        outcome?;
-        let (call, output) = ("test", "done flag");
-        match done {
-            GARBAGE_INT => Err(Error::BadOutput { call, output }),
-            _ => Ok(true),
-        }
+        outcome.map(|()| true)
     }
 
     /// Calls `rmaProgress`, if the plugin has it.
