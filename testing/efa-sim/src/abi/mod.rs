@@ -119,7 +119,9 @@ fn start_network() -> Result<()> {
         let (folder, seed) = (settings.folder.display(), settings.seed);
         eprintln!("efa-sim: this EFA is simulated, with seed {seed}");
         if settings.instant {
-            INSTANT.get_or_init(|| InstantPath::new(settings));
+            INSTANT
+                .get_or_init(|| InstantPath::new(settings))
+                .land_unpolled();
         }
         let complain = |error| eprintln!("efa-sim: cannot listen in {folder}: {error}");
         Network::start(settings).map_err(complain).ok()

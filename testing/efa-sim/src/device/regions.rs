@@ -69,6 +69,10 @@ impl Device {
             // EFA too falls back to these rights without an error.
             _ => sys::FI_SEND | sys::FI_RECV,
         };
+        // aws-ofi-nccl sends and receives with only these rights, which EFA does not tell apart.
+        let has = |right| u32::from(access & right != 0);
+        let access =
+            access | (has(sys::FI_WRITE) * sys::FI_SEND) | (has(sys::FI_READ) * sys::FI_RECV);
         let descriptor = self.next_serial() << ID_BITS | self.regions.vacant_key() as u64;
         let id = self.regions.insert(Region {
             domain,
@@ -98,7 +102,7 @@ impl Device {
             // That path copies nothing of the pretend GPU's memory, so it needs no pin.
             let is_undeclared = asked.gpu.is_none() || !self.settings.instant;
             let is_gpus =
-                asked.dmabuf.is_some() || (gpu::is_gpu_address(span.address()) && is_undeclared);
+                (asked.dmabuf.is_some() || gpu::is_gpu_address(span.address())) && is_undeclared;
             // The system call would count as the client's time.
             let is_mapped = || self.settings.instant || span.is_mapped();
             return ensure(!is_gpus && is_mapped(), sys::FI_EFAULT).map(|()| span);

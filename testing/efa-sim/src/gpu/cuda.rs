@@ -71,7 +71,7 @@ fn capture_mode(number: c_uint) -> Result<CaptureMode> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuInit(flags: c_uint) -> CUresult {
+pub(super) extern "C" fn cuInit(flags: c_uint) -> CUresult {
     result(check(flags == 0).and_then(|()| {
         let settings = GpuSettings::from_environment().map_err(|why| eprintln!("efa-sim: {why}"));
         _ = SETTINGS.set(settings.map_err(|()| Failure::NoDevice)?);
@@ -80,7 +80,7 @@ extern "C" fn cuInit(flags: c_uint) -> CUresult {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDriverGetVersion(version: Out<'_, c_int>) -> CUresult {
+pub(super) extern "C" fn cuDriverGetVersion(version: Out<'_, c_int>) -> CUresult {
     result(check(version.map(|it| it.write(DRIVER_VERSION)).is_some()))
 }
 
@@ -214,7 +214,8 @@ unsafe extern "C" fn cuPointerGetAttribute(
     call(|_| unsafe { give_attribute(out, which, Some(&memory().describe(address)?)) })
 }
 
-/// Unlike the call for one attribute, it gives zeroes for memory that is not a GPU's.
+/// Unlike the call for one attribute, it gives zeroes for memory that is not a GPU's. It also knows
+/// the rest of an allocation's pages, since aws-ofi-nccl asks about the start of a page.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuPointerGetAttributes(
     count: c_uint,
@@ -224,7 +225,7 @@ unsafe extern "C" fn cuPointerGetAttributes(
 ) -> CUresult {
     call(|_| {
         check(!which.is_null() && !outs.is_null())?;
-        let description = memory().describe(address).ok();
+        let description = memory().describe_page(address);
         // SAFETY: the caller's contract.
         (0..count as usize).try_for_each(|index| unsafe {
             give_attribute(*outs.add(index), *which.add(index), description.as_ref())

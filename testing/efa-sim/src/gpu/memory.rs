@@ -246,9 +246,12 @@ impl Memory {
     }
 
     pub(super) fn describe(&self, address: usize) -> Result<Description> {
-        let allocation = self.at(address).filter(|it| it.asked.contains(&address));
-        let allocation = allocation.ok_or(Failure::InvalidValue)?;
-        Ok(Description {
+        let description = self.describe_page(address);
+        (description.filter(|it| it.addresses.contains(&address))).ok_or(Failure::InvalidValue)
+    }
+
+    pub(super) fn describe_page(&self, address: usize) -> Option<Description> {
+        self.at(address).map(|allocation| Description {
             device: allocation.device,
             buffer_id: allocation.serial,
             addresses: allocation.asked.clone(),

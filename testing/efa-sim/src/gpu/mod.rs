@@ -9,6 +9,7 @@ mod dmabuf;
 mod gdrcopy;
 mod mappings;
 mod memory;
+mod runtime;
 
 use std::sync::{LazyLock, Mutex, MutexGuard};
 

@@ -24,7 +24,7 @@ struct Link<T, R> {
 pub(super) struct Links<T, R> {
     links: SpinMutex<Vec<Link<T, R>>>,
     /// With speeds, only long payloads take time. Without, every transfer and reply takes the delay.
-    has_speeds: bool,
+    pub(super) has_speeds: bool,
 }
 
 impl<T, R> Links<T, R> {

@@ -10,6 +10,8 @@ mod queue;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{LockResult, Mutex, MutexGuard, OnceLock};
+use std::thread;
+use std::time::Duration;
 
 use libfabric_sys::bindgen as sys;
 use spin::mutex::SpinMutex;
@@ -25,6 +27,8 @@ use crate::wire::{Kind, Name};
 
 const VECTORS_MAX: usize = 2048;
 const SLOTS_MAX: usize = 2048;
+/// Long enough that the thread seldom disturbs a client that is being timed.
+const UNPOLLED_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Stands for a [`Name`] in one word. Zero means no endpoint.
 type PackedName = u64;
@@ -108,6 +112,19 @@ impl InstantPath {
             endpoints: blanks(nics * limits::ENDPOINTS),
             queues: blanks(nics * limits::COMPLETION_QUEUES),
             vectors: blanks(VECTORS_MAX),
+        }
+    }
+
+    /// Where small writes are delayed, starts a thread that lands those which no read of a queue
+    /// has. A client may wait for one by watching its memory.
+    pub(crate) fn land_unpolled(&'static self) {
+        if let Some(links) = self.links.as_ref().filter(|it| !it.has_speeds) {
+            thread::spawn(move || {
+                loop {
+                    thread::sleep(UNPOLLED_INTERVAL);
+                    self.end_arrived(links);
+                }
+            });
         }
     }
 

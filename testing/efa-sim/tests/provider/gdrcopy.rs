@@ -209,7 +209,7 @@ fn the_driver_tells_what_a_client_asks_before_it_pins() {
     passes(&[], || {
         enter(3);
         let (start, len) = (allocate(8).unwrap(), 2 * MIB);
-        for (address, expected) in [(start, [2, 3]), ([0].as_mut_ptr(), [0, 0])] {
+        for (address, expected) in [(start.wrapping_sub(1), [2, 3]), ([0].as_mut_ptr(), [0, 0])] {
             let ([mut kind, mut device], which) = ([9, 9], [2, 9]);
             let outs = [&raw mut kind, &raw mut device];
             assert_eq!(

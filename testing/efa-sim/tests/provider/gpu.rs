@@ -68,7 +68,15 @@ fn the_instant_path_takes_any_memory_for_a_gpus_and_copies_none_of_the_pretend_g
         let (here, there) = introduce(node(0), node(1));
         let register = |start| here.register_with(start, 8, 0, as_gpu(0)).err();
         assert_eq!(register(here.memory(8, ANY).start), None);
-        let target = there.gpu_memory(0, 8);
+        enter(0);
+        let base = allocate(MIB).unwrap();
+        let dmabuf = sys::fi_mr_dmabuf {
+            fd: export(base, MIB).unwrap(),
+            offset: 0,
+            len: 8,
+            base_addr: base.cast(),
+        };
+        let target = there.import(base, dmabuf).unwrap();
         let before = download(target.start, 8);
         let source = here.memory(8, ANY).fill(before[0] ^ 1);
         assert_eq!(here.end(here.write(source, target, None)), 0);
@@ -409,5 +417,28 @@ fn driver_mappings_lie_side_by_side_and_each_has_an_id_that_never_comes_back() {
         );
         assert!(id(first) == before[0] && !before.contains(&id(second)));
         assert_eq!(seen(astride), [1, 1, 1, 1, 0, 0, 0, 0]);
+    });
+}
+
+#[test]
+fn the_runtime_finds_the_newest_form_of_a_driver_call_and_a_missing_one_fails() {
+    passes(&[], || {
+        let find = |name: &CStr| {
+            let mut function = None::<extern "C" fn(usize) -> u32>;
+            let status = null_mut::<u32>();
+            assert_eq!(
+                cu!(cudaGetDriverEntryPoint(
+                    name.as_ptr(),
+                    &raw mut function,
+                    0_u64,
+                    status
+                )),
+                0
+            );
+            function.unwrap()
+        };
+        assert_eq!(find(c"cuMemFree")(0), 201, "it has no context");
+        assert_eq!(find(c"cuCtxSetCurrent")(0), 0);
+        assert_eq!(find(c"cuMemHostUnregister")(0), 801);
     });
 }

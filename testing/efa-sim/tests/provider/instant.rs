@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use libfabric_sys::bindgen as sys;
 
-use crate::client::{AGAIN, ANY, Node, close, context, introduce, pair};
+use crate::client::{AGAIN, ANY, Node, close, context, introduce, pair, until};
 use crate::process::{EFA, passes};
 use crate::tagged::{ANYONE, ordered_pair};
 
@@ -140,9 +140,9 @@ fn with_a_delay_alone_everything_arrives_a_trip_later_and_completes_after_two() 
         let (source, target) = (here.memory(8, ANY).fill(1), there.memory(8, ANY));
         let start = Instant::now();
         assert_eq!(here.write(source, target, Some(5)), 0);
-        assert!(target.is_all(0));
+        until(|| target.is_all(1));
+        assert!(start.elapsed() >= TRIP);
         assert_eq!(there.next().unwrap().data, 5);
-        assert!(start.elapsed() >= TRIP && target.is_all(1));
         assert_eq!(here.next().unwrap().len, 8);
         assert!(start.elapsed() >= 2 * TRIP);
 

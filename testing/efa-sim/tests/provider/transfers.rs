@@ -67,6 +67,8 @@ fn keys_domains_ranges_and_rights_are_checked_on_both_sides() {
             assert_eq!(write(here.memory(8, sys::FI_SEND).first(len), target), 5);
         }
         assert_eq!(write(source.first(9), target), 5);
+        assert_eq!(there.receive(there.memory(8, sys::FI_READ), context()), 0);
+        assert_eq!(here.end(here.send(here.memory(8, sys::FI_WRITE))), 0);
     });
 }
 
