@@ -117,6 +117,31 @@ pub enum Error {
     /// A remote buffer was changed, or used on another connection than the one that exported it.
     #[error("the remote buffer was not exported on this connection")]
     ForeignRemoteBuffer,
+    /// A transfer names a region that has been dropped, here or at the peer.
+    #[error("the region has been withdrawn")]
+    RegionWithdrawn,
+    /// A transfer names a region of another engine than its link leads to.
+    #[error("the remote region is not this peer's")]
+    ForeignRegion,
+    /// A link was used with another engine's queue.
+    #[error("the link was made on another context or device")]
+    ForeignLink,
+    /// A segment or a signal reaches past the end of its region.
+    #[error("{len} bytes at offset {offset} lie outside a region of {size}")]
+    OutsideRegion {
+        /// Where in the region it starts.
+        offset: u64,
+        /// Its length.
+        len: usize,
+        /// The region's.
+        size: u64,
+    },
+    /// A signal's counter cannot be added to.
+    #[error("there can be no counter there: {0}")]
+    BadCounter(&'static str),
+    /// The engine has all the regions that it can.
+    #[error("the engine is at its limit of {0} regions")]
+    TooManyRegions(usize),
     /// A send is longer than the device can carry.
     #[error("a message of {len} bytes is over the limit of {limit}")]
     MessageTooLong {
@@ -166,7 +191,8 @@ impl fmt::Display for PathError<'_> {
     }
 }
 
-/// Why bytes are not a [`Handle`](crate::rdma::Handle), or not a [`RemoteBuffer`](crate::rdma::RemoteBuffer).
+/// Why bytes are not a [`Handle`](crate::rdma::Handle), a [`RemoteBuffer`](crate::rdma::RemoteBuffer)
+/// or a [`RemoteRegion`](crate::rdma::RemoteRegion).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum HandleError {

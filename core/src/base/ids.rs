@@ -49,3 +49,17 @@ impl BufferId {
         }
     }
 }
+
+/// Names a step of a one-sided transfer, in its engine's table. Bytes, so that an `Op` is not padded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StepId([u8; 4]);
+
+impl StepId {
+    pub(crate) fn new(index: u32) -> Self {
+        Self(index.to_ne_bytes())
+    }
+
+    pub(crate) fn index(self) -> u32 {
+        u32::from_ne_bytes(self.0)
+    }
+}

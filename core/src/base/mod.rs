@@ -16,7 +16,7 @@ pub(crate) use self::error::{PathError, Result};
 pub(crate) use self::hint::rarely;
 pub use self::host::HostName;
 pub use self::ids::RequestId;
-pub(crate) use self::ids::{BufferId, ConnectionId};
+pub(crate) use self::ids::{BufferId, ConnectionId, StepId};
 pub use self::limits::*;
 pub(crate) use self::protocol_id::VERSION;
 pub use self::protocol_id::{Protocol, ProtocolId};

@@ -79,6 +79,9 @@ pub(crate) const LINGER_PER_RAIL: Duration = ms(25);
 
 /// How long an abort waits for posted transmits before it cancels them.
 pub(crate) const ABORT_GRACE: Duration = ms(250);
+/// How long a withdrawal waits for peers to let go of its region, on rails where the only other way
+/// is to close the engine.
+pub(crate) const WITHDRAWAL_WITHOUT_FENCE: Duration = ms(5_000);
 /// Aborts that are this close together share one grace.
 pub(crate) const ABORT_RUN_GAP: Duration = ms(1_000);
 /// The pause in a run of aborts after which senders are told of its fence. The second applies

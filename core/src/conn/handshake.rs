@@ -13,7 +13,7 @@ use crate::path::{Route, SharedRoute};
 use crate::platform::Platform;
 use crate::sync::FallibleArc;
 use crate::transport::OpKind;
-use crate::wire::{Close, Connect, Ready, Reject, Routing, WireAddress};
+use crate::wire::{Close, Connect, Encoder, Ready, Reject, Routing, WireAddress};
 
 impl<P: Platform> Conn<P> {
     /// Becomes a sender that connects to the listener that has `token`.
@@ -22,20 +22,36 @@ impl<P: Platform> Conn<P> {
         self.state = State::Connecting { home, is_tentative };
     }
 
+    /// Becomes a link to the agent that has `token`, which connects when it is [first used](Self::note_use).
+    pub(crate) fn link(&mut self, token: u64, home: u8) {
+        (self.to, self.is_link, self.state) = (token, true, State::Unused { home });
+    }
+
+    pub(crate) fn note_use(&mut self) {
+        if let State::Unused { home } = self.state {
+            self.connect(self.to, home, false);
+        }
+    }
+
     /// Becomes a sender that tells that listener that it speaks `ours`, and then fails with `error`.
     pub(crate) fn reject(&mut self, token: u64, ours: ProtocolId, error: Error) {
         (self.to, self.owes_handshake) = (token, true);
         self.state = State::Rejecting { ours, error };
     }
 
-    /// Becomes a receiver that accepts `connect`, and returns where its owner leaves flushes.
-    pub(crate) fn accept(&mut self, connect: &Connect) -> Result<FallibleArc<FlushQueue<P>>> {
-        let queue = heap::share(FlushQueue::default())?;
+    /// Becomes a receiver that accepts `connect`.
+    pub(crate) fn accept(&mut self, connect: &Connect) {
         let is_tentative = connect.is_tentative != 0;
-        self.flushes = Some(Flushes::new(queue.clone(), self.route.rails()));
         self.remote_private_data = connect.private_data.get();
         (self.to, self.knows_remote, self.was_reached) = (connect.from.get(), true, true);
+        (self.is_receiver, self.is_link) = (true, connect.is_link != 0);
         self.state = State::Accepting { is_tentative };
+    }
+
+    /// Returns where a receiver's owner leaves flushes.
+    pub(crate) fn open_flush_queue(&mut self) -> Result<FallibleArc<FlushQueue<P>>> {
+        let queue = heap::share(FlushQueue::default())?;
+        self.flushes = Some(Flushes::new(queue.clone(), self.route.rails()));
         Ok(queue)
     }
 
@@ -47,7 +63,8 @@ impl<P: Platform> Conn<P> {
 
     /// Whether it is a sender that takes a `Routing`.
     pub(crate) fn takes_routing(&self) -> bool {
-        !(self.has_ended() || self.is_receiver() || matches!(self.state, State::Rejecting { .. }))
+        let has_asked = !matches!(self.state, State::Unused { .. } | State::Rejecting { .. });
+        has_asked && !self.has_ended() && !self.is_receiver
     }
 
     /// Returns whether `routing` is the first. If not, it must be from the same receiver.
@@ -138,6 +155,7 @@ impl<P: Platform, S> Context<'_, P, S> {
             home,
             private_data: self.conn.private_data.into(),
             is_tentative: is_tentative.into(),
+            is_link: self.conn.is_link.into(),
             ..Connect::new_zeroed()
         };
         for (address, queue) in connect.addresses.iter_mut().zip(self.transport.queues()) {
@@ -146,10 +164,9 @@ impl<P: Platform, S> Context<'_, P, S> {
         connect
     }
 
-    /// Sends a `Routing` with our endpoints, and what the protocol `adds`. The first accepts the
-    /// connection. Returns whether the rail took it.
+    /// A `Routing` with our endpoints, to which the protocol adds its part.
     #[cold]
-    pub(crate) fn send_routing(&mut self, adds: impl FnOnce(&mut Routing)) -> Result<bool> {
+    pub(crate) fn routing(&self) -> Routing {
         let conn = &*self.conn;
         let mut routing = Routing {
             from: conn.id.0.into(),
@@ -166,8 +183,17 @@ impl<P: Platform, S> Context<'_, P, S> {
                 endpoints.rma_target = WireAddress::new(&target);
             }
         }
-        adds(&mut routing);
-        let is_sent = self.notify(&routing)?;
+        routing
+    }
+
+    /// Returns whether the rail took `routing`. The first accepts the connection.
+    #[cold]
+    pub(crate) fn send_routing(
+        &mut self,
+        routing: &Routing,
+        trailer: impl FnOnce(&mut Encoder<'_>),
+    ) -> Result<bool> {
+        let is_sent = self.send(self.op(OpKind::Control, 0), routing, trailer)?;
         match self.conn.state {
             State::Accepting { is_tentative: true } if is_sent => {
                 self.conn.state = State::AwaitingReady

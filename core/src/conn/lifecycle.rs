@@ -8,7 +8,7 @@ use crate::mr::MrState;
 use crate::platform::Platform;
 use crate::stats::Step;
 use crate::transport::{AbortScope, OpKind};
-use crate::wire::{Barrier, Close, Filled};
+use crate::wire::{Barrier, Close};
 
 impl<P: Platform, S> Context<'_, P, S> {
     /// Posts what the connection owes, and checks its deadline. It stays pending if more is to come.
@@ -22,7 +22,7 @@ impl<P: Platform, S> Context<'_, P, S> {
             self.conn.pending_close = None;
         }
         self.check_deadline(role);
-        self.report_error();
+        self.report_error(role);
         is_done &= !self.conn.withholds_error() && !self.conn.owes_close();
         if is_done {
             self.conn.ticks_pending = 0;
@@ -127,7 +127,7 @@ impl<P: Platform, S> Context<'_, P, S> {
             self.conn.state = State::Failed(Some(shown));
         }
         self.discard(role);
-        self.report_error();
+        self.report_error(role);
     }
 
     /// Fails the connection without telling the peer, which has closed or cannot be reached.
@@ -138,15 +138,19 @@ impl<P: Platform, S> Context<'_, P, S> {
 
     /// Shows the owner its error. A sender's error gives the memory of its requests back, so where
     /// transmits can be stopped it waits until they have ended.
-    pub(crate) fn report_error(&mut self) {
+    pub(crate) fn report_error(&mut self, role: &mut dyn Role<P, S>) {
         let State::Failed(Some(error)) = self.conn.state else {
             return;
         };
         let scope = AbortScope::Connection(self.conn.id);
-        let may_wait = !self.conn.is_receiver() && self.transport.limits().can_fence;
+        let may_wait = !self.conn.is_receiver && self.transport.limits().can_fence;
         if !may_wait || self.transport.users_of(&scope).next().is_none() {
-            self.conn.state = State::Failed(None);
+            self.conn.state = match self.conn.is_link && self.conn.is_receiver {
+                true => State::Closed,
+                false => State::Failed(None),
+            };
             self.conn.status.fail(error);
+            role.on_error_shown(self, error);
         }
     }
 
@@ -155,11 +159,12 @@ impl<P: Platform, S> Context<'_, P, S> {
         self.record(Step::Closed, 0, 0);
         if !self.conn.has_ended() {
             let reason = match self.conn.state.is_tentative() {
-                true if self.conn.is_receiver() => Close::UNACCEPTED,
+                true if self.conn.is_receiver => Close::UNACCEPTED,
                 true => Close::ABORTED,
                 false if in_abort => Close::FINISHED_IN_ABORT,
                 false => Close::FINISHED,
             };
+            role.before_close(self);
             self.owe_close(Close::new(reason, role.receives_done(self.conn)));
         }
         self.discard(role);
@@ -191,7 +196,7 @@ impl<P: Platform, S> Context<'_, P, S> {
         &mut self,
         role: &mut dyn Role<P, S>,
         close: Close,
-        filled: &[Filled],
+        trailer: &[u8],
     ) -> Result {
         self.mark_pending();
         self.catch_up(role);
@@ -205,15 +210,15 @@ impl<P: Platform, S> Context<'_, P, S> {
                 conn.remote = RemoteState::Closed { receives, in_abort };
                 // Only a connection that was taken can finish, and this may overtake its `Ready`.
                 conn.on_ready();
-                role.on_remote_closed(self, filled)?;
+                role.on_remote_closed(self, trailer)?;
             }
             // The connect was dropped. Waiting for its data would hold up the listener.
             Close::UNKNOWN if conn.state.is_tentative() => {
                 self.fail_quietly(role, Error::PeerClosed)
             }
             // The sender's own `Close` may be just behind this one, and says how far it got.
-            Close::UNKNOWN if conn.is_receiver() && conn.is_remote_closed() => {}
-            Close::UNKNOWN if conn.is_receiver() => conn.remote = RemoteState::Vanished,
+            Close::UNKNOWN if conn.is_receiver && conn.is_remote_closed() => {}
+            Close::UNKNOWN if conn.is_receiver => conn.remote = RemoteState::Vanished,
             // This answers a repeat of the `Connect` that was accepted.
             Close::REFUSED if conn.knows_remote => {}
             Close::REFUSED | Close::UNACCEPTED => self.fail_quietly(role, Error::Refused),
@@ -234,6 +239,6 @@ impl<P: Platform, S> Context<'_, P, S> {
         if self.conn.has_unposted_flush() {
             self.mark_pending();
         }
-        is_flushing || role.uses(mr)
+        is_flushing || role.uses(self, mr)
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A [`Conn`] is one end of a connection. What that end does with data is its [`role`].
 
+mod fencing;
 mod flush;
 mod handshake;
 mod lifecycle;
@@ -11,6 +12,7 @@ mod stall;
 mod state;
 mod status;
 
+pub(crate) use self::fencing::{ReceiverFences, SenderFences};
 use self::flush::Flushes;
 pub(crate) use self::flush::{FlushQueue, flush_status_index};
 use self::sends::SendNumbers;
@@ -32,6 +34,9 @@ pub(crate) struct Conn<P: Platform> {
     /// Whom its messages are for: the listener's token, until it `knows_remote`, and then the other end's id.
     to: u64,
     knows_remote: bool,
+    is_receiver: bool,
+    /// Whether it is a link, whose receiver has no owner and so closes by itself.
+    is_link: bool,
     /// Whether a sender has yet to post its `Connect`, its `Reject` or, once it is open, its `Ready`.
     owes_handshake: bool,
     route: SharedRoute<P>,
@@ -58,7 +63,7 @@ pub(crate) struct Conn<P: Platform> {
     /// What each end's owner gave for the other's.
     private_data: u32,
     remote_private_data: u32,
-    /// Only a receiver has these.
+    /// Only a receiver with an owner has these.
     flushes: Option<Flushes<P>>,
     _index: ConnectionIndex,
 }
@@ -74,6 +79,8 @@ impl<P: Platform> Conn<P> {
             id: index.id(),
             to: 0,
             knows_remote: false,
+            is_receiver: false,
+            is_link: false,
             owes_handshake: false,
             route,
             status: heap::share(RequestStatus::new())?,
@@ -115,13 +122,22 @@ impl<P: Platform> Conn<P> {
         &self.status
     }
 
-    fn is_receiver(&self) -> bool {
-        self.flushes.is_some()
+    /// What the peer gave in the handshake.
+    pub(crate) fn remote_private_data(&self) -> u32 {
+        self.remote_private_data
     }
 
     /// Whether it has failed or been closed, and so takes no more traffic.
     pub(crate) fn has_ended(&self) -> bool {
         self.state.has_ended()
+    }
+
+    /// Why it has failed, if it has, though its owner may not have been shown that yet.
+    pub(crate) fn error(&self) -> Option<Error> {
+        match self.state {
+            State::Failed(Some(error)) => Some(error),
+            _ => self.status.check().err(),
+        }
     }
 
     /// Whether the two ends know each other, and this one has not ended.

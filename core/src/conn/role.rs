@@ -1,5 +1,6 @@
 //! What a protocol must provide for each end of a connection, and what it is given to work with.
 
+use core::borrow::BorrowMut;
 use core::{iter, mem};
 
 use super::Conn;
@@ -10,7 +11,7 @@ use crate::platform::Platform;
 use crate::rail::Post;
 use crate::stats::{Direction, Record, Started, Step, Wait};
 use crate::transport::{Op, OpKind, Transport};
-use crate::wire::{Body, Encoder, Filled, Message, Routing};
+use crate::wire::{Body, Encoder, Fence, Filled, Message, Routing};
 
 /// Whether a peer can still put bytes into a receiver's buffers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +25,7 @@ pub(crate) enum Exposure {
     Receives,
 }
 
-/// A protocol's sender or receiver. `S` is what that protocol shares among an engine's connections.
+/// A protocol's sender or receiver. `S` holds what that protocol shares among an engine's connections.
 ///
 /// Starting requests, and RDMA's per-message completions, are no part of this, since they differ by protocol.
 pub(crate) trait Role<P: Platform, S> {
@@ -35,7 +36,7 @@ pub(crate) trait Role<P: Platform, S> {
     fn receives_done(&self, _: &Conn<P>) -> u64;
 
     /// Whether it holds a reference to that registration, besides those of its posted operations.
-    fn uses(&self, _: &MrState<P>) -> bool {
+    fn uses(&self, _: &Context<'_, P, S>, _: &MrState<P>) -> bool {
         false
     }
 
@@ -58,10 +59,19 @@ pub(crate) trait Role<P: Platform, S> {
     /// Takes in a control message, and returns whether it is one that this role knows.
     fn on_message(&mut self, cx: &mut Context<'_, P, S>, message: Message<'_>) -> Result<bool>;
 
-    /// The peer has closed in good order. A sender's `Close` names the buffers that it `filled` last.
-    fn on_remote_closed(&mut self, _: &mut Context<'_, P, S>, _filled: &[Filled]) -> Result {
+    /// The peer has closed in good order. The `trailer` is what its role added to its `Close`.
+    fn on_remote_closed(&mut self, _: &mut Context<'_, P, S>, _trailer: &[u8]) -> Result {
         Ok(())
     }
+
+    /// The connection is about to close in good order.
+    fn before_close(&mut self, _: &mut Context<'_, P, S>) {}
+
+    /// Adds to an orderly `Close` what the peer may still need to hear.
+    fn write_close_trailer(&self, _: &mut Encoder<'_>) {}
+
+    /// The connection has failed, and its owner may now know.
+    fn on_error_shown(&mut self, _: &mut Context<'_, P, S>, _: Error) {}
 
     // Senders
 
@@ -69,9 +79,6 @@ pub(crate) trait Role<P: Platform, S> {
     fn on_routing(&mut self, _: &mut Context<'_, P, S>, _: &Routing, _: SharedRoute<P>) -> Result {
         Ok(())
     }
-
-    /// Adds to an orderly `Close` what the receiver may still need to hear.
-    fn write_close_trailer(&self, _: &mut Encoder<'_>) {}
 
     /// The message that carried `request` has succeeded on `rail`.
     fn on_delivered(&mut self, _: &mut Context<'_, P, S>, _rail: usize, _request: RequestId) {}
@@ -102,6 +109,16 @@ pub(crate) trait Role<P: Platform, S> {
     /// The rail that has refused to copy a message into its buffer, if one has.
     fn rail_of_refused_copy(&self, _: &Context<'_, P, S>) -> Option<usize> {
         None
+    }
+
+    /// As [`ReceiverFences::on_request`](super::ReceiverFences::on_request), unless it takes no writes.
+    fn on_fence_request(&mut self, _: &mut Context<'_, P, S>, _: Fence) -> Result<Option<bool>> {
+        Ok(None)
+    }
+
+    /// Whether the sender must hear of the next fence.
+    fn follows_fences(&self) -> bool {
+        false
     }
 
     fn exposure(&self, _: &Conn<P>) -> Exposure {
@@ -135,6 +152,23 @@ impl<'a, P: Platform, S> Context<'a, P, S> {
     /// A copy for a call that is not inlined, so that the original can stay in registers.
     pub(crate) fn reborrow(&mut self) -> Context<'_, P, S> {
         Context::new(self.conn, self.transport, self.shared)
+    }
+
+    /// The same, with only one protocol's part of what is shared.
+    #[inline(always)]
+    pub(crate) fn into_part<T>(self) -> Context<'a, P, T>
+    where
+        S: BorrowMut<T>,
+    {
+        Context::new(self.conn, self.transport, self.shared.borrow_mut())
+    }
+
+    #[inline(always)]
+    pub(crate) fn part<T>(&mut self) -> Context<'_, P, T>
+    where
+        S: BorrowMut<T>,
+    {
+        self.reborrow().into_part()
     }
 
     /// Has the engine call [`post_pending`](Self::post_pending) soon.
@@ -186,9 +220,14 @@ impl<'a, P: Platform, S> Context<'a, P, S> {
     /// Counts and records the end of a send, and shows it to its owner.
     #[inline(always)]
     pub(crate) fn end_send(&mut self, id: RequestId, started: Started, bytes: u32) {
+        self.record_send_done(started, bytes);
+        self.conn.status.finish(id.index(), bytes, iter::empty());
+    }
+
+    #[inline(always)]
+    pub(crate) fn record_send_done(&mut self, started: Started, bytes: u32) {
         self.transport.stats().finish(Direction::Send, started);
         self.record(Step::SendDone, started.number, bytes);
-        self.conn.status.finish(id.index(), bytes, iter::empty());
     }
 
     /// As [`end_send`](Self::end_send), with the sizes of a receive's first buffer and of its others.

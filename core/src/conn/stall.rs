@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use super::Conn;
 use super::role::{Context, Role};
-use super::state::StallTimer;
+use super::state::{StallTimer, State};
 use crate::base::timeouts::PROBE_AFTER_WAITING;
 use crate::path::ProbeReason;
 use crate::platform::Platform;
@@ -62,13 +62,15 @@ impl<P: Platform, S> Context<'_, P, S> {
             true => ProbeReason::Awaited,
             false => ProbeReason::Idle,
         };
-        (!conn.has_ended() && !conn.is_remote_closed()).then_some(reason)
+        let is_unused = matches!(conn.state, State::Unused { .. });
+        (!is_unused && !conn.has_ended() && !conn.is_remote_closed()).then_some(reason)
     }
 
     fn oldest_wait(&self, role: &dyn Role<P, S>) -> Option<Wait> {
         // A flush comes first, as its receive is older than any that is open.
         let flush = self.conn.flushes.as_ref().and_then(|it| it.oldest());
         let (work, number, reason) = match (self.conn.remote_id(), flush) {
+            _ if matches!(self.conn.state, State::Unused { .. }) => return None,
             (None, _) if self.conn.was_reached => (Work::Connect, 0, StallReason::NotAccepted),
             (None, _) => (Work::Connect, 0, StallReason::Unreached),
             (_, Some(number)) => (Work::Flush, number, StallReason::OwnNic),

@@ -18,6 +18,10 @@ use crate::time::Instant;
 #[derive(Clone, Copy)]
 #[repr(u8)]
 pub(super) enum State {
+    /// A link's initiator connects once it has a transfer.
+    Unused {
+        home: u8,
+    },
     /// A sender waits for the listener's `Routing`.
     Connecting {
         home: u8,

@@ -1,15 +1,11 @@
 //! One end of a connection, with the role that its protocol gives it.
 
+use super::protocols::{DynRole, WriteSender};
 use crate::base::heap::{Box, boxed};
 use crate::base::{Protocol, Result};
 use crate::conn::Conn;
-use crate::conn::role::{Context, Role};
 use crate::platform::Platform;
-use crate::protocol::{sendrecv, write};
-
-/// Only RDMA shares anything among connections.
-pub(super) type Cx<'a, P> = Context<'a, P, write::Shared<P>>;
-pub(super) type DynRole<P> = dyn Role<P, write::Shared<P>>;
+use crate::protocol::{rma, sendrecv, write};
 
 /// Both are in one allocation, so that a completion follows one pointer to them.
 #[repr(C)]
@@ -19,16 +15,18 @@ pub(crate) struct Parts<P: Platform, R> {
 }
 
 pub(crate) enum Connection<P: Platform> {
-    WriteSender(Box<Parts<P, write::Sender<P>>>),
+    WriteSender(Box<Parts<P, WriteSender<P>>>),
     WriteReceiver(Box<Parts<P, write::Receiver<P>>>),
     TaggedSender(Box<Parts<P, sendrecv::Sender>>),
     TaggedReceiver(Box<Parts<P, sendrecv::Receiver<P>>>),
+    Initiator(Box<Parts<P, rma::Initiator>>),
+    Target(Box<Parts<P, rma::Target<P>>>),
 }
 
 impl<P: Platform> Connection<P> {
     pub(crate) fn sender(conn: Conn<P>, protocol: Protocol) -> Result<Self> {
         match protocol {
-            Protocol::Rdma => parts(conn, write::Sender::new()?).map(Self::WriteSender),
+            Protocol::Rdma => parts(conn, WriteSender::new()?).map(Self::WriteSender),
             Protocol::SendRecv => parts(conn, sendrecv::Sender::new()).map(Self::TaggedSender),
         }
     }
@@ -48,12 +46,23 @@ impl<P: Platform> Connection<P> {
         }
     }
 
+    pub(crate) fn initiator(conn: Conn<P>) -> Result<Self> {
+        parts(conn, rma::Initiator::for_link()).map(Self::Initiator)
+    }
+
+    /// For the agent with this token.
+    pub(crate) fn target(conn: Conn<P>, agent: u64) -> Result<Self> {
+        parts(conn, rma::Target::new(agent)).map(Self::Target)
+    }
+
     pub(crate) fn conn(&self) -> &Conn<P> {
         match self {
             Self::WriteSender(it) => &it.conn,
             Self::WriteReceiver(it) => &it.conn,
             Self::TaggedSender(it) => &it.conn,
             Self::TaggedReceiver(it) => &it.conn,
+            Self::Initiator(it) => &it.conn,
+            Self::Target(it) => &it.conn,
         }
     }
 
@@ -64,6 +73,8 @@ impl<P: Platform> Connection<P> {
             Self::WriteReceiver(it) => it.split(AnyRole::WriteReceiver),
             Self::TaggedSender(it) => it.split(AnyRole::TaggedSender),
             Self::TaggedReceiver(it) => it.split(AnyRole::TaggedReceiver),
+            Self::Initiator(it) => it.split(AnyRole::Initiator),
+            Self::Target(it) => it.split(AnyRole::Target),
         }
     }
 }
@@ -79,10 +90,12 @@ impl<P: Platform, R> Parts<P, R> {
 }
 
 pub(super) enum AnyRole<'a, P: Platform> {
-    WriteSender(&'a mut write::Sender<P>),
+    WriteSender(&'a mut WriteSender<P>),
     WriteReceiver(&'a mut write::Receiver<P>),
     TaggedSender(&'a mut sendrecv::Sender),
     TaggedReceiver(&'a mut sendrecv::Receiver<P>),
+    Initiator(&'a mut rma::Initiator),
+    Target(&'a mut rma::Target<P>),
 }
 
 impl<'a, P: Platform> AnyRole<'a, P> {
@@ -92,6 +105,8 @@ impl<'a, P: Platform> AnyRole<'a, P> {
             Self::WriteReceiver(role) => role,
             Self::TaggedSender(role) => role,
             Self::TaggedReceiver(role) => role,
+            Self::Initiator(role) => role,
+            Self::Target(role) => role,
         }
     }
 }

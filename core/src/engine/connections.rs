@@ -5,14 +5,16 @@ use alloc::vec::Vec;
 
 use arrayvec::ArrayVec;
 
-use super::connection::{AnyRole, Connection, Cx, DynRole};
+use super::connection::{AnyRole, Connection};
 use super::mailbox::{JOBS_MAX, Job, Mailbox};
+use super::protocols::{Cx, DynRole, Protocols};
 use crate::base::timeouts::CLOSE_BATCH;
 use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, Result, rarely};
 use crate::conn::Conn;
+use crate::conn::role::Context;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
-use crate::protocol::write;
+use crate::protocol::{rma, write};
 use crate::stats::{ConnectionCounts, ConnectionName, Event};
 use crate::sync::Arc;
 use crate::time::Instant;
@@ -26,7 +28,7 @@ const CLOSE_BATCH_MAX: usize = 64;
 
 pub(super) struct Connections<P: Platform> {
     pub(super) transport: Transport<P>,
-    pub(super) write: write::Shared<P>,
+    pub(super) protocols: Protocols<P>,
     pub(super) mailbox: Arc<Mailbox<P>>,
     /// Jobs that the mailbox has yet to take. It never grows: no receive is reposted while it
     /// [holds a packet](Self::holds_packet), and [`JOBS_MAX`] bounds the other jobs.
@@ -41,13 +43,13 @@ pub(super) struct Connections<P: Platform> {
 impl<P: Platform> Connections<P> {
     pub(super) fn new(
         transport: Transport<P>,
-        write: write::Shared<P>,
+        protocols: Protocols<P>,
         mailbox: Arc<Mailbox<P>>,
     ) -> Self {
         Self {
             outbox: VecDeque::with_capacity(transport.sum(|it| it.receives) + JOBS_MAX),
             transport,
-            write,
+            protocols,
             mailbox,
             table: Vec::with_capacity(MAX_CONNECTIONS as usize),
             held_closes: ArrayVec::new(),
@@ -91,7 +93,10 @@ impl<P: Platform> Connections<P> {
     #[inline(always)]
     pub(super) fn context(&mut self, index: u16) -> Option<(AnyRole<'_, P>, Cx<'_, P>)> {
         let (conn, role) = self.table.get_mut(usize::from(index))?.as_mut()?.split();
-        Some((role, Cx::new(conn, &mut self.transport, &mut self.write)))
+        Some((
+            role,
+            Cx::new(conn, &mut self.transport, &mut self.protocols),
+        ))
     }
 
     /// Connection `id`, unless it has ended.
@@ -147,9 +152,9 @@ impl<P: Platform> Connections<P> {
     pub(super) fn write_sender(
         &mut self,
         id: ConnectionId,
-    ) -> Option<(&mut write::Sender<P>, Cx<'_, P>)> {
+    ) -> Option<(&mut write::Sender<P>, Context<'_, P, write::Shared<P>>)> {
         match self.live(id)? {
-            (AnyRole::WriteSender(sender), cx) => Some((sender, cx)),
+            (AnyRole::WriteSender(sender), cx) => Some((&mut sender.sends, cx.into_part())),
             _ => None,
         }
     }
@@ -158,9 +163,22 @@ impl<P: Platform> Connections<P> {
     pub(super) fn write_receiver(
         &mut self,
         id: ConnectionId,
-    ) -> Option<(&mut write::Receiver<P>, Cx<'_, P>)> {
+    ) -> Option<(&mut write::Receiver<P>, Context<'_, P, write::Shared<P>>)> {
         match self.live(id)? {
-            (AnyRole::WriteReceiver(receiver), cx) => Some((receiver, cx)),
+            (AnyRole::WriteReceiver(receiver), cx) => Some((receiver, cx.into_part())),
+            _ => None,
+        }
+    }
+
+    /// What posts the one-sided operations of connection `id`, if that has any and has not ended.
+    #[inline(always)]
+    pub(super) fn initiator(
+        &mut self,
+        id: ConnectionId,
+    ) -> Option<(&mut rma::Initiator, Context<'_, P, rma::Shared<P>>)> {
+        match self.live(id)? {
+            (AnyRole::Initiator(initiator), cx) => Some((initiator, cx.into_part())),
+            (AnyRole::WriteSender(sender), cx) => Some((&mut sender.one_sided, cx.into_part())),
             _ => None,
         }
     }

@@ -9,6 +9,7 @@ mod connections;
 mod driver;
 mod failover;
 mod mailbox;
+mod protocols;
 mod scan;
 mod waiter;
 

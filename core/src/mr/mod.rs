@@ -13,4 +13,4 @@ pub(crate) use self::pool::{Plain, Pool, SharedPool};
 pub(crate) use self::rings::{RingId, RingPool, Rings};
 pub(crate) use self::state::{EngineLockToken, MrOwner, MrRef, MrState};
 pub use self::user::Slice;
-pub(crate) use self::user::{EngineId, QueuedSpan, Span, UserMemory};
+pub(crate) use self::user::{EngineId, ExportedMemory, QueuedSpan, Span, UserMemory};

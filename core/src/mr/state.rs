@@ -25,7 +25,7 @@ use crate::base::Result;
 use crate::base::heap::{self, Box};
 use crate::memory::MemoryKind;
 use crate::mr_cache::Lease;
-use crate::platform::Platform;
+use crate::platform::{Platform, RegionOf};
 use crate::sync::{AtomicUsize, Ordering};
 
 /// What work in flight needs of a registration.
@@ -38,6 +38,10 @@ pub(crate) struct MrState<P: Platform> {
 }
 
 impl<P: Platform> MrState<P> {
+    pub(super) fn regions(&self) -> &[RegionOf<P>] {
+        self.regions.as_deref().map_or(&[], |regions| regions)
+    }
+
     /// How many references there are, of both kinds. Under the engine's lock it can only fall.
     pub(crate) fn refs(&self) -> usize {
         self.queued.load(Ordering::Relaxed) + self.refs.load(Ordering::Relaxed)

@@ -5,7 +5,7 @@
 //! 1. A [`UserMemory`] gets memory only from [`UserMemory::cover`], whose caller keeps that mapped
 //!    until it is cleared, and leaves alone each range that is in flight.
 //! 2. [`UserMemory::clear`] returns only once no reference to its [`MrState`] remains.
-//! 3. A [`Span`] has such a reference, and lies within the registered range.
+//! 3. A [`Span`] or an [`ExportedMemory`] has such a reference, and lies within the registered range.
 //!
 //! So a `Span`'s bytes are mapped, and are the protocol's to use.
 //!
@@ -96,6 +96,14 @@ impl<P: Platform> UserMemory<P> {
 
     pub(crate) fn is_idle(&mut self) -> bool {
         self.owner.is_idle()
+    }
+
+    /// All of it, for peers to reach, unless it covers no bytes.
+    pub(crate) fn export(&self, lock: &mut EngineLockToken) -> Option<ExportedMemory<P>> {
+        (self.memory.len > 0).then(|| ExportedMemory {
+            mr: lock.acquire(self.owner.as_mr_ref()),
+            memory: self.memory,
+        })
     }
 
     pub(crate) fn slice(&self, start: usize, len: usize) -> Result<Slice<'_, P>, Error> {
@@ -189,6 +197,62 @@ impl<P: Platform> Slice<'_, P> {
     }
 }
 
+/// A whole registration that is shared with peers, until it is [released](Self::release).
+#[must_use]
+pub(crate) struct ExportedMemory<P: Platform> {
+    mr: MrRef<P>,
+    memory: Memory,
+}
+
+impl<P: Platform> ExportedMemory<P> {
+    /// How a peer names its first byte.
+    pub(crate) fn location(&self) -> Location {
+        Location::of(self.mr.regions(), self.memory.start)
+    }
+
+    pub(crate) fn mr(&self) -> &MrState<P> {
+        &self.mr
+    }
+
+    fn address_of(&self, offset: u64, len: usize) -> Option<usize> {
+        let start = self.memory.start.checked_add(offset.try_into().ok()?)?;
+        (len > 0 && self.memory.contains(start, len)).then_some(start)
+    }
+
+    /// Puts `len` bytes from `offset` in flight, if there are any and it has them all.
+    pub(crate) fn span(
+        &self,
+        offset: u64,
+        len: u32,
+        lock: &mut EngineLockToken,
+    ) -> Option<Span<P>> {
+        let start = self.address_of(offset, len as usize)?;
+        let mr = lock.acquire(&self.mr);
+        Some(Span { mr, start, len })
+    }
+
+    /// Whether an aligned 64-bit counter fits at `offset`.
+    pub(crate) fn has_counter_at(&self, offset: u64) -> bool {
+        self.address_of(offset, 8).is_some_and(|it| it % 8 == 0)
+    }
+
+    /// Adds to the counter at `offset`, and returns whether there is one that the CPU may touch.
+    pub(crate) fn add_to_counter(&self, offset: u64, value: u64) -> bool {
+        let may_add = self.memory.kind == MemoryKind::Host && self.has_counter_at(offset);
+        if may_add {
+            let counter = ptr::with_exposed_provenance_mut(self.memory.start + offset as usize);
+            // SAFETY: it is aligned, and mapped by rules 1 to 3. Its owner accesses exported counters
+            // only atomically. Whoever sees the sum also sees what this thread has seen land.
+            unsafe { AtomicU64::from_ptr(counter) }.fetch_add(value, Ordering::Release);
+        }
+        may_add
+    }
+
+    pub(crate) fn release(self, lock: &mut EngineLockToken) {
+        lock.release(Some(self.mr));
+    }
+}
+
 /// A [`Span`] that is waiting for the engine's lock. It lets go when it is dropped.
 pub(crate) struct QueuedSpan<P: Platform> {
     mr: QueuedMrRef<P>,
@@ -228,7 +292,7 @@ impl<P: Platform> Span<P> {
     }
 
     pub(crate) fn regions(&self) -> &[RegionOf<P>] {
-        self.mr.regions.as_deref().map_or(&[], |regions| regions)
+        self.mr.regions()
     }
 
     pub(crate) fn is_host(&self) -> bool {
@@ -253,6 +317,14 @@ impl<P: Platform> Span<P> {
         let end = u64::from(offset) + u64::from(len);
         assert!(len > 0 && end <= self.len.into(), "a part outside its span");
         self.start + offset as usize
+    }
+
+    /// Takes off its first `len` bytes, which are not all of them.
+    pub(crate) fn split_front(&mut self, len: u32, lock: &mut EngineLockToken) -> Self {
+        assert!(len > 0 && len < self.len, "a part outside its span");
+        let (mr, start) = (self.mr_ref(lock), self.start);
+        (self.start, self.len) = (start + len as usize, self.len - len);
+        Self { mr, start, len }
     }
 
     /// Keeps the memory registered, and so mapped, until the result is released too.

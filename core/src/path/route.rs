@@ -1,10 +1,13 @@
 //! How a connection reaches its peer.
 
+use alloc::vec::Vec;
+
 use arrayvec::ArrayVec;
+use zerocopy::little_endian::U32;
 
 use super::health::Health;
 use super::peer::PeerState;
-use crate::base::{Error, HostName, RailSet, Result, rarely};
+use crate::base::{Error, HostName, RailSet, Result, heap, rarely};
 use crate::platform::{DirectoryOf, PeerOf, Platform};
 use crate::rail::{Address, Directory, MAX_RAILS, Remote};
 use crate::sync::{AtomicU16, FallibleArc, Ordering};
@@ -23,6 +26,7 @@ pub(crate) struct RouteKey {
     home: usize,
     host: HostName,
     probe_target: Option<Location>,
+    regions: Vec<U32>,
 }
 
 impl RouteKey {
@@ -42,6 +46,7 @@ impl RouteKey {
             epochs: [0; _],
             host,
             probe_target: None,
+            regions: Vec::new(),
         })
     }
 
@@ -62,8 +67,8 @@ impl RouteKey {
         })
     }
 
-    /// The route that `routing` describes, from an engine with so many `rails`.
-    pub(crate) fn to_receiver(routing: &Routing, rails: usize) -> Result<Self> {
+    /// The route that `routing` and its list of `regions` describe, from an engine with so many `rails`.
+    pub(crate) fn to_receiver(routing: &Routing, regions: &[U32], rails: usize) -> Result<Self> {
         let endpoints = routing.endpoints.each_ref();
         let shared = endpoints.iter().take(rails.min(routing.rails.into()));
         let addresses = read(shared.map(|rail| &rail.messages))?;
@@ -71,6 +76,7 @@ impl RouteKey {
             rma_targets: endpoints.map(|rail| rail.rma_target.get()),
             epochs: endpoints.map(|rail| rail.epoch.get()),
             probe_target: Some(routing.engine.probe_target),
+            regions: heap::copied(regions)?,
             ..Self::to_endpoints(addresses, routing.engine.host, routing.home)?
                 .with_initiators(&routing.engine)
         })
@@ -101,7 +107,7 @@ struct Endpoints<P: Platform> {
 
 pub(crate) type SharedRoute<P> = FallibleArc<Route<P>>;
 
-/// The peer's endpoints on each rail that both ends have. It never changes: a fence brings a new one.
+/// The peer's endpoints on each rail that both ends have. It never changes: a fence or a withdrawal brings a new one.
 ///
 /// Aligned, so that threads which connect count their references on a cache line of its own.
 #[repr(align(64))]
@@ -117,6 +123,8 @@ pub(crate) struct Route<P: Platform> {
     host: HostName,
     /// Known once the peer has our address.
     probe_target: Option<Location>,
+    /// By slot, the serial numbers of the regions that a link may still reach.
+    regions: Vec<U32>,
     /// By rail, its index among the routes that the transport holds. Only the holder of the engine's lock
     /// uses these, so they order nothing.
     indices: [AtomicU16; MAX_RAILS],
@@ -147,6 +155,7 @@ impl<P: Platform> Route<P> {
             epochs: key.epochs,
             host: key.host,
             probe_target: key.probe_target,
+            regions: heap::copied(&key.regions)?,
             indices: core::array::from_fn(|_| AtomicU16::new(u16::MAX)),
         })
     }
@@ -194,6 +203,11 @@ impl<P: Platform> Route<P> {
 
     pub(crate) fn probe_target(&self, rail: usize) -> Option<Remote> {
         self.probe_target.map(|target| target.at(rail, 0))
+    }
+
+    /// The serial number of the peer's region in `slot`, if it has listed one.
+    pub(crate) fn region_in(&self, slot: u16) -> Option<u32> {
+        self.regions.get(usize::from(slot)).map(|it| it.get())
     }
 
     /// The one rail for messages and small writes, so that the others need not be polled for them.

@@ -77,7 +77,7 @@ impl<P: Platform> Engine<P> {
     }
 
     /// Gives the transmits in `scope` a moment to end, and stops those that do not.
-    fn end_transmits(&self, scope: &AbortScope<'_, P>) {
+    pub(super) fn end_transmits(&self, scope: &AbortScope<'_, P>) {
         let mut driver = self.0.lock();
         if let Some(grace) = driver.grace_for(scope) {
             drop(driver);
@@ -111,7 +111,11 @@ impl<P: Platform> Shared<P> {
 
     /// Drives the engine for up to `limit`, letting other threads in between polls. Returns whether
     /// `is_done` came true.
-    fn drive_until(&self, limit: Duration, is_done: impl Fn(&Driver<P>) -> bool) -> bool {
+    pub(super) fn drive_until(
+        &self,
+        limit: Duration,
+        is_done: impl Fn(&mut Driver<P>) -> bool,
+    ) -> bool {
         let start = self.device.platform.now();
         self.wait_for(|| {
             // Read first, so that a thread that was descheduled still polls once more.
@@ -119,7 +123,7 @@ impl<P: Platform> Shared<P> {
             let mut driver = self.lock();
             driver.progress_fully();
             driver.review_probes();
-            let is_done = is_done(&driver);
+            let is_done = is_done(&mut driver);
             (is_done || is_overdue).then_some(is_done)
         })
     }

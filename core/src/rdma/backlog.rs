@@ -32,13 +32,16 @@ struct Queue {
     is_closed: bool,
 }
 
-#[derive(Default)]
-pub(super) struct Backlog(Mutex<Queue>);
+pub(super) struct Backlog {
+    queue: Mutex<Queue>,
+    /// An agent's connects never wait here: upkeep accepts them.
+    pub(super) is_agent: bool,
+}
 
 impl Backlog {
     /// Returns false if the connect must be refused: the listener has closed, or there is no room.
     pub(super) fn push(&self, waiting: Waiting) -> bool {
-        let queue = &mut *self.0.lock();
+        let queue = &mut *self.queue.lock();
         let has_room = !queue.is_closed
             && queue.waiting.len() < BACKLOG_MAX
             && queue.waiting.try_reserve(1).is_ok();
@@ -47,23 +50,23 @@ impl Backlog {
     }
 
     pub(super) fn pop(&self) -> Option<Waiting> {
-        self.0.lock().waiting.pop_front()
+        self.queue.lock().waiting.pop_front()
     }
 
     pub(super) fn note_lost_connect(&self) {
-        self.0.lock().has_lost_connect = true;
+        self.queue.lock().has_lost_connect = true;
     }
 
     pub(super) fn note_reject(&self, theirs: ProtocolId) {
-        self.0.lock().reject = Some(theirs);
+        self.queue.lock().reject = Some(theirs);
     }
 
     /// Gives the error of each of those once.
     pub(super) fn check(&self, mismatch: impl FnOnce(ProtocolId) -> Error) -> Result<(), Error> {
-        if mem::take(&mut self.0.lock().has_lost_connect) {
+        if mem::take(&mut self.queue.lock().has_lost_connect) {
             return Err(Error::OutOfMemory);
         }
-        let reject = self.0.lock().reject.take();
+        let reject = self.queue.lock().reject.take();
         reject.map(mismatch).map_or(Ok(()), Err)
     }
 }
@@ -84,8 +87,9 @@ impl Listeners {
         }
     }
 
-    pub(super) fn open(&self, token: u64) -> Result<FallibleArc<Backlog>, Error> {
-        let backlog = heap::share(Backlog::default())?;
+    pub(super) fn open(&self, token: u64, is_agent: bool) -> Result<FallibleArc<Backlog>, Error> {
+        let queue = Mutex::new(Queue::default());
+        let backlog = heap::share(Backlog { queue, is_agent })?;
         let mut open = self.open.lock();
         open.try_reserve(1, |it| it.0).map_err(heap::exhausted)?;
         open.insert_unique(token, (token, backlog.clone()), |it| it.0);
@@ -100,7 +104,7 @@ impl Listeners {
     pub(super) fn close(&self, token: u64) {
         if let Ok(entry) = self.open.lock().find_entry(token, |it| it.0 == token) {
             let ((_, backlog), _) = entry.remove();
-            backlog.0.lock().is_closed = true;
+            backlog.queue.lock().is_closed = true;
         }
     }
 

@@ -69,7 +69,11 @@ impl<P: Platform> Engine<P> {
         Ok(Connecting { end, is_tentative })
     }
 
-    fn route_to_listener(&self, handle: &Handle, home: u8) -> Result<SharedRoute<P>, Error> {
+    pub(super) fn route_to_listener(
+        &self,
+        handle: &Handle,
+        home: u8,
+    ) -> Result<SharedRoute<P>, Error> {
         let (addresses, host) = handle.addresses();
         let shared = addresses.into_iter().take(self.rails());
         self.route(&RouteKey::to_endpoints(shared, host, home)?)

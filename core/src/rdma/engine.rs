@@ -104,7 +104,8 @@ impl<P: Platform> Device<P> {
         };
         let (limits, packets) = (*transport.limits(), transport.packet_pool());
         let rings = transport.rings().map(|it| it.pool());
-        let driver = Driver::new(transport, &pools, Arc::clone(&mailbox), &self.options)?;
+        let (options, random) = (&self.options, control.secrets.draw() as u32);
+        let driver = Driver::new(transport, &pools, Arc::clone(&mailbox), options, random)?;
         Ok(Engine(Arc::new(Shared {
             driver: CachePadded::new(TryLock::new(driver)),
             activity: ActivityMonitor::default(),

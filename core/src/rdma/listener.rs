@@ -35,7 +35,7 @@ impl<P: Platform> Engine<P> {
     pub fn listen_with(&self, private_data: u32) -> Result<Listener<P>, Error> {
         let token = self.0.control.secrets.draw();
         Ok(Listener {
-            backlog: self.0.control.listeners.open(token)?,
+            backlog: self.0.control.listeners.open(token, false)?,
             engine: self.clone(),
             token,
             private_data,
@@ -43,14 +43,18 @@ impl<P: Platform> Engine<P> {
             failed_peer: None,
         })
     }
+
+    /// The handle of the listener or the agent that has `token`.
+    pub(super) fn handle(&self, token: u64) -> Handle {
+        let (protocol, addresses) = (self.0.device.protocol_id, &self.0.control.addresses);
+        Handle::new(token, protocol, addresses, self.host())
+    }
 }
 
 impl<P: Platform> Listener<P> {
     /// What a peer passes to [`Engine::connect`].
     pub fn handle(&self) -> Handle {
-        let (engine, host) = (&self.engine.0, self.engine.host());
-        let protocol = engine.device.protocol_id;
-        Handle::new(self.token, protocol, &engine.control.addresses, host)
+        self.engine.handle(self.token)
     }
 
     /// Returns the receiving end of the next connection, if one is ready.
@@ -104,7 +108,8 @@ impl<P: Platform> Listener<P> {
         let route = engine.route_to_sender(connect)?;
         engine.compare_rails(&connect.engine);
         let mut conn = engine.new_conn(route, self.private_data)?;
-        let flushes = conn.accept(connect)?;
+        conn.accept(connect);
+        let flushes = conn.open_flush_queue()?;
         let end = End::install(engine, engine.new_receiver(conn)?, connect.home);
         Ok(Receiver::new(end, flushes))
     }

@@ -15,7 +15,7 @@ use crate::sync::Ordering;
 #[derive(derive_more::Debug)]
 #[debug("Registration({:?})", self.memory())]
 pub struct Registration<P: Platform> {
-    memory: UserMemory<P>,
+    pub(super) memory: UserMemory<P>,
     engine: Engine<P>,
 }
 
@@ -33,7 +33,8 @@ impl<P: Platform> Engine<P> {
     /// nothing is in flight on it or exported from it, if the registration is then only dropped.
     ///
     /// Bytes that are [exported](super::Receiver::export) are shared with the peer from then on, and
-    /// may only be accessed atomically.
+    /// may only be accessed atomically. In a [region](Registration::export), that holds for counters. Its other
+    /// bytes are in flight while a transfer names them, whether that is ours or a peer's.
     ///
     /// Peers are trusted to write only where they were invited to.
     #[inline(never)]

@@ -6,7 +6,8 @@ use crate::base::{Error, HostName, MAX_INLINE_BYTES, RequestId, rarely};
 use crate::engine::Driver;
 use crate::mr::Slice;
 use crate::platform::Platform;
-use crate::protocol::write::{NewSend, Offer, Operation};
+use crate::protocol::rma::Operation;
+use crate::protocol::write::{NewSend, Offer};
 use crate::wire::RemoteBuffer;
 
 /// The end of a connection that sends. Dropping it closes the connection, and aborts any requests
@@ -132,7 +133,7 @@ impl<P: Platform> Sender<P> {
     ) -> Result<Option<RequestId>, Error> {
         let (id, mut started) = (self.end.id, None);
         self.end.engine.need_rma("a one-sided operation")?;
-        let at = Some(remote.locate(offset, len)?).filter(|_| len > 0);
+        let at = remote.locate(offset, len)?;
         if let Some((mut driver, request, waiter)) = self.end.begin(1) {
             match driver.start_one_sided(id, request, (remote, at), operation)? {
                 true => started = Some(request),

@@ -127,9 +127,9 @@ impl<P: Platform> Engine<P> {
     fn resolve(&self, packet: Packet<P>) {
         let (listeners, mailbox) = (&self.0.control.listeners, &self.0.mailbox);
         match decode::<P>(&packet) {
-            Some((_, Message::Routing(routing))) => {
-                let route =
-                    RouteKey::to_receiver(routing, self.rails()).and_then(|key| self.route(&key));
+            Some((_, Message::Routing(routing, regions))) => {
+                let route = RouteKey::to_receiver(routing, regions, self.rails())
+                    .and_then(|key| self.route(&key));
                 if route.is_ok() {
                     self.compare_rails(&routing.engine);
                 }
@@ -158,13 +158,26 @@ impl<P: Platform> Engine<P> {
             connect,
             failures: 0,
         };
-        let is_queued = backlog.as_ref().is_some_and(|it| it.push(waiting));
-        if !is_queued
+        let is_taken = match &backlog {
+            Some(it) if it.is_agent != (connect.is_link != 0) => false,
+            Some(it) if it.is_agent => self.accept_link(token, &connect).is_ok(),
+            Some(it) => it.push(waiting),
+            None => false,
+        };
+        if !is_taken
             && self.refuse(&connect) == Err(Error::OutOfMemory)
             && let Some(backlog) = backlog
         {
             backlog.note_lost_connect();
         }
+    }
+
+    fn accept_link(&self, agent: u64, connect: &Connect) -> Result<(), Error> {
+        let mut conn = self.new_conn(self.route_to_sender(connect)?, 0)?;
+        self.compare_rails(&connect.engine);
+        conn.accept(connect);
+        self.install(Connection::target(conn, agent)?);
+        Ok(())
     }
 
     pub(super) fn refuse(&self, connect: &Connect) -> Result<(), Error> {

@@ -21,7 +21,7 @@ sum!(Tally, counters: [messages, bytes], parts: []);
 sum!(RailCounts, counters: [errors, retries, failovers], parts: [sent, received]);
 sum!(
     Counts,
-    counters: [sends, receives, failures, stalls, dropped, cache_hits, cache_misses],
+    counters: [sends, receives, one_sided, signals, failures, stalls, dropped, cache_hits, cache_misses],
     parts: [send_latencies, receive_latencies]
 );
 
@@ -40,6 +40,13 @@ impl Tally {
     pub(crate) fn count(&mut self, bytes: u32) {
         self.messages += 1;
         self.bytes += u64::from(bytes);
+    }
+
+    /// Adds what a peer has reported. Its word can never take a count near overflow.
+    pub(crate) fn add_reported(&mut self, messages: u32, bytes: u64) {
+        const MAX: u64 = u64::MAX / 2;
+        self.messages = (self.messages + u64::from(messages)).min(MAX);
+        self.bytes = self.bytes.saturating_add(bytes).min(MAX);
     }
 }
 
@@ -109,6 +116,10 @@ pub struct Counts {
     pub sends: u64,
     /// Receives that are done. One of several buffers counts once.
     pub receives: u64,
+    /// Those of the `sends` that were one-sided. A list counts once.
+    pub one_sided: u64,
+    /// Peers' signals and notifications that have been applied here.
+    pub signals: u64,
     /// Of one send in 251, and of the first in each 50 ms.
     pub send_latencies: Latencies,
     /// Of receives, sampled in the same way.

@@ -12,12 +12,16 @@ use crate::base::{HostName, bits};
 pub enum Work {
     /// A connect.
     Connect,
-    /// A send, write or read.
+    /// A send.
     Send,
     /// A receive.
     Receive,
     /// A flush.
     Flush,
+    /// One-sided transfers, which are not told apart. The number is of those that have finished.
+    Transfer,
+    /// A peer's signal or notification.
+    Signal,
 }
 
 /// Why a request or a connect is waiting. Each variant's description says where to look.
@@ -58,6 +62,9 @@ pub enum StallReason {
     /// The peer's process.
     #[error("the peer has replaced an endpoint, and has not said where to write")]
     Unrouted,
+    /// The peer's process or its user, who may be leaving notifications unread.
+    #[error("the peer has not applied earlier signals and notifications")]
+    NotApplied,
     /// This rail of ours.
     #[error("rail {0} has no room for it")]
     NoRoom(usize),
@@ -72,6 +79,12 @@ pub enum StallReason {
         /// How many there are.
         stripes: u8,
     },
+    /// The network, or the peer's process.
+    #[error("a write that it follows has not arrived")]
+    WriteMissing,
+    /// Our user.
+    #[error("its counter is busy, or too many notifications are unread")]
+    NotTakenHere,
     /// Our NIC.
     #[error("our NIC has not finished an operation to itself")]
     OwnNic,
@@ -135,6 +148,8 @@ impl fmt::Display for Stall {
             Work::Connect => write!(f, "the connect to"),
             Work::Send => write!(f, "send {number} of {bytes} bytes to"),
             Work::Receive => write!(f, "receive {number} of up to {bytes} bytes from"),
+            Work::Transfer => write!(f, "one-sided transfer {number} with"),
+            Work::Signal => write!(f, "signal {number} from"),
             Work::Flush => write!(f, "flush {number} of data from"),
         }?;
         if let Some(rank) = self.peer_rank {

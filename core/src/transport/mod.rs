@@ -4,6 +4,7 @@
 mod limits;
 mod op;
 mod queue;
+mod striping;
 
 use alloc::collections::VecDeque;
 use core::array;
@@ -28,10 +29,11 @@ use crate::options::Options;
 use crate::path::{Route, RouteCache, RouteKey, SharedRoute};
 use crate::platform::Platform;
 use crate::rail::{Access, Domain, Limits, MAX_RAILS, Post, Rail, Token};
+use crate::scheduler::Scheduler;
 use crate::stats::Recorder;
 use crate::sync::Arc;
 use crate::time::Instant;
-use crate::wire::{Body, Encoder, EngineInfo, PACKET_BYTES, Probe, WireAddress};
+use crate::wire::{Body, Encoder, EngineInfo, PACKET_BYTES, Probe, Traffic, WireAddress};
 
 /// How many packets a pool grows by, and how many it starts with beside the posted receives. Loom
 /// builds an engine for each interleaving, so there they are few.
@@ -53,6 +55,7 @@ pub(crate) struct Transport<P: Platform> {
     lock: EngineLockToken,
     limits: EffectiveLimits,
     stats: Recorder<P>,
+    scheduler: Scheduler,
     /// Moves on at each tick, and all but stands still while this process does.
     clock: Instant,
     platform: P,
@@ -107,6 +110,7 @@ impl<P: Platform> Transport<P> {
             lock: unsafe { EngineLockToken::new() },
             limits,
             stats: Recorder::new(platform.clone(), options.tracer, !limits.has_slow_posts),
+            scheduler: Scheduler::new(options.stripe_bytes_min),
             clock: Instant(0),
             platform: platform.clone(),
             rings,
@@ -139,6 +143,15 @@ impl<P: Platform> Transport<P> {
         self.stats.rail(rail).received.count(bytes);
     }
 
+    /// Counts a peer's puts to us, and its gets from us.
+    pub(crate) fn count_reported(&mut self, traffic: &Traffic) {
+        for (rail, (puts, gets)) in traffic.puts.iter().zip(&traffic.gets).enumerate() {
+            let counts = self.stats.rail(rail);
+            (counts.received).add_reported(puts.messages.get(), puts.bytes.get());
+            (counts.sent).add_reported(gets.messages.get(), gets.bytes.get());
+        }
+    }
+
     /// Puts the first `len_max` bytes of `slice` in flight, if it has any.
     pub(crate) fn span(&mut self, slice: &Slice<'_, P>, len_max: u32) -> Option<Span<P>> {
         slice.span(len_max, &mut self.lock)
@@ -150,6 +163,10 @@ impl<P: Platform> Transport<P> {
 
     pub(crate) fn release(&mut self, span: impl Into<Option<Span<P>>>) {
         Span::release(span.into(), &mut self.lock);
+    }
+
+    pub(crate) fn lock_token(&mut self) -> &mut EngineLockToken {
+        &mut self.lock
     }
 
     /// The time by which peers are judged.

@@ -1,8 +1,8 @@
 //! What is remembered of an operation, to act on when it ends.
 
-use crate::base::{BufferId, ConnectionId, RequestId};
+use crate::base::{BufferId, ConnectionId, RequestId, StepId};
 
-/// Names one stripe of a send, a write or a read.
+/// Names one stripe of a send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct StripeId {
     pub(crate) request: RequestId,
@@ -32,7 +32,8 @@ pub(crate) enum OpKind {
     Advert,
     /// One that is written to this entry of a ring. It counts as a message, and is tried again as one.
     RingAdvert(u8),
-    /// A message whose delivery acknowledgement also covers the earlier ones, which had none.
+    /// A message that vouches for earlier work which is done here: sends that had no delivery
+    /// acknowledgement, or writes whose immediates were lost.
     Barrier,
     /// Any other message that no request waits for.
     Control,
@@ -41,12 +42,16 @@ pub(crate) enum OpKind {
     /// A tagged message from the user's buffer.
     TaggedSend(RequestId),
 
-    /// One stripe of a send or a write.
+    /// One stripe of a send.
     Write(StripeId),
-    /// One stripe of a read. No fence stops it, so it must be cancelled before it is done again.
-    Read(StripeId),
-    /// Reads a few bytes of a one-sided stripe, which makes it visible to the GPU that got it.
-    ReadBack(StripeId),
+    /// One stripe of a put.
+    Put(StepId),
+    /// One stripe of a get. No fence stops it, so it must be cancelled before it is done again.
+    Get(StepId),
+    /// Reads a few bytes of either, which makes it visible to the GPU that got it.
+    ReadBack(StepId),
+    /// A message with a signal or a notification.
+    Notice(StepId),
     /// One rail's read for the flush with this index.
     Flush(u8),
     /// A write to ourselves, of an eager message into device memory.
@@ -67,11 +72,19 @@ impl OpKind {
         self.is_awaited_transmit() && !self.is_rma()
     }
 
+    /// Whether it is part of a send or a transfer that is done again after a fence, if it fails.
+    pub(crate) fn is_stripe(self) -> bool {
+        matches!(
+            self,
+            Self::Write(_) | Self::Put(_) | Self::Get(_) | Self::ReadBack(_)
+        )
+    }
+
     /// Whether it is a write or a read.
     pub(crate) fn is_rma(self) -> bool {
         use OpKind::*;
         match self {
-            Write(_) | Read(_) | ReadBack(_) | Flush(_) | EagerCopy(_) => true,
+            Write(_) | Put(_) | Get(_) | ReadBack(_) | Flush(_) | EagerCopy(_) => true,
             Probe { is_write: is_rma } | Abandoned { is_rma } => is_rma,
             _ => false,
         }
@@ -90,7 +103,7 @@ impl OpKind {
     /// to send it again on. Data's need not if its queue `defers_confirmation` to a barrier.
     pub(super) fn needs_delivery(self, defers_confirmation: bool) -> bool {
         match self {
-            Self::Connect | Self::Reject | Self::Barrier => true,
+            Self::Connect | Self::Reject | Self::Barrier | Self::Notice(_) => true,
             Self::Data(_) => !defers_confirmation,
             _ => false,
         }

@@ -1,11 +1,12 @@
 //! Turns a packet's bytes into a message, and back.
 
 use static_assertions::const_assert;
+use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes, KnownLayout, Unaligned};
 
 use super::messages::*;
 use super::ring;
-use crate::base::{MAX_EAGER_BYTES, MAX_GROUP, MAX_SENDS};
+use crate::base::{MAX_EAGER_BYTES, MAX_GROUP, MAX_NOTIFICATION_BYTES, MAX_REGIONS, MAX_SENDS};
 
 /// What comes before an eager message's payload.
 pub(crate) const EAGER_HEADER_BYTES: usize = size_of::<Header>() + size_of::<Eager>();
@@ -15,12 +16,18 @@ pub(crate) const PACKET_BYTES: usize = EAGER_HEADER_BYTES + MAX_EAGER_BYTES;
 pub(crate) const CONTROL_BYTES: usize =
     size_of::<Header>() + size_of::<Close>() + MAX_SENDS * size_of::<Filled>();
 
+/// The longest message on a link, which is a `Routing` that lists every region.
+pub(crate) const LINK_MESSAGE_BYTES: usize =
+    size_of::<Header>() + size_of::<Routing>() + MAX_REGIONS * size_of::<U32>();
 const ADVERT_HEADER_BYTES: usize = size_of::<Header>() + size_of::<Advert>();
 
 const_assert!(EAGER_HEADER_BYTES.is_multiple_of(8));
 const_assert!(size_of::<Header>() + size_of::<Routing>() <= CONTROL_BYTES);
 const_assert!(ADVERT_HEADER_BYTES + MAX_GROUP * size_of::<BufferDesc>() <= CONTROL_BYTES);
-const_assert!(CONTROL_BYTES <= PACKET_BYTES);
+const_assert!(CONTROL_BYTES <= PACKET_BYTES && LINK_MESSAGE_BYTES <= PACKET_BYTES);
+const_assert!(
+    size_of::<Header>() + size_of::<Notice>() + MAX_NOTIFICATION_BYTES <= LINK_MESSAGE_BYTES
+);
 
 /// Defines [`Message`], given the messages that are a body and nothing more.
 macro_rules! messages {
@@ -32,7 +39,9 @@ macro_rules! messages {
             Advert(&'a Advert),
             Eager(&'a Eager, &'a [u8]),
             Bundle(BundledSends<'a>),
-            Close(&'a Close, &'a [Filled]),
+            Close(&'a Close, &'a [u8]),
+            Routing(&'a Routing, &'a [U32]),
+            Notice(&'a Notice, &'a [u8]),
             $($body(&'a $body),)*
         }
 
@@ -45,7 +54,10 @@ macro_rules! messages {
     };
 }
 
-messages! { Connect, Reject, Routing, Ready, Ring, Filled, Recall, Fence, RailDown, Probe, Credit, Deferred, Announce, Barrier }
+messages! {
+    Connect, Reject, Ready, Ring, Filled, Recall, Fence, RailDown, Probe, Credit, Deferred, Announce, Barrier,
+    Window, Settled, Released, Traffic
+}
 
 /// Returns whom `bytes` are for, and what they say.
 #[inline(always)]
@@ -62,8 +74,16 @@ pub(crate) fn decode(bytes: &[u8]) -> Option<(u64, Message<'_>)> {
             Message::Eager(eager, payload)
         }
         Close::KIND => {
-            let (close, filled) = Close::ref_from_prefix(rest).ok()?;
-            Message::Close(close, <[Filled]>::ref_from_bytes(filled).ok()?)
+            let (close, trailer) = Close::ref_from_prefix(rest).ok()?;
+            Message::Close(close, trailer)
+        }
+        Routing::KIND => {
+            let (routing, serials) = Routing::ref_from_prefix(rest).ok()?;
+            Message::Routing(routing, <[U32]>::ref_from_bytes(serials).ok()?)
+        }
+        Notice::KIND => {
+            let (notice, bytes) = Notice::ref_from_prefix(rest).ok()?;
+            Message::Notice(notice, bytes)
         }
         BUNDLE => Message::Bundle(BundledSends::new(rest)?),
         kind => decode_body(kind, rest)?,
@@ -86,6 +106,11 @@ pub(crate) fn advert_buffers(packet: &[u8]) -> &[BufferDesc; MAX_GROUP] {
 #[inline(always)]
 pub(crate) fn eager_parts(message: &[u8]) -> (&Eager, &[u8]) {
     Eager::ref_from_prefix(&message[size_of::<Header>()..]).expect("it has been decoded")
+}
+
+/// The parts of a notice that [`decode`] has accepted.
+pub(crate) fn notice_parts(message: &[u8]) -> (&Notice, &[u8]) {
+    Notice::ref_from_prefix(&message[size_of::<Header>()..]).expect("it has been decoded")
 }
 
 /// The sends in a bundle, each with its payload.
@@ -190,16 +215,17 @@ mod tests {
     proptest! {
         #[test]
         fn a_message_is_accepted_only_at_a_length_that_its_kind_has(
-            kind in 0..21u8,
-            len in prop_oneof![0..40usize, 0..1100usize],
+            kind in 0..26u8,
+            len in prop_oneof![0..40usize, 0..1200usize],
             filler: u8,
         ) {
             let mut bytes = std::vec![filler; len];
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
-                (1, Some(554)) | (2, Some(1076)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
+                (1, Some(555)) | (7, Some(9..)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
                 (5, Some(13)) | (6, Some(6)) | (12, Some(41)) | (8, Some(19)) | (9 | 16..=19, Some(8)) => true,
-                (7, Some(body @ 9..)) => (body - 9) % 13 == 0,
+                (20, Some(34)) | (21, Some(24)) | (22, Some(60..)) | (23, Some(4)) | (24, Some(96)) => true,
+                (2, Some(body @ 1122..)) => (body - 1122) % 4 == 0,
                 (3 | 13, Some(body)) => (1..=8).any(|offers| body == 23 + 56 * offers),
                 (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,
                 _ => false,

@@ -1,4 +1,4 @@
-//! The envelope of what users carry between hosts: handles and remote buffers.
+//! The envelope of what users carry between hosts: handles, remote buffers and remote regions.
 
 use crc::{CRC_32_ISCSI, Crc, Table};
 use zerocopy::little_endian::{U16, U32};

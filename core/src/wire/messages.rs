@@ -4,7 +4,7 @@
 //! twice, is never taken for a newer one.
 
 use static_assertions::{assert_eq_size, const_assert};
-use zerocopy::little_endian::{I32, U16, U32, U64};
+use zerocopy::little_endian::{I32, U16, U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::base::{HostName, MAX_GROUP, MAX_RECEIVES, ProtocolId};
@@ -67,7 +67,7 @@ layouts! {
     }
 
     /// Sender to listener: asks for a connection.
-    struct Connect[554] = 1 {
+    struct Connect[555] = 1 {
         version: U16,
         from: U64,
         /// Modulo the number of shared rails, the rail for messages and small writes.
@@ -77,6 +77,8 @@ layouts! {
         private_data: U32,
         /// Not 0 if the connection opens only with a `Ready`.
         is_tentative: u8,
+        /// Not 0 if it asks an agent for a link.
+        is_link: u8,
     }
 
     /// One of the receiver's rails.
@@ -97,7 +99,10 @@ layouts! {
     }
 
     /// Receiver to sender: where to write. Accepts a connection, and follows each fence.
-    struct Routing[1076] = 2 {
+    ///
+    /// On a link it also follows each withdrawal. After the first of those, the serial number of the region
+    /// in each slot is added, with 0 for none.
+    struct Routing[1122] = 2 {
         from: U64,
         rails: u8,
         home: u8,
@@ -109,6 +114,8 @@ layouts! {
         receipt: Receipt,
         engine: EngineInfo,
         private_data: U32,
+        window: Window,
+        regions: Regions,
     }
 
     /// Receiver to sender: a receive. A `BufferDesc` for each of its buffers follows.
@@ -162,10 +169,11 @@ layouts! {
     }
 
     /// Either way: this end is gone. A sender that has `FINISHED` adds a `Filled` for each of its
-    /// latest writes, since it will not be there to answer a fence.
+    /// latest writes, since it will not be there to answer a fence. On a link the initiator adds a
+    /// `Settled` for the same reason, and the target its `Window`.
     struct Close[9] = 7 {
         reason: u8,
-        /// If `FINISHED`, how many receives this end saw through.
+        /// If `FINISHED`, how many receives this end saw through, or how many numbers an initiator used.
         receives: U64,
     }
 
@@ -218,6 +226,83 @@ layouts! {
     struct Barrier[8] = 19 {
         sends: U64,
     }
+
+    /// Names a region among all engines', and never another after it.
+    #[derive(Default, PartialEq, Eq, Hash)]
+    struct RegionId[10] {
+        /// Its engine's random number.
+        engine: U32,
+        /// It counts that engine's regions, from 1.
+        serial: U32,
+        slot: U16,
+    }
+
+    /// What a link's target says of its engine's regions.
+    #[derive(Default)]
+    struct Regions[12] {
+        /// As in a `RegionId`.
+        engine: U32,
+        /// A region with a lower serial number has been withdrawn, unless it is listed.
+        listed_before: U32,
+        withdrawals: U32,
+    }
+
+    /// Target to initiator: which of a link's numbered writes and notices have arrived.
+    struct Window[34] = 20 {
+        /// All before this one have.
+        base: U64,
+        /// A bit for each from `base` on.
+        arrived: U128,
+        /// Writes numbered below this may carry immediate data.
+        limit: U64,
+        /// What stands for the link in that.
+        slot: U16,
+    }
+
+    /// Initiator to target: these numbers count as arrived. Each is a write that has succeeded, whatever
+    /// became of its immediate, or a write or a notice of a transfer that has failed.
+    struct Settled[24] = 21 {
+        base: U64,
+        /// A bit for each from `base` on.
+        numbers: U128,
+    }
+
+    /// Initiator to target: a signal, a notification or both. The notification's bytes follow.
+    struct Notice[60] = 22 {
+        number: U64,
+        base: U64,
+        /// A bit for each number from `base` on that must arrive first.
+        after: U128,
+        has_signal: u8,
+        has_notification: u8,
+        counter: Counter,
+    }
+
+    /// What a signal adds, and where.
+    #[derive(Default)]
+    struct Counter[26] {
+        region: RegionId,
+        offset: U64,
+        add: U64,
+    }
+
+    /// Initiator to target: nothing more will reach the regions of its first so many withdrawals.
+    struct Released[4] = 23 {
+        withdrawals: U32,
+    }
+
+    #[derive(Default)]
+    struct WireTally[12] {
+        messages: U32,
+        bytes: U64,
+    }
+
+    /// Initiator to target, for its metrics: by rail, the puts and gets since the last of these.
+    #[derive(Default)]
+    struct Traffic[96] = 24 {
+        puts: [WireTally; MAX_RAILS],
+        gets: [WireTally; MAX_RAILS],
+    }
 }
 
 // Sets of stripes and of buffers are bytes, and no set of stripes is `Receipt::ALL`.
@@ -236,6 +321,14 @@ impl Location {
         }
         location.address = regions[0].remote(start).address.into();
         location
+    }
+
+    /// The place `offset` bytes on.
+    pub(crate) fn plus(mut self, offset: u64) -> Self {
+        let alignment = u64::from(self.alignment).wrapping_add(offset);
+        self.alignment = (alignment % u64::from(CUT_ALIGNMENT)) as u8;
+        self.address = self.address.get().wrapping_add(offset).into();
+        self
     }
 
     /// How `rail` names the byte at `offset` from here.

@@ -16,13 +16,15 @@ mod handle;
 mod immediate;
 mod messages;
 mod remote_buffer;
+mod remote_region;
 mod ring;
 
 pub(crate) use self::codec::*;
 pub use self::handle::Handle;
-pub(crate) use self::immediate::{Immediate, SlotId};
+pub(crate) use self::immediate::{Immediate, PutImmediate, SlotId};
 pub(crate) use self::messages::*;
 pub use self::remote_buffer::RemoteBuffer;
+pub use self::remote_region::RemoteRegion;
 #[cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
 pub use self::ring::RingEntry;
 pub(crate) use self::ring::{RING_ENTRIES, RING_STRIDE, RING_WORDS};

@@ -9,7 +9,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::envelope;
 use super::messages::Location;
 use crate::base::{Error, HandleError, VERSION};
-use crate::scheduler::CUT_ALIGNMENT;
 
 const MAGIC: [u8; 4] = *b"MRAB";
 
@@ -92,13 +91,10 @@ impl RemoteBuffer {
 
     /// Where `len` bytes from `offset` lie, if they are in the buffer.
     pub(crate) fn locate(&self, offset: u64, len: usize) -> Result<Location, Error> {
-        let (size, mut location) = (self.size(), self.0.location);
+        let size = self.size();
         if offset.checked_add(len as u64).is_none_or(|end| end > size) {
             return Err(Error::OutsideRemoteBuffer { offset, len, size });
         }
-        let alignment = u64::from(location.alignment).wrapping_add(offset);
-        location.alignment = (alignment % u64::from(CUT_ALIGNMENT)) as u8;
-        location.address = location.address.get().wrapping_add(offset).into();
-        Ok(location)
+        Ok(self.0.location.plus(offset))
     }
 }

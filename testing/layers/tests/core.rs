@@ -18,7 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["path"],
     &["transport"],
     &["conn"],
-    &["protocol::write", "protocol::sendrecv"],
+    &["protocol::write", "protocol::sendrecv", "protocol::rma"],
     &["protocol"],
     &["engine"],
     &["rdma"],

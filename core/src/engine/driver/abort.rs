@@ -94,17 +94,23 @@ impl<P: Platform> Driver<P> {
                 Some(_) => return Err(Error::Unsupported("stopping a receive without a fence")),
             }
         }
+        if is_exposed {
+            self.stop_writes(needs_fence)?;
+        }
+        for &index in indices {
+            self.conns.at(index, |it, cx| it.release_buffers(cx));
+        }
+        Ok(())
+    }
+
+    /// Stops peers' writes as part of a run of aborts, whose last fence serves unless it `needs_fence`.
+    pub(super) fn stop_writes(&mut self, needs_fence: bool) -> Result {
         if needs_fence {
             self.fence(self.conns.transport.rails())?;
             let transport = &self.conns.transport;
             self.aborts.note_fence(transport.fences(), transport.now());
         }
-        if is_exposed {
-            self.aborts.note_aborted_receive(self.conns.transport.now());
-        }
-        for &index in indices {
-            self.conns.at(index, |it, cx| it.release_buffers(cx));
-        }
+        self.aborts.note_aborted_receive(self.conns.transport.now());
         Ok(())
     }
 
@@ -131,7 +137,7 @@ impl<P: Platform> Driver<P> {
     /// Shows the owners of the connections that an abort has failed their errors.
     pub(crate) fn report_aborts(&mut self, aborted: &[u16]) {
         for &index in aborted {
-            self.conns.at(index, |_, cx| cx.report_error());
+            self.conns.at(index, |role, cx| cx.report_error(role));
         }
     }
 

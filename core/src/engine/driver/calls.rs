@@ -1,14 +1,13 @@
 //! The calls that a connection's owner makes, once it has the engine's lock.
 
-use core::iter;
-
 use super::Driver;
-use crate::base::{ConnectionId, RequestId, Result};
+use crate::base::{ConnectionId, Error, RequestId, Result};
 use crate::engine::connection::AnyRole;
 use crate::engine::waiter::Waiter;
 use crate::mr::Slice;
 use crate::platform::Platform;
-use crate::protocol::write::{NewSend, Offer, Operation};
+use crate::protocol::rma::Operation;
+use crate::protocol::write::{NewSend, Offer};
 use crate::wire::{Location, RemoteBuffer};
 
 impl<P: Platform> Driver<P> {
@@ -47,7 +46,7 @@ impl<P: Platform> Driver<P> {
             return Offer::Refused;
         };
         let outcome = match role {
-            AnyRole::WriteSender(it) => it.send(&mut cx, send, has_polled),
+            AnyRole::WriteSender(it) => it.sends.send(&mut cx.part(), send, has_polled),
             AnyRole::TaggedSender(it) => it.send(&mut cx, send.request, &send.data).map(Offer::of),
             _ => Ok(Offer::Refused),
         };
@@ -80,32 +79,31 @@ impl<P: Platform> Driver<P> {
     ) -> Option<bool> {
         let (role, mut cx) = self.conns.live(id)?;
         let outcome = match role {
-            AnyRole::WriteReceiver(it) => it.receive(&mut cx, request, group, is_one_of_many),
+            AnyRole::WriteReceiver(it) => {
+                it.receive(&mut cx.part(), request, group, is_one_of_many)
+            }
             AnyRole::TaggedReceiver(it) => it.receive(&mut cx, request, &group[0].0),
             _ => Ok(false),
         };
         outcome.map_err(|error| self.conns.fail(id, |_| error)).ok()
     }
 
-    /// Starts a write or a read at `at` in `remote`, which has no bytes if that is `None`. Returns
-    /// whether connection `id` has taken it.
+    /// Starts a write or a read at `at` in `remote`. Returns whether connection `id` has taken it.
     pub(crate) fn start_one_sided(
         &mut self,
         id: ConnectionId,
         request: RequestId,
-        (remote, at): (&RemoteBuffer, Option<Location>),
+        (remote, at): (&RemoteBuffer, Location),
         operation: Operation<'_, P>,
     ) -> Result<bool> {
-        let Some((sender, mut cx)) = self.conns.write_sender(id) else {
+        let Some((AnyRole::WriteSender(sender), mut cx)) = self.conns.live(id) else {
             return Ok(false);
         };
-        sender.admit(remote)?;
-        let Some(at) = at else {
-            cx.conn.status().finish(request.index(), 0, iter::empty());
-            return Ok(true);
-        };
-        let outcome = sender.start_one_sided(&mut cx, request, at, remote.is_host(), operation);
-        Ok(cx.check(sender, outcome) == Some(true))
+        if !sender.sends.was_exported(remote) {
+            return Err(Error::ForeignRemoteBuffer);
+        }
+        let outcome = (sender.one_sided).start(&mut cx.part(), request, (remote, at), operation);
+        Ok(cx.check(sender, outcome).is_some())
     }
 
     pub(crate) fn recall(&mut self, id: ConnectionId) {

@@ -5,11 +5,12 @@ use crate::base::{ConnectionId, Error};
 use crate::conn::role::Role;
 use crate::engine::connection::AnyRole;
 use crate::engine::mailbox::Job;
+use crate::engine::protocols::{Cx, DynRole};
 use crate::mr::{Packet, decode};
 use crate::platform::Platform;
 use crate::rail::{Completion, Token};
 use crate::transport::{Op, OpKind};
-use crate::wire::{Fence, Immediate, Message};
+use crate::wire::{Fence, Immediate, Message, PutImmediate};
 
 impl<P: Platform> Driver<P> {
     /// Reads one batch of completions from `rail`, and returns how many there were. An error counts as
@@ -61,18 +62,33 @@ impl<P: Platform> Driver<P> {
     /// A peer's write is in place.
     #[inline(never)]
     fn on_landed(&mut self, rail: usize, bits: u32, len: u32) {
-        self.conns.transport.count_received(rail, len);
         let immediate = Immediate::from_bits(bits);
-        let Some(owner) = self.conns.write.owner_of(immediate.slot) else {
-            return self.conns.mailbox.count_dropped();
+        let Some(owner) = self.conns.protocols.write.owner_of(immediate.slot) else {
+            if self.on_put_landed(bits).is_none() {
+                self.conns.mailbox.count_dropped();
+            }
+            return;
         };
+        self.conns.transport.count_received(rail, len);
         if let Some((AnyRole::WriteReceiver(receiver), mut cx)) =
             self.conns.context(owner.connection)
             && !cx.conn.has_ended()
         {
-            let outcome = receiver.on_stripe(&mut cx, owner.buffer, immediate, len);
+            let outcome = receiver.on_stripe(&mut cx.part(), owner.buffer, immediate, len);
             cx.check(receiver, outcome);
         }
+    }
+
+    /// Returns `None` if the write came to nothing. Its initiator reports its bytes.
+    #[inline(never)]
+    fn on_put_landed(&mut self, bits: u32) -> Option<()> {
+        let immediate = PutImmediate::from_bits(bits)?;
+        let index = self.conns.protocols.rma.immediates.link_of(immediate)?;
+        let (AnyRole::Target(target), mut cx) = self.conns.context(index)? else {
+            return None;
+        };
+        let outcome = target.on_landed(&mut cx.part(), immediate)?;
+        cx.check(target, outcome)
     }
 
     /// The operation with `token` has succeeded. If it is a receive, its message has `len` bytes.
@@ -93,10 +109,19 @@ impl<P: Platform> Driver<P> {
                     receiver.on_ring_write_done(entry);
                 }
             }
-            OpKind::Write(stripe) | OpKind::Read(stripe) | OpKind::ReadBack(stripe) => {
-                conns.write.on_stripe_done(&mut conns.transport, rail, op);
+            OpKind::Write(stripe) => {
+                conns.transport.on_stripe_done(rail, op);
                 if let Some((sender, mut cx)) = conns.write_sender(id) {
                     sender.on_stripe_done(&mut cx, stripe);
+                }
+            }
+            OpKind::Put(step)
+            | OpKind::Get(step)
+            | OpKind::ReadBack(step)
+            | OpKind::Notice(step) => {
+                conns.transport.on_stripe_done(rail, op);
+                if let Some((initiator, mut cx)) = conns.initiator(id) {
+                    initiator.on_done(&mut cx, step);
                 }
             }
             OpKind::TaggedSend(request) => {
@@ -172,13 +197,24 @@ impl<P: Platform> Driver<P> {
                 let outcome = receiver.on_bundle(&mut cx, rail, sends);
                 cx.check(receiver, outcome)
             }
-            Message::Routing(_) | Message::Connect(_) | Message::Reject(_) => {
+            Message::Notice(..) => {
+                let (AnyRole::Target(target), mut cx) = conns.live(id)? else {
+                    return None;
+                };
+                let outcome = target.on_notice(&mut cx.part(), packet);
+                cx.check(target, outcome)
+            }
+            Message::Traffic(traffic) => {
+                conns.transport.count_reported(traffic);
+                Some(())
+            }
+            Message::Routing(..) | Message::Connect(_) | Message::Reject(_) => {
                 conns.hand_over(Job::Resolve(packet.take()?));
                 Some(())
             }
             Message::Ready(_) => conns.with(id, |_, cx| cx.conn.on_ready()),
-            Message::Close(&close, filled) => {
-                conns.try_with(id, |role, cx| cx.on_close(role, close, filled))
+            Message::Close(&close, trailer) => {
+                conns.try_with(id, |role, cx| cx.on_close(role, close, trailer))
             }
             Message::Probe(_) => Some(()),
             Message::RailDown(&down) => self.failover.on_rail_down(conns, id, down),
@@ -192,12 +228,12 @@ impl<P: Platform> Driver<P> {
 
     #[cold]
     fn on_fence_request(&mut self, id: ConnectionId, fence: Fence) -> Option<()> {
-        let (receiver, mut cx) = self.conns.write_receiver(id)?;
-        let is_needed = receiver.on_fence_request(&mut cx, fence);
-        if cx.check(receiver, is_needed)? {
+        self.conns.live(id)?;
+        let request = |role: &mut DynRole<P>, cx: &mut Cx<'_, P>| role.on_fence_request(cx, fence);
+        if self.conns.try_with(id, request)?? {
             self.failover.on_fence_request(&mut self.conns, id, fence);
         } else if self.aborts.reroute_at().is_none() {
-            cx.mark_pending();
+            self.conns.mark_pending(id.index());
         }
         Some(())
     }

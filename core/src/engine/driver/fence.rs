@@ -6,7 +6,6 @@ use core::mem;
 
 use super::Driver;
 use crate::base::{Error, RailSet, Result};
-use crate::engine::connection::AnyRole;
 use crate::engine::failover::Repairs;
 use crate::platform::Platform;
 use crate::time::Instant;
@@ -56,6 +55,9 @@ impl<P: Platform> Driver<P> {
                 "no rail can open an endpoint to take writes",
             ));
         }
+        if rails == self.conns.transport.rails() {
+            self.conns.protocols.rma.on_fenced();
+        }
         self.fence_failed = false;
         Ok(())
     }
@@ -63,13 +65,11 @@ impl<P: Platform> Driver<P> {
     /// Has each receiver that expects writes tell its sender where they are to go.
     fn reroute_senders(&mut self) {
         self.aborts.note_rerouted();
-        for index in self.conns.indices() {
-            if let Some((AnyRole::WriteReceiver(it), mut cx)) = self.conns.context(index)
-                && it.follows_fences()
-            {
+        self.conns.for_each(|role, cx| {
+            if role.follows_fences() {
                 cx.mark_pending();
             }
-        }
+        });
     }
 
     pub(super) fn reroute_senders_if_due(&mut self, now: Instant) {

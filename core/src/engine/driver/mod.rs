@@ -4,13 +4,16 @@ mod abort;
 mod calls;
 mod dispatch;
 mod fence;
+mod one_sided;
 
 use core::time::Duration;
 
 use super::abort_run::AbortRun;
+use super::connection::Connection;
 use super::connections::Connections;
 use super::failover::Failover;
 use super::mailbox::{Command, Job, Mailbox};
+use super::protocols::Protocols;
 use super::scan::Scan;
 use super::waiter::Waiter;
 use crate::base::timeouts::{TICK, TICK_MAX};
@@ -19,7 +22,7 @@ use crate::mr::decode;
 use crate::options::Options;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
-use crate::protocol::write;
+use crate::protocol::{rma, write};
 use crate::rail::{Completion, MAX_RAILS};
 use crate::stats::Event;
 use crate::sync::{Arc, Ordering};
@@ -63,8 +66,12 @@ impl<P: Platform> Driver<P> {
         pools: &write::Pools<P>,
         mailbox: Arc<Mailbox<P>>,
         options: &Options,
+        random: u32,
     ) -> Result<Self> {
-        let write = write::Shared::new(pools, transport.limits(), options.stripe_bytes_min);
+        let protocols = Protocols {
+            write: write::Shared::new(pools, transport.limits(), options.stripe_bytes_min),
+            rma: rma::Shared::new(random),
+        };
         let mut driver = Self {
             ticked_at: transport.now(),
             batch: [Completion::Landed {
@@ -72,7 +79,7 @@ impl<P: Platform> Driver<P> {
                 len: 0,
             }; BATCH],
             failover: Failover::new(&transport),
-            conns: Connections::new(transport, write, mailbox),
+            conns: Connections::new(transport, protocols, mailbox),
             aborts: AbortRun::new(options.closes_together),
             scan: Scan::default(),
             stall_after: options.stall_after,
@@ -95,7 +102,8 @@ impl<P: Platform> Driver<P> {
             (self.conns.mailbox.commands.is_ready() || self.has_pending()) && self.slow_path();
         self.polls = self.polls.wrapping_add(1);
         let mut others = self.conns.transport.transmitting();
-        if self.conns.write.expects_writes_on_all_rails() {
+        let Protocols { write, rma } = &self.conns.protocols;
+        if write.expects_writes_on_all_rails() || rma.has_targets() {
             others = RailSet::first(MAX_RAILS);
         } else if self.polls.is_multiple_of(POLLS_PER_QUIET_RAIL) {
             others.insert(self.polls / POLLS_PER_QUIET_RAIL % MAX_RAILS);
@@ -159,7 +167,8 @@ impl<P: Platform> Driver<P> {
         self.post_pending(usize::MAX);
         // Where the CPU does the NIC's work, a peer's one-sided operations need polls that show nothing.
         was_active
-            || self.conns.write.has_exports()
+            || self.conns.protocols.write.has_exports()
+            || self.conns.protocols.rma.has_targets()
             || self.has_pending()
             || self.conns.transport.is_transmitting()
     }
@@ -211,16 +220,9 @@ impl<P: Platform> Driver<P> {
     fn run(&mut self, command: Command<P>) {
         match command {
             Command::Tick => return self.tick(),
-            Command::Install(connection, peers) => {
-                let id = connection.conn().id();
-                self.conns.transport.expect_peers(peers);
-                self.conns.install(connection);
-                if let Some(error) = self.closed_by {
-                    self.conns.fail(id, |_| error);
-                }
-            }
+            Command::Install(connection, peers) => self.install(connection, peers),
             Command::Routing(packet, route) => {
-                if let Some((to, Message::Routing(routing))) = decode::<P>(&packet) {
+                if let Some((to, Message::Routing(routing, _))) = decode::<P>(&packet) {
                     self.on_routing(ConnectionId(to), routing, route);
                 }
                 self.conns.transport.recycle(packet);
@@ -232,6 +234,16 @@ impl<P: Platform> Driver<P> {
             Command::Close { id, in_abort } => self.close(id, in_abort),
         }
         self.scan.wake();
+    }
+
+    /// Takes a new connection. The engine has so many `peers`, that one's included.
+    pub(crate) fn install(&mut self, connection: Connection<P>, peers: usize) {
+        let id = connection.conn().id();
+        self.conns.transport.expect_peers(peers);
+        self.conns.install(connection);
+        if let Some(error) = self.closed_by {
+            self.conns.fail(id, |_| error);
+        }
     }
 
     fn on_routing(&mut self, id: ConnectionId, routing: &Routing, route: Result<SharedRoute<P>>) {
@@ -270,7 +282,7 @@ impl<P: Platform> Driver<P> {
             self.conns.transport.release_routes();
             self.reroute_senders_if_due(now);
             self.conns.release_closes_if_due(now);
-            for rail in self.conns.write.take_slow_rails().iter() {
+            for rail in self.conns.transport.take_slow_rails().iter() {
                 self.conns.report(Event::RailSlow { rail });
             }
             self.look_for_trouble();

@@ -61,7 +61,7 @@ impl<P: Platform> Failover<P> {
                 self.prober
                     .on_failed(&conns.transport, rail, &route, is_write, cause)
             }
-            OpKind::Write(_) | OpKind::Read(_) | OpKind::ReadBack(_) if fails_over => {
+            kind if kind.is_stripe() && fails_over => {
                 conns.give_up(rail, op, Some(cause));
                 suspicion = (!conns.is_needless(op)).then_some(Suspicion::Unproven);
             }
@@ -92,9 +92,7 @@ impl<P: Platform> Failover<P> {
         let (op, rail, mut packet) = (it.op, it.rail, it.packet);
         match (op.kind, it.route) {
             (OpKind::Probe { .. }, Some(route)) => route.health(|it| it.on_probe_cancelled(rail)),
-            (OpKind::Write(stripe) | OpKind::Read(stripe) | OpKind::ReadBack(stripe), _) => {
-                conns.fail_stripe(rail, op, stripe, None)
-            }
+            (kind, _) if kind.is_stripe() => conns.fail_stripe(rail, op, None),
             (OpKind::Flush(flush), _) => conns.skip_flush_read(op.connection, flush),
             (OpKind::EagerCopy(_), Some(route))
                 if self.retransmits.takes(op)
@@ -123,9 +121,14 @@ impl<P: Platform> Connections<P> {
         let lost = |conn: &Conn<P>| conn.peer_lost(Some(rail), cause);
 
         match op.kind {
-            OpKind::Write(stripe) | OpKind::Read(stripe) | OpKind::ReadBack(stripe) => {
-                self.fail_stripe(rail, op, stripe, Some(error));
+            OpKind::Write(_) | OpKind::Put(_) | OpKind::Get(_) | OpKind::ReadBack(_) => {
+                self.fail_stripe(rail, op, Some(error));
             }
+            OpKind::Notice(step) => match self.initiator(id) {
+                Some((it, mut cx)) if it.has_arrived(&cx, step) => it.on_done(&mut cx, step),
+                Some((_, cx)) if cx.conn.is_remote_closed() => self.fail(id, |_| Error::PeerClosed),
+                _ => self.fail(id, lost),
+            },
             // It has arrived if only its acknowledgement was lost to the receiver's closing.
             OpKind::Data(request) | OpKind::TaggedSend(request) => {
                 self.with(id, |role, cx| match role.was_received(cx.conn, request) {
@@ -161,16 +164,16 @@ impl<P: Platform> Connections<P> {
     }
 
     /// A stripe has failed with `error`, or else has been cancelled.
-    pub(super) fn fail_stripe(
-        &mut self,
-        rail: usize,
-        op: Op,
-        stripe: StripeId,
-        error: Option<Error>,
-    ) {
-        self.write.on_stripe_failed(rail, op.len);
-        if let Some((sender, mut cx)) = self.write_sender(op.connection) {
+    fn fail_stripe(&mut self, rail: usize, op: Op, error: Option<Error>) {
+        self.transport.on_stripe_failed(rail, op.len);
+        if let OpKind::Write(stripe) = op.kind
+            && let Some((sender, mut cx)) = self.write_sender(op.connection)
+        {
             sender.on_stripe_failed(&mut cx, stripe, error);
+        } else if let OpKind::Put(step) | OpKind::Get(step) | OpKind::ReadBack(step) = op.kind
+            && let Some((initiator, mut cx)) = self.initiator(op.connection)
+        {
+            initiator.on_failed(&mut cx, step, error);
         }
     }
 
@@ -201,13 +204,16 @@ impl<P: Platform> Connections<P> {
             && self.get(op.connection).is_some_and(Conn::is_remote_closed)
     }
 
-    /// Whether `op` carries a send that its receiver had when it closed.
+    /// Whether `op` carries what its receiver had when it closed.
     pub(super) fn has_arrived(&mut self, op: Op) -> bool {
-        let (OpKind::Write(StripeId { request, .. }) | OpKind::Data(request)) = op.kind else {
-            return false;
-        };
-        self.with(op.connection, |role, cx| {
-            role.was_received(cx.conn, request)
-        }) == Some(true)
+        let id = op.connection;
+        match op.kind {
+            OpKind::Write(StripeId { request, .. }) | OpKind::Data(request) => {
+                self.with(id, |role, cx| role.was_received(cx.conn, request)) == Some(true)
+            }
+            OpKind::Put(step) | OpKind::Notice(step) => (self.initiator(id))
+                .is_some_and(|(it, cx)| cx.conn.is_remote_closed() && it.has_arrived(&cx, step)),
+            _ => false,
+        }
     }
 }

@@ -166,7 +166,7 @@ impl<P: Platform> Failover<P> {
                     conns.skip_flush_read(op.connection, flush);
                 }
                 // These land in our own user's memory, where no fence stops them.
-                OpKind::EagerCopy(_) | OpKind::Read(_) => self.request(conns).cancel.insert(rail),
+                OpKind::EagerCopy(_) | OpKind::Get(_) => self.request(conns).cancel.insert(rail),
                 _ => conns.abandon(rail, token, None),
             }
         }
@@ -182,7 +182,7 @@ impl<P: Platform> Failover<P> {
         for (rail, token) in conns.transport.transmits() {
             if latest.peer().disabled().contains(rail)
                 && let Some((op, route)) = conns.queue(rail).awaited(token)
-                && matches!(op.kind, OpKind::Write(_))
+                && matches!(op.kind, OpKind::Write(_) | OpKind::Put(_))
                 && op.connection == id
                 && route.epoch(rail) != latest.epoch(rail)
             {

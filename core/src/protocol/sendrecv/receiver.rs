@@ -128,7 +128,9 @@ impl<P: Platform> Receiver<P> {
             return Ok(true);
         }
         self.credited = self.credit();
-        cx.send_routing(|routing| routing.credit = self.credited.into())
+        let mut routing = cx.routing();
+        routing.credit = self.credited.into();
+        cx.send_routing(&routing, |_| {})
     }
 
     /// Moves a deferred receive on, and returns whether it owes the rail nothing for now.
@@ -164,7 +166,7 @@ impl<P: Platform, S> Role<P, S> for Receiver<P> {
         self.oldest
     }
 
-    fn uses(&self, mr: &MrState<P>) -> bool {
+    fn uses(&self, _: &Context<'_, P, S>, mr: &MrState<P>) -> bool {
         self.deferred_span.as_ref().is_some_and(|it| it.is_in(mr))
     }
 

@@ -12,6 +12,5 @@ mod slots;
 pub(crate) use self::receiver::Receiver;
 #[cfg(loom)]
 pub use self::receiver::ring::RingWindow;
-pub(crate) use self::sender::one_sided::Operation;
 pub(crate) use self::sender::{NewSend, Offer, Sender};
 pub(crate) use self::shared::{Pools, Shared};

@@ -3,14 +3,12 @@
 use super::receiver::request::ReceiveRequest;
 use super::sender::request::SendRequest;
 use super::slots::{SlotOwner, Slots};
-use crate::base::{MAX_GROUP, MAX_SENDS, RailSet, Result, SMALL_WRITE_BYTES};
+use crate::base::{MAX_GROUP, MAX_SENDS, Result};
 use crate::conn::role::Context;
 use crate::mr::{Plain, Pool, SharedPool};
 use crate::platform::Platform;
-use crate::scheduler::Scheduler;
-use crate::stats::WriteEdge;
 use crate::sync::Arc;
-use crate::transport::{EffectiveLimits, Op, OpKind, Transport};
+use crate::transport::EffectiveLimits;
 use crate::wire::SlotId;
 
 /// The most eager messages that a receiver holds for one connection.
@@ -28,11 +26,6 @@ impl<P: Platform> Cx<'_, P> {
     /// The context of a receive request.
     pub(super) fn slots(&mut self) -> Context<'_, P, Slots> {
         Context::new(self.conn, self.transport, &mut self.shared.slots)
-    }
-
-    /// The context of a send request.
-    pub(super) fn scheduler(&mut self) -> Context<'_, P, Scheduler> {
-        Context::new(self.conn, self.transport, &mut self.shared.scheduler)
     }
 }
 
@@ -58,7 +51,6 @@ impl<P: Platform> Pools<P> {
 }
 
 pub(crate) struct Shared<P: Platform> {
-    pub(super) scheduler: Scheduler,
     pub(super) slots: Slots,
     pub(super) sends: Pool<Plain<SendRequest<P>>, P>,
     pub(super) receives: Pool<Plain<ReceiveRequest<P>>, P>,
@@ -72,7 +64,6 @@ pub(crate) struct Shared<P: Platform> {
 impl<P: Platform> Shared<P> {
     pub(crate) fn new(pools: &Pools<P>, limits: &EffectiveLimits, stripe_bytes_min: u32) -> Self {
         Self {
-            scheduler: Scheduler::new(stripe_bytes_min),
             slots: Slots::new(limits.immediates),
             sends: Pool::new(&pools.sends),
             receives: Pool::new(&pools.receives),
@@ -96,27 +87,8 @@ impl<P: Platform> Shared<P> {
         self.slots.find(slot)
     }
 
-    /// Counts a stripe that has succeeded on `rail`, and tells the scheduler.
-    pub(crate) fn on_stripe_done(&mut self, transport: &mut Transport<P>, rail: usize, op: Op) {
-        let stats = transport.stats();
-        match op.kind {
-            OpKind::Write(_) => stats.rail(rail).sent.count(op.len),
-            OpKind::Read(_) => stats.rail(rail).received.count(op.len),
-            _ => {}
-        }
-        if op.len > SMALL_WRITE_BYTES {
-            let now = stats.time_of(WriteEdge::End);
-            self.scheduler.finished(rail, op.len, now);
-        }
-    }
-
-    pub(crate) fn on_stripe_failed(&mut self, rail: usize, len: u32) {
-        if len > SMALL_WRITE_BYTES {
-            self.scheduler.failed(rail, len);
-        }
-    }
-
-    pub(crate) fn take_slow_rails(&mut self) -> RailSet {
-        self.scheduler.take_slow_rails()
+    /// Leaves some of the completion queues' room for immediates to another protocol, and returns how much.
+    pub(crate) fn give_up_immediates(&mut self) -> usize {
+        self.slots.give_up_half()
     }
 }

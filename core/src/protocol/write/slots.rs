@@ -49,7 +49,7 @@ pub(super) struct Slots {
 
 impl Slots {
     pub(super) fn new(stripes: usize) -> Self {
-        let budget = stripes.min((SlotId::NONE.index() - SPARE_SLOTS) / 2);
+        let budget = stripes.min((SlotId::COUNT - SPARE_SLOTS) / 2);
         Self {
             slots: Vec::with_capacity(2 * budget + SPARE_SLOTS),
             next: 0,
@@ -57,6 +57,13 @@ impl Slots {
             stripes_left: budget,
             any_rail_grants: 0,
         }
+    }
+
+    /// Gives up half of what is left of the budget, for good.
+    pub(super) fn give_up_half(&mut self) -> usize {
+        let half = self.stripes_left / 2;
+        (self.budget, self.stripes_left) = (self.budget - half, self.stripes_left - half);
+        half
     }
 
     /// Whether a receive that is not its connection's oldest may take that many grants. The last

@@ -4,16 +4,12 @@ use zerocopy::FromZeros;
 
 use super::Receiver;
 use super::request::ReceiveRequest;
-use crate::base::timeouts::FENCE_RUN_GAP;
-use crate::base::{Error, MAX_GROUP, Result, rarely};
+use crate::base::{MAX_GROUP, Result, rarely};
 use crate::platform::Platform;
 use crate::protocol::write::shared::Cx;
 use crate::rail::{MAX_RAILS, Post};
 use crate::transport::{OpKind, Opcode, Payload};
-use crate::wire::{ADVERT_RUN, Advert, BufferDesc, Fence, RING_STRIDE, Receipt, RingEntry};
-
-/// Writes that fail this often in a run, with no receive completed in between, would fail on any rail.
-const FUTILE_FENCES_MAX: u8 = 16;
+use crate::wire::{ADVERT_RUN, Advert, BufferDesc, RING_STRIDE, Receipt, RingEntry};
 
 impl<P: Platform> Receiver<P> {
     /// As [`advertise`](Self::advertise), when a receive has just been opened. Returns whether nothing
@@ -22,7 +18,7 @@ impl<P: Platform> Receiver<P> {
     pub(super) fn advertise_newest(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
         if cx.conn.is_remote_closed() {
             rarely(Ok(false))
-        } else if self.is_routed(cx) && self.advertised + 1 == self.next {
+        } else if self.fences.is_routed(cx) && self.advertised + 1 == self.next {
             self.advertise_next(cx)
         } else {
             rarely(self).advertise(&mut cx.reborrow())
@@ -33,7 +29,7 @@ impl<P: Platform> Receiver<P> {
     #[inline(never)]
     pub(super) fn advertise(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
         // A connection with nothing open is not told of a fence until it has.
-        if self.follows_fences() && !self.is_routed(cx) && !self.send_routing(cx)? {
+        if self.expects_writes() && !self.fences.is_routed(cx) && !self.send_routing(cx)? {
             return Ok(false);
         }
         while self.advertised < self.next {
@@ -127,15 +123,10 @@ impl<P: Platform> Receiver<P> {
 
     #[cold]
     fn send_routing(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
-        let credit = self.eager_credit(cx);
-        let is_sent = cx.send_routing(|routing| {
-            (routing.credit, routing.secret) = (credit.into(), self.secret.into());
-            self.write_receipt(&mut routing.receipt);
-        })?;
-        if is_sent {
-            (self.routed_at, self.owes_routing) = (Some(cx.transport.fences()), false);
-        }
-        Ok(is_sent)
+        let mut routing = cx.routing();
+        (routing.credit, routing.secret) = (self.eager_credit(cx).into(), self.secret.into());
+        self.write_receipt(&mut routing.receipt);
+        self.fences.send_routing(cx, &routing, |_| {})
     }
 
     fn write_receipt(&self, receipt: &mut Receipt) {
@@ -149,35 +140,8 @@ impl<P: Platform> Receiver<P> {
         }
     }
 
-    /// The sender cannot write. If a fence of ours explains that, it must be told of the fence.
-    /// If none does, one is needed: then this returns true.
-    pub(crate) fn on_fence_request(&mut self, cx: &mut Cx<'_, P>, fence: Fence) -> Result<bool> {
-        let (rail, now) = (usize::from(fence.rail), cx.transport.clock());
-        if rail >= cx.conn.route().rails() {
-            return Err(Error::Protocol("it named a rail that does not exist"));
-        }
-        let is_needed = fence.epoch.get() >= cx.transport.queue(rail).epoch();
-        if is_needed && fence.has_failed != 0 {
-            let run = &mut self.fence_run;
-            if run.oldest_receive != self.oldest || now.since(run.last_at) > FENCE_RUN_GAP {
-                run.count = 0;
-            }
-            (run.count, run.oldest_receive, run.last_at) = (run.count + 1, self.oldest, now);
-            if !cx.conn.route().peer().fails_over() || run.count > FUTILE_FENCES_MAX {
-                return Err(Error::PeerWriteFailed(rail));
-            }
-        }
-        self.owes_routing |= is_needed || !self.is_routed(cx);
-        Ok(is_needed)
-    }
-
-    /// Whether the sender knows of all the present RMA targets.
-    fn is_routed(&self, cx: &Cx<'_, P>) -> bool {
-        self.routed_at == Some(cx.transport.fences())
-    }
-
     /// Whether the sender must hear of the next fence.
-    pub(crate) fn follows_fences(&self) -> bool {
-        self.owes_routing || self.has_open_receives() || !self.exports.is_empty()
+    pub(super) fn expects_writes(&self) -> bool {
+        self.fences.is_awaited() || self.has_open_receives() || !self.exports.is_empty()
     }
 }

@@ -8,6 +8,7 @@
 
 use super::Receiver;
 use crate::base::{BufferId, MAX_RECEIVES, Result, rarely};
+use crate::conn::role::Context;
 use crate::mr::{Packet, contents};
 use crate::msgbuff::Seq;
 use crate::platform::Platform;
@@ -165,7 +166,7 @@ impl<P: Platform> Receiver<P> {
 }
 
 /// One of the connection's own rails, since a flush reads on no other.
-pub(super) fn rail_for_copies<P: Platform>(cx: &Cx<'_, P>) -> usize {
+pub(super) fn rail_for_copies<P: Platform, S>(cx: &Context<'_, P, S>) -> usize {
     let (route, own) = (cx.conn.route(), cx.transport.loopback().peer());
     route.nearest(route.preferred_home(), own.disabled())
 }

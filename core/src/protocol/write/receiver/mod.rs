@@ -21,21 +21,13 @@ use super::slots::SlotOwner;
 use crate::base::{
     BufferId, Error, MAX_RECEIVES, RequestId, Result, SMALL_WRITE_BYTES, heap, rarely,
 };
+use crate::conn::ReceiverFences;
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice, Span};
 use crate::msgbuff::{MsgBuff, Seq};
 use crate::platform::Platform;
 use crate::stats::Step;
-use crate::time::Instant;
 use crate::wire::{BundledSends, Filled, Immediate, Location, RemoteBuffer};
-
-/// The latest run of fences that the sender has asked for.
-#[derive(Default)]
-struct FenceRun {
-    count: u8,
-    oldest_receive: u64,
-    last_at: Instant,
-}
 
 /// Counts the sends that come in messages. `tcp` reconnects in silence after a reset, which loses those
 /// that were on their way.
@@ -74,11 +66,7 @@ pub(crate) struct Receiver<P: Platform> {
     eager_next: u64,
     /// Eager messages that have met a buffer in device memory, and whose copy the rail has yet to take.
     unposted_copies: ArrayVec<(Packet<P>, BufferId), EAGER_WINDOW>,
-    /// The engine's count of fences when the sender was last told where to write.
-    routed_at: Option<u32>,
-    /// Whether the sender is waiting to be told again.
-    owes_routing: bool,
-    fence_run: FenceRun,
+    fences: ReceiverFences,
     messages: MessageCounts,
     /// A span of each registration that a buffer has been exported from.
     exports: Vec<Span<P>>,
@@ -103,9 +91,7 @@ impl<P: Platform> Receiver<P> {
             eager_oldest: 0,
             eager_next: 0,
             unposted_copies: ArrayVec::new(),
-            routed_at: None,
-            owes_routing: true,
-            fence_run: FenceRun::default(),
+            fences: ReceiverFences::default(),
             messages: MessageCounts::default(),
             exports: Vec::new(),
             secret,

@@ -1,19 +1,22 @@
 //! What RDMA's receiver does as its connection opens, waits and ends.
 
+use core::borrow::BorrowMut;
 use core::mem;
+
+use zerocopy::FromBytes;
 
 use super::Receiver;
 use super::eager::rail_for_copies;
 use crate::base::{BufferId, Error, Result};
 use crate::conn::Conn;
-use crate::conn::role::{Exposure, Role};
+use crate::conn::role::{Context, Exposure, Role};
 use crate::mr::MrState;
 use crate::msgbuff::Parked;
 use crate::platform::Platform;
 use crate::protocol::write::shared::{Cx, Shared};
 use crate::rail::RailError;
 use crate::stats::{StallReason, Wait, Work};
-use crate::wire::{Filled, Message, Recall};
+use crate::wire::{Fence, Filled, Message, Recall};
 
 impl<P: Platform> Receiver<P> {
     /// Returns whether the sender has been told of the last recall.
@@ -35,7 +38,7 @@ impl<P: Platform> Receiver<P> {
     }
 }
 
-impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
+impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Receiver<P> {
     fn is_idle(&self) -> bool {
         !self.has_open_receives()
     }
@@ -44,12 +47,12 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         self.oldest
     }
 
-    fn uses(&self, mr: &MrState<P>) -> bool {
+    fn uses(&self, _: &Context<'_, P, S>, mr: &MrState<P>) -> bool {
         self.exports.iter().any(|span| span.is_in(mr))
             || self.requests.iter().flatten().any(|it| it.uses(mr))
     }
 
-    fn oldest_wait(&self, cx: &Cx<'_, P>) -> Option<Wait> {
+    fn oldest_wait(&self, cx: &Context<'_, P, S>) -> Option<Wait> {
         let mut buffers = self.open_request(self.oldest)?.buffers().iter();
         let unfilled = buffers.find_map(|it| Some((it.capacity(), it.stall_reason()?)));
         let (bytes, reason) = unfilled.unzip();
@@ -58,7 +61,8 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         Some(Work::Receive.waits(self.oldest, bytes.unwrap_or(0), reason))
     }
 
-    fn post_pending(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
+    fn post_pending(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool> {
+        let cx = &mut cx.part();
         if let Some(matched) = cx.conn.remote_receives() {
             self.take_back_recalled(cx, matched)?;
             if self.oldest >= matched && self.has_open_receives() {
@@ -71,7 +75,7 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         Ok(is_sent & self.post_copies(cx)?)
     }
 
-    fn on_scan(&mut self, cx: &mut Cx<'_, P>) {
+    fn on_scan(&mut self, cx: &mut Context<'_, P, S>) {
         const RESET: RailError =
             RailError::new("receive", 104, "a reset of the socket has lost a message");
         let due = mem::replace(&mut self.messages.due, self.messages.sent);
@@ -83,7 +87,7 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         }
     }
 
-    fn discard(&mut self, cx: &mut Cx<'_, P>) {
+    fn discard(&mut self, cx: &mut Context<'_, P, S>) {
         for (packet, _) in self.unposted_copies.drain(..) {
             cx.transport.recycle(packet);
         }
@@ -94,12 +98,17 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         }
     }
 
-    fn on_remote_closed(&mut self, cx: &mut Cx<'_, P>, filled: &[Filled]) -> Result {
-        let mut filled = filled.iter();
+    fn on_remote_closed(&mut self, cx: &mut Context<'_, P, S>, trailer: &[u8]) -> Result {
+        let cx = &mut cx.part();
+        let filled = <[Filled]>::ref_from_bytes(trailer);
+        let mut filled = filled
+            .map_err(|_| Error::Protocol("its Close is cut short"))?
+            .iter();
         filled.try_for_each(|&filled| self.on_filled_message(cx, filled, &[]))
     }
 
-    fn on_message(&mut self, cx: &mut Cx<'_, P>, message: Message<'_>) -> Result<bool> {
+    fn on_message(&mut self, cx: &mut Context<'_, P, S>, message: Message<'_>) -> Result<bool> {
+        let cx = &mut cx.part();
         match message {
             Message::Filled(&filled) => {
                 // Any other size tells of a write.
@@ -118,17 +127,18 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         }
     }
 
-    fn rail_of_refused_copy(&self, cx: &Cx<'_, P>) -> Option<usize> {
+    fn rail_of_refused_copy(&self, cx: &Context<'_, P, S>) -> Option<usize> {
         (!self.unposted_copies.is_empty()).then(|| rail_for_copies(cx))
     }
 
     /// The operation was the NIC's copy of an eager message.
     fn on_buffer_done(
         &mut self,
-        cx: &mut Cx<'_, P>,
+        cx: &mut Context<'_, P, S>,
         buffer: BufferId,
         size: Option<u32>,
     ) -> Result {
+        let cx = &mut cx.part();
         // Even after a failure the buffer is free, and needs no abort.
         if let Some(request) = self.request(buffer.receive.into()) {
             request.fill(&mut cx.slots(), buffer.index.into(), size.unwrap_or(0))?;
@@ -139,19 +149,32 @@ impl<P: Platform> Role<P, Shared<P>> for Receiver<P> {
         Ok(())
     }
 
+    fn on_fence_request(
+        &mut self,
+        cx: &mut Context<'_, P, S>,
+        fence: Fence,
+    ) -> Result<Option<bool>> {
+        self.fences.on_request(cx, fence, self.oldest).map(Some)
+    }
+
+    fn follows_fences(&self) -> bool {
+        self.expects_writes()
+    }
+
     fn exposure(&self, conn: &Conn<P>) -> Exposure {
         let mut advertised = (self.oldest..self.advertised).filter_map(|it| self.open_request(it));
         let is_writable = !self.exports.is_empty() || advertised.any(|it| it.is_writable());
         // A sender that has closed in good order has nothing in flight.
         match is_writable && conn.remote_receives().is_none() {
             true => Exposure::Writes {
-                routed_at: self.routed_at,
+                routed_at: self.fences.routed_at(),
             },
             false => Exposure::None,
         }
     }
 
-    fn release_buffers(&mut self, cx: &mut Cx<'_, P>) {
+    fn release_buffers(&mut self, cx: &mut Context<'_, P, S>) {
+        let cx = &mut cx.part();
         for mut request in self.requests.iter_mut().filter_map(Option::take) {
             request.release(&mut cx.slots());
             cx.shared.receives.put(request);

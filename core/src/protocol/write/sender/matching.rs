@@ -66,7 +66,7 @@ impl<P: Platform> Sender<P> {
 
     fn note_advert(&mut self, advert: Advert) {
         self.credit = self.credit.max(advert.credit.get());
-        self.fences_known = self.fences_known.max(advert.fences.get());
+        self.fences.note_count(advert.fences.get());
     }
 
     /// Returns whether the oldest receive's advertisement was in the message buffer.

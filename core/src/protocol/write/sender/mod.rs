@@ -7,7 +7,6 @@ mod advert;
 mod bundle;
 mod history;
 mod matching;
-pub(super) mod one_sided;
 mod recovery;
 pub(super) mod request;
 mod ring;
@@ -19,16 +18,16 @@ use arrayvec::ArrayVec;
 
 use self::advert::{AdvertWindow, Advertised};
 use self::history::WriteHistory;
-use self::one_sided::{OneSided, Operation};
 use self::request::{SendRequest, Target};
 use self::ring::Ring;
 use super::shared::{Cx, EAGER_WINDOW};
-use crate::base::{Error, MAX_SENDS, RailSet, RequestId, Result, heap, rarely};
+use crate::base::{Error, MAX_SENDS, RequestId, Result, heap, rarely};
+use crate::conn::SenderFences;
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice};
 use crate::platform::Platform;
 use crate::transport::{OpKind, StripeId};
-use crate::wire::{BufferDesc, Eager, Location, RemoteBuffer, SlotId};
+use crate::wire::{BufferDesc, Eager, RemoteBuffer, SlotId};
 
 /// A send, as its owner offers it.
 pub(crate) struct NewSend<'a, P: Platform> {
@@ -61,18 +60,6 @@ impl<P: Platform> NewSend<'_, P> {
     }
 }
 
-/// The rails on which stripes wait for a fence.
-#[derive(Default)]
-struct FencesNeeded {
-    rails: RailSet,
-    /// Those of them that the receiver has been asked for.
-    requested: RailSet,
-    /// Those of them where a write has failed, rather than been cancelled.
-    failed: RailSet,
-    /// Why the first of those did.
-    cause: Option<Error>,
-}
-
 pub(crate) struct Sender<P: Platform> {
     adverts: AdvertWindow<P>,
     /// Every buffer of the receives before this one has met its send.
@@ -98,10 +85,7 @@ pub(crate) struct Sender<P: Platform> {
     sent_in_messages: u64,
     /// Eager messages may be sent while their number is below this.
     credit: u64,
-    /// The receiver's count of fences in its last `Routing`, and the highest in any of its messages.
-    fences_routed: u32,
-    fences_known: u32,
-    fences_needed: FencesNeeded,
+    fences: SenderFences,
     /// The key with which the receiver signs its exports, once it has accepted.
     secret: Option<u64>,
     history: WriteHistory,
@@ -126,9 +110,7 @@ impl<P: Platform> Sender<P> {
             eager_sent: 0,
             sent_in_messages: 0,
             credit: 0,
-            fences_routed: 0,
-            fences_known: 0,
-            fences_needed: FencesNeeded::default(),
+            fences: SenderFences::default(),
             secret: None,
             history: WriteHistory::default(),
         })
@@ -183,7 +165,7 @@ impl<P: Platform> Sender<P> {
             receive: self.matched,
             buffer,
         };
-        request.start_write(&mut cx.scheduler(), send.data, target, desc);
+        request.start_write(cx, send.data, target, desc);
         if desc.slot == SlotId::NONE.0 {
             rarely(&mut self.history).mark_unconfirmed(target);
         }
@@ -233,37 +215,9 @@ impl<P: Platform> Sender<P> {
         Ok(Offer::TakenEagerly)
     }
 
-    /// Checks that this connection's receiver exported `remote`, just as it stands.
-    pub(crate) fn admit(&mut self, remote: &RemoteBuffer) -> Result {
-        if !self.secret.is_some_and(|it| remote.is_signed_with(it)) {
-            return Err(Error::ForeignRemoteBuffer);
-        }
-        self.fences_known = self.fences_known.max(remote.fences());
-        Ok(())
-    }
-
-    /// Starts what `operation` makes as request `id`, or returns false if it must be offered again.
-    pub(crate) fn start_one_sided(
-        &mut self,
-        cx: &mut Cx<'_, P>,
-        id: RequestId,
-        remote: Location,
-        is_remote_host: bool,
-        operation: Operation<'_, P>,
-    ) -> Result<bool> {
-        if cx.conn.is_remote_closed() {
-            return Err(Error::PeerClosed);
-        }
-        let Some(mut request) = cx.shared.sends.take() else {
-            return Ok(false);
-        };
-        let Some(operation) = OneSided::new(operation, cx.transport) else {
-            cx.shared.sends.put(request);
-            return Ok(false);
-        };
-        request.start_one_sided(&mut cx.scheduler(), operation, remote, is_remote_host);
-        self.launch(cx, id, request);
-        Ok(true)
+    /// Whether this connection's receiver exported `remote`, just as it stands.
+    pub(crate) fn was_exported(&self, remote: &RemoteBuffer) -> bool {
+        self.secret.is_some_and(|it| remote.is_signed_with(it))
     }
 
     /// Posts a new request's stripes, or queues them. An error is left for the next try, as the owner
@@ -271,9 +225,9 @@ impl<P: Platform> Sender<P> {
     #[inline(always)]
     fn launch(&mut self, cx: &mut Cx<'_, P>, id: RequestId, request: Entry<SendRequest<P>, ()>) {
         // Behind an unposted request it waits its turn, so that the oldest is never starved.
-        let may_post = self.unposted.is_empty() && self.is_routed();
+        let may_post = self.unposted.is_empty() && self.fences.is_routed();
         let request = self.keep(cx, id, request);
-        if !(may_post && matches!(request.post_new(&mut cx.scheduler(), id), Ok(true))) {
+        if !(may_post && matches!(request.post_new(cx, id), Ok(true))) {
             self.queue_unposted(cx, id);
         }
     }
@@ -299,11 +253,6 @@ impl<P: Platform> Sender<P> {
         cx.mark_pending();
     }
 
-    /// An advertisement can overtake the `Routing` of a fence, whose old RMA targets are closed.
-    fn is_routed(&self) -> bool {
-        self.fences_known <= self.fences_routed
-    }
-
     /// A stripe has succeeded.
     #[inline(always)]
     pub(crate) fn on_stripe_done(
@@ -311,11 +260,9 @@ impl<P: Platform> Sender<P> {
         cx: &mut Cx<'_, P>,
         StripeId { request: id, index }: StripeId,
     ) {
-        let request = self.requests[id.index()].as_mut();
-        match request.map(|it| it.on_stripe_done(cx, index)) {
-            Some(true) => self.finish_if_done(cx, id),
-            Some(false) => self.queue_unposted(cx, id),
-            None => {}
+        if let Some(request) = &mut self.requests[id.index()] {
+            request.on_stripe_done(cx, index);
+            self.finish_if_done(cx, id);
         }
     }
 

@@ -5,13 +5,13 @@
 //! receiver says what arrived, and where the rest should go. No stripe is written twice without that
 //! word, since the first write may still land.
 
+use super::Sender;
 use super::request::Retry;
-use super::{FencesNeeded, Sender};
-use crate::base::{Error, MAX_SENDS, RailSet, RequestId, Result};
+use crate::base::{Error, MAX_SENDS, RailSet, RequestId};
 use crate::platform::Platform;
 use crate::protocol::write::shared::Cx;
 use crate::transport::StripeId;
-use crate::wire::{Fence, Receipt};
+use crate::wire::Receipt;
 
 impl<P: Platform> Sender<P> {
     /// A stripe has failed with `error`, or else has been cancelled.
@@ -28,12 +28,7 @@ impl<P: Platform> Sender<P> {
             Retry::Arrived => self.on_stripe_done(cx, id),
             Retry::Now => self.queue_unposted(cx, id.request),
             Retry::AfterFence(rail) => {
-                let needed = &mut self.fences_needed;
-                needed.rails.insert(rail);
-                if error.is_some() {
-                    needed.failed.insert(rail);
-                }
-                needed.cause = needed.cause.or(error);
+                self.fences.need(rail, error);
                 cx.mark_pending();
             }
         }
@@ -55,28 +50,6 @@ impl<P: Platform> Sender<P> {
         }
         self.unposted
             .retain(|id| self.requests[id.index()].is_some());
-        self.fences_needed = FencesNeeded {
-            rails,
-            requested: RailSet::NONE,
-            failed: self.fences_needed.failed & rails,
-            cause: self.fences_needed.cause.filter(|_| !rails.is_empty()),
-        };
-    }
-
-    /// Asks for the fences that stripes wait for, and returns whether nothing is left.
-    pub(super) fn request_fences(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
-        let needed = &mut self.fences_needed;
-        for rail in (needed.rails - needed.requested).iter() {
-            let fence = Fence {
-                rail: rail as u8,
-                epoch: cx.conn.route().epoch(rail).into(),
-                has_failed: needed.failed.contains(rail).into(),
-            };
-            if !cx.notify(&fence)? {
-                return Ok(false);
-            }
-            needed.requested.insert(rail);
-        }
-        Ok(true)
+        self.fences.keep(rails);
     }
 }

@@ -1,22 +1,19 @@
-//! One send, write or read, from its posting to its last completion.
+//! One send, from its posting to its last completion.
 
 use core::mem;
 
 use derive_where::derive_where;
 
-use super::one_sided::OneSided;
 use crate::base::{RailSet, RequestId, Result, SMALL_WRITE_BYTES, bits, rarely};
 use crate::conn::Conn;
 use crate::conn::role::Context;
 use crate::mr::{Slice, Span};
 use crate::platform::Platform;
 use crate::rail::{MAX_RAILS, Post};
-use crate::scheduler::{Plan, Scheduler, Stripe, Transfer};
-use crate::stats::{StallReason, Started, Step, WriteEdge};
+use crate::scheduler::{Plan, Stripe};
+use crate::stats::{StallReason, Started, Step};
 use crate::transport::{OpKind, Opcode, Payload, StripeId, Transport};
 use crate::wire::{BufferDesc, Filled, Immediate, Location, Receipt, SlotId};
-
-type Cx<'a, P> = Context<'a, P, Scheduler>;
 
 /// The buffer that a send has met.
 #[derive(Clone, Copy, Debug)]
@@ -36,14 +33,10 @@ struct StripeStates {
     awaiting_fence: u8,
     /// The receiver has said that these arrived, so they are complete however their writes end.
     arrived: u8,
-    /// Of a one-sided operation into GPU memory: these must be read back once they have landed.
-    needs_read_back: u8,
-    /// These have landed, and their next post is that read.
-    reading_back: u8,
     last_stripe: u8,
 }
 
-/// What has become of a stripe whose write or read failed.
+/// What has become of a stripe whose write failed.
 pub(super) enum Retry {
     /// Nothing is needed, as it arrived.
     Arrived,
@@ -72,8 +65,6 @@ pub(in crate::protocol::write) struct SendRequest<P: Platform> {
     /// The user's bytes, kept while any is in flight or may have to be written again.
     source: Option<Span<P>>,
     slot: SlotId,
-    /// Set instead of `source` and `target`.
-    one_sided: Option<OneSided<P>>,
     remote: Location,
 }
 
@@ -102,60 +93,28 @@ impl<P: Platform> SendRequest<P> {
 
     /// Becomes a write of as much of `data` as fits into the buffer that `desc` describes.
     #[inline(always)]
-    pub(super) fn start_write(
+    pub(super) fn start_write<S>(
         &mut self,
-        cx: &mut Cx<'_, P>,
+        cx: &mut Context<'_, P, S>,
         data: Slice<'_, P>,
         target: Target,
         desc: &BufferDesc,
     ) {
         let len = data.len().min(desc.capacity.get() as usize) as u32;
-        self.plan(cx, len, desc.location.alignment.into(), desc.stripes.into());
+        self.size = len;
+        match len <= SMALL_WRITE_BYTES {
+            true => self.set_stripes(&Plan::whole(cx.conn.route().preferred_home(), len)),
+            false => self.schedule(cx.conn, cx.transport, desc),
+        }
         (self.target, self.remote) = (Some(target), desc.location);
         self.slot = SlotId(desc.slot.get());
         self.source = cx.transport.span(&data, len);
     }
 
-    pub(super) fn start_one_sided(
-        &mut self,
-        cx: &mut Cx<'_, P>,
-        operation: OneSided<P>,
-        remote: Location,
-        is_remote_host: bool,
-    ) {
-        let (destination, is_host) = match &operation {
-            OneSided::Read(into) => (into.start() as u32, into.is_host()),
-            _ => (remote.alignment.into(), is_remote_host),
-        };
-        self.plan(cx, operation.len(), destination, MAX_RAILS);
-        self.states.needs_read_back = if is_host { 0 } else { self.states.incomplete };
-        (self.target, self.one_sided, self.remote) = (None, Some(operation), remote);
-    }
-
-    fn plan(&mut self, cx: &mut Cx<'_, P>, len: u32, destination: u32, stripes_max: usize) {
-        self.size = len;
-        match len <= SMALL_WRITE_BYTES {
-            true => self.set_stripes(&Plan::whole(cx.conn.route().preferred_home(), len)),
-            false => self.schedule(cx.conn, cx.shared, destination, stripes_max),
-        }
-    }
-
     #[inline(never)]
-    fn schedule(
-        &mut self,
-        conn: &Conn<P>,
-        scheduler: &mut Scheduler,
-        destination: u32,
-        stripes_max: usize,
-    ) {
-        let (len, rails) = (self.size, conn.route().rails());
-        let transfer = Transfer {
-            len,
-            destination,
-            rails,
-            stripes_max,
-        };
-        self.set_stripes(&scheduler.plan_without(transfer, conn.route().unwritable()));
+    fn schedule(&mut self, conn: &Conn<P>, transport: &mut Transport<P>, desc: &BufferDesc) {
+        let (destination, stripes_max) = (desc.location.alignment.into(), desc.stripes.into());
+        self.set_stripes(&transport.plan(conn.route(), self.size, destination, stripes_max));
     }
 
     #[inline(always)]
@@ -172,8 +131,12 @@ impl<P: Platform> SendRequest<P> {
 
     /// As [`post`](Self::post), for a request that has just started.
     #[inline(always)]
-    pub(super) fn post_new(&mut self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<bool> {
-        // The usual case, without the loop and the other kinds of request.
+    pub(super) fn post_new<S>(
+        &mut self,
+        cx: &mut Context<'_, P, S>,
+        request: RequestId,
+    ) -> Result<bool> {
+        // The usual case, without the loop.
         if self.states.unposted == 1 && self.source.is_some() {
             return self.post_stripe(cx, StripeId { request, index: 0 });
         }
@@ -182,21 +145,21 @@ impl<P: Platform> SendRequest<P> {
 
     /// Posts the stripes that are waiting, and returns whether none is left.
     #[inline(never)]
-    pub(super) fn post(&mut self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<bool> {
+    pub(super) fn post<S>(
+        &mut self,
+        cx: &mut Context<'_, P, S>,
+        request: RequestId,
+    ) -> Result<bool> {
         for index in bits(self.states.unposted) {
             let index = index as u8;
-            let id = StripeId { request, index };
-            match self.states.reading_back >> index & 1 {
-                0 => self.post_stripe(cx, id)?,
-                _ => self.post_read_back(cx, id)?,
-            };
+            self.post_stripe(cx, StripeId { request, index })?;
         }
         Ok(self.states.unposted == 0)
     }
 
     /// Returns whether a rail took it.
     #[inline(always)]
-    fn post_stripe(&mut self, cx: &mut Cx<'_, P>, id: StripeId) -> Result<bool> {
+    fn post_stripe<S>(&mut self, cx: &mut Context<'_, P, S>, id: StripeId) -> Result<bool> {
         let (index, route) = (usize::from(id.index) % MAX_RAILS, cx.conn.route());
         debug_assert!(
             self.states.awaiting_fence >> index & 1 == 0,
@@ -215,73 +178,31 @@ impl<P: Platform> SendRequest<P> {
             let op = cx.op(OpKind::Write(id), len);
             let payload = Payload::User { span, offset, len };
             cx.transport.transmit(rail, route, op, opcode, payload)? == Post::Accepted
-        } else if let Some(operation) = &self.one_sided {
-            operation.post(cx, id, Stripe { rail, offset, len }, &self.remote)? == Post::Accepted
         } else {
             self.post_empty(cx, id.request)?
         };
         if !is_posted {
             return rarely(Ok(false));
         }
-        self.note_posted(cx.conn, index, rail);
-        if len > SMALL_WRITE_BYTES {
-            cx.shared
-                .started(rail, len, || cx.transport.stats().time_of(WriteEdge::Start));
-        }
+        (self.stripes[index].rail, self.epochs[index]) = (rail, cx.conn.route().epoch(rail));
+        self.states.unposted &= !(1 << index);
+        cx.transport.on_stripe_posted(rail, len);
         self.record_if_large(cx, Step::PieceStarted, id.index);
         Ok(true)
     }
 
-    fn note_posted(&mut self, conn: &Conn<P>, index: usize, rail: usize) {
-        (self.stripes[index].rail, self.epochs[index]) = (rail, conn.route().epoch(rail));
-        self.states.unposted &= !(1 << index);
-    }
-
     /// A zero-length write needs a valid key, so a `Filled` stands in for it.
     #[cold]
-    fn post_empty(&self, cx: &mut Cx<'_, P>, request: RequestId) -> Result<bool> {
+    fn post_empty<S>(&self, cx: &mut Context<'_, P, S>, request: RequestId) -> Result<bool> {
         let Target { receive, buffer } = self.target.expect("an eager send starts in flight");
         let filled = Filled::new(receive, buffer, 0);
         cx.send(cx.op(OpKind::Data(request), 0), &filled, |_| {})
     }
 
-    /// A completion can be seen before its data is visible to a GPU, but a read through the same
-    /// NIC cannot pass that data. If that rail is disabled, the stripe is done again on another.
-    #[cold]
-    fn post_read_back(&mut self, cx: &mut Cx<'_, P>, id: StripeId) -> Result<bool> {
-        let Stripe { rail, offset, len } = self.stripes[usize::from(id.index)];
-        if cx.conn.route().writable_for(rail) != rail {
-            self.cancel_read_back(id.index);
-            return self.post_stripe(cx, id);
-        }
-        let operation = self.one_sided.as_ref().expect("only those are read back");
-        let stripe = Stripe { rail, offset, len };
-        let is_posted = operation.read_back(cx, id, stripe, &self.remote)? == Post::Accepted;
-        if is_posted {
-            self.note_posted(cx.conn, id.index.into(), rail);
-        }
-        Ok(is_posted)
-    }
-
-    fn cancel_read_back(&mut self, stripe: u8) {
-        let bit = self.states.reading_back & 1 << stripe;
-        self.states.reading_back &= !bit;
-        self.states.needs_read_back |= bit;
-    }
-
-    /// The operation of `stripe` has succeeded. Returns false if the stripe must now be read back.
     #[inline(always)]
-    pub(super) fn on_stripe_done<S>(&mut self, cx: &mut Context<'_, P, S>, stripe: u8) -> bool {
-        let (states, bit) = (&mut self.states, 1 << stripe);
-        if states.needs_read_back & bit != 0 {
-            states.needs_read_back &= !bit;
-            states.reading_back |= bit;
-            states.unposted |= bit;
-            return rarely(false);
-        }
-        states.incomplete &= !bit;
+    pub(super) fn on_stripe_done<S>(&mut self, cx: &mut Context<'_, P, S>, stripe: u8) {
+        self.states.incomplete &= !(1 << stripe);
         self.record_if_large(cx, Step::PieceDone, stripe);
-        true
     }
 
     /// The operation of `stripe` has failed, or been cancelled.
@@ -291,7 +212,6 @@ impl<P: Platform> SendRequest<P> {
             return Retry::Arrived;
         }
         let rail = self.stripes[index].rail;
-        self.cancel_read_back(stripe);
         cx.transport.stats().rail(rail).retries += 1;
         self.record(cx, Step::PieceFailed, stripe);
         if self.is_fenced(cx.conn, index) {
@@ -353,12 +273,7 @@ impl<P: Platform> SendRequest<P> {
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.states.incomplete == 0 && (self.target.is_some() || self.one_sided.is_some())
-    }
-
-    /// Whether it is a one-sided operation that waits to be posted, or for a fence.
-    pub(super) fn is_blocked_one_sided(&self) -> bool {
-        self.one_sided.is_some() && self.states.unposted | self.states.awaiting_fence != 0
+        self.states.incomplete == 0 && self.target.is_some()
     }
 
     /// Whether its receiver closed with it complete.
@@ -384,20 +299,13 @@ impl<P: Platform> SendRequest<P> {
     }
 
     pub(super) fn span(&self) -> Option<&Span<P>> {
-        let one_sided = || self.one_sided.as_ref()?.span();
-        self.source.as_ref().or_else(one_sided)
+        self.source.as_ref()
     }
 
     /// Lets go of its bytes, and returns the receive buffer that they were written to, if any.
     #[inline(always)]
     pub(super) fn release(&mut self, transport: &mut Transport<P>) -> Option<Target> {
-        if self.source.is_some() {
-            transport.release(self.source.take());
-            return self.target;
-        }
-        if let Some(operation) = self.one_sided.take() {
-            operation.release(transport);
-        }
-        None
+        transport.release(self.source.take()?);
+        self.target
     }
 }

@@ -1,19 +1,21 @@
 //! What RDMA's sender does as its connection opens, waits and ends.
 
+use core::borrow::BorrowMut;
+
 use zerocopy::FromZeros;
 
-use super::{FencesNeeded, Sender};
-use crate::base::{Error, RequestId, Result};
+use super::Sender;
+use crate::base::{Error, RailSet, RequestId, Result};
 use crate::conn::Conn;
-use crate::conn::role::Role;
+use crate::conn::role::{Context, Role};
 use crate::mr::MrState;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
-use crate::protocol::write::shared::{Cx, Shared};
+use crate::protocol::write::shared::Shared;
 use crate::stats::{StallReason, Wait, Work};
-use crate::wire::{Encoder, Filled, Message, Receipt, Routing};
+use crate::wire::{Encoder, Message, Receipt, Routing};
 
-impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
+impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Sender<P> {
     fn is_idle(&self) -> bool {
         self.in_flight == 0
     }
@@ -22,12 +24,12 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         self.matched
     }
 
-    fn uses(&self, mr: &MrState<P>) -> bool {
+    fn uses(&self, _: &Context<'_, P, S>, mr: &MrState<P>) -> bool {
         let mut spans = self.requests().filter_map(|it| it.span());
         spans.any(|span| span.is_in(mr))
     }
 
-    fn oldest_wait(&self, cx: &Cx<'_, P>) -> Option<Wait> {
+    fn oldest_wait(&self, cx: &Context<'_, P, S>) -> Option<Wait> {
         let no_room = StallReason::NoRoom(cx.conn.route().home());
         let unmatched = |tag| match &self.current {
             None => StallReason::NotPosted,
@@ -39,7 +41,7 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
             return Some(Work::Send.waits(send.number, send.bytes, unmatched(send.tag)));
         };
         let number = request.started.number;
-        let reason = match request.stall_reason(cx.conn, self.is_routed()) {
+        let reason = match request.stall_reason(cx.conn, self.fences.is_routed()) {
             None => unmatched(request.tag()),
             Some(_) if self.is_in_unposted_bundle(number) => no_room,
             Some(reason) => reason,
@@ -47,11 +49,11 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         Some(Work::Send.waits(number, request.size(), reason))
     }
 
-    fn post_pending(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
-        self.poll_memory(cx);
+    fn post_pending(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool> {
+        let cx = &mut cx.part();
+        self.read_ring(cx);
         if let Some(receives) = cx.conn.remote_receives() {
-            let is_stuck = (self.matched >= receives && !self.unmatched.is_empty())
-                || self.requests().any(|it| it.is_blocked_one_sided());
+            let is_stuck = self.matched >= receives && !self.unmatched.is_empty();
             return (!is_stuck).then_some(true).ok_or(Error::PeerClosed);
         }
         // Until a probe gets through, each write would only fail, and cost the receiver a fence.
@@ -59,14 +61,14 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
             return Ok(false);
         }
         let is_sent = self.return_recalled(cx, None)?
-            & (self.request_fences(cx)? && self.history.confirm(|filled| cx.notify(filled))?)
+            & (self.fences.request(cx)? && self.history.confirm(|filled| cx.notify(filled))?)
             & self.post_bundle(cx)?
             & self.ring.offer(cx)?;
-        while self.is_routed()
+        while self.fences.is_routed()
             && let Some(&id) = self.unposted.front()
         {
             if let Some(request) = &mut self.requests[id.index()]
-                && !request.post(&mut cx.scheduler(), id)?
+                && !request.post(cx, id)?
             {
                 break;
             }
@@ -75,23 +77,25 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
         Ok(is_sent && self.unposted.is_empty())
     }
 
-    fn poll_memory(&mut self, cx: &mut Cx<'_, P>) {
-        self.read_ring(cx);
+    fn poll_memory(&mut self, cx: &mut Context<'_, P, S>) {
+        self.read_ring(&mut cx.part());
     }
 
-    fn on_scan(&mut self, cx: &mut Cx<'_, P>) {
+    fn on_scan(&mut self, cx: &mut Context<'_, P, S>) {
         cx.post_barrier(self.sent_in_messages);
     }
 
     /// Writes in flight keep their own reference to the user's memory.
-    fn discard(&mut self, cx: &mut Cx<'_, P>) {
+    fn discard(&mut self, cx: &mut Context<'_, P, S>) {
+        let cx = &mut cx.part();
         let requests = self.requests.iter_mut().filter_map(Option::take);
         for mut request in requests.take(self.in_flight) {
             request.bundled_after = None;
             request.release(cx.transport);
             cx.shared.sends.put(request);
         }
-        (self.in_flight, self.fences_needed) = (0, FencesNeeded::default());
+        self.in_flight = 0;
+        self.fences.keep(RailSet::NONE);
         self.unposted.clear();
         self.unmatched.clear();
         cx.transport.recycle(self.bundle.take().map(|it| it.0));
@@ -101,14 +105,15 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
     }
 
     /// The receives that it completed settle the stripes that were sent to those.
-    fn on_remote_closed(&mut self, cx: &mut Cx<'_, P>, _: &[Filled]) -> Result {
+    fn on_remote_closed(&mut self, cx: &mut Context<'_, P, S>, _: &[u8]) -> Result {
+        let cx = &mut cx.part();
         let mut receipt = Receipt::new_zeroed();
         receipt.oldest = cx.conn.remote_receives().unwrap_or(0).into();
         self.on_receipt(cx, &receipt);
         Ok(())
     }
 
-    fn on_message(&mut self, cx: &mut Cx<'_, P>, message: Message<'_>) -> Result<bool> {
+    fn on_message(&mut self, cx: &mut Context<'_, P, S>, message: Message<'_>) -> Result<bool> {
         if let Message::Recall(recall) = message {
             self.recalled = self.recalled.max(recall.before.get());
             cx.mark_pending();
@@ -118,7 +123,8 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
 
     /// Finishes `newest`, and the sends that were bundled with it.
     #[inline(always)]
-    fn on_delivered(&mut self, cx: &mut Cx<'_, P>, rail: usize, newest: RequestId) {
+    fn on_delivered(&mut self, cx: &mut Context<'_, P, S>, rail: usize, newest: RequestId) {
+        let cx = &mut cx.part();
         cx.note_data_sent();
         let mut next = Some(newest);
         while let Some(id) = next
@@ -139,13 +145,14 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
 
     fn on_routing(
         &mut self,
-        cx: &mut Cx<'_, P>,
+        cx: &mut Context<'_, P, S>,
         routing: &Routing,
         route: SharedRoute<P>,
     ) -> Result {
-        if cx.conn.is_first_routing(routing, &route)? || routing.fences() > self.fences_routed {
+        let cx = &mut cx.part();
+        if cx.conn.is_first_routing(routing, &route)? | self.fences.note_routing(routing) {
             cx.conn.adopt_route(routing, route);
-            (self.fences_routed, self.secret) = (routing.fences(), Some(routing.secret.get()));
+            self.secret = Some(routing.secret.get());
             self.credit = self.credit.max(routing.credit.get());
             self.history.on_receipt(&routing.receipt);
             self.on_receipt(cx, &routing.receipt);
@@ -159,6 +166,6 @@ impl<P: Platform> Role<P, Shared<P>> for Sender<P> {
     }
 
     fn write_error(&self) -> Option<Error> {
-        self.fences_needed.cause
+        self.fences.cause()
     }
 }

@@ -1,0 +1,86 @@
+//! Where finished transfers wait for their queues.
+
+use super::step::{Owner, Request};
+use super::table::{Fifo, Table};
+use crate::base::{Error, Result};
+
+/// Names one of an engine's queues.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct QueueId(pub(super) u32);
+
+#[derive(Default)]
+struct Queue {
+    finished: Fifo,
+    /// How many of its transfers have not finished, and 1 more while it is open.
+    refs: usize,
+    is_open: bool,
+}
+
+/// The engine's transfers, and its queues' lists of those that have finished.
+#[derive(Default)]
+pub(crate) struct Completions {
+    pub(super) requests: Table<Request>,
+    queues: Table<Queue>,
+}
+
+impl Completions {
+    pub(crate) fn open_queue(&mut self) -> Result<QueueId> {
+        let index = self.queues.take()?;
+        (self.queues[index].refs, self.queues[index].is_open) = (1, true);
+        Ok(QueueId(index))
+    }
+
+    /// Its transfers go on, and nobody hears how they end.
+    pub(crate) fn close_queue(&mut self, queue: QueueId) {
+        self.collect(queue, |_, _| {});
+        self.queues[queue.0].is_open = false;
+        self.release(queue.0);
+    }
+
+    fn release(&mut self, queue: u32) {
+        self.queues[queue].refs -= 1;
+        if self.queues[queue].refs == 0 {
+            self.queues.free(queue);
+        }
+    }
+
+    /// A blank record for a transfer of `owner`.
+    #[inline(always)]
+    pub(super) fn start(&mut self, owner: Owner) -> Result<u32> {
+        let index = self.requests.take()?;
+        let request = &mut self.requests[index];
+        (request.owner, request.steps, request.len) = (owner, 0, 0);
+        (request.notice, request.error) = (None, None);
+        request.bytes.clear();
+        if let Owner::Queue(queue, _) = owner {
+            self.queues[queue].refs += 1;
+        }
+        Ok(index)
+    }
+
+    /// Hands the transfer at `index` to its queue, or frees it if it has none.
+    #[inline(always)]
+    pub(super) fn finish(&mut self, index: u32) {
+        let request = &mut self.requests[index];
+        let Owner::Queue(queue, ticket) = core::mem::take(&mut request.owner) else {
+            return self.requests.free(index);
+        };
+        request.ticket = ticket;
+        match self.queues[queue].is_open {
+            true => self.queues[queue].finished.push(&mut self.requests, index),
+            false => self.requests.free(index),
+        }
+        self.release(queue);
+    }
+
+    /// Gives `take` the number and the error of each of the finished transfers of `queue`.
+    #[inline(always)]
+    pub(crate) fn collect(&mut self, queue: QueueId, mut take: impl FnMut(u32, Option<&Error>)) {
+        let finished = &mut self.queues[queue.0].finished;
+        while let Some(index) = finished.pop(&mut self.requests) {
+            let request = &self.requests[index];
+            take(request.ticket, request.error.as_ref());
+            self.requests.free(index);
+        }
+    }
+}

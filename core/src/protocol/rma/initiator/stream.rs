@@ -1,0 +1,41 @@
+//! A stream: the steps that have yet to start, in order, and what the next notice must wait for.
+
+use alloc::vec::Vec;
+
+use crate::protocol::rma::table::{Fifo, Links};
+use crate::protocol::rma::window::{SendWindow, rebased};
+
+/// Packed, as a link may have hundreds.
+#[derive(Default)]
+#[repr(Rust, packed(4))]
+pub(super) struct Stream {
+    /// The numbers that it has used, from `base` on.
+    numbers: u128,
+    base: u64,
+    pub(super) queued: Fifo,
+    /// How many of its stripes have started without a number, and have not ended.
+    pub(super) unnumbered: u32,
+    /// Whether its first step is a notice that waits for those.
+    pub(super) awaits_unnumbered: bool,
+    /// The stream behind it in the list that it waits in.
+    next: u32,
+}
+
+impl Stream {
+    /// The numbers that it has used and that may not have arrived, from the base of `window` on.
+    pub(super) fn numbers(&self, window: &SendWindow) -> u128 {
+        rebased(self.numbers, window.base().wrapping_sub(self.base))
+    }
+
+    pub(super) fn take_number(&mut self, window: &mut SendWindow) -> u64 {
+        let number = window.take_number();
+        (self.numbers, self.base) = (self.numbers(window) | window.only(number), window.base());
+        number
+    }
+}
+
+impl Links for Vec<Stream> {
+    fn next(&mut self, index: u32) -> &mut u32 {
+        &mut self[index as usize].next
+    }
+}

@@ -1,0 +1,226 @@
+//! One thread's one-sided transfers.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::agent::Link;
+use super::engine::Engine;
+use crate::base::{ConnectionId, Error, MAX_NOTIFICATION_BYTES, heap, rarely};
+use crate::engine::{Driver, Waiter};
+use crate::platform::Platform;
+use crate::protocol::rma::{QueueId, Segment, Table, Transfer};
+
+/// Names a transfer of one queue until it is reported done or failed. Like a file descriptor, it is small,
+/// and may then be given to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TransferId(pub u32);
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Free,
+    /// With the queue's count of polls when the transfer was submitted or last tested.
+    Pending(u32),
+    Done,
+    Failed(Error),
+}
+
+/// A transfer that was submitted while another thread had the engine's lock.
+struct Deferred {
+    id: u32,
+    link: ConnectionId,
+    stream: u16,
+    /// Without its segments and its notification, which are these parts of the backlog's.
+    transfer: Transfer<'static>,
+    segments: Range<usize>,
+    bytes: Option<Range<usize>>,
+}
+
+/// It holds no reference to any memory, so the engine need not know of it.
+#[derive(Default)]
+struct Backlog {
+    transfers: Vec<Deferred>,
+    segments: Vec<Segment>,
+    bytes: Vec<u8>,
+}
+
+/// Submits transfers and tests them. Its calls never wait for another thread, and allocate only while it or
+/// its engine has more transfers than ever before. There is no limit on those.
+///
+/// Dropping it leaves its transfers to end by themselves.
+#[derive(derive_more::Debug)]
+#[debug("Queue({engine:?})")]
+pub struct Queue<P: Platform> {
+    engine: Engine<P>,
+    transfers: Transfers,
+}
+
+struct Transfers {
+    queue: QueueId,
+    states: Table<State>,
+    backlog: Backlog,
+    polls: u32,
+    waiter: Waiter,
+}
+
+impl<P: Platform> Engine<P> {
+    /// Opens a queue. Give each thread that submits transfers its own.
+    pub fn open_queue(&self) -> Result<Queue<P>, Error> {
+        let transfers = Transfers {
+            queue: self.0.lock().rma().completions.open_queue()?,
+            states: Table::default(),
+            backlog: Backlog::default(),
+            polls: 0,
+            waiter: Waiter::new(0, &self.0.mailbox.reads),
+        };
+        let engine = self.clone();
+        Ok(Queue { engine, transfers })
+    }
+}
+
+impl<P: Platform> Queue<P> {
+    /// Starts `transfer` on `link`, or queues it. There is no "not yet". While another thread drives the
+    /// engine, it waits for this queue's next call.
+    ///
+    /// Its signal and its notification are applied once, when its segments are in place, and with them
+    /// those of all earlier transfers on that link and `stream`, and their signals and notifications. The
+    /// target may then reuse those bytes. Nothing else is in order, and no stream holds up another. Number
+    /// the streams from 0, as a link keeps 48 bytes for each up to the highest.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        link: &Link<P>,
+        stream: u16,
+        transfer: Transfer<'_>,
+    ) -> Result<TransferId, Error> {
+        let (len, limit) = (
+            transfer.notification.map_or(0, <[u8]>::len),
+            MAX_NOTIFICATION_BYTES,
+        );
+        if len > limit {
+            return rarely(Err(Error::MessageTooLong { len, limit }));
+        } else if link.engine.id() != self.engine.id() {
+            return rarely(Err(Error::ForeignLink));
+        }
+        let own = &mut self.transfers;
+        let id = own.states.take()?;
+        let outcome = match self.engine.enter() {
+            Some(mut driver) => {
+                own.submit_backlog(&mut driver);
+                driver.submit(link.id, (own.queue, id), stream, &transfer)
+            }
+            None => own.backlog.push(id, link.id, stream, transfer),
+        };
+        match outcome {
+            Ok(()) => own.states[id] = State::Pending(own.polls),
+            Err(_) => rarely(&mut own.states).free(id),
+        }
+        outcome.map(|()| TransferId(id))
+    }
+
+    /// Returns true once the transfer is done: its segments are in place, and visible to a GPU that got them,
+    /// and its signal and its notification have reached the peer. Then, or with an error, its id is free.
+    ///
+    /// It makes progress, unless this queue has since the transfer was last tested.
+    ///
+    /// A transfer that fails may have been done in part or in whole, though its signal and its notification
+    /// are never applied without all its data. Where rails can fence, nothing touches our memory for it any more.
+    #[inline]
+    pub fn test(&mut self, id: TransferId) -> Result<bool, Error> {
+        let polls = self.transfers.polls;
+        match self.transfers.states.get_mut(id.0) {
+            None | Some(State::Free) => return rarely(Err(Error::UnknownRequest)),
+            Some(State::Pending(seen)) if *seen == polls => self.progress(),
+            _ => {}
+        }
+        let own = &mut self.transfers;
+        let state = &mut own.states[id.0];
+        let outcome = match state {
+            State::Pending(seen) => {
+                *seen = own.polls;
+                return Ok(false);
+            }
+            State::Failed(error) => rarely(Err(*error)),
+            _ => Ok(true),
+        };
+        *state = State::Free;
+        own.states.free(id.0);
+        outcome
+    }
+
+    /// Polls the engine once, unless another thread is doing so. That also applies peers' signals.
+    #[inline(never)]
+    pub fn progress(&mut self) {
+        let own = &mut self.transfers;
+        if let Some(mut driver) = self.engine.enter() {
+            own.submit_backlog(&mut driver);
+            driver.progress(&mut own.waiter);
+            own.polls = own.polls.wrapping_add(1);
+            driver.rma().completions.collect(own.queue, |id, error| {
+                own.states[id] = error.map_or(State::Done, |it| State::Failed(*it));
+            });
+        }
+    }
+}
+
+impl Transfers {
+    #[inline(always)]
+    fn submit_backlog<P: Platform>(&mut self, driver: &mut Driver<P>) {
+        if !self.backlog.transfers.is_empty() {
+            self.submit_deferred(driver);
+        }
+    }
+
+    #[cold]
+    fn submit_deferred<P: Platform>(&mut self, driver: &mut Driver<P>) {
+        let backlog = &mut self.backlog;
+        for it in backlog.transfers.drain(..) {
+            let transfer = Transfer {
+                segments: &backlog.segments[it.segments],
+                notification: it.bytes.map(|range| &backlog.bytes[range]),
+                ..it.transfer
+            };
+            if let Err(error) = driver.submit(it.link, (self.queue, it.id), it.stream, &transfer) {
+                self.states[it.id] = State::Failed(error);
+            }
+        }
+        backlog.segments.clear();
+        backlog.bytes.clear();
+    }
+}
+
+impl Backlog {
+    #[cold]
+    fn push(
+        &mut self,
+        id: u32,
+        link: ConnectionId,
+        stream: u16,
+        transfer: Transfer<'_>,
+    ) -> Result<(), Error> {
+        let (first_segment, first_byte) = (self.segments.len(), self.bytes.len());
+        heap::extend(&mut self.segments, transfer.segments)?;
+        heap::extend(&mut self.bytes, transfer.notification.unwrap_or_default())?;
+        let deferred = Deferred {
+            id,
+            link,
+            stream,
+            transfer: Transfer {
+                is_get: transfer.is_get,
+                signal: transfer.signal,
+                ..Transfer::put(&[])
+            },
+            segments: first_segment..self.segments.len(),
+            bytes: transfer.notification.map(|_| first_byte..self.bytes.len()),
+        };
+        heap::push(&mut self.transfers, deferred)
+    }
+}
+
+impl<P: Platform> Drop for Queue<P> {
+    fn drop(&mut self) {
+        let mut driver = self.engine.0.lock();
+        self.transfers.submit_backlog(&mut driver);
+        driver.rma().completions.close_queue(self.transfers.queue);
+    }
+}
