@@ -29,11 +29,9 @@ pub(crate) unsafe fn register(
         // SAFETY: NCCL's promise.
         let comm = unsafe { objects::get::<CommHandle>(comm) }?;
         let (start, len) = (data.expose_provenance(), size.get()?);
-        let gpu = match kind {
-            PtrKind::HOST => None,
-            PtrKind::CUDA => Some(comm.session.gpudirect()?),
-            other => return Err(bad_kind(other)),
-        };
+        let gpu = is_cuda(kind)?
+            .then(|| comm.parent.gpudirect())
+            .transpose()?;
         let memory = nccl::memory_to_register(start, len, gpu, dmabuf)?;
         let fill = |handle: &mut _| match memory {
             // SAFETY: NCCL keeps the memory while it has requests on it, and leaves alone what is in
@@ -41,7 +39,7 @@ pub(crate) unsafe fn register(
             Some(memory) => unsafe { register_in(handle, &comm.value.engine, memory) },
             None => Ok(()),
         };
-        out.set(objects::give_memory(&comm.session, fill)?);
+        out.set(objects::give_memory(&comm.parent, fill)?);
         Ok(())
     })
 }
@@ -57,6 +55,15 @@ unsafe fn register_in(handle: &mut MemoryHandle, engine: &Engine, memory: Memory
         }
     };
     Ok(outcome.map_err(|error| Error::registering(memory.len, error))?)
+}
+
+#[inline(always)]
+pub(crate) fn is_cuda(kind: PtrKind) -> Result<bool> {
+    match kind {
+        PtrKind::HOST => Ok(false),
+        PtrKind::CUDA => Ok(true),
+        other => Err(bad_kind(other)),
+    }
 }
 
 #[cold]

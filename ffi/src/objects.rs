@@ -1,6 +1,6 @@
 //! The opaque pointers that NCCL holds: communicators, memory handles and requests.
 //!
-//! Each object is a tagged heap allocation that its [`Session`] owns. The rules cited here are those
+//! Each object is a tagged heap allocation that a table of [`Objects`] owns. The rules cited here are those
 //! in [`pointers`](crate::pointers).
 //!
 //! # Evidence
@@ -14,18 +14,20 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use multirail::nccl::{self, Comm, Failure, ObjectKind, Result, Session, Spare};
+use multirail::nccl::{self, Comm, Failure, ObjectKind, Objects, Result, Session, Spare};
 use multirail::raw::{Engine, Registration, RequestId};
 
 /// A type that NCCL holds by an opaque pointer.
 pub(crate) trait Opaque: Send + 'static {
     const KIND: ObjectKind;
-    /// Tells its objects from those of the other kind, and from most other memory.
+    /// Tells its objects from those of other kinds, and from most other memory.
     const TAG: [u8; 8];
     /// What to call it in an error.
     const NAME: &'static str;
     /// Its objects have the alignment of this type.
     type Alignment: Send;
+    /// What leads to the table that owns them.
+    type Parent: Send;
 }
 
 /// A memory handle of no bytes has no registration.
@@ -36,6 +38,7 @@ impl Opaque for MemoryHandle {
     const TAG: [u8; 8] = *b"mrailmem";
     const NAME: &'static str = "the memory handle";
     type Alignment = ();
+    type Parent = Arc<Session>;
 }
 
 /// The tag of a memory handle after `deregMr`, so that a use of the spare is refused.
@@ -56,17 +59,18 @@ impl Opaque for CommHandle {
     const TAG: [u8; 8] = *b"mrailcom";
     const NAME: &'static str = "the communicator";
     type Alignment = RoomForRequestId;
+    type Parent = Arc<Session>;
 }
 
 #[repr(C)]
 pub(crate) struct Object<T: Opaque> {
     _alignment: [T::Alignment; 0],
     tag: [u8; 8],
-    /// Its key in its session's table.
-    key: usize,
+    /// Its key in its parent's table.
+    pub(crate) key: usize,
     pub(crate) value: T,
-    /// Declared last, so that `value` is dropped while the session's engines are still open.
-    pub(crate) session: Arc<Session>,
+    /// Declared last, so that `value` is dropped while the parent's engines are still open.
+    pub(crate) parent: T::Parent,
 }
 
 /// Owns an object. A `Box` would claim sole access, which NCCL's pointer rules out.
@@ -82,18 +86,18 @@ impl<T: Opaque> Drop for Owner<T> {
     }
 }
 
-/// Has `session` own `value`, and returns the pointer by which NCCL will name it.
+/// Has `table` own `value`, and returns the pointer by which NCCL will name it.
 #[inline(never)]
-fn give<T: Opaque>(session: &Arc<Session>, value: T) -> *mut Object<T> {
+pub(crate) fn give<T: Opaque>(table: &Objects, parent: T::Parent, value: T) -> *mut Object<T> {
     let object = NonNull::from(Box::leak(Box::new(Object {
         _alignment: [],
         tag: T::TAG,
         key: 0,
         value,
-        session: Arc::clone(session),
+        parent,
     })));
-    let key = session.objects().insert(T::KIND, Box::new(Owner(object)));
-    // SAFETY: NCCL does not have the pointer yet. By rules 2 and 3, the session drops no object
+    let key = table.insert(T::KIND, Box::new(Owner(object)));
+    // SAFETY: NCCL does not have the pointer yet. By rules 2 and 3, the table drops no object
     // during the call that makes it.
     unsafe { (*object.as_ptr()).key = key };
     object.as_ptr()
@@ -116,7 +120,12 @@ pub(crate) unsafe fn get<'a, T: Opaque>(pointer: *mut c_void) -> Result<&'a Obje
 
 pub(crate) fn give_comm(session: &Arc<Session>, comm: Comm) -> *mut c_void {
     let (engine, comm) = (comm.engine().clone(), UnsafeCell::new(comm));
-    give(session, CommHandle { comm, engine }).cast()
+    give(
+        session.objects(),
+        Arc::clone(session),
+        CommHandle { comm, engine },
+    )
+    .cast()
 }
 
 /// # Safety
@@ -144,7 +153,7 @@ pub(crate) unsafe fn close_comm<T>(
             as_end(comm(pointer)?)?;
             get::<CommHandle>(pointer)?
         };
-        nccl::close_comm(Arc::clone(&object.session), object.key);
+        nccl::close_comm(Arc::clone(&object.parent), object.key);
     }
     Ok(())
 }
@@ -156,7 +165,7 @@ pub(crate) fn give_memory(
 ) -> Result<*mut c_void> {
     let object: *mut Object<MemoryHandle> = match session.objects().take_spare() {
         Some(spare) => ptr::with_exposed_provenance_mut(spare.address),
-        None => give(session, None),
+        None => give(session.objects(), Arc::clone(session), None),
     };
     // SAFETY: the session owns it, and NCCL does not have it yet. Only `close_memory` makes a spare.
     unsafe {
@@ -183,7 +192,7 @@ pub(crate) unsafe fn close_memory(pointer: *mut c_void) -> Result {
         let object = &mut *pointer.cast::<Object<MemoryHandle>>();
         object.tag = CLOSED;
         let is_reusable = object.value.as_mut().is_none_or(nccl::clear_for_reuse);
-        let objects = (*Arc::as_ptr(&object.session)).objects();
+        let objects = (*Arc::as_ptr(&object.parent)).objects();
         let (key, address) = (object.key, pointer.expose_provenance());
         if !(is_reusable && objects.keep_spare(Spare { key, address })) {
             drop(objects.remove(key));

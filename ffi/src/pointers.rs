@@ -6,10 +6,12 @@
 //!
 //! 1. A pointer that is not null is valid for its purpose: an out-parameter or array has room, and
 //!    an [object](crate::objects) is one that we gave out and that has not been closed.
-//! 2. Data calls on one connection never overlap, and nothing overlaps an object's close.
+//! 2. Data calls on one connection or collComm never overlap, and nothing overlaps an object's close.
 //! 3. A memory handle counts as closed once its context or thread has ended with no communicator
 //!    open. So does every object of a finalized context, once all contexts are finalized or if NCCL
 //!    is a release that does not finalize early.
+//! 4. What a collComm made counts as closed with it, and a collComm with its context. A window
+//!    counts as closed only once 1,024 more have been deregistered after it.
 //!
 //! A dangling pointer cannot be caught.
 //!
@@ -93,4 +95,12 @@ pub(crate) unsafe fn array<'a, T>(
     (!pointer.is_null())
         .then(|| unsafe { slice::from_raw_parts(pointer, count) })
         .ok_or_else(|| Failure::null(name))
+}
+
+/// # Safety
+///
+/// Rule 1.
+pub(crate) unsafe fn read<T: Copy>(pointer: *const T, name: &'static str) -> Result<T> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { array(pointer, 1, name) }?[0])
 }

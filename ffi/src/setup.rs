@@ -9,14 +9,15 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::without_provenance_mut;
 
+use multirail::Handle;
 use multirail::nccl::{self, Comm, Plugin, Result, Version};
-use multirail_nccl_abi::{HANDLE_BYTES, Logger, ResultCode, VersionedProperties};
+use multirail_nccl_abi::{HANDLE_BYTES, Logger, Properties, ResultCode, VersionedProperties};
 
 use crate::guard::guard;
 use crate::pointers::{self, Out};
 use crate::{logger, nccl_version, objects, properties};
 
-type HandleBytes = [u8; HANDLE_BYTES];
+pub(crate) type HandleBytes = [u8; HANDLE_BYTES];
 
 fn device_number(device: c_int) -> Result<usize> {
     pointers::unsigned(device, "the device number")
@@ -59,12 +60,24 @@ pub(crate) unsafe extern "C" fn get_properties<P: VersionedProperties>(
     device: c_int,
     properties: *mut P,
 ) -> ResultCode {
+    // SAFETY: NCCL's promise.
+    unsafe { describe(device, properties, |_| {}) }
+}
+
+/// `getProperties`, for a table that may `adjust` them.
+pub(crate) unsafe fn describe<P: VersionedProperties>(
+    device: c_int,
+    properties: *mut P,
+    adjust: impl FnOnce(&mut Properties<'_>),
+) -> ResultCode {
     guard("getProperties", || {
         // SAFETY: NCCL's promise.
         let out = unsafe { Out::new(properties, "the place for the properties") }?;
         let plugin = Plugin::current()?;
         let properties = plugin.properties(device_number(device)?)?;
-        out.set(P::from(&properties::translate(device, properties)));
+        let mut properties = properties::translate(device, properties);
+        adjust(&mut properties);
+        out.set(P::from(&properties));
         Ok(())
     })
 }
@@ -75,12 +88,24 @@ pub(crate) unsafe fn listen(
     handle: *mut c_void,
     listener: *mut *mut c_void,
 ) -> ResultCode {
+    let open = |device| nccl::listen(nccl::session(context)?, device);
+    // SAFETY: NCCL's promise.
+    unsafe { listen_by(device, handle, listener, open) }
+}
+
+/// `listen`, for a table whose listeners `open` makes.
+pub(crate) unsafe fn listen_by(
+    device: c_int,
+    handle: *mut c_void,
+    listener: *mut *mut c_void,
+    open: impl FnOnce(usize) -> Result<(usize, Handle)>,
+) -> ResultCode {
     guard("listen", || {
         // SAFETY: NCCL's promise.
         let listener = unsafe { Out::cleared(listener, "the place for the listener") }?;
         // SAFETY: NCCL's promise.
         let out = unsafe { Out::<HandleBytes>::new(handle.cast(), "the connection handle") }?;
-        let (id, handle) = nccl::listen(nccl::session(context)?, device_number(device)?)?;
+        let (id, handle) = open(device_number(device)?)?;
         out.set(handle.to_bytes());
         listener.set(without_provenance_mut(id));
         Ok(())
@@ -98,7 +123,7 @@ pub(crate) unsafe fn connect(
         let out = unsafe { Out::cleared(comm, "the place for the communicator") }?;
         let handle = handle.cast::<HandleBytes>();
         // SAFETY: NCCL's promise.
-        let handle = unsafe { pointers::array(handle, 1, "the connection handle") }?[0];
+        let handle = unsafe { pointers::read(handle, "the connection handle") }?;
         let session = nccl::session(context)?;
         if let Some(comm) = session.connect(device_number(device)?, handle)? {
             out.set(objects::give_comm(&session, comm));

@@ -1,6 +1,6 @@
 //! The exported tables, and the adapters from each version's signatures.
 //!
-//! Profiler handles, traffic classes and device offload are accepted and not used. Every function
+//! Profiler handles, traffic classes, device offload, hints and weak signals are accepted and not used. Every function
 //! here is `unsafe` for the reasons in [`pointers`](crate::pointers).
 //!
 //! # Evidence
@@ -15,13 +15,14 @@ use std::ffi::{CString, c_int, c_void};
 
 use multirail::nccl;
 use multirail::raw::DmaBuf;
+use multirail_nccl_abi::rma::{GinV13, MrFlags, OptFlags, RmaV14, RmaV15, RmaV16, SignalOp};
 use multirail_nccl_abi::{
     CommConfig, DeviceHandle, Logger, NetV6, NetV7, NetV8, NetV9, NetV10, NetV11, NetV12,
     PluginName, Profiler, PtrKind, ResultCode,
 };
 
 use crate::pointers::Size;
-use crate::{memory, setup, transfer};
+use crate::{memory, rma, setup, transfer};
 
 type Ptr = *mut c_void;
 type Offload = *mut *mut DeviceHandle;
@@ -31,6 +32,27 @@ type Offload = *mut *mut DeviceHandle;
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = set_name;
+
+extern "C" fn set_name() {
+    if let Some(name) = nccl::requested_name().and_then(|it| CString::new(it).ok()) {
+        let name = PluginName::new(Box::leak(name.into_boxed_c_str()));
+        // SAFETY: the library is still being loaded, so nobody has a table yet.
+        unsafe {
+            name_net_tables(name);
+            name_rma_tables(name);
+        }
+    }
+}
+
+/// Defines a function that names some tables, which nobody may have yet.
+macro_rules! name_tables {
+    ($function:ident: $($symbol:ident)*) => {
+        unsafe fn $function(name: PluginName) {
+            // SAFETY: the caller's promise. `build.rs` binds these symbols to our own.
+            unsafe { $($symbol.name = name;)* }
+        }
+    };
+}
 
 macro_rules! adapters {
     ($(fn $name:ident$(<$size:ident>)?($($argument:tt: $type:ty),* $(,)?) = $call:expr;)*) => {$(
@@ -85,14 +107,7 @@ macro_rules! export {
         $init:path, $listen:path, $connect:path, $accept:path, $isend:path, $irecv:path;
         $($field:ident: $value:expr),* $(,)?
     })*) => {
-        extern "C" fn set_name() {
-            if let Some(name) = nccl::requested_name().and_then(|it| CString::new(it).ok()) {
-                let name = PluginName::new(Box::leak(name.into_boxed_c_str()));
-                // SAFETY: the library is still being loaded, so nobody has a table yet. `build.rs`
-                // binds these symbols to our own.
-                unsafe { $($symbol.name = name;)* }
-            }
-        }
+        name_tables!(name_net_tables: $($symbol)*);
 
         $(#[unsafe(no_mangle)]
         static mut $symbol: $table = $table {
@@ -147,5 +162,103 @@ export! {
         init_v11, listen_v11, connect_v11, accept_v7, isend_v10, irecv_v10;
         get_device_mr: None, irecv_consumed: None, make_v_device: None,
         finalize: Some(setup::finalize), set_net_attr: None,
+    }
+}
+
+adapters! {
+    fn reg_mr_sym_v13(
+        comm: Ptr, data: Ptr, size: usize, kind: PtrKind, flags: MrFlags, mhandle: *mut Ptr, gin: *mut Ptr,
+    ) = rma::memory::register(comm, (data, size), (kind, flags), None, mhandle, Some(gin));
+    fn reg_mr_sym_v14(comm: Ptr, data: Ptr, size: usize, kind: PtrKind, flags: MrFlags, mhandle: *mut Ptr)
+        = rma::memory::register(comm, (data, size), (kind, flags), None, mhandle, None);
+
+    fn reg_mr_sym_dma_buf_v13(
+        comm: Ptr, data: Ptr, size: usize, kind: PtrKind, offset: u64, fd: c_int, flags: MrFlags,
+        mhandle: *mut Ptr, gin: *mut Ptr,
+    ) = rma::memory::register(comm, (data, size), (kind, flags), Some(DmaBuf { fd, offset }), mhandle, Some(gin));
+    fn reg_mr_sym_dma_buf_v14(
+        comm: Ptr, data: Ptr, size: usize, kind: PtrKind, offset: u64, fd: c_int, flags: MrFlags,
+        mhandle: *mut Ptr,
+    ) = rma::memory::register(comm, (data, size), (kind, flags), Some(DmaBuf { fd, offset }), mhandle, None);
+}
+
+/// Adapts a put, a signalled put and a get. Each has the arguments given for it, which are not used.
+macro_rules! transfers {
+    ($(
+        $iput:ident($($put:ty),*), $iput_signal:ident($($signal:ty),*), $iget:ident($($get:ty),*);
+    )*) => {adapters! {$(
+        fn $iput(
+            set: Ptr, context: c_int, from: u64, local: Ptr, size: usize, to: u64, remote: Ptr, rank: u32,
+            $(_: $put,)* request: *mut Ptr,
+        ) = rma::transfer::iput((set, context, rank), ((from, local), (to, remote), size), request);
+        fn $iput_signal(
+            set: Ptr, context: c_int, from: u64, local: Ptr, size: usize, to: u64, remote: Ptr, rank: u32,
+            at: u64, counters: Ptr, value: u64, op: SignalOp, $(_: $signal,)* request: *mut Ptr,
+        ) = rma::transfer::iput_signal(
+            (set, context, rank), ((from, local), (to, remote), size), ((at, counters), value, op), request,
+        );
+        fn $iget(
+            set: Ptr, context: c_int, from: u64, remote: Ptr, size: usize, to: u64, local: Ptr, rank: u32,
+            $(_: $get,)* request: *mut Ptr,
+        ) = rma::transfer::iget((set, context, rank), ((to, local), (from, remote), size), request);
+    )*}};
+}
+
+transfers! {
+    iput_v13(), iput_signal_v13(), iget_v13();
+    iput_v14(), iput_signal_v14(bool), iget_v14();
+    iput_v15(OptFlags), iput_signal_v15(bool, OptFlags), iget_v15(OptFlags);
+}
+
+/// Exports a table of one-sided operations, as `export` does.
+macro_rules! export_rma {
+    ($($symbol:ident: $table:ident {
+        $create_context:ident, $reg_mr_sym:path, $reg_mr_sym_dma_buf:path,
+        $iput:path, $iput_signal:path, $iget:path;
+        $($field:ident: $value:expr),* $(,)?
+    })*) => {
+        name_tables!(name_rma_tables: $($symbol)*);
+
+        $(#[unsafe(no_mangle)]
+        static mut $symbol: $table = $table {
+            name: PluginName::new(nccl::DEFAULT_NAME),
+            init: Some(rma::setup::init),
+            devices: Some(setup::devices),
+            get_properties: Some(rma::setup::get_properties),
+            listen: Some(rma::setup::listen),
+            connect: Some(rma::setup::connect),
+            create_context: Some(rma::setup::$create_context),
+            reg_mr_sym: Some($reg_mr_sym),
+            reg_mr_sym_dma_buf: Some($reg_mr_sym_dma_buf),
+            dereg_mr_sym: Some(rma::memory::deregister),
+            destroy_context: Some(rma::setup::destroy_context),
+            close_coll: Some(rma::setup::close_coll),
+            close_listen: Some(rma::setup::close_listen),
+            iput: Some($iput),
+            iput_signal: Some($iput_signal),
+            iget: Some($iget),
+            iflush: Some(rma::transfer::iflush),
+            test: Some(rma::transfer::test),
+            progress: Some(rma::transfer::progress),
+            query_last_error: Some(rma::setup::query_last_error),
+            finalize: Some(rma::setup::finalize),
+            $($field: $value,)*
+        };)*
+    };
+}
+
+export_rma! {
+    ncclGinPlugin_v13: GinV13 {
+        create_context_v13, reg_mr_sym_v13, reg_mr_sym_dma_buf_v13, iput_v13, iput_signal_v13, iget_v13;
+    }
+    ncclRmaPlugin_v14: RmaV14 {
+        create_context_v14, reg_mr_sym_v14, reg_mr_sym_dma_buf_v14, iput_v14, iput_signal_v14, iget_v14;
+    }
+    ncclRmaPlugin_v15: RmaV15 {
+        create_context_v14, reg_mr_sym_v14, reg_mr_sym_dma_buf_v14, iput_v15, iput_signal_v15, iget_v15;
+    }
+    ncclRmaPlugin_v16: RmaV16 {
+        create_context_v14, reg_mr_sym_v14, reg_mr_sym_dma_buf_v14, iput_v15, iput_signal_v15, iget_v15;
+        get_rma_properties: Some(rma::setup::get_rma_properties),
     }
 }

@@ -25,7 +25,10 @@
 
 pub use multirail_core::memory::{DmaBuf, Memory, MemoryKind};
 use multirail_core::rdma;
-pub use multirail_core::rdma::{ConnectOptions, Journal, Metrics, Peer, RequestId, Sizes};
+pub use multirail_core::rdma::{
+    ConnectOptions, Counters, ExportOptions, Journal, Metrics, Peer, RemoteRegion, RequestId,
+    Segment, Signal, Sizes, Transfer, TransferId,
+};
 
 pub use crate::context::Context;
 pub use crate::system::System;
@@ -44,3 +47,11 @@ pub type Receiver = rdma::Receiver<System>;
 pub type Registration = rdma::Registration<System>;
 /// Registered bytes to send, receive into or flush.
 pub type Slice<'a> = rdma::Slice<'a, System>;
+/// Accepts one-sided operations from peers, and makes links to them.
+pub type Agent = rdma::Agent<System>;
+/// The way to one peer's agent.
+pub type Link = rdma::Link<System>;
+/// One thread's one-sided requests.
+pub type Queue = rdma::Queue<System>;
+/// Registered memory that peers may put into, get from and signal.
+pub type Region = rdma::Region<System>;

@@ -55,10 +55,11 @@ pub const IGNORED: &[(&[&str], &str)] = &[
         "only AWS's tuner reads it, if NCCL_TUNER_PLUGIN loads that",
     ),
     (
-        &[
-            "OFI_NCCL_GIN_CQ_PROCESS_MAX_ITER",
-            "OFI_NCCL_GDAKI_EFA_HW_COUNTER",
-        ],
-        "multirail has no GIN plugin",
+        &["OFI_NCCL_GIN_CQ_PROCESS_MAX_ITER"],
+        "multirail bounds each poll by itself",
+    ),
+    (
+        &["OFI_NCCL_GDAKI_EFA_HW_COUNTER"],
+        "multirail's GIN runs only through NCCL's proxy",
     ),
 ];

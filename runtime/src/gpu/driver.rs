@@ -11,6 +11,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ops::Range;
 use std::ptr;
 use std::sync::LazyLock;
 
@@ -24,6 +25,7 @@ const POINTER_DEVICE_ORDINAL: c_int = 9;
 const MEMORY_TYPE_DEVICE: c_uint = 2;
 const FLUSH_CURRENT_CONTEXT: c_int = 0;
 const FLUSH_TO_OWNER: c_int = 100;
+const ORDERED_FOR_OWNER: c_int = 100;
 const CAPTURE_MODE_RELAXED: c_int = 2;
 
 /// Values of `CUdevice_attribute`.
@@ -31,7 +33,19 @@ const CAPTURE_MODE_RELAXED: c_int = 2;
 pub(super) enum DeviceAttribute {
     /// `GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS`, whose low bit says that the host can flush.
     FlushOptions = 117,
+    /// `GPU_DIRECT_RDMA_WRITES_ORDERING`: who sees a NIC's writes in order without a flush.
+    WritesOrdering = 118,
     DmaBuf = 124,
+}
+
+/// An allocation of CUDA's, or one mapping of its virtual memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Allocation {
+    /// CUDA never reuses one.
+    pub(crate) id: u64,
+    pub(crate) addresses: Range<usize>,
+    /// The ordinal of the GPU that it is on, unless it is in host memory.
+    pub(crate) gpu: Option<u32>,
 }
 
 /// A call to the CUDA driver that failed.
@@ -101,17 +115,30 @@ impl Driver {
     /// Whether every GPU has `attribute`. It is false if the driver is too old to know the
     /// attribute.
     pub(super) fn all_have(&self, attribute: DeviceAttribute) -> bool {
-        let (mut count, mut device, mut value) = (0, 0, 0);
+        let has = |ordinal| {
+            self.attribute(ordinal, attribute)
+                .is_some_and(|it| it & 1 == 1)
+        };
+        let mut count = 0;
+        // SAFETY: it writes one integer, to a place that is ours.
+        unsafe { (self.cuDeviceGetCount)(&raw mut count) == 0 && (0..count).all(has) }
+    }
+
+    /// Whether the GPU with this ordinal sees a NIC's writes before any later write to it, as from
+    /// Hopper on.
+    pub(super) fn orders_writes(&self, ordinal: u32) -> bool {
+        self.attribute(ordinal.cast_signed(), DeviceAttribute::WritesOrdering)
+            >= Some(ORDERED_FOR_OWNER)
+    }
+
+    fn attribute(&self, ordinal: c_int, attribute: DeviceAttribute) -> Option<c_int> {
+        let (mut device, mut value) = (0, 0);
         // SAFETY: each call writes one integer, to a place that is ours.
-        unsafe {
-            (self.cuDeviceGetCount)(&raw mut count) == 0
-                && (0..count).all(|ordinal| {
-                    (self.cuDeviceGet)(&raw mut device, ordinal) == 0
-                        && (self.cuDeviceGetAttribute)(&raw mut value, attribute as c_int, device)
-                            == 0
-                        && value & 1 == 1
-                })
-        }
+        let is_known = unsafe {
+            (self.cuDeviceGet)(&raw mut device, ordinal) == 0
+                && (self.cuDeviceGetAttribute)(&raw mut value, attribute as c_int, device) == 0
+        };
+        is_known.then_some(value)
     }
 
     /// The ordinal of the GPU whose memory is at `address`, if it is any GPU's.
@@ -127,16 +154,15 @@ impl Driver {
             .then(|| attribute(POINTER_DEVICE_ORDINAL))?
     }
 
-    /// The id and the end address of the allocation or mapping at `address`. CUDA never reuses an
-    /// id.
-    pub(super) fn allocation_at(&self, address: usize) -> Option<(u64, usize)> {
+    /// The id and the addresses of the allocation or mapping at `address`.
+    pub(super) fn allocation_at(&self, address: usize) -> Option<(u64, Range<usize>)> {
         let (address, mut id, mut start, mut len) = (address as u64, 0_u64, 0, 0);
         // SAFETY: each result is 64 bits wide, and the address is only looked up.
         let is_known = unsafe {
             (self.cuPointerGetAttribute)((&raw mut id).cast(), POINTER_BUFFER_ID, address) == 0
                 && (self.cuMemGetAddressRange_v2)(&raw mut start, &raw mut len, address) == 0
         };
-        is_known.then_some((id, (start as usize).saturating_add(len)))
+        is_known.then_some((id, start as usize..(start as usize).saturating_add(len)))
     }
 
     /// Makes what NICs have written visible to the GPU of this thread's context.

@@ -1,14 +1,20 @@
 //! GPUDirect RDMA: NICs that read and write a GPU's memory themselves.
 
+mod counters;
 mod driver;
+mod gdrcopy;
 
 use std::hash::{DefaultHasher, Hasher};
+use std::ops::Range;
 
 use multirail_core::memory::{Memory, MemoryKind, Pages};
 use multirail_core::platform::Platform;
 
+pub(crate) use self::counters::GpuCounters;
 pub use self::driver::CudaError;
-use self::driver::{DeviceAttribute, Driver};
+use self::driver::{Allocation, DeviceAttribute, Driver};
+use self::gdrcopy::GdrCopy;
+pub use self::gdrcopy::NoGdrCopy;
 use crate::config::Config;
 use crate::system::System;
 
@@ -85,18 +91,37 @@ impl GpuDirect {
     }
 
     /// Hashes the id of every mapping in the range, since each can be replaced on its own.
-    fn hash_allocations(&self, memory: &Memory) -> Option<u64> {
+    pub(crate) fn hash_allocations(&self, memory: &Memory) -> Option<u64> {
         let (mut hasher, mut address) = (DefaultHasher::new(), memory.start);
         while address - memory.start < memory.len {
-            let (id, end) = self
-                .driver
-                .allocation_at(address)
-                .filter(|it| it.1 > address)?;
+            let (id, Range { end, .. }) = self.allocation_at(address)?;
             hasher.write_u64(id);
             // NCCL registers whole pages, and a page stays the same while any allocation is in it.
             address = end.checked_next_multiple_of(System.page_size())?;
         }
         Some(hasher.finish())
+    }
+
+    /// The allocations that cover `addresses`, in order, or `None` if some of those are not CUDA's.
+    /// Call it with a CUDA context current.
+    pub(crate) fn allocations(&self, addresses: &Range<usize>) -> Option<Vec<Allocation>> {
+        let (mut all, mut address) = (Vec::new(), addresses.start);
+        while address < addresses.end {
+            let gpu = self.driver.owner_of(address);
+            let (id, addresses) = self.allocation_at(address)?;
+            address = addresses.end;
+            all.push(Allocation { id, addresses, gpu });
+        }
+        Some(all)
+    }
+
+    fn allocation_at(&self, address: usize) -> Option<(u64, Range<usize>)> {
+        (self.driver.allocation_at(address)).filter(|it| it.1.end > address)
+    }
+
+    /// Whether a put into the memory of the GPU with this ordinal must be flushed before its signal.
+    pub(crate) fn needs_flush(&self, ordinal: u32) -> bool {
+        self.flush != Flush::Off && !self.driver.orders_writes(ordinal)
     }
 
     /// Under [`Flush::Cuda`], flushes the GPU of this thread's CUDA context.
@@ -106,6 +131,16 @@ impl GpuDirect {
             Flush::Read | Flush::Off => Ok(()),
         }
     }
+}
+
+/// Whether this host has a CUDA driver that works.
+pub(crate) fn has_driver() -> bool {
+    Driver::get().is_ok()
+}
+
+/// Checks that the CPU can reach counters in GPU memory.
+pub(crate) fn check_gdrcopy() -> Result<(), NoGdrCopy> {
+    GdrCopy::get().map(drop)
 }
 
 /// Runs `work`, in which libfabric may open a NIC, without disturbing a stream capture. The `efa`

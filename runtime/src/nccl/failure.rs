@@ -1,7 +1,10 @@
 //! Why one of NCCL's calls failed, and which result code that deserves.
 
 use std::any::Any;
+use std::io;
 use std::panic::{self, AssertUnwindSafe};
+
+use multirail_core::rdma::HostName;
 
 use crate::config::BadValue;
 use crate::discovery::DiscoveryError;
@@ -10,7 +13,7 @@ use crate::gpu::CudaError;
 use crate::raw::Peer;
 
 /// The outcome of one of NCCL's calls.
-pub type Result<T = ()> = std::result::Result<T, Failure>;
+pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
 /// Why a call failed. It is boxed, so that a call that succeeds has no large result to move.
 #[derive(Debug)]
@@ -49,6 +52,19 @@ pub(super) enum Cause {
     Transfer(#[from] TransferError),
     #[error("{}", with_peer(.0, .1))]
     Connection(TransferError, Peer),
+    /// Something that concerns one rank of a group, on the host given if that is known.
+    #[error("rank {0}{host}: {2}", host = .1.map_or(String::new(), |it| format!(" on {it}")))]
+    Rank(u32, Option<HostName>, TransferError),
+    #[error("rank {0} could not register its part of the window, and its log says why")]
+    NotRegistered(u32),
+    #[error("GDRCopy cannot map the GPU's memory: {0}")]
+    Map(io::Error),
+    /// The failure of a data call of one-sided operations.
+    #[error("{}", .0.0)]
+    Proxy(Failure),
+    /// One-sided operations are not on offer. NCCL goes on without them.
+    #[error("one-sided operations are off")]
+    Declined,
     #[error("a bug in multirail: {0}")]
     Panic(String),
     /// A failure that an earlier call has logged.
@@ -107,6 +123,12 @@ impl Failure {
         }
     }
 
+    /// A failure that concerns `rank` of a group, which `peer` leads to.
+    #[cold]
+    pub(super) fn of_rank(rank: u32, peer: Option<&Peer>, error: TransferError) -> Self {
+        Cause::Rank(rank, peer.map(Peer::host), error).into()
+    }
+
     #[cold]
     fn of_panic(payload: &(dyn Any + Send)) -> Self {
         let text = payload
@@ -122,12 +144,16 @@ impl Failure {
                 Code::InvalidArgument
             }
             Cause::Usage(_)
+            | Cause::Declined
             | Cause::Setting(_)
             | Cause::Runtime(Error::Discovery(DiscoveryError::Interfaces(_))) => Code::InvalidUsage,
             Cause::Transfer(error)
             | Cause::Connection(error, _)
+            | Cause::Rank(.., error)
             | Cause::Runtime(Error::Transfer(error)) => transfer_code(error),
-            Cause::Runtime(_) => Code::SystemError,
+            Cause::Runtime(_) | Cause::Map(_) => Code::SystemError,
+            Cause::NotRegistered(_) => Code::RemoteError,
+            Cause::Proxy(failure) => failure.code(),
             Cause::Cuda(_) => Code::UnhandledCudaError,
             Cause::Panic(_) => Code::InternalError,
             Cause::Logged(code) => *code,
@@ -178,11 +204,16 @@ fn transfer_code(error: &TransferError) -> Code {
         | BadRange { .. }
         | OutsideRegistration { .. }
         | ForeignRegistration
+        | ForeignRegion
+        | OutsideRegion { .. }
+        | BadCounter(_)
         | MessageTooLong { .. }
         | BadGroup(_)
         | NeedsRdma(_)
         | UnknownRequest => Code::InvalidArgument,
-        Aborted | TooManyFlushes | ReceiveTooShort | Mismatch { .. } => Code::InvalidUsage,
+        Aborted | RegionWithdrawn | TooManyFlushes | ReceiveTooShort | Mismatch { .. } => {
+            Code::InvalidUsage
+        }
         _ => Code::SystemError,
     }
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::failure::{Failure, Result};
 
 /// NCCL holds an id in place of a pointer. Each table starts at another odd number below this step,
-/// so that no id passes for one of the other table, or for an object's pointer.
-const ID_STEP: usize = 4;
+/// so that no id passes for one of another table, or for an object's pointer.
+const ID_STEP: usize = 8;
 
 pub(super) struct IdTable<T> {
     /// Drop what is removed only after unlocking the table, since that may close an engine.
@@ -23,6 +23,14 @@ impl<T> IdTable<T> {
 
     pub(super) const fn listeners() -> Self {
         Self::new("the listener", 3)
+    }
+
+    pub(super) const fn rma_instances() -> Self {
+        Self::new("the context", 5)
+    }
+
+    pub(super) const fn rma_listeners() -> Self {
+        Self::new("the listener", 7)
     }
 
     const fn new(name: &'static str, first_id: usize) -> Self {

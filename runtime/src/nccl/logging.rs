@@ -26,6 +26,9 @@ pub(super) fn read_abort_setting() -> Result {
 #[cold]
 pub fn report(call: &str, failure: Failure) -> Code {
     let (code, cause) = (failure.code(), &*failure.0);
+    if let Cause::Declined = cause {
+        return code;
+    }
     if ABORTS.load(Ordering::Relaxed) {
         // NCCL's logger is silent unless NCCL_DEBUG is set, and a crash must say why.
         let text = format!("{call} failed: {cause}. Aborting, as {ABORT_SETTING} is set");
@@ -55,15 +58,27 @@ fn log_failure(call: &str, code: Code, cause: &Cause) {
                 "init failed: {cause}. {outcome}. \
                  (This is multirail's form of \"aws-ofi-nccl initialization failed\".)"
             );
-            warn!(topic: topic, "{text}");
-            if !nccl_shows_warnings() {
-                write_to_stderr(&text);
-            }
+            warn_loudly(topic, &text);
+        }
+        (_, Cause::Proxy(_)) => {
+            let text = format!(
+                "one-sided {call} failed: {cause}. NCCL's proxy thread stops at this error and may \
+                 not report it, so the job may hang, and ncclCommAbort with it: end the process"
+            );
+            warn_loudly(topic, &text);
         }
         ("test", Cause::Connection(..) | Cause::Transfer(_)) => {
             warn!(topic: topic, "Request from NCCL completed with error: test failed: {cause}");
         }
         _ => warn!(topic: topic, "{call} failed: {cause}"),
+    }
+}
+
+/// Warns, on standard error too if NCCL would not show it.
+fn warn_loudly(topic: (&str, Code), text: &str) {
+    warn!(topic: topic, "{text}");
+    if !nccl_shows_warnings() {
+        write_to_stderr(text);
     }
 }
 

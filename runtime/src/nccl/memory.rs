@@ -5,6 +5,14 @@ use crate::error::TransferError;
 use crate::gpu::GpuDirect;
 use crate::raw::{DmaBuf, Memory, MemoryKind, Registration, Slice};
 
+/// Fails if the devices do not reach GPU memory.
+#[inline]
+pub(super) fn require_gpudirect(gpu: Option<GpuDirect>) -> Result<GpuDirect> {
+    const OFF: &str =
+        "CUDA memory cannot be registered, as GPUDirect RDMA is off: NCCL_DEBUG=INFO shows why";
+    gpu.ok_or_else(|| Failure::argument(OFF))
+}
+
 /// What `regMr` is to register, or `None` if that is no bytes. Without `gpu` it is host memory.
 #[inline(always)]
 pub fn memory_to_register(
@@ -31,7 +39,7 @@ pub fn memory_to_register(
 }
 
 #[cold]
-fn not_on_gpu(start: usize) -> Failure {
+pub(super) fn not_on_gpu(start: usize) -> Failure {
     Failure::argument(format!(
         "{start:#x} was given as CUDA memory, and is in no GPU's"
     ))

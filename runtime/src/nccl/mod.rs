@@ -15,6 +15,7 @@
 //! | `memory` | which bytes are registered, transferred and flushed |
 //! | `connects` | which of several tentative connects are kept |
 //! | `objects`, `session`, `id_table`, `listeners`, `contexts` | how long each of NCCL's objects lives |
+//! | [`rma`] | all that is particular to one-sided operations |
 //!
 //! The tests that these modules name are in `ffi/tests/plugin/`.
 //!
@@ -39,6 +40,7 @@ mod name;
 mod objects;
 mod plugin;
 mod protocols;
+pub mod rma;
 mod session;
 mod topology_file;
 mod variables;

@@ -27,10 +27,12 @@ pub struct Objects(SpinMutex<Table, Yield>);
 /// What an object is to NCCL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ObjectKind {
-    /// A send or receive communicator.
+    /// A send or receive communicator, or a collComm.
     Comm,
     /// A memory handle.
     Memory,
+    /// A set of contexts for one-sided operations.
+    Contexts,
 }
 
 /// A closed memory handle that is still in the table.

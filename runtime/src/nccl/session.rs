@@ -14,6 +14,7 @@ use multirail_core::rdma::Handle;
 use super::comm::{Comm, Connection};
 use super::connects::Connects;
 use super::failure::{Cause, Code, Failure, Result};
+use super::memory::require_gpudirect;
 use super::objects::Objects;
 use super::plugin::Plugin;
 use super::protocols::{self, Protocols};
@@ -60,9 +61,7 @@ impl Session {
     /// How the devices reach GPU memory. Fails if they do not.
     #[inline]
     pub fn gpudirect(&self) -> Result<GpuDirect> {
-        const OFF: &str =
-            "CUDA memory cannot be registered, as GPUDirect RDMA is off: NCCL_DEBUG=INFO shows why";
-        self.gpu.ok_or_else(|| Failure::argument(OFF))
+        require_gpudirect(self.gpu)
     }
 
     /// Starts or polls the connection to the listener with `handle`.
