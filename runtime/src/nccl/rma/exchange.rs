@@ -8,8 +8,8 @@
 //! The tests in `lost_ranks`.
 
 use std::collections::BTreeMap;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use crate::error::TransferError;
 use crate::nccl::failure::{Failure, Result};
@@ -19,11 +19,10 @@ use crate::raw::{Agent, Link, Queue, Transfer, TransferId};
 pub(super) const STREAM: u16 = 0;
 /// An idle link notices nothing, so a rank that is awaited is sent an empty notification this often.
 const PING_PERIOD: Duration = Duration::from_secs(1);
-/// Each poll takes the engine from the thread that makes data calls, if there is one.
+/// Long enough for ranks that call together.
+const SPIN_TIME: Duration = Duration::from_micros(200);
+/// After that, polls are spaced out, since each takes the engine from any thread that makes data calls.
 const POLL_PERIOD: Duration = Duration::from_micros(50);
-
-/// A message starts with the number of its round, and then its sender's rank.
-type Header = [[u8; 4]; 2];
 
 pub(super) struct Exchange {
     queue: Queue,
@@ -31,54 +30,73 @@ pub(super) struct Exchange {
     round: u32,
     /// By round and rank. A faster rank's message for the next round may come during this one.
     received: BTreeMap<(u32, u32), Vec<u8>>,
+    stall_after: Option<Duration>,
     agent: Agent,
 }
 
 impl Exchange {
-    pub(super) fn new(agent: Agent, queue: Queue, rank: u32) -> Self {
-        Self {
-            queue,
+    pub(super) fn new(agent: Agent, rank: u32, stall_after: Option<Duration>) -> Result<Self> {
+        Ok(Self {
+            queue: agent.engine().open_queue()?,
             rank,
             round: 0,
             received: BTreeMap::new(),
+            stall_after,
             agent,
-        }
+        })
     }
 
-    /// Gives every rank `ours`, and returns what each gave. It waits for as long as they are alive.
-    pub(super) fn all_gather(&mut self, links: &[Link], ours: &[u8]) -> Result<Vec<Vec<u8>>> {
+    /// Gives every rank `ours`, and returns what each gave. It waits for as long as they are alive,
+    /// and after a while says for whom, and for what `purpose`.
+    pub(super) fn all_gather(
+        &mut self,
+        links: &[Link],
+        ours: &[u8],
+        purpose: &str,
+    ) -> Result<Vec<Vec<u8>>> {
         self.round += 1;
-        let header: Header = [self.round, self.rank].map(u32::to_le_bytes);
-        let message = [header.as_flattened(), ours].concat();
+        let message = [&self.round.to_le_bytes(), &self.rank.to_le_bytes(), ours].concat();
         let mut awaited = Vec::new();
         for (rank, link) in (0..).zip(links) {
             let sent = self.notify(link, &message);
-            awaited.push((rank, Some(sent.map_err(|it| lost(rank, link, it))?)));
+            awaited.push((rank, link, Some(sent.map_err(|it| lost(rank, link, it))?)));
         }
-        let mut pinged_at = Instant::now();
-        while !awaited.is_empty() {
+        let (start, mut ping_after, mut stall_after) =
+            (Instant::now(), PING_PERIOD, self.stall_after);
+        loop {
             self.queue.progress();
-            let is_ping_due = pinged_at.elapsed() >= PING_PERIOD;
+            self.take_messages();
+            let waited = start.elapsed();
+            let is_ping_due = waited >= ping_after;
             if is_ping_due {
-                pinged_at = Instant::now();
+                ping_after = waited + PING_PERIOD;
             }
-            for (rank, mut sent) in std::mem::take(&mut awaited) {
-                let link = &links[rank as usize];
+            for (rank, link, mut sent) in mem::take(&mut awaited) {
                 let outcome = self.poll_rank(rank, link, &mut sent, is_ping_due);
                 if !outcome.map_err(|error| lost(rank, link, error))? {
-                    awaited.push((rank, sent));
+                    awaited.push((rank, link, sent));
                 }
             }
-            if !awaited.is_empty() {
+            let Some(&(rank, link, _)) = awaited.first() else {
+                break;
+            };
+            if stall_after.take_if(|it| waited >= *it).is_some() {
+                let (here, there) = (self.agent.engine().host(), link.peer().host());
+                multirail_telemetry::warn!(
+                    "Stall on {here}: rank {} has waited {waited:.1?} to {purpose}, for rank {rank} on {there} \
+                     and {} more",
+                    self.rank,
+                    awaited.len() - 1
+                );
+            }
+            if waited >= SPIN_TIME {
                 thread::sleep(POLL_PERIOD);
             }
         }
         let later = self.received.split_off(&(self.round + 1, 0));
-        let mut messages = std::mem::replace(&mut self.received, later);
-        let ranks = 0..links.len() as u32;
-        Ok(Vec::from_iter(
-            ranks.filter_map(|rank| messages.remove(&(self.round, rank))),
-        ))
+        let mut messages = mem::replace(&mut self.received, later);
+        let of_rank = |rank| messages.remove(&(self.round, rank));
+        Ok((0..links.len() as u32).filter_map(of_rank).collect())
     }
 
     /// Returns whether `rank` has our message, and we have its.
@@ -90,7 +108,9 @@ impl Exchange {
         is_ping_due: bool,
     ) -> Result<bool, TransferError> {
         let delivery = sent.map_or(Ok(true), |id| self.queue.test(id));
-        self.take_messages();
+        if delivery.is_err() {
+            self.take_messages();
+        }
         let has_answered = self.received.contains_key(&(self.round, rank));
         match delivery {
             Ok(false) => return Ok(false),
@@ -109,6 +129,7 @@ impl Exchange {
         (self.queue).submit(link, STREAM, Transfer::put(&[]).with_notification(bytes))
     }
 
+    /// A message starts with its round and its sender's rank. A ping has neither.
     fn take_messages(&mut self) {
         self.agent.take_notifications(|_, bytes| {
             if let Some((round, rest)) = bytes.split_first_chunk()

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use multirail_core::rdma::{Handle, MAX_REGIONS};
 
@@ -24,6 +25,7 @@ pub(super) struct Endpoints {
     pub(super) agent: Agent,
     pub(super) engine: Engine,
     pub(super) gpu: Option<GpuDirect>,
+    pub(super) stall_after: Option<Duration>,
     /// Keeps the engine open.
     pub(super) context: Context,
 }
@@ -66,8 +68,8 @@ impl Group {
                 .map_err(|error| Failure::of_rank(rank, None, error))
         };
         let links: Box<[_]> = (0..).zip(handles).map(link).collect::<Result<_>>()?;
-        let mut exchange = Exchange::new(own.agent, own.engine.open_queue()?, rank);
-        exchange.all_gather(&links, &[])?;
+        let mut exchange = Exchange::new(own.agent, rank, own.stall_after)?;
+        exchange.all_gather(&links, &[], "connect a group")?;
         Ok(Self {
             links,
             exchange: Mutex::new(exchange),
@@ -104,7 +106,11 @@ impl Group {
                 .transpose()?;
             Local::export(spec, gpu, |memory| register(&self.engine, memory))
         });
-        let messages = lock(&self.exchange).all_gather(&self.links, &Local::message(&local));
+        let messages = lock(&self.exchange).all_gather(
+            &self.links,
+            &Local::message(&local),
+            "register a window",
+        );
         Window::new(local?, &messages?)
     }
 

@@ -88,6 +88,7 @@ pub fn listen(instance: usize, device: usize) -> Result<(usize, Handle)> {
         agent: engine.open_agent(0)?,
         engine,
         gpu: runtime.device(device)?.gpu,
+        stall_after: runtime.config().stall_after,
         context,
     };
     let handle = endpoints.agent.handle();
