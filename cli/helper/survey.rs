@@ -8,8 +8,9 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use multirail::config::{Config, Note, Protocol, Report};
 use multirail::discovery::{DeviceSpec, DiscoveryError, NoFailover, discover};
+use multirail::nccl::rma::{Unsupported, check_support};
 use multirail_cli::child::publish;
-use multirail_cli::survey::{Device, Libfabric, Survey};
+use multirail_cli::survey::{Device, Libfabric, NoOneSided, Survey};
 use multirail_fabric::{Query, find_nics};
 
 use crate::loopback;
@@ -60,6 +61,11 @@ pub(crate) fn run(loopback_time: Option<Duration>) -> Result<()> {
 
     let devices = discover(&config);
     survey.lacks_gpudirect = matches!(devices, Err(DiscoveryError::NoGpuDirect));
+    let lack = devices.as_ref().ok().and_then(|it| check_support(it).err());
+    survey.no_one_sided = lack.map(|lack| NoOneSided {
+        reason: lack.to_string(),
+        is_gdrcopy: matches!(lack, Unsupported::GdrCopy(_)),
+    });
     survey.devices = Some(match devices {
         Ok(devices) => Ok(devices.iter().map(describe).collect()),
         Err(error) => Err(error.to_string()),

@@ -31,10 +31,21 @@ pub struct Survey {
     /// Whether there are no devices because GPUDirect is missing, which this instance type
     /// requires.
     pub lacks_gpudirect: bool,
+    /// Why the devices have no one-sided operations, if they have none.
+    pub no_one_sided: Option<NoOneSided>,
     /// What was logged during the search for devices.
     pub log: Vec<String>,
     /// The result of the loopback transfer, for each NIC that has been tried.
     pub loopbacks: BTreeMap<String, Result<(), String>>,
+}
+
+/// Why NCCL would get neither RMA nor GIN.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NoOneSided {
+    /// The reason, in words.
+    pub reason: String,
+    /// Whether all that is lacking is a GDRCopy that works.
+    pub is_gdrcopy: bool,
 }
 
 /// One of the plugin's devices.

@@ -10,6 +10,7 @@ mod host;
 mod libfabric;
 mod locked_memory;
 mod nccl;
+mod one_sided;
 mod plugin;
 mod rails;
 mod report;
@@ -93,6 +94,7 @@ pub fn run(args: &Args) -> Result<()> {
     report.add("device-files", [host.hardware.check_device_files()])?;
     report.add("locked-memory", [locked_memory::check(&host)])?;
     report.add("gpudirect", [gpudirect::check(&host, &surveyed.survey)])?;
+    report.add("one-sided", one_sided::check(&host, &surveyed.survey))?;
     report.add(
         "variables",
         variables::check(&host, &search, &surveyed.survey)?,

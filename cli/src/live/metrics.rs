@@ -37,6 +37,8 @@ const OF_A_DEVICE: &[Row<Metrics>] = &[
     ("peers", "Engines that the connections lead to.", |it| it.peers),
     ("sends_total", "Sends that are done.", |it| it.counts.sends),
     ("receives_total", "Receives that are done.", |it| it.counts.receives),
+    ("one_sided_total", "Those of the sends that were one-sided.", |it| it.counts.one_sided),
+    ("signals_total", "Peers' signals and notifications that were applied.", |it| it.counts.signals),
     ("connection_failures_total", "Connections that failed or were aborted.", |it| it.counts.failures),
     ("stalls_total", "Stalls that were reported.", |it| it.counts.stalls),
     ("dropped_messages_total", "Messages that were malformed, repeated or stale.", |it| it.counts.dropped),

@@ -90,7 +90,11 @@ impl Machine {
     /// A host that also has one GPU of a p5, and that GPU's four NICs.
     pub(crate) fn with_efa() -> Self {
         let mut machine = Self::installed();
-        for name in ["providers/libefa-fi.so", "lib/multirail/libcuda.so.1"] {
+        for name in [
+            "providers/libefa-fi.so",
+            "lib/multirail/libcuda.so.1",
+            "lib/multirail/libgdrapi.so.2",
+        ] {
             symlink(built("libefa_sim.so"), machine.place(name)).unwrap();
         }
         let providers = format!("@{}", machine.path("providers").display());

@@ -82,6 +82,10 @@ pub(super) fn draw(intervals: &[Interval]) -> Vec<String> {
     let mut devices = vec![paint(HEADING, device_line(DEVICE_HEADS.map(String::from)))];
     let heads = RAIL_HEADS.map(String::from);
     let mut rails = vec![paint(HEADING, rail_line(heads, "STATE".into()))];
+    let mut one_sided = vec![paint(
+        HEADING,
+        one_sided_line(ONE_SIDED_HEADS.map(String::from)),
+    )];
     for interval in intervals {
         let process = &interval.now;
         problems.extend(problems_of(process).iter().map(|line| paint(BAD, line)));
@@ -93,11 +97,12 @@ pub(super) fn draw(intervals: &[Interval]) -> Vec<String> {
         for device in &process.report.devices {
             let change = interval.change_of(device);
             devices.push(describe_device(process, device.number, &change));
+            one_sided.extend(describe_one_sided(process.id, device.number, &change));
             rails.extend(describe_rails(process.id, device, &change));
         }
     }
     let mut sections = vec![problems, devices];
-    sections.extend((rails.len() > 1).then_some(rails));
+    sections.extend([one_sided, rails].into_iter().filter(|it| it.len() > 1));
     sections.retain(|lines| !lines.is_empty());
     sections.join(&String::new())
 }
@@ -180,6 +185,25 @@ fn describe_device(process: &Process, number: usize, change: &Change<'_>) -> Str
             all => format!("{:.0}%", 100.0 * hits / all),
         },
     ])
+}
+
+const ONE_SIDED_HEADS: [&str; 4] = ["PID", "DEV", "ONE-SIDED/s", "SIGNALS/s"];
+
+fn one_sided_line([id, device, transfers, signals]: [String; 4]) -> String {
+    format!("{id:>7} {device:>3} {transfers:>11} {signals:>9}")
+}
+
+/// Most jobs have no one-sided traffic, and get no line.
+fn describe_one_sided(id: u32, number: usize, change: &Change<'_>) -> Option<String> {
+    let counts = &change.now.counts;
+    (counts.one_sided > 0 || counts.signals > 0).then(|| {
+        one_sided_line([
+            id.to_string(),
+            number.to_string(),
+            change.rate("", |it| it.counts.one_sided),
+            change.rate("", |it| it.counts.signals),
+        ])
+    })
 }
 
 const RAIL_HEADS: [&str; 9] = [
@@ -309,6 +333,14 @@ mod tests {
         };
         assert_eq!(line(1), "7 python 1 2 5.00MB 0B 2.50k 8µs 1ms 75%");
         assert_eq!(line(5), "7 1 1 b 2.50MB 0B 0 0 0 up");
+    }
+
+    #[test]
+    fn a_device_with_one_sided_traffic_gets_a_line_for_it() {
+        let mut now = process(0, 0, [0; 26]);
+        let counts = &mut now.report.devices[0].metrics.counts;
+        (counts.one_sided, counts.signals) = (4_000_000, 60_000);
+        assert_eq!(words(process(2000, 0, [0; 26]), now, 4), "7 1 2.00k 30");
     }
 
     #[test]

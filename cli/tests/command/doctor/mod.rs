@@ -2,6 +2,7 @@
 
 mod host;
 mod libraries;
+mod one_sided;
 mod variables;
 
 use std::process::Command;
@@ -130,6 +131,7 @@ fn a_healthy_host_passes_every_check() {
         .has("device-files ok", "opened 4")
         .has("locked-memory ok", "unlimited")
         .has("gpudirect ok", "on, with dmabuf")
+        .has("one-sided ok", "through GDRCopy")
         .has("variables ok", "none conflicts")
         .has("rails ok", "4 NICs, in 1 device");
 }
@@ -143,6 +145,7 @@ fn a_host_without_efa_is_only_warned() {
         .complaints(1)
         .has("efa warning", "no EFA, so traffic would go over tcp")
         .has("locked-memory skipped", "64 KiB")
+        .has("one-sided ok", "in host memory")
         .has("rails ok", "1 NIC");
 }
 
