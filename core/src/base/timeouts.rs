@@ -41,6 +41,8 @@ pub(crate) const HOST_PROBE_AFTER: Duration = ms(1_000);
 /// How long all rails may fail, and how long the host may be silent, before the peer is lost.
 pub(crate) const ERRORS_MAX: Duration = ms(2_000);
 pub(crate) const SILENCE_MAX: Duration = ms(20_000);
+/// A link's target sends its window at least this often, while its engine is in use.
+pub(crate) const LINK_KEEPALIVE: Duration = ms(60_000);
 /// How long a rail counts as congested after an overdue transmit has completed on it.
 pub(crate) const CONGESTED_FOR: Duration = ms(400);
 
@@ -81,7 +83,7 @@ pub(crate) const LINGER_PER_RAIL: Duration = ms(25);
 pub(crate) const ABORT_GRACE: Duration = ms(250);
 /// How long a withdrawal waits for peers to let go of its region, on rails where the only other way
 /// is to close the engine.
-pub(crate) const WITHDRAWAL_WITHOUT_FENCE: Duration = ms(5_000);
+pub(crate) const WITHDRAWAL_WITHOUT_FENCE: Duration = ms(2_000);
 /// Aborts that are this close together share one grace.
 pub(crate) const ABORT_RUN_GAP: Duration = ms(1_000);
 /// The pause in a run of aborts after which senders are told of its fence. The second applies

@@ -24,6 +24,8 @@ pub(crate) struct SenderFences {
     failed: RailSet,
     /// Why the first of those did.
     cause: Option<Error>,
+    /// As in a [`Fence`].
+    stripes: u32,
 }
 
 impl SenderFences {
@@ -47,6 +49,10 @@ impl SenderFences {
         let is_news = self.is_news(routing);
         self.routed = self.routed.max(routing.fences());
         is_news
+    }
+
+    pub(crate) fn note_one_sided_stripe(&mut self) {
+        self.stripes = self.stripes.wrapping_add(1);
     }
 
     /// A stripe on `rail` has failed with `error`, or else has been cancelled.
@@ -81,6 +87,7 @@ impl SenderFences {
                 rail: rail as u8,
                 epoch: cx.conn.route().epoch(rail).into(),
                 has_failed: self.failed.contains(rail).into(),
+                stripes: self.stripes.into(),
             };
             if !cx.notify(&fence)? {
                 return Ok(false);
@@ -147,6 +154,7 @@ impl ReceiverFences {
         }
         let is_needed = fence.epoch.get() >= cx.transport.queue(rail).epoch();
         if is_needed && fence.has_failed != 0 {
+            let progress = progress + u64::from(fence.stripes.get());
             if self.progress != progress || now.since(self.asked_at) > FENCE_RUN_GAP {
                 self.run = 0;
             }

@@ -156,6 +156,7 @@ impl<P: Platform, S> Context<'_, P, S> {
             private_data: self.conn.private_data.into(),
             is_tentative: is_tentative.into(),
             is_link: self.conn.is_link.into(),
+            needs_fence: self.conn.route.peer().has_aborted_writes().into(),
             ..Connect::new_zeroed()
         };
         for (address, queue) in connect.addresses.iter_mut().zip(self.transport.queues()) {

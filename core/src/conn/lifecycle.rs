@@ -45,6 +45,7 @@ impl<P: Platform, S> Context<'_, P, S> {
         let Some(close) = self.conn.pending_close else {
             return Ok(true);
         };
+        let is_link = self.conn.is_link;
         let is_barrier = self.conn.has_unconfirmed && close.reason == Close::FINISHED;
         let kind = if is_barrier {
             OpKind::Barrier
@@ -52,7 +53,7 @@ impl<P: Platform, S> Context<'_, P, S> {
             OpKind::Control
         };
         self.send(self.op(kind, 0), &close, |encoder| {
-            if close.is_orderly() {
+            if close.is_orderly() || is_link {
                 role.write_close_trailer(encoder);
             }
         })
@@ -120,7 +121,11 @@ impl<P: Platform, S> Context<'_, P, S> {
             self.transport.stats().counts().failures += u64::from(is_fault);
             self.record(Step::Failed, 0, 0);
             self.transport.forget_owed(self.conn.id);
+            let is_unharmed = self.conn.is_link && (self.conn.is_receiver || role.is_idle());
             self.owe_close(match error {
+                Error::EngineClosed if is_unharmed => {
+                    Close::new(Close::FINISHED, role.receives_done(self.conn))
+                }
                 Error::Aborted | Error::EngineClosed => Close::new(Close::ABORTED, 0),
                 _ => Close::new(Close::FAILED, 0),
             });
@@ -200,6 +205,11 @@ impl<P: Platform, S> Context<'_, P, S> {
     ) -> Result {
         self.mark_pending();
         self.catch_up(role);
+        // The transfers that were done before an abort stay so.
+        if self.conn.is_link && !close.is_orderly() && !trailer.is_empty() && !self.conn.has_ended()
+        {
+            role.on_remote_closed(self, trailer)?;
+        }
         let conn = &mut *self.conn;
         match close.reason {
             _ if conn.has_ended() => conn.pending_close = None,

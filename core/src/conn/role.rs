@@ -59,7 +59,7 @@ pub(crate) trait Role<P: Platform, S> {
     /// Takes in a control message, and returns whether it is one that this role knows.
     fn on_message(&mut self, cx: &mut Context<'_, P, S>, message: Message<'_>) -> Result<bool>;
 
-    /// The peer has closed in good order. The `trailer` is what its role added to its `Close`.
+    /// The peer has closed, in good order unless this is a link. The `trailer` is what its role added to its `Close`.
     fn on_remote_closed(&mut self, _: &mut Context<'_, P, S>, _trailer: &[u8]) -> Result {
         Ok(())
     }
@@ -67,7 +67,7 @@ pub(crate) trait Role<P: Platform, S> {
     /// The connection is about to close in good order.
     fn before_close(&mut self, _: &mut Context<'_, P, S>) {}
 
-    /// Adds to an orderly `Close` what the peer may still need to hear.
+    /// Adds to an orderly `Close`, or to any of a link's, what the peer may still need to hear.
     fn write_close_trailer(&self, _: &mut Encoder<'_>) {}
 
     /// The connection has failed, and its owner may now know.

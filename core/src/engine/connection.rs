@@ -51,8 +51,8 @@ impl<P: Platform> Connection<P> {
     }
 
     /// For the agent with this token.
-    pub(crate) fn target(conn: Conn<P>, agent: u64) -> Result<Self> {
-        parts(conn, rma::Target::new(agent)).map(Self::Target)
+    pub(crate) fn target(conn: Conn<P>, agent: u64, needs_fence: bool) -> Result<Self> {
+        parts(conn, rma::Target::new(agent, needs_fence)).map(Self::Target)
     }
 
     pub(crate) fn conn(&self) -> &Conn<P> {

@@ -4,7 +4,7 @@
 use super::health::Health;
 use crate::base::{HostName, RailSet};
 use crate::sync::try_lock::TryLock;
-use crate::sync::{AtomicU32, AtomicU64, Ordering};
+use crate::sync::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use crate::time::Instant;
 
 /// Its atomics order nothing: they only choose rails, and which lines are logged.
@@ -18,6 +18,8 @@ pub(crate) struct PeerState {
     /// The tag of a recent receive from the peer. A negative one is no rank.
     rank: AtomicU32,
     failure_claims: AtomicU32,
+    /// Only the holder of the engine's lock uses this.
+    has_aborted_writes: AtomicBool,
     /// By the transport's clock.
     stall_reported_at: AtomicU64,
 }
@@ -32,6 +34,7 @@ impl PeerState {
             host,
             rank: AtomicU32::new(u32::MAX),
             failure_claims: AtomicU32::new(0),
+            has_aborted_writes: AtomicBool::new(false),
             stall_reported_at: AtomicU64::new(0),
         }
     }
@@ -57,6 +60,15 @@ impl PeerState {
         self.disabled
             .store(health.disabled().to_bits().into(), Ordering::Relaxed);
         result
+    }
+
+    /// A link has ended with writes that may yet land there.
+    pub(crate) fn note_aborted_writes(&self) {
+        self.has_aborted_writes.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_aborted_writes(&self) -> bool {
+        self.has_aborted_writes.load(Ordering::Relaxed)
     }
 
     pub(crate) fn note_rank(&self, tag: i32) {

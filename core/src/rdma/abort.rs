@@ -82,7 +82,7 @@ impl<P: Platform> Engine<P> {
         if let Some(grace) = driver.grace_for(scope) {
             drop(driver);
             self.0
-                .drive_until(grace, |driver| driver.grace_for(scope).is_none());
+                .drive_until(grace, || {}, |driver| driver.grace_for(scope).is_none());
             driver = self.0.lock();
         }
         let outcome = driver.stop_transmits(scope);
@@ -96,10 +96,10 @@ impl<P: Platform> Engine<P> {
 impl<P: Platform> Shared<P> {
     pub(super) fn close(&self, error: Error) {
         self.lock().fail_all(error);
-        self.drive_until(LINGER_FOR_PEERS, |driver| !driver.owes_peers());
+        self.drive_until(LINGER_FOR_PEERS, || {}, |driver| !driver.owes_peers());
         // A sender whose acknowledgements are lost learns only from our `Close` that its data arrived.
         for _ in 0..MAX_RAILS {
-            if self.drive_until(LINGER_PER_RAIL, |driver| !driver.is_transmitting()) {
+            if self.drive_until(LINGER_PER_RAIL, || {}, |driver| !driver.is_transmitting()) {
                 break;
             }
             self.lock().hurry_messages();
@@ -109,15 +109,17 @@ impl<P: Platform> Shared<P> {
         self.wait_for(|| self.lock().publish_snapshot().then_some(()));
     }
 
-    /// Drives the engine for up to `limit`, letting other threads in between polls. Returns whether
+    /// Drives the engine for up to `limit`, and lets other threads in `between` polls. Returns whether
     /// `is_done` came true.
     pub(super) fn drive_until(
         &self,
         limit: Duration,
+        between: impl Fn(),
         is_done: impl Fn(&mut Driver<P>) -> bool,
     ) -> bool {
         let start = self.device.platform.now();
         self.wait_for(|| {
+            between();
             // Read first, so that a thread that was descheduled still polls once more.
             let is_overdue = self.device.platform.now().since(start) > limit;
             let mut driver = self.lock();

@@ -18,7 +18,7 @@ use crate::wire::{Handle, LINK_MESSAGE_BYTES};
 /// engine applies their signals. Such a link reaches every [`Region`](super::Region) of the engine.
 ///
 /// Dropping it closes those links without waiting, and drops the notifications that are unread. Drop the
-/// regions first: one that is dropped later costs a fence, since a peer may not have heard.
+/// regions first. Otherwise it costs a fence, since a peer may not have heard.
 #[derive(derive_more::Debug)]
 #[debug("Agent({name}, {engine:?})")]
 pub struct Agent<P: Platform> {
@@ -32,8 +32,8 @@ pub struct Agent<P: Platform> {
 impl<P: Platform> Engine<P> {
     /// Opens an agent, whose notifications reach peers under `name`.
     ///
-    /// The first takes half of the engine's room for writes that have landed and not been polled. Receives
-    /// keep the rest.
+    /// The first takes half of the engine's room for writes that have landed and not been polled, and
+    /// receives keep the rest.
     pub fn open_agent(&self, name: u32) -> Result<Agent<P>, Error> {
         self.need_rma("an agent")?;
         if self.0.limits.packet_bytes < LINK_MESSAGE_BYTES {
@@ -135,7 +135,8 @@ impl<P: Platform> Link<P> {
         &self.peer
     }
 
-    /// The error that has failed it, if one has. A peer is watched only while a transfer waits for it.
+    /// The error that has failed it, if one has. A peer is watched only while a transfer waits for it, and one
+    /// that has closed in good order fails only the transfers that it did not have.
     pub fn check(&self) -> Result<(), Error> {
         self.status.check()
     }

@@ -80,12 +80,14 @@ impl<P: Platform> Engine<P> {
 
 impl<P: Platform> Queue<P> {
     /// Starts `transfer` on `link`, or queues it. There is no "not yet". While another thread drives the
-    /// engine, it waits for this queue's next call.
+    /// engine it waits for this queue's next call, so go on to test it.
     ///
-    /// Its signal and its notification are applied once, when its segments are in place, and with them
-    /// those of all earlier transfers on that link and `stream`, and their signals and notifications. The
-    /// target may then reuse those bytes. Nothing else is in order, and no stream holds up another. Number
-    /// the streams from 0, as a link keeps 48 bytes for each up to the highest.
+    /// Its signal and its notification are applied once. By then its segments are in place, and every earlier
+    /// transfer of this queue on that link and `stream` is in place and applied, or has failed. The target may
+    /// reuse those bytes at once. Nothing else is in order.
+    ///
+    /// No stream waits for another's data, but all wait for a target that stops applying signals or taking
+    /// notifications. Number the streams from 0, as a link keeps 44 bytes for each up to the highest.
     #[inline]
     pub fn submit(
         &mut self,
@@ -125,6 +127,7 @@ impl<P: Platform> Queue<P> {
     ///
     /// A transfer that fails may have been done in part or in whole, though its signal and its notification
     /// are never applied without all its data. Where rails can fence, nothing touches our memory for it any more.
+    /// What it has already sent may land until the peer has heard of the failure, but not after a later link's signal.
     #[inline]
     pub fn test(&mut self, id: TransferId) -> Result<bool, Error> {
         let polls = self.transfers.polls;

@@ -4,6 +4,8 @@ use alloc::boxed::Box;
 
 use super::registration::Registration;
 use crate::base::Error;
+use crate::base::timeouts::{ABORT_GRACE, WITHDRAWAL_WITHOUT_FENCE};
+use crate::engine::Driver;
 use crate::memory::{Memory, MemoryKind};
 use crate::platform::Platform;
 use crate::protocol::rma::Counters;
@@ -28,7 +30,7 @@ pub struct ExportOptions {
 ///
 /// That takes a round trip to each peer that has linked to the engine. If one has not answered after 250 ms,
 /// the rails are fenced. Where they [cannot be](crate::rail::Capabilities::can_fence), the engine is closed
-/// after 5 seconds.
+/// after 2 seconds, or at once if a link to it has ever been aborted.
 #[derive(derive_more::Debug)]
 #[debug("Region({:?})", self.memory())]
 pub struct Region<P: Platform> {
@@ -72,13 +74,20 @@ impl<P: Platform> AsRef<RemoteRegion> for Region<P> {
 impl<P: Platform> Drop for Region<P> {
     /// This stops peers. Dropping the registration then stops our own operations.
     fn drop(&mut self) {
-        let engine = &self.registration.engine().0;
-        let (withdrawals, _counters) = engine.lock().withdraw(self.descriptor.id());
-        let grace = engine.lock().release_grace();
-        engine.drive_until(grace, |driver| !driver.awaits_release(withdrawals));
-        let outcome = engine.lock().end_withdrawal(withdrawals);
+        let engine = self.registration.engine();
+        let (withdrawals, _counters) = engine.0.lock().withdraw(self.descriptor.id());
+        let grace = match engine.0.limits.can_fence {
+            true => ABORT_GRACE,
+            false => WITHDRAWAL_WITHOUT_FENCE,
+        };
+        // This thread may be the one that does upkeep, and a peer may be waiting for us just as we are for it.
+        let is_released = |driver: &mut Driver<P>| !driver.awaits_release(withdrawals);
+        engine
+            .0
+            .drive_until(grace, || _ = engine.run_jobs(), is_released);
+        let outcome = engine.0.lock().end_withdrawal(withdrawals);
         if outcome.is_err() {
-            self.registration.engine().close();
+            engine.close();
         }
     }
 }

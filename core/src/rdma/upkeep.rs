@@ -176,7 +176,7 @@ impl<P: Platform> Engine<P> {
         let mut conn = self.new_conn(self.route_to_sender(connect)?, 0)?;
         self.compare_rails(&connect.engine);
         conn.accept(connect);
-        self.install(Connection::target(conn, agent)?);
+        self.install(Connection::target(conn, agent, connect.needs_fence != 0)?);
         Ok(())
     }
 

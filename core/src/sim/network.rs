@@ -49,6 +49,20 @@ impl Network {
         self.0.lock().script = Box::new(script);
     }
 
+    /// Runs `wait`. Each time that it pauses, `others` does what other threads and hosts would meanwhile.
+    pub fn meanwhile<T>(
+        &self,
+        others: impl FnMut() + Send + 'static,
+        wait: impl FnOnce() -> T,
+    ) -> T {
+        self.0.lock().on_pause = Some(Box::new(others));
+        let result = wait();
+        // Dropped outside the lock, as it may hold engines.
+        let others = self.0.lock().on_pause.take();
+        drop(others);
+        result
+    }
+
     /// Starts the operations that a script has held, and returns how many there were.
     pub fn release(&self) -> usize {
         let mut world = self.0.lock();

@@ -28,6 +28,12 @@ impl Platform for Network {
 
     fn pause(&self) {
         self.advance(Duration::from_micros(20));
+        // It is taken out, as it may pause too.
+        let others = self.0.lock().on_pause.take();
+        if let Some(mut others) = others {
+            others();
+            self.0.lock().on_pause = Some(others);
+        }
     }
 }
 

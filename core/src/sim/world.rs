@@ -140,6 +140,7 @@ pub(super) struct World {
     pub(super) now: Duration,
     pub(super) random: fastrand::Rng,
     pub(super) script: Box<dyn FnMut(&Posting<'_>) -> Fate + Send>,
+    pub(super) on_pause: Option<Box<dyn FnMut() + Send>>,
     /// How many of the next transmits are refused.
     pub(super) refusals_due: usize,
     /// How many more requests for a resource succeed before one fails.
@@ -171,6 +172,7 @@ impl World {
             now: Duration::ZERO,
             random: fastrand::Rng::with_seed(seed),
             script: Box::new(|_| Fate::Deliver),
+            on_pause: None,
             refusals_due: 0,
             failure_in: None,
             mapped_bytes: 0,

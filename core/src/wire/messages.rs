@@ -67,7 +67,7 @@ layouts! {
     }
 
     /// Sender to listener: asks for a connection.
-    struct Connect[555] = 1 {
+    struct Connect[556] = 1 {
         version: U16,
         from: U64,
         /// Modulo the number of shared rails, the rail for messages and small writes.
@@ -79,6 +79,8 @@ layouts! {
         is_tentative: u8,
         /// Not 0 if it asks an agent for a link.
         is_link: u8,
+        /// Not 0 if an earlier link's writes may yet land, so that the agent must fence first.
+        needs_fence: u8,
     }
 
     /// One of the receiver's rails.
@@ -161,16 +163,18 @@ layouts! {
     }
 
     /// Sender to receiver: this RMA target must be replaced.
-    struct Fence[6] = 6 {
+    struct Fence[10] = 6 {
         rail: u8,
         epoch: U32,
         /// Not 0 if a write has failed there. Otherwise the sender has cancelled it.
         has_failed: u8,
+        /// How many one-sided stripes have succeeded, which the receiver may not see.
+        stripes: U32,
     }
 
     /// Either way: this end is gone. A sender that has `FINISHED` adds a `Filled` for each of its
-    /// latest writes, since it will not be there to answer a fence. On a link the initiator adds a
-    /// `Settled` for the same reason, and the target its `Window`.
+    /// latest writes, since it will not be there to answer a fence. On a link the initiator always
+    /// adds a `Settled`, and the target its `Window`.
     struct Close[9] = 7 {
         reason: u8,
         /// If `FINISHED`, how many receives this end saw through, or how many numbers an initiator used.

@@ -1,4 +1,4 @@
-//! Both protocols on the simulated network: a scenario per test, and seeded random traffic.
+//! The protocols on the simulated network: a scenario per test, and seeded random traffic.
 
 mod abort;
 mod bad_input;
@@ -7,22 +7,27 @@ mod confirmation;
 mod connections;
 mod crowded;
 mod device_memory;
+mod exchange;
 mod failover;
 mod hanging;
 mod isolation;
+mod links;
 mod liveness;
 mod matching;
 mod mayhem;
 mod one_sided;
 mod outages;
+mod party;
 mod plain_rails;
 mod recall;
+mod regions;
 mod reports;
 mod resources;
 mod rig;
 mod ring;
 mod rounds;
 mod sendrecv;
+mod signals;
 mod simulation;
 mod tentative;
 mod terms;

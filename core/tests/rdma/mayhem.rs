@@ -1,8 +1,8 @@
 //! Every fault at once, among several peers, by seed. `make soak` runs 100,000.
 //!
 //! The rules are checked as it goes. The network panics at the step at which a NIC touches a buffer
-//! that was reported done or deregistered, reuses a token or overruns a queue, and [`Traffic`] checks
-//! every byte and size. When the faults stop, every request must end, and nothing may leak.
+//! that was reported done, signalled or deregistered, reuses a token or overruns a queue. [`Traffic`] checks
+//! every byte and size, and [`Exchange`] every signal. When the faults stop, every request must end, and nothing may leak.
 
 use std::mem::ManuallyDrop;
 use std::panic::{self, AssertUnwindSafe};
@@ -15,7 +15,8 @@ use multirail_core::rdma::{ConnectOptions, Error, Options};
 use multirail_core::sim::faults::Loss;
 use multirail_core::sim::{Conditions, Fate, Kind, Outage};
 
-use crate::rig::{Arena, Host, Rig};
+use crate::exchange::Exchange;
+use crate::rig::{Arena, Host, NOTICE, Rig};
 use crate::simulation::{assert_nothing_leaks, for_each_seed};
 use crate::traffic::{Shape, Traffic};
 
@@ -31,8 +32,32 @@ struct Stream {
 /// Messages that have been sent, and where to.
 type Sent = Arc<Mutex<Vec<(Address, Vec<u8>)>>>;
 
+#[derive(Clone, Copy)]
+struct Plan {
+    conditions: Conditions,
+    /// How many links carry one-sided transfers at any time.
+    exchanges: usize,
+    /// Spoils a copy of each notice, which is delivered too.
+    forge: Option<fn(&mut [u8])>,
+}
+
+impl Plan {
+    const ALL: Self = Self {
+        conditions: Conditions::hostile(),
+        exchanges: 2,
+        forge: None,
+    };
+    const SENDS_ONLY: Self = Self {
+        exchanges: 0,
+        ..Self::ALL
+    };
+}
+
 struct Mayhem {
     streams: Vec<Stream>,
+    /// Each with its initiator's and its target's host.
+    exchanges: Vec<(Exchange, [usize; 2])>,
+    plan: Plan,
     hosts: Vec<Host>,
     /// Of the first two rails, which every host has, the one that is never cut.
     safe_rail: usize,
@@ -44,8 +69,8 @@ struct Mayhem {
 }
 
 impl Mayhem {
-    fn new(seed: u64, mut conditions: Conditions) -> Self {
-        let mut random = Rng::with_seed(seed);
+    fn new(seed: u64, plan: Plan) -> Self {
+        let (mut random, mut conditions) = (Rng::with_seed(seed), plan.conditions);
         conditions.offloaded = random.bool();
         // With so few immediates, some buffers are advertised without any.
         if random.u8(..4) == 0 {
@@ -74,6 +99,8 @@ impl Mayhem {
         });
         Self {
             streams: Vec::new(),
+            exchanges: Vec::new(),
+            plan,
             hosts: hosts.into(),
             safe_rail: random.usize(..2),
             dead: None,
@@ -107,8 +134,45 @@ impl Mayhem {
         }
     }
 
-    /// Steps every stream. Only those with a dead peer may fail, and they must say so.
+    fn link(&mut self) -> (Exchange, [usize; 2]) {
+        let hosts = [self.live_host(), self.live_host()];
+        let engines = hosts.map(|host| &self.hosts[host].engine);
+        (
+            Exchange::new(&self.rig, engines, self.random.u64(..)),
+            hosts,
+        )
+    }
+
+    fn step_exchanges(&mut self) {
+        let (dead, network) = (self.dead, &self.rig.network);
+        self.exchanges.retain_mut(|(exchange, hosts)| match dead {
+            Some(dead) if hosts[0] == dead => false,
+            Some(dead) if hosts[1] == dead => {
+                let error = exchange.step_initiator().err();
+                let is_lost = |it| matches!(it, Error::Lost { .. } | Error::Unreachable { .. });
+                assert!(error.is_none_or(is_lost), "{error:?}");
+                error.is_none() && !exchange.has_all_results()
+            }
+            _ => {
+                let before = network.blocking_calls();
+                exchange.step().unwrap();
+                assert_eq!(network.blocking_calls(), before, "a data call may block");
+                true
+            }
+        });
+        if let Some(forge) = self.plan.forge {
+            for (to, mut message) in self.sent.lock().unwrap().drain(..) {
+                if message[0] == NOTICE {
+                    forge(&mut message);
+                    network.inject(&to, &message);
+                }
+            }
+        }
+    }
+
+    /// Steps every stream and exchange. Only those with a dead peer may fail, and they must say so.
     fn step(&mut self) {
+        self.step_exchanges();
         let (dead, network) = (self.dead, &self.rig.network);
         self.streams.retain_mut(|Stream { traffic, hosts }| {
             let Some(dead) = dead.filter(|dead| hosts.contains(dead)) else {
@@ -282,6 +346,30 @@ impl Mayhem {
         drop(keepers);
     }
 
+    /// Ends some of the exchanges that are done, withdraws a region of some others, and starts new ones.
+    fn renew_exchanges(&mut self) {
+        for (mut exchange, hosts) in std::mem::take(&mut self.exchanges) {
+            let is_prompt = self.random.bool();
+            let wait = |action: &mut dyn FnMut()| match is_prompt {
+                true => self.rig.with_upkeep(action),
+                false => action(),
+            };
+            if exchange.is_done() && self.random.bool() {
+                let mut exchange = Some(exchange);
+                wait(&mut || exchange = None);
+                continue;
+            } else if self.random.u8(..6) == 0 {
+                let end = self.random.usize(..2);
+                wait(&mut || exchange.withdraw(end));
+            }
+            self.exchanges.push((exchange, hosts));
+        }
+        while self.exchanges.len() < self.plan.exchanges {
+            let exchange = self.link();
+            self.exchanges.push(exchange);
+        }
+    }
+
     fn play(&mut self) {
         for _ in 0..FAULTS {
             self.strike();
@@ -291,6 +379,7 @@ impl Mayhem {
                 let stream = self.connect();
                 self.streams.push(stream);
             }
+            self.renew_exchanges();
             self.run_for_a_while();
         }
         // Rails may stay dead to the end, too.
@@ -336,20 +425,21 @@ impl Mayhem {
     }
 
     fn finish(&mut self) {
-        let mark = |streams: &[Stream]| {
+        let mark = |it: &Self| {
+            let streams = it.streams.iter().map(|stream| stream.traffic.progress());
+            let exchanges = it.exchanges.iter().map(|it| it.0.progress());
             (
-                streams.len(),
-                streams
-                    .iter()
-                    .map(|stream| stream.traffic.progress())
-                    .sum::<usize>(),
+                it.streams.len() + it.exchanges.len(),
+                streams.chain(exchanges).sum::<usize>(),
             )
         };
         let mut idle_steps = 0;
-        while !self.streams.iter().all(|stream| stream.traffic.is_done()) {
-            let before = mark(&self.streams);
+        while !(self.streams.iter().all(|stream| stream.traffic.is_done())
+            && self.exchanges.iter().all(|it| it.0.is_done()))
+        {
+            let before = mark(self);
             self.step();
-            idle_steps = if mark(&self.streams) == before {
+            idle_steps = if mark(self) == before {
                 idle_steps + 1
             } else {
                 0
@@ -364,48 +454,71 @@ impl Mayhem {
     }
 }
 
-fn play(seed: u64, conditions: Conditions) {
+fn play(seed: u64, plan: Plan) {
     // After a panic, dropping it would run a network that has lost an event, and panic again.
-    let mut mayhem = ManuallyDrop::new(Mayhem::new(seed, conditions));
+    let mut mayhem = ManuallyDrop::new(Mayhem::new(seed, plan));
     mayhem.play();
     let Mayhem {
         streams,
+        exchanges,
         hosts,
         rig,
         ..
     } = ManuallyDrop::into_inner(mayhem);
-    drop((streams, hosts));
+    drop((streams, exchanges, hosts));
     assert_nothing_leaks(rig);
 }
 
 #[test]
 fn every_message_arrives_once_and_intact_through_any_mix_of_faults() {
-    for_each_seed(0..200, |seed| play(seed, Conditions::hostile()));
+    for_each_seed(0..200, |seed| play(seed, Plan::ALL));
 }
 
 /// In this seed a probe's write fails, and the probes that follow hang at a dead peer.
 #[test]
 fn a_death_is_noticed_after_a_probe_has_failed() {
-    play(3509, Conditions::hostile());
+    play(3509, Plan::SENDS_ONLY);
 }
 
 /// In this seed the two rails of a connection fail at its receiver's own NICs, and two others work.
 #[test]
 fn a_copy_does_not_use_up_its_tries_on_a_rail_that_is_out() {
-    play(1189, Conditions::hostile());
+    play(1189, Plan::SENDS_ONLY);
 }
 
 /// In this seed every rail to a paused peer reports errors for over a second.
 #[test]
 fn a_pause_does_not_count_towards_the_time_that_errors_may_last() {
-    play(21851, Conditions::hostile());
+    play(21851, Plan::SENDS_ONLY);
+}
+
+/// Whether some seed panics with `message`.
+fn finds(plan: Plan, message: &str) -> bool {
+    let play = |seed| panic::catch_unwind(AssertUnwindSafe(|| play(seed, plan))).err();
+    let mut panics = (0..200).filter_map(play);
+    panics.any(|panic| panic.downcast_ref() == Some(&message))
 }
 
 #[test]
 fn without_the_fence_it_finds_a_late_write() {
-    let mut conditions = Conditions::hostile();
-    conditions.fences_work = false;
-    let mut panics = (0..200)
-        .filter_map(|seed| panic::catch_unwind(AssertUnwindSafe(|| play(seed, conditions))).err());
-    assert!(panics.any(|panic| panic.downcast_ref() == Some(&"a NIC touched a guarded buffer")));
+    let mut plan = Plan::SENDS_ONLY;
+    plan.conditions.fences_work = false;
+    assert!(finds(plan, "a NIC touched a guarded buffer"));
+}
+
+// After its header a notice has its number, a base, and the set of numbers that it must follow.
+
+#[test]
+fn it_finds_a_signal_that_is_early() {
+    let forge: Option<fn(&mut [u8])> = Some(|notice| notice[25..41].fill(0));
+    assert!(finds(Plan { forge, ..Plan::ALL }, "a signal is early"));
+}
+
+#[test]
+fn it_finds_a_signal_that_is_applied_twice() {
+    let forge: Option<fn(&mut [u8])> = Some(|notice| notice[9] = notice[9].wrapping_add(1));
+    assert!(finds(
+        Plan { forge, ..Plan::ALL },
+        "a signal is applied twice"
+    ));
 }

@@ -26,10 +26,13 @@ pub(crate) const ROUTING: u8 = 2;
 pub(crate) const ADVERT: u8 = 3;
 pub(crate) const EAGER: u8 = 4;
 pub(crate) const LANDED: u8 = 5;
+pub(crate) const CLOSE: u8 = 7;
 pub(crate) const CREDIT: u8 = 9;
 pub(crate) const ADVERT_RUN: u8 = 13;
 pub(crate) const BUNDLE: u8 = 14;
 pub(crate) const READY: u8 = 15;
+pub(crate) const WINDOW: u8 = 20;
+pub(crate) const NOTICE: u8 = 22;
 
 const STEP: Duration = Duration::from_micros(2);
 const STEPS_PER_UPKEEP: u32 = 100;
@@ -192,6 +195,13 @@ impl Rig {
         for engine in &*self.engines.borrow() {
             engine.upkeep().unwrap();
         }
+    }
+
+    /// Runs `wait`, which blocks, while the engines that are not paused have their upkeep.
+    pub(crate) fn with_upkeep<T>(&self, wait: impl FnOnce() -> T) -> T {
+        let engines = self.engines.borrow().clone();
+        let upkeep = move || engines.iter().for_each(|it| _ = it.upkeep().unwrap());
+        self.network.meanwhile(upkeep, wait)
     }
 
     /// Lets `time` pass with nothing but upkeep.

@@ -56,7 +56,10 @@ impl<P: Platform> Driver<P> {
             ));
         }
         if rails == self.conns.transport.rails() {
-            self.conns.protocols.rma.on_fenced();
+            self.conns
+                .protocols
+                .rma
+                .on_fenced(self.conns.transport.fences());
         }
         self.fence_failed = false;
         Ok(())

@@ -206,6 +206,9 @@ impl<P: Platform> Driver<P> {
         self.conns.post_jobs();
         self.failover.retransmits.post(&mut self.conns, count_max);
         self.conns.post_pending(count_max);
+        if self.conns.protocols.rma.wants_fence() && self.conns.transport.limits().can_fence {
+            self.failover.request_full_fence(&self.conns);
+        }
     }
 
     /// Runs the commands that have come, and returns whether there were any.

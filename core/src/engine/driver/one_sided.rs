@@ -1,10 +1,8 @@
 //! The calls of agents, links, queues and regions, once they have the engine's lock.
 
 use alloc::boxed::Box;
-use core::time::Duration;
 
 use super::Driver;
-use crate::base::timeouts::{ABORT_GRACE, WITHDRAWAL_WITHOUT_FENCE};
 use crate::base::{ConnectionId, Error, Result, rarely};
 use crate::conn::Conn;
 use crate::engine::connection::AnyRole;
@@ -111,13 +109,12 @@ impl<P: Platform> Driver<P> {
     }
 
     /// Whether the connection at `index` is a target whose initiator can reach a region of the first so many
-    /// `withdrawals`. One that has not been told of the last abort's fence can reach nothing.
+    /// `withdrawals`.
     fn is_exposed(&mut self, index: u16, withdrawals: u32) -> bool {
         let Some((AnyRole::Target(target), cx)) = self.conns.context(index) else {
             return false;
         };
-        self.aborts
-            .needs_fence_for(target.exposed_at(cx.conn, withdrawals))
+        target.is_exposed(&cx.into_part(), withdrawals)
     }
 
     /// Whether an initiator that is there has yet to answer those `withdrawals`.
@@ -125,18 +122,9 @@ impl<P: Platform> Driver<P> {
         (self.conns.indices()).any(|index| self.is_exposed(index, withdrawals))
     }
 
-    /// How long to wait for such answers.
-    pub(crate) fn release_grace(&self) -> Duration {
-        match self.conns.transport.limits().can_fence {
-            true => ABORT_GRACE,
-            false => WITHDRAWAL_WITHOUT_FENCE,
-        }
-    }
-
     /// Stops the initiators that have not answered. After an error the rails must be closed.
     pub(crate) fn end_withdrawal(&mut self, withdrawals: u32) -> Result {
-        let ended = self.conns.protocols.rma.ended_routed_at();
-        let needs_fence = self.awaits_release(withdrawals) || self.aborts.needs_fence_for(ended);
+        let needs_fence = self.awaits_release(withdrawals) || self.rma().has_stray_writes();
         match self.closed_by {
             Some(_) => Ok(()),
             None if self.fence_failed => Err(Error::EngineClosed),

@@ -199,6 +199,10 @@ impl<P: Platform> Failover<P> {
         &mut self.repairs
     }
 
+    pub(super) fn request_full_fence(&mut self, conns: &Connections<P>) {
+        self.request(conns).fence = conns.transport.rails();
+    }
+
     pub(super) fn repairs(&self) -> Repairs {
         self.repairs
     }

@@ -17,9 +17,6 @@ impl<P: Platform> Failover<P> {
     /// Looks at what is in flight or waits to be posted. Returns whether a peer is in doubt.
     pub(in crate::engine) fn tick(&mut self, conns: &mut Connections<P>) -> bool {
         self.retry_rma_targets(conns);
-        if conns.protocols.rma.wants_fence() && conns.transport.limits().can_fence {
-            self.request(conns).fence = conns.transport.rails();
-        }
         self.prober.tick(&mut conns.transport);
         for (rail, token) in conns.transport.transmits() {
             self.evacuate_one(conns, rail, token);

@@ -1,8 +1,10 @@
 //! Where finished transfers wait for their queues.
 
+use alloc::vec::Vec;
+
 use super::step::{Owner, Request};
 use super::table::{Fifo, Table};
-use crate::base::{Error, Result};
+use crate::base::{Error, MAX_INLINE_BYTES, MAX_NOTIFICATION_BYTES, Result, heap};
 
 /// Names one of an engine's queues.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +22,8 @@ struct Queue {
 #[derive(Default)]
 pub(crate) struct Completions {
     pub(super) requests: Table<Request>,
+    /// Each has room for the longest, so that none grows.
+    buffers: Table<Vec<u8>>,
     queues: Table<Queue>,
 }
 
@@ -51,17 +55,39 @@ impl Completions {
         let request = &mut self.requests[index];
         (request.owner, request.steps, request.len) = (owner, 0, 0);
         (request.notice, request.error) = (None, None);
-        request.bytes.clear();
         if let Owner::Queue(queue, _) = owner {
             self.queues[queue].refs += 1;
         }
         Ok(index)
     }
 
+    /// Gives the transfer at `index` a copy of `bytes`.
+    pub(super) fn keep_bytes(&mut self, index: u32, bytes: &[u8]) -> Result {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let buffer = self.buffers.take()?;
+        self.requests[index].buffer = Some(buffer);
+        let buffer = &mut self.buffers[buffer];
+        buffer.clear();
+        (buffer.try_reserve(MAX_INLINE_BYTES.max(MAX_NOTIFICATION_BYTES)))
+            .map_err(heap::exhausted)?;
+        heap::extend(buffer, bytes)
+    }
+
+    pub(super) fn bytes(&self, index: u32) -> &[u8] {
+        self.requests[index]
+            .buffer
+            .map_or(&[], |it| &self.buffers[it])
+    }
+
     /// Hands the transfer at `index` to its queue, or frees it if it has none.
     #[inline(always)]
     pub(super) fn finish(&mut self, index: u32) {
         let request = &mut self.requests[index];
+        if let Some(buffer) = request.buffer.take() {
+            self.buffers.free(buffer);
+        }
         let Owner::Queue(queue, ticket) = core::mem::take(&mut request.owner) else {
             return self.requests.free(index);
         };

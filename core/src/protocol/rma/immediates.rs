@@ -35,13 +35,13 @@ pub(crate) struct Immediates {
     open: usize,
     budget: Option<usize>,
     granted: usize,
-    unfenced: usize,
 }
 
 impl Immediates {
-    /// The first call sets how many immediates may wait unread in any one completion queue.
-    pub(crate) fn set_budget(&mut self, budget: impl FnOnce() -> usize) {
-        self.budget.get_or_insert_with(budget);
+    /// The first call sets how many immediates may wait unread in any one completion queue. Half of that `room`
+    /// is granted, since a `Settled` returns the credit of writes whose immediates may still be unread.
+    pub(crate) fn set_budget(&mut self, room: impl FnOnce() -> usize) {
+        self.budget.get_or_insert_with(|| room() / 2);
     }
 
     /// A slot for the connection at `index`, and its first number, if there is one.
@@ -76,15 +76,10 @@ impl Immediates {
         let slot = &mut self.slots[usize::from(slot)];
         (slot.first_number, self.open) = (end, self.open - 1);
         if may_write {
-            (slot.state, self.unfenced) = (State::Unfenced, self.unfenced + slot.credit.max(1));
+            slot.state = State::Unfenced;
         } else {
             (slot.state, self.granted, slot.credit) = (State::Free, self.granted - slot.credit, 0);
         }
-    }
-
-    /// Whether links that have ended hold so much that a fence is worth its cost.
-    pub(super) fn wants_fence(&self) -> bool {
-        self.unfenced > (self.budget.unwrap_or(0) / 2).min(PutImmediate::SLOTS / 2)
     }
 
     /// Every rail has been fenced.
@@ -96,7 +91,6 @@ impl Immediates {
         {
             (slot.state, self.granted, slot.credit) = (State::Free, self.granted - slot.credit, 0);
         }
-        self.unfenced = 0;
     }
 
     /// The index of the connection that `immediate` is for, if that is open.

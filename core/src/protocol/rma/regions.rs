@@ -45,6 +45,10 @@ impl<P: Platform> Regions<P> {
         }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
     pub(crate) fn withdrawals(&self) -> u32 {
         self.withdrawals
     }

@@ -24,9 +24,10 @@ pub(crate) struct Shared<P: Platform> {
     pub(crate) inboxes: Inboxes,
     /// How many targets are open.
     pub(super) targets: usize,
-    /// Of the targets that have ended while their initiators could write, the engine's count of fences
-    /// when one was last told where to.
-    pub(super) ended_routed_at: Option<u32>,
+    /// The engine's count of fences when all its rails were last fenced.
+    pub(super) fenced_at: u32,
+    /// Whether a link that has ended since then may still write.
+    pub(super) has_stray_writes: bool,
 }
 
 impl<P: Platform> Shared<P> {
@@ -39,7 +40,8 @@ impl<P: Platform> Shared<P> {
             immediates: Immediates::default(),
             inboxes: Inboxes::default(),
             targets: 0,
-            ended_routed_at: None,
+            fenced_at: 0,
+            has_stray_writes: false,
         }
     }
 
@@ -48,19 +50,19 @@ impl<P: Platform> Shared<P> {
         self.targets > 0
     }
 
-    pub(crate) fn ended_routed_at(&self) -> Option<u32> {
-        self.ended_routed_at
+    pub(crate) fn has_stray_writes(&self) -> bool {
+        self.has_stray_writes
     }
 
-    /// Whether all rails should be fenced, to free what links that have ended still hold.
+    /// Whether such a write could land in a region, so that all rails must be fenced if they can be.
     pub(crate) fn wants_fence(&self) -> bool {
-        self.immediates.wants_fence()
+        self.has_stray_writes && !self.regions.is_empty()
     }
 
-    /// Every rail has been fenced, so no link that has ended can write.
-    pub(crate) fn on_fenced(&mut self) {
+    /// Every rail has been fenced, which brings the engine's count to `fences`.
+    pub(crate) fn on_fenced(&mut self, fences: u32) {
         self.immediates.on_fenced();
-        self.ended_routed_at = None;
+        (self.fenced_at, self.has_stray_writes) = (fences, false);
     }
 
     /// Takes a region out of use, and fails our transfers that name it. Operations that a rail has taken

@@ -1,7 +1,5 @@
 //! The records of the transfers that an engine has started, and of their steps.
 
-use alloc::vec::Vec;
-
 use derive_where::derive_where;
 
 use super::table::{Links, Table};
@@ -37,8 +35,8 @@ pub(super) struct Request {
     pub(super) started: Started,
     pub(super) counter: Option<Counter>,
     pub(super) has_notification: bool,
-    /// The notification, or what an inline write writes.
-    pub(super) bytes: Vec<u8>,
+    /// The index of the buffer with its notification, or with what it writes inline.
+    pub(super) buffer: Option<u32>,
     /// The number of its notice, once that has left.
     pub(super) notice: Option<u64>,
     /// Once this is set, none of its steps is posted.
@@ -114,6 +112,13 @@ pub(super) struct Step<P: Platform> {
     /// The epoch of the RMA target that it was last posted to.
     pub(super) epoch: u32,
     next: u32,
+}
+
+impl<P: Platform> Step<P> {
+    /// Whether it is a stripe that can touch the target's memory without being posted again.
+    pub(super) fn may_reach_target(&self) -> bool {
+        self.action != Action::Notice && matches!(self.stage, Stage::Posted | Stage::AwaitingFence)
+    }
 }
 
 impl<P: Platform> Links for Table<Step<P>> {

@@ -4,17 +4,20 @@
 
 use alloc::vec::Vec;
 use core::borrow::BorrowMut;
+use core::mem;
 
 use zerocopy::FromBytes;
 
 use super::shared::{Cx, Shared};
 use super::window::{WINDOW, first, rebased};
+use crate::base::timeouts::LINK_KEEPALIVE;
 use crate::base::{Error, MAX_NOTIFICATION_BYTES, Result, heap, rarely};
 use crate::conn::role::{Context, Role};
 use crate::conn::{Conn, ReceiverFences};
 use crate::mr::{Packet, contents};
 use crate::platform::Platform;
 use crate::stats::{StallReason, Wait, Work};
+use crate::time::Instant;
 use crate::wire::{self, Encoder, Fence, Message, Notice, PutImmediate, Settled, Window};
 
 /// A link without credit acknowledges after this many notices.
@@ -36,6 +39,8 @@ enum Progress {
 pub(crate) struct Target<P: Platform> {
     /// Its agent's token.
     agent: u64,
+    /// Whether its initiator has said that an earlier link's writes may yet land.
+    needs_fence: bool,
     /// Whether it is counted among the engine's targets.
     is_open: bool,
     /// Whether the initiator has closed, and some of what it sent may still be unread.
@@ -49,6 +54,8 @@ pub(crate) struct Target<P: Platform> {
     limit: u64,
     /// The initiator is sent the window when `base` reaches this.
     due_at: u64,
+    /// When it last was, by the transport's clock.
+    sent_at: Instant,
     /// By number.
     waiting: Vec<Waiting<P>>,
     fences: ReceiverFences,
@@ -58,9 +65,10 @@ pub(crate) struct Target<P: Platform> {
 }
 
 impl<P: Platform> Target<P> {
-    pub(crate) fn new(agent: u64) -> Self {
+    pub(crate) fn new(agent: u64, needs_fence: bool) -> Self {
         Self {
             agent,
+            needs_fence,
             is_open: false,
             is_draining: false,
             slot: None,
@@ -68,6 +76,7 @@ impl<P: Platform> Target<P> {
             arrived: 0,
             limit: 0,
             due_at: 0,
+            sent_at: Instant(0),
             waiting: Vec::new(),
             fences: ReceiverFences::default(),
             told: 0,
@@ -79,11 +88,14 @@ impl<P: Platform> Target<P> {
         self.agent
     }
 
-    /// If its initiator may still reach a region of the engine's first so many `withdrawals`, after how many
-    /// fences it was last told where to.
-    pub(crate) fn exposed_at(&self, conn: &Conn<P>, withdrawals: u32) -> Option<u32> {
-        let may_write = self.is_open && conn.remote_receives().is_none();
-        (self.fences.routed_at()).filter(|_| may_write && self.released < withdrawals)
+    /// Whether its initiator knows of a present RMA target, and has not closed in good order.
+    fn may_be_written(&self, cx: &Cx<'_, P>) -> bool {
+        self.fences.routed_at() >= Some(cx.shared.fenced_at) && cx.conn.remote_receives().is_none()
+    }
+
+    /// Whether its initiator may still reach a region of the engine's first so many `withdrawals`.
+    pub(crate) fn is_exposed(&self, cx: &Cx<'_, P>, withdrawals: u32) -> bool {
+        self.is_open && self.released < withdrawals && self.may_be_written(cx)
     }
 
     fn has_arrived(&self, number: u64) -> bool {
@@ -192,7 +204,7 @@ impl<P: Platform> Target<P> {
     /// A notice waits only for lower numbers, so one pass is enough.
     #[inline(never)]
     fn apply_waiting(&mut self, cx: &mut Cx<'_, P>) -> Result {
-        let (mut waiting, mut outcome) = (core::mem::take(&mut self.waiting), Ok(()));
+        let (mut waiting, mut outcome) = (mem::take(&mut self.waiting), Ok(()));
         let mut position = 0;
         while let Some(it) = waiting.get_mut(position) {
             if it.awaited.is_none_or(|number| self.has_arrived(number)) {
@@ -251,20 +263,25 @@ impl<P: Platform> Target<P> {
         let due_at = self.renew(cx);
         let is_sent = cx.notify(&self.window())?;
         if is_sent {
-            self.due_at = due_at;
+            (self.due_at, self.sent_at) = (due_at, cx.transport.clock());
         }
         Ok(is_sent)
     }
 
-    fn open(&mut self, cx: &mut Cx<'_, P>) -> Result {
+    /// Returns false while it must wait for a fence, so that no earlier link's write lands after its signals.
+    fn open(&mut self, cx: &mut Cx<'_, P>) -> Result<bool> {
         if !cx.shared.inboxes.is_open(self.agent) {
             return Err(Error::Aborted);
         }
+        cx.shared.has_stray_writes |= mem::take(&mut self.needs_fence);
+        if cx.shared.wants_fence() && cx.transport.limits().can_fence {
+            return Ok(false);
+        }
         let (slot, base) = cx.shared.immediates.open(cx.conn.id().index()).unzip();
         (self.is_open, self.slot, self.base) = (true, slot, base.unwrap_or(0));
-        self.due_at = self.renew(cx);
+        (self.due_at, self.sent_at) = (self.renew(cx), cx.transport.clock());
         cx.shared.targets += 1;
-        Ok(())
+        Ok(true)
     }
 
     /// Tells the initiator of fences and withdrawals, and returns whether nothing is left.
@@ -289,8 +306,9 @@ impl<P: Platform> Target<P> {
 }
 
 impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Target<P> {
+    /// A notice that waits only for this engine's user has no deadline, and needs no probe.
     fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && !self.is_draining
+        (self.waiting.first()).map_or(!self.is_draining, |it| it.awaited.is_none())
     }
 
     fn receives_done(&self, _: &Conn<P>) -> u64 {
@@ -307,8 +325,8 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Target<P> {
     }
 
     fn post_pending(&mut self, cx: &mut Context<'_, P, S>) -> Result<bool> {
-        if !self.is_open {
-            self.open(&mut cx.part())?;
+        if !self.is_open && !self.open(&mut cx.part())? {
+            return Ok(false);
         }
         self.apply_waiting(&mut cx.part())?;
         if cx.conn.is_remote_closed() {
@@ -327,14 +345,21 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Target<P> {
         for waiting in self.waiting.drain(..) {
             cx.transport.recycle(waiting.packet);
         }
-        let routed_at = self.exposed_at(cx.conn, u32::MAX);
-        if core::mem::take(&mut self.is_open) {
-            let shared = &mut *cx.shared;
-            shared.targets -= 1;
-            shared.ended_routed_at = shared.ended_routed_at.max(routed_at);
+        if mem::take(&mut self.is_open) {
+            let may_write = self.may_be_written(cx);
+            cx.shared.targets -= 1;
+            cx.shared.has_stray_writes |= may_write;
             if let Some(slot) = self.slot {
-                (shared.immediates).close(slot, self.base + WINDOW, routed_at.is_some());
+                (cx.shared.immediates).close(slot, self.base + WINDOW, may_write);
             }
+        }
+    }
+
+    /// Nothing else would end a link whose initiator has died.
+    fn on_scan(&mut self, cx: &mut Context<'_, P, S>) {
+        let is_quiet = cx.transport.clock().since(self.sent_at) >= LINK_KEEPALIVE;
+        if is_quiet && self.is_open && !cx.conn.is_remote_closed() {
+            _ = self.send_window(&mut cx.part());
         }
     }
 
@@ -355,6 +380,9 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Target<P> {
     fn on_remote_closed(&mut self, cx: &mut Context<'_, P, S>, trailer: &[u8]) -> Result {
         let settled = Settled::ref_from_bytes(trailer);
         self.is_draining = true;
+        if !self.is_open {
+            return Ok(());
+        }
         self.on_settled(
             &mut cx.part(),
             settled.map_err(|_| Error::Protocol("its Close is cut short"))?,

@@ -75,6 +75,9 @@ impl Initiator {
 
     /// Applies the target's latest word to the stripes that have failed.
     pub(super) fn recover_all<P: Platform>(&mut self, cx: &mut Cx<'_, P>) {
+        if self.fences.awaited().is_none() {
+            return;
+        }
         let mut rails = RailSet::NONE;
         for index in self.steps_to_search(cx) {
             if cx.shared.is_step_of(cx.conn.id().index(), index)
@@ -120,6 +123,7 @@ impl Initiator {
         let tally = &mut tallies[usize::from(step.rail) % MAX_RAILS];
         tally.messages = tally.messages.get().wrapping_add(1).into();
         tally.bytes += u64::from(step.len);
+        self.fences.note_one_sided_stripe();
         if let Some(number) = step.number {
             self.window.settle(number);
             if self.window.owes_settled() {

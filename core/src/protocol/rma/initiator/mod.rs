@@ -156,7 +156,7 @@ impl Initiator {
             request.counter = transfer.signal.map(|it| it.0);
             request.has_notification = transfer.notification.is_some();
             if let Some(bytes) = transfer.notification {
-                heap::extend(&mut request.bytes, bytes)?;
+                cx.shared.completions.keep_bytes(index, bytes)?;
             }
             let step = self.add_step(cx, index, Action::Notice, 0)?;
             cx.shared.steps[step].region = transfer.signal.map(|it| it.0.region);
@@ -192,7 +192,7 @@ impl Initiator {
             Operation::Write(data) => (Action::Put, data.len(), Some(data)),
             Operation::Read(buffer) => (Action::Get, buffer.len(), Some(buffer)),
             Operation::Inline(bytes) => {
-                heap::extend(&mut cx.shared.completions.requests[index].bytes, bytes)?;
+                cx.shared.completions.keep_bytes(index, bytes)?;
                 (Action::Inline, bytes.len(), None)
             }
         };

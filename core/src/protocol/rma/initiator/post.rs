@@ -224,7 +224,13 @@ impl Initiator {
             cx.conn.route(),
             StepId::new(index),
         );
-        let (rail, len) = (route.writable_for(step.rail.into()) % MAX_RAILS, step.len);
+        let (mut rail, len) = (route.writable_for(step.rail.into()) % MAX_RAILS, step.len);
+        if step.action == Action::Get && step.read_back != ReadBack::Needless {
+            rail = route.nearest(
+                rail,
+                route.unwritable() | cx.transport.loopback().peer().disabled(),
+            );
+        }
         // A read-back must go through the NIC that carried the data, so without that NIC the data goes again.
         if step.read_back == ReadBack::Due && rail != step.rail.into() {
             step.read_back = ReadBack::AfterData;
@@ -250,7 +256,7 @@ impl Initiator {
                 transport.read_own(rail, op, span, 0, len.min(FLUSH_BYTES))
             }
             _ if is_data => {
-                let bytes = &cx.shared.completions.requests[step.request].bytes;
+                let bytes = cx.shared.completions.bytes(step.request);
                 let (op, mut copy) = (op(OpKind::Put(id), len), transport.packet_with(bytes));
                 let (opcode, payload) = (Opcode::Write(remote, None), Payload::message(&mut copy));
                 let post = transport.transmit(rail, route, op, opcode, payload);
@@ -285,7 +291,11 @@ impl Initiator {
             &mut cx.shared.steps[index],
             cx.conn.route().home() % MAX_RAILS,
         );
-        let request = &mut cx.shared.completions.requests[step.request];
+        let completions = &mut cx.shared.completions;
+        let (request, bytes) = (
+            &completions.requests[step.request],
+            completions.bytes(step.request),
+        );
         let state = &mut self.streams[stream as usize];
         let notice = Notice {
             number: self.window.next().into(),
@@ -297,10 +307,8 @@ impl Initiator {
         };
         let op = Op::new(OpKind::Notice(StepId::new(index)), cx.conn.id(), 0);
         let mut packet = cx.transport.encode(cx.conn.to(), &notice, |encoder| {
-            if !request.bytes.is_empty() {
-                encoder
-                    .extend(request.bytes.len())
-                    .copy_from_slice(&request.bytes);
+            if !bytes.is_empty() {
+                encoder.extend(bytes.len()).copy_from_slice(bytes);
             }
         });
         let post = cx.transport.send(cx.conn.route(), op, &mut packet);
@@ -308,8 +316,9 @@ impl Initiator {
             cx.transport.recycle(rarely(packet));
             return post.map(|_| false);
         }
-        request.notice = Some(state.take_number(&mut self.window));
-        (step.stage, step.number, step.rail) = (Stage::Posted, request.notice, rail as u8);
+        let number = Some(state.take_number(&mut self.window));
+        completions.requests[step.request].notice = number;
+        (step.stage, step.number, step.rail) = (Stage::Posted, number, rail as u8);
         self.posted[rail] += 1;
         self.dequeue(cx, stream);
         Ok(true)

@@ -13,7 +13,7 @@ use crate::mr::MrState;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
 use crate::protocol::rma::shared::{Cx, Shared};
-use crate::protocol::rma::step::{Action, Owner, Stage};
+use crate::protocol::rma::step::{Action, Owner};
 use crate::stats::{StallReason, Wait, Work};
 use crate::transport::OpKind;
 use crate::wire::{Encoder, Message, Released, Routing, Traffic, Window};
@@ -32,8 +32,8 @@ impl Initiator {
         for index in self.steps_to_search(cx) {
             let step = &cx.shared.steps[index];
             if cx.shared.is_step_of(cx.conn.id().index(), index)
-                && matches!(step.stage, Stage::Posted | Stage::AwaitingFence)
-                && (step.action != Action::Notice && !step.delays_release)
+                && step.may_reach_target()
+                && !step.delays_release
                 && step.region.is_some_and(|it| self.refusal(cx, it).is_some())
             {
                 cx.shared.steps[index].delays_release = true;
@@ -164,7 +164,11 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Initiator {
         let cx = &mut cx.part();
         for index in self.steps_to_search(cx) {
             if cx.shared.is_step_of(cx.conn.id().index(), index) {
-                cx.shared.steps[index].delays_release = false;
+                let step = &mut cx.shared.steps[index];
+                if step.action == Action::Put && step.region.is_some() && step.may_reach_target() {
+                    cx.conn.route().peer().note_aborted_writes();
+                }
+                step.delays_release = false;
                 free_step(cx, index);
             }
         }
