@@ -17,7 +17,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use memmap2::{MmapOptions, MmapRaw};
 use multirail_nccl_abi::client::{
-    Buffer, Comm, Context, Plugin, Receiving, RecvComm, SendComm, Sending, Table,
+    Buffer, Comm, Context, Plugin, Receiving, RecvComm, SendComm, Sending, Table, rma,
 };
 use multirail_nccl_abi::{GROUP_MAX, PtrKind};
 
@@ -64,6 +64,15 @@ impl LoadedPlugin {
         ensure!(context.devices()? > DEVICE, "the plugin has no device");
         context.properties(DEVICE)?;
         Ok(context)
+    }
+
+    /// Makes a context for one-sided operations with the newest table, after one for messages.
+    pub(crate) fn rma_rank(self) -> Result<&'static rma::Instance> {
+        self.rank()?;
+        let instance = leak(self.0.rma(None)?.init(1)?);
+        ensure!(instance.devices()? > DEVICE, "the plugin has no device");
+        instance.properties(DEVICE)?;
+        Ok(instance)
     }
 
     pub(crate) fn ranks(self) -> Result<Ranks> {

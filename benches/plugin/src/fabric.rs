@@ -11,6 +11,9 @@ use tempfile::TempDir;
 
 const TOPOLOGY: &str = include_str!("../../../runtime/tests/topologies/p5.48xl-topo.xml");
 
+/// The folder of the libraries that only one-sided operations are given.
+const RMA_LIBRARIES: &str = "rma";
+
 pub(crate) const UNEVEN_MBPS: [u32; 4] = [100_000, 25_000, 100_000, 100_000];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +23,12 @@ pub(crate) enum Fabric {
     EfaSendRecv,
     /// The same NICs, with links of [`UNEVEN_MBPS`] and a delay of 10 µs.
     UnevenEfa,
+    /// The same NICs for one-sided operations, with GDRCopy and a Hopper GPU, which needs no flush.
+    Rma,
+    /// That, where every operation and every completion has a delay of 10 µs.
+    DelayedRma,
+    /// That, with the links of [`Self::UnevenEfa`].
+    UnevenRma,
     /// Loopback, with the protocol that the plugin chooses.
     Tcp,
 }
@@ -48,6 +57,10 @@ impl Fixture {
         };
         symlink(&fixture.simulator, fixture.path("libefa-fi.so"))?;
         symlink(&fixture.simulator, fixture.path("libcuda.so.1"))?;
+        fs::create_dir(fixture.path(RMA_LIBRARIES))?;
+        for name in ["libgdrapi.so", "libgdrapi.so.2", "libcudart.so"] {
+            symlink(&fixture.simulator, fixture.path(RMA_LIBRARIES).join(name))?;
+        }
         // Without libxml2, hwloc refuses comments.
         let parts = TOPOLOGY
             .split("<!--")
@@ -79,26 +92,36 @@ impl Fixture {
             false => Command::new(program),
         };
         match fabric {
-            Fabric::Efa => self.simulate(&mut command, "RDMA"),
-            Fabric::EfaSendRecv => self.simulate(&mut command, "SENDRECV"),
-            Fabric::UnevenEfa => {
-                self.simulate(&mut command, "RDMA");
-                let speeds = UNEVEN_MBPS.map(|it| it.to_string()).join(",");
-                command.env("EFA_SIM_MBPS", speeds);
-                command.env("EFA_SIM_DELAY_US", "10");
-            }
             Fabric::Tcp => {
                 command.env("FI_PROVIDER", "tcp").env("FI_TCP_IFACE", "lo");
                 command.env("OFI_NCCL_EXCLUDE_TCP_IF", "none");
                 command.env("OFI_NCCL_PLATFORM", "Default");
             }
+            _ => self.simulate(&mut command, fabric),
         }
         command
     }
 
-    fn simulate(&self, command: &mut Command, protocol: &str) {
+    fn simulate(&self, command: &mut Command, fabric: Fabric) {
+        use Fabric::{DelayedRma, EfaSendRecv, Rma, UnevenEfa, UnevenRma};
         let folder = self.folder.path();
         let mut libraries = folder.as_os_str().to_owned();
+        if matches!(fabric, Rma | DelayedRma | UnevenRma) {
+            libraries.extend([":".as_ref(), self.path(RMA_LIBRARIES).as_os_str()]);
+            command.env("EFA_SIM_HIDE_GPU_WRITES", "false");
+        }
+        if matches!(fabric, UnevenEfa | UnevenRma) {
+            let speeds = UNEVEN_MBPS.map(|it| it.to_string()).join(",");
+            command.env("EFA_SIM_MBPS", speeds);
+        }
+        if matches!(fabric, UnevenEfa | UnevenRma | DelayedRma) {
+            command.env("EFA_SIM_DELAY_US", "10");
+        }
+        let protocol = if fabric == EfaSendRecv {
+            "SENDRECV"
+        } else {
+            "RDMA"
+        };
         if let Some(others) = env::var_os("LD_LIBRARY_PATH") {
             libraries.extend([":".as_ref(), &*others]);
         }

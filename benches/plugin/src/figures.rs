@@ -4,8 +4,9 @@ use anyhow::{Context, Result};
 
 use self::Unit::{BytesPerSecond, Kib, Nanoseconds, PerSecond, Percent, Times};
 use crate::calls::LoadedPlugin;
-use crate::fabric::Fabric::{self, Efa, EfaSendRecv, Tcp, UnevenEfa};
-use crate::measure::{cpu_ns, scaling, setup, tcp, uneven_percent};
+use crate::fabric::Fabric::{self, DelayedRma, Efa, EfaSendRecv, Rma, Tcp, UnevenEfa, UnevenRma};
+use crate::measure::{cpu_ns, one_sided, scaling, setup, tcp, uneven_percent};
+use crate::puts::Pattern;
 use crate::stream::Shape;
 use crate::workload::Workload;
 
@@ -113,4 +114,18 @@ pub(crate) static FIGURES: &[Figure] = figures! {
         scaling::two_threads;
     "idle", "An idle process's share of a core", Efa, Percent,
         setup::idle_percent;
+    "signal-latency", "Put of 8 B to its signal, 10 µs of delay", DelayedRma, Nanoseconds,
+        one_sided::latency_ns;
+    "signal-small", "CPU per signalled put of 8 B", Rma, Nanoseconds,
+        |plugin| one_sided::cpu_ns(plugin, Pattern::SIGNAL_SMALL);
+    "signal-medium", "CPU per signalled put of 16 KiB", Rma, Nanoseconds,
+        |plugin| one_sided::cpu_ns(plugin, Pattern::SIGNAL_MEDIUM);
+    "signal-contexts", "CPU per signalled put of 8 B, 16 contexts", Rma, Nanoseconds,
+        |plugin| one_sided::cpu_ns(plugin, Pattern::SIGNAL_CONTEXTS);
+    "signal-spinning", "CPU per signalled put of 8 B, all threads", Rma, Nanoseconds,
+        |plugin| one_sided::cpu_with_spinning_ns(plugin, Pattern::SIGNAL_SMALL);
+    "put", "CPU per plain put of 8 B", Rma, Nanoseconds,
+        |plugin| one_sided::cpu_ns(plugin, Pattern::PLAIN);
+    "put-slow-rail", "Puts with one rail at quarter speed", UnevenRma, Percent,
+        one_sided::uneven_percent;
 };

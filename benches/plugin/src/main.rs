@@ -11,6 +11,8 @@ mod instructions;
 mod measure;
 mod process;
 mod proxy;
+mod puts;
+mod rma;
 mod stream;
 mod workload;
 

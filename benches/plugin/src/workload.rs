@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use crate::calls::{Connection, LoadedPlugin, Regions};
 use crate::fabric::Fabric;
 use crate::proxy::{Collective, Proxy};
+use crate::puts::{Pattern, Puts};
 use crate::stream::{Shape, Stream};
 
 pub(crate) const MANY_REGIONS: usize = 10_000;
@@ -26,12 +27,19 @@ pub(crate) enum Workload {
     Sendrecv,
     Hit,
     HitAmongMany,
+    SignalSmall,
+    SignalMedium,
+    SignalContexts,
+    Put,
 }
 
 impl Workload {
     pub(crate) const fn fabric(self) -> Fabric {
         match self {
             Self::ProxySendrecv | Self::Sendrecv => Fabric::EfaSendRecv,
+            Self::SignalSmall | Self::SignalMedium | Self::SignalContexts | Self::Put => {
+                Fabric::Rma
+            }
             _ => Fabric::Efa,
         }
     }
@@ -49,6 +57,10 @@ impl Workload {
             Self::Test => tests(plugin, link()?),
             Self::Hit => hits(plugin, link()?, 16),
             Self::HitAmongMany => hits(plugin, link()?, MANY_REGIONS),
+            Self::SignalSmall => puts(plugin, Pattern::SIGNAL_SMALL),
+            Self::SignalMedium => puts(plugin, Pattern::SIGNAL_MEDIUM),
+            Self::SignalContexts => puts(plugin, Pattern::SIGNAL_CONTEXTS),
+            Self::Put => puts(plugin, Pattern::PLAIN),
         }
     }
 }
@@ -63,6 +75,11 @@ pub(crate) fn shuffled(count: usize) -> Vec<usize> {
 fn collectives(plugin: LoadedPlugin, collective: Collective) -> Result<Repeat> {
     let mut proxy = Proxy::new(plugin, collective)?;
     Ok(Box::new(move |count| proxy.run(count)))
+}
+
+fn puts(plugin: LoadedPlugin, pattern: Pattern) -> Result<Repeat> {
+    let mut puts = Puts::new(plugin, pattern)?;
+    Ok(Box::new(move |count| puts.run(count)))
 }
 
 fn messages(plugin: LoadedPlugin, link: Connection, shape: Shape) -> Result<Repeat> {

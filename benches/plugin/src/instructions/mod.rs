@@ -34,12 +34,18 @@ pub(crate) struct Options {
     /// Write the budget anew, from these counts
     #[arg(long)]
     rewrite: bool,
+    /// Count only this workload, or these
+    #[arg(long, conflicts_with = "rewrite", value_delimiter = ',')]
+    only: Vec<Workload>,
+    /// A folder in which to keep each workload's profile, for callgrind_annotate
+    #[arg(long)]
+    profiles: Option<PathBuf>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let has_valgrind = Command::new("valgrind").arg("--version").output().is_ok();
     if options.rewrite {
-        let budget = Budget::above(&count_all(&options.plugin)?);
+        let budget = Budget::above(&count_all(options)?);
         budget.write(&options.budget)?;
         println!("Wrote {}", options.budget.display());
         return Ok(());
@@ -51,19 +57,25 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     } else if !has_valgrind {
         println!("SKIPPED the instruction counts: there is no valgrind on PATH");
     } else {
-        budget.check(&count_all(&options.plugin)?)?;
+        budget.check(&count_all(options)?)?;
         println!("Every count is within its budget");
     }
     Ok(())
 }
 
-fn count_all(plugin: &Path) -> Result<BTreeMap<String, f64>> {
-    let (plugin, fixture) = (library(Some(plugin), "")?, Fixture::new(None)?);
+fn count_all(options: &Options) -> Result<BTreeMap<String, f64>> {
+    let (plugin, fixture) = (library(Some(&options.plugin), "")?, Fixture::new(None)?);
     let mut counts = BTreeMap::new();
-    for &workload in Workload::value_variants() {
+    let workloads = match &options.only[..] {
+        [] => Workload::value_variants(),
+        only => only,
+    };
+    for &workload in workloads {
         let name = workload.to_possible_value().expect("none is skipped");
         let name = name.get_name();
-        let count = count(&fixture, &plugin, workload, name);
+        let profile =
+            (options.profiles.as_ref()).map_or_else(|| fixture.path(name), |it| it.join(name));
+        let count = count(&fixture, &plugin, (workload, name), &profile);
         let count = count.with_context(|| format!("cannot count {name}"))?;
         println!("{name:16}{count:8.1} instructions");
         counts.insert(name.to_owned(), count);
@@ -71,8 +83,12 @@ fn count_all(plugin: &Path) -> Result<BTreeMap<String, f64>> {
     Ok(counts)
 }
 
-fn count(fixture: &Fixture, plugin: &Path, workload: Workload, name: &str) -> Result<f64> {
-    let profile = fixture.path("callgrind.out");
+fn count(
+    fixture: &Fixture,
+    plugin: &Path,
+    (workload, name): (Workload, &str),
+    profile: &Path,
+) -> Result<f64> {
     let mut command = fixture.command(workload.fabric(), "valgrind".as_ref());
     command
         .args(["--tool=callgrind", "--quiet", "--fair-sched=yes"])

@@ -1,7 +1,7 @@
 //! Pins two spinning threads to different cores, since the kernel is slow to separate them.
 
 use anyhow::Result;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 
 #[derive(Clone, Copy)]
 pub(super) struct Core(usize);
@@ -18,8 +18,12 @@ impl Core {
     /// Pins this thread to the core. Call it after `init`, or the plugin's threads inherit the
     /// mask.
     pub(super) fn pin(self) -> Result<()> {
+        self.pin_thread(None)
+    }
+
+    pub(super) fn pin_thread(self, thread: Option<Pid>) -> Result<()> {
         let mut only = CpuSet::new();
         only.set(self.0);
-        Ok(sched_setaffinity(None, &only)?)
+        Ok(sched_setaffinity(thread, &only)?)
     }
 }

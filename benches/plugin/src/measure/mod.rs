@@ -1,9 +1,11 @@
 //! How each figure is taken, inside a worker.
 
 mod cores;
+pub(crate) mod one_sided;
 pub(crate) mod scaling;
 pub(crate) mod setup;
 pub(crate) mod tcp;
+mod threads;
 pub(crate) mod timing;
 
 use anyhow::Result;
@@ -20,7 +22,11 @@ pub(crate) fn cpu_ns(plugin: LoadedPlugin, workload: Workload) -> Result<f64> {
 /// The share of the rails' summed bandwidth that a stream of large messages gets.
 pub(crate) fn uneven_percent(plugin: LoadedPlugin) -> Result<f64> {
     let mut stream = Stream::over(plugin, &[plugin.ranks()?.connect()?], Shape::LARGE)?;
-    let time = timing::seconds_each(timing::wall, |count| stream.run(count))?;
-    let megabits = (Shape::LARGE.bytes * 8) as f64 / 1e6;
+    percent_of_uneven_links(Shape::LARGE.bytes, |count| stream.run(count))
+}
+
+fn percent_of_uneven_links(bytes: usize, repeat: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+    let time = timing::seconds_each(timing::wall, repeat)?;
+    let megabits = (bytes * 8) as f64 / 1e6;
     Ok(megabits / time / f64::from(UNEVEN_MBPS.iter().sum::<u32>()) * 100.0)
 }

@@ -7,7 +7,9 @@ const BATCH_SECONDS_MIN: f64 = 0.01;
 const BATCHES: usize = 15;
 
 /// A clock, which is read in seconds.
-pub(crate) type Clock = fn() -> f64;
+pub(crate) trait Clock: Fn() -> f64 + Copy {}
+
+impl<T: Fn() -> f64 + Copy> Clock for T {}
 
 pub(crate) fn wall() -> f64 {
     read(ClockId::Monotonic)
@@ -23,7 +25,7 @@ fn read(clock: ClockId) -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
-pub(crate) fn seconds(clock: Clock, work: impl FnOnce() -> Result<()>) -> Result<f64> {
+pub(crate) fn seconds(clock: impl Clock, work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let start = clock();
     work()?;
     Ok(clock() - start)
@@ -31,7 +33,7 @@ pub(crate) fn seconds(clock: Clock, work: impl FnOnce() -> Result<()>) -> Result
 
 /// The time of one operation, where `repeat(n)` does `n` of them.
 pub(crate) fn seconds_each(
-    clock: Clock,
+    clock: impl Clock,
     mut repeat: impl FnMut(usize) -> Result<()>,
 ) -> Result<f64> {
     let mut count = 16;
