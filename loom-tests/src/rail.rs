@@ -179,7 +179,7 @@ unsafe impl Rail for ModelRail {
 
     fn limits(&self) -> Limits {
         Limits {
-            message_bytes: 4096,
+            message_bytes: 8192,
             write_bytes: Buffer::LEN,
             transmits: 4,
             receives: 3,
@@ -241,7 +241,10 @@ unsafe impl Rail for ModelRail {
         if self.nic.refuses() {
             return Ok(Post::Refused);
         }
-        let (len, immediate) = (source.len as u32, immediate.expect("the models only send"));
+        let (len, immediate) = (
+            source.len as u32,
+            immediate.expect("the models have credit"),
+        );
         self.start(Step::Write {
             endpoint,
             source: source.address,

@@ -4,6 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use multirail::config::{Config, Protocol};
+use multirail::raw::{Segment, Signal, Transfer};
 
 use crate::rig::{self, Link, SLOT_BYTES, four_rails, retry};
 
@@ -106,4 +107,38 @@ fn flushes() {
             .unwrap();
         retry(|| link.receiver.test(flush));
     });
+}
+
+#[test]
+fn one_sided_transfers() {
+    let (_process, runtime) = rig::start(four_rails());
+    let contexts = [(); 2].map(|()| runtime.context());
+    let engines = contexts.each_ref().map(|it| it.engine(0).unwrap());
+    let memory = Link::new(&engines[0], &engines[1]);
+    let agents = engines.each_ref().map(|it| it.open_agent(0).unwrap());
+    let mut queues = engines.each_ref().map(|it| it.open_queue().unwrap());
+    let link = agents[0].link(&agents[1].handle()).unwrap();
+    let (local, target) = (memory.from.export(), memory.into.export());
+    let remote = target.descriptor();
+    let segments =
+        [(8, 8), (16, 5000)].map(|(at, len)| Segment::new(&local, at, &remote, at, len).unwrap());
+    let mut round = |count: usize| {
+        let put = Transfer::put(&segments).with_signal(Signal::new(&remote, 0, 1).unwrap());
+        let get = Transfer::get(&segments).with_notification(&[1; MESSAGES][..count]);
+        for transfer in [put, get] {
+            let id = queues[0].submit(&link, count as u16 % 4, transfer).unwrap();
+            retry(|| {
+                queues[1].progress();
+                Ok(queues[0].test(id)?.then_some(()))
+            });
+        }
+        retry(|| {
+            let mut length = None;
+            queues[1].progress();
+            agents[1].take_notifications(|_, bytes| length = Some(bytes.len()));
+            Ok(length)
+        });
+    };
+    (MESSAGES - 100..MESSAGES).for_each(&mut round);
+    assert_eq!(allocations_of(|| (0..MESSAGES).for_each(round)), 0);
 }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use multirail::config::Config;
 use multirail::raw::{
-    Engine, Memory, MemoryKind, Receiver, Registration, RequestId, Sender, Slice,
+    Engine, ExportOptions, Memory, MemoryKind, Receiver, Region, Registration, RequestId, Sender,
+    Slice,
 };
 use multirail::{Runtime, TransferError};
 
@@ -66,6 +67,20 @@ impl Slots {
         }
     }
 
+    /// A region of the same bytes, which must be dropped first.
+    pub(crate) fn export(&self) -> Region {
+        // SAFETY: as in `new`.
+        let registration = unsafe {
+            self.registration
+                .engine()
+                .register(*self.registration.memory())
+        };
+        registration
+            .unwrap()
+            .export(ExportOptions::default())
+            .unwrap()
+    }
+
     pub(crate) fn slice(&self, tag: usize, len: usize) -> Slice<'_> {
         self.registration
             .slice(self.bytes.as_ptr().addr() + tag * SLOT_BYTES, len)
@@ -76,7 +91,7 @@ impl Slots {
 pub(crate) struct Link {
     pub(crate) sender: Sender,
     pub(crate) receiver: Receiver,
-    from: Slots,
+    pub(crate) from: Slots,
     pub(crate) into: Slots,
     messages: u8,
 }

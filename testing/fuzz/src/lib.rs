@@ -6,7 +6,9 @@
 mod addresses;
 mod edit;
 mod flow;
+mod forgery;
 mod handles;
+mod links;
 mod messages;
 mod remote_buffers;
 mod world;
@@ -15,6 +17,7 @@ use arbitrary::{Arbitrary, Unstructured};
 
 pub use self::addresses::addresses;
 pub use self::handles::handles;
+pub use self::links::links;
 pub use self::messages::messages;
 pub use self::remote_buffers::remote_buffers;
 

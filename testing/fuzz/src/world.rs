@@ -11,7 +11,7 @@ use std::{mem, slice, thread};
 use memmap2::{MmapMut, MmapRaw};
 use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::rail::Address;
-use multirail_core::rdma::{self, ConnectOptions, Device, Options, Protocol};
+use multirail_core::rdma::{self, ConnectOptions, Device, ExportOptions, Options, Protocol};
 use multirail_core::sim::{Conditions, Fate, Kind, Network, Usage};
 
 pub(crate) type Engine = rdma::Engine<Network>;
@@ -167,6 +167,15 @@ impl GuardedBuffer {
     pub(crate) fn slice(&self, len: usize) -> rdma::Slice<'_, Network> {
         let start = self.addresses().end as usize - Self::MARGIN - len;
         self.registration.slice(start, len).unwrap()
+    }
+
+    /// A region of what is between the margins, which must be dropped first.
+    pub(crate) fn export(&self) -> rdma::Region<Network> {
+        let start = self.addresses().start as usize + Self::MARGIN;
+        let memory = Memory::new(start, self.pages.len() - 2 * Self::MARGIN, MemoryKind::Host);
+        // SAFETY: as in `new`.
+        let registration = unsafe { self.registration.engine().register(memory) }.unwrap();
+        registration.export(ExportOptions::default()).unwrap()
     }
 
     /// What is between the margins, which it checks.

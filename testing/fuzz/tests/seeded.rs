@@ -30,6 +30,11 @@ fn forged_messages_harm_no_other_connection() {
 }
 
 #[test]
+fn forged_messages_on_a_link_reach_nothing_outside_a_region() {
+    holds(multirail_fuzz::links, 40, 4096);
+}
+
+#[test]
 fn a_garbled_handle_connects_only_with_the_token() {
     holds(multirail_fuzz::handles, 400, 40);
 }
