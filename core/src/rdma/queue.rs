@@ -6,7 +6,7 @@ use core::ops::Range;
 use super::agent::Link;
 use super::engine::Engine;
 use crate::base::{ConnectionId, Error, MAX_NOTIFICATION_BYTES, heap, rarely};
-use crate::engine::{Driver, Waiter};
+use crate::engine::Driver;
 use crate::platform::Platform;
 use crate::protocol::rma::{QueueId, Segment, Table, Transfer};
 
@@ -60,7 +60,6 @@ struct Transfers {
     states: Table<State>,
     backlog: Backlog,
     polls: u32,
-    waiter: Waiter,
 }
 
 impl<P: Platform> Engine<P> {
@@ -71,7 +70,6 @@ impl<P: Platform> Engine<P> {
             states: Table::default(),
             backlog: Backlog::default(),
             polls: 0,
-            waiter: Waiter::new(0, &self.0.mailbox.reads),
         };
         let engine = self.clone();
         Ok(Queue { engine, transfers })
@@ -157,7 +155,7 @@ impl<P: Platform> Queue<P> {
         let own = &mut self.transfers;
         if let Some(mut driver) = self.engine.enter() {
             own.submit_backlog(&mut driver);
-            driver.progress(&mut own.waiter);
+            driver.progress_for_queue();
             own.polls = own.polls.wrapping_add(1);
             driver.rma().completions.collect(own.queue, |id, error| {
                 own.states[id] = error.map_or(State::Done, |it| State::Failed(*it));

@@ -36,6 +36,9 @@ const BATCH: usize = 16;
 /// One data call's poll in this many also reads a rail on which nothing is expected.
 const POLLS_PER_QUIET_RAIL: usize = 8;
 
+/// One of a queue's polls reads up to this many batches from a rail. Its caller starts a transfer on each of its
+/// streams between two, and tests all that is in flight.
+const BATCHES_PER_QUEUE_POLL: usize = 16;
 /// While data calls come at a high rate, only one poll in this many runs commands. So a thread that
 /// connects without pause gets little of their time.
 const BUSY_POLLS_PER_COMMANDS: usize = 64;
@@ -53,6 +56,8 @@ pub(crate) struct Driver<P: Platform> {
     stall_after: Option<Duration>,
     /// How many times data calls have polled.
     polls: usize,
+    /// The rails that had completions at a queue's last poll.
+    busy_rails: RailSet,
     ticked_at: Instant,
     /// Whether a fence has failed halfway, so that some of the old RMA targets are still open.
     fence_failed: bool,
@@ -84,6 +89,7 @@ impl<P: Platform> Driver<P> {
             scan: Scan::default(),
             stall_after: options.stall_after,
             polls: 0,
+            busy_rails: RailSet::NONE,
             fence_failed: false,
             closed_by: None,
         };
@@ -115,6 +121,44 @@ impl<P: Platform> Driver<P> {
         if !others.is_empty() {
             self.poll_each(others, has_more);
         }
+    }
+
+    /// As [`progress`](Self::progress), for a queue. Peers' puts come unannounced, so it reads every rail, unless
+    /// those that were busy still are.
+    #[inline(always)]
+    pub(crate) fn progress_for_queue(&mut self) {
+        if self.conns.mailbox.commands.is_ready() || self.has_pending() {
+            self.slow_path();
+        }
+        self.polls = self.polls.wrapping_add(1);
+        self.conns.transport.stats().begin_poll();
+        let expected = self.busy_rails | self.conns.transport.transmitting();
+        self.busy_rails = self.empty_each(expected);
+        if self.busy_rails.is_empty()
+            || self.polls.is_multiple_of(POLLS_PER_QUIET_RAIL)
+            || self.conns.protocols.rma.take_has_early_notice()
+        {
+            self.busy_rails =
+                self.busy_rails | self.empty_each(self.conns.transport.rails() - expected);
+        }
+    }
+
+    /// Returns those of `rails` that had completions.
+    #[inline(never)]
+    fn empty_each(&mut self, rails: RailSet) -> RailSet {
+        let mut busy = RailSet::NONE;
+        for rail in rails.iter() {
+            for _ in 0..BATCHES_PER_QUEUE_POLL {
+                let count = self.poll(rail);
+                if count > 0 {
+                    busy.insert(rail);
+                }
+                if count < BATCH {
+                    break;
+                }
+            }
+        }
+        busy
     }
 
     /// Polls those of `rails` that exist.

@@ -24,6 +24,8 @@ pub(crate) struct Shared<P: Platform> {
     pub(crate) inboxes: Inboxes,
     /// How many targets are open.
     pub(super) targets: usize,
+    /// Whether a notice has come before its writes, since that was last asked.
+    pub(super) has_early_notice: bool,
     /// The engine's count of fences when all its rails were last fenced.
     pub(super) fenced_at: u32,
     /// Whether a link that has ended since then may still write.
@@ -40,6 +42,7 @@ impl<P: Platform> Shared<P> {
             immediates: Immediates::default(),
             inboxes: Inboxes::default(),
             targets: 0,
+            has_early_notice: false,
             fenced_at: 0,
             has_stray_writes: false,
         }
@@ -48,6 +51,10 @@ impl<P: Platform> Shared<P> {
     /// Whether peers may be writing, on any rail.
     pub(crate) fn has_targets(&self) -> bool {
         self.targets > 0
+    }
+
+    pub(crate) fn take_has_early_notice(&mut self) -> bool {
+        core::mem::take(&mut self.has_early_notice)
     }
 
     pub(crate) fn has_stray_writes(&self) -> bool {

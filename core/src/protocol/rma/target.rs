@@ -106,13 +106,17 @@ impl<P: Platform> Target<P> {
     /// Notes a set of numbers, from `base` on.
     #[inline(always)]
     fn note_arrived(&mut self, numbers: u128) {
+        if numbers == 1 && self.arrived == 0 {
+            self.base += 1;
+            return;
+        }
         self.arrived |= numbers;
         let complete = self.arrived.trailing_ones().into();
         (self.base, self.arrived) = (self.base + complete, rebased(self.arrived, complete));
     }
 
     /// A write has landed. Returns `None` if that is a repeat, or of an earlier link.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn on_landed(
         &mut self,
         cx: &mut Cx<'_, P>,
@@ -148,6 +152,7 @@ impl<P: Platform> Target<P> {
         let Progress::Waits(awaited) = self.try_apply(cx, notice, bytes)? else {
             return self.on_progress(cx);
         };
+        cx.shared.has_early_notice = true;
         self.waiting.try_reserve(1).map_err(heap::exhausted)?;
         let packet = packet.take().expect("it has just come");
         let waiting = Waiting {

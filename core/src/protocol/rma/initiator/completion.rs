@@ -192,7 +192,7 @@ impl Initiator {
     }
 
     /// Shows the owner that the transfer at `index` has ended.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn finish<P: Platform>(&mut self, cx: &mut Cx<'_, P>, index: u32) {
         let request = &cx.shared.completions.requests[index];
         let (started, len, has_failed) = (request.started, request.len, request.error.is_some());

@@ -82,11 +82,34 @@ impl Initiator {
         transfer: &Transfer<'_>,
     ) -> Result {
         let (index, was_idle) = self.begin(cx, Owner::Queue(queue.0, ticket), stream)?;
+        // The usual case, without the stream's queue and its loop.
+        let mut transfer = *transfer;
+        if let ([segment], false) = (transfer.segments, transfer.is_get)
+            && was_idle
+            && self.put_at_once(cx, (index, stream), segment)
+        {
+            transfer.segments = &[];
+            if transfer.signal.is_none() && transfer.notification.is_none() {
+                cx.shared.completions.requests[index].started = cx.start_send(segment.len);
+                return Ok(());
+            }
+        }
+        self.queue_transfer(cx, index, was_idle, &transfer);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn queue_transfer<P: Platform>(
+        &mut self,
+        cx: &mut Cx<'_, P>,
+        index: u32,
+        was_idle: bool,
+        transfer: &Transfer<'_>,
+    ) {
         if let Err(error) = self.add_transfer(cx, index, transfer) {
             cx.shared.completions.requests[index].error = rarely(Some(error));
         }
         self.launch(cx, index, was_idle);
-        Ok(())
     }
 
     /// Takes `operation` on the bytes of `buffer` from `at`, as request `id`. After an error it has not.

@@ -10,6 +10,7 @@ use crate::base::{Error, FLUSH_BYTES, Result, SMALL_WRITE_BYTES, StepId, rarely}
 use crate::platform::Platform;
 use crate::protocol::rma::shared::Cx;
 use crate::protocol::rma::step::{Action, ReadBack, Stage};
+use crate::protocol::rma::transfer::Segment;
 use crate::rail::{MAX_RAILS, Post};
 use crate::scheduler::CUT_ALIGNMENT;
 use crate::stats::Step;
@@ -34,6 +35,55 @@ impl Initiator {
     pub(super) fn await_turn<P: Platform>(&mut self, cx: &mut Cx<'_, P>, stream: u32) {
         self.ready.push(&mut self.streams, stream);
         cx.mark_pending();
+    }
+
+    /// Posts `segment` as the only stripe of the transfer at `index`, whose `stream` has nothing queued. Returns
+    /// false, having done nothing, unless it is a small put that can have a number and a rail now.
+    #[inline(always)]
+    pub(super) fn put_at_once<P: Platform>(
+        &mut self,
+        cx: &mut Cx<'_, P>,
+        (index, stream): (u32, u16),
+        segment: &Segment,
+    ) -> bool {
+        let (len, len_max) = (segment.len, cx.transport.limits().message_bytes_max);
+        if len > SMALL_WRITE_BYTES.min(len_max)
+            || segment.needs_flush
+            || !(self.window.has_credit() && self.may_start())
+            || cx.transport.stats().is_tracing()
+            || self.refusal(cx, segment.remote).is_some()
+        {
+            return false;
+        }
+        let Ok(id) = cx.shared.steps.take() else {
+            return false;
+        };
+        let (regions, lock) = (&mut cx.shared.regions, cx.transport.lock_token());
+        let span = regions
+            .span(segment.local, segment.local_offset, len, lock)
+            .ok();
+        let (route, immediate) = (cx.conn.route(), self.window.immediate(self.window.next()));
+        let rail = route.writable_for(route.preferred_home()) % MAX_RAILS;
+        let post = span.as_ref().map(|span| {
+            let opcode = Opcode::Write(segment.location.at(rail, 0), Some(immediate));
+            let (op, offset) = (Op::new(OpKind::Put(StepId::new(id)), cx.conn.id(), len), 0);
+            (cx.transport).transmit(rail, route, op, opcode, Payload::User { span, offset, len })
+        });
+        if !matches!(post, Some(Ok(Post::Accepted))) {
+            rarely(&mut cx.shared.steps).free(id);
+            cx.transport.release(span);
+            return false;
+        }
+        let step = &mut cx.shared.steps[id];
+        (step.request, step.action, step.read_back) = (index, Action::Put, ReadBack::Needless);
+        (step.span, step.len) = (span, len);
+        (step.remote, step.region) = (segment.location, Some(segment.remote));
+        (step.stage, step.rail, step.epoch) = (Stage::Posted, rail as u8, route.epoch(rail));
+        step.number = Some(self.streams[usize::from(stream)].take_number(&mut self.window));
+        self.posted[rail] += 1;
+        let request = &mut cx.shared.completions.requests[index];
+        (request.steps, request.len) = (1, len);
+        true
     }
 
     /// Posts what waits, and returns whether none of it waits for a rail.

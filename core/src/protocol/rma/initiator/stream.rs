@@ -27,9 +27,13 @@ impl Stream {
         rebased(self.numbers, window.base().wrapping_sub(self.base))
     }
 
+    #[inline(always)]
     pub(super) fn take_number(&mut self, window: &mut SendWindow) -> u64 {
+        if self.base != window.base() {
+            (self.numbers, self.base) = (self.numbers(window), window.base());
+        }
         let number = window.take_number();
-        (self.numbers, self.base) = (self.numbers(window) | window.only(number), window.base());
+        self.numbers |= 1 << (number - self.base);
         number
     }
 }
