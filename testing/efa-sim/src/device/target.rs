@@ -112,6 +112,11 @@ impl Device {
         match header.kind {
             Kind::Read => {
                 let source = self.remote(endpoint.domain, header, sys::FI_REMOTE_READ)?;
+                if let Some(gpu) = source.gpu().filter(|_| !header.is_self_read()) {
+                    let mut memory = crate::gpu::memory();
+                    let flush = memory.begin_flush(gpu, header.to.nic as usize);
+                    memory.end_flush(flush);
+                }
                 let part = header.part_offset..header.part_offset + header.part_len;
                 return Ok(source.part(part).read());
             }
