@@ -177,6 +177,17 @@ impl Drop for Allocation {
     }
 }
 
+/// Addresses whose memory the test frees when it likes, as a user does under NCCL.
+#[derive(Debug)]
+pub(crate) struct Lent(pub(crate) Range<usize>);
+
+// SAFETY: the memory is mapped whenever a request uses it.
+unsafe impl GpuMemory for Lent {
+    fn addresses(&self) -> Range<usize> {
+        self.0.clone()
+    }
+}
+
 /// Memory made of several mappings side by side, as PyTorch's expandable segments are.
 #[derive(Debug)]
 pub(crate) struct Segments(Range<usize>);

@@ -42,6 +42,11 @@ pub(crate) fn setups() -> Option<Vec<Setup>> {
     Some(memories.map(|memory| setup.with(memory)).collect())
 }
 
+/// True unless the offer that is being qualified lacks RMA and GIN.
+pub(crate) fn offers_one_sided() -> bool {
+    !env::var(OFFER).is_ok_and(|offer| offer.contains("one-sided=no"))
+}
+
 pub(crate) fn report_skipped_test() {
     // Unlike `eprintln`, this gets past the test runner's capture. One write keeps the line whole.
     let line = format!("\nSKIPPED {}\n", thread::current().name().unwrap());
@@ -118,9 +123,18 @@ fn survey() {
             match rank.init() {
                 Err(error) => record(&format!("skip {protocol}: {error}")),
                 Ok(context) => {
+                    let lack = rank.load().rma(None)?.init(1).map_or_else(
+                        |_| {
+                            record(&format!(
+                                "skip RMA and GIN under {protocol}: multirail doctor says why"
+                            ));
+                            " one-sided=no"
+                        },
+                        |_| "",
+                    );
                     for device in 0..context.devices()? {
                         let description = describe(&context, &log, device)?;
-                        record(&format!("run protocol={protocol} {description}"));
+                        record(&format!("run protocol={protocol} {description}{lack}"));
                     }
                 }
             }

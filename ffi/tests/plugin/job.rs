@@ -28,6 +28,7 @@ const ONLY: &str = "MULTIRAIL_SETUPS";
 
 const PROVIDER: &str = "libefa-fi.so";
 const DRIVER: &str = "libcuda.so.1";
+pub(crate) const GDRCOPY: &str = "libgdrapi.so.2";
 
 const JOB: &str = "PLUGIN_TEST_JOB";
 pub(crate) const CASE: &str = "PLUGIN_TEST_CASE";
@@ -59,7 +60,7 @@ impl Job {
             settings: Vec::new(),
             victim: None,
             watchdog: WATCHDOG,
-            simulator_names: &[PROVIDER, DRIVER],
+            simulator_names: &[PROVIDER, DRIVER, GDRCOPY],
         }
     }
 

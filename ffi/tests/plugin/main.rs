@@ -22,6 +22,7 @@ mod traffic;
 
 mod conformance;
 mod faults;
+mod rma;
 
 mod abandoned;
 mod abort_stages;

@@ -195,6 +195,11 @@ impl Setup {
             && !self.settings.contains(&LIBFABRIC_2_1)
     }
 
+    /// Whether NCCL gets RMA and GIN.
+    pub(crate) fn has_one_sided(&self) -> bool {
+        self.protocol == Protocol::Rdma && host::offers_one_sided()
+    }
+
     /// The whole matrix.
     pub(crate) fn all() -> Vec<Self> {
         Self::those(|_| true)
@@ -254,7 +259,7 @@ impl Setup {
         }
     }
 
-    pub(crate) fn with(self, memory: Memory) -> Self {
+    pub(crate) const fn with(self, memory: Memory) -> Self {
         Self { memory, ..self }
     }
 
@@ -263,7 +268,7 @@ impl Setup {
         memories.filter(|setup| setup.is_simulated() || setup.memory == Memory::Host)
     }
 
-    fn is_principal(&self) -> bool {
+    pub(crate) fn is_principal(&self) -> bool {
         !Self::VARIANTS.contains(&self.with(Memory::Host))
     }
 

@@ -9,6 +9,7 @@ mod fork;
 mod gpu;
 mod messages;
 mod registration;
+mod rma;
 mod sendrecv;
 mod shared_comms;
 mod stale_memory;

@@ -8,23 +8,12 @@ use std::ops::Range;
 use multirail_nccl_abi::client::{Buffer, Comm, GpuMemory, Result};
 
 use crate::buffers::{Memory, flush, read, register};
-use crate::cuda::{Gpu, Segments, export};
+use crate::cuda::{Gpu, Lent, Segments, export};
 use crate::job::Job;
 use crate::nic_usage::{NicUsage, on_one_machine};
 use crate::rank::{Rank, pair};
 use crate::setup::Setup;
 use crate::traffic::{MIB, assert_filled, carry, put_message};
-
-/// Addresses whose memory the test frees when it likes, as a user does under NCCL.
-#[derive(Debug)]
-struct Lent(Range<usize>);
-
-// SAFETY: the memory is mapped whenever a request uses it.
-unsafe impl GpuMemory for Lent {
-    fn addresses(&self) -> Range<usize> {
-        self.0.clone()
-    }
-}
 
 fn lend<D>(comm: &Comm<D>, addresses: Range<usize>) -> Result<Buffer> {
     let memory = Lent(addresses.clone());

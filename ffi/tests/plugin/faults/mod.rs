@@ -10,6 +10,7 @@ mod aborts;
 mod crowds;
 mod dead_rail;
 mod plain_rails;
+mod rma;
 mod silent_peer;
 mod uneven_rails;
 
