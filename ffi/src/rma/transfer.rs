@@ -73,7 +73,7 @@ unsafe fn start(
     })
 }
 
-#[inline(always)]
+#[inline(never)]
 pub(crate) unsafe fn iput(to: RawTarget, bytes: RawSpan, request: *mut Ptr) -> ResultCode {
     // SAFETY: NCCL's promise.
     unsafe {
@@ -83,7 +83,7 @@ pub(crate) unsafe fn iput(to: RawTarget, bytes: RawSpan, request: *mut Ptr) -> R
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 pub(crate) unsafe fn iput_signal(
     to: RawTarget,
     bytes: RawSpan,
@@ -106,7 +106,7 @@ pub(crate) unsafe fn iput_signal(
     unsafe { start("iputSignal", to, request, put) }
 }
 
-#[inline(always)]
+#[inline(never)]
 pub(crate) unsafe fn iget(from: RawTarget, bytes: RawSpan, request: *mut Ptr) -> ResultCode {
     // SAFETY: NCCL's promise.
     unsafe {

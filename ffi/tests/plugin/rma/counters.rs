@@ -124,7 +124,7 @@ fn adds_to_one_counter_are_exact_through_several_groups_and_threads() {
                 Gpu::enter();
                 let window = member.comm.register_gpu(Lent(memory.addresses()), flags)?;
                 start.wait();
-            let mut values = (1..).map(|it| it << (12 * group));
+                let mut values = (1..).map(|it| it << (12 * group));
                 let mut sum = 0;
                 for _ in 0..BATCHES {
                     let requests = values.by_ref().take(REQUESTS_MAX).map(|value| {

@@ -37,10 +37,10 @@ impl<'a> Target<'a> {
         ))
     }
 
+    /// Names the rank in an error.
     #[inline(always)]
-    fn request(self, submitted: Result<TransferId, TransferError>) -> Result<Request> {
-        let id = submitted.map_err(|error| failed_with(self.group, self.rank, error))?;
-        Ok(Request::new(self.rank, id))
+    fn check<T>(self, outcome: Result<T, TransferError>) -> Result<T> {
+        outcome.map_err(|error| failed_with(self.group, self.rank, error))
     }
 }
 
@@ -112,27 +112,24 @@ impl Proxy {
         signal: Option<(Place<'_>, u64)>,
     ) -> Result<Request> {
         let (link, stream) = to.way()?;
-        let mut submit = || {
-            let segment = span.map(|span| segment(span, to.rank)).transpose()?;
-            let mut put = Transfer::put(segment.as_slice());
-            if let Some((Place { window, offset }, add)) = signal {
-                let region = window.remote(to.rank, offset, size_of::<u64>())?;
-                put = put.with_signal(Signal::new(region, offset, add)?);
-            }
-            self.queue.submit(link, stream, put)
-        };
-        to.request(submit())
+        let segment = to.check(segment(span, to.rank))?;
+        let mut put = Transfer::put(segment.as_slice());
+        if let Some((Place { window, offset }, add)) = signal {
+            let region = to.check(window.remote(to.rank, offset, size_of::<u64>()))?;
+            put = put.with_signal(to.check(Signal::new(region, offset, add))?);
+        }
+        let id = to.check(self.queue.submit(link, stream, put))?;
+        Ok(Request::new(to.rank, id))
     }
 
     /// Starts a get.
     #[inline(always)]
     pub fn get(&mut self, from: Target<'_>, span: Option<Span<'_>>) -> Result<Request> {
         let (link, stream) = from.way()?;
-        let segment = span.map(|span| segment(span, from.rank)).transpose();
-        from.request(segment.and_then(|it| {
-            self.queue
-                .submit(link, stream, Transfer::get(it.as_slice()))
-        }))
+        let segment = from.check(segment(span, from.rank))?;
+        let get = Transfer::get(segment.as_slice());
+        let id = from.check(self.queue.submit(link, stream, get))?;
+        Ok(Request::new(from.rank, id))
     }
 
     /// What a get brings is visible to the GPU once it is done, so the request is done at once.
@@ -173,8 +170,10 @@ impl Proxy {
 }
 
 #[inline(always)]
-fn segment(span: Span<'_>, rank: u32) -> Result<Segment, TransferError> {
-    let Span { local, remote, len } = span;
+fn segment(span: Option<Span<'_>>, rank: u32) -> Result<Option<Segment>, TransferError> {
+    let Some(Span { local, remote, len }) = span else {
+        return Ok(None);
+    };
     let limit = u32::MAX as usize;
     Segment::new(
         local.window.local(local.offset, len)?,
@@ -183,6 +182,7 @@ fn segment(span: Span<'_>, rank: u32) -> Result<Segment, TransferError> {
         remote.offset,
         u32::try_from(len).map_err(|_| TransferError::MessageTooLong { len, limit })?,
     )
+    .map(Some)
 }
 
 #[cold]
