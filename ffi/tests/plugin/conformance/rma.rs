@@ -77,8 +77,11 @@ fn each_table_puts_gets_and_signals() {
 
 #[test]
 fn every_setup_with_writes_puts_gets_and_signals() {
-    // The variants differ in how they post, which one kind of memory shows.
-    let is_wanted = |it: &Setup| it.is_principal() || it.memory != Memory::GpuDmabuf;
+    // The test above takes dmabufs, and the variants differ only in how they post.
+    let is_wanted = |it: &Setup| match it.is_simulated() {
+        true => it.memory == Memory::GpuPointer || (it.is_principal() && it.memory == Memory::Host),
+        false => true,
+    };
     for setups in Setup::those(|it| it.has_one_sided() && is_wanted(it)).chunks(4) {
         finish_all(setups.iter().map(|&setup| {
             (Job::of(2).on(setup)).start(|rank| every_operation(rank, Version::V16))

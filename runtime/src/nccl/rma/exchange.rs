@@ -115,7 +115,7 @@ impl Exchange {
         match delivery {
             Ok(false) => return Ok(false),
             Ok(true) => *sent = None,
-            // It may have had all that it needed, and closed before it confirmed our message.
+            // It may have had all that it needed, and closed before a ping reached it.
             Err(TransferError::PeerClosed | TransferError::PeerAborted) if has_answered => {}
             Err(error) => return Err(error),
         }
