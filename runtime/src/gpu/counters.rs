@@ -20,12 +20,11 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::{io, ptr};
 
 use crossbeam_utils::CachePadded;
-use multirail_core::rdma::Counters;
+use multirail_core::rdma::{Counters, Error};
 use spin::mutex::SpinMutex;
 
 use super::driver::Allocation;
 use super::gdrcopy::{GdrCopy, Mapping};
-use crate::error::TransferError;
 use crate::lock::lock;
 
 const WORD_BYTES: usize = size_of::<u64>();
@@ -137,7 +136,7 @@ impl GpuCounters {
 }
 
 impl Counters for GpuCounters {
-    fn try_add(&mut self, offset: u64, value: u64) -> Result<bool, TransferError> {
+    fn try_add(&mut self, offset: u64, value: u64) -> Result<bool, Error> {
         let address = self.start + offset as usize;
         let part = self.parts.partition_point(|&(end, _)| end <= address);
         let Some(mapped) = &self.parts[part].1 else {
@@ -147,7 +146,7 @@ impl Counters for GpuCounters {
             return Ok(true);
         };
         (mapped.try_add(address, value, self.is_never_reset))
-            .map_err(|_| TransferError::BadCounter("GDRCopy could not reach it"))
+            .map_err(|_| Error::BadCounter("GDRCopy could not reach it"))
     }
 }
 

@@ -94,8 +94,8 @@ fn a_pointer_that_is_null_or_of_another_kind_is_refused() {
             // SAFETY: each pointer is null or to one of the plugin's objects.
             unsafe { table.iput_signal(to, RawSpan { local, remote, len }, signal, &mut request) }?;
             // Another group's window may be noticed only as the request is posted.
-            // SAFETY: the request is not tested again once it has ended.
             poll(|| {
+                // SAFETY: the request is not tested again once it has ended.
                 unsafe { table.test(comm, request, &mut done) }.map(|()| (done != 0).then_some(()))
             })
         };
