@@ -2,6 +2,7 @@
 
 use multirail_nccl_abi::client::Result;
 use multirail_nccl_abi::client::log::Capture;
+use multirail_nccl_abi::client::rma::Signal;
 use multirail_nccl_abi::rma::Version;
 
 use super::outage::{Outage, set_cuts};
@@ -9,8 +10,9 @@ use super::{hosts, veth};
 use crate::job::Job;
 use crate::rank::Rank;
 use crate::rma::experts::{CONTEXTS, Experts};
-use crate::rma::member::{Member, P5_GPU};
+use crate::rma::member::{Member, P5_GPU, SIGNALS, span};
 use crate::setup::Setup;
+use crate::traffic::MIB;
 
 /// Dispatches and combines, with `afflict` called after the first round, until some rank has warned
 /// of each of `rails`, and for two rounds more.
@@ -64,6 +66,37 @@ fn a_rail_falls_silent_under_signals() {
     Job::of(3).on(Setup::P5_SOLICITED).run(|rank| {
         let cuts = ["", "0:6:requests:both:silent", ""][rank.number];
         outlast(rank, &[0], || set_cuts(rank, cuts))
+    });
+}
+
+/// Without failover, a stripe on a silent rail holds up its own context for good.
+#[test]
+fn a_context_that_is_held_up_holds_up_no_other() {
+    let job = Job::of(2).on(Setup::P5).set("MULTIRAIL_FAILOVER", "off");
+    job.run(|rank| {
+        let mut member = Member::join_as(rank, Version::V16, 2)?;
+        let (other_set, window) = (
+            member.comm.create_context(1)?,
+            member.comm.register(2 * MIB, SIGNALS)?,
+        );
+        if rank.number == 1 {
+            set_cuts(rank, "3:0:requests:in:silent");
+        }
+        rank.barrier("cut");
+        if rank.number == 0 {
+            let stripes = Some(span(&window, MIB, MIB, MIB));
+            let (set, signal) = (&member.set, |offset| Signal::increment(window.at(offset)));
+            _ = member.proxy.iput_signal(set.to(0, 1), stripes, signal(0))?;
+            _ = member.proxy.iput_signal(set.to(1, 1), None, signal(8))?;
+            _ = member
+                .proxy
+                .iput_signal(other_set.to(0, 1), None, signal(8))?;
+            return member.until(|| rank.has_heard("checked"));
+        }
+        member.until(|| window.counter(8) == 2)?;
+        assert_eq!(window.counter(0), 0);
+        rank.tell("checked", &[]);
+        Ok(())
     });
 }
 
