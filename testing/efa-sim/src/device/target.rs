@@ -8,6 +8,7 @@ use multirail_core::sim::faults::Loss;
 use super::endpoints::Receive;
 use super::{Completion, Device, Id, Result};
 use crate::cuts::Direction;
+use crate::gpu;
 use crate::memory::{Span, scatter};
 use crate::rules::{Status, broken};
 use crate::settings::{Fabric, Release};
@@ -112,8 +113,12 @@ impl Device {
         match header.kind {
             Kind::Read => {
                 let source = self.remote(endpoint.domain, header, sys::FI_REMOTE_READ)?;
-                if let Some(gpu) = source.gpu().filter(|_| !header.is_self_read()) {
-                    let mut memory = crate::gpu::memory();
+                // On PCIe a read does not pass earlier writes. A self read's flush waits for its completion.
+                if let Some(gpu) = source
+                    .gpu()
+                    .filter(|_| header.len > 0 && !header.is_self_read())
+                {
+                    let mut memory = gpu::memory();
                     let flush = memory.begin_flush(gpu, header.to.nic as usize);
                     memory.end_flush(flush);
                 }

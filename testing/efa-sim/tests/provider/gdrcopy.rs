@@ -93,7 +93,6 @@ fn copies_show_at_once_and_flush_no_write_of_a_nic() {
         assert_eq!(download(target.start, 2), [0, 1]);
         assert_eq!(here.end(here.read(room, target)), 0);
         assert!(room.is_all(1));
-        there.flush(0);
         assert_eq!(mapped.load(), [1, 1]);
     });
     passes(&[INSTANT], || {

@@ -97,10 +97,16 @@ fn gpu_writes_are_hidden_until_their_nic_reads_their_gpu() {
         there.flush(0);
         let own = there.loopback();
         assert_eq!(own.end(own.read(own.memory(1, ANY), own.memory(1, ANY))), 0);
-        assert_eq!(here.end(here.read(here.memory(8, ANY), target)), 0);
+        let room = here.memory(8, ANY);
+        assert_eq!(here.end(here.read(room.first(0), target)), 0);
         assert_eq!(seen(target), [0; 8]);
         there.flush(1);
         assert_eq!(seen(target), [1; 8]);
+
+        assert_eq!(here.end(here.write(room.fill(2), target, None)), 0);
+        assert_eq!(seen(target), [1; 8]);
+        assert_eq!(here.end(here.read(room.first(1), target)), 0);
+        assert_eq!(seen(target), [2; 8]);
     });
 }
 
