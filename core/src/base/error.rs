@@ -120,6 +120,9 @@ pub enum Error {
     /// A transfer names a region that has been dropped, here or at the peer.
     #[error("the region has been withdrawn")]
     RegionWithdrawn,
+    /// A transfer was [cancelled](crate::rdma::Queue::cancel).
+    #[error("the transfer was cancelled")]
+    Cancelled,
     /// A transfer names a region of another engine than its link leads to.
     #[error("the remote region is not this peer's")]
     ForeignRegion,

@@ -20,7 +20,6 @@ pub(crate) use self::state::ConnectionIndex;
 use self::state::{Deadline, RemoteState, StallTimer, State};
 #[cfg_attr(not(loom), allow(unreachable_pub, reason = "the loom models use it"))]
 pub use self::status::RequestStatus;
-use crate::base::timeouts::TICKS_OVERDUE;
 use crate::base::{ConnectionId, Error, Result, heap};
 use crate::path::SharedRoute;
 use crate::platform::Platform;
@@ -191,10 +190,10 @@ impl<P: Platform> Conn<P> {
         self.is_pending = false;
     }
 
-    /// Counts a tick at which it has something pending, and returns whether that is overdue.
-    pub(crate) fn age_pending(&mut self) -> bool {
+    /// Counts a tick at which it has something pending, and returns how many it has seen.
+    pub(crate) fn age_pending(&mut self) -> u8 {
         self.ticks_pending = self.ticks_pending.saturating_add(1);
-        self.ticks_pending >= TICKS_OVERDUE
+        self.ticks_pending
     }
 
     pub(crate) fn was_reached(&self) -> bool {

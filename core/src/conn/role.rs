@@ -4,7 +4,7 @@ use core::borrow::BorrowMut;
 use core::{iter, mem};
 
 use super::Conn;
-use crate::base::{BufferId, Error, MAX_GROUP, RequestId, Result, rarely};
+use crate::base::{BufferId, Error, MAX_GROUP, RailSet, RequestId, Result, rarely};
 use crate::mr::MrState;
 use crate::path::SharedRoute;
 use crate::platform::Platform;
@@ -86,6 +86,11 @@ pub(crate) trait Role<P: Platform, S> {
     /// Whether the receiver closed with that send complete.
     fn was_received(&self, _: &Conn<P>, _: RequestId) -> bool {
         false
+    }
+
+    /// It has been pending for too long. Returns the rails whose writes and reads must be stopped.
+    fn rails_to_cancel(&mut self, _: &mut Context<'_, P, S>) -> RailSet {
+        RailSet::NONE
     }
 
     /// The error of a write that has failed and not been done again.

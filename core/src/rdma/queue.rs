@@ -85,7 +85,7 @@ impl<P: Platform> Queue<P> {
     /// reuse those bytes at once. Nothing else is in order.
     ///
     /// No stream waits for another's data, but all wait for a target that stops applying signals or taking
-    /// notifications. Number the streams from 0, as a link keeps 44 bytes for each up to the highest.
+    /// notifications. Number the streams from 0, as a link keeps 52 bytes for each up to the highest.
     #[inline]
     pub fn submit(
         &mut self,
@@ -147,6 +147,18 @@ impl<P: Platform> Queue<P> {
         *state = State::Free;
         own.states.free(id.0);
         outcome
+    }
+
+    /// Has the transfer end soon with [`Error::Cancelled`], unless it has ended. Go on testing it until then.
+    /// Unlike the other calls, this one may wait for another thread.
+    ///
+    /// What it has posted gets 300 ms to land, and after that error nothing more of it does. If the peer hangs,
+    /// the rails then stop it, and what had left may still land there. Other transfers carry on, but rails that
+    /// [cannot fence](crate::rail::Capabilities::can_fence) stop it by closing the engine, after 2 seconds.
+    pub fn cancel(&mut self, id: TransferId) {
+        let mut driver = self.engine.0.lock();
+        self.transfers.submit_backlog(&mut driver);
+        driver.cancel(self.transfers.queue, id.0);
     }
 
     /// Polls the engine once, unless another thread is doing so. That also applies peers' signals.

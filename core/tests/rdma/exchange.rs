@@ -22,6 +22,7 @@ struct Planned {
     is_get: bool,
     /// Whether it uses the pair of regions of which one may be withdrawn.
     is_at_risk: bool,
+    is_cancelled: bool,
     has_signal: bool,
     has_notification: bool,
     /// Where its segments lie, in the regions at both ends.
@@ -61,7 +62,8 @@ impl Ledger {
     fn check(&self, number: usize) {
         let own = &self.transfers[number];
         for (earlier, it) in self.transfers[..=number].iter().enumerate() {
-            let is_excused = earlier != number && it.is_at_risk && self.has_withdrawn;
+            let is_excused =
+                earlier != number && (it.is_cancelled || (it.is_at_risk && self.has_withdrawn));
             if it.stream == own.stream && !is_excused {
                 let is_in_order = earlier == number || it.signalled || !it.has_signal;
                 assert!(is_in_order && it.has_landed(), "a signal is early");
@@ -175,6 +177,14 @@ impl Exchange {
         network.guard(all);
     }
 
+    /// Cancels one of the transfers in flight, if there is any.
+    pub(crate) fn cancel(&mut self, random: &mut Rng) {
+        if let Some(&(number, id)) = random.choice(&self.in_flight) {
+            self.ledger.lock().unwrap().transfers[number].is_cancelled = true;
+            self.queues[0].cancel(id);
+        }
+    }
+
     pub(crate) fn step(&mut self) -> Result<(), Error> {
         self.step_initiator()?;
         self.queues[1].progress();
@@ -199,7 +209,9 @@ impl Exchange {
             match self.queues[0].test(id) {
                 Ok(false) => self.in_flight.push((number, id)),
                 Ok(true) => self.end(number, Ok(())),
-                Err(Error::RegionWithdrawn) => self.end(number, Err(Error::RegionWithdrawn)),
+                Err(error @ (Error::RegionWithdrawn | Error::Cancelled)) => {
+                    self.end(number, Err(error))
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -240,12 +252,13 @@ impl Exchange {
         let it = &mut ledger.transfers[number];
         match result {
             Ok(()) => assert!(it.has_landed(), "a transfer is done early"),
+            Err(Error::Cancelled) => assert!(it.is_cancelled),
             Err(_) => assert!(
                 it.is_at_risk && ledger.has_withdrawn,
                 "a bystander has failed"
             ),
         }
-        if !it.is_at_risk {
+        if !it.is_at_risk && !it.is_cancelled {
             (0..2).for_each(|end| it.guard(&ledger.network, end));
         }
         it.result = Some(result);
@@ -309,6 +322,7 @@ fn plan(random: &mut Rng, bytes_max: usize, used: &mut usize) -> Planned {
         is_at_risk: random.u8(..4) == 0,
         has_signal: random.bool(),
         has_notification: random.u8(..4) == 0,
+        is_cancelled: false,
         ends: Vec::new(),
         signalled: false,
         notified: false,

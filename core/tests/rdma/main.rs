@@ -3,6 +3,7 @@
 mod abort;
 mod bad_input;
 mod batching;
+mod cancels;
 mod confirmation;
 mod connections;
 mod crowded;

@@ -346,7 +346,7 @@ impl Mayhem {
         drop(keepers);
     }
 
-    /// Ends some of the exchanges that are done, withdraws a region of some others, and starts new ones.
+    /// Ends some of the exchanges that are done, withdraws a region or cancels a transfer of some others, and starts new ones.
     fn renew_exchanges(&mut self) {
         for (mut exchange, hosts) in std::mem::take(&mut self.exchanges) {
             let is_prompt = self.random.bool();
@@ -361,6 +361,9 @@ impl Mayhem {
             } else if self.random.u8(..6) == 0 {
                 let end = self.random.usize(..2);
                 wait(&mut || exchange.withdraw(end));
+            }
+            if self.random.u8(..3) == 0 {
+                exchange.cancel(&mut self.random);
             }
             self.exchanges.push((exchange, hosts));
         }

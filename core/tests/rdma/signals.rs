@@ -281,6 +281,28 @@ fn a_notification_follows_a_get_and_names_its_sender() {
 }
 
 #[test]
+fn a_notice_that_waits_for_a_get_holds_up_no_later_data_and_is_passed_by_no_later_notice() {
+    let rig = Rig::calm();
+    let (mut from, mut to, link) = Party::pair(&rig, 16);
+    rig.network.script(|it| {
+        if it.kind == Kind::Read {
+            Fate::Hold
+        } else {
+            Fate::Deliver
+        }
+    });
+    let segments = [from.data.segment(&to.data, 0..8)];
+    let get = Transfer::get(&segments).with_signal(to.signal(0, 1));
+    from.queue.submit(&link, 0, get).unwrap();
+    from.put((&link, 0), &to, 8..16, Some(1));
+    rig.settle();
+    assert!(to.has_same(&from, 8..16) && [to.counter(0), to.counter(1)] == [0, 0]);
+    rig.network.release();
+    to.await_counter(&rig, 1, 1);
+    assert_eq!(to.counter(0), 1);
+}
+
+#[test]
 fn unread_notifications_hold_their_sender_back_and_none_is_lost() {
     let rig = Rig::calm();
     let (mut from, to, link) = Party::pair(&rig, 8);

@@ -73,6 +73,16 @@ impl<P: Platform> Driver<P> {
         }
     }
 
+    /// Cancels the transfer that `queue` knows as `ticket`, unless it has ended or its link has.
+    pub(crate) fn cancel(&mut self, queue: QueueId, ticket: u32) {
+        if let Some((request, link)) = self.rma().completions.find(queue, ticket)
+            && let Some((AnyRole::Initiator(initiator), cx)) = self.conns.context(link)
+            && !cx.conn.has_ended()
+        {
+            initiator.cancel(&mut cx.into_part(), request);
+        }
+    }
+
     /// Makes a region of `memory`, and returns how peers name it and its first byte.
     pub(crate) fn export_region(
         &mut self,

@@ -165,8 +165,10 @@ impl<P: Platform> Failover<P> {
                     conns.queue(rail).abandon(token);
                     conns.skip_flush_read(op.connection, flush);
                 }
-                // These land in our own user's memory, where no fence stops them.
-                OpKind::EagerCopy(_) | OpKind::Get(_) => self.request(conns).cancel.insert(rail),
+                // These reach our own user's memory, where no fence stops them.
+                OpKind::EagerCopy(_) | OpKind::Get(_) | OpKind::ReadBack(_) => {
+                    self.request(conns).cancel.insert(rail)
+                }
                 _ => conns.abandon(rail, token, None),
             }
         }

@@ -1,7 +1,7 @@
 //! Finds, at each tick, the peers that something has waited for too long, and has them probed.
 
 use super::Failover;
-use crate::base::timeouts::{RMA_TARGET_RETRY, TICKS_OVERDUE};
+use crate::base::timeouts::{RMA_TARGET_RETRY, TICKS_CANCEL_WITHOUT_FENCE, TICKS_OVERDUE};
 use crate::base::{ConnectionId, RailSet};
 use crate::engine::connections::Connections;
 use crate::engine::scan::CONNECTIONS_PER_TICK_MIN;
@@ -66,7 +66,8 @@ impl<P: Platform> Failover<P> {
     fn age_pending(&mut self, conns: &mut Connections<P>, index: u16) {
         let (prober, mut to_cancel) = (&mut self.prober, RailSet::NONE);
         conns.at(index, |role, cx| {
-            if !cx.conn.age_pending() {
+            let ticks = cx.conn.age_pending();
+            if ticks < TICKS_OVERDUE {
                 return;
             }
             let id = cx.conn.id();
@@ -77,6 +78,8 @@ impl<P: Platform> Failover<P> {
             // A failed sender's owner hears of the error only once its transmits have ended.
             if cx.conn.withholds_error() {
                 to_cancel = cx.transport.rails_using(&AbortScope::Connection(id));
+            } else if cx.transport.limits().can_fence || ticks >= TICKS_CANCEL_WITHOUT_FENCE {
+                to_cancel = role.rails_to_cancel(cx);
             }
         });
         for rail in to_cancel.iter() {

@@ -54,7 +54,7 @@ impl Completions {
         let index = self.requests.take()?;
         let request = &mut self.requests[index];
         (request.owner, request.steps, request.len) = (owner, 0, 0);
-        (request.notice, request.error) = (None, None);
+        (request.notice, request.error, request.delaying_cancel) = (None, None, 0);
         if let Owner::Queue(queue, _) = owner {
             self.queues[queue].refs += 1;
         }
@@ -97,6 +97,24 @@ impl Completions {
             false => self.requests.free(index),
         }
         self.release(queue);
+    }
+
+    /// The index of the unfinished transfer that `queue` knows as `ticket`, and that of its connection.
+    pub(crate) fn find(&self, queue: QueueId, ticket: u32) -> Option<(u32, u16)> {
+        let is_it = |&index: &u32| self.requests[index].owner == Owner::Queue(queue.0, ticket);
+        let index = self.requests.indices().find(is_it)?;
+        Some((index, self.requests[index].link))
+    }
+
+    /// Tells the queue of the transfer at `index` that it has failed, though its record stays. Without memory
+    /// for that, the queue hears when the record goes.
+    pub(super) fn report_early(&mut self, index: u32) {
+        if let Ok(report) = self.start(Owner::Gone) {
+            self.requests[report].owner =
+                core::mem::replace(&mut self.requests[index].owner, Owner::Gone);
+            self.requests[report].error = self.requests[index].error;
+            self.finish(report);
+        }
     }
 
     /// Gives `take` the number and the error of each of the finished transfers of `queue`.

@@ -10,7 +10,7 @@ use crate::stats::Started;
 use crate::wire::{Counter, Location, RegionId};
 
 /// Who is told that a transfer has ended.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Owner {
     /// Nobody: the record is free, or is in its queue's list of finished transfers.
     #[default]
@@ -19,6 +19,8 @@ pub(super) enum Owner {
     Queue(u32, u32),
     /// The owner of a sender.
     Sender(RequestId),
+    /// Nobody any more. It was cancelled, and its steps have yet to end.
+    Gone,
 }
 
 /// One transfer.
@@ -41,6 +43,8 @@ pub(super) struct Request {
     pub(super) notice: Option<u64>,
     /// Once this is set, none of its steps is posted.
     pub(super) error: Option<Error>,
+    /// How many stripes its cancel waits for.
+    pub(super) delaying_cancel: u32,
     /// Once it has finished, its queue's number for it, and the next that has finished.
     pub(super) ticket: u32,
     next: u32,
@@ -72,7 +76,7 @@ pub(super) enum Action {
 pub(super) enum Stage {
     #[default]
     Free,
-    /// It waits in its stream, as a whole segment.
+    /// It waits in its stream as a whole segment, or is a notice that has not left.
     Queued,
     /// It is a stripe that waits for a rail.
     Unposted,
@@ -107,6 +111,12 @@ pub(super) struct Step<P: Platform> {
     pub(super) region: Option<RegionId>,
     /// Whether that was withdrawn while this step could still reach it.
     pub(super) delays_release: bool,
+    /// Whether its transfer was cancelled while it could.
+    pub(super) delays_cancel: bool,
+    /// Which of its stream's held notices is the first to wait for this stripe, or which this notice is.
+    pub(super) batch: u32,
+    /// How many stripes without a number this notice waits for.
+    pub(super) awaited: u32,
     pub(super) number: Option<u64>,
     pub(super) rail: u8,
     /// The epoch of the RMA target that it was last posted to.

@@ -93,6 +93,11 @@ impl Fifo {
         (!self.is_empty()).then_some(self.front)
     }
 
+    /// The index behind `index`, which is in this queue.
+    pub(super) fn behind(&self, links: &mut impl Links, index: u32) -> Option<u32> {
+        (index != self.back).then(|| *links.next(index))
+    }
+
     pub(super) fn push(&mut self, links: &mut impl Links, index: u32) {
         match self.is_empty() {
             true => self.front = index,

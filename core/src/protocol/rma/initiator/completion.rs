@@ -107,7 +107,13 @@ impl Initiator {
     /// Nothing that has been posted for the stripe at `index` can reach the target any more.
     #[inline(always)]
     fn note_left_target<P: Platform>(&mut self, cx: &mut Cx<'_, P>, index: u32) {
-        if mem::take(&mut cx.shared.steps[index].delays_release) {
+        let step = &mut cx.shared.steps[index];
+        let (delays_release, delays_cancel) =
+            (mem::take(&mut step.delays_release), step.delays_cancel);
+        if delays_cancel {
+            self.stop_delaying_cancel(cx, index);
+        }
+        if delays_release {
             rarely(&mut *self).delaying_release -= 1;
             cx.mark_pending();
         }
@@ -159,7 +165,7 @@ impl Initiator {
     #[inline(always)]
     fn end_stripe<P: Platform>(&mut self, cx: &mut Cx<'_, P>, index: u32) {
         let step = &cx.shared.steps[index];
-        let (request, is_numbered) = (step.request, step.number.is_some());
+        let (request, is_numbered, batch) = (step.request, step.number.is_some(), step.batch);
         if step.len > SMALL_WRITE_BYTES {
             self.large_bytes -= u64::from(step.len);
             if !self.awaiting_bytes.is_empty() && self.has_room_for_bytes() {
@@ -167,17 +173,9 @@ impl Initiator {
             }
         }
         if !is_numbered {
-            self.end_unnumbered(cx, cx.shared.completions.requests[request].stream);
+            self.on_unnumbered_ended(cx, cx.shared.completions.requests[request].stream, batch);
         }
         self.end_step(cx, index);
-    }
-
-    fn end_unnumbered<P: Platform>(&mut self, cx: &mut Cx<'_, P>, stream: u16) {
-        let state = &mut self.streams[usize::from(stream)];
-        state.unnumbered -= 1;
-        if state.unnumbered == 0 && mem::take(&mut state.awaits_unnumbered) {
-            self.await_turn(cx, stream.into());
-        }
     }
 
     /// Frees a step that is in no list.

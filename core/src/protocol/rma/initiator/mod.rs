@@ -1,9 +1,12 @@
 //! The end of a link that puts, gets and signals.
 //!
 //! A transfer is queued in its stream as steps: one for each segment, and one for its notice. [`post`]
-//! starts them, [`completion`] deals with their ends, and [`role`] with the target's messages.
+//! starts the stripes and [`notice`] the notices, [`completion`] deals with their ends, and [`role`] with the
+//! target's messages.
 
+mod cancel;
 mod completion;
+mod notice;
 mod post;
 mod role;
 mod stream;
@@ -34,11 +37,11 @@ pub(crate) enum Operation<'a, P: Platform> {
 #[derive(Default)]
 pub(crate) struct Initiator {
     streams: Vec<Stream>,
-    /// A stream with queued steps is in one of these lists, unless its notice waits for its own stripes.
-    /// They wait for their turn, for large stripes to end, and for the target to take notices.
+    /// A stream with queued steps is in one of these lists. It waits for its turn, or for large stripes to end.
     ready: Fifo,
     awaiting_bytes: Fifo,
-    awaiting_number: Fifo,
+    /// Notices that wait only for a number or a rail.
+    notices: Fifo,
     /// Stripes that have started, and wait for a rail. Meanwhile no other starts.
     unposted: Fifo,
     window: SendWindow,
@@ -59,6 +62,8 @@ pub(crate) struct Initiator {
     /// How many of its withdrawals have been answered, and how many steps the next answer waits for.
     released: u32,
     delaying_release: usize,
+    /// How many stripes the cancels of its transfers wait for.
+    delaying_cancel: usize,
     /// What the target has not been told of.
     traffic: Traffic,
 }

@@ -3,8 +3,6 @@
 //! A NIC serves its queue in order. So a link keeps only a few MiB there, and a small step of one stream never
 //! waits for all of another's large ones.
 
-use zerocopy::FromZeros;
-
 use super::Initiator;
 use crate::base::{Error, FLUSH_BYTES, Result, SMALL_WRITE_BYTES, StepId, rarely};
 use crate::platform::Platform;
@@ -15,7 +13,7 @@ use crate::rail::{MAX_RAILS, Post};
 use crate::scheduler::CUT_ALIGNMENT;
 use crate::stats::Step;
 use crate::transport::{Op, OpKind, Opcode, Payload};
-use crate::wire::{Counter, Notice, RegionId};
+use crate::wire::RegionId;
 
 /// The most of a segment that starts at once, and how much may be in flight before more has to wait.
 const CHUNK_BYTES: u32 = 2 << 20;
@@ -102,20 +100,16 @@ impl Initiator {
                 self.give_up_stripe(cx, step);
             }
         }
+        let are_sent = self.send_notices(cx)?;
         while self.unposted.is_empty() {
-            let list = if self.window.has_room() && !self.awaiting_number.is_empty() {
-                &mut self.awaiting_number
-            } else if self.has_room_for_bytes() && !self.awaiting_bytes.is_empty() {
-                &mut self.awaiting_bytes
-            } else {
-                &mut self.ready
+            let list = match self.has_room_for_bytes() && !self.awaiting_bytes.is_empty() {
+                true => &mut self.awaiting_bytes,
+                false => &mut self.ready,
             };
             let Some(stream) = list.pop(&mut self.streams) else {
-                return Ok(true);
+                return Ok(are_sent);
             };
-            if !self.try_serve(cx, stream, true)? {
-                break;
-            }
+            self.try_serve(cx, stream, true)?;
         }
         Ok(false)
     }
@@ -129,15 +123,15 @@ impl Initiator {
         }
     }
 
-    /// Starts the steps of `stream` until one must wait, and has the stream wait for that. Returns false if
-    /// that is a rail. Only a stream that `has_turn` passes those that wait for bytes, and only once.
+    /// Starts the steps of `stream` until one must wait, and has the stream wait for that.
+    /// Only a stream that `has_turn` passes those that wait for bytes, and only once.
     #[inline(always)]
     fn try_serve<P: Platform>(
         &mut self,
         cx: &mut Cx<'_, P>,
         stream: u32,
         mut has_turn: bool,
-    ) -> Result<bool> {
+    ) -> Result {
         while let Some(index) = self.streams[stream as usize].queued.front() {
             let step = &cx.shared.steps[index];
             let (action, len) = (step.action, step.len);
@@ -146,18 +140,10 @@ impl Initiator {
                 self.end_step(cx, index);
             } else if !self.unposted.is_empty() {
                 self.await_turn(cx, stream);
-                return Ok(false);
+                break;
             } else if action == Action::Notice {
-                if self.streams[stream as usize].unnumbered > 0 {
-                    self.streams[stream as usize].awaits_unnumbered = true;
-                    break;
-                } else if !self.window.has_room() {
-                    self.awaiting_number.push(&mut self.streams, stream);
-                    break;
-                } else if !self.send_notice(cx, stream, index)? {
-                    self.await_turn(cx, stream);
-                    return Ok(false);
-                }
+                self.dequeue(cx, stream);
+                self.start_notice(cx, stream, index);
             } else if len <= SMALL_WRITE_BYTES.min(cx.transport.limits().message_bytes_max) {
                 self.dequeue(cx, stream);
                 self.start_stripe(cx, stream, index, cx.conn.route().preferred_home());
@@ -169,7 +155,7 @@ impl Initiator {
                 break;
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     fn dequeue<P: Platform>(&mut self, cx: &mut Cx<'_, P>, stream: u32) {
@@ -180,7 +166,7 @@ impl Initiator {
 
     /// Whether the transfer of the step at `index` has failed, as it now does if the step's region is gone.
     #[inline(always)]
-    fn is_given_up<P: Platform>(&self, cx: &mut Cx<'_, P>, index: u32) -> bool {
+    pub(super) fn is_given_up<P: Platform>(&self, cx: &mut Cx<'_, P>, index: u32) -> bool {
         let step = &cx.shared.steps[index];
         let (request, refusal) = (
             step.request,
@@ -252,7 +238,7 @@ impl Initiator {
         let is_write = step.action != Action::Get && step.read_back == ReadBack::Needless;
         match is_write && self.window.has_credit() {
             true => step.number = Some(stream.take_number(&mut self.window)),
-            false => stream.unnumbered += 1,
+            false => (step.batch, stream.unnumbered) = (stream.batch, stream.unnumbered + 1),
         }
         step.rail = rail as u8;
         if !matches!(self.post_stripe(cx, index), Ok(Post::Accepted)) {
@@ -327,51 +313,6 @@ impl Initiator {
             }
         }
         Ok(post)
-    }
-
-    /// Returns whether the rail took the notice at `index`, which is the first step of `stream`.
-    #[inline(never)]
-    fn send_notice<P: Platform>(
-        &mut self,
-        cx: &mut Cx<'_, P>,
-        stream: u32,
-        index: u32,
-    ) -> Result<bool> {
-        let (step, rail) = (
-            &mut cx.shared.steps[index],
-            cx.conn.route().home() % MAX_RAILS,
-        );
-        let completions = &mut cx.shared.completions;
-        let (request, bytes) = (
-            &completions.requests[step.request],
-            completions.bytes(step.request),
-        );
-        let state = &mut self.streams[stream as usize];
-        let notice = Notice {
-            number: self.window.next().into(),
-            base: self.window.base().into(),
-            after: state.numbers(&self.window).into(),
-            has_signal: request.counter.is_some().into(),
-            has_notification: request.has_notification.into(),
-            counter: request.counter.unwrap_or_else(Counter::new_zeroed),
-        };
-        let op = Op::new(OpKind::Notice(StepId::new(index)), cx.conn.id(), 0);
-        let mut packet = cx.transport.encode(cx.conn.to(), &notice, |encoder| {
-            if !bytes.is_empty() {
-                encoder.extend(bytes.len()).copy_from_slice(bytes);
-            }
-        });
-        let post = cx.transport.send(cx.conn.route(), op, &mut packet);
-        if !matches!(post, Ok(Post::Accepted)) {
-            cx.transport.recycle(rarely(packet));
-            return post.map(|_| false);
-        }
-        let number = Some(state.take_number(&mut self.window));
-        completions.requests[step.request].notice = number;
-        (step.stage, step.number, step.rail) = (Stage::Posted, number, rail as u8);
-        self.posted[rail] += 1;
-        self.dequeue(cx, stream);
-        Ok(true)
     }
 }
 

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Initiator;
 use super::completion::free_step;
-use crate::base::{Error, Result};
+use crate::base::{Error, RailSet, Result};
 use crate::conn::Conn;
 use crate::conn::role::{Context, Role};
 use crate::mr::MrState;
@@ -74,8 +74,9 @@ impl Initiator {
 
     /// Whether anything waits that only the target could let go on.
     fn has_unposted(&self) -> bool {
-        let has_queued = |it: &super::Stream| !{ it.queued }.is_empty();
+        let has_queued = |it: &super::Stream| !it.queued.is_empty() || !it.held.is_empty();
         !self.unposted.is_empty()
+            || !self.notices.is_empty()
             || self.fences.awaited().is_some()
             || self.streams.iter().any(has_queued)
     }
@@ -131,7 +132,7 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Initiator {
             (Some(rail), _) => StallReason::Unfenced { stripe, rail },
             (_, Some(rail)) => StallReason::Unacknowledged { stripe, rail },
             _ if !self.fences.is_routed() => StallReason::Unrouted,
-            _ if !self.awaiting_number.is_empty() => StallReason::NotApplied,
+            _ if !self.notices.is_empty() => StallReason::NotApplied,
             _ => StallReason::NoRoom(cx.conn.route().home()),
         };
         Some(Work::Transfer.waits(self.finished, 0, reason))
@@ -151,7 +152,8 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Initiator {
         Ok(self.fences.request(cx)?
             & self.send_settled(cx)?
             & self.send_released(cx)?
-            & self.post_all(cx)?)
+            & self.post_all(cx)?
+            & (self.delaying_cancel == 0))
     }
 
     fn on_scan(&mut self, cx: &mut Context<'_, P, S>) {
@@ -168,11 +170,13 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Initiator {
                 if step.action == Action::Put && step.region.is_some() && step.may_reach_target() {
                     cx.conn.route().peer().note_aborted_writes();
                 }
-                step.delays_release = false;
+                (step.delays_release, step.delays_cancel) = (false, false);
                 free_step(cx, index);
             }
         }
-        self.fail_requests(cx, Error::Aborted, |it| matches!(it, Owner::Sender(_)));
+        self.fail_requests(cx, Error::Aborted, |it| {
+            matches!(it, Owner::Sender(_) | Owner::Gone)
+        });
     }
 
     fn on_error_shown(&mut self, cx: &mut Context<'_, P, S>, error: Error) {
@@ -184,7 +188,7 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Initiator {
             return Ok(false);
         };
         self.window.update(window)?;
-        if !self.awaiting_number.is_empty() {
+        if !self.notices.is_empty() {
             cx.mark_pending();
         }
         Ok(true)
@@ -230,6 +234,13 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Initiator {
     /// It will not be there to answer a fence that has lost its immediates.
     fn write_close_trailer(&self, encoder: &mut Encoder<'_>) {
         *encoder.push() = self.window.settled();
+    }
+
+    fn rails_to_cancel(&mut self, cx: &mut Context<'_, P, S>) -> RailSet {
+        match self.delaying_cancel > 0 && !cx.conn.has_ended() {
+            true => self.hurry_cancels(&mut cx.part()),
+            false => RailSet::NONE,
+        }
     }
 
     fn write_error(&self) -> Option<Error> {

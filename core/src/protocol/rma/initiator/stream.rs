@@ -13,10 +13,11 @@ pub(super) struct Stream {
     numbers: u128,
     base: u64,
     pub(super) queued: Fifo,
-    /// How many of its stripes have started without a number, and have not ended.
+    /// The notices that wait for stripes without a number, while later steps go on.
+    pub(super) held: Fifo,
+    /// How many notices it has held, and how many such stripes have started since the last and have not ended.
+    pub(super) batch: u32,
     pub(super) unnumbered: u32,
-    /// Whether its first step is a notice that waits for those.
-    pub(super) awaits_unnumbered: bool,
     /// The stream behind it in the list that it waits in.
     next: u32,
 }
