@@ -1,10 +1,12 @@
 //! Why something failed.
 
 use std::io;
+use std::time::Duration;
 
 pub use multirail_core::rdma::Error as TransferError;
 
 use crate::discovery::DiscoveryError;
+use crate::gpu::CudaError;
 use crate::{headroom, system};
 
 /// Why something failed.
@@ -30,6 +32,31 @@ pub enum Error {
         /// This process's `RLIMIT_MEMLOCK`, unless it has none.
         locked_bytes_max: Option<u64>,
     },
+    /// A range to register is not memory that the device can use.
+    #[error("cannot register {len} bytes at {start:#x}: {cause}")]
+    Memory {
+        /// Its address.
+        start: usize,
+        /// Its length.
+        len: usize,
+        /// What is wrong with it.
+        cause: &'static str,
+    },
+    /// The CUDA driver failed.
+    #[error(transparent)]
+    Driver(#[from] CudaError),
+    /// Bytes are not an agent's address, for this reason.
+    #[error("cannot read the peer's address: {0}")]
+    Address(&'static str),
+    /// Bytes are not the descriptor of one of that peer's regions, for this reason.
+    #[error("cannot read the region's descriptor: {0}")]
+    Descriptor(&'static str),
+    /// An argument is wrong, in the way that this says.
+    #[error("{0}")]
+    Argument(String),
+    /// A transfer was cancelled when its timeout had passed.
+    #[error("the transfer did not end within its timeout of {0:?}")]
+    TimedOut(Duration),
     /// A device number is out of range.
     #[error("there is no device {device}: this host has {count}")]
     NoSuchDevice {
@@ -49,10 +76,16 @@ pub enum Error {
 }
 
 impl Error {
-    /// Explains why [`Engine::register`](crate::raw::Engine::register) failed on `len` bytes.
+    /// Explains why [`Engine::register`](crate::raw::Engine::register) failed on `len` bytes. No limit
+    /// explains a bad address.
     #[doc(hidden)]
     pub fn registering(len: usize, cause: TransferError) -> Self {
         match cause {
+            TransferError::Rail { cause: it, .. }
+                if [libc::EFAULT, libc::EINVAL].contains(&it.code) =>
+            {
+                cause.into()
+            }
             TransferError::Rail { .. } => Self::Register {
                 len,
                 cause,

@@ -1,5 +1,8 @@
 //! Multi-rail RDMA over libfabric and EFA.
 //!
+//! To move pages of host or GPU memory between named peers, start at [`transfer`]. The rest of this page is
+//! about messages.
+//!
 //! A [`Runtime`] finds this host's devices. A device is the NICs beside one GPU, and each NIC is
 //! one of its rails. An [`Endpoint`] on a device makes [`Buffer`]s and connections, and a
 //! connection carries messages one way, from a [`Sender`] to a [`Receiver`].
@@ -59,6 +62,7 @@ mod system;
 #[doc(hidden)]
 pub mod topology;
 mod tracing;
+pub mod transfer;
 mod transmits;
 mod upkeep;
 

@@ -9,6 +9,7 @@ use crate::discovery::DeviceSpec;
 use crate::endpoint::Endpoint;
 use crate::error::Error;
 use crate::topology::HostHash;
+use crate::transfer::Agent;
 
 /// This host's devices, and the thread that keeps their engines going. A process needs only one.
 ///
@@ -43,6 +44,14 @@ impl Runtime {
     /// Opens an endpoint on the device with this number.
     pub fn open(&self, device: usize) -> Result<Endpoint, Error> {
         self.0.lease_engine(device).map(Endpoint)
+    }
+
+    /// Opens an agent for [transfers](crate::transfer) on the device with this number. Its peers know it by
+    /// `name`, of up to [`MAX_NAME_BYTES`](crate::transfer::MAX_NAME_BYTES).
+    pub fn agent(&self, device: usize, name: &str) -> Result<Agent, Error> {
+        Agent::open(name, self.device(device)?.gpu, || {
+            self.0.lease_for_transfers(device)
+        })
     }
 
     /// A new context for the [`raw`](crate::raw) layer, with no engines yet.

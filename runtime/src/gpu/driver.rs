@@ -2,8 +2,8 @@
 //!
 //! # Access rules
 //!
-//! The driver is never unloaded once it works. It is given only integers to fill, and addresses to
-//! look up.
+//! The driver is never unloaded once it works. It is given only integers to fill, addresses to
+//! look up, and its own contexts.
 //!
 //! # Evidence
 //!
@@ -12,6 +12,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::LazyLock;
 
@@ -23,6 +24,7 @@ const POINTER_MEMORY_TYPE: c_int = 2;
 const POINTER_BUFFER_ID: c_int = 7;
 const POINTER_DEVICE_ORDINAL: c_int = 9;
 const MEMORY_TYPE_DEVICE: c_uint = 2;
+const HANDLE_DMA_BUF: c_int = 1;
 const FLUSH_CURRENT_CONTEXT: c_int = 0;
 const FLUSH_TO_OWNER: c_int = 100;
 const ORDERED_FOR_OWNER: c_int = 100;
@@ -67,7 +69,7 @@ macro_rules! driver {
         #[allow(non_snake_case, reason = "the driver's names")]
         pub(super) struct Driver {
             $($name: unsafe extern "C" fn($($argument),*) -> Status,)*
-            _library: Library,
+            library: Library,
         }
 
         impl Driver {
@@ -78,7 +80,7 @@ macro_rules! driver {
                     let library = Library::new("libcuda.so.1")?;
                     Ok(Self {
                         $($name: *library.get(stringify!($name).as_bytes())?,)*
-                        _library: library,
+                        library,
                     })
                 }
             }
@@ -94,6 +96,10 @@ driver! {
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
     cuPointerGetAttribute(*mut c_void, c_int, u64);
     cuMemGetAddressRange_v2(*mut u64, *mut usize, u64);
+    cuDevicePrimaryCtxRetain(*mut *mut c_void, c_int);
+    cuDevicePrimaryCtxRelease_v2(c_int);
+    cuCtxPushCurrent_v2(*mut c_void);
+    cuCtxPopCurrent_v2(*mut *mut c_void);
     cuFlushGPUDirectRDMAWrites(c_int, c_int);
     cuThreadExchangeStreamCaptureMode(*mut c_int);
 }
@@ -163,6 +169,52 @@ impl Driver {
                 && (self.cuMemGetAddressRange_v2)(&raw mut start, &raw mut len, address) == 0
         };
         is_known.then_some((id, start as usize..(start as usize).saturating_add(len)))
+    }
+
+    /// Runs `work` with the primary context of the GPU with this ordinal current.
+    pub(super) fn with_context<T>(
+        &self,
+        ordinal: u32,
+        work: impl FnOnce() -> T,
+    ) -> Result<T, CudaError> {
+        let (mut device, mut context) = (0, ptr::null_mut());
+        // SAFETY: each call writes to a place that is ours, and the context is used while it is retained.
+        unsafe {
+            self.check(
+                "cuDeviceGet",
+                (self.cuDeviceGet)(&raw mut device, ordinal.cast_signed()),
+            )?;
+            let status = (self.cuDevicePrimaryCtxRetain)(&raw mut context, device);
+            self.check("cuDevicePrimaryCtxRetain", status)?;
+            let pushed = self.check("cuCtxPushCurrent", (self.cuCtxPushCurrent_v2)(context));
+            let result = pushed.map(|()| work());
+            if result.is_ok() {
+                (self.cuCtxPopCurrent_v2)(&raw mut context);
+            }
+            (self.cuDevicePrimaryCtxRelease_v2)(device);
+            result
+        }
+    }
+
+    /// A dmabuf of these whole `pages`, unless the driver, which may be older than CUDA 11.7, gives none.
+    pub(super) fn export_dmabuf(&self, pages: Range<usize>) -> Option<OwnedFd> {
+        type Export = unsafe extern "C" fn(*mut c_int, u64, usize, c_int, u64) -> Status;
+        let mut fd = -1;
+        // SAFETY: that is its signature in `cuda.h`. It writes a new descriptor, which is then ours.
+        unsafe {
+            let export = self
+                .library
+                .get::<Export>(b"cuMemGetHandleForAddressRange")
+                .ok()?;
+            let status = export(
+                &raw mut fd,
+                pages.start as u64,
+                pages.len(),
+                HANDLE_DMA_BUF,
+                0,
+            );
+            (status == 0).then(|| OwnedFd::from_raw_fd(fd))
+        }
     }
 
     /// Makes what NICs have written visible to the GPU of this thread's context.

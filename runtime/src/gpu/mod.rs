@@ -6,6 +6,7 @@ mod gdrcopy;
 
 use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 
 use multirail_core::memory::{Memory, MemoryKind, Pages};
 use multirail_core::platform::Platform;
@@ -117,6 +118,23 @@ impl GpuDirect {
 
     fn allocation_at(&self, address: usize) -> Option<(u64, Range<usize>)> {
         (self.driver.allocation_at(address)).filter(|it| it.1.end > address)
+    }
+
+    /// Runs `work` with a context of the GPU with this ordinal current.
+    pub(crate) fn with_context<T>(
+        &self,
+        ordinal: u32,
+        work: impl FnOnce() -> T,
+    ) -> Result<T, CudaError> {
+        self.driver.with_context(ordinal, work)
+    }
+
+    /// A dmabuf that holds `addresses`, and where they start in it. Without one they register by address.
+    pub(crate) fn export_dmabuf(&self, addresses: Range<usize>) -> Option<(OwnedFd, u64)> {
+        let offset = addresses.start % System.page_size();
+        let pages = addresses.start - offset..addresses.end.next_multiple_of(System.page_size());
+        let file = self.dmabuf.then(|| self.driver.export_dmabuf(pages))??;
+        Some((file, offset as u64))
     }
 
     /// Whether a put into the memory of the GPU with this ordinal must be flushed before its signal.

@@ -1,6 +1,7 @@
 //! The safe API, over tcp on loopback.
 
 mod dropping;
+mod transfer;
 
 use std::pin::pin;
 use std::sync::Arc;

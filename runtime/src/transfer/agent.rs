@@ -1,0 +1,118 @@
+//! One named party to transfers.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use memmap2::MmapMut;
+
+use super::address::{Address, Notification};
+use super::peer::Peer;
+use super::region::Region;
+use super::shared::Shared;
+use crate::devices::EngineLease;
+use crate::error::{Error, TransferError};
+use crate::gpu::GpuDirect;
+use crate::lock::lock;
+use crate::request::Request;
+
+/// A named party to transfers, on every rail of one device. [`Runtime::agent`](crate::Runtime::agent) opens it.
+///
+/// Whoever has its [address](Self::address) can notify it, and with a descriptor can write and read that
+/// region. It need make no call for that.
+///
+/// Clones are the same agent, and any thread may use it. It closes once they, and its peers, regions and
+/// requests, have been dropped.
+#[derive(Clone)]
+pub struct Agent {
+    peers: Arc<Mutex<HashMap<String, Peer>>>,
+    pub(super) gpu: Option<GpuDirect>,
+    pub(super) shared: Arc<Shared>,
+}
+
+impl Agent {
+    pub(crate) fn open(
+        name: &str,
+        gpu: Option<GpuDirect>,
+        lease: impl FnOnce() -> Result<Arc<EngineLease>, Error>,
+    ) -> Result<Self, Error> {
+        Address::check_name(name)?;
+        Ok(Self {
+            peers: Arc::default(),
+            gpu,
+            shared: Shared::open(lease()?, name)?,
+        })
+    }
+
+    /// What its peers know it as.
+    pub fn name(&self) -> &str {
+        &self.shared.address.name
+    }
+
+    /// What another agent passes to [`add_peer`](Self::add_peer), up to 256 bytes. Keep it from strangers.
+    pub fn address(&self) -> Vec<u8> {
+        self.shared.address_bytes.clone()
+    }
+
+    /// The peer with `address`, which is connected at its first transfer.
+    ///
+    /// Adding one again gives the same peer, or a new connection if that has failed. Another agent of the same
+    /// name, such as a restarted one, replaces it, and the old one's transfers are cancelled.
+    pub fn add_peer(&self, address: &[u8]) -> Result<Peer, Error> {
+        let (address, mut peers) = (Address::from_bytes(address)?, lock(&self.peers));
+        if let Some(known) = peers
+            .get(&address.name)
+            .filter(|it| it.is_live_at(&address))
+        {
+            return Ok(known.clone());
+        }
+        let peer = Peer::new(&self.shared, address)?;
+        let replaced = peers.insert(peer.name().to_owned(), peer.clone());
+        drop(peers);
+        replaced.iter().for_each(Peer::cancel);
+        Ok(peer)
+    }
+
+    /// The peer that was last added under `name`.
+    pub fn peer(&self, name: &str) -> Option<Peer> {
+        lock(&self.peers).get(name).cloned()
+    }
+
+    /// Forgets the peer called `name`, and cancels its transfers. Returns whether there was one.
+    pub fn remove_peer(&self, name: &str) -> bool {
+        let removed = lock(&self.peers).remove(name);
+        removed.inspect(Peer::cancel).is_some()
+    }
+
+    /// A region of `len` zeroed bytes of host memory.
+    pub fn allocate(&self, len: usize) -> Result<Region, Error> {
+        match len {
+            0 => self.register([]),
+            _ => self.register(MmapMut::map_anon(len).map_err(|_| TransferError::OutOfMemory)?),
+        }
+    }
+
+    /// The next notification, from any peer. Those of one peer come in the order in which they were sent.
+    /// Dropping the request loses none.
+    ///
+    /// Once 1 MiB of them are unread, their senders' transfers wait.
+    pub fn notification(&self) -> Request<Notification> {
+        let agent = self.clone();
+        Request::new(&self.shared.lease, move || agent.try_notification())
+    }
+
+    /// The same, if one has come.
+    pub fn try_notification(&self) -> Result<Option<Notification>, Error> {
+        if let Some(notification) = self.shared.take_notification() {
+            return Ok(Some(notification));
+        }
+        self.shared.progress()?;
+        Ok(self.shared.take_notification())
+    }
+}
+
+impl fmt::Debug for Agent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Agent").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,167 @@
+//! Another agent, and the transfers with it.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::address::Address;
+use super::batch::Batch;
+use super::region::RemoteRegion;
+use super::shared::Shared;
+use crate::error::Error;
+use crate::lock::lock;
+use crate::raw;
+use crate::request::Request;
+
+/// Another agent, made by [`Agent::add_peer`](super::Agent::add_peer). Clones are the same peer.
+///
+/// Its transfers carry on when a NIC dies. Once the peer itself is lost they all fail, with an error that names
+/// its host, and so does each later one until it is added again.
+#[derive(Clone)]
+pub struct Peer(Arc<Inner>);
+
+struct Inner {
+    link: Arc<raw::Link>,
+    address: Address,
+    timeout: Mutex<Option<Duration>>,
+    /// Declared after `link`, which must be dropped while the engine is open.
+    shared: Arc<Shared>,
+}
+
+impl Peer {
+    pub(super) fn new(shared: &Arc<Shared>, address: Address) -> Result<Self, Error> {
+        Ok(Self(Arc::new(Inner {
+            link: Arc::new(shared.raw.link(&address.handle)?),
+            address,
+            timeout: Mutex::new(None),
+            shared: Arc::clone(shared),
+        })))
+    }
+
+    pub(super) fn is_live_at(&self, address: &Address) -> bool {
+        self.0.address == *address && self.0.link.check().is_ok()
+    }
+
+    /// The name of its agent.
+    pub fn name(&self) -> &str {
+        &self.0.address.name
+    }
+
+    /// The region of this peer's that has `descriptor`.
+    pub fn region(&self, descriptor: &[u8]) -> Result<RemoteRegion, Error> {
+        self.0.address.read_descriptor(descriptor).map(RemoteRegion)
+    }
+
+    /// Starts to copy the ranges of `batch` to the peer. Leave their bytes alone until it has ended.
+    ///
+    /// A notification or a signal comes once, after its own ranges are in place, and those of all earlier
+    /// transfers with this peer that have not failed. Nothing else is in order.
+    pub fn write(&self, batch: &Batch) -> Transfer {
+        self.start(raw::Transfer::put(&batch.segments), batch)
+    }
+
+    /// Starts to copy them from the peer. Otherwise as [`write`](Self::write).
+    pub fn read(&self, batch: &Batch) -> Transfer {
+        self.start(raw::Transfer::get(&batch.segments), batch)
+    }
+
+    /// Sends a [notification](Batch::notify) alone.
+    pub fn notify(&self, bytes: &[u8]) -> Result<Transfer, Error> {
+        Ok(self.write(Batch::new().notify(bytes)?))
+    }
+
+    /// Sets the [timeout](Batch::timeout) of later transfers that have none of their own. At first there is
+    /// none, so a peer that is paused is waited for.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        *lock(&self.0.timeout) = timeout;
+    }
+
+    /// [Cancels](Transfer::cancel) all of its transfers that are under way.
+    pub fn cancel(&self) {
+        self.0.shared.cancel_all_on(&self.0.link);
+    }
+
+    fn start(&self, transfer: raw::Transfer<'_>, batch: &Batch) -> Transfer {
+        let Inner { link, shared, .. } = &*self.0;
+        let message =
+            (batch.notification.as_ref()).map(|it| [&shared.address_bytes[..], it].concat());
+        let transfer = batch.signal.map_or(transfer, |it| transfer.with_signal(it));
+        let transfer = (message.as_ref()).map_or(transfer, |it| transfer.with_notification(it));
+        let timeout = batch.timeout.or(*lock(&self.0.timeout));
+        let ticket = Arc::new(Ticket {
+            key: shared.start(link, transfer, timeout),
+            shared: Arc::clone(shared),
+        });
+        let own = Arc::clone(&ticket);
+        let request = Request::new(&shared.lease, move || own.shared.test(own.key));
+        Transfer { request, ticket }
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Peer").field(&self.name()).finish()
+    }
+}
+
+struct Ticket {
+    key: usize,
+    shared: Arc<Shared>,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.shared.abandon(self.key);
+    }
+}
+
+/// A write or a read that has been started. [`test`](Self::test) it, [`wait`](Self::wait) for it, or `.await`
+/// it on any executor.
+///
+/// Once it is done its ranges are in place, where a GPU sees them. However it ends, our pages are then ours
+/// again. One that fails may have been done in part or in whole, but never notifies without all its data.
+///
+/// If it is dropped it goes on, for as long as its agent is open.
+#[must_use = "nothing else says when its pages may be used again"]
+pub struct Transfer {
+    request: Request<()>,
+    ticket: Arc<Ticket>,
+}
+
+impl Transfer {
+    /// Makes progress, and returns whether it is done. It never waits, and may be asked again after the end.
+    pub fn test(&self) -> Result<bool, Error> {
+        Ok(self.ticket.shared.test(self.ticket.key)?.is_some())
+    }
+
+    /// Blocks until it has ended.
+    pub fn wait(self) -> Result<(), Error> {
+        self.request.wait()
+    }
+
+    /// Has it end with [`TransferError::Cancelled`](crate::TransferError::Cancelled), unless it has ended. Its
+    /// pages are in use until then, which is within half a second even if the peer hangs.
+    ///
+    /// With a peer that answers, nothing more of it lands afterwards. At one that hangs, what had left may.
+    /// Other transfers carry on, except on rails that cannot fence: there a peer that hangs for 2 seconds closes
+    /// the agent.
+    pub fn cancel(&self) {
+        self.ticket.shared.cancel(self.ticket.key);
+    }
+}
+
+impl Future for Transfer {
+    type Output = Result<(), Error>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.request).poll(context)
+    }
+}
+
+impl fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").finish_non_exhaustive()
+    }
+}
