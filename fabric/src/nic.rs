@@ -36,6 +36,25 @@ impl Nic {
     pub fn can_fence(&self) -> bool {
         self.profile.capabilities.can_fence
     }
+
+    /// The same NIC as its provider offers it for the RDMA protocol, if it does. Where the device has no
+    /// RDMA write, the `efa` fabric carries each write as messages.
+    #[doc(hidden)]
+    pub fn with_writes(&self, one_traffic_class: bool) -> Result<Option<Self>> {
+        let ours = self.description();
+        let query = Query {
+            provider: Some(&ours.provider),
+            protocol: Protocol::Rdma,
+            gpu_memory: ours.gpu_memory,
+            one_traffic_class,
+        };
+        let mut offers = find_nics(&query)?.into_iter();
+        let mut found = offers.find(|nic| nic.description().is_same_nic(ours));
+        if let Some(nic) = &mut found {
+            nic.profile.allow_emulated_writes();
+        }
+        Ok(found)
+    }
 }
 
 impl AsRef<Description> for Nic {

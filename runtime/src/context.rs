@@ -9,6 +9,8 @@ use crate::error::Error;
 use crate::lock::lock;
 use crate::system::System;
 
+type Open = fn(&Arc<Devices>, usize) -> Result<Arc<EngineLease>, Error>;
+
 /// An engine on each device that is asked for. Give each thread that moves data its own context.
 ///
 /// Dropping it closes its engines, which fails any connections that are left on them.
@@ -17,13 +19,15 @@ pub struct Context {
     /// By device.
     engines: Mutex<Vec<Option<Arc<EngineLease>>>>,
     devices: Arc<Devices>,
+    open: Open,
 }
 
 impl Context {
-    pub(crate) fn new(devices: Arc<Devices>) -> Self {
+    pub(crate) fn new(devices: Arc<Devices>, open: Open) -> Self {
         Self {
             engines: Mutex::new(vec![None; devices.inventory.devices.len()]),
             devices,
+            open,
         }
     }
 
@@ -44,7 +48,7 @@ impl Context {
         let place = &mut lock(&self.engines)[device];
         let lease = match place.take().filter(|lease| !lease.engine.is_closed()) {
             Some(lease) => lease,
-            None => self.devices.lease_engine(device)?,
+            None => (self.open)(&self.devices, device)?,
         };
         Ok(Arc::clone(place.insert(lease)))
     }

@@ -24,6 +24,8 @@ pub(crate) struct Devices {
     pub(crate) inventory: Inventory,
     /// By device.
     open: Vec<Mutex<OpenDevice>>,
+    /// By device, for the one-sided transfers of those whose own protocol has none.
+    open_with_writes: Vec<Mutex<OpenDevice>>,
 }
 
 #[derive(Debug, Default)]
@@ -60,9 +62,11 @@ impl Devices {
     pub(crate) fn new(config: Config) -> Result<Self, Error> {
         let inventory = Inventory::discover(&config)?;
         let monitor = Monitor::new(config.trace_folder.clone());
+        let closed = || inventory.devices.iter().map(|_| Mutex::default()).collect();
         Ok(Self {
             upkeep: UpkeepThread::start(monitor).map_err(Error::Thread)?,
-            open: inventory.devices.iter().map(|_| Mutex::default()).collect(),
+            open: closed(),
+            open_with_writes: closed(),
             config,
             inventory,
         })
@@ -77,8 +81,34 @@ impl Devices {
     /// fails, the engine that the fewest contexts use is shared instead. That is done only where
     /// rails can fence: elsewhere one context's abort would close the engine under the others.
     pub(crate) fn lease_engine(self: &Arc<Self>, device: usize) -> Result<Arc<EngineLease>, Error> {
+        self.lease(device, self.spec(device)?, &self.open[device])
+    }
+
+    /// As [`lease_engine`](Self::lease_engine), for an engine that can have agents and regions. It runs
+    /// the RDMA protocol even where the device's is SENDRECV, as on NICs that have no RDMA write.
+    pub(crate) fn lease_for_transfers(
+        self: &Arc<Self>,
+        device: usize,
+    ) -> Result<Arc<EngineLease>, Error> {
         let spec = self.spec(device)?;
-        let mut open = lock(&self.open[device]);
+        if spec.protocol == Protocol::Rdma {
+            return self.lease_engine(device);
+        }
+        let with_writes = gpu::with_relaxed_capture(|| spec.with_writes(&self.config));
+        let with_writes = with_writes.map_err(|cause| Error::Open {
+            name: spec.name.clone(),
+            cause,
+        })?;
+        self.lease(device, &with_writes, &self.open_with_writes[device])
+    }
+
+    fn lease(
+        self: &Arc<Self>,
+        device: usize,
+        spec: &DeviceSpec,
+        open: &Mutex<OpenDevice>,
+    ) -> Result<Arc<EngineLease>, Error> {
+        let mut open = lock(open);
         open.engines.retain(|lease| lease.strong_count() > 0);
         match gpu::with_relaxed_capture(|| self.open_engine(spec, &mut open.device)) {
             Ok(engine) => {

@@ -56,7 +56,14 @@ impl Runtime {
 
     /// A new context for the [`raw`](crate::raw) layer, with no engines yet.
     pub fn context(&self) -> Context {
-        Context::new(Arc::clone(&self.0))
+        Context::new(Arc::clone(&self.0), Devices::lease_engine)
+    }
+
+    /// As [`context`](Self::context), but its engines can have [agents](crate::raw::Agent) on any device.
+    /// They run the RDMA protocol even where NICs have no RDMA write, as on a p4d: libfabric then carries
+    /// writes as messages.
+    pub fn context_for_transfers(&self) -> Context {
+        Context::new(Arc::clone(&self.0), Devices::lease_for_transfers)
     }
 
     /// What to give NCCL in `NCCL_TOPO_FILE`, if it would otherwise misjudge the devices.

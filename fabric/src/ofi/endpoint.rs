@@ -70,11 +70,18 @@ pub(crate) struct Request {
     pub(crate) context: *mut c_void,
 }
 
+/// Which transmits need no `FI_DELIVERY_COMPLETE` to succeed only once the peer has them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ConfirmsDelivery {
+    pub(crate) of_sends: bool,
+    pub(crate) of_writes: bool,
+}
+
 /// An endpoint that is bound to its queues.
 #[derive(Debug)]
 pub(crate) struct Endpoint {
     pub(super) fid: ManuallyDrop<Fid<sys::fid_ep>>,
-    confirms_delivery: bool,
+    confirms_delivery: ConfirmsDelivery,
     close_lock: Option<&'static RwLock<()>>,
     queues: Arc<Queues>,
 }
@@ -82,12 +89,11 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     /// Opens an endpoint in the traffic class `tclass`. It takes options until it is [enabled](Self::enable).
     ///
-    /// `confirms_delivery` says that transmits need no `FI_DELIVERY_COMPLETE` to succeed only once
-    /// the peer has them. The endpoint holds `close_lock` for reading while it closes.
+    /// The endpoint holds `close_lock` for reading while it closes.
     pub(crate) fn open(
         queues: &Arc<Queues>,
         tclass: u32,
-        confirms_delivery: bool,
+        confirms_delivery: ConfirmsDelivery,
         close_lock: Option<&'static RwLock<()>>,
     ) -> Result<Self> {
         let (domain, info) = (queues.domain.fid.as_ptr(), queues.domain.info.try_clone()?);
@@ -178,16 +184,20 @@ impl Endpoint {
                 Op::ControlWrite(Remote { address, key }) => {
                     sys::fi_write(ep, buf, len, desc, peer, address, key, context)
                 }
-                Op::Send(confirm) if confirm == Confirm::Sent || self.confirms_delivery => {
+                Op::Send(confirm)
+                    if confirm == Confirm::Sent || self.confirms_delivery.of_sends =>
+                {
                     sys::fi_send(ep, buf, len, desc, peer, context)
                 }
-                Op::TaggedSend(tag) if self.confirms_delivery => {
+                Op::TaggedSend(tag) if self.confirms_delivery.of_sends => {
                     sys::fi_tsend(ep, buf, len, desc, peer, tag, context)
                 }
-                Op::Write(Remote { address, key }, None) if self.confirms_delivery => {
+                Op::Write(Remote { address, key }, None) if self.confirms_delivery.of_writes => {
                     sys::fi_write(ep, buf, len, desc, peer, address, key, context)
                 }
-                Op::Write(Remote { address, key }, Some(data)) if self.confirms_delivery => {
+                Op::Write(Remote { address, key }, Some(data))
+                    if self.confirms_delivery.of_writes =>
+                {
                     sys::fi_writedata(ep, buf, len, desc, data.into(), peer, address, key, context)
                 }
                 // Only the calls that take a structure also take flags.

@@ -36,7 +36,7 @@ mod tests;
 pub(crate) use contexts::Contexts;
 pub use description::{AddressFamily, Description, PciAddress, Version};
 pub(crate) use domain::Domain;
-pub(crate) use endpoint::{DEFAULT_CLASS, Descriptor, Endpoint, Op, Request};
+pub(crate) use endpoint::{ConfirmsDelivery, DEFAULT_CLASS, Descriptor, Endpoint, Op, Request};
 pub use info::Query;
 pub(crate) use info::{Info, Offer};
 pub(crate) use queues::{Entry, ErrorEntry, FiAddr, Queues, Read};

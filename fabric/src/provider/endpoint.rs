@@ -18,7 +18,7 @@ use super::profile::Profile;
 use super::retired_ports::RetiredPorts;
 use super::tcp::{listener::Listener, sockets};
 use crate::error::{RailError, Result, check};
-use crate::ofi::{self, Info, Queues};
+use crate::ofi::{self, ConfirmsDelivery, Info, Queues};
 
 /// The call that a refusal of [`ordered_blocks`](crate::Description::ordered_blocks) is reported under.
 const IN_ORDER_CALL: &str = "fi_setopt(IN_ORDER_ALIGNED_128_BYTES)";
@@ -54,8 +54,12 @@ impl Endpoint {
         let explain = |error| state.quota.as_ref().map_or(error, |it| it.explain(error));
         let lock = profile.close_races_open.then_some(&state.queue_pairs);
         // Only EFA confirms delivery unasked: it completes a transmit on the far device's
-        // acknowledgement, and so needs no `FI_DELIVERY_COMPLETE`.
-        let confirms_delivery = profile.nic.is_efa();
+        // acknowledgement, and so needs no `FI_DELIVERY_COMPLETE`. But an emulated write is then only in
+        // the far provider's buffers.
+        let confirms_delivery = ConfirmsDelivery {
+            of_sends: profile.nic.is_efa(),
+            of_writes: profile.nic.is_efa() && !profile.may_emulate_writes,
+        };
         let raw = ofi::Endpoint::open(queues, tclass, confirms_delivery, lock).map_err(explain)?;
         // Setting an option can make a queue pair too. On failure, this guard is dropped before `raw`.
         let _opening = lock.map(exclude_closes);
@@ -98,7 +102,8 @@ fn configure(endpoint: &ofi::Endpoint, profile: &Profile) -> Result<()> {
     if nic.is_efa() {
         check("fi_setopt(SHARED_MEMORY_PERMITTED)", no_shared_memory)?;
         let emulated = endpoint.option::<u8>(sys::FI_OPT_EFA_EMULATED_WRITE);
-        if nic.protocol == Protocol::Rdma && emulated.is_some_and(|on| on != 0) {
+        let needs_device_writes = nic.protocol == Protocol::Rdma && !profile.may_emulate_writes;
+        if needs_device_writes && emulated.is_some_and(|on| on != 0) {
             let reason = "this EFA device has no RDMA write, which the RDMA protocol needs";
             return Err(RailError::new("fi_getopt", libc::EOPNOTSUPP, reason));
         }

@@ -55,6 +55,13 @@ impl Description {
         self.is_efa_direct()
     }
 
+    /// Whether both describe one NIC on one network. Both of EFA's fabrics are on the same.
+    pub(crate) fn is_same_nic(&self, other: &Self) -> bool {
+        (&self.provider, &self.domain, self.family)
+            == (&other.provider, &other.domain, other.family)
+            && (self.is_efa() || self.fabric == other.fabric)
+    }
+
     /// Names what the NIC speaks on the wire. EFA's two fabrics do not understand each other.
     pub(crate) fn wire_protocol(&self) -> &str {
         match self.is_efa() {
@@ -92,6 +99,8 @@ pub(crate) struct Profile {
     pub(super) has_homogeneous_peers: bool,
     /// The provider lacks that option, so we hold writes back until their handshake has ended.
     pub(super) awaits_handshakes: bool,
+    /// The provider may carry writes as messages, and reads too.
+    pub(super) may_emulate_writes: bool,
     /// Closing an endpoint can erase the provider's record of another that opens meanwhile.
     pub(super) close_races_open: bool,
     pub(super) nic_state: &'static NicState,
@@ -145,10 +154,16 @@ impl Profile {
             is_efa_fabric,
             has_homogeneous_peers: is_efa_fabric && is_rdma && version >= EFA_HAS_HOMOGENEOUS_PEERS,
             awaits_handshakes: is_efa_fabric && is_rdma && version < EFA_HAS_HOMOGENEOUS_PEERS,
+            may_emulate_writes: false,
             close_races_open: is_efa && version < EFA_IS_THREAD_SAFE,
             nic_state: NicState::of(&nic),
             nic,
         }
+    }
+
+    /// Lets rails open on an EFA device that has no RDMA write.
+    pub(crate) fn allow_emulated_writes(&mut self) {
+        self.may_emulate_writes = self.is_efa_fabric;
     }
 
     /// Reserves `count` of the NIC's endpoints, if it has few.

@@ -30,6 +30,7 @@ mod bad_calls;
 mod bad_setup;
 mod dead_path;
 mod disagreement;
+mod emulated_writes;
 mod endurance;
 mod environment;
 mod flood;

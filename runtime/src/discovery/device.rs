@@ -3,6 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
+use multirail_core::rdma::Error as TransferError;
 use multirail_fabric::{Description, Nic, PciAddress};
 
 use crate::config::{Config, Protocol};
@@ -73,6 +74,23 @@ impl DeviceSpec {
         self.rails
             .iter()
             .all(|nic| nic.description().shares_regions)
+    }
+
+    /// The same NICs under the RDMA protocol, whose writes the provider may carry as messages. It is only
+    /// for opening an engine: NCCL is never told of it.
+    pub(crate) fn with_writes(&self, config: &Config) -> Result<Self, TransferError> {
+        let find = |(rail, nic): (usize, &Nic)| match nic.with_writes(!config.use_low_latency_class)
+        {
+            Ok(found) => found.ok_or(TransferError::Unsupported(
+                "the provider has no writes with immediate data, even as messages",
+            )),
+            Err(cause) => Err(TransferError::Rail { rail, cause }),
+        };
+        Ok(Self {
+            rails: (self.rails.iter().enumerate().map(find)).collect::<Result<_, _>>()?,
+            protocol: Protocol::Rdma,
+            ..self.clone()
+        })
     }
 
     pub(super) fn new(

@@ -32,6 +32,8 @@ const BAD_KEY_OR_RANGE: i32 = 7;
 const RESET_BY_PEER: i32 = 8;
 const NO_SUCH_QUEUE_PAIR: i32 = 9;
 const NEVER_ANSWERED: i32 = 15;
+/// The provider's own number for a peer's emulated write or read that names no registered memory.
+const BAD_EMULATED_TARGET: i32 = 4111;
 
 /// The provider's part in one rail's posts and polls. Except on the `efa` fabric, it passes
 /// everything through.
@@ -44,6 +46,7 @@ struct EfaFabric {
     /// False under SENDRECV, where a message may follow a tagged one, which waits for as long as the
     /// peer's user likes.
     orders_messages: bool,
+    may_emulate_writes: bool,
     /// By `FiAddr`, whether the handshake has ended. It is empty where writes wait for none. Pages that
     /// are never written cost nothing.
     has_shaken_hands: Vec<bool>,
@@ -88,6 +91,7 @@ impl Workarounds {
         Self(profile.is_efa_fabric.then(|| EfaFabric {
             order: SendOrder::new(tokens),
             orders_messages: profile.nic.protocol != Protocol::SendRecv,
+            may_emulate_writes: profile.may_emulate_writes,
             has_shaken_hands: vec![false; awaited_peers],
         }))
     }
@@ -157,9 +161,11 @@ impl Workarounds {
             return Failure::Fatal(entry.error);
         }
         let is_cancelled = entry.has(sys::FI_RECV) && entry.error.code == libc::ECANCELED;
+        let may_be_long =
+            entry.has(sys::FI_TAGGED) || (efa.may_emulate_writes && entry.has(sys::FI_RMA));
         match failure {
             // The provider keeps a long message that has failed, and acts on any packet that still comes.
-            Failure::Operation(token, error) if entry.has(sys::FI_TAGGED) && !is_cancelled => {
+            Failure::Operation(token, error) if may_be_long && !is_cancelled => {
                 Failure::Unfinished(token, error)
             }
             // A write without a token is the provider's request for a handshake, or our empty write.
@@ -171,6 +177,8 @@ impl Workarounds {
     /// What an error in the event queue means. The `efa` fabric reports a lost handshake there.
     pub(crate) fn event_failure(&self, event: RailError) -> Failure {
         match &self.0 {
+            // The provider has dropped that operation, and touched no memory.
+            Some(_) if event.provider_code == BAD_EMULATED_TARGET => Failure::Stray(event),
             Some(efa) if concerns_peer(&event) || is_rejected_by_peer(&event) => {
                 efa.handshake_failure(event)
             }
