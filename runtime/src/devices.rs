@@ -146,14 +146,6 @@ impl Devices {
         }
     }
 
-    /// As [`lease_engine`](Self::lease_engine), for an agent.
-    pub(crate) fn lease_for_transfers(
-        self: &Arc<Self>,
-        device: usize,
-    ) -> Result<Arc<EngineLease>, Error> {
-        self.lease_engine(device)
-    }
-
     fn open_engine(
         &self,
         spec: &DeviceSpec,
