@@ -20,6 +20,8 @@ use crate::sync::Arc;
 use crate::time::Instant;
 use crate::transport::{OpQueue, Transport};
 
+type WriteCx<'a, P> = Context<'a, P, write::Shared<P>>;
+
 /// A pass over the queue stops once this many connections have stayed pending, as all those to a
 /// silent peer do.
 const STILL_PENDING_MAX: usize = 64;
@@ -152,7 +154,7 @@ impl<P: Platform> Connections<P> {
     pub(super) fn write_sender(
         &mut self,
         id: ConnectionId,
-    ) -> Option<(&mut write::Sender<P>, Context<'_, P, write::Shared<P>>)> {
+    ) -> Option<(&mut write::Sender<P>, WriteCx<'_, P>)> {
         match self.live(id)? {
             (AnyRole::WriteSender(sender), cx) => Some((&mut sender.sends, cx.into_part())),
             _ => None,
@@ -163,7 +165,7 @@ impl<P: Platform> Connections<P> {
     pub(super) fn write_receiver(
         &mut self,
         id: ConnectionId,
-    ) -> Option<(&mut write::Receiver<P>, Context<'_, P, write::Shared<P>>)> {
+    ) -> Option<(&mut write::Receiver<P>, WriteCx<'_, P>)> {
         match self.live(id)? {
             (AnyRole::WriteReceiver(receiver), cx) => Some((receiver, cx.into_part())),
             _ => None,

@@ -61,7 +61,13 @@ impl Ledger {
     /// The signal or the notification of transfer `number` is being applied.
     fn check(&self, number: usize) {
         let own = &self.transfers[number];
-        for (earlier, it) in self.transfers[..=number].iter().enumerate() {
+        // What came before the last signal of the stream was checked then.
+        let is_checked = |it: &Planned| it.stream == own.stream && it.signalled;
+        let first = self.transfers[..number]
+            .iter()
+            .rposition(is_checked)
+            .unwrap_or(0);
+        for (earlier, it) in (first..).zip(&self.transfers[first..=number]) {
             let is_excused =
                 earlier != number && (it.is_cancelled || (it.is_at_risk && self.has_withdrawn));
             if it.stream == own.stream && !is_excused {

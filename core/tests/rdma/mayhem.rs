@@ -495,6 +495,12 @@ fn a_pause_does_not_count_towards_the_time_that_errors_may_last() {
     play(21851, Plan::SENDS_ONLY);
 }
 
+/// In this seed the one rail that reaches the peer does not reach its own NIC, where gets are read back.
+#[test]
+fn a_get_ends_on_a_nic_that_cannot_read_it_back() {
+    play(1101, Plan::ALL);
+}
+
 /// Whether some seed panics with `message`.
 fn finds(plan: Plan, message: &str) -> bool {
     let play = |seed| panic::catch_unwind(AssertUnwindSafe(|| play(seed, plan))).err();

@@ -94,6 +94,8 @@ pub(super) enum ReadBack {
     AfterData,
     /// The data has landed, and the step's operation is now that read.
     Due,
+    /// A get's data has landed through a NIC that no longer reaches itself. It waits, as a flush does there.
+    Skipped,
 }
 
 /// A segment of a transfer, a stripe of one, or its notice.

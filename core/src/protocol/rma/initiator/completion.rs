@@ -7,6 +7,7 @@ use core::mem;
 
 use super::Initiator;
 use super::post::{record, record_if_large};
+use crate::base::timeouts::FLUSH_WITHOUT_READ;
 use crate::base::{Error, RailSet, SMALL_WRITE_BYTES, StepId, rarely};
 use crate::platform::Platform;
 use crate::protocol::rma::shared::Cx;
@@ -24,6 +25,11 @@ impl Initiator {
             self.end_step(cx, index);
         } else if step.read_back == ReadBack::AfterData {
             step.read_back = ReadBack::Due;
+            let unreachable = cx.transport.loopback().peer().disabled();
+            if step.action == Action::Get && unreachable.contains(step.rail.into()) {
+                step.read_back = ReadBack::Skipped;
+                self.skipped_until = cx.transport.now().plus(FLUSH_WITHOUT_READ);
+            }
             self.post_again(cx, index);
         } else {
             self.end_landed_stripe(cx, index);
@@ -120,7 +126,7 @@ impl Initiator {
     }
 
     #[inline(always)]
-    fn end_landed_stripe<P: Platform>(&mut self, cx: &mut Cx<'_, P>, index: u32) {
+    pub(super) fn end_landed_stripe<P: Platform>(&mut self, cx: &mut Cx<'_, P>, index: u32) {
         let step = &cx.shared.steps[index];
         let tallies = match step.action {
             Action::Get => &mut self.traffic.gets,

@@ -25,6 +25,7 @@ use crate::conn::SenderFences;
 use crate::mr::{Slice, Span};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;
+use crate::time::Instant;
 use crate::wire::{Location, RegionId, Regions, RemoteBuffer, Traffic};
 
 /// What the owner of a sender does to a buffer that its receiver has exported.
@@ -44,6 +45,8 @@ pub(crate) struct Initiator {
     notices: Fifo,
     /// Stripes that have started, and wait for a rail. Meanwhile no other starts.
     unposted: Fifo,
+    /// When those whose read-back was skipped have waited long enough.
+    skipped_until: Instant,
     window: SendWindow,
     fences: SenderFences,
     /// Whether the target has accepted the link.

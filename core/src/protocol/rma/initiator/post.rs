@@ -91,6 +91,14 @@ impl Initiator {
             return Ok(true);
         }
         while let Some(step) = self.unposted.front() {
+            if cx.shared.steps[step].read_back == ReadBack::Skipped {
+                if cx.transport.now() < self.skipped_until {
+                    return Ok(false);
+                }
+                self.unposted.pop(&mut cx.shared.steps);
+                self.end_landed_stripe(cx, step);
+                continue;
+            }
             let is_given_up = self.is_given_up(cx, step);
             if !is_given_up && self.post_stripe(cx, step)? == Post::Refused {
                 return Ok(false);
