@@ -51,4 +51,5 @@ mod races;
 mod settings;
 mod stalls;
 mod topology_file;
+mod transfer_gpu;
 mod versions;

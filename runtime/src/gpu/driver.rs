@@ -3,7 +3,7 @@
 //! # Access rules
 //!
 //! The driver is never unloaded once it works. It is given only integers to fill, addresses to
-//! look up, and its own contexts.
+//! look up, and its own contexts and handles.
 //!
 //! # Evidence
 //!
@@ -96,6 +96,8 @@ driver! {
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
     cuPointerGetAttribute(*mut c_void, c_int, u64);
     cuMemGetAddressRange_v2(*mut u64, *mut usize, u64);
+    cuMemRetainAllocationHandle(*mut u64, u64);
+    cuMemRelease(u64);
     cuDevicePrimaryCtxRetain(*mut *mut c_void, c_int);
     cuDevicePrimaryCtxRelease_v2(c_int);
     cuCtxPushCurrent_v2(*mut c_void);
@@ -169,6 +171,16 @@ impl Driver {
                 && (self.cuMemGetAddressRange_v2)(&raw mut start, &raw mut len, address) == 0
         };
         is_known.then_some((id, start as usize..(start as usize).saturating_add(len)))
+    }
+
+    /// Whether `cuMemMap` put the memory at `address` there.
+    pub(super) fn is_mapping(&self, address: usize) -> bool {
+        let mut handle = 0;
+        // SAFETY: the address is only looked up, and only a handle that we have retained is released.
+        unsafe {
+            (self.cuMemRetainAllocationHandle)(&raw mut handle, address as u64) == 0
+                && (self.cuMemRelease)(handle) == 0
+        }
     }
 
     /// Runs `work` with the primary context of the GPU with this ordinal current.

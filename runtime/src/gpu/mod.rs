@@ -116,6 +116,17 @@ impl GpuDirect {
         Some(all)
     }
 
+    /// Whether `addresses` lie in one allocation, or in mappings of one GPU's memory. Two allocations that are
+    /// side by side cannot be registered as one. Call it with a CUDA context current.
+    pub(crate) fn is_one_buffer(&self, addresses: &Range<usize>) -> bool {
+        match self.allocations(addresses).as_deref() {
+            Some([_]) => true,
+            Some(all) => (all.iter())
+                .all(|it| it.gpu == all[0].gpu && self.driver.is_mapping(it.addresses.start)),
+            None => false,
+        }
+    }
+
     fn allocation_at(&self, address: usize) -> Option<(u64, Range<usize>)> {
         (self.driver.allocation_at(address)).filter(|it| it.1.end > address)
     }

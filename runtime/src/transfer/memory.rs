@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use crate::error::Error;
+use crate::error::{Error, TransferError};
 use crate::gpu::GpuDirect;
 use crate::raw::{DmaBuf, Memory, MemoryKind};
 
@@ -31,8 +31,7 @@ pub(super) fn describe(
         };
     };
     gpu.with_context(ordinal, || {
-        let allocations = gpu.allocations(&(start..end));
-        let memory = gpu.memory_at(start, len).filter(|_| allocations.is_some());
+        let memory = (gpu.memory_at(start, len)).filter(|_| gpu.is_one_buffer(&(start..end)));
         let memory = memory.ok_or(refuse("they run past the end of their GPU allocation"))?;
         Ok(match gpu.export_dmabuf(start..end) {
             Some((file, offset)) => {
@@ -42,6 +41,20 @@ pub(super) fn describe(
             None => (memory, None),
         })
     })?
+}
+
+/// Explains why a NIC refused what [`describe`] gave.
+pub(super) fn refusal(memory: &Memory, cause: TransferError) -> Error {
+    let Memory { start, len, .. } = *memory;
+    let is_gpu_address = memory.kind != MemoryKind::Host && memory.dmabuf.is_none();
+    match cause {
+        TransferError::Rail { cause, .. } if is_gpu_address && cause.code == libc::EFAULT => {
+            let cause = "there is no dmabuf of this GPU memory, and the NIC does not take it by address: \
+                         is OFI_NCCL_DISABLE_DMABUF set, or the peer-memory module not loaded?";
+            Error::Memory { start, len, cause }
+        }
+        _ => Error::registering(len, cause),
+    }
 }
 
 /// Whether all of `addresses` are mapped for reading and writing. `tcp` would register them regardless, and

@@ -47,6 +47,8 @@ impl Agent {
     /// Makes a region of the `len` bytes at address `start`, in host memory or a GPU's. It finds out which, and
     /// makes the dmabuf. `keep_alive` is dropped once the region has been withdrawn.
     ///
+    /// A NIC waits for no CUDA stream, so the work that fills a page must have ended before its transfer starts.
+    ///
     /// # Safety
     ///
     /// The memory stays allocated until then. Peers may write it at any time, so no Rust reference to host
@@ -60,7 +62,7 @@ impl Agent {
         let (memory, _dmabuf) = memory::describe(start, len, self.gpu)?;
         // SAFETY: the caller's promise, and rules 1 and 2.
         let registration = unsafe { self.shared.lease.engine.register(memory) };
-        let registration = registration.map_err(|cause| Error::registering(len, cause))?;
+        let registration = registration.map_err(|cause| memory::refusal(&memory, cause))?;
         let mut options = ExportOptions::default();
         if let (MemoryKind::Cuda(ordinal), Some(gpu)) = (memory.kind, self.gpu) {
             options.needs_flush = gpu.needs_flush(ordinal);
