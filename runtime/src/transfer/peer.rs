@@ -90,13 +90,10 @@ impl Peer {
         let transfer = batch.signal.map_or(transfer, |it| transfer.with_signal(it));
         let transfer = (message.as_ref()).map_or(transfer, |it| transfer.with_notification(it));
         let timeout = batch.timeout.or(*lock(&self.0.timeout));
-        let ticket = Arc::new(Ticket {
+        Transfer::new(Arc::new(Ticket {
             key: shared.start(link, transfer, timeout),
             shared: Arc::clone(shared),
-        });
-        let own = Arc::clone(&ticket);
-        let request = Request::new(&shared.lease, move || own.shared.test(own.key));
-        Transfer { request, ticket }
+        }))
     }
 }
 
@@ -123,7 +120,8 @@ impl Drop for Ticket {
 /// Once it is done its ranges are in place, where a GPU sees them. However it ends, our pages are then ours
 /// again. One that fails may have been done in part or in whole, but never notifies without all its data.
 ///
-/// If it is dropped it goes on, for as long as its agent is open.
+/// Clones are the same transfer, so one thread can cancel it while another waits. If it is dropped it goes on,
+/// for as long as its agent is open.
 #[must_use = "nothing else says when its pages may be used again"]
 pub struct Transfer {
     request: Request<()>,
@@ -131,6 +129,12 @@ pub struct Transfer {
 }
 
 impl Transfer {
+    fn new(ticket: Arc<Ticket>) -> Self {
+        let own = Arc::clone(&ticket);
+        let request = Request::new(&ticket.shared.lease, move || own.shared.test(own.key));
+        Self { request, ticket }
+    }
+
     /// Makes progress, and returns whether it is done. It never waits, and may be asked again after the end.
     pub fn test(&self) -> Result<bool, Error> {
         Ok(self.ticket.shared.test(self.ticket.key)?.is_some())
@@ -149,6 +153,12 @@ impl Transfer {
     /// the agent.
     pub fn cancel(&self) {
         self.ticket.shared.cancel(self.ticket.key);
+    }
+}
+
+impl Clone for Transfer {
+    fn clone(&self) -> Self {
+        Self::new(Arc::clone(&self.ticket))
     }
 }
 
