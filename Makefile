@@ -11,6 +11,7 @@ NO_STD_CRATE := -p multirail-no-std-test --target-dir "$(TARGET_DIR)/no-std" --c
 # would write the same file, so this one has a folder of its own.
 LTO_CRATE := -p multirail-ffi --crate-type cdylib --target-dir "$(TARGET_DIR)/lto"
 PLUGIN := libnccl_net_multirail.so
+C_LIBRARY := libmultirail_c.so
 # A Python that has PyTorch, for the GPU test and benchmark.
 PYTHON ?= python3
 OTHER_NAME ?= $(notdir $(OTHER))
@@ -18,25 +19,30 @@ CHART ?= $(TARGET_DIR)/bench.svg
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard testing/fuzz/targets/*.rs)))
 
-.PHONY: help soak demo demo-p5 build plugin install uninstall dist qualify bench bench-core bench-gpu loom-mutants fuzz endurance deps deps-lint
-.PHONY: check test lint test-rust instructions examples test-no-std package test-install doc loom test-gpu
+.PHONY: help soak demo demo-p5 build command plugin install uninstall dist qualify bench bench-core bench-gpu loom-mutants fuzz endurance deps deps-lint
+.PHONY: check test lint test-rust instructions examples test-c test-no-std package test-install doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
 
-demo: build ## Run the benchmark over four rails on loopback
+demo: command ## Run the benchmark over four rails on loopback
 	FI_PROVIDER=tcp FI_TCP_IFACE=lo OFI_NCCL_FORCE_NUM_RAILS=4 "$(TARGET_DIR)/release/multirail" bench
 
-demo-p5: build ## Run the benchmark over a simulated p5's EFA, whose speed says nothing of the real one's
+demo-p5: command ## Run the benchmark over a simulated p5's EFA, whose speed says nothing of the real one's
 	cargo build --release -p multirail-efa-sim
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	cp "$(TARGET_DIR)/release/libefa_sim.so" "$$folder/libefa-fi.so" && \
 	FI_PROVIDER=efa FI_PROVIDER_PATH="@$$folder" EFA_SIM_DIR="$$folder" \
 	HWLOC_XMLFILE=runtime/tests/topologies/p5.48xl-topo.xml "$(TARGET_DIR)/release/multirail" bench
 
-build: plugin ## Build the plugin and the multirail command, in target/release
+# The C library shares the plugin's folder, as it has the same dependencies and LTO.
+build: command ## Build the plugin, the multirail command and the C library, in target/release
+	cargo build --release -p multirail-c --target-dir "$(TARGET_DIR)/lto"
+	install -D "$(TARGET_DIR)/lto/release/$(C_LIBRARY)" "$(TARGET_DIR)/release/$(C_LIBRARY)"
+
+command: plugin ## Build the plugin and the command alone
 	cargo build --release -p multirail-cli
 
 plugin: deps ## Build the plugin alone
@@ -92,7 +98,7 @@ check: deps ## Run the Rust lints and the fast tests, in about two minutes
 	cargo clippy $(EVERYTHING) --all-targets -- -D warnings
 	cargo test $(EVERYTHING) --lib --test core --test fabric --test rdma -- --skip simulation:: --skip random_
 
-test: lint test-rust instructions examples test-no-std package test-install doc loom test-gpu ## Run every check below
+test: lint test-rust instructions examples test-c test-no-std package test-install doc loom test-gpu ## Run every check below
 
 lint: deps deps-lint ## Check format, lints and types, in Rust and Python
 	cargo fmt --all --check
@@ -114,7 +120,12 @@ instructions: plugin ## Hold the instructions per message to their budget; REWRI
 	"$(TARGET_DIR)/release/$(PLUGIN)" benches/plugin/instructions.json $(if $(REWRITE),--rewrite)
 
 examples: deps ## Run every example
+	cargo build $(EVERYTHING)
 	scripts/run-examples
+
+test-c: deps ## Build the C example and the C API's tests through pkg-config, and run them
+	cargo build $(EVERYTHING)
+	scripts/check-c "$(TARGET_DIR)/debug"
 
 test-no-std: ## Link the core into a static library without std, and run it from C
 	cargo rustc $(NO_STD_CRATE) --config profile.dev.lto=true --crate-type staticlib

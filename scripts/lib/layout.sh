@@ -1,8 +1,10 @@
-# Part of scripts/install and scripts/dist: what an installation holds, and where.
+# Part of scripts/install, scripts/dist and scripts/check-c: what an installation holds, and where.
 
 # Installed under these names, of which each is ours alone.
 readonly PLUGIN=lib/libnccl-net-multirail.so
 readonly COMMAND=bin/multirail HELPER=bin/multirail-helper
+readonly C_LIBRARY=lib/libmultirail.so.0 C_LINK=lib/libmultirail.so
+readonly C_HEADER=include/multirail.h C_PACKAGE=lib/pkgconfig/multirail.pc
 readonly OWN_FOLDER=lib/multirail DOCS=share/doc/multirail
 declare -rA COMPLETIONS=(
     [bash]=share/bash-completion/completions/multirail
@@ -10,7 +12,10 @@ declare -rA COMPLETIONS=(
     [zsh]=share/zsh/site-functions/_multirail
 )
 # shellcheck disable=SC2034 # For scripts/install.
-readonly INSTALLED=("$PLUGIN" "$COMMAND" "$HELPER" "$OWN_FOLDER" "$DOCS" "${COMPLETIONS[@]}")
+readonly INSTALLED=(
+    "$PLUGIN" "$COMMAND" "$HELPER" "$OWN_FOLDER" "$DOCS" "${COMPLETIONS[@]}"
+    "$C_LIBRARY" "$C_LINK" "$C_HEADER" "$C_PACKAGE"
+)
 
 # Other packages have files of the last three names, so these links stay in our own folder.
 readonly LINKS=(libnccl-net-multirail.so libnccl-net.so libnccl-net-ofi.so librccl-net.so)
@@ -24,7 +29,7 @@ die() { printf '%s\n' "error: $1" "${@:2}" >&2; exit 1; }
 # Makes an installation that works wherever it is put, and needs nothing of the checkout.
 stage() {
     local built=$1 tree=$2 name
-    for name in libnccl_net_multirail.so multirail multirail-helper; do
+    for name in libnccl_net_multirail.so libmultirail_c.so multirail multirail-helper; do
         [[ -f $built/$name ]] || die "there is no $built/$name. Run: make build"
     done
     mkdir -p "$tree"/{bin,"$OWN_FOLDER","$DOCS"/docs}
@@ -40,6 +45,7 @@ stage() {
     for name in "${LINKS[@]}"; do
         ln -s "../${PLUGIN##*/}" "$tree/$OWN_FOLDER/$name"
     done
+    stage_c "$built" "$tree" "$(version_in "$tree")"
 
     for name in "${!COMPLETIONS[@]}"; do
         mkdir -p "$tree/${COMPLETIONS[$name]%/*}"
@@ -48,6 +54,21 @@ stage() {
     install -m 644 LICENSE README.md CHANGELOG.md CONTRIBUTING.md SAFETY.md "$tree/$DOCS"
     install -m 644 docs/*.md "$tree/$DOCS/docs"
 }
+
+# stage_c BUILT_FOLDER TREE VERSION: adds the C library, its header and its example.
+stage_c() {
+    local tree=$2
+    install -D -m 644 bindings/c/include/multirail.h "$tree/$C_HEADER"
+    install -D -m 644 -t "$tree/$DOCS/examples/c" bindings/c/examples/*
+    mkdir -p "$tree/${C_PACKAGE%/*}"
+    sed "s/@VERSION@/$3/" bindings/c/multirail.pc.in >"$tree/$C_PACKAGE"
+    # shellcheck disable=SC2016 # The dynamic loader expands $ORIGIN.
+    add_binary "$tree" "$1/libmultirail_c.so" "$C_LIBRARY" '$ORIGIN/multirail/bundled'
+    chmod 644 "$tree/$C_LIBRARY"
+    ln -s "${C_LIBRARY##*/}" "$tree/$C_LINK"
+}
+
+version_in() { "$1/$COMMAND" --version | cut -d ' ' -f 2; }
 
 # add_binary TREE FILE PLACE SEARCH_PATH
 # What FILE loads from .deps/ is bundled, and sought at SEARCH_PATH when no other folder has it.
