@@ -2,6 +2,7 @@
 
 readonly CONFIG=.cargo/config.toml
 readonly HEADER='# Written by scripts/deps, which never overwrites your edits. Checksum:'
+readonly INCLUDED=multirail.toml
 
 checksum() { cksum | cut -d ' ' -f 1; }
 
@@ -45,12 +46,12 @@ compiler_includes() {
         paste -s -d ' '
 }
 
-# cargo_config DIRECTORY
+# cargo_config DIRECTORY [MORE_PKG_CONFIG_PATH]
 cargo_config() {
     cat <<EOF
 [env]
 PKG_CONFIG = $(toml_string "$pkg_config")
-PKG_CONFIG_PATH = { value = $(toml_string "$1"), force = true }
+PKG_CONFIG_PATH = { value = $(toml_string "$1${2:+:$2}"), force = true }
 LIBCLANG_PATH = { value = $(toml_string "$libclang_dir"), force = true }
 BINDGEN_EXTRA_CLANG_ARGS = $(toml_string "$(compiler_includes)")
 
@@ -70,15 +71,20 @@ replace() {
     if [[ -f $1 && $(<"$1") == "$(<"$1.$$")" ]]; then rm "$1.$$"; else mv "$1.$$" "$1"; fi
 }
 
-configure_cargo() {
+# Writes the .pc files and the linker, and sets `dir` to their folder.
+write_build_files() {
     # Named after its contents, because cargo rebuilds when a path changes, not the file there.
-    local dir config
     dir=$DEPS/cargo-$({ pc_file libfabric; pc_file hwloc; linker; } | checksum)
-    mkdir -p "$dir" .cargo
+    mkdir -p "$dir"
     pc_file libfabric | replace "$dir/libfabric.pc" 644
     pc_file hwloc | replace "$dir/hwloc.pc" 644
     linker | replace "$dir/cc" 755
+}
 
+configure_checkout() {
+    local dir config
+    write_build_files
+    mkdir -p .cargo
     config=$(cargo_config "$dir")
     if [[ ! -e $CONFIG ]] || config_is_ours; then
         printf '%s\n' "$HEADER $(checksum <<<"$config")" "$config" | replace "$CONFIG" 644
@@ -86,5 +92,29 @@ configure_cargo() {
         die "$CONFIG is your own, so it was left as it is." \
             "Move your settings to ~/.cargo/config.toml and delete it, or give it these lines:" \
             "" "$config"
+    fi
+}
+
+# This machine's paths get a file of their own, so that the project's config.toml can be committed.
+configure_project() {
+    local dir theirs='' config=$PROJECT/$CONFIG entry="{ path = \"$INCLUDED\", optional = true }"
+    write_build_files
+    mkdir -p "$PROJECT/.cargo"
+    {
+        echo "# Written for this machine by multirail's scripts/deps. Keep it out of version control."
+        # The project's other dependencies may need what the user's own path has.
+        cargo_config "$dir" "${PKG_CONFIG_PATH:-}"
+    } | replace "$PROJECT/.cargo/$INCLUDED" 644
+    say "Wrote $PROJECT/.cargo/$INCLUDED, which needs $DEPS to stay where it is"
+
+    [[ ! -e $config ]] || theirs=$(<"$config")
+    if [[ $theirs != *\"$INCLUDED\"* ]]; then
+        ! grep -q '^ *include *=' <<<"$theirs" || die "$config has an include list. Add to it: $entry"
+        printf '%s\n' "include = [$entry]" ${theirs:+"" "$theirs"} >"$config"
+        say "Included it in $config"
+    fi
+    if grep -q '^ *linker *=' <<<"$theirs"; then
+        say "warning: $config names its own linker, which will not record where the libraries are." \
+            "Run your programs with LD_LIBRARY_PATH=${lib_dir[libfabric]}:${lib_dir[hwloc]}"
     fi
 }
