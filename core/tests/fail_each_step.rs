@@ -164,6 +164,18 @@ fn cache_insertion() {
 }
 
 #[test]
+fn insertion_in_a_cache_that_keeps_idle_registrations() {
+    let (hook, memory) = (AcquireError::Register(Injected), AcquireError::OutOfMemory);
+    let cache = MrCache::keeping_idle(PAGE, 1);
+    let (before, range) = (LIVE.get(), Memory::new(PAGE, PAGE, MemoryKind::Host));
+    let acquire = || cache.acquire(&range, |_| register());
+    drop(fail_each_step(&[hook, memory, memory], acquire));
+    drop(fail_each_step(&[], acquire));
+    cache.invalidate(&range);
+    assert_eq!(LIVE.get(), before);
+}
+
+#[test]
 fn msgbuff_creation() {
     let make = || MsgBuff::<u64, u8>::try_new(64, Seq(0));
     assert_eq!(fail_each_step(&[NewError::OutOfMemory], make).window(), 64);

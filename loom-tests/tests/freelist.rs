@@ -5,11 +5,12 @@ use std::iter::from_fn;
 use std::ptr::NonNull;
 
 use loom::alloc::Track;
+use loom::sync::Arc;
 use loom::sync::atomic::{AtomicBool, Ordering};
-use multirail_core::freelist::{Config, EntryOf, FreeList, GrowError, Hooks};
+use multirail_core::freelist::{Config, EntryOf, FreeList, GrowError, Guard, Hooks};
 use multirail_core::internals::fail_weak_swaps;
 use multirail_core::memory::HeapPages;
-use multirail_loom_tests::{Bound, Payload, Shared, explore};
+use multirail_loom_tests::{Bound, Outcomes, Payload, Shared, explore, spawn};
 
 /// Loom reports a registration that is never dropped, and so any entry that was lost.
 #[derive(Default)]
@@ -37,10 +38,14 @@ impl Hooks for Tracked {
 type List = FreeList<Tracked, HeapPages>;
 
 fn list(per_block: usize, cap: usize, blocks: usize) -> Shared<List> {
+    Shared::new(unshared_list(per_block, cap, blocks))
+}
+
+fn unshared_list(per_block: usize, cap: usize, blocks: usize) -> List {
     let config = Config::new(0, per_block).capped(cap);
     let list = FreeList::new(config, Tracked::default(), HeapPages::new(8)).unwrap();
     (0..blocks).for_each(|_| assert_eq!(list.grow(), Ok(per_block)));
-    Shared::new(list)
+    list
 }
 
 fn take(list: &List) -> Option<EntryOf<Tracked>> {
@@ -149,5 +154,31 @@ fn spurious_failures_lose_no_entry() {
         let other = list.spawn(cycle);
         assert_eq!([cycle(&list), other.join()], [1, 1]);
         audit(&list, 2, 2);
+    });
+}
+
+#[test]
+fn guards_hand_one_entry_from_thread_to_thread() {
+    static OUTCOMES: Outcomes = Outcomes::new();
+    explore(Bound::Preemptions(4), || {
+        let list = list(1, 1, 1);
+        let use_one = |list: &List| Guard::take(list).map(|guard| guard.bump()).is_some();
+        let other = list.spawn(use_one);
+        let uses = usize::from(use_one(&list)) + usize::from(other.join());
+        OUTCOMES.note(["neither", "one", "both"][uses]);
+        audit(&list, 1, uses);
+    });
+    OUTCOMES.assert_were(["one", "both"]);
+}
+
+#[test]
+fn the_last_guard_frees_the_list() {
+    explore(Bound::Exhaustive, || {
+        let list = Arc::new(unshared_list(2, 2, 1));
+        let [ours, theirs] = [Arc::clone(&list), list].map(|list| Guard::take(list).unwrap());
+        let other = spawn(move || theirs.bump());
+        ours.bump();
+        drop(ours);
+        other.join();
     });
 }

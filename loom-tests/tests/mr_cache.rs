@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::mr_cache::{Lease, MrCache};
-use multirail_loom_tests::{Bound, Payload, Shared, explore};
+use multirail_loom_tests::{Bound, Outcomes, Payload, Shared, explore};
 
 const PAGE: usize = 4096;
 
@@ -29,8 +29,16 @@ struct Device {
 
 impl Device {
     fn new() -> Shared<Self> {
+        Self::with(MrCache::new(PAGE))
+    }
+
+    fn keeping_one() -> Shared<Self> {
+        Self::with(MrCache::keeping_idle(PAGE, 1))
+    }
+
+    fn with(cache: MrCache<Registration>) -> Shared<Self> {
         Shared::new(Self {
-            cache: MrCache::new(PAGE),
+            cache,
             alive: Arc::new(()),
         })
     }
@@ -115,4 +123,63 @@ fn overlapping_ranges_across_shards_race_a_release() {
         }
         assert_eq!(device.lease(2..3, 50).key.get(), 50);
     });
+}
+
+#[test]
+fn racing_misses_leave_one_idle_registration() {
+    explore(Bound::Exhaustive, || {
+        let device = Device::keeping_one();
+        let other = device.spawn(|device| device.lease(0..1, 10).key.get());
+        let key = device.lease(0..1, 20).key.get();
+        assert_eq!((other.join(), device.registrations()), (key, 1));
+        // Only one whose leases were all counted out is idle.
+        device.cache.evict_idle();
+        assert_eq!(device.registrations(), 0);
+    });
+}
+
+#[test]
+fn a_hit_races_an_eviction() {
+    static OUTCOMES: Outcomes = Outcomes::new();
+    explore(Bound::Exhaustive, || {
+        let device = Device::keeping_one();
+        drop(device.lease(0..1, 10));
+        let newer = device.lease(1..2, 20);
+        let other = device.spawn(|device| device.lease(0..1, 30));
+        drop(newer);
+        let lease = other.join();
+        let key = lease.key.get();
+        OUTCOMES.note(if key == 10 { "hit" } else { "evicted" });
+        assert_eq!(device.registrations(), 2);
+        drop(lease);
+        assert_eq!(device.registrations(), 1);
+        assert_eq!(device.lease(0..1, 40).key.get(), key);
+    });
+    OUTCOMES.assert_were(["hit", "evicted"]);
+}
+
+#[test]
+fn an_invalidation_races_a_release_and_a_hit() {
+    static OUTCOMES: Outcomes = Outcomes::new();
+    explore(Bound::Preemptions(3), || {
+        let device = Device::keeping_one();
+        let creator = device.lease(0..2, 10);
+        let releaser = device.spawn(|_| drop(creator));
+        // Only the first page is freed, so the second may still be acquired.
+        let neighbour = device.spawn(|device| device.lease(1..2, 20).key.get());
+        (device.cache).invalidate(&Memory::new(0, PAGE, MemoryKind::Host));
+        let successor = device.lease(0..2, 30);
+        assert_eq!(successor.key.get(), 30);
+        releaser.join();
+        let (outcome, idle) = match neighbour.join() {
+            10 => ("before", 0),
+            20 => ("between", 1),
+            _ => ("after", 0),
+        };
+        OUTCOMES.note(outcome);
+        assert_eq!(device.registrations(), 1 + idle);
+        device.cache.evict_idle();
+        assert_eq!(device.lease(0..2, 40).key.get(), 30);
+    });
+    OUTCOMES.assert_were(["before", "between", "after"]);
 }

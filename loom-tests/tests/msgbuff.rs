@@ -3,7 +3,7 @@
 
 use multirail_core::internals::fail_weak_swaps;
 use multirail_core::msgbuff::{MsgBuff, Reason, Seq, Status};
-use multirail_loom_tests::{Bound, Payload, Shared, explore};
+use multirail_loom_tests::{Bound, Outcomes, Payload, Shared, explore};
 
 type Buff = MsgBuff<Payload, Payload>;
 type Outcome = Result<Option<(usize, usize)>, Reason>;
@@ -27,6 +27,10 @@ fn wait(buff: &Buff, seq: Seq, value: usize) -> Outcome {
 
 fn claim(buff: &Buff, seq: Seq) -> Option<usize> {
     buff.claim(seq).map(|message| message.get())
+}
+
+fn withdraw(buff: &Buff, seq: Seq) -> Option<usize> {
+    buff.withdraw(seq).map(|request| request.get())
 }
 
 /// A window whose first `met` numbers are met and not completed.
@@ -103,6 +107,58 @@ fn a_claim_and_a_request_do_not_both_get_the_message() {
             outcomes => panic!("{outcomes:?}"),
         }
     });
+}
+
+#[test]
+fn a_request_is_withdrawn_or_met() {
+    static OUTCOMES: Outcomes = Outcomes::new();
+    explore(Bound::Preemptions(4), || {
+        let buff = Shared::new(window(2, 0));
+        let publisher = buff.spawn(|buff| publish(buff, FIRST, 1));
+        let waited = wait(&buff, FIRST, 2).unwrap();
+        let (withdrawn, published) = (withdraw(&buff, FIRST), publisher.join().unwrap());
+        OUTCOMES.note(match (waited, withdrawn, published, claim(&buff, FIRST)) {
+            (Some((1, 2)), None, None, None) => "never parked",
+            (None, Some(2), None, Some(1)) => "withdrawn",
+            (None, None, Some((1, 2)), None) => "met",
+            outcomes => panic!("{outcomes:?}"),
+        });
+        assert_eq!(buff.complete(FIRST), Ok(()));
+    });
+    OUTCOMES.assert_were(["never parked", "withdrawn", "met"]);
+}
+
+#[test]
+fn one_of_two_withdrawals_gets_the_request() {
+    explore(Bound::Exhaustive, || {
+        let buff = Shared::new(window(2, 0));
+        let other = buff.spawn(|buff| withdraw(buff, FIRST));
+        assert_eq!(wait(&buff, FIRST, 2), Ok(None));
+        assert_eq!(withdraw(&buff, FIRST).xor(other.join()), Some(2));
+        assert_eq!(buff.status(FIRST), Status::NotStarted);
+    });
+}
+
+#[test]
+fn a_request_is_withdrawn_and_replaced_while_its_message_comes() {
+    static OUTCOMES: Outcomes = Outcomes::new();
+    explore(Bound::Preemptions(3), || {
+        let buff = Shared::new(window(2, 0));
+        wait(&buff, FIRST, 2).unwrap();
+        let publisher = buff.spawn(|buff| publish(buff, FIRST, 1));
+        let waiter = buff.spawn(|buff| wait(buff, FIRST, 3));
+        let withdrawn = withdraw(&buff, FIRST);
+        let (published, waited) = (publisher.join().unwrap(), waiter.join());
+        OUTCOMES.note(match (withdrawn, published, waited, claim(&buff, FIRST)) {
+            (None, Some((1, 2)), Err(Reason::Repeat), None) => "met",
+            (Some(2), None, Err(Reason::Repeat), Some(1)) => "withdrawn",
+            (Some(2), Some((1, 3)), Ok(None), None) | (Some(2), None, Ok(Some((1, 3))), None) => {
+                "replaced"
+            }
+            outcomes => panic!("{outcomes:?}"),
+        });
+    });
+    OUTCOMES.assert_were(["met", "withdrawn", "replaced"]);
 }
 
 #[test]

@@ -7,7 +7,8 @@ use super::block::Node;
 
 /// An item and its buffer, taken from a [`FreeList`](super::FreeList). It is one pointer.
 ///
-/// An entry stays valid even if its list is dropped. One that is never put back leaks its block.
+/// An entry stays valid even if its list is dropped. One that is never put back leaks its block,
+/// which a [`Guard`](super::Guard) prevents.
 #[derive(derive_more::Debug)]
 #[debug(bound(T: core::fmt::Debug))]
 #[debug("Entry {{ item: {:?}, buffer: {:?}, .. }}", **self, self.buffer())]

@@ -122,9 +122,8 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     ///
     /// If `entry` came from another list.
     pub fn put(&self, entry: EntryOf<H>) {
+        self.assert_owns(&entry);
         let node = entry.node();
-        let is_ours = node.block().list_id == self.source.list_id;
-        assert!(is_ours, "the entry belongs to another freelist");
         redzones::set_access(entry.buffer(), false);
         self.push(node.index, node);
     }
@@ -160,6 +159,11 @@ impl<H: Hooks, P: Pages> FreeList<H, P> {
     /// The hooks that the list was made with.
     pub fn hooks(&self) -> &H {
         &self.source.hooks
+    }
+
+    pub(super) fn assert_owns(&self, entry: &EntryOf<H>) {
+        let is_ours = entry.node().block().list_id == self.source.list_id;
+        assert!(is_ours, "the entry belongs to another freelist");
     }
 
     /// Pushes a chain of nodes that the caller owns.

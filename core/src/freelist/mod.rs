@@ -13,7 +13,7 @@
 //!
 //! | Operation | Progress |
 //! | --- | --- |
-//! | `take`, `put` | lock-free; no allocation |
+//! | `take`, `put`, dropping a [`Guard`] | lock-free; no allocation |
 //! | `grow` | lock-free apart from the allocator, `Pages` and the hooks; holds nothing while in them |
 //! | `capacity` | wait-free |
 //!
@@ -45,6 +45,7 @@
 //! | A new block is complete before any of its entries is taken. | models `growth_races_take`, `two_growers_race_a_taker` |
 //! | Racing growth stops exactly at the cap. | models `three_growers_stop_exactly_at_the_cap`, `a_failed_growth_does_not_use_up_the_cap` |
 //! | No entry is ever lost. | model `spurious_failures_lose_no_entry`; test `keeps_its_capacity_through_millions_of_cycles` |
+//! | A guard puts its entry back once, and before it lets go of its list. | models `guards_hand_one_entry_from_thread_to_thread`, `the_last_guard_frees_the_list`; tests `a_guard_*` |
 //! | A failed growth changes and leaks nothing. | `core/tests/fail_each_step.rs` |
 //! | Buffers are aligned, disjoint and inside their registration. | test `buffers_are_aligned_zeroed_registered_and_apart` |
 //! | A registration is dropped before its pages are unmapped. | test `a_block_is_undone_in_reverse_order` |
@@ -59,6 +60,7 @@ mod block;
 mod config;
 mod directory;
 mod entry;
+mod guard;
 mod list;
 mod redzones;
 #[cfg(test)]
@@ -66,4 +68,5 @@ mod tests;
 
 pub use self::config::{Config, ConfigError, GrowError, Hooks};
 pub use self::entry::Entry;
+pub use self::guard::Guard;
 pub use self::list::{EntryOf, FreeList};

@@ -50,6 +50,50 @@ fn count_free<H: Hooks, P: Pages>(list: &FreeList<H, P>) -> usize {
     entries.into_iter().map(|entry| list.put(entry)).count()
 }
 
+#[test]
+fn a_guard_puts_its_entry_back_even_in_a_panic() {
+    let list = plain(Config::new(PAGE, 1));
+    assert!(Guard::take(&list).is_none());
+    assert_eq!(list.grow(), Ok(1));
+    let outcome = std::panic::catch_unwind(core::panic::AssertUnwindSafe(|| {
+        let mut guard = Guard::take(&list).unwrap();
+        **guard = 1 + count_free(&list);
+        panic!("while it is held");
+    }));
+    assert!(outcome.is_err());
+    assert_eq!(**Guard::take(&list).unwrap(), 1);
+    assert_eq!(count_free(&list), 1);
+}
+
+#[test]
+fn a_guard_gives_up_its_entry_and_takes_it_again() {
+    let list = plain(Config::new(PAGE, 1));
+    list.grow().unwrap();
+    let entry = Guard::take(&list).unwrap().into_entry();
+    assert_eq!(count_free(&list), 0);
+    drop(Guard::new(&list, entry));
+    assert_eq!(count_free(&list), 1);
+}
+
+#[test]
+#[should_panic = "another freelist"]
+fn a_guard_refuses_an_entry_of_another_list_at_once() {
+    let [ours, theirs] = [(); 2].map(|()| plain(Config::new(PAGE, 1)));
+    theirs.grow().unwrap();
+    core::mem::forget(Guard::new(&ours, theirs.take().unwrap()));
+}
+
+#[test]
+fn a_guard_that_owns_its_list_frees_its_block() {
+    let journal = Journal::default();
+    let list = Rc::new(FreeList::new(Config::new(PAGE, 1), journal.clone(), PAGES).unwrap());
+    list.grow().unwrap();
+    let guard = Guard::take(list).unwrap();
+    assert!(!journal.0.borrow().contains(&"deregister"));
+    drop(guard);
+    assert!(journal.0.borrow().contains(&"deregister"));
+}
+
 /// Hooks and pages that write down what is done to them.
 #[derive(Clone, Default)]
 struct Journal(Rc<RefCell<Vec<&'static str>>>);

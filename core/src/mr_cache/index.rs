@@ -15,8 +15,8 @@ use alloc::boxed::Box;
 
 use allocator_api2::alloc::AllocError;
 
-use super::tree::{Node, Point, Space, Tree};
-use crate::memory::{Memory, MemoryKind};
+use super::span::Span;
+use super::tree::{Node, Tree};
 use crate::sync::{AtomicU16, AtomicU64, Mutex, Ordering};
 
 /// Enough that 10,000 ranges seldom share a shard.
@@ -24,40 +24,6 @@ const SHARD_BITS: u32 = if cfg!(loom) { 1 } else { 15 };
 const LEVELS: usize = u64::BITS as usize;
 const NO_SHARD: u16 = u16::MAX;
 static_assertions::const_assert!(SHARD_BITS < u16::BITS);
-
-/// A non-empty range in one of several address spaces.
-#[derive(Clone, Copy)]
-pub(super) struct Span {
-    space: Space,
-    first: u64,
-    last: u64,
-}
-
-impl Span {
-    pub(super) fn of(memory: &Memory) -> Self {
-        let device = match memory.kind {
-            MemoryKind::Host => 0,
-            MemoryKind::Cuda(ordinal) => u64::from(ordinal) + 1,
-        };
-        let access_path = device << 1 | u64::from(memory.dmabuf.is_some());
-        Self {
-            space: (memory.allocation, access_path),
-            first: memory.start as u64,
-            last: (memory.start + (memory.len - 1)) as u64,
-        }
-    }
-
-    /// With spaces laid end to end, ranges in different ones cannot cover each other.
-    fn bounds(self) -> (Point, Point) {
-        ((self.space, self.first), (self.space, self.last))
-    }
-
-    /// Using every other level halves the cells that a miss looks at.
-    fn level(self) -> u32 {
-        let bits = u64::BITS - (self.last - self.first).leading_zeros();
-        bits.next_multiple_of(2).min(u64::BITS - 1)
-    }
-}
 
 /// Fibonacci hashing, which spreads evenly spaced cells evenly.
 fn bucket_of(address: u64, level: u32) -> usize {
@@ -155,7 +121,6 @@ impl<V: Clone> Index<V> {
     }
 
     /// Undoes the `insert` that added `span`.
-    #[cold]
     pub(super) fn remove(&self, span: Span) {
         let mut counts = self.editing.lock();
         let nodes =

@@ -1,3 +1,4 @@
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 use core::convert::Infallible;
 use core::sync::atomic::{AtomicUsize, Ordering};
@@ -6,7 +7,7 @@ use proptest::prelude::*;
 use static_assertions::assert_impl_all;
 
 use super::*;
-use crate::memory::{DmaBuf, MemoryKind};
+use crate::memory::MemoryKind;
 use crate::testing::{on_flaky_threads, seeded};
 
 assert_impl_all!(MrCache<u8>: Send, Sync);
@@ -92,23 +93,35 @@ fn a_disabled_cache_registers_every_time() {
 
 #[test]
 fn the_loser_of_a_race_gets_the_winners_registration() {
-    let cache = MrCache::new(PAGE);
-    let mut winner = None;
-    // This would deadlock if a lock were held while registering.
-    let loser = cache.acquire(&host(0, 1), |_| {
-        winner = Some(acquire(&cache, host(0, 1), "winner"));
-        Ok::<_, Infallible>("loser")
-    });
-    assert_eq!(*loser.unwrap(), "winner");
+    for cache in [MrCache::new(PAGE), MrCache::keeping_idle(PAGE, 1)] {
+        let mut winner = None;
+        // This would deadlock if a lock were held while registering.
+        let loser = cache.acquire(&host(0, 1), |_| {
+            winner = Some(acquire(&cache, host(0, 1), "winner"));
+            Ok::<_, Infallible>("loser")
+        });
+        assert_eq!(*loser.unwrap(), "winner");
+    }
 }
 
 #[test]
 fn a_registration_may_use_the_cache_as_it_is_dropped() {
     struct Nested(#[expect(dead_code, reason = "only dropped")] Option<Lease<Nested>>);
-    let cache = MrCache::new(PAGE);
-    let inner = acquire(&cache, host(0, 1), Nested(None));
-    drop(acquire(&cache, host(0, 2 * PAGE), Nested(Some(inner))));
-    assert!(cache.acquire(&host(0, 1), |_| Err("miss")).is_err());
+    type Ending = fn(&MrCache<Nested>);
+    let endings: [(_, Ending); 4] = [
+        (MrCache::new(PAGE), |_| ()),
+        (MrCache::keeping_idle(PAGE, 0), |_| ()),
+        (MrCache::keeping_idle(PAGE, 2), MrCache::evict_idle),
+        (MrCache::keeping_idle(PAGE, 2), |cache| {
+            cache.invalidate(&host(0, 1))
+        }),
+    ];
+    for (cache, end) in endings {
+        let inner = acquire(&cache, host(0, 1), Nested(None));
+        drop(acquire(&cache, host(0, 2 * PAGE), Nested(Some(inner))));
+        end(&cache);
+        assert!(cache.acquire(&host(0, 1), |_| Err("miss")).is_err());
+    }
 }
 
 #[test]
@@ -118,6 +131,48 @@ fn a_lease_outlives_its_cache() {
     assert_eq!(live.load(Ordering::Relaxed), 1);
     drop(lease);
     assert_eq!(live.load(Ordering::Relaxed), 0);
+}
+
+#[test]
+fn idle_registrations_go_with_their_cache_though_a_lease_remains() {
+    let (live, cache) = (AtomicUsize::new(0), MrCache::keeping_idle(PAGE, 4));
+    let [idle, first, last] =
+        [0, 1, 2].map(|page| acquire(&cache, host(page * PAGE, 1), Counted::new(&live)));
+    drop(idle);
+    assert_eq!(live.load(Ordering::Relaxed), 3);
+    drop(cache);
+    assert_eq!(live.load(Ordering::Relaxed), 2);
+    drop(first);
+    assert_eq!(live.load(Ordering::Relaxed), 1);
+    drop(last);
+}
+
+#[test]
+fn an_invalidated_lease_does_not_release_its_successor() {
+    let cache = MrCache::keeping_idle(PAGE, 0);
+    let old = acquire(&cache, host(0, 1), "old");
+    cache.invalidate(&host(0, 1));
+    let _new = acquire(&cache, host(0, 1), "new");
+    drop(old);
+    assert_eq!(*acquire(&cache, host(0, 1), "newer"), "new");
+}
+
+#[test]
+fn invalidation_reaches_exactly_the_registered_pages() {
+    let cache = MrCache::keeping_idle(PAGE, 1);
+    for (start, len, is_kept) in [
+        (0, PAGE, true),
+        (2 * PAGE, usize::MAX, true),
+        (PAGE, 0, true),
+        (usize::MAX, 9, true),
+        (0, PAGE + 1, false),
+        (2 * PAGE - 1, usize::MAX, false),
+    ] {
+        drop(acquire(&cache, host(PAGE + 8, 8), ()));
+        cache.invalidate(&host(start, len));
+        let hit = cache.acquire(&host(PAGE, 1), |_| Err("miss"));
+        assert_eq!(hit.is_ok(), is_kept, "{len} bytes from {start}");
+    }
 }
 
 #[test]
@@ -152,6 +207,12 @@ fn serves(registered: &Memory, wanted: &Memory) -> bool {
         && registered.contains(wanted.start, wanted.len)
 }
 
+fn overlap(a: &Memory, b: &Memory) -> bool {
+    (a.kind, a.allocation) == (b.kind, b.allocation)
+        && a.start < b.start + b.len
+        && b.start < a.start + a.len
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -184,8 +245,60 @@ proptest! {
             if let Some(pick) = release {
                 drop(leases.swap_remove(pick.index(leases.len())));
             }
-            let leased: alloc::collections::BTreeSet<_> = leases.iter().map(|held| held.1.0).collect();
+            let leased: BTreeSet<_> = leases.iter().map(|held| held.1.0).collect();
             prop_assert_eq!(live.load(Ordering::Relaxed), leased.len());
+        }
+    }
+
+    #[test]
+    fn keeping_idle_agrees_with_a_queue(
+        idle_max in 0..8usize,
+        steps in prop::collection::vec((0..40, memory(), any::<prop::sample::Index>()), 0..300),
+    ) {
+        // Each step has a count of its own, so it shows which registrations are alive.
+        let live: Vec<_> = steps.iter().map(|_| AtomicUsize::new(0)).collect();
+        let cache = MrCache::keeping_idle(PAGE, idle_max);
+        let mut leases: Vec<Lease<(usize, Counted)>> = Vec::new();
+        let (mut listed, mut idle) = (BTreeMap::<usize, Memory>::new(), Vec::new());
+        for (step, (operation, wanted, pick)) in steps.into_iter().enumerate() {
+            let mut keep = idle_max;
+            match operation {
+                0 => {
+                    cache.evict_idle();
+                    keep = 0;
+                }
+                1..4 => {
+                    cache.invalidate(&wanted);
+                    listed.retain(|_, memory| !overlap(memory, &wanted));
+                    idle.retain(|made| listed.contains_key(made));
+                }
+                4..22 if !leases.is_empty() => {
+                    let made = leases.swap_remove(pick.index(leases.len())).0;
+                    if listed.contains_key(&made) && leases.iter().all(|lease| lease.0 != made) {
+                        idle.push(made);
+                    }
+                }
+                _ => {
+                    // Random ranges alone would seldom hit.
+                    let again = listed.values().nth(pick.index(2 * listed.len() + 1));
+                    let wanted = again.copied().unwrap_or(wanted);
+                    let lease = acquire(&cache, wanted, (step, Counted::new(&live[step])));
+                    if listed.values().any(|memory| serves(memory, &wanted)) {
+                        prop_assert!(listed.get(&lease.0).is_some_and(|it| serves(it, &wanted)));
+                        idle.retain(|&made| made != lease.0);
+                    } else {
+                        prop_assert_eq!(lease.0, step);
+                        listed.insert(step, *lease.memory());
+                    }
+                    leases.push(lease);
+                }
+            }
+            for evicted in idle.drain(..idle.len().saturating_sub(keep)) {
+                listed.remove(&evicted);
+            }
+            let alive = (0..=step).filter(|&made| live[made].load(Ordering::Relaxed) > 0);
+            let expected = leases.iter().map(|lease| lease.0).chain(idle.iter().copied());
+            prop_assert_eq!(BTreeSet::from_iter(alive), BTreeSet::from_iter(expected));
         }
     }
 }

@@ -105,6 +105,20 @@ impl<V> Tree<V> {
         }
     }
 
+    pub(super) fn find_overlapping(&self, (first, last): Bounds) -> Option<&V> {
+        // A range overlaps if it starts by `last` and ends from `first` on.
+        self.find_covering((last, first))
+    }
+
+    pub(super) fn get_mut(&mut self, bounds: Bounds) -> Option<&mut V> {
+        let mut node = self.0.as_mut()?;
+        while node.bounds != bounds {
+            let side = usize::from(bounds > node.bounds);
+            node = node.children[side].0.as_mut()?;
+        }
+        Some(&mut node.value)
+    }
+
     pub(super) fn insert(&mut self, new: Box<Node<V>>) {
         let Some(root) = &mut self.0 else {
             self.0 = Some(new);
@@ -197,6 +211,10 @@ mod tests {
                     Some(found) => prop_assert!(covers(found) && set.contains(found)),
                     None => prop_assert!(!set.iter().any(covers)),
                 }
+                let overlaps = |range: &Bounds| range.0 <= wanted.1 && range.1 >= wanted.0;
+                let found = tree.find_overlapping(wanted);
+                prop_assert_eq!(found.map(overlaps), set.iter().any(overlaps).then_some(true));
+                prop_assert_eq!(tree.get_mut(wanted).copied(), set.get(&wanted).copied());
             }
         }
     }

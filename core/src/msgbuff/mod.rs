@@ -17,6 +17,9 @@
 //!   `publish_races_wait_and_exactly_one_gets_the_pair` and `a_claim_and_a_request_do_not_both_get_the_message`.
 //! - A repeat is given back, and disturbs nothing: models `one_of_two_publishers_is_a_repeat`,
 //!   `a_late_repeat_never_lands_on_the_next_lap` and `one_of_two_completions_is_refused`.
+//! - A request is either withdrawn or met, and its message is never lost: models
+//!   `a_request_is_withdrawn_or_met`, `one_of_two_withdrawals_gets_the_request` and
+//!   `a_request_is_withdrawn_and_replaced_while_its_message_comes`.
 //! - A slot is emptied before its next use: model `a_slot_is_reused_across_the_wrap_by_three_threads`.
 //! - The tail passes only completed numbers, and shows their work: models
 //!   `the_tail_passes_only_finished_work` and `a_tail_that_another_thread_found_is_as_good`.
@@ -137,6 +140,27 @@ impl<M, R> MsgBuff<M, R> {
     /// Takes the message for `seq` if it is parked, and otherwise costs one load. Wait-free.
     pub fn claim(&self, seq: Seq) -> Option<M> {
         self.slot(seq).shared().claim(seq)
+    }
+
+    /// Takes back the request for `seq` if it is parked. Wait-free.
+    ///
+    /// `None` means that no request is parked, or that its message has come: then the caller of
+    /// [`publish`](Self::publish) gets the pair.
+    ///
+    /// Once this has returned the request, the number is as if it had never had one. Its message is
+    /// parked when it comes, for another request or a claim, and the tail still waits for the number.
+    ///
+    /// ```
+    /// use multirail_core::msgbuff::{MsgBuff, Seq};
+    ///
+    /// let window = MsgBuff::new(4, Seq(0));
+    /// assert_eq!(window.wait(Seq(0), 'a'), Ok(None));
+    /// assert_eq!(window.withdraw(Seq(0)), Some('a'));
+    /// assert_eq!(window.publish(Seq(0), "late"), Ok(None));
+    /// assert_eq!(window.wait(Seq(0), 'b'), Ok(Some(("late", 'b'))));
+    /// ```
+    pub fn withdraw(&self, seq: Seq) -> Option<R> {
+        self.slot(seq).shared().withdraw(seq)
     }
 
     /// Finishes `seq`, in any order, after its message was met or claimed. Wait-free if it succeeds.
@@ -297,6 +321,11 @@ impl<M, R> Exclusive<'_, M, R> {
     /// As [`MsgBuff::claim`].
     pub fn claim(&mut self) -> Option<M> {
         self.slot.claim(self.seq)
+    }
+
+    /// As [`MsgBuff::withdraw`].
+    pub fn withdraw(&mut self) -> Option<R> {
+        self.slot.withdraw(self.seq)
     }
 
     /// As [`MsgBuff::complete`].

@@ -1,11 +1,13 @@
 //! Where one message and one request meet.
 //!
-//! A slot's state is its position and five flags. The position only grows, so no state returns
-//! while another thread can be looking.
+//! A slot's state is its position and five flags. The position only grows. Within one position a
+//! withdrawal brings earlier flags back, which is harmless: a thread carries nothing but the state
+//! from a load to its swap, and touches a cell only after the swap.
 //!
 //! # Access rules
 //!
-//! 1. Whoever sets a side's `arrived` flag owns that side's cell, until it sets `parked`.
+//! 1. Whoever sets a side's `arrived` flag owns that side's cell, until it sets `parked`. Whoever
+//!    clears the request's `parked` flag owns that cell again, until it clears `arrived`.
 //! 2. A cell whose `parked` flag is set holds a value, unless the state is `MEETING`.
 //! 3. Whoever makes the state `MEETING` owns both cells. Nobody else changes that state, so it
 //!    empties them and moves on to `MET` with a plain store.
@@ -261,6 +263,23 @@ impl<M, R, const IS_SHARED: bool> Machine<'_, M, R, IS_SHARED> {
         let message = unsafe { self.message.take() };
         self.leave_meeting(position);
         Some(message)
+    }
+
+    pub(super) fn withdraw(&self, seq: Seq) -> Option<R> {
+        let position = self.find(seq, REQUEST.waiting())?;
+        let waiting = pack(position, REQUEST.waiting());
+        // Acquire, from `park`. Fails only if a message or another withdrawal gets the request.
+        self.replace(waiting, waiting - REQUEST.parked, Ordering::Acquire)
+            .then_some(())?;
+        // SAFETY: rule 1; the request was parked, so by rule 2 its cell is full.
+        let request = unsafe { self.request.take() };
+        if IS_SHARED {
+            // A message may have come meanwhile, and its flags stay. Release, to `enter`.
+            self.state.fetch_sub(REQUEST.arrived, Ordering::Release);
+        } else {
+            self.store(pack(position, VACANT), Ordering::Relaxed);
+        }
+        Some(request)
     }
 
     /// Moves on to the position `window` later, if `seq` has these `flags`: `MET`, or `VACANT` to skip it.

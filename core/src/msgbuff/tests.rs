@@ -43,6 +43,18 @@ fn drain_gives_back_what_is_parked_oldest_first() {
 }
 
 #[test]
+fn withdraws_only_the_request_of_that_number() {
+    let buff = MsgBuff::new(2, Seq(0));
+    buff.wait(Seq(0), 7).unwrap();
+    buff.publish(Seq(1), 'm').unwrap();
+    // The first of these shares a slot with the request.
+    let withdrawn = [2, 1, 0, 0].map(|seq| buff.withdraw(Seq(seq)));
+    assert_eq!(withdrawn, [None, None, Some(7), None]);
+    assert_eq!(buff.status(Seq(0)), Status::NotStarted);
+    assert_eq!(buff.claim(Seq(1)), Some('m'));
+}
+
+#[test]
 fn drops_each_value_once() {
     let value = Rc::new(());
     let buff = MsgBuff::new(4, Seq(0));
@@ -50,6 +62,8 @@ fn drops_each_value_once() {
     buff.wait(Seq(1), value.clone()).unwrap();
     buff.publish(Seq(2), value.clone()).unwrap();
     buff.wait(Seq(2), value.clone()).unwrap();
+    buff.wait(Seq(3), value.clone()).unwrap();
+    buff.withdraw(Seq(3)).unwrap();
     assert_eq!(Rc::strong_count(&value), 3);
     drop(buff);
     assert_eq!(Rc::strong_count(&value), 1);
@@ -133,6 +147,15 @@ impl Model {
         Some(message)
     }
 
+    fn withdraw(&mut self, seq: Seq) -> Option<usize> {
+        let stage = self.stage(seq).ok()?;
+        let Stage::Request(request) = *stage else {
+            return None;
+        };
+        *stage = Stage::Vacant;
+        Some(request)
+    }
+
     fn complete(&mut self, seq: Seq) -> Result<(), Reason> {
         match self.stage(seq)? {
             stage @ Stage::Met => *stage = Stage::Done,
@@ -171,7 +194,7 @@ proptest! {
     fn agrees_with_a_queue_of_stages(
         window in prop::sample::select(&[1, 2, 4, 8][..]),
         before_wrap in 0..12u16,
-        steps in prop::collection::vec((0..12, prop_oneof![3 => 0..3i16, 1 => -10..10i16]), 0..800),
+        steps in prop::collection::vec((0..14, prop_oneof![3 => 0..3i16, 1 => -10..10i16]), 0..800),
     ) {
         let first = Seq(before_wrap.wrapping_neg());
         let mut buff = MsgBuff::new(window, first);
@@ -202,6 +225,8 @@ proptest! {
                 8 => prop_assert_eq!(buff.exclusive(seq).claim(), model.claim(seq)),
                 9 => prop_assert_eq!(buff.exclusive(seq).complete(), model.complete(seq)),
                 10 => prop_assert_eq!(buff.exclusive(seq).skip(), model.skip(seq)),
+                11 => prop_assert_eq!(buff.withdraw(seq), model.withdraw(seq)),
+                12 => prop_assert_eq!(buff.exclusive(seq).withdraw(), model.withdraw(seq)),
                 _ => prop_assert_eq!(
                     buff.exclusive(seq).peek().map(|&message| Stage::Message(message)),
                     model.stage(seq).ok().copied().filter(|it| matches!(it, Stage::Message(_)))
