@@ -122,8 +122,6 @@ pub(crate) static FIGURES: &[Figure] = figures! {
         |plugin| one_sided::cpu_ns(plugin, Pattern::SIGNAL_MEDIUM);
     "signal-contexts", "CPU per signalled put of 8 B, 16 contexts", Rma, Nanoseconds,
         |plugin| one_sided::cpu_ns(plugin, Pattern::SIGNAL_CONTEXTS);
-    "signal-spinning", "CPU per signalled put of 8 B, all threads", Rma, Nanoseconds,
-        |plugin| one_sided::cpu_with_spinning_ns(plugin, Pattern::SIGNAL_SMALL);
     "put", "CPU per plain put of 8 B", Rma, Nanoseconds,
         |plugin| one_sided::cpu_ns(plugin, Pattern::PLAIN);
     "put-slow-rail", "Puts with one rail at quarter speed", UnevenRma, Percent,

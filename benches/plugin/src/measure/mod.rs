@@ -22,11 +22,11 @@ pub(crate) fn cpu_ns(plugin: LoadedPlugin, workload: Workload) -> Result<f64> {
 /// The share of the rails' summed bandwidth that a stream of large messages gets.
 pub(crate) fn uneven_percent(plugin: LoadedPlugin) -> Result<f64> {
     let mut stream = Stream::over(plugin, &[plugin.ranks()?.connect()?], Shape::LARGE)?;
-    percent_of_uneven_links(Shape::LARGE.bytes, |count| stream.run(count))
+    let time = timing::seconds_each(timing::wall, |count| stream.run(count))?;
+    Ok(percent_of_uneven_links(Shape::LARGE.bytes, time))
 }
 
-fn percent_of_uneven_links(bytes: usize, repeat: impl FnMut(usize) -> Result<()>) -> Result<f64> {
-    let time = timing::seconds_each(timing::wall, repeat)?;
+fn percent_of_uneven_links(bytes: usize, seconds: f64) -> f64 {
     let megabits = (bytes * 8) as f64 / 1e6;
-    Ok(megabits / time / f64::from(UNEVEN_MBPS.iter().sum::<u32>()) * 100.0)
+    megabits / seconds / f64::from(UNEVEN_MBPS.iter().sum::<u32>()) * 100.0
 }

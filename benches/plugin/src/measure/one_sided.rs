@@ -4,11 +4,14 @@ use anyhow::Result;
 
 use super::percent_of_uneven_links;
 use super::threads::Threads;
-use super::timing::{median_of, seconds, seconds_each, wall};
+use super::timing::{least_seconds_each, median_of, seconds, wall};
 use crate::calls::LoadedPlugin;
 use crate::puts::{Pattern, Puts};
 
 const SIGNALS: usize = 501;
+/// The puts in a batch, which takes a millisecond or two.
+const BATCH: usize = 1024;
+const LARGE_BATCH: usize = 256;
 
 fn start(plugin: LoadedPlugin, pattern: Pattern) -> Result<(Puts, Threads)> {
     let mut puts = Puts::new(plugin, pattern)?;
@@ -31,25 +34,14 @@ pub(crate) fn latency_ns(plugin: LoadedPlugin) -> Result<f64> {
 
 /// The CPU time for each put of all threads but those that spin.
 pub(crate) fn cpu_ns(plugin: LoadedPlugin, pattern: Pattern) -> Result<f64> {
-    cpu_ns_of(plugin, pattern, Threads::without_spinning)
-}
-
-pub(crate) fn cpu_with_spinning_ns(plugin: LoadedPlugin, pattern: Pattern) -> Result<f64> {
-    cpu_ns_of(plugin, pattern, |all| all)
-}
-
-fn cpu_ns_of(
-    plugin: LoadedPlugin,
-    pattern: Pattern,
-    choose: fn(Threads) -> Threads,
-) -> Result<f64> {
     let (mut puts, threads) = start(plugin, pattern)?;
-    let threads = choose(threads);
-    Ok(seconds_each(|| threads.cpu_seconds(), |count| puts.run(count))? * 1e9)
+    let threads = threads.without_spinning();
+    Ok(least_seconds_each(|| threads.cpu_seconds(), BATCH, |count| puts.run(count))? * 1e9)
 }
 
 /// The share of the rails' summed bandwidth that a stream of large puts gets.
 pub(crate) fn uneven_percent(plugin: LoadedPlugin) -> Result<f64> {
     let (mut puts, _) = start(plugin, Pattern::LARGE)?;
-    percent_of_uneven_links(Pattern::LARGE.bytes, |count| puts.run(count))
+    let time = least_seconds_each(wall, LARGE_BATCH, |count| puts.run(count))?;
+    Ok(percent_of_uneven_links(Pattern::LARGE.bytes, time))
 }

@@ -5,19 +5,23 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::Result;
-use rustix::thread::Pid;
+use rustix::thread::{Pid, gettid};
 
 use super::cores::Core;
 
-/// How long the threads are watched with nothing to do.
-const IDLE_TIME: Duration = Duration::from_millis(200);
-/// A thread spins if it uses this share of that time. It may have to share its core.
-const SPINNING_SHARE: f64 = 0.1;
+/// A thread spins if, with no work, it is found awake this many times at this interval.
+const LOOKS: usize = 20;
+const INTERVAL: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Thread(libc::pid_t);
 
 impl Thread {
+    fn is_runnable(self) -> bool {
+        let status = fs::read_to_string(format!("/proc/self/task/{}/status", self.0));
+        status.is_ok_and(|it| it.contains("State:\tR"))
+    }
+
     /// Zero if the thread has ended.
     fn cpu_seconds(self) -> f64 {
         // This is how Linux numbers a thread's clock, as `pthread_getcpuclockid` does.
@@ -58,14 +62,15 @@ impl Threads {
     }
 
     /// Leaves out those that spin while there is no work, since their time says nothing of its cost.
-    pub(super) fn without_spinning(self) -> Self {
-        let before: Vec<_> = self.0.iter().map(|&it| (it, it.cpu_seconds())).collect();
-        thread::sleep(IDLE_TIME);
-        let most = SPINNING_SHARE * IDLE_TIME.as_secs_f64();
-        let resting = before
-            .into_iter()
-            .filter(|(it, start)| it.cpu_seconds() - start < most);
-        Self(resting.map(|(it, _)| it).collect())
+    pub(super) fn without_spinning(mut self) -> Self {
+        let caller = Thread(gettid().as_raw_pid());
+        let mut spinning: Vec<_> = self.0.iter().copied().filter(|&it| it != caller).collect();
+        for _ in 0..LOOKS {
+            thread::sleep(INTERVAL);
+            spinning.retain(|it| it.is_runnable());
+        }
+        self.0.retain(|it| !spinning.contains(it));
+        self
     }
 
     pub(super) fn cpu_seconds(&self) -> f64 {

@@ -1,10 +1,11 @@
-//! Clocks, and medians over batches.
+//! Clocks, and times over batches.
 
 use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
 
 const BATCH_SECONDS_MIN: f64 = 0.01;
 const BATCHES: usize = 15;
+const SEARCH_SECONDS: f64 = 0.5;
 
 /// A clock, which is read in seconds.
 pub(crate) trait Clock: Fn() -> f64 + Copy {}
@@ -45,6 +46,20 @@ pub(crate) fn seconds_each(
         count *= 2;
     }
     Ok(median_of(BATCHES, || seconds(clock, || repeat(count)))? / count as f64)
+}
+
+/// As [`seconds_each`], from the best of many short batches of `count`. A plugin with two busy threads
+/// is slow whenever either lacks a core, which on a shared machine is in most long batches.
+pub(crate) fn least_seconds_each(
+    clock: impl Clock,
+    count: usize,
+    mut repeat: impl FnMut(usize) -> Result<()>,
+) -> Result<f64> {
+    let (end, mut least) = (wall() + SEARCH_SECONDS, f64::INFINITY);
+    while least.is_infinite() || wall() < end {
+        least = least.min(seconds(clock, || repeat(count))?);
+    }
+    Ok(least / count as f64)
 }
 
 pub(crate) fn median_of(tries: usize, mut take: impl FnMut() -> Result<f64>) -> Result<f64> {
