@@ -282,7 +282,7 @@ fn a_cancel_and_a_timeout_end_transfers_with_a_stopped_peer_while_another_carrie
                 return Ok(());
             }
             let other = Tensor::new(&agent, MIB);
-            let (stopped, batch) = meet(rank, STOPPED, &agent, &tensor);
+            let (stopped, mut batch) = meet(rank, STOPPED, &agent, &tensor);
             let (healthy, healthy_batch) = meet(rank, HEALTHY, &agent, &other);
             if is_connected {
                 stopped.notify(b"").unwrap().wait().unwrap();
@@ -290,18 +290,24 @@ fn a_cancel_and_a_timeout_end_transfers_with_a_stopped_peer_while_another_carrie
             rank.tell("stop", &[]);
             let victim = await_stop(rank);
 
-            let (cancelled, kept) = (stopped.read(&batch), stopped.notify(b"").unwrap());
-            let timed = stopped.read(batch.clone().timeout(Duration::from_millis(50)));
+            // Both ends have the same bytes, so it does no harm if what had left lands late.
+            tensor.fill(STOPPED);
+            let cancelled = [stopped.read(&batch), stopped.write(&batch)];
+            let kept = stopped.notify(b"").unwrap();
+            batch.timeout(Duration::from_millis(50));
+            let timed = [stopped.read(&batch), stopped.write(&batch)];
             let bystander = healthy.read(&healthy_batch);
-            cancelled.cancel();
-            assert_says(cancelled.wait(), "cancelled");
-            assert_says(timed.wait(), "timeout of 50ms");
+            for (cancelled, timed) in cancelled.into_iter().zip(timed) {
+                cancelled.cancel();
+                assert_says(cancelled.wait(), "cancelled");
+                assert_says(timed.wait(), "timeout of 50ms");
+            }
             bystander.wait().unwrap();
             assert_filled(&other.bytes(), HEALTHY);
             assert!(!kept.test().unwrap());
 
-            // The pages are ours again, so the peer must not reach them when it wakes. The second read
-            // flushes whatever has landed.
+            // The pages are ours again, so nothing may read or write them when the peer wakes. The last
+            // read flushes whatever has landed.
             tensor.fill(7);
             signal(victim, libc::SIGCONT);
             kept.wait().unwrap();
