@@ -19,7 +19,7 @@ CHART ?= $(TARGET_DIR)/bench.svg
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard testing/fuzz/targets/*.rs)))
 
-.PHONY: help soak demo demo-p5 build command plugin install uninstall dist qualify bench bench-core bench-gpu loom-mutants fuzz endurance deps deps-lint
+.PHONY: help soak demo demo-p5 build command plugin install uninstall dist qualify bench bench-core bench-idle bench-gpu loom-mutants fuzz endurance deps deps-lint
 .PHONY: check test lint test-rust instructions examples test-c test-no-std package test-install doc loom test-gpu
 # Cargo uses every core by itself.
 .NOTPARALLEL:
@@ -69,6 +69,9 @@ bench: plugin ## Time the plugin, beside OTHER=/path/to/plugin.so if given; take
 
 bench-core: ## Time the core's structures and scheduler beside their rivals; FILTER=freelist picks some
 	cargo bench -p multirail-benches -- $(FILTER)
+
+bench-idle: deps ## Measure the CPU time of the async API while it waits, and how soon it wakes
+	cargo bench -p multirail --bench idle
 
 bench-gpu: plugin ## Time real NCCL on one GPU, beside its own sockets and OTHER if given; takes RUNS and OTHER_NAME
 	"$(PYTHON)" benches/gpu/collectives.py multirail="$(TARGET_DIR)/release/$(PLUGIN)" \

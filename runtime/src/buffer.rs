@@ -4,7 +4,7 @@
 //!
 //! 1. The buffers of one allocation never overlap, and a range that one gives up is never used again.
 //! 2. An operation owns its buffer, and gives it back only once it has been reported done. One that
-//!    fails, or is abandoned, drops it.
+//!    is abandoned drops it. So does one that fails, unless its connection has been aborted first.
 //! 3. An allocation is deregistered before it is unmapped, so nothing is in flight on it by then.
 //! 4. An exported range is only ever seen as atomics.
 //!
@@ -19,6 +19,7 @@
 //! | --- | --- |
 //! | A buffer cannot be reached while an operation has it. | the `compile_fail` example on [`Buffer`] |
 //! | Dropping or forgetting a request frees nothing in flight. | `a_forgotten_request_keeps_its_buffer_for_the_transfer`, `dropping_everything_in_mid_transfer_spares_the_other_connections` |
+//! | A failed operation's buffer comes back only once nothing touches it. | `errors::*` |
 //! | The parts of a split buffer never overlap. | `the_parts_of_a_split_buffer_keep_their_bytes_and_lengths` |
 //! | An exported buffer stays mapped until its connection is over. | `one_sided_operations_reach_an_export_whose_owner_does_nothing` |
 //! | A `RemoteBuffer` cannot be edited to reach other bytes. | the core's `a_description_whose_bounds_were_edited_is_refused` |
@@ -67,7 +68,7 @@ impl Drop for Allocation {
         if is_in_use()
             && let Some(lease) = self.lease.upgrade()
         {
-            lease.repeat(is_in_use);
+            lease.on_upkeep(is_in_use);
         }
     }
 }

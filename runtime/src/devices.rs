@@ -13,6 +13,7 @@ use crate::lock::lock;
 use crate::monitor::{Monitor, MonitoredEngine};
 use crate::system::{self, System};
 use crate::upkeep::{EngineId, UpkeepThread};
+use crate::waiters::Waiters;
 use crate::{headroom, tracing};
 
 /// What a [`Runtime`](crate::Runtime) and everything opened through it share.
@@ -40,14 +41,38 @@ struct OpenDevice {
 #[derive(Debug)]
 pub(crate) struct EngineLease {
     pub(crate) engine: Engine<System>,
+    pub(crate) waiters: Arc<Waiters>,
     id: EngineId,
     devices: Arc<Devices>,
 }
 
 impl EngineLease {
-    /// As [`UpkeepThread::repeat`].
-    pub(crate) fn repeat(&self, callback: impl FnMut() -> bool + Send + 'static) {
-        self.devices.upkeep.repeat(callback);
+    /// As [`UpkeepThread::repeat`], and wakes this engine's requests after each call. That costs CPU time
+    /// even while nothing happens.
+    pub(crate) fn repeat(&self, mut callback: impl FnMut() -> bool + Send + 'static) {
+        let waiters = Arc::downgrade(&self.waiters);
+        self.devices.upkeep.repeat(move || {
+            let goes_on = callback();
+            waiters.upgrade().inspect(|it| it.note_change());
+            goes_on
+        });
+    }
+
+    /// Has `callback` called before each upkeep of this engine, and so less often while that is idle, for as
+    /// long as it returns true. The engine's requests are then woken.
+    pub(crate) fn on_upkeep(&self, callback: impl FnMut() -> bool + Send + 'static) {
+        self.waiters.add_callbacks([Box::new(callback) as _]);
+        self.hurry_upkeep();
+    }
+
+    /// Wakes this engine's requests within 10 ms, after a change that the engine knows nothing of.
+    pub(crate) fn wake_requests(&self) {
+        self.waiters.note_change();
+    }
+
+    /// As [`UpkeepThread::hurry`].
+    pub(crate) fn hurry_upkeep(&self) {
+        self.devices.upkeep.hurry();
     }
 }
 
@@ -112,13 +137,15 @@ impl Devices {
         open.engines.retain(|lease| lease.strong_count() > 0);
         match gpu::with_relaxed_capture(|| self.open_engine(spec, &mut open.device)) {
             Ok(engine) => {
-                let id = self.upkeep.add(MonitoredEngine {
+                let monitored = MonitoredEngine {
                     engine: engine.clone(),
                     device,
                     nics: spec.rail_names().map(String::from).collect(),
-                });
+                };
+                let (id, waiters) = self.upkeep.add(monitored);
                 let lease = Arc::new(EngineLease {
                     engine,
+                    waiters,
                     id,
                     devices: Arc::clone(self),
                 });

@@ -91,9 +91,11 @@ impl Listener {
     /// the request is dropped, a connection that it has accepted goes to the next `accept`.
     pub fn accept(&self) -> Request<Receiver> {
         let (queue, weak) = (Arc::clone(&self.queue), Arc::downgrade(&self.queue));
+        let lease = Arc::clone(&self.lease);
         let give_back = move |outcome| {
             if let Some(queue) = weak.upgrade() {
                 lock(&queue).unclaimed.push_back(outcome);
+                lease.wake_requests();
             }
         };
         let poll = move || lock(&queue).next();

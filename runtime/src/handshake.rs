@@ -59,7 +59,7 @@ pub(crate) fn start<T: Send + 'static, R: 'static>(
         outcome: None,
     }));
     let for_upkeep = Arc::downgrade(&handshake);
-    lease.repeat(move || {
+    lease.on_upkeep(move || {
         for_upkeep
             .upgrade()
             .is_some_and(|it| lock(&it).is_pending())

@@ -65,6 +65,7 @@ mod tracing;
 pub mod transfer;
 mod transmits;
 mod upkeep;
+mod waiters;
 
 pub use multirail_core::rdma::{
     Handle, HandleError, HostName, MAX_CONNECTIONS, MAX_GROUP, MAX_INLINE_BYTES, MAX_RECEIVES,
@@ -75,7 +76,7 @@ pub use self::buffer::{Buffer, Exported};
 pub use self::connection::{Receiver, Sender};
 pub use self::endpoint::{Endpoint, Listener};
 pub use self::error::{Error, TransferError};
-pub use self::request::Request;
+pub use self::request::{Failed, Request};
 pub use self::runtime::Runtime;
 
 static_assertions::assert_impl_all!(Runtime: Send, Sync);

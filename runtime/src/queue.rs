@@ -7,10 +7,14 @@
 use std::mem;
 use std::sync::{Arc, Mutex};
 
+use crate::buffer::Buffer;
 use crate::devices::EngineLease;
 use crate::error::{Error, TransferError};
 use crate::lock::lock;
-use crate::request::Request;
+use crate::request::{Failure, Request};
+
+/// An operation's result, or else its error and its buffers. A NIC may not be done with those.
+pub(crate) type Outcome<T> = Result<T, (Error, Vec<Buffer>)>;
 
 /// The end of a connection, with its operations and the buffers that they own.
 pub(crate) trait Operations: Send + 'static {
@@ -24,7 +28,10 @@ pub(crate) trait Operations: Send + 'static {
     fn progress(&mut self);
 
     /// Removes the operation with `key`, if it has ended.
-    fn collect(&mut self, key: usize) -> Option<Result<Self::Output, Error>>;
+    fn collect(&mut self, key: usize) -> Option<Outcome<Self::Output>>;
+
+    /// Makes sure that no NIC touches the buffers of the operations that have failed.
+    fn abort_if_failed(&mut self);
 
     /// Notes that the request for the operation with `key` has been dropped.
     fn abandon(&mut self, key: usize);
@@ -64,7 +71,7 @@ impl<O: Operations> Queue<O> {
         if state.operations.needs_upkeep() && !mem::replace(&mut state.has_upkeep, true) {
             let queue = Arc::downgrade(self);
             self.lease
-                .repeat(move || queue.upgrade().is_some_and(|queue| queue.upkeep()));
+                .on_upkeep(move || queue.upgrade().is_some_and(|queue| queue.upkeep()));
         }
         result
     }
@@ -86,7 +93,7 @@ impl<O: Operations> Queue<O> {
             key: Some(self.with(|operations| operations.start(work))),
             queue: Arc::clone(self),
         };
-        Request::new(&self.lease, move || Ok(pending.test()?.map(result)))
+        Request::with_buffers(&self.lease, move || Ok(pending.test()?.map(result)))
     }
 }
 
@@ -97,14 +104,21 @@ struct PendingOperation<O: Operations> {
 }
 
 impl<O: Operations> PendingOperation<O> {
-    fn test(&mut self) -> Result<Option<O::Output>, Error> {
-        let key = self.key.ok_or(TransferError::UnknownRequest)?;
+    fn test(&mut self) -> Result<Option<O::Output>, Failure> {
+        let key = self.key.ok_or(Error::from(TransferError::UnknownRequest))?;
         let outcome = self.queue.with(|operations| {
             operations.progress();
             operations.collect(key)
         });
         self.key.take_if(|_| outcome.is_some());
-        outcome.transpose()
+        outcome.transpose().map_err(|(error, buffers)| {
+            let queue = Arc::clone(&self.queue);
+            let recover = Box::new(move || {
+                queue.with(O::abort_if_failed);
+                buffers
+            });
+            Failure { error, recover }
+        })
     }
 }
 
@@ -112,6 +126,8 @@ impl<O: Operations> Drop for PendingOperation<O> {
     fn drop(&mut self) {
         if let Some(key) = self.key {
             self.queue.with(|operations| operations.abandon(key));
+            // A dropped receive's message goes to another.
+            self.queue.lease.wake_requests();
         }
     }
 }
@@ -147,9 +163,11 @@ mod tests {
             self.alive.take_if(|_| self.polls_left == 0);
         }
 
-        fn collect(&mut self, _: usize) -> Option<Result<(), Error>> {
+        fn collect(&mut self, _: usize) -> Option<Outcome<()>> {
             None
         }
+
+        fn abort_if_failed(&mut self) {}
 
         fn abandon(&mut self, _: usize) {
             self.polls_left = 3;

@@ -15,11 +15,12 @@ use crate::buffer::Buffer;
 use crate::config::Protocol;
 use crate::devices::EngineLease;
 use crate::error::{Error, TransferError};
-use crate::queue::Operations;
+use crate::queue::{Operations, Outcome};
 use crate::raw::{self, RequestId, Sizes};
 
-/// A failed message is delivered too, so that the next one does not go to its receive.
-type Message = Result<Buffer, TransferError>;
+/// A failed message is delivered too, so that the next one does not go to its receive. It has the
+/// buffer that was posted for it, which a NIC may not be done with.
+type Message = Result<Buffer, (TransferError, Buffer)>;
 
 /// One of the messages that a receive is waiting for.
 struct Part {
@@ -31,9 +32,22 @@ struct Part {
 }
 
 impl Part {
+    fn error(&self) -> Option<TransferError> {
+        Some(self.message.as_ref()?.as_ref().err()?.0)
+    }
+
+    /// A buffer at least as large as the one that the user gave, for a receive that has failed.
+    fn give_back(self, lease: &Arc<EngineLease>) -> Option<Buffer> {
+        let landed = self
+            .message
+            .map(|it| it.unwrap_or_else(|(_, buffer)| buffer));
+        let own = (self.spare).or(landed.filter(|it| it.capacity() >= self.capacity));
+        own.or_else(|| Buffer::new(lease, self.capacity).ok())
+    }
+
     /// The message, in a buffer at least as large as the one that the user gave.
-    fn finish(self, lease: &Arc<EngineLease>) -> Option<Message> {
-        Some(self.message?.map(|message| {
+    fn finish(self, lease: &Arc<EngineLease>) -> Option<Buffer> {
+        self.message?.ok().map(|message| {
             let is_short = message.capacity() < self.capacity;
             // Without memory for another, a short buffer is better than a lost message.
             let spare = (self.spare)
@@ -46,7 +60,7 @@ impl Part {
                 }
                 None => message,
             }
-        }))
+        })
     }
 }
 
@@ -69,15 +83,16 @@ pub(crate) struct Receives {
     /// The keys of the receives that lack a message. Those from `next_to_post` on are not posted.
     open: BTreeSet<usize>,
     next_to_post: usize,
-    /// The receives that could not be posted, with the error for each.
-    refused: BTreeMap<usize, Error>,
+    /// The receives that could not be posted, with the error and the buffers of each.
+    refused: BTreeMap<usize, (Error, Vec<Buffer>)>,
     /// Messages for which there is no receive yet, oldest first, with their tags.
     unclaimed: VecDeque<(i32, Message)>,
     lease: Arc<EngineLease>,
 }
 
 impl Receives {
-    pub(crate) fn new(lease: &Arc<EngineLease>, receiver: raw::Receiver) -> Self {
+    pub(crate) fn new(lease: &Arc<EngineLease>, mut receiver: raw::Receiver) -> Self {
+        receiver.allow_idle_receives();
         Self {
             receiver,
             posted: VecDeque::new(),
@@ -126,7 +141,7 @@ impl Receives {
                         buffer.set_len(size as usize);
                         self.deliver(tag, Ok(buffer));
                     }
-                    Err(error) => self.deliver(tag, Err(error)),
+                    Err(error) => self.deliver(tag, Err((error, buffer))),
                 }
             }
         }
@@ -143,8 +158,15 @@ impl Receives {
                 Ok(true) => self.next_to_post = key + 1,
                 Ok(false) => break,
                 Err(error) => {
+                    // Its messages go to later receives, in the buffers that hold them.
+                    let parts = self.receives.get_mut(&key).expect("it is open");
+                    let spare = |part: &mut Part| {
+                        let new = || Buffer::new(&self.lease, part.capacity).ok();
+                        part.spare.take().or_else(new)
+                    };
+                    let buffers = parts.iter_mut().filter_map(spare).collect();
                     self.abandon(key);
-                    self.refused.insert(key, error);
+                    self.refused.insert(key, (error, buffers));
                 }
             }
         }
@@ -183,7 +205,9 @@ impl Operations for Receives {
         let key = self.next_key;
         self.next_key += 1;
         if !(1..=MAX_GROUP).contains(&group.len()) {
-            (self.refused).insert(key, TransferError::BadGroup(group.len()).into());
+            let error = TransferError::BadGroup(group.len()).into();
+            let buffers = group.into_iter().map(|(buffer, _)| buffer).collect();
+            self.refused.insert(key, (error, buffers));
             return key;
         }
         let has_tags = self.receiver.engine().protocol() == Protocol::Rdma;
@@ -213,16 +237,26 @@ impl Operations for Receives {
         self.post_all();
     }
 
-    fn collect(&mut self, key: usize) -> Option<Result<Vec<Buffer>, Error>> {
-        if let Some(error) = self.refused.remove(&key) {
-            return Some(Err(error));
+    fn collect(&mut self, key: usize) -> Option<Outcome<Vec<Buffer>>> {
+        if let Some(refusal) = self.refused.remove(&key) {
+            return Some(Err(refusal));
         }
         if self.open.contains(&key) {
             return None;
         }
-        let parts = self.receives.remove(&key)?.into_iter();
-        let messages = parts.filter_map(|part| part.finish(&self.lease));
-        Some(messages.map(|message| Ok(message?)).collect())
+        let (parts, lease) = (self.receives.remove(&key)?, &self.lease);
+        let (error, parts) = (parts.iter().find_map(Part::error), parts.into_iter());
+        Some(match error {
+            None => Ok(parts.filter_map(|part| part.finish(lease)).collect()),
+            Some(error) => {
+                let buffers = parts.filter_map(|part| part.give_back(lease));
+                Err((error.into(), buffers.collect()))
+            }
+        })
+    }
+
+    fn abort_if_failed(&mut self) {
+        self.receiver.abort_if_failed();
     }
 
     /// Delivers again the messages of this receive and of all later ones, so that each moves up.

@@ -10,6 +10,14 @@ pub(crate) const PERIOD_MIN: Duration = Duration::from_millis(1);
 /// engines have no other upkeep, so they share one wake-up.
 pub(crate) const SWEEP_PERIOD: Duration = Duration::from_millis(50);
 
+/// The time between the upkeeps of idle engines that are *awaited*: a request waits on them, or a peer may
+/// start one-sided operations. They share one wake-up too.
+pub(crate) const AWAITED_PERIOD: Duration = Duration::from_millis(10);
+
+/// How long an awaited engine counts as in use after activity. A peer's one-sided operations may show only
+/// in its reports of them, one for each tick of 50 ms.
+const LINGER: Duration = Duration::from_millis(150);
+
 /// The factor by which an idle engine's period grows. With 4, a short burst of work costs three
 /// more wake-ups.
 const BACKOFF: u32 = 4;
@@ -19,11 +27,20 @@ const BACKOFF: u32 = 4;
 pub(crate) struct Schedule {
     /// When the next upkeep is due, and the current period. `None` once the engine is idle.
     next: Option<(Instant, Duration)>,
+    active_at: Option<Instant>,
 }
 
 impl Schedule {
     pub(crate) fn due_at(&self) -> Option<Instant> {
         self.next.map(|(at, _)| at)
+    }
+
+    pub(crate) fn note_activity(&mut self, now: Instant) {
+        self.active_at = Some(now);
+    }
+
+    pub(crate) fn was_active_lately(&self, now: Instant) -> bool {
+        self.active_at.is_some_and(|at| now < at + LINGER)
     }
 
     pub(crate) fn note_upkeep(&mut self, now: Instant, is_busy: bool) {

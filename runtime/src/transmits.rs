@@ -8,8 +8,8 @@ use slab::Slab;
 
 use crate::buffer::Buffer;
 use crate::config::Protocol;
-use crate::error::{Error, TransferError};
-use crate::queue::Operations;
+use crate::error::TransferError;
+use crate::queue::{Operations, Outcome};
 use crate::raw::{self, RequestId};
 
 pub(crate) enum Transmit {
@@ -21,9 +21,15 @@ pub(crate) enum Transmit {
 
 impl Transmit {
     pub(crate) fn into_buffer(self) -> Buffer {
+        self.buffer().expect("an inline write gives nothing back")
+    }
+
+    fn buffer(self) -> Option<Buffer> {
         match self {
-            Self::Send(buffer, _) | Self::Write(buffer, ..) | Self::Read(buffer, ..) => buffer,
-            Self::Inline(..) => unreachable!("an inline write gives nothing back"),
+            Self::Send(buffer, _) | Self::Write(buffer, ..) | Self::Read(buffer, ..) => {
+                Some(buffer)
+            }
+            Self::Inline(..) => None,
         }
     }
 
@@ -69,8 +75,6 @@ pub(crate) struct Transmits {
     /// By [order key](Transmit::order_key). No queue in here is empty.
     unposted: BTreeMap<Option<i32>, VecDeque<usize>>,
     posted: VecDeque<usize>,
-    /// How many of the posted operations have had their request dropped.
-    abandoned: usize,
 }
 
 impl Transmits {
@@ -83,7 +87,6 @@ impl Transmits {
             operations: Slab::new(),
             unposted: BTreeMap::new(),
             posted: VecDeque::new(),
-            abandoned: 0,
         }
     }
 
@@ -115,7 +118,6 @@ impl Transmits {
         }
         if operation.abandoned {
             self.operations.remove(key);
-            self.abandoned -= 1;
         }
         true
     }
@@ -157,7 +159,7 @@ impl Operations for Transmits {
         self.unposted = unposted;
     }
 
-    fn collect(&mut self, key: usize) -> Option<Result<Transmit, Error>> {
+    fn collect(&mut self, key: usize) -> Option<Outcome<Transmit>> {
         let is_posted = matches!(self.operations[key].stage, Stage::Posted(_));
         if is_posted && self.posted.len() > 1 && self.test(key) {
             self.posted.retain(|&posted| posted != key);
@@ -166,13 +168,19 @@ impl Operations for Transmits {
             return None;
         };
         let work = self.operations.remove(key).work;
-        Some(outcome.map(|()| work).map_err(Error::from))
+        Some(match outcome {
+            Ok(()) => Ok(work),
+            Err(error) => Err((error.into(), Vec::from_iter(work.buffer()))),
+        })
+    }
+
+    fn abort_if_failed(&mut self) {
+        self.sender.abort_if_failed();
     }
 
     fn abandon(&mut self, key: usize) {
         if let Stage::Posted(_) = self.operations[key].stage {
             self.operations[key].abandoned = true;
-            self.abandoned += 1;
             return;
         }
         let order_key = self.operations.remove(key).work.order_key(&self.sender);
@@ -184,7 +192,8 @@ impl Operations for Transmits {
         }
     }
 
+    /// A posted send may wait for an advertisement in a ring, which shows no activity.
     fn needs_upkeep(&self) -> bool {
-        !self.unposted.is_empty() || self.abandoned > 0
+        !self.unposted.is_empty() || !self.posted.is_empty()
     }
 }

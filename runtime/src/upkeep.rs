@@ -16,6 +16,7 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
+use std::task::Waker;
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 use std::{fmt, io, mem, process};
@@ -25,8 +26,9 @@ use multirail_telemetry::warn;
 
 use crate::lock::lock;
 use crate::monitor::{self, Monitor, MonitoredEngine};
-use crate::schedule::{PERIOD_MIN, SWEEP_PERIOD, Schedule};
+use crate::schedule::{AWAITED_PERIOD, PERIOD_MIN, SWEEP_PERIOD, Schedule};
 use crate::system;
+use crate::waiters::{Callback, Waiters};
 
 /// The upkeep thread holds a read lock during each pass. The exit handler sets the flag, because
 /// libfabric then unloads its providers.
@@ -57,18 +59,15 @@ extern "C" fn stop_for_exit() {
     }
 }
 
-/// The upkeep thread calls it on each pass, for as long as it returns true.
-type Callback = Box<dyn FnMut() -> bool + Send>;
-
 /// The engines and callbacks that the upkeep thread serves.
 struct Registry {
+    /// They are called on each pass.
     callbacks: Vec<Callback>,
-    /// Whether the thread is sleeping for longer than [`PERIOD_MIN`], and so must be woken for a
-    /// callback.
-    is_sleeping_long: bool,
     engines: Vec<Entry>,
     /// When all engines next have their upkeep, idle or not.
     sweep_at: Instant,
+    /// When the [awaited](AWAITED_PERIOD) ones do.
+    awaited_at: Instant,
     monitor: Monitor,
     last_id: u64,
     is_stopping: bool,
@@ -77,7 +76,10 @@ struct Registry {
 struct Entry {
     id: EngineId,
     monitored: MonitoredEngine,
+    waiters: Arc<Waiters>,
     schedule: Schedule,
+    /// Whether its last upkeep found it to be a [target](Upkeep::Target).
+    is_target: bool,
     /// Whether the engine's last upkeep failed. Only the first failure in a row is logged.
     is_failing: bool,
     /// Whether an upkeep panicked. The engine is then closed, and gets no more.
@@ -91,7 +93,16 @@ pub(crate) struct EngineId(u64);
 struct Shared {
     /// Locked throughout a pass, so an engine is never being driven once its removal has returned.
     registry: Mutex<Registry>,
+    sleep: Mutex<Sleep>,
     changed: Condvar,
+}
+
+#[derive(Default)]
+struct Sleep {
+    /// Whether the thread is sleeping for longer than [`PERIOD_MIN`].
+    is_long: bool,
+    /// Whether its next sleep must not be.
+    is_hurried: bool,
 }
 
 pub(crate) struct UpkeepThread {
@@ -105,6 +116,7 @@ impl UpkeepThread {
         let exiting = exiting_of_this_process();
         let shared = Arc::new(Shared {
             registry: Mutex::new(Registry::new(monitor)),
+            sleep: Mutex::default(),
             changed: Condvar::new(),
         });
         let theirs = Arc::clone(&shared);
@@ -117,23 +129,31 @@ impl UpkeepThread {
         })
     }
 
-    pub(crate) fn add(&self, monitored: MonitoredEngine) -> EngineId {
+    pub(crate) fn add(&self, monitored: MonitoredEngine) -> (EngineId, Arc<Waiters>) {
         let mut registry = lock(&self.shared.registry);
         registry.last_id += 1;
         let id = EngineId(registry.last_id);
-        registry.engines.push(Entry::new(id, monitored));
-        self.shared.changed.notify_one();
-        id
+        let entry = Entry::new(id, monitored);
+        let waiters = Arc::clone(&entry.waiters);
+        registry.engines.push(entry);
+        self.hurry();
+        (id, waiters)
+    }
+
+    /// Has the thread make a pass within a millisecond. It does not wait for one that is under way.
+    pub(crate) fn hurry(&self) {
+        let mut sleep = lock(&self.shared.sleep);
+        sleep.is_hurried = true;
+        if mem::take(&mut sleep.is_long) {
+            self.shared.changed.notify_one();
+        }
     }
 
     /// Has the thread call `callback` about once a millisecond, for as long as it returns true. No
     /// engine is driven meanwhile, so a callback must be brief.
     pub(crate) fn repeat(&self, callback: impl FnMut() -> bool + Send + 'static) {
-        let mut registry = lock(&self.shared.registry);
-        registry.callbacks.push(Box::new(callback));
-        if mem::take(&mut registry.is_sleeping_long) {
-            self.shared.changed.notify_one();
-        }
+        (lock(&self.shared.registry).callbacks).push(Box::new(callback));
+        self.hurry();
     }
 
     /// The engine must have closed, so that its counts are final.
@@ -150,7 +170,7 @@ impl UpkeepThread {
 impl Drop for UpkeepThread {
     fn drop(&mut self) {
         lock(&self.shared.registry).is_stopping = true;
-        self.shared.changed.notify_one();
+        self.hurry();
         // This may be the upkeep thread itself, if a callback dropped the runtime's last handle.
         // The result of the join is ignored, as the thread catches its own panics.
         let other = self
@@ -169,52 +189,77 @@ impl fmt::Debug for UpkeepThread {
 }
 
 fn run(shared: &Shared, exiting: &Exiting) {
+    let mut wakers = Vec::new();
     loop {
         let exiting = exiting.read().unwrap_or_else(PoisonError::into_inner);
-        let mut had_callbacks = false;
         if !*exiting {
             catch_panic(multirail_telemetry::warnings::tick);
-            had_callbacks = run_callbacks(shared);
-            lock(&shared.registry).pass(Instant::now());
+            let now = Instant::now();
+            run_callbacks(shared, now);
+            lock(&shared.registry).pass(now, &mut wakers);
+            // Outside the lock, since a waker may run its task.
+            for waker in wakers.drain(..) {
+                catch_panic(|| waker.wake());
+            }
         }
         let is_exiting = *exiting;
         drop(exiting);
-        let mut registry = lock(&shared.registry);
+        let registry = lock(&shared.registry);
         if registry.is_stopping {
             return;
         }
-        // Stay on the short period after a callback: the async task that it woke may add another.
-        let pause = if had_callbacks || !registry.callbacks.is_empty() {
+        let pause = if !registry.callbacks.is_empty() {
             PERIOD_MIN
         } else if is_exiting || registry.engines.is_empty() {
             monitor::PERIOD
         } else {
             (registry.due_at().saturating_duration_since(Instant::now())).max(PERIOD_MIN)
         };
-        registry.is_sleeping_long = pause > PERIOD_MIN;
-        drop(shared.changed.wait_timeout(registry, pause));
+        drop(registry);
+        let mut sleep = lock(&shared.sleep);
+        sleep.is_long = !mem::take(&mut sleep.is_hurried) && pause > PERIOD_MIN;
+        let pause = if sleep.is_long { pause } else { PERIOD_MIN };
+        drop(shared.changed.wait_timeout(sleep, pause));
     }
 }
 
-/// Runs the callbacks outside the lock, since they may wake tasks and close engines. Returns
-/// whether there were any.
-fn run_callbacks(shared: &Shared) -> bool {
-    let callbacks = mem::take(&mut lock(&shared.registry).callbacks);
-    let any = !callbacks.is_empty();
+/// Runs the registry's callbacks, and those of the engines that are due. It does so outside the lock, since
+/// they may close engines.
+fn run_callbacks(shared: &Shared, now: Instant) {
+    let mut registry = lock(&shared.registry);
+    let mut callbacks = mem::take(&mut registry.callbacks);
+    let has_work = |entry: &&Entry| !entry.waiters.is_empty() && registry.is_due(entry, now);
+    let due = registry.engines.iter().filter(has_work);
+    let due: Vec<_> = due.map(|entry| Arc::clone(&entry.waiters)).collect();
+    drop(registry);
+    callbacks = call_each(callbacks);
+    lock(&shared.registry).callbacks.append(&mut callbacks);
+    for waiters in due {
+        waiters.engine.during_upkeep(|| {
+            let callbacks = waiters.take_callbacks();
+            let (count, left) = (callbacks.len(), call_each(callbacks));
+            if left.len() < count {
+                waiters.note_change();
+            }
+            waiters.add_callbacks(left);
+        });
+    }
+}
+
+/// Returns those that are to be called again.
+fn call_each(callbacks: Vec<Callback>) -> Vec<Callback> {
     let repeat =
         |mut callback: Callback| catch_panic(move || callback().then_some(callback)).flatten();
-    let mut callbacks: Vec<_> = callbacks.into_iter().filter_map(repeat).collect();
-    lock(&shared.registry).callbacks.append(&mut callbacks);
-    any
+    callbacks.into_iter().filter_map(repeat).collect()
 }
 
 impl Registry {
     fn new(monitor: Monitor) -> Self {
         Self {
             callbacks: Vec::new(),
-            is_sleeping_long: false,
             engines: Vec::new(),
             sweep_at: Instant::now(),
+            awaited_at: Instant::now(),
             monitor,
             last_id: 0,
             is_stopping: false,
@@ -223,28 +268,35 @@ impl Registry {
 
     /// When the next engine is due.
     fn due_at(&self) -> Instant {
+        let shared = match self.engines.iter().any(Entry::is_awaited) {
+            // A sweep waits for this wake-up, rather than cost another.
+            true => self.awaited_at,
+            false => self.sweep_at,
+        };
         let times = self
             .engines
             .iter()
             .filter_map(|entry| entry.schedule.due_at());
-        times.fold(self.sweep_at, Instant::min)
+        times.fold(shared, Instant::min)
     }
 
-    /// Drives each engine that is due or asks for upkeep, and returns how many there were.
-    fn pass(&mut self, now: Instant) -> usize {
-        let is_sweep = now >= self.sweep_at;
-        if is_sweep {
-            self.sweep_at = now + SWEEP_PERIOD;
-        }
-        let (engines, monitor, mut count) = (&mut self.engines, &mut self.monitor, 0);
-        for index in 0..engines.len() {
-            let entry = &mut engines[index];
-            let is_due = is_sweep || entry.schedule.due_at().is_some_and(|at| at <= now);
-            if !is_due && !entry.monitored.engine.wants_upkeep() {
+    fn is_due(&self, entry: &Entry, now: Instant) -> bool {
+        now >= self.sweep_at
+            || entry.schedule.due_at().is_some_and(|at| at <= now)
+            || entry.monitored.engine.wants_upkeep()
+            || (now >= self.awaited_at && entry.is_awaited())
+    }
+
+    /// Drives each engine that is due or asks for upkeep, and returns how many there were. It adds to
+    /// `wakers` those of the requests that may have finished.
+    fn pass(&mut self, now: Instant, wakers: &mut Vec<Waker>) -> usize {
+        let mut count = 0;
+        for index in 0..self.engines.len() {
+            if !self.is_due(&self.engines[index], now) {
                 continue;
             }
-            let is_busy = !entry.has_panicked && entry.run_upkeep();
-            entry.schedule.note_upkeep(now, is_busy);
+            let (engines, monitor) = (&mut self.engines, &mut self.monitor);
+            engines[index].serve(now, wakers);
             count += 1;
             let monitored = &engines[index].monitored;
             catch_panic(|| {
@@ -257,7 +309,14 @@ impl Registry {
                 }
             });
         }
-        catch_panic(|| monitor.publish_if_due(engines.iter().map(|entry| &entry.monitored)));
+        if now >= self.sweep_at {
+            self.sweep_at = now + SWEEP_PERIOD;
+        }
+        if now >= self.awaited_at {
+            self.awaited_at = now + AWAITED_PERIOD;
+        }
+        let engines = self.engines.iter().map(|entry| &entry.monitored);
+        catch_panic(|| self.monitor.publish_if_due(engines));
         count
     }
 }
@@ -268,11 +327,27 @@ impl Entry {
         schedule.note_upkeep(Instant::now(), true);
         Self {
             id,
+            waiters: Arc::new(Waiters::new(monitored.engine.clone())),
             monitored,
             schedule,
+            is_target: false,
             is_failing: false,
             has_panicked: false,
         }
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.is_target || !self.waiters.is_empty()
+    }
+
+    fn serve(&mut self, now: Instant, wakers: &mut Vec<Waker>) {
+        let is_busy = !self.has_panicked && self.run_upkeep();
+        let is_awaited = self.is_awaited();
+        if self.waiters.take_due(now, wakers) {
+            self.schedule.note_activity(now);
+        }
+        let lingers = is_awaited && self.schedule.was_active_lately(now);
+        self.schedule.note_upkeep(now, is_busy || lingers);
     }
 
     /// Returns whether the engine is in use.
@@ -288,6 +363,9 @@ impl Entry {
             warn!("Cannot grow a pool, so requests are held back: {error}");
         }
         self.is_failing = outcome.is_err();
+        if outcome != Ok(Upkeep::Busy) {
+            self.is_target = outcome == Ok(Upkeep::Target);
+        }
         outcome == Ok(Upkeep::Busy)
     }
 }
@@ -331,7 +409,7 @@ mod tests {
             let pass = |_| {
                 busy.iter().for_each(|&index| engines[index].progress());
                 now += PERIOD_MIN;
-                registry.pass(now)
+                registry.pass(now, &mut Vec::new())
             };
             (0..passes).map(pass).sum()
         };

@@ -24,6 +24,8 @@ pub(crate) const RAIL_CHECK: Duration = ms(500);
 /// How long other threads stay off the engine's lock after a data call, at least and at most.
 pub(crate) const QUIET_MIN: Duration = Duration::from_micros(2);
 pub(crate) const QUIET_MAX: Duration = ms(1);
+/// A poll of all rails that takes this long has moved bytes, even if it found no completion.
+pub(crate) const LONG_POLL: Duration = Duration::from_micros(150);
 
 // Probing a peer
 

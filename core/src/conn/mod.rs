@@ -57,6 +57,8 @@ pub(crate) struct Conn<P: Platform> {
     /// What it is waiting for with a timeout, and since when.
     deadline: Option<(Deadline, Instant)>,
     stall_timer: Option<StallTimer>,
+    /// Whether a receive for which the peer has sent nothing may wait for ever, without being a stall.
+    pub(crate) allows_idle_receives: bool,
     /// The `Close` that the peer has yet to be sent.
     pending_close: Option<Close>,
     /// What each end's owner gave for the other's.
@@ -93,6 +95,7 @@ impl<P: Platform> Conn<P> {
             last_progress: None,
             deadline: None,
             stall_timer: None,
+            allows_idle_receives: false,
             pending_close: None,
             private_data,
             remote_private_data: 0,

@@ -23,6 +23,9 @@ impl<P: Platform, S> Context<'_, P, S> {
     pub(crate) fn check_stall(&mut self, role: &dyn Role<P, S>, limit: Duration) -> Option<Stall> {
         let (before, now) = (self.conn.stall_timer.take(), self.transport.clock());
         let wait = self.oldest_wait(role)?;
+        if wait.reason == StallReason::NotSent && self.conn.allows_idle_receives {
+            return None;
+        }
         let awaited = (wait.work, wait.number);
         let same = before.filter(|timer| timer.awaited == awaited);
         let (since, had_expired) = same.map_or((now, false), |it| (it.since, it.has_expired));

@@ -1,5 +1,9 @@
 //! What the driver exchanges with threads that do not have the engine's lock.
 
+use core::sync::atomic::AtomicU32;
+
+use crossbeam_utils::CachePadded;
+
 use super::connection::Connection;
 use super::waiter::QueueReads;
 use crate::base::{ConnectionId, Result};
@@ -41,7 +45,7 @@ pub(crate) enum Job<P: Platform> {
     Report(Event),
 }
 
-/// Its flags and its count are relaxed, and publish nothing.
+/// Its flags and its count of dropped messages are relaxed, and publish nothing.
 pub(crate) struct Mailbox<P: Platform> {
     pub(crate) commands: Handoff<Command<P>>,
     pub(crate) jobs: Handoff<Job<P>>,
@@ -54,6 +58,9 @@ pub(crate) struct Mailbox<P: Platform> {
     is_closed: AtomicBool,
     /// Messages and completions that were malformed, repeated or for nobody.
     dropped: AtomicUsize,
+    /// Only the driver writes it, once the results that it stands for can be read. It is only a hint to
+    /// test them, so the loom models leave it out.
+    activity: CachePadded<AtomicU32>,
 }
 
 impl<P: Platform> Mailbox<P> {
@@ -67,7 +74,18 @@ impl<P: Platform> Mailbox<P> {
             needs_repair: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             dropped: AtomicUsize::new(0),
+            activity: CachePadded::default(),
         }
+    }
+
+    pub(crate) fn activity(&self) -> u32 {
+        self.activity.load(Ordering::Acquire)
+    }
+
+    pub(super) fn note_activity(&self) {
+        let count = self.activity.load(Ordering::Relaxed);
+        self.activity
+            .store(count.wrapping_add(1), Ordering::Release);
     }
 
     /// Whether the rails need repair, and this caller is the one to do it.

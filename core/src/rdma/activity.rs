@@ -39,6 +39,16 @@ impl ActivityMonitor {
         self.calls.load(Ordering::Relaxed) != self.calls_seen.load(Ordering::Relaxed)
     }
 
+    /// Runs `calls` without counting them, nor any that other threads make meanwhile.
+    pub(super) fn ignore(&self, calls: impl FnOnce()) {
+        let had_new_calls = self.has_new_calls();
+        calls();
+        if !had_new_calls {
+            let calls = self.calls.load(Ordering::Relaxed);
+            self.calls_seen.store(calls, Ordering::Relaxed);
+        }
+    }
+
     /// Whether there has been no data call for a while. It also notes in `is_busy` whether there have been many calls since it last looked.
     pub(super) fn is_idle(&self, now: Instant, is_busy: &AtomicBool) -> bool {
         // A thread that connects asks without pause, and each look at the count slows a data call.

@@ -80,6 +80,8 @@ pub(super) struct End<P: Platform> {
     pub(super) has_exported: bool,
     /// Whether closing it leaves its posted transmits to end by themselves.
     pub(super) is_detached: bool,
+    /// Whether it has failed and been closed, ahead of its drop.
+    is_aborted: bool,
     pub(super) peer: Peer,
     /// What the peer gave in the handshake, once the connection is open.
     pub(super) private_data: u32,
@@ -105,6 +107,7 @@ impl<P: Platform> End<P> {
             is_batching: false,
             has_exported: false,
             is_detached: false,
+            is_aborted: false,
             peer,
             private_data: 0,
         }
@@ -120,6 +123,12 @@ impl<P: Platform> End<P> {
         (self.starter, self.tester) = (waiter, waiter);
         (self.rails, self.private_data) = (rails, private_data);
         Ok(true)
+    }
+
+    pub(super) fn abort_if_failed(&mut self) {
+        if self.status.has_failed() && !mem::replace(&mut self.is_aborted, true) {
+            self.engine.abort_connection(self.id, false);
+        }
     }
 
     /// What a call answers that has `started` a request, or must say "not yet".
@@ -194,6 +203,9 @@ impl<P: Platform> End<P> {
 
 impl<P: Platform> Drop for End<P> {
     fn drop(&mut self) {
+        if self.is_aborted {
+            return;
+        }
         // The call that failed a connection may have left work behind, and got no request for it.
         let (is_busy, was_open) = (self.in_use != [0; _], self.rails > 0);
         if is_busy || self.has_exported || (was_open && self.status.has_failed()) {

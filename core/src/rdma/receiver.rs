@@ -128,6 +128,18 @@ impl<P: Platform> Receiver<P> {
         }
     }
 
+    /// Has no [`Stall`](super::Stall) reported of a receive for which the peer has sent nothing, as suits an
+    /// owner that posts receives ahead of need. Unlike the data calls, it may wait for another thread.
+    pub fn allow_idle_receives(&mut self) {
+        self.end.engine.0.lock().allow_idle_receives(self.end.id);
+    }
+
+    /// If the connection has failed, does now what dropping this would. Nothing then lands in the buffers
+    /// of its receives, and its calls go on giving that error.
+    pub fn abort_if_failed(&mut self) {
+        self.end.abort_if_failed();
+    }
+
     /// Starts to make what was received into `data` visible to the device that owns the memory.
     ///
     /// Unlike the other calls it is never put off: `None` means that there is nothing to flush.
@@ -170,7 +182,8 @@ impl<P: Platform> Receiver<P> {
     /// Returns the sizes received once `request` is done. Its id is then free.
     ///
     /// Once the connection has failed, every request that was not done gives that error. Bytes may
-    /// still land in its buffers, until their registration or this receiver is dropped.
+    /// still land in its buffers, until their registration or this receiver is dropped, or it is
+    /// [aborted](Self::abort_if_failed).
     pub fn test(&mut self, request: RequestId) -> Result<Option<Sizes>, Error> {
         let (first_index, count) = match self.group_lens.get(request.index()) {
             Some(&len) => (request.index() * MAX_GROUP, len.into()),

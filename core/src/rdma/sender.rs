@@ -62,6 +62,12 @@ impl<P: Platform> Sender<P> {
         self.end.is_detached = true;
     }
 
+    /// If the connection has failed, does now what dropping this would if it were not detached. Nothing then
+    /// touches the memory of its requests, and its calls go on giving that error.
+    pub fn abort_if_failed(&mut self) {
+        self.end.abort_if_failed();
+    }
+
     /// Starts to send `data` to the next receive buffer with `tag`.
     ///
     /// `None` means "not yet: call again". That is the answer while the oldest receive has no such
@@ -152,7 +158,8 @@ impl<P: Platform> Sender<P> {
     /// the receive buffer was shorter. Its id is then free.
     ///
     /// Once the connection has failed, every request that was not done gives that error. On rails
-    /// that can fence, nothing touches the memory of any by then. On others, drop the sender first.
+    /// that can fence, nothing touches the memory of any by then. On others, drop the sender first, or
+    /// [abort](Self::abort_if_failed) it.
     pub fn test(&mut self, request: RequestId) -> Result<Option<usize>, Error> {
         let (id, awaits_advert) = (self.end.id, &mut self.awaits_advert);
         let prepare =

@@ -22,6 +22,10 @@ pub enum Upkeep {
     /// Nothing has happened since the last call. The next may wait longer, at the price of that
     /// much delay for a peer.
     Idle,
+    /// As `Idle`, but it has links from peers or exported buffers. Their signals wait for the next call,
+    /// and so do their writes and reads unless the NICs [are offloaded](crate::rail::Capabilities::is_offloaded).
+    /// While those go on, its [activity](Engine::activity) changes about every 50 ms.
+    Target,
 }
 
 impl<P: Platform> Engine<P> {
@@ -36,11 +40,22 @@ impl<P: Platform> Engine<P> {
     /// none has for 30 seconds, the engine is closed with that error.
     pub fn upkeep(&self) -> Result<Upkeep, Error> {
         let has_grown = self.grow_pools();
-        let is_in_use = self.run_jobs();
+        let found = self.run_jobs();
         self.check_rails();
-        self.0.control.routes.sweep(is_in_use);
-        let is_busy = has_grown? || is_in_use;
-        Ok(if is_busy { Upkeep::Busy } else { Upkeep::Idle })
+        self.0.control.routes.sweep(found != Upkeep::Idle);
+        Ok(if has_grown? { Upkeep::Busy } else { found })
+    }
+
+    /// A count, which wraps, of the times that something has happened on it. While that stays the same,
+    /// and some thread drives the engine, testing a request again would find nothing new.
+    pub fn activity(&self) -> u32 {
+        self.0.mailbox.activity()
+    }
+
+    /// Runs `calls`, which the thread that does upkeep makes on the owner's behalf. Upkeep does not take
+    /// them for a sign that the owner is driving the engine.
+    pub fn during_upkeep(&self, calls: impl FnOnce()) {
+        self.0.activity.ignore(calls);
     }
 
     /// Whether its owner has used it since its last [`upkeep`](Self::upkeep), or handed it work. This
@@ -82,30 +97,33 @@ impl<P: Platform> Engine<P> {
         }
     }
 
-    /// Drives the engine, unless data calls are being made. Returns whether it is, or may be, in use.
-    fn drive_if_idle(&self) -> bool {
+    /// Drives the engine, unless data calls are being made. If they are, it is busy.
+    fn drive_if_idle(&self) -> Upkeep {
         let (now, tick_at) = (self.0.device.platform.now(), &self.0.control.tick_at);
         if self.0.activity.is_idle(now, &self.0.mailbox.is_busy)
             && let Some(mut driver) = self.0.try_lock()
         {
-            return driver.progress_fully();
+            return match driver.progress_fully() {
+                true => Upkeep::Busy,
+                false if driver.is_target() => Upkeep::Target,
+                false => Upkeep::Idle,
+            };
         }
         // Data calls do not read the clock. If the queue is full, another tick will come.
         if now.0 >= tick_at.load(Ordering::Relaxed) {
             tick_at.store(now.plus(TICK).0, Ordering::Relaxed);
             drop(self.0.mailbox.commands.push(Command::Tick));
         }
-        true
+        Upkeep::Busy
     }
 
-    /// Moves handshakes, closes and repairs on, without getting in the way of data calls. Returns
-    /// whether the engine is in use.
-    pub(super) fn run_jobs(&self) -> bool {
-        let mut is_in_use = self.drive_if_idle();
+    /// Moves handshakes, closes and repairs on, without getting in the way of data calls.
+    pub(super) fn run_jobs(&self) -> Upkeep {
+        let mut found = self.drive_if_idle();
         if self.0.mailbox.claim_repair() {
             let outcome = self.0.lock().repair_rails();
             outcome.unwrap_or_else(|error| self.0.close(error));
-            is_in_use = true;
+            found = Upkeep::Busy;
         }
         while let Some(job) = self.0.mailbox.jobs.pop() {
             match job {
@@ -119,9 +137,9 @@ impl<P: Platform> Engine<P> {
                 }
                 Job::Report(event) => _ = self.0.control.events.push(event),
             }
-            is_in_use = true;
+            found = Upkeep::Busy;
         }
-        is_in_use
+        found
     }
 
     fn resolve(&self, packet: Packet<P>) {

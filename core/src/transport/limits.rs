@@ -26,6 +26,7 @@ pub(crate) struct EffectiveLimits {
     /// Whether writes in flight can be stopped, at either end, with the engine left open.
     pub(crate) can_fence: bool,
     pub(crate) resolves_concurrently: bool,
+    pub(crate) is_offloaded: bool,
     pub(crate) has_rings: bool,
     /// Whether a send in a message may be done before its delivery is acknowledged.
     pub(crate) defers_confirmation: bool,
@@ -65,6 +66,7 @@ impl EffectiveLimits {
             unexpected: least(|it| it.tagged_limits().unexpected),
             can_fence: has_rma && capabilities().all(|it| it.can_fence),
             resolves_concurrently: capabilities().all(|it| it.resolves_concurrently),
+            is_offloaded: capabilities().all(|it| it.is_offloaded),
             has_rings: has_rma && capabilities().all(|it| it.is_offloaded && it.has_control_writes),
             defers_confirmation: queues.iter().any(OpQueue::defers_confirmation),
             has_slow_posts: capabilities().any(|it| it.has_slow_posts),

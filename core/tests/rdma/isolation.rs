@@ -6,7 +6,7 @@ use multirail_core::rdma::{Error, Options};
 use multirail_core::sim::{Conditions, Fate, Kind};
 
 use crate::failover::{SILENCE, hosts, news, rig, within};
-use crate::rig::{Arena, ROUTING, Rig, Slice};
+use crate::rig::{Arena, ROUTING, Rig, Slice, nth_writes};
 
 const MIB: usize = 1 << 20;
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -232,4 +232,27 @@ fn an_abort_does_not_wait_for_the_advertisement_of_a_receive_that_is_done() {
             south.engine.close();
         });
     }
+}
+
+#[test]
+fn nothing_lands_for_a_failed_receiver_that_was_aborted_though_it_is_kept() {
+    let rig = Rig::calm();
+    let (mut sender, mut receiver) = rig.pair();
+    let from = Arena::patterned(sender.engine(), MIB);
+    let into = Arena::new(receiver.engine(), MIB);
+    let receive = rig.receive(&mut receiver, &[(into.all(), 0)]);
+    receiver.abort_if_failed();
+    rig.network.script(nth_writes(0..1, Fate::Hold));
+    rig.send(&mut sender, from.all(), 0);
+    rig.settle();
+    sender.detach_on_drop();
+    drop(sender);
+    let error = rig.received(&mut receiver, receive).unwrap_err();
+    receiver.abort_if_failed();
+    let before = into.read(0..MIB);
+    assert_eq!(rig.network.release(), 1);
+    rig.settle();
+    assert!(into.read(0..MIB) == before);
+    assert_eq!(receiver.receive(&[(into.all(), 0)]), Err(error));
+    assert!(!receiver.engine().is_closed());
 }

@@ -11,7 +11,7 @@ use multirail_core::rdma::{
 use multirail_core::sim::{Conditions, Fate, Kind};
 
 use crate::failover::{ERRORS, hosts, rig};
-use crate::rig::{Arena, Host, Rig, Sender, Slice};
+use crate::rig::{Arena, Host, Rig, Sender, Slice, nth_writes};
 
 const MIB: usize = 1 << 20;
 const MINUTE: Duration = Duration::from_secs(60);
@@ -422,4 +422,21 @@ fn a_tracer_is_told_of_every_step_even_of_a_small_message() {
             SendDone
         ]
     );
+}
+
+#[test]
+fn a_receive_that_may_be_idle_is_a_stall_only_once_its_message_has_begun() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let [from, into] = [&north, &south].map(|it| Arena::new(&it.engine, MIB));
+    receiver.allow_idle_receives();
+    rig.receive(&mut receiver, &[(into.all(), 0)]);
+    rig.idle(2 * MINUTE);
+    assert_eq!(stalls(&south), []);
+    assert_eq!(metrics(&rig, &south).stalled, 0);
+    rig.network.script(nth_writes(1..2, Fate::Hold));
+    rig.send(&mut sender, from.all(), 0);
+    let reason = only_stall(&rig, &south, || ()).wait.reason;
+    assert!(matches!(reason, StallReason::Incomplete { .. }), "{reason}");
 }

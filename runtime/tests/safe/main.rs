@@ -1,6 +1,8 @@
 //! The safe API, over tcp on loopback.
 
 mod dropping;
+mod errors;
+mod idle;
 mod transfer;
 
 use std::pin::pin;

@@ -176,6 +176,7 @@ impl<P: Platform> Driver<P> {
         self.failover.retransmits.clear(&mut self.conns);
         self.fail_all(error);
         self.conns.for_each(|role, cx| role.release_buffers(cx));
+        self.conns.mailbox.note_activity();
         self.publish_snapshot();
     }
 }

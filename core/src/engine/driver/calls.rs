@@ -106,6 +106,10 @@ impl<P: Platform> Driver<P> {
         Ok(cx.check(sender, outcome).is_some())
     }
 
+    pub(crate) fn allow_idle_receives(&mut self, id: ConnectionId) {
+        (self.conns).with(id, |_, cx| cx.conn.allows_idle_receives = true);
+    }
+
     pub(crate) fn recall(&mut self, id: ConnectionId) {
         if let Some((receiver, mut cx)) = self.conns.write_receiver(id) {
             receiver.recall();

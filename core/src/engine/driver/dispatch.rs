@@ -29,6 +29,7 @@ impl<P: Platform> Driver<P> {
                 if let Err(fatal) = self.failover.on_cq_error(&mut self.conns, rail, error) {
                     self.close_rails(fatal);
                 }
+                self.conns.mailbox.note_activity();
                 BATCH
             }
         }
@@ -43,6 +44,9 @@ impl<P: Platform> Driver<P> {
             }
         }
         self.conns.transport.end_batch(rail);
+        if count > 0 {
+            self.conns.mailbox.note_activity();
+        }
         if self.conns.queue(rail).receives_wanted() > 0 {
             self.post_receives(rail);
         }

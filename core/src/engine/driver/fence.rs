@@ -26,6 +26,7 @@ impl<P: Platform> Driver<P> {
         }
         self.conns.mailbox.set_needs_repair(false);
         self.post_pending(usize::MAX);
+        self.conns.mailbox.note_activity();
         Ok(())
     }
 

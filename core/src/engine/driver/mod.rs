@@ -6,6 +6,7 @@ mod dispatch;
 mod fence;
 mod one_sided;
 
+use core::mem;
 use core::time::Duration;
 
 use super::abort_run::AbortRun;
@@ -16,7 +17,7 @@ use super::mailbox::{Command, Job, Mailbox};
 use super::protocols::Protocols;
 use super::scan::Scan;
 use super::waiter::Waiter;
-use crate::base::timeouts::{TICK, TICK_MAX};
+use crate::base::timeouts::{LONG_POLL, TICK, TICK_MAX};
 use crate::base::{ConnectionId, Error, RailSet, Result};
 use crate::mr::decode;
 use crate::options::Options;
@@ -56,6 +57,8 @@ pub(crate) struct Driver<P: Platform> {
     stall_after: Option<Duration>,
     /// How many times data calls have polled.
     polls: usize,
+    /// How many records the journal had when that was last looked at.
+    records: usize,
     /// The rails that had completions at a queue's last poll.
     busy_rails: RailSet,
     ticked_at: Instant,
@@ -89,6 +92,7 @@ impl<P: Platform> Driver<P> {
             scan: Scan::default(),
             stall_after: options.stall_after,
             polls: 0,
+            records: 0,
             busy_rails: RailSet::NONE,
             fence_failed: false,
             closed_by: None,
@@ -202,19 +206,33 @@ impl<P: Platform> Driver<P> {
 
     /// Makes progress on every rail and connection. Returns whether anything happened or is still owed.
     pub(crate) fn progress_fully(&mut self) -> bool {
+        let start = self.conns.transport.now();
         let was_active = self.catch_up();
         let now = self.conns.transport.stats().read_clock();
+        // Where the CPU does the NIC's work, a large transfer shows only in the time that polls take.
+        if now.since(start) >= LONG_POLL && !self.conns.transport.limits().is_offloaded {
+            self.conns.mailbox.note_activity();
+        }
         self.reroute_senders_if_due(now);
         if now.since(self.ticked_at) >= TICK {
             self.tick();
         }
         self.post_pending(usize::MAX);
-        // Where the CPU does the NIC's work, a peer's one-sided operations need polls that show nothing.
-        was_active
-            || self.conns.protocols.write.has_exports()
-            || self.conns.protocols.rma.has_targets()
-            || self.has_pending()
-            || self.conns.transport.is_transmitting()
+        self.note_new_records();
+        was_active || self.has_pending() || self.conns.transport.is_transmitting()
+    }
+
+    /// Whether peers may start one-sided operations at any time, which may need our polls.
+    pub(crate) fn is_target(&self) -> bool {
+        self.conns.protocols.write.has_exports() || self.conns.protocols.rma.has_targets()
+    }
+
+    /// A request can end without a completion, as by a timeout. The journal has a record of that.
+    fn note_new_records(&mut self) {
+        let records = self.conns.transport.stats().records();
+        if mem::replace(&mut self.records, records) != records {
+            self.conns.mailbox.note_activity();
+        }
     }
 
     /// Takes in the commands and completions that have come, and returns whether there were any.
@@ -281,6 +299,7 @@ impl<P: Platform> Driver<P> {
             Command::Close { id, in_abort } => self.close(id, in_abort),
         }
         self.scan.wake();
+        self.conns.mailbox.note_activity();
     }
 
     /// Takes a new connection. The engine has so many `peers`, that one's included.
@@ -334,6 +353,7 @@ impl<P: Platform> Driver<P> {
             }
             self.look_for_trouble();
             self.conns.transport.stats().time_next_requests();
+            self.note_new_records();
         }
         self.publish_snapshot();
     }
