@@ -130,6 +130,9 @@ impl<P: Platform, S> Context<'_, P, S> {
                 _ => Close::new(Close::FAILED, 0),
             });
             self.conn.state = State::Failed(Some(shown));
+            if !self.transport.limits().can_fence {
+                self.conn.ticks_pending = 0;
+            }
         }
         self.discard(role);
         self.report_error(role);
@@ -141,14 +144,15 @@ impl<P: Platform, S> Context<'_, P, S> {
         self.conn.pending_close = None;
     }
 
-    /// Shows the owner its error. A sender's error gives the memory of its requests back, so where
-    /// transmits can be stopped it waits until they have ended.
+    /// Shows the owner its error. A sender's error gives the memory of its requests back, so on a link, and
+    /// where transmits can be stopped, it waits until they have ended.
     pub(crate) fn report_error(&mut self, role: &mut dyn Role<P, S>) {
         let State::Failed(Some(error)) = self.conn.state else {
             return;
         };
         let scope = AbortScope::Connection(self.conn.id);
-        let may_wait = !self.conn.is_receiver && self.transport.limits().can_fence;
+        let may_wait =
+            !self.conn.is_receiver && (self.conn.is_link || self.transport.limits().can_fence);
         if !may_wait || self.transport.users_of(&scope).next().is_none() {
             self.conn.state = match self.conn.is_link && self.conn.is_receiver {
                 true => State::Closed,

@@ -2,7 +2,7 @@
 //!
 //! A [`Conn`] is one end of a connection. What that end does with data is its [`role`].
 
-mod fencing;
+pub(crate) mod fencing;
 mod flush;
 mod handshake;
 mod lifecycle;
@@ -12,7 +12,6 @@ mod stall;
 mod state;
 mod status;
 
-pub(crate) use self::fencing::{ReceiverFences, SenderFences};
 use self::flush::Flushes;
 pub(crate) use self::flush::{FlushQueue, flush_status_index};
 use self::sends::SendNumbers;

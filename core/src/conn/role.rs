@@ -116,7 +116,7 @@ pub(crate) trait Role<P: Platform, S> {
         None
     }
 
-    /// As [`ReceiverFences::on_request`](super::ReceiverFences::on_request), unless it takes no writes.
+    /// As [`ReceiverFences::on_request`](super::fencing::ReceiverFences::on_request), unless it takes no writes.
     fn on_fence_request(&mut self, _: &mut Context<'_, P, S>, _: Fence) -> Result<Option<bool>> {
         Ok(None)
     }

@@ -124,7 +124,7 @@ impl<P: Platform> Queue<P> {
     /// It makes progress, unless this queue has since the transfer was last tested.
     ///
     /// A transfer that fails may have been done in part or in whole, though its signal and its notification
-    /// are never applied without all its data. Where rails can fence, nothing touches our memory for it any more.
+    /// are never applied without all its data. Nothing touches our memory for it any more.
     /// What it has already sent may land until the peer has heard of the failure, but not after a later link's signal.
     #[inline]
     pub fn test(&mut self, id: TransferId) -> Result<bool, Error> {
@@ -152,7 +152,8 @@ impl<P: Platform> Queue<P> {
     /// Has the transfer end soon with [`Error::Cancelled`], unless it has ended. Go on testing it until then.
     /// Unlike the other calls, this one may wait for another thread.
     ///
-    /// What it has posted gets 300 ms to land, and after that error nothing more of it does. If the peer hangs,
+    /// A signal or a notification that has left may still be applied, if all its data lands.
+    /// Posted stripes get 250 ms to land, and after that error none does. If the peer hangs,
     /// the rails then stop it, and what had left may still land there. Other transfers carry on, but rails that
     /// [cannot fence](crate::rail::Capabilities::can_fence) stop it by closing the engine, after 2 seconds.
     pub fn cancel(&mut self, id: TransferId) {

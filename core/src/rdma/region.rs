@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 
 use super::registration::Registration;
 use crate::base::Error;
-use crate::base::timeouts::{ABORT_GRACE, WITHDRAWAL_WITHOUT_FENCE};
+use crate::base::timeouts::{ABORT_GRACE, GRACE_WITHOUT_FENCE};
 use crate::engine::Driver;
 use crate::memory::{Memory, MemoryKind};
 use crate::platform::Platform;
@@ -78,7 +78,7 @@ impl<P: Platform> Drop for Region<P> {
         let (withdrawals, _counters) = engine.0.lock().withdraw(self.descriptor.id());
         let grace = match engine.0.limits.can_fence {
             true => ABORT_GRACE,
-            false => WITHDRAWAL_WITHOUT_FENCE,
+            false => GRACE_WITHOUT_FENCE,
         };
         // This thread may be the one that does upkeep, and a peer may be waiting for us just as we are for it.
         let is_released = |driver: &mut Driver<P>| !driver.awaits_release(withdrawals);

@@ -247,6 +247,12 @@ impl<P: Platform> Transport<P> {
             .filter(|rail| self.queues[rail].users_of(scope).next().is_some())
     }
 
+    /// The rails with a transmit of connection `id` that has been given up, and still has the user's memory.
+    pub(crate) fn rails_with_abandoned(&self, id: ConnectionId) -> RailSet {
+        let scope = AbortScope::Connection(id);
+        (self.rails()).filter(|rail| self.queues[rail].users_of(&scope).any(OpKind::is_abandoned))
+    }
+
     pub(crate) fn without_rma_target(&self) -> RailSet {
         let has_none = |rail: usize| !self.queues[rail].has_rma_target();
         self.rails().filter(has_none)

@@ -283,6 +283,15 @@ impl Exchange {
             .sum()
     }
 
+    pub(crate) fn has_signalled(&self) -> bool {
+        self.ledger
+            .lock()
+            .unwrap()
+            .transfers
+            .iter()
+            .any(|it| it.signalled)
+    }
+
     pub(crate) fn has_all_results(&self) -> bool {
         let ledger = self.ledger.lock().unwrap();
         ledger.transfers.iter().all(|it| it.result.is_some())

@@ -261,6 +261,11 @@ impl Mayhem {
                 }
             }
         }
+        // Until a peer has accepted, only the NIC's error tells its death from a pause.
+        if self.rig.offloaded && with_links && fails_after.is_none() {
+            self.exchanges
+                .retain(|(it, hosts)| hosts[1] != dead || it.has_signalled());
+        }
         self.rig.engines.borrow_mut().remove(dead);
         self.dead = Some(dead);
     }

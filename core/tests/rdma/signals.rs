@@ -329,22 +329,20 @@ fn unread_notifications_hold_their_sender_back_and_none_is_lost() {
 }
 
 #[test]
-fn notifications_that_were_delivered_outlast_their_link_however_long_they_are_unread() {
-    let rig = Rig::calm();
-    let (mut from, to, link) = Party::pair(&rig, 8);
-    for _ in 0..300 {
-        from.run(
-            &rig,
-            &link,
-            Transfer::put(&[]).with_notification(&[1; 4000]),
-        )
-        .unwrap();
+fn notifications_that_were_delivered_and_are_unread_outlast_their_link() {
+    for is_aborted in [false, true] {
+        let rig = Rig::calm();
+        let (mut from, to, link) = Party::pair(&rig, 8);
+        let notification = Transfer::put(&[]).with_notification(&[1; 4000]);
+        (0..300).for_each(|_| from.run(&rig, &link, notification).unwrap());
+        if is_aborted {
+            rig.network.script(nth_writes(0..1, Fate::Hold));
+            from.put((&link, 0), &to, 0..8, None);
+        }
+        drop(link);
+        rig.idle(Duration::from_secs(30));
+        assert_eq!(to.notifications().len(), 300);
     }
-    drop(link);
-    rig.idle(Duration::from_secs(30));
-    let first = to.notifications().len();
-    rig.settle();
-    assert!(first < 300 && first + to.notifications().len() == 300);
 }
 
 #[derive(Clone, Default)]

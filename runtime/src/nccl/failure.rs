@@ -199,6 +199,7 @@ fn transfer_code(error: &TransferError) -> Code {
         | PeerClosed
         | PeerAborted
         | PeerWriteFailed(_)
+        | RegionWithdrawn
         | Protocol(_) => Code::RemoteError,
         Handle(_)
         | BadRange { .. }
@@ -211,9 +212,7 @@ fn transfer_code(error: &TransferError) -> Code {
         | BadGroup(_)
         | NeedsRdma(_)
         | UnknownRequest => Code::InvalidArgument,
-        Aborted | RegionWithdrawn | TooManyFlushes | ReceiveTooShort | Mismatch { .. } => {
-            Code::InvalidUsage
-        }
+        Aborted | TooManyFlushes | ReceiveTooShort | Mismatch { .. } => Code::InvalidUsage,
         _ => Code::SystemError,
     }
 }

@@ -63,7 +63,7 @@ fn log_failure(call: &str, code: Code, cause: &Cause) {
         (_, Cause::Proxy(_)) => {
             let text = format!(
                 "one-sided {call} failed: {cause}. NCCL's proxy thread stops at this error and may \
-                 not report it, so the job may hang, and ncclCommAbort with it: end the process"
+                 not report it, so if the job hangs, even in ncclCommAbort, end the process"
             );
             warn_loudly(topic, &text);
         }

@@ -26,8 +26,7 @@ use crate::request::Request;
 #[derive(Clone)]
 pub struct Agent {
     peers: Arc<Mutex<HashMap<String, Peer>>>,
-    pub(super) gpu: Option<GpuDirect>,
-    pub(super) shared: Arc<Shared>,
+    shared: Arc<Shared>,
 }
 
 impl Agent {
@@ -39,8 +38,7 @@ impl Agent {
         Address::check_name(name)?;
         Ok(Self {
             peers: Arc::default(),
-            gpu,
-            shared: Shared::open(lease()?, name)?,
+            shared: Shared::open(lease()?, name, gpu)?,
         })
     }
 
@@ -82,6 +80,32 @@ impl Agent {
     pub fn remove_peer(&self, name: &str) -> bool {
         let removed = lock(&self.peers).remove(name);
         removed.inspect(Peer::cancel).is_some()
+    }
+
+    /// Makes a region of the host memory that `owner` has, such as a `Vec<u8>`.
+    /// [`Region::withdraw`] gives the owner back. After an error it is dropped.
+    pub fn register<T: AsMut<[u8]> + Send + 'static>(&self, owner: T) -> Result<Region, Error> {
+        Region::of_owner(&self.shared, owner)
+    }
+
+    /// Makes a region of the `len` bytes at address `start`, in host memory or a GPU's. It finds out which, and
+    /// makes the dmabuf. `keep_alive` is dropped once the region has been withdrawn.
+    ///
+    /// A NIC waits for no CUDA stream, so the work that fills a page must have ended before its transfer starts.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays allocated until then. Peers may write it at any time, so no Rust reference to host
+    /// memory may be in use while a transfer names those bytes.
+    #[allow(unsafe_code)]
+    pub unsafe fn register_raw(
+        &self,
+        start: usize,
+        len: usize,
+        keep_alive: impl Send + 'static,
+    ) -> Result<Region, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { Region::of_range(&self.shared, start, len, keep_alive) }
     }
 
     /// A region of `len` zeroed bytes of host memory.

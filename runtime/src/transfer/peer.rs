@@ -135,7 +135,7 @@ impl Transfer {
         Self { request, ticket }
     }
 
-    /// Makes progress, and returns whether it is done. It never waits, and may be asked again after the end.
+    /// Makes progress, and returns whether it is done. It never waits for the peer, and may be asked again after the end.
     pub fn test(&self) -> Result<bool, Error> {
         Ok(self.ticket.shared.test(self.ticket.key)?.is_some())
     }
@@ -148,7 +148,8 @@ impl Transfer {
     /// Has it end with [`TransferError::Cancelled`](crate::TransferError::Cancelled), unless it has ended. Its
     /// pages are in use until then, which is within half a second even if the peer hangs.
     ///
-    /// With a peer that answers, nothing more of it lands afterwards. At one that hangs, what had left may.
+    /// With a peer that answers, no more of its data lands afterwards. At one that hangs, what had left may. A
+    /// notification or a signal that has left may still come, but only with all its data.
     /// Other transfers carry on, except on rails that cannot fence: there a peer that hangs for 2 seconds closes
     /// the agent.
     pub fn cancel(&self) {

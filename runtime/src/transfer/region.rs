@@ -22,7 +22,6 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{fmt, iter, ptr};
 
-use super::agent::Agent;
 use super::memory;
 use super::shared::Shared;
 use crate::error::{Error, TransferError};
@@ -32,39 +31,35 @@ use crate::request::Request;
 
 const WORD: usize = size_of::<u64>();
 
-impl Agent {
-    /// Makes a region of the host memory that `owner` has, such as a `Vec<u8>`.
-    /// [`Region::withdraw`] gives the owner back.
-    pub fn register<T: AsMut<[u8]> + Send + 'static>(&self, owner: T) -> Result<Region, Error> {
+impl Region {
+    /// As [`Agent::register`](super::Agent::register).
+    pub(super) fn of_owner<T: AsMut<[u8]> + Send + 'static>(
+        shared: &Arc<Shared>,
+        owner: T,
+    ) -> Result<Self, Error> {
         // The bytes may lie in the owner itself. A vector can be moved without claiming them anew, unlike a box.
         let mut owner = vec![owner];
         let bytes = owner[0].as_mut();
         let (start, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
         // SAFETY: the bytes are borrowed from `owner`, which nothing touches until the region has gone.
-        unsafe { self.register_raw(start, len, owner) }
+        unsafe { Self::of_range(shared, start, len, owner) }
     }
 
-    /// Makes a region of the `len` bytes at address `start`, in host memory or a GPU's. It finds out which, and
-    /// makes the dmabuf. `keep_alive` is dropped once the region has been withdrawn.
-    ///
-    /// A NIC waits for no CUDA stream, so the work that fills a page must have ended before its transfer starts.
-    ///
     /// # Safety
     ///
-    /// The memory stays allocated until then. Peers may write it at any time, so no Rust reference to host
-    /// memory may be in use while a transfer names those bytes.
-    pub unsafe fn register_raw(
-        &self,
+    /// As for [`Agent::register_raw`](super::Agent::register_raw).
+    pub(super) unsafe fn of_range(
+        shared: &Arc<Shared>,
         start: usize,
         len: usize,
         keep_alive: impl Send + 'static,
     ) -> Result<Region, Error> {
-        let (memory, _dmabuf) = memory::describe(start, len, self.gpu)?;
+        let (memory, _dmabuf) = memory::describe(start, len, shared.gpu)?;
         // SAFETY: the caller's promise, and rules 1 and 2.
-        let registration = unsafe { self.shared.lease.engine.register(memory) };
+        let registration = unsafe { shared.lease.engine.register(memory) };
         let registration = registration.map_err(|cause| memory::refusal(&memory, cause))?;
         let mut options = ExportOptions::default();
-        if let (MemoryKind::Cuda(ordinal), Some(gpu)) = (memory.kind, self.gpu) {
+        if let (MemoryKind::Cuda(ordinal), Some(gpu)) = (memory.kind, shared.gpu) {
             options.needs_flush = gpu.needs_flush(ordinal);
         }
         let host = (memory.kind == MemoryKind::Host).then_some(HostBytes { start, len });
@@ -73,15 +68,18 @@ impl Agent {
             raw: registration.export(options)?,
             owner: Mutex::new(Box::new(keep_alive)),
             host,
-            shared: Arc::clone(&self.shared),
+            shared: Arc::clone(shared),
         })
     }
 }
 
-/// Memory that an [`Agent`] has registered on every rail, for its own transfers and for any number of peers'.
+/// Memory that an [`Agent`](super::Agent) has registered on every rail, for its own transfers and for any number of peers'.
 ///
 /// Dropping it withdraws it. Only the transfers that name it fail, and once the drop returns nothing touches
 /// the memory. That blocks for a round trip to each peer that has connected, or 250 ms if one hangs.
+///
+/// On rails that cannot fence, only closing the agent can stop such a peer. There the drop does that after 2
+/// seconds, or at once if a peer has ever been lost or has left with writes in flight.
 pub struct Region {
     // Declared in the order of rules 1 and 3.
     for_waiters: ForWaiters,
@@ -125,7 +123,7 @@ impl Region {
         self.shared.address.describe(&self.raw.descriptor())
     }
 
-    /// Withdraws it, as dropping it does. Returns what was given to [`Agent::register`], if that was a `T`.
+    /// Withdraws it, as dropping it does. Returns what was given to [`Agent::register`](super::Agent::register), if that was a `T`.
     pub fn withdraw<T: 'static>(self) -> Option<T> {
         drop((self.for_waiters, self.raw));
         let owner = self.owner.into_inner().ok()?;

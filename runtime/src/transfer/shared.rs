@@ -10,6 +10,7 @@ use slab::Slab;
 use super::address::{Address, Notification};
 use crate::devices::EngineLease;
 use crate::error::{Error, TransferError};
+use crate::gpu::GpuDirect;
 use crate::lock::lock;
 use crate::raw::{self, TransferId};
 
@@ -42,11 +43,16 @@ pub(super) struct Shared {
     pub(super) address: Address,
     /// The same, as it comes before each notification.
     pub(super) address_bytes: Vec<u8>,
+    pub(super) gpu: Option<GpuDirect>,
     pub(super) lease: Arc<EngineLease>,
 }
 
 impl Shared {
-    pub(super) fn open(lease: Arc<EngineLease>, name: &str) -> Result<Arc<Self>, Error> {
+    pub(super) fn open(
+        lease: Arc<EngineLease>,
+        name: &str,
+        gpu: Option<GpuDirect>,
+    ) -> Result<Arc<Self>, Error> {
         let raw = lease.engine.open_agent(0)?;
         let (handle, name) = (raw.handle(), name.to_owned());
         let address = Address { handle, name };
@@ -60,6 +66,7 @@ impl Shared {
             raw,
             address_bytes: address.to_bytes(),
             address,
+            gpu,
             lease,
         }))
     }

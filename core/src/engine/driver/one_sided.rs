@@ -41,7 +41,10 @@ impl<P: Platform> Driver<P> {
     /// Closes link `id` if it is idle. Otherwise it fails the link, and returns true.
     pub(crate) fn abort_link(&mut self, id: ConnectionId) -> bool {
         self.catch_up();
-        let is_busy = self.conns.with(id, |role, _| !role.is_idle()) == Some(true);
+        let is_busy = match self.conns.initiator(id) {
+            Some((initiator, cx)) => initiator.has_work_to_abort(&cx),
+            None => self.conns.get(id).is_some_and(Conn::withholds_error),
+        };
         match is_busy {
             true => self.conns.fail(id, |_| Error::Aborted),
             false => self.close_link(id),

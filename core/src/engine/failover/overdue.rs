@@ -1,7 +1,7 @@
 //! Finds, at each tick, the peers that something has waited for too long, and has them probed.
 
 use super::Failover;
-use crate::base::timeouts::{RMA_TARGET_RETRY, TICKS_CANCEL_WITHOUT_FENCE, TICKS_OVERDUE};
+use crate::base::timeouts::{GRACE_WITHOUT_FENCE, RMA_TARGET_RETRY, TICK, TICKS_OVERDUE};
 use crate::base::{ConnectionId, RailSet};
 use crate::engine::connections::Connections;
 use crate::engine::scan::CONNECTIONS_PER_TICK_MIN;
@@ -76,10 +76,11 @@ impl<P: Platform> Failover<P> {
             }
             prober.consider(cx.transport, cx.conn.route(), id, ProbeReason::Overdue);
             // A failed sender's owner hears of the error only once its transmits have ended.
-            if cx.conn.withholds_error() {
-                to_cancel = cx.transport.rails_using(&AbortScope::Connection(id));
-            } else if cx.transport.limits().can_fence || ticks >= TICKS_CANCEL_WITHOUT_FENCE {
+            if !cx.conn.withholds_error() {
                 to_cancel = role.rails_to_cancel(cx);
+            } else if cx.transport.limits().can_fence || TICK * ticks.into() >= GRACE_WITHOUT_FENCE
+            {
+                to_cancel = cx.transport.rails_using(&AbortScope::Connection(id));
             }
         });
         for rail in to_cancel.iter() {

@@ -53,7 +53,12 @@ impl Completions {
     pub(super) fn start(&mut self, owner: Owner) -> Result<u32> {
         let index = self.requests.take()?;
         let request = &mut self.requests[index];
-        (request.owner, request.steps, request.len) = (owner, 0, 0);
+        (
+            request.owner,
+            request.steps,
+            request.len,
+            request.has_started,
+        ) = (owner, 0, 0, false);
         (request.notice, request.error, request.delaying_cancel) = (None, None, 0);
         if let Owner::Queue(queue, _) = owner {
             self.queues[queue].refs += 1;

@@ -35,10 +35,12 @@ impl Inboxes {
         self.find(agent).is_some()
     }
 
-    /// Whether [`push`](Self::push) can take `len` bytes.
-    pub(super) fn reserve(&mut self, agent: u64, len: usize) -> bool {
+    /// Whether [`push`](Self::push) can take `len` bytes. The last of a link pass the limit, or they
+    /// would be lost with it.
+    pub(super) fn reserve(&mut self, agent: u64, len: usize, is_last: bool) -> bool {
         self.find(agent).is_some_and(|unread| {
-            unread.len() < UNREAD_BYTES_MAX && unread.try_reserve(size_of::<Header>() + len).is_ok()
+            (is_last || unread.len() < UNREAD_BYTES_MAX)
+                && unread.try_reserve(size_of::<Header>() + len).is_ok()
         })
     }
 

@@ -7,6 +7,7 @@ use crate::base::{Error, RequestId};
 use crate::mr::Span;
 use crate::platform::Platform;
 use crate::stats::Started;
+use crate::time::Instant;
 use crate::wire::{Counter, Location, RegionId};
 
 /// Who is told that a transfer has ended.
@@ -43,8 +44,11 @@ pub(super) struct Request {
     pub(super) notice: Option<u64>,
     /// Once this is set, none of its steps is posted.
     pub(super) error: Option<Error>,
-    /// How many stripes its cancel waits for.
+    /// Whether any of its stripes has started.
+    pub(super) has_started: bool,
+    /// How many stripes its cancel waits for, and since when by the transport's clock.
     pub(super) delaying_cancel: u32,
+    pub(super) cancelled_at: Instant,
     /// Once it has finished, its queue's number for it, and the next that has finished.
     pub(super) ticket: u32,
     next: u32,

@@ -12,8 +12,9 @@ use super::shared::{Cx, Shared};
 use super::window::{WINDOW, first, rebased};
 use crate::base::timeouts::LINK_KEEPALIVE;
 use crate::base::{Error, MAX_NOTIFICATION_BYTES, Result, heap, rarely};
+use crate::conn::Conn;
+use crate::conn::fencing::ReceiverFences;
 use crate::conn::role::{Context, Role};
-use crate::conn::{Conn, ReceiverFences};
 use crate::mr::{Packet, contents};
 use crate::platform::Platform;
 use crate::stats::{StallReason, Wait, Work};
@@ -180,7 +181,10 @@ impl<P: Platform> Target<P> {
             )));
         }
         let (shared, notifies) = (&mut *cx.shared, notice.has_notification != 0);
-        if (notifies && !shared.inboxes.reserve(self.agent, bytes.len()))
+        if (notifies
+            && !shared
+                .inboxes
+                .reserve(self.agent, bytes.len(), self.is_draining))
             || (notice.has_signal != 0 && !shared.regions.add(&notice.counter)?)
         {
             cx.mark_pending();

@@ -213,7 +213,7 @@ fn a_window_may_be_deregistered_while_another_thread_still_puts_from_it() {
                 let mut bursts = std::iter::repeat_with(|| burst(member, &window, 0, true));
                 let errors = [bursts.find_map(Result::err), bursts.next().unwrap().err()];
                 for error in errors.map(|it| it.unwrap().to_string()) {
-                    assert!(error.contains("ncclInvalidUsage"), "{error}");
+                    assert!(error.contains("ncclRemoteError"), "{error}");
                 }
                 Ok(())
             })

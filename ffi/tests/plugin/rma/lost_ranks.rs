@@ -118,7 +118,8 @@ fn a_request_to_a_lost_rank_fails_loudly_and_once() {
         let (log, signal) = (Capture::all_threads(), Signal::increment(signals.at(0)));
         let error = std::iter::repeat_with(|| member.signal(VICTIM, signal)).find_map(Result::err);
         assert!(member.signal(VICTIM, signal).is_err() && member.set.has_error()?);
-        let is_ours = |line: &str| line.contains("failed: rank 1") && line.contains("may hang");
+        let is_ours =
+            |line: &str| line.contains("failed: rank 1") && line.contains("if the job hangs");
         assert_eq!(log.warnings().iter().filter(|it| is_ours(it)).count(), 1);
         let stderr = fs::read_to_string(rank.folder.join(format!("output-{}", rank.number)));
         let is_loud = |line: &str| line.starts_with("multirail: one-sided") && is_ours(line);

@@ -23,6 +23,7 @@ const PING_PERIOD: Duration = Duration::from_secs(1);
 const SPIN_TIME: Duration = Duration::from_micros(200);
 /// After that, polls are spaced out, since each takes the engine from any thread that makes data calls.
 const POLL_PERIOD: Duration = Duration::from_micros(50);
+const LAST_MESSAGES: Duration = Duration::from_millis(50);
 
 pub(super) struct Exchange {
     queue: Queue,
@@ -56,9 +57,10 @@ impl Exchange {
     ) -> Result<Vec<Vec<u8>>> {
         self.round += 1;
         let message = [&self.round.to_le_bytes(), &self.rank.to_le_bytes(), ours].concat();
+        // All are told, even if one link has failed, so that no other rank waits for this one.
+        let sent = Vec::from_iter(links.iter().map(|link| self.notify(link, &message)));
         let mut awaited = Vec::new();
-        for (rank, link) in (0..).zip(links) {
-            let sent = self.notify(link, &message);
+        for ((rank, link), sent) in (0..).zip(links).zip(sent) {
             awaited.push((rank, link, Some(sent.map_err(|it| lost(rank, link, it))?)));
         }
         let (start, mut ping_after, mut stall_after) =
@@ -109,7 +111,7 @@ impl Exchange {
     ) -> Result<bool, TransferError> {
         let delivery = sent.map_or(Ok(true), |id| self.queue.test(id));
         if delivery.is_err() {
-            self.take_messages();
+            self.take_last_messages(rank);
         }
         let has_answered = self.received.contains_key(&(self.round, rank));
         match delivery {
@@ -123,6 +125,15 @@ impl Exchange {
             *sent = Some(self.notify(link, &[])?);
         }
         Ok(has_answered)
+    }
+
+    /// A proxy thread that has the engine's lock hides what `rank` said before it closed, so this tries for a while.
+    fn take_last_messages(&mut self, rank: u32) {
+        let start = Instant::now();
+        while !self.received.contains_key(&(self.round, rank)) && start.elapsed() < LAST_MESSAGES {
+            self.take_messages();
+            thread::yield_now();
+        }
     }
 
     fn notify(&mut self, link: &Link, bytes: &[u8]) -> Result<TransferId, TransferError> {

@@ -7,10 +7,11 @@
 use core::mem;
 
 use super::Initiator;
+use crate::base::timeouts::{ABORT_GRACE, GRACE_WITHOUT_FENCE};
 use crate::base::{Error, RailSet};
 use crate::platform::Platform;
 use crate::protocol::rma::shared::Cx;
-use crate::protocol::rma::step::Stage;
+use crate::protocol::rma::step::{Owner, Stage};
 
 impl Initiator {
     /// Cancels the transfer at `request`, unless that has been done.
@@ -20,7 +21,13 @@ impl Initiator {
             return;
         }
         record.error.get_or_insert(Error::Cancelled);
-        for index in cx.shared.steps.indices() {
+        record.cancelled_at = cx.transport.clock();
+        let steps = if record.has_started {
+            cx.shared.steps.indices()
+        } else {
+            0..0
+        };
+        for index in steps {
             let step = &mut cx.shared.steps[index];
             if step.request == request && step.may_reach_target() {
                 step.delays_cancel = true;
@@ -48,18 +55,38 @@ impl Initiator {
         }
     }
 
-    /// Stops waiting for the target, and returns the rails on which cancelled stripes are still posted.
+    /// Stops waiting for the target where that is overdue, and returns the rails that still have such stripes.
     pub(super) fn hurry_cancels<P: Platform>(&mut self, cx: &mut Cx<'_, P>) -> RailSet {
-        let mut rails = RailSet::NONE;
+        let grace = match cx.transport.limits().can_fence {
+            true => ABORT_GRACE,
+            false => GRACE_WITHOUT_FENCE,
+        };
+        // A write that was given up on a dead rail would read its source again if that rail came back.
+        let (id, mut rails) = (cx.conn.id(), RailSet::NONE);
+        let abandoned = cx.transport.rails_with_abandoned(id);
         for index in cx.shared.steps.indices() {
             let step = &cx.shared.steps[index];
-            if step.delays_cancel && cx.shared.is_step_of(cx.conn.id().index(), index) {
-                match step.stage {
-                    Stage::Posted => rails.insert(step.rail.into()),
-                    _ => self.stop_delaying_cancel(cx, index),
+            if step.delays_cancel
+                && cx.shared.is_step_of(id.index(), index)
+                && let since = cx.shared.completions.requests[step.request].cancelled_at
+                && cx.transport.clock().since(since) >= grace
+            {
+                match step.stage == Stage::Posted || abandoned.contains(step.rail.into()) {
+                    true => rails.insert(step.rail.into()),
+                    false => self.stop_delaying_cancel(cx, index),
                 }
             }
         }
         rails
+    }
+
+    /// Whether a queue waits for any of its transfers, or a stripe can still reach the target.
+    pub(crate) fn has_work_to_abort<P: Platform>(&self, cx: &Cx<'_, P>) -> bool {
+        self.steps_to_search(cx).any(|index| {
+            let step = &cx.shared.steps[index];
+            cx.shared.is_step_of(cx.conn.id().index(), index)
+                && (step.may_reach_target()
+                    || cx.shared.completions.requests[step.request].owner != Owner::Gone)
+        })
     }
 }

@@ -21,7 +21,7 @@ use super::table::Fifo;
 use super::transfer::{Segment, Transfer};
 use super::window::SendWindow;
 use crate::base::{Error, RequestId, Result, heap, rarely};
-use crate::conn::SenderFences;
+use crate::conn::fencing::SenderFences;
 use crate::mr::{Slice, Span};
 use crate::platform::Platform;
 use crate::rail::MAX_RAILS;

@@ -80,7 +80,7 @@ impl Initiator {
         step.number = Some(self.streams[usize::from(stream)].take_number(&mut self.window));
         self.posted[rail] += 1;
         let request = &mut cx.shared.completions.requests[index];
-        (request.steps, request.len) = (1, len);
+        (request.steps, request.len, request.has_started) = (1, len, true);
         true
     }
 
@@ -249,6 +249,7 @@ impl Initiator {
             false => (step.batch, stream.unnumbered) = (stream.batch, stream.unnumbered + 1),
         }
         step.rail = rail as u8;
+        cx.shared.completions.requests[step.request].has_started = true;
         if !matches!(self.post_stripe(cx, index), Ok(Post::Accepted)) {
             self.await_rail(cx, index);
         }

@@ -142,7 +142,7 @@ impl<P: Platform, S: BorrowMut<Shared<P>>> Role<P, S> for Initiator {
         let cx = &mut cx.part();
         if cx.conn.is_remote_closed() {
             return (!self.has_unposted())
-                .then_some(true)
+                .then_some(self.delaying_cancel == 0)
                 .ok_or(Error::PeerClosed);
         }
         // Until a probe gets through, each write would only fail, and cost the target a fence.

@@ -21,7 +21,7 @@ use super::slots::SlotOwner;
 use crate::base::{
     BufferId, Error, MAX_RECEIVES, RequestId, Result, SMALL_WRITE_BYTES, heap, rarely,
 };
-use crate::conn::ReceiverFences;
+use crate::conn::fencing::ReceiverFences;
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice, Span};
 use crate::msgbuff::{MsgBuff, Seq};

@@ -22,7 +22,7 @@ use self::request::{SendRequest, Target};
 use self::ring::Ring;
 use super::shared::{Cx, EAGER_WINDOW};
 use crate::base::{Error, MAX_SENDS, RequestId, Result, heap, rarely};
-use crate::conn::SenderFences;
+use crate::conn::fencing::SenderFences;
 use crate::freelist::Entry;
 use crate::mr::{Packet, Slice};
 use crate::platform::Platform;
