@@ -54,6 +54,13 @@ impl RailSet {
         self.0 &= !(1 << rail);
     }
 
+    /// Takes out the first.
+    pub(crate) fn pop(&mut self) -> Option<usize> {
+        let first = core::num::NonZeroU8::new(self.0)?.trailing_zeros();
+        self.0 &= self.0 - 1;
+        Some(first as usize)
+    }
+
     pub(crate) fn iter(self) -> impl Iterator<Item = usize> {
         bits(self.0)
     }

@@ -136,33 +136,40 @@ impl<P: Platform> Driver<P> {
         }
         self.polls = self.polls.wrapping_add(1);
         self.conns.transport.stats().begin_poll();
-        let expected = self.busy_rails | self.conns.transport.transmitting();
-        self.busy_rails = self.empty_each(expected);
+        let expected = mem::take(&mut self.busy_rails) | self.conns.transport.transmitting();
+        let mut left = expected;
+        while let Some(rail) = left.pop() {
+            self.poll_until_empty(rail);
+        }
         if self.busy_rails.is_empty()
             || self.polls.is_multiple_of(POLLS_PER_QUIET_RAIL)
             || self.conns.protocols.rma.take_has_early_notice()
         {
-            self.busy_rails =
-                self.busy_rails | self.empty_each(self.conns.transport.rails() - expected);
+            self.poll_quiet(self.conns.transport.rails() - expected);
         }
     }
 
-    /// Returns those of `rails` that had completions.
     #[inline(never)]
-    fn empty_each(&mut self, rails: RailSet) -> RailSet {
-        let mut busy = RailSet::NONE;
-        for rail in rails.iter() {
-            for _ in 0..BATCHES_PER_QUEUE_POLL {
-                let count = self.poll(rail);
-                if count > 0 {
-                    busy.insert(rail);
-                }
-                if count < BATCH {
-                    break;
-                }
-            }
+    fn poll_quiet(&mut self, mut rails: RailSet) {
+        while let Some(rail) = rails.pop() {
+            self.poll_until_empty(rail);
         }
-        busy
+    }
+
+    #[inline(always)]
+    fn poll_until_empty(&mut self, rail: usize) {
+        let count = self.poll(rail);
+        if count > 0 {
+            self.busy_rails.insert(rail);
+        }
+        if count == BATCH {
+            self.poll_more(rail);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_more(&mut self, rail: usize) {
+        _ = (1..BATCHES_PER_QUEUE_POLL).all(|_| self.poll(rail) == BATCH);
     }
 
     /// Polls those of `rails` that exist.

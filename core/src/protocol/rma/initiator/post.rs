@@ -57,24 +57,30 @@ impl Initiator {
             return false;
         };
         let (regions, lock) = (&mut cx.shared.regions, cx.transport.lock_token());
-        let span = regions
-            .span(segment.local, segment.local_offset, len, lock)
-            .ok();
+        let Ok(span) = regions.span(segment.local, segment.local_offset, len, lock) else {
+            rarely(&mut cx.shared.steps).free(id);
+            return false;
+        };
         let (route, immediate) = (cx.conn.route(), self.window.immediate(self.window.next()));
         let rail = route.writable_for(route.preferred_home()) % MAX_RAILS;
-        let post = span.as_ref().map(|span| {
-            let opcode = Opcode::Write(segment.location.at(rail, 0), Some(immediate));
-            let (op, offset) = (Op::new(OpKind::Put(StepId::new(id)), cx.conn.id(), len), 0);
-            (cx.transport).transmit(rail, route, op, opcode, Payload::User { span, offset, len })
-        });
-        if !matches!(post, Some(Ok(Post::Accepted))) {
+        let opcode = Opcode::Write(segment.location.at(rail, 0), Some(immediate));
+        let (op, offset) = (Op::new(OpKind::Put(StepId::new(id)), cx.conn.id(), len), 0);
+        let payload = Payload::User {
+            span: &span,
+            offset,
+            len,
+        };
+        if !matches!(
+            cx.transport.transmit(rail, route, op, opcode, payload),
+            Ok(Post::Accepted)
+        ) {
             rarely(&mut cx.shared.steps).free(id);
             cx.transport.release(span);
             return false;
         }
         let step = &mut cx.shared.steps[id];
         (step.request, step.action, step.read_back) = (index, Action::Put, ReadBack::Needless);
-        (step.span, step.len) = (span, len);
+        (step.span, step.len) = (Some(span), len);
         (step.remote, step.region) = (segment.location, Some(segment.remote));
         (step.stage, step.rail, step.epoch) = (Stage::Posted, rail as u8, route.epoch(rail));
         step.number = Some(self.streams[usize::from(stream)].take_number(&mut self.window));
