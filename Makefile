@@ -21,6 +21,7 @@ FUZZ_TARGETS ?= $(basename $(notdir $(wildcard testing/fuzz/targets/*.rs)))
 
 .PHONY: help soak demo demo-p5 build command plugin install uninstall dist qualify bench bench-core bench-idle bench-gpu loom-mutants fuzz endurance deps deps-lint
 .PHONY: check test lint test-rust instructions examples test-c test-no-std package test-install doc loom test-gpu
+.PHONY: wheel test-python test-python-git deps-python
 # Cargo uses every core by itself.
 .NOTPARALLEL:
 
@@ -58,6 +59,12 @@ uninstall: ## Remove what was installed under PREFIX
 
 dist: build ## Make a tarball and a .deb, in target/dist; takes the .deb's MAINTAINER
 	@scripts/dist "$(TARGET_DIR)/release" "$(TARGET_DIR)/dist"
+
+wheel: deps deps-python ## Make the Python wheel, in target/dist
+	@scripts/wheel "$(TARGET_DIR)/dist" --release
+
+test-python-git: deps-python ## Install the Python package from a git URL, and run its example; takes PIP_FLAGS
+	scripts/check-python git $(PIP_FLAGS)
 
 qualify: deps ## On a host with EFA: run the conformance tests on its NICs and GPUs, then real NCCL
 	MAKE="$(MAKE)" scripts/qualify --release
@@ -101,7 +108,7 @@ check: deps ## Run the Rust lints and the fast tests, in about two minutes
 	cargo clippy $(EVERYTHING) --all-targets -- -D warnings
 	cargo test $(EVERYTHING) --lib --test core --test fabric --test rdma -- --skip simulation:: --skip random_
 
-test: lint test-rust instructions examples test-c test-no-std package test-install doc loom test-gpu ## Run every check below
+test: lint test-rust instructions examples test-c test-no-std package test-install test-python doc loom test-gpu ## Run every check below
 
 lint: deps deps-lint ## Check format, lints and types, in Rust and Python
 	cargo fmt --all --check
@@ -142,6 +149,10 @@ test-install: deps ## Install in each way, and run the benchmark where the check
 	cargo build $(EVERYTHING)
 	scripts/check-install "$(TARGET_DIR)/debug"
 
+test-python: deps deps-python ## Install the Python wheel in a new environment, and run its tests and its example
+	cargo build $(EVERYTHING)
+	scripts/check-python wheel "$(TARGET_DIR)/debug"
+
 doc: deps ## Build the API documentation, in target/doc
 	RUSTDOCFLAGS="$(RUSTDOCFLAGS) -D warnings" cargo doc $(EVERYTHING) --no-deps
 
@@ -159,3 +170,6 @@ deps: ## Find or install libfabric, hwloc and libclang, and tell cargo where the
 
 deps-lint:
 	@scripts/deps lint
+
+deps-python:
+	@PYTHON="$(PYTHON)" scripts/deps python
