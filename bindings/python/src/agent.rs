@@ -12,6 +12,9 @@ use crate::error::{Failure, Result};
 use crate::request::{Outcome, Request, State};
 use crate::slot::Slot;
 
+/// The fields of `multirail.Device`.
+type Device = (String, usize, u32, Option<String>);
+
 #[pyclass(frozen)]
 pub(crate) struct Runtime(Slot<multirail::Runtime>);
 
@@ -24,7 +27,7 @@ impl Runtime {
         py.detach(|| Ok(Self(Slot::new(multirail::Runtime::new(config)?))))
     }
 
-    fn devices(&self) -> Result<Vec<(String, usize, u32, Option<String>)>> {
+    fn devices(&self) -> Result<Vec<Device>> {
         self.0.with(|runtime| {
             let devices = runtime.devices().iter().map(|it| {
                 let gpu = it.nearest_gpu.map(|it| it.to_string());
