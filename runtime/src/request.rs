@@ -178,10 +178,23 @@ impl<T, E> Request<T, E> {
     /// Tests it until it is done, yielding the CPU in between. Once its endpoint has been idle for a
     /// millisecond, the thread sleeps [as a task does](Self#what-waiting-costs).
     pub fn wait(mut self) -> Result<T, E> {
-        let waiters = Arc::clone(&self.lease.waiters);
-        let (mut epoch, mut active_at) = (waiters.epoch(), Some(Instant::now()));
         loop {
-            if let Some(result) = self.test()? {
+            if let Some(result) = self.wait_for(Duration::MAX)? {
+                return Ok(result);
+            }
+        }
+    }
+
+    /// [Waits](Self::wait) for at most `limit`. If it then gives `None`, the request goes on.
+    pub fn wait_for(&mut self, limit: Duration) -> Result<Option<T>, E> {
+        let (waiters, start) = (Arc::clone(&self.lease.waiters), Instant::now());
+        // One that has slept before goes back to sleep, so that a series of short waits costs no more.
+        let mut active_at = self.sleeper.is_none().then_some(start);
+        let mut epoch = waiters.epoch();
+        loop {
+            let result = self.test()?;
+            let left = limit.saturating_sub(start.elapsed());
+            if result.is_some() || left.is_zero() {
                 return Ok(result);
             }
             if active_at
@@ -195,7 +208,7 @@ impl<T, E> Request<T, E> {
                 thread::yield_now();
             } else if self.sleep(epoch, &Arc::new(Unparker(thread::current())).into()) {
                 // A process that is exiting, or was forked, has no upkeep thread.
-                thread::park_timeout(WAKE_PERIOD_MAX);
+                thread::park_timeout(WAKE_PERIOD_MAX.min(left));
             }
             if waiters.epoch() != epoch {
                 (epoch, active_at) = (waiters.epoch(), Some(Instant::now()));

@@ -145,6 +145,11 @@ impl Transfer {
         self.request.wait()
     }
 
+    /// Blocks for at most `limit`, and returns whether it is done. It may be asked again after the end.
+    pub fn wait_for(&self, limit: Duration) -> Result<bool, Error> {
+        Ok(self.clone().request.wait_for(limit)?.is_some())
+    }
+
     /// Has it end with [`TransferError::Cancelled`](crate::TransferError::Cancelled), unless it has ended. Its
     /// pages are in use until then, which is within half a second even if the peer hangs.
     ///

@@ -130,6 +130,15 @@ fn several_peers_read_through_one_descriptor_and_add_to_one_counter() {
 }
 
 #[test]
+fn a_wait_that_reaches_its_limit_leaves_the_request_going() {
+    let (it, long) = (Pair::new(PAGE), Duration::from_secs(60));
+    let mut coming = it.decode.notification();
+    assert_eq!(coming.wait_for(Duration::from_millis(5)).unwrap(), None);
+    assert!(it.peer.notify(b"late").unwrap().wait_for(long).unwrap());
+    assert_eq!(coming.wait_for(long).unwrap().unwrap().bytes(), b"late");
+}
+
+#[test]
 fn a_transfer_that_is_dropped_goes_on() {
     let it = Pair::new(MIB);
     drop(it.peer.write(it.whole().notify(b"").unwrap()));
