@@ -91,7 +91,7 @@ class Transfer:
 
     def done(self) -> bool:
         """Whether it has ended, well or not. `wait` then tells which, at once."""
-        return self._native.test()
+        return self._native.wait(0)
 
     def cancel(self) -> None:
         """Has it end with `Cancelled`, within half a second, unless it has ended."""

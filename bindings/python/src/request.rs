@@ -1,22 +1,22 @@
 //! A transfer, or a wait for a notification or a counter. Any number of threads and tasks may wait for it.
 
+use std::mem;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use multirail::transfer::{Notification, Transfer};
 use pyo3::prelude::*;
 
 use crate::error::{Failure, Result};
 use crate::slot::{Slot, lock};
-use crate::wake::{Unparker, Waiters, Wakeups};
+use crate::wake::{Waiters, Wakeups};
 
 #[derive(Clone, IntoPyObject)]
 pub(crate) enum Outcome {
-    /// A transfer has none.
-    Count(Option<u64>),
+    Done(()),
+    Count(u64),
     Notification(String, Vec<u8>, Vec<u8>),
 }
 
@@ -31,6 +31,41 @@ pub(crate) enum State {
     Notification(multirail::Request<Notification>),
     Counter(multirail::Request<u64>),
     Ended(Result<Outcome>),
+}
+
+type Attempt = std::result::Result<Option<Outcome>, multirail::Error>;
+
+impl State {
+    fn transfer(&self) -> Option<&Transfer> {
+        match self {
+            Self::Transfer(transfer) => Some(transfer),
+            _ => None,
+        }
+    }
+
+    fn poll(&mut self, waker: &Waker) -> Attempt {
+        fn once<T>(future: &mut (impl Future<Output = T> + Unpin), waker: &Waker) -> Option<T> {
+            match Pin::new(future).poll(&mut Context::from_waker(waker)) {
+                Poll::Ready(outcome) => Some(outcome),
+                Poll::Pending => None,
+            }
+        }
+        Ok(match self {
+            Self::Transfer(it) => once(it, waker).transpose()?.map(Outcome::Done),
+            Self::Notification(it) => once(it, waker).transpose()?.map(Outcome::from),
+            Self::Counter(it) => once(it, waker).transpose()?.map(Outcome::Count),
+            Self::Ended(_) => None,
+        })
+    }
+
+    fn wait_for(&mut self, limit: Duration) -> Attempt {
+        Ok(match self {
+            Self::Transfer(it) => it.wait_for(limit)?.then_some(Outcome::Done(())),
+            Self::Notification(it) => it.wait_for(limit)?.map(Outcome::from),
+            Self::Counter(it) => it.wait_for(limit)?.map(Outcome::Count),
+            Self::Ended(_) => None,
+        })
+    }
 }
 
 #[pyclass(frozen, weakref)]
@@ -51,54 +86,42 @@ impl Request {
         self.state.with(|it| Ok(work(&mut lock(it))))
     }
 
-    /// Returns whether it has ended. If not, `waker` is woken when it may have.
-    fn step(&self, waker: &Waker) -> Result<bool> {
-        let all = Waker::from(Arc::clone(&self.waiters));
-        let context = &mut Context::from_waker(&all);
+    /// Keeps any outcome of `attempt`, and returns whether the request has ended.
+    fn step(&self, attempt: impl FnOnce(&mut State) -> Attempt) -> Result<bool> {
         self.with(|state| {
-            self.waiters.add(waker);
-            let polled = match state {
-                State::Transfer(it) => Pin::new(it).poll(context).map_ok(|()| Outcome::Count(None)),
-                State::Notification(it) => Pin::new(it).poll(context).map_ok(Outcome::from),
-                State::Counter(it) => Pin::new(it)
-                    .poll(context)
-                    .map_ok(Some)
-                    .map_ok(Outcome::Count),
-                State::Ended(_) => return true,
-            };
-            let Poll::Ready(outcome) = polled else {
-                return false;
-            };
-            *state = State::Ended(outcome.map_err(Failure::from));
-            all.wake_by_ref();
-            true
+            if let Some(outcome) = attempt(state).transpose() {
+                *state = State::Ended(outcome.map_err(Failure::from));
+                Arc::clone(&self.waiters).wake();
+            }
+            matches!(state, State::Ended(_))
         })
     }
 }
 
 #[pymethods]
 impl Request {
-    fn test(&self, py: Python<'_>) -> Result<bool> {
-        py.detach(|| self.step(Waker::noop()))
-    }
-
+    /// Returns whether it has ended. If not, `wakeups` gives `key` when it may have.
     fn poll(&self, py: Python<'_>, wakeups: &Wakeups, key: u64) -> Result<bool> {
-        py.detach(|| self.step(&wakeups.waker(key)))
+        py.detach(|| {
+            self.step(|state| {
+                self.waiters.add(wakeups.waker(key));
+                state.poll(&Arc::clone(&self.waiters).into())
+            })
+        })
     }
 
+    /// Blocks for at most `seconds`, and returns whether it has ended.
     fn wait(&self, py: Python<'_>, seconds: f64) -> Result<bool> {
-        let limit = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+        let mut limit = Duration::try_from_secs_f64(seconds).unwrap_or_default();
         py.detach(|| {
-            let (start, waker) = (Instant::now(), Arc::new(Unparker(thread::current())).into());
-            while !self.step(&waker)? {
-                let Some(left) = limit.checked_sub(start.elapsed()) else {
-                    return Ok(false);
-                };
-                // A new request wakes its waker at once, and the peer may need this core.
-                thread::yield_now();
-                thread::park_timeout(left);
+            // A transfer is waited for outside the lock, so that another thread can cancel it.
+            if let Some(transfer) = self.with(|it| it.transfer().cloned())? {
+                let _ = transfer.wait_for(mem::take(&mut limit));
             }
-            Ok(true)
+            let has_ended = self.step(|state| state.wait_for(limit))?;
+            // A request keeps one waker, which may now be this thread's.
+            Arc::clone(&self.waiters).wake();
+            Ok(has_ended)
         })
     }
 
@@ -110,13 +133,7 @@ impl Request {
     }
 
     fn cancel(&self, py: Python<'_>) -> Result<()> {
-        py.detach(|| {
-            self.with(|state| {
-                if let State::Transfer(transfer) = state {
-                    transfer.cancel();
-                }
-            })
-        })
+        py.detach(|| self.with(|it| it.transfer().into_iter().for_each(Transfer::cancel)))
     }
 
     /// Ends it because its agent is closing, whose regions have been withdrawn.
@@ -125,7 +142,7 @@ impl Request {
             self.with(|state| {
                 *state = State::Ended(match state {
                     State::Ended(outcome) => outcome.clone(),
-                    State::Transfer(it) if it.test().unwrap_or(false) => Ok(Outcome::Count(None)),
+                    State::Transfer(it) if it.test().unwrap_or(false) => Ok(Outcome::Done(())),
                     _ => Err(Failure("Closed", "the agent has been closed".into())),
                 });
                 Arc::clone(&self.waiters).wake();

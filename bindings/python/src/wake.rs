@@ -1,4 +1,4 @@
-//! Wakers for threads and for event loops. None takes the GIL.
+//! Wakers for the tasks of event loops. None takes the GIL.
 
 use std::io::{Read, Write};
 use std::mem;
@@ -6,22 +6,18 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
-use std::thread::Thread;
 
 use pyo3::prelude::*;
 
 use crate::slot::lock;
 
-/// All who wait for one request, which itself keeps only one waker.
+/// The tasks that await one request, which itself keeps only one waker.
 #[derive(Default)]
 pub(crate) struct Waiters(Mutex<Vec<Waker>>);
 
 impl Waiters {
-    pub(crate) fn add(&self, waker: &Waker) {
-        let mut wakers = lock(&self.0);
-        if !wakers.iter().any(|it| it.will_wake(waker)) {
-            wakers.push(waker.clone());
-        }
+    pub(crate) fn add(&self, waker: Waker) {
+        lock(&self.0).push(waker);
     }
 }
 
@@ -29,14 +25,6 @@ impl Wake for Waiters {
     fn wake(self: Arc<Self>) {
         let wakers = mem::take(&mut *lock(&self.0));
         wakers.into_iter().for_each(Waker::wake);
-    }
-}
-
-pub(crate) struct Unparker(pub(crate) Thread);
-
-impl Wake for Unparker {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
     }
 }
 

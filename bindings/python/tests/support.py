@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -41,6 +42,9 @@ class Pair(unittest.IsolatedAsyncioTestCase):
         self.peer = self.ours.add_peer(self.theirs.address)
         self.remote = self.peer.region(self.target.descriptor)
         self.batch = multirail.Batch().pages(self.local, [0], self.remote, [1])
+
+    async def asyncSetUp(self) -> None:
+        asyncio.get_running_loop().slow_callback_duration = 60
 
     @contextlib.contextmanager
     def stopped_peer(self) -> Iterator[tuple[int, multirail.Peer, multirail.Batch]]:

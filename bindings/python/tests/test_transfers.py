@@ -73,6 +73,14 @@ class Transfers(Pair):
                     wait()
             self.assertTrue(reading.done())
 
+    async def test_one_thread_cancels_what_another_and_a_task_wait_for(self) -> None:
+        with self.stopped_peer() as (_, peer, batch):
+            reading = peer.read(batch)
+            waits = asyncio.gather(reading, asyncio.to_thread(reading.wait), return_exceptions=True)
+            await asyncio.sleep(0.02)
+            reading.cancel()
+            self.assertEqual([type(it) for it in await waits], [multirail.Cancelled] * 2)
+
     def test_a_wait_releases_the_gil(self) -> None:
         # With so long an interval, the GIL changes hands only where its holder lets go.
         self.addCleanup(sys.setswitchinterval, sys.getswitchinterval())
