@@ -35,7 +35,7 @@ static const void *contents(unsigned seed, size_t page)
 /* Waits for a transfer, and frees it. */
 static multirail_status finish(multirail_transfer *transfer)
 {
-    multirail_status status = multirail_transfer_wait(transfer);
+    multirail_status status = multirail_transfer_wait(transfer, MULTIRAIL_NO_TIMEOUT);
     multirail_transfer_free(transfer);
     return status;
 }
@@ -57,7 +57,7 @@ static void prefill(const char *name, unsigned seed)
     check(multirail_peer_notify(decode, descriptor, &hello));
     check(finish(hello));
     for (;;) {
-        check(multirail_notification_wait(agent, &done));
+        check(multirail_notification_wait(agent, MULTIRAIL_NO_TIMEOUT, &done));
         check(multirail_notification_bytes(done, &request));
         printf("%s may free the pages of %.*s\n", name, (int)request.len, (const char *)request.data);
         fflush(stdout);
@@ -81,7 +81,7 @@ static struct prefill start_prefill(const char *name, unsigned seed)
 
     check(multirail_agent_address(agent, &address));
     it.process = worker_start(name, seed, address.data, address.len);
-    check(multirail_notification_wait(agent, &hello));
+    check(multirail_notification_wait(agent, MULTIRAIL_NO_TIMEOUT, &hello));
     check(multirail_notification_address(hello, &address));
     check(multirail_notification_bytes(hello, &descriptor));
     check(multirail_peer_add(agent, address, &it.peer));

@@ -27,7 +27,7 @@ extern "C" {
 #define MULTIRAIL_MAX_NAME_BYTES 119
 /* The longest notification. */
 #define MULTIRAIL_MAX_NOTIFICATION_BYTES 3840
-/* A timeout that never passes. */
+/* A timeout or a limit that never passes. */
 #define MULTIRAIL_NO_TIMEOUT UINT32_MAX
 
 typedef struct multirail_runtime multirail_runtime;
@@ -50,7 +50,7 @@ typedef struct multirail_bytes {
 /* Errors are negative. Later versions may add more. */
 typedef enum multirail_status {
     MULTIRAIL_OK = 0,
-    /* Not yet. Only a `_test` gives it. */
+    /* Not yet. Only a `_test` gives it, and a `_wait` whose limit has passed. */
     MULTIRAIL_PENDING = 1,
     /* An argument is NULL, out of bounds or garbled, or belongs to another agent or peer. */
     MULTIRAIL_ERROR_ARGUMENT = -1,
@@ -121,7 +121,9 @@ void multirail_agent_free(multirail_agent *agent);
 
 /* Registers the `len` bytes at `start`, in host memory or a GPU's, for the agent's own transfers and for
  * any number of peers'. The memory must stay allocated until the region has been freed. The thread needs
- * no CUDA context. */
+ * no CUDA context.
+ *
+ * A NIC waits for no CUDA stream, so the work that fills a page must have ended before its transfer starts. */
 multirail_status multirail_region_register(const multirail_agent *agent, void *start, size_t len,
                                            multirail_region **region);
 
@@ -129,7 +131,10 @@ multirail_status multirail_region_register(const multirail_agent *agent, void *s
 multirail_status multirail_region_descriptor(const multirail_region *region, multirail_bytes *descriptor);
 
 /* Withdraws the region. Only the transfers that name it fail, and once this returns nothing touches the
- * memory. It blocks for a round trip to each peer that has connected, or for 250 ms if one hangs. */
+ * memory. It blocks for a round trip to each peer that has connected, or for 250 ms if one hangs.
+ *
+ * On rails that cannot fence, only closing the agent can stop such a peer. There this does that after 2
+ * seconds, or at once if a peer has ever been lost or has left with writes in flight. */
 void multirail_region_free(multirail_region *region);
 
 /* ---- Peers ---- */
@@ -214,15 +219,15 @@ void multirail_batch_free(multirail_batch *batch);
  * ours again. One that fails may have been done in part or in whole, but never notifies without its data. */
 multirail_status multirail_transfer_test(const multirail_transfer *transfer);
 
-/* The same, but it blocks until the transfer has ended. */
-multirail_status multirail_transfer_wait(const multirail_transfer *transfer);
+/* The same, but it blocks for up to `limit_ms`. The transfer goes on after that. */
+multirail_status multirail_transfer_wait(const multirail_transfer *transfer, uint32_t limit_ms);
 
 /* Has the transfer end with MULTIRAIL_ERROR_CANCELLED, unless it has ended. Its pages are in use until
  * then, which is within half a second even if the peer hangs.
  *
- * With a peer that answers, nothing more of it lands afterwards. At one that hangs, what had left may.
- * Other transfers carry on, except on rails that cannot fence: there a peer that hangs for 2 seconds
- * closes the agent. */
+ * With a peer that answers, no more of its data lands afterwards. At one that hangs, what had left may. A
+ * notification or a signal that has left may still come, but only with all its data. Other transfers carry
+ * on, except on rails that cannot fence: there a peer that hangs for 2 seconds closes the agent. */
 multirail_status multirail_transfer_cancel(const multirail_transfer *transfer);
 
 /* A transfer that has not ended goes on, for as long as its agent is open. */
@@ -235,8 +240,8 @@ void multirail_transfer_free(multirail_transfer *transfer);
 multirail_status multirail_notification_test(const multirail_agent *agent,
                                              multirail_notification **notification);
 
-/* The same, but it blocks until one has come. For a limit, poll multirail_agent_fd instead. */
-multirail_status multirail_notification_wait(const multirail_agent *agent,
+/* The same, but it blocks for up to `limit_ms`. */
+multirail_status multirail_notification_wait(const multirail_agent *agent, uint32_t limit_ms,
                                              multirail_notification **notification);
 
 /* What it says. */
@@ -261,8 +266,9 @@ multirail_status multirail_counter_value(const multirail_region *region, size_t 
 /* Makes progress, and gives MULTIRAIL_PENDING while that value is less than `at_least`. */
 multirail_status multirail_counter_test(const multirail_region *region, size_t offset, uint64_t at_least);
 
-/* The same, but it blocks until the value is reached. */
-multirail_status multirail_counter_wait(const multirail_region *region, size_t offset, uint64_t at_least);
+/* The same, but it blocks for up to `limit_ms`. */
+multirail_status multirail_counter_wait(const multirail_region *region, size_t offset, uint64_t at_least,
+                                        uint32_t limit_ms);
 
 #ifdef __cplusplus
 }

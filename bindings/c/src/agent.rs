@@ -8,7 +8,7 @@ use multirail::{Request, transfer};
 use crate::pointers::{Bytes, Out, cleared, required, text};
 use crate::runtime::Runtime;
 use crate::status::{Failure, Status, free, guard};
-use crate::wakeup::{Wakeup, lock};
+use crate::wakeup::{Wakeup, duration, lock};
 
 pub(crate) struct Agent {
     pub(crate) inner: transfer::Agent,
@@ -110,11 +110,15 @@ extern "C" fn multirail_notification_test(
 #[unsafe(no_mangle)]
 extern "C" fn multirail_notification_wait(
     agent: Option<&Agent>,
+    limit_ms: u32,
     notification: Out<'_, Option<Box<Notification>>>,
 ) -> Status {
     guard(|| {
         let notification = cleared(notification, "notification")?;
-        let next = required(agent, "agent")?.inner.notification().wait()?;
+        let mut request = required(agent, "agent")?.inner.notification();
+        let next = request
+            .wait_for(duration(limit_ms))?
+            .ok_or(Failure::Pending)?;
         *notification = Some(Notification::new(next));
         Ok(())
     })

@@ -1,22 +1,11 @@
 //! Batches.
 
-use std::time::Duration;
-
 use multirail::transfer::{Batch, RemoteRegion};
 
 use crate::pointers::{Bytes, Out, cleared, items, required};
 use crate::region::Region;
 use crate::status::{Status, free, guard};
-
-pub(crate) const NO_TIMEOUT: u32 = u32::MAX;
-
-/// A deadline that no clock reaches is none.
-pub(crate) fn duration(timeout_ms: u32) -> Duration {
-    match timeout_ms {
-        NO_TIMEOUT => Duration::MAX,
-        _ => Duration::from_millis(timeout_ms.into()),
-    }
-}
+use crate::wakeup::duration;
 
 #[unsafe(no_mangle)]
 extern "C" fn multirail_batch_new(batch: Out<'_, Option<Box<Batch>>>) -> Status {

@@ -6,10 +6,9 @@ use std::sync::{Arc, Mutex};
 use multirail::transfer::{self, Batch, RemoteRegion};
 
 use crate::agent::Agent;
-use crate::batch::duration;
 use crate::pointers::{Bytes, Out, cleared, required, text};
 use crate::status::{Failure, Result, Status, free, guard};
-use crate::wakeup::{Wakeup, lock};
+use crate::wakeup::{Wakeup, duration, lock};
 
 struct Peer {
     inner: transfer::Peer,
@@ -155,8 +154,12 @@ extern "C" fn multirail_transfer_test(transfer: Option<&Transfer>) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn multirail_transfer_wait(transfer: Option<&Transfer>) -> Status {
-    guard(|| Ok(required(transfer, "transfer")?.share().wait()?))
+extern "C" fn multirail_transfer_wait(transfer: Option<&Transfer>, limit_ms: u32) -> Status {
+    guard(|| {
+        let transfer = required(transfer, "transfer")?.share();
+        let is_done = transfer.wait_for(duration(limit_ms))?;
+        is_done.then_some(()).ok_or(Failure::Pending)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -9,8 +9,8 @@ use multirail::{Request, transfer};
 
 use crate::agent::Agent;
 use crate::pointers::{Bytes, Out, cleared, required};
-use crate::status::{Result, Status, free, guard};
-use crate::wakeup::{Wakeup, lock};
+use crate::status::{Failure, Result, Status, free, guard};
+use crate::wakeup::{Wakeup, duration, lock};
 
 pub(crate) struct Region {
     pub(crate) inner: transfer::Region,
@@ -113,10 +113,14 @@ extern "C" fn multirail_counter_wait(
     region: Option<&Region>,
     offset: usize,
     at_least: u64,
+    limit_ms: u32,
 ) -> Status {
     guard(|| {
         let region = &required(region, "region")?.inner;
-        region.counter_reaches(offset, at_least).wait()?;
+        let mut request = region.counter_reaches(offset, at_least);
+        request
+            .wait_for(duration(limit_ms))?
+            .ok_or(Failure::Pending)?;
         Ok(())
     })
 }

@@ -1,4 +1,4 @@
-//! An agent's descriptor to poll, which is the waker of all its requests.
+//! How a caller waits: with a limit, or on an agent's descriptor, which is the waker of all its requests.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
 use multirail::Error;
 
@@ -72,6 +73,14 @@ impl Wake for Wakeup {
             // It fails only if the socket is full, and so readable already.
             _ = (&self.writer).write(&[0]);
         }
+    }
+}
+
+/// `MULTIRAIL_NO_TIMEOUT` becomes a time that no clock reaches.
+pub(crate) fn duration(ms: u32) -> Duration {
+    match ms {
+        u32::MAX => Duration::MAX,
+        _ => Duration::from_millis(ms.into()),
     }
 }
 

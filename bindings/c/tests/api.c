@@ -84,7 +84,7 @@ static multirail_transfer *start_write(void)
 
 static multirail_status finish(multirail_transfer *transfer)
 {
-    multirail_status status = multirail_transfer_wait(transfer);
+    multirail_status status = multirail_transfer_wait(transfer, MULTIRAIL_NO_TIMEOUT);
     TRUE(multirail_transfer_test(transfer) == status && multirail_transfer_test(transfer) == status);
     multirail_transfer_free(transfer);
     return status;
@@ -107,7 +107,8 @@ static void the_descriptor_wakes_for_notifications_and_transfers(void)
     multirail_bytes bytes, address;
     const char *sender;
 
-    TRUE(!is_readable(there, 0));
+    PENDING(multirail_notification_wait(there, 5, &notification));
+    TRUE(!notification && !is_readable(there, 0));
     /* An agent that only waits must come to rest. */
     do {
         OK(multirail_agent_clear_fd(there));
@@ -144,6 +145,7 @@ static void the_descriptor_wakes_for_counters(void)
     OK(multirail_batch_range(batch, ours, 8, remote, 16, 8));
     OK(multirail_batch_signal(batch, remote, 0, 5));
     OK(multirail_counter_test(theirs, 0, 0));
+    PENDING(multirail_counter_wait(theirs, 0, 1, 5));
     for (uint64_t total = 5; total <= 15; total += 5) {
         do {
             OK(multirail_agent_clear_fd(there));
@@ -156,7 +158,7 @@ static void the_descriptor_wakes_for_counters(void)
         OK(status);
     }
     multirail_transfer_free(start_write());
-    OK(multirail_counter_wait(theirs, 0, 16));
+    OK(multirail_counter_wait(theirs, 0, 16, MULTIRAIL_NO_TIMEOUT));
     OK(multirail_counter_value(theirs, 0, &value));
     TRUE(value == 20 && their_words[2] == 2 && their_words[3] == 0);
 }
@@ -164,7 +166,7 @@ static void the_descriptor_wakes_for_counters(void)
 static void *wait_for_cancel(void *transfer)
 {
     TRUE(!*multirail_last_error());
-    FAILS(multirail_transfer_wait(transfer), CANCELLED, "cancelled");
+    FAILS(multirail_transfer_wait(transfer, MULTIRAIL_NO_TIMEOUT), CANCELLED, "cancelled");
     return NULL;
 }
 
@@ -189,6 +191,7 @@ static void transfers_end_at_cancels_and_timeouts(void)
     OK(multirail_transfer_cancel(waited));
     TRUE(!pthread_join(waiter, NULL));
     multirail_transfer_free(waited);
+    PENDING(multirail_transfer_wait(endless, 5));
     PENDING(multirail_transfer_test(endless));
     OK(multirail_peer_cancel(peer));
     FAILS(finish(endless), CANCELLED, "cancelled");
@@ -259,7 +262,7 @@ static void wrong_arguments_are_named(void)
     FAILS(multirail_batch_notify(batch, (multirail_bytes){note, sizeof note}), ARGUMENT, "over the limit");
     FAILS(multirail_batch_signal(batch, remote, 4, 1), ARGUMENT, "multiple of 8");
     FAILS(multirail_counter_test(ours, 4, 1), ARGUMENT, "multiple of 8");
-    FAILS(multirail_counter_wait(ours, LEN, 1), ARGUMENT, "outside");
+    FAILS(multirail_counter_wait(ours, LEN, 1, MULTIRAIL_NO_TIMEOUT), ARGUMENT, "outside");
     OK(multirail_batch_pages(batch, ours, NULL, remote, NULL, 0, PAGE));
     OK(finish(start_write()));
     TRUE(their_words[0] == 0);
@@ -284,7 +287,7 @@ static void every_null_is_named(void)
     int fd;
 
     OK(multirail_peer_notify(peer, NOTHING, &transfer));
-    OK(multirail_notification_wait(there, &notification));
+    OK(multirail_notification_wait(there, MULTIRAIL_NO_TIMEOUT, &notification));
     OK(finish(transfer));
 
     NULL_IS(runtime, multirail_runtime_open(NULL));
@@ -336,12 +339,12 @@ static void every_null_is_named(void)
     NULL_IS(remote, multirail_batch_signal(batch, NULL, 0, 1));
     NULL_IS(batch, multirail_batch_timeout(NULL, 0));
     NULL_IS(transfer, multirail_transfer_test(NULL));
-    NULL_IS(transfer, multirail_transfer_wait(NULL));
+    NULL_IS(transfer, multirail_transfer_wait(NULL, MULTIRAIL_NO_TIMEOUT));
     NULL_IS(transfer, multirail_transfer_cancel(NULL));
     NULL_IS(agent, multirail_notification_test(NULL, &other));
     NULL_IS(notification, multirail_notification_test(there, NULL));
-    NULL_IS(agent, multirail_notification_wait(NULL, &other));
-    NULL_IS(notification, multirail_notification_wait(there, NULL));
+    NULL_IS(agent, multirail_notification_wait(NULL, MULTIRAIL_NO_TIMEOUT, &other));
+    NULL_IS(notification, multirail_notification_wait(there, MULTIRAIL_NO_TIMEOUT, NULL));
     NULL_IS(notification, multirail_notification_bytes(NULL, &bytes));
     NULL_IS(bytes, multirail_notification_bytes(notification, NULL));
     NULL_IS(notification, multirail_notification_sender(NULL, &text));
@@ -351,7 +354,7 @@ static void every_null_is_named(void)
     NULL_IS(region, multirail_counter_value(NULL, 0, &value));
     NULL_IS(value, multirail_counter_value(ours, 0, NULL));
     NULL_IS(region, multirail_counter_test(NULL, 0, 0));
-    NULL_IS(region, multirail_counter_wait(NULL, 0, 0));
+    NULL_IS(region, multirail_counter_wait(NULL, 0, 0, MULTIRAIL_NO_TIMEOUT));
 
     multirail_notification_free(notification);
     multirail_notification_free(NULL);
