@@ -21,7 +21,7 @@ FUZZ_TARGETS ?= $(basename $(notdir $(wildcard testing/fuzz/targets/*.rs)))
 
 .PHONY: help soak demo demo-p5 build command plugin install uninstall dist qualify bench bench-core bench-idle bench-gpu loom-mutants fuzz endurance deps deps-lint
 .PHONY: check test lint test-rust instructions examples test-c test-no-std package test-install doc loom test-gpu
-.PHONY: wheel test-python test-python-git deps-python
+.PHONY: wheel bench-python test-python test-python-git deps-python
 # Cargo uses every core by itself.
 .NOTPARALLEL:
 
@@ -73,6 +73,12 @@ bench: plugin ## Time the plugin, beside OTHER=/path/to/plugin.so if given; take
 	cargo build --release -p multirail-plugin-bench -p multirail-efa-sim
 	@"$(TARGET_DIR)/release/plugin-bench" compare $(FIGURES) $(if $(RUNS),--runs $(RUNS)) \
 	$(if $(OTHER),--other "$(OTHER)" --other-name "$(OTHER_NAME)" --chart "$(CHART)")
+	$(if $(FIGURES),,$(MAKE) bench-python)
+
+bench-python: deps deps-python ## Time lists of pages from Python, beside Mooncake's and NIXL's wheels; takes RUNS
+	cargo build --release -p multirail-efa-sim
+	wheel=$$(scripts/wheel "$(TARGET_DIR)/dist" --release) && \
+	scripts/bench-python "$$wheel" "$(TARGET_DIR)/release" $(if $(RUNS),--runs $(RUNS))
 
 bench-core: ## Time the core's structures and scheduler beside their rivals; FILTER=freelist picks some
 	cargo bench -p multirail-benches -- $(FILTER)
