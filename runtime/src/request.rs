@@ -13,8 +13,12 @@ use crate::error::{Error, TransferError};
 use crate::lock::lock;
 use crate::waiters::{WAKE_PERIOD_MAX, WakerSlot};
 
-/// How long a task polls a new request without a pause, and how long a thread polls after any activity.
+/// How long a task polls a new request without a pause.
 const BUSY_POLLING: Duration = Duration::from_millis(1);
+
+/// How long a thread that waits polls after any activity. A peer that only its upkeep thread drives answers
+/// within this.
+const SPINNING: Duration = Duration::from_millis(3);
 
 /// Why an operation failed, and the way to its buffers.
 pub(crate) struct Failure {
@@ -175,8 +179,8 @@ impl<T, E> Request<T, E> {
         outcome.map_err(self.to_error)
     }
 
-    /// Tests it until it is done, yielding the CPU in between. Once its endpoint has been idle for a
-    /// millisecond, the thread sleeps [as a task does](Self#what-waiting-costs).
+    /// Tests it until it is done, yielding the CPU in between. Once its endpoint has been idle for
+    /// 3 ms, the thread sleeps [as a task does](Self#what-waiting-costs).
     pub fn wait(mut self) -> Result<T, E> {
         loop {
             if let Some(result) = self.wait_for(Duration::MAX)? {
@@ -197,10 +201,7 @@ impl<T, E> Request<T, E> {
             if result.is_some() || left.is_zero() {
                 return Ok(result);
             }
-            if active_at
-                .take_if(|it| it.elapsed() >= BUSY_POLLING)
-                .is_some()
-            {
+            if active_at.take_if(|it| it.elapsed() >= SPINNING).is_some() {
                 // Only this kind of poll notices the bytes that `tcp` moves without a completion.
                 waiters.engine.progress();
             }

@@ -183,16 +183,23 @@ fn an_emulated_put_to_a_dead_peer_fails() {
         let mut party = Party::meet(rank, pattern(0));
         let pages = party.pages();
         if rank.number == 1 {
-            party.next_notification();
+            rank.hear("linked");
             die_here();
         }
-        _ = party.run(Transfer::put(&pages).with_notification(b"die"));
+        party.run(Transfer::put(&pages)).unwrap();
+        rank.tell("linked", &[]);
         let error =
             std::iter::repeat_with(|| party.run(Transfer::put(&pages))).find_map(Result::err);
         assert!(
             matches!(error, Some(TransferError::Lost { .. })),
             "{error:?}"
         );
+        // The provider keeps a write that has failed, so only closing the engine frees its source.
+        let engine = party.agent.engine().clone();
+        drop(party.link);
+        assert!(!engine.is_closed());
+        drop(party.region);
+        assert!(engine.is_closed());
         Ok(())
     });
 }
