@@ -104,7 +104,7 @@ struct PendingOperation<O: Operations> {
 }
 
 impl<O: Operations> PendingOperation<O> {
-    fn test(&mut self) -> Result<Option<O::Output>, Failure> {
+    fn test(&mut self) -> Result<Option<O::Output>, Box<Failure>> {
         let key = self.key.ok_or(Error::from(TransferError::UnknownRequest))?;
         let outcome = self.queue.with(|operations| {
             operations.progress();
@@ -117,7 +117,7 @@ impl<O: Operations> PendingOperation<O> {
                 queue.with(O::abort_if_failed);
                 buffers
             });
-            Failure { error, recover }
+            Box::new(Failure { error, recover })
         })
     }
 }

@@ -27,10 +27,10 @@ pub(crate) struct Failure {
     pub(crate) recover: Box<dyn FnOnce() -> Vec<Buffer>>,
 }
 
-impl From<Error> for Failure {
+impl From<Error> for Box<Failure> {
     fn from(error: Error) -> Self {
         let recover = Box::new(Vec::new);
-        Self { error, recover }
+        Self::new(Failure { error, recover })
     }
 }
 
@@ -53,7 +53,7 @@ impl From<Failed> for Error {
 }
 
 /// Polls an operation once.
-type Step<T> = Box<dyn FnMut() -> Result<Option<T>, Failure> + Send>;
+type Step<T> = Box<dyn FnMut() -> Result<Option<T>, Box<Failure>> + Send>;
 
 /// An operation that has been started, and that will give a `T`.
 ///
@@ -115,7 +115,7 @@ impl<T> Request<T> {
 
     pub(crate) fn with_buffers(
         lease: &Arc<EngineLease>,
-        step: impl FnMut() -> Result<Option<T>, Failure> + Send + 'static,
+        step: impl FnMut() -> Result<Option<T>, Box<Failure>> + Send + 'static,
     ) -> Self {
         Self {
             step: Some(Box::new(step)),
@@ -176,7 +176,7 @@ impl<T, E> Request<T, E> {
         if !matches!(outcome, Ok(None)) {
             self.step = None;
         }
-        outcome.map_err(self.to_error)
+        outcome.map_err(|failure| (self.to_error)(*failure))
     }
 
     /// Tests it until it is done, yielding the CPU in between. Once its endpoint has been idle for
@@ -201,11 +201,12 @@ impl<T, E> Request<T, E> {
             if result.is_some() || left.is_zero() {
                 return Ok(result);
             }
-            if active_at.take_if(|it| it.elapsed() >= SPINNING).is_some() {
+            let quiet = active_at.map_or(SPINNING, |it| it.elapsed());
+            if (BUSY_POLLING..SPINNING).contains(&quiet) {
                 // Only this kind of poll notices the bytes that `tcp` moves without a completion.
                 waiters.engine.progress();
             }
-            if active_at.is_some() {
+            if quiet < SPINNING {
                 thread::yield_now();
             } else if self.sleep(epoch, &Arc::new(Unparker(thread::current())).into()) {
                 // A process that is exiting, or was forked, has no upkeep thread.
