@@ -146,7 +146,7 @@ impl Receiver {
     /// restarts the writes in flight on all of this endpoint's connections.
     ///
     /// On `tcp` the CPU does a NIC's work, once a millisecond unless this endpoint is being polled, and
-    /// every 10 ms [after a pause](Request#what-waiting-costs). For full speed, call [`Endpoint::progress`](crate::Endpoint::progress) meanwhile.
+    /// every 12.5 ms [after a pause](Request#what-waiting-costs). For full speed, call [`Endpoint::progress`](crate::Endpoint::progress) meanwhile.
     pub fn export(&self, buffer: Buffer) -> Result<Exported, Error> {
         let remote = self.0.with(|it| it.receiver.export(buffer.contents()?))?;
         Ok(Exported::new(buffer, remote))

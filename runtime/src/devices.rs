@@ -65,7 +65,7 @@ impl EngineLease {
         self.hurry_upkeep();
     }
 
-    /// Wakes this engine's requests within 10 ms, after a change that the engine knows nothing of.
+    /// Wakes this engine's requests within 13 ms, after a change that the engine knows nothing of.
     pub(crate) fn wake_requests(&self) {
         self.waiters.note_change();
     }

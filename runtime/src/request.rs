@@ -63,8 +63,8 @@ type Step<T> = Box<dyn FnMut() -> Result<Option<T>, Box<Failure>> + Send>;
 ///
 /// NICs are polled, so a task that awaits a request yields and runs again at once for the first
 /// millisecond. Then it sleeps, and the runtime's upkeep thread polls for all such requests together, and
-/// wakes them when their endpoint shows activity. That thread polls every millisecond, and every 10 ms once
-/// the endpoint has been idle for 150 ms. So the first message after a pause is seen up to 11 ms late.
+/// wakes them when their endpoint shows activity. That thread polls every millisecond, and every 12.5 ms once
+/// the endpoint has been idle for 150 ms. So the first message after a pause is seen up to 13 ms late.
 /// To avoid that, call [`test`](Self::test) in a loop.
 ///
 /// # Dropping it

@@ -12,7 +12,7 @@ pub(crate) const SWEEP_PERIOD: Duration = Duration::from_millis(50);
 
 /// The time between the upkeeps of idle engines that are *awaited*: a request waits on them, or a peer may
 /// start one-sided operations. They share one wake-up too.
-pub(crate) const AWAITED_PERIOD: Duration = Duration::from_millis(10);
+pub(crate) const AWAITED_PERIOD: Duration = Duration::from_micros(12_500);
 
 /// How long an awaited engine counts as in use after activity. A peer's one-sided operations may show only
 /// in its reports of them, one for each tick of 50 ms.

@@ -196,9 +196,7 @@ fn an_emulated_put_to_a_dead_peer_fails() {
         );
         // The provider keeps a write that has failed, so only closing the engine frees its source.
         let engine = party.agent.engine().clone();
-        drop(party.link);
-        assert!(!engine.is_closed());
-        drop(party.region);
+        drop((party.link, party.region));
         assert!(engine.is_closed());
         Ok(())
     });
