@@ -129,7 +129,7 @@ impl<T> Request<T> {
     /// The same request, whose error gives back the buffers of a send, a receive, a write or a read.
     ///
     /// A failed receive or read may have changed any of their bytes. After [a receive was
-    /// dropped](crate::Receiver::receive#cancel-safety), they may be others of at least the same capacity.
+    /// dropped](crate::Receiver::receive), they may be others of at least the same capacity.
     ///
     /// If its connection has failed, the call that returns the error first stops what the NICs still do
     /// for that connection, as dropping it would. That may block for 250 ms, or restart the writes in
