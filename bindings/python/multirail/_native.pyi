@@ -1,5 +1,7 @@
 from typing import Any, final
 
+__all__ = ["Agent", "Batch", "Peer", "Region", "RemoteRegion", "Request", "Runtime", "Wakeups"]
+
 _Notification = tuple[str, bytes, bytes]
 
 @final
