@@ -1,7 +1,7 @@
 //! Hands each completion to the connection that it concerns.
 
 use super::{BATCH, Driver};
-use crate::base::{ConnectionId, Error};
+use crate::base::{ConnectionId, Error, StepId};
 use crate::conn::role::Role;
 use crate::engine::connection::AnyRole;
 use crate::engine::mailbox::Job;
@@ -122,12 +122,7 @@ impl<P: Platform> Driver<P> {
             OpKind::Put(step)
             | OpKind::Get(step)
             | OpKind::ReadBack(step)
-            | OpKind::Notice(step) => {
-                conns.transport.on_stripe_done(rail, op);
-                if let Some((initiator, mut cx)) = conns.initiator(id) {
-                    initiator.on_done(&mut cx, step);
-                }
-            }
+            | OpKind::Notice(step) => self.on_step_done(rail, op, step),
             OpKind::TaggedSend(request) => {
                 if let Some((AnyRole::TaggedSender(sender), mut cx)) = conns.live(id) {
                     sender.on_delivered(&mut cx, rail, request);
@@ -142,6 +137,14 @@ impl<P: Platform> Driver<P> {
             }
             OpKind::Advert | OpKind::Barrier | OpKind::Control | OpKind::Abandoned { .. } => {}
             _ => self.on_other_done(rail, op, token, len),
+        }
+    }
+
+    #[inline(never)]
+    fn on_step_done(&mut self, rail: usize, op: Op, step: StepId) {
+        self.conns.transport.on_stripe_done(rail, op);
+        if let Some((initiator, mut cx)) = self.conns.initiator(op.connection) {
+            initiator.on_done(&mut cx, step);
         }
     }
 

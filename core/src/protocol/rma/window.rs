@@ -127,7 +127,7 @@ impl SendWindow {
 
     /// Whether the target must be sent [`settled`](Self::settled).
     pub(super) fn owes_settled(&self) -> bool {
-        self.unconfirmed & self.settled & !self.arrived != 0
+        self.unconfirmed != 0 && self.unconfirmed & self.settled & !self.arrived != 0
     }
 
     pub(super) fn note_settled_sent(&mut self) {

@@ -17,23 +17,31 @@ use crate::stats::Step;
 
 impl Initiator {
     /// The operation of a step has succeeded.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn on_done<P: Platform>(&mut self, cx: &mut Cx<'_, P>, id: StepId) {
         let (index, step) = (id.index(), &mut cx.shared.steps[id.index()]);
         self.posted[usize::from(step.rail) % MAX_RAILS] -= 1;
         if step.action == Action::Notice {
             self.end_step(cx, index);
         } else if step.read_back == ReadBack::AfterData {
-            step.read_back = ReadBack::Due;
-            let unreachable = cx.transport.loopback().peer().disabled();
-            if step.action == Action::Get && unreachable.contains(step.rail.into()) {
-                step.read_back = ReadBack::Skipped;
-                self.skipped_until = cx.transport.now().plus(FLUSH_WITHOUT_READ);
-            }
-            self.post_again(cx, index);
+            self.read_back(&mut cx.reborrow(), index);
         } else {
             self.end_landed_stripe(cx, index);
         }
+    }
+
+    #[cold]
+    fn read_back<P: Platform>(&mut self, cx: &mut Cx<'_, P>, index: u32) {
+        let (step, unreachable) = (
+            &mut cx.shared.steps[index],
+            cx.transport.loopback().peer().disabled(),
+        );
+        step.read_back = ReadBack::Due;
+        if step.action == Action::Get && unreachable.contains(step.rail.into()) {
+            step.read_back = ReadBack::Skipped;
+            self.skipped_until = cx.transport.now().plus(FLUSH_WITHOUT_READ);
+        }
+        self.post_again(cx, index);
     }
 
     /// The operation of a stripe has failed with `error`, or else has been cancelled.
@@ -117,7 +125,7 @@ impl Initiator {
         let (delays_release, delays_cancel) =
             (mem::take(&mut step.delays_release), step.delays_cancel);
         if delays_cancel {
-            self.stop_delaying_cancel(cx, index);
+            self.stop_delaying_cancel(&mut cx.reborrow(), index);
         }
         if delays_release {
             rarely(&mut *self).delaying_release -= 1;
@@ -139,7 +147,7 @@ impl Initiator {
         if let Some(number) = step.number {
             self.window.settle(number);
             if self.window.owes_settled() {
-                self.send_settled_now(cx);
+                self.send_settled_now(&mut cx.reborrow());
             }
         }
         record_if_large(cx, Step::PieceDone, index);
@@ -179,7 +187,8 @@ impl Initiator {
             }
         }
         if !is_numbered {
-            self.on_unnumbered_ended(cx, cx.shared.completions.requests[request].stream, batch);
+            let stream = cx.shared.completions.requests[request].stream;
+            self.on_unnumbered_ended(&mut cx.reborrow(), stream, batch);
         }
         self.end_step(cx, index);
     }

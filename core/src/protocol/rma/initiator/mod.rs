@@ -91,18 +91,26 @@ impl Initiator {
     ) -> Result {
         let (index, was_idle) = self.begin(cx, Owner::Queue(queue.0, ticket), stream)?;
         // The usual case, without the stream's queue and its loop.
-        let mut transfer = *transfer;
-        if let ([segment], false) = (transfer.segments, transfer.is_get)
+        let mut segments = transfer.segments;
+        if let ([segment], false) = (segments, transfer.is_get)
             && was_idle
             && self.put_at_once(cx, (index, stream), segment)
         {
-            transfer.segments = &[];
+            segments = &[];
             if transfer.signal.is_none() && transfer.notification.is_none() {
                 cx.shared.completions.requests[index].started = cx.start_send(segment.len);
                 return Ok(());
             }
         }
-        self.queue_transfer(cx, index, was_idle, &transfer);
+        self.queue_transfer(
+            &mut cx.reborrow(),
+            index,
+            was_idle,
+            &Transfer {
+                segments,
+                ..*transfer
+            },
+        );
         Ok(())
     }
 

@@ -360,6 +360,6 @@ pub(super) fn record_if_large<P: Platform>(cx: &mut Cx<'_, P>, what: Step, index
         .stats()
         .records_stripe_of(cx.shared.steps[index].len)
     {
-        record(cx, what, index);
+        record(&mut cx.reborrow(), what, index);
     }
 }
