@@ -16,6 +16,7 @@ use crate::protocol::rma::{QueueId, Segment, Table, Transfer};
 pub struct TransferId(pub u32);
 
 #[derive(Default)]
+#[repr(u8)]
 enum State {
     #[default]
     Free,
@@ -128,25 +129,35 @@ impl<P: Platform> Queue<P> {
     /// What it has already sent may land until the peer has heard of the failure, but not after a later link's signal.
     #[inline]
     pub fn test(&mut self, id: TransferId) -> Result<bool, Error> {
-        let polls = self.transfers.polls;
-        match self.transfers.states.get_mut(id.0) {
-            None | Some(State::Free) => return rarely(Err(Error::UnknownRequest)),
-            Some(State::Pending(seen)) if *seen == polls => self.progress(),
-            _ => {}
+        let own = &mut self.transfers;
+        let Some(state) = own.states.get_mut(id.0) else {
+            return rarely(Err(Error::UnknownRequest));
+        };
+        match state {
+            State::Done => own.free(id),
+            State::Pending(seen) if *seen != own.polls => {
+                *seen = own.polls;
+                Ok(false)
+            }
+            _ => self.test_slowly(id),
+        }
+    }
+
+    #[inline(never)]
+    fn test_slowly(&mut self, id: TransferId) -> Result<bool, Error> {
+        if matches!(self.transfers.states[id.0], State::Pending(_)) {
+            self.progress();
         }
         let own = &mut self.transfers;
-        let state = &mut own.states[id.0];
-        let outcome = match state {
+        match &mut own.states[id.0] {
+            State::Free => Err(Error::UnknownRequest),
             State::Pending(seen) => {
                 *seen = own.polls;
-                return Ok(false);
+                Ok(false)
             }
-            State::Failed(error) => rarely(Err(*error)),
-            _ => Ok(true),
-        };
-        *state = State::Free;
-        own.states.free(id.0);
-        outcome
+            State::Done => own.free(id),
+            &mut State::Failed(error) => own.free(id).and(Err(error)),
+        }
     }
 
     /// Has the transfer end soon with [`Error::Cancelled`], unless it has ended. Go on testing it until then.
@@ -170,14 +181,25 @@ impl<P: Platform> Queue<P> {
             own.submit_backlog(&mut driver);
             driver.progress_for_queue();
             own.polls = own.polls.wrapping_add(1);
-            driver.rma().completions.collect(own.queue, |id, error| {
-                own.states[id] = error.map_or(State::Done, |it| State::Failed(*it));
-            });
+            driver
+                .rma()
+                .completions
+                .collect(own.queue, |id, error| match error {
+                    None => own.states[id] = State::Done,
+                    Some(error) => own.states[id] = State::Failed(*rarely(error)),
+                });
         }
     }
 }
 
 impl Transfers {
+    #[inline(always)]
+    fn free(&mut self, id: TransferId) -> Result<bool, Error> {
+        self.states[id.0] = State::Free;
+        self.states.free(id.0);
+        Ok(true)
+    }
+
     #[inline(always)]
     fn submit_backlog<P: Platform>(&mut self, driver: &mut Driver<P>) {
         if !self.backlog.transfers.is_empty() {

@@ -39,7 +39,10 @@ impl<P: Platform> Driver<P> {
     fn dispatch(&mut self, rail: usize, count: usize) {
         for index in 0..count.min(BATCH) {
             match self.batch[index] {
-                Completion::Landed { immediate, len } => self.on_landed(rail, immediate, len),
+                Completion::Landed { immediate, len } => match PutImmediate::from_bits(immediate) {
+                    None => self.on_landed(rail, immediate, len),
+                    Some(immediate) => self.on_put_landed(immediate),
+                },
                 Completion::Done { token, len } => self.on_done(rail, token, len),
             }
         }
@@ -68,10 +71,7 @@ impl<P: Platform> Driver<P> {
     fn on_landed(&mut self, rail: usize, bits: u32, len: u32) {
         let immediate = Immediate::from_bits(bits);
         let Some(owner) = self.conns.protocols.write.owner_of(immediate.slot) else {
-            if self.on_put_landed(bits).is_none() {
-                self.conns.mailbox.count_dropped();
-            }
-            return;
+            return self.conns.mailbox.count_dropped();
         };
         self.conns.transport.count_received(rail, len);
         if let Some((AnyRole::WriteReceiver(receiver), mut cx)) =
@@ -83,16 +83,17 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    /// Returns `None` if the write came to nothing. Its initiator reports its bytes.
+    /// A peer's put is in place. Its initiator reports the bytes.
     #[inline(never)]
-    fn on_put_landed(&mut self, bits: u32) -> Option<()> {
-        let immediate = PutImmediate::from_bits(bits)?;
-        let index = self.conns.protocols.rma.immediates.link_of(immediate)?;
-        let (AnyRole::Target(target), mut cx) = self.conns.context(index)? else {
-            return None;
-        };
-        let outcome = target.on_landed(&mut cx.part(), immediate)?;
-        cx.check(target, outcome)
+    fn on_put_landed(&mut self, immediate: PutImmediate) {
+        if let Some(index) = self.conns.protocols.rma.immediates.link_of(immediate)
+            && let Some((AnyRole::Target(target), mut cx)) = self.conns.context(index)
+            && let Some(outcome) = target.on_landed(&mut cx.part(), immediate)
+        {
+            cx.check(target, outcome);
+        } else {
+            self.conns.mailbox.count_dropped();
+        }
     }
 
     /// The operation with `token` has succeeded. If it is a receive, its message has `len` bytes.

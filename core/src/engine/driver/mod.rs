@@ -40,6 +40,8 @@ const POLLS_PER_QUIET_RAIL: usize = 8;
 /// One of a queue's polls reads up to this many batches from a rail. Its caller starts a transfer on each of its
 /// streams between two, and tests all that is in flight.
 const BATCHES_PER_QUEUE_POLL: usize = 16;
+/// While some rails stay busy, one of its polls in this many reads the others too.
+const QUEUE_POLLS_PER_QUIET_RAILS: usize = 16;
 /// While data calls come at a high rate, only one poll in this many runs commands. So a thread that
 /// connects without pause gets little of their time.
 const BUSY_POLLS_PER_COMMANDS: usize = 64;
@@ -142,7 +144,7 @@ impl<P: Platform> Driver<P> {
             self.poll_until_empty(rail);
         }
         if self.busy_rails.is_empty()
-            || self.polls.is_multiple_of(POLLS_PER_QUIET_RAIL)
+            || self.polls.is_multiple_of(QUEUE_POLLS_PER_QUIET_RAILS)
             || self.conns.protocols.rma.take_has_early_notice()
         {
             self.poll_quiet(self.conns.transport.rails() - expected);

@@ -10,41 +10,30 @@ use crate::base::{Error, MAX_INLINE_BYTES, MAX_NOTIFICATION_BYTES, Result, heap}
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct QueueId(pub(super) u32);
 
-#[derive(Default)]
-struct Queue {
-    finished: Fifo,
-    /// How many of its transfers have not finished, and 1 more while it is open.
-    refs: usize,
-    is_open: bool,
-}
-
 /// The engine's transfers, and its queues' lists of those that have finished.
 #[derive(Default)]
 pub(crate) struct Completions {
     pub(super) requests: Table<Request>,
     /// Each has room for the longest, so that none grows.
     buffers: Table<Vec<u8>>,
-    queues: Table<Queue>,
+    /// By queue, its transfers that have finished.
+    finished: Table<Fifo>,
 }
 
 impl Completions {
     pub(crate) fn open_queue(&mut self) -> Result<QueueId> {
-        let index = self.queues.take()?;
-        (self.queues[index].refs, self.queues[index].is_open) = (1, true);
-        Ok(QueueId(index))
+        self.finished.take().map(QueueId)
     }
 
     /// Its transfers go on, and nobody hears how they end.
     pub(crate) fn close_queue(&mut self, queue: QueueId) {
         self.collect(queue, |_, _| {});
-        self.queues[queue.0].is_open = false;
-        self.release(queue.0);
-    }
-
-    fn release(&mut self, queue: u32) {
-        self.queues[queue].refs -= 1;
-        if self.queues[queue].refs == 0 {
-            self.queues.free(queue);
+        self.finished.free(queue.0);
+        for index in self.requests.indices() {
+            let owner = &mut self.requests[index].owner;
+            if matches!(owner, Owner::Queue(its, _) if *its == queue.0) {
+                *owner = Owner::Gone;
+            }
         }
     }
 
@@ -60,9 +49,6 @@ impl Completions {
             request.has_started,
         ) = (owner, 0, 0, false);
         (request.notice, request.error, request.delaying_cancel) = (None, None, 0);
-        if let Owner::Queue(queue, _) = owner {
-            self.queues[queue].refs += 1;
-        }
         Ok(index)
     }
 
@@ -97,11 +83,7 @@ impl Completions {
             return self.requests.free(index);
         };
         request.ticket = ticket;
-        match self.queues[queue].is_open {
-            true => self.queues[queue].finished.push(&mut self.requests, index),
-            false => self.requests.free(index),
-        }
-        self.release(queue);
+        self.finished[queue].push(&mut self.requests, index);
     }
 
     /// The index of the unfinished transfer that `queue` knows as `ticket`, and that of its connection.
@@ -125,7 +107,7 @@ impl Completions {
     /// Gives `take` the number and the error of each of the finished transfers of `queue`.
     #[inline(always)]
     pub(crate) fn collect(&mut self, queue: QueueId, mut take: impl FnMut(u32, Option<&Error>)) {
-        let finished = &mut self.queues[queue.0].finished;
+        let finished = &mut self.finished[queue.0];
         while let Some(index) = finished.pop(&mut self.requests) {
             let request = &self.requests[index];
             take(request.ticket, request.error.as_ref());

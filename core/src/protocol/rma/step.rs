@@ -20,7 +20,7 @@ pub(super) enum Owner {
     Queue(u32, u32),
     /// The owner of a sender.
     Sender(RequestId),
-    /// Nobody any more. It was cancelled, and its steps have yet to end.
+    /// Nobody any more. It was cancelled or its queue was dropped, and its steps have yet to end.
     Gone,
 }
 

@@ -104,13 +104,18 @@ impl<P: Platform> Target<P> {
         number < self.base || (ahead < WINDOW && self.arrived >> ahead & 1 == 1)
     }
 
-    /// Notes a set of numbers, from `base` on.
+    /// Notes the number that is so far `ahead` of `base`.
     #[inline(always)]
-    fn note_arrived(&mut self, numbers: u128) {
-        if numbers == 1 && self.arrived == 0 {
-            self.base += 1;
-            return;
+    fn note_one_arrived(&mut self, ahead: u64) {
+        match ahead == 0 && self.arrived == 0 {
+            true => self.base += 1,
+            false => self.note_arrived(1 << ahead),
         }
+    }
+
+    /// Notes a set of numbers, from `base` on.
+    #[inline(never)]
+    fn note_arrived(&mut self, numbers: u128) {
         self.arrived |= numbers;
         let complete = self.arrived.trailing_ones().into();
         (self.base, self.arrived) = (self.base + complete, rebased(self.arrived, complete));
@@ -125,7 +130,7 @@ impl<P: Platform> Target<P> {
     ) -> Option<Result> {
         let number = immediate.number_from(self.base);
         (number < self.limit).then(|| {
-            self.note_arrived(1 << (number - self.base));
+            self.note_one_arrived(number - self.base);
             self.on_progress(cx)
         })
     }
@@ -194,7 +199,7 @@ impl<P: Platform> Target<P> {
             (shared.inboxes).push(self.agent, cx.conn.remote_private_data(), bytes);
         }
         cx.transport.stats().counts().signals += 1;
-        self.note_arrived(1 << ahead);
+        self.note_one_arrived(ahead);
         Ok(Progress::Applied)
     }
 
@@ -202,9 +207,11 @@ impl<P: Platform> Target<P> {
     #[inline(always)]
     fn on_progress(&mut self, cx: &mut Cx<'_, P>) -> Result {
         if !self.waiting.is_empty() {
-            self.apply_waiting(cx)?;
+            self.apply_waiting(&mut cx.reborrow())?;
         }
-        if cx.conn.is_remote_closed() || (self.base >= self.due_at && !self.send_window(cx)?) {
+        if cx.conn.is_remote_closed()
+            || (self.base >= self.due_at && !self.send_window(&mut cx.reborrow())?)
+        {
             cx.mark_pending();
         }
         Ok(())

@@ -7,6 +7,15 @@ use crate::wire::{PutImmediate, Settled, Window};
 
 pub(super) const WINDOW: u64 = u128::BITS as u64;
 
+/// By position, the set of that number alone. A look-up costs far less than a shift of 128 bits.
+static ONLY: [u128; WINDOW as usize] = {
+    let (mut sets, mut position) = ([0; WINDOW as usize], 0);
+    while position < sets.len() {
+        (sets[position], position) = (1 << position, position + 1);
+    }
+    sets
+};
+
 /// `set`, once its base has moved on by `distance`.
 pub(super) fn rebased(set: u128, distance: u64) -> u128 {
     if distance < WINDOW {
@@ -82,7 +91,9 @@ impl SendWindow {
 
     /// The set that holds only `number`, or nothing if that is before the base.
     pub(super) fn only(&self, number: u64) -> u128 {
-        number.checked_sub(self.base).map_or(0, |ahead| 1 << ahead)
+        ONLY.get(number.wrapping_sub(self.base) as usize)
+            .copied()
+            .unwrap_or(0)
     }
 
     /// Whether a notice can have a number.

@@ -112,8 +112,13 @@ impl Proxy {
         signal: Option<(Place<'_>, u64)>,
     ) -> Result<Request> {
         let (link, stream) = to.way()?;
-        let segment = to.check(segment(span, to.rank))?;
-        let mut put = Transfer::put(segment.as_slice());
+        // Built in place, as moving it would cost more than the rest of this call.
+        let segments;
+        let mut put = Transfer::put(&[]);
+        if let Some(span) = span {
+            segments = [segment(span, to)?];
+            put = Transfer::put(&segments);
+        }
         if let Some((Place { window, offset }, add)) = signal {
             let region = to.check(window.remote(to.rank, offset, size_of::<u64>()))?;
             put = put.with_signal(to.check(Signal::new(region, offset, add))?);
@@ -126,7 +131,7 @@ impl Proxy {
     #[inline(always)]
     pub fn get(&mut self, from: Target<'_>, span: Option<Span<'_>>) -> Result<Request> {
         let (link, stream) = from.way()?;
-        let segment = from.check(segment(span, from.rank))?;
+        let segment = span.map(|it| segment(it, from)).transpose()?;
         let get = Transfer::get(segment.as_slice());
         let id = from.check(self.queue.submit(link, stream, get))?;
         Ok(Request::new(from.rank, id))
@@ -170,19 +175,15 @@ impl Proxy {
 }
 
 #[inline(always)]
-fn segment(span: Option<Span<'_>>, rank: u32) -> Result<Option<Segment>, TransferError> {
-    let Some(Span { local, remote, len }) = span else {
-        return Ok(None);
-    };
+fn segment(Span { local, remote, len }: Span<'_>, to: Target<'_>) -> Result<Segment> {
     let limit = u32::MAX as usize;
-    Segment::new(
-        local.window.local(local.offset, len)?,
+    to.check(Segment::new(
+        to.check(local.window.local(local.offset, len))?,
         local.offset,
-        remote.window.remote(rank, remote.offset, len)?,
+        to.check(remote.window.remote(to.rank, remote.offset, len))?,
         remote.offset,
-        u32::try_from(len).map_err(|_| TransferError::MessageTooLong { len, limit })?,
-    )
-    .map(Some)
+        to.check(u32::try_from(len).map_err(|_| TransferError::MessageTooLong { len, limit }))?,
+    ))
 }
 
 #[cold]

@@ -11,7 +11,8 @@ use crate::base::timeouts::{ABORT_GRACE, GRACE_WITHOUT_FENCE};
 use crate::base::{Error, RailSet};
 use crate::platform::Platform;
 use crate::protocol::rma::shared::Cx;
-use crate::protocol::rma::step::{Owner, Stage};
+use crate::protocol::rma::step::{Owner, Request, Stage};
+use crate::stats::Step;
 
 impl Initiator {
     /// Cancels the transfer at `request`, unless that has been done.
@@ -36,7 +37,7 @@ impl Initiator {
             }
         }
         match record.delaying_cancel {
-            0 => cx.shared.completions.report_early(request),
+            0 => report_early(cx, request),
             _ => cx.mark_pending(),
         }
     }
@@ -50,7 +51,8 @@ impl Initiator {
             record.delaying_cancel -= 1;
             self.delaying_cancel -= 1;
             if record.delaying_cancel == 0 {
-                cx.shared.completions.report_early(step.request);
+                let request = step.request;
+                report_early(cx, request);
             }
         }
     }
@@ -80,13 +82,27 @@ impl Initiator {
         rails
     }
 
-    /// Whether a queue waits for any of its transfers, or a stripe can still reach the target.
+    /// Whether any of its transfers is still wanted, or a stripe can still reach the target.
     pub(crate) fn has_work_to_abort<P: Platform>(&self, cx: &Cx<'_, P>) -> bool {
         self.steps_to_search(cx).any(|index| {
             let step = &cx.shared.steps[index];
             cx.shared.is_step_of(cx.conn.id().index(), index)
                 && (step.may_reach_target()
-                    || cx.shared.completions.requests[step.request].owner != Owner::Gone)
+                    || !is_reported(&cx.shared.completions.requests[step.request]))
         })
     }
+}
+
+fn is_reported(request: &Request) -> bool {
+    request.owner == Owner::Gone && request.error.is_some()
+}
+
+/// The journal's record also wakes whoever waits for the transfer.
+fn report_early<P: Platform>(cx: &mut Cx<'_, P>, request: u32) {
+    cx.record(
+        Step::SendDone,
+        cx.shared.completions.requests[request].started.number,
+        0,
+    );
+    cx.shared.completions.report_early(request);
 }

@@ -210,7 +210,8 @@ impl Initiator {
         let request = &cx.shared.completions.requests[index];
         let (started, len, has_failed) = (request.started, request.len, request.error.is_some());
         match request.owner {
-            _ if has_failed => {}
+            Owner::Gone if has_failed => {}
+            _ if has_failed => rarely(cx.reborrow()).record(Step::SendDone, started.number, 0),
             Owner::Sender(id) => cx.end_send(id, started, len),
             _ => cx.record_send_done(started, len),
         }

@@ -34,7 +34,7 @@ impl Stream {
             (self.numbers, self.base) = (self.numbers(window), window.base());
         }
         let number = window.take_number();
-        self.numbers |= 1 << (number - self.base);
+        self.numbers |= window.only(number);
         number
     }
 }
