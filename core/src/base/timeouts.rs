@@ -26,6 +26,8 @@ pub(crate) const QUIET_MIN: Duration = Duration::from_micros(2);
 pub(crate) const QUIET_MAX: Duration = ms(1);
 /// A poll of all rails that takes this long has moved bytes, even if it found no completion.
 pub(crate) const LONG_POLL: Duration = Duration::from_micros(150);
+/// How long one call goes on serving peers' writes and reads, where the CPU does the NIC's work.
+pub(crate) const SERVING_MAX: Duration = ms(2);
 
 // Probing a peer
 

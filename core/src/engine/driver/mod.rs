@@ -17,7 +17,7 @@ use super::mailbox::{Command, Job, Mailbox};
 use super::protocols::Protocols;
 use super::scan::Scan;
 use super::waiter::Waiter;
-use crate::base::timeouts::{LONG_POLL, TICK, TICK_MAX};
+use crate::base::timeouts::{LONG_POLL, SERVING_MAX, TICK, TICK_MAX};
 use crate::base::{ConnectionId, Error, RailSet, Result};
 use crate::mr::decode;
 use crate::options::Options;
@@ -36,6 +36,8 @@ const BATCH: usize = 16;
 
 /// One data call's poll in this many also reads a rail on which nothing is expected.
 const POLLS_PER_QUIET_RAIL: usize = 8;
+/// A poll that takes this many times as long as the quickest has probably moved bytes.
+const SLOW_POLL_FACTOR: u32 = 4;
 
 /// One of a queue's polls reads up to this many batches from a rail. Its caller starts a transfer on each of its
 /// streams between two, and tests all that is in flight.
@@ -61,6 +63,8 @@ pub(crate) struct Driver<P: Platform> {
     polls: usize,
     /// How many records the journal had when that was last looked at.
     records: usize,
+    /// The least time that a poll of all rails has taken, as when it finds nothing.
+    quickest_poll: Duration,
     /// The rails that had completions at a queue's last poll.
     busy_rails: RailSet,
     ticked_at: Instant,
@@ -95,6 +99,7 @@ impl<P: Platform> Driver<P> {
             stall_after: options.stall_after,
             polls: 0,
             records: 0,
+            quickest_poll: Duration::MAX,
             busy_rails: RailSet::NONE,
             fence_failed: false,
             closed_by: None,
@@ -216,7 +221,10 @@ impl<P: Platform> Driver<P> {
     /// Makes progress on every rail and connection. Returns whether anything happened or is still owed.
     pub(crate) fn progress_fully(&mut self) -> bool {
         let start = self.conns.transport.now();
-        let was_active = self.catch_up();
+        let mut was_active = self.catch_up();
+        if !self.conns.transport.limits().is_offloaded && self.conns.protocols.rma.has_targets() {
+            was_active |= self.serve_silent_operations();
+        }
         let now = self.conns.transport.stats().read_clock();
         // Where the CPU does the NIC's work, a large transfer shows only in the time that polls take.
         if now.since(start) >= LONG_POLL && !self.conns.transport.limits().is_offloaded {
@@ -229,6 +237,22 @@ impl<P: Platform> Driver<P> {
         self.post_pending(usize::MAX);
         self.note_new_records();
         was_active || self.has_pending() || self.conns.transport.is_transmitting()
+    }
+
+    /// `tcp` serves one write or read per socket in a poll, and reports it only if it has an immediate. So this
+    /// polls on while polls take far longer than the quickest has. Returns whether any had a completion.
+    fn serve_silent_operations(&mut self) -> bool {
+        let (start, mut was_active) = (self.conns.transport.now(), false);
+        let mut before = start;
+        loop {
+            was_active |= self.drain_all();
+            let now = self.conns.transport.now();
+            let took = now.since(mem::replace(&mut before, now));
+            self.quickest_poll = self.quickest_poll.min(took);
+            if took <= self.quickest_poll * SLOW_POLL_FACTOR || now.since(start) >= SERVING_MAX {
+                return was_active;
+            }
+        }
     }
 
     /// Whether peers may start one-sided operations at any time, which may need our polls.
