@@ -13,7 +13,7 @@
 //!
 //! # Evidence
 //!
-//! The tests in `tests/safe/transfer.rs`.
+//! The tests in `tests/safe/transfer.rs`, and for GPU memory in `ffi/tests/plugin/transfer_gpu.rs`.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -64,7 +64,7 @@ impl Region {
         }
         let host = (memory.kind == MemoryKind::Host).then_some(HostBytes { start, len });
         Ok(Region {
-            for_waiters: ForWaiters(Arc::new(Mutex::new(host))),
+            for_waiters: ForWaiters(Arc::new(Mutex::new(host)), Arc::clone(shared)),
             raw: registration.export(options)?,
             owner: Mutex::new(Box::new(keep_alive)),
             host,
@@ -91,11 +91,12 @@ pub struct Region {
 }
 
 /// The bytes, for requests that may outlive their region.
-struct ForWaiters(Arc<Mutex<Option<HostBytes>>>);
+struct ForWaiters(Arc<Mutex<Option<HostBytes>>>, Arc<Shared>);
 
 impl Drop for ForWaiters {
     fn drop(&mut self) {
         *lock(&self.0) = None;
+        self.1.lease.wake_requests();
     }
 }
 
@@ -167,6 +168,8 @@ impl Region {
                 }
             }
         }
+        // The bytes may be a counter that is awaited.
+        self.shared.lease.wake_requests();
         Ok(())
     }
 
