@@ -45,8 +45,8 @@ pub enum Error {
     /// The CUDA driver failed.
     #[error(transparent)]
     Driver(#[from] CudaError),
-    /// Bytes are not an agent's address, for this reason.
-    #[error("cannot read the peer's address: {0}")]
+    /// Bytes are not the address of an agent that can be added, for this reason.
+    #[error("cannot use the peer's address: {0}")]
     Address(&'static str),
     /// Bytes are not the descriptor of one of that peer's regions, for this reason.
     #[error("cannot read the region's descriptor: {0}")]

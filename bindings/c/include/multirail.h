@@ -142,7 +142,8 @@ void multirail_region_free(multirail_region *region);
 /* Adds the peer with `address`, which is connected at its first transfer.
  *
  * Adding one again gives another handle to the same peer, or a new connection if that has failed. Another
- * agent of the same name, such as a restarted one, replaces it, and the old one's transfers are cancelled. */
+ * agent of the same name, such as a restarted one, replaces it, and the old one's transfers are cancelled,
+ * later ones too. The old one's address is then refused. */
 multirail_status multirail_peer_add(const multirail_agent *agent, multirail_bytes address,
                                     multirail_peer **peer);
 
@@ -198,11 +199,11 @@ multirail_status multirail_batch_pages(multirail_batch *batch, const multirail_r
                                        const size_t *local_pages, const multirail_remote_region *remote,
                                        const size_t *remote_pages, size_t count, size_t page_bytes);
 
-/* Has the peer get a notification of `bytes` once all is in place. A batch has at most one. */
+/* Has the peer get a notification of `bytes` once all is in place. It replaces any that the batch had. */
 multirail_status multirail_batch_notify(multirail_batch *batch, multirail_bytes bytes);
 
 /* Has `add` added to the peer's counter at `offset` in `remote` once all is in place. A counter is a
- * uint64_t in host memory, at an address that is a multiple of 8. A batch has at most one signal. */
+ * uint64_t in host memory, at an address that is a multiple of 8. It replaces any signal that the batch had. */
 multirail_status multirail_batch_signal(multirail_batch *batch, const multirail_remote_region *remote,
                                         size_t offset, uint64_t add);
 

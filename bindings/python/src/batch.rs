@@ -1,8 +1,9 @@
 //! Regions, and lists of their pages.
 
 use multirail::transfer;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList, PyMemoryView};
+use pyo3::types::{PyBool, PyBytes, PyList, PyMemoryView};
 
 use crate::error::{Failure, Result};
 use crate::request::{Request, State};
@@ -139,11 +140,11 @@ impl FromPyObject<'_, '_> for Indices {
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let values = match object.is_instance_of::<PyList>() {
-            true => object.extract()?,
+            true => read_items(&object)?,
             false => match read_array(&object)? {
                 Some(values) => values,
-                None if object.hasattr("tolist")? => object.call_method0("tolist")?.extract()?,
-                None => object.extract()?,
+                None if object.hasattr("tolist")? => read_items(&object.call_method0("tolist")?)?,
+                None => read_items(&object)?,
             },
         };
         values
@@ -152,6 +153,18 @@ impl FromPyObject<'_, '_> for Indices {
             .collect::<PyResult<_>>()
             .map(Self)
     }
+}
+
+/// The items of a sequence. Python takes booleans for integers, so a mask would name pages 0 and 1.
+fn read_items(object: &Bound<'_, PyAny>) -> PyResult<Vec<i64>> {
+    let items: Vec<Bound<'_, PyAny>> = object.extract()?;
+    let read = |item: &Bound<'_, PyAny>| match item.is_instance_of::<PyBool>() {
+        true => Err(PyTypeError::new_err(
+            "an index must be an integer, and not a boolean",
+        )),
+        false => item.extract(),
+    };
+    items.iter().map(read).collect()
 }
 
 /// The items of a buffer of 32-bit or 64-bit integers, if `object` is one.

@@ -123,6 +123,8 @@ class Tensors(Pair):
             (np.array([0, -1], "i4"), multirail.OutOfBounds, "negative"),
             ([0], multirail.BadArgument, "pair up"),
             (np.array([0.0, 1.0]), TypeError, "integer"),
+            (np.array([False, True]), TypeError, "boolean"),
+            ([False, True], TypeError, "boolean"),
             (np.array([[0, 1]]), TypeError, "integer"),
         ]
         for pages, error, cause in cases:

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use memmap2::MmapMut;
+use multirail_core::rdma::Handle;
 
 use super::address::{Address, Notification};
 use super::peer::Peer;
@@ -25,8 +26,17 @@ use crate::request::Request;
 /// requests, have been dropped.
 #[derive(Clone)]
 pub struct Agent {
-    peers: Arc<Mutex<HashMap<String, Peer>>>,
+    peers: Arc<Mutex<HashMap<String, Named>>>,
     shared: Arc<Shared>,
+}
+
+/// How many replaced agents of one name are remembered.
+const REPLACED_MAX: usize = 16;
+
+/// The peer of a name, and the agents that had that name before it, newest first.
+struct Named {
+    peer: Peer,
+    replaced: Vec<Handle>,
 }
 
 impl Agent {
@@ -55,31 +65,44 @@ impl Agent {
     /// The peer with `address`, which is connected at its first transfer.
     ///
     /// Adding one again gives the same peer, or a new connection if that has failed. Another agent of the same
-    /// name, such as a restarted one, replaces it, and the old one's transfers are cancelled.
+    /// name, such as a restarted one, replaces it, and the old one's transfers are cancelled, later ones too.
+    ///
+    /// The last 16 agents to be replaced under a name are refused until it is [removed](Self::remove_peer).
+    /// Otherwise the answer to a late notification would evict its sender's successor.
     pub fn add_peer(&self, address: &[u8]) -> Result<Peer, Error> {
         let (address, mut peers) = (Address::from_bytes(address)?, lock(&self.peers));
-        if let Some(known) = peers
-            .get(&address.name)
-            .filter(|it| it.is_live_at(&address))
-        {
-            return Ok(known.clone());
+        let mut replaced = Vec::new();
+        if let Some(known) = peers.get(&address.name) {
+            if known.replaced.contains(&address.handle) {
+                return Err(Error::Address("another agent of its name has replaced it"));
+            } else if *known.peer.address() != address {
+                replaced.push(known.peer.address().handle);
+            } else if !known.peer.has_failed() {
+                return Ok(known.peer.clone());
+            }
+            replaced.extend(&known.replaced);
+            replaced.truncate(REPLACED_MAX);
         }
         let peer = Peer::new(&self.shared, address)?;
-        let replaced = peers.insert(peer.name().to_owned(), peer.clone());
+        let named = Named {
+            peer: peer.clone(),
+            replaced,
+        };
+        let old = peers.insert(peer.name().to_owned(), named);
         drop(peers);
-        replaced.iter().for_each(Peer::cancel);
+        old.inspect(|it| it.peer.retire());
         Ok(peer)
     }
 
     /// The peer that was last added under `name`.
     pub fn peer(&self, name: &str) -> Option<Peer> {
-        lock(&self.peers).get(name).cloned()
+        lock(&self.peers).get(name).map(|it| it.peer.clone())
     }
 
-    /// Forgets the peer called `name`, and cancels its transfers. Returns whether there was one.
+    /// Forgets the peer called `name`, and cancels its transfers, later ones too. Returns whether there was one.
     pub fn remove_peer(&self, name: &str) -> bool {
         let removed = lock(&self.peers).remove(name);
-        removed.inspect(Peer::cancel).is_some()
+        removed.inspect(|it| it.peer.retire()).is_some()
     }
 
     /// Makes a region of the host memory that `owner` has, such as a `Vec<u8>`.

@@ -88,7 +88,7 @@ impl Batch {
     }
 
     /// Has the peer's agent get a [notification](super::Agent::notification) of `bytes`, up to
-    /// [`MAX_NOTIFICATION_BYTES`], once all is in place.
+    /// [`MAX_NOTIFICATION_BYTES`], once all is in place. It replaces any that the batch had.
     pub fn notify(&mut self, bytes: &[u8]) -> Result<&mut Self, Error> {
         let (len, limit) = (bytes.len(), MAX_NOTIFICATION_BYTES);
         if len > limit {
@@ -99,7 +99,7 @@ impl Batch {
     }
 
     /// Has `add` added to the peer's [counter](Region::counter) at `offset` in `remote`, once all is in place.
-    /// A counter is 64 bits of host memory, at an address that is a multiple of 8.
+    /// A counter is 64 bits of host memory, at an address that is a multiple of 8. It replaces any signal that the batch had.
     pub fn signal(
         &mut self,
         remote: &RemoteRegion,

@@ -10,7 +10,7 @@ use super::address::Address;
 use super::batch::Batch;
 use super::region::RemoteRegion;
 use super::shared::Shared;
-use crate::error::Error;
+use crate::error::{Error, TransferError};
 use crate::lock::lock;
 use crate::raw;
 use crate::request::Request;
@@ -25,9 +25,16 @@ pub struct Peer(Arc<Inner>);
 struct Inner {
     link: Arc<raw::Link>,
     address: Address,
-    timeout: Mutex<Option<Duration>>,
+    settings: Mutex<Settings>,
     /// Declared after `link`, which must be dropped while the engine is open.
     shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Settings {
+    timeout: Option<Duration>,
+    /// Whether it has been replaced or removed.
+    is_retired: bool,
 }
 
 impl Peer {
@@ -35,13 +42,23 @@ impl Peer {
         Ok(Self(Arc::new(Inner {
             link: Arc::new(shared.raw.link(&address.handle)?),
             address,
-            timeout: Mutex::new(None),
+            settings: Mutex::default(),
             shared: Arc::clone(shared),
         })))
     }
 
-    pub(super) fn is_live_at(&self, address: &Address) -> bool {
-        self.0.address == *address && self.0.link.check().is_ok()
+    pub(super) fn address(&self) -> &Address {
+        &self.0.address
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.0.link.check().is_err()
+    }
+
+    /// Cancels its transfers, and all later ones.
+    pub(super) fn retire(&self) {
+        lock(&self.0.settings).is_retired = true;
+        self.cancel();
     }
 
     /// The name of its agent.
@@ -75,7 +92,7 @@ impl Peer {
     /// Sets the [timeout](Batch::timeout) of later transfers that have none of their own. At first there is
     /// none, so a peer that is paused is waited for.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
-        *lock(&self.0.timeout) = timeout;
+        lock(&self.0.settings).timeout = timeout;
     }
 
     /// [Cancels](Transfer::cancel) all of its transfers that are under way.
@@ -89,7 +106,13 @@ impl Peer {
             (batch.notification.as_ref()).map(|it| [&shared.address_bytes[..], it].concat());
         let transfer = batch.signal.map_or(transfer, |it| transfer.with_signal(it));
         let transfer = (message.as_ref()).map_or(transfer, |it| transfer.with_notification(it));
-        let timeout = batch.timeout.or(*lock(&self.0.timeout));
+        // Held until the transfer has started, so that `retire` finds it.
+        let settings = lock(&self.0.settings);
+        let timeout = batch.timeout.or(settings.timeout);
+        let transfer = match settings.is_retired {
+            true => link.check().and(Err(TransferError::Cancelled)),
+            false => Ok(transfer),
+        };
         Transfer::new(Arc::new(Ticket {
             key: shared.start(link, transfer, timeout),
             shared: Arc::clone(shared),

@@ -75,11 +75,11 @@ impl Shared {
     pub(super) fn start(
         self: &Arc<Self>,
         link: &Arc<raw::Link>,
-        transfer: raw::Transfer<'_>,
+        transfer: Result<raw::Transfer<'_>, TransferError>,
         timeout: Option<Duration>,
     ) -> usize {
         let mut state = lock(&self.state);
-        let stage = match state.queue.submit(link, 0, transfer) {
+        let stage = match transfer.and_then(|it| state.queue.submit(link, 0, it)) {
             Ok(id) => Stage::Running(id, Arc::clone(link)),
             Err(error) => Stage::Ended(Err(error)),
         };

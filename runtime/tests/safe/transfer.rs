@@ -216,12 +216,16 @@ fn an_agent_of_the_same_name_replaces_a_peer() {
     let restarted = agent("decode");
     it.prefill.add_peer(&restarted.address()).unwrap();
     assert_says(stuck.wait(), "cancelled");
+    assert_says(it.peer.write(&it.whole()).wait(), "cancelled");
+    assert_says(it.prefill.add_peer(&it.decode.address()), "has replaced it");
     let peer = it.prefill.peer("decode").unwrap();
     assert_says(peer.region(&it.cache.descriptor()), "another peer's");
     assert_says(peer.write(&it.whole()).wait(), "not this peer's");
     peer.notify(b"hello").unwrap().wait().unwrap();
     assert_eq!(restarted.notification().wait().unwrap().bytes(), b"hello");
     assert!(it.prefill.remove_peer("decode") && it.prefill.peer("decode").is_none());
+    assert_says(peer.notify(b"").unwrap().wait(), "cancelled");
+    it.prefill.add_peer(&it.decode.address()).unwrap();
 }
 
 #[test]
@@ -300,10 +304,7 @@ fn no_address_or_descriptor_is_taken_with_a_byte_changed_missing_or_added() {
         Vec::from_iter(variants.chain([[genuine, b"\n"].concat(), other.to_vec()]))
     };
     for bytes in spoilt(&address, &descriptor) {
-        assert_says(
-            it.prefill.add_peer(&bytes),
-            "cannot read the peer's address",
-        );
+        assert_says(it.prefill.add_peer(&bytes), "cannot use the peer's address");
     }
     for bytes in spoilt(&descriptor, &address) {
         assert_says(
