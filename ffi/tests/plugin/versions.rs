@@ -71,7 +71,13 @@ fn the_library_exports_its_tables_and_nothing_else() {
         .lines()
         .filter_map(|line| line.split(' ').next_back())
         .collect();
-    let mut tables = Version::ALL.map(|version| version.symbol().to_str().unwrap());
+    let mut tables = Vec::from(Version::ALL.map(|version| version.symbol().to_str().unwrap()));
+    tables.extend([
+        "ncclGinPlugin_v13",
+        "ncclRmaPlugin_v14",
+        "ncclRmaPlugin_v15",
+        "ncclRmaPlugin_v16",
+    ]);
     exported.sort_unstable();
     tables.sort_unstable();
     assert_eq!(exported, tables);
