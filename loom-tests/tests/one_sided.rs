@@ -71,7 +71,7 @@ fn a_put_that_finds_the_lock_taken_is_done_once_and_its_notification_vouches_for
         let mut linked = Linked::new(rig);
         let mut other = linked.engine.open_queue().unwrap();
         let poller = spawn(move || {
-            (0..3).for_each(|_| other.progress());
+            (0..6).for_each(|_| other.progress());
             other
         });
         let segments = linked.segment();
