@@ -5,7 +5,7 @@
 //! upkeep thread while operations wait.
 
 use std::mem;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, TryLockError};
 
 use crate::buffer::Buffer;
 use crate::devices::EngineLease;
@@ -77,7 +77,12 @@ impl<O: Operations> Queue<O> {
     }
 
     fn upkeep(&self) -> bool {
-        let mut state = lock(&self.state);
+        // The holder may be waiting out an abort, and every engine shares this thread.
+        let mut state = match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return true,
+        };
         state.operations.progress();
         state.has_upkeep = state.operations.needs_upkeep();
         state.has_upkeep

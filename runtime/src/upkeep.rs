@@ -80,6 +80,8 @@ struct Entry {
     schedule: Schedule,
     /// Whether its last upkeep found it to be a [target](Upkeep::Target).
     is_target: bool,
+    /// Whether it had waiters at its last upkeep. Those that were woken then may be about to sleep again.
+    had_waiters: bool,
     /// Whether the engine's last upkeep failed. Only the first failure in a row is logged.
     is_failing: bool,
     /// Whether an upkeep panicked. The engine is then closed, and gets no more.
@@ -331,17 +333,19 @@ impl Entry {
             monitored,
             schedule,
             is_target: false,
+            had_waiters: false,
             is_failing: false,
             has_panicked: false,
         }
     }
 
     fn is_awaited(&self) -> bool {
-        self.is_target || !self.waiters.is_empty()
+        self.is_target || self.had_waiters || !self.waiters.is_empty()
     }
 
     fn serve(&mut self, now: Instant, wakers: &mut Vec<Waker>) {
         let is_busy = !self.has_panicked && self.run_upkeep();
+        self.had_waiters = !self.waiters.is_empty();
         let is_awaited = self.is_awaited();
         if self.waiters.take_due(now, wakers) {
             self.schedule.note_activity(now);
