@@ -12,6 +12,7 @@
  * Handles. Free each once, after all other calls on it have returned. They may be freed in any order.
  * Any thread may use one, and several may at once, except while one changes a batch. None works in a
  * forked child. Arguments are not kept beyond their call, but for the memory of a region.
+ * A program that forks sets FI_EFA_FORK_SAFE=1 first, or on an old kernel or rdma-core EFA aborts it.
  */
 #ifndef MULTIRAIL_H
 #define MULTIRAIL_H

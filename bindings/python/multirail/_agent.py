@@ -59,7 +59,10 @@ class _Process:
 
     def runtime(self) -> _native.Runtime:
         with self._lock:
-            self._runtime = self._runtime or _native.Runtime()
+            if not self._runtime:
+                # On an old kernel or rdma-core, EFA would abort a process that forks.
+                os.environ.setdefault("FI_EFA_FORK_SAFE", "1")
+                self._runtime = _native.Runtime()
             return self._runtime
 
     def _close(self) -> None:
@@ -93,11 +96,17 @@ class Agent:
         self._peers: dict[str, Peer] = {}
         # Each of these would keep the engine open. A callback removes one that has been freed.
         self._handles: set[weakref.ref[_native.Peer | _native.Request]] = set()
+        self._is_closing = False
         _process.agents.add(self)
+
+    def _is_open(self) -> bool:
+        return self in _process.agents and not self._is_closing
 
     def _track(self, handle: _Handle) -> _Handle:
         self._handles.add(weakref.ref(handle, self._handles.discard))
-        if self not in _process.agents:
+        if not self._is_open():
+            # A transfer may be shown as ended only once its regions have been withdrawn.
+            self.close()
             handle.close()
         return handle
 
@@ -120,7 +129,7 @@ class Agent:
             raise BadArgument(f"a page has at least one byte, not {page_bytes}")
         region = Region(self, self._native.register(address, nbytes, owner), nbytes, page_bytes)
         self._regions.add(region)
-        if self not in _process.agents:
+        if not self._is_open():
             region.withdraw()
         return region
 
@@ -155,13 +164,15 @@ class Agent:
         """Withdraws its regions, ends its requests and closes its connections."""
         if self not in _process.agents:
             return
-        _process.agents.discard(self)
+        # Each step can be repeated and waits for another thread's, so every caller does them all.
+        self._is_closing = True
         self._native.close()
         for region in self._regions.copy():
             region.withdraw()
         for reference in self._handles.copy():
             if handle := reference():
                 handle.close()
+        _process.agents.discard(self)
 
     def __enter__(self) -> Agent:
         return self

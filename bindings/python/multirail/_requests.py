@@ -102,8 +102,7 @@ class Transfer:
         try:
             _block(self._native)
         except BaseException:
-            self.cancel()
-            _block(self._native)
+            self._native.cancel_and_wait()
             raise
         self._native.result()
 
@@ -116,6 +115,9 @@ class Transfer:
             except asyncio.CancelledError as error:
                 cancellation = error
                 self.cancel()
+            except BaseException:
+                self._native.cancel_and_wait()
+                raise
         if cancellation:
             raise cancellation
         self._native.result()

@@ -27,7 +27,9 @@ def locate(tensor: Any) -> Memory:
     for protocol in (_by_buffer, _by_dlpack, _by_cuda_array_interface):
         try:
             if memory := protocol(tensor):
-                return memory
+                # A PyTorch tensor can be given another storage, which would free this one.
+                storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else None
+                return memory._replace(owner=(memory.owner, storage))
         except BadTensor:
             raise
         except (BufferError, RuntimeError, ValueError) as error:

@@ -136,6 +136,17 @@ impl Request {
         py.detach(|| self.with(|it| it.transfer().into_iter().for_each(Transfer::cancel)))
     }
 
+    /// Cancels a transfer and waits for its end, which is soon. No signal handler can cut that short.
+    fn cancel_and_wait(&self, py: Python<'_>) -> Result<()> {
+        py.detach(|| {
+            if let Some(transfer) = self.with(|it| it.transfer().cloned())? {
+                transfer.cancel();
+                let _ = transfer.wait();
+            }
+            self.step(|state| state.wait_for(Duration::ZERO)).map(drop)
+        })
+    }
+
     /// Ends it because its agent is closing, whose regions have been withdrawn.
     fn close(&self, py: Python<'_>) -> Result<()> {
         py.detach(|| {

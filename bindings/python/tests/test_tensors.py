@@ -104,6 +104,16 @@ class Tensors(Pair):
         self.theirs.notification().wait(30)
         self.assertTrue((self.cache == self.source + 7).all())
 
+    def test_a_region_keeps_the_storage_beneath_its_tensor(self) -> None:
+        storages = [np.zeros(1)]
+        storage = weakref.ref(storages[0])
+
+        class Tensor(bytearray):
+            untyped_storage = storages.pop
+
+        with self.ours.register(Tensor(8)):
+            self.assertEqual((storages, storage() is None), ([], False))
+
     def test_each_kind_of_page_list(self) -> None:
         pages = [9, 2, 3]
         kinds: list[Any] = [pages, tuple(pages), array.array("I", pages), np.repeat(pages, 2)[::2]]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 from support import Pair, python
@@ -72,6 +73,21 @@ class Transfers(Pair):
                     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
                     wait()
             self.assertTrue(reading.done())
+
+    async def test_any_exception_in_an_await_ends_the_transfer(self) -> None:
+        with self.stopped_peer() as (_, peer, batch):
+            reading = peer.read(batch)
+            awaiting = reading.__await__()
+            next(awaiting)
+            self.assertRaises(KeyboardInterrupt, awaiting.throw, KeyboardInterrupt())
+            self.assertTrue(reading.done())
+            self.assertRaises(multirail.Cancelled, reading.wait)
+
+    def test_a_close_that_was_interrupted_can_be_repeated(self) -> None:
+        with mock.patch.object(multirail.Region, "withdraw", side_effect=KeyboardInterrupt):
+            self.assertRaises(KeyboardInterrupt, self.ours.close)
+        self.ours.close()
+        self.assertRaises(multirail.RegionWithdrawn, self.local.counter)
 
     async def test_one_thread_cancels_what_another_and_a_task_wait_for(self) -> None:
         with self.stopped_peer() as (_, peer, batch):
