@@ -61,3 +61,14 @@ pub(super) fn decode<T: FromBytes>(
         _ => Err(HandleError::Garbled),
     }
 }
+
+/// As [`decode`], but refuses any other version than ours.
+pub(super) fn decode_ours<T: FromBytes>(
+    magic: [u8; 4],
+    bytes: &[u8; LEN],
+) -> Result<T, HandleError> {
+    match decode(magic, bytes)? {
+        (VERSION, contents) => Ok(contents),
+        (other, _) => Err(HandleError::Version(other)),
+    }
+}

@@ -55,10 +55,7 @@ impl RemoteRegion {
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     pub fn from_bytes(bytes: &[u8; Self::ENCODED_LEN]) -> Result<Self, HandleError> {
-        match envelope::decode(MAGIC, bytes)? {
-            (VERSION, contents) => Ok(Self(contents)),
-            (other, _) => Err(HandleError::Version(other)),
-        }
+        envelope::decode_ours(MAGIC, bytes).map(Self)
     }
 
     pub(crate) fn id(&self) -> RegionId {
