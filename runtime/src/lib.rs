@@ -64,6 +64,8 @@ pub mod topology;
 mod tracing;
 pub mod transfer;
 mod transmits;
+#[doc(hidden)]
+pub mod tuning;
 mod upkeep;
 mod waiters;
 
