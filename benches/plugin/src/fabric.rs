@@ -14,6 +14,7 @@ const TOPOLOGY: &str = include_str!("../../../runtime/tests/topologies/p5.48xl-t
 /// The folder of the libraries that only one-sided operations are given.
 const RMA_LIBRARIES: &str = "rma";
 
+pub(crate) const EVEN_MBPS: [u32; 4] = [100_000; 4];
 pub(crate) const UNEVEN_MBPS: [u32; 4] = [100_000, 25_000, 100_000, 100_000];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +22,9 @@ pub(crate) enum Fabric {
     /// The four NICs beside one GPU of a p5, on the instant simulator.
     Efa,
     EfaSendRecv,
-    /// The same NICs, with links of [`UNEVEN_MBPS`] and a delay of 10 µs.
+    /// The same NICs, with links of [`EVEN_MBPS`] and a delay of 10 µs.
+    EvenEfa,
+    /// That, with links of [`UNEVEN_MBPS`].
     UnevenEfa,
     /// The same NICs for one-sided operations, with GDRCopy and a Hopper GPU, which needs no flush.
     Rma,
@@ -103,18 +106,22 @@ impl Fixture {
     }
 
     fn simulate(&self, command: &mut Command, fabric: Fabric) {
-        use Fabric::{DelayedRma, EfaSendRecv, Rma, UnevenEfa, UnevenRma};
+        use Fabric::{DelayedRma, EfaSendRecv, EvenEfa, Rma, UnevenEfa, UnevenRma};
         let folder = self.folder.path();
         let mut libraries = folder.as_os_str().to_owned();
         if matches!(fabric, Rma | DelayedRma | UnevenRma) {
             libraries.extend([":".as_ref(), self.path(RMA_LIBRARIES).as_os_str()]);
             command.env("EFA_SIM_HIDE_GPU_WRITES", "false");
         }
-        if matches!(fabric, UnevenEfa | UnevenRma) {
-            let speeds = UNEVEN_MBPS.map(|it| it.to_string()).join(",");
-            command.env("EFA_SIM_MBPS", speeds);
+        let speeds = match fabric {
+            EvenEfa => Some(EVEN_MBPS),
+            UnevenEfa | UnevenRma => Some(UNEVEN_MBPS),
+            _ => None,
+        };
+        if let Some(speeds) = speeds {
+            command.env("EFA_SIM_MBPS", speeds.map(|it| it.to_string()).join(","));
         }
-        if matches!(fabric, UnevenEfa | UnevenRma | DelayedRma) {
+        if speeds.is_some() || fabric == DelayedRma {
             command.env("EFA_SIM_DELAY_US", "10");
         }
         let protocol = if fabric == EfaSendRecv {

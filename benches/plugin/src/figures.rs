@@ -4,8 +4,11 @@ use anyhow::{Context, Result};
 
 use self::Unit::{BytesPerSecond, Kib, Nanoseconds, PerSecond, Percent, Times};
 use crate::calls::LoadedPlugin;
-use crate::fabric::Fabric::{self, DelayedRma, Efa, EfaSendRecv, Rma, Tcp, UnevenEfa, UnevenRma};
-use crate::measure::{cpu_ns, one_sided, scaling, setup, tcp, uneven_percent};
+use crate::fabric::Fabric::{
+    self, DelayedRma, Efa, EfaSendRecv, EvenEfa, Rma, Tcp, UnevenEfa, UnevenRma,
+};
+use crate::fabric::{EVEN_MBPS, UNEVEN_MBPS};
+use crate::measure::{cpu_ns, one_sided, pages, scaling, setup, tcp, uneven_percent};
 use crate::puts::Pattern;
 use crate::stream::Shape;
 use crate::workload::Workload;
@@ -16,7 +19,14 @@ pub(crate) struct Figure {
     pub(crate) title: &'static str,
     pub(crate) fabric: Fabric,
     pub(crate) unit: Unit,
-    pub(crate) measure: fn(LoadedPlugin) -> Result<f64>,
+    pub(crate) measure: Measure,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Measure {
+    Plugin(fn(LoadedPlugin) -> Result<f64>),
+    /// Of the `multirail` crate that is built in, so another plugin has no such figure.
+    Crate(fn() -> Result<f64>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,18 +60,19 @@ impl Figure {
 }
 
 macro_rules! figures {
-    ($($name:literal, $title:literal, $fabric:expr, $unit:expr, $measure:expr;)*) => {
-        &[$(Figure {
+    ($($kind:ident: $($name:literal, $title:literal, $fabric:expr, $unit:expr, $measure:expr;)*)*) => {
+        &[$($(Figure {
             name: $name,
             title: $title,
             fabric: $fabric,
             unit: $unit,
-            measure: $measure,
-        }),*]
+            measure: Measure::$kind($measure),
+        },)*)*]
     };
 }
 
 pub(crate) static FIGURES: &[Figure] = figures! {
+    Plugin:
     "proxy-small", "Proxy: CPU per 256 B message, 2 channels", Efa, Nanoseconds,
         |plugin| cpu_ns(plugin, Workload::ProxySmall);
     "proxy-medium", "Proxy: CPU per 32 KiB message, 16 channels", Efa, Nanoseconds,
@@ -126,4 +137,18 @@ pub(crate) static FIGURES: &[Figure] = figures! {
         |plugin| one_sided::cpu_ns(plugin, Pattern::PLAIN);
     "put-slow-rail", "Puts with one rail at quarter speed", UnevenRma, Percent,
         one_sided::uneven_percent;
+
+    Crate:
+    "pages-16k", "Bandwidth in pages of 16 KiB", EvenEfa, Percent,
+        || pages::percent(16 << 10, EVEN_MBPS);
+    "pages-64k", "Bandwidth in pages of 64 KiB", EvenEfa, Percent,
+        || pages::percent(64 << 10, EVEN_MBPS);
+    "pages-16k-slow-rail", "Pages of 16 KiB, one rail at quarter speed", UnevenEfa, Percent,
+        || pages::percent(16 << 10, UNEVEN_MBPS);
+    "pages-64k-slow-rail", "Pages of 64 KiB, one rail at quarter speed", UnevenEfa, Percent,
+        || pages::percent(64 << 10, UNEVEN_MBPS);
+    "page-cpu", "CPU per page", Efa, Nanoseconds,
+        pages::cpu_ns;
+    "page-over-bare", "CPU per page, over bare libfabric writes", Efa, Times,
+        pages::cost_over_bare_writes;
 };

@@ -1,7 +1,9 @@
-//! `make bench` and `make instructions`: measures any NCCL net plugin through its C ABI.
+//! `make bench` and `make instructions`: measures any NCCL net plugin through its C ABI, and the
+//! transfer API of the `multirail` crate that is built in.
 //!
 //! The first process loads no plugin. It starts this program again, as a worker, for each run.
 
+mod bare;
 mod calls;
 mod compare;
 mod fabric;
@@ -9,6 +11,7 @@ mod figures;
 mod gpu;
 mod instructions;
 mod measure;
+mod pages;
 mod process;
 mod proxy;
 mod puts;
@@ -26,7 +29,7 @@ use multirail_nccl_abi::LogLevel;
 use multirail_nccl_abi::client::log::Subscription;
 
 use crate::calls::LoadedPlugin;
-use crate::figures::Figure;
+use crate::figures::{Figure, Measure};
 use crate::workload::Workload;
 
 /// Measures NCCL net plugins, on a simulated EFA device and on loopback.
@@ -55,7 +58,10 @@ fn main() -> ExitCode {
                     thread::park()
                 }
             });
-            process::publish(measure(LoadedPlugin::load(&plugin)?)?)
+            process::publish(match measure {
+                Measure::Plugin(take) => take(LoadedPlugin::load(&plugin)?)?,
+                Measure::Crate(take) => take()?,
+            })
         }),
         Task::Count { plugin, workload } => {
             work(|| instructions::exercise(LoadedPlugin::load(&plugin)?, workload))

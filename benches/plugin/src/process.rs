@@ -15,7 +15,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Reading {
     pub(crate) value: f64,
-    /// The libfabric that was loaded, which should be the same for plugins that are compared.
+    /// The libfabric that was loaded. This program links to it, so every plugin gets the same.
     pub(crate) libfabric: Option<String>,
 }
 

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::row::{Row, Runs};
 use crate::fabric::{Fabric, Fixture, library};
-use crate::figures::{FIGURES, Figure};
+use crate::figures::{FIGURES, Figure, Measure};
 use crate::process::{self, Reading};
 
 #[derive(Debug, clap::Args)]
@@ -76,7 +76,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
     println!("{}", table::head(names));
     let rows = figures.into_iter().map(|figure| bench.row(figure));
-    let rows: Vec<_> = rows.inspect(|it| println!("{}", table::line(it))).collect();
+    let print = |row: &Row| println!("{}", table::line(row, names.len()));
+    let rows: Vec<_> = rows.inspect(print).collect();
     println!();
     bench.print_notes(&rows, names);
     if let Some(path) = &options.chart
@@ -92,7 +93,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 impl Bench<'_> {
     fn row(&mut self, figure: &'static Figure) -> Row {
-        let mut runs: Vec<Runs> = self.plugins.iter().map(|_| Ok(Vec::new())).collect();
+        let count = match figure.measure {
+            Measure::Plugin(_) => self.plugins.len(),
+            Measure::Crate(_) => 1,
+        };
+        let mut runs: Vec<Runs> = (0..count).map(|_| Ok(Vec::new())).collect();
         let mut order: Vec<_> = (0..runs.len()).collect();
         for _ in 0..self.options.runs {
             for &index in &order {
@@ -137,9 +142,6 @@ impl Bench<'_> {
         println!("All but tcp is on a SIMULATED EFA device.");
         for file in &self.libfabrics {
             println!("libfabric: {file}");
-        }
-        if self.libfabrics.len() > 1 {
-            println!("The plugins used different libfabrics. Choose one with LD_LIBRARY_PATH.");
         }
         for row in rows {
             for (runs, name) in row.runs.iter().zip(names) {

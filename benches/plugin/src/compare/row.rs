@@ -10,7 +10,7 @@ pub(super) type Runs = Result<Vec<f64>>;
 
 pub(super) struct Row {
     pub(super) figure: &'static Figure,
-    /// Our plugin's runs, and then the other plugin's if there is one.
+    /// Our plugin's runs, and then the other plugin's if it has this figure.
     pub(super) runs: Vec<Runs>,
 }
 

@@ -21,9 +21,10 @@ pub(super) fn head(names: &[&str]) -> String {
     format!("{head}\n{rule}")
 }
 
-pub(super) fn line(row: &Row) -> String {
+pub(super) fn line(row: &Row, plugins: usize) -> String {
     let figure = row.figure;
-    let values: Vec<_> = row.runs.iter().map(|it| cell(it, figure.unit)).collect();
+    let mut values: Vec<_> = row.runs.iter().map(|it| cell(it, figure.unit)).collect();
+    values.resize(plugins, String::new());
     let ratio = row.ratio().map(|it| rounded(it, 2)).unwrap_or_default();
     layout(figure.title, &values, &ratio)
 }
@@ -71,7 +72,7 @@ mod tests {
 
     fn cells(figure: &str, runs: Vec<Runs>) -> Vec<String> {
         let figure = Figure::named(figure).unwrap();
-        let line = line(&Row { figure, runs });
+        let line = line(&Row { figure, runs }, 2);
         let cells = line.split_terminator('|').skip(2);
         cells.map(|it| it.trim().to_owned()).collect()
     }
@@ -95,5 +96,6 @@ mod tests {
         assert_eq!(cells("active-64", runs), ["1.60×", "2.00×", ""]);
         let runs = vec![Ok(vec![1.6]), Err(anyhow!("it hung"))];
         assert_eq!(cells("test", runs), ["1.60 ns", "cannot run", ""]);
+        assert_eq!(cells("page-cpu", vec![Ok(vec![1.6])]), ["1.60 ns", "", ""]);
     }
 }

@@ -2,6 +2,7 @@
 
 mod cores;
 pub(crate) mod one_sided;
+pub(crate) mod pages;
 pub(crate) mod scaling;
 pub(crate) mod setup;
 pub(crate) mod tcp;
@@ -23,10 +24,10 @@ pub(crate) fn cpu_ns(plugin: LoadedPlugin, workload: Workload) -> Result<f64> {
 pub(crate) fn uneven_percent(plugin: LoadedPlugin) -> Result<f64> {
     let mut stream = Stream::over(plugin, &[plugin.ranks()?.connect()?], Shape::LARGE)?;
     let time = timing::seconds_each(timing::wall, |count| stream.run(count))?;
-    Ok(percent_of_uneven_links(Shape::LARGE.bytes, time))
+    Ok(percent_of_links(UNEVEN_MBPS, Shape::LARGE.bytes, time))
 }
 
-fn percent_of_uneven_links(bytes: usize, seconds: f64) -> f64 {
+fn percent_of_links(mbps: [u32; 4], bytes: usize, seconds: f64) -> f64 {
     let megabits = (bytes * 8) as f64 / 1e6;
-    megabits / seconds / f64::from(UNEVEN_MBPS.iter().sum::<u32>()) * 100.0
+    megabits / seconds / f64::from(mbps.iter().sum::<u32>()) * 100.0
 }

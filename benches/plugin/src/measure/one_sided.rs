@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 
-use super::percent_of_uneven_links;
+use super::percent_of_links;
 use super::threads::Threads;
 use super::timing::{least_seconds_each, median_of, seconds, wall};
 use crate::calls::LoadedPlugin;
+use crate::fabric::UNEVEN_MBPS;
 use crate::puts::{Pattern, Puts};
 
 const SIGNALS: usize = 501;
@@ -43,5 +44,5 @@ pub(crate) fn cpu_ns(plugin: LoadedPlugin, pattern: Pattern) -> Result<f64> {
 pub(crate) fn uneven_percent(plugin: LoadedPlugin) -> Result<f64> {
     let (mut puts, _) = start(plugin, Pattern::LARGE)?;
     let time = least_seconds_each(wall, LARGE_BATCH, |count| puts.run(count))?;
-    Ok(percent_of_uneven_links(Pattern::LARGE.bytes, time))
+    Ok(percent_of_links(UNEVEN_MBPS, Pattern::LARGE.bytes, time))
 }
