@@ -25,7 +25,8 @@ fn main() -> Result<()> {
     let agent = Runtime::new(Config::from_env()?)?.agent(0, &name)?;
     let tensor = Tensor::new(PAGES * PAGE_BYTES, env::args().any(|it| it == "gpu"))?;
     // SAFETY: the region keeps a clone of the tensor, and no Rust reference to its bytes is ever made.
-    let cache = unsafe { agent.register_raw(tensor.address(), tensor.len(), tensor.clone()) }?;
+    let cache =
+        unsafe { agent.register_raw(tensor.address(), tensor.len(), PAGE_BYTES, tensor.clone()) }?;
     match name.as_str() {
         "decode" => decode(&agent, &cache, &tensor),
         _ => prefill(&agent, &cache, &tensor, seed),
@@ -114,7 +115,7 @@ impl Prefill {
     /// Starts to read `theirs` into `ours`. The prefill process is notified once all have arrived.
     fn fetch(&self, id: &str, into: &Region, ours: &[usize], theirs: &[usize]) -> Result<Transfer> {
         let mut batch = Batch::new();
-        batch.pages(into, ours, &self.cache, theirs, PAGE_BYTES)?;
+        batch.pages(into, ours, &self.cache, theirs)?;
         batch.notify(id.as_bytes())?;
         Ok(self.peer.read(&batch))
     }

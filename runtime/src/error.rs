@@ -1,7 +1,7 @@
 //! Why something failed.
 
-use std::io;
 use std::time::Duration;
+use std::{fmt, io};
 
 pub use multirail_core::rdma::Error as TransferError;
 
@@ -54,6 +54,29 @@ pub enum Error {
     /// An argument is wrong, in the way that this says.
     #[error("{0}")]
     Argument(String),
+    /// A range, a page or a counter reaches past the end of its region.
+    #[error("{len} bytes at offset {offset} lie outside the {side} region, which has {size}")]
+    OutOfBounds {
+        /// Whose region it is.
+        side: Side,
+        /// Where in the region the bytes start.
+        offset: usize,
+        /// How many they are.
+        len: usize,
+        /// How many the region has.
+        size: usize,
+    },
+    /// A request names a region that has been withdrawn.
+    #[error("the {0} region has been withdrawn")]
+    Withdrawn(Side),
+    /// A peer has died or closed, or no rail reaches it.
+    #[error("agent {name:?}: {cause}")]
+    PeerLost {
+        /// The name of its agent.
+        name: String,
+        /// How that showed.
+        cause: TransferError,
+    },
     /// A transfer was cancelled when its timeout had passed.
     #[error("the transfer did not end within its timeout of {0:?}")]
     TimedOut(Duration),
@@ -65,6 +88,9 @@ pub enum Error {
         /// How many devices there are.
         count: usize,
     },
+    /// CUDA knows no GPU with this ordinal, or has no driver here.
+    #[error("CUDA has no GPU {0}")]
+    NoSuchGpu(u32),
     /// A device's NICs or endpoints could not be opened.
     #[error("cannot open device {name}: {}", with_advice(cause))]
     Open {
@@ -73,6 +99,24 @@ pub enum Error {
         /// What failed.
         cause: TransferError,
     },
+}
+
+/// One end of a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// Ours.
+    Local,
+    /// The peer's.
+    Remote,
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Local => "local",
+            Self::Remote => "remote",
+        })
+    }
 }
 
 impl Error {

@@ -8,10 +8,13 @@ use crate::devices::Devices;
 use crate::discovery::DeviceSpec;
 use crate::endpoint::Endpoint;
 use crate::error::Error;
+use crate::gpu;
 use crate::topology::HostHash;
 use crate::transfer::Agent;
 
 /// This host's devices, and the thread that keeps their engines going. A process needs only one.
+///
+/// Warnings, such as that of a dead rail, go to the [`log`] crate, so they are seen only once a logger is installed.
 ///
 /// This is a handle: clones, and all that is opened through it, keep the runtime alive.
 #[derive(Clone, Debug)]
@@ -39,6 +42,17 @@ impl Runtime {
     /// The device with this number.
     pub fn device(&self, device: usize) -> Result<&DeviceSpec, Error> {
         self.0.spec(device)
+    }
+
+    /// The number of the device that is nearest to the GPU with this CUDA ordinal.
+    pub fn device_near_gpu(&self, ordinal: u32) -> Result<usize, Error> {
+        let gpu = gpu::pci_address(ordinal).ok_or(Error::NoSuchGpu(ordinal))?;
+        Ok(self.0.inventory.nearest(gpu))
+    }
+
+    /// The same for the GPU whose memory is at `address`. For host memory it is device 0.
+    pub fn device_near_memory(&self, address: usize) -> Result<usize, Error> {
+        gpu::owner_of(address).map_or(Ok(0), |ordinal| self.device_near_gpu(ordinal))
     }
 
     /// Opens an endpoint on the device with this number.

@@ -25,7 +25,6 @@ pub(crate) fn list() -> [Vec<usize>; 2] {
 }
 
 pub(crate) struct Pages {
-    page_bytes: usize,
     list: [Vec<usize>; 2],
     source: Region,
     peer: Peer,
@@ -38,12 +37,11 @@ impl Pages {
     pub(crate) fn new(page_bytes: usize) -> Result<Self> {
         let runtime = Runtime::new(Config::from_env()?)?;
         let (prefill, decode) = (runtime.agent(0, "prefill")?, runtime.agent(0, "decode")?);
-        let cache = decode.allocate(POOL * page_bytes)?;
+        let cache = decode.allocate(POOL * page_bytes, page_bytes)?;
         let peer = prefill.add_peer(&decode.address())?;
         let pages = Self {
-            page_bytes,
             list: list(),
-            source: prefill.allocate(POOL * page_bytes)?,
+            source: prefill.allocate(POOL * page_bytes, page_bytes)?,
             remote: peer.region(&cache.descriptor())?,
             peer,
             decode,
@@ -62,7 +60,7 @@ impl Pages {
         while notified < count || !in_flight.is_empty() {
             if started < count && in_flight.len() < LISTS_IN_FLIGHT {
                 let mut batch = Batch::new();
-                batch.pages(&self.source, ours, &self.remote, theirs, self.page_bytes)?;
+                batch.pages(&self.source, ours, &self.remote, theirs)?;
                 in_flight.push_back(self.peer.write(batch.notify(b"done")?));
                 started += 1;
             }

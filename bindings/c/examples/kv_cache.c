@@ -104,7 +104,7 @@ static multirail_transfer *fetch(struct prefill from, const char *id, const size
     multirail_transfer *transfer;
 
     check(multirail_batch_new(&batch));
-    check(multirail_batch_pages(batch, cache, ours, from.cache, theirs, REQUEST_PAGES, PAGE_BYTES));
+    check(multirail_batch_pages(batch, cache, ours, from.cache, theirs, REQUEST_PAGES));
     check(multirail_batch_notify(batch, (multirail_bytes){id, strlen(id)}));
     check(multirail_peer_read(from.peer, batch, &transfer));
     multirail_batch_free(batch);
@@ -167,7 +167,7 @@ int main(int argc, char **argv)
     check(multirail_runtime_open(&runtime));
     check(multirail_agent_open(runtime, 0, name ? name : "decode", &agent));
     tensor = tensor_new(PAGES * PAGE_BYTES, argc > 1 && strcmp(argv[1], "gpu") == 0);
-    check(multirail_region_register(agent, tensor, PAGES * PAGE_BYTES, &cache));
+    check(multirail_region_register(agent, tensor, PAGES * PAGE_BYTES, PAGE_BYTES, &cache));
     if (name)
         prefill(name, seed);
     else

@@ -53,7 +53,7 @@ typedef enum multirail_status {
     MULTIRAIL_OK = 0,
     /* Not yet. Only a `_test` gives it, and a `_wait` whose limit has passed. */
     MULTIRAIL_PENDING = 1,
-    /* An argument is NULL, out of bounds or garbled, or belongs to another agent or peer. */
+    /* An argument is NULL, empty, out of bounds or garbled, or belongs to another agent or peer. */
     MULTIRAIL_ERROR_ARGUMENT = -1,
     /* A setting is wrong, or no device can be found or opened. */
     MULTIRAIL_ERROR_SETUP = -2,
@@ -93,6 +93,14 @@ multirail_status multirail_runtime_devices(const multirail_runtime *runtime, siz
 multirail_status multirail_runtime_device_gpu(const multirail_runtime *runtime, size_t device,
                                               const char **pci_address);
 
+/* The device that is nearest to the GPU with this CUDA ordinal. */
+multirail_status multirail_runtime_device_near_gpu(const multirail_runtime *runtime, uint32_t ordinal,
+                                                   size_t *device);
+
+/* The same for the GPU whose memory is at `start`. For host memory it is device 0. */
+multirail_status multirail_runtime_device_near_memory(const multirail_runtime *runtime, const void *start,
+                                                      size_t *device);
+
 void multirail_runtime_free(multirail_runtime *runtime);
 
 /* ---- Agents ---- */
@@ -122,11 +130,11 @@ void multirail_agent_free(multirail_agent *agent);
 
 /* Registers the `len` bytes at `start`, in host memory or a GPU's, for the agent's own transfers and for
  * any number of peers'. The memory must stay allocated until the region has been freed. The thread needs
- * no CUDA context.
+ * no CUDA context. multirail_batch_pages counts in pages of `page_bytes`, which ranges and counters ignore.
  *
  * A NIC waits for no CUDA stream, so the work that fills a page must have ended before its transfer starts. */
 multirail_status multirail_region_register(const multirail_agent *agent, void *start, size_t len,
-                                           multirail_region **region);
+                                           size_t page_bytes, multirail_region **region);
 
 /* What any peer passes to multirail_peer_region. */
 multirail_status multirail_region_descriptor(const multirail_region *region, multirail_bytes *descriptor);
@@ -195,16 +203,16 @@ multirail_status multirail_batch_range(multirail_batch *batch, const multirail_r
                                        size_t local_offset, const multirail_remote_region *remote,
                                        size_t remote_offset, size_t len);
 
-/* Adds `count` pages of `page_bytes` each, by their indices in `local` and in `remote`. */
+/* Adds `count` pages by their indices in `local` and in `remote`, whose pages must have the same size. */
 multirail_status multirail_batch_pages(multirail_batch *batch, const multirail_region *local,
                                        const size_t *local_pages, const multirail_remote_region *remote,
-                                       const size_t *remote_pages, size_t count, size_t page_bytes);
+                                       const size_t *remote_pages, size_t count);
 
-/* Has the peer get a notification of `bytes` once all is in place. It replaces any that the batch had. */
+/* Has the peer get a notification of `bytes` once all is in place. A batch has at most one. */
 multirail_status multirail_batch_notify(multirail_batch *batch, multirail_bytes bytes);
 
 /* Has `add` added to the peer's counter at `offset` in `remote` once all is in place. A counter is a
- * uint64_t in host memory, at an address that is a multiple of 8. It replaces any signal that the batch had. */
+ * uint64_t in host memory, at an address that is a multiple of 8. A batch has at most one signal. */
 multirail_status multirail_batch_signal(multirail_batch *batch, const multirail_remote_region *remote,
                                         size_t offset, uint64_t add);
 

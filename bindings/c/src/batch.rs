@@ -39,7 +39,6 @@ unsafe extern "C" fn multirail_batch_pages(
     remote: Option<&RemoteRegion>,
     remote_pages: *const usize,
     count: usize,
-    page_bytes: usize,
 ) -> Status {
     guard(|| {
         let (local, remote) = (required(local, "local")?, required(remote, "remote")?);
@@ -50,7 +49,7 @@ unsafe extern "C" fn multirail_batch_pages(
                 items(remote_pages, count, "remote_pages")?,
             )
         };
-        required(batch, "batch")?.pages(&local.inner, ours, remote, theirs, page_bytes)?;
+        required(batch, "batch")?.pages(&local.inner, ours, remote, theirs)?;
         Ok(())
     })
 }

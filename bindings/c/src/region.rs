@@ -51,6 +51,7 @@ unsafe extern "C" fn multirail_region_register(
     agent: Option<&Agent>,
     start: *mut c_void,
     len: usize,
+    page_bytes: usize,
     region: Out<'_, Option<Box<Region>>>,
 ) -> Status {
     guard(|| {
@@ -58,7 +59,11 @@ unsafe extern "C" fn multirail_region_register(
         let agent = required(agent, "agent")?;
         let start = required(Some(start).filter(|it| !it.is_null()), "start")?;
         // SAFETY: the header has the caller keep the memory until it has freed the region.
-        let inner = unsafe { agent.inner.register_raw(start.expose_provenance(), len, ()) }?;
+        let inner = unsafe {
+            agent
+                .inner
+                .register_raw(start.expose_provenance(), len, page_bytes, ())
+        }?;
         *region = Some(Box::new(Region {
             descriptor: inner.descriptor(),
             inner,

@@ -1,6 +1,6 @@
 //! The runtime, its devices and its warnings.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_void};
 use std::io::{self, Write};
 use std::ptr;
 
@@ -70,6 +70,33 @@ extern "C" fn multirail_runtime_device_gpu(
         let runtime = required(runtime, "runtime")?;
         runtime.inner.device(device)?;
         *pci_address = (runtime.gpus[device].as_ref()).map_or(ptr::null(), |it| it.as_ptr());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn multirail_runtime_device_near_gpu(
+    runtime: Option<&Runtime>,
+    ordinal: u32,
+    device: Out<'_, usize>,
+) -> Status {
+    guard(|| {
+        let (device, runtime) = (cleared(device, "device")?, required(runtime, "runtime")?);
+        *device = runtime.inner.device_near_gpu(ordinal)?;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn multirail_runtime_device_near_memory(
+    runtime: Option<&Runtime>,
+    start: *const c_void,
+    device: Out<'_, usize>,
+) -> Status {
+    guard(|| {
+        let (device, runtime) = (cleared(device, "device")?, required(runtime, "runtime")?);
+        let start = required(Some(start).filter(|it| !it.is_null()), "start")?;
+        *device = runtime.inner.device_near_memory(start.addr())?;
         Ok(())
     })
 }

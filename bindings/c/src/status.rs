@@ -56,7 +56,10 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         use Error::*;
         let status = match &error {
-            Address(_) | Descriptor(_) | Argument(_) | NoSuchDevice { .. } => Status::ErrorArgument,
+            Address(_) | Descriptor(_) | Argument(_) | OutOfBounds { .. } => Status::ErrorArgument,
+            NoSuchDevice { .. } | NoSuchGpu(_) => Status::ErrorArgument,
+            Withdrawn(_) => Status::ErrorWithdrawn,
+            PeerLost { .. } => Status::ErrorPeer,
             Discovery(_) | Open { .. } => Status::ErrorSetup,
             Memory { .. } | Register { .. } => Status::ErrorMemory,
             TimedOut(_) => Status::ErrorTimedOut,
@@ -70,13 +73,11 @@ impl From<Error> for Failure {
 fn status_of(error: &TransferError) -> Status {
     use TransferError::*;
     match error {
-        ForeignRegion | ForeignRegistration | OutsideRegion { .. } => Status::ErrorArgument,
+        ForeignRegion | ForeignRegistration => Status::ErrorArgument,
         BadCounter(_) | MessageTooLong { .. } => Status::ErrorArgument,
         BadRange { .. } | TooManyRegions(_) => Status::ErrorMemory,
         Cancelled => Status::ErrorCancelled,
-        RegionWithdrawn => Status::ErrorWithdrawn,
-        Unreachable { .. } | Lost { .. } | Mismatch { .. } | Protocol(_) => Status::ErrorPeer,
-        Refused | PeerClosed | PeerAborted | PeerWriteFailed(_) | Aborted => Status::ErrorPeer,
+        Mismatch { .. } | Protocol(_) | PeerWriteFailed(_) | Aborted => Status::ErrorPeer,
         EngineClosed => Status::ErrorClosed,
         _ => Status::ErrorSystem,
     }

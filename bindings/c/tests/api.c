@@ -49,8 +49,8 @@ static void run(void (*test)(void))
     OK(multirail_runtime_open(&runtime));
     OK(multirail_agent_open(runtime, 0, "here", &here));
     OK(multirail_agent_open(runtime, 0, "there", &there));
-    OK(multirail_region_register(here, our_words, LEN, &ours));
-    OK(multirail_region_register(there, their_words, LEN, &theirs));
+    OK(multirail_region_register(here, our_words, LEN, PAGE, &ours));
+    OK(multirail_region_register(there, their_words, LEN, PAGE, &theirs));
     OK(multirail_agent_address(there, &bytes));
     OK(multirail_peer_add(here, bytes, &peer));
     OK(multirail_region_descriptor(theirs, &bytes));
@@ -94,9 +94,11 @@ static multirail_status finish(multirail_transfer *transfer)
 static void block_peer(void)
 {
     static char bytes[MULTIRAIL_MAX_NOTIFICATION_BYTES];
-    OK(multirail_batch_notify(batch, (multirail_bytes){bytes, sizeof bytes}));
-    for (int i = 0; i < 500; i++)
-        multirail_transfer_free(start_write());
+    multirail_transfer *transfer;
+    for (int i = 0; i < 500; i++) {
+        OK(multirail_peer_notify(peer, (multirail_bytes){bytes, sizeof bytes}, &transfer));
+        multirail_transfer_free(transfer);
+    }
 }
 
 static void the_descriptor_wakes_for_notifications_and_transfers(void)
@@ -116,7 +118,7 @@ static void the_descriptor_wakes_for_notifications_and_transfers(void)
         TRUE(!notification);
     } while (is_readable(there, 0));
 
-    OK(multirail_batch_pages(batch, ours, from, remote, to, 3, PAGE));
+    OK(multirail_batch_pages(batch, ours, from, remote, to, 3));
     OK(multirail_batch_notify(batch, (multirail_bytes){"a\0b", 3}));
     multirail_transfer *transfer = start_write();
     TRUE(is_readable(there, 60000));
@@ -176,6 +178,8 @@ static void transfers_end_at_cancels_and_timeouts(void)
     pthread_t waiter;
 
     block_peer();
+    OK(multirail_batch_notify(batch, NOTHING));
+    FAILS(multirail_batch_notify(batch, NOTHING), ARGUMENT, "already");
     multirail_transfer *waited = start_write(), *removed;
     TRUE(!pthread_create(&waiter, NULL, wait_for_cancel, waited));
 
@@ -197,6 +201,7 @@ static void transfers_end_at_cancels_and_timeouts(void)
     FAILS(finish(endless), CANCELLED, "cancelled");
 
     OK(multirail_batch_timeout(batch, MULTIRAIL_NO_TIMEOUT));
+    OK(multirail_peer_timeout(peer, MULTIRAIL_NO_TIMEOUT));
     block_peer();
     removed = start_write();
     OK(multirail_peer_remove(here, "there"));
@@ -210,13 +215,13 @@ static void a_freed_region_and_a_closed_peer_fail_transfers(void)
     OK(finish(start_write()));
     multirail_region_free(theirs);
     theirs = NULL;
-    FAILS(finish(start_write()), WITHDRAWN, "withdrawn");
+    FAILS(finish(start_write()), WITHDRAWN, "remote region");
 
     multirail_transfer *transfer;
     multirail_agent_free(there);
     there = NULL;
     OK(multirail_peer_notify(peer, NOTHING, &transfer));
-    FAILS(finish(transfer), PEER, "peer");
+    FAILS(finish(transfer), PEER, "\"there\"");
 }
 
 static void wrong_arguments_are_named(void)
@@ -239,14 +244,21 @@ static void wrong_arguments_are_named(void)
     TRUE(getenv("EFA_SIM_DIR") ? text && !strcmp(text, "0000:53:00.0") : !text);
     FAILS(multirail_runtime_device_gpu(runtime, count, &text), ARGUMENT, "no device");
     FAILS(multirail_agent_open(runtime, count, "name", &agent), ARGUMENT, "no device");
+    FAILS(multirail_runtime_device_near_gpu(runtime, 1000, &count), ARGUMENT, "no GPU 1000");
+    count = 1;
+    OK(multirail_runtime_device_near_memory(runtime, our_words, &count));
+    TRUE(count == 0);
+    if (getenv("EFA_SIM_DIR"))
+        OK(multirail_runtime_device_near_gpu(runtime, 0, &count));
     FAILS(multirail_agent_open(runtime, 0, "\xff", &agent), ARGUMENT, "UTF-8");
     memset(name, 'n', sizeof name - 1);
     FAILS(multirail_agent_open(runtime, 0, name, &agent), ARGUMENT, "not 120");
 
     void *read_only = mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    FAILS(multirail_region_register(here, read_only, PAGE, &region), MEMORY, "writable");
-    FAILS(multirail_region_register(here, our_words, 0, &region), MEMORY, "at least one byte");
-    FAILS(multirail_region_register(here, our_words, SIZE_MAX, &region), MEMORY, "address space");
+    FAILS(multirail_region_register(here, read_only, PAGE, PAGE, &region), MEMORY, "writable");
+    FAILS(multirail_region_register(here, our_words, 0, PAGE, &region), ARGUMENT, "a region has at least");
+    FAILS(multirail_region_register(here, our_words, LEN, 0, &region), ARGUMENT, "a page has at least");
+    FAILS(multirail_region_register(here, our_words, SIZE_MAX, PAGE, &region), MEMORY, "address space");
     TRUE(!other_runtime && !agent && !region);
 
     OK(multirail_region_descriptor(ours, &bytes));
@@ -255,15 +267,15 @@ static void wrong_arguments_are_named(void)
     FAILS(multirail_peer_add(here, NOTHING, &other_peer), ARGUMENT, "cut short");
     FAILS(multirail_peer_add(here, (multirail_bytes){name, SIZE_MAX}, &other_peer), ARGUMENT, "an array");
 
-    FAILS(multirail_batch_range(batch, ours, 1, remote, 0, LEN), ARGUMENT, "outside");
-    FAILS(multirail_batch_range(batch, ours, 0, remote, SIZE_MAX, 2), ARGUMENT, "outside");
-    FAILS(multirail_batch_pages(batch, ours, pages, remote, pages, 2, PAGE), ARGUMENT, "outside");
-    FAILS(multirail_batch_pages(batch, ours, pages, remote, pages, SIZE_MAX / 4, PAGE), ARGUMENT, "an array");
+    FAILS(multirail_batch_range(batch, ours, 1, remote, 0, LEN), ARGUMENT, "outside the local");
+    FAILS(multirail_batch_range(batch, ours, 0, remote, SIZE_MAX, 2), ARGUMENT, "outside the remote");
+    FAILS(multirail_batch_pages(batch, ours, pages, remote, pages, 2), ARGUMENT, "outside");
+    FAILS(multirail_batch_pages(batch, ours, pages, remote, pages, SIZE_MAX / 4), ARGUMENT, "an array");
     FAILS(multirail_batch_notify(batch, (multirail_bytes){note, sizeof note}), ARGUMENT, "over the limit");
     FAILS(multirail_batch_signal(batch, remote, 4, 1), ARGUMENT, "multiple of 8");
     FAILS(multirail_counter_test(ours, 4, 1), ARGUMENT, "multiple of 8");
     FAILS(multirail_counter_wait(ours, LEN, 1, MULTIRAIL_NO_TIMEOUT), ARGUMENT, "outside");
-    OK(multirail_batch_pages(batch, ours, NULL, remote, NULL, 0, PAGE));
+    OK(multirail_batch_pages(batch, ours, NULL, remote, NULL, 0));
     OK(finish(start_write()));
     TRUE(their_words[0] == 0);
 
@@ -295,6 +307,9 @@ static void every_null_is_named(void)
     NULL_IS(count, multirail_runtime_devices(runtime, NULL));
     NULL_IS(runtime, multirail_runtime_device_gpu(NULL, 0, &text));
     NULL_IS(pci_address, multirail_runtime_device_gpu(runtime, 0, NULL));
+    NULL_IS(runtime, multirail_runtime_device_near_gpu(NULL, 0, &count));
+    NULL_IS(device, multirail_runtime_device_near_gpu(runtime, 0, NULL));
+    NULL_IS(start, multirail_runtime_device_near_memory(runtime, NULL, &count));
     NULL_IS(runtime, multirail_agent_open(NULL, 0, "name", &agent));
     NULL_IS(name, multirail_agent_open(runtime, 0, NULL, &agent));
     NULL_IS(agent, multirail_agent_open(runtime, 0, "name", NULL));
@@ -304,9 +319,9 @@ static void every_null_is_named(void)
     TRUE(fd == -1);
     NULL_IS(fd, multirail_agent_fd(here, NULL));
     NULL_IS(agent, multirail_agent_clear_fd(NULL));
-    NULL_IS(agent, multirail_region_register(NULL, our_words, 1, &region));
-    NULL_IS(start, multirail_region_register(here, NULL, 1, &region));
-    NULL_IS(region, multirail_region_register(here, our_words, 1, NULL));
+    NULL_IS(agent, multirail_region_register(NULL, our_words, 1, PAGE, &region));
+    NULL_IS(start, multirail_region_register(here, NULL, 1, PAGE, &region));
+    NULL_IS(region, multirail_region_register(here, our_words, 1, PAGE, NULL));
     NULL_IS(region, multirail_region_descriptor(NULL, &bytes));
     NULL_IS(descriptor, multirail_region_descriptor(ours, NULL));
     NULL_IS(agent, multirail_peer_add(NULL, NOTHING, &other_peer));
@@ -328,11 +343,11 @@ static void every_null_is_named(void)
     NULL_IS(batch, multirail_batch_range(NULL, ours, 0, remote, 0, 1));
     NULL_IS(local, multirail_batch_range(batch, NULL, 0, remote, 0, 1));
     NULL_IS(remote, multirail_batch_range(batch, ours, 0, NULL, 0, 1));
-    NULL_IS(batch, multirail_batch_pages(NULL, ours, &count, remote, &count, 1, 1));
-    NULL_IS(local, multirail_batch_pages(batch, NULL, &count, remote, &count, 1, 1));
-    NULL_IS(local_pages, multirail_batch_pages(batch, ours, NULL, remote, &count, 1, 1));
-    NULL_IS(remote, multirail_batch_pages(batch, ours, &count, NULL, &count, 1, 1));
-    NULL_IS(remote_pages, multirail_batch_pages(batch, ours, &count, remote, NULL, 1, 1));
+    NULL_IS(batch, multirail_batch_pages(NULL, ours, &count, remote, &count, 1));
+    NULL_IS(local, multirail_batch_pages(batch, NULL, &count, remote, &count, 1));
+    NULL_IS(local_pages, multirail_batch_pages(batch, ours, NULL, remote, &count, 1));
+    NULL_IS(remote, multirail_batch_pages(batch, ours, &count, NULL, &count, 1));
+    NULL_IS(remote_pages, multirail_batch_pages(batch, ours, &count, remote, NULL, 1));
     NULL_IS(batch, multirail_batch_notify(NULL, NOTHING));
     NULL_IS(bytes, multirail_batch_notify(batch, missing));
     NULL_IS(batch, multirail_batch_signal(NULL, remote, 0, 1));

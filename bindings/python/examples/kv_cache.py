@@ -15,15 +15,17 @@ PAGES, WORDS, ours, theirs = 64, 2048, range(0, 64, 2), range(63, 31, -1)
 
 
 def prefill(name: str, seed: int, mailbox: Any) -> None:
-    agent = multirail.Agent(name)
-    kv = agent.register(xp.asarray([[seed + page] * WORDS for page in range(PAGES)]))
+    cache = xp.asarray([[seed + page] * WORDS for page in range(PAGES)])
+    agent = multirail.Agent(name, multirail.device_near(cache))
+    kv = agent.register(cache)
     mailbox.put((os.getpid(), agent.address, kv.descriptor))
     while True:  # Being read takes no call.
         print(name, "may reuse the pages of", agent.notification().wait().data.decode(), flush=True)
 
 
 async def decode() -> None:
-    agent, cache = multirail.Agent("decode"), xp.asarray([[0] * WORDS] * PAGES)
+    cache = xp.asarray([[0] * WORDS] * PAGES)
+    agent = multirail.Agent("decode", multirail.device_near(cache))
     kv, spawn = agent.register(cache), multiprocessing.get_context("spawn")
 
     async def pull(name: str, seed: int, first: int) -> tuple[int, multirail.Peer, multirail.Batch]:

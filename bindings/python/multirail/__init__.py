@@ -16,7 +16,7 @@ except ImportError as error:
         "  hwloc      sudo apt-get install libhwloc15, or sudo dnf install hwloc-libs"
     ) from None
 
-from ._agent import Agent, Batch, Device, Notification, Peer, Region, devices
+from ._agent import Agent, Batch, Device, Notification, Peer, Region, device_near, devices
 from ._errors import (
     BadAddress,
     BadArgument,
@@ -57,5 +57,6 @@ __all__ = [
     "Request",
     "TimedOut",
     "Transfer",
+    "device_near",
     "devices",
 ]

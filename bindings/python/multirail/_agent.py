@@ -81,6 +81,16 @@ def devices() -> list[Device]:
     return [Device(*it) for it in _process.runtime().devices()]
 
 
+def device_near(gpu: object) -> int:
+    """The number of the device nearest to a GPU, given its CUDA ordinal or a tensor on it.
+
+    For a tensor on the host it is device 0.
+    """
+    if isinstance(gpu, int):
+        return _process.runtime().device_near_gpu(gpu)
+    return _process.runtime().device_near_memory(locate(gpu).address)
+
+
 class Agent:
     """A named party to transfers, on every rail of one device.
 
@@ -127,7 +137,8 @@ class Agent:
         """The same for memory known by its address, which must live as long as `owner` does."""
         if page_bytes is not None and page_bytes < 1:
             raise BadArgument(f"a page has at least one byte, not {page_bytes}")
-        region = Region(self, self._native.register(address, nbytes, owner), nbytes, page_bytes)
+        native = self._native.register(address, nbytes, page_bytes or nbytes, owner)
+        region = Region(self, native, nbytes, page_bytes)
         self._regions.add(region)
         if not self._is_open():
             region.withdraw()
@@ -154,7 +165,7 @@ class Agent:
 
     def notification(self) -> Request[Notification]:
         """The next notification, from any peer. Those of one peer come in order."""
-        return Request(self._track(self._native.notification()), Notification._make)
+        return Request(self._native, self._track(self._native.notification()), Notification._make)
 
     def notifications(self) -> list[Notification]:
         """Takes all the notifications that have come, without waiting."""
@@ -204,7 +215,8 @@ class Region:
 
     def counter_reaches(self, at_least: int, offset: int = 0) -> Request[int]:
         """Gives that counter's value once it is `at_least` so much."""
-        return Request(self._agent._track(self._native.counter_reaches(offset, at_least)), int)
+        request = self._agent._track(self._native.counter_reaches(offset, at_least))
+        return Request(self._agent._native, request, int)
 
     def withdraw(self) -> None:
         """Fails the transfers that name it, here and at peers, and lets go of the tensor."""
@@ -218,6 +230,14 @@ class Region:
         self.withdraw()
 
 
+def _check_regions(local: object, remote: object) -> None:
+    if not (isinstance(local, Region) and isinstance(remote, RemoteRegion)):
+        raise TypeError(
+            "expected our Region first and then the peer's RemoteRegion, from Peer.region, "
+            f"but got {type(local).__name__} and {type(remote).__name__}"
+        )
+
+
 class Batch:
     """What one transfer moves, in any number of regions. It may be used again."""
 
@@ -227,10 +247,11 @@ class Batch:
     def pages(
         self, local: Region, local_pages: Indices, remote: RemoteRegion, remote_pages: Indices
     ) -> Batch:
-        """Adds pages of `local.page_bytes`, by their indices at each end. The lists pair up."""
+        """Adds pages by their indices at each end. The lists pair up, and the page sizes match."""
+        _check_regions(local, remote)
         if local.page_bytes is None:
-            raise BadArgument("the region has no pages: register it with page_bytes")
-        self._native.pages(local._native, local_pages, remote, remote_pages, local.page_bytes)
+            raise BadArgument("the local region has no pages: register it with page_bytes")
+        self._native.pages(local._native, local_pages, remote, remote_pages)
         return self
 
     def ranges(
@@ -242,6 +263,7 @@ class Batch:
         lengths: Indices,
     ) -> Batch:
         """Adds ranges of bytes. The three lists pair up."""
+        _check_regions(local, remote)
         self._native.ranges(local._native, local_offsets, remote, remote_offsets, lengths)
         return self
 

@@ -65,18 +65,39 @@ class Request(Generic[T]):
     A wait that times out, is interrupted or is cancelled takes nothing, and may be repeated.
     """
 
-    def __init__(self, native: _native.Request, convert: Callable[[Any], T]) -> None:
-        self._native, self._convert = native, convert
+    def __init__(
+        self, agent: _native.Agent, native: _native.Request, convert: Callable[[Any], T]
+    ) -> None:
+        self._agent, self._native, self._convert = agent, native, convert
+        self._is_delivered = False
 
     def wait(self, timeout: float | None = None) -> T:
         """Blocks until there is a result, or raises `TimedOut` after `timeout` seconds."""
         check_timeout(timeout)
-        _block(self._native, timeout)
-        return self._convert(self._native.result())
+        try:
+            _block(self._native, timeout)
+            return self._deliver()
+        except BaseException:
+            self._put_back()
+            raise
 
     def __await__(self) -> Generator[Any, None, T]:
-        yield from _ended(self._native).__await__()
-        return self._convert(self._native.result())
+        try:
+            yield from _ended(self._native).__await__()
+            return self._deliver()
+        except BaseException:
+            self._put_back()
+            raise
+
+    def _deliver(self) -> T:
+        result = self._convert(self._native.result())
+        # Signal handlers run at calls and in loops, so none comes between here and the caller.
+        self._is_delivered = True
+        return result
+
+    def _put_back(self) -> None:
+        if not self._is_delivered:
+            self._agent.put_back(self._native)
 
 
 class Transfer:

@@ -37,6 +37,14 @@ impl Runtime {
         })
     }
 
+    fn device_near_gpu(&self, ordinal: u32) -> Result<usize> {
+        self.0.with(|it| Ok(it.device_near_gpu(ordinal)?))
+    }
+
+    fn device_near_memory(&self, address: usize) -> Result<usize> {
+        self.0.with(|it| Ok(it.device_near_memory(address)?))
+    }
+
     fn agent(&self, py: Python<'_>, device: usize, name: &str) -> Result<Agent> {
         let agent = py.detach(|| self.0.with(|it| Ok(it.agent(device, name)?)))?;
         Ok(Agent {
@@ -65,13 +73,16 @@ impl Agent {
         py: Python<'_>,
         start: usize,
         len: usize,
+        page_bytes: usize,
         owner: Py<PyAny>,
     ) -> Result<Region> {
-        py.detach(|| {
+        let register = |agent: &transfer::Agent| {
             // SAFETY: `owner` keeps the memory allocated, by the protocol through which it gave the
             // address or by the caller's word, and the region keeps `owner`. No Rust reference is made to it.
-            (self.agent).with(|it| Ok(Region::new(unsafe { it.register_raw(start, len, owner) }?)))
-        })
+            let region = unsafe { agent.register_raw(start, len, page_bytes, owner) }?;
+            Ok(Region::new(region))
+        };
+        py.detach(|| self.agent.with(register))
     }
 
     fn add_peer(&self, py: Python<'_>, address: &[u8]) -> Result<Peer> {
@@ -90,13 +101,19 @@ impl Agent {
         (self.agent).with(|it| Ok(Request::new(State::Notification(it.notification()))))
     }
 
+    /// Has any notification that `request` has taken come next, to that request or another.
+    fn put_back(&self, py: Python<'_>, request: &Request) {
+        // An agent that has closed has nobody left to give it to.
+        _ = py.detach(|| self.agent.with(|it| request.put_back(it)));
+    }
+
     fn notifications(&self, py: Python<'_>) -> Result<Vec<Outcome>> {
         py.detach(|| {
             self.agent.with(|agent| {
                 // An error after the first would lose those before it. It comes again at the next call.
                 let first = agent.try_notification()?;
                 let all = iter::successors(first, |_| agent.try_notification().ok()?);
-                Ok(all.map(Outcome::from).collect())
+                Ok(all.map(Outcome::Notification).collect())
             })
         })
     }

@@ -20,7 +20,7 @@ pub(crate) struct Region {
 
 impl Region {
     pub(crate) fn new(region: transfer::Region) -> Self {
-        let withdrawn = ("RegionWithdrawn", "the region has been withdrawn");
+        let withdrawn = ("RegionWithdrawn", "the local region has been withdrawn");
         Self {
             descriptor: region.descriptor(),
             gpu: region.gpu(),
@@ -58,6 +58,12 @@ impl RemoteRegion {
     fn nbytes(&self) -> usize {
         self.0.len()
     }
+
+    /// How many bytes each of its pages has.
+    #[getter]
+    fn page_bytes(&self) -> usize {
+        self.0.page_bytes()
+    }
 }
 
 #[pyclass]
@@ -76,16 +82,9 @@ impl Batch {
         local_pages: Indices,
         remote: &RemoteRegion,
         remote_pages: Indices,
-        page_bytes: Index,
     ) -> Result<()> {
         local.region.with(|local| {
-            (self.0).pages(
-                local,
-                &local_pages.0,
-                &remote.0,
-                &remote_pages.0,
-                page_bytes.0,
-            )?;
+            (self.0).pages(local, &local_pages.0, &remote.0, &remote_pages.0)?;
             Ok(())
         })
     }

@@ -13,7 +13,11 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let class = match &error {
             Error::Transfer(cause) => class_of(cause),
-            Error::Discovery(_) | Error::NoSuchDevice { .. } | Error::Open { .. } => "DeviceError",
+            Error::Discovery(_) | Error::Open { .. } => "DeviceError",
+            Error::NoSuchDevice { .. } | Error::NoSuchGpu(_) => "DeviceError",
+            Error::OutOfBounds { .. } => "OutOfBounds",
+            Error::Withdrawn(_) => "RegionWithdrawn",
+            Error::PeerLost { .. } => "PeerLost",
             Error::Register { .. } | Error::Memory { .. } | Error::Driver(_) => {
                 "RegistrationFailed"
             }
@@ -30,12 +34,7 @@ impl From<Error> for Failure {
 fn class_of(error: &TransferError) -> &'static str {
     use TransferError as E;
     match error {
-        E::Unreachable { .. } | E::Lost { .. } | E::Refused | E::PeerClosed | E::PeerAborted => {
-            "PeerLost"
-        }
         E::Rail { .. } | E::PeerWriteFailed(_) => "DeviceError",
-        E::OutsideRegion { .. } => "OutOfBounds",
-        E::RegionWithdrawn => "RegionWithdrawn",
         E::Cancelled => "Cancelled",
         E::EngineClosed => "Closed",
         E::TooManyRegions(_) => "RegistrationFailed",

@@ -6,23 +6,32 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use multirail::transfer::{Notification, Transfer};
+use multirail::transfer::{Agent, Notification, Transfer};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::error::{Failure, Result};
 use crate::slot::{Slot, lock};
 use crate::wake::{Waiters, Wakeups};
 
-#[derive(Clone, IntoPyObject)]
+#[derive(Clone)]
 pub(crate) enum Outcome {
     Done(()),
     Count(u64),
-    Notification(String, Vec<u8>, Vec<u8>),
+    Notification(Notification),
 }
 
-impl From<Notification> for Outcome {
-    fn from(it: Notification) -> Self {
-        Self::Notification(it.sender().into(), it.bytes().into(), it.address())
+impl<'py> IntoPyObject<'py> for Outcome {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        match self {
+            Self::Done(nothing) => nothing.into_bound_py_any(py),
+            Self::Count(value) => value.into_bound_py_any(py),
+            Self::Notification(it) => (it.sender(), it.bytes(), it.address()).into_bound_py_any(py),
+        }
     }
 }
 
@@ -52,7 +61,7 @@ impl State {
         }
         Ok(match self {
             Self::Transfer(it) => once(it, waker).transpose()?.map(Outcome::Done),
-            Self::Notification(it) => once(it, waker).transpose()?.map(Outcome::from),
+            Self::Notification(it) => once(it, waker).transpose()?.map(Outcome::Notification),
             Self::Counter(it) => once(it, waker).transpose()?.map(Outcome::Count),
             Self::Ended(_) => None,
         })
@@ -61,7 +70,7 @@ impl State {
     fn wait_for(&mut self, limit: Duration) -> Attempt {
         Ok(match self {
             Self::Transfer(it) => it.wait_for(limit)?.then_some(Outcome::Done(())),
-            Self::Notification(it) => it.wait_for(limit)?.map(Outcome::from),
+            Self::Notification(it) => it.wait_for(limit)?.map(Outcome::Notification),
             Self::Counter(it) => it.wait_for(limit)?.map(Outcome::Count),
             Self::Ended(_) => None,
         })
@@ -84,6 +93,16 @@ impl Request {
 
     fn with<R>(&self, work: impl FnOnce(&mut State) -> R) -> Result<R> {
         self.state.with(|it| Ok(work(&mut lock(it))))
+    }
+
+    /// If it has taken a notification, gives that back to `agent` and waits for one again.
+    pub(crate) fn put_back(&self, agent: &Agent) -> Result<()> {
+        self.with(|state| {
+            if let State::Ended(Ok(Outcome::Notification(taken))) = state {
+                agent.put_back(taken.clone());
+                *state = State::Notification(agent.notification());
+            }
+        })
     }
 
     /// Keeps any outcome of `attempt`, and returns whether the request has ended.

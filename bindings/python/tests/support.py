@@ -20,7 +20,8 @@ PAGES, WORDS = 16, 1024
 _SERVER = """
     import multirail, sys
     agent = multirail.Agent("other")
-    print(agent.address.hex(), agent.register(bytearray(1 << 20)).descriptor.hex(), flush=True)
+    region = agent.register(bytearray(1 << 20), page_bytes=8192)
+    print(agent.address.hex(), region.descriptor.hex(), flush=True)
     sys.stdin.read()
 """
 

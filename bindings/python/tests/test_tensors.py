@@ -125,10 +125,29 @@ class Tensors(Pair):
                 self.assertTrue((self.cache[:3] == self.source[pages]).all())
                 self.assertFalse(self.cache[3:].any())
 
+    def test_pages_of_two_sizes_are_refused(self) -> None:
+        remote = self.peer.region(self.theirs.register(np.zeros((4, 100), np.uint8)).descriptor)
+        self.assertEqual(remote.page_bytes, 100)
+        with self.assertRaisesRegex(multirail.BadArgument, "8192 bytes, and the remote one of 100"):
+            Batch().pages(self.local, [0], remote, [0])
+        self.assertRaises(multirail.BadArgument, self.ours.register, bytearray(8), page_bytes=0)
+
+    def test_swapped_regions_are_a_type_error(self) -> None:
+        cases: list[Any] = [(self.remote, self.local), (self.local, self.target)]
+        for first, second in cases:
+            with self.assertRaisesRegex(TypeError, "our Region first"):
+                Batch().pages(first, [0], second, [0])
+            with self.assertRaisesRegex(TypeError, "our Region first"):
+                Batch().ranges(first, [0], second, [0], [8])
+
+    def test_a_host_tensor_is_near_the_first_device(self) -> None:
+        self.assertEqual(multirail.device_near(self.source), 0)
+        self.assertRaisesRegex(multirail.DeviceError, "no GPU 1000", multirail.device_near, 1000)
+
     def test_a_bad_list_is_refused_and_adds_nothing(self) -> None:
         batch = Batch()
         cases: list[tuple[Any, type[Exception], str]] = [
-            ([0, PAGES], multirail.OutOfBounds, "outside a region"),
+            ([0, PAGES], multirail.OutOfBounds, "outside the local region"),
             ([0, -1], multirail.OutOfBounds, "negative"),
             (np.array([0, -1], "i4"), multirail.OutOfBounds, "negative"),
             ([0], multirail.BadArgument, "pair up"),

@@ -74,6 +74,24 @@ class Transfers(Pair):
                     wait()
             self.assertTrue(reading.done())
 
+    def test_ctrl_c_as_a_notification_comes_does_not_lose_it(self) -> None:
+        self.addCleanup(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def interrupt_and_notify() -> None:
+            os.kill(os.getpid(), signal.SIGINT)
+            for data in (b"first", b"second"):
+                self.peer.notify(data)
+
+        # The handler runs only once the slice has ended, which is when it takes a notification.
+        with mock.patch("multirail._requests._SLICE_SECONDS", 30):
+            request = self.theirs.notification()
+            with self.assertRaises(KeyboardInterrupt):
+                threading.Timer(0.2, interrupt_and_notify).start()
+                request.wait()
+        self.assertEqual(self.theirs.notification().wait(30).data, b"first")
+        self.assertEqual(request.wait(30).data, b"second")
+
     async def test_any_exception_in_an_await_ends_the_transfer(self) -> None:
         with self.stopped_peer() as (_, peer, batch):
             reading = peer.read(batch)
@@ -114,7 +132,7 @@ class Transfers(Pair):
             peer.cancel()
             self.assertRaises(multirail.Cancelled, reading.wait)
             os.kill(pid, signal.SIGKILL)
-            self.assertRaises(multirail.PeerLost, peer.read(batch).wait)
+            self.assertRaisesRegex(multirail.PeerLost, '"other"', peer.read(batch).wait)
             self.assertIs(self.ours.peer("other"), peer)
             self.assertEqual([self.ours.remove_peer("other") for _ in "12"], [True, False])
 

@@ -27,7 +27,7 @@ fn agent(name: &str) -> Agent {
 
 fn register(agent: &Agent, start: usize, len: usize) -> Result<Region, Error> {
     // SAFETY: each test frees its memory after the region, and reaches it only through the driver.
-    unsafe { agent.register_raw(start, len, ()) }
+    unsafe { agent.register_raw(start, len, PAGE, ()) }
 }
 
 #[track_caller]
@@ -50,7 +50,7 @@ impl Tensor {
     fn within(agent: &Agent, allocation: Allocation, offset: usize, len: usize) -> Self {
         let start = allocation.start() + offset;
         // SAFETY: the region owns the allocation.
-        let region = unsafe { agent.register_raw(start, len, allocation) }.unwrap();
+        let region = unsafe { agent.register_raw(start, len, PAGE, allocation) }.unwrap();
         assert_eq!((region.gpu(), region.len()), (Some(0), len));
         Self { region, start }
     }
@@ -87,7 +87,7 @@ fn exchange((here, ours): (&Agent, &Tensor), (there, theirs): (&Agent, &Tensor))
     writing.wait().unwrap();
 
     ours.fill(2);
-    let counters = there.allocate(8).unwrap();
+    let counters = there.allocate(8, 8).unwrap();
     let counter = peer.region(&counters.descriptor()).unwrap();
     let writing = peer.write(batch.clone().signal(&counter, 0, 1).unwrap());
     counters.counter_reaches(0, 1).wait().unwrap();
@@ -226,6 +226,23 @@ fn wrong_uses_of_gpu_memory_are_named() {
 }
 
 #[test]
+fn the_device_near_a_gpu_is_found_by_its_ordinal_or_its_memory() {
+    let job = Job::of(1).on(P5);
+    job.run(|_| {
+        let runtime = Runtime::new(Config::from_env().unwrap()).unwrap();
+        let (device, tensor) = (
+            runtime.device_near_gpu(0).unwrap(),
+            Gpu::enter().allocate(MIB),
+        );
+        let beside = runtime.device(device).unwrap().nearest_gpu.unwrap();
+        assert_eq!(beside.to_string(), "0000:53:00.0");
+        assert_eq!(runtime.device_near_memory(tensor.start()).unwrap(), device);
+        assert_says(runtime.device_near_gpu(8), "no GPU 8");
+        Ok(())
+    });
+}
+
+#[test]
 fn without_gpudirect_gpu_memory_is_refused_and_host_memory_works() {
     let cases = [
         ("none", "no GPUDirect RDMA"),
@@ -237,7 +254,7 @@ fn without_gpudirect_gpu_memory_is_refused_and_host_memory_works() {
         job.set("EFA_SIM_GPU", access).start(|_| {
             let (agent, allocation) = (agent("here"), Gpu::enter().allocate(MIB));
             assert_says(register(&agent, allocation.start(), MIB), words);
-            assert_eq!(agent.allocate(MIB).unwrap().gpu(), None);
+            assert_eq!(agent.allocate(MIB, PAGE).unwrap().gpu(), None);
             Ok(())
         })
     }));
@@ -353,7 +370,7 @@ fn pages_arrive_and_are_notified_once_though_a_rail_is_cut_under_them() {
             log::set_logger(&WATCH).unwrap();
             log::set_max_level(log::LevelFilter::Warn);
             let (agent, tensor) = join(rank);
-            let (peer, mut batch) = meet(rank, 1 - rank.number, &agent, &tensor);
+            let (peer, batch) = meet(rank, 1 - rank.number, &agent, &tensor);
             let (is_initiator, is_source) = (rank.number == 0, (rank.number == 0) != is_read);
             for round in 0_usize.. {
                 if is_source {
@@ -366,7 +383,9 @@ fn pages_arrive_and_are_notified_once_though_a_rail_is_cut_under_them() {
                 let mut note = [round as u8, WATCH.0.load(Ordering::Relaxed).into()];
                 if is_initiator {
                     let start = if is_read { Peer::read } else { Peer::write };
-                    start(&peer, batch.notify(&note).unwrap()).wait().unwrap();
+                    start(&peer, batch.clone().notify(&note).unwrap())
+                        .wait()
+                        .unwrap();
                 } else {
                     let notification = agent.notification().wait().unwrap();
                     note = notification.bytes().try_into().unwrap();

@@ -8,7 +8,7 @@ mod search;
 mod selection;
 
 use multirail_core::rail::MAX_RAILS;
-use multirail_fabric::{Description, Nic, Version};
+use multirail_fabric::{Description, Nic, PciAddress, Version};
 
 use self::device::nic_name;
 pub use self::device::{DeviceSpec, NoFailover};
@@ -70,6 +70,13 @@ impl Inventory {
             Err(why) => log::info!("Rails do not fail over: {why}"),
         }
         Ok(Self { devices, topology })
+    }
+
+    /// The number of the device that is nearest to the GPU at this address.
+    pub(crate) fn nearest(&self, gpu: PciAddress) -> usize {
+        let places =
+            (self.devices.iter()).map(|it| (it.rails[0].description().pci, it.nearest_gpu));
+        self.topology.nearest(gpu, places)
     }
 
     /// NCCL's topology file, unless a device has no PCI path. NCCL attaches such a device to the

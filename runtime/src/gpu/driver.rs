@@ -17,6 +17,7 @@ use std::ptr;
 use std::sync::LazyLock;
 
 use libloading::Library;
+use multirail_fabric::PciAddress;
 
 type Status = c_int;
 
@@ -33,6 +34,9 @@ const CAPTURE_MODE_RELAXED: c_int = 2;
 /// Values of `CUdevice_attribute`.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum DeviceAttribute {
+    PciBus = 33,
+    PciDevice = 34,
+    PciDomain = 50,
     /// `GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS`, whose low bit says that the host can flush.
     FlushOptions = 117,
     /// `GPU_DIRECT_RDMA_WRITES_ORDERING`: who sees a NIC's writes in order without a flush.
@@ -137,6 +141,17 @@ impl Driver {
     pub(super) fn orders_writes(&self, ordinal: u32) -> bool {
         self.attribute(ordinal.cast_signed(), DeviceAttribute::WritesOrdering)
             >= Some(ORDERED_FOR_OWNER)
+    }
+
+    /// Where the GPU with this ordinal is, if there is one.
+    pub(super) fn pci_address(&self, ordinal: u32) -> Option<PciAddress> {
+        let attribute = |attribute| self.attribute(ordinal.cast_signed(), attribute);
+        Some(PciAddress {
+            domain: attribute(DeviceAttribute::PciDomain)? as u16,
+            bus: attribute(DeviceAttribute::PciBus)? as u8,
+            device: attribute(DeviceAttribute::PciDevice)? as u8,
+            function: 0,
+        })
     }
 
     fn attribute(&self, ordinal: c_int, attribute: DeviceAttribute) -> Option<c_int> {

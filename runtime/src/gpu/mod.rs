@@ -10,6 +10,7 @@ use std::os::fd::OwnedFd;
 
 use multirail_core::memory::{Memory, MemoryKind, Pages};
 use multirail_core::platform::Platform;
+use multirail_fabric::PciAddress;
 
 pub(crate) use self::counters::GpuCounters;
 pub use self::driver::CudaError;
@@ -165,6 +166,16 @@ impl GpuDirect {
 /// Whether this host has a CUDA driver that works.
 pub(crate) fn has_driver() -> bool {
     Driver::get().is_ok()
+}
+
+/// Where the GPU with this ordinal is, if CUDA has one.
+pub(crate) fn pci_address(ordinal: u32) -> Option<PciAddress> {
+    Driver::get().ok()?.pci_address(ordinal)
+}
+
+/// The ordinal of the GPU whose memory is at `address`, if it is any GPU's.
+pub(crate) fn owner_of(address: usize) -> Option<u32> {
+    Driver::get().ok()?.owner_of(address)
 }
 
 /// Checks that the CPU can reach counters in GPU memory.

@@ -70,6 +70,21 @@ impl Topology {
         switch(nic).is_some() && self.gpus().any(|gpu| switch(Some(gpu)) == switch(nic))
     }
 
+    /// The index of the device that is nearest to `gpu`, given each one's first NIC and the GPU that it is beside.
+    /// Where GPUs outnumber devices, that is the first of those that share the most bridges with it.
+    pub(crate) fn nearest(
+        &self,
+        gpu: PciAddress,
+        devices: impl Iterator<Item = (Option<PciAddress>, Option<PciAddress>)>,
+    ) -> usize {
+        let ours = self.above(Some(gpu));
+        let nearest = devices.enumerate().min_by_key(|&(_, (nic, beside))| {
+            let unshared = ours.iter().filter(|it| !self.above(nic).contains(it));
+            (beside != Some(gpu), unshared.count())
+        });
+        nearest.map_or(0, |it| it.0)
+    }
+
     /// A GPU belongs to the nearest bridge that has a NIC below it, and a NIC to the nearest bridge
     /// that a GPU belongs to. Each bridge's NICs are shared out evenly among its GPUs. Any other
     /// NIC stands alone.

@@ -84,6 +84,18 @@ fn p4d_has_four_devices_of_one_rail() {
 }
 
 #[test]
+fn each_gpu_is_nearest_to_the_device_beside_it_or_else_to_its_neighbours() {
+    let nearest = |(topology, nics): (Topology, Vec<_>)| {
+        let groups = topology.group(&nics);
+        let devices = || groups.iter().map(|it| (nics[it.nics[0]], it.gpu));
+        Vec::from_iter(topology.gpus().map(|gpu| topology.nearest(gpu, devices())))
+    };
+    assert_eq!(nearest(machine("p5.48xl")), [0, 1, 2, 3, 4, 5, 6, 7]);
+    assert_eq!(nearest(machine("p5en.48xl")), [0, 1, 2, 3, 4, 5, 6, 7]);
+    assert_eq!(nearest(machine("p4d.24xl")), [0, 0, 1, 1, 2, 2, 3, 3]);
+}
+
+#[test]
 fn p5_has_eight_devices_of_four_rails() {
     let (topology, nics) = machine("p5.48xl");
     assert_eq!(

@@ -68,22 +68,25 @@ impl Address {
         is_genuine.then_some((address, rest)).ok_or(GARBLED)
     }
 
-    /// The descriptor of one of this agent's regions. The signature keeps safe code from editing its bounds.
-    pub(super) fn describe(&self, region: &rdma::RemoteRegion) -> Vec<u8> {
-        let bytes = region.to_bytes();
-        [&bytes[..], &self.sign(&bytes)].concat()
+    /// The descriptor of one of this agent's regions: the core's, the size of a page and a signature.
+    /// The signature keeps safe code from editing its bounds.
+    pub(super) fn describe(&self, region: &rdma::RemoteRegion, page_bytes: usize) -> Vec<u8> {
+        let signed = [&region.to_bytes()[..], &(page_bytes as u64).to_le_bytes()].concat();
+        [&signed[..], &self.sign(&signed)].concat()
     }
 
     /// Reads what this agent has [described](Self::describe).
-    pub(super) fn read_descriptor(&self, descriptor: &[u8]) -> Result<rdma::RemoteRegion, Error> {
-        let parts = descriptor.split_first_chunk();
-        let (bytes, signature) = (parts.filter(|it| it.1.len() == SIGNATURE_BYTES)).ok_or(
-            Error::Descriptor("it is cut short, or other bytes follow it"),
-        )?;
-        let region =
-            rdma::RemoteRegion::from_bytes(bytes).map_err(|it| Error::Descriptor(cause_of(it)))?;
-        match self.sign(bytes) == signature {
-            true => Ok(region),
+    pub(super) fn read_descriptor(
+        &self,
+        descriptor: &[u8],
+    ) -> Result<(rdma::RemoteRegion, usize), Error> {
+        let wrong_length = || Error::Descriptor("it is cut short, or other bytes follow it");
+        let (signed, signature) = descriptor.split_last_chunk().ok_or_else(wrong_length)?;
+        let (region, page_bytes) = signed.split_last_chunk().ok_or_else(wrong_length)?;
+        let region = rdma::RemoteRegion::from_bytes(region.try_into().map_err(|_| wrong_length())?)
+            .map_err(|it| Error::Descriptor(cause_of(it)))?;
+        match self.sign(signed) == *signature {
+            true => Ok((region, u64::from_le_bytes(*page_bytes) as usize)),
             false => Err(Error::Descriptor("it is garbled, or is another peer's")),
         }
     }

@@ -9,7 +9,7 @@ use multirail_core::rdma::Handle;
 
 use super::address::{Address, Notification};
 use super::peer::Peer;
-use super::region::Region;
+use super::region::{Refused, Region};
 use super::shared::Shared;
 use crate::devices::EngineLease;
 use crate::error::{Error, TransferError};
@@ -106,9 +106,15 @@ impl Agent {
     }
 
     /// Makes a region of the host memory that `owner` has, such as a `Vec<u8>`.
-    /// [`Region::withdraw`] gives the owner back. After an error it is dropped.
-    pub fn register<T: AsMut<[u8]> + Send + 'static>(&self, owner: T) -> Result<Region, Error> {
-        Region::of_owner(&self.shared, owner)
+    /// [`Region::withdraw`] gives the owner back, and so does an error.
+    ///
+    /// [`Batch::pages`](super::Batch::pages) counts in pages of `page_bytes`. Ranges and counters ignore that size.
+    pub fn register<T: AsMut<[u8]> + Send + 'static>(
+        &self,
+        owner: T,
+        page_bytes: usize,
+    ) -> Result<Region, Refused<T>> {
+        Region::of_owner(&self.shared, owner, page_bytes)
     }
 
     /// Makes a region of the `len` bytes at address `start`, in host memory or a GPU's. It finds out which, and
@@ -125,18 +131,18 @@ impl Agent {
         &self,
         start: usize,
         len: usize,
+        page_bytes: usize,
         keep_alive: impl Send + 'static,
     ) -> Result<Region, Error> {
-        // SAFETY: the caller's promise.
-        unsafe { Region::of_range(&self.shared, start, len, keep_alive) }
+        // SAFETY: the caller's promise, and the region gets `keep_alive` at once.
+        let region = unsafe { Region::of_range(&self.shared, start, len, page_bytes) }?;
+        Ok(region.keeping(keep_alive))
     }
 
     /// A region of `len` zeroed bytes of host memory.
-    pub fn allocate(&self, len: usize) -> Result<Region, Error> {
-        match len {
-            0 => self.register([]),
-            _ => self.register(MmapMut::map_anon(len).map_err(|_| TransferError::OutOfMemory)?),
-        }
+    pub fn allocate(&self, len: usize, page_bytes: usize) -> Result<Region, Error> {
+        let memory = MmapMut::map_anon(len).map_err(|_| TransferError::OutOfMemory)?;
+        Ok(self.register(memory, page_bytes)?)
     }
 
     /// The next notification, from any peer. Those of one peer come in the order in which they were sent.
@@ -155,6 +161,12 @@ impl Agent {
         }
         self.shared.progress()?;
         Ok(self.shared.take_notification())
+    }
+
+    /// Makes `notification` the next again, for a binding whose caller was interrupted before it had it.
+    #[doc(hidden)]
+    pub fn put_back(&self, notification: Notification) {
+        self.shared.put_back(notification);
     }
 }
 

@@ -17,9 +17,6 @@ pub(super) fn describe(
     let end = start
         .checked_add(len)
         .ok_or(refuse("they run past the end of the address space"))?;
-    if len == 0 {
-        return Err(refuse("a region has at least one byte"));
-    }
     let Some((gpu, MemoryKind::Cuda(ordinal))) = gpu.and_then(|it| Some((it, it.kind_at(start)?)))
     else {
         return match (is_writable(start..end), gpu) {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -10,15 +10,15 @@ use super::address::Address;
 use super::batch::Batch;
 use super::region::RemoteRegion;
 use super::shared::Shared;
-use crate::error::{Error, TransferError};
+use crate::error::{Error, Side, TransferError};
 use crate::lock::lock;
 use crate::raw;
 use crate::request::Request;
 
 /// Another agent, made by [`Agent::add_peer`](super::Agent::add_peer). Clones are the same peer.
 ///
-/// Its transfers carry on when a NIC dies. Once the peer itself is lost they all fail, with an error that names
-/// its host, and so does each later one until it is added again.
+/// Its transfers carry on when a NIC dies. Once the peer itself is lost they all fail, with
+/// [`Error::PeerLost`], and so does each later one until it is added again.
 #[derive(Clone)]
 pub struct Peer(Arc<Inner>);
 
@@ -68,7 +68,8 @@ impl Peer {
 
     /// The region of this peer's that has `descriptor`.
     pub fn region(&self, descriptor: &[u8]) -> Result<RemoteRegion, Error> {
-        self.0.address.read_descriptor(descriptor).map(RemoteRegion)
+        let (raw, page_bytes) = self.0.address.read_descriptor(descriptor)?;
+        Ok(RemoteRegion { raw, page_bytes })
     }
 
     /// Starts to copy the ranges of `batch` to the peer. Leave their bytes alone until it has ended.
@@ -115,6 +116,8 @@ impl Peer {
         };
         Transfer::new(Arc::new(Ticket {
             key: shared.start(link, transfer, timeout),
+            peer_name: self.name().to_owned(),
+            locals: batch.locals.clone(),
             shared: Arc::clone(shared),
         }))
     }
@@ -128,7 +131,30 @@ impl fmt::Debug for Peer {
 
 struct Ticket {
     key: usize,
+    peer_name: String,
+    /// Its batch's.
+    locals: Vec<Weak<()>>,
     shared: Arc<Shared>,
+}
+
+impl Ticket {
+    /// How the transfer has ended, if it has. An error gains what the engine does not know.
+    fn test(&self) -> Result<Option<()>, Error> {
+        use TransferError::{Lost, PeerAborted, PeerClosed, Refused, RegionWithdrawn, Unreachable};
+        self.shared.test(self.key).map_err(|error| match error {
+            Error::Transfer(RegionWithdrawn) => {
+                let is_ours = self.locals.iter().any(|it| it.strong_count() == 0);
+                Error::Withdrawn(if is_ours { Side::Local } else { Side::Remote })
+            }
+            Error::Transfer(
+                cause @ (Unreachable { .. } | Lost { .. } | Refused | PeerClosed | PeerAborted),
+            ) => Error::PeerLost {
+                name: self.peer_name.clone(),
+                cause,
+            },
+            other => other,
+        })
+    }
 }
 
 impl Drop for Ticket {
@@ -154,13 +180,13 @@ pub struct Transfer {
 impl Transfer {
     fn new(ticket: Arc<Ticket>) -> Self {
         let own = Arc::clone(&ticket);
-        let request = Request::new(&ticket.shared.lease, move || own.shared.test(own.key));
+        let request = Request::new(&ticket.shared.lease, move || own.test());
         Self { request, ticket }
     }
 
     /// Makes progress, and returns whether it is done. It never waits for the peer, and may be asked again after the end.
     pub fn test(&self) -> Result<bool, Error> {
-        Ok(self.ticket.shared.test(self.ticket.key)?.is_some())
+        Ok(self.ticket.test()?.is_some())
     }
 
     /// Blocks until it has ended.

@@ -19,12 +19,12 @@
 use std::any::Any;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, iter, ptr};
 
 use super::memory;
 use super::shared::Shared;
-use crate::error::{Error, TransferError};
+use crate::error::{Error, Side, TransferError};
 use crate::lock::lock;
 use crate::raw::{self, ExportOptions, MemoryKind};
 use crate::request::Request;
@@ -36,13 +36,20 @@ impl Region {
     pub(super) fn of_owner<T: AsMut<[u8]> + Send + 'static>(
         shared: &Arc<Shared>,
         owner: T,
-    ) -> Result<Self, Error> {
+        page_bytes: usize,
+    ) -> Result<Self, Refused<T>> {
         // The bytes may lie in the owner itself. A vector can be moved without claiming them anew, unlike a box.
         let mut owner = vec![owner];
         let bytes = owner[0].as_mut();
         let (start, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
         // SAFETY: the bytes are borrowed from `owner`, which nothing touches until the region has gone.
-        unsafe { Self::of_range(shared, start, len, owner) }
+        match unsafe { Self::of_range(shared, start, len, page_bytes) } {
+            Ok(region) => Ok(region.keeping(owner)),
+            Err(error) => Err(Refused {
+                error,
+                owner: owner.remove(0),
+            }),
+        }
     }
 
     /// # Safety
@@ -52,8 +59,13 @@ impl Region {
         shared: &Arc<Shared>,
         start: usize,
         len: usize,
-        keep_alive: impl Send + 'static,
+        page_bytes: usize,
     ) -> Result<Region, Error> {
+        for (what, bytes) in [("region", len), ("page", page_bytes)] {
+            if bytes == 0 {
+                return Err(Error::Argument(format!("a {what} has at least one byte")));
+            }
+        }
         let (memory, _dmabuf) = memory::describe(start, len, shared.gpu)?;
         // SAFETY: the caller's promise, and rules 1 and 2.
         let registration = unsafe { shared.lease.engine.register(memory) };
@@ -65,11 +77,42 @@ impl Region {
         let host = (memory.kind == MemoryKind::Host).then_some(HostBytes { start, len });
         Ok(Region {
             for_waiters: ForWaiters(Arc::new(Mutex::new(host)), Arc::clone(shared)),
+            lifetime: Arc::default(),
             raw: registration.export(options)?,
-            owner: Mutex::new(Box::new(keep_alive)),
+            owner: Mutex::new(Box::new(())),
             host,
+            page_bytes,
             shared: Arc::clone(shared),
         })
+    }
+
+    /// Has it drop `owner` once it has been withdrawn.
+    pub(super) fn keeping(mut self, owner: impl Send + 'static) -> Self {
+        self.owner = Mutex::new(Box::new(owner));
+        self
+    }
+}
+
+/// The error of [`Agent::register`](super::Agent::register). `?` turns it into its [`Error`].
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Refused<T> {
+    /// Why the memory was refused.
+    pub error: Error,
+    /// Its owner, as it was given.
+    pub owner: T,
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
     }
 }
 
@@ -83,10 +126,13 @@ impl Region {
 pub struct Region {
     // Declared in the order of rules 1 and 3.
     for_waiters: ForWaiters,
+    /// It ends before any transfer fails for the withdrawal, which tells that from a peer's.
+    lifetime: Arc<()>,
     raw: raw::Region,
     /// It is never locked, only made `Sync`.
     owner: Mutex<Box<dyn Any + Send>>,
     host: Option<HostBytes>,
+    page_bytes: usize,
     shared: Arc<Shared>,
 }
 
@@ -106,9 +152,18 @@ impl Region {
         &self.raw
     }
 
+    pub(super) fn lifetime(&self) -> Weak<()> {
+        Arc::downgrade(&self.lifetime)
+    }
+
     /// How many bytes it has.
     pub fn len(&self) -> usize {
         self.raw.memory().len
+    }
+
+    /// How many bytes each of its pages has.
+    pub fn page_bytes(&self) -> usize {
+        self.page_bytes
     }
 
     /// The ordinal of the GPU that it is on, unless it is in host memory.
@@ -119,14 +174,16 @@ impl Region {
         }
     }
 
-    /// What any peer passes to [`Peer::region`](super::Peer::region), 136 bytes.
+    /// What any peer passes to [`Peer::region`](super::Peer::region), 144 bytes.
     pub fn descriptor(&self) -> Vec<u8> {
-        self.shared.address.describe(&self.raw.descriptor())
+        self.shared
+            .address
+            .describe(&self.raw.descriptor(), self.page_bytes)
     }
 
     /// Withdraws it, as dropping it does. Returns what was given to [`Agent::register`](super::Agent::register), if that was a `T`.
     pub fn withdraw<T: 'static>(self) -> Option<T> {
-        drop((self.for_waiters, self.raw));
+        drop((self.for_waiters, self.lifetime, self.raw));
         let owner = self.owner.into_inner().ok()?;
         owner.downcast::<Vec<T>>().ok()?.pop()
     }
@@ -189,7 +246,7 @@ impl Region {
             let bytes = lock(&bytes);
             let value = bytes
                 .as_ref()
-                .ok_or(TransferError::RegionWithdrawn)?
+                .ok_or(Error::Withdrawn(Side::Local))?
                 .counter(offset)?;
             if value >= at_least {
                 Ok(Some(value))
@@ -208,23 +265,40 @@ impl fmt::Debug for Region {
 
 /// A peer's region, as [`Peer::region`](super::Peer::region) has read it.
 #[derive(Clone, Copy, Debug)]
-pub struct RemoteRegion(pub(super) raw::RemoteRegion);
+pub struct RemoteRegion {
+    pub(super) raw: raw::RemoteRegion,
+    pub(super) page_bytes: usize,
+}
 
 #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
 impl RemoteRegion {
     /// How many bytes it has.
     pub fn len(&self) -> usize {
-        self.0.size() as usize
+        self.raw.size() as usize
+    }
+
+    /// How many bytes each of its pages has.
+    pub fn page_bytes(&self) -> usize {
+        self.page_bytes
     }
 }
 
 /// Checks that a region of `size` bytes has `len` from `offset` on.
-pub(super) fn check_bounds(size: usize, offset: usize, len: usize) -> Result<(), TransferError> {
-    let is_inside = offset.checked_add(len).is_some_and(|end| end <= size);
-    let (offset, size) = (offset as u64, size as u64);
-    is_inside
-        .then_some(())
-        .ok_or(TransferError::OutsideRegion { offset, len, size })
+pub(super) fn check_bounds(
+    side: Side,
+    size: usize,
+    offset: usize,
+    len: usize,
+) -> Result<(), Error> {
+    match offset.checked_add(len) {
+        Some(end) if end <= size => Ok(()),
+        _ => Err(Error::OutOfBounds {
+            side,
+            offset,
+            len,
+            size,
+        }),
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -245,7 +319,7 @@ impl HostBytes {
         offset: usize,
         len: usize,
     ) -> Result<impl Iterator<Item = (Unit<'_>, Range<usize>, Range<usize>)>, Error> {
-        check_bounds(self.len, offset, len)?;
+        check_bounds(Side::Local, self.len, offset, len)?;
         let mut done = 0;
         Ok(iter::from_fn(move || {
             let (address, left) = (

@@ -156,6 +156,11 @@ impl Shared {
         }
     }
 
+    pub(super) fn put_back(&self, notification: Notification) {
+        lock(&self.state).notifications.push_front(notification);
+        self.lease.wake_requests();
+    }
+
     /// The oldest notification, without a poll.
     pub(super) fn take_notification(&self) -> Option<Notification> {
         let notifications = &mut lock(&self.state).notifications;

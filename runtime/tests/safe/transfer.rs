@@ -35,11 +35,11 @@ impl Pair {
     fn new(len: usize) -> Self {
         let (prefill, decode) = (agent("prefill"), agent("decode"));
         let (cache, peer) = (
-            decode.allocate(len).unwrap(),
+            decode.allocate(len, PAGE).unwrap(),
             prefill.add_peer(&decode.address()).unwrap(),
         );
         Self {
-            source: prefill.register(pattern(1, len)).unwrap(),
+            source: prefill.register(pattern(1, len), PAGE).unwrap(),
             remote: peer.region(&cache.descriptor()).unwrap(),
             cache,
             peer,
@@ -76,9 +76,7 @@ fn scattered_pages_are_in_place_when_their_notification_comes_and_its_sender_can
     let mut theirs = Vec::from_iter(50..562);
     fastrand::Rng::with_seed(1).shuffle(&mut theirs[20..]);
     let mut batch = Batch::new();
-    batch
-        .pages(&it.source, &ours, &it.remote, &theirs, PAGE)
-        .unwrap();
+    batch.pages(&it.source, &ours, &it.remote, &theirs).unwrap();
     let writing = it.peer.write(batch.notify(b"done").unwrap());
 
     let notification = it.decode.notification().wait().unwrap();
@@ -103,7 +101,7 @@ fn scattered_pages_are_in_place_when_their_notification_comes_and_its_sender_can
 #[test]
 fn several_peers_read_through_one_descriptor_and_add_to_one_counter() {
     let it = Pair::new(MIB);
-    let counters = it.prefill.allocate(16).unwrap();
+    let counters = it.prefill.allocate(16, 8).unwrap();
     let all_have_read = counters.counter_reaches(8, 3);
     thread::scope(|scope| {
         for name in ["a", "b", "c"] {
@@ -111,7 +109,7 @@ fn several_peers_read_through_one_descriptor_and_add_to_one_counter() {
             scope.spawn(move || {
                 let reader = agent(name);
                 let (into, peer) = (
-                    reader.register(vec![0; MIB]).unwrap(),
+                    reader.register(vec![0; MIB], PAGE).unwrap(),
                     reader.add_peer(&it.prefill.address()).unwrap(),
                 );
                 let [source, counter] =
@@ -150,18 +148,24 @@ fn a_transfer_that_is_dropped_goes_on() {
 #[test]
 fn withdrawing_a_region_fails_only_what_names_it() {
     let it = Pair::new(MIB);
-    let (doomed, whole) = (it.decode.allocate(PAGE).unwrap(), it.whole());
+    let (doomed, whole) = (it.decode.allocate(PAGE, PAGE).unwrap(), it.whole());
     let mut batch = Batch::new();
     let remote = it.peer.region(&doomed.descriptor()).unwrap();
     batch.range(&it.source, 0, &remote, 0, PAGE).unwrap();
     it.peer.write(&batch).wait().unwrap();
     let waiter = doomed.counter_reaches(0, u64::MAX);
     drop(doomed);
-    assert_says(waiter.wait(), "withdrawn");
-    assert_says(it.peer.write(&batch).wait(), "withdrawn");
+    assert_says(waiter.wait(), "local region has been withdrawn");
+    assert_says(
+        it.peer.write(&batch).wait(),
+        "remote region has been withdrawn",
+    );
     it.peer.write(&whole).wait().unwrap();
     drop(it.source);
-    assert_says(it.peer.write(&whole).wait(), "withdrawn");
+    assert_says(
+        it.peer.write(&whole).wait(),
+        "local region has been withdrawn",
+    );
     it.peer.notify(b"").unwrap().wait().unwrap();
 }
 
@@ -240,13 +244,57 @@ fn wrong_memory_is_named_and_its_owner_is_let_go() {
     ] {
         // SAFETY: each is refused.
         assert_says(
-            unsafe { agent.register_raw(start, len, Arc::clone(&owner)) },
+            unsafe { agent.register_raw(start, len, PAGE, Arc::clone(&owner)) },
             words,
         );
     }
     assert_eq!(Arc::strong_count(&owner), 1);
-    assert_says(agent.allocate(0), "at least one byte");
-    assert_says(agent.allocate(usize::MAX / 2), "out of memory");
+    assert_says(agent.allocate(0, PAGE), "at least one byte");
+    assert_says(agent.allocate(usize::MAX / 2, PAGE), "out of memory");
+}
+
+#[test]
+fn a_refused_owner_is_given_back() {
+    let refused = agent("a").register(pattern(1, PAGE), 0).unwrap_err();
+    assert_eq!(refused.to_string(), "a page has at least one byte");
+    assert_eq!(refused.owner, pattern(1, PAGE));
+}
+
+#[test]
+fn regions_whose_pages_differ_in_size_exchange_only_ranges() {
+    let it = Pair::new(4 * PAGE);
+    let (halves, mut batch) = (it.decode.allocate(PAGE, 2048).unwrap(), Batch::new());
+    let remote = it.peer.region(&halves.descriptor()).unwrap();
+    assert_says(
+        batch.pages(&it.source, &[0], &remote, &[0]),
+        "pages of 4096 bytes, and the remote one of 2048",
+    );
+    batch.range(&it.source, PAGE, &remote, 0, PAGE).unwrap();
+    it.peer.write(&batch).wait().unwrap();
+    assert!(page(&halves, 0) == page(&it.source, 1));
+}
+
+#[test]
+fn a_second_notification_or_signal_is_refused_and_the_first_comes() {
+    let (it, mut batch) = (Pair::new(PAGE), Batch::new());
+    batch.notify(b"first").unwrap();
+    batch.signal(&it.remote, 0, 1).unwrap();
+    assert_says(batch.notify(b"second"), "a notification already");
+    assert_says(batch.signal(&it.remote, 0, 2), "a signal already");
+    it.peer.write(&batch).wait().unwrap();
+    assert_eq!(it.decode.notification().wait().unwrap().bytes(), b"first");
+    assert_eq!(it.cache.counter_reaches(0, 1).wait().unwrap(), 1);
+}
+
+#[test]
+fn a_peer_that_has_closed_is_named() {
+    let it = Pair::new(PAGE);
+    it.peer.notify(b"").unwrap().wait().unwrap();
+    drop((it.cache, it.decode));
+    assert_says(
+        it.peer.notify(b"").unwrap().wait(),
+        "agent \"decode\": the peer",
+    );
 }
 
 #[test]
@@ -254,20 +302,24 @@ fn wrong_bounds_names_and_bytes_are_named_and_leave_the_batch_as_it_was() {
     let it = Pair::new(4 * PAGE);
     let mut batch = Batch::new();
     assert_says(
-        batch.pages(&it.source, &[0, 1], &it.remote, &[0, 4], PAGE),
-        "4096 bytes at offset 16384 lie outside",
+        batch.pages(&it.source, &[0, 1], &it.remote, &[0, 4]),
+        "4096 bytes at offset 16384 lie outside the remote region",
     );
     assert_says(
-        batch.pages(&it.source, &[usize::MAX], &it.remote, &[0], PAGE),
-        "outside a region",
+        batch.pages(&it.source, &[usize::MAX], &it.remote, &[0]),
+        "outside the local region",
     );
     assert_says(
-        batch.pages(&it.source, &[0, 1], &it.remote, &[0], PAGE),
+        batch.pages(&it.source, &[0, 1], &it.remote, &[0]),
         "2 local pages",
     );
     assert_says(
         batch.range(&it.source, 1, &it.remote, 0, 4 * PAGE),
-        "outside a region",
+        "outside the local region",
+    );
+    assert_says(
+        batch.signal(&it.remote, 4 * PAGE, 1),
+        "outside the remote region",
     );
     assert_says(batch.signal(&it.remote, 4, 1), "multiple of 8");
     assert_says(
@@ -275,7 +327,7 @@ fn wrong_bounds_names_and_bytes_are_named_and_leave_the_batch_as_it_was() {
         "over the limit",
     );
     assert_says(it.cache.counter_reaches(4, 0).wait(), "multiple of 8");
-    assert_says(it.cache.store(4 * PAGE, &[1]), "outside a region");
+    assert_says(it.cache.store(4 * PAGE, &[1]), "outside the local region");
     it.peer.write(&batch).wait().unwrap();
     assert_eq!(page(&it.cache, 0), [0; PAGE]);
 
@@ -322,7 +374,10 @@ fn loads_and_stores_reach_just_their_bytes_at_any_alignment() {
             &mut self.0[3..38]
         }
     }
-    let (region, mut model) = (agent("a").register(Shifted(vec![0; 40])).unwrap(), [0; 35]);
+    let (region, mut model) = (
+        agent("a").register(Shifted(vec![0; 40]), 1).unwrap(),
+        [0; 35],
+    );
     for (start, end) in (0..=35).flat_map(|start| (start..=35).map(move |end| (start, end))) {
         let mut bytes = pattern(start + 7 * end, end - start);
         model[start..end].copy_from_slice(&bytes);

@@ -109,6 +109,9 @@ extern "C" fn cuDeviceGet(device: Out<'_, c_int>, number: c_int) -> CUresult {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetAttribute(out: Out<'_, c_int>, which: c_uint, device: c_int) -> CUresult {
+    const PCI_BUS_ID: c_uint = 33;
+    const PCI_DEVICE_ID: c_uint = 34;
+    const PCI_DOMAIN_ID: c_uint = 50;
     const RDMA_WITH_MAPPINGS_SUPPORTED: c_uint = 110;
     const RDMA_SUPPORTED: c_uint = 116;
     const FLUSH_WRITES_OPTIONS: c_uint = 117;
@@ -117,6 +120,9 @@ extern "C" fn cuDeviceGetAttribute(out: Out<'_, c_int>, which: c_uint, device: c
     answer(out, |settings| {
         ordinal(device)?;
         match which {
+            // The GPUs are where a p5 has its own.
+            PCI_BUS_ID => Ok(0x53 + 0x11 * device),
+            PCI_DEVICE_ID | PCI_DOMAIN_ID => Ok(0),
             // The lowest option is the flush from the host.
             RDMA_WITH_MAPPINGS_SUPPORTED | RDMA_SUPPORTED | FLUSH_WRITES_OPTIONS => {
                 Ok(settings.access.is_direct().into())
