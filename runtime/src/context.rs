@@ -37,6 +37,13 @@ impl Context {
         Ok(self.lease(device)?.engine.clone())
     }
 
+    /// As [`EngineLease::on_upkeep`], for its engine on `device`. Without one, `callback` is dropped.
+    pub(crate) fn on_upkeep(&self, device: usize, callback: impl FnMut() -> bool + Send + 'static) {
+        if let Some(lease) = &lock(&self.engines)[device] {
+            lease.on_upkeep(callback);
+        }
+    }
+
     /// Closes its engines now, as dropping it would.
     pub(crate) fn close_engines(&self) {
         let engines = Vec::from_iter(lock(&self.engines).iter_mut().filter_map(Option::take));

@@ -47,19 +47,8 @@ pub(crate) struct EngineLease {
 }
 
 impl EngineLease {
-    /// As [`UpkeepThread::repeat`], and wakes this engine's requests after each call. That costs CPU time
-    /// even while nothing happens.
-    pub(crate) fn repeat(&self, mut callback: impl FnMut() -> bool + Send + 'static) {
-        let waiters = Arc::downgrade(&self.waiters);
-        self.devices.upkeep.repeat(move || {
-            let goes_on = callback();
-            waiters.upgrade().inspect(|it| it.note_change());
-            goes_on
-        });
-    }
-
     /// Has `callback` called before each upkeep of this engine, and so less often while that is idle, for as
-    /// long as it returns true. The engine's requests are then woken.
+    /// long as it returns true. The engine's requests are then woken. No engine is driven during a call, so it must be brief.
     pub(crate) fn on_upkeep(&self, callback: impl FnMut() -> bool + Send + 'static) {
         self.waiters.add_callbacks([Box::new(callback) as _]);
         self.hurry_upkeep();

@@ -24,8 +24,9 @@ pub(crate) trait Operations: Send + 'static {
     /// Queues `work`, posts it if it can, and returns its key.
     fn start(&mut self, work: Self::Work) -> usize;
 
-    /// Reaps the operations that have ended, and posts those that can be posted.
-    fn progress(&mut self);
+    /// Reaps the operations that have ended, and posts those that can be posted. Returns whether any
+    /// has ended that may have shown no activity of the engine.
+    fn progress(&mut self) -> bool;
 
     /// Removes the operation with `key`, if it has ended.
     fn collect(&mut self, key: usize) -> Option<Outcome<Self::Output>>;
@@ -76,6 +77,13 @@ impl<O: Operations> Queue<O> {
         result
     }
 
+    /// The request of an operation that ends may be another than the caller's, and asleep.
+    fn progress(&self, operations: &mut O) {
+        if operations.progress() {
+            self.lease.wake_requests();
+        }
+    }
+
     fn upkeep(&self) -> bool {
         // The holder may be waiting out an abort, and every engine shares this thread.
         let mut state = match self.state.try_lock() {
@@ -83,7 +91,7 @@ impl<O: Operations> Queue<O> {
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return true,
         };
-        state.operations.progress();
+        self.progress(&mut state.operations);
         state.has_upkeep = state.operations.needs_upkeep();
         state.has_upkeep
     }
@@ -112,7 +120,7 @@ impl<O: Operations> PendingOperation<O> {
     fn test(&mut self) -> Result<Option<O::Output>, Box<Failure>> {
         let key = self.key.ok_or(Error::from(TransferError::UnknownRequest))?;
         let outcome = self.queue.with(|operations| {
-            operations.progress();
+            self.queue.progress(operations);
             operations.collect(key)
         });
         self.key.take_if(|_| outcome.is_some());
@@ -163,9 +171,9 @@ mod tests {
             0
         }
 
-        fn progress(&mut self) {
-            self.polls_left -= 1;
-            self.alive.take_if(|_| self.polls_left == 0);
+        fn progress(&mut self) -> bool {
+            self.polls_left = self.polls_left.saturating_sub(1);
+            self.alive.take_if(|_| self.polls_left == 0).is_some()
         }
 
         fn collect(&mut self, _: usize) -> Option<Outcome<()>> {
@@ -193,5 +201,28 @@ mod tests {
             dropped.recv_timeout(Duration::from_secs(60)),
             Err(mpsc::RecvTimeoutError::Disconnected)
         );
+    }
+
+    #[test]
+    fn a_test_that_ends_an_operation_has_the_sleeping_requests_woken() {
+        let endpoint = Runtime::new(Config::loopback(1)).unwrap().open(0).unwrap();
+        let queue = Queue::new(&endpoint.0, Countdown::default());
+        let mut request = queue.start(mpsc::channel().0, drop);
+        let epoch = endpoint.0.waiters.epoch();
+        assert_eq!(request.test().unwrap(), None);
+        assert_ne!(endpoint.0.waiters.epoch(), epoch);
+    }
+
+    #[test]
+    fn upkeep_serves_other_queues_while_a_thread_holds_one() {
+        let endpoint = Runtime::new(Config::loopback(1)).unwrap().open(0).unwrap();
+        let [held, other] = [(); 2].map(|()| Queue::new(&endpoint.0, Countdown::default()));
+        held.with(|it| it.polls_left = u8::MAX);
+        let (alive, dropped) = mpsc::channel();
+        let outcome = held.with(|_| {
+            drop(other.start(alive, drop));
+            dropped.recv_timeout(Duration::from_secs(20))
+        });
+        assert_eq!(outcome, Err(mpsc::RecvTimeoutError::Disconnected));
     }
 }

@@ -232,9 +232,11 @@ impl Operations for Receives {
         key
     }
 
-    fn progress(&mut self) {
+    /// A receive ends by a completion, which is activity.
+    fn progress(&mut self) -> bool {
         self.reap();
         self.post_all();
+        false
     }
 
     fn collect(&mut self, key: usize) -> Option<Outcome<Vec<Buffer>>> {

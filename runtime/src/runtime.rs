@@ -84,9 +84,4 @@ impl Runtime {
     pub(crate) fn nccl_topology(&self, hash: HostHash) -> Option<String> {
         self.0.inventory.nccl_topology(self.config(), hash)
     }
-
-    /// As [`UpkeepThread::repeat`](crate::upkeep::UpkeepThread::repeat).
-    pub(crate) fn repeat(&self, callback: impl FnMut() -> bool + Send + 'static) {
-        self.0.upkeep.repeat(callback);
-    }
 }

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-/// The time between the upkeeps of an engine that is in use, and between callbacks.
+/// The time between the upkeeps of an engine that is in use.
 pub(crate) const PERIOD_MIN: Duration = Duration::from_millis(1);
 
 /// The time between sweeps of all engines, and so the longest that a peer waits for a reply. Idle

@@ -142,12 +142,16 @@ impl Operations for Transmits {
 
     /// Tests posted operations in turn until one is not done. That one goes to the back, so that
     /// every request id is freed in the end, even if its request is never tested.
-    fn progress(&mut self) {
+    ///
+    /// An eager send ends by an advertisement in a ring, which shows no activity.
+    fn progress(&mut self) -> bool {
+        let mut has_ended = false;
         while let Some(key) = self.posted.pop_front() {
             if !self.test(key) {
                 self.posted.push_back(key);
                 break;
             }
+            has_ended = true;
         }
         let mut unposted = mem::take(&mut self.unposted);
         unposted.retain(|_, waiting| {
@@ -157,6 +161,7 @@ impl Operations for Transmits {
             !waiting.is_empty()
         });
         self.unposted = unposted;
+        has_ended
     }
 
     fn collect(&mut self, key: usize) -> Option<Outcome<Transmit>> {

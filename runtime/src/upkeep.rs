@@ -59,10 +59,8 @@ extern "C" fn stop_for_exit() {
     }
 }
 
-/// The engines and callbacks that the upkeep thread serves.
+/// The engines that the upkeep thread serves.
 struct Registry {
-    /// They are called on each pass.
-    callbacks: Vec<Callback>,
     engines: Vec<Entry>,
     /// When all engines next have their upkeep, idle or not.
     sweep_at: Instant,
@@ -78,6 +76,8 @@ struct Entry {
     monitored: MonitoredEngine,
     waiters: Arc<Waiters>,
     schedule: Schedule,
+    /// Whether the pass that is under way serves it.
+    is_due: bool,
     /// Whether its last upkeep found it to be a [target](Upkeep::Target).
     is_target: bool,
     /// Whether it had waiters at its last upkeep. Those that were woken then may be about to sleep again.
@@ -151,13 +151,6 @@ impl UpkeepThread {
         }
     }
 
-    /// Has the thread call `callback` about once a millisecond, for as long as it returns true. No
-    /// engine is driven meanwhile, so a callback must be brief.
-    pub(crate) fn repeat(&self, callback: impl FnMut() -> bool + Send + 'static) {
-        (lock(&self.shared.registry).callbacks).push(Box::new(callback));
-        self.hurry();
-    }
-
     /// The engine must have closed, so that its counts are final.
     pub(crate) fn remove(&self, id: EngineId) {
         let Registry {
@@ -197,7 +190,9 @@ fn run(shared: &Shared, exiting: &Exiting) {
         if !*exiting {
             catch_panic(multirail_telemetry::warnings::tick);
             let now = Instant::now();
-            run_callbacks(shared, now);
+            let due = lock(&shared.registry).mark_due(now);
+            // Outside the lock, since a callback may close an engine.
+            due.into_iter().for_each(|it| run_callbacks(&it));
             lock(&shared.registry).pass(now, &mut wakers);
             // Outside the lock, since a waker may run its task.
             for waker in wakers.drain(..) {
@@ -210,9 +205,7 @@ fn run(shared: &Shared, exiting: &Exiting) {
         if registry.is_stopping {
             return;
         }
-        let pause = if !registry.callbacks.is_empty() {
-            PERIOD_MIN
-        } else if is_exiting || registry.engines.is_empty() {
+        let pause = if is_exiting || registry.engines.is_empty() {
             monitor::PERIOD
         } else {
             (registry.due_at().saturating_duration_since(Instant::now())).max(PERIOD_MIN)
@@ -225,40 +218,24 @@ fn run(shared: &Shared, exiting: &Exiting) {
     }
 }
 
-/// Runs the registry's callbacks, and those of the engines that are due. It does so outside the lock, since
-/// they may close engines.
-fn run_callbacks(shared: &Shared, now: Instant) {
-    let mut registry = lock(&shared.registry);
-    let mut callbacks = mem::take(&mut registry.callbacks);
-    let has_work = |entry: &&Entry| !entry.waiters.is_empty() && registry.is_due(entry, now);
-    let due = registry.engines.iter().filter(has_work);
-    let due: Vec<_> = due.map(|entry| Arc::clone(&entry.waiters)).collect();
-    drop(registry);
-    callbacks = call_each(callbacks);
-    lock(&shared.registry).callbacks.append(&mut callbacks);
-    for waiters in due {
-        waiters.engine.during_upkeep(|| {
-            let callbacks = waiters.take_callbacks();
-            let (count, left) = (callbacks.len(), call_each(callbacks));
-            if left.len() < count {
-                waiters.note_change();
-            }
-            waiters.add_callbacks(left);
-        });
-    }
-}
-
-/// Returns those that are to be called again.
-fn call_each(callbacks: Vec<Callback>) -> Vec<Callback> {
+/// Calls the callbacks of an engine that is due.
+fn run_callbacks(waiters: &Waiters) {
     let repeat =
         |mut callback: Callback| catch_panic(move || callback().then_some(callback)).flatten();
-    callbacks.into_iter().filter_map(repeat).collect()
+    waiters.engine.during_upkeep(|| {
+        let callbacks = waiters.take_callbacks();
+        let count = callbacks.len();
+        let left = Vec::from_iter(callbacks.into_iter().filter_map(repeat));
+        if left.len() < count {
+            waiters.note_change();
+        }
+        waiters.add_callbacks(left);
+    });
 }
 
 impl Registry {
     fn new(monitor: Monitor) -> Self {
         Self {
-            callbacks: Vec::new(),
             engines: Vec::new(),
             sweep_at: Instant::now(),
             awaited_at: Instant::now(),
@@ -282,19 +259,27 @@ impl Registry {
         times.fold(shared, Instant::min)
     }
 
-    fn is_due(&self, entry: &Entry, now: Instant) -> bool {
-        now >= self.sweep_at
-            || entry.schedule.due_at().is_some_and(|at| at <= now)
-            || entry.monitored.engine.wants_upkeep()
-            || (now >= self.awaited_at && entry.is_awaited())
+    /// Marks the engines that are due or ask for upkeep, and returns the waiters of those that have any.
+    fn mark_due(&mut self, now: Instant) -> Vec<Arc<Waiters>> {
+        let mut waiters = Vec::new();
+        for entry in &mut self.engines {
+            entry.is_due = now >= self.sweep_at
+                || entry.schedule.due_at().is_some_and(|at| at <= now)
+                || entry.monitored.engine.wants_upkeep()
+                || (now >= self.awaited_at && entry.is_awaited());
+            if entry.is_due && !entry.waiters.is_empty() {
+                waiters.push(Arc::clone(&entry.waiters));
+            }
+        }
+        waiters
     }
 
-    /// Drives each engine that is due or asks for upkeep, and returns how many there were. It adds to
+    /// Drives each engine that is [marked](Self::mark_due), and returns how many there were. It adds to
     /// `wakers` those of the requests that may have finished.
     fn pass(&mut self, now: Instant, wakers: &mut Vec<Waker>) -> usize {
         let mut count = 0;
         for index in 0..self.engines.len() {
-            if !self.is_due(&self.engines[index], now) {
+            if !self.engines[index].is_due {
                 continue;
             }
             let (engines, monitor) = (&mut self.engines, &mut self.monitor);
@@ -332,6 +317,7 @@ impl Entry {
             waiters: Arc::new(Waiters::new(monitored.engine.clone())),
             monitored,
             schedule,
+            is_due: false,
             is_target: false,
             had_waiters: false,
             is_failing: false,
@@ -380,7 +366,7 @@ fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
 
 #[cfg(test)]
 mod tests {
-    use multirail_core::rdma::{Device, Options};
+    use multirail_core::rdma::{Device, Engine, Options};
     use multirail_fabric::Domain;
 
     use super::*;
@@ -388,17 +374,12 @@ mod tests {
     use crate::discovery::discover;
     use crate::system::System;
 
-    #[test]
-    fn idle_engines_beside_a_busy_one_are_only_swept_until_they_are_used() {
-        const IDLE: usize = 3;
-        let nic = discover(&Config::loopback(1))
-            .unwrap()
-            .remove(0)
-            .rails
-            .remove(0);
+    /// A registry of `COUNT` engines, whose passes the test makes.
+    fn registry<const COUNT: usize>() -> (Registry, [Engine<System>; COUNT]) {
+        let nic = discover(&Config::loopback(1)).unwrap()[0].rails.remove(0);
         let domain = Domain::open(&nic, Domain::DEFAULT_QUEUE_DEPTH).unwrap();
         let device = Device::new(System, vec![domain], Options::default()).unwrap();
-        let engines = [(); 1 + IDLE].map(|()| device.open_engine().unwrap());
+        let engines = [(); COUNT].map(|()| device.open_engine().unwrap());
         let mut registry = Registry::new(Monitor::new(None));
         for engine in engines.iter().cloned() {
             let monitored = MonitoredEngine {
@@ -408,11 +389,19 @@ mod tests {
             };
             registry.engines.push(Entry::new(EngineId(0), monitored));
         }
+        (registry, engines)
+    }
+
+    #[test]
+    fn idle_engines_beside_a_busy_one_are_only_swept_until_they_are_used() {
+        const IDLE: usize = 3;
+        let (mut registry, engines) = registry::<{ 1 + IDLE }>();
         let mut now = Instant::now();
         let mut upkeeps_in = |passes, busy: &[usize]| -> usize {
             let pass = |_| {
                 busy.iter().for_each(|&index| engines[index].progress());
                 now += PERIOD_MIN;
+                registry.mark_due(now);
                 registry.pass(now, &mut Vec::new())
             };
             (0..passes).map(pass).sum()
@@ -420,5 +409,21 @@ mod tests {
         upkeeps_in(110, &[0]);
         assert_eq!(upkeeps_in(100, &[0]), 100 + 2 * IDLE);
         assert_eq!(upkeeps_in(1, &[0, 2]), 2);
+    }
+
+    #[test]
+    fn an_idle_engine_keeps_its_pace_while_its_woken_request_goes_back_to_sleep() {
+        let (mut registry, _engines) = registry::<1>();
+        let (mut now, slot, mut wakes) = (Instant::now(), Arc::default(), 0);
+        // The first wake is at once, and the others are the periodic ones.
+        while wakes < 3 {
+            let mut wakers = Vec::new();
+            (registry.engines[0].waiters).add_sleeper(&slot, Waker::noop());
+            now = registry.due_at().max(now + PERIOD_MIN);
+            registry.mark_due(now);
+            registry.pass(now, &mut wakers);
+            assert!(registry.due_at() <= now + AWAITED_PERIOD);
+            wakes += wakers.len();
+        }
     }
 }

@@ -10,14 +10,13 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use multirail_core::rdma::Handle;
 
 use super::failure::{Failure, Result};
 use crate::lock::lock;
-use crate::raw::{Connecting, Sender};
-use crate::runtime::Runtime;
+use crate::raw::{Connecting, Context, Sender};
 
 /// A device and a listener's handle. NCCL polls with the same pair until it has a connection.
 type Key = (usize, [u8; Handle::LEN]);
@@ -30,15 +29,15 @@ struct Table {
     /// Each connect, with the value that `successes` had when NCCL last polled it.
     pending: BTreeMap<Key, (Connecting, u64)>,
     successes: u64,
-    /// Whether the upkeep thread is calling [`drop_superseded`].
-    has_upkeep_task: bool,
+    /// Alive while the upkeep thread is calling [`drop_superseded`]. The call goes with its engine.
+    upkeep_task: Weak<()>,
 }
 
 impl Connects {
     /// Polls the connect with `key`, which `start` makes if it is not under way.
     pub(super) fn poll(
         &self,
-        runtime: &Runtime,
+        context: &Context,
         key: Key,
         start: impl FnOnce() -> Result<Connecting>,
     ) -> Result<Option<Sender>> {
@@ -54,10 +53,15 @@ impl Connects {
             return Ok(None);
         }
         table.successes += 1;
-        if !table.pending.is_empty() && !mem::replace(&mut table.has_upkeep_task, true) {
+        if !table.pending.is_empty() && table.upkeep_task.strong_count() == 0 {
+            let task = Arc::new(());
+            table.upkeep_task = Arc::downgrade(&task);
             drop(table);
             let table = Arc::downgrade(&self.0);
-            runtime.repeat(move || table.upgrade().is_some_and(|table| drop_superseded(&table)));
+            context.on_upkeep(key.0, move || {
+                let _alive = &task;
+                table.upgrade().is_some_and(|it| drop_superseded(&it))
+            });
         }
         Ok(sender)
     }
@@ -81,7 +85,9 @@ fn drop_superseded(table: &Mutex<Table>) -> bool {
         })
         .collect();
     let has_more = table.pending.values().any(|&(_, seen)| seen < successes);
-    table.has_upkeep_task = has_more;
+    if !has_more {
+        table.upkeep_task = Weak::new();
+    }
     drop(table);
     drop(superseded);
     has_more

@@ -72,7 +72,7 @@ impl Session {
             (options.is_tentative, options.private_data) = (true, self.protocols.0);
             Ok(self.engine(device)?.connect_with(&handle, options)?)
         };
-        let outcome = (self.connects).poll(&self.plugin.runtime, (device, handle), start);
+        let outcome = (self.connects).poll(&self.context, (device, handle), start);
         let sender = outcome.inspect_err(|_| self.note_failed_connect())?;
         let comm = sender.map(|it| self.new_comm(it.peer_private_data(), Connection::Send(it)));
         comm.transpose()

@@ -152,7 +152,7 @@ impl Batch {
     }
 
     /// Has the transfer [cancelled](super::Transfer::cancel) if it has not ended this long after its start. It
-    /// then ends with [`Error::TimedOut`].
+    /// then ends with [`Error::TimedOut`]. Timeouts are noticed up to 13 ms late.
     pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
         self.timeout = Some(timeout);
         self

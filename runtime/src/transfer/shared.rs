@@ -92,7 +92,7 @@ impl Shared {
         if !mem::replace(&mut state.has_upkeep, true) {
             drop(state);
             let shared = Arc::downgrade(self);
-            (self.lease).repeat(move || shared.upgrade().is_some_and(|it| it.upkeep()));
+            (self.lease).on_upkeep(move || shared.upgrade().is_some_and(|it| it.upkeep()));
         }
         key
     }
@@ -102,7 +102,7 @@ impl Shared {
         let (state, now) = (&mut *lock(&self.state), Instant::now());
         let (queue, mut is_any_running) = (&mut state.queue, false);
         state.transfers.retain(|_, entry| {
-            let is_running = entry.test(queue).is_none();
+            let is_running = entry.test(queue, &self.lease).is_none();
             if let Some((_, timeout)) = entry.deadline.take_if(|it| is_running && it.0 <= now) {
                 entry.timed_out = Some(timeout);
                 entry.cancel(queue);
@@ -118,7 +118,7 @@ impl Shared {
     pub(super) fn test(&self, key: usize) -> Result<Option<()>, Error> {
         let state = &mut *lock(&self.state);
         let entry = &mut state.transfers[key];
-        match (entry.test(&mut state.queue), entry.timed_out) {
+        match (entry.test(&mut state.queue, &self.lease), entry.timed_out) {
             (Some(Err(TransferError::Cancelled)), Some(timeout)) => Err(Error::TimedOut(timeout)),
             (outcome, _) => Ok(outcome.transpose()?),
         }
@@ -178,11 +178,17 @@ impl Shared {
 }
 
 impl Entry {
-    fn test(&mut self, queue: &mut raw::Queue) -> Option<Result<(), TransferError>> {
+    fn test(
+        &mut self,
+        queue: &mut raw::Queue,
+        lease: &EngineLease,
+    ) -> Option<Result<(), TransferError>> {
         let outcome = match self.stage {
             Stage::Running(id, _) => queue.test(id).map(|it| it.then_some(())).transpose()?,
-            Stage::Ended(outcome) => outcome,
+            Stage::Ended(outcome) => return Some(outcome),
         };
+        // A clone may be asleep, and a transfer can end with no activity, as when it is cancelled unposted.
+        lease.wake_requests();
         self.stage = Stage::Ended(outcome);
         Some(outcome)
     }
