@@ -85,7 +85,8 @@ configure_checkout() {
     local dir config
     write_build_files
     mkdir -p .cargo
-    config=$(cargo_config "$dir")
+    # The extension is abi3, so its build needs no Python. pyo3 would refuse one that is older than 3.10.
+    config=$(cargo_config "$dir" | sed '/^\[env\]$/a PYO3_NO_PYTHON = "1"')
     if [[ ! -e $CONFIG ]] || config_is_ours; then
         printf '%s\n' "$HEADER $(checksum <<<"$config")" "$config" | replace "$CONFIG" 644
     elif grep . <<<"$config" | grep -vxFf "$CONFIG" >/dev/null; then

@@ -67,7 +67,12 @@ fn exports(item: &Item) -> Vec<(String, String)> {
                 ReturnType::Default => "void".into(),
             };
             let (name, arguments) = (function.sig.ident.to_string(), arguments.join(", "));
-            let check = format!("std::is_same<decltype({name}), {result}({arguments})>::value");
+            let arguments = if arguments.is_empty() {
+                "void"
+            } else {
+                &arguments
+            };
+            let check = format!("_Generic(&{name}, {result} (*)({arguments}): 1, default: 0)");
             vec![(name, check)]
         }
         Item::Enum(status) if status.ident == "Status" => {
@@ -104,11 +109,11 @@ fn the_header_declares_what_the_library_defines() {
         format!("MULTIRAIL_MAX_NOTIFICATION_BYTES == {MAX_NOTIFICATION_BYTES}"),
     ];
     let checks = defined.iter().map(|it| &it.1).chain(&limits);
-    let checks = String::from_iter(checks.map(|it| format!("static_assert({it}, \"{it}\");\n")));
+    let checks = String::from_iter(checks.map(|it| format!("_Static_assert({it}, \"{it}\");\n")));
     let source = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&source, format!("#include <type_traits>\n{HEADER}{checks}")).unwrap();
-    let compiler = env::var_os("CXX").unwrap_or("c++".into());
-    let flags = "-std=c++11 -pedantic -Wall -Wextra -Werror -fsyntax-only -x c++".split(' ');
+    fs::write(&source, format!("{HEADER}{checks}")).unwrap();
+    let compiler = env::var_os("CC").unwrap_or("cc".into());
+    let flags = "-std=c11 -pedantic -Wall -Wextra -Werror -fsyntax-only -x c".split(' ');
     let status = Command::new(compiler)
         .args(flags)
         .arg(source.path())
