@@ -1,10 +1,13 @@
-//! `multirail config`: each setting, its value, and where that came from.
+//! `multirail config`: each setting, its value, and where that came from, and how a job would be tuned.
 
 use anyhow::{Result, ensure};
 use multirail::config::{Note, Origin, Report, Setting};
+use multirail::discovery::discover;
 use multirail_cli::command::ConfigArgs;
 use multirail_cli::environment::Environment;
 use multirail_cli::terminal::{BAD, DOUBTFUL, FAINT, HEADING, Silent, escape, paint, print};
+
+use crate::forecast::forecast;
 
 /// A longer value pushes its own line's last column along, and no other's.
 const VALUE_WIDTH: usize = 12;
@@ -42,17 +45,28 @@ pub(crate) fn run(args: &ConfigArgs) -> Result<()> {
         table.row(variable.name, &variable.value, variable.origin)?;
     }
 
+    let devices = report.config().ok().and_then(|it| discover(&it).ok());
+    let tuning = forecast(&report, &devices.unwrap_or_default());
+    if let Ok(tuning) = &tuning {
+        let (sources, protocols) = (escape(&tuning.sources), &tuning.protocols);
+        print(format_args!("\nTuning: {sources}.\n{protocols}."))?;
+    }
+
     let notes = report.notes.iter().map(|note| match note {
         Note::Misspelt { .. } => format!("{} {note}", paint(DOUBTFUL, "warning:")),
         _ => format!("note: {note}"),
     });
+    let fault = tuning.as_ref().ok().and_then(|it| it.fault.as_ref());
+    let fault = fault.map(|fault| format!("{} {}", paint(DOUBTFUL, "warning:"), escape(fault)));
     let errors = report.variables.iter().filter_map(|it| it.error.as_ref());
+    let errors = (errors.map(ToString::to_string)).chain(tuning.as_ref().err().cloned());
     let errors = errors.map(|error| format!("{} {error}", paint(BAD, "error:")));
-    let remarks: Vec<_> = notes.chain(errors).collect();
+    let remarks: Vec<_> = notes.chain(fault).chain(errors).collect();
     if !remarks.is_empty() {
         print(format_args!("\n{}", remarks.join("\n")))?;
     }
-    ensure!(report.config().is_ok(), Silent("a value is not valid"));
+    let is_valid = report.config().is_ok() && tuning.is_ok();
+    ensure!(is_valid, Silent("a value is not valid"));
     Ok(())
 }
 

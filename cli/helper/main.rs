@@ -2,6 +2,7 @@
 
 mod built_in;
 mod config;
+mod forecast;
 mod loopback;
 mod survey;
 mod topo;

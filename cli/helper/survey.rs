@@ -13,6 +13,7 @@ use multirail_cli::child::publish;
 use multirail_cli::survey::{Device, Libfabric, NoOneSided, Survey};
 use multirail_fabric::{Query, find_nics};
 
+use crate::forecast::forecast;
 use crate::loopback;
 
 static LOG: Log = Log(Mutex::new(Vec::new()));
@@ -66,11 +67,13 @@ pub(crate) fn run(loopback_time: Option<Duration>) -> Result<()> {
         reason: lack.to_string(),
         is_gdrcopy: matches!(lack, Unsupported::GdrCopy(_)),
     });
-    survey.devices = Some(match devices {
+    survey.devices = Some(match &devices {
         Ok(devices) => Ok(devices.iter().map(describe).collect()),
         Err(error) => Err(error.to_string()),
     });
     survey.log = mem::take(&mut LOG.0.lock().unwrap_or_else(PoisonError::into_inner));
+    publish(&survey)?;
+    survey.tuning = Some(forecast(&report, &devices.unwrap_or_default()));
     publish(&survey)?;
     loopback_time.map_or(Ok(()), |time| try_rails(survey, &config, time))
 }

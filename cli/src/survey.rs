@@ -33,10 +33,23 @@ pub struct Survey {
     pub lacks_gpudirect: bool,
     /// Why the devices have no one-sided operations, if they have none.
     pub no_one_sided: Option<NoOneSided>,
+    /// The tuning that a job would get, or why its table cannot be used.
+    pub tuning: Option<Result<Forecast, String>>,
     /// What was logged during the search for devices.
     pub log: Vec<String>,
     /// The result of the loopback transfer, for each NIC that has been tried.
     pub loopbacks: BTreeMap<String, Result<(), String>>,
+}
+
+/// A job's tuning, in words.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Forecast {
+    /// Where its choices come from, in their order.
+    pub sources: String,
+    /// What is done about `NCCL_PROTO`.
+    pub protocols: String,
+    /// What the plugin would warn of.
+    pub fault: Option<String>,
 }
 
 /// Why NCCL would get neither RMA nor GIN.

@@ -5,7 +5,7 @@
 //! These are the rules that "NCCL's promise" stands for, throughout this crate.
 //!
 //! 1. A pointer that is not null is valid for its purpose: an out-parameter or array has room, and
-//!    an [object](crate::objects) is one that we gave out and that has not been closed.
+//!    an [object](crate::objects) or a tuner's context is one that we gave out and that has not been closed.
 //! 2. Data calls on one connection or collComm never overlap, and nothing overlaps an object's close.
 //! 3. A memory handle counts as closed once its context or thread has ended with no communicator
 //!    open. So does every object of a finalized context, once all contexts are finalized or if NCCL
@@ -36,16 +36,23 @@ pub(crate) fn unsigned(value: c_int, name: &'static str) -> Result<usize> {
 
 /// A size, in the type that some version of the ABI gives it.
 pub(crate) trait Size: Copy {
+    /// Whether that version is v9 or later, where `irecv` is told that a receive is LL's.
+    const MARKS_LL: bool;
+
     fn get(self) -> Result<usize>;
 }
 
 impl Size for usize {
+    const MARKS_LL: bool = true;
+
     fn get(self) -> Result<usize> {
         Ok(self)
     }
 }
 
 impl Size for c_int {
+    const MARKS_LL: bool = false;
+
     fn get(self) -> Result<usize> {
         unsigned(self, "a size")
     }

@@ -12,17 +12,19 @@
 #![allow(unsafe_code, non_upper_case_globals)]
 
 use std::ffi::{CString, c_int, c_void};
+use std::ptr::null_mut;
 
-use multirail::nccl;
 use multirail::raw::DmaBuf;
+use multirail::{nccl, tuning};
 use multirail_nccl_abi::rma::{GinV13, MrFlags, OptFlags, RmaV14, RmaV15, RmaV16, SignalOp};
+use multirail_nccl_abi::tuner::{TunerV2, TunerV3, TunerV4, TunerV5, TunerV6};
 use multirail_nccl_abi::{
     CommConfig, DeviceHandle, Logger, NetV6, NetV7, NetV8, NetV9, NetV10, NetV11, NetV12,
     PluginName, Profiler, PtrKind, ResultCode,
 };
 
 use crate::pointers::Size;
-use crate::{memory, rma, setup, transfer};
+use crate::{memory, rma, setup, transfer, tuner};
 
 type Ptr = *mut c_void;
 type Offload = *mut *mut DeviceHandle;
@@ -66,6 +68,8 @@ macro_rules! adapters {
 adapters! {
     fn init_v6(logger: Option<Logger>)
         = setup::init(6, None, logger);
+    fn init_v9(logger: Option<Logger>)
+        = setup::init(9, None, logger);
     fn init_v10(logger: Option<Logger>, _: Option<Profiler>)
         = setup::init(10, None, logger);
     fn init_v11(context: *mut Ptr, _: u64, _: *mut CommConfig, logger: Option<Logger>, _: Option<Profiler>)
@@ -146,7 +150,7 @@ export! {
         get_device_mr: None, irecv_consumed: None,
     }
     ncclNetPlugin_v9: NetV9 {
-        init_v6, listen_v6, connect_v7, accept_v7, transfer::isend, transfer::irecv;
+        init_v9, listen_v6, connect_v7, accept_v7, transfer::isend, transfer::irecv;
         get_device_mr: None, irecv_consumed: None, make_v_device: None,
     }
     ncclNetPlugin_v10: NetV10 {
@@ -261,4 +265,35 @@ export_rma! {
         create_context_v14, reg_mr_sym_v14, reg_mr_sym_dma_buf_v14, iput_v15, iput_signal_v15, iget_v15;
         get_rma_properties: Some(rma::setup::get_rma_properties),
     }
+}
+
+adapters! {
+    fn tuner_init_v2(ranks: usize, nodes: usize, logger: Option<Logger>, context: *mut Ptr)
+        = tuner::init(context, 0, ranks, nodes, logger, null_mut(), null_mut());
+    fn get_coll_info_v3(
+        context: Ptr, collective: c_int, bytes: usize, pipe_ops: c_int, costs: *mut f32, rows: c_int,
+        columns: c_int, channels: *mut c_int,
+    ) = tuner::get_coll_info(context, collective, bytes, pipe_ops, costs, rows, columns, 0, channels);
+}
+
+/// Exports a tuner's table, as `export` does.
+macro_rules! export_tuner {
+    ($($symbol:ident: $table:ident { $init:path, $get_coll_info:path; $($field:ident: $value:expr),* })*) => {$(
+        #[unsafe(no_mangle)]
+        static $symbol: $table = $table {
+            name: PluginName::new(tuning::NAME),
+            init: Some($init),
+            get_coll_info: Some($get_coll_info),
+            finalize: Some(tuner::finalize),
+            $($field: $value,)*
+        };
+    )*};
+}
+
+export_tuner! {
+    ncclTunerPlugin_v2: TunerV2 { tuner_init_v2, tuner::get_coll_info_v2; }
+    ncclTunerPlugin_v3: TunerV3 { tuner_init_v2, get_coll_info_v3; }
+    ncclTunerPlugin_v4: TunerV4 { tuner_init_v2, tuner::get_coll_info; }
+    ncclTunerPlugin_v5: TunerV5 { tuner::init, tuner::get_coll_info; }
+    ncclTunerPlugin_v6: TunerV6 { tuner::init, tuner::get_coll_info; get_chunk_size: Some(tuner::get_chunk_size) }
 }

@@ -10,7 +10,7 @@ use arrayvec::ArrayVec;
 use multirail::MAX_GROUP;
 use multirail::nccl::{self, Comm, Failure, Result};
 use multirail::raw::{Registration, RequestId, Slice};
-use multirail_nccl_abi::{GROUP_MAX, ResultCode};
+use multirail_nccl_abi::{GROUP_MAX, OPTIONAL_RECV_COMPLETION, ResultCode};
 
 use crate::guard::guard;
 use crate::objects::{self, MemoryHandle};
@@ -94,8 +94,8 @@ pub(crate) unsafe extern "C" fn isend<S: Size>(
     }
 }
 
-/// NCCL may offer, in `*request`, to let a receive complete early. The offer is ignored: only our
-/// "not done" keeps NCCL from reusing the buffer while a stripe may still be written again.
+/// For LL and LL128, NCCL offers in `*request` to let a receive complete early. The offer is never
+/// taken: only our "not done" keeps NCCL from reusing the buffer while a stripe may be written again.
 pub(crate) unsafe extern "C" fn irecv<S: Size>(
     comm: *mut c_void,
     count: c_int,
@@ -105,7 +105,12 @@ pub(crate) unsafe extern "C" fn irecv<S: Size>(
     mhandles: *mut *mut c_void,
     request: *mut *mut c_void,
 ) -> ResultCode {
+    // SAFETY: NCCL's promise. From v9 it sets `*request` before the call.
+    let is_ll = S::MARKS_LL && unsafe { request.as_ref() } == Some(&OPTIONAL_RECV_COMPLETION);
     let receive = |comm: &mut Comm| {
+        if is_ll {
+            comm.check_ll()?;
+        }
         // SAFETY: NCCL's promise.
         let mut slices = unsafe { buffers(count, data, sizes, mhandles) }?.map(
             // SAFETY: NCCL's promise.

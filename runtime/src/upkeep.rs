@@ -11,7 +11,7 @@
 //! | An engine that nobody calls is still driven. | `a_side_that_has_stopped_calling_still_serves_its_peer` |
 //! | No pass runs once the process is exiting. | `a_process_exits_cleanly_with_transfers_under_way` |
 //! | The last `finalize` joins the thread. | `init_and_finalize_cycles_leave_nothing_behind` |
-//! | The library is never unmapped under this thread, or one that writes a dump. | `the_plugin_survives_an_early_dlclose_without_taking_nccl_tuner_plugin` |
+//! | The library is never unmapped under this thread, or one that writes a dump. | `the_plugin_survives_an_early_dlclose` |
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};

@@ -97,8 +97,9 @@ pub fn run(args: &Args) -> Result<()> {
     report.add("one-sided", one_sided::check(&host, &surveyed.survey))?;
     report.add(
         "variables",
-        variables::check(&host, &search, &surveyed.survey)?,
+        variables::check(&host, &search, &surveyed.survey),
     )?;
+    report.add("tuning", tuner::check(&host, &surveyed.survey)?)?;
     report.add("rails", rails::check(&host, &surveyed))?;
     report.finish()
 }

@@ -1,4 +1,4 @@
-//! Whether the tuner that a job names would load, and would take the job's variables.
+//! Which tuning a job would get, and whether a tuner that it names would load and take its variables.
 
 use std::ffi::OsStr;
 
@@ -7,12 +7,34 @@ use anyhow::Result;
 use super::host::Host;
 use super::plugin::spellings;
 use super::report::Finding;
+use crate::survey::Survey;
 
 const VARIABLE: &str = "NCCL_TUNER_PLUGIN";
 /// The only setting of aws-ofi-nccl's that accepts `on` and `off`.
 const TAKES_ON_AND_OFF: &str = "OFI_NCCL_GDAKI_EFA_HW_COUNTER";
 
-pub(super) fn check(host: &Host) -> Result<Vec<Finding>> {
+pub(super) fn check(host: &Host, survey: &Survey) -> Result<Vec<Finding>> {
+    let mut findings = match &survey.tuning {
+        None => vec![Finding::skipped("multirail's helper did not get that far")],
+        Some(Err(error)) => vec![Finding::failed(
+            error,
+            "correct the table, or unset MULTIRAIL_TUNING",
+        )],
+        Some(Ok(forecast)) => {
+            let fix = match host.environment.text(VARIABLE) {
+                Some(_) => format!("unset {VARIABLE}, since multirail's tuner asks AWS's itself"),
+                None => "repair or remove what it names".into(),
+            };
+            let fault = forecast.fault.iter().map(|it| Finding::warning(it, &fix));
+            let lines = [&forecast.sources, &forecast.protocols].map(Finding::ok);
+            lines.into_iter().chain(fault).collect()
+        }
+    };
+    findings.extend(check_named(host)?);
+    Ok(findings)
+}
+
+fn check_named(host: &Host) -> Result<Vec<Finding>> {
     let environment = &host.environment;
     let is_named = |name: &&OsStr| !name.is_empty() && !name.eq_ignore_ascii_case("none");
     let Some(name) = environment.get(VARIABLE).filter(is_named) else {
@@ -25,18 +47,15 @@ pub(super) fn check(host: &Host) -> Result<Vec<Finding>> {
     else {
         return Ok(vec![Finding::warning(
             format!(
-                "{} names no library that loads, so NCCL would run without it",
+                "{} names no library that loads, so NCCL would take the net plugin's tuner instead",
                 environment.quote(VARIABLE)
             ),
-            "add its folder, such as /opt/amazon/ofi-nccl/lib, to the end of LD_LIBRARY_PATH",
+            "unset it, or add its folder to the end of LD_LIBRARY_PATH",
         )]);
     };
-    if !path
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .contains("ofi")
-    {
+    // We have a link named libnccl-net-ofi.so too.
+    let file = path.canonicalize().unwrap_or(path);
+    if !(file.file_name().unwrap_or_default().to_string_lossy()).contains("ofi") {
         return Ok(Vec::new());
     }
     let findings = environment.variables().filter_map(|(name, value)| {
@@ -49,7 +68,7 @@ pub(super) fn check(host: &Host) -> Result<Vec<Finding>> {
                     "AWS's tuner reads {} too, and would fail the job on it",
                     environment.quote(name)
                 ),
-                "write switches as 0 or 1 and sizes in bytes, and unset what is empty",
+                "unset NCCL_TUNER_PLUGIN, and multirail passes it values that it takes",
             )
         })
     });

@@ -1,11 +1,8 @@
 //! Variables that are wrong, that conflict, or that do harm.
 
-use anyhow::Result;
-
 use super::host::Host;
 use super::plugin::{Search, is_wanted};
 use super::report::Finding;
-use super::tuner;
 use crate::survey::Survey;
 
 const OFF: &[&str] = &["0", "no", "off", "false"];
@@ -56,7 +53,7 @@ const HARMFUL: [(&str, &[&str], &str); 9] = [
     ),
 ];
 
-pub(super) fn check(host: &Host, search: &Search<'_>, survey: &Survey) -> Result<Vec<Finding>> {
+pub(super) fn check(host: &Host, search: &Search<'_>, survey: &Survey) -> Vec<Finding> {
     let bad_values = survey
         .bad_values
         .iter()
@@ -67,7 +64,6 @@ pub(super) fn check(host: &Host, search: &Search<'_>, survey: &Survey) -> Result
         .map(|note| Finding::warning(note, "correct the name, or unset it"));
     let mut findings: Vec<_> = bad_values.chain(misspellings).collect();
     findings.extend(network_name(host, search));
-    findings.extend(tuner::check(host)?);
 
     findings.extend(HARMFUL.iter().filter_map(|&(name, values, harm)| {
         let value = host.environment.text(name)?;
@@ -80,12 +76,9 @@ pub(super) fn check(host: &Host, search: &Search<'_>, survey: &Survey) -> Result
             )
         })
     }));
-    let is_new = |warning: &&String| {
-        !survey
-            .misspellings
-            .iter()
-            .any(|note| warning.contains(note))
-    };
+    let tuning = survey.tuning.iter().flatten();
+    let told = (survey.misspellings.iter()).chain(tuning.filter_map(|it| it.fault.as_ref()));
+    let is_new = |warning: &&String| !told.clone().any(|note| warning.contains(note));
     findings.extend(
         search
             .warnings()
@@ -100,7 +93,7 @@ pub(super) fn check(host: &Host, search: &Search<'_>, survey: &Survey) -> Result
     } else if findings.is_empty() {
         findings.push(Finding::ok("none conflicts or is known to do harm"));
     }
-    Ok(findings)
+    findings
 }
 
 fn network_name(host: &Host, search: &Search<'_>) -> Option<Finding> {

@@ -75,3 +75,28 @@ fn all_bad_values_and_vain_names_are_told_as_plain_text() {
     assert_has(&output, r"OFI_NCCL_CQ_SIZE \u{1b}[2J environment");
     assert_eq!(output.matches("\nerror: ").count(), 2, "{output}");
 }
+
+#[test]
+fn the_tuning_is_told_with_what_is_done_about_the_protocols() {
+    let mut machine = Machine::bare();
+    let output = config(&machine, "", 0);
+    assert_has(
+        &output,
+        "\nTuning: NCCL's own choice.\nNCCL_PROTO is left alone",
+    );
+
+    // These variables are not in the command's own environment.
+    machine.write(
+        ".nccl.conf",
+        "MULTIRAIL_TUNING=table.csv\nOFI_NCCL_FORCE_PRODUCT_NAME=p5.48xlarge\nNCCL_PROTO=LL\n",
+    );
+    assert_has(
+        &config(&machine, "", 1),
+        "error: the tuning table \"table.csv\" cannot be read",
+    );
+    machine.write("table.csv", "allreduce,0,8,ring,ll,-1,-1,-1");
+    machine.add_mock_tuner("libnccl-tuner-ofi.so");
+    let output = config(&machine, "", 0);
+    assert_has(&output, "(1 row in \"table.csv\"), then AWS's tuner");
+    assert_has(&output, "NCCL_PROTO is yours, and is followed, though");
+}

@@ -173,6 +173,12 @@ impl Machine {
         library
     }
 
+    /// Installs the stand-in for AWS's tuner where the loader finds it.
+    pub(crate) fn add_mock_tuner(&self, name: &str) {
+        let source = include_str!("../../../testing/mock-tuner.c");
+        self.compile(&format!("lib/multirail/{name}"), source, &[]);
+    }
+
     pub(crate) fn set(&mut self, name: &'static str, value: impl AsRef<OsStr>) -> &mut Self {
         self.variables.insert(name, value.as_ref().into());
         self

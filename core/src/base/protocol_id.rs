@@ -6,7 +6,7 @@ use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The version of the wire format.
-pub(crate) const VERSION: u16 = 9;
+pub(crate) const VERSION: u16 = 10;
 
 /// What carries a connection's data.
 #[derive(Clone, Copy, Debug, Default, derive_more::Display, PartialEq, Eq)]
@@ -122,6 +122,6 @@ mod tests {
             format!("SENDRECV version {VERSION} on a-name-of-more-t")
         );
         let theirs = ProtocolId::read_from_bytes(b"\x09\0\x07\x1b[2J\n\0..........").unwrap();
-        assert_eq!(format!("{theirs}"), r"protocol 7 version 9 on \x1b[2J\n");
+        assert_eq!(format!("{theirs}"), r"protocol 7 version 10 on \x1b[2J\n");
     }
 }

@@ -61,8 +61,8 @@ pub(crate) struct Conn<P: Platform> {
     /// The `Close` that the peer has yet to be sent.
     pending_close: Option<Close>,
     /// What each end's owner gave for the other's.
-    private_data: u32,
-    remote_private_data: u32,
+    private_data: u64,
+    remote_private_data: u64,
     /// Only a receiver with an owner has these.
     flushes: Option<Flushes<P>>,
     _index: ConnectionIndex,
@@ -73,7 +73,7 @@ impl<P: Platform> Conn<P> {
     pub(crate) fn new(
         index: ConnectionIndex,
         route: SharedRoute<P>,
-        private_data: u32,
+        private_data: u64,
     ) -> Result<Self> {
         Ok(Self {
             id: index.id(),
@@ -124,7 +124,7 @@ impl<P: Platform> Conn<P> {
     }
 
     /// What the peer gave in the handshake.
-    pub(crate) fn remote_private_data(&self) -> u32 {
+    pub(crate) fn remote_private_data(&self) -> u64 {
         self.remote_private_data
     }
 

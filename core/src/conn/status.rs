@@ -23,8 +23,9 @@ const PENDING: u32 = u32::MAX;
 /// The state of one connection, and the sizes of its finished requests.
 #[derive(Debug)]
 pub struct RequestStatus {
-    /// `private_data:32 | rails:32`, or 0 until the handshake is over. It publishes nothing but itself.
-    opened: AtomicU64,
+    /// For each half of the private data, `half:32 | rails:32`, or 0 until the handshake is over. Each
+    /// publishes nothing but itself.
+    opened: [AtomicU64; 2],
     failed: AtomicBool,
     /// Locked by the engine once, before it sets `failed`, and by the owner only afterwards.
     error: Mutex<Option<Error>>,
@@ -37,7 +38,7 @@ impl RequestStatus {
     #[cfg_attr(loom, expect(clippy::new_without_default))]
     pub fn new() -> Self {
         Self {
-            opened: AtomicU64::new(0),
+            opened: [AtomicU64::new(0), AtomicU64::new(0)],
             failed: AtomicBool::new(false),
             error: Mutex::new(None),
             sizes: core::array::from_fn(|_| AtomicU32::new(PENDING)),
@@ -45,9 +46,10 @@ impl RequestStatus {
     }
 
     /// Engine: the handshake is over. The ends share `rails` rails, and the peer gave `private_data`.
-    pub fn open(&self, rails: usize, private_data: u32) {
-        let opened = u64::from(private_data) << u32::BITS | rails as u64;
-        self.opened.store(opened, Ordering::Relaxed);
+    pub fn open(&self, rails: usize, private_data: u64) {
+        for (word, half) in self.opened.iter().zip([private_data >> 32, private_data]) {
+            word.store(half << 32 | rails as u64, Ordering::Relaxed);
+        }
     }
 
     /// Engine: the connection has failed, and no request finishes after this.
@@ -57,10 +59,11 @@ impl RequestStatus {
     }
 
     /// Owner: what [`open`](Self::open) was given, once it has been called.
-    pub fn opened(&self) -> Result<Option<(usize, u32)>, Error> {
+    pub fn opened(&self) -> Result<Option<(usize, u64)>, Error> {
         self.check()?;
-        let opened = self.opened.load(Ordering::Relaxed);
-        Ok((opened != 0).then_some((opened as u32 as usize, (opened >> u32::BITS) as u32)))
+        let [high, low] = self.opened.each_ref().map(|it| it.load(Ordering::Relaxed));
+        let opened = (low as u32 as usize, high >> 32 << 32 | low >> 32);
+        Ok((high != 0 && low != 0).then_some(opened))
     }
 
     /// Owner: whether the connection has failed.

@@ -73,7 +73,8 @@ impl<P: Platform> Agent<P> {
                 .mismatch(device.protocol_id, handle.protocol()));
         }
         let home = engine.0.control.next_home.fetch_add(1, Ordering::Relaxed) as u8;
-        let mut conn = engine.new_conn(engine.route_to_listener(handle, home)?, self.name)?;
+        let mut conn =
+            engine.new_conn(engine.route_to_listener(handle, home)?, self.name.into())?;
         conn.link(handle.token(), home);
         let (id, status) = (conn.id(), conn.status().clone());
         let peer = Peer::new(conn.route().peer().clone(), conn.route().host());

@@ -21,7 +21,7 @@ pub struct ConnectOptions {
     /// close the rest, since a connect that is dropped fails one `accept` of its listener.
     pub is_tentative: bool,
     /// What the peer reads from [`Receiver::peer_private_data`](super::Receiver::peer_private_data).
-    pub private_data: u32,
+    pub private_data: u64,
 }
 
 impl<P: Platform> Engine<P> {

@@ -84,7 +84,7 @@ pub(super) struct End<P: Platform> {
     is_aborted: bool,
     pub(super) peer: Peer,
     /// What the peer gave in the handshake, once the connection is open.
-    pub(super) private_data: u32,
+    pub(super) private_data: u64,
 }
 
 impl<P: Platform> End<P> {

@@ -17,7 +17,7 @@ const ACCEPT_FAILURES_MAX: u8 = 8;
 pub struct Listener<P: Platform> {
     engine: Engine<P>,
     token: u64,
-    private_data: u32,
+    private_data: u64,
     backlog: FallibleArc<Backlog>,
     /// A connection whose acceptance has yet to leave, or to be confirmed.
     accepting: Option<Receiver<P>>,
@@ -32,7 +32,7 @@ impl<P: Platform> Engine<P> {
 
     /// As [`listen`](Self::listen). Peers read `private_data` from
     /// [`Sender::peer_private_data`](super::Sender::peer_private_data).
-    pub fn listen_with(&self, private_data: u32) -> Result<Listener<P>, Error> {
+    pub fn listen_with(&self, private_data: u64) -> Result<Listener<P>, Error> {
         let token = self.0.control.secrets.draw();
         Ok(Listener {
             backlog: self.0.control.listeners.open(token, false)?,

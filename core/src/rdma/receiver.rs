@@ -71,7 +71,7 @@ impl<P: Platform> Receiver<P> {
     }
 
     /// The private data that the other end gave, in [`ConnectOptions`](super::ConnectOptions).
-    pub fn peer_private_data(&self) -> u32 {
+    pub fn peer_private_data(&self) -> u64 {
         self.end.private_data
     }
 

@@ -46,7 +46,7 @@ impl<P: Platform> Sender<P> {
     }
 
     /// The private data that the other end gave, in [`Engine::listen_with`].
-    pub fn peer_private_data(&self) -> u32 {
+    pub fn peer_private_data(&self) -> u64 {
         self.end.private_data
     }
 

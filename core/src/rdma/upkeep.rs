@@ -245,7 +245,7 @@ impl<P: Platform> Engine<P> {
     }
 
     /// A connection by `route`, which will give its peer this private `data`.
-    pub(super) fn new_conn(&self, route: SharedRoute<P>, data: u32) -> Result<Conn<P>, Error> {
+    pub(super) fn new_conn(&self, route: SharedRoute<P>, data: u64) -> Result<Conn<P>, Error> {
         let serial = self.0.control.next_serial.fetch_add(1, Ordering::Relaxed);
         let index = ConnectionIndex::take(&self.0.device.connection_indices, serial)?;
         Conn::new(index, route, data)

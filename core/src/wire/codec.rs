@@ -223,10 +223,10 @@ mod tests {
             let mut bytes = std::vec![filler; len];
             bytes.iter_mut().take(1).for_each(|first| *first = kind);
             let fits = match (kind, len.checked_sub(9)) {
-                (1, Some(556)) | (7, Some(9..)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
+                (1, Some(560)) | (7, Some(9..)) | (10 | 11 | 15, Some(1)) | (4, Some(23..)) => true,
                 (5, Some(13)) | (6, Some(10)) | (12, Some(41)) | (8, Some(19)) | (9 | 16..=19, Some(8)) => true,
                 (20, Some(34)) | (21, Some(24)) | (22, Some(60..)) | (23, Some(4)) | (24, Some(96)) => true,
-                (2, Some(body @ 1122..)) => (body - 1122) % 4 == 0,
+                (2, Some(body @ 1126..)) => (body - 1126) % 4 == 0,
                 (3 | 13, Some(body)) => (1..=8).any(|offers| body == 23 + 56 * offers),
                 (14, Some(body @ 1..)) => filler == 0 && body % 13 == 0,
                 _ => false,

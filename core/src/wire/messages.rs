@@ -67,14 +67,14 @@ layouts! {
     }
 
     /// Sender to listener: asks for a connection.
-    struct Connect[556] = 1 {
+    struct Connect[560] = 1 {
         version: U16,
         from: U64,
         /// Modulo the number of shared rails, the rail for messages and small writes.
         home: u8,
         addresses: [WireAddress; MAX_RAILS],
         engine: EngineInfo,
-        private_data: U32,
+        private_data: U64,
         /// Not 0 if the connection opens only with a `Ready`.
         is_tentative: u8,
         /// Not 0 if it asks an agent for a link.
@@ -104,7 +104,7 @@ layouts! {
     ///
     /// On a link it also follows each withdrawal. After the first of those, the serial number of the region
     /// in each slot is added, with 0 for none.
-    struct Routing[1122] = 2 {
+    struct Routing[1126] = 2 {
         from: U64,
         rails: u8,
         home: u8,
@@ -115,7 +115,7 @@ layouts! {
         endpoints: [Endpoints; MAX_RAILS],
         receipt: Receipt,
         engine: EngineInfo,
-        private_data: U32,
+        private_data: U64,
         window: Window,
         regions: Regions,
     }

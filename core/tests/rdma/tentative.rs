@@ -12,7 +12,7 @@ type Listener = rdma::Listener<Network>;
 type Connecting = rdma::Connecting<Network>;
 
 /// Each end gives `number` as its private data, the listener inverted.
-fn start(from: &Engine, to: &Engine, number: u32) -> (Connecting, Listener) {
+fn start(from: &Engine, to: &Engine, number: u64) -> (Connecting, Listener) {
     let (listener, mut options) = (to.listen_with(!number).unwrap(), ConnectOptions::default());
     (options.is_tentative, options.private_data) = (true, number);
     let connecting = from.connect_with(&listener.handle(), options).unwrap();

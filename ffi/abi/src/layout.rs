@@ -8,6 +8,7 @@ use std::mem::offset_of;
 use static_assertions::{assert_impl_all, const_assert_eq};
 
 use crate::rma::*;
+use crate::tuner::*;
 use crate::*;
 
 macro_rules! layouts {
@@ -87,6 +88,13 @@ layouts! {
     ConfigV13: 20 { signals: 0, counters: 4, contexts: 8, queue_depth: 12, traffic_class: 16 }
     ConfigV14: 12 { contexts: 0, traffic_class: 4, rank_stride: 8 }
     RmaPropertiesV16: 1 { flushes_all_puts_on_any_signal: 0 }
+    TunerV2: 32 { name: 0, init: 8, get_coll_info: 16, finalize: 24 }
+    TunerV3: 32 {}
+    TunerV4: 32 {}
+    TunerV5: 32 {}
+    TunerV6: 40 { finalize: 24, get_chunk_size: 32 }
+    NvlDomains: 12 { count: 0, min_ranks: 4, max_ranks: 8 }
+    Constants: 1152 { base_latencies: 0, link_latencies: 168, max_bandwidths: 672 }
 }
 
 // A plugin exports its tables as statics.

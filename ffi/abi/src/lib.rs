@@ -1,4 +1,4 @@
-//! NCCL's net plugin ABI, versions 6 to 12, and its tables of [one-sided operations](rma).
+//! NCCL's net plugin ABI, versions 6 to 12, and its tables of [one-sided operations](rma) and of [tuners](tuner).
 //!
 //! A plugin is a shared library that exports one table of functions for each version it speaks,
 //! [`NetV6`] to [`NetV12`]. This crate declares those tables and all that passes through them, and
@@ -21,6 +21,7 @@ mod properties;
 pub mod rma;
 pub mod signatures;
 mod tables;
+pub mod tuner;
 mod types;
 mod version;
 

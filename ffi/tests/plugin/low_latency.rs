@@ -9,7 +9,7 @@ use multirail_nccl_abi::client::log::Capture;
 use crate::faults::hosts::{name_of, take_name};
 use crate::job::Job;
 use crate::platforms::{on_ec2, set_path};
-use crate::rank::{RECEIVER, SENDER, pair};
+use crate::rank::{RECEIVER, Rank, SENDER, pair};
 use crate::raw::assert_refused;
 use crate::setup::Setup;
 use crate::traffic::{KIB, assert_usable, poll};
@@ -155,7 +155,7 @@ fn on_p5en_a_flag_vouches_for_its_line_though_data_is_placed_twice() {
 }
 
 /// Rank 0 is on a p5, where LL stays on, and rank 1 on a NIC that is steered off it.
-fn mixed_hosts() -> Job {
+pub(crate) fn mixed_hosts() -> Job {
     Job::of(2)
         .on(Setup::P5)
         .with_rank_on(RECEIVER, Setup::P5EN)
@@ -163,8 +163,13 @@ fn mixed_hosts() -> Job {
 }
 
 /// Both ends' one warning must have the words that `explain` makes of its own host and the peer's.
-fn assert_both_fail(job: Job, explain: fn(usize, [String; 2]) -> [String; 3]) {
+pub(crate) fn assert_both_fail(
+    job: Job,
+    prepare: impl FnOnce(&Rank),
+    explain: impl FnOnce(usize, [String; 2]) -> [String; 3],
+) {
     job.run(|rank| {
+        prepare(rank);
         take_name(rank);
         let (context, log) = (rank.init()?, Capture::all_threads());
         let hosts = [rank.number, 1 - rank.number].map(|number| name_of(rank, number));
@@ -182,27 +187,35 @@ fn assert_both_fail(job: Job, explain: fn(usize, [String; 2]) -> [String; 3]) {
 
 #[test]
 fn ranks_that_would_choose_other_protocols_fail_at_once_with_both_hosts_and_the_fix() {
-    assert_both_fail(mixed_hosts(), |number, [here, there]| {
-        let [ours, theirs] = [number, 1 - number].map(|it| ["unset", "simple"][it]);
-        [
-            format!("NCCL_PROTO is {ours} here on "),
-            format!("{here}, and {theirs} on "),
-            format!(
-                "{there}, so NCCL would hang. Give every rank the same value. NCCL_PROTO=simple"
-            ),
-        ]
-    });
+    assert_both_fail(
+        mixed_hosts(),
+        |_| {},
+        |number, [here, there]| {
+            let [ours, theirs] = [number, 1 - number].map(|it| ["unset", "simple"][it]);
+            [
+                format!("NCCL_PROTO is {ours} here on "),
+                format!("{here}, and {theirs} on "),
+                format!(
+                    "{there}, so NCCL would hang. Give every rank the same value. NCCL_PROTO=simple"
+                ),
+            ]
+        },
+    );
     let job = mixed_hosts().set("NCCL_PROTO", "simple").set(LL_BUFFERS, 1);
-    assert_both_fail(job, |number, hosts| {
-        [
-            "send/recv would use LL on ".into(),
-            format!("{}, and not on ", hosts[number]),
-            format!(
-                "{}, so NCCL would hang. Set {THRESHOLD}=0",
-                hosts[1 - number]
-            ),
-        ]
-    });
+    assert_both_fail(
+        job,
+        |_| {},
+        |number, hosts| {
+            [
+                "send/recv would use LL on ".into(),
+                format!("{}, and not on ", hosts[number]),
+                format!(
+                    "{}, so NCCL would hang. Set {THRESHOLD}=0",
+                    hosts[1 - number]
+                ),
+            ]
+        },
+    );
 }
 
 #[test]

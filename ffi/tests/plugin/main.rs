@@ -23,6 +23,7 @@ mod traffic;
 mod conformance;
 mod faults;
 mod rma;
+mod tuner;
 
 mod abandoned;
 mod abort_stages;

@@ -176,7 +176,7 @@ fn a_failed_init_says_what_was_tried_and_what_nccl_will_do() {
 
 /// Up to 2.27, NCCL looks for a tuner in the net plugin's library, and closes it once too often.
 #[test]
-fn the_plugin_survives_an_early_dlclose_without_taking_nccl_tuner_plugin() {
+fn the_plugin_survives_an_early_dlclose() {
     Job::of(1).version(Version::V10).run(|rank| {
         let context = rank.init()?;
         let path = CString::new(library_path().as_os_str().as_bytes()).unwrap();
@@ -186,7 +186,6 @@ fn the_plugin_survives_an_early_dlclose_without_taking_nccl_tuner_plugin() {
             libc::dlclose(library);
             libc::dlclose(library);
         }
-        assert_eq!(env::var_os("NCCL_TUNER_PLUGIN"), None);
         assert_usable(&context)
     });
 }

@@ -94,17 +94,24 @@ impl RawComm<'_> {
         })
     }
 
-    /// Retries until there is a request, each time offering early completion as NCCL does for LL.
-    pub(crate) unsafe fn receive(
+    /// Retries until there is a request.
+    pub(crate) unsafe fn receive(self, span: Span) -> Result<Ptr> {
+        // SAFETY: the caller's promise.
+        unsafe { self.receive_marked(span, NULL) }
+    }
+
+    /// As [`receive`](Self::receive), each time with `mark` in the place for the request.
+    pub(crate) unsafe fn receive_marked(
         self,
         Span {
             mut data,
             size,
             mut mhandle,
         }: Span,
+        mark: Ptr,
     ) -> Result<Ptr> {
         poll(|| {
-            let mut request = OPTIONAL_RECV_COMPLETION;
+            let mut request = mark;
             // SAFETY: the caller's promise.
             unsafe {
                 self.0.irecv(

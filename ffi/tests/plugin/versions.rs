@@ -77,6 +77,11 @@ fn the_library_exports_its_tables_and_nothing_else() {
         "ncclRmaPlugin_v14",
         "ncclRmaPlugin_v15",
         "ncclRmaPlugin_v16",
+        "ncclTunerPlugin_v2",
+        "ncclTunerPlugin_v3",
+        "ncclTunerPlugin_v4",
+        "ncclTunerPlugin_v5",
+        "ncclTunerPlugin_v6",
     ]);
     exported.sort_unstable();
     tables.sort_unstable();

@@ -46,13 +46,8 @@ pub const IGNORED: &[(&[&str], &str)] = &[
         "MULTIRAIL_NVTX gives ranges by connection",
     ),
     (
-        &[
-            "OFI_NCCL_TUNER_TYPE",
-            "OFI_NCCL_TUNER_NUM_CHANNELS",
-            "OFI_NCCL_TUNER_NET_LATENCY",
-            "OFI_NCCL_TUNER_NET_COMP_OVERHEAD",
-        ],
-        "only AWS's tuner reads it, if NCCL_TUNER_PLUGIN loads that",
+        &["OFI_NCCL_TUNER_NET_LATENCY"],
+        "AWS's tuner does not use it either",
     ),
     (
         &["OFI_NCCL_GIN_CQ_PROCESS_MAX_ITER"],

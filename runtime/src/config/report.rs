@@ -33,6 +33,17 @@ pub struct Report {
     /// The variables that are set and have no effect, by name.
     pub notes: Vec<Note>,
     config: Config,
+    given: Given,
+}
+
+/// The variables that are not blank. They may hold secrets, so they are never shown.
+#[derive(Clone, Default)]
+struct Given(BTreeMap<String, OsString>);
+
+impl fmt::Debug for Given {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Given").finish_non_exhaustive()
+    }
 }
 
 /// A setting, as it stands.
@@ -186,6 +197,7 @@ impl Report {
             nccl_variables: Vec::new(),
             notes: given.keys().filter_map(|name| Note::about(name)).collect(),
             config,
+            given: Given::default(),
         };
         if let Some(defaults) = report.instance.as_ref().map(|it| it.defaults) {
             report.apply(defaults);
@@ -199,6 +211,7 @@ impl Report {
             });
             report.nccl_variables = variables.collect();
         }
+        report.given = Given(given);
         report
     }
 
@@ -208,6 +221,32 @@ impl Report {
             Some(error) => Err(error),
             None => Ok(self.config.clone()),
         }
+    }
+
+    /// The settings, with the default in place of each bad value.
+    pub(crate) fn valid_settings(&self) -> &Config {
+        &self.config
+    }
+
+    /// The value of any variable, unless it is blank.
+    pub(crate) fn given(&self, name: &str) -> Option<&OsStr> {
+        self.given.0.get(name).map(OsString::as_os_str)
+    }
+
+    /// aws-ofi-nccl's variables, each with a value that its tuner takes and that means the same to us.
+    pub(crate) fn for_aws_tuner(&self) -> impl Iterator<Item = (&'static str, Option<OsString>)> {
+        let text = |name| Some(self.given(name)?.to_str()?.trim());
+        let settings = SETTINGS
+            .iter()
+            .filter(|it| it.name.starts_with("OFI_NCCL_"));
+        let settings = settings.map(move |it| {
+            (
+                it.name,
+                text(it.name).and_then(it.plain).map(OsString::from),
+            )
+        });
+        let ignored = IGNORED.iter().flat_map(|(names, _)| *names);
+        settings.chain(ignored.map(|&name| (name, None)))
     }
 
     fn apply(&mut self, defaults: &'static InstanceDefaults) {

@@ -15,6 +15,11 @@ pub(super) trait Syntax {
 
     /// What may be written, to follow the word "expected".
     fn allowed(&self) -> String;
+
+    /// The same value as aws-ofi-nccl takes it, with no word or unit. `None` if it is not valid.
+    fn plain(&self, text: &str) -> Option<String> {
+        self.parse(text).map(|_| text.into())
+    }
 }
 
 pub(super) struct Switch;
@@ -32,6 +37,10 @@ impl Syntax for Switch {
 
     fn allowed(&self) -> String {
         "yes or no, on or off, true or false, 1 or 0".into()
+    }
+
+    fn plain(&self, text: &str) -> Option<String> {
+        Some(u8::from(self.parse(text)?).to_string())
     }
 }
 
@@ -68,6 +77,10 @@ impl Syntax for Size {
         let (most, unit) = (most >> (10 * unit), ["", "K", "M", "G", "T"][unit]);
         format!("a size from {least} to {most}{unit}, such as 4096, 4K or 4KiB")
     }
+
+    fn plain(&self, text: &str) -> Option<String> {
+        Some(self.parse(text)?.to_string())
+    }
 }
 
 pub(super) struct SizeOrOff(pub(super) Size);
@@ -84,6 +97,11 @@ impl Syntax for SizeOrOff {
 
     fn allowed(&self) -> String {
         format!("-1 for off, or {}", self.0.allowed())
+    }
+
+    fn plain(&self, text: &str) -> Option<String> {
+        let size = self.parse(text)?;
+        Some((size.map_or(-1, |size| size.try_into().unwrap_or(i32::MAX))).to_string())
     }
 }
 
@@ -108,6 +126,10 @@ impl Syntax for Microseconds {
 
     fn allowed(&self) -> String {
         "a number of microseconds, such as 75 or 12.5".into()
+    }
+
+    fn plain(&self, text: &str) -> Option<String> {
+        Some(self.parse(text)??.to_string())
     }
 }
 
@@ -174,6 +196,20 @@ impl Syntax for Folder {
 
     fn allowed(&self) -> String {
         "an absolute path".into()
+    }
+}
+
+pub(super) struct File;
+
+impl Syntax for File {
+    type Value = PathBuf;
+
+    fn parse(&self, text: &str) -> Option<PathBuf> {
+        Some(text.into())
+    }
+
+    fn allowed(&self) -> String {
+        "a path".into()
     }
 }
 

@@ -9,7 +9,7 @@ use multirail_core::rdma::Protocol;
 use multirail_fabric::Domain;
 
 use super::syntax::{
-    Count, Folder, IsAws, List, Microseconds, Name, OrNothing, ProtocolName, Size, SizeOrOff,
+    Count, File, Folder, IsAws, List, Microseconds, Name, OrNothing, ProtocolName, Size, SizeOrOff,
     Switch, Syntax, TimeOrOff,
 };
 use crate::ec2::InstanceDefaults;
@@ -28,6 +28,7 @@ pub struct Setting {
     /// What it means, in one line.
     pub meaning: &'static str,
     allowed: fn() -> String,
+    pub(super) plain: fn(&str) -> Option<String>,
     apply: fn(&mut Config, &str) -> Option<()>,
 }
 
@@ -107,6 +108,7 @@ macro_rules! settings {
                 default: $default,
                 meaning: $meaning.trim_ascii(),
                 allowed: || $syntax.allowed(),
+                plain: |text| $syntax.plain(text),
                 apply: |config, text| $syntax.parse(text).map(|value| config.$field = value),
             },
         )*];
@@ -132,6 +134,15 @@ settings! {
     OFI_NCCL_MR_CACHE_DISABLE = "no" => pub mr_cache_disabled: bool, Switch;
     /// The network latency to tell NCCL, in microseconds. If unset, 0.
     OFI_NCCL_NET_LATENCY = "" => pub net_latency_us: Option<f32>, Microseconds;
+
+    /// A CSV table that chooses the algorithm and protocol of NCCL's collectives.
+    MULTIRAIL_TUNING = "" => pub tuning_table: Option<PathBuf>, OrNothing(File);
+    /// Which of AWS's tuners to ask: `REGION`, `MODEL`, or `INTERNAL` for neither. If unset, `REGION`.
+    OFI_NCCL_TUNER_TYPE = "" => pub(crate) aws_tuner_type: Option<String>, Name;
+    /// The channels that AWS's `MODEL` tuner assumes.
+    OFI_NCCL_TUNER_NUM_CHANNELS = "" => pub(crate) aws_model_channels: Option<usize>, OrNothing(Count(0..=1024));
+    /// The microseconds that AWS's `MODEL` tuner adds to each hop under Simple.
+    OFI_NCCL_TUNER_NET_COMP_OVERHEAD = "" => pub(crate) aws_model_overhead_us: Option<usize>, OrNothing(Count(0..=1_000_000));
 
     /// Up to 4 IP interfaces or NICs that form the only device, in rail order.
     MULTIRAIL_INTERFACES = "" => pub interfaces: Vec<String>, List;

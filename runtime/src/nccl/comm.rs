@@ -31,15 +31,17 @@ impl Connection {
 pub struct Comm {
     connection: Connection,
     gpu: Option<GpuDirect>,
+    forbids_ll: bool,
     has_logged_failure: bool,
     has_panicked: bool,
 }
 
 impl Comm {
-    pub(super) fn new(connection: Connection, gpu: Option<GpuDirect>) -> Self {
+    pub(super) fn new(connection: Connection, gpu: Option<GpuDirect>, forbids_ll: bool) -> Self {
         Self {
             connection,
             gpu,
+            forbids_ll,
             has_logged_failure: false,
             has_panicked: false,
         }
@@ -77,6 +79,15 @@ impl Comm {
         }
     }
 
+    /// Fails unless a receive of LL or LL128 is safe, or is what the user has asked for.
+    #[inline(always)]
+    pub fn check_ll(&self) -> Result {
+        match self.forbids_ll {
+            true => Err(Self::unsafe_ll()),
+            false => Ok(()),
+        }
+    }
+
     /// Makes what was received into `slice` visible to the GPU. Returns no request if it is visible
     /// already.
     #[inline(always)]
@@ -110,6 +121,14 @@ impl Comm {
             }
         }
         Ok(true)
+    }
+
+    #[cold]
+    fn unsafe_ll() -> Failure {
+        let text = "NCCL has chosen LL or LL128, whose results can be wrong on this fabric. Set \
+                    NCCL_PROTO=simple on every rank. If it is set, a tuner has overruled it: unset \
+                    NCCL_TUNER_PLUGIN";
+        Cause::Usage(text.into()).into()
     }
 
     #[cold]

@@ -11,6 +11,7 @@ use crate::discovery::DiscoveryError;
 use crate::error::{Error, TransferError};
 use crate::gpu::CudaError;
 use crate::raw::Peer;
+use crate::tuning::{NoAwsTuner, TableError};
 
 /// The outcome of one of NCCL's calls.
 pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
@@ -44,6 +45,10 @@ pub(super) enum Cause {
     Usage(String),
     #[error(transparent)]
     Setting(#[from] BadValue),
+    #[error(transparent)]
+    Table(#[from] TableError),
+    #[error("AWS's tuner has served this process, but now {0}")]
+    AwsTuner(#[from] NoAwsTuner),
     #[error(transparent)]
     Cuda(#[from] CudaError),
     #[error(transparent)]
@@ -146,12 +151,13 @@ impl Failure {
             Cause::Usage(_)
             | Cause::Declined
             | Cause::Setting(_)
+            | Cause::Table(_)
             | Cause::Runtime(Error::Discovery(DiscoveryError::Interfaces(_))) => Code::InvalidUsage,
             Cause::Transfer(error)
             | Cause::Connection(error, _)
             | Cause::Rank(.., error)
             | Cause::Runtime(Error::Transfer(error)) => transfer_code(error),
-            Cause::Runtime(_) | Cause::Map(_) => Code::SystemError,
+            Cause::Runtime(_) | Cause::Map(_) | Cause::AwsTuner(_) => Code::SystemError,
             Cause::NotRegistered(_) => Code::RemoteError,
             Cause::Proxy(failure) => failure.code(),
             Cause::Cuda(_) => Code::UnhandledCudaError,

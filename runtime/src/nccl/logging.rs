@@ -46,8 +46,10 @@ pub fn report(call: &str, failure: Failure) -> Code {
 fn log_failure(call: &str, code: Code, cause: &Cause) {
     let topic = (call, code);
     match (call, cause) {
+        ("the tuner's init", _) => warn_loudly(topic, &format!("{call} failed: {cause}")),
         ("init", _) => {
             let outcome = match requested_name() {
+                _ if matches!(cause, Cause::Table(_)) => "NCCL will now fail too",
                 Some(_) => "NCCL will now fail too, as NCCL_NET asks for this plugin",
                 None => {
                     "NCCL will now use sockets, which are far slower, unless it finds InfiniBand. \

@@ -1,16 +1,19 @@
 //! The NCCL plugin's decisions, in safe Rust. `multirail-ffi` puts NCCL's C ABI on top.
 //!
-//! This is public only for that crate, and changes with it. Each module imports only those
+//! This is public only for that crate and the command, and changes with them. Each module imports only those
 //! before it in this table.
 //!
 //! | Module | Decides |
 //! | --- | --- |
 //! | `version` | which quirks the calling NCCL has |
 //! | `name` | the name by which `NCCL_NET` selects the plugin |
-//! | `protocols` | what the two ends of a connection must agree on |
+//! | `protocols` | which protocols NCCL's variables allow |
+//! | `tuner_lookup`, `low_latency`, `tuning` | which tuner NCCL will load, what keeps LL off an unordered NIC, and the two together |
+//! | `terms` | what the two ends of a connection must agree on |
 //! | `failure`, `logging` | each failure's result code, and whether and how it is logged |
 //! | `topology_file`, `variables` | what is put in NCCL's and libfabric's variables |
 //! | `plugin` | when the runtime starts and stops, and what NCCL is told of a device |
+//! | `tuner` | which sources and cells a communicator's tuner has |
 //! | `comm` | what a communicator does after a failure, and how it flushes |
 //! | `memory` | which bytes are registered, transferred and flushed |
 //! | `connects` | which of several tentative connects are kept |
@@ -35,6 +38,7 @@ mod failure;
 mod id_table;
 mod listeners;
 mod logging;
+mod low_latency;
 mod memory;
 mod name;
 mod objects;
@@ -42,7 +46,11 @@ mod plugin;
 mod protocols;
 pub mod rma;
 mod session;
+mod terms;
 mod topology_file;
+mod tuner;
+mod tuner_lookup;
+mod tuning;
 mod variables;
 mod version;
 
@@ -51,9 +59,13 @@ pub use self::contexts::{close_comm, finalize, init, session};
 pub use self::failure::{Code, Failure, Result, catch_panic};
 pub use self::listeners::{accept, close_listener, listen};
 pub use self::logging::{printable, report};
+pub use self::low_latency::LowLatency;
 pub use self::memory::{buffer_to_flush, clear_for_reuse, flush_slice, memory_to_register, slice};
 pub use self::name::{DEFAULT_NAME, requested_name};
 pub use self::objects::{ObjectKind, Objects, Spare};
 pub use self::plugin::{DeviceProperties, Plugin};
 pub use self::session::Session;
+pub use self::tuner::CommTuner;
+pub use self::tuner_lookup::{Doubt, Lookup};
+pub use self::tuning::Tuning;
 pub use self::version::Version;

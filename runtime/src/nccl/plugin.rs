@@ -7,6 +7,8 @@ use multirail_core::rdma::MAX_GROUP;
 
 use super::failure::{Cause, Result};
 use super::protocols::Protocols;
+use super::tuner_lookup::Lookup;
+use super::tuning::Tuning;
 use super::version::Version;
 use super::{logging, variables};
 use crate::config::{Note, Protocol, Report};
@@ -32,6 +34,7 @@ pub struct Plugin {
     pub(super) runtime: Runtime,
     /// What NCCL's variables allowed at the first `init`.
     pub(super) protocols: Protocols,
+    pub(super) tuning: Tuning,
     process_id: u32,
 }
 
@@ -81,9 +84,18 @@ impl Plugin {
         config.tags_are_ranks = environment::get("NCCL_OOB_NET_ENABLE").is_none_or(|it| it == "0");
         variables::prepare_libfabric();
         let runtime = Runtime::new(config)?;
-        variables::tune_nccl(nccl, &report, &runtime);
+        let lookup = Lookup::new(&report, Some(nccl));
+        let doubt = lookup.doubt(&report, nccl);
+        let tuning = Tuning::new(&report, runtime.devices(), lookup, doubt)?;
+        log::info!("Tuning: {tuning}");
+        log::info!("Tuning: {}", tuning.low_latency);
+        if let Some(fault) = tuning.fault(&report) {
+            multirail_telemetry::warn!("{fault}");
+        }
+        variables::tune_nccl(nccl, &report, &tuning);
         Ok(Self {
             runtime,
+            tuning,
             protocols: Protocols::from_env(),
             process_id: process::id(),
         })

@@ -1,24 +1,16 @@
 //! Which of LL, LL128 and Simple NCCL's variables let it choose.
-//!
-//! Each rank chooses alone, and a job whose ranks differ hangs. So the two ends of each connection
-//! exchange their choices as its private data, and compare them.
 
 use std::fmt;
 
 use multirail_core::rdma::HostName;
 
 use crate::environment;
+use crate::tuning::{Collective, Protocol};
 
 pub(super) const PROTO: &str = "NCCL_PROTO";
 pub(super) const LL_THRESHOLD: &str = "NCCL_P2P_LL_THRESHOLD";
 
-const COLLECTIVES: [&str; 5] = [
-    "broadcast",
-    "reduce",
-    "allgather",
-    "reducescatter",
-    "allreduce",
-];
+const COLLECTIVES: [Collective; 5] = Collective::ALL;
 
 /// Each collective has a set of these, with a bit for each.
 const NAMES: [&str; 3] = ["LL", "LL128", "simple"];
@@ -36,11 +28,14 @@ const SENDRECV_LL: u32 = 1 << (BITS * COLLECTIVES.len());
 pub(super) struct Protocols(pub(super) u32);
 
 impl Protocols {
+    /// How many bits it takes.
+    pub(super) const BITS: u32 = SENDRECV_LL.ilog2() + 1;
+
     pub(super) fn from_env() -> Self {
         Self::read(|name| environment::get(name).map(|value| value.to_string_lossy().into()))
     }
 
-    fn read(variable: impl Fn(&str) -> Option<String>) -> Self {
+    pub(super) fn read(variable: impl Fn(&str) -> Option<String>) -> Self {
         let is = |name, number| variable(name).map(|value| value.trim() == number);
         // Send/recv ignores NCCL_PROTO, and uses LL on any connection that has a buffer for it.
         let has_ll_buffers = is("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "0") == Some(false)
@@ -56,6 +51,27 @@ impl Protocols {
 
     pub(super) fn collectives_are_simple(self) -> bool {
         self.by_collective().iter().all(|&set| set == SIMPLE)
+    }
+
+    pub(super) fn allows(self, collective: Collective, protocol: Protocol) -> bool {
+        self.by_collective()[collective as usize] >> protocol as u32 & 1 == 1
+    }
+
+    pub(super) fn is_default_for(self, collective: Collective) -> bool {
+        self.by_collective()[collective as usize] == UNSET
+    }
+
+    pub(super) fn is_unset(self) -> bool {
+        self.by_collective() == [UNSET; _]
+    }
+
+    pub(super) fn every_collective_has_simple(self) -> bool {
+        self.by_collective().iter().all(|set| set & SIMPLE != 0)
+    }
+
+    /// Whether a tuner that withholds LL and LL128 would change any choice.
+    pub(super) fn offers_simple_beside_ll(self) -> bool {
+        (self.by_collective().iter()).any(|&set| set & SIMPLE != 0 && set != SIMPLE)
     }
 
     pub(super) fn leaves_a_collective_none(self) -> bool {
@@ -79,7 +95,7 @@ fn parse(value: &str) -> [u32; COLLECTIVES.len()] {
         let listed =
             (NAMES.iter().rev()).fold(0, |set, name| set << 1 | u32::from(is_listed(name)));
         for (set, collective) in sets.iter_mut().zip(COLLECTIVES) {
-            if only.is_empty() || only.eq_ignore_ascii_case(collective) {
+            if only.is_empty() || only.eq_ignore_ascii_case(collective.name()) {
                 *set = if list.starts_with('^') {
                     ALL ^ listed
                 } else {

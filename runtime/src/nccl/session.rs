@@ -17,7 +17,8 @@ use super::failure::{Cause, Code, Failure, Result};
 use super::memory::require_gpudirect;
 use super::objects::Objects;
 use super::plugin::Plugin;
-use super::protocols::{self, Protocols};
+use super::protocols::Protocols;
+use super::terms::{self, Terms};
 use crate::error::TransferError;
 use crate::gpu::GpuDirect;
 use crate::raw::{ConnectOptions, Context, Engine, Listener};
@@ -26,7 +27,7 @@ use crate::raw::{ConnectOptions, Context, Engine, Listener};
 pub struct Session {
     objects: Objects,
     connects: Connects,
-    protocols: Protocols,
+    terms: Terms,
     /// The same for every device.
     gpu: Option<GpuDirect>,
     /// Whether a connect or an accept has failed. It publishes no other data, so it is relaxed.
@@ -40,7 +41,7 @@ impl Session {
         Arc::new(Self {
             objects: Objects::default(),
             connects: Connects::default(),
-            protocols,
+            terms: Terms::new(protocols, &plugin.tuning),
             gpu: plugin.runtime.devices()[0].gpu,
             has_failed_to_connect: AtomicBool::new(false),
             context: plugin.runtime.context(),
@@ -69,7 +70,7 @@ impl Session {
         let start = || {
             let handle = Handle::from_bytes(&handle).map_err(TransferError::from)?;
             let mut options = ConnectOptions::default();
-            (options.is_tentative, options.private_data) = (true, self.protocols.0);
+            (options.is_tentative, options.private_data) = (true, self.terms.0);
             Ok(self.engine(device)?.connect_with(&handle, options)?)
         };
         let outcome = (self.connects).poll(&self.context, (device, handle), start);
@@ -79,7 +80,7 @@ impl Session {
     }
 
     pub(super) fn listen(&self, device: usize) -> Result<Listener> {
-        Ok(self.engine(device)?.listen_with(self.protocols.0)?)
+        Ok(self.engine(device)?.listen_with(self.terms.0)?)
     }
 
     pub(super) fn accept(&self, listener: &mut Listener) -> Result<Option<Comm>> {
@@ -113,16 +114,21 @@ impl Session {
         Ok(self.context.engine(device)?)
     }
 
-    /// Fails if the peer's private data shows that its NCCL would choose other protocols.
-    fn new_comm(&self, private_data: u32, connection: Connection) -> Result<Comm> {
-        let theirs = Protocols(private_data);
+    /// Fails if the peer's private data shows that its NCCL would choose differently.
+    fn new_comm(&self, private_data: u64, connection: Connection) -> Result<Comm> {
+        let theirs = Terms(private_data);
         // A peer that uses the Rust API sends no private data.
-        if theirs == self.protocols || private_data == 0 {
-            return Ok(Comm::new(connection, self.gpu));
+        if theirs == self.terms || private_data == 0 {
+            let forbids_ll = self
+                .plugin
+                .tuning
+                .low_latency
+                .forbids_ll(self.terms.protocols());
+            return Ok(Comm::new(connection, self.gpu, forbids_ll));
         }
         self.note_failed_connect();
         let (here, peer) = (connection.engine().host(), connection.peer());
-        let text = protocols::disagreement((here, self.protocols), (peer.host(), theirs));
+        let text = terms::disagreement((here, self.terms), (peer.host(), theirs));
         let cause = match peer.claim_failure() {
             true => Cause::Usage(text),
             false => Cause::Logged(Code::InvalidUsage),

@@ -6,12 +6,14 @@ use std::fs::File;
 
 use multirail_telemetry::warn;
 
+use super::low_latency::LowLatency;
 use super::protocols::{LL_THRESHOLD, PROTO, Protocols};
 use super::topology_file;
+use super::tuner_lookup::{Lookup, TUNER_PLUGIN, net_plugin_name};
+use super::tuning::Tuning;
 use super::version::Version;
 use crate::config::Report;
 use crate::environment;
-use crate::runtime::Runtime;
 
 const TOPOLOGY: &str = "NCCL_TOPO_FILE";
 
@@ -24,7 +26,7 @@ pub(super) fn prepare_libfabric() {
 
 /// Call this only once the runtime has started. If the plugin fails, NCCL falls back on its own
 /// transports, which these values would slow down.
-pub(super) fn tune_nccl(nccl: Version, report: &Report, runtime: &Runtime) {
+pub(super) fn tune_nccl(nccl: Version, report: &Report, tuning: &Tuning) {
     if let Some(instance) = &report.instance {
         for (name, value) in instance.defaults.nccl_defaults() {
             set_default(name, value, "for this instance type");
@@ -35,8 +37,18 @@ pub(super) fn tune_nccl(nccl: Version, report: &Report, runtime: &Runtime) {
     }
     // An older NCCL would skip a name with a stray CR, and so take `^LL,LL128` for `^LL`.
     trim(PROTO);
-    if !runtime.devices().iter().all(|device| device.carries_ll) {
-        default_to_simple_protocol();
+    if !tuning.carries_ll() {
+        keep_ll_off_the_network(tuning.low_latency);
+    }
+    if nccl.loses_unnamed_tuner()
+        && tuning.lookup == Lookup::Ours
+        && let Some(name) = net_plugin_name(report)
+    {
+        log::info!(
+            "Setting {TUNER_PLUGIN}={}, so that this NCCL finds the tuner again",
+            name.display()
+        );
+        environment::set(TUNER_PLUGIN, Some(&name));
     }
     if let Some(path) = environment::get(TOPOLOGY).filter(|path| !topology_file::is_ours(path)) {
         match File::open(&path) {
@@ -84,11 +96,12 @@ fn set_default(name: &str, value: &str, why: &str) {
     }
 }
 
-/// LL and LL128 poll flags inside the data, which is right only if the fabric places each aligned
-/// block in order. This is for a fabric that does not promise it.
-fn default_to_simple_protocol() {
+/// For a fabric that does not promise the order that LL and LL128 need.
+fn keep_ll_off_the_network(low_latency: LowLatency) {
     let why = "as the fabric does not promise the order that LL and LL128 need";
-    set_default(PROTO, "simple", why);
+    if let LowLatency::SetToSimple(_) = low_latency {
+        set_default(PROTO, "simple", why);
+    }
     // Set the threshold only if need be, since it takes LL from NVLink too. It is 0 because older
     // NCCLs read -1 as no limit.
     if Protocols::from_env().sendrecv_uses_ll() {
@@ -101,7 +114,7 @@ fn default_to_simple_protocol() {
             "{PROTO}={:?} allows none of LL, LL128 and simple: unset it, or set it to simple",
             value(PROTO)
         );
-    } else if !protocols.collectives_are_simple() {
+    } else if low_latency == LowLatency::UserAsks {
         warn!(
             "{PROTO}={:?} lets NCCL use LL or LL128, whose results can be wrong on this fabric: unset it, or set it to simple",
             value(PROTO)

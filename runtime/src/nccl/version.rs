@@ -30,6 +30,22 @@ impl Version {
         self.release.is_some_and(|it| it < 21805)
     }
 
+    /// Whether it is known never to look for a tuner in the net plugin's library.
+    pub(super) fn predates_tuner(self) -> bool {
+        self.release.is_some_and(|it| it < 22100)
+    }
+
+    /// Whether it tells `irecv` that a receive is LL's or LL128's.
+    pub(super) fn marks_ll_receives(self) -> bool {
+        self.abi >= 9
+    }
+
+    /// Whether it may lose the net plugin's library when it closes a tuner that it found there, and so
+    /// give later communicators no tuner. NCCL 2.26 and the first releases of 2.27 do.
+    pub(super) fn loses_unnamed_tuner(self) -> bool {
+        self.abi == 10
+    }
+
     /// NCCL 2.26 changed the hash, and brought ABI v10.
     pub(super) fn host_hash(self) -> HostHash {
         match self.abi {

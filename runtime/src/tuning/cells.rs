@@ -1,9 +1,12 @@
 //! The cells of NCCL's cost table, which has a row for each algorithm and a column for each protocol.
 
-use super::names::{Algorithm, Protocol};
+use multirail_nccl_abi::tuner::EXCLUDED;
+
+use super::names::{Algorithm, Collective, Protocol};
+use super::question::Shape;
 
 /// One way to run a collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Choice {
     /// The cell's row.
     pub algorithm: Algorithm,
@@ -32,6 +35,38 @@ impl Cells {
     pub fn allowed_by(costs: &[f32]) -> Self {
         let cells = costs.iter().take(Self::COUNT).enumerate();
         Self(cells.fold(0, |set, (at, &cost)| set | u32::from(cost >= 0.0) << at))
+    }
+
+    /// The cells that NCCL has for a collective, where the GPUs have NVLS and the network no CollNet.
+    pub fn of(collective: Collective, shape: Shape) -> Self {
+        use Collective::{AllGather, AllReduce, ReduceScatter};
+        let exists = |&(algorithm, protocol): &(Algorithm, Protocol)| match (algorithm, collective)
+        {
+            (Algorithm::Ring, _) | (Algorithm::Tree, AllReduce) => true,
+            _ if protocol != Protocol::Simple => false,
+            (Algorithm::Nvls, AllReduce | AllGather | ReduceScatter) => shape.nodes == 1,
+            (Algorithm::NvlsTree, AllReduce) => shape.nodes > 1,
+            (Algorithm::Pat, AllGather | ReduceScatter) => shape.nodes == shape.ranks,
+            _ => false,
+        };
+        Self::ALL.iter().filter(exists).collect()
+    }
+
+    /// A table of costs that allows just these cells.
+    pub fn to_costs(self) -> [f32; Self::COUNT] {
+        std::array::from_fn(|at| {
+            if self.contains_index(at) {
+                1.0
+            } else {
+                EXCLUDED
+            }
+        })
+    }
+
+    /// Its cells, in the table's order.
+    pub fn iter(self) -> impl Iterator<Item = (Algorithm, Protocol)> {
+        let all = (Algorithm::ALL.into_iter()).flat_map(|row| Protocol::ALL.map(|it| (row, it)));
+        all.filter(move |&(algorithm, protocol)| self.contains(algorithm, protocol))
     }
 
     /// Whether it has that cell.

@@ -28,7 +28,7 @@ pub enum Source {
 }
 
 /// The answer to a [`Question`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Decision {
     /// What is to run. With `None`, NCCL takes the cheapest cell that is not withheld.
     pub choice: Option<(Source, Choice)>,
@@ -54,21 +54,28 @@ impl Rules {
         allowed: Cells,
         aws: impl FnOnce(Cells) -> Option<Choice>,
     ) -> Decision {
-        // Only the user's own `NCCL_PROTO` can leave no Simple cell, and that asks for LL.
-        let simple = allowed.and(Cells::SIMPLE);
-        let usable = match self.is_simple_only && !simple.is_empty() {
-            true => simple,
-            false => allowed,
-        };
+        let withheld = self.withhold(allowed).withheld;
+        let usable = allowed.without(withheld);
         let choice = match self.index.find(question, usable) {
             Some(row) => Some((Source::Table { line: row.line }, row.choice)),
             None => aws(usable)
                 .filter(|choice| usable.contains(choice.algorithm, choice.protocol))
                 .map(|choice| (Source::Aws, choice)),
         };
+        Decision { choice, withheld }
+    }
+
+    /// Chooses nothing, and only withholds what is unsafe.
+    #[inline]
+    pub(super) fn withhold(&self, allowed: Cells) -> Decision {
+        // Only the user's own `NCCL_PROTO` can leave no Simple cell, and that asks for LL.
+        let withheld = match self.is_simple_only && !allowed.and(Cells::SIMPLE).is_empty() {
+            true => allowed.without(Cells::SIMPLE),
+            false => Cells::default(),
+        };
         Decision {
-            choice,
-            withheld: allowed.without(usable),
+            choice: None,
+            withheld,
         }
     }
 }

@@ -8,10 +8,9 @@ use std::str::FromStr;
 #[error("expected one of {}", .0.join(", "))]
 pub struct UnknownName(&'static [&'static str]);
 
-/// Ignores case and punctuation, so that `all_reduce`, `AllReduce` and `allreduce` are one name.
-fn is_same_name(one: &str, other: &str) -> bool {
-    let letters = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
-    letters(one) == letters(other)
+/// Drops case and punctuation, so that `all_reduce`, `AllReduce` and `allreduce` are one name.
+pub(super) fn letters(name: &str) -> String {
+    name.to_lowercase().replace(['_', '-', ' '], "")
 }
 
 /// Defines an enum whose variants are listed in the order of NCCL's numbers.
@@ -50,7 +49,8 @@ macro_rules! names {
             type Err = UnknownName;
 
             fn from_str(name: &str) -> Result<Self, UnknownName> {
-                let found = Self::ALL.into_iter().find(|it| is_same_name(it.name(), name));
+                let name = letters(name);
+                let found = Self::ALL.into_iter().find(|it| letters(it.name()) == name);
                 found.ok_or(UnknownName(Self::NAMES))
             }
         }

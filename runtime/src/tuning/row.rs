@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use super::cells::Choice;
-use super::names::{Collective, UnknownName};
+use super::names::{Collective, UnknownName, letters};
 
 /// The columns, as NCCL names them. The last two may be left out.
 pub(super) const COLUMNS: [&str; 10] = [
@@ -19,6 +19,10 @@ pub(super) const COLUMNS: [&str; 10] = [
     "nRanks",
     "numPipeOps",
     "regBuff",
+];
+/// What each column's name has in it, however a header spells it.
+const KEYWORDS: [&str; COLUMNS.len()] = [
+    "coll", "min", "max", "algo", "proto", "chan", "node", "rank", "pipe", "reg",
 ];
 const REQUIRED_COLUMNS: usize = 8;
 /// NCCL's `MAXCHANNELS`.
@@ -45,6 +49,21 @@ pub struct Row {
     pub pipe_ops: Option<u32>,
     /// Whether their buffers are registered.
     pub registered: Option<bool>,
+}
+
+/// Whether a record names the columns. Fails if it names them in another order.
+pub(super) fn is_header(fields: &[&str]) -> Result<bool, String> {
+    let names = Vec::from_iter(fields.iter().map(|field| letters(field)));
+    if !names.iter().any(|name| name.starts_with("algo")) {
+        return Ok(false);
+    }
+    match (names.iter().zip(KEYWORDS)).all(|(name, keyword)| name.contains(keyword)) {
+        true => Ok(true),
+        false => Err(format!(
+            "the columns must be in this order: {}",
+            COLUMNS.join(",")
+        )),
+    }
 }
 
 impl Row {
@@ -117,20 +136,33 @@ impl Field<'_> {
         self.text.parse().map_err(|unknown| self.invalid(unknown))
     }
 
+    /// Without what a spreadsheet adds to a whole number, as in `65,536` and `8.0`.
+    fn number(&self) -> String {
+        let whole = [".0", ".00"]
+            .iter()
+            .find_map(|it| self.text.strip_suffix(it));
+        let groups = Vec::from_iter(whole.unwrap_or(self.text).split(','));
+        match groups[1..].iter().all(|group| group.len() == 3) {
+            true => groups.concat(),
+            false => self.text.into(),
+        }
+    }
+
     /// Takes -1 for `unbounded`.
     fn size(&self, unbounded: u64) -> Result<u64, String> {
-        let size = match self.text {
+        let size = match &*self.number() {
             "-1" => Some(unbounded),
-            // A fraction or an exponent is a spreadsheet's rounding, or its way to group digits.
-            text if text.contains(['.', '+']) => None,
+            // An exponent is a spreadsheet's rounding, and 1.500 may be a fraction or not.
+            text if text.contains(['.', ',', '+']) => None,
             text => (parse_size::Config::new().with_binary().parse_size(text)).ok(),
         };
         size.ok_or_else(|| self.invalid("expected a whole number of bytes, such as 65536 or 64K"))
     }
 
     fn count(&self, range: RangeInclusive<u32>) -> Result<Option<u32>, String> {
-        match self.text.parse() {
-            _ if self.text == "-1" => Ok(None),
+        let text = self.number();
+        match text.parse() {
+            _ if text == "-1" => Ok(None),
             Ok(count) if range.contains(&count) => Ok(Some(count)),
             _ => Err(self.invalid(format_args!(
                 "expected -1, or a whole number from {} to {}",

@@ -2,10 +2,13 @@
 
 use std::fmt;
 use std::fs::File;
+use std::hash::Hasher;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::row::{COLUMNS, Row};
+use siphasher::sip::SipHasher13;
+
+use super::row::{COLUMNS, Row, is_header};
 
 /// Rows in the order of their precedence. It displays as a CSV file, which NCCL's example tuner
 /// reads too.
@@ -44,6 +47,8 @@ impl Table {
     pub const MAX_ROWS: usize = 10_000;
     /// The length of the longest file.
     pub const MAX_BYTES: u64 = 4 << 20;
+    /// The width of a [`digest`](Self::digest).
+    pub const DIGEST_BITS: u32 = 24;
 
     /// Reads the file at `path`.
     pub fn read(path: &Path) -> Result<Self, TableError> {
@@ -59,36 +64,54 @@ impl Table {
 
     /// Reads a file's contents.
     pub fn parse(bytes: &[u8]) -> Result<Self, BadRow> {
-        // With one kind of line end, and one after the last record, the reader counts lines rightly.
         let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n");
-        let text = text.replace('\r', "\n") + "\n";
-        let mut reader = csv::ReaderBuilder::new()
-            .has_headers(false)
-            .flexible(true)
-            .comment(Some(b'#'))
-            .trim(csv::Trim::All)
-            .from_reader(text.as_bytes());
-        let (mut rows, mut record) = (Vec::new(), csv::StringRecord::new());
-        while reader.read_record(&mut record).expect("any text is CSV") {
-            let line = reader.position().line() as u32 - 1;
+        let mut rows = Vec::new();
+        for (line, text) in (1..).zip(text.split(['\n', '\r'])) {
+            let bad = |cause| BadRow { line, cause };
+            let record = record(text);
             let mut fields = Vec::from_iter(&record);
             while fields.pop_if(|last| last.is_empty()).is_some() {}
-            if fields.first().is_none_or(|first| first.starts_with('#')) {
+            if fields.is_empty() || is_header(&fields).map_err(bad)? {
                 continue;
             }
-            let row = match rows.len() {
-                Self::MAX_ROWS => Err(format!("a table has at most {} rows", Self::MAX_ROWS)),
-                _ => Row::parse(&fields),
-            };
-            rows.push((line, row.map_err(|cause| BadRow { line, cause })?));
+            if rows.len() == Self::MAX_ROWS {
+                return Err(bad(format!("a table has at most {} rows", Self::MAX_ROWS)));
+            }
+            rows.push((line, Row::parse(&fields).map_err(bad)?));
         }
         Ok(Self { rows })
+    }
+
+    /// Tells tables apart by their rows, however those are written. It is never 0.
+    pub fn digest(&self) -> u32 {
+        let mut hasher = SipHasher13::new();
+        hasher.write(self.to_string().as_bytes());
+        ((hasher.finish() >> (u64::BITS - Self::DIGEST_BITS)) as u32).max(1)
     }
 
     /// The rows, each with its line in the file.
     pub fn rows(&self) -> impl ExactSizeIterator<Item = (u32, &Row)> {
         self.rows.iter().map(|(line, row)| (*line, row))
     }
+}
+
+/// One line's fields, without its comment. No field has a line break, so a stray quote spoils one line.
+fn record(line: &str) -> csv::StringRecord {
+    let line = line.split('#').next().unwrap_or_default();
+    // Making a reader takes microseconds, and a file may have millions of empty lines.
+    if line.trim_matches([' ', '"', ',', ';', '\t']).is_empty() {
+        return csv::StringRecord::new();
+    }
+    // Where the comma is the decimal mark, spreadsheets write semicolons.
+    let delimiter = [b';', b',', b'\t']
+        .into_iter()
+        .max_by_key(|&it| line.matches(char::from(it)).count());
+    let mut reader = csv::ReaderBuilder::new()
+        .has_headers(false)
+        .delimiter(delimiter.unwrap_or(b','))
+        .trim(csv::Trim::All)
+        .from_reader(line.as_bytes());
+    reader.records().flatten().next().unwrap_or_default()
 }
 
 /// Numbers the rows by the lines on which they are displayed.

@@ -3,6 +3,7 @@
 mod host;
 mod libraries;
 mod one_sided;
+mod tuning;
 mod variables;
 
 use std::process::Command;

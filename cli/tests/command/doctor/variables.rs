@@ -104,25 +104,3 @@ fn each_harmful_value_is_warned_of_and_no_other() {
         diagnosis.has("variables warning", &format!("unset {name}"));
     }
 }
-
-#[test]
-fn a_tuner_must_load_and_awss_must_understand_the_values() {
-    let mut machine = healthy();
-    machine
-        .set("OFI_NCCL_MIN_STRIPE_SIZE", "128K")
-        .set("OFI_NCCL_USE_LOW_LATENCY_TC", "Yes");
-    machine
-        .set("OFI_NCCL_PROTOCOL", "RDMA")
-        .set("OFI_NCCL_CQ_SIZE", "12288");
-    Diagnosis::of(machine.set("NCCL_TUNER_PLUGIN", "other"))
-        .complaints(1)
-        .has("variables warning", "names no library that loads");
-    machine.compile("lib/multirail/libnccl-tuner-other.so", "", &[]);
-    Diagnosis::of(&machine).complaints(0);
-
-    machine.compile("lib/multirail/libnccl-tuner-ofi.so", "", &[]);
-    Diagnosis::of(machine.set("NCCL_TUNER_PLUGIN", "ofi"))
-        .complaints(2)
-        .has("variables failed", "OFI_NCCL_MIN_STRIPE_SIZE")
-        .has("variables failed", "OFI_NCCL_USE_LOW_LATENCY_TC");
-}

@@ -196,7 +196,8 @@ impl<P: Platform> Target<P> {
             return rarely(Ok(Progress::Waits(None)));
         }
         if notifies {
-            (shared.inboxes).push(self.agent, cx.conn.remote_private_data(), bytes);
+            // A link's private data is its agent's name.
+            (shared.inboxes).push(self.agent, cx.conn.remote_private_data() as u32, bytes);
         }
         cx.transport.stats().counts().signals += 1;
         self.note_one_arrived(ahead);
