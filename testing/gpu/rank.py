@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from operations import check_operations, contribution, expect
+from tuning import check_tuning
 
 # From one eager message to many striped ones, with lengths that no stripe size divides.
 ELEMENT_COUNTS = (1, 257, 40_001, 1_000_003)
@@ -128,7 +129,13 @@ def dead_peer(rank: Rank) -> None:
         raise AssertionError("operations succeeded without the peer")
 
 
-SCENARIOS = {run.__name__: run for run in (collectives, captured, dead_rails, abort, dead_peer)}
+def tuned(rank: Rank) -> None:
+    check_tuning(rank.number, rank.scratch, rank.join, rank.log)
+
+
+SCENARIOS = {
+    run.__name__: run for run in (collectives, captured, dead_rails, abort, dead_peer, tuned)
+}
 
 if __name__ == "__main__":
     torch.cuda.set_device(0)

@@ -41,6 +41,7 @@ JOBS = [
     on("simulated p5", "abort"),
     on("tcp, 4 rails", "dead_peer"),
     on("simulated p5", "dead_peer"),
+    Job("tuned", "tcp, 1 rail", TCP | {"NCCL_DEBUG_SUBSYS": "INIT,NET,ENV,TUNING"}),
 ]
 
 

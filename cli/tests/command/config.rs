@@ -78,7 +78,7 @@ fn all_bad_values_and_vain_names_are_told_as_plain_text() {
 
 #[test]
 fn the_tuning_is_told_with_what_is_done_about_the_protocols() {
-    let mut machine = Machine::bare();
+    let machine = Machine::bare();
     let output = config(&machine, "", 0);
     assert_has(
         &output,

@@ -122,6 +122,6 @@ mod tests {
             format!("SENDRECV version {VERSION} on a-name-of-more-t")
         );
         let theirs = ProtocolId::read_from_bytes(b"\x09\0\x07\x1b[2J\n\0..........").unwrap();
-        assert_eq!(format!("{theirs}"), r"protocol 7 version 10 on \x1b[2J\n");
+        assert_eq!(format!("{theirs}"), r"protocol 7 version 9 on \x1b[2J\n");
     }
 }

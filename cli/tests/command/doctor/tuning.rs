@@ -1,6 +1,7 @@
 //! The tuning that a job would get.
 
-use super::{Diagnosis, healthy};
+use super::{Diagnosis, NCCL, add_nccl, healthy};
+use crate::machine::Machine;
 
 #[test]
 fn the_sources_are_named_in_their_order_and_a_bad_table_fails() {
@@ -20,18 +21,20 @@ fn the_sources_are_named_in_their_order_and_a_bad_table_fails() {
 
 #[test]
 fn another_tuner_brings_the_variable_back_and_leaves_the_table_unused() {
-    let mut machine = healthy();
+    let mut machine = Machine::installed();
+    add_nccl(&machine, NCCL, "2.27.5", 6..=10);
     let table = machine.write("table.csv", "");
     machine
         .set("MULTIRAIL_TUNING", table)
-        .set("EFA_SIM_PROFILE", "p5en");
+        .set("NCCL_NET", "Libfabric");
     Diagnosis::of(&machine)
-        .complaints(0)
+        .complaints(1)
+        .has("efa warning", "no EFA")
         .has("tuning ok", "only inside a host");
 
     machine.add_mock_tuner("libnccl-tuner.so");
     Diagnosis::of(&machine)
-        .complaints(1)
+        .complaints(2)
         .has("tuning ok", "NCCL_PROTO is set to simple")
         .has("tuning warning", "has no effect");
 }
