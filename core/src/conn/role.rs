@@ -209,10 +209,16 @@ impl<'a, P: Platform, S> Context<'a, P, S> {
     /// Numbers, counts and records a send that is starting.
     #[inline(always)]
     pub(crate) fn start_send(&mut self, bytes: u32) -> Started {
-        let number = self.conn.sends.next();
-        let started = self.transport.stats().start(Direction::Send, number);
-        self.record(Step::SendStarted, number, bytes);
+        let started = self.count_send();
+        self.record(Step::SendStarted, started.number, bytes);
         started
+    }
+
+    /// The same without a record.
+    #[inline(always)]
+    pub(crate) fn count_send(&mut self) -> Started {
+        let number = self.conn.sends.next();
+        self.transport.stats().start(Direction::Send, number)
     }
 
     #[inline(always)]

@@ -226,6 +226,7 @@ impl<P: Platform> Route<P> {
     }
 
     /// The rail on which to write what was planned for `rail`.
+    #[inline(always)]
     pub(crate) fn writable_for(&self, rail: usize) -> usize {
         match self.unwritable() {
             RailSet::NONE => rail,

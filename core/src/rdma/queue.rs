@@ -10,6 +10,9 @@ use crate::engine::Driver;
 use crate::platform::Platform;
 use crate::protocol::rma::{QueueId, Segment, Table, Transfer};
 
+/// While transfers keep starting, [`Queue::end_round`] polls once for this many.
+const SUBMITS_PER_POLL: u32 = 4;
+
 /// Names a transfer of one queue until it is reported done or failed. Like a file descriptor, it is small,
 /// and may then be given to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -61,6 +64,9 @@ struct Transfers {
     states: Table<State>,
     backlog: Backlog,
     polls: u32,
+    /// How many transfers have been submitted since the last poll, and how many of those before this round.
+    submits: u32,
+    earlier_submits: u32,
 }
 
 impl<P: Platform> Engine<P> {
@@ -71,6 +77,8 @@ impl<P: Platform> Engine<P> {
             states: Table::default(),
             backlog: Backlog::default(),
             polls: 0,
+            submits: 0,
+            earlier_submits: 0,
         };
         let engine = self.clone();
         Ok(Queue { engine, transfers })
@@ -105,6 +113,7 @@ impl<P: Platform> Queue<P> {
         }
         let own = &mut self.transfers;
         let id = own.states.take()?;
+        own.submits = own.submits.wrapping_add(1);
         let outcome = match self.engine.enter() {
             Some(mut driver) => {
                 own.submit_backlog(&mut driver);
@@ -173,6 +182,18 @@ impl<P: Platform> Queue<P> {
         driver.cancel(self.transfers.queue, id.0);
     }
 
+    /// As [`progress`](Self::progress), for a caller that never stops testing and submitting in rounds. A poll
+    /// costs as much as a submit, so a few rounds in a row that each submit a transfer share one.
+    #[inline]
+    pub fn end_round(&mut self) {
+        let own = &mut self.transfers;
+        if own.earlier_submits < own.submits && own.submits < SUBMITS_PER_POLL {
+            (own.earlier_submits, own.polls) = (own.submits, own.polls.wrapping_add(1));
+        } else {
+            self.progress();
+        }
+    }
+
     /// Polls the engine once, unless another thread is doing so. That also applies peers' signals.
     #[inline(never)]
     pub fn progress(&mut self) {
@@ -180,7 +201,7 @@ impl<P: Platform> Queue<P> {
         if let Some(mut driver) = self.engine.enter() {
             own.submit_backlog(&mut driver);
             driver.progress_for_queue();
-            own.polls = own.polls.wrapping_add(1);
+            (own.polls, own.submits, own.earlier_submits) = (own.polls.wrapping_add(1), 0, 0);
             driver
                 .rma()
                 .completions

@@ -35,7 +35,7 @@ impl ConnectionName {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Step {
-    /// A send, write or read was taken.
+    /// A send, write or read was taken. Without a [`Tracer`], a put of up to 8 KiB with no signal may not be recorded.
     SendStarted,
     /// That request is done.
     SendDone,

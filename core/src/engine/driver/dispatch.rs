@@ -141,7 +141,7 @@ impl<P: Platform> Driver<P> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn on_step_done(&mut self, rail: usize, op: Op, step: StepId) {
         self.conns.transport.on_stripe_done(rail, op);
         if let Some((initiator, mut cx)) = self.conns.initiator(op.connection) {

@@ -36,6 +36,8 @@ pub(super) struct Request {
     /// Held to `u32::MAX`.
     pub(super) len: u32,
     pub(super) started: Started,
+    /// Whether the journal has its start. A small put alone is left out, as small stripes are.
+    pub(super) is_recorded: bool,
     pub(super) counter: Option<Counter>,
     pub(super) has_notification: bool,
     /// The index of the buffer with its notification, or with what it writes inline.

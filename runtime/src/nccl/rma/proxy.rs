@@ -149,10 +149,10 @@ impl Proxy {
         (self.queue.test(id)).map_err(|error| failed_with(group, rank, error))
     }
 
-    /// Polls every rail, which also applies the peers' signals.
+    /// Ends one of NCCL's rounds. Its polls also apply the peers' signals.
     #[inline(always)]
     pub fn progress(&mut self) {
-        self.queue.progress();
+        self.queue.end_round();
     }
 
     #[cold]

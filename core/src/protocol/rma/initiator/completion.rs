@@ -13,7 +13,7 @@ use crate::platform::Platform;
 use crate::protocol::rma::shared::Cx;
 use crate::protocol::rma::step::{Action, Owner, ReadBack, Stage};
 use crate::rail::MAX_RAILS;
-use crate::stats::Step;
+use crate::stats::{Direction, Step};
 
 impl Initiator {
     /// The operation of a step has succeeded.
@@ -213,7 +213,8 @@ impl Initiator {
             Owner::Gone if has_failed => {}
             _ if has_failed => rarely(cx.reborrow()).record(Step::SendDone, started.number, 0),
             Owner::Sender(id) => cx.end_send(id, started, len),
-            _ => cx.record_send_done(started, len),
+            _ if request.is_recorded => cx.record_send_done(started, len),
+            _ => cx.transport.stats().finish(Direction::Send, started),
         }
         cx.transport.stats().counts().one_sided += u64::from(!has_failed);
         (self.unfinished, self.finished) = (self.unfinished - 1, self.finished + 1);

@@ -98,7 +98,9 @@ impl Initiator {
         {
             segments = &[];
             if transfer.signal.is_none() && transfer.notification.is_none() {
-                cx.shared.completions.requests[index].started = cx.start_send(segment.len);
+                let started = cx.count_send();
+                let request = &mut cx.shared.completions.requests[index];
+                (request.started, request.is_recorded) = (started, false);
                 return Ok(());
             }
         }
@@ -273,7 +275,7 @@ impl Initiator {
         let started = cx.start_send(len);
         let request = &mut cx.shared.completions.requests[index];
         let stream = request.stream.into();
-        request.started = started;
+        (request.started, request.is_recorded) = (started, true);
         if request.steps == 0 {
             self.finish(cx, index);
         } else if !was_idle {
