@@ -54,7 +54,7 @@ impl Operations {
         tokens: usize,
         immediate_receives: Option<ImmediateReceives>,
     ) -> Self {
-        let workarounds = Workarounds::new(&endpoints.profile, tokens);
+        let workarounds = Workarounds::new(&endpoints.profile, &endpoints.message.raw, tokens);
         Self {
             is_plain: immediate_receives.is_none() && !workarounds.may_filter(),
             endpoints,

@@ -177,27 +177,41 @@ fn an_emulated_put_that_is_done_is_in_place() {
     });
 }
 
+/// Runs `transfer` until its peer has died. Returns whether the engine has closed, once the memory is given back.
+fn closes_after_a_death(rank: &Rank, transfer: fn(&[Segment]) -> Transfer<'_>) -> bool {
+    let mut party = Party::meet(rank, pattern(0));
+    let pages = party.pages();
+    if rank.number == 1 {
+        rank.hear("linked");
+        die_here();
+    }
+    party.run(transfer(&pages)).unwrap();
+    rank.tell("linked", &[]);
+    let error = std::iter::repeat_with(|| party.run(transfer(&pages))).find_map(Result::err);
+    assert!(
+        matches!(error, Some(TransferError::Lost { .. })),
+        "{error:?}"
+    );
+    let engine = party.agent.engine().clone();
+    drop((party.link, party.region));
+    engine.is_closed()
+}
+
+/// The provider keeps a write that has failed, so only closing the engine frees its source.
 #[test]
-fn an_emulated_put_to_a_dead_peer_fails() {
+fn an_emulated_put_to_a_dead_peer_fails_and_closes_the_engine() {
     Job::of(2).on(Setup::P4D).victim(1).run(|rank| {
-        let mut party = Party::meet(rank, pattern(0));
-        let pages = party.pages();
-        if rank.number == 1 {
-            rank.hear("linked");
-            die_here();
-        }
-        party.run(Transfer::put(&pages)).unwrap();
-        rank.tell("linked", &[]);
-        let error =
-            std::iter::repeat_with(|| party.run(Transfer::put(&pages))).find_map(Result::err);
-        assert!(
-            matches!(error, Some(TransferError::Lost { .. })),
-            "{error:?}"
-        );
-        // The provider keeps a write that has failed, so only closing the engine frees its source.
-        let engine = party.agent.engine().clone();
-        drop((party.link, party.region));
-        assert!(engine.is_closed());
+        assert!(closes_after_a_death(rank, |it| Transfer::put(it)));
         Ok(())
     });
+}
+
+#[test]
+fn a_get_from_a_dead_peer_fails_and_leaves_the_engine_to_other_peers() {
+    for setup in [Setup::P4D, Setup::P4D_OLD] {
+        Job::of(2).on(setup).victim(1).run(|rank| {
+            assert!(!closes_after_a_death(rank, |it| Transfer::get(it)));
+            Ok(())
+        });
+    }
 }

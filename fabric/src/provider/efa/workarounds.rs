@@ -47,6 +47,7 @@ struct EfaFabric {
     /// peer's user likes.
     orders_messages: bool,
     may_emulate_writes: bool,
+    emulates_reads: bool,
     /// By `FiAddr`, whether the handshake has ended. It is empty where writes wait for none. Pages that
     /// are never written cost nothing.
     has_shaken_hands: Vec<bool>,
@@ -85,13 +86,15 @@ impl EfaFabric {
 }
 
 impl Workarounds {
-    /// For a rail with that many `tokens`.
-    pub(crate) fn new(profile: &Profile, tokens: usize) -> Self {
+    /// For a rail with that `endpoint`, and that many `tokens`.
+    pub(crate) fn new(profile: &Profile, endpoint: &Endpoint, tokens: usize) -> Self {
         let awaited_peers = usize::from(profile.awaits_handshakes) * FiAddr::TABLE_LEN;
         Self(profile.is_efa_fabric.then(|| EfaFabric {
             order: SendOrder::new(tokens),
             orders_messages: profile.nic.protocol != Protocol::SendRecv,
             may_emulate_writes: profile.may_emulate_writes,
+            emulates_reads: profile.may_emulate_writes
+                && endpoint.option::<u8>(sys::FI_OPT_EFA_EMULATED_READ) != Some(0),
             has_shaken_hands: vec![false; awaited_peers],
         }))
     }
@@ -161,8 +164,9 @@ impl Workarounds {
             return Failure::Fatal(entry.error);
         }
         let is_cancelled = entry.has(sys::FI_RECV) && entry.error.code == libc::ECANCELED;
-        let may_be_long =
-            entry.has(sys::FI_TAGGED) || (efa.may_emulate_writes && entry.has(sys::FI_RMA));
+        let may_be_long = entry.has(sys::FI_TAGGED)
+            || (efa.may_emulate_writes && entry.has(sys::FI_RMA | sys::FI_WRITE))
+            || (efa.emulates_reads && entry.has(sys::FI_RMA | sys::FI_READ));
         match failure {
             // The provider keeps a long message that has failed, and acts on any packet that still comes.
             Failure::Operation(token, error) if may_be_long && !is_cancelled => {
