@@ -8,6 +8,7 @@ use std::{fs, process, thread};
 use multirail::config::Config;
 use multirail::transfer::{Agent, Batch, Peer, Region, RemoteRegion};
 use multirail::{Error, Runtime};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::buffers::Memory;
 use crate::cuda::{Allocation, Gpu, Segments};
@@ -258,6 +259,21 @@ fn without_gpudirect_gpu_memory_is_refused_and_host_memory_works() {
             Ok(())
         })
     }));
+}
+
+#[test]
+fn a_dmabuf_that_cannot_be_made_gives_cudas_error() {
+    let job = Job::of(1).on(P5).set("EFA_SIM_GPU", "dmabuf");
+    job.run(|_| {
+        let (agent, allocation) = (agent("here"), Gpu::enter().allocate(MIB));
+        let limit = getrlimit(Resource::Nofile);
+        let current = Some(0);
+        setrlimit(Resource::Nofile, Rlimit { current, ..limit }).unwrap();
+        let outcome = register(&agent, allocation.start(), MIB);
+        setrlimit(Resource::Nofile, limit).unwrap();
+        assert_says(outcome, "CUDA_ERROR_OPERATING_SYSTEM");
+        Ok(())
+    });
 }
 
 /// One rank's agent and its tensor, which it has offered to the others.

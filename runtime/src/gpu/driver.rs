@@ -21,6 +21,7 @@ use multirail_fabric::PciAddress;
 
 type Status = c_int;
 
+const NOT_SUPPORTED: Status = 801;
 const POINTER_MEMORY_TYPE: c_int = 2;
 const POINTER_BUFFER_ID: c_int = 7;
 const POINTER_DEVICE_ORDINAL: c_int = 9;
@@ -223,24 +224,18 @@ impl Driver {
         }
     }
 
-    /// A dmabuf of these whole `pages`, unless the driver, which may be older than CUDA 11.7, gives none.
-    pub(super) fn export_dmabuf(&self, pages: Range<usize>) -> Option<OwnedFd> {
+    /// A dmabuf of these whole `pages`. Drivers before CUDA 11.7 lack the call.
+    pub(super) fn export_dmabuf(&self, pages: Range<usize>) -> Result<OwnedFd, CudaError> {
         type Export = unsafe extern "C" fn(*mut c_int, u64, usize, c_int, u64) -> Status;
-        let mut fd = -1;
+        const CALL: &str = "cuMemGetHandleForAddressRange";
+        let (mut fd, start) = (-1, pages.start as u64);
         // SAFETY: that is its signature in `cuda.h`. It writes a new descriptor, which is then ours.
         unsafe {
-            let export = self
-                .library
-                .get::<Export>(b"cuMemGetHandleForAddressRange")
-                .ok()?;
-            let status = export(
-                &raw mut fd,
-                pages.start as u64,
-                pages.len(),
-                HANDLE_DMA_BUF,
-                0,
-            );
-            (status == 0).then(|| OwnedFd::from_raw_fd(fd))
+            let status = (self.library.get::<Export>(CALL.as_bytes()))
+                .map_or(NOT_SUPPORTED, |it| {
+                    it(&raw mut fd, start, pages.len(), HANDLE_DMA_BUF, 0)
+                });
+            self.check(CALL, status).map(|()| OwnedFd::from_raw_fd(fd))
         }
     }
 

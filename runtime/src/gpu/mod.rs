@@ -141,12 +141,15 @@ impl GpuDirect {
         self.driver.with_context(ordinal, work)
     }
 
-    /// A dmabuf that holds `addresses`, and where they start in it. Without one they register by address.
-    pub(crate) fn export_dmabuf(&self, addresses: Range<usize>) -> Option<(OwnedFd, u64)> {
+    /// A dmabuf that holds `addresses`, and where they start in it. It is `None` where dmabufs are not in use.
+    pub(crate) fn export_dmabuf(
+        &self,
+        addresses: Range<usize>,
+    ) -> Result<Option<(OwnedFd, u64)>, CudaError> {
         let offset = addresses.start % System.page_size();
         let pages = addresses.start - offset..addresses.end.next_multiple_of(System.page_size());
-        let file = self.dmabuf.then(|| self.driver.export_dmabuf(pages))??;
-        Some((file, offset as u64))
+        let file = self.dmabuf.then(|| self.driver.export_dmabuf(pages));
+        Ok(file.transpose()?.map(|it| (it, offset as u64)))
     }
 
     /// Whether a put into the memory of the GPU with this ordinal must be flushed before its signal.

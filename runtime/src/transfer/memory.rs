@@ -4,15 +4,18 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use crate::error::{Error, TransferError};
-use crate::gpu::GpuDirect;
+use crate::gpu::{CudaError, GpuDirect};
 use crate::raw::{DmaBuf, Memory, MemoryKind};
 
-/// The `len` bytes at `start`, with any dmabuf, which must stay open while they are being registered.
+/// It must stay open while its memory is being registered. Without one, GPU memory is offered by its address.
+pub(super) type Export = Result<Option<OwnedFd>, CudaError>;
+
+/// The `len` bytes at `start`, with any dmabuf.
 pub(super) fn describe(
     start: usize,
     len: usize,
     gpu: Option<GpuDirect>,
-) -> Result<(Memory, Option<OwnedFd>), Error> {
+) -> Result<(Memory, Export), Error> {
     let refuse = |cause| Error::Memory { start, len, cause };
     let end = start
         .checked_add(len)
@@ -20,7 +23,7 @@ pub(super) fn describe(
     let Some((gpu, MemoryKind::Cuda(ordinal))) = gpu.and_then(|it| Some((it, it.kind_at(start)?)))
     else {
         return match (is_writable(start..end), gpu) {
-            (true, _) => Ok((Memory::new(start, len, MemoryKind::Host), None)),
+            (true, _) => Ok((Memory::new(start, len, MemoryKind::Host), Ok(None))),
             (false, Some(_)) => Err(refuse("they are neither writable host memory nor a GPU's")),
             (false, None) => Err(refuse(
                 "they are not writable host memory, and this device has no GPUDirect RDMA to reach a GPU's",
@@ -31,21 +34,24 @@ pub(super) fn describe(
         let memory = (gpu.memory_at(start, len)).filter(|_| gpu.is_one_buffer(&(start..end)));
         let memory = memory.ok_or(refuse("they run past the end of their GPU allocation"))?;
         Ok(match gpu.export_dmabuf(start..end) {
-            Some((file, offset)) => {
+            Ok(Some((file, offset))) => {
                 let fd = file.as_raw_fd();
-                (memory.with_dmabuf(DmaBuf { fd, offset }), Some(file))
+                (memory.with_dmabuf(DmaBuf { fd, offset }), Ok(Some(file)))
             }
-            None => (memory, None),
+            other => (memory, other.map(|_| None)),
         })
     })?
 }
 
 /// Explains why a NIC refused what [`describe`] gave.
-pub(super) fn refusal(memory: &Memory, cause: TransferError) -> Error {
+pub(super) fn refusal(memory: &Memory, export: &Export, cause: TransferError) -> Error {
     let Memory { start, len, .. } = *memory;
     let is_gpu_address = memory.kind != MemoryKind::Host && memory.dmabuf.is_none();
     match cause {
         TransferError::Rail { cause, .. } if is_gpu_address && cause.code == libc::EFAULT => {
+            if let Err(failure) = export {
+                return Error::Driver(*failure);
+            }
             let cause = "there is no dmabuf of this GPU memory, and the NIC does not take it by address: \
                          is OFI_NCCL_DISABLE_DMABUF set, or the peer-memory module not loaded?";
             Error::Memory { start, len, cause }

@@ -66,10 +66,11 @@ impl Region {
                 return Err(Error::Argument(format!("a {what} has at least one byte")));
             }
         }
-        let (memory, _dmabuf) = memory::describe(start, len, shared.gpu)?;
+        let (memory, export) = memory::describe(start, len, shared.gpu)?;
         // SAFETY: the caller's promise, and rules 1 and 2.
         let registration = unsafe { shared.lease.engine.register(memory) };
-        let registration = registration.map_err(|cause| memory::refusal(&memory, cause))?;
+        let registration =
+            registration.map_err(|cause| memory::refusal(&memory, &export, cause))?;
         let mut options = ExportOptions::default();
         if let (MemoryKind::Cuda(ordinal), Some(gpu)) = (memory.kind, shared.gpu) {
             options.needs_flush = gpu.needs_flush(ordinal);
