@@ -165,11 +165,10 @@ doc: deps ## Build the API documentation, in target/doc
 loom: ## Model-check the structures and the protocol
 	$(LOOM_CARGO) test $(LOOM_CRATE) --release --tests -- --nocapture
 
-test-gpu: deps ## Run real NCCL through the plugin, if there is PyTorch and a GPU
+test-gpu: deps deps-python ## Run real NCCL and PyTorch's tensors through multirail, if there is PyTorch and a GPU
 	cargo build $(EVERYTHING)
-	@if command -v "$(PYTHON)" >/dev/null; \
-	then "$(PYTHON)" testing/gpu/real_nccl.py "$(TARGET_DIR)/debug/$(PLUGIN)"; \
-	else echo "SKIPPED the real-NCCL test: there is no $(PYTHON)"; fi
+	@"$(or $(shell command -v "$(PYTHON)"),.deps/python/bin/python)" testing/gpu/real_nccl.py "$(TARGET_DIR)/debug/$(PLUGIN)" \
+	--wheel "$$(CARGO=$(CURDIR)/bindings/python/tests/cargo scripts/wheel "$(TARGET_DIR)/debug" --profile dev)"
 
 deps: ## Find or install libfabric, hwloc and libclang, and tell cargo where they are
 	@scripts/deps build

@@ -6,22 +6,22 @@ sends all their traffic through the net plugin.
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from programs import Program
+
 TIMEOUT_SECONDS = 240
-RANK_PROGRAM = Path(__file__).with_name("rank.py")
 SIMULATOR = "libefa_sim.so"
 LOG_LINES_SHOWN = 30
 
 
 @dataclass(frozen=True)
 class Job:
-    """A scenario of rank.py, on the network that the variables choose."""
+    """A scenario, on the network that the variables choose."""
 
     scenario: str
     network: str
@@ -34,7 +34,7 @@ class Job:
     def is_simulated(self) -> bool:
         return self.variables["FI_PROVIDER"] == "efa"
 
-    def run(self, plugin: Path) -> str | None:
+    def run(self, program: Program, plugin: Path) -> str | None:
         """Returns what went wrong, if anything did."""
         ranks: list[subprocess.Popen[bytes]] = []
         with tempfile.TemporaryDirectory() as folder:
@@ -42,10 +42,11 @@ class Job:
             # After unloading a plugin, NCCL 2.28 and 2.29 look for it under the default name only.
             (scratch / "libnccl-net.so").symlink_to(plugin)
             if self.is_simulated():
-                (scratch / "libefa-fi.so").symlink_to(plugin.with_name(SIMULATOR))
+                for name in ("libefa-fi.so", "libgdrapi.so.2"):
+                    (scratch / name).symlink_to(plugin.with_name(SIMULATOR))
             try:
                 for rank in range(self.ranks):
-                    ranks.append(self.start(rank, plugin, scratch))
+                    ranks.append(self.start(program, rank, plugin, scratch))
                 failure = first_failure(ranks)
             finally:
                 for process in ranks:
@@ -53,7 +54,9 @@ class Job:
                     process.wait()
             return failure and "\n".join([failure, *ends_of_logs(scratch)])
 
-    def start(self, rank: int, plugin: Path, scratch: Path) -> subprocess.Popen[bytes]:
+    def start(
+        self, program: Program, rank: int, plugin: Path, scratch: Path
+    ) -> subprocess.Popen[bytes]:
         search_path = filter(None, [str(scratch), os.environ.get("LD_LIBRARY_PATH")])
         environment = {
             **os.environ,
@@ -69,13 +72,14 @@ class Job:
             "NCCL_NET": "Libfabric",
             "NCCL_SOCKET_IFNAME": "lo",
             "FI_TCP_IFACE": "lo",
+            **program.variables,
             **self.variables,
         }
         if self.is_simulated():
             environment |= {"FI_PROVIDER_PATH": f"@{scratch}", "EFA_SIM_DIR": str(scratch)}
-        arguments = [RANK_PROGRAM, self.scenario, rank, self.ranks, scratch]
+        arguments = [self.scenario, rank, self.ranks, scratch]
         with (scratch / f"rank-{rank}.log").open("wb") as log:
-            command = [sys.executable, *map(str, arguments)]
+            command = [*program.command, *map(str, arguments)]
             return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
 

@@ -52,6 +52,8 @@ def collectives(rank: Rank) -> None:
         dist.destroy_process_group()
     if warnings := re.findall(r".*WARN NET/OFI.*", rank.log()):
         raise AssertionError(f"the plugin warned: {warnings}")
+    if ("/GDRDMA" in rank.log()) != ("EFA_SIM_REAL_GPU" in os.environ):
+        raise AssertionError("NCCL must use GPUDirect exactly where the NICs reach the GPU")
 
 
 def captured(rank: Rank) -> None:

@@ -206,6 +206,11 @@ impl GpuSettings {
     }
 }
 
+/// Whether GPU memory is a real GPU's, under the real driver.
+pub(crate) fn is_gpu_real() -> Result<bool, String> {
+    Ok(read("REAL_GPU")?.unwrap_or(false))
+}
+
 /// A major and a minor version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Version(pub(crate) u8, pub(crate) u8);

@@ -103,7 +103,8 @@ unsafe fn registration(attributes: *const sys::fi_mr_attr, flags: u64) -> Result
         } else {
             let dmabuf = *memory.dmabuf;
             let descriptor = (dmabuf.fd >= 0).then(|| BorrowedFd::borrow_raw(dmabuf.fd));
-            let export = descriptor.and_then(Export::behind).ok_or(sys::FI_EBADF)?;
+            let export = descriptor.and_then(|it| Export::behind(it, dmabuf.base_addr.addr()));
+            let export = export.ok_or(sys::FI_EBADF)?;
             let offset = dmabuf.offset as usize;
             let start = dmabuf.base_addr.wrapping_byte_add(offset);
             (start, dmabuf.len, Some((export, offset)))

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SeekFrom, memfd_create, seek};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Pin;
+use super::{Pin, memory};
 
 const MAGIC: [u8; 8] = *b"efa-sim\0";
 
@@ -26,7 +26,13 @@ impl Export {
         Ok(file.into())
     }
 
-    pub(crate) fn behind(descriptor: BorrowedFd<'_>) -> Option<Self> {
+    /// A real dmabuf tells only its size, so its pages are taken to be those at `base`.
+    pub(crate) fn behind(descriptor: BorrowedFd<'_>, base: usize) -> Option<Self> {
+        if memory().is_real() {
+            let len = seek(descriptor, SeekFrom::End(0)).ok()? as usize;
+            let (pin, address) = (memory().pin(base, len)?, base);
+            return Some(Self { pin, address, len });
+        }
         let mut content = [0; MAGIC.len() + size_of::<Self>()];
         let len = rustix::io::pread(descriptor, &mut content, 0).ok()?;
         Self::read_from_bytes(content[..len].strip_prefix(&MAGIC)?).ok()

@@ -195,7 +195,7 @@ extern "C" fn gdr_pin_buffer(
     address_space: u32,
     handle: Out<'_, &'static Buffer>,
 ) -> c_int {
-    let is_valid = token == 0 && address_space == 0 && len > 0 && is_gpu_address(address);
+    let is_valid = token == 0 && address_space == 0 && len > 0 && address <= isize::MAX as usize;
     let (Some(handle), true) = (handle, is_valid && len <= isize::MAX as usize) else {
         return EINVAL;
     };

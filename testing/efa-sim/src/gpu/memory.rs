@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 use rangemap::{RangeMap, RangeSet};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::real::RealGpu;
 use super::{Failure, GPU_PAGE_BYTES, Ordinal, Result, arena, check};
 use crate::memory::page_bytes;
 use crate::rules::broken;
+use crate::settings::is_gpu_real;
 
 /// CUDA packs allocations below this size together, so they need not start a page.
 const SMALL_BYTES: usize = 1 << 20;
@@ -31,6 +33,8 @@ pub(crate) struct Memory {
     serial: u64,
     /// By NIC, the last of its writes that need no flush, but only time.
     settling: BTreeMap<usize, u64>,
+    /// If set, NICs and GDRCopy reach this GPU, which hides no write.
+    real: Option<RealGpu>,
 }
 
 #[derive(Debug)]
@@ -109,6 +113,18 @@ impl Allocation {
 
 /// As the driver sees it.
 impl Memory {
+    pub(super) fn new() -> Self {
+        let is_real = is_gpu_real().unwrap_or_else(|why| panic!("efa-sim: {why}"));
+        Self {
+            real: is_real.then(RealGpu::open),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn is_real(&self) -> bool {
+        self.real.is_some()
+    }
+
     /// Takes the lowest free addresses, so that those just freed come back at once.
     fn take(&mut self, len: usize) -> Result<Range<usize>> {
         let arena = arena::addresses().filter(|arena| len <= arena.len());
@@ -314,6 +330,9 @@ impl Memory {
 impl Memory {
     /// The one allocation that holds all these GPU pages.
     pub(super) fn pin_gpu_pages(&self, pages: &Range<usize>) -> Option<Pin> {
+        if self.is_real() {
+            return self.pin(pages.start, 1);
+        }
         let allocation = self.at(pages.start)?;
         (pages.end <= gpu_pages(allocation.pages()).end).then_some(Pin {
             device: allocation.device,
@@ -338,14 +357,20 @@ impl Memory {
     }
 
     pub(super) fn store(&mut self, pin: Pin, address: usize, bytes: &[u8]) {
+        if let Some(real) = &mut self.real {
+            return real.write(address, bytes);
+        }
         let (allocation, offsets) = self.mapped(pin, address, bytes.len());
         allocation.landed[offsets.clone()].copy_from_slice(bytes);
         allocation.visible[offsets].copy_from_slice(bytes);
     }
 
-    pub(super) fn load(&mut self, pin: Pin, address: usize, len: usize) -> &[u8] {
+    pub(super) fn load(&mut self, pin: Pin, address: usize, len: usize) -> Vec<u8> {
+        if let Some(real) = &mut self.real {
+            return real.read(address, len);
+        }
         let (allocation, offsets) = self.mapped(pin, address, len);
-        &allocation.visible[offsets]
+        allocation.visible[offsets].to_vec()
     }
 }
 
@@ -353,6 +378,11 @@ impl Memory {
 impl Memory {
     /// The allocations in whose pages this range lies, if they are one GPU's.
     pub(crate) fn pin(&self, address: usize, len: usize) -> Option<Pin> {
+        if let Some(real) = &self.real {
+            return real
+                .owner_of(address)
+                .map(|device| Pin { device, serial: 0 });
+        }
         let (device, serial) = (self.at(address)?.device, self.serial);
         self.segments(address, len, |it| (it.device == device).then(|| it.pages()))?;
         Some(Pin { device, serial })
@@ -366,6 +396,9 @@ impl Memory {
     }
 
     pub(crate) fn read(&mut self, pin: Pin, address: usize, len: usize) -> Vec<u8> {
+        if let Some(real) = &mut self.real {
+            return real.read(address, len);
+        }
         let mut bytes = Vec::with_capacity(len);
         for segment in self.pinned(pin, address, len) {
             bytes.extend_from_slice(&self.holder(&segment).landed[segment.in_allocation]);
@@ -381,6 +414,9 @@ impl Memory {
         bytes: &[u8],
         hidden_by: Option<usize>,
     ) {
+        if let Some(real) = &mut self.real {
+            return real.write(address, bytes);
+        }
         self.serial += 1;
         let (serial, time) = (self.serial, Instant::now());
         for segment in self.pinned(pin, address, bytes.len()) {

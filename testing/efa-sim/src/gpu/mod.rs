@@ -9,6 +9,7 @@ mod dmabuf;
 mod gdrcopy;
 mod mappings;
 mod memory;
+mod real;
 mod runtime;
 
 use std::sync::{LazyLock, Mutex, MutexGuard};
@@ -25,7 +26,7 @@ const GPU_PAGE_BYTES: usize = 64 << 10;
 pub(crate) type Ordinal = usize;
 
 pub(crate) fn memory() -> MutexGuard<'static, Memory> {
-    static MEMORY: LazyLock<Mutex<Memory>> = LazyLock::new(Mutex::default);
+    static MEMORY: LazyLock<Mutex<Memory>> = LazyLock::new(|| Mutex::new(Memory::new()));
     MEMORY.lock().expect("the pretend GPU has panicked")
 }
 
