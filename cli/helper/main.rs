@@ -6,6 +6,7 @@ mod forecast;
 mod loopback;
 mod survey;
 mod topo;
+mod tune;
 
 use anyhow::anyhow;
 use multirail_cli::bench;
@@ -25,6 +26,7 @@ fn play(role: Role) -> anyhow::Result<()> {
         Role::Task(Task::Follow(args)) => bench::follow(args, Some(built_in::plugin)),
         Role::Command(Command::Config(args)) => config::run(&args),
         Role::Command(Command::Topo(args)) => topo::run(&args),
+        Role::Command(Command::Tune(args)) => tune::run(&args),
         Role::Task(Task::Survey { loopback }) => survey::run(loopback),
         _ => Err(anyhow!("this is only a helper: run multirail instead")),
     }

@@ -11,7 +11,7 @@ use clap_complete::Shell;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::units::parse_duration;
-use crate::{bench, child, doctor, live, terminal};
+use crate::{bench, child, doctor, live, terminal, tune};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -78,6 +78,7 @@ pub enum Command {
     Topo(TopoArgs),
     Config(ConfigArgs),
     Bench(bench::Args),
+    Tune(tune::Args),
     Top(live::top::Args),
     Metrics(live::metrics::Args),
     Trace(live::trace::Args),

@@ -24,6 +24,7 @@ pub mod pattern;
 mod plugin;
 pub mod survey;
 pub mod terminal;
+pub mod tune;
 pub mod units;
 
 use std::{env, io};

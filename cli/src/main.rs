@@ -22,8 +22,7 @@ fn run(role: Role) -> anyhow::Result<()> {
         Role::Task(Task::Follow(args)) => bench::follow(args, None),
         Role::Task(Task::Plugin { name }) => doctor::try_plugin(&name),
         Role::Task(Task::Locate { name }) => doctor::locate(&name),
-        Role::Command(Command::Config(_) | Command::Topo(_)) | Role::Task(Task::Survey { .. }) => {
-            helper::exec()
-        }
+        Role::Command(Command::Config(_) | Command::Topo(_) | Command::Tune(_))
+        | Role::Task(Task::Survey { .. }) => helper::exec(),
     }
 }

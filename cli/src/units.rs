@@ -20,7 +20,7 @@ pub(crate) fn parse_bytes(text: &str) -> Result<usize> {
 }
 
 /// Writes a size in the largest unit that keeps it exact.
-pub(crate) fn format_bytes(bytes: usize) -> String {
+pub fn format_bytes(bytes: usize) -> String {
     let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
     let fits = |&(scale, _): &(usize, _)| bytes >= scale && bytes.is_multiple_of(scale);
     let (scale, unit) = units.into_iter().find(fits).unwrap_or((1, "B"));

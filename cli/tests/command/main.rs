@@ -8,4 +8,5 @@ mod live;
 mod machine;
 mod process;
 mod topo;
+mod tune;
 mod usage;

@@ -5,11 +5,12 @@ use multirail_mock_plugin::library_path;
 use crate::machine::Machine;
 use crate::process::{assert_has, on_a_terminal, run};
 
-const SUBCOMMANDS: [&str; 8] = [
+const SUBCOMMANDS: [&str; 9] = [
     "doctor",
     "topo",
     "config",
     "bench",
+    "tune",
     "top",
     "metrics",
     "trace",
