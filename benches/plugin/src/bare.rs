@@ -15,6 +15,7 @@ use crate::calls::leak;
 use crate::pages::{LISTED, POOL, list};
 
 const API_VERSION: u32 = 1 << 16 | 22;
+const AGAIN: isize = -(sys::FI_EAGAIN as isize);
 const COMPLETIONS_PER_READ: usize = 64;
 
 /// An endpoint that writes the first half of a registration to the second.
@@ -24,6 +25,8 @@ pub(crate) struct BareWrites {
     region: *mut sys::fid_mr,
     address: sys::fi_addr_t,
     memory: *mut u8,
+    /// How the target names the first byte of `memory`.
+    base: u64,
     page_bytes: usize,
     list: [Vec<usize>; 2],
     contexts: Vec<sys::fi_context2>,
@@ -47,6 +50,7 @@ fn find_nic() -> Result<*mut sys::fi_info> {
     open("fi_getinfo", |out| unsafe {
         let hints = &mut *sys::fi_allocinfo();
         hints.caps = (sys::FI_MSG | sys::FI_RMA).into();
+        (*hints.ep_attr).type_ = sys::fi_ep_type_FI_EP_RDM;
         hints.mode = sys::FI_CONTEXT2;
         (*hints.domain_attr).mr_mode = mr_mode as c_int;
         (*hints.domain_attr).threading = sys::fi_threading_FI_THREAD_COMPLETION;
@@ -95,6 +99,10 @@ impl BareWrites {
                 region,
                 address,
                 memory,
+                base: match (*(*info).domain_attr).mr_mode as u32 & sys::FI_MR_VIRT_ADDR {
+                    0 => 0,
+                    _ => memory.expose_provenance() as u64,
+                },
                 page_bytes,
                 list: list(),
                 contexts: vec![sys::fi_context2::default(); LISTED],
@@ -108,26 +116,36 @@ impl BareWrites {
         let (endpoint, to, len) = (self.endpoint, self.address, self.page_bytes);
         // SAFETY: the region is open.
         let (desc, key) = unsafe { (sys::fi_mr_desc(self.region), sys::fi_mr_key(self.region)) };
-        let mut entries = [sys::fi_cq_data_entry::default(); COMPLETIONS_PER_READ];
+        let (queue, mut entries) = (
+            self.queue,
+            [sys::fi_cq_data_entry::default(); COMPLETIONS_PER_READ],
+        );
+        let mut read_completions = || {
+            // SAFETY: there is as much room as we say.
+            match unsafe { sys::fi_cq_read(queue, entries.as_mut_ptr().cast(), entries.len()) } {
+                AGAIN => Ok(0),
+                read => check("fi_cq_read", read as c_int).map(|()| read as usize),
+            }
+        };
         let [ours, theirs] = &self.list;
         for _ in 0..count {
-            for ((here, there), context) in ours.iter().zip(theirs).zip(&mut self.contexts) {
-                let [source, target] =
-                    [*here, POOL + there].map(|page| self.memory.wrapping_add(page * len));
-                let (source, target) = (source.cast(), target.expose_provenance() as u64);
-                let context = (&raw mut *context).cast();
-                // SAFETY: both pages lie in the region, and the context's last write has ended.
-                let status =
-                    unsafe { sys::fi_write(endpoint, source, len, desc, to, target, key, context) };
-                check("fi_write", status as c_int)?;
-            }
             let mut ended = 0;
+            for ((here, there), context) in ours.iter().zip(theirs).zip(&mut self.contexts) {
+                let source = self.memory.wrapping_add(here * len).cast();
+                let target = self.base + ((POOL + there) * len) as u64;
+                let context = (&raw mut *context).cast();
+                loop {
+                    // SAFETY: both pages lie in the region, and the context's last write has ended.
+                    match unsafe {
+                        sys::fi_write(endpoint, source, len, desc, to, target, key, context)
+                    } {
+                        AGAIN => ended += read_completions()?,
+                        status => break check("fi_write", status as c_int)?,
+                    }
+                }
+            }
             while ended < LISTED {
-                let room = entries.as_mut_ptr().cast();
-                // SAFETY: there is as much room as we say.
-                let read = unsafe { sys::fi_cq_read(self.queue, room, COMPLETIONS_PER_READ) };
-                check("fi_cq_read", read as c_int)?;
-                ended += read as usize;
+                ended += read_completions()?;
             }
         }
         Ok(())

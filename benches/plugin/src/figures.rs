@@ -150,5 +150,7 @@ pub(crate) static FIGURES: &[Figure] = figures! {
     "page-cpu", "CPU per page", Efa, Nanoseconds,
         pages::cpu_ns;
     "page-over-bare", "CPU per page, over bare libfabric writes", Efa, Times,
-        pages::cost_over_bare_writes;
+        || pages::cost_over_bare_writes(pages::CPU_BATCH);
+    "tcp-page-over-bare", "tcp: CPU per page, over bare writes", Tcp, Times,
+        || pages::cost_over_bare_writes(1);
 };

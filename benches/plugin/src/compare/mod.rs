@@ -119,8 +119,8 @@ impl Bench<'_> {
     }
 
     fn take(&self, figure: &Figure, plugin: &Path) -> Result<Reading> {
-        let inputs = match figure.fabric {
-            Fabric::Tcp => <[_; 2]>::from(UnixStream::pair()?)
+        let inputs = match (figure.fabric, figure.measure) {
+            (Fabric::Tcp, Measure::Plugin(_)) => <[_; 2]>::from(UnixStream::pair()?)
                 .map(|end| Stdio::from(OwnedFd::from(end)))
                 .into(),
             _ => vec![Stdio::null()],
