@@ -199,7 +199,7 @@ impl Transfer {
         Ok(self.clone().request.wait_for(limit)?.is_some())
     }
 
-    /// Has it end with [`TransferError::Cancelled`](crate::TransferError::Cancelled), unless it has ended. Its
+    /// Has it end with [`TransferError::Cancelled`], unless it has ended. Its
     /// pages are in use until then, which is within half a second even if the peer hangs.
     ///
     /// With a peer that answers, no more of its data lands afterwards. At one that hangs, what had left may. A
