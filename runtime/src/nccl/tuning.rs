@@ -91,6 +91,13 @@ impl Tuning {
             (Some(Sources { aws: Err(why), .. }), _) if why.is_fault() => {
                 Some(format!("This job goes without AWS's tuner, as {why}"))
             }
+            (
+                Some(Sources {
+                    table: Some((path, table)),
+                    ..
+                }),
+                _,
+            ) if table.rows().len() == 0 => Some(format!("The tuning table {path:?} has no rows")),
             _ => None,
         }
     }

@@ -17,6 +17,7 @@
 mod aws;
 mod aws_calls;
 mod cells;
+mod columns;
 mod decision;
 mod index;
 mod library;

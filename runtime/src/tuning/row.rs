@@ -5,26 +5,9 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use super::cells::Choice;
-use super::names::{Collective, UnknownName, letters};
+use super::columns::COLUMNS;
+use super::names::{Collective, UnknownName};
 
-/// The columns, as NCCL names them. The last two may be left out.
-pub(super) const COLUMNS: [&str; 10] = [
-    "collective_type",
-    "min_bytes",
-    "max_bytes",
-    "algorithm",
-    "protocol",
-    "channels",
-    "nNodes",
-    "nRanks",
-    "numPipeOps",
-    "regBuff",
-];
-/// What each column's name has in it, however a header spells it.
-const KEYWORDS: [&str; COLUMNS.len()] = [
-    "coll", "min", "max", "algo", "proto", "chan", "node", "rank", "pipe", "reg",
-];
-const REQUIRED_COLUMNS: usize = 8;
 /// NCCL's `MAXCHANNELS`.
 const MAX_CHANNELS: u32 = 64;
 /// NCCL counts in `int`.
@@ -51,35 +34,12 @@ pub struct Row {
     pub registered: Option<bool>,
 }
 
-/// Whether a record names the columns. Fails if it names them in another order.
-pub(super) fn is_header(fields: &[&str]) -> Result<bool, String> {
-    let names = Vec::from_iter(fields.iter().map(|field| letters(field)));
-    if !names.iter().any(|name| name.starts_with("algo")) {
-        return Ok(false);
-    }
-    match (names.iter().zip(KEYWORDS)).all(|(name, keyword)| name.contains(keyword)) {
-        true => Ok(true),
-        false => Err(format!(
-            "the columns must be in this order: {}",
-            COLUMNS.join(",")
-        )),
-    }
-}
-
 impl Row {
     /// Reads a record's fields, or says what is wrong with them.
-    pub(super) fn parse(fields: &[&str]) -> Result<Self, String> {
-        if !(REQUIRED_COLUMNS..=COLUMNS.len()).contains(&fields.len()) {
-            return Err(format!(
-                "expected {REQUIRED_COLUMNS} to {} fields ({}), but found {}. A comment starts with #",
-                COLUMNS.len(),
-                COLUMNS.join(","),
-                fields.len()
-            ));
-        }
+    pub(super) fn parse(fields: [&str; COLUMNS.len()]) -> Result<Self, String> {
         let field = |column: usize| Field {
             column: COLUMNS[column],
-            text: fields.get(column).copied().unwrap_or_default(),
+            text: fields[column],
         };
         let row = Self {
             collective: field(0).name()?,

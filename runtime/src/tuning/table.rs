@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use siphasher::sip::SipHasher13;
 
-use super::row::{COLUMNS, Row, is_header};
+use super::columns::{COLUMNS, Layout};
+use super::row::Row;
 
 /// Rows in the order of their precedence. It displays as a CSV file, which NCCL's example tuner
 /// reads too.
@@ -65,19 +66,26 @@ impl Table {
     /// Reads a file's contents.
     pub fn parse(bytes: &[u8]) -> Result<Self, BadRow> {
         let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n");
-        let mut rows = Vec::new();
+        let (mut rows, mut layout) = (Vec::new(), Layout::standard());
         for (line, text) in (1..).zip(text.split(['\n', '\r'])) {
             let bad = |cause| BadRow { line, cause };
             let record = record(text);
             let mut fields = Vec::from_iter(&record);
             while fields.pop_if(|last| last.is_empty()).is_some() {}
-            if fields.is_empty() || is_header(&fields).map_err(bad)? {
+            if fields.is_empty() {
+                continue;
+            }
+            if let Some(header) = Layout::of_header(&fields).map_err(bad)? {
+                layout = header;
                 continue;
             }
             if rows.len() == Self::MAX_ROWS {
                 return Err(bad(format!("a table has at most {} rows", Self::MAX_ROWS)));
             }
-            rows.push((line, Row::parse(&fields).map_err(bad)?));
+            rows.push((
+                line,
+                layout.arrange(&fields).and_then(Row::parse).map_err(bad)?,
+            ));
         }
         Ok(Self { rows })
     }
@@ -97,9 +105,11 @@ impl Table {
 
 /// One line's fields, without its comment. No field has a line break, so a stray quote spoils one line.
 fn record(line: &str) -> csv::StringRecord {
-    let line = line.split('#').next().unwrap_or_default();
+    // A spreadsheet's `#N/A` is no comment.
+    let line = line.split(" #").next().unwrap_or_default();
+    let start = line.trim_start_matches(['\u{feff}', ' ', '"', '\t']);
     // Making a reader takes microseconds, and a file may have millions of empty lines.
-    if line.trim_matches([' ', '"', ',', ';', '\t']).is_empty() {
+    if start.starts_with('#') || !start.contains(|it| !" \",;\t".contains(it)) {
         return csv::StringRecord::new();
     }
     // Where the comma is the decimal mark, spreadsheets write semicolons.

@@ -90,6 +90,9 @@ fn a_table_is_read_as_people_and_spreadsheets_save_it() {
         format!("Collective,Min bytes,Max bytes,Algorithm,Protocol,Channels,Nodes,Ranks\n{ROW}"),
         format!("# a, b, c, d, e, f, g, h, i\n{}", ROW.replace(',', ";")),
         ROW.replace(',', "\t"),
+        "Note,nRanks,nNodes,channels,protocol,algorithm,max_bytes,min_bytes,# collective_type\n\
+         \"Fast, ring is not\",32,4,8,simple,nvls_tree,65536,1024,allreduce"
+            .into(),
         "All_Reduce , 1K,\"64 KiB\", NVLSTree ,SIMPLE,8.0,4,32".into(),
         "allreduce,1024.00,\"65,536\",nvls_tree,simple,8,4,32 # Ours, measured".into(),
     ] {
@@ -130,6 +133,17 @@ fn a_bad_row_is_named_by_its_line_and_cause() {
         (",4,", ",0,", "nNodes \"0\""),
         (",4,32", ",32,4", "nNodes 32 is more than nRanks 4"),
         (",32", ",32,1,2", "regBuff \"2\""),
+        (",32", ",32,#N/A,1", "numPipeOps \"#N/A\""),
+        (
+            ROW,
+            "min_bytes,max_bytes,algorithm,protocol",
+            "the header lacks collective_type",
+        ),
+        (
+            ROW,
+            "coll,min_bytes,max_bytes,algo,old algo",
+            "more than one name like algorithm",
+        ),
         ("nvls", "\"nvls", "expected 8 to 10 fields"),
     ] {
         for end in ["\n", "\r\n", "\r"] {
@@ -141,8 +155,6 @@ fn a_bad_row_is_named_by_its_line_and_cause() {
             );
         }
     }
-    let swapped = "collective,min_bytes,max_bytes,algorithm,protocol,channels,nRanks,nNodes";
-    assert!(parse(swapped).unwrap_err().cause.contains("in this order"));
 }
 
 #[test]

@@ -17,13 +17,15 @@ fn the_sources_are_named_in_their_order_and_a_bad_table_fails() {
 
     machine.write("table.csv", "\nallreduce,0,8");
     Diagnosis::of(&machine).has("tuning failed", "table.csv\", line 2: expected 8 to 10");
+    machine.write("table.csv", "");
+    Diagnosis::of(&machine).has("tuning warning", "has no rows");
 }
 
 #[test]
 fn another_tuner_brings_the_variable_back_and_leaves_the_table_unused() {
     let mut machine = Machine::installed();
     add_nccl(&machine, NCCL, "2.27.5", 6..=10);
-    let table = machine.write("table.csv", "");
+    let table = machine.write("table.csv", "allreduce,0,8,ring,ll,-1,-1,-1");
     machine
         .set("MULTIRAIL_TUNING", table)
         .set("NCCL_NET", "Libfabric");
