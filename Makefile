@@ -86,6 +86,9 @@ bench-core: ## Time the core's structures and scheduler beside their rivals; FIL
 bench-idle: deps ## Measure the CPU time of the async API while it waits, and how soon it wakes
 	cargo bench -p multirail --bench idle
 
+bench-tuner: deps ## Time the tuner's answer with a table of 1,000 rows
+	cargo bench -p multirail-ffi --bench tuner
+
 bench-gpu: plugin ## Time real NCCL on one GPU, beside its own sockets and OTHER if given; takes RUNS and OTHER_NAME
 	"$(PYTHON)" benches/gpu/collectives.py multirail="$(TARGET_DIR)/release/$(PLUGIN)" \
 	$(if $(OTHER),"$(OTHER_NAME)=$(OTHER)") $(if $(RUNS),--runs $(RUNS))
