@@ -19,7 +19,7 @@ CHART ?= $(TARGET_DIR)/bench.svg
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard testing/fuzz/targets/*.rs)))
 
-.PHONY: help soak demo demo-p5 build command plugin install uninstall dist qualify bench bench-core bench-idle bench-gpu loom-mutants fuzz endurance deps deps-lint
+.PHONY: help soak demo demo-p5 build command plugin install uninstall dist qualify bench bench-core bench-idle bench-tuner bench-gpu loom-mutants fuzz endurance deps deps-lint
 .PHONY: check test lint test-rust instructions examples test-c test-no-std package test-install doc loom test-gpu
 .PHONY: wheel bench-python test-python test-python-git deps-python
 # Cargo uses every core by itself.

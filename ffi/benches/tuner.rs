@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use std::{env, fs};
 
 use criterion::Criterion;
-use multirail::tuning::{Cells, Collective};
+use multirail::tuning::{Algorithm, Cells, Collective, Protocol};
 use multirail_nccl_abi::ResultCode;
 use multirail_nccl_abi::tuner::TunerV4;
 use nccl_net_multirail as _;
@@ -34,7 +34,7 @@ fn measure(criterion: &mut Criterion, name: &str, row: impl Fn(usize) -> String)
     }
     let (get_coll_info, collective) =
         (tuner.get_coll_info.unwrap(), Collective::AllReduce as c_int);
-    let (mut random, offered) = (fastrand::Rng::with_seed(1), Cells::ALL.to_costs());
+    let (mut random, offered) = (fastrand::Rng::with_seed(1), Cells::SIMPLE.to_costs());
     criterion.bench_function(&format!("getCollInfo/{name}"), |bencher| {
         bencher.iter(|| {
             let (bytes, mut costs, mut channels) = (random.usize(..ROWS * STEP_BYTES), offered, 0);
@@ -68,13 +68,13 @@ fn main() {
             least + STEP_BYTES - 1
         )
     });
-    // All but the last overlap, and are for other groupings or for registered buffers.
+    // All but the last overlap, and are for many groupings, but name a protocol that is excluded.
     measure(&mut criterion, "overlapping", |row| {
-        let (algorithm, protocol) = Cells::ALL.iter().nth(row % Cells::COUNT).unwrap();
+        let (algorithm, protocol) = (Algorithm::ALL[row % 7], Protocol::ALL[row % 2]);
         let (least, pipe_ops) = (row * STEP_BYTES, [-1, 1, row as i32][row % 3]);
         match row == ROWS - 1 {
             true => "allreduce,0,-1,ring,simple,4,-1,-1\n".into(),
-            false => format!("allreduce,{least},-1,{algorithm},{protocol},8,-1,-1,{pipe_ops},1\n"),
+            false => format!("allreduce,{least},-1,{algorithm},{protocol},8,-1,-1,{pipe_ops}\n"),
         }
     });
     criterion.final_summary();

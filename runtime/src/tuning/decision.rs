@@ -57,7 +57,7 @@ impl Rules {
         let withheld = self.withhold(allowed).withheld;
         let usable = allowed.without(withheld);
         let choice = match self.index.find(question, usable) {
-            Some(row) => Some((Source::Table { line: row.line }, row.choice)),
+            Some((line, choice)) => Some((Source::Table { line }, choice)),
             None => aws(usable)
                 .filter(|choice| usable.contains(choice.algorithm, choice.protocol))
                 .map(|choice| (Source::Aws, choice)),

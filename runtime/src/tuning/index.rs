@@ -9,13 +9,21 @@ use super::row::Row;
 use super::table::Table;
 
 /// The rows that apply to one communicator.
-#[derive(Debug)]
-pub(super) struct Index([OfCollective; Collective::ALL.len()]);
+#[derive(Debug, Default)]
+pub(super) struct Index {
+    /// Each row's line and choice. A row's number is its place here.
+    rows: Vec<(u32, Choice)>,
+    /// By collective, and by whether the buffers are registered.
+    kinds: [[OfKind; 2]; Collective::ALL.len()],
+}
 
 #[derive(Debug, Default)]
-struct OfCollective {
+struct OfKind {
     any_pipe_ops: Intervals,
-    by_pipe_ops: BTreeMap<u32, Intervals>,
+    /// In ascending order.
+    pipe_ops: Vec<u32>,
+    /// For each of those.
+    by_pipe_ops: Vec<Intervals>,
 }
 
 /// The sizes, cut wherever a row begins or ends.
@@ -23,93 +31,99 @@ struct OfCollective {
 struct Intervals {
     /// Each interval's least size, in ascending order.
     starts: Vec<u64>,
-    /// The rows that cover each interval, in the table's order.
-    candidates: Vec<Box<[Candidate]>>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Candidate {
-    pub(super) line: u32,
-    pub(super) choice: Choice,
-    registered: Option<bool>,
+    /// Where each interval's `candidates` begin, and the cells that they name.
+    covers: Vec<(u32, Cells)>,
+    /// For each interval, the cell and number of the rows that cover it, in the table's order.
+    candidates: Vec<(u8, u32)>,
 }
 
 impl Index {
     pub(super) fn new(table: &Table, shape: Shape) -> Self {
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for (line, row) in table.rows() {
-            if row.nodes.is_none_or(|it| it == shape.nodes)
+        let applies = |(_, row): &(u32, &Row)| {
+            row.nodes.is_none_or(|it| it == shape.nodes)
                 && row.ranks.is_none_or(|it| it == shape.ranks)
-            {
-                let group = groups.entry((row.collective, row.pipe_ops));
-                group.or_default().push((line, row));
+        };
+        let (mut index, mut groups) = (Self::default(), BTreeMap::<_, Vec<_>>::new());
+        for (number, (line, row)) in (0..).zip(table.rows().filter(applies)) {
+            index.rows.push((line, row.choice));
+            for registered in [false, true] {
+                if row.registered != Some(!registered) {
+                    let group = groups.entry((row.collective, registered, row.pipe_ops));
+                    group.or_default().push((number, row));
+                }
             }
         }
-        let mut index = Self(Default::default());
-        for ((collective, pipe_ops), rows) in groups {
-            let (of, intervals) = (&mut index.0[collective as usize], Intervals::new(&rows));
+        for ((collective, registered, pipe_ops), rows) in groups {
+            let of = &mut index.kinds[collective as usize][usize::from(registered)];
             match pipe_ops {
-                None => of.any_pipe_ops = intervals,
-                Some(count) => drop(of.by_pipe_ops.insert(count, intervals)),
+                None => of.any_pipe_ops = Intervals::new(&rows),
+                Some(count) => {
+                    of.pipe_ops.push(count);
+                    of.by_pipe_ops.push(Intervals::new(&rows));
+                }
             }
         }
         index
     }
 
-    /// The first row that matches `question` and names an `allowed` cell.
+    /// The line and choice of the first row that matches `question` and names an `allowed` cell.
     #[inline]
-    pub(super) fn find(&self, question: Question, allowed: Cells) -> Option<&Candidate> {
-        let of = &self.0[question.collective as usize];
-        let general = of.any_pipe_ops.find(question, allowed);
-        let specific = of.by_pipe_ops.get(&question.pipe_ops);
-        let specific = specific.and_then(|intervals| intervals.find(question, allowed));
-        general.into_iter().chain(specific).min_by_key(|it| it.line)
+    pub(super) fn find(&self, question: Question, allowed: Cells) -> Option<(u32, Choice)> {
+        let of = &self.kinds[question.collective as usize][usize::from(question.registered)];
+        let general = of.any_pipe_ops.find(question.bytes, allowed);
+        // The counts start at 1 and differ, so `n`, which is usually small, is among the first `n`.
+        let counts = &of.pipe_ops[..of.pipe_ops.len().min(question.pipe_ops as usize)];
+        let place = counts.binary_search(&question.pipe_ops).ok();
+        let specific = place.and_then(|it| of.by_pipe_ops[it].find(question.bytes, allowed));
+        Some(self.rows[general.into_iter().chain(specific).min()? as usize])
     }
 }
 
 impl Intervals {
     fn new(rows: &[(u32, &Row)]) -> Self {
         // The rows that begin at each size, or end just below it.
-        let mut edges = BTreeMap::<u64, Vec<usize>>::new();
-        for (number, (_, row)) in rows.iter().enumerate() {
+        let mut edges = BTreeMap::<u64, Vec<_>>::new();
+        for &(number, row) in rows {
+            let cell = (row.choice.algorithm, row.choice.protocol);
             let sizes = [Some(*row.bytes.start()), row.bytes.end().checked_add(1)];
-            (sizes.into_iter().flatten()).for_each(|at| edges.entry(at).or_default().push(number));
+            for size in sizes.into_iter().flatten() {
+                edges.entry(size).or_default().push((number, cell));
+            }
         }
-        // Of the rows that have the same cell and condition, only the first can ever be chosen.
-        let mut open = BTreeMap::<_, BTreeSet<usize>>::new();
-        let mut intervals = Self::default();
-        for (start, numbers) in edges {
-            for number in numbers {
-                let Row {
-                    choice, registered, ..
-                } = rows[number].1;
-                let key = (choice.algorithm, choice.protocol, registered);
-                let alike = open.entry(key).or_default();
+        let (mut intervals, mut open) = (Self::default(), BTreeMap::<_, BTreeSet<u32>>::new());
+        for (start, rows) in edges {
+            for (number, cell) in rows {
+                let alike = open.entry(cell).or_default();
                 if !alike.remove(&number) {
                     alike.insert(number);
                 }
             }
-            let firsts = BTreeSet::from_iter(open.values().filter_map(BTreeSet::first));
-            let candidates = firsts.into_iter().map(|&number| {
-                let (line, row) = rows[number];
-                Candidate {
-                    line,
-                    choice: row.choice,
-                    registered: row.registered,
-                }
-            });
+            // Of the rows that name the same cell, only the first can ever be chosen.
+            let firsts = (open.iter()).filter_map(|(&cell, alike)| Some((*alike.first()?, cell)));
+            let firsts = BTreeMap::from_iter(firsts);
+            let cover = (
+                intervals.candidates.len() as u32,
+                firsts.values().copied().collect(),
+            );
             intervals.starts.push(start);
-            intervals.candidates.push(candidates.collect());
+            intervals.covers.push(cover);
+            for (number, (algorithm, protocol)) in firsts {
+                (intervals.candidates).push((Cells::index(algorithm, protocol) as u8, number));
+            }
         }
         intervals
     }
 
+    /// The number of the first row that covers `bytes` and names an `allowed` cell.
     #[inline]
-    fn find(&self, question: Question, allowed: Cells) -> Option<&Candidate> {
-        let begun = self.starts.partition_point(|&it| it <= question.bytes);
-        self.candidates[begun.checked_sub(1)?].iter().find(|it| {
-            allowed.contains(it.choice.algorithm, it.choice.protocol)
-                && it.registered.is_none_or(|it| it == question.registered)
-        })
+    fn find(&self, bytes: u64, allowed: Cells) -> Option<u32> {
+        let begun = self.starts.partition_point(|&it| it <= bytes);
+        let (first, cells) = self.covers[begun.checked_sub(1)?];
+        if cells.and(allowed).is_empty() {
+            return None;
+        }
+        // One of this interval's is allowed, so the search ends before the next interval's.
+        let mut candidates = self.candidates[first as usize..].iter();
+        Some(candidates.find(|it| allowed.contains_index(it.0.into()))?.1)
     }
 }
