@@ -18,6 +18,15 @@ const API_VERSION: u32 = 1 << 16 | 22;
 const AGAIN: isize = -(sys::FI_EAGAIN as isize);
 const COMPLETIONS_PER_READ: usize = 64;
 
+/// What a write's completion means.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Completion {
+    /// On EFA the bytes are then in place. On `tcp` they are only in the sender's socket.
+    Default,
+    /// The bytes are in place, as they are when a transfer is done.
+    Delivered,
+}
+
 /// An endpoint that writes the first half of a registration to the second.
 pub(crate) struct BareWrites {
     endpoint: *mut sys::fid_ep,
@@ -43,7 +52,7 @@ fn open<T>(call: &str, make: impl FnOnce(*mut *mut T) -> c_int) -> Result<*mut T
 }
 
 /// The first NIC that has RDMA writes, with the threading that multirail asks for.
-fn find_nic() -> Result<*mut sys::fi_info> {
+fn find_nic(completion: Completion) -> Result<*mut sys::fi_info> {
     let mr_mode =
         sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR | sys::FI_MR_ALLOCATED | sys::FI_MR_PROV_KEY;
     // SAFETY: the hints are ours, and have their attributes.
@@ -52,6 +61,9 @@ fn find_nic() -> Result<*mut sys::fi_info> {
         hints.caps = (sys::FI_MSG | sys::FI_RMA).into();
         (*hints.ep_attr).type_ = sys::fi_ep_type_FI_EP_RDM;
         hints.mode = sys::FI_CONTEXT2;
+        if completion == Completion::Delivered {
+            (*hints.tx_attr).op_flags = sys::FI_DELIVERY_COMPLETE.into();
+        }
         (*hints.domain_attr).mr_mode = mr_mode as c_int;
         (*hints.domain_attr).threading = sys::fi_threading_FI_THREAD_COMPLETION;
         sys::fi_getinfo(API_VERSION, null(), null(), 0, hints, out)
@@ -59,8 +71,8 @@ fn find_nic() -> Result<*mut sys::fi_info> {
 }
 
 impl BareWrites {
-    pub(crate) fn new(page_bytes: usize) -> Result<Self> {
-        let (info, none, len) = (find_nic()?, null_mut(), 2 * POOL * page_bytes);
+    pub(crate) fn new(page_bytes: usize, completion: Completion) -> Result<Self> {
+        let (info, none, len) = (find_nic(completion)?, null_mut(), 2 * POOL * page_bytes);
         let memory = leak(MmapMut::map_anon(len)?).as_mut_ptr();
         let mut attributes = sys::fi_cq_attr {
             format: sys::fi_cq_format_FI_CQ_FORMAT_DATA,

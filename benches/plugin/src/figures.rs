@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 
 use self::Unit::{BytesPerSecond, Kib, Nanoseconds, PerSecond, Percent, Times};
+use crate::bare::Completion;
 use crate::calls::LoadedPlugin;
 use crate::fabric::Fabric::{
     self, DelayedRma, Efa, EfaSendRecv, EvenEfa, Rma, Tcp, UnevenEfa, UnevenRma,
@@ -150,7 +151,9 @@ pub(crate) static FIGURES: &[Figure] = figures! {
     "page-cpu", "CPU per page", Efa, Nanoseconds,
         pages::cpu_ns;
     "page-over-bare", "CPU per page, over bare libfabric writes", Efa, Times,
-        || pages::cost_over_bare_writes(pages::CPU_BATCH);
-    "tcp-page-over-bare", "tcp: CPU per page, over bare writes", Tcp, Times,
-        || pages::cost_over_bare_writes(1);
+        || pages::cost_over_bare_writes(pages::CPU_BATCH, Completion::Default);
+    "tcp-page-over-bare", "tcp: CPU per page, over confirmed writes", Tcp, Times,
+        || pages::cost_over_bare_writes(1, Completion::Delivered);
+    "tcp-page-over-sent", "tcp: CPU per page, over unconfirmed writes", Tcp, Times,
+        || pages::cost_over_bare_writes(1, Completion::Default);
 };

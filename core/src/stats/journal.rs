@@ -47,7 +47,8 @@ pub enum Step {
     AdvertArrived,
     /// The sender has used up that advertisement's buffers. Recorded only for a [`Tracer`].
     AdvertUsed,
-    /// A rail has taken a piece, which is one stripe of a message. Without a [`Tracer`], those of up to 8 KiB are not recorded.
+    /// A rail has taken a piece, which is one stripe of a message. Without a [`Tracer`], those of up to 8 KiB are not recorded,
+    /// or of up to 64 KiB if they are one-sided.
     PieceStarted,
     /// That piece has been acknowledged.
     PieceDone,

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::percent_of_links;
 use super::timing::{cpu, least_seconds_each, median_of, seconds, wall};
-use crate::bare::BareWrites;
+use crate::bare::{BareWrites, Completion};
 use crate::pages::{LISTED, Pages};
 
 const CPU_PAGE_BYTES: usize = 16 << 10;
@@ -29,9 +29,9 @@ pub(crate) fn cpu_ns() -> Result<f64> {
 }
 
 /// That time over the time of bare writes, in batches of so many `lists`. The two take turns, as a host's speed can change.
-pub(crate) fn cost_over_bare_writes(lists: usize) -> Result<f64> {
+pub(crate) fn cost_over_bare_writes(lists: usize, completion: Completion) -> Result<f64> {
     let pages = Pages::new(CPU_PAGE_BYTES)?;
-    let mut bare = BareWrites::new(CPU_PAGE_BYTES)?;
+    let mut bare = BareWrites::new(CPU_PAGE_BYTES, completion)?;
     median_of(CPU_TURNS, || {
         Ok(seconds(cpu, || pages.write(lists))? / seconds(cpu, || bare.write(lists))?)
     })

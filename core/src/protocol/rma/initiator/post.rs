@@ -18,6 +18,8 @@ use crate::wire::RegionId;
 /// The most of a segment that starts at once, and how much may be in flight before more has to wait.
 const CHUNK_BYTES: u32 = 2 << 20;
 const LARGE_BYTES_MAX: u64 = 8 << 20;
+/// Only longer stripes are recorded without a tracer. One list of pages would fill the journal.
+const UNRECORDED_BYTES: u32 = 64 << 10;
 
 impl Initiator {
     pub(super) fn may_start(&self) -> bool {
@@ -355,11 +357,7 @@ pub(super) fn record<P: Platform>(cx: &mut Cx<'_, P>, what: Step, index: u32) {
 
 #[inline(always)]
 pub(super) fn record_if_large<P: Platform>(cx: &mut Cx<'_, P>, what: Step, index: u32) {
-    if cx
-        .transport
-        .stats()
-        .records_stripe_of(cx.shared.steps[index].len)
-    {
+    if cx.shared.steps[index].len > UNRECORDED_BYTES || cx.transport.stats().is_tracing() {
         record(&mut cx.reborrow(), what, index);
     }
 }
