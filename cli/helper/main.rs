@@ -23,6 +23,7 @@ fn play(role: Role) -> anyhow::Result<()> {
         Role::Command(Command::Bench(args)) | Role::Task(Task::Bench(args)) => {
             bench::run(args, Some(built_in::plugin))
         }
+        Role::Task(Task::Lead(args)) => bench::lead_inherited(args, Some(built_in::plugin)),
         Role::Task(Task::Follow(args)) => bench::follow(args, Some(built_in::plugin)),
         Role::Command(Command::Config(args)) => config::run(&args),
         Role::Command(Command::Topo(args)) => topo::run(&args),

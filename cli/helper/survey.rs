@@ -106,6 +106,7 @@ fn describe(device: &DeviceSpec) -> Device {
         rails: nics
             .map(|nic| nic.device.as_ref().unwrap_or(&nic.domain).clone())
             .collect(),
+        nearest_gpu: device.nearest_gpu.map(|gpu| gpu.to_string()),
         provider: first.provider.clone(),
         fabric: first.fabric.clone(),
         protocol: device.protocol.to_string(),

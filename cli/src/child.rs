@@ -98,7 +98,12 @@ impl Display for Ending {
 impl Output {
     /// Runs `command`, and kills it after `timeout`.
     pub(crate) fn of(command: &mut Command, timeout: Duration) -> Result<Self> {
-        Self::watching(command, |child| match child.wait(timeout) {
+        Self::reading(command, Stdio::null(), timeout)
+    }
+
+    /// As [`Self::of`], with this standard input.
+    pub(crate) fn reading(command: &mut Command, input: Stdio, timeout: Duration) -> Result<Self> {
+        Self::watching(command.stdin(input), |child| match child.wait(timeout) {
             Some(status) => status.into(),
             None => Ending::Hung(timeout),
         })
@@ -110,7 +115,7 @@ impl Output {
         watch: impl FnOnce(&mut Child) -> Ending,
     ) -> Result<Self> {
         let ((stdout, their_stdout), (stderr, their_stderr)) = (Capture::new()?, Capture::new()?);
-        (command.stdin(Stdio::null()).stdout(their_stdout)).stderr(their_stderr);
+        command.stdout(their_stdout).stderr(their_stderr);
         let ending = watch(&mut Child::spawn(command)?);
         Ok(Self {
             ending,

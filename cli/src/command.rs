@@ -11,11 +11,12 @@ use clap_complete::Shell;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::units::parse_duration;
-use crate::{bench, child, doctor, live, terminal, tune};
+use crate::{bench, check, child, doctor, live, terminal, tune};
 
 const EXAMPLES: &str = "\
 Examples:
   multirail doctor         check this host, and say how to fix what is wrong
+  srun multirail check     check every host and rail of a job
   multirail topo           see which NICs serve which GPU
   multirail bench          measure the plugin between two processes
   multirail top            watch the jobs that are running
@@ -75,6 +76,7 @@ struct Cli {
 #[allow(missing_docs, reason = "each one's help is on its arguments")]
 pub enum Command {
     Doctor(doctor::Args),
+    Check(check::Args),
     Topo(TopoArgs),
     Config(ConfigArgs),
     Bench(bench::Args),
@@ -90,6 +92,10 @@ pub enum Command {
 pub enum Task {
     /// Leads one rail's run.
     Bench(bench::Args),
+    /// Leads a run whose side channel is standard input.
+    Lead(bench::LeaderArgs),
+    /// Lists the PCI addresses of the GPUs that CUDA shows.
+    Gpus,
     /// Follows a run whose side channel is standard input.
     Follow(bench::FollowerArgs),
     /// Loads a plugin and starts it.

@@ -1,7 +1,7 @@
 //! The `multirail` command.
 
 use multirail_cli::command::{Command, Role, Task};
-use multirail_cli::{bench, doctor, helper, live};
+use multirail_cli::{bench, check, doctor, helper, live};
 
 #[allow(unsafe_code)]
 fn main() {
@@ -12,6 +12,7 @@ fn main() {
 fn run(role: Role) -> anyhow::Result<()> {
     match role {
         Role::Command(Command::Doctor(args)) => doctor::run(&args),
+        Role::Command(Command::Check(args)) => check::run(&args),
         Role::Command(Command::Top(args)) => live::top::run(&args),
         Role::Command(Command::Metrics(args)) => live::metrics::run(&args),
         Role::Command(Command::Trace(args)) => live::trace::run(&args),
@@ -19,6 +20,8 @@ fn run(role: Role) -> anyhow::Result<()> {
         Role::Command(Command::Bench(args)) | Role::Task(Task::Bench(args)) => {
             bench::run(args, None)
         }
+        Role::Task(Task::Lead(args)) => bench::lead_inherited(args, None),
+        Role::Task(Task::Gpus) => bench::list_gpus(),
         Role::Task(Task::Follow(args)) => bench::follow(args, None),
         Role::Task(Task::Plugin { name }) => doctor::try_plugin(&name),
         Role::Task(Task::Locate { name }) => doctor::locate(&name),

@@ -18,7 +18,7 @@ pub type BuiltIn = fn(Version) -> Plugin;
 const OUR_NAMES: [&str; 2] = ["libnccl_net_multirail.so", "libnccl-net-multirail.so"];
 const NEWEST_ABI: Version = Version::ALL[Version::ALL.len() - 1];
 
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Plugin")]
 pub(crate) struct PluginArgs {
     /// Any NCCL net plugin [default: multirail's]

@@ -66,6 +66,8 @@ pub struct NoOneSided {
 pub struct Device {
     /// The name of each rail's NIC, as `MULTIRAIL_INTERFACES` takes it.
     pub rails: Vec<String>,
+    /// The PCI address of the GPU that it serves.
+    pub nearest_gpu: Option<String>,
     /// The libfabric provider.
     pub provider: String,
     /// Its fabric.

@@ -61,11 +61,29 @@ pub struct FollowerArgs {
     #[arg(long)]
     pub(super) label: String,
 
+    /// The PCI address of the GPU whose memory to use.
+    #[arg(long)]
+    pub(super) gpu: Option<String>,
+
     #[arg(long, value_parser = parse_duration)]
     pub(super) timeout: Duration,
 
     #[command(flatten)]
     pub(super) plugin: PluginArgs,
+}
+
+/// What a leader is told by the process that starts it.
+#[derive(Debug, clap::Args)]
+pub struct LeaderArgs {
+    /// For the default values of the workload.
+    #[arg(long)]
+    each_rail: bool,
+
+    #[command(flatten)]
+    pub(super) side: FollowerArgs,
+
+    #[command(flatten)]
+    pub(super) workload: Workload,
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -78,6 +96,10 @@ pub(super) struct Workload {
     /// Messages in flight in the stream, up to 32 (8 in ABI v6)
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = RangedU64ValueParser::<usize>::new().range(1..=32))]
     pub(super) window: usize,
+
+    /// Also stream from the peer to this side. Rail by rail, it always does
+    #[arg(long, default_value_if("each_rail", "true", "true"))]
+    pub(super) both_ways: bool,
 
     /// Time to spend on each size, filling and checking included
     #[arg(long, value_name = "DURATION", default_value = "800ms", value_parser = parse_duration)]
@@ -97,6 +119,7 @@ impl Workload {
             .map(|size| format!("--sizes={size}"))
             .collect();
         flags.push(format!("--window={}", self.window));
+        flags.extend(self.both_ways.then(|| "--both-ways".into()));
         flags.push(match self.iterations {
             Some(iterations) => format!("--iterations={iterations}"),
             None => format!("--time={}", humantime::format_duration(self.time)),
@@ -105,7 +128,7 @@ impl Workload {
     }
 }
 
-fn parse_message_bytes(text: &str) -> Result<usize> {
+pub(crate) fn parse_message_bytes(text: &str) -> Result<usize> {
     let bytes = parse_bytes(text)?;
     ensure!(
         bytes <= MESSAGE_BYTES_MAX,

@@ -21,6 +21,8 @@ pub(super) enum Mode {
     PingPong,
     /// The leader keeps a window of messages in flight.
     Stream,
+    /// The follower does.
+    ReverseStream,
 }
 
 /// Messages of one size, each in its own slot of a buffer.

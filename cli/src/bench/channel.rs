@@ -14,7 +14,7 @@ use super::batch::{Batch, Mode};
 
 const GREETING: &str = "multirail bench protocol ";
 /// Raise this with any change to the messages, the batches or the pattern.
-const PROTOCOL_VERSION: &str = "2";
+const PROTOCOL_VERSION: &str = "3";
 const LINE_BYTES_MAX: usize = 16 << 10;
 /// The longest reason for a failure. It fits a line even if JSON escapes every character.
 const REASON_CHARS_MAX: usize = 2000;
@@ -39,6 +39,10 @@ pub(super) enum Message {
     Run(Mode, Batch),
     /// From the follower: every byte of the batch was right.
     Checked,
+    /// From the leader, after the last batch.
+    WhichRailsAreDown,
+    /// From the follower, in answer: what its plugin has said of each.
+    RailsDown(Vec<String>),
     /// From the leader, instead of a plan.
     EachRail,
     /// From the follower, in answer.
@@ -207,7 +211,7 @@ mod tests {
 
     #[test]
     fn reading_ends_at_goodbye() {
-        let input = "multirail bench protocol 2\n\"Checked\"\n\"Goodbye\"\nignored";
+        let input = "multirail bench protocol 3\n\"Checked\"\n\"Goodbye\"\nignored";
         assert_eq!(
             read(input.as_bytes()).unwrap(),
             [Message::Checked, Message::Goodbye]
@@ -219,14 +223,14 @@ mod tests {
         for (input, expected) in [
             ("", "closed the connection"),
             ("GET / HTTP/1.1\r\n", "not multirail bench"),
-            ("multirail bench protocol 1\n", "protocol 1, not 2"),
+            ("multirail bench protocol 1\n", "protocol 1, not 3"),
             (
-                "multirail bench protocol 2\n\"Check",
+                "multirail bench protocol 3\n\"Check",
                 "closed the connection",
             ),
-            ("multirail bench protocol 2\n{]\n", "garbled"),
+            ("multirail bench protocol 3\n{]\n", "garbled"),
             (
-                "multirail bench protocol 2\n{\"Failed\":\"why\"}\n",
+                "multirail bench protocol 3\n{\"Failed\":\"why\"}\n",
                 "the peer failed: why",
             ),
         ] {

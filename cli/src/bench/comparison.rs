@@ -5,12 +5,10 @@ use std::fmt::{self, Display};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use super::SLOW_SHARE;
 use super::report::Row;
 use crate::terminal::{BAD, GOOD, HEADING, Silent, escape, note, paint, print};
 use crate::units::format_bytes;
-
-/// A rail is slow below this share of the median rail's rate.
-const SLOW_SHARE: f64 = 0.7;
 
 /// A suspect rail is reported once it has been slower than the median rail in this many rounds, and
 /// cleared once it has kept up in `GOOD_ROUNDS_NEEDED`. On a busy host, any one round may go either
@@ -80,9 +78,26 @@ impl Rail {
         self.results.iter().find(|row| row.size_bytes == size)
     }
 
-    /// Messages per second, which unlike bandwidth can be compared for empty messages too.
+    /// Messages per second in the slower direction. Unlike bandwidth, that can be compared for empty
+    /// messages too.
     fn rate(&self, size: usize) -> Option<f64> {
-        Some(self.row(size)?.messages_per_second)
+        let row = self.row(size)?;
+        Some(
+            row.messages_per_second
+                .min(row.reverse_messages_per_second?),
+        )
+    }
+
+    fn slow_direction(&self, size: usize) -> Option<&'static str> {
+        let row = self.row(size)?;
+        let (out, back) = (row.messages_per_second, row.reverse_messages_per_second?);
+        Some(if out < SLOW_SHARE * back {
+            "to the peer"
+        } else if back < SLOW_SHARE * out {
+            "from the peer"
+        } else {
+            "both ways"
+        })
     }
 }
 
@@ -111,6 +126,7 @@ impl Comparison {
                         &"peer's NIC",
                         &latency,
                         &bandwidth,
+                        &"GB/s back",
                     ]),
                 ))?;
             }
@@ -118,6 +134,9 @@ impl Comparison {
             let latency = figure(self.smallest, |row| format!("{:.2}", row.latency_median_us));
             let bandwidth = figure(self.largest, |row| {
                 format!("{:.3}", row.bytes_per_second / 1e9)
+            });
+            let back = figure(self.largest, |row| {
+                format!("{:.3}", row.reverse_bytes_per_second.unwrap_or(0.0) / 1e9)
             });
             let pair = &rail.pair;
             let (nic, peer_nic) = (escape(&pair.nic), escape(&pair.peer_nic));
@@ -128,6 +147,7 @@ impl Comparison {
                 &peer_nic,
                 &latency,
                 &bandwidth,
+                &back,
             ]))?;
         }
         self.rails.push(rail);
@@ -241,14 +261,17 @@ impl Comparison {
         }
         let percent = 100.0 * rail.slow.then_some(rail.share)?;
         Some(format!(
-            "{} {pair}: at most {percent:.0}% of the median rail's bandwidth, in {SLOW_ROUNDS_NEEDED} rounds against it",
-            paint(BAD, "SLOW")
+            "{} {pair}: at most {percent:.0}% of the median rail's bandwidth {}, in {SLOW_ROUNDS_NEEDED} rounds against it",
+            paint(BAD, "SLOW"),
+            rail.slow_direction(self.largest)?
         ))
     }
 }
 
-fn align([device, rail, nic, peer_nic, latency, bandwidth]: [&dyn Display; 6]) -> String {
-    format!("{device:>6} {rail:>5}  {nic:<15} {peer_nic:<15} {latency:>14} {bandwidth:>16}")
+fn align([device, rail, nic, peer_nic, latency, bandwidth, back]: [&dyn Display; 7]) -> String {
+    format!(
+        "{device:>6} {rail:>5}  {nic:<15} {peer_nic:<15} {latency:>14} {bandwidth:>16} {back:>10}"
+    )
 }
 
 #[cfg(test)]
@@ -262,13 +285,10 @@ mod tests {
     /// A rate of 0 stands for a failure.
     fn outcome(rate: usize) -> Outcome {
         let row = |size, rate| {
-            Row::new(
-                size,
-                &Histogram::new(3).unwrap(),
-                8,
-                rate,
-                Duration::from_secs(1),
-            )
+            let second = Duration::from_secs(1);
+            let mut row = Row::new(size, &Histogram::new(3).unwrap(), 8, rate, second);
+            row.set_reverse(rate, second);
+            row
         };
         match rate {
             0 => Err("dead".into()),

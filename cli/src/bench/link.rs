@@ -5,12 +5,15 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use multirail_nccl_abi::client::{self, Buffer, Handle, RecvComm, Request, SendComm};
+use multirail_nccl_abi::client::{self, Handle, RecvComm, Request, SendComm};
 
 use super::batch::Batch;
 use super::channel::{Channel, Message};
+use super::gpu::Gpu;
+use super::memory::Memory;
 use super::watchdog::Heartbeat;
 use crate::pattern::Pattern;
 use crate::plugin::Device;
@@ -18,13 +21,15 @@ use crate::units::format_bytes;
 
 /// Spinning for a whole time slice would starve a peer that shares this core.
 const IDLE_POLLS_PER_YIELD: u32 = 16;
+/// Connecting is not timed, and on a dead rail it goes on until the timeout.
+const CONNECT_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(super) struct Link<'a> {
     sender: SendComm,
     receiver: RecvComm,
-    outgoing: Buffer,
-    incoming: Buffer,
+    outgoing: Memory,
+    incoming: Memory,
     /// 0 or 1. As under NCCL, a message's tag is its sender's rank, which plugins may name in errors.
     rank: c_int,
     /// How many messages have been filled and checked. Each count is the next message's number.
@@ -40,6 +45,7 @@ impl<'a> Link<'a> {
     /// or fail the peer, and either would hide the cause.
     pub(super) fn connect(
         device: &Device,
+        gpu: Option<Gpu>,
         channel: &Channel,
         rank: c_int,
         buffer_bytes: usize,
@@ -68,15 +74,15 @@ impl<'a> Link<'a> {
                     (None, receiver) => (connector.connect()?, receiver),
                     (sender, None) => (sender, listener.accept()?),
                 };
-                thread::yield_now();
+                thread::sleep(CONNECT_POLL_INTERVAL);
             }
         };
         listener.close()?;
 
         heartbeat.begin("registering memory");
         let (outgoing, incoming) = (
-            sender.register(buffer_bytes)?,
-            receiver.register(buffer_bytes)?,
+            Memory::register(device, &sender, gpu, buffer_bytes)?,
+            Memory::register(device, &receiver, gpu, buffer_bytes)?,
         );
         Ok(ManuallyDrop::new(Self {
             sender,
@@ -98,20 +104,23 @@ impl<'a> Link<'a> {
         receives: Batch,
         transfer: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let slots = self.outgoing.bytes_mut().chunks_mut(sends.slot_bytes());
-        for (slot, number) in slots.take(sends.count).zip(self.filled..) {
-            Pattern::of_message(number).fill(slot);
-        }
-        let slots = self.incoming.bytes_mut().chunks_mut(receives.slot_bytes());
-        for (slot, number) in slots.take(receives.count).zip(self.checked..) {
-            Pattern::of_message(number).complement().fill(slot);
-        }
+        self.outgoing.write(sends.buffer_bytes(), |bytes| {
+            for (slot, number) in bytes.chunks_mut(sends.slot_bytes()).zip(self.filled..) {
+                Pattern::of_message(number).fill(slot);
+            }
+        })?;
+        self.incoming.write(receives.buffer_bytes(), |bytes| {
+            for (slot, number) in bytes.chunks_mut(receives.slot_bytes()).zip(self.checked..) {
+                Pattern::of_message(number).complement().fill(slot);
+            }
+        })?;
         self.heartbeat.beat();
 
         let outcome = transfer(self)?;
 
-        let slots = self.incoming.bytes().chunks(receives.slot_bytes());
-        for (slot, number) in slots.take(receives.count).zip(self.checked..) {
+        self.flush(receives)?;
+        let bytes = self.incoming.read(receives.buffer_bytes())?;
+        for (slot, number) in bytes.chunks(receives.slot_bytes()).zip(self.checked..) {
             Pattern::of_message(number)
                 .check(slot, receives.size)
                 .with_context(|| {
@@ -124,6 +133,21 @@ impl<'a> Link<'a> {
         self.filled += sends.count as u64;
         self.checked += receives.count as u64;
         Ok(outcome)
+    }
+
+    /// Makes what the NICs wrote visible to the GPU. A flush covers all earlier receives.
+    fn flush(&mut self, received: Batch) -> Result<()> {
+        if !self.incoming.is_on_gpu() || received.size == 0 || received.count == 0 {
+            return Ok(());
+        }
+        let last = received.message(received.count - 1);
+        let slot = self.incoming.buffer.slot(last, 1 - self.rank);
+        if let Some(mut request) = self.receiver.iflush(&mut [slot])? {
+            while !request.test()? {
+                thread::yield_now();
+            }
+        }
+        Ok(())
     }
 
     /// Sends one batch and receives another.
@@ -159,11 +183,11 @@ impl<'a> Link<'a> {
         let mut idle_polls = 0;
         loop {
             transfer.sends.post(sends, |range| {
-                self.sender.isend(&self.outgoing, range, self.rank)
+                self.sender.isend(&self.outgoing.buffer, range, self.rank)
             })?;
             transfer.receives.post(usize::MAX, |range| {
                 self.receiver
-                    .irecv(&mut [self.incoming.slot(range, 1 - self.rank)])
+                    .irecv(&mut [self.incoming.buffer.slot(range, 1 - self.rank)])
             })?;
             if transfer.sends.reap()? | transfer.receives.reap()? {
                 self.heartbeat.beat();
@@ -183,8 +207,8 @@ impl<'a> Link<'a> {
     pub(super) fn close(link: ManuallyDrop<Self>) -> Result<()> {
         let link = ManuallyDrop::into_inner(link);
         link.heartbeat.begin("closing the connections");
-        link.outgoing.deregister()?;
-        link.incoming.deregister()?;
+        link.outgoing.buffer.deregister()?;
+        link.incoming.buffer.deregister()?;
         link.sender.close()?;
         Ok(link.receiver.close()?)
     }

@@ -4,8 +4,11 @@ mod args;
 mod batch;
 mod channel;
 mod comparison;
+mod gpu;
 mod link;
+mod memory;
 mod peer;
+mod rail_run;
 mod rails;
 mod report;
 mod session;
@@ -16,8 +19,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use socket2::{Domain, Socket, Type};
 
-pub use args::{Args, FollowerArgs};
+pub(crate) use args::parse_message_bytes;
+pub use args::{Args, FollowerArgs, LeaderArgs};
 use channel::{Channel, Message};
+use gpu::Gpu;
+pub use gpu::list_gpus;
+pub(crate) use rail_run::{RailEnd, Rates};
 use rails::Rails;
 use report::Report;
 use watchdog::{Heartbeat, Watchdog};
@@ -29,6 +36,9 @@ use crate::terminal::{self, Silent};
 
 /// How long to wait, after a failure, to learn whether the local peer crashed.
 const EXIT_WAIT: Duration = Duration::from_secs(1);
+
+/// A rail is slow below this share of the median rail's rate.
+pub(crate) const SLOW_SHARE: f64 = 0.7;
 
 /// Runs the benchmark, here or in the helper, whichever has the plugin.
 pub fn run(args: Args, built_in: Option<BuiltIn>) -> Result<()> {
@@ -52,6 +62,20 @@ pub fn run(args: Args, built_in: Option<BuiltIn>) -> Result<()> {
     }
 }
 
+/// Leads the run whose side channel is standard input, and prints its report as JSON.
+pub fn lead_inherited(args: LeaderArgs, built_in: Option<BuiltIn>) -> Result<()> {
+    let LeaderArgs { side, workload, .. } = args;
+    let _log = side.plugin.show_log(format!("{}: ", side.label));
+    supervise(peer::inherit()?, side.timeout, move |channel, heartbeat| {
+        heartbeat.begin("starting the plugin");
+        let device = side.plugin.open(built_in)?;
+        let gpu = side.gpu.as_deref().map(Gpu::enter).transpose()?;
+        let report = Report::new(device.identity.clone(), true);
+        session::lead(device, gpu, channel, &workload, report, heartbeat)
+    })?
+    .finish()
+}
+
 /// Follows the run whose side channel is standard input. The leader reports for both.
 pub fn follow(args: FollowerArgs, built_in: Option<BuiltIn>) -> Result<()> {
     let _log = args.plugin.show_log(format!("{}: ", args.label));
@@ -60,6 +84,7 @@ pub fn follow(args: FollowerArgs, built_in: Option<BuiltIn>) -> Result<()> {
         let device = args.plugin.open(built_in)?;
         session::follow(
             device,
+            args.gpu.as_deref().map(Gpu::enter).transpose()?,
             session::await_plan(channel, heartbeat)?,
             channel,
             heartbeat,
@@ -81,7 +106,7 @@ fn serve(device: Device, address: &str, args: Args) -> Result<()> {
                 }
                 plan => {
                     drop(rail_listener);
-                    session::follow(device, plan, channel, heartbeat)?;
+                    session::follow(device, None, plan, channel, heartbeat)?;
                     Ok("every byte arrived intact")
                 }
             },
@@ -139,7 +164,7 @@ fn lead(device: Device, socket: Socket, args: &Args) -> Result<Report> {
         Report::new(device.identity.clone(), args.json),
     );
     supervise(socket, args.timeout, move |channel, heartbeat| {
-        session::lead(device, channel, &workload, report, heartbeat)
+        session::lead(device, None, channel, &workload, report, heartbeat)
     })
 }
 

@@ -4,7 +4,7 @@
 //! that fails leaves the others to be measured. Between hosts, each has a side channel of its own,
 //! and the first channel keeps the two hosts in step.
 
-use std::process::Command;
+use std::process::Stdio;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -14,9 +14,9 @@ use super::args::Args;
 use super::channel::{Channel, DeviceRails, Message};
 use super::comparison::{Comparison, Outcome, Pair};
 use super::peer::{self, RailListener};
-use super::report::Report;
+use super::rail_run::{ERROR_PREFIX, outcome_of, restrict_to_nic};
 use super::watchdog::Heartbeat;
-use crate::child::{Child, Ending, Output, POLL_INTERVAL};
+use crate::child::{Child, Output, POLL_INTERVAL};
 use crate::plugin::Device;
 use crate::survey::Survey;
 use crate::terminal;
@@ -122,7 +122,7 @@ impl Rails {
         if let Some(channel) = channel {
             channel.send(&Message::RailBegins(pair.peer_nic.clone()))?;
         }
-        let output = Output::watching(&mut command, |leader| {
+        let output = Output::watching(command.stdin(Stdio::null()), |leader| {
             loop {
                 // The child has its own watchdog, so waiting for it counts as progress.
                 heartbeat.beat();
@@ -136,17 +136,11 @@ impl Rails {
             channel.expect(&Message::RailEnds)?;
         }
 
-        let mut reason = None;
-        for line in output.stderr.lines() {
-            match line.strip_prefix("error: ") {
-                Some(error) => reason = Some(error.to_owned()),
-                None => terminal::note(format_args!("{}: {line}", pair.nic)),
-            }
+        let log = output.stderr.lines();
+        for line in log.filter(|line| !line.starts_with(ERROR_PREFIX)) {
+            terminal::note(format_args!("{}: {line}", pair.nic));
         }
-        Ok(match output.ending {
-            Ending::Finished => Ok(Report::read_rows(&output.stdout)?),
-            ending => Err(reason.unwrap_or_else(|| format!("its run {ending}"))),
-        })
+        Ok(outcome_of(&output))
     }
 
     /// Follows a run on each rail that the leader names.
@@ -211,11 +205,6 @@ impl Rails {
         restrict_to_nic(&mut command, nic);
         Child::spawn(&mut command).context("cannot follow the run")
     }
-}
-
-fn restrict_to_nic(command: &mut Command, nic: &str) {
-    command.env("MULTIRAIL_INTERFACES", nic);
-    command.env("OFI_NCCL_FORCE_NUM_RAILS", "1");
 }
 
 /// As in a job, a rail talks to the rail of the same index on the other host.

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
 use crate::plugin::Identity;
-use crate::terminal::{HEADING, paint, print};
+use crate::terminal::{HEADING, escape, paint, print};
 use crate::units::format_bytes;
 
 const HEADINGS: [&str; 5] = ["size", "median µs", "p99 µs", "messages/s", "GB/s"];
+const REVERSE_HEADING: &str = "GB/s back";
 const FOOTNOTE: &str = "\
 Latency is one way. Rate and bandwidth are of a one-way stream.
 Every byte arrived intact; filling and checking were not timed.";
@@ -21,6 +22,8 @@ pub(super) struct Report {
     #[serde(flatten)]
     identity: Identity,
     results: Vec<Row>,
+    /// What the plugins said of each rail that died.
+    rails_down: Vec<String>,
     #[serde(skip)]
     json: bool,
 }
@@ -35,6 +38,10 @@ pub(super) struct Row {
     streamed_messages: usize,
     pub(super) messages_per_second: f64,
     pub(super) bytes_per_second: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) reverse_messages_per_second: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) reverse_bytes_per_second: Option<f64>,
 }
 
 impl Row {
@@ -56,7 +63,16 @@ impl Row {
             streamed_messages,
             messages_per_second,
             bytes_per_second: messages_per_second * size_bytes as f64,
+            reverse_messages_per_second: None,
+            reverse_bytes_per_second: None,
         }
+    }
+
+    /// Adds the stream from the follower to the leader.
+    pub(super) fn set_reverse(&mut self, messages: usize, time: Duration) {
+        let rate = messages as f64 / time.as_secs_f64();
+        self.reverse_messages_per_second = Some(rate);
+        self.reverse_bytes_per_second = Some(rate * self.size_bytes as f64);
     }
 
     fn cells(&self) -> [String; 5] {
@@ -75,12 +91,14 @@ impl Report {
         Self {
             identity,
             results: Vec::new(),
+            rails_down: Vec::new(),
             json,
         }
     }
 
     pub(super) fn add(&mut self, row: Row) -> Result<()> {
         if !self.json {
+            let reverse = row.reverse_bytes_per_second;
             if self.results.is_empty() {
                 let Identity {
                     plugin,
@@ -91,12 +109,19 @@ impl Report {
                 print(format_args!(
                     "Plugin {plugin}, ABI v{abi_version}, device {device} ({device_name})\n"
                 ))?;
-                print(paint(HEADING, align(HEADINGS.map(String::from))))?;
+                let last = reverse.map(|_| REVERSE_HEADING.into());
+                print(paint(HEADING, align(HEADINGS.map(String::from), last)))?;
             }
-            print(align(row.cells()))?;
+            let last = reverse.map(|rate| format!("{:.3}", rate / 1e9));
+            print(align(row.cells(), last))?;
         }
         self.results.push(row);
         Ok(())
+    }
+
+    pub(super) fn set_rails_down(&mut self, ours: &[String], theirs: &[String]) {
+        let theirs = theirs.iter().map(|line| format!("peer: {}", escape(line)));
+        self.rails_down = ours.iter().map(|line| escape(line)).chain(theirs).collect();
     }
 
     /// The rows of a report that another process printed as JSON.
@@ -105,17 +130,25 @@ impl Report {
         Ok(Vec::deserialize(&report["results"])?)
     }
 
+    /// Ends the report, and is an error if a rail died.
     pub(super) fn finish(self) -> Result<()> {
         if self.json {
-            print(serde_json::to_string_pretty(&self)?)
+            print(serde_json::to_string_pretty(&self)?)?;
         } else {
-            print(format_args!("\n{FOOTNOTE}"))
+            print(format_args!("\n{FOOTNOTE}"))?;
         }
+        ensure!(
+            self.rails_down.is_empty(),
+            "the run went on without a dead rail, which --each-rail will name: {}",
+            self.rails_down.join("; ")
+        );
+        Ok(())
     }
 }
 
-fn align(cells: [String; 5]) -> String {
-    cells.map(|cell| format!("{cell:>12}")).join(" ")
+fn align(cells: [String; 5], last: Option<String>) -> String {
+    let cells = cells.into_iter().chain(last);
+    Vec::from_iter(cells.map(|cell| format!("{cell:>12}"))).join(" ")
 }
 
 #[cfg(test)]

@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
+use multirail_nccl_abi::client::log::Capture;
 
 use super::args::Workload;
 use super::batch::{BUFFER_BYTES_MAX, Batch, Mode};
 use super::channel::{Channel, Message};
+use super::gpu::Gpu;
 use super::link::{Link, Transfer};
 use super::report::{Report, Row};
 use super::watchdog::Heartbeat;
@@ -21,9 +23,12 @@ use crate::units::format_bytes;
 
 /// The receive for the next round trip is posted during this one, as NCCL's would be.
 const PING_PONG_WINDOW: usize = 2;
+/// As many as a device has rails.
+const RAILS_DOWN_MAX: usize = 4;
 
 pub(super) fn lead(
     device: Device,
+    gpu: Option<Gpu>,
     channel: &Channel,
     workload: &Workload,
     mut report: Report,
@@ -41,7 +46,8 @@ pub(super) fn lead(
         window,
     })?;
 
-    let link = Link::connect(&device, channel, 0, buffer_bytes, heartbeat)?;
+    let log = Capture::all_threads();
+    let link = Link::connect(&device, gpu, channel, 0, buffer_bytes, heartbeat)?;
     let mut leader = Leader {
         link,
         channel,
@@ -55,6 +61,11 @@ pub(super) fn lead(
         report.add(row)?;
     }
 
+    channel.send(&Message::WhichRailsAreDown)?;
+    match channel.receive()? {
+        Message::RailsDown(theirs) => report.set_rails_down(&rails_down(&log), &theirs),
+        other => return Err(other.out_of_turn()),
+    }
     channel.send(&Message::Goodbye)?;
     channel.expect(&Message::Goodbye)?;
     Link::close(leader.link)?;
@@ -69,6 +80,7 @@ pub(super) fn await_plan(channel: &Channel, heartbeat: &Heartbeat) -> Result<Mes
 
 pub(super) fn follow(
     device: Device,
+    gpu: Option<Gpu>,
     plan: Message,
     channel: &Channel,
     heartbeat: &Heartbeat,
@@ -86,10 +98,15 @@ pub(super) fn follow(
         "the peer asks for too much memory: {buffer_bytes} bytes"
     );
 
-    let mut link = Link::connect(&device, channel, 1, buffer_bytes, heartbeat)?;
+    let log = Capture::all_threads();
+    let mut link = Link::connect(&device, gpu, channel, 1, buffer_bytes, heartbeat)?;
     loop {
         let (mode, batch) = match channel.receive()? {
             Message::Run(mode, batch) if batch.fits(buffer_bytes) => (mode, batch),
+            Message::WhichRailsAreDown => {
+                channel.send(&Message::RailsDown(rails_down(&log)))?;
+                continue;
+            }
             Message::Goodbye => break,
             other => return Err(other.out_of_turn()),
         };
@@ -97,6 +114,9 @@ pub(super) fn follow(
         match mode {
             Mode::PingPong => link.checked(batch, batch, |link| pong(link, batch)),
             Mode::Stream => link.checked(Batch::NOTHING, batch, |link| drain(link, batch, window)),
+            Mode::ReverseStream => {
+                link.checked(batch, Batch::NOTHING, |link| feed(link, batch, window))
+            }
         }?;
         channel.send(&Message::Checked)?;
     }
@@ -104,6 +124,14 @@ pub(super) fn follow(
     channel.send(&Message::Goodbye)?;
     Link::close(link)?;
     Ok(device.context.finalize()?)
+}
+
+/// A run survives a dead rail if the plugin fails over, and NCCL's ABI has no word for that. So this
+/// takes multirail's warnings.
+fn rails_down(log: &Capture) -> Vec<String> {
+    let warnings = log.warnings().into_iter();
+    let down = warnings.filter(|line| line.contains(" is down, and the other rails take over"));
+    down.take(RAILS_DOWN_MAX).collect()
 }
 
 fn check_window(device: &Device, window: usize) -> Result<()> {
@@ -120,6 +148,7 @@ fn activity(mode: Mode, batch: Batch) -> String {
     match mode {
         Mode::PingPong => format!("bouncing messages of {size}"),
         Mode::Stream => format!("streaming messages of {size}"),
+        Mode::ReverseStream => format!("streaming messages of {size} back"),
     }
 }
 
@@ -128,7 +157,7 @@ struct Leader<'a> {
     channel: &'a Channel,
     workload: &'a Workload,
     heartbeat: &'a Heartbeat,
-    /// How many measurements are done. Each size has two: latency and rate.
+    /// How many measurements are done. Each size has [`Self::figures_per_size`].
     figures_done: usize,
 }
 
@@ -140,30 +169,40 @@ impl Leader<'_> {
                 .iter()
                 .try_for_each(|time| Ok(round_trips_ns.record(time.as_nanos().try_into()?)?))
         })?;
-        let mut stream_time = Duration::ZERO;
-        let streamed = self.repeat(Mode::Stream, longest, |times| {
-            stream_time += times.iter().sum();
+        let (streamed, stream_time) = self.time_stream(Mode::Stream, longest)?;
+        let window = self.workload.window.min(longest.count).min(streamed);
+        let mut row = Row::new(longest.size, &round_trips_ns, window, streamed, stream_time);
+        if self.workload.both_ways {
+            let (streamed, time) = self.time_stream(Mode::ReverseStream, longest)?;
+            row.set_reverse(streamed, time);
+        }
+        Ok(row)
+    }
+
+    /// Returns how many messages were timed, and their time.
+    fn time_stream(&mut self, mode: Mode, longest: Batch) -> Result<(usize, Duration)> {
+        let mut time = Duration::ZERO;
+        let streamed = self.repeat(mode, longest, |times| {
+            time += times.iter().sum();
             Ok(())
         })?;
-        let window = self.workload.window.min(longest.count).min(streamed);
-        Ok(Row::new(
-            longest.size,
-            &round_trips_ns,
-            window,
-            streamed,
-            stream_time,
-        ))
+        Ok((streamed, time))
+    }
+
+    /// Latency, and the rate of each stream.
+    fn figures_per_size(&self) -> u32 {
+        2 + u32::from(self.workload.both_ways)
     }
 
     /// Runs a batch to warm up, and then batches whose times go to `record`, until the iterations
-    /// or this mode's half of the time are used up. Returns how many messages were timed.
+    /// or this mode's share of the time are used up. Returns how many messages were timed.
     fn repeat(
         &mut self,
         mode: Mode,
         longest: Batch,
         mut record: impl FnMut(&[Duration]) -> Result<()>,
     ) -> Result<usize> {
-        let start = Instant::now();
+        let (start, time) = (Instant::now(), self.workload.time / self.figures_per_size());
         let mut count = self.workload.window.min(longest.count);
         self.show_progress(0.0, mode, longest);
         self.run(mode, Batch { count, ..longest })?;
@@ -171,7 +210,7 @@ impl Leader<'_> {
         loop {
             count = match self.workload.iterations {
                 Some(iterations) => iterations - timed,
-                None if timed > 0 && start.elapsed() >= self.workload.time / 2 => 0,
+                None if timed > 0 && start.elapsed() >= time => 0,
                 // Growing by steps keeps a slow plugin from overshooting the time by much.
                 None => 2 * count,
             }
@@ -184,7 +223,7 @@ impl Leader<'_> {
             timed += count;
             let share = match self.workload.iterations {
                 Some(iterations) => timed as f64 / iterations as f64,
-                None => 2.0 * start.elapsed().div_duration_f64(self.workload.time),
+                None => start.elapsed().div_duration_f64(time),
             };
             self.show_progress(share, mode, longest);
         }
@@ -193,7 +232,7 @@ impl Leader<'_> {
     fn show_progress(&self, share_of_figure: f64, mode: Mode, batch: Batch) {
         let done = self.figures_done as f64 + share_of_figure.min(1.0);
         terminal::show_progress(
-            done / (2 * self.workload.sizes.len()) as f64,
+            done / f64::from(self.figures_per_size()) / self.workload.sizes.len() as f64,
             activity(mode, batch),
         );
     }
@@ -208,6 +247,10 @@ impl Leader<'_> {
             Mode::Stream => vec![
                 self.link
                     .checked(batch, Batch::NOTHING, |link| stream(link, batch, window))?,
+            ],
+            Mode::ReverseStream => vec![
+                self.link
+                    .checked(Batch::NOTHING, batch, |link| draw(link, batch, window))?,
             ],
         };
         self.channel.expect(&Message::Checked)?;
@@ -250,4 +293,20 @@ fn drain(link: &mut Link<'_>, batch: Batch, window: usize) -> Result<()> {
     link.exchange(Batch::SIGNAL, Batch::NOTHING, 1)?;
     link.exchange(Batch::NOTHING, batch, window)?;
     link.exchange(Batch::SIGNAL, Batch::NOTHING, 1)
+}
+
+/// The leader's side of a reverse stream, which starts on its signal.
+fn draw(link: &mut Link<'_>, batch: Batch, window: usize) -> Result<Duration> {
+    link.exchange(Batch::NOTHING, Batch::SIGNAL, 1)?;
+    let start = Instant::now();
+    link.exchange(Batch::SIGNAL, batch, window)?;
+    let time = start.elapsed();
+    link.exchange(Batch::SIGNAL, Batch::NOTHING, 1)?;
+    Ok(time)
+}
+
+/// The follower polls until the leader's last signal, since its sends may only have been queued.
+fn feed(link: &mut Link<'_>, batch: Batch, window: usize) -> Result<()> {
+    link.exchange(Batch::SIGNAL, Batch::SIGNAL, 1)?;
+    link.exchange(batch, Batch::SIGNAL, window)
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::process::{Server, assert_has, run};
 
-const GREETING: &str = "multirail bench protocol 2\n";
+const GREETING: &str = "multirail bench protocol 3\n";
 
 fn bench(fault: Fault, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_multirail"));
@@ -66,6 +66,7 @@ fn json_has_the_documented_fields() {
         json!({"size_bytes": 100, "round_trips": 4100, "window": 3, "streamed_messages": 4100});
     let expected = json!({
         "plugin": "Mock", "abi_version": 6, "device": 0, "device_name": "unix", "results": [row],
+        "rails_down": [],
     });
     assert_eq!(report, expected);
 }

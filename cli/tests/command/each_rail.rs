@@ -48,6 +48,27 @@ fn a_slow_rail_is_pointed_out() {
 }
 
 #[test]
+fn a_rail_that_is_slow_only_from_the_peer_is_pointed_out() {
+    let (stdout, _) = between(&Machine::with_efa(), ["EFA_SIM_MBPS", "0,8,0"], "");
+    let line = stdout.lines().find(|line| line.starts_with("SLOW rail 1 "));
+    assert_has(line.expect(&stdout), "bandwidth from the peer");
+}
+
+#[test]
+fn a_run_that_fails_over_names_the_dead_rail_and_fails() {
+    let machine = Machine::with_efa();
+    let mut server = machine.multirail("bench");
+    let server = Server::start(server.env("EFA_SIM_CUT", "1:0:requests:both"));
+    let address = &server.address;
+    let words = format!("bench --json --sizes 1M --iterations 8 --connect {address}");
+    let (stdout, stderr) = run(&mut machine.multirail(&words), 1);
+    let report: Value = serde_json::from_str(&stdout).unwrap();
+    assert_has(report["rails_down"][0].as_str().unwrap(), "rail 1 to ");
+    assert_eq!(report["results"][0]["streamed_messages"], 8);
+    assert_has(&stderr, "error: the run went on without a dead rail");
+}
+
+#[test]
 fn a_dead_rail_is_named_and_the_rest_are_measured() {
     let (stdout, _) = between(
         &Machine::with_efa(),
@@ -146,7 +167,7 @@ fn a_server_runs_only_on_rails_that_it_listed() {
     let mut client = TcpStream::connect(&server.address).unwrap();
     writeln!(
         client,
-        "multirail bench protocol 2\n\"EachRail\"\n{}",
+        "multirail bench protocol 3\n\"EachRail\"\n{}",
         json!({"RailBegins": "other"})
     )
     .unwrap();

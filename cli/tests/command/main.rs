@@ -1,6 +1,7 @@
 //! The `multirail` command from the outside. All traffic is on loopback or on the simulated EFA.
 
 mod bench;
+mod check;
 mod config;
 mod doctor;
 mod each_rail;

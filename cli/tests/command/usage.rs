@@ -5,8 +5,9 @@ use multirail_mock_plugin::library_path;
 use crate::machine::Machine;
 use crate::process::{assert_has, on_a_terminal, run};
 
-const SUBCOMMANDS: [&str; 9] = [
+const SUBCOMMANDS: [&str; 10] = [
     "doctor",
+    "check",
     "topo",
     "config",
     "bench",
