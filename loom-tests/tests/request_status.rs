@@ -32,6 +32,22 @@ fn a_finished_request_shows_all_its_sizes_and_bytes() {
 }
 
 #[test]
+fn an_open_connection_shows_both_halves_of_its_private_data() {
+    // A half that is 0 must not pass for one that has yet to be stored.
+    for private_data in [1 << 63 | 2, 1 << 32, 0] {
+        explore(Bound::Exhaustive, move || {
+            let status = Shared::new(RequestStatus::new());
+            let engine = status.spawn(move |status| status.open(3, private_data));
+            if let Some(opened) = status.opened().unwrap() {
+                assert_eq!(opened, (3, private_data));
+            }
+            engine.join();
+            assert_eq!(status.opened(), Ok(Some((3, private_data))));
+        });
+    }
+}
+
+#[test]
 fn a_failure_shows_its_cause_and_stays() {
     explore(Bound::Exhaustive, || {
         let status = Shared::new(RequestStatus::new());
