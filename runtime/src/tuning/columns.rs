@@ -66,9 +66,12 @@ impl Layout {
         fields: &[&'a str],
     ) -> Result<[&'a str; COLUMNS.len()], String> {
         if !(REQUIRED..=self.width).contains(&fields.len()) {
+            let expected = match self.width {
+                ..=REQUIRED => REQUIRED.to_string(),
+                width => format!("{REQUIRED} to {width}"),
+            };
             return Err(format!(
-                "expected {REQUIRED} to {} fields, but found {}. The columns are {}, and a comment starts with #",
-                self.width,
+                "expected {expected} fields, but found {}. The columns are {}, and a comment starts with #",
                 fields.len(),
                 COLUMNS.join(",")
             ));

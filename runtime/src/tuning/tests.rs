@@ -174,3 +174,10 @@ fn a_table_has_a_limit_and_must_be_a_file() {
     assert!(error(&large).ends_with("is larger than the limit of 4 MiB"));
     assert!(error(folder.path()).contains("cannot be read"));
 }
+
+#[test]
+fn a_row_must_fit_its_header() {
+    let header = "coll,min_bytes,max_bytes,algo,proto,channels,nodes,ranks";
+    let cause = parse(&format!("{header}\n{ROW},1")).unwrap_err().cause;
+    assert!(cause.contains("expected 8 fields, but found 9"), "{cause}");
+}
