@@ -70,7 +70,7 @@ unsafe fn answer(
     context: *mut c_void,
     work: impl FnOnce(&CommTuner) -> Result,
 ) -> ResultCode {
-    // SAFETY: NCCL's promise.
+    // SAFETY: NCCL's promise. Its questions about one communicator never overlap.
     let comm = unsafe { context.cast::<CommTuner>().as_ref() };
     guard(call, || comm.map_or(Ok(()), work))
 }
@@ -120,10 +120,7 @@ pub(crate) unsafe extern "C" fn get_coll_info(
             let costs = slice::from_raw_parts_mut(costs, rows * PROTOCOLS);
             (costs, Out::new(channels, "the place for the channels")?)
         };
-        let decision = match question(collective, bytes, pipe_ops, registered) {
-            Some(question) => comm.tuner.decide(question, costs),
-            None => comm.tuner.withhold(costs),
-        };
+        let decision = comm.decide(question(collective, bytes, pipe_ops, registered), costs);
         decision.apply(costs);
         if let Some((_, choice)) = decision.choice {
             set_channels(&channels, choice);
@@ -181,8 +178,7 @@ pub(crate) unsafe extern "C" fn get_chunk_size(
     unsafe {
         answer("getChunkSize", context, |comm| {
             let proposed = pointers::read(chunk_bytes, "the chunk size")?;
-            Out::new(chunk_bytes, "the chunk size")?
-                .set(comm.tuner.chunk_bytes(question, proposed));
+            Out::new(chunk_bytes, "the chunk size")?.set(comm.chunk_bytes(question, proposed));
             Ok(())
         })
     }

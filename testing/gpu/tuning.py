@@ -27,7 +27,8 @@ def check_tuning(
     for communicator in ["first", "second"]:
         earlier = len(log()) if communicator == "second" else 0
         join(communicator)
-        for size in (TREE, RING, FORBIDDEN, UNLISTED):
+        # The first collective is NCCL's own choice, whatever the table says.
+        for size in (UNLISTED, TREE, RING, FORBIDDEN):
             data = torch.ones(size // 4, dtype=torch.int32).cuda()
             dist.all_reduce(data)
             if data.tolist() != [dist.get_world_size()] * len(data):

@@ -1,4 +1,15 @@
 //! The tuner that NCCL gets for a communicator.
+//!
+//! # The first collective
+//!
+//! NCCL connects an algorithm when it is first chosen. Ranks that choose different ones wait for each
+//! other in NCCL's bootstrap, so no connection is made that could compare their sources. Hence no
+//! source has a say in a communicator's first collective across nodes.
+//!
+//! This is counted in NCCL's calls, which are the same on every rank. It cannot wait for a connection
+//! to open, since some ranks have none, and the others would see theirs at different calls.
+
+use std::cell::Cell;
 
 use super::failure::Result;
 use super::plugin::Plugin;
@@ -7,13 +18,15 @@ use super::tuner_lookup::Lookup;
 use crate::config::Report;
 use crate::environment;
 use crate::tuning::{
-    Algorithm, Cells, Choice, Collective, Model, Protocol, Question, Shape, Sources, Tuner,
+    Algorithm, Cells, Choice, ChunkQuestion, Collective, Decision, Model, Protocol, Question,
+    Shape, Sources, Tuner,
 };
 
 /// One communicator's tuner.
 pub struct CommTuner {
-    /// Answers from v3 on, where NCCL shows its costs.
-    pub tuner: Tuner,
+    tuner: Tuner,
+    /// Whether the next collective is the one whose connections compare the ranks' sources.
+    is_first: Cell<bool>,
     /// For v2, the cells that NCCL is known to allow, by collective.
     allowed: [Cells; Collective::ALL.len()],
 }
@@ -40,11 +53,26 @@ impl CommTuner {
         let carries_ll = tuning.is_none_or(|tuning| tuning.carries_ll());
         Ok(Some(Self {
             tuner: sources.tuner(shape, carries_ll, model)?,
+            is_first: Cell::new(plugin.is_some() && shape.nodes > 1),
             allowed: Collective::ALL.map(|it| known_to_be_allowed(it, shape, sources)),
         }))
     }
 
-    /// For v2, where NCCL shows no costs, and runs whatever it is told to.
+    /// From v3 on, where NCCL shows its `costs`. The `question` is `None` for a collective that is newer than we are.
+    #[inline]
+    pub fn decide(&self, question: Option<Question>, costs: &[f32]) -> Decision {
+        match (self.is_first.take(), question) {
+            (false, Some(question)) => self.tuner.decide(question, costs),
+            _ => self.tuner.withhold(costs),
+        }
+    }
+
+    /// The chunk size to use in place of NCCL's `proposed` one.
+    pub fn chunk_bytes(&self, question: ChunkQuestion, proposed: usize) -> usize {
+        self.tuner.chunk_bytes(question, proposed)
+    }
+
+    /// For v2, where NCCL shows no costs, and runs whatever it is told to. It has connected already.
     pub fn choose_blindly(&self, question: Question, has_nvls: bool) -> Option<Choice> {
         let cells = self.allowed[question.collective as usize].iter();
         let needs_nvls = |algorithm| matches!(algorithm, Algorithm::Nvls | Algorithm::NvlsTree);

@@ -83,7 +83,7 @@ impl Tuner {
         self.rules.decide(question, Cells::allowed_by(costs), aws)
     }
 
-    /// For a collective that is newer than we are: only keeps it off what is unsafe.
+    /// Leaves the choice to NCCL, and only withholds what is unsafe.
     pub fn withhold(&self, costs: &[f32]) -> Decision {
         self.rules.withhold(Cells::allowed_by(costs))
     }

@@ -2,10 +2,11 @@
 
 use multirail::tuning::Table;
 
+use super::caller::*;
 use super::{AWS_FILE, install_mock, named, use_table};
 use crate::job::Job;
 use crate::low_latency::{assert_both_fail, mixed_hosts};
-use crate::platforms::set_path;
+use crate::platforms::{on_ec2, set_path};
 use crate::rank::Rank;
 use crate::setup::Setup;
 
@@ -100,6 +101,30 @@ fn with_ll_withheld_on_one_host() {
             ]
         },
     );
+}
+
+/// Otherwise they would connect different algorithms, and never reach each other.
+#[test]
+fn no_source_has_a_say_in_the_first_collective_across_nodes() {
+    const LARGE: u64 = 1 << 20;
+    for (setup, nccls_own) in [(Setup::P5, TREE_LL), (Setup::P5EN, RING_SIMPLE)] {
+        named(on_ec2(setup, "p5.48xlarge")).run(|rank| {
+            install_mock(rank, AWS_FILE, &[]);
+            use_table(rank, "allreduce,0,8,tree,simple,3,-1,-1");
+            let _context = rank.init()?;
+            let first_two = |version, nodes, bytes| {
+                let tuner = Tuner::unused(version, nodes).unwrap();
+                [(); 2].map(|()| tuner.choose(all_reduce(bytes), small_costs()))
+            };
+            let (first, tables, awss) = ((nccls_own, 0), (TREE_SIMPLE, 3), (TREE_SIMPLE, 12));
+            for version in 3..=6 {
+                assert_eq!(first_two(version, 4, 8), [first, tables]);
+                assert_eq!(first_two(version, 4, LARGE), [first, awss]);
+                assert_eq!(first_two(version, 1, 8), [tables; 2]);
+            }
+            Ok(())
+        });
+    }
 }
 
 #[test]

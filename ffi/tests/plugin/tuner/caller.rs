@@ -63,7 +63,17 @@ impl Tuner {
         Self::init(6, nodes).unwrap()
     }
 
+    /// For a communicator that has had its first collective.
     pub(super) fn init(version: u8, nodes: usize) -> Result<Self, ResultCode> {
+        let tuner = Self::unused(version, nodes)?;
+        if version > 2 {
+            tuner.edit(all_reduce(8), &mut small_costs());
+        }
+        Ok(tuner)
+    }
+
+    /// For a communicator that has had no collective yet.
+    pub(super) fn unused(version: u8, nodes: usize) -> Result<Self, ResultCode> {
         let mut tuner = Self {
             version,
             context: null_mut(),

@@ -150,7 +150,9 @@ fn beside_another_net_plugin_the_table_holds_and_ll_stays() {
     Job::of(1).set("OFI_NCCL_CQ_SIZE", "lots").run(|rank| {
         use_table(rank, ROWS);
         assert_eq!(
-            Tuner::on(4).choose(all_reduce(8), small_costs()),
+            Tuner::unused(6, 4)
+                .unwrap()
+                .choose(all_reduce(8), small_costs()),
             (RING_LL, 3)
         );
         Ok(())
