@@ -9,6 +9,9 @@ use multirail_nccl_abi::MESSAGE_BYTES_MAX;
 use crate::plugin::PluginArgs;
 use crate::units::{format_bytes, parse_bytes, parse_duration};
 
+/// As many as NCCL keeps in flight on a connection.
+const DEFAULT_WINDOW: usize = 8;
+
 const EXAMPLES: &str = "\
 Examples:
   multirail bench                                   two processes on this host
@@ -65,6 +68,10 @@ pub struct FollowerArgs {
     #[arg(long)]
     pub(super) gpu: Option<String>,
 
+    /// The longest that connecting through the plugin may take.
+    #[arg(long, value_parser = parse_duration)]
+    pub(super) connect_timeout: Option<Duration>,
+
     #[arg(long, value_parser = parse_duration)]
     pub(super) timeout: Duration,
 
@@ -75,15 +82,28 @@ pub struct FollowerArgs {
 /// What a leader is told by the process that starts it.
 #[derive(Debug, clap::Args)]
 pub struct LeaderArgs {
-    /// For the default values of the workload.
-    #[arg(long)]
-    each_rail: bool,
-
     #[command(flatten)]
     pub(super) side: FollowerArgs,
 
-    #[command(flatten)]
-    pub(super) workload: Workload,
+    #[arg(long, value_parser = parse_message_bytes)]
+    size: usize,
+
+    #[arg(long, value_parser = parse_duration)]
+    time: Duration,
+}
+
+impl LeaderArgs {
+    /// A stream in each direction.
+    pub(super) fn workload(&self) -> Workload {
+        Workload {
+            sizes: vec![self.size],
+            window: DEFAULT_WINDOW,
+            both_ways: true,
+            streams_only: true,
+            time: self.time,
+            iterations: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -94,12 +114,16 @@ pub(super) struct Workload {
     pub(super) sizes: Vec<usize>,
 
     /// Messages in flight in the stream, up to 32 (8 in ABI v6)
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = RangedU64ValueParser::<usize>::new().range(1..=32))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_WINDOW, value_parser = RangedU64ValueParser::<usize>::new().range(1..=32))]
     pub(super) window: usize,
 
     /// Also stream from the peer to this side. Rail by rail, it always does
     #[arg(long, default_value_if("each_rail", "true", "true"))]
     pub(super) both_ways: bool,
+
+    /// Whether to leave latency out.
+    #[arg(skip)]
+    pub(super) streams_only: bool,
 
     /// Time to spend on each size, filling and checking included
     #[arg(long, value_name = "DURATION", default_value = "800ms", value_parser = parse_duration)]

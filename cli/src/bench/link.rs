@@ -5,11 +5,12 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use multirail_nccl_abi::client::{self, Handle, RecvComm, Request, SendComm};
 
+use super::args::FollowerArgs;
 use super::batch::Batch;
 use super::channel::{Channel, Message};
 use super::gpu::Gpu;
@@ -23,6 +24,25 @@ use crate::units::format_bytes;
 const IDLE_POLLS_PER_YIELD: u32 = 16;
 /// Connecting is not timed, and on a dead rail it goes on until the timeout.
 const CONNECT_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// How one side sets up its link.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Setup {
+    /// Where its buffers are, if not on the host.
+    gpu: Option<Gpu>,
+    /// A limit below the watchdog's, which must allow for the plugin's start.
+    connect_timeout: Option<Duration>,
+}
+
+impl Setup {
+    /// It serves only this thread.
+    pub(super) fn new(args: &FollowerArgs) -> Result<Self> {
+        Ok(Self {
+            gpu: args.gpu.as_deref().map(Gpu::enter).transpose()?,
+            connect_timeout: args.connect_timeout,
+        })
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Link<'a> {
@@ -45,7 +65,7 @@ impl<'a> Link<'a> {
     /// or fail the peer, and either would hide the cause.
     pub(super) fn connect(
         device: &Device,
-        gpu: Option<Gpu>,
+        setup: Setup,
         channel: &Channel,
         rank: c_int,
         buffer_bytes: usize,
@@ -66,7 +86,7 @@ impl<'a> Link<'a> {
         heartbeat.begin("connecting through the plugin");
         let mut connector = device.context.connector(device.identity.device, handle);
         let (sender, receiver) = {
-            let mut ends = (None, None);
+            let (mut ends, start) = ((None, None), Instant::now());
             loop {
                 ends = match ends {
                     (Some(sender), Some(receiver)) => break (sender, receiver),
@@ -74,6 +94,16 @@ impl<'a> Link<'a> {
                     (None, receiver) => (connector.connect()?, receiver),
                     (sender, None) => (sender, listener.accept()?),
                 };
+                let is_connected = matches!(ends, (Some(_), Some(_)));
+                if let Some(time) = setup
+                    .connect_timeout
+                    .filter(|&it| !is_connected && start.elapsed() > it)
+                {
+                    bail!(
+                        "no connection through the plugin in {}",
+                        humantime::format_duration(time)
+                    );
+                }
                 thread::sleep(CONNECT_POLL_INTERVAL);
             }
         };
@@ -81,8 +111,8 @@ impl<'a> Link<'a> {
 
         heartbeat.begin("registering memory");
         let (outgoing, incoming) = (
-            Memory::register(device, &sender, gpu, buffer_bytes)?,
-            Memory::register(device, &receiver, gpu, buffer_bytes)?,
+            Memory::register(device, &sender, setup.gpu, buffer_bytes)?,
+            Memory::register(device, &receiver, setup.gpu, buffer_bytes)?,
         );
         Ok(ManuallyDrop::new(Self {
             sender,

@@ -22,8 +22,8 @@ use socket2::{Domain, Socket, Type};
 pub(crate) use args::parse_message_bytes;
 pub use args::{Args, FollowerArgs, LeaderArgs};
 use channel::{Channel, Message};
-use gpu::Gpu;
 pub use gpu::list_gpus;
+use link::Setup;
 pub(crate) use rail_run::{RailEnd, Rates};
 use rails::Rails;
 use report::Report;
@@ -64,14 +64,14 @@ pub fn run(args: Args, built_in: Option<BuiltIn>) -> Result<()> {
 
 /// Leads the run whose side channel is standard input, and prints its report as JSON.
 pub fn lead_inherited(args: LeaderArgs, built_in: Option<BuiltIn>) -> Result<()> {
-    let LeaderArgs { side, workload, .. } = args;
+    let (workload, side) = (args.workload(), args.side);
     let _log = side.plugin.show_log(format!("{}: ", side.label));
     supervise(peer::inherit()?, side.timeout, move |channel, heartbeat| {
         heartbeat.begin("starting the plugin");
         let device = side.plugin.open(built_in)?;
-        let gpu = side.gpu.as_deref().map(Gpu::enter).transpose()?;
+        let setup = Setup::new(&side)?;
         let report = Report::new(device.identity.clone(), true);
-        session::lead(device, gpu, channel, &workload, report, heartbeat)
+        session::lead(device, setup, channel, &workload, report, heartbeat)
     })?
     .finish()
 }
@@ -84,7 +84,7 @@ pub fn follow(args: FollowerArgs, built_in: Option<BuiltIn>) -> Result<()> {
         let device = args.plugin.open(built_in)?;
         session::follow(
             device,
-            args.gpu.as_deref().map(Gpu::enter).transpose()?,
+            Setup::new(&args)?,
             session::await_plan(channel, heartbeat)?,
             channel,
             heartbeat,
@@ -106,7 +106,7 @@ fn serve(device: Device, address: &str, args: Args) -> Result<()> {
                 }
                 plan => {
                     drop(rail_listener);
-                    session::follow(device, None, plan, channel, heartbeat)?;
+                    session::follow(device, Setup::default(), plan, channel, heartbeat)?;
                     Ok("every byte arrived intact")
                 }
             },
@@ -164,7 +164,14 @@ fn lead(device: Device, socket: Socket, args: &Args) -> Result<Report> {
         Report::new(device.identity.clone(), args.json),
     );
     supervise(socket, args.timeout, move |channel, heartbeat| {
-        session::lead(device, None, channel, &workload, report, heartbeat)
+        session::lead(
+            device,
+            Setup::default(),
+            channel,
+            &workload,
+            report,
+            heartbeat,
+        )
     })
 }
 

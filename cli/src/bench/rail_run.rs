@@ -18,6 +18,9 @@ use crate::plugin::PluginArgs;
 /// How a child's reason for failing starts.
 pub(super) const ERROR_PREFIX: &str = "error: ";
 
+/// A dead rail holds up a run while it connects, so that gets only part of the timeout.
+const CONNECTS_PER_TIMEOUT: f64 = 4.0;
+
 /// A rail's bytes per second, in each direction.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Rates {
@@ -47,7 +50,7 @@ impl RailEnd<'_> {
         time: Duration,
     ) -> Result<Rates> {
         let mut command = self.command("lead")?;
-        command.args(["--both-ways".into(), format!("--sizes={size}")]);
+        command.arg(format!("--size={size}"));
         command.arg(format!("--time={}", humantime::format_duration(time)));
         let rows = outcome_of(&self.run(command, side_channel)?).map_err(|why| anyhow!(why))?;
         let row = rows.first().context("its run gave no figures")?;
@@ -82,6 +85,11 @@ impl RailEnd<'_> {
         command.arg(format!(
             "--timeout={}",
             humantime::format_duration(self.timeout)
+        ));
+        let connect_timeout = self.timeout.div_f64(CONNECTS_PER_TIMEOUT);
+        command.arg(format!(
+            "--connect-timeout={}",
+            connect_timeout.as_secs_f64()
         ));
         command.args(self.gpu.map(|gpu| format!("--gpu={gpu}")));
         Ok(command)

@@ -13,8 +13,7 @@ use multirail_nccl_abi::client::log::Capture;
 use super::args::Workload;
 use super::batch::{BUFFER_BYTES_MAX, Batch, Mode};
 use super::channel::{Channel, Message};
-use super::gpu::Gpu;
-use super::link::{Link, Transfer};
+use super::link::{Link, Setup, Transfer};
 use super::report::{Report, Row};
 use super::watchdog::Heartbeat;
 use crate::plugin::Device;
@@ -28,7 +27,7 @@ const RAILS_DOWN_MAX: usize = 4;
 
 pub(super) fn lead(
     device: Device,
-    gpu: Option<Gpu>,
+    setup: Setup,
     channel: &Channel,
     workload: &Workload,
     mut report: Report,
@@ -47,7 +46,7 @@ pub(super) fn lead(
     })?;
 
     let log = Capture::all_threads();
-    let link = Link::connect(&device, gpu, channel, 0, buffer_bytes, heartbeat)?;
+    let link = Link::connect(&device, setup, channel, 0, buffer_bytes, heartbeat)?;
     let mut leader = Leader {
         link,
         channel,
@@ -80,7 +79,7 @@ pub(super) fn await_plan(channel: &Channel, heartbeat: &Heartbeat) -> Result<Mes
 
 pub(super) fn follow(
     device: Device,
-    gpu: Option<Gpu>,
+    setup: Setup,
     plan: Message,
     channel: &Channel,
     heartbeat: &Heartbeat,
@@ -99,7 +98,7 @@ pub(super) fn follow(
     );
 
     let log = Capture::all_threads();
-    let mut link = Link::connect(&device, gpu, channel, 1, buffer_bytes, heartbeat)?;
+    let mut link = Link::connect(&device, setup, channel, 1, buffer_bytes, heartbeat)?;
     loop {
         let (mode, batch) = match channel.receive()? {
             Message::Run(mode, batch) if batch.fits(buffer_bytes) => (mode, batch),
@@ -164,11 +163,13 @@ struct Leader<'a> {
 impl Leader<'_> {
     fn measure(&mut self, longest: Batch) -> Result<Row> {
         let mut round_trips_ns = Histogram::new(3)?;
-        self.repeat(Mode::PingPong, longest, |times| {
-            times
-                .iter()
-                .try_for_each(|time| Ok(round_trips_ns.record(time.as_nanos().try_into()?)?))
-        })?;
+        if !self.workload.streams_only {
+            self.repeat(Mode::PingPong, longest, |times| {
+                times
+                    .iter()
+                    .try_for_each(|time| Ok(round_trips_ns.record(time.as_nanos().try_into()?)?))
+            })?;
+        }
         let (streamed, stream_time) = self.time_stream(Mode::Stream, longest)?;
         let window = self.workload.window.min(longest.count).min(streamed);
         let mut row = Row::new(longest.size, &round_trips_ns, window, streamed, stream_time);
@@ -191,7 +192,7 @@ impl Leader<'_> {
 
     /// Latency, and the rate of each stream.
     fn figures_per_size(&self) -> u32 {
-        2 + u32::from(self.workload.both_ways)
+        2 + u32::from(self.workload.both_ways) - u32::from(self.workload.streams_only)
     }
 
     /// Runs a batch to warm up, and then batches whose times go to `record`, until the iterations

@@ -27,9 +27,11 @@ pub(super) fn render(report: &Report) -> String {
     Vec::from_iter(parts.map(|lines| lines.join("\n"))).join("\n\n")
 }
 
+/// With three significant digits.
 fn gigabytes(bytes_per_second: f64) -> String {
-    let digits = if bytes_per_second < 1e9 { 3 } else { 2 };
-    format!("{:.digits$}", bytes_per_second / 1e9)
+    let gigabytes = bytes_per_second / 1e9;
+    let decimals = (2.0 - gigabytes.log10().floor()).clamp(0.0, 9.0) as usize;
+    format!("{gigabytes:.decimals$}")
 }
 
 fn picture(report: &Report) -> Vec<String> {

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-const WORKLOAD: &str = "--size 16K --time 1ms --min-bandwidth 0.0002";
+const WORKLOAD: &str = "--size 16K --time 1ms --min-bandwidth 0.0004";
 
 /// A loopback address that no other test has, so that all can use the usual port.
 fn own_address() -> Ipv4Addr {

@@ -77,7 +77,7 @@ fn each_fault_among_sixteen_hosts_is_blamed_on_its_own_host_and_nic() {
         return skip("16 hosts in network namespaces, which need root, ip, tc, bridges and veth");
     };
     let namespaces = Vec::from_iter((0..HOSTS).map(|rank| switch.plug_in(rank)));
-    assert!(switch.run("tc qdisc add dev rail1-3 root tbf rate 1mbit burst 4k limit 1m"));
+    assert!(switch.run("tc qdisc add dev rail1-3 root tbf rate 2mbit burst 4k limit 1m"));
     assert!(switch.run("ip link set rail0-12 nomaster"));
 
     let mut machine = Machine::installed();

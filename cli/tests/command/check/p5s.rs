@@ -11,7 +11,7 @@ fn each_fault_is_blamed_on_its_own_host_and_nic() {
     let (mut machine, address) = (Machine::with_efa(), own_address());
     let faults: [&[(&str, &str)]; 6] = [
         &[],
-        &[("EFA_SIM_MBPS", "0,0,1,0")],
+        &[("EFA_SIM_MBPS", "0,0,2,0")],
         &[("EFA_SIM_CUT", "1:0:requests:both")],
         // It would refuse to connect in a job, which is no fault of its NICs.
         &[("NCCL_PROTO", "ll")],
