@@ -1,8 +1,7 @@
 //! Chooses the runs of the next step.
 //!
 //! All runs of a step go side by side. A device is in at most one, since its rails share a GPU and a
-//! PCIe switch. So a healthy fleet of any size takes as many steps as a device has rails, or one more
-//! if the hosts are odd in number.
+//! PCIe switch. So any even number of healthy hosts takes as many steps as a device has rails.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -147,7 +146,7 @@ mod tests {
 
     #[test]
     fn healthy_p5s_take_as_many_steps_however_many_they_are() {
-        for (hosts, steps) in [(2, 4), (4, 4), (64, 4), (256, 4), (65, 5)] {
+        for (hosts, steps) in [(2, 4), (4, 4), (64, 4), (256, 4), (65, 5), (3, 8)] {
             assert_eq!(check(hosts, 8, |_, _| 1.0), (faulty(&[]), steps), "{hosts}");
         }
     }

@@ -49,7 +49,7 @@ fn a_slow_rail_is_pointed_out() {
 
 #[test]
 fn a_rail_that_is_slow_only_from_the_peer_is_pointed_out() {
-    let (stdout, _) = between(&Machine::with_efa(), ["EFA_SIM_MBPS", "0,8,0"], "");
+    let (stdout, _) = between(&Machine::with_efa(), ["EFA_SIM_MBPS", "0,16,0"], "");
     let line = stdout.lines().find(|line| line.starts_with("SLOW rail 1 "));
     assert_has(line.expect(&stdout), "bandwidth from the peer");
 }

@@ -68,3 +68,26 @@ fn each_fault_is_blamed_on_its_own_host_and_nic() {
     }
     hosts[1].ends_with(1);
 }
+
+#[test]
+fn wrong_data_in_gpu_memory_fails_a_rail_and_two_hosts_share_the_suspicion() {
+    let (mut machine, address) = (Machine::with_efa(), own_address());
+    machine
+        .set("MULTIRAIL_CHECK_SECRET", "sesame")
+        .set("MULTIRAIL_INTERFACES", "rdmap79s0");
+    // The pretend GPU sees a NIC's writes only after a flush.
+    machine.set("OFI_NCCL_GDR_FLUSH_DISABLE", "yes");
+    let mut hosts = [0, 1].map(|rank| {
+        let place = format!("--bind {address} --hosts {address},other --rank {rank}");
+        Host::start(&mut machine.multirail(&format!("check {WORKLOAD} {place} --json")))
+    });
+    let report = hosts[0].report(1);
+    assert_eq!(
+        super::faults(&report),
+        ["0 rdmap79s0 suspect", "1 rdmap79s0 suspect"]
+    );
+    let rail = &report["hosts"][1]["rails"][0];
+    assert_has(rail["error"].as_str().unwrap(), "wrong data in message");
+    assert_eq!(rail["gpu"], "0000:53:00.0");
+    assert_eq!(report["replace"], serde_json::json!([]));
+}
