@@ -19,6 +19,7 @@
 
 mod abi;
 mod cards;
+mod counters;
 mod cuts;
 mod device;
 mod forks;

@@ -4,6 +4,7 @@ use std::env::{self, VarError};
 use std::ffi::CStr;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use crate::cuts::Cut;
@@ -133,6 +134,76 @@ named!(Release {
     "2.6" => V2_6,
 });
 
+/// An assumption of multirail's that is made false. Each has the name of its experiment in `multirail qualify`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flaw {
+    WriteAfterImmediate,
+    WriteAfterSuccess,
+    WritePlaced,
+    WriteOrder,
+    EmulatedWrite,
+    EmulatedRead,
+    SelfWrite,
+    CloseUnderWrite,
+    DeregisterUnderWrite,
+    CancelWrite,
+    CancelRead,
+    CancelSelfWrite,
+    CancelCompletions,
+    ReusedQueuePair,
+    AddressHandle,
+    EmptyAddressVector,
+    MissingQueuePair,
+    LateReceiver,
+    LowLatency,
+    Teardown,
+    BufferIds,
+    FlushByRead,
+    FlushByPeerRead,
+    GdrcopyOrder,
+    HostWindow,
+}
+
+named!(Flaw {
+    "write-after-immediate" => WriteAfterImmediate,
+    "write-after-success" => WriteAfterSuccess,
+    "write-placed" => WritePlaced,
+    "write-order" => WriteOrder,
+    "emulated-write" => EmulatedWrite,
+    "emulated-read" => EmulatedRead,
+    "self-write" => SelfWrite,
+    "close-under-write" => CloseUnderWrite,
+    "deregister-under-write" => DeregisterUnderWrite,
+    "cancel-write" => CancelWrite,
+    "cancel-read" => CancelRead,
+    "cancel-self-write" => CancelSelfWrite,
+    "cancel-completions" => CancelCompletions,
+    "reused-queue-pair" => ReusedQueuePair,
+    "address-handle" => AddressHandle,
+    "empty-address-vector" => EmptyAddressVector,
+    "missing-queue-pair" => MissingQueuePair,
+    "late-receiver" => LateReceiver,
+    "low-latency" => LowLatency,
+    "teardown" => Teardown,
+    "buffer-ids" => BufferIds,
+    "flush-by-read" => FlushByRead,
+    "flush-by-peer-read" => FlushByPeerRead,
+    "gdrcopy-order" => GdrcopyOrder,
+    "host-window" => HostWindow,
+});
+
+impl Flaw {
+    fn from_environment() -> Result<Option<Self>, String> {
+        read("BREAK")
+    }
+
+    /// Reading the settings has already refused a bad value.
+    pub(crate) fn is_on(self) -> bool {
+        static FLAW: LazyLock<Option<Flaw>> = LazyLock::new(|| Flaw::from_environment().ok()?);
+        *FLAW == Some(self)
+    }
+}
+
 /// Values separated by commas.
 #[derive(Debug)]
 pub(crate) struct List<T>(pub(crate) Vec<T>);
@@ -199,9 +270,10 @@ pub(crate) struct GpuSettings {
 
 impl GpuSettings {
     pub(crate) fn from_environment() -> Result<Self, String> {
+        Flaw::from_environment()?;
         Ok(Self {
             access: read("GPU")?.unwrap_or(GpuAccess::Both),
-            hides_writes: read("HIDE_GPU_WRITES")?.unwrap_or(true),
+            hides_writes: read("HIDE_GPU_WRITES")?.unwrap_or(true) || Flaw::GdrcopyOrder.is_on(),
         })
     }
 }
@@ -259,6 +331,8 @@ pub(crate) struct Settings {
     pub(crate) gpu: GpuSettings,
     pub(crate) unsolicited_writes: bool,
     pub(crate) strict: bool,
+    /// The NICs keep error counters in sysfs.
+    pub(crate) has_counters: bool,
     /// Operations end inside their posts.
     pub(crate) instant: bool,
     pub(crate) seed: u64,
@@ -291,6 +365,7 @@ impl Settings {
                 && profile.has_rdma_write
                 && flag("FI_EFA_USE_UNSOLICITED_WRITE_RECV").unwrap_or(true),
             strict: read("STRICT")?.unwrap_or(false),
+            has_counters: read("COUNTERS")?.unwrap_or(false),
             instant,
             seed: read("SEED")?.unwrap_or(0),
             eagain_percent: read("EAGAIN_PERCENT")?.unwrap_or(2),

@@ -64,10 +64,11 @@ pub(super) unsafe extern "C" fn open(
 /// `info` came from `fi_getinfo`, so it has all its attributes.
 unsafe fn first_options(info: &sys::fi_info) -> Result<Options> {
     // SAFETY: the caller's promise.
-    let (fabric, orders, management, bytes_max) = unsafe {
+    let (fabric, orders, class, management, bytes_max) = unsafe {
         (
             info::fabric_of(info.fabric_attr),
             (*info.tx_attr).msg_order & (*info.rx_attr).msg_order,
+            (*info.tx_attr).tclass,
             (*info.domain_attr).resource_mgmt,
             (*info.ep_attr).max_msg_size,
         )
@@ -83,6 +84,7 @@ unsafe fn first_options(info: &sys::fi_info) -> Result<Options> {
         write_order: false,
         message_order: false,
         matches_in_order: orders & u64::from(sys::FI_ORDER_SAS) != 0,
+        is_low_latency: class == sys::FI_TC_LOW_LATENCY,
         homogeneous_peers: false,
         cuda_api_permitted: true,
         shared_memory_permitted: true,

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{device, give, id_of, items, settings, status};
 use crate::device::{Options, Result, Sizes, ensure};
-use crate::settings::{Fabric, GpuAccess, Release, Settings};
+use crate::settings::{Fabric, Flaw, GpuAccess, Release, Settings};
 
 const CUDA_API_PERMITTED: c_int = sys::FI_OPT_CUDA_API_PERMITTED as c_int;
 const SHARED_MEMORY_PERMITTED: c_int = sys::FI_OPT_SHARED_MEMORY_PERMITTED as c_int;
@@ -55,7 +55,7 @@ fn value_of(mut options: Options, option: c_int, settings: &Settings) -> Result<
     let is_old = settings.release == Release::V1_22;
     let flag = match option {
         sys::FI_OPT_EFA_RNR_RETRY => return Ok(options.not_ready_retries.as_bytes().into()),
-        sys::FI_OPT_EFA_EMULATED_READ => false,
+        sys::FI_OPT_EFA_EMULATED_READ => Flaw::EmulatedRead.is_on(),
         sys::FI_OPT_EFA_EMULATED_WRITE => !settings.profile.has_rdma_write,
         sys::FI_OPT_EFA_USE_DEVICE_RDMA if is_old => true,
         MESSAGE_ORDER if is_old => options.message_order,

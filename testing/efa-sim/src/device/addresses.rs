@@ -4,6 +4,7 @@ use libfabric_sys::bindgen as sys;
 use slab::Slab;
 
 use super::{Completion, Device, Id, Result, ensure};
+use crate::settings::Flaw;
 use crate::wire::Name;
 
 #[derive(Debug)]
@@ -33,10 +34,18 @@ impl Device {
     }
 
     /// A NIC knows no address vectors, only a handle for each GID that a protection domain uses (point 11).
-    pub(super) fn has_address_handle(&self, domain: Id, of: &Name) -> bool {
-        let vectors = self.vectors.iter().filter(|(_, it)| it.domain == domain);
+    pub(super) fn has_address_handle(&self, endpoint: Id, of: &Name) -> bool {
+        let endpoint = &self.endpoints[endpoint];
+        let vectors =
+            self.vectors
+                .iter()
+                .filter(|&(id, it)| match Flaw::EmptyAddressVector.is_on() {
+                    true => endpoint.vector == Some(id),
+                    false => it.domain == endpoint.domain,
+                });
         let mut names = vectors.flat_map(|(_, vector)| &vector.names);
-        names.any(|(_, name)| name.gid() == of.gid())
+        names
+            .any(|(_, name)| name == of || (name.gid() == of.gid() && !Flaw::AddressHandle.is_on()))
     }
 
     /// The sender's slot, for `FI_SOURCE`. EFA looks it up as the completion is read, by GID and

@@ -219,9 +219,10 @@ impl Device {
         false
     }
 
-    /// Discards its operations and unread completions. Packets already sent still arrive.
+    /// Discards its operations and unread completions. Packets already sent to another NIC still arrive.
     pub(crate) fn close_endpoint(&mut self, id: Id) -> Result<()> {
         self.check_queues_unlocked(id);
+        self.spoil_close(id);
         let endpoint = self.endpoints.remove(id);
         self.give_quota_back(endpoint.domain, Resource::Endpoint);
         for queue in endpoint.queues() {

@@ -13,7 +13,7 @@ use crate::gpu::{self, Flush};
 use crate::hosts::Host;
 use crate::memory::{Span, gather, scatter};
 use crate::rules::{Status, broken};
-use crate::settings::{Fabric, Release};
+use crate::settings::{Fabric, Flaw, Release};
 use crate::wire::{Header, Kind, Packet};
 
 /// The most unanswered packets to one host. This bounds what we buffer for a stopped peer.
@@ -113,7 +113,7 @@ impl Device {
         if !due.is_empty() {
             self.refresh_cuts();
         }
-        let mut requests = Vec::new();
+        let mut requests = self.act_belatedly(now);
         for (_, operation) in due {
             self.reserve_link(operation, now);
             let transmit = &self.transmits[&operation];
@@ -145,6 +145,7 @@ impl Device {
             .map(|placement| placement.time);
         transmits
             .chain(late_packet)
+            .chain(self.belated.front().map(|&(time, _)| time))
             .chain(second_placements)
             .chain(recheck)
             .min()
@@ -174,7 +175,7 @@ impl Device {
     }
 
     /// The source is read only now, and anew for every packet.
-    fn next_request(&self, transmit: &Transmit) -> Result<Packet, Status> {
+    pub(super) fn next_request(&self, transmit: &Transmit) -> Result<Packet, Status> {
         if let State::Unanswered(_) = transmit.state {
             return Err(self.silence_status(transmit));
         }
@@ -224,7 +225,7 @@ impl Device {
         }
     }
 
-    fn spans(&self, transmit: &Transmit) -> Result<Vec<Span>, Status> {
+    pub(super) fn spans(&self, transmit: &Transmit) -> Result<Vec<Span>, Status> {
         let domain = self.endpoints[transmit.endpoint].domain;
         self.local(domain, &transmit.buffers, transmit.header.kind.access())
     }
@@ -241,7 +242,10 @@ impl Device {
         self.note_answer(&reply.header);
         match reply.header.status {
             Status::Success => self.finish_part(reply, now),
-            Status::ReceiverNotReady => self.retry(operation, now),
+            Status::ReceiverNotReady if !Flaw::LateReceiver.is_on() => self.retry(operation, now),
+            Status::PeerGone if Flaw::MissingQueuePair.is_on() => {
+                self.finish(operation, Status::Success)
+            }
             status => self.finish(operation, status),
         }
     }
@@ -269,7 +273,10 @@ impl Device {
         let transmit = &self.transmits[&operation];
         match transmit.part().kind {
             Kind::Read => match self.spans(transmit) {
-                Ok(spans) => scatter(&spans, reply.header.part_offset, &reply.payload, false),
+                Ok(spans) => {
+                    scatter(&spans, reply.header.part_offset, &reply.payload, false);
+                    self.spoil_read(&spans, reply);
+                }
                 Err(status) => return self.finish(operation, status),
             },
             Kind::Rts | Kind::Sync if !transmit.is_granted => {
@@ -294,6 +301,19 @@ impl Device {
         (self.transmits.entry(operation)).and_modify(|transmit| transmit.state = state);
     }
 
+    /// A write that repeats a part counts as one retransmission.
+    fn count(&mut self, transmit: &Transmit, status: Status) {
+        let name = match (transmit.header.kind, status) {
+            _ if transmit.header.emulated => return,
+            (Kind::Write, Status::Success) if transmit.header.blocks.may_repeat() => "retrans_pkts",
+            (_, Status::Success) => return,
+            (Kind::Write, _) => "rdma_write_wr_err",
+            (Kind::Read, _) => "rdma_read_wr_err",
+            _ => return,
+        };
+        self.counters.raise(transmit.nic(), name);
+    }
+
     pub(super) fn finish(&mut self, operation: u64, status: Status) {
         let Some(transmit) = self.transmits.remove(&operation) else {
             return;
@@ -303,6 +323,7 @@ impl Device {
         } else if transmit.flush.is_some() {
             gpu::memory().end_settling(transmit.nic());
         }
+        self.count(&transmit, status);
         let Header { kind, len, tag, .. } = transmit.header;
         let class = match kind {
             _ if kind.is_control() && status == Status::Success => return,

@@ -7,6 +7,7 @@ mod addresses;
 mod completions;
 mod endpoints;
 mod events;
+mod flaws;
 mod initiator;
 mod options;
 mod outages;
@@ -31,6 +32,7 @@ pub(crate) use self::posting::{Buffer, Post, Remote, Request};
 pub(crate) use self::races::Race;
 pub(crate) use self::regions::Registration;
 pub(crate) use self::software::Filter;
+use crate::counters::Counters;
 use crate::forks::DontForkPages;
 use crate::hosts::Host;
 use crate::paths::Paths;
@@ -73,6 +75,10 @@ pub(crate) struct Device {
     /// Late packets that wait for a silent path to be mended.
     stalled_packets: Vec<Packet>,
     second_placements: Vec<target::SecondPlacement>,
+    counters: Counters,
+    /// What a flaw has put off, and the placement that one will repeat after a close.
+    belated: VecDeque<(Instant, flaws::Belated)>,
+    last_placement: Option<flaws::Belated>,
     /// The calls under way that others must not overlap.
     races: Vec<Race>,
     /// A client's call has given the NICs something to do.
@@ -127,6 +133,9 @@ impl Device {
             late_packets: VecDeque::new(),
             stalled_packets: Vec::new(),
             second_placements: Vec::new(),
+            counters: Counters::new(settings),
+            belated: VecDeque::new(),
+            last_placement: None,
             races: Vec::new(),
             has_new_work: false,
         }

@@ -69,6 +69,8 @@ pub(crate) struct Options {
     /// `FI_ORDER_SAS`.
     pub(crate) matches_in_order: bool,
     pub(crate) homogeneous_peers: bool,
+    /// `FI_TC_LOW_LATENCY`, which only a flaw tells from the default class.
+    pub(crate) is_low_latency: bool,
     pub(crate) cuda_api_permitted: bool,
     pub(crate) shared_memory_permitted: bool,
     /// How often the NIC tries again when a receiver is not ready.

@@ -9,7 +9,7 @@ use super::initiator::{State, Transmit};
 use super::{Device, Filter, Id, Result, Sizes, ensure, limits};
 use crate::memory::Span;
 use crate::rules::broken;
-use crate::settings::Fabric;
+use crate::settings::{Fabric, Flaw};
 use crate::wire::{Blocks, Features, Header, Kind, Name};
 
 /// `FI_ADDR_UNSPEC`.
@@ -115,7 +115,9 @@ impl Device {
             flush: self
                 .begin_flush(&header)
                 .filter(|_| !options.bypasses_nic_locally()),
-            awaits_delivery: request.awaits_delivery && !request.inject,
+            awaits_delivery: request.awaits_delivery
+                && !request.inject
+                && !Flaw::EmulatedWrite.is_on(),
             ..Transmit::new(id, header)
         };
         transmit.sample = self.sample(&transmit);
@@ -233,7 +235,11 @@ impl Device {
     pub(super) fn start(&mut self, operation: u64, now: Instant) {
         let jitter = self.jitter();
         if let Some(transmit) = self.transmits.get_mut(&operation) {
-            let delay = Duration::from_micros(self.settings.delay_us.of(transmit.nic()));
+            let mut delay = Duration::from_micros(self.settings.delay_us.of(transmit.nic()));
+            if Flaw::LowLatency.is_on() && self.endpoints[transmit.endpoint].options.is_low_latency
+            {
+                delay += 10 * self.settings.silence;
+            }
             transmit.state = State::Ready(now + delay + jitter);
             self.has_new_work = true;
         }

@@ -7,7 +7,7 @@ use crate::gpu::{self, Export};
 use crate::memory::Span;
 use crate::quotas::Resource;
 use crate::rules::{Status, broken};
-use crate::settings::{Fabric, GpuAccess};
+use crate::settings::{Fabric, Flaw, GpuAccess};
 use crate::wire::Header;
 
 const DMABUF_API: u32 = 1 << 16 | 20;
@@ -127,6 +127,7 @@ impl Device {
 
     /// Operations that still need the region fail when they next reach for it.
     pub(crate) fn deregister(&mut self, region: Id) -> Result<()> {
+        self.spoil_deregistration();
         let region = self.regions.remove(region);
         if self.needs_dont_fork(region.span) {
             self.dont_fork.remove(region.span);
@@ -152,9 +153,9 @@ impl Device {
 
     /// What an operation will flush, if it is a read by a NIC of GPU memory through itself.
     pub(super) fn begin_flush(&self, operation: &Header) -> Option<gpu::Flush> {
-        let source = self
-            .keyed(operation.key)
-            .filter(|_| operation.is_self_read() && operation.len > 0)?;
+        let source = self.keyed(operation.key).filter(|_| {
+            operation.is_self_read() && operation.len > 0 && !Flaw::FlushByRead.is_on()
+        })?;
         Some(gpu::memory().begin_flush(source.span.gpu()?, operation.from.nic as usize))
     }
 

@@ -11,8 +11,8 @@ use crate::cuts::Direction;
 use crate::gpu;
 use crate::memory::{Span, scatter};
 use crate::rules::{Status, broken};
-use crate::settings::{Fabric, Release};
-use crate::wire::{Header, Kind, Packet};
+use crate::settings::{Fabric, Flaw, Release};
+use crate::wire::{Header, Kind, Name, Packet};
 
 const LANDED: u32 = sys::FI_RMA | sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA;
 
@@ -33,6 +33,7 @@ impl Device {
         let outage = self.cross_cuts(&header, Direction::In).or(header.outage());
         header.set_outage(outage);
         let outcome = match outage {
+            None if self.is_cancelled_self_write(&header) => Err(Status::PeerGone),
             None => self.execute(&request, now),
             Some(outage) => {
                 match outage.loss {
@@ -47,6 +48,16 @@ impl Device {
         header.status = *outcome.as_ref().err().unwrap_or(&Status::Success);
         let payload = outcome.unwrap_or_default();
         Packet { header, payload }
+    }
+
+    /// A NIC's write to itself crosses no network, so nothing of it is on its way once its endpoint has closed.
+    fn is_cancelled_self_write(&self, header: &Header) -> bool {
+        let is_open = || {
+            self.endpoints
+                .iter()
+                .any(|(_, it)| it.name == Some(header.from))
+        };
+        header.kind == Kind::Write && header.is_loopback() && !is_open()
     }
 
     pub(super) fn delay_landing(&mut self, request: Packet, now: Instant) {
@@ -81,7 +92,11 @@ impl Device {
     fn execute(&mut self, packet: &Packet, now: Instant) -> Result<Vec<u8>, Status> {
         let header = &packet.header;
         // The name has the queue key, so a reused queue pair refuses the old one's packets.
-        let found = (self.endpoints.iter()).find(|(_, it)| it.name == Some(header.to));
+        let is_meant = |name: Name| match Flaw::ReusedQueuePair.is_on() {
+            true => (name.gid(), name.queue_pair) == (header.to.gid(), header.to.queue_pair),
+            false => name == header.to,
+        };
+        let found = (self.endpoints.iter()).find(|(_, it)| it.name.is_some_and(is_meant));
         let (id, endpoint) = found.ok_or(Status::PeerGone)?;
         let is_direct = endpoint.options.fabric == Fabric::Direct;
         match header.kind {
@@ -101,9 +116,7 @@ impl Device {
 
     fn execute_rma(&mut self, id: Id, packet: &Packet) -> Result<Vec<u8>, Status> {
         let (endpoint, header) = (&self.endpoints[id], &packet.header);
-        if !self.has_address_handle(endpoint.domain, &header.from)
-            && !endpoint.software.knows(&header.from)
-        {
+        if !self.has_address_handle(id, &header.from) && !endpoint.software.knows(&header.from) {
             return Err(Status::UnknownInitiator);
         }
         let is_unsolicited = endpoint.options.unsolicited_writes;
@@ -117,6 +130,7 @@ impl Device {
                 if let Some(gpu) = source
                     .gpu()
                     .filter(|_| header.len > 0 && !header.is_self_read())
+                    .filter(|_| !Flaw::FlushByPeerRead.is_on())
                 {
                     let mut memory = gpu::memory();
                     let flush = memory.begin_flush(gpu, header.to.nic as usize);
@@ -144,11 +158,14 @@ impl Device {
     }
 
     pub(super) fn place_write(
-        &self,
+        &mut self,
         id: Id,
-        Packet { header, payload }: &Packet,
+        packet @ Packet { header, payload }: &Packet,
     ) -> Result<(), Status> {
         let target = self.write_target(id, header)?;
+        if !self.spoil_write(target, packet) {
+            return Ok(());
+        }
         scatter(
             &[target],
             header.part_offset,

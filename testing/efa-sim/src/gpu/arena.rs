@@ -27,6 +27,25 @@ pub(crate) fn is_gpu_address(address: usize) -> bool {
     matches!(ARENA.get(), Some(Some(arena)) if arena.contains(&address))
 }
 
+/// Lets the CPU touch these `pages`, or no longer. Its bytes there are not the GPU's.
+pub(super) fn open_to_cpu(pages: Range<usize>, is_open: bool) {
+    let rights = if is_open {
+        libc::PROT_READ | libc::PROT_WRITE
+    } else {
+        libc::PROT_NONE
+    };
+    if is_gpu_address(pages.start) && is_gpu_address(pages.end - 1) {
+        // SAFETY: they lie in the arena, which holds nothing of ours.
+        unsafe {
+            libc::mprotect(
+                ptr::without_provenance_mut(pages.start),
+                pages.len(),
+                rights,
+            )
+        };
+    }
+}
+
 fn reserve() -> Option<Range<usize>> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: it maps new addresses only.

@@ -18,7 +18,7 @@ use super::{
     DEVICES, Export, Failure, Ordinal, Result, check, is_gpu_address, memory, result_name,
 };
 use crate::memory::page_bytes;
-use crate::settings::GpuSettings;
+use crate::settings::{Flaw, GpuSettings};
 
 const DRIVER_VERSION: c_int = 12090;
 /// A context's handle is this plus its device's ordinal.
@@ -127,6 +127,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<'_, c_int>, which: c_uint, device: c
             RDMA_WITH_MAPPINGS_SUPPORTED | RDMA_SUPPORTED | FLUSH_WRITES_OPTIONS => {
                 Ok(settings.access.is_direct().into())
             }
+            WRITES_ORDERING if Flaw::GdrcopyOrder.is_on() => Ok(OWNER),
             WRITES_ORDERING => Ok(if settings.hides_writes { 0 } else { OWNER }),
             DMA_BUF_SUPPORTED => Ok(settings.access.by_dmabuf().into()),
             _ => Err(Failure::InvalidValue),
@@ -350,7 +351,7 @@ extern "C" fn cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_int) -> CUresu
     })
 }
 
-/// Streams hold no work here, so any handle names one.
+/// Any handle names a stream.
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(stream: Out<'_, usize>, _flags: c_uint) -> CUresult {
     static NEXT: AtomicUsize = AtomicUsize::new(0x57ea_0000);

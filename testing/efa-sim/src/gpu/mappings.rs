@@ -5,9 +5,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
+use std::slice;
 
 use super::cuda::{CUresult, Out, answer, call, ordinal};
-use super::{Failure, Ordinal, Result, check, memory};
+use super::{Failure, Ordinal, Result, arena, check, memory};
+use crate::settings::Flaw;
 
 const GRANULARITY: usize = 2 << 20;
 
@@ -23,6 +25,13 @@ struct Properties {
     location_kind: c_int,
     device: c_int,
     _rest: [usize; 2],
+}
+
+/// A `CUmemAccessDesc`.
+#[repr(C)]
+struct Right {
+    location_kind: c_int,
+    _rest: [c_int; 2],
 }
 
 fn device_of(handle: u64) -> Result<Ordinal> {
@@ -122,16 +131,33 @@ extern "C" fn cuMemMap(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemSetAccess(
+unsafe extern "C" fn cuMemSetAccess(
     start: usize,
     len: usize,
-    _rights: *const c_void,
-    _count: usize,
+    rights: *const Right,
+    count: usize,
 ) -> CUresult {
-    call(|_| check(memory().pin(start, len).is_some()))
+    const HOST_NUMA: c_int = 3;
+    call(|_| {
+        check(memory().pin(start, len).is_some())?;
+        // SAFETY: the caller's contract.
+        let rights = (!rights.is_null()).then(|| unsafe { slice::from_raw_parts(rights, count) });
+        let is_for_cpu = rights
+            .into_iter()
+            .flatten()
+            .any(|it| it.location_kind == HOST_NUMA);
+        if is_for_cpu && !Flaw::HostWindow.is_on() {
+            arena::open_to_cpu(start..start + len, true);
+        }
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemUnmap(start: usize, len: usize) -> CUresult {
-    call(|_| memory().unmap(pages(start, len)?))
+    call(|_| {
+        memory().unmap(pages(start, len)?)?;
+        arena::open_to_cpu(start..start + len, false);
+        Ok(())
+    })
 }

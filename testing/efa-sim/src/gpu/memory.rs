@@ -14,7 +14,7 @@ use super::real::RealGpu;
 use super::{Failure, GPU_PAGE_BYTES, Ordinal, Result, arena, check};
 use crate::memory::page_bytes;
 use crate::rules::broken;
-use crate::settings::is_gpu_real;
+use crate::settings::{Flaw, is_gpu_real};
 
 /// CUDA packs allocations below this size together, so they need not start a page.
 const SMALL_BYTES: usize = 1 << 20;
@@ -269,7 +269,10 @@ impl Memory {
     pub(super) fn describe_page(&self, address: usize) -> Option<Description> {
         self.at(address).map(|allocation| Description {
             device: allocation.device,
-            buffer_id: allocation.serial,
+            buffer_id: match Flaw::BufferIds.is_on() {
+                true => allocation.first_page as u64,
+                false => allocation.serial,
+            },
             addresses: allocation.asked.clone(),
         })
     }
@@ -363,6 +366,7 @@ impl Memory {
         let (allocation, offsets) = self.mapped(pin, address, bytes.len());
         allocation.landed[offsets.clone()].copy_from_slice(bytes);
         allocation.visible[offsets].copy_from_slice(bytes);
+        self.resume_streams();
     }
 
     pub(super) fn load(&mut self, pin: Pin, address: usize, len: usize) -> Vec<u8> {

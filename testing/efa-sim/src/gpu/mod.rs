@@ -11,6 +11,7 @@ mod mappings;
 mod memory;
 mod real;
 mod runtime;
+mod streams;
 
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
