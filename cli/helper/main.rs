@@ -4,6 +4,7 @@ mod built_in;
 mod config;
 mod forecast;
 mod loopback;
+mod qualify;
 mod survey;
 mod topo;
 mod tune;
@@ -26,6 +27,7 @@ fn play(role: Role) -> anyhow::Result<()> {
         Role::Task(Task::Lead(args)) => bench::lead_inherited(args, Some(built_in::plugin)),
         Role::Task(Task::Follow(args)) => bench::follow(args, Some(built_in::plugin)),
         Role::Command(Command::Config(args)) => config::run(&args),
+        Role::Command(Command::Qualify(args)) => qualify::run(&args),
         Role::Command(Command::Topo(args)) => topo::run(&args),
         Role::Command(Command::Tune(args)) => tune::run(&args),
         Role::Task(Task::Survey { loopback }) => survey::run(loopback),

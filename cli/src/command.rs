@@ -80,6 +80,7 @@ pub enum Command {
     Topo(TopoArgs),
     Config(ConfigArgs),
     Bench(bench::Args),
+    Qualify(crate::qualify::Args),
     Tune(tune::Args),
     Top(live::top::Args),
     Metrics(live::metrics::Args),

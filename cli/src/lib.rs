@@ -12,6 +12,7 @@
 //! - `bench/gpu.rs` calls the CUDA driver with the signatures of `cuda.h`.
 //! - The helper's `built_in.rs` declares `multirail-ffi`'s tables with their own types, and copies
 //!   one for `Plugin::linked` after the constructor has run.
+//! - The helper's `qualify::raw` posts to rails and calls CUDA, under the rules that it states.
 
 pub mod bench;
 pub mod check;
@@ -24,6 +25,7 @@ pub mod live;
 mod loader;
 pub mod pattern;
 mod plugin;
+pub mod qualify;
 pub mod survey;
 pub mod terminal;
 pub mod tune;

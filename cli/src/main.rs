@@ -25,7 +25,9 @@ fn run(role: Role) -> anyhow::Result<()> {
         Role::Task(Task::Follow(args)) => bench::follow(args, None),
         Role::Task(Task::Plugin { name }) => doctor::try_plugin(&name),
         Role::Task(Task::Locate { name }) => doctor::locate(&name),
-        Role::Command(Command::Config(_) | Command::Topo(_) | Command::Tune(_))
+        Role::Command(
+            Command::Config(_) | Command::Qualify(_) | Command::Topo(_) | Command::Tune(_),
+        )
         | Role::Task(Task::Survey { .. }) => helper::exec(),
     }
 }

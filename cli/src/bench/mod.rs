@@ -7,7 +7,7 @@ mod comparison;
 mod gpu;
 mod link;
 mod memory;
-mod peer;
+pub(crate) mod peer;
 mod rail_run;
 mod rails;
 mod report;

@@ -42,7 +42,7 @@ pub(super) fn inherit() -> Result<Socket> {
 }
 
 /// Waits for one connection, for as long as it takes someone to start the other side.
-pub(super) fn accept(address: &str) -> Result<(Socket, RailListener)> {
+pub(crate) fn accept(address: &str) -> Result<(Socket, RailListener)> {
     let listener =
         TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
     terminal::note(format_args!("listening on {}", listener.local_addr()?));
@@ -54,7 +54,7 @@ pub(super) fn accept(address: &str) -> Result<(Socket, RailListener)> {
 
 /// The listener, kept open because under `--each-rail` the peer connects again for each rail.
 #[derive(Debug)]
-pub(super) struct RailListener(TcpListener);
+pub(crate) struct RailListener(TcpListener);
 
 impl RailListener {
     pub(super) fn try_accept(&self) -> Result<Option<Socket>> {
@@ -66,7 +66,7 @@ impl RailListener {
 }
 
 /// Connects, and retries while refused, since a launcher may start both sides at once.
-pub(super) fn connect(address: &str, timeout: Duration) -> Result<Socket> {
+pub(crate) fn connect(address: &str, timeout: Duration) -> Result<Socket> {
     let failure = || format!("cannot connect to {address}");
     let candidates: Vec<_> = address.to_socket_addrs().with_context(failure)?.collect();
     let start = Instant::now();

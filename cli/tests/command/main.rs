@@ -8,6 +8,7 @@ mod each_rail;
 mod live;
 mod machine;
 mod process;
+mod qualify;
 mod topo;
 mod tune;
 mod usage;

@@ -5,12 +5,13 @@ use multirail_mock_plugin::library_path;
 use crate::machine::Machine;
 use crate::process::{assert_has, on_a_terminal, run};
 
-const SUBCOMMANDS: [&str; 10] = [
+const SUBCOMMANDS: [&str; 11] = [
     "doctor",
     "check",
     "topo",
     "config",
     "bench",
+    "qualify",
     "tune",
     "top",
     "metrics",

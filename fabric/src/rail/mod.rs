@@ -26,6 +26,7 @@ mod operations;
 use std::hint::cold_path;
 use std::sync::Arc;
 
+use libfabric_sys::bindgen as sys;
 use multirail_core::rail::{
     self, Address, Capabilities, Completion, Confirm, Failure, Limits, Liveness, Local, Post,
     Remote, Token,
@@ -82,6 +83,19 @@ impl Rail {
         // A failure here drops the rail, which closes its parts in order.
         rail.open.as_mut().map_or(Ok(()), Operations::replenish)?;
         Ok(rail)
+    }
+
+    /// Whether EFA's provider carries this rail's writes as messages, and whether its reads.
+    #[doc(hidden)]
+    pub fn emulates_rma(&self) -> (bool, bool) {
+        let is_on = |option| {
+            let message = self.open.as_ref().map(|open| &open.endpoints.message.raw);
+            message.and_then(|it| it.option::<u8>(option)) > Some(0)
+        };
+        (
+            is_on(sys::FI_OPT_EFA_EMULATED_WRITE),
+            is_on(sys::FI_OPT_EFA_EMULATED_READ),
+        )
     }
 
     /// The rail's operations, or the error of `call` on a closed rail.

@@ -5,11 +5,13 @@ mod driver;
 mod gdrcopy;
 
 use std::hash::{DefaultHasher, Hasher};
+use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use multirail_core::memory::{Memory, MemoryKind, Pages};
 use multirail_core::platform::Platform;
+use multirail_core::rdma::Counters;
 use multirail_fabric::PciAddress;
 
 pub(crate) use self::counters::GpuCounters;
@@ -142,7 +144,8 @@ impl GpuDirect {
     }
 
     /// A dmabuf that holds `addresses`, and where they start in it. It is `None` where dmabufs are not in use.
-    pub(crate) fn export_dmabuf(
+    #[doc(hidden)]
+    pub fn export_dmabuf(
         &self,
         addresses: Range<usize>,
     ) -> Result<Option<(OwnedFd, u64)>, CudaError> {
@@ -150,6 +153,16 @@ impl GpuDirect {
         let pages = addresses.start - offset..addresses.end.next_multiple_of(System.page_size());
         let file = self.dmabuf.then(|| self.driver.export_dmabuf(pages));
         Ok(file.transpose()?.map(|it| (it, offset as u64)))
+    }
+
+    /// The counters in the GPU memory at `addresses`, as signals reach them. It is for `multirail qualify`.
+    #[doc(hidden)]
+    pub fn counters(&self, addresses: &Range<usize>) -> io::Result<impl Counters + use<>> {
+        // A counter in host memory would be reached through a pointer that nobody has vouched for.
+        let on_gpu = |all: &Vec<Allocation>| all.iter().all(|it| it.gpu.is_some());
+        let allocations = self.allocations(addresses).filter(on_gpu);
+        let allocations = allocations.ok_or(io::ErrorKind::InvalidInput)?;
+        GpuCounters::new(addresses, &allocations, false)
     }
 
     /// Whether a put into the memory of the GPU with this ordinal must be flushed before its signal.

@@ -238,7 +238,7 @@ impl Device {
             let mut delay = Duration::from_micros(self.settings.delay_us.of(transmit.nic()));
             if Flaw::LowLatency.is_on() && self.endpoints[transmit.endpoint].options.is_low_latency
             {
-                delay += 10 * self.settings.silence;
+                delay += 20 * self.settings.silence;
             }
             transmit.state = State::Ready(now + delay + jitter);
             self.has_new_work = true;
