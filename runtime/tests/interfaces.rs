@@ -4,6 +4,7 @@
 use std::io::{self, Write};
 use std::process::Command;
 use std::sync::mpsc;
+use std::thread::JoinHandle;
 use std::{fs, thread};
 
 use multirail::config::{Config, Protocol};
@@ -95,7 +96,6 @@ fn shares(here: &Endpoint, there: &Endpoint) -> [f64; 4] {
 
 /// Both protocols on all the links, and RDMA on two of them.
 fn start_all() -> [Runtime; 3] {
-    await_carriers();
     [
         start(&RAILS, Protocol::Rdma),
         start(&RAILS[1..3], Protocol::Rdma),
@@ -103,31 +103,45 @@ fn start_all() -> [Runtime; 3] {
     ]
 }
 
-#[test]
-fn each_rails_traffic_leaves_by_its_interface() {
+/// Cables this thread to another that runs `other`, unless no links can be made here.
+fn with_other_host<T: Send + 'static>(other: fn() -> T) -> Option<JoinHandle<T>> {
     let this_host = match leave_the_network().and_then(|host| ip("link set lo up").map(|()| host)) {
         Ok(host) => host,
         // Unlike `eprintln`, this gets past the test runner's capture.
         Err(why) => {
-            let line = format!("SKIPPED the test of veth links, which needs root and `ip`: {why}");
-            return writeln!(io::stderr(), "{line}").unwrap();
+            let line = format!("SKIPPED a test of veth links, which needs root and `ip`: {why}\n");
+            io::stderr().write_all(line.as_bytes()).unwrap();
+            return None;
         }
     };
     let (made_links, links_made) = mpsc::channel();
     let other_host = thread::spawn(move || {
         leave_the_network().unwrap();
+        ip("link set lo up").unwrap();
         for link in 0..RAILS.len() {
             let peer = format!("peer name veth{link} netns {this_host}");
             ip(&format!("link add veth{link} type veth {peer}")).unwrap();
         }
         bring_links_up(2);
         made_links.send(()).unwrap();
+        await_carriers();
         // Sockets belong to the namespace of the thread that opens them.
-        let [all, two, tagged] = start_all();
-        [all.open(0), two.open(0), tagged.open(2)].map(Result::unwrap)
+        other()
     });
     links_made.recv().unwrap();
     bring_links_up(1);
+    await_carriers();
+    Some(other_host)
+}
+
+#[test]
+fn each_rails_traffic_leaves_by_its_interface() {
+    let Some(other_host) = with_other_host(|| {
+        let [all, two, tagged] = start_all();
+        [all.open(0), two.open(0), tagged.open(2)].map(Result::unwrap)
+    }) else {
+        return;
+    };
     let [all, two, tagged] = start_all();
     assert_eq!(rails_by_device(&all), [RAILS]);
     assert_eq!(rails_by_device(&tagged), RAILS.map(|name| [name]));
@@ -143,4 +157,27 @@ fn each_rails_traffic_leaves_by_its_interface() {
         assert_eq!(shares.map(|share| share > 0.002), used, "{shares:?}");
         assert!(shares.iter().sum::<f64>() >= 1.0, "{shares:?}");
     }
+}
+
+/// The peer started while all was well, as it does where a switch hides the fault from it.
+#[test]
+fn a_host_starts_with_a_dead_link_and_its_other_rails_keep_their_places() {
+    let Some(other_host) = with_other_host(|| start(&RAILS, Protocol::Rdma).open(0).unwrap())
+    else {
+        return;
+    };
+    let there = other_host.join().unwrap();
+    ip(&format!("link set {} down", RAILS[0])).unwrap();
+    let runtime = start(&RAILS, Protocol::Rdma);
+    assert_eq!(
+        rails_by_device(&runtime),
+        [[1, 1, 2, 3].map(|it| RAILS[it])]
+    );
+    assert_eq!(runtime.devices()[0].speed_mbps, 3 * 10_000);
+
+    let here = runtime.open(0).unwrap();
+    let shares = shares(&here, &there);
+    let used = shares.map(|share| share > 0.002);
+    assert_eq!(used, [false, true, true, true], "{shares:?}");
+    self::shares(&there, &here);
 }

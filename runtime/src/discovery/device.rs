@@ -1,5 +1,6 @@
 //! What is known of a device before it is opened.
 
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
@@ -106,6 +107,7 @@ impl DeviceSpec {
             _ => group.nics.len(),
         };
         let members = group.nics.iter().map(|&nic| &nics[nic]);
+        let distinct = BTreeSet::from_iter(group.nics.iter().take(rail_count));
         let earlier = earlier
             .iter()
             .map(|device| device.rails[0].description().pci);
@@ -114,12 +116,15 @@ impl DeviceSpec {
                 .instance_defaults
                 .is_some_and(|it| it.keeps_write_order);
         Self {
-            rails: members.clone().cycle().take(rail_count).cloned().collect(),
+            rails: members.cycle().take(rail_count).cloned().collect(),
             name: nic_name(first).to_owned(),
             pci_path: first.pci.and_then(|pci| config.sysfs().pci_path(pci)),
             guid: guid(&system::boot_id(), first.pci, earlier),
             nearest_gpu: group.gpu,
-            speed_mbps: speed_mbps(members.take(rail_count).map(Nic::description), config),
+            speed_mbps: speed_mbps(
+                distinct.into_iter().map(|&nic| nics[nic].description()),
+                config,
+            ),
             port: 1,
             protocol: first.protocol,
             gpu: gpu.filter(|_| first.gpu_memory),

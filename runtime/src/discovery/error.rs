@@ -5,7 +5,9 @@ use std::fmt;
 use multirail_core::rail::{MAX_RAILS, RailError};
 use multirail_fabric::Version;
 
+use super::device::NoFailover;
 use super::eligibility::Refusal;
+use super::interfaces::DeadInterface;
 use super::named::BadInterfaces;
 use crate::config::Protocol;
 use crate::headroom;
@@ -23,6 +25,12 @@ pub enum DiscoveryError {
     /// [`Config::interfaces`](crate::config::Config::interfaces) cannot be followed.
     #[error(transparent)]
     Interfaces(#[from] BadInterfaces),
+    /// No interface that was named can carry traffic. This is the first.
+    #[error("none of MULTIRAIL_INTERFACES works: {0}")]
+    AllDead(DeadInterface),
+    /// An interface that was named cannot carry traffic, and its rail would fail the job.
+    #[error("{0}, and rails do not fail over: {1}")]
+    DeadRail(DeadInterface, NoFailover),
     /// A NIC was offered, and could not be opened.
     #[error("cannot open {name}: {cause}")]
     Probe {
@@ -56,6 +64,8 @@ pub struct NoNic {
     pub protocol: Option<Protocol>,
     /// The NICs that were on offer, and why each was refused.
     pub refusals: Vec<Refusal>,
+    /// The interfaces that would have been on offer if they worked.
+    pub dead: Vec<DeadInterface>,
     /// Whether other providers went unasked only because this is EC2.
     pub is_efa_only_by_default: bool,
 }
@@ -81,6 +91,9 @@ impl fmt::Display for NoNic {
         }
         for refusal in &self.refusals {
             write!(f, "; {refusal}")?;
+        }
+        for interface in &self.dead {
+            write!(f, "; {interface}")?;
         }
         if self.is_efa_only_by_default {
             write!(

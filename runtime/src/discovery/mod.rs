@@ -3,9 +3,11 @@
 mod device;
 mod eligibility;
 mod error;
+mod interfaces;
 mod named;
 mod search;
 mod selection;
+mod shortfall;
 
 use multirail_core::rail::MAX_RAILS;
 use multirail_fabric::{Description, Nic, PciAddress, Version};
@@ -14,7 +16,9 @@ use self::device::nic_name;
 pub use self::device::{DeviceSpec, NoFailover};
 pub use self::eligibility::{Reason, Refusal};
 pub use self::error::{DiscoveryError, NoNic};
+pub use self::interfaces::{DeadInterface, Interface};
 pub use self::named::{BadInterfaces, Flaw};
+pub use self::shortfall::Shortfall;
 use crate::config::{Config, Protocol};
 use crate::gpu::{self, GpuDirect};
 use crate::headroom;
@@ -28,20 +32,23 @@ pub fn discover(config: &Config) -> Result<Vec<DeviceSpec>, DiscoveryError> {
 
 /// This host's devices, and the PCI tree by which their NICs were grouped.
 #[derive(Debug)]
-pub(crate) struct Inventory {
-    pub(crate) devices: Vec<DeviceSpec>,
+#[doc(hidden)]
+pub struct Inventory {
+    pub devices: Vec<DeviceSpec>,
+    pub shortfalls: Vec<Shortfall>,
     topology: Topology,
 }
 
 impl Inventory {
-    pub(crate) fn discover(config: &Config) -> Result<Self, DiscoveryError> {
+    pub fn discover(config: &Config) -> Result<Self, DiscoveryError> {
         if config.force_num_rails > MAX_RAILS {
             return Err(DiscoveryError::TooManyRails(config.force_num_rails));
         }
         headroom::check(headroom::TO_START).map_err(|_| DiscoveryError::OutOfMemory)?;
         log::info!("Using Libfabric version {}", Version::loaded());
         let gpu = GpuDirect::of_this_host(config);
-        let mut nics = gpu::with_relaxed_capture(|| search::best_nics(config, gpu.is_some()))?;
+        let (working, dead) = named::without_dead(config)?;
+        let mut nics = gpu::with_relaxed_capture(|| search::best_nics(&working, gpu.is_some()))?;
         let first = nics[0].description().clone();
         log_provider(&first, nics.len());
         if let Some(gpu) = gpu {
@@ -52,7 +59,7 @@ impl Inventory {
         if config.skip_nics_without_gpu && config.interfaces.is_empty() {
             skip_those_without_gpu(&mut nics, &topology);
         }
-        let groups = group(&nics, &topology, config);
+        let groups = group(&nics, &dead, &topology, config);
         let copies = copies(&first, config);
         let mut devices = Vec::new();
         for copy in 0..copies {
@@ -65,11 +72,21 @@ impl Inventory {
                 });
             }
         }
-        match devices[0].failover {
-            Ok(()) => log::info!("Rails fail over"),
-            Err(why) => log::info!("Rails do not fail over: {why}"),
+        match (devices[0].failover, dead.first()) {
+            (Ok(()), _) => log::info!("Rails fail over"),
+            (Err(why), None) => log::info!("Rails do not fail over: {why}"),
+            (Err(why), Some(dead)) => return Err(DiscoveryError::DeadRail(dead.clone(), why)),
         }
-        Ok(Self { devices, topology })
+        let dead = dead.into_iter().map(Shortfall::Dead);
+        let shortfalls = Vec::from_iter(dead.chain(Shortfall::of_unnamed(&nics, config)));
+        for it in &shortfalls {
+            multirail_telemetry::warn!("Not every interface is used: {it}. Fix: {}", it.fix());
+        }
+        Ok(Self {
+            devices,
+            shortfalls,
+            topology,
+        })
     }
 
     /// The number of the device that is nearest to the GPU at this address.
@@ -129,7 +146,7 @@ fn skip_those_without_gpu(nics: &mut Vec<Nic>, topology: &Topology) {
     }
 }
 
-fn group(nics: &[Nic], topology: &Topology, config: &Config) -> Vec<Group> {
+fn group(nics: &[Nic], dead: &[DeadInterface], topology: &Topology, config: &Config) -> Vec<Group> {
     let mut groups = if config.interfaces.is_empty() {
         let places: Vec<_> = nics.iter().map(|nic| nic.description().pci).collect();
         let index_on_card = |nic: usize| {
@@ -140,7 +157,7 @@ fn group(nics: &[Nic], topology: &Topology, config: &Config) -> Vec<Group> {
         (groups.iter_mut()).for_each(|group| group.alternate(index_on_card));
         groups
     } else {
-        let nics = (0..nics.len()).collect();
+        let nics = named::rails(&config.interfaces, dead);
         vec![Group { nics, gpu: None }]
     };
     if nics[0].description().protocol != Protocol::Rdma {

@@ -7,6 +7,8 @@ use multirail_fabric::Description;
 
 use super::device::nic_name;
 use super::eligibility::{Reason, rank, reason_to_refuse, uses_sockets};
+use super::error::DiscoveryError;
+use super::interfaces::DeadInterface;
 use crate::config::Config;
 
 /// Why the NICs that were named cannot form a device.
@@ -37,7 +39,7 @@ pub enum Flaw {
     #[error("names {0:?}, which {1}")]
     Refused(String, Reason),
     /// libfabric knows nothing of this one.
-    #[error("names {0:?}, which is not on offer (an IP interface must be up, with an address)")]
+    #[error("names {0:?}, which is not on offer")]
     Unknown(String),
     /// Each could be used, but not beside the others.
     #[error("names NICs that have no provider and address family in common")]
@@ -53,6 +55,34 @@ fn list(names: &BTreeSet<String>) -> String {
 
 fn answers_to(nic: &Description, wanted: &str) -> bool {
     nic.domain == wanted || nic.device.as_deref() == Some(wanted)
+}
+
+/// `config` with only the names that can carry traffic, and the interfaces that were taken out.
+pub(super) fn without_dead(
+    config: &Config,
+) -> Result<(Config, Vec<DeadInterface>), DiscoveryError> {
+    let mut working = config.clone();
+    if !(1..=MAX_RAILS).contains(&config.interfaces.len()) {
+        return Ok((working, Vec::new()));
+    }
+    let dead = DeadInterface::wanted_by(config);
+    working.interfaces.retain(|name| !is_among(name, &dead));
+    match working.interfaces.is_empty() {
+        true => Err(DiscoveryError::AllDead(dead[0].clone())),
+        false => Ok((working, dead)),
+    }
+}
+
+fn is_among(name: &str, dead: &[DeadInterface]) -> bool {
+    dead.iter().any(|it| it.name == name)
+}
+
+/// For each of `names`, its index among those that work. A dead one gets the next that works, so the
+/// two ends of a dead cable choose alike.
+pub(super) fn rails(names: &[String], dead: &[DeadInterface]) -> Vec<usize> {
+    let working = |names: &[String]| names.iter().filter(|it| !is_among(it, dead)).count();
+    let index = |rail| working(&names[..rail]) % working(names);
+    (0..names.len()).map(index).collect()
 }
 
 /// One NIC for each of `names`, in their order, from the best provider that has them all.

@@ -5,6 +5,7 @@ use multirail_fabric::{Nic, Query, find_nics, try_open};
 
 use super::eligibility::{Reason, Refusal, rank, uses_sockets};
 use super::error::{DiscoveryError, NoNic};
+use super::interfaces::DeadInterface;
 use super::{named, selection};
 use crate::config::Config;
 
@@ -31,10 +32,16 @@ pub(super) fn best_nics(config: &Config, has_gpu: bool) -> Result<Vec<Nic>, Disc
         }
         named::check(&offers, config)?;
     }
+    let filter = config.provider.as_ref().or(config.provider_filter.as_ref());
+    let dead = match filter.is_some_and(|it| it.eq_ignore_ascii_case("efa")) {
+        true => Vec::new(),
+        false => DeadInterface::wanted_by(config),
+    };
     Err(DiscoveryError::NoNic(NoNic {
         provider: config.provider.clone(),
         protocol: config.protocol,
         refusals,
+        dead,
         is_efa_only_by_default: config.instance_defaults.is_some()
             && config.provider.as_deref() == Some("efa"),
     }))
