@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use multirail::config::{Config, Note, Protocol, Report};
-use multirail::discovery::{DeviceSpec, DiscoveryError, NoFailover, discover};
+use multirail::discovery::{DeviceSpec, DiscoveryError, Interface, Inventory, NoFailover};
 use multirail::nccl::rma::{Unsupported, check_support};
 use multirail_cli::child::publish;
-use multirail_cli::survey::{Device, Libfabric, NoOneSided, Survey};
+use multirail_cli::survey::{Device, Fault, Libfabric, NoOneSided, Survey};
 use multirail_fabric::{Query, find_nics};
 
 use crate::forecast::forecast;
@@ -51,6 +51,10 @@ pub(crate) fn run(loopback_time: Option<Duration>) -> Result<()> {
             .instance
             .clone()
             .and_then(|it| it.instance_type.zip(it.efa_nics)),
+        instance_without_gpudirect: (report.instance.clone())
+            .filter(|it| it.lacks_gpudirect)
+            .and_then(|it| it.instance_type),
+        interfaces: Interface::all().into_iter().map(with_fault).collect(),
         ..Survey::default()
     };
     publish(&survey)?;
@@ -60,7 +64,13 @@ pub(crate) fn run(loopback_time: Option<Duration>) -> Result<()> {
         return Ok(());
     };
 
-    let devices = discover(&config);
+    let inventory = Inventory::discover(&config);
+    let shortfalls = inventory.iter().flat_map(|it| &it.shortfalls);
+    survey.shortfalls = Vec::from_iter(shortfalls.map(|it| Fault {
+        cause: it.to_string(),
+        fix: it.fix(),
+    }));
+    let devices = inventory.map(|it| it.devices);
     survey.lacks_gpudirect = matches!(devices, Err(DiscoveryError::NoGpuDirect));
     let lack = devices.as_ref().ok().and_then(|it| check_support(it).err());
     survey.no_one_sided = lack.map(|lack| NoOneSided {
@@ -68,7 +78,7 @@ pub(crate) fn run(loopback_time: Option<Duration>) -> Result<()> {
         is_gdrcopy: matches!(lack, Unsupported::GdrCopy(_)),
     });
     survey.devices = Some(match &devices {
-        Ok(devices) => Ok(devices.iter().map(describe).collect()),
+        Ok(devices) => Ok(devices.iter().map(|it| describe(it, &config)).collect()),
         Err(error) => Err(error.to_string()),
     });
     survey.log = mem::take(&mut LOG.0.lock().unwrap_or_else(PoisonError::into_inner));
@@ -99,13 +109,28 @@ fn list_offers(survey: &mut Survey) {
     }
 }
 
-fn describe(device: &DeviceSpec) -> Device {
+fn with_fault(interface: Interface) -> (String, Option<Fault>) {
+    let fault = interface.fault().map(|it| Fault {
+        cause: it.to_string(),
+        fix: it.fix(),
+    });
+    (interface.name, fault)
+}
+
+fn describe(device: &DeviceSpec, config: &Config) -> Device {
     let nics = device.rails.iter().map(|nic| nic.description());
     let first = device.rails[0].description();
+    let mut rails =
+        Vec::from_iter(nics.map(|nic| nic.device.as_ref().unwrap_or(&nic.domain).clone()));
+    // A test of each rail must blame a dead interface, and not the one that stands in for it.
+    for dead in Interface::all().iter().filter_map(Interface::fault) {
+        let named = rails.iter_mut().zip(config.interfaces.iter().cycle());
+        for (rail, name) in named.filter(|(_, name)| **name == dead.name) {
+            rail.clone_from(name);
+        }
+    }
     Device {
-        rails: nics
-            .map(|nic| nic.device.as_ref().unwrap_or(&nic.domain).clone())
-            .collect(),
+        rails,
         nearest_gpu: device.nearest_gpu.map(|gpu| gpu.to_string()),
         provider: first.provider.clone(),
         fabric: first.fabric.clone(),

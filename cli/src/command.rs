@@ -101,6 +101,8 @@ pub enum Task {
     Follow(bench::FollowerArgs),
     /// Loads a plugin and starts it.
     Plugin {
+        /// The newest ABI to call it through, unless it has only newer ones.
+        abi_max: u8,
         /// What to give the dynamic loader.
         name: OsString,
     },
@@ -126,6 +128,10 @@ pub struct TopoArgs {
     /// An hwloc XML file to draw instead of this host
     #[arg(value_hint = ValueHint::FilePath)]
     pub file: Option<PathBuf>,
+
+    /// Print one JSON object instead of a tree
+    #[arg(long)]
+    pub json: bool,
 }
 
 /// Show each setting, its value in this environment, and where that came from
@@ -137,6 +143,10 @@ pub struct ConfigArgs {
     /// Also say what each setting means, and which values it takes
     #[arg(long, short)]
     pub verbose: bool,
+
+    /// Print one JSON object instead of a table
+    #[arg(long)]
+    pub json: bool,
 }
 
 /// Print a shell's completions for this command

@@ -55,6 +55,11 @@ impl Environment {
         Some(self.get(name)?.to_str()?.trim()).filter(|text| !text.is_empty())
     }
 
+    /// The number that NCCL takes `name` for, unless it keeps its default.
+    pub(crate) fn nccl_number(&self, name: &str) -> Option<i64> {
+        multirail_nccl_abi::integer_param(&self.get(name)?.to_string_lossy())
+    }
+
     /// The file that sets `name`, unless the process's own environment does.
     pub fn file_of(&self, name: &str) -> Option<&Path> {
         self.0.get(OsStr::new(name))?.1.as_deref()

@@ -23,7 +23,7 @@ fn run(role: Role) -> anyhow::Result<()> {
         Role::Task(Task::Lead(args)) => bench::lead_inherited(args, None),
         Role::Task(Task::Gpus) => bench::list_gpus(),
         Role::Task(Task::Follow(args)) => bench::follow(args, None),
-        Role::Task(Task::Plugin { name }) => doctor::try_plugin(&name),
+        Role::Task(Task::Plugin { abi_max, name }) => doctor::try_plugin(&name, abi_max),
         Role::Task(Task::Locate { name }) => doctor::locate(&name),
         Role::Command(
             Command::Config(_) | Command::Qualify(_) | Command::Topo(_) | Command::Tune(_),

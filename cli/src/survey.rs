@@ -22,6 +22,12 @@ pub struct Survey {
     pub misspellings: Vec<String>,
     /// The instance type, and how many EFA NICs it takes, if that is known.
     pub expected_nics: Option<(String, usize)>,
+    /// The instance type, if its hardware has no GPUDirect RDMA.
+    pub instance_without_gpudirect: Option<String>,
+    /// Each IP interface, and why it cannot carry traffic, if it cannot.
+    pub interfaces: BTreeMap<String, Option<Fault>>,
+    /// The interfaces that the devices go without.
+    pub shortfalls: Vec<Fault>,
     /// The providers that offer what either protocol needs.
     pub providers: BTreeSet<String>,
     /// The PCI addresses of the EFA NICs that they offer.
@@ -39,6 +45,15 @@ pub struct Survey {
     pub log: Vec<String>,
     /// The result of the loopback transfer, for each NIC that has been tried.
     pub loopbacks: BTreeMap<String, Result<(), String>>,
+}
+
+/// Something that is wrong, in words.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Fault {
+    /// What it is.
+    pub cause: String,
+    /// What would mend it.
+    pub fix: String,
 }
 
 /// A job's tuning, in words.
@@ -64,7 +79,7 @@ pub struct NoOneSided {
 /// One of the plugin's devices.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Device {
-    /// The name of each rail's NIC, as `MULTIRAIL_INTERFACES` takes it.
+    /// The name of each rail's NIC, as `MULTIRAIL_INTERFACES` takes it. A dead interface keeps its place.
     pub rails: Vec<String>,
     /// The PCI address of the GPU that it serves.
     pub nearest_gpu: Option<String>,

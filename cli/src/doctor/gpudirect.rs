@@ -1,5 +1,6 @@
 //! Whether the NICs reach GPU memory, and through dmabufs.
 
+use super::harmful::allow_device_rdma;
 use super::host::Host;
 use super::report::Finding;
 use crate::survey::Survey;
@@ -16,14 +17,22 @@ pub(super) fn check(host: &Host, survey: &Survey) -> Finding {
             }
         });
     }
+    if let Some(instance) = &survey.instance_without_gpudirect {
+        return Finding::skipped(format!(
+            "a {instance} has no GPUDirect RDMA, whatever is installed, so data is copied through host memory"
+        ));
+    }
+    let fix_efa = allow_device_rdma(host).unwrap_or(LOAD_MODULES.into());
     if survey.lacks_gpudirect {
         return Finding::failed(
             "EFA does not reach GPU memory, which this instance type requires",
-            LOAD_MODULES,
+            fix_efa,
         );
     }
     if host.hardware.gpus == 0 {
-        return Finding::skipped("there is no NVIDIA GPU");
+        return Finding::skipped(
+            "there is no NVIDIA GPU, and multirail reaches no other kind's memory",
+        );
     }
     let reason = survey
         .log
@@ -39,7 +48,7 @@ pub(super) fn check(host: &Host, survey: &Survey) -> Finding {
             "see that nvidia-smi runs here; a container needs docker run --gpus all, or nvidia.com/gpu in Kubernetes",
         )
     } else if device.provider == "efa" {
-        Finding::warning(message, LOAD_MODULES)
+        Finding::warning(message, fix_efa)
     } else {
         Finding::warning(message, "use NICs that reach GPU memory, such as EFA")
     }

@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::report::Finding;
+use crate::environment::Environment;
 use crate::survey::Survey;
 use crate::units::counted;
 
@@ -55,7 +56,7 @@ impl Hardware {
             .filter(|nic| matches!(nic.file, Some((_, Ok(())))))
     }
 
-    pub(super) fn check_nics(&self, survey: &Survey) -> Finding {
+    pub(super) fn check_nics(&self, survey: &Survey, environment: &Environment) -> Finding {
         let found = counted(self.efa_nics.len(), "EFA NIC");
         let known = survey.expected_nics.as_ref();
         if let Some((name, expected)) =
@@ -80,7 +81,13 @@ impl Hardware {
                     "found {found}, but libfabric does not offer {}",
                     some_of(lost)
                 ),
-                "unset FI_EFA_IFACE if it is set; otherwise see what dmesg says of efa, and reboot or replace the instance",
+                match environment
+                    .get("FI_EFA_IFACE")
+                    .is_some_and(|it| it != "all")
+                {
+                    true => "unset FI_EFA_IFACE",
+                    false => "see what dmesg says of efa, and reboot or replace the instance",
+                },
             );
         }
         match known {

@@ -1,6 +1,6 @@
 //! Whether there is a libfabric, and the right one.
 
-use super::host::{Host, SurveyOutcome};
+use super::host::{Host, SurveyOutcome, blame_damaged};
 use super::nccl::is_same_file;
 use super::plugin::Search;
 use super::report::Finding;
@@ -20,6 +20,13 @@ pub(super) fn check(
     libfabric: Option<&Libfabric>,
     surveyed: &SurveyOutcome,
 ) -> Vec<Finding> {
+    let mut damaged = search
+        .damaged()
+        .into_iter()
+        .chain(surveyed.damaged.as_deref());
+    if let Some(file) = damaged.find(|it| it.ends_with("libfabric.so.1")) {
+        return vec![blame_damaged("it is broken", file)];
+    }
     let helper_error = surveyed
         .helper_error
         .as_deref()
@@ -43,11 +50,27 @@ pub(super) fn check(
     }
 
     let providers = Vec::from_iter(surveyed.survey.providers.iter().map(String::as_str)).join(", ");
+    // The `rails` check has the fix for such an interface.
+    let is_unusable = |name| {
+        host.hardware.efa_nics.is_empty()
+            && !matches!(surveyed.survey.interfaces.get(name), Some(None))
+    };
     let mut findings = vec![match (providers.is_empty(), &surveyed.helper_error) {
         (false, _) => Finding::ok(format!("{libfabric}; providers on offer: {providers}")),
         (true, Some(_)) => Finding::skipped(format!(
             "{libfabric}, but its providers could not be listed"
         )),
+        (true, None)
+            if host
+                .environment
+                .text("FI_TCP_IFACE")
+                .is_some_and(is_unusable) =>
+        {
+            Finding::skipped(format!(
+                "{libfabric}, and offers no provider under {}",
+                host.environment.quote("FI_TCP_IFACE")
+            ))
+        }
         (true, None) if host.environment.text("FI_PROVIDER").is_some() => Finding::failed(
             format!(
                 "{libfabric}, and offers no provider under {}",

@@ -1,14 +1,17 @@
 //! `multirail doctor`: checks this host, and says how to fix what is wrong.
 //!
-//! This process loads no library. Children do, so that a crash or a hang is only a finding. `host`,
-//! `report` and `trial` serve the checks, and each other module has one or two of them.
+//! This process loads no library. Children do, so that a crash or a hang is only a finding. `causes`,
+//! `host`, `report` and `trial` serve the checks, and each other module has one or two of them, or part of one.
 
+mod causes;
 mod efa;
 mod gpudirect;
 mod hardware;
+mod harmful;
 mod host;
 mod libfabric;
-mod locked_memory;
+mod limits;
+mod names;
 mod nccl;
 mod one_sided;
 mod plugin;
@@ -21,7 +24,7 @@ mod variables;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::ValueHint;
 
 use self::hardware::Hardware;
@@ -60,6 +63,14 @@ pub struct Args {
 
 /// Runs every check.
 pub fn run(args: &Args) -> Result<()> {
+    // A limit can be so low that no child starts.
+    check_all(args).map_err(|error| match causes::general_fix(&format!("{error:#}")) {
+        Some(fix) => anyhow!("doctor cannot go on: {error:#}. Fix: {fix}"),
+        None => error,
+    })
+}
+
+fn check_all(args: &Args) -> Result<()> {
     // This variable exists only so that tests can supply a fake host.
     let root = std::env::var_os("_MULTIRAIL_DOCTOR_ROOT").map_or("/".into(), PathBuf::from);
     let environment = Environment::of_a_job(&root);
@@ -72,34 +83,36 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let mut report = Report::new(args.json);
 
-    terminal::show_progress(0.0, "starting the plugin");
-    let search = plugin::Search::as_nccl_would(&host)?;
-    report.add("plugin", search.findings()?)?;
-    terminal::show_progress(0.3, "looking for NCCL");
-    report.add(
-        "nccl",
-        nccl::check(&host, args.nccl.as_deref(), search.library())?,
-    )?;
-
+    terminal::show_progress(0.0, "looking for NCCL");
+    let nccls = nccl::Libraries::find(&host, args.nccl.as_deref())?;
+    let nccl = nccls.of_the_job();
+    terminal::show_progress(0.2, "starting the plugin");
+    let search = plugin::Search::as_nccl_would(&host, nccl)?;
     terminal::show_progress(0.5, "trying each rail");
     let surveyed = host.survey(search.libfabric());
-    let libfabric = search.libfabric().or(surveyed.survey.libfabric.as_ref());
+    let survey = &surveyed.survey;
+    let libfabric = search.libfabric().or(survey.libfabric.as_ref());
+
+    let traced = |findings| causes::trace(&host, survey, findings);
+    report.add("plugin", traced(search.findings()?))?;
+    report.add("nccl", nccls.check(&host, search.library())?)?;
     report.add(
         "libfabric",
-        libfabric::check(&host, &search, libfabric, &surveyed),
+        traced(libfabric::check(&host, &search, libfabric, &surveyed)),
     )?;
-    report.add("efa", [efa::check(&host, libfabric, &surveyed)])?;
+    report.add("efa", traced(vec![efa::check(&host, libfabric, &surveyed)]))?;
     report.add("failover", [efa::check_failover(&surveyed)])?;
-    report.add("nics", [host.hardware.check_nics(&surveyed.survey)])?;
-    report.add("device-files", [host.hardware.check_device_files()])?;
-    report.add("locked-memory", [locked_memory::check(&host)])?;
-    report.add("gpudirect", [gpudirect::check(&host, &surveyed.survey)])?;
-    report.add("one-sided", one_sided::check(&host, &surveyed.survey))?;
     report.add(
-        "variables",
-        variables::check(&host, &search, &surveyed.survey),
+        "nics",
+        [host.hardware.check_nics(survey, &host.environment)],
     )?;
-    report.add("tuning", tuner::check(&host, &surveyed.survey)?)?;
-    report.add("rails", rails::check(&host, &surveyed))?;
+    report.add("device-files", [host.hardware.check_device_files()])?;
+    report.add("locked-memory", [limits::check_locked_memory(&host)])?;
+    report.add("open-files", [limits::check_open_files(&host)])?;
+    report.add("gpudirect", traced(vec![gpudirect::check(&host, survey)]))?;
+    report.add("one-sided", one_sided::check(&host, nccl, survey))?;
+    report.add("variables", variables::check(&host, nccl, &search, survey)?)?;
+    report.add("tuning", tuner::check(&host, survey)?)?;
+    report.add("rails", traced(rails::check(&host, &surveyed)))?;
     report.finish()
 }

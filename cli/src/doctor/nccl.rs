@@ -28,45 +28,57 @@ const FORGETFUL_RELEASES: [&str; 2] = ["2.28.", "2.29."];
 
 /// What an NCCL library's `.rodata` says about it. None of its code is run.
 #[derive(Debug)]
-struct Nccl {
+pub(super) struct Nccl {
+    /// Its owner, release and path.
+    title: String,
     release: Option<String>,
     /// The versions whose symbols it looks for.
     abis: BTreeSet<u8>,
+    /// Whether it has GIN, and so reads GIN's variables.
+    pub(super) has_gin: bool,
 }
 
-pub(super) fn check(
-    host: &Host,
-    named: Option<&Path>,
-    plugin: Option<&Loaded>,
-) -> Result<Vec<Finding>> {
-    let mut findings = Vec::new();
-    let files = match named {
-        Some(path) => vec![("", path.to_owned())],
-        None => installed(host)?,
-    };
-    for (owner, path) in files {
-        match Nccl::read(&path) {
-            Ok(nccl) => {
-                let release = nccl.release.as_deref().unwrap_or("of unknown version");
-                let title = format!("{owner}NCCL {release} at {}", path.display());
-                findings.push(nccl.suits(&title, plugin));
-                findings.extend(nccl.reloads_another(host, plugin)?);
-            }
-            Err(error) if named.is_some() => findings.push(Finding::failed(
-                format!("cannot read NCCL from {}: {error:#}", path.display()),
+/// The NCCLs that a job might use, or why the one that was named cannot be read.
+#[derive(Debug)]
+pub(super) struct Libraries(Result<Vec<Nccl>>);
+
+impl Libraries {
+    pub(super) fn find(host: &Host, named: Option<&Path>) -> Result<Self> {
+        Ok(Self(match named {
+            Some(path) => (Nccl::read("", path).map(|nccl| vec![nccl]))
+                .with_context(|| format!("cannot read NCCL from {}", path.display())),
+            // A file with no NCCL in it is normal, as when PyTorch uses the system's.
+            None => Ok((installed(host)?.iter())
+                .filter_map(|(owner, path)| Nccl::read(owner, path).ok())
+                .collect()),
+        }))
+    }
+
+    /// The likeliest: PyTorch's comes before the system's.
+    pub(super) fn of_the_job(&self) -> Option<&Nccl> {
+        self.0.as_ref().ok()?.first()
+    }
+
+    pub(super) fn check(&self, host: &Host, plugin: Option<&Loaded>) -> Result<Vec<Finding>> {
+        let mut findings = Vec::new();
+        match &self.0 {
+            Err(error) => findings.push(Finding::failed(
+                format!("{error:#}"),
                 "give --nccl the path of a libnccl.so.2",
             )),
-            // A file with no NCCL in it is normal, as when PyTorch uses the system's.
-            Err(_) => {}
+            Ok(all) if all.is_empty() => findings.push(Finding::warning(
+                "neither the dynamic loader nor python3 has an NCCL, so the plugin's ABI was not checked",
+                "activate the job's Python environment, or name its library with --nccl",
+            )),
+            Ok(all) => {
+                for nccl in all {
+                    findings.push(nccl.suits(plugin));
+                    findings.extend(nccl.reloads_another(host, plugin)?);
+                }
+            }
         }
+        Ok(findings)
     }
-    if findings.is_empty() {
-        findings.push(Finding::warning(
-            "neither the dynamic loader nor python3 has an NCCL, so the plugin's ABI was not checked",
-            "activate the job's Python environment, or name its library with --nccl",
-        ));
-    }
-    Ok(findings)
 }
 
 fn installed(host: &Host) -> Result<Vec<(&'static str, PathBuf)>> {
@@ -99,7 +111,7 @@ pub(super) fn is_same_file(one: &Path, other: &Path) -> bool {
 }
 
 impl Nccl {
-    fn read(path: &Path) -> Result<Self> {
+    fn read(owner: &str, path: &Path) -> Result<Self> {
         ensure!(path.metadata()?.is_file(), "it is not a file");
         // Most of the file is GPU code, which is left unread.
         let file = ReadCache::new(File::open(path)?);
@@ -111,10 +123,15 @@ impl Nccl {
             .map(|section| section.data())
             .transpose()?;
         let constants = constants.unwrap_or_default();
+        let release = numbers_after("NCCL version ", constants)
+            .chain(numbers_after("RCCL version ", constants))
+            .chain(numbers_after("RCCL version : ", constants))
+            .find(|number| number.contains('.'));
+        let shown = release.unwrap_or("of unknown version");
         let nccl = Self {
-            release: numbers_after("CCL version ", constants)
-                .find(|number| number.contains('.'))
-                .map(String::from),
+            title: format!("{owner}NCCL {shown} at {}", path.display()),
+            release: release.map(String::from),
+            has_gin: memmem::find(constants, b"NCCL_GIN_TYPE").is_some(),
             abis: numbers_after("ncclNetPlugin_v", constants)
                 .filter_map(|number| number.trim_end_matches('.').parse().ok())
                 .collect(),
@@ -123,8 +140,17 @@ impl Nccl {
         Ok(nccl)
     }
 
-    fn suits(&self, title: &str, plugin: Option<&Loaded>) -> Finding {
-        let takes = range(self.abis.iter());
+    pub(super) fn newest_abi(&self) -> Option<u8> {
+        self.abis.last().copied()
+    }
+
+    /// Whether a wrong word in `NCCL_ALGO` or `NCCL_PROTO` is an error. That came with ABI v9, in 2.24.
+    pub(super) fn refuses_unknown_words(&self) -> bool {
+        self.newest_abi() >= Some(9)
+    }
+
+    fn suits(&self, plugin: Option<&Loaded>) -> Finding {
+        let (title, takes) = (&self.title, range(self.abis.iter()));
         let Some(plugin) = plugin else {
             return Finding::skipped(format!(
                 "{title} takes ABI {takes}, and has no plugin to call"
@@ -151,10 +177,7 @@ impl Nccl {
         let forgets = FORGETFUL_RELEASES
             .iter()
             .any(|series| release.starts_with(series));
-        let pinned = host
-            .environment
-            .text("NCCL_NET_PLUGIN_REF_COUNT")
-            .is_some_and(|count| count != "0");
+        let pinned = host.environment.nccl_number("NCCL_NET_PLUGIN_REF_COUNT") > Some(0);
         let Some(plugin) = plugin.filter(|_| forgets && !pinned) else {
             return Ok(None);
         };

@@ -1,20 +1,33 @@
 //! Whether NCCL gets RMA and GIN, which windows across hosts and expert parallelism need.
 
 use super::host::Host;
+use super::nccl::Nccl;
 use super::report::Finding;
 use crate::survey::Survey;
 
 const GIN_TYPE: &str = "NCCL_GIN_TYPE";
 /// The values of [`GIN_TYPE`] that ask for no kind: the default, and no GIN at all.
-const NO_TYPE: [&str; 2] = ["-1", "0"];
-const PROXY_TYPE: &str = "2";
+const NO_TYPE: [i64; 2] = [-1, 0];
+const PROXY_TYPE: i64 = 2;
 
 const INSTALL_GDRCOPY: &str = "install GDRCopy 2.5 or later, both its library and its gdrdrv module; a container needs the library, and docker run --device /dev/gdrdrv";
 
-pub(super) fn check(host: &Host, survey: &Survey) -> Vec<Finding> {
-    let wanted = host.environment.text(GIN_TYPE);
-    let wanted = wanted.filter(|it| !NO_TYPE.contains(it));
+pub(super) fn check(host: &Host, nccl: Option<&Nccl>, survey: &Survey) -> Vec<Finding> {
+    let environment = &host.environment;
+    let is_read =
+        nccl.is_none_or(|it| it.has_gin) && environment.nccl_number("NCCL_GIN_ENABLE") != Some(0);
+    let number = environment.nccl_number(GIN_TYPE).filter(|_| is_read);
+    let wanted = number.filter(|it| !NO_TYPE.contains(it));
     let mut findings = vec![support(survey, wanted.is_some())];
+    if number == Some(0) && environment.text(GIN_TYPE) != Some("0") {
+        findings.push(Finding::warning(
+            format!(
+                "{} is 0 to NCCL, which turns GIN off",
+                environment.quote(GIN_TYPE)
+            ),
+            format!("unset {GIN_TYPE}, or set it to {PROXY_TYPE}"),
+        ));
+    }
     if wanted.is_some_and(|it| it != PROXY_TYPE) {
         findings.push(Finding::failed(
             format!(

@@ -2,11 +2,12 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::host::Host;
+use super::host::{Host, blame_damaged};
+use super::nccl::Nccl;
 use super::report::Finding;
 use super::trial::{Loaded, Trial};
 use crate::child::{self, Ending, Output};
@@ -31,10 +32,12 @@ struct Attempt {
     name: OsString,
     trial: Trial,
     output: Output,
+    /// The library that kept it from loading, if one is damaged.
+    damaged: Option<PathBuf>,
 }
 
 impl<'a> Search<'a> {
-    pub(super) fn as_nccl_would(host: &'a Host) -> Result<Self> {
+    pub(super) fn as_nccl_would(host: &'a Host, nccl: Option<&Nccl>) -> Result<Self> {
         let mut search = Self {
             host,
             missing: Vec::new(),
@@ -43,7 +46,7 @@ impl<'a> Search<'a> {
         for entry in entries(host.environment.get(VARIABLE)) {
             let mut names = spellings("libnccl-net-", entry).into_iter().peekable();
             while let Some(name) = names.next() {
-                let attempt = Attempt::new(host, name)?;
+                let attempt = Attempt::new(host, nccl, name)?;
                 // A bare suffix may well be the name of a folder or a program.
                 let is_suffix =
                     names.peek().is_some() && matches!(attempt.trial.loaded, Some(Err(_)));
@@ -89,6 +92,11 @@ impl<'a> Search<'a> {
         )
     }
 
+    /// The damaged library that kept the last file from loading.
+    pub(super) fn damaged(&self) -> Option<&Path> {
+        self.attempts.last()?.damaged.as_deref()
+    }
+
     /// The plugin's warnings, if it started.
     pub(super) fn warnings(&self) -> &[String] {
         match self.attempts.last().map(|attempt| &attempt.trial) {
@@ -128,17 +136,26 @@ impl<'a> Search<'a> {
 }
 
 impl Attempt {
-    fn new(host: &Host, name: OsString) -> Result<Self> {
+    fn new(host: &Host, nccl: Option<&Nccl>, name: OsString) -> Result<Self> {
+        let program = helper::this_program()?;
+        let abi = nccl.and_then(Nccl::newest_abi).unwrap_or(u8::MAX);
         let output = host.run(
-            child::task(&helper::this_program()?, "plugin")
-                .arg("--")
+            child::task(&program, "plugin")
+                .args([&abi.to_string(), "--"])
                 .arg(&name),
         )?;
-        Ok(Self {
+        let mut attempt = Self {
             name,
             trial: output.findings().unwrap_or_default(),
             output,
-        })
+            damaged: None,
+        };
+        let has_hung = matches!(attempt.output.ending, Ending::Hung(_));
+        if attempt.loaded().is_none() && !attempt.is_missing() && !has_hung {
+            let mut locate = child::task(&program, "locate");
+            attempt.damaged = host.damaged_library(locate.arg("--").arg(&attempt.name));
+        }
+        Ok(attempt)
     }
 
     /// Whether the file itself is missing. If a dependency is, the loader's error starts with that
@@ -163,12 +180,20 @@ impl Attempt {
     fn finding(&self, use_ours: &str) -> Finding {
         const REINSTALL: &str = "install the plugin again, built for this system";
         let (name, ending) = (self.name.display(), self.output.describe_ending());
+        if let Some(damaged) = &self.damaged {
+            return blame_damaged(&format!("{name} does not load"), damaged);
+        }
         let loaded = match &self.trial.loaded {
             None => return Finding::failed(format!("loading {name} {ending}"), REINSTALL),
             Some(Err(loader_error)) => {
-                let fix = format!(
-                    "install any library that it lacks, and add its folder to LD_LIBRARY_PATH; or {REINSTALL}"
-                );
+                let fix = match loader_error.split_once(": cannot open shared object file") {
+                    _ if loader_error.contains("libfabric.so.1") => "see libfabric, below".into(),
+                    Some((library, why)) if why.contains("No such file") => {
+                        format!("install {library}, or add its folder to LD_LIBRARY_PATH")
+                    }
+                    Some((library, _)) => format!("let this user read {library}"),
+                    None => REINSTALL.into(),
+                };
                 return Finding::failed(format!("{name} does not load: {loader_error}"), fix);
             }
             Some(Ok(loaded)) => loaded,

@@ -59,6 +59,12 @@ impl Finding {
         }
     }
 
+    /// Replaces the fix of a warning or a failure, if `better` finds one for its message.
+    pub(super) fn with_fix_from(mut self, better: impl FnOnce(&str) -> Option<String>) -> Self {
+        self.fix = self.fix.map(|fix| better(&self.message).unwrap_or(fix));
+        self
+    }
+
     /// Turns a failure into a warning.
     pub(super) fn into_warning(self) -> Self {
         match self.status {

@@ -1,7 +1,7 @@
 //! What doctor's children do with a library.
 
-use std::ffi::OsStr;
-use std::path::Path;
+use std::ffi::{CString, OsStr};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use multirail_nccl_abi::client::Plugin;
@@ -35,13 +35,28 @@ pub(super) struct Loaded {
     pub(super) libfabric: Option<Libfabric>,
 }
 
-/// Publishes the file that the loader finds for `name`, if it loads one.
-pub fn locate(name: &OsStr) -> Result<()> {
-    Library::open(name).map_or(Ok(()), |library| publish(&library.path()))
+/// A library that the loader has found.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Located {
+    pub(super) path: PathBuf,
+    pub(super) has_tuner: bool,
 }
 
-/// Loads and starts a plugin, and publishes each step.
-pub fn try_plugin(name: &OsStr) -> Result<()> {
+/// Publishes the file that the loader finds for `name`, if it loads one.
+pub fn locate(name: &OsStr) -> Result<()> {
+    let Ok(library) = Library::open(name) else {
+        return Ok(());
+    };
+    let mut symbols =
+        (1..=9).flat_map(|version| CString::new(format!("ncclTunerPlugin_v{version}")));
+    publish(&Located {
+        path: library.path().into(),
+        has_tuner: symbols.any(|symbol| library.has(&symbol)),
+    })
+}
+
+/// Loads and starts a plugin as an NCCL whose newest ABI is `abi_max` would, and publishes each step.
+pub fn try_plugin(name: &OsStr, abi_max: u8) -> Result<()> {
     let mut trial = Trial::default();
     let library = match Library::open(name) {
         Ok(library) => library,
@@ -50,10 +65,11 @@ pub fn try_plugin(name: &OsStr) -> Result<()> {
             return publish(&trial);
         }
     };
-    let plugin = plugin::load(Path::new(name), None).ok();
     let abis = Version::ALL
         .into_iter()
         .filter(|version| library.has(version.symbol()));
+    let version = abis.clone().rfind(|it| it.number() <= abi_max);
+    let plugin = plugin::load(Path::new(name), version).ok();
     trial.loaded = Some(Ok(Loaded {
         path: library.path(),
         abis: abis.map(Version::number).collect(),

@@ -1,59 +1,20 @@
 //! Variables that are wrong, that conflict, or that do harm.
 
+use anyhow::Result;
+
 use super::host::Host;
+use super::nccl::Nccl;
 use super::plugin::{Search, is_wanted};
 use super::report::Finding;
+use super::{harmful, names};
 use crate::survey::Survey;
 
-const OFF: &[&str] = &["0", "no", "off", "false"];
-const ON: &[&str] = &["1", "yes", "on", "true"];
-
-/// A variable, the values that do harm, and the harm. An empty list means that any value does harm.
-const HARMFUL: [(&str, &[&str], &str); 9] = [
-    (
-        "FI_EFA_FORK_SAFE",
-        OFF,
-        "lets EFA abort a process that forks, on an old kernel or rdma-core",
-    ),
-    (
-        "FI_EFA_USE_DEVICE_RDMA",
-        OFF,
-        "keeps EFA from reading and writing memory by itself",
-    ),
-    ("FI_LOG_LEVEL", &["debug", "trace"], "floods the log"),
-    (
-        "NCCL_DMABUF_ENABLE",
-        &["0"],
-        "keeps NCCL from using dmabuf, without which GPUDirect may be off",
-    ),
-    (
-        "NCCL_NET_GDR_LEVEL",
-        &["0", "LOC"],
-        "turns GPUDirect RDMA off",
-    ),
-    (
-        "NCCL_P2P_DISABLE",
-        &["1"],
-        "keeps the GPUs of a host from using NVLink",
-    ),
-    (
-        "OFI_NCCL_GDR_FLUSH_DISABLE",
-        ON,
-        "lets GPUs older than Hopper read data before it is there",
-    ),
-    (
-        "OFI_NCCL_MR_CACHE_DISABLE",
-        ON,
-        "registers memory anew each time",
-    ),
-    (
-        "RDMAV_FORK_SAFE",
-        &[],
-        "is not the same as FI_EFA_FORK_SAFE, and AWS advises against it",
-    ),
-];
-
-pub(super) fn check(host: &Host, search: &Search<'_>, survey: &Survey) -> Vec<Finding> {
+pub(super) fn check(
+    host: &Host,
+    nccl: Option<&Nccl>,
+    search: &Search<'_>,
+    survey: &Survey,
+) -> Result<Vec<Finding>> {
     let bad_values = survey
         .bad_values
         .iter()
@@ -64,20 +25,13 @@ pub(super) fn check(host: &Host, search: &Search<'_>, survey: &Survey) -> Vec<Fi
         .map(|note| Finding::warning(note, "correct the name, or unset it"));
     let mut findings: Vec<_> = bad_values.chain(misspellings).collect();
     findings.extend(network_name(host, search));
+    findings.extend(harmful::check(host, nccl));
+    findings.extend(names::check(host, survey)?);
 
-    findings.extend(HARMFUL.iter().filter_map(|&(name, values, harm)| {
-        let value = host.environment.text(name)?;
-        let does_harm =
-            values.is_empty() || values.iter().any(|bad| bad.eq_ignore_ascii_case(value));
-        does_harm.then(|| {
-            Finding::warning(
-                format!("{} {harm}", host.environment.quote(name)),
-                format!("unset {name}"),
-            )
-        })
-    }));
     let tuning = survey.tuning.iter().flatten();
-    let told = (survey.misspellings.iter()).chain(tuning.filter_map(|it| it.fault.as_ref()));
+    let told = (survey.misspellings.iter())
+        .chain(tuning.filter_map(|it| it.fault.as_ref()))
+        .chain(survey.shortfalls.iter().map(|it| &it.cause));
     let is_new = |warning: &&String| !told.clone().any(|note| warning.contains(note));
     findings.extend(
         search
@@ -93,7 +47,7 @@ pub(super) fn check(host: &Host, search: &Search<'_>, survey: &Survey) -> Vec<Fi
     } else if findings.is_empty() {
         findings.push(Finding::ok("none conflicts or is known to do harm"));
     }
-    findings
+    Ok(findings)
 }
 
 fn network_name(host: &Host, search: &Search<'_>) -> Option<Finding> {

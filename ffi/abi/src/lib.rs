@@ -17,6 +17,7 @@
 #[cfg(feature = "client")]
 pub mod client;
 mod layout;
+mod param;
 mod properties;
 pub mod rma;
 pub mod signatures;
@@ -25,6 +26,7 @@ pub mod tuner;
 mod types;
 mod version;
 
+pub use param::integer_param;
 pub use properties::{
     MemberDevices, MemberDevicesV9, MemberDevicesV12, Properties, PropertiesV6, PropertiesV7,
     PropertiesV8, PropertiesV9, PropertiesV10, PropertiesV11, PropertiesV12, VersionedProperties,

@@ -13,7 +13,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use self::table::EFA_NICS;
+use self::table::{EFA_NICS, WITHOUT_GPUDIRECT, matches_any};
 pub use self::table::{INSTANCE_DEFAULTS, InstanceDefaults};
 
 /// An EC2 instance. [`Report`](crate::config::Report) says which this host is.
@@ -26,6 +26,8 @@ pub struct Instance {
     pub defaults: &'static InstanceDefaults,
     /// How many EFA NICs it has when all are attached, if that is known.
     pub efa_nics: Option<usize>,
+    /// Whether its hardware is known to have no GPUDirect RDMA.
+    pub lacks_gpudirect: bool,
 }
 
 impl Instance {
@@ -38,6 +40,7 @@ impl Instance {
         Self {
             defaults: defaults.expect("the last row covers every name"),
             efa_nics: nics.map(|&(_, count)| count),
+            lacks_gpudirect: matches_any(WITHOUT_GPUDIRECT, name),
             instance_type,
         }
     }

@@ -40,9 +40,13 @@ impl InstanceDefaults {
     }
 
     pub(super) fn covers(&self, instance_type: &str) -> bool {
-        let mut patterns = self.instance_types.iter().flat_map(|it| Pattern::new(it));
-        patterns.any(|pattern| pattern.matches(instance_type))
+        matches_any(self.instance_types, instance_type)
     }
+}
+
+pub(super) fn matches_any(patterns: &[&str], instance_type: &str) -> bool {
+    let mut patterns = patterns.iter().flat_map(|it| Pattern::new(it));
+    patterns.any(|pattern| pattern.matches(instance_type))
 }
 
 const BUFFERS: &[Assignment] = &[
@@ -159,6 +163,10 @@ pub static INSTANCE_DEFAULTS: &[InstanceDefaults] = &[
     },
     UNLISTED,
 ];
+
+/// The types with GPUs that no driver lets a NIC reach.
+pub(super) const WITHOUT_GPUDIRECT: &[&str] =
+    &["g[4-6]*", "gr6*", "g7e.8xlarge", "p3*", "p5.4xlarge"];
 
 pub(super) const EFA_NICS: &[(&str, usize)] = &[
     ("p3dn.24xlarge", 1),

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use multirail_core::rdma::HostName;
+use multirail_nccl_abi::integer_param;
 
 use crate::environment;
 use crate::tuning::{Collective, Protocol};
@@ -36,11 +37,11 @@ impl Protocols {
     }
 
     pub(super) fn read(variable: impl Fn(&str) -> Option<String>) -> Self {
-        let is = |name, number| variable(name).map(|value| value.trim() == number);
+        let number = |name| integer_param(&variable(name)?);
         // Send/recv ignores NCCL_PROTO, and uses LL on any connection that has a buffer for it.
-        let has_ll_buffers = is("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "0") == Some(false)
-            || is("NCCL_NET_SHARED_BUFFERS", "1") == Some(false);
-        let uses_ll = has_ll_buffers && is(LL_THRESHOLD, "0") != Some(true);
+        let has_ll_buffers = number("NCCL_ALLOC_P2P_NET_LL_BUFFERS") == Some(1)
+            || number("NCCL_NET_SHARED_BUFFERS") == Some(0);
+        let uses_ll = has_ll_buffers && number(LL_THRESHOLD) != Some(0);
         let sets = parse(&variable(PROTO).unwrap_or_default());
         Self((sets.iter().rev()).fold(u32::from(uses_ll), |bits, set| bits << BITS | set))
     }

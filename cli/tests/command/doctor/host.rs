@@ -189,3 +189,15 @@ fn a_dead_rail_is_named() {
             .has("plugin ok", "");
     }
 }
+
+#[test]
+fn an_instance_type_without_gpudirect_is_told_so_and_nothing_is_to_be_installed() {
+    for name in ["g5.48xlarge", "g6e.12xlarge"] {
+        let mut machine = healthy();
+        machine.set("OFI_NCCL_FORCE_PRODUCT_NAME", name);
+        let diagnosis = Diagnosis::of(machine.set("EFA_SIM_GPU", "copies"));
+        diagnosis
+            .has("gpudirect skipped", &format!("a {name} has no GPUDirect"))
+            .advises_none_of(&["modprobe", "driver", "GDRCopy"]);
+    }
+}

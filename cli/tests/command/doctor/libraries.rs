@@ -96,9 +96,10 @@ fn a_plugin_that_is_not_found_fails_with_a_fix_that_works() {
 fn a_file_that_is_no_plugin_fails_unless_a_later_one_serves() {
     let mut machine = healthy();
     machine.write(DEFAULT_PLUGIN, "text");
-    Diagnosis::of(&machine)
-        .complaints(1)
-        .has("plugin failed", "file too short");
+    Diagnosis::of(&machine).complaints(1).has(
+        "plugin failed",
+        "libnccl-net.so is cut short, or is no library",
+    );
     machine.compile(DEFAULT_PLUGIN, "void *ncclNetPlugin_v5[17];", &[]);
     Diagnosis::of(&machine)
         .complaints(1)
@@ -120,7 +121,8 @@ fn a_plugin_that_lacks_a_library_is_not_taken_for_absent() {
     );
     Diagnosis::of(&machine)
         .complaints(1)
-        .has("plugin failed", "does not load: libgone.so: cannot open");
+        .has("plugin failed", "does not load: libgone.so: cannot open")
+        .has("plugin failed", "install libgone.so, or");
 }
 
 #[test]
@@ -380,4 +382,45 @@ fn a_missing_helper_fails() {
         .complaints(1)
         .has("rails failed", "cannot run")
         .has("variables skipped", "were not read");
+}
+
+#[test]
+fn a_library_that_is_cut_short_is_blamed_and_the_plugin_is_not() {
+    for name in ["libfabric.so.1", "libhwloc.so.15"] {
+        let machine = healthy();
+        let source = "char pages[1 << 16] = {1};";
+        let library = machine.compile(&format!("lib/multirail/{name}"), source, &[]);
+        let file = fs::File::options().write(true).open(&library).unwrap();
+        file.set_len(5000).unwrap();
+        let fix = format!("install {} again", library.display());
+        let diagnosis = Diagnosis::of(&machine);
+        diagnosis
+            .has("plugin failed", &fix)
+            .has("rails failed", &fix)
+            .advises_none_of(&["the plugin again", "multirail again"]);
+        if name.contains("fabric") {
+            diagnosis.has("libfabric failed", &fix);
+        }
+    }
+}
+
+#[test]
+fn a_variable_that_libfabric_aborts_over_is_the_fix() {
+    let mut machine = healthy();
+    let starting = r#"fputs("FI_ODD=1 was set by user", stderr); abort()"#;
+    replace_plugin(&machine, ["", starting], 1, &[]);
+    Diagnosis::of(machine.set("FI_ODD", "1")).has("plugin failed", "unset FI_ODD");
+}
+
+#[test]
+fn rccl_is_known_by_its_own_words() {
+    let machine = healthy();
+    let source = r#"const char *texts[] = {"RCCL version : 2.21.5", "ncclNetPlugin_v8"};"#;
+    machine.compile("lib/multirail/librccl.so.1", source, &[]);
+    Diagnosis::of(&machine)
+        .has(
+            "nccl ok",
+            "librccl.so.1 would call the plugin through ABI v8",
+        )
+        .has("nccl ok", "NCCL 2.21.5 at");
 }

@@ -1,6 +1,8 @@
 //! `multirail doctor`. Each test breaks one thing on a healthy machine.
 
+mod causes;
 mod host;
+mod interfaces;
 mod libraries;
 mod one_sided;
 mod tuning;
@@ -21,8 +23,13 @@ fn add_nccl(machine: &Machine, name: &str, release: &str, abis: impl IntoIterato
         .into_iter()
         .map(|abi| format!(", \"ncclNetPlugin_v{abi}\""))
         .collect();
+    let gin = if release >= "2.28.7" {
+        "NCCL_GIN_TYPE"
+    } else {
+        ""
+    };
     let source = format!(
-        "const char *texts[] = {{\"NCCL version %s\", \"NCCL version {release}+cuda12.9\"{symbols}}};"
+        "const char *texts[] = {{\"NCCL version %s\", \"NCCL version {release}+cuda12.9\", \"{gin}\"{symbols}}};"
     );
     machine.compile(name, &source, &[]);
 }
@@ -83,6 +90,15 @@ impl Diagnosis {
             .iter()
             .any(|line| line.starts_with(heading) && line.contains(words));
         assert!(found, "no {heading} with {words:?} in {lines:#?}");
+        self
+    }
+
+    /// Asserts that no fix has any of these `words`.
+    #[track_caller]
+    fn advises_none_of(&self, words: &[&str]) -> &Self {
+        for fix in self.0.iter().filter_map(|line| line["fix"].as_str()) {
+            assert!(!words.iter().any(|it| fix.contains(it)), "{:#?}", self.0);
+        }
         self
     }
 

@@ -1,6 +1,13 @@
 //! What RMA and GIN need.
 
-use super::{Diagnosis, healthy};
+use super::{Diagnosis, NCCL, add_nccl};
+use crate::machine::Machine;
+
+fn healthy() -> Machine {
+    let machine = super::healthy();
+    add_nccl(&machine, NCCL, "2.30.7", 6..=12);
+    machine
+}
 
 #[test]
 fn a_gdrcopy_that_is_missing_or_old_is_warned_of_and_fails_a_job_that_asks_for_gin() {
@@ -37,4 +44,13 @@ fn a_kind_of_gin_that_is_not_offered_is_named() {
         .complaints(1)
         .has("one-sided failed", "NCCL_GIN_TYPE=")
         .has("one-sided failed", "set it to 2");
+}
+
+#[test]
+fn the_kind_is_read_as_nccl_reads_it_and_only_if_nccl_does() {
+    Diagnosis::of(healthy().set("NCCL_GIN_TYPE", "0x2")).complaints(0);
+    Diagnosis::of(healthy().set("NCCL_GIN_TYPE", "proxy"))
+        .complaints(1)
+        .has("one-sided warning", "is 0 to NCCL");
+    Diagnosis::of(super::healthy().set("NCCL_GIN_TYPE", "5")).complaints(0);
 }

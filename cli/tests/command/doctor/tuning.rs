@@ -53,10 +53,10 @@ fn a_tuner_must_load_and_awss_must_understand_the_values() {
     Diagnosis::of(machine.set("NCCL_TUNER_PLUGIN", "other"))
         .complaints(1)
         .has("tuning warning", "names no library that loads");
-    machine.compile("lib/multirail/libnccl-tuner-other.so", "", &[]);
+    machine.add_mock_tuner("libnccl-tuner-other.so");
     Diagnosis::of(&machine).complaints(0);
 
-    machine.compile("lib/multirail/libnccl-tuner-ofi.so", "", &[]);
+    machine.add_mock_tuner("libnccl-tuner-ofi.so");
     Diagnosis::of(machine.set("NCCL_TUNER_PLUGIN", "ofi"))
         .complaints(2)
         .has("tuning failed", "OFI_NCCL_MIN_STRIPE_SIZE")

@@ -1,11 +1,13 @@
 //! Variables that are wrong, that conflict or that do harm.
 
-use super::{Diagnosis, healthy};
+use super::{Diagnosis, NCCL, add_nccl, healthy, limit_locked_memory};
+use crate::machine::Machine;
 
 #[test]
 fn a_value_that_stops_the_plugin_fails() {
     Diagnosis::of(healthy().set("OFI_NCCL_CQ_SIZE", "lots"))
         .has("plugin failed", "does not start")
+        .has("plugin failed", "correct it, or unset it")
         .has(
             "variables failed",
             r#"OFI_NCCL_CQ_SIZE="lots" is not valid"#,
@@ -52,6 +54,7 @@ fn a_protocol_that_the_fabric_cannot_carry_fails() {
     machine
         .set("NCCL_PROTO", "simple")
         .set("NCCL_NET_SHARED_BUFFERS", "0");
+    Diagnosis::of(machine.set("NCCL_P2P_LL_THRESHOLD", "0x0")).has("variables ok", "");
     Diagnosis::of(machine.set("NCCL_P2P_LL_THRESHOLD", "1024")).has(
         "variables failed",
         "unset NCCL_P2P_LL_THRESHOLD, or set it to 0",
@@ -80,12 +83,12 @@ fn a_misspelt_name_is_warned_of_once_and_stray_space_not_at_all() {
 #[test]
 fn each_harmful_value_is_warned_of_and_no_other() {
     let settings = [
-        ("FI_EFA_FORK_SAFE", "0", "1"),
+        ("FI_EFA_FORK_SAFE", "1\r", "On"),
         ("FI_EFA_USE_DEVICE_RDMA", "No", "1"),
-        ("FI_LOG_LEVEL", "debug", "warn"),
-        ("NCCL_DMABUF_ENABLE", "0", "1"),
-        ("NCCL_NET_GDR_LEVEL", "loc", "PHB"),
-        ("NCCL_P2P_DISABLE", "1", "0"),
+        ("FI_LOG_LEVEL", "DEBUG", "debug "),
+        ("NCCL_DMABUF_ENABLE", "true", "0x1"),
+        ("NCCL_NET_GDR_LEVEL", "LOC", "loc"),
+        ("NCCL_P2P_DISABLE", "01", "yes"),
         ("OFI_NCCL_GDR_FLUSH_DISABLE", " yes\r", "0"),
         ("OFI_NCCL_MR_CACHE_DISABLE", "1", ""),
     ];
@@ -95,7 +98,7 @@ fn each_harmful_value_is_warned_of_and_no_other() {
         unharmed.set(name, harmless);
     }
     Diagnosis::of(&unharmed).complaints(0);
-    let diagnosis = Diagnosis::of(harmed.set("RDMAV_FORK_SAFE", "1"));
+    let diagnosis = Diagnosis::of(harmed.set("RDMAV_FORK_SAFE", ""));
     for name in settings
         .map(|(name, ..)| name)
         .into_iter()
@@ -103,4 +106,76 @@ fn each_harmful_value_is_warned_of_and_no_other() {
     {
         diagnosis.has("variables warning", &format!("unset {name}"));
     }
+}
+
+#[test]
+fn a_value_that_its_reader_dies_of_fails_only_where_it_is_read() {
+    let settings = [
+        ("FI_EFA_USE_DEVICE_RDMA", "1\r"),
+        ("FI_EFA_IFACE", ""),
+        ("NCCL_ALGO", "ring, tree"),
+        ("NCCL_PROTO", "simple,fast"),
+    ];
+    let (mut reading, mut deaf) = (healthy(), Machine::installed());
+    add_nccl(&deaf, NCCL, "2.21.5", 6..=8);
+    limit_locked_memory(&deaf, "unlimited");
+    deaf.set("NCCL_NET", "Libfabric")
+        .set("RDMAV_FORK_SAFE", "1");
+    for (name, value) in settings {
+        reading.set(name, value);
+        // A libfabric that has the provider reads this one on any host.
+        if name != "FI_EFA_IFACE" {
+            deaf.set(name, value);
+        }
+    }
+    let diagnosis = Diagnosis::of(&reading);
+    for (name, _) in settings {
+        diagnosis.has("variables failed", &format!("unset {name}"));
+    }
+    Diagnosis::of(&deaf).has("variables ok", "none conflicts");
+}
+
+#[test]
+fn a_sites_ban_on_ll128_is_made_safe_or_else_the_value_to_use_is_named() {
+    let machine = Machine::installed();
+    machine.write("etc/nccl.conf", "NCCL_NET=Libfabric\nNCCL_PROTO=^LL128\n");
+    add_nccl(&machine, NCCL, "2.27.5", 6..=10);
+    Diagnosis::of(&machine)
+        .has("variables ok", "")
+        .has("tuning ok", "allows them only inside a host");
+    // This release would not tell the plugin if it overruled the tuner.
+    add_nccl(&machine, NCCL, "2.21.5", 6..=8);
+    Diagnosis::of(&machine).has("variables failed", "set it to simple");
+}
+
+#[test]
+fn a_folder_or_an_interface_that_does_not_exist_is_only_warned_of() {
+    let mut machine = healthy();
+    let root = machine.path("");
+    machine
+        .set("MULTIRAIL_TRACE_DIR", &root)
+        .set("NCCL_SOCKET_IFNAME", "absent,l")
+        .set("OFI_NCCL_EXCLUDE_TCP_IF", "lo, docker0");
+    Diagnosis::of(&machine).complaints(0);
+    machine
+        .set("MULTIRAIL_TRACE_DIR", root.join("traces"))
+        .set("NCCL_SOCKET_IFNAME", "=l")
+        .set("OFI_NCCL_EXCLUDE_TCP_IF", "lo,absent0")
+        .set("FI_TCP_IFACE", "absent1");
+    Diagnosis::of(&machine)
+        .complaints(4)
+        .has("variables warning", "leave no trace: No such file")
+        .has("variables warning", "matches no interface")
+        .has("variables warning", r#"no interface "absent0""#)
+        .has("variables warning", r#"no interface "absent1""#);
+}
+
+#[test]
+fn the_plugins_name_gives_a_tuner_and_a_library_that_has_none_is_warned_of() {
+    let mut machine = healthy();
+    Diagnosis::of(machine.set("NCCL_TUNER_PLUGIN", "libnccl-net.so")).complaints(0);
+    machine.compile("lib/multirail/libnccl-net-other.so", "", &[]);
+    Diagnosis::of(machine.set("NCCL_TUNER_PLUGIN", "libnccl-net-other.so"))
+        .complaints(1)
+        .has("variables warning", "libnccl-net-other.so, which has none");
 }
