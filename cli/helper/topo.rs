@@ -12,25 +12,35 @@ use multirail::discovery::{DeviceSpec, discover};
 use multirail::topology::{Node, Part, Topology};
 use multirail_cli::command::TopoArgs;
 use multirail_cli::environment::Environment;
-use multirail_cli::terminal::{HEADING, note, paint, print};
+use multirail_cli::terminal::{HEADING, note, paint, print, print_json};
 use multirail_cli::units::counted;
 use rustix::stdio::dup2_stderr;
+use serde_json::{Value, json};
 use termtree::Tree;
 
 pub(crate) fn run(args: &TopoArgs) -> Result<()> {
-    let top = match &args.file {
-        Some(file) => read(file)?.efa_tree(),
+    let (top, error) = match &args.file {
+        Some(file) => (read(file)?.efa_tree(), None),
         None => of_this_host()?,
     };
+    let gpus = count(&top, |part| matches!(part, Part::Gpu { .. }));
+    let devices = count(&top, |part| matches!(part, Part::Device { .. }));
+    let rails = count(&top, |part| matches!(part, Part::Nic { .. }));
+    if args.json {
+        let tree = Vec::from_iter(top.iter().map(describe));
+        let all =
+            json!({"gpus": gpus, "devices": devices, "rails": rails, "error": error, "tree": tree});
+        return print_json(format_args!("{all:#}"));
+    }
+    if let Some(error) = error {
+        note(format_args!("warning: the plugin would not start: {error}"));
+        note("note: so these are the devices that the PCI tree promises; see `multirail doctor`");
+    }
     for node in &top {
         print(draw(node))?;
     }
-    let gpus = counted(count(&top, |part| matches!(part, Part::Gpu { .. })), "GPU");
-    let devices = counted(
-        count(&top, |part| matches!(part, Part::Device { .. })),
-        "device",
-    );
-    let rails = counted(count(&top, |part| matches!(part, Part::Nic { .. })), "rail");
+    let [gpus, devices, rails] = [(gpus, "GPU"), (devices, "device"), (rails, "rail")]
+        .map(|(count, noun)| counted(count, noun));
     print(format_args!("{gpus}, and {devices} with {rails} in all"))?;
     if top.is_empty() && args.file.is_some() {
         note(
@@ -49,17 +59,12 @@ fn read(file: &Path) -> Result<Topology> {
     Ok(topology?)
 }
 
-fn of_this_host() -> Result<Vec<Node>> {
+/// Also says why the plugin would not start, if it would not.
+fn of_this_host() -> Result<(Vec<Node>, Option<String>)> {
     let topology = Topology::of_this_host()?;
     Ok(match devices() {
-        Ok(devices) => topology.tree(&devices),
-        Err(error) => {
-            note(format_args!("warning: the plugin would not start: {error}"));
-            note(
-                "note: so these are the devices that the PCI tree promises; see `multirail doctor`",
-            );
-            topology.efa_tree()
-        }
+        Ok(devices) => (topology.tree(&devices), None),
+        Err(error) => (topology.efa_tree(), Some(error.to_string())),
     })
 }
 
@@ -76,6 +81,30 @@ fn draw(node: &Node) -> Tree<String> {
         _ => Style::new(),
     };
     Tree::new(paint(style, &node.part)).with_leaves(node.children.iter().map(draw))
+}
+
+/// Scripts rely on these names: add, but never rename.
+fn describe(node: &Node) -> Value {
+    let text = |address: &Option<_>| address.as_ref().map(ToString::to_string);
+    let mut described = match &node.part {
+        Part::NumaNode(number) => json!({"kind": "numa_node", "number": number}),
+        Part::HostBridge { domain, bus } => {
+            json!({"kind": "host_bridge", "address": format!("{domain:04x}:{bus:02x}")})
+        }
+        Part::Switch(address) => json!({"kind": "switch", "address": address.to_string()}),
+        Part::Gpu { address, model, .. } => {
+            json!({"kind": "gpu", "address": address.to_string(), "model": model})
+        }
+        Part::Device { number, gpu, .. } => {
+            json!({"kind": "device", "number": number, "gpu": text(gpu)})
+        }
+        Part::Nic { address, name, .. } => {
+            json!({"kind": "nic", "address": text(address), "name": name})
+        }
+        other => json!({"kind": other.to_string()}),
+    };
+    described["children"] = node.children.iter().map(describe).collect();
+    described
 }
 
 fn count(nodes: &[Node], counts: fn(&Part) -> bool) -> usize {

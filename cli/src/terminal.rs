@@ -53,6 +53,17 @@ pub fn print(line: impl Display) -> Result<()> {
     }
 }
 
+/// Prints JSON text in ASCII alone, since JSON lets some control codes through to a terminal.
+pub fn print_json(json: impl Display) -> Result<()> {
+    let escaped = |unit: u16| match u8::try_from(unit) {
+        Ok(byte @ ..0x7f) => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    print(String::from_iter(
+        json.to_string().encode_utf16().map(escaped),
+    ))
+}
+
 /// Writes an escaped line to standard error, in one piece, since a peer may share the stream.
 pub fn note(line: impl Display) {
     let line = format!("{}\n", escape(&line.to_string()));

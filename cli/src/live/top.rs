@@ -1,6 +1,8 @@
 //! `multirail top`.
 
 mod frame;
+mod interval;
+mod json;
 
 use std::collections::HashMap;
 use std::thread;
@@ -10,7 +12,7 @@ use anyhow::Result;
 use console::{Term, truncate_str};
 use humantime::format_duration;
 
-use self::frame::Interval;
+use self::interval::Interval;
 use super::{Process, ProcessFilter};
 use crate::terminal::{self, FAINT, paint};
 use crate::units::{counted, parse_duration};
@@ -19,7 +21,8 @@ const EXAMPLES: &str = "\
 Examples:
   multirail top                           live, until Ctrl-C
   multirail top 12345 12346               only those processes
-  multirail top --count 60 --interval 5s  five minutes' worth, for a file";
+  multirail top --count 60 --interval 5s  five minutes' worth, for a file
+  multirail top --json                    one picture, for a script";
 
 /// Show the traffic and the rails of running processes, live
 ///
@@ -35,16 +38,20 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
     interval: Duration,
 
-    /// Print this many whole pictures, one below another [default: 1, unless on a terminal]
+    /// Print this many whole pictures, one below another [default: 1, unless drawn on a terminal]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
+
+    /// Print each picture as one line of JSON
+    #[arg(long)]
+    json: bool,
 }
 
 /// Draws until it is interrupted, or as often as was asked.
 pub fn run(args: &Args) -> Result<()> {
     let screen = Term::buffered_stdout();
     let mut intervals = advance(Vec::new(), args.filter.find_all()?);
-    let count = args.count.or((!screen.is_term()).then_some(1));
+    let count = args.count.or((args.json || !screen.is_term()).then_some(1));
     if count.is_none() {
         screen.clear_screen()?;
     }
@@ -54,7 +61,9 @@ pub fn run(args: &Args) -> Result<()> {
         }
         thread::sleep(args.interval);
         intervals = advance(intervals, args.filter.find()?);
-        if count.is_some() {
+        if args.json {
+            terminal::print_json(json::describe(&intervals))?;
+        } else if count.is_some() {
             let gap = if picture == 0 { "" } else { "\n" };
             terminal::print(format_args!("{gap}{}", frame::draw(&intervals).join("\n")))?;
         }

@@ -1,6 +1,7 @@
 //! `multirail config`.
 
 use multirail::config::SETTINGS;
+use serde_json::{Value, json};
 
 use crate::machine::Machine;
 use crate::process::{assert_has, run};
@@ -99,4 +100,40 @@ fn the_tuning_is_told_with_what_is_done_about_the_protocols() {
     let output = config(&machine, "", 0);
     assert_has(&output, "(1 row in \"table.csv\"), then AWS's tuner");
     assert_has(&output, "NCCL_PROTO is yours, and is followed, though");
+}
+
+#[test]
+fn a_script_gets_the_same_as_json() {
+    let mut machine = Machine::bare();
+    let file = machine.write(".nccl.conf", "OFI_NCCL_CQ_SIZE=4K\n");
+    machine
+        .set("OFI_NCCL_FORCE_PRODUCT_NAME", "p5en.48xlarge")
+        .set("OFI_NCCL_PROTOCL", "rdma")
+        .set("MULTIRAIL_FAILOVER", "\u{9b}2J\u{1f600}");
+    let (text, _) = run(&mut machine.multirail("config --json"), 1);
+    assert!(text.is_ascii(), "{text}");
+    let all: Value = serde_json::from_str(&text).unwrap();
+    let settings = all["settings"].as_object().unwrap();
+    assert_eq!(settings.len(), SETTINGS.len());
+    for (name, value, from, file) in [
+        ("OFI_NCCL_CQ_SIZE", Some("4K"), "file", file.to_str()),
+        (
+            "MULTIRAIL_FAILOVER",
+            Some("\u{9b}2J\u{1f600}"),
+            "environment",
+            None,
+        ),
+        ("OFI_NCCL_NET_LATENCY", Some("35"), "platform", None),
+        ("MULTIRAIL_INTERFACES", None, "default", None),
+    ] {
+        assert_eq!(
+            settings[name],
+            json!({"value": value, "from": from, "file": file})
+        );
+    }
+    assert_eq!(all["ok"], false);
+    assert_eq!(all["instance_type"], "p5en.48xlarge");
+    assert_eq!(all["nccl_variables"]["NCCL_BUFFSIZE"]["value"], "8388608");
+    assert_has(all["warnings"][0].as_str().unwrap(), "did you mean");
+    assert_has(all["errors"][0].as_str().unwrap(), "MULTIRAIL_FAILOVER=");
 }

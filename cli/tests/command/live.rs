@@ -69,21 +69,38 @@ fn values(text: &str, name: &str) -> Vec<f64> {
         .collect()
 }
 
-fn assert_promtool_accepts(machine: &Machine, text: &str) {
-    let page = fs::File::open(machine.write("metrics.prom", text)).unwrap();
+fn assert_promtool_passes(arguments: [&str; 2], input: impl Into<Stdio>, files: &[&Path]) {
     let fetched = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.deps/promtool"));
     let program = if fetched.exists() {
         fetched
     } else {
         Path::new("promtool")
     };
-    match Command::new(program)
-        .args(["check", "metrics"])
-        .stdin(page)
-        .output()
-    {
+    let mut promtool = Command::new(program);
+    match promtool.args(arguments).args(files).stdin(input).output() {
         Ok(output) => assert!(output.status.success(), "{output:?}"),
-        Err(error) => skip(&format!("promtool's check of the metrics: {error}")),
+        Err(error) => skip(&format!("promtool {}: {error}", arguments.join(" "))),
+    }
+}
+
+fn assert_promtool_accepts(machine: &Machine, text: &str) {
+    let page = fs::File::open(machine.write("metrics.prom", text)).unwrap();
+    assert_promtool_passes(["check", "metrics"], page, &[]);
+}
+
+#[test]
+fn the_alerts_fire_when_they_should_and_use_only_metrics_that_exist() {
+    let cli = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let (rules, cases) = (cli.join("../docs/alerts.yml"), cli.join("tests/alerts.yml"));
+    assert_promtool_passes(["check", "rules"], Stdio::null(), &[&rules]);
+    assert_promtool_passes(["test", "rules"], Stdio::null(), &[&cases]);
+
+    // Another test holds this page to what `metrics` prints.
+    let page = include_str!("../../../docs/monitoring.md");
+    let rules = fs::read_to_string(rules).unwrap();
+    let words = rules.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+    for name in words.filter(|word| word.starts_with("multirail_")) {
+        assert_has(page, &format!("`{name}`"));
     }
 }
 
@@ -112,6 +129,16 @@ fn a_running_job_shows_in_all_three() {
         .filter(|line| line.trim_start().starts_with(&format!("{id} ")));
     assert_eq!(rows.count(), 1 + 4, "{top}");
     assert_has(&top, "FAILOVERS");
+
+    let words = format!("top --json --interval 0.1 --count 2 {id}");
+    let (pictures, _) = run(&mut machine.multirail(&words), 0);
+    assert_eq!(pictures.lines().count(), 2, "{pictures}");
+    let last: Value = serde_json::from_str(pictures.lines().last().unwrap()).unwrap();
+    assert_eq!(last["processes"][0]["pid"], id);
+    assert_eq!(
+        last["processes"][0]["devices"][0]["rails"][3]["state"],
+        "up"
+    );
 
     let (trace, _) = run(&mut machine.multirail(&format!("trace {id}")), 0);
     let trace: Value = serde_json::from_str(&trace).unwrap();
@@ -247,6 +274,14 @@ fn names_stay_text_in_labels_and_on_the_terminal() {
     );
     assert_has(&top, "1 stalled connection.");
     assert_has(&top, " partly\n");
+    let words = format!("top --json --interval 0.1 {id}");
+    let (text, _) = run(&mut machine.multirail(&words), 0);
+    let picture: Value = serde_json::from_str(&text).unwrap();
+    let rail = &picture["processes"][0]["devices"][0]["rails"][0];
+    assert!(
+        text.is_ascii() && rail["nic"] == NAME && rail["state"] == "partly",
+        "{text}"
+    );
 }
 
 /// Becomes a process with more reports than a user may have, if it is asked to.

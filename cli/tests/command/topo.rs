@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::{Value, json};
+
 use crate::machine::{Machine, topology};
 use crate::process::{assert_has, run};
 
@@ -70,4 +72,32 @@ fn a_file_that_is_no_topology_gets_one_clear_line() {
         assert_has(&stderr, words);
         assert_eq!((&*stdout, stderr.lines().count()), ("", 1), "{stderr}");
     }
+}
+
+fn of_kind<'a>(nodes: &'a Value, kind: &str) -> Vec<&'a Value> {
+    let within = |node: &'a Value| match node["kind"] == kind {
+        true => vec![node],
+        false => of_kind(&node["children"], kind),
+    };
+    nodes.as_array().unwrap().iter().flat_map(within).collect()
+}
+
+#[test]
+fn a_script_gets_the_tree_as_json_and_is_told_if_the_plugin_would_not_start() {
+    let mut machine = Machine::with_efa();
+    let topo = |machine: &Machine| -> Value {
+        serde_json::from_str(&run(&mut machine.multirail("topo --json"), 0).0).unwrap()
+    };
+    let all = topo(&machine);
+    let figures = ["gpus", "devices", "rails", "error"].map(|name| &all[name]);
+    assert_eq!(json!(figures), json!([8, 1, 4, null]));
+    assert_eq!(of_kind(&all["tree"], "gpu").len(), 8);
+    let device = of_kind(&all["tree"], "device")[0];
+    assert_eq!(device["gpu"], "0000:53:00.0");
+    let nic =
+        json!({"kind": "nic", "address": "0000:4f:00.0", "name": "rdmap79s0", "children": []});
+    assert_eq!(device["children"][0], nic);
+
+    let all = topo(machine.set("FI_PROVIDER", "absent"));
+    assert_has(all["error"].as_str().unwrap(), "No eligible providers");
 }

@@ -2,75 +2,24 @@
 
 use std::time::Duration;
 
-use multirail_telemetry::{DeviceReport, Latencies, Metrics, RailMetrics};
+use multirail_telemetry::{DeviceReport, RailMetrics};
 
+use super::interval::{Change, Interval, STALE_AFTER};
 use crate::live::Process;
-use crate::terminal::{BAD, DOUBTFUL, GOOD, HEADING, escape, paint};
+use crate::terminal::{BAD, HEADING, escape, paint};
 use crate::units::counted;
-
-/// A process whose report is this old is stopped or stuck, not merely busy.
-const STALE_AFTER: Duration = Duration::from_secs(3);
 
 const UNKNOWN: &str = "-";
 
-/// One process at two moments.
-pub(super) struct Interval {
-    pub(super) before: Option<Process>,
-    pub(super) now: Process,
+fn format_rate(rate: Option<f64>, unit: &str) -> String {
+    rate.map_or(UNKNOWN.into(), |rate| format_si(rate) + unit)
 }
 
-/// One device at the same two moments.
-struct Change<'a> {
-    /// The earlier metrics, and the seconds between them and `now`.
-    before: Option<(Metrics, f64)>,
-    now: &'a Metrics,
-}
-
-impl Interval {
-    fn change_of<'a>(&self, device: &'a DeviceReport) -> Change<'a> {
-        let is_live = self.now.age() < STALE_AFTER;
-        let before = self.before.as_ref().filter(|_| is_live).and_then(|before| {
-            let time = self.now.confirmed_at.duration_since(before.confirmed_at);
-            let same = before
-                .report
-                .devices
-                .iter()
-                .find(|it| it.number == device.number);
-            let metrics = same.map(|it| it.metrics.clone()).unwrap_or_default();
-            Some((metrics, time.ok()?.as_secs_f64()))
-        });
-        Change {
-            before,
-            now: &device.metrics,
-        }
-    }
-}
-
-impl Change<'_> {
-    /// How fast `count` has grown, per second.
-    fn rate(&self, unit: &str, count: impl Fn(&Metrics) -> u64) -> String {
-        self.before
-            .as_ref()
-            .map_or(UNKNOWN.into(), |(before, seconds)| {
-                let growth = count(self.now).saturating_sub(count(before));
-                format!("{}{unit}", format_si(growth as f64 / seconds))
-            })
-    }
-
-    fn rate_on(&self, rail: usize, bytes: fn(&RailMetrics) -> u64) -> String {
-        self.rate("B", |metrics| metrics.rails.get(rail).map_or(0, bytes))
-    }
-
-    /// The time within which that share of the sampled sends was done.
-    fn send_time(&self, share: f64) -> String {
-        let (Some((before, _)), now) = (&self.before, &self.now.counts.send_latencies) else {
-            return UNKNOWN.into();
-        };
-        match quantile(&before.counts.send_latencies, now, share) {
-            Some(Some(limit)) => format!("{limit:.0?}"),
-            Some(None) => "long".into(),
-            None => UNKNOWN.into(),
-        }
+fn format_time(limit: Option<Option<Duration>>) -> String {
+    match limit {
+        Some(Some(limit)) => format!("{limit:.0?}"),
+        Some(None) => "long".into(),
+        None => UNKNOWN.into(),
     }
 }
 
@@ -107,7 +56,7 @@ pub(super) fn draw(intervals: &[Interval]) -> Vec<String> {
     sections.join(&String::new())
 }
 
-fn problems_of(process: &Process) -> Vec<String> {
+pub(super) fn problems_of(process: &Process) -> Vec<String> {
     let (id, mut lines) = (process.id, Vec::from_iter(process.read_error()));
     if process.age() >= STALE_AFTER {
         let seconds = process.age().as_secs();
@@ -163,11 +112,6 @@ fn device_line(
 }
 
 fn describe_device(process: &Process, number: usize, change: &Change<'_>) -> String {
-    let over_rails = |bytes: fn(&RailMetrics) -> u64| {
-        change.rate("B", |metrics| {
-            metrics.rails.iter().map(bytes).fold(0, u64::saturating_add)
-        })
-    };
     let counts = &change.now.counts;
     let (hits, misses) = (counts.cache_hits as f64, counts.cache_misses as f64);
     device_line([
@@ -175,11 +119,11 @@ fn describe_device(process: &Process, number: usize, change: &Change<'_>) -> Str
         escape(&process.command),
         number.to_string(),
         change.now.connections.to_string(),
-        over_rails(|rail| rail.counts.sent.bytes),
-        over_rails(|rail| rail.counts.received.bytes),
-        change.rate("", |it| it.counts.sends.saturating_add(it.counts.receives)),
-        change.send_time(0.5),
-        change.send_time(0.99),
+        format_rate(change.rate_on_all(|rail| rail.counts.sent.bytes), "B"),
+        format_rate(change.rate_on_all(|rail| rail.counts.received.bytes), "B"),
+        format_rate(change.message_rate(), ""),
+        format_time(change.send_time(0.5)),
+        format_time(change.send_time(0.99)),
         match hits + misses {
             0.0 => UNKNOWN.into(),
             all => format!("{:.0}%", 100.0 * hits / all),
@@ -200,8 +144,8 @@ fn describe_one_sided(id: u32, number: usize, change: &Change<'_>) -> Option<Str
         one_sided_line([
             id.to_string(),
             number.to_string(),
-            change.rate("", |it| it.counts.one_sided),
-            change.rate("", |it| it.counts.signals),
+            format_rate(change.rate(|it| it.counts.one_sided), ""),
+            format_rate(change.rate(|it| it.counts.signals), ""),
         ])
     })
 }
@@ -244,38 +188,22 @@ fn describe_rails(id: u32, device: &DeviceReport, change: &Change<'_>) -> Vec<St
             device.number.to_string(),
             index.to_string(),
             escape(nic),
-            change.rate_on(index, |rail| rail.counts.sent.bytes),
-            change.rate_on(index, |rail| rail.counts.received.bytes),
+            format_rate(change.rate_on(index, |rail| rail.counts.sent.bytes), "B"),
+            format_rate(
+                change.rate_on(index, |rail| rail.counts.received.bytes),
+                "B",
+            ),
             format_si(rail.counts.errors as f64),
             format_si(rail.counts.retries as f64),
             format_si(rail.counts.failovers as f64),
         ];
-        let state = match rail.peers_down {
-            0 => paint(GOOD, "up"),
-            down if down < change.now.peers => paint(DOUBTFUL, "partly"),
-            _ => paint(BAD, "down"),
-        };
-        rail_line(cells, state)
+        let (state, style) = change.state_of(rail);
+        rail_line(cells, paint(style, state))
     };
     (change.now.rails.iter().zip(&device.nics))
         .enumerate()
         .map(describe)
         .collect()
-}
-
-/// The limit of the bucket that holds that share of the samples since `before`, if there are any.
-fn quantile(before: &Latencies, now: &Latencies, share: f64) -> Option<Option<Duration>> {
-    let fresh = || {
-        let pairs = now.buckets().zip(before.buckets());
-        pairs.map(|((limit, now), (_, before))| (limit, now.saturating_sub(before) as f64))
-    };
-    let mut wanted = share * fresh().map(|(_, count)| count).sum::<f64>();
-    let mut filled = fresh().filter(|&(_, count)| count > 0.0);
-    let found = filled.find(|(_, count)| {
-        wanted -= count;
-        wanted <= 0.0
-    });
-    found.map(|(limit, _)| limit)
 }
 
 /// Three digits and a prefix, such as `12.5G`.
@@ -333,6 +261,30 @@ mod tests {
         };
         assert_eq!(line(1), "7 python 1 2 5.00MB 0B 2.50k 8µs 1ms 75%");
         assert_eq!(line(5), "7 1 1 b 2.50MB 0B 0 0 0 up");
+    }
+
+    #[test]
+    fn a_script_gets_those_rates_as_numbers() {
+        let mut later = [0; 26];
+        later[3] = 100;
+        let (before, now) = (
+            Some(process(2000, 500, [0; 26])),
+            process(0, 5_000_500, later),
+        );
+        let picture = super::super::json::describe(&[Interval { before, now }]);
+        let device = &picture["processes"][0]["devices"][0];
+        let figures = [
+            &device["sent_bytes_per_second"],
+            &device["rails"][1]["sent_bytes_per_second"],
+            &device["messages_per_second"],
+            &device["send_p50_seconds"],
+        ];
+        for (figure, expected) in figures.into_iter().zip([5e6, 2.5e6, 2500.0, 8e-6]) {
+            assert!(
+                (figure.as_f64().unwrap() / expected - 1.0).abs() < 0.03,
+                "{device}"
+            );
+        }
     }
 
     #[test]
