@@ -57,7 +57,7 @@ install: $(if $(SUDO_USER),,build) ## Install under PREFIX, /usr/local by defaul
 uninstall: ## Remove what was installed under PREFIX
 	scripts/install remove
 
-dist: build ## Make a tarball and a .deb, in target/dist; takes the .deb's MAINTAINER
+dist: build ## Make a tarball, a .deb and an RPM, in target/dist; takes the packages' MAINTAINER
 	@scripts/dist "$(TARGET_DIR)/release" "$(TARGET_DIR)/dist"
 
 wheel: deps deps-python ## Make the Python wheel, in target/dist
@@ -154,7 +154,7 @@ test-no-std: ## Link the core into a static library without std, and run it from
 package: deps ## Build each library from its package, and from a git URL as another project would
 	scripts/check-packages
 
-test-install: deps ## Install in each way, and run the benchmark where the checkout cannot be seen
+test-install: deps deps-python ## Install in each way, and run the benchmark where the checkout cannot be seen
 	cargo build $(EVERYTHING)
 	scripts/check-install "$(TARGET_DIR)/debug"
 

@@ -17,8 +17,9 @@ readonly INSTALLED=(
     "$C_LIBRARY" "$C_LINK" "$C_HEADER" "$C_PACKAGE"
 )
 
-# Other packages have files of the last three names, so these links stay in our own folder.
-readonly LINKS=(libnccl-net-multirail.so libnccl-net.so libnccl-net-ofi.so librccl-net.so)
+# What NCCL and RCCL look for when NCCL_NET_PLUGIN is unset, `multirail` or `ofi`. Other packages have
+# some of these names, so the links stay in our own folder.
+readonly LINKS=(lib{nccl,rccl}-net{,-multirail,-ofi}.so)
 
 DEPS=$(pwd -P)/.deps
 readonly DEPS
@@ -32,7 +33,7 @@ stage() {
     for name in libnccl_net_multirail.so libmultirail_c.so multirail multirail-helper; do
         [[ -f $built/$name ]] || die "there is no $built/$name. Run: make build"
     done
-    mkdir -p "$tree"/{bin,"$OWN_FOLDER","$DOCS"/docs}
+    mkdir -p "$tree"/{bin,"$OWN_FOLDER","$DOCS"}
 
     # shellcheck disable=SC2016 # The dynamic loader expands $ORIGIN.
     {
@@ -52,7 +53,11 @@ stage() {
         "$tree/$COMMAND" completions "$name" >"$tree/${COMPLETIONS[$name]}"
     done
     install -m 644 LICENSE README.md CHANGELOG.md CONTRIBUTING.md SAFETY.md "$tree/$DOCS"
-    install -m 644 docs/*.md "$tree/$DOCS/docs"
+    cp -R --no-preserve=mode docs "$tree/$DOCS"
+    # What the pages link to, where they expect it.
+    for name in testing/efa-sim/README.md bindings/c/{include/multirail.h,examples/*} bindings/python/examples/*.py; do
+        install -D -m 644 "$name" "$tree/$DOCS/$name"
+    done
 }
 
 # stage_c BUILT_FOLDER TREE VERSION: adds the C library, its header and its example.
