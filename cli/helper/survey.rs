@@ -1,5 +1,6 @@
 //! Looks at this host as the plugin would, and tells the command.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread;
@@ -47,6 +48,10 @@ pub(crate) fn run(loopback_time: Option<Duration>) -> Result<()> {
         libfabric: Libfabric::of_this_process(),
         bad_values: errors.map(ToString::to_string).collect(),
         misspellings: misspellings.map(ToString::to_string).collect(),
+        unread: BTreeSet::from_iter(report.notes.iter().filter_map(|it| match it {
+            Note::Misspelt { name, .. } | Note::Unknown { name } => Some(name.clone()),
+            _ => None,
+        })),
         expected_nics: report
             .instance
             .clone()

@@ -20,6 +20,8 @@ pub struct Survey {
     pub bad_values: Vec<String>,
     /// Each variable whose name is nearly a setting's, in words.
     pub misspellings: Vec<String>,
+    /// The variables that look like settings, and that nothing reads.
+    pub unread: BTreeSet<String>,
     /// The instance type, and how many EFA NICs it takes, if that is known.
     pub expected_nics: Option<(String, usize)>,
     /// The instance type, if its hardware has no GPUDirect RDMA.

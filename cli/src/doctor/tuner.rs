@@ -10,8 +10,13 @@ use super::report::Finding;
 use crate::survey::Survey;
 
 const VARIABLE: &str = "NCCL_TUNER_PLUGIN";
-/// The only setting of aws-ofi-nccl's that accepts `on` and `off`.
-const TAKES_ON_AND_OFF: &str = "OFI_NCCL_GDAKI_EFA_HW_COUNTER";
+/// The settings of aws-ofi-nccl's that accept `on` and `off`, or any text.
+const TAKE_WORDS: [&str; 4] = [
+    "OFI_NCCL_EXCLUDE_TCP_IF",
+    "OFI_NCCL_FORCE_PRODUCT_NAME",
+    "OFI_NCCL_GDAKI_EFA_HW_COUNTER",
+    "OFI_NCCL_PLATFORM",
+];
 
 pub(super) fn check(host: &Host, survey: &Survey) -> Result<Vec<Finding>> {
     let mut findings = match &survey.tuning {
@@ -30,11 +35,11 @@ pub(super) fn check(host: &Host, survey: &Survey) -> Result<Vec<Finding>> {
             lines.into_iter().chain(fault).collect()
         }
     };
-    findings.extend(check_named(host)?);
+    findings.extend(check_named(host, survey)?);
     Ok(findings)
 }
 
-fn check_named(host: &Host) -> Result<Vec<Finding>> {
+fn check_named(host: &Host, survey: &Survey) -> Result<Vec<Finding>> {
     let environment = &host.environment;
     let is_named = |name: &&OsStr| !name.is_empty() && !name.eq_ignore_ascii_case("none");
     let Some(name) = environment.get(VARIABLE).filter(is_named) else {
@@ -61,7 +66,8 @@ fn check_named(host: &Host) -> Result<Vec<Finding>> {
     let findings = environment.variables().filter_map(|(name, value)| {
         let name = name
             .to_str()
-            .filter(|name| name.starts_with("OFI_NCCL_") && *name != TAKES_ON_AND_OFF)?;
+            .filter(|name| name.starts_with("OFI_NCCL_") && !TAKE_WORDS.contains(name))
+            .filter(|name| !survey.unread.contains(*name))?;
         is_our_spelling(&value.to_string_lossy()).then(|| {
             Finding::failed(
                 format!(

@@ -48,6 +48,8 @@ fn a_tuner_must_load_and_awss_must_understand_the_values() {
         .set("OFI_NCCL_MIN_STRIPE_SIZE", "128K")
         .set("OFI_NCCL_USE_LOW_LATENCY_TC", "Yes");
     machine
+        .set("OFI_NCCL_SITE_NOTE", "yes")
+        .set("OFI_NCCL_EXCLUDE_TCP_IF", "")
         .set("OFI_NCCL_PROTOCOL", "RDMA")
         .set("OFI_NCCL_CQ_SIZE", "12288");
     Diagnosis::of(machine.set("NCCL_TUNER_PLUGIN", "other"))
