@@ -11,7 +11,7 @@ use clap_complete::Shell;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::units::parse_duration;
-use crate::{bench, check, child, doctor, live, terminal, tune};
+use crate::{bench, check, child, doctor, live, terminal, tune, why};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -82,6 +82,7 @@ pub enum Command {
     Bench(bench::Args),
     Qualify(crate::qualify::Args),
     Tune(tune::Args),
+    Why(why::Args),
     Top(live::top::Args),
     Metrics(live::metrics::Args),
     Trace(live::trace::Args),

@@ -30,6 +30,7 @@ pub mod survey;
 pub mod terminal;
 pub mod tune;
 pub mod units;
+pub mod why;
 
 use std::{env, io};
 

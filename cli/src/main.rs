@@ -1,7 +1,7 @@
 //! The `multirail` command.
 
 use multirail_cli::command::{Command, Role, Task};
-use multirail_cli::{bench, check, doctor, helper, live};
+use multirail_cli::{bench, check, doctor, helper, live, why};
 
 #[allow(unsafe_code)]
 fn main() {
@@ -13,6 +13,7 @@ fn run(role: Role) -> anyhow::Result<()> {
     match role {
         Role::Command(Command::Doctor(args)) => doctor::run(&args),
         Role::Command(Command::Check(args)) => check::run(&args),
+        Role::Command(Command::Why(args)) => why::run(&args),
         Role::Command(Command::Top(args)) => live::top::run(&args),
         Role::Command(Command::Metrics(args)) => live::metrics::run(&args),
         Role::Command(Command::Trace(args)) => live::trace::run(&args),

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::base::{Error, HostName, MAX_EAGER_BYTES, Protocol, ProtocolId};
+use crate::base::{Error, HostName, MAX_EAGER_BYTES, ProcessName, Protocol, ProtocolId};
 use crate::stats::Tracer;
 
 /// How a [`Device`](crate::rdma::Device) behaves. The two ends of a connection need agree only on the protocol.
@@ -24,6 +24,8 @@ pub struct Options {
     pub failover: bool,
     /// What peers call this host in their errors.
     pub host: HostName,
+    /// What peers call this process in their reports.
+    pub process: ProcessName,
     /// How long a request or a connect waits before that is reported as a [`Stall`](crate::rdma::Stall), if it is.
     pub stall_after: Option<Duration>,
     /// Who is told of every step as it happens.
@@ -52,6 +54,7 @@ impl Default for Options {
             flush_by_read: true,
             failover: true,
             host: HostName::new(""),
+            process: ProcessName::default(),
             stall_after: Some(Duration::from_secs(60)),
             tracer: None,
             tags_are_ranks: false,

@@ -197,6 +197,7 @@ impl Devices {
             // SENDRECV has reads only for the sake of GPU memory.
             None => spec.protocol == Protocol::Rdma && !config.gdr_flush_disabled,
         };
+        options.process = crate::identity::process_name();
         options.tags_are_ranks = config.tags_are_ranks;
         options.closes_together = config.closes_together;
         options.confirms_sends = config.confirms_sends;

@@ -47,6 +47,7 @@ mod error;
 pub mod gpu;
 mod handshake;
 mod headroom;
+mod identity;
 mod lock;
 mod monitor;
 #[doc(hidden)]

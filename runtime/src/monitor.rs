@@ -15,12 +15,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, process, thread};
 
-use multirail_core::rdma::{Engine, Event, Stall};
+use multirail_core::rdma::{ConnectionName, Engine, Event, ProcessName, Stall, Suspect};
 use multirail_telemetry::perfetto::Trace;
-use multirail_telemetry::{Publisher, Report, warn, without_sigxfsz};
+use multirail_telemetry::tag::{Kind, Tag};
+use multirail_telemetry::{DeviceReport, Fault, Process, Publisher, Report, warn, without_sigxfsz};
 
-use crate::headroom;
 use crate::system::{self, System};
+use crate::{headroom, identity};
 
 /// How often the report is brought up to date.
 pub(crate) const PERIOD: Duration = Duration::from_secs(1);
@@ -29,8 +30,13 @@ pub(crate) const PERIOD: Duration = Duration::from_secs(1);
 /// all.
 const DUMP_EVERY: Duration = Duration::from_secs(60);
 
+/// An engine counts its stalled connections within this time of a stall's report.
+const COUNTED_WITHIN: Duration = Duration::from_secs(5);
+
 /// The most dumps that a process writes.
 const DUMPS_MAX: u32 = 16;
+
+const WHOSE_IS_UNKNOWN: &str = "Nothing here shows yet whether our NIC or the peer's is at fault";
 
 /// An engine, with the device and NICs under which it is reported.
 pub(crate) struct MonitoredEngine {
@@ -46,6 +52,14 @@ impl fmt::Display for MonitoredEngine {
     }
 }
 
+/// A stall that has been reported, and is not known to have ended.
+struct LastingStall {
+    device: usize,
+    connection: ConnectionName,
+    reported_at: Instant,
+    line: String,
+}
+
 pub(crate) struct Monitor {
     /// `None` once publishing has failed.
     publisher: Option<Publisher>,
@@ -53,13 +67,20 @@ pub(crate) struct Monitor {
     due_at: Instant,
     /// The counts of the engines that have closed.
     closed_totals: Report,
+    stalls: Vec<LastingStall>,
     dump_folder: Option<PathBuf>,
     last_dump: Option<(Instant, PathBuf)>,
 }
 
 impl Monitor {
     pub(crate) fn new(dump_folder: Option<PathBuf>) -> Self {
+        let own = identity::own();
+        if let Some(rank) = own.process.rank {
+            let tag = Tag::new(Kind::Started, own);
+            log::info!("This process is rank {rank} of its job {tag}");
+        }
         Self {
+            stalls: Vec::new(),
             publisher: Publisher::new().inspect_err(give_up_publishing).ok(),
             published: Report::default(),
             due_at: Instant::now(),
@@ -84,8 +105,12 @@ impl Monitor {
             return;
         }
         self.due_at = now + PERIOD;
-        let report = self.publisher.as_ref().and_then(|_| self.report(all));
-        let (Some(publisher), Some(report)) = (&mut self.publisher, report) else {
+        let Some(mut report) = self.report(all) else {
+            return;
+        };
+        self.add_findings(&mut report);
+        let Some(publisher) = &mut self.publisher else {
+            self.published = report;
             return;
         };
         let outcome = match report == self.published {
@@ -97,6 +122,34 @@ impl Monitor {
             give_up_publishing(&error);
             self.publisher = None;
         }
+    }
+
+    /// Adds who this process is, the stalls that last, and whose NIC keeps each rail down.
+    fn add_findings(&mut self, report: &mut Report) {
+        report.identity = Some(identity::own());
+        // The stall of a connection that has failed or closed has no event for its end.
+        self.stalls.retain(|stall| {
+            let device = report.devices.iter().find(|it| it.number == stall.device);
+            stall.reported_at.elapsed() < COUNTED_WITHIN
+                || device.is_some_and(|it| it.metrics.stalled > 0)
+        });
+        report.lines = self.stalls.iter().map(|it| it.line.clone()).collect();
+        for device in &mut report.devices {
+            let before = (self.published.devices.iter()).find(|it| it.number == device.number);
+            for (rail, now) in device.metrics.rails.iter().enumerate() {
+                let last = before.and_then(|it| *it.faults.get(rail)?);
+                let earlier = before.and_then(|it| it.metrics.rails.get(rail));
+                let peers = device.metrics.peers;
+                let fault = Fault::of([earlier.unwrap_or(&Default::default()), now], last, peers);
+                device.faults.push(fault);
+                let lines = fault.map_or(Vec::new(), |it| fault_lines(it, device, rail));
+                if fault != last && fault != Some(Fault::Unknown) {
+                    lines.iter().for_each(|line| warn!("{line}"));
+                }
+                report.lines.extend(lines);
+            }
+        }
+        report.lines.truncate(Report::LINES_MAX);
     }
 
     /// Gives `None` if memory is short, since a failed allocation would abort a job that still
@@ -126,7 +179,20 @@ impl Monitor {
         static UNEQUAL_RAILS: Once = Once::new();
         match event {
             Event::UnequalRails { .. } => UNEQUAL_RAILS.call_once(|| warn!("{event}")),
-            Event::RailUp { .. } => log::info!("{event} ({source})"),
+            Event::RailDown { rail, host, .. } => {
+                let tag = identity::tag_about(Kind::RailDown, host, ProcessName::default());
+                let tag = on_rail(tag, rail, &source.nics);
+                warn!("{event} ({source}). {WHOSE_IS_UNKNOWN} {tag}");
+            }
+            Event::RailUp { rail, host, .. } => {
+                let tag = identity::tag_about(Kind::RailUp, host, ProcessName::default());
+                log::info!("{event} ({source}) {}", on_rail(tag, rail, &source.nics));
+            }
+            Event::StallEnded { connection, .. } => {
+                let ended = (source.device, connection);
+                self.stalls.retain(|it| (it.device, it.connection) != ended);
+                warn!("{event} {}", identity::resumed(connection));
+            }
             Event::Stall(stall) => self.log_stall(&stall, source, all),
             _ => warn!("{event} ({source})"),
         }
@@ -152,8 +218,72 @@ impl Monitor {
             Some((_, path)) => format!("The last events go to {}", path.display()),
             None => format!("`multirail trace {}` gives the last events", process::id()),
         };
-        warn!("{stall} ({source}). {advice}");
+        let line = format!("{stall} ({source}) {}", stall_tag(stall, &source.nics));
+        warn!("{line}. {advice}");
+        let key = (source.device, stall.connection);
+        self.stalls.retain(|it| (it.device, it.connection) != key);
+        if self.stalls.len() < Report::LINES_MAX {
+            self.stalls.push(LastingStall {
+                device: source.device,
+                connection: stall.connection,
+                reported_at: Instant::now(),
+                line,
+            });
+        }
     }
+}
+
+fn stall_tag(stall: &Stall, nics: &[String]) -> Tag {
+    let (kind, rail) = match stall.wait.reason.suspect() {
+        Suspect::Peer => (Kind::PeerStall, None),
+        Suspect::Network(rail) => (Kind::PathStall, rail),
+        Suspect::OwnNic => (Kind::NicStall, None),
+        Suspect::OwnUser => (Kind::UserStall, None),
+    };
+    let tag = identity::tag_about(kind, stall.peer_host, stall.peer_process);
+    let tag = identity::of_stall(tag, stall.connection, stall.time);
+    rail.into_iter()
+        .fold(tag, |tag, rail| on_rail(tag, rail, nics))
+}
+
+fn on_rail(mut tag: Tag, rail: usize, nics: &[String]) -> Tag {
+    (tag.rail, tag.nic) = (Some(rail), nics.get(rail).cloned());
+    tag
+}
+
+/// Says whose NIC keeps `rail` down: in one line if it is ours, and otherwise in one for each host.
+fn fault_lines(fault: Fault, device: &DeviceReport, rail: usize) -> Vec<String> {
+    let tag = |kind| on_rail(Tag::new(kind, identity::own()), rail, &device.nics);
+    let (metrics, number) = (&device.metrics.rails[rail], device.number);
+    let nic = device.nics.get(rail).map_or("", String::as_str);
+    let (kind, whose) = match fault {
+        Fault::Ours => {
+            let sign = match metrics.loopbacks_down {
+                0 => "it carries nothing, and fails towards several hosts",
+                _ => "it does not reach itself",
+            };
+            let tag = tag(Kind::NicDown);
+            return vec![format!(
+                "Our NIC {nic}, rail {rail} of device {number}, is at fault: {sign} {tag}"
+            )];
+        }
+        Fault::Peer => (
+            Kind::PeerNicDown,
+            "The peer's NIC or the path is at fault, as ours works with other peers",
+        ),
+        Fault::Unknown => (Kind::RailDown, WHOSE_IS_UNKNOWN),
+    };
+    let line = |host: &String| {
+        let mut tag = tag(kind);
+        tag.peer = Some(Process {
+            host: host.clone(),
+            ..Process::default()
+        });
+        format!(
+            "Our NIC {nic}, rail {rail} of device {number}, does not reach {host}. {whose} {tag}"
+        )
+    };
+    metrics.hosts_down.iter().map(line).collect()
 }
 
 fn give_up_publishing(error: &io::Error) {

@@ -26,6 +26,8 @@
 //! | A report is anyone's input. What it costs its reader is bounded for each user (`docs/monitoring.md`). | tests `each_list_and_name_has_a_limit`, `the_sums_of_a_repeated_device_saturate`; `live::a_user_with_too_many_reports_hides_only_their_own` |
 //! | Its names stay text, in labels and on a terminal. | `live::names_stay_text_in_labels_and_on_the_terminal` |
 
+mod fault;
+mod identity;
 mod parse;
 pub mod perfetto;
 mod quota;
@@ -33,10 +35,13 @@ mod report;
 mod report_file;
 mod size_limit;
 pub mod spans;
+pub mod tag;
 pub mod warnings;
 
 pub use multirail_core::rdma::{Journal, Latencies, Metrics, RailMetrics};
 
+pub use self::fault::Fault;
+pub use self::identity::{Identity, Process};
 pub use self::report::{DeviceReport, Report};
 pub use self::report_file::{ProcessReport, Publisher, read_reports};
 pub use self::size_limit::without_sigxfsz;

@@ -11,6 +11,7 @@ use multirail_core::rdma::{Journal, Metrics};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use crate::fault::Fault;
 use crate::quota::Quota;
 use crate::report::Report;
 
@@ -21,6 +22,7 @@ const RAILS_MAX: usize = 8;
 const NIC_BYTES_MAX: usize = 128;
 const METRICS_BYTES_MAX: usize = 32 << 10;
 const JOURNAL_BYTES_MAX: usize = 1 << 20;
+const IDENTITY_BYTES_MAX: usize = 1024;
 const HOSTS_MAX: usize = 512;
 
 /// A longer journal keeps only its latest records.
@@ -29,6 +31,9 @@ const RECORDS_MAX: usize = 512;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct RawReport<'a> {
+    #[serde(borrow)]
+    identity: Option<&'a RawValue>,
+    lines: ArrayVec<String, { Report::LINES_MAX }>,
     #[serde(borrow)]
     devices: ArrayVec<&'a RawValue, DEVICES_MAX>,
 }
@@ -40,6 +45,7 @@ struct RawDevice<'a> {
     nics: ArrayVec<ArrayString<NIC_BYTES_MAX>, RAILS_MAX>,
     #[serde(borrow)]
     metrics: Option<&'a RawValue>,
+    faults: ArrayVec<Option<Fault>, RAILS_MAX>,
     #[serde(borrow)]
     journals: ArrayVec<&'a RawValue, ENGINES_MAX>,
 }
@@ -56,11 +62,18 @@ pub(crate) fn add_to(sum: &mut Report, json: &[u8], quota: &mut Quota) -> io::Re
     // The parser's own message may quote any amount of the text.
     let garbled = || io::Error::other("its report is garbled, or has too much of something");
     let report: RawReport<'_> = serde_json::from_slice(json).map_err(|_| garbled())?;
+    if let Some(raw) = report.identity {
+        sum.identity = Some(within(raw, IDENTITY_BYTES_MAX).ok_or_else(garbled)?);
+    }
+    sum.lines.extend(report.lines);
     for device in report.devices {
         quota.take_part()?;
         let raw: RawDevice<'_> = within(device, usize::MAX).ok_or_else(garbled)?;
         let nics = Vec::from_iter(raw.nics.iter().map(ToString::to_string));
         let device = sum.device(raw.number, &nics);
+        if device.faults.iter().all(Option::is_none) {
+            device.faults = raw.faults.to_vec();
+        }
         if let Some(raw) = raw.metrics {
             device.metrics += &metrics(raw).ok_or_else(garbled)?;
         }

@@ -73,8 +73,8 @@ pub fn run(args: &Args) -> Result<()> {
         processes.len() as f64,
     );
     for process in &processes {
-        let labels = [label("pid", process.id)];
-        let named = [label("pid", process.id), label("command", &process.command)];
+        let labels = process_labels(process);
+        let named = with(&labels, [label("command", &process.command)]);
         page.number("process_info", "Always 1.", &named, 1.0);
         let help = "How old the process's figures are. It grows while the process is stopped.";
         page.number(
@@ -89,6 +89,14 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let families: Vec<_> = page.0.into_values().collect();
     terminal::print(TextEncoder::new().encode_to_string(&families)?.trim_end())
+}
+
+/// Prometheus keeps the label `job` for itself.
+fn process_labels(process: &Process) -> Vec<LabelPair> {
+    let identity = process.report.identity.as_ref();
+    let rank = identity.and_then(|it| Some(label("rank", it.process.rank?)));
+    let job = identity.and_then(|it| Some(label("job_id", it.job.as_ref()?)));
+    with(&[label("pid", process.id)], rank.into_iter().chain(job))
 }
 
 fn label(name: &str, value: impl ToString) -> LabelPair {
@@ -129,6 +137,11 @@ impl Page {
         for (index, (rail, nic)) in metrics.rails.iter().zip(&device.nics).enumerate() {
             let labels = with(&labels, [label("rail", index), label("nic", nic)]);
             self.rows(OF_A_RAIL, &labels, rail);
+            if let Some(Some(fault)) = device.faults.get(index) {
+                let help = "1 while the rail is down, with whose NIC is at fault.";
+                let labels = with(&labels, [label("whose", fault.name())]);
+                self.number("rail_fault", help, &labels, 1.0);
+            }
             for host in &rail.hosts_down {
                 let help = "1 for each of the first 8 hosts to which the rail is out of use.";
                 self.number(

@@ -9,6 +9,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail};
 use multirail_telemetry::{Report, read_reports};
 
+/// A process whose report is this old is stopped or stuck, not merely busy.
+pub(crate) const STALE_AFTER: Duration = Duration::from_secs(3);
+
 /// Which processes to look at.
 #[derive(Debug, clap::Args)]
 struct ProcessFilter {

@@ -179,7 +179,7 @@ fn the_docs_list_every_metric_and_no_other() {
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE "));
     let mut printed: Vec<_> = types.filter_map(|line| line.split(' ').next()).collect();
-    printed.push("multirail_path_down");
+    printed.extend(["multirail_path_down", "multirail_rail_fault"]);
     for names in [&mut documented, &mut printed] {
         names.sort_unstable();
         names.dedup();

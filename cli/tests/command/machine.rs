@@ -130,6 +130,10 @@ impl Machine {
         }
     }
 
+    pub(crate) fn simulator_folder(&self) -> &Path {
+        self.simulator.path()
+    }
+
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

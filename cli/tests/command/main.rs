@@ -12,3 +12,4 @@ mod qualify;
 mod topo;
 mod tune;
 mod usage;
+mod why;

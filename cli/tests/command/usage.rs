@@ -13,6 +13,7 @@ const SUBCOMMANDS: [&str; 11] = [
     "bench",
     "qualify",
     "tune",
+    "why",
     "top",
     "metrics",
     "trace",

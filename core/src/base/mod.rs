@@ -7,6 +7,7 @@ mod hint;
 mod host;
 mod ids;
 mod limits;
+mod process;
 mod protocol_id;
 pub(crate) mod timeouts;
 
@@ -18,5 +19,6 @@ pub use self::host::HostName;
 pub use self::ids::RequestId;
 pub(crate) use self::ids::{BufferId, ConnectionId, StepId};
 pub use self::limits::*;
+pub use self::process::ProcessName;
 pub(crate) use self::protocol_id::VERSION;
 pub use self::protocol_id::{Protocol, ProtocolId};

@@ -1,5 +1,6 @@
 //! Notices that a connection has waited too long: its peer is then probed, and later a stall is reported.
 
+use core::mem;
 use core::time::Duration;
 
 use super::Conn;
@@ -8,7 +9,7 @@ use super::state::{StallTimer, State};
 use crate::base::timeouts::PROBE_AFTER_WAITING;
 use crate::path::ProbeReason;
 use crate::platform::Platform;
-use crate::stats::{ConnectionName, Stall, StallReason, Step, Wait, Work};
+use crate::stats::{ConnectionName, Event, Stall, StallReason, Step, Suspect, Wait, Work};
 
 impl<P: Platform> Conn<P> {
     /// Whether the last check found it waiting, and if so whether that wait has become a stall.
@@ -18,39 +19,61 @@ impl<P: Platform> Conn<P> {
 }
 
 impl<P: Platform, S> Context<'_, P, S> {
-    /// The connection's stall, if its wait has only now lasted for `limit`, and no other stall with
-    /// the same peer has been reported meanwhile.
-    pub(crate) fn check_stall(&mut self, role: &dyn Role<P, S>, limit: Duration) -> Option<Stall> {
+    /// The end of the stall that the connection has reported, or else its stall, if its wait has lasted
+    /// for `limit` and no other report of the same peer stands for it.
+    pub(crate) fn check_stall(&mut self, role: &dyn Role<P, S>, limit: Duration) -> Option<Event> {
         let (before, now) = (self.conn.stall_timer.take(), self.transport.clock());
-        let wait = self.oldest_wait(role)?;
-        if wait.reason == StallReason::NotSent && self.conn.allows_idle_receives {
-            return None;
+        let is_idle_receive =
+            |wait: &Wait| wait.reason == StallReason::NotSent && self.conn.allows_idle_receives;
+        let wait = self.oldest_wait(role).filter(|it| !is_idle_receive(it));
+        let awaited = wait.map(|wait| (wait.work, wait.number));
+        let Some(mut timer) = before.filter(|timer| Some(timer.awaited) == awaited) else {
+            self.conn.stall_timer = awaited.map(|awaited| StallTimer {
+                awaited,
+                since: now,
+                has_expired: false,
+                reported: None,
+            });
+            return self.end_stall(before?);
+        };
+        let (wait, time) = (wait?, now.since(timer.since));
+        if time >= limit && !mem::replace(&mut timer.has_expired, true) {
+            self.transport.stats().counts().stalls += 1;
+            self.record(Step::Stalled, wait.number, wait.bytes);
         }
-        let awaited = (wait.work, wait.number);
-        let same = before.filter(|timer| timer.awaited == awaited);
-        let (since, had_expired) = same.map_or((now, false), |it| (it.since, it.has_expired));
-        let has_expired = now.since(since) >= limit;
-        self.conn.stall_timer = Some(StallTimer {
-            awaited,
-            since,
-            has_expired,
-        });
-        if had_expired || !has_expired {
-            return None;
-        }
-        self.transport.stats().counts().stalls += 1;
-        self.record(Step::Stalled, wait.number, wait.bytes);
+        let blames_network = matches!(wait.reason.suspect(), Suspect::Network(_));
+        let is_news = timer.has_expired
+            && timer.reported.is_none()
+            && (self.conn.route.peer()).claim_stall(blames_network, timer.since, now, limit);
+        timer.reported = timer.reported.or(is_news.then_some(blames_network));
+        self.conn.stall_timer = Some(timer);
         let route = &self.conn.route;
-        route.peer().claim_stall(since, now).then(|| Stall {
-            wait,
-            time: now.since(since),
-            host: self.transport.info().host,
-            peer_host: route.host(),
-            peer_rank: route.peer().rank(),
-            connection: ConnectionName::of(self.conn.id),
-            peer_connection: self.conn.remote_id().map(ConnectionName::of),
-            rails: route.rails(),
-            rails_down: route.peer().disabled().to_bits(),
+        is_news.then(|| {
+            Event::Stall(Stall {
+                wait,
+                time,
+                host: self.transport.info().host,
+                peer_host: route.host(),
+                peer_process: route.peer().process(),
+                peer_rank: route.peer().rank(),
+                connection: ConnectionName::of(self.conn.id),
+                peer_connection: self.conn.remote_id().map(ConnectionName::of),
+                rails: route.rails(),
+                rails_down: route.peer().disabled().to_bits(),
+            })
+        })
+    }
+
+    /// A wait that was given up is not over: its report is what explains the abort that follows.
+    fn end_stall(&self, timer: StallTimer) -> Option<Event> {
+        let (conn, blames_network) = (&*self.conn, timer.reported?);
+        let is_given_up = conn.is_remote_closed()
+            || matches!(timer.awaited, (Work::Send, number) if number >= conn.sends.started());
+        (!is_given_up).then(|| {
+            (conn.route.peer()).note_stall_ended(blames_network, self.transport.clock());
+            Event::StallEnded {
+                connection: ConnectionName::of(conn.id),
+            }
         })
     }
 

@@ -100,6 +100,8 @@ pub(super) struct StallTimer {
     pub(super) awaited: (Work, u64),
     pub(super) since: Instant,
     pub(super) has_expired: bool,
+    /// Once it has been reported, whether that blamed the network.
+    pub(super) reported: Option<bool>,
 }
 
 /// Owns the index in a [`ConnectionId`], and gives it back on drop.

@@ -307,6 +307,7 @@ impl<P: Platform> Connections<P> {
         };
         snapshot.connections = counts;
         snapshot.without_rma_target = self.transport.without_rma_target();
+        snapshot.loopbacks_down = self.transport.loopback().peer().disabled();
         self.transport.stats().copy_to(&mut snapshot, |name| {
             let conn = conn_at(&self.table, name.index())?;
             (ConnectionName::of(conn.id()) == name).then(|| conn.route().host())

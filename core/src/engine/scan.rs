@@ -8,7 +8,7 @@ use core::time::Duration;
 
 use super::connections::Connections;
 use crate::platform::Platform;
-use crate::stats::{ConnectionCounts, Event};
+use crate::stats::ConnectionCounts;
 
 /// Every connection is looked at within this many ticks.
 const TICKS_PER_SCAN: usize = 32;
@@ -57,24 +57,24 @@ impl Scan {
         let share = CONNECTIONS_PER_TICK_MIN.max(conns.len().div_ceil(TICKS_PER_SCAN));
         let end = conns.len().min(self.next + share);
         for index in mem::replace(&mut self.next, end)..end {
-            let stall = conns.at(index as u16, |role, cx| {
+            let event = conns.at(index as u16, |role, cx| {
                 if cx.conn.has_ended() {
                     return None;
                 }
                 cx.catch_up(role);
                 role.on_scan(cx);
-                let stall = limit.and_then(|limit| cx.check_stall(role, limit));
+                let event = limit.and_then(|limit| cx.check_stall(role, limit));
                 if let Some(is_stalled) = cx.conn.is_stalled() {
                     self.wake();
                     self.so_far.stalled += u64::from(is_stalled);
                 }
                 self.so_far.open += 1;
-                stall
+                event
             });
-            if let Some(stall) = stall.flatten() {
+            if let Some(event) = event.flatten() {
                 // First, as whoever hears of the stall may want the journal.
                 conns.publish_snapshot(self.last_scan);
-                conns.report(Event::Stall(stall));
+                conns.report(event);
             }
         }
         if end == conns.len() {

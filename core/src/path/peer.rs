@@ -1,8 +1,12 @@
 //! What all of an engine's connections with one peer share: the health of the rails between them,
 //! and what has been reported of it.
 
+use core::time::Duration;
+
+use zerocopy::transmute;
+
 use super::health::Health;
-use crate::base::{HostName, RailSet};
+use crate::base::{HostName, ProcessName, RailSet};
 use crate::sync::try_lock::TryLock;
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use crate::time::Instant;
@@ -15,13 +19,22 @@ pub(crate) struct PeerState {
     disabled: AtomicU32,
     fails_over: bool,
     host: HostName,
+    /// A [`ProcessName`]. A listener's handle has none, so it may come later.
+    process: AtomicU64,
     /// The tag of a recent receive from the peer. A negative one is no rank.
     rank: AtomicU32,
     failure_claims: AtomicU32,
     /// Only the holder of the engine's lock uses this.
     has_aborted_writes: AtomicBool,
-    /// By the transport's clock.
-    stall_reported_at: AtomicU64,
+    /// Of the stalls that blame the network, and of the others. Neither hides the other, since a
+    /// broken path also leaves each end waiting for the other's user.
+    stalls: [StallClaim; 2],
+}
+
+/// When a stall was last reported, and when a reported one last ended, by the transport's clock.
+struct StallClaim {
+    reported_at: AtomicU64,
+    ended_at: AtomicU64,
 }
 
 impl PeerState {
@@ -32,10 +45,14 @@ impl PeerState {
             disabled: AtomicU32::new(0),
             fails_over,
             host,
+            process: AtomicU64::new(0),
             rank: AtomicU32::new(u32::MAX),
             failure_claims: AtomicU32::new(0),
             has_aborted_writes: AtomicBool::new(false),
-            stall_reported_at: AtomicU64::new(0),
+            stalls: [(); 2].map(|()| StallClaim {
+                reported_at: AtomicU64::new(0),
+                ended_at: AtomicU64::new(0),
+            }),
         }
     }
 
@@ -71,6 +88,16 @@ impl PeerState {
         self.has_aborted_writes.load(Ordering::Relaxed)
     }
 
+    pub(super) fn note_process(&self, process: ProcessName) {
+        if process.id().is_some() {
+            self.process.store(transmute!(process), Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn process(&self) -> ProcessName {
+        transmute!(self.process.load(Ordering::Relaxed))
+    }
+
     pub(crate) fn note_rank(&self, tag: i32) {
         self.rank.store(tag.cast_unsigned(), Ordering::Relaxed);
     }
@@ -91,12 +118,28 @@ impl PeerState {
             == before
     }
 
-    /// Whether to report a stall that began at `since`: not if another was reported while it lasted.
-    pub(crate) fn claim_stall(&self, since: Instant, now: Instant) -> bool {
-        let is_first = self.stall_reported_at.load(Ordering::Relaxed) <= since.0;
-        if is_first {
-            self.stall_reported_at.store(now.0, Ordering::Relaxed);
+    /// Whether to report a stall that began at `since`: not if another was reported while it lasted,
+    /// unless that has been over for `limit`.
+    pub(crate) fn claim_stall(
+        &self,
+        blames_network: bool,
+        since: Instant,
+        now: Instant,
+        limit: Duration,
+    ) -> bool {
+        let claim = &self.stalls[usize::from(blames_network)];
+        let reported_at = claim.reported_at.load(Ordering::Relaxed);
+        let ended_at = claim.ended_at.load(Ordering::Relaxed);
+        let is_claimed = reported_at <= since.0
+            || (ended_at > reported_at && now.since(Instant(ended_at)) >= limit);
+        if is_claimed {
+            claim.reported_at.store(now.0, Ordering::Relaxed);
         }
-        is_first
+        is_claimed
+    }
+
+    pub(crate) fn note_stall_ended(&self, blames_network: bool, now: Instant) {
+        let claim = &self.stalls[usize::from(blames_network)];
+        claim.ended_at.store(now.0, Ordering::Relaxed);
     }
 }

@@ -7,7 +7,7 @@ use zerocopy::little_endian::U32;
 
 use super::health::Health;
 use super::peer::PeerState;
-use crate::base::{Error, HostName, RailSet, Result, heap, rarely};
+use crate::base::{Error, HostName, ProcessName, RailSet, Result, heap, rarely};
 use crate::platform::{DirectoryOf, PeerOf, Platform};
 use crate::rail::{Address, Directory, MAX_RAILS, Remote};
 use crate::sync::{AtomicU16, FallibleArc, Ordering};
@@ -25,6 +25,7 @@ pub(crate) struct RouteKey {
     epochs: [u32; MAX_RAILS],
     home: usize,
     host: HostName,
+    process: ProcessName,
     probe_target: Option<Location>,
     regions: Vec<U32>,
 }
@@ -45,6 +46,7 @@ impl RouteKey {
             initiators: [None; _],
             epochs: [0; _],
             host,
+            process: ProcessName::default(),
             probe_target: None,
             regions: Vec::new(),
         })
@@ -61,6 +63,7 @@ impl RouteKey {
         let rails = rails.min(connect.engine.rails.into());
         let shared = connect.addresses.iter().take(rails);
         Ok(Self {
+            process: connect.engine.process,
             probe_target: Some(connect.engine.probe_target),
             ..Self::to_endpoints(read(shared)?, connect.engine.host, connect.home)?
                 .with_initiators(&connect.engine)
@@ -75,6 +78,7 @@ impl RouteKey {
         Ok(Self {
             rma_targets: endpoints.map(|rail| rail.rma_target.get()),
             epochs: endpoints.map(|rail| rail.epoch.get()),
+            process: routing.engine.process,
             probe_target: Some(routing.engine.probe_target),
             regions: heap::copied(regions)?,
             ..Self::to_endpoints(addresses, routing.engine.host, routing.home)?
@@ -136,6 +140,7 @@ impl<P: Platform> Route<P> {
         directories: &[DirectoryOf<P>],
         peer: FallibleArc<PeerState>,
     ) -> Result<Self> {
+        peer.note_process(key.process);
         let (mut endpoints, all) = (ArrayVec::new(), RailSet::first(key.addresses.len()));
         for rail in all.iter() {
             let directory = &directories[rail];

@@ -3,7 +3,7 @@
 use core::{fmt, mem};
 
 use super::engine::Engine;
-use crate::base::{ConnectionId, Error, HostName, MAX_SENDS, RequestId, rarely};
+use crate::base::{ConnectionId, Error, HostName, MAX_SENDS, ProcessName, RequestId, rarely};
 use crate::conn::RequestStatus;
 use crate::engine::{Connection, Driver, Waiter};
 use crate::path::PeerState;
@@ -33,6 +33,11 @@ impl Peer {
     /// Its host.
     pub fn host(&self) -> HostName {
         self.host
+    }
+
+    /// What it [calls itself](super::Options::process), once a handshake has brought that.
+    pub fn process(&self) -> ProcessName {
+        self.state.process()
     }
 
     /// Its rank, if [tags are ranks](super::Options::tags_are_ranks) and any connection has had a

@@ -62,13 +62,14 @@ pub use self::sender::Sender;
 pub use self::upkeep::Upkeep;
 pub use crate::base::{
     Error, HandleError, HostName, MAX_CONNECTIONS, MAX_EAGER_BYTES, MAX_GROUP, MAX_INLINE_BYTES,
-    MAX_NOTIFICATION_BYTES, MAX_RECEIVES, MAX_REGIONS, MAX_SENDS, Protocol, ProtocolId, RequestId,
+    MAX_NOTIFICATION_BYTES, MAX_RECEIVES, MAX_REGIONS, MAX_SENDS, ProcessName, Protocol,
+    ProtocolId, RequestId,
 };
 pub use crate::mr::Slice;
 pub use crate::options::Options;
 pub use crate::protocol::rma::{Counters, Segment, Signal, Transfer};
 pub use crate::stats::{
     ConnectionName, Counts, Event, Journal, Latencies, Metrics, RailCounts, RailMetrics, Record,
-    Stall, StallReason, Step, Tally, Tracer, Wait, Work,
+    Stall, StallReason, Step, Suspect, Tally, Tracer, Wait, Work,
 };
 pub use crate::wire::{Handle, RemoteBuffer, RemoteRegion};

@@ -27,6 +27,7 @@ impl<P: Platform> Engine<P> {
             mut counts,
             rails,
             without_rma_target,
+            loopbacks_down,
             connections,
             ..
         } = *self.snapshot();
@@ -45,9 +46,10 @@ impl<P: Platform> Engine<P> {
                 }
             }
         });
-        let rail = |(counts, down): (_, Down)| RailMetrics {
+        let rail = |(rail, (counts, down)): (_, (_, Down))| RailMetrics {
             counts,
             peers_down: down.count,
+            loopbacks_down: (loopbacks_down | without_rma_target).contains(rail).into(),
             hosts_down: down.hosts.iter().map(ToString::to_string).collect(),
         };
         let rails = rails.into_iter().zip(down).take(self.rails());
@@ -56,7 +58,7 @@ impl<P: Platform> Engine<P> {
             connections: connections.open,
             stalled: connections.stalled,
             peers,
-            rails: rails.map(rail).collect(),
+            rails: rails.enumerate().map(rail).collect(),
         };
         match self.is_closed() {
             true => metrics.totals(),

@@ -2,6 +2,7 @@
 
 use derive_more::Display;
 
+use super::journal::ConnectionName;
 use super::stall::Stall;
 use crate::base::{HostName, PathError};
 use crate::rail::RailError;
@@ -54,4 +55,11 @@ pub enum Event {
     },
     /// Something has waited too long, and goes on waiting.
     Stall(Stall),
+    /// What a [`Stall`] was waiting for has come.
+    #[display("The stall of connection {connection} is over")]
+    #[non_exhaustive]
+    StallEnded {
+        /// Our end.
+        connection: ConnectionName,
+    },
 }

@@ -148,6 +148,8 @@ pub struct RailMetrics {
     pub peers_down: u64,
     /// The hosts of the first few of them, escaped.
     pub hosts_down: Vec<String>,
+    /// For how many engines its NIC does not reach itself, or cannot open an endpoint.
+    pub loopbacks_down: u64,
 }
 
 /// An engine's counts and state, or the sum of several engines'.
@@ -198,6 +200,7 @@ impl AddAssign<&Self> for Metrics {
         for (rail, more) in self.rails.iter_mut().zip(&other.rails) {
             rail.counts += more.counts;
             rail.peers_down = rail.peers_down.saturating_add(more.peers_down);
+            rail.loopbacks_down = rail.loopbacks_down.saturating_add(more.loopbacks_down);
             let hosts = more.hosts_down.iter().take(Self::HOSTS_MAX);
             rail.hosts_down.extend(hosts.cloned());
             rail.hosts_down.sort_unstable();

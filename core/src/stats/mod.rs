@@ -14,4 +14,4 @@ pub(crate) use self::recorder::{
     ConnectionCounts, Direction, Recorder, Snapshot, Started, WriteEdge,
 };
 
-pub use self::stall::{Stall, StallReason, Wait, Work};
+pub use self::stall::{Stall, StallReason, Suspect, Wait, Work};

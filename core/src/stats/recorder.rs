@@ -194,6 +194,7 @@ pub(crate) struct Snapshot {
     pub(crate) counts: Counts,
     pub(crate) rails: [RailCounts; MAX_RAILS],
     pub(crate) without_rma_target: RailSet,
+    pub(crate) loopbacks_down: RailSet,
     pub(crate) connections: ConnectionCounts,
     pub(crate) ring: Ring,
     pub(crate) hosts: ArrayVec<(ConnectionName, HostName), HOSTS_MAX>,

@@ -4,7 +4,7 @@ use core::fmt;
 use core::time::Duration;
 
 use super::journal::ConnectionName;
-use crate::base::{HostName, bits};
+use crate::base::{HostName, ProcessName, bits};
 
 /// What is waiting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +90,43 @@ pub enum StallReason {
     OwnNic,
 }
 
+/// Where a [`StallReason`] says to look first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Suspect {
+    /// The peer's process or its user.
+    Peer,
+    /// The path to the peer, on that rail if it is known, unless the peer's process is stopped.
+    Network(Option<usize>),
+    /// One of our NICs.
+    OwnNic,
+    /// Our user.
+    OwnUser,
+}
+
+impl StallReason {
+    /// Where to look first.
+    pub fn suspect(self) -> Suspect {
+        match self {
+            Self::NotAccepted
+            | Self::NotPosted
+            | Self::WrongTag(_)
+            | Self::NotTaken
+            | Self::NotApplied
+            | Self::NotSent
+            | Self::Unrouted => Suspect::Peer,
+            // A rail also fills up behind a peer that is stopped.
+            Self::Unacknowledged { rail, .. }
+            | Self::Unfenced { rail, .. }
+            | Self::NoRoom(rail) => Suspect::Network(Some(rail)),
+            Self::Unreached | Self::Incomplete { .. } | Self::WriteMissing => {
+                Suspect::Network(None)
+            }
+            Self::OwnNic => Suspect::OwnNic,
+            Self::NotTakenHere => Suspect::OwnUser,
+        }
+    }
+}
+
 /// The oldest thing that a connection is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -116,7 +153,7 @@ impl Work {
 }
 
 /// A [`Wait`] that has lasted [too long](crate::rdma::Options::stall_after). Each is reported once,
-/// unless another with the same peer was reported while it lasted.
+/// unless a report of a like wait for the same peer stands for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stall {
@@ -128,6 +165,8 @@ pub struct Stall {
     pub host: HostName,
     /// The peer's host.
     pub peer_host: HostName,
+    /// As [`Peer::process`](crate::rdma::Peer::process).
+    pub peer_process: ProcessName,
     /// As [`Peer::rank`](crate::rdma::Peer::rank).
     pub peer_rank: Option<u32>,
     /// Our end.

@@ -94,6 +94,7 @@ impl<P: Platform> Transport<P> {
         let info = EngineInfo {
             rails: queues.len() as u8,
             host: options.host,
+            process: options.process,
             probe_target: rings.as_ref().map(Rings::probe_target).unwrap_or_default(),
             initiators: initiators(&queues),
         };

@@ -7,7 +7,7 @@ use static_assertions::{assert_eq_size, const_assert};
 use zerocopy::little_endian::{I32, U16, U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::base::{HostName, MAX_GROUP, MAX_RECEIVES, ProtocolId};
+use crate::base::{HostName, MAX_GROUP, MAX_RECEIVES, ProcessName, ProtocolId};
 use crate::rail::{Address, MAX_RAILS, Region, Remote};
 use crate::scheduler::CUT_ALIGNMENT;
 
@@ -57,9 +57,10 @@ layouts! {
     }
 
     /// What an engine says of itself.
-    struct EngineInfo[310] {
+    struct EngineInfo[318] {
         rails: u8,
         host: HostName,
+        process: ProcessName,
         /// On offloaded rails, memory that holds nothing, for probes to write no bytes to.
         probe_target: Location,
         /// Each rail's RMA initiator. It is empty unless peers must resolve that.
@@ -67,7 +68,7 @@ layouts! {
     }
 
     /// Sender to listener: asks for a connection.
-    struct Connect[560] = 1 {
+    struct Connect[568] = 1 {
         version: U16,
         from: U64,
         /// Modulo the number of shared rails, the rail for messages and small writes.
@@ -104,7 +105,7 @@ layouts! {
     ///
     /// On a link it also follows each withdrawal. After the first of those, the serial number of the region
     /// in each slot is added, with 0 for none.
-    struct Routing[1126] = 2 {
+    struct Routing[1134] = 2 {
         from: U64,
         rails: u8,
         home: u8,

@@ -10,7 +10,7 @@ use multirail_core::rdma::{
 };
 use multirail_core::sim::{Conditions, Fate, Kind};
 
-use crate::failover::{ERRORS, hosts, rig};
+use crate::failover::{ERRORS, hosts, news, rig};
 use crate::rig::{Arena, Host, Rig, Sender, Slice, nth_writes};
 
 const MIB: usize = 1 << 20;
@@ -160,6 +160,45 @@ fn both_ends_name_the_piece_that_hangs() {
         )
     );
     rig.network.release();
+}
+
+#[test]
+fn when_a_stall_ends_one_that_it_stood_for_is_reported() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let mut pairs = [(); 2].map(|()| rig.connect(&north.engine, &south.engine));
+    let [from, into] = [&north, &south].map(|host| Arena::new(&host.engine, 100));
+    let other = Arena::new(&south.engine, 100);
+    rig.receive(&mut pairs[0].1, &[(into.all(), 0)]);
+    rig.idle(5 * TICK);
+    rig.receive(&mut pairs[1].1, &[(other.all(), 0)]);
+    let first = only_stall(&rig, &south, || ());
+
+    rig.send(&mut pairs[0].0, from.all(), 0);
+    rig.idle(10 * TICK);
+    let end = format!("The stall of connection {} is over", first.connection);
+    assert_eq!(news(&south), [end]);
+    rig.idle(MINUTE);
+    let [second] = stalls(&south).try_into().unwrap();
+    assert_ne!(second.connection, first.connection);
+
+    // The report of a wait that an abort ends must stand.
+    drop(pairs);
+    rig.idle(MINUTE);
+    assert_eq!(news(&south), [""; 0]);
+}
+
+#[test]
+fn a_send_that_is_given_up_is_not_called_over() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (mut sender, _receiver) = rig.connect(&north.engine, &south.engine);
+    let from = Arena::new(&north.engine, MIB);
+    only_stall(&rig, &north, || {
+        assert_eq!(sender.send(from.all(), 0), Ok(None));
+    });
+    rig.idle(MINUTE);
+    assert_eq!(news(&north), [""; 0]);
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn both_ends_of_different_protocols_fail_and_name_both() {
         for (error, we, peer) in errors {
             let (ours, theirs) = (we.protocol(), peer.protocol());
             let expected =
-                format!("the peer speaks {theirs} version 10, and we speak {ours} version 10");
+                format!("the peer speaks {theirs} version 11, and we speak {ours} version 11");
             assert!(error.to_string().starts_with(&expected), "{error}");
         }
         assert!(listener.accept().unwrap().is_none(), "it is reported once");
@@ -47,7 +47,7 @@ fn a_listener_of_another_version_is_told_in_bytes_that_never_change() {
     let mut connecting = rig.tagged_engine().connect(&handle).unwrap();
     let error = rig.wait(|| connecting.poll()).unwrap_err().to_string();
     assert!(
-        error.contains("RDMA version 77, and we speak SENDRECV version 10"),
+        error.contains("RDMA version 77, and we speak SENDRECV version 11"),
         "{error}"
     );
 

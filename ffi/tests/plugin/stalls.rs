@@ -24,7 +24,7 @@ fn warning(log: &Capture, words: &str) -> String {
 }
 
 #[test]
-fn one_line_tells_of_a_stall_and_the_request_still_ends() {
+fn one_line_tells_of_a_stall_and_one_of_its_end() {
     job().run(|rank| {
         let (context, log) = (rank.init()?, Capture::all_threads());
         let (sender, receiver) = pair(&context, &context)?;
@@ -39,7 +39,8 @@ fn one_line_tells_of_a_stall_and_the_request_still_ends() {
         finish(&mut receive)?;
 
         let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
-        let (host, [line]) = (host.trim(), log.warnings().try_into().unwrap());
+        warning(&log, " is over ");
+        let (host, [line, _end]) = (host.trim(), log.warnings().try_into().unwrap());
         for words in [
             &format!("Stall on {host}: send 0 of 1048576 bytes to {host} has waited 1."),
             " s: the peer has not posted the receive. Connection ",

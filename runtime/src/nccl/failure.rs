@@ -5,11 +5,13 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 
 use multirail_core::rdma::HostName;
+use multirail_telemetry::tag::Kind;
 
 use crate::config::BadValue;
 use crate::discovery::DiscoveryError;
 use crate::error::{Error, TransferError};
 use crate::gpu::CudaError;
+use crate::identity;
 use crate::raw::Peer;
 use crate::tuning::{NoAwsTuner, TableError};
 
@@ -175,10 +177,15 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 fn with_peer(error: &TransferError, peer: &Peer) -> String {
-    match (error, peer.rank()) {
+    let (TransferError::Lost { rail, .. } | TransferError::Unreachable { rail, .. }) = error else {
+        return format!("{error} (the peer is {peer})");
+    };
+    let mut tag = identity::tag_about(Kind::Lost, peer.host(), peer.process());
+    tag.rail = rail.map(usize::from);
+    match peer.rank() {
         // These errors name the host themselves.
-        (TransferError::Lost { .. } | TransferError::Unreachable { .. }, None) => error.to_string(),
-        _ => format!("{error} (the peer is {peer})"),
+        None => format!("{error} {tag}"),
+        Some(_) => format!("{error} (the peer is {peer}) {tag}"),
     }
 }
 

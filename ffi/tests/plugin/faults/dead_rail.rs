@@ -79,7 +79,9 @@ impl News {
     }
 
     fn assert_one_warning_at_most_for_each(&self, rails: &[usize]) {
-        let warnings = self.log.warnings();
+        let mut warnings = self.log.warnings();
+        // Whose NIC it is may follow.
+        warnings.retain(|line| !line.contains("Our NIC "));
         let counts = rails.iter().map(|&rail| self.count(rail, " is down"));
         assert!(counts.clone().all(|count| count <= 1), "{warnings:#?}");
         assert_eq!(warnings.len(), counts.sum::<usize>(), "{warnings:#?}");

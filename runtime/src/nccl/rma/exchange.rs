@@ -11,9 +11,15 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
+use multirail_telemetry::tag::Kind;
+
 use crate::error::TransferError;
+use crate::identity;
 use crate::nccl::failure::{Failure, Result};
 use crate::raw::{Agent, Link, Queue, Transfer, TransferId};
+
+/// Stands for a connection's name in the report of a stalled exchange.
+const STALL_ID: &str = "collective";
 
 /// The stream of every link that no context gets.
 pub(super) const STREAM: u16 = 0;
@@ -84,9 +90,11 @@ impl Exchange {
             };
             if stall_after.take_if(|it| waited >= *it).is_some() {
                 let (here, there) = (self.agent.engine().host(), link.peer().host());
+                let tag = identity::tag_about(Kind::PeerStall, there, link.peer().process());
+                let tag = identity::of_stall(tag, STALL_ID, waited);
                 multirail_telemetry::warn!(
                     "Stall on {here}: rank {} has waited {waited:.1?} to {purpose}, for rank {rank} on {there} \
-                     and {} more",
+                     and {} more {tag}",
                     self.rank,
                     awaited.len() - 1
                 );
@@ -94,6 +102,10 @@ impl Exchange {
             if waited >= SPIN_TIME {
                 thread::sleep(POLL_PERIOD);
             }
+        }
+        if stall_after != self.stall_after {
+            let tag = identity::resumed(STALL_ID);
+            multirail_telemetry::warn!("The wait to {purpose} is over {tag}");
         }
         let later = self.received.split_off(&(self.round + 1, 0));
         let mut messages = mem::replace(&mut self.received, later);

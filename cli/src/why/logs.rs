@@ -1,0 +1,113 @@
+//! Finds the plugin's tags in logs of any length, whatever a launcher has put around them.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, bail};
+use memchr::memmem::{self, Finder};
+use multirail_telemetry::tag::{self, Kind, Tag};
+use walkdir::WalkDir;
+
+use super::evidence::Evidence;
+
+/// A longer line, such as a progress bar's, is read in parts.
+const PART_BYTES: u64 = 64 << 10;
+
+/// How much of the words before a tag is kept.
+const TEXT_BYTES_MAX: usize = 384;
+
+/// Parts overlap by this much, so that each report is whole in one of them.
+const OVERLAP_BYTES: usize = TEXT_BYTES_MAX + tag::BYTES_MAX;
+
+const STALL_WORDS: &str = "Stall on ";
+
+/// How files start that are not plain text, and what makes them so.
+const ENCODINGS: [(&[u8], &str); 6] = [
+    (b"\x1f\x8b", "zcat"),
+    (b"\x28\xb5\x2f\xfd", "zstdcat"),
+    (b"\xfd7zXZ", "xzcat"),
+    (b"PK\x03\x04", "unzip -p"),
+    (b"\xff\xfe", "iconv -f UTF-16"),
+    (b"\xfe\xff", "iconv -f UTF-16"),
+];
+
+/// Reads a file, the files in a folder, or standard input.
+pub(super) fn read_path(path: &Path, evidence: &mut Evidence) -> Result<()> {
+    if path == Path::new("-") {
+        return read(io::stdin().lock(), evidence).context("cannot read standard input");
+    }
+    for entry in WalkDir::new(path).sort_by_file_name() {
+        let entry = entry.with_context(|| format!("cannot read {}", path.display()))?;
+        let path = entry.path();
+        // A pipe is read only if it was named, since one in a folder may never end.
+        if path.is_file() || (entry.depth() == 0 && !path.is_dir()) {
+            (File::open(path).map_err(Into::into))
+                .and_then(|file| read(file, evidence))
+                .with_context(|| format!("cannot read {}", path.display()))?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn read(log: impl Read, evidence: &mut Evidence) -> Result<()> {
+    let mut log = BufReader::with_capacity(PART_BYTES as usize, log);
+    let start = log.fill_buf()?;
+    if let Some((_, program)) = ENCODINGS.iter().find(|it| start.starts_with(it.0)) {
+        bail!("it is not plain text. Try `{program} FILE | multirail why -`");
+    }
+    let mut line = Vec::new();
+    loop {
+        let count = (&mut log).take(PART_BYTES).read_until(b'\n', &mut line)?;
+        let goes_on = count as u64 == PART_BYTES && !line.ends_with(b"\n");
+        let kept = if goes_on { OVERLAP_BYTES } else { 0 };
+        read_line(&line, line.len() - kept, evidence);
+        line.drain(..line.len() - kept);
+        if count == 0 {
+            return Ok(());
+        }
+    }
+}
+
+/// A stall's words that start at `end` or later are left to the line's next part.
+fn read_line(line: &[u8], end: usize, evidence: &mut Evidence) {
+    static FINDERS: LazyLock<[Finder<'_>; 2]> =
+        LazyLock::new(|| [tag::OPENING, STALL_WORDS].map(Finder::new));
+    let [tags, stalls] = &*FINDERS;
+    let mut unexplained = Vec::from_iter(stalls.find_iter(line));
+    let mut text_start = 0;
+    for at in tags.find_iter(line) {
+        let Some((tag, len)) = Tag::parse(&line[at..]) else {
+            continue;
+        };
+        let before = &line[text_start.max(at.saturating_sub(TEXT_BYTES_MAX))..at];
+        if tag.waited_ms.is_some() {
+            let words = unexplained.iter().rposition(|&start| start < at);
+            _ = words.map(|index| unexplained.remove(index));
+        }
+        text_start = at + len;
+        let has = |text: &[u8], words: &str| memmem::find(text, words.as_bytes()).is_some();
+        if tag.kind != Kind::Started {
+            evidence.has_hidden_lines |= has(before, " like this: ");
+        }
+        evidence.has_merged_lines |= has(&line[text_start..], "x across cluster]");
+        evidence.add(tag, &own_words(before));
+    }
+    for start in unexplained.into_iter().filter(|&start| start < end) {
+        let rest = &line[start + STALL_WORDS.len()..];
+        let host = rest.split(|&byte| byte == b':').next().unwrap_or(rest);
+        // The program's own output may have those words too.
+        if host.len() < rest.len() && host.len() <= 64 && !host.contains(&b' ') {
+            evidence.note_damage(&String::from_utf8_lossy(host));
+        }
+    }
+}
+
+/// Leaves out what NCCL and the launcher have put in front.
+fn own_words(text: &[u8]) -> String {
+    let text = String::from_utf8_lossy(text);
+    let after_prefix = || Some(text.rfind("NET/OFI ")? + "NET/OFI ".len());
+    let start = text.rfind(STALL_WORDS).or_else(after_prefix);
+    text[start.unwrap_or(0)..].trim().into()
+}
