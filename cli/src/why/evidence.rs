@@ -92,22 +92,26 @@ impl Evidence {
         }
     }
 
-    /// Counts a stall report from `host` that has no whole tag.
-    pub(super) fn note_damage(&mut self, host: &str) {
+    /// Counts a report that has no whole tag. That of a stall may still name its `host`.
+    pub(super) fn note_damage(&mut self, host: Option<&str>) {
         self.damaged += 1;
         if self.damaged_hosts.len() < DAMAGED_HOSTS_MAX {
-            self.damaged_hosts.insert(host.into());
+            self.damaged_hosts.extend(host.map(String::from));
         }
     }
 
     /// Each way in which reports are known to be missing.
     pub(super) fn warnings(&self) -> Vec<String> {
-        let hosts = Vec::from_iter(self.damaged_hosts.iter().cloned()).join(", ");
-        let damaged = format!(
-            "{} could not be read, being cut short, mixed with other output or from an older release. \
-             A rank that seems to wait for nobody may be waiting, if it is on {hosts}.",
-            counted(self.damaged, "stall report")
+        let mut damaged = format!(
+            "{} could not be read, being cut short, mixed with other output or from another release.",
+            counted(self.damaged, "report")
         );
+        if !self.damaged_hosts.is_empty() {
+            let hosts = Vec::from_iter(self.damaged_hosts.iter().cloned()).join(", ");
+            damaged += &format!(
+                " A rank that seems to wait for nobody may be waiting, if it is on {hosts}."
+            );
+        }
         let dropped = format!("The oldest {} reports were left out.", self.dropped);
         let hidden = "The plugin hid some reports, which MULTIRAIL_LIMIT_WARNINGS=no would show.";
         let merged = "Ray has merged the reports of several ranks, so some are missing. \

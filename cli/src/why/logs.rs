@@ -1,5 +1,6 @@
 //! Finds the plugin's tags in logs of any length, whatever a launcher has put around them.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -7,7 +8,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail};
 use memchr::memmem::{self, Finder};
-use multirail_telemetry::tag::{self, Kind, Tag};
+use multirail_telemetry::tag::{self, Tag};
 use walkdir::WalkDir;
 
 use super::evidence::Evidence;
@@ -22,6 +23,10 @@ const TEXT_BYTES_MAX: usize = 384;
 const OVERLAP_BYTES: usize = TEXT_BYTES_MAX + tag::BYTES_MAX;
 
 const STALL_WORDS: &str = "Stall on ";
+const HOST_BYTES_MAX: usize = 64;
+
+/// A log that was copied from a web page has these for spaces.
+const NO_BREAK_SPACE: &str = "\u{a0}";
 
 /// How files start that are not plain text, and what makes them so.
 const ENCODINGS: [(&[u8], &str); 6] = [
@@ -70,37 +75,42 @@ pub(super) fn read(log: impl Read, evidence: &mut Evidence) -> Result<()> {
     }
 }
 
-/// A stall's words that start at `end` or later are left to the line's next part.
+/// A report that starts at `end` or later may be whole only in the line's next part.
 fn read_line(line: &[u8], end: usize, evidence: &mut Evidence) {
-    static FINDERS: LazyLock<[Finder<'_>; 2]> =
-        LazyLock::new(|| [tag::OPENING, STALL_WORDS].map(Finder::new));
-    let [tags, stalls] = &*FINDERS;
-    let mut unexplained = Vec::from_iter(stalls.find_iter(line));
+    static FINDERS: LazyLock<[Finder<'_>; 3]> =
+        LazyLock::new(|| [tag::OPENING, STALL_WORDS, NO_BREAK_SPACE].map(Finder::new));
+    let [tags, stalls, no_break_spaces] = &*FINDERS;
+    if end == line.len() && no_break_spaces.find(line).is_some() {
+        let plain = String::from_utf8_lossy(line).replace(NO_BREAK_SPACE, " ");
+        return read_line(plain.as_bytes(), plain.len(), evidence);
+    }
+    // The starts of the stall reports whose tags have not come yet.
+    let mut untagged = BTreeSet::from_iter(stalls.find_iter(line));
     let mut text_start = 0;
     for at in tags.find_iter(line) {
+        let stall = untagged.range(..at).next_back().copied();
         let Some((tag, len)) = Tag::parse(&line[at..]) else {
+            if at < end && stall.is_none() {
+                evidence.note_damage(None);
+            }
             continue;
         };
+        if let Some(start) = stall.filter(|_| tag.waited_ms.is_some()) {
+            untagged.remove(&start);
+        }
         let before = &line[text_start.max(at.saturating_sub(TEXT_BYTES_MAX))..at];
-        if tag.waited_ms.is_some() {
-            let words = unexplained.iter().rposition(|&start| start < at);
-            _ = words.map(|index| unexplained.remove(index));
-        }
         text_start = at + len;
+        let after = &line[text_start..line.len().min(text_start + TEXT_BYTES_MAX)];
         let has = |text: &[u8], words: &str| memmem::find(text, words.as_bytes()).is_some();
-        if tag.kind != Kind::Started {
-            evidence.has_hidden_lines |= has(before, " like this: ");
-        }
-        evidence.has_merged_lines |= has(&line[text_start..], "x across cluster]");
+        evidence.has_hidden_lines |= has(before, " like this: ");
+        evidence.has_merged_lines |= has(after, "x across cluster]");
         evidence.add(tag, &own_words(before));
     }
-    for start in unexplained.into_iter().filter(|&start| start < end) {
+    for start in untagged.range(..end) {
         let rest = &line[start + STALL_WORDS.len()..];
-        let host = rest.split(|&byte| byte == b':').next().unwrap_or(rest);
-        // The program's own output may have those words too.
-        if host.len() < rest.len() && host.len() <= 64 && !host.contains(&b' ') {
-            evidence.note_damage(&String::from_utf8_lossy(host));
-        }
+        let colon = (rest.iter().take(HOST_BYTES_MAX)).position(|&byte| byte == b':');
+        let host = colon.map(|colon| String::from_utf8_lossy(&rest[..colon]));
+        evidence.note_damage(host.as_deref());
     }
 }
 

@@ -24,6 +24,9 @@ const FINDINGS_MAX: usize = 32;
 /// The most reports that are quoted for one finding.
 const QUOTES_MAX: usize = 4;
 
+/// A connect that may be meant for any of more processes than this names only their host.
+const CANDIDATES_MAX: usize = 16;
+
 /// A job that claims more ranks is not searched for absent ones.
 const RANKS_MAX: u32 = 1 << 20;
 
@@ -95,7 +98,8 @@ impl<'a> Processes<'a> {
         let Some(peer) = &tag.peer else {
             return Vec::new();
         };
-        let listed = self.listed.get(&*peer.host).filter(|_| peer.pid.is_none());
+        let listed = (self.listed.get(&*peer.host))
+            .filter(|all| peer.pid.is_none() && all.len() <= CANDIDATES_MAX);
         let others = listed.into_iter().flatten().copied();
         let (idle, waiting): (Vec<_>, Vec<_>) = (others.filter(|&it| *it != tag.from.process))
             .partition(|it| self.is_stopped(it) || self.state(it).first_stall_ms.is_none());

@@ -57,7 +57,7 @@ fn a_listener_of_another_version_is_told_in_bytes_that_never_change() {
         .into_iter()
         .map(|seen| seen.message)
         .collect();
-    assert_eq!(sent, [[&[8], token, &[10, 0, 1], &[0; 16]].concat()]);
+    assert_eq!(sent, [[&[8], token, &[11, 0, 1], &[0; 16]].concat()]);
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn answer(machine: &Machine, log: impl AsRef<[u8]>) -> Value {
 pub(super) fn assert_that_launchers_change_nothing(machine: &Machine, logs: [String; 4]) {
     let plain = answer(machine, logs.concat());
     assert_eq!(plain["warnings"], json!([]));
-    let launchers: [fn(usize, &str) -> String; 9] = [
+    let launchers: [fn(usize, &str) -> String; 10] = [
         |rank, line| format!("{rank:2}: {line}\n"),
         |rank, line| format!("[1,{rank}]<stderr>:{line}\n"),
         |rank, line| format!("[default{rank}]:[rank{rank}]: {line}\r\n"),
@@ -34,6 +34,7 @@ pub(super) fn assert_that_launchers_change_nothing(machine: &Machine, logs: [Str
         },
         |_, line| format!("\r 50%|█████     | 5/10 [00:01<00:01]{line}"),
         |_, line| format!("\0\0\0{line}\n{line}\n"),
+        |_, line| format!("{}\n", line.replace(' ', "\u{a0}")),
         // These reports straddle the parts in which a long line is read.
         |rank, line| format!("{}{line}\n", "x".repeat((64 << 10) - 100 * (1 + rank))),
     ];
@@ -56,10 +57,7 @@ pub(super) fn assert_that_launchers_change_nothing(machine: &Machine, logs: [Str
             causes(&torn["jobs"][0]),
             json!([["rank", [0], [1]], ["rank", [2], [3]]])
         );
-        assert_has(
-            &torn["warnings"].to_string(),
-            "1 stall report could not be read",
-        );
+        assert_has(&torn["warnings"].to_string(), "1 report could not be read");
     }
     for (words, with, warning) in [
         (
