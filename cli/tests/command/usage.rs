@@ -5,7 +5,7 @@ use multirail_mock_plugin::library_path;
 use crate::machine::Machine;
 use crate::process::{assert_has, on_a_terminal, run};
 
-const SUBCOMMANDS: [&str; 11] = [
+const SUBCOMMANDS: [&str; 12] = [
     "doctor",
     "check",
     "topo",

@@ -207,7 +207,8 @@ fn a_peer_that_is_paused_for_minutes_causes_no_error_and_only_stall_reports() {
         rig.wait(|| connecting.poll()).unwrap();
         rig.idle(Duration::from_secs(5));
         let mut events = [north, south].map(|host| iter::from_fn(move || host.engine.next_event()));
-        assert!((events.iter_mut().flatten()).all(|event| matches!(event, Event::Stall(_))));
+        let is_of_a_stall = |event| matches!(event, Event::Stall(_) | Event::StallEnded { .. });
+        assert!(events.iter_mut().flatten().all(is_of_a_stall));
     });
 }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use multirail_telemetry::{DeviceReport, RailMetrics};
 
-use super::interval::{Change, Interval, STALE_AFTER};
-use crate::live::Process;
+use super::interval::{Change, Interval};
+use crate::live::{Process, STALE_AFTER};
 use crate::terminal::{BAD, HEADING, escape, paint};
 use crate::units::counted;
 

@@ -5,11 +5,8 @@ use std::time::Duration;
 use anstyle::Style;
 use multirail_telemetry::{DeviceReport, Latencies, Metrics, RailMetrics};
 
-use crate::live::Process;
+use crate::live::{Process, STALE_AFTER};
 use crate::terminal::{BAD, DOUBTFUL, GOOD};
-
-/// A process whose report is this old is stopped or stuck, not merely busy.
-pub(super) const STALE_AFTER: Duration = Duration::from_secs(3);
 
 /// One process at two moments.
 pub(super) struct Interval {
