@@ -3,7 +3,7 @@
 //! # Access rules
 //!
 //! The driver is never unloaded, and is called with the signatures of `cuda.h`. It gets pointers only
-//! to locals and slices, with their lengths, and checks the GPU's addresses itself.
+//! to locals and slices, with their lengths. `memory` keeps each copy within a buffer on the GPU.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_uint, c_void};

@@ -10,7 +10,8 @@ use crate::plugin::Device;
 #[derive(Debug)]
 pub(super) struct Memory {
     pub(super) buffer: Buffer,
-    /// The GPU that it is on, and the host memory through which it is copied.
+    /// The GPU that it is on, and the host memory through which it is copied. That is no longer than
+    /// the buffer, and so bounds each copy.
     gpu: Option<(Gpu, Vec<u8>)>,
 }
 
@@ -31,7 +32,7 @@ impl Memory {
                 gpu.register(comm, len, kinds.contains(PtrKind::DMABUF))?
             }
         };
-        let gpu = gpu.map(|gpu| (gpu, Vec::new()));
+        let gpu = gpu.map(|gpu| (gpu, vec![0; len]));
         Ok(Self { buffer, gpu })
     }
 
@@ -45,9 +46,8 @@ impl Memory {
             fill(&mut self.buffer.bytes_mut()[..len]);
             return Ok(());
         };
-        staging.resize(len, 0);
-        fill(staging);
-        gpu.upload(staging, &self.buffer)
+        fill(&mut staging[..len]);
+        gpu.upload(&staging[..len], &self.buffer)
     }
 
     /// The first `len` bytes.
@@ -55,8 +55,7 @@ impl Memory {
         let Some((gpu, staging)) = &mut self.gpu else {
             return Ok(&self.buffer.bytes()[..len]);
         };
-        staging.resize(len, 0);
-        gpu.download(&self.buffer, staging)?;
-        Ok(staging)
+        gpu.download(&self.buffer, &mut staging[..len])?;
+        Ok(&staging[..len])
     }
 }

@@ -14,7 +14,8 @@ const EXAMPLES: &str = "\
 Examples:
   srun -N 64 --kill-on-bad-exit=0 multirail check      under Slurm
   torchrun ... --no-python multirail check --json      under torchrun, for a script
-  mpirun -N 1 multirail check --hosts node1            mpirun does not say where rank 0 is
+  mpirun -N 1 -x MULTIRAIL_CHECK_SECRET multirail check --hosts node1
+                                                       mpirun does not say where rank 0 is
   multirail check --hosts node[1-4] --rank 2           by hand, with MULTIRAIL_CHECK_SECRET set";
 
 /// Check every host and rail of a job, and name those to replace

@@ -8,15 +8,15 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use humantime::format_duration;
 
 use super::admission::Admission;
 use super::args::Args;
 use super::evidence::{Evidence, Pair, Run};
-use super::fleet::{Host, Layout};
+use super::fleet::{self, Host, Layout};
 use super::inventory::{INVENTORY_TIMEOUTS, tidy};
-use super::job::Job;
+use super::job::{Job, SECRET_VARIABLE};
 use super::message::{self, Connection, Message, Order, Place, Workload};
 use super::report::Report;
 use super::{partners, text};
@@ -103,10 +103,14 @@ impl<'a> Coordinator<'a> {
         let why = format!("it did not join within {}", format_duration(wait));
         self.wait_for(wait, &why, |_, line| line.is_none());
         let joined = self.lines.iter().flatten().count();
-        // Otherwise a rank 1 that is cut off would report all the others.
-        if joined < 2 && self.hosts[0].lost.is_some() {
-            bail!("no other host joined, so this one may be cut off, or have started too late");
-        }
+        // Otherwise a coordinator that is cut off would have all the others replaced.
+        ensure!(
+            joined >= 2,
+            "no other host joined on port {} within {}. If they were started, this one is cut off, \
+             started too late, or has another {SECRET_VARIABLE}",
+            self.args.port,
+            format_duration(wait)
+        );
         if let Some(standby) = self.lines[1].as_ref().map(|line| line.place) {
             (0..size).for_each(|rank| self.send(rank, &Message::Standby(standby)));
         }
@@ -118,6 +122,7 @@ impl<'a> Coordinator<'a> {
         self.wait_for(time, "it hangs in doctor", |host, _| {
             host.inventory.is_none()
         });
+        fleet::fail_shared_names(&mut self.hosts);
         Ok(())
     }
 
@@ -203,14 +208,17 @@ impl<'a> Coordinator<'a> {
             bail!("it sent a message out of turn");
         };
         let refusal = match self.hosts.get(rank) {
-            None => Some("its job has fewer hosts"),
-            Some(host) if host.lost.is_some() => Some("it has begun without this host"),
+            None => Some("the job has fewer hosts"),
+            Some(host) if host.lost.is_some() => Some("the check has begun without that rank"),
             Some(_) => self.lines[rank]
                 .as_ref()
-                .map(|_| "another host has this rank"),
+                .map(|_| "another host has that rank"),
         };
         if let Some(refusal) = refusal {
-            note(format_args!("refused {} as rank {rank}", tidy(&name)));
+            note(format_args!(
+                "refused {} as rank {rank}: {refusal}",
+                tidy(&name)
+            ));
             return message::write(&stream, &Message::Refused(refusal.into()));
         }
         // A member cannot name an address, so it cannot send the others to a third party.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::inventory::{Inventory, NEEDED_TO_CONNECT, Slot};
+use super::inventory::{Finding, Inventory, NEEDED_TO_CONNECT, Slot};
 
 /// One host, as the coordinator knows it.
 #[derive(Debug, Default)]
@@ -38,6 +38,24 @@ fn group<T: Ord>(values: impl Iterator<Item = (usize, T)>) -> Vec<(T, Vec<usize>
 
 fn inventories(hosts: &[Host]) -> impl Iterator<Item = (usize, &Inventory)> + Clone {
     (hosts.iter().enumerate()).filter_map(|(rank, host)| Some((rank, host.inventory.as_ref()?)))
+}
+
+/// Two ranks on one host would pass its NICs without a byte having left it.
+pub(super) fn fail_shared_names(hosts: &mut [Host]) {
+    let names = group(inventories(hosts).map(|(rank, _)| (rank, hosts[rank].name.clone())));
+    for (name, ranks) in names.iter().filter(|(_, ranks)| ranks.len() > 1) {
+        let finding = Finding {
+            status: "failed".into(),
+            check: "name".into(),
+            message: format!("{} ranks are on a host named {name}", ranks.len()),
+            fix: Some("start one on each host, or give each host its own --name".into()),
+        };
+        for &rank in ranks {
+            if let Some(inventory) = &mut hosts[rank].inventory {
+                inventory.doctor.push(finding.clone());
+            }
+        }
+    }
 }
 
 pub(super) fn differences(hosts: &[Host], may_differ: &[String]) -> Vec<Difference> {
@@ -81,7 +99,11 @@ impl Layout {
         };
         let alike = BTreeMap::from_iter(with_nics.filter(|(_, it)| kind(it) == usual));
         let counts = group(alike.iter().map(|(&rank, it)| (rank, it.nics.len())));
-        let model = &alike[&counts[0].1[0]].nics;
+        // A host may lose a NIC but does not gain one, so the larger count breaks a tie.
+        let (_, ranks) = (counts.iter())
+            .max_by_key(|(count, ranks)| (ranks.len(), *count))
+            .expect("some host is of the commonest kind");
+        let model = &alike[&ranks[0]].nics;
         let slot_in_model = |name: &String| Some(model.iter().find(|it| it.name == *name)?.slot);
 
         let mut layout = Self::default();
@@ -116,7 +138,9 @@ impl Layout {
 
 #[cfg(test)]
 mod tests {
+    use super::super::evidence::Evidence;
     use super::super::inventory::Nic;
+    use super::super::report::Report;
     use super::*;
 
     fn host(facts: &[(&str, &str)], nics: &str) -> Host {
@@ -177,11 +201,31 @@ mod tests {
     fn a_missing_nic_is_named_and_the_others_keep_their_slots() {
         let mut hosts = fleet();
         hosts[0] = host(&[("protocol", "RDMA")], "ac");
-        let (layout, slot) = (Layout::of(&hosts), |rail| Slot { device: 0, rail });
-        assert_eq!(layout.missing, [(0, slot(1), "b".into())]);
-        assert_eq!(
-            [0, 1, 2].map(|it| layout.slots[&slot(it)].get(&0)),
-            [Some(&0), None, Some(&1)]
-        );
+        for size in [2, 64] {
+            let (layout, slot) = (Layout::of(&hosts[..size]), |rail| Slot { device: 0, rail });
+            assert_eq!(layout.missing, [(0, slot(1), "b".into())]);
+            assert_eq!(
+                [0, 1, 2].map(|it| layout.slots[&slot(it)].get(&0)),
+                [Some(&0), None, Some(&1)]
+            );
+        }
+    }
+
+    #[test]
+    fn ranks_that_share_a_host_fail() {
+        let mut hosts = fleet();
+        for (rank, host) in hosts.iter_mut().enumerate() {
+            host.name = format!("node{}", rank % 63);
+        }
+        fail_shared_names(&mut hosts);
+        let failed = inventories(&hosts).filter(|(_, it)| it.has_failure());
+        assert_eq!(Vec::from_iter(failed.map(|(rank, _)| rank)), [0, 63]);
+    }
+
+    #[test]
+    fn hosts_without_a_nic_do_not_pass() {
+        let hosts = [host(&[], ""), host(&[], "")];
+        let evidence = Evidence::new(&[], &[], None);
+        assert!(!Report::new(&hosts, &Layout::of(&hosts), &evidence, &[]).ok);
     }
 }

@@ -66,7 +66,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         Ok(Job {
             rank: self.number(rank)?,
             size: self.number(size)?,
-            // Open MPI makes this random key for each job.
+            // Open MPI 4 makes this random key for each job, and 5 may not.
             secret: (self.get("OMPI_MCA_orte_precondition_transports")).unwrap_or_default(),
             ..Job::default()
         })

@@ -154,7 +154,10 @@ mod tests {
     #[test]
     fn any_one_nic_is_blamed_whether_it_is_dead_or_slow_either_way() {
         for hosts in [3, 4, 5, 16, 64, 65] {
-            for bad in (0..hosts).map(|rank| (rank, 0, (rank % 4) as u8)) {
+            // Of many hosts, those at the ends and in the middle are paired in ways of their own.
+            let is_tried = |rank: &usize| hosts <= 16 || (rank + 2) % 32 < 4;
+            let ranks = (0..hosts).filter(is_tried);
+            for bad in ranks.map(|rank| (rank, 0, (rank % 4) as u8)) {
                 for (sends, receives) in [(0.2, 1.0), (1.0, 0.2), (0.0, 0.0)] {
                     let (found, steps) = check(hosts, 1, |from, to| match bad {
                         _ if from == bad => sends,

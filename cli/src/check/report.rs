@@ -160,6 +160,7 @@ impl HostReport {
     fn is_well(&self) -> bool {
         self.lost.is_none()
             && !self.doctor.iter().any(Finding::is_failure)
+            && !self.rails.is_empty()
             && self.rails.iter().all(|rail| rail.status == Status::Ok)
     }
 }

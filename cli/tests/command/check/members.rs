@@ -63,6 +63,14 @@ fn healthy_hosts_pass_and_keep_a_stranger_out() {
 }
 
 #[test]
+fn a_rank_0_that_nobody_joins_blames_nobody() {
+    let [mut first] = Job::of(3, Machine::installed()).start([0], "--wait 100ms");
+    let (stdout, stderr) = first.ends_with(1);
+    assert_eq!(stdout, "");
+    assert_has(&stderr, "error: no other host joined on port 7472");
+}
+
+#[test]
 fn a_host_that_is_absent_or_hangs_is_named_and_the_rest_are_measured() {
     let job = Job::of(4, Machine::installed());
     let [mut first, mut second, hanging] = job.start([0, 1, 3], "--json --wait 3s --timeout 6s");

@@ -45,18 +45,16 @@ impl Namespace {
     /// Adds a host, whose ports on this switch are named as in `rail0-7`.
     fn plug_in(&self, rank: usize) -> Self {
         let host = Self::new().unwrap();
-        for (subnet, network) in NETWORKS.iter().enumerate() {
-            assert!(self.run(&format!(
-                "ip link add {network}-{rank} up master {network} type veth peer name {network} netns {}",
-                host.0.id()
-            )));
-            // libfabric offers an interface only once the kernel has seen its carrier.
-            assert!(host.run(&format!(
-                "ip address add 10.77.{subnet}.{}/24 dev {network}; ip link set {network} up
-                 timeout 60 sh -c 'until ip link show {network} | grep -q \"state UP\"; do sleep 0.01; done'",
-                rank + 1
-            )));
-        }
+        let (networks, pid) = (NETWORKS.join(" "), host.0.id());
+        assert!(self.run(&format!(
+            "for it in {networks}; do ip link add $it-{rank} up master $it type veth peer name $it netns {pid}; done"
+        )));
+        assert!(host.run(&format!(
+            "subnet=0; for it in {networks}; do
+               ip address add 10.77.$subnet.{}/24 dev $it; ip link set $it up; subnet=$((subnet + 1))
+             done",
+            rank + 1
+        )));
         host
     }
 }
@@ -77,6 +75,10 @@ fn each_fault_among_sixteen_hosts_is_blamed_on_its_own_host_and_nic() {
         return skip("16 hosts in network namespaces, which need root, ip, tc, bridges and veth");
     };
     let namespaces = Vec::from_iter((0..HOSTS).map(|rank| switch.plug_in(rank)));
+    // libfabric offers an interface only once the kernel has seen its carrier, which takes up to a
+    // second. So all hosts wait at once.
+    let carriers = "timeout 60 sh -c 'while ip -br link show type veth | grep -qv \" UP \"; do sleep 0.01; done'";
+    assert!(namespaces.iter().all(|host| host.run(carriers)));
     assert!(switch.run("tc qdisc add dev rail1-3 root tbf rate 2mbit burst 4k limit 1m"));
     assert!(switch.run("ip link set rail0-12 nomaster"));
 

@@ -78,7 +78,8 @@ fn wrong_data_in_gpu_memory_fails_a_rail_and_two_hosts_share_the_suspicion() {
     // The pretend GPU sees a NIC's writes only after a flush.
     machine.set("OFI_NCCL_GDR_FLUSH_DISABLE", "yes");
     let mut hosts = [0, 1].map(|rank| {
-        let place = format!("--bind {address} --hosts {address},other --rank {rank}");
+        let place =
+            format!("--bind {address} --hosts {address},other --rank {rank} --name p5-{rank}");
         Host::start(&mut machine.multirail(&format!("check {WORKLOAD} {place} --json")))
     });
     let report = hosts[0].report(1);
