@@ -188,7 +188,7 @@ fn rails(report: &Report) -> Vec<String> {
                 symptom(report, &rail.figures),
             );
             let detail = match rail.status {
-                Status::Missing => "most hosts have it".into(),
+                Status::Missing => "other hosts have it".into(),
                 Status::Suspect => format!("with {partners}, which may be the cause, {symptom}"),
                 _ => format!("with {partners}, {symptom}"),
             };
