@@ -51,9 +51,14 @@ impl<'a> Nics<'a> {
     /// Each of `tags` tells of a rail that is down, or of a wait that a running peer does not explain.
     pub(super) fn judge(tags: impl Iterator<Item = &'a Tag>) -> Self {
         let (mut nics, mut accused) = (Self::default(), Vec::new());
+        let mut names_at_fault = BTreeMap::new();
         for (tag, rail) in tags.filter_map(|tag| Some((tag, tag.rail?))) {
             let [own, peer] = hosts_of(tag);
-            let names = nics.names.entry((own, rail)).or_default();
+            let names = match tag.kind {
+                Kind::NicDown => &mut names_at_fault,
+                _ => &mut nics.names,
+            };
+            let names = names.entry((own, rail)).or_default();
             names.extend(tag.nic.as_deref());
             match tag.kind {
                 Kind::NicDown => _ = nics.blamed.insert((own, rail), Sign::OwnReport),
@@ -66,6 +71,8 @@ impl<'a> Nics<'a> {
                 nics.partners.entry((peer, rail)).or_default().insert(own);
             }
         }
+        // The same rail of the host's other devices may only be leading to a NIC that is down.
+        nics.names.append(&mut names_at_fault);
         // The end that most broken paths share explains them best.
         let mut ends = Vec::from_iter(&nics.partners);
         ends.sort_by_key(|(_, partners)| Reverse(partners.len()));

@@ -156,6 +156,18 @@ fn only_the_waits_of_the_last_hang_count() {
 }
 
 #[test]
+fn of_a_hosts_devices_only_the_one_at_fault_is_named() {
+    let line = |kind, nic: &str| {
+        let (mut tag, _) = Tag::parse(line(kind, [0, 1], 1).as_bytes()).unwrap();
+        (tag.rail, tag.nic) = (Some(1), Some(nic.into()));
+        format!("{tag}\n")
+    };
+    let log = line(Kind::NicDown, "eth5") + &line(Kind::RailDown, "eth1");
+    let found = &answer(&Machine::bare(), log)["jobs"][0]["rails_down"];
+    assert_eq!(found[0]["name"], "NIC eth5 (rail 1) on h0");
+}
+
+#[test]
 fn a_log_may_be_far_larger_than_memory_and_a_chain_very_long() {
     let machine = Machine::bare();
     let mut why = machine.command("/bin/sh");
