@@ -1,10 +1,10 @@
-//! The flags of `multirail qualify`, and how its two hosts meet. The experiments are in the helper.
+//! The flags of `multirail qualify`. The experiments are in the helper.
 
 use std::net::TcpStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueHint;
 
 use crate::bench::peer;
@@ -51,13 +51,9 @@ pub struct Args {
 }
 
 impl Args {
-    /// Listens or connects, as `multirail bench` does.
-    pub fn meet(&self) -> Result<TcpStream> {
-        let socket = match (&self.listen, &self.connect) {
-            (Some(address), _) => peer::accept(address)?.0,
-            (None, Some(address)) => peer::connect(address, self.timeout)?,
-            (None, None) => unreachable!("clap requires a role"),
-        };
-        Ok(socket.into())
+    /// Connects to the listener, as `multirail bench` does.
+    pub fn connect(&self) -> Result<TcpStream> {
+        let address = self.connect.as_ref().context("there is no --connect")?;
+        Ok(peer::connect(address, self.timeout)?.into())
     }
 }

@@ -1,10 +1,11 @@
 //! The side channel: a greeting each way, and then requests and their replies, as a line of JSON each.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use multirail_cli::terminal;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -45,7 +46,25 @@ pub(super) struct Channel {
 }
 
 impl Channel {
+    /// Waits for a leader. Others who connect, such as a test of the firewall, are turned away.
+    pub(super) fn accept(address: &str, timeout: Duration) -> Result<Self> {
+        let listener =
+            TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        terminal::note(format_args!("listening on {}", listener.local_addr()?));
+        loop {
+            let (socket, peer) = listener.accept()?;
+            match Self::open(socket, timeout) {
+                Ok(channel) => {
+                    terminal::note(format_args!("running with {peer}"));
+                    return Ok(channel);
+                }
+                Err(error) => terminal::note(format_args!("turned away {peer}: {error:#}")),
+            }
+        }
+    }
+
     pub(super) fn open(socket: TcpStream, timeout: Duration) -> Result<Self> {
+        socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(timeout))?;
         socket.set_write_timeout(Some(timeout))?;
         let mut channel = Self {

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use multirail_cli::terminal;
 use serde_json::{Value, json};
 
@@ -13,6 +13,9 @@ use super::host::Host;
 use super::raw::Port;
 
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
+/// What a leader may pile up on one port. No experiment comes near these.
+const PENDING_MAX: usize = 1024;
+const ROUTES_MAX: usize = 16;
 
 pub(super) fn serve(host: &Host, mut channel: Channel) -> Result<()> {
     let replies = channel.sender()?;
@@ -55,9 +58,17 @@ fn carry_out(request: &Request, host: &Host, port: &mut Option<Port>) -> Result<
             port.aim(card)?;
             return Ok(json!(port.card()?));
         }
-        Request::Aim(card) => open(port)?.aim(card)?,
+        Request::Aim(card) => {
+            let port = open(port)?;
+            ensure!(port.route_count() < ROUTES_MAX, "too many addresses");
+            port.aim(card)?;
+        }
         Request::Fill(area, stamp) => host.memory.source(*area).fill(*stamp),
-        Request::Post(op, count) => open(port)?.post(*op, *count)?,
+        Request::Post(op, count) => {
+            let port = open(port)?;
+            ensure!(port.tally().pending < PENDING_MAX, "too many operations");
+            port.post(*op, *count)?;
+        }
         Request::ReplaceInitiator => {
             let port = open(port)?;
             port.cancel()?;

@@ -25,6 +25,8 @@ const ERROR_COUNTERS: [&str; 7] = [
 ];
 pub(super) const RETRANSMISSIONS: &str = "retrans_pkts";
 const VARIABLE_PREFIXES: [&str; 4] = ["FI_", "OFI_NCCL_", "MULTIRAIL_", "EFA_SIM_"];
+/// Variables go to the peer and into bug reports, so that of `multirail check`'s secret is left out.
+const SECRET_VARIABLE: &str = "MULTIRAIL_CHECK_SECRET";
 
 pub(super) type Counters = BTreeMap<String, u64>;
 
@@ -91,6 +93,7 @@ impl Host {
             variables: (env::vars_os())
                 .map(|(name, value)| (name.display().to_string(), value.display().to_string()))
                 .filter(|(name, _)| VARIABLE_PREFIXES.iter().any(|it| name.starts_with(it)))
+                .filter(|(name, _)| name != SECRET_VARIABLE)
                 .collect(),
         };
         Ok(Self {

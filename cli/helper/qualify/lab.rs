@@ -1,6 +1,6 @@
 //! What the experiments share: both hosts, waiting, and rounds that may miss their race.
 
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::SyncSender;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,8 +17,8 @@ use super::raw::{Card, Op, Port, Tally};
 const WATCH_TIME: Duration = Duration::from_millis(100);
 /// A look at memory that comes later than this after its cause has missed the race.
 pub(super) const PROMPT: Duration = Duration::from_millis(1);
-/// Linux serves a NIC's counters from a cache for this long.
-const COUNTER_LIFESPAN: Duration = Duration::from_millis(12);
+/// Linux caches a NIC's counters for 10 ms and up to one more tick, which is 20 ms at 100 Hz.
+const COUNTER_LIFESPAN: Duration = Duration::from_millis(25);
 
 /// What an experiment found, and its evidence or its reason.
 pub(super) enum Verdict {
@@ -32,7 +32,7 @@ pub(super) enum Round {
     Met,
     /// Nothing went wrong, but nothing could have.
     Missed,
-    Broke(&'static str),
+    Broke(String),
 }
 
 impl Round {
@@ -46,7 +46,8 @@ pub(super) enum Event {
     Counted([Counters; 2]),
     Began(&'static Experiment),
     Progressed,
-    Ended(&'static Experiment, Result<Verdict>, [Counters; 2]),
+    /// It has no counters if the peer was lost.
+    Ended(&'static Experiment, Result<Verdict>, Option<[Counters; 2]>),
 }
 
 pub(super) struct Lab {
@@ -56,7 +57,7 @@ pub(super) struct Lab {
     pub(super) rounds: u16,
     timeout: Duration,
     stamp: Stamp,
-    events: Sender<Event>,
+    events: SyncSender<Event>,
 }
 
 impl Lab {
@@ -66,7 +67,7 @@ impl Lab {
         peer_facts: Facts,
         rounds: u16,
         timeout: Duration,
-        events: Sender<Event>,
+        events: SyncSender<Event>,
     ) -> Self {
         let stamp = Stamp::WIPED;
         Self {
@@ -80,6 +81,7 @@ impl Lab {
         }
     }
 
+    /// Returns once the reporting thread has dealt with the event before this one.
     pub(super) fn announce(&self, event: Event) {
         // The reporting thread leaves only to end the process.
         _ = self.events.send(event);

@@ -27,13 +27,13 @@ use self::report::Report;
 pub(crate) fn run(args: &Args) -> Result<()> {
     let chosen = experiments::choose(&args.only)?;
     let host = Host::find()?;
-    if args.listen.is_some() {
+    if let Some(address) = &args.listen {
         // The leader is silent while it waits, and must be the first to give up.
         let timeout = args.timeout.saturating_mul(3);
-        return follower::serve(&host, Channel::open(args.meet()?, timeout)?);
+        return follower::serve(&host, Channel::accept(address, timeout)?);
     }
     let mut report = Report::create(&args.output, args.rounds)?;
-    let mut peer = Channel::open(args.meet()?, args.timeout)?;
+    let mut peer = Channel::open(args.connect()?, args.timeout)?;
     let theirs: Facts = peer.ask(&Request::Facts)?;
     report.begin([host.facts.clone(), theirs.clone()])?;
     let ours = &host.facts;
@@ -43,7 +43,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     );
 
     // A call into a driver may never return, so this thread only watches and reports.
-    let (events, inbox) = mpsc::channel();
+    let (events, inbox) = mpsc::sync_channel(0);
     let (rounds, timeout) = (args.rounds, args.timeout);
     let worker = thread::Builder::new().spawn(move || {
         let lab = Lab::new(host, peer, theirs, rounds, timeout, events);
@@ -70,14 +70,24 @@ fn lead(mut lab: Lab, chosen: &[&'static Experiment]) -> Result<()> {
     lab.announce(Event::Counted(before));
     for &experiment in chosen {
         lab.announce(Event::Began(experiment));
+        // This waits until the file names the experiment, which may crash at once.
+        lab.announce(Event::Progressed);
         let outcome = (experiment.run)(&mut lab);
         // This also brings the errors of requests that the experiment did not wait for.
         let verdict = match (outcome, lab.peer.ask::<()>(&Request::Close)) {
             (Ok(Verdict::Held(_)), Err(error)) => Err(error),
             (outcome, _) => outcome,
         };
-        let after = lab.counters()?;
-        lab.announce(Event::Ended(experiment, verdict, after));
+        match lab.counters() {
+            Ok(after) => lab.announce(Event::Ended(experiment, verdict, Some(after))),
+            Err(error) => {
+                // The fault may be why the peer was lost.
+                if let Ok(Verdict::Broken(_)) = verdict {
+                    lab.announce(Event::Ended(experiment, verdict, None));
+                }
+                return Err(error);
+            }
+        }
     }
     lab.peer.ask(&Request::Goodbye)
 }

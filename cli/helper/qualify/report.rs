@@ -1,6 +1,6 @@
 //! The results, for the terminal and as the file for a bug report.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -51,12 +51,19 @@ impl Report {
             rounds,
             ..Self::default()
         };
-        report.save().map(|()| report)
+        // An earlier run's results stay until this run has met its peer.
+        let file = File::options().append(true).create(true).open(path);
+        file.with_context(|| report.cannot_write())?;
+        Ok(report)
+    }
+
+    fn cannot_write(&self) -> String {
+        format!("cannot write {}", self.path.display())
     }
 
     fn save(&self) -> Result<()> {
         let text = serde_json::to_string_pretty(self)? + "\n";
-        fs::write(&self.path, text).with_context(|| format!("cannot write {}", self.path.display()))
+        fs::write(&self.path, text).with_context(|| self.cannot_write())
     }
 
     pub(super) fn begin(&mut self, hosts: [Facts; 2]) -> Result<()> {
@@ -85,6 +92,7 @@ impl Report {
             }
             Event::Began(experiment) => self.unfinished = Some(experiment.name),
             Event::Ended(experiment, verdict, after) => {
+                let after = after.unwrap_or_default();
                 let raised = [0, 1].map(|side| raised(&self.counters_after[side], &after[side]));
                 let finding = Finding::new(experiment, verdict, raised);
                 finding.print()?;

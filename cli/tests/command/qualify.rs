@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::Write;
-use std::net::{TcpListener, TcpStream};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
-use std::thread;
+use std::thread::{self, JoinHandle};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::machine::Machine;
 use crate::process::{Server, assert_has, run};
@@ -397,11 +397,6 @@ fn bad_input_is_named() {
         "cannot write absent/file",
     );
     fails(&Machine::bare(), connect, 1, "only EFA can be qualified");
-
-    let server = Server::start(&mut machine.multirail("qualify"));
-    let mut stranger = TcpStream::connect(&server.address).unwrap();
-    stranger.write_all(b"multirail bench protocol 2\n").unwrap();
-    server.ends_with(1, "the peer is not multirail qualify");
 }
 
 #[test]
@@ -423,4 +418,105 @@ fn a_peer_that_falls_silent_is_given_up() {
         "silent for 200ms",
     );
     drop(peer.join());
+}
+
+#[test]
+fn the_listener_outlasts_a_stranger_and_bounds_what_a_leader_asks() {
+    let machine = Machine::with_efa();
+    let server = Server::start(&mut machine.multirail("qualify"));
+    drop(TcpStream::connect(&server.address).unwrap());
+    let mut stranger = TcpStream::connect(&server.address).unwrap();
+    stranger.write_all(b"multirail bench protocol 2\n").unwrap();
+
+    // A relay lets a real leader open a port, and then takes its place.
+    let (address, relay) = relay(&server, |line| line.contains("Post"));
+    let words = format!("qualify --connect {address} --only late-receiver");
+    run(&mut host(&machine, 1, &words, &[]), 1);
+    let (mut socket, requests) = relay.join().unwrap();
+    let open: Value = serde_json::from_str(requests.last().unwrap()).unwrap();
+    let mut replies = BufReader::new(socket.try_clone().unwrap()).lines();
+    let mut ask = |request: &Value| {
+        socket.write_all(format!("{request}\n").as_bytes()).unwrap();
+        replies.next().unwrap().unwrap()
+    };
+    for (request, refusal) in [
+        (json!({"Aim": open["Open"]}), "too many addresses"),
+        (json!({"Post": ["Receive", 255]}), "too many operations"),
+    ] {
+        assert!((0..20).any(|_| ask(&request).contains(refusal)));
+    }
+    ask(&json!("Goodbye"));
+    server.ends_with(0, "the peer is not multirail qualify");
+}
+
+/// Passes a leader's lines to `server` and the replies back, and drops the leader at the line that `ends`
+/// it. The thread returns the connection to `server`, and the lines that it passed there.
+fn relay(
+    server: &Server,
+    ends: impl Fn(&str) -> bool + Send + 'static,
+) -> (SocketAddr, JoinHandle<(TcpStream, Vec<String>)>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let follower = TcpStream::connect(&server.address).unwrap();
+    let thread = thread::spawn(move || {
+        let (leader, mut passed) = (listener.accept().unwrap().0, Vec::new());
+        let mut replies = BufReader::new(&follower).lines().map(Result::unwrap);
+        let pass = |mut to: &TcpStream, line: &str| to.write_all(format!("{line}\n").as_bytes());
+        let requests = BufReader::new(&leader).lines().map(Result::unwrap);
+        for request in requests.take_while(|it| !ends(it)) {
+            pass(&follower, &request).unwrap();
+            pass(&leader, &replies.next().unwrap()).unwrap();
+            passed.push(request);
+        }
+        drop(replies);
+        (follower, passed)
+    });
+    (address, thread)
+}
+
+#[test]
+fn a_fault_is_reported_though_the_peer_is_then_lost() {
+    let machine = Machine::with_efa();
+    let flawed = [("EFA_SIM_BREAK", "self-write")];
+    let server = Server::start(&mut host(&machine, 1, "qualify", &flawed));
+    let (address, _relay) = relay(&server, |line| line.contains("Close"));
+    let words = format!("qualify --connect {address} --only self-write");
+    let (stdout, stderr) = run(&mut host(&machine, 0, &words, &flawed), 1);
+    assert_has(&stdout, "0 held, 1 broken");
+    assert_has(&stderr, "lost the peer");
+    assert_eq!(report_of(&machine)["experiments"][0]["verdict"], "broken");
+}
+
+#[test]
+fn a_run_that_meets_no_peer_keeps_the_last_results() {
+    let machine = Machine::with_efa();
+    fs::write(machine.path("multirail-qualify.json"), "[1]").unwrap();
+    let words = "qualify --connect 127.0.0.1:0 --timeout 1ms";
+    assert_has(&run(&mut machine.multirail(words), 1).1, "cannot connect");
+    assert_eq!(report_of(&machine), json!([1]));
+}
+
+#[test]
+fn the_secret_of_check_leaves_neither_host() {
+    let run = Run::on(
+        &[("MULTIRAIL_CHECK_SECRET", "sesame")],
+        "--only tcp-ports",
+        0,
+    );
+    assert_has(&run.report.to_string(), "MULTIRAIL_SYSFS");
+    assert!(!run.report.to_string().contains("sesame"));
+}
+
+#[test]
+fn a_path_that_dies_is_not_blamed_on_a_late_receiver() {
+    let dying = [("EFA_SIM_CUT", "0:8:requests:in")];
+    let run = Run::between(&dying, &[], "--only late-receiver", 1);
+    run.says("late-receiver", NOT_TESTABLE, "the peer's operation failed");
+}
+
+#[test]
+fn a_self_write_that_fails_shows_the_providers_error() {
+    let dead = [("EFA_SIM_CUT", "0:0:requests:both:self")];
+    let run = Run::on(&dead, "--only self-write", 1);
+    run.says("self-write", "broken", "provider error");
 }

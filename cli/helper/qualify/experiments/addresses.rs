@@ -50,9 +50,14 @@ pub(super) fn reused_queue_pair(lab: &mut Lab) -> Result<Verdict> {
                 }
             }
             let (tally, has_landed) = try_write(lab, &mut port)?;
-            if has_landed || tally.failed == 0 {
+            if has_landed {
                 return Ok(Round::Broke(
-                    "a new endpoint took a write that was meant for a closed one",
+                    "a new endpoint took a write that was meant for a closed one".into(),
+                ));
+            }
+            if tally.failed == 0 {
+                return Ok(Round::Broke(
+                    "a write to a closed endpoint placed nothing, and yet succeeded".into(),
                 ));
             }
             lab.peer.tell(&Request::Aim(port.card()?))?;

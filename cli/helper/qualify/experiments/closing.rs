@@ -40,7 +40,7 @@ fn interrupt(
     memory.target(Area::Last).fill(Stamp::WIPED);
     lab.watch(port)?;
     Ok(match has_any(memory, stamp) {
-        true => Round::Broke("bytes landed after the close had returned"),
+        true => Round::Broke("bytes landed after the close had returned".into()),
         false => Round::met_if(was_cut_short),
     })
 }
@@ -59,7 +59,7 @@ fn under_write(lab: &mut Lab, stop: fn(&mut Port) -> Result<()>) -> Result<Verdi
 }
 
 pub(super) fn close_under_write(lab: &mut Lab) -> Result<Verdict> {
-    under_write(lab, Port::fence)
+    under_write(lab, Port::close_target)
 }
 
 pub(super) fn deregister_under_write(lab: &mut Lab) -> Result<Verdict> {
@@ -108,7 +108,7 @@ fn cancel_burst(
         })?;
         port.cancel()?;
         Ok(match judge(lab, &mut port)? {
-            Some(fault) => Round::Broke(fault),
+            Some(fault) => Round::Broke(fault.into()),
             None => Round::met_if(count_at_peer(lab, Area::Last, stamp)? < whole),
         })
     })

@@ -10,7 +10,7 @@ use super::{NO_WRITES, not_testable};
 use crate::qualify::channel::Request;
 use crate::qualify::lab::{Lab, Round, Verdict};
 use crate::qualify::memory::{Area, Stamp};
-use crate::qualify::raw::{Card, Cuda, GpuBuffer, Location, Op, Port};
+use crate::qualify::raw::{Card, Cuda, GpuBuffer, Location, Op, Port, Tally};
 
 const TRIES_PER_ROUND: usize = 8;
 
@@ -90,8 +90,11 @@ pub(super) fn self_write(lab: &mut Lab) -> Result<Verdict> {
                 1,
             )?;
         }
-        if lab.await_ours(&mut port)?.failed > 0 {
-            return Ok(Round::Broke("the NIC's write to itself failed"));
+        let Tally { failed, error, .. } = lab.await_ours(&mut port)?;
+        if failed > 0 {
+            return Ok(Round::Broke(format!(
+                "the NIC's write to itself failed: {error}"
+            )));
         }
         let mut is_placed = lab.host.memory.target(Area::Small).is_all(stamp);
         if let Some(buffer) = gpu {
@@ -100,7 +103,7 @@ pub(super) fn self_write(lab: &mut Lab) -> Result<Verdict> {
         }
         Ok(match is_placed {
             true => Round::Met,
-            false => Round::Broke("the NIC's write to itself succeeded without its bytes"),
+            false => Round::Broke("the NIC's write to itself succeeded without its bytes".into()),
         })
     })
 }
@@ -121,7 +124,7 @@ pub(super) fn buffer_ids(lab: &mut Lab) -> Result<Verdict> {
                 ];
                 Ok(match all.into_iter().all(|id| ids.insert(id)) {
                     true => Round::met_if(first == second),
-                    false => Round::Broke("CUDA gave a buffer id twice"),
+                    false => Round::Broke("CUDA gave a buffer id twice".into()),
                 })
             },
         )
@@ -143,7 +146,7 @@ fn flush(lab: &mut Lab, read: fn(&mut Lab, &mut Port) -> Result<()>) -> Result<V
                     read(lab, &mut pair.port)?;
                     if !pair.buffer.shows(flushed)? {
                         return Ok(Round::Broke(
-                            "the GPU saw stale bytes after the read had ended",
+                            "the GPU saw stale bytes after the read had ended".into(),
                         ));
                     }
                 }
@@ -186,7 +189,7 @@ pub(super) fn gdrcopy_order(lab: &mut Lab) -> Result<Verdict> {
                     ensure!(is_added, "the counter is locked");
                     let (stamp, is_prompt) = delivered?;
                     if !pair.buffer.copy_shows(stamp, stream)? {
-                        return Ok(Round::Broke("the GPU saw a signal before its data"));
+                        return Ok(Round::Broke("the GPU saw a signal before its data".into()));
                     }
                     is_met |= is_prompt;
                 }

@@ -13,6 +13,8 @@ use crate::qualify::raw::{Op, Port, Tally};
 use crate::qualify::report::raised;
 
 const LATE_MESSAGES: u8 = 128;
+/// EFA's error for a message that found no receive.
+const RECEIVER_NOT_READY: i32 = 10;
 const TIMINGS_PER_ROUND: u8 = 4;
 /// How many large writes are kept in flight as a load.
 const LOAD: usize = 4;
@@ -30,11 +32,12 @@ pub(super) fn late_receiver(lab: &mut Lab) -> Result<Verdict> {
         lab.watch(&mut port)?;
         let waiting = lab.peer.ask::<Tally>(&Request::Tally)?.pending;
         port.post(Op::Receive, LATE_MESSAGES)?;
-        if lab.await_peer(&mut port)?.failed > 0 {
+        if lab.await_peer(&mut port)?.provider_code == RECEIVER_NOT_READY {
             return Ok(Round::Broke(
-                "a message failed because its receive was late",
+                "a message failed because its receive was late".into(),
             ));
         }
+        lab.expect_peer(&mut port)?;
         let tally = lab.await_ours(&mut port)?;
         ensure!(tally.failed == 0, "a receive failed: {}", tally.error);
         Ok(Round::met_if(waiting > 0))
@@ -127,7 +130,7 @@ pub(super) fn teardown(lab: &mut Lab) -> Result<Verdict> {
             let after = lab.counters()?;
             let mut risen = (0..2).flat_map(|side| raised(&before[side], &after[side]).into_keys());
             Ok(match risen.any(|name| name != RETRANSMISSIONS) {
-                true => Round::Broke("closing idle endpoints raised an error counter"),
+                true => Round::Broke("closing idle endpoints raised an error counter".into()),
                 false => Round::Met,
             })
         },

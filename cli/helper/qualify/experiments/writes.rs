@@ -35,7 +35,7 @@ pub(super) fn after_immediate(lab: &mut Lab) -> Result<Verdict> {
             is_met |= lab.await_immediate(&mut port, Op::WriteWithImmediate)?;
             if !target.is_all(stamp) {
                 return Ok(Round::Broke(
-                    "the data was not all in place at its immediate",
+                    "the data was not all in place at its immediate".into(),
                 ));
             }
             target.fill(Stamp::WIPED);
@@ -44,7 +44,9 @@ pub(super) fn after_immediate(lab: &mut Lab) -> Result<Verdict> {
                 lab.watch(&mut port)?;
             }
             if !target.is_all(Stamp::WIPED) {
-                return Ok(Round::Broke("bytes landed again after their immediate"));
+                return Ok(Round::Broke(
+                    "bytes landed again after their immediate".into(),
+                ));
             }
         }
         Ok(Round::met_if(is_met))
@@ -64,7 +66,9 @@ pub(super) fn after_success(lab: &mut Lab) -> Result<Verdict> {
         target.fill(Stamp::WIPED);
         lab.watch(&mut port)?;
         if target.has_any(stamp) {
-            return Ok(Round::Broke("bytes landed after their write had succeeded"));
+            return Ok(Round::Broke(
+                "bytes landed after their write had succeeded".into(),
+            ));
         }
         let [_, after] = lab.counters()?;
         Ok(Round::met_if(
@@ -99,7 +103,7 @@ pub(super) fn placed(lab: &mut Lab) -> Result<Verdict> {
                 lab.expect_peer(&mut port)?;
                 if !is_placed {
                     return Ok(Round::Broke(
-                        "a write succeeded before its bytes were in place",
+                        "a write succeeded before its bytes were in place".into(),
                     ));
                 }
             }
@@ -133,7 +137,7 @@ pub(super) fn order(lab: &mut Lab) -> Result<Verdict> {
                     }
                     if !data.iter().all(is_new) {
                         return Ok(Round::Broke(
-                            "the end of a 128-byte block landed before its start",
+                            "the end of a 128-byte block landed before its start".into(),
                         ));
                     }
                 }
@@ -160,7 +164,7 @@ pub(super) fn emulated(lab: &mut Lab) -> Result<Verdict> {
         lab.expect_peer(&mut port)?;
         if (early.pending == 0 && !was_placed) || !target.is_all(stamp) {
             return Ok(Round::Broke(
-                "a write succeeded before the provider had placed it",
+                "a write succeeded before the provider had placed it".into(),
             ));
         }
         Ok(Round::met_if(!was_placed))

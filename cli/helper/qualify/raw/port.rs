@@ -172,6 +172,10 @@ impl Port {
         Ok(())
     }
 
+    pub(crate) fn route_count(&self) -> usize {
+        self.routes.len()
+    }
+
     /// Sends later operations through its own message endpoint, as flushes and eager copies go.
     pub(crate) fn aim_at_itself(&mut self) -> Result<()> {
         let mut card = self.card()?;
@@ -274,9 +278,14 @@ impl Port {
         Ok(post?)
     }
 
-    /// Posts what waits, and reads the queue until it is empty.
+    /// Posts what waits, and reads the queue.
     pub(crate) fn poll(&mut self) -> Result<()> {
         self.post_backlog()?;
+        self.read_queue().map(drop)
+    }
+
+    /// Returns whether the queue is empty. It stops at a stray error, which a provider may repeat.
+    fn read_queue(&mut self) -> Result<bool> {
         let mut room = [Completion::Landed {
             immediate: 0,
             len: 0,
@@ -287,7 +296,7 @@ impl Port {
                 .poll(&mut room)
                 .map(|filled| room[..filled].first())
             {
-                Ok(None) => return Ok(()),
+                Ok(None) => return Ok(true),
                 Ok(Some(Completion::Landed { .. })) => {
                     self.tally.landed += 1;
                     continue;
@@ -295,7 +304,7 @@ impl Port {
                 Ok(Some(&Completion::Done { token, .. })) => (token, None),
                 Err(Failure::Operation(token, error)) => (token, Some(error)),
                 // A peer's write that fails may be reported here too.
-                Err(Failure::Stray(_)) => return Ok(()),
+                Err(Failure::Stray(_)) => return Ok(false),
                 Err(failure) => {
                     self.close();
                     bail!("the rail failed: {failure:?}")
@@ -324,7 +333,16 @@ impl Port {
         }
     }
 
-    /// Closes the endpoint that takes the peer's writes, as a failover or an abort does.
+    /// Closes the endpoint that takes the peer's writes at once. A fence first opens another, and a
+    /// burst could end meanwhile.
+    pub(crate) fn close_target(&mut self) -> Result<()> {
+        if !self.rail.close_rma_target() {
+            self.close();
+        }
+        Ok(())
+    }
+
+    /// Replaces the endpoint that takes the peer's writes, as a failover does, or closes the only one.
     pub(crate) fn fence(&mut self) -> Result<()> {
         match self.rail.capabilities().can_fence {
             true => self.rail.fence()?,
@@ -345,7 +363,7 @@ impl Port {
 
     /// After a cancel, empties the queue and gives up what it did not report. Any later report of that is stale.
     pub(crate) fn forget_cancelled(&mut self) -> Result<()> {
-        self.poll()?;
+        while !self.read_queue()? {}
         self.in_flight.clear();
         Ok(())
     }
