@@ -51,7 +51,12 @@ fn carry_out(request: &Request, host: &Host, port: &mut Option<Port>) -> Result<
         Request::Facts => return Ok(json!(host.facts)),
         Request::Counters => return Ok(json!(host.counters())),
         Request::Count(area, stamp) => return Ok(json!(host.memory.target(*area).count(*stamp))),
-        Request::Tally => return Ok(json!(open(port)?.tally())),
+        Request::Tally => {
+            // The leader takes "pending" to be true of some time after it asked.
+            let port = open(port)?;
+            port.poll()?;
+            return Ok(json!(port.tally()));
+        }
         Request::Open(card) => {
             *port = None;
             let port = port.insert(Port::open(&host.nic, host.memory)?);

@@ -10,15 +10,22 @@ use crate::qualify::raw::{Op, Port};
 
 /// With the last, these make a burst of 1 GiB, which outlasts the commands that close a queue pair.
 const LARGE_TRANSFERS: u8 = 63;
+/// A rail that can fence opens up to nine queue pairs before it closes its initiator, so its own burst is 4 GiB.
+const LARGE_TRANSFERS_TO_CANCEL: u8 = 255;
 const AREAS: [Area; 2] = [Area::Large, Area::Last];
 const RACE: &str = "the close cut a burst short";
 
-fn burst(op: fn(Area) -> Op) -> [(Op, u8); 2] {
-    [(op(Area::Large), LARGE_TRANSFERS), (op(Area::Last), 1)]
-}
-
-fn post_burst(port: &mut Port, op: fn(Area) -> Op) -> Result<()> {
-    (burst(op).into_iter()).try_for_each(|(op, count)| port.post(op, count))
+/// Waits until the rail has taken it all, since a cancel drops the rest, which would pass for cutting it short.
+fn post_burst(lab: &mut Lab, port: &mut Port, op: fn(Area) -> Op) -> Result<()> {
+    let count = match lab.host.facts.can_fence {
+        true => LARGE_TRANSFERS_TO_CANCEL,
+        false => LARGE_TRANSFERS,
+    };
+    port.post(op(Area::Large), count)?;
+    port.post(op(Area::Last), 1)?;
+    lab.wait(port, "a burst to be posted", |_, port| {
+        Ok(port.has_posted_all())
+    })
 }
 
 fn has_any(memory: Memory, stamp: Stamp) -> bool {
@@ -51,8 +58,8 @@ fn under_write(lab: &mut Lab, stop: fn(&mut Port) -> Result<()>) -> Result<Verdi
     }
     lab.repeat(RACE, |lab| {
         let ((mut port, _), stamp) = (lab.pair()?, lab.stamp_peer(&AREAS)?);
-        for (op, count) in burst(Op::Write) {
-            lab.peer.tell(&Request::Post(op, count))?;
+        for (area, count) in [(Area::Large, LARGE_TRANSFERS), (Area::Last, 1)] {
+            lab.peer.tell(&Request::Post(Op::Write(area), count))?;
         }
         interrupt(lab, &mut port, stamp, stop)
     })
@@ -72,7 +79,7 @@ pub(super) fn cancel_read(lab: &mut Lab) -> Result<Verdict> {
     }
     lab.repeat(RACE, |lab| {
         let ((mut port, _), stamp) = (lab.pair()?, lab.stamp_peer(&AREAS)?);
-        post_burst(&mut port, Op::Read)?;
+        post_burst(lab, &mut port, Op::Read)?;
         interrupt(lab, &mut port, stamp, Port::cancel)
     })
 }
@@ -85,7 +92,7 @@ pub(super) fn cancel_self_write(lab: &mut Lab) -> Result<Verdict> {
         let mut port = Port::open(&lab.host.nic, lab.host.memory)?;
         let stamp = lab.stamp_ours(&AREAS);
         port.aim_at_itself()?;
-        post_burst(&mut port, Op::Write)?;
+        post_burst(lab, &mut port, Op::Write)?;
         interrupt(lab, &mut port, stamp, Port::cancel)
     })
 }
@@ -102,7 +109,7 @@ fn cancel_burst(
     lab.repeat(RACE, |lab| {
         let ((mut port, _), stamp) = (lab.pair()?, lab.stamp_ours(&AREAS));
         let whole = lab.host.memory.source(Area::Last).count(stamp);
-        post_burst(&mut port, Op::Write)?;
+        post_burst(lab, &mut port, Op::Write)?;
         lab.wait(&mut port, "a burst to begin", |lab, _| {
             Ok(count_at_peer(lab, Area::Large, stamp)? > 0)
         })?;

@@ -193,6 +193,10 @@ impl Port {
         self.post_backlog()
     }
 
+    pub(crate) fn has_posted_all(&self) -> bool {
+        self.backlog.is_empty()
+    }
+
     fn post_backlog(&mut self) -> Result<()> {
         while let (Some(&(op, route)), Some(&token)) = (self.backlog.front(), self.free.last())
             && self.try_post(op, route, token)? == Post::Accepted
