@@ -1,5 +1,6 @@
 //! Which rank of which job this process is, for its own reports and its peers'.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
 use multirail_core::rdma::{HostName, ProcessName};
@@ -8,14 +9,27 @@ use multirail_telemetry::{Identity, Process};
 
 use crate::system;
 
-/// It is read afresh, since a program may set `RANK` or fork between two communicators.
+/// As last read. It is never waited for, since a forked child may find it locked.
+static KNOWN: Mutex<Option<Identity>> = Mutex::new(None);
+
+/// Reads it from the environment, since a program may set `RANK` or fork between two communicators.
+pub(crate) fn read() -> Identity {
+    let own = Identity::of_this_process(system::host_name().to_string());
+    if let Ok(mut known) = KNOWN.try_lock() {
+        *known = Some(own.clone());
+    }
+    own
+}
+
+/// As last read. A `getenv` on the upkeep thread would race with the program's `setenv`.
 pub(crate) fn own() -> Identity {
-    Identity::of_this_process(system::host_name().to_string())
+    let known = KNOWN.try_lock().ok().and_then(|it| it.clone());
+    known.unwrap_or_else(read)
 }
 
 /// What peers are to call this process.
 pub(crate) fn process_name() -> ProcessName {
-    ProcessName::new(std::process::id(), own().process.rank)
+    ProcessName::new(std::process::id(), read().process.rank)
 }
 
 /// The tag of a line that concerns `process` on `host`.

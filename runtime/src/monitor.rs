@@ -74,7 +74,7 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     pub(crate) fn new(dump_folder: Option<PathBuf>) -> Self {
-        let own = identity::own();
+        let own = identity::read();
         if let Some(rank) = own.process.rank {
             let tag = Tag::new(Kind::Started, own);
             log::info!("This process is rank {rank} of its job {tag}");
