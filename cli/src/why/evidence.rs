@@ -46,6 +46,8 @@ pub(super) struct Evidence {
     pub(super) has_hidden_lines: bool,
     /// Whether Ray has merged the lines of several ranks.
     pub(super) has_merged_lines: bool,
+    /// How many files in folders could not be read, and why the first could not.
+    unread: Option<(usize, String)>,
 }
 
 impl Evidence {
@@ -100,6 +102,10 @@ impl Evidence {
         }
     }
 
+    pub(super) fn note_unread(&mut self, cause: String) {
+        self.unread.get_or_insert((0, cause)).0 += 1;
+    }
+
     /// Each way in which reports are known to be missing.
     pub(super) fn warnings(&self) -> Vec<String> {
         let mut damaged = format!(
@@ -116,7 +122,14 @@ impl Evidence {
         let hidden = "The plugin hid some reports, which MULTIRAIL_LIMIT_WARNINGS=no would show.";
         let merged = "Ray has merged the reports of several ranks, so some are missing. \
                       Set RAY_DEDUP_LOGS=0, or read the workers' own logs.";
+        let unread = (self.unread.as_ref()).map(|(count, cause)| {
+            format!(
+                "{} could not be read. First, {cause}",
+                counted(*count, "file")
+            )
+        });
         let all = [
+            (unread.is_some(), unread.unwrap_or_default()),
             (self.damaged > 0, damaged),
             (self.dropped > 0, dropped),
             (self.has_hidden_lines, hidden.into()),
@@ -126,8 +139,17 @@ impl Evidence {
     }
 
     pub(super) fn into_jobs(self) -> Vec<Job> {
+        // A NIC that reaches any peer again is no longer down.
+        let mut up_at = HashMap::<_, u64>::new();
+        let nic_of = |tag: &Tag| (tag.from.process.clone(), tag.rail, tag.nic.clone());
+        for report in (self.reports.values()).filter(|it| it.tag.kind == Kind::RailUp) {
+            let at = up_at.entry(nic_of(&report.tag)).or_default();
+            *at = report.tag.time_ms.max(*at);
+        }
+        let is_mended =
+            |tag: &Tag| tag.kind == Kind::NicDown && up_at.get(&nic_of(tag)) > Some(&tag.time_ms);
         let mut jobs = BTreeMap::<_, Vec<_>>::new();
-        for report in self.reports.into_values() {
+        for report in (self.reports.into_values()).filter(|it| !is_mended(&it.tag)) {
             let id = report.tag.from.job.clone();
             jobs.entry(id).or_default().push(*report);
         }

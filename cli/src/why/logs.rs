@@ -6,12 +6,13 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use memchr::memmem::{self, Finder};
 use multirail_telemetry::tag::{self, Tag};
 use walkdir::WalkDir;
 
 use super::evidence::Evidence;
+use crate::terminal::escape;
 
 /// A longer line, such as a progress bar's, is read in parts.
 const PART_BYTES: u64 = 64 << 10;
@@ -43,17 +44,28 @@ pub(super) fn read_path(path: &Path, evidence: &mut Evidence) -> Result<()> {
     if path == Path::new("-") {
         return read(io::stdin().lock(), evidence).context("cannot read standard input");
     }
+    // A pipe is read only if it was named, since one in a folder may never end.
+    if !path.is_dir() {
+        return read_file(path, evidence);
+    }
     for entry in WalkDir::new(path).sort_by_file_name() {
-        let entry = entry.with_context(|| format!("cannot read {}", path.display()))?;
-        let path = entry.path();
-        // A pipe is read only if it was named, since one in a folder may never end.
-        if path.is_file() || (entry.depth() == 0 && !path.is_dir()) {
-            (File::open(path).map_err(Into::into))
-                .and_then(|file| read(file, evidence))
-                .with_context(|| format!("cannot read {}", path.display()))?;
+        let outcome = match entry {
+            Ok(entry) if entry.path().is_file() => read_file(entry.path(), evidence),
+            Ok(_) => Ok(()),
+            Err(error) => Err(anyhow!("{error}")),
+        };
+        // A job's folder holds more than logs.
+        if let Err(error) = outcome {
+            evidence.note_unread(escape(&format!("{error:#}")));
         }
     }
     Ok(())
+}
+
+fn read_file(path: &Path, evidence: &mut Evidence) -> Result<()> {
+    (File::open(path).map_err(Into::into))
+        .and_then(|file| read(file, evidence))
+        .with_context(|| format!("cannot read {}", path.display()))
 }
 
 pub(super) fn read(log: impl Read, evidence: &mut Evidence) -> Result<()> {

@@ -44,6 +44,7 @@ type Graph<'a> = DiGraphMap<Node<'a>, &'a Report>;
 struct State {
     /// `Started`, `Running` or `Stopped`.
     seen_as: Option<Kind>,
+    started_ms: u64,
     last_report_ms: u64,
     first_stall_ms: Option<u64>,
 }
@@ -62,14 +63,16 @@ struct Processes<'a> {
 impl<'a> Processes<'a> {
     fn of(job: &'a Job) -> Self {
         let (mut states, mut listed) = (BTreeMap::new(), HashMap::<_, Vec<_>>::new());
+        // A process's report on itself comes before its others.
         for Report { tag, .. } in &job.reports {
             let process = &tag.from.process;
             let state: &mut State = states.entry(process).or_default();
             state.last_report_ms = state.last_report_ms.max(tag.time_ms);
-            if is_stall(tag) {
+            if is_stall(tag) && tag.time_ms >= state.started_ms {
                 state.first_stall_ms = state.first_stall_ms.into_iter().chain([tag.time_ms]).min();
             } else if matches!(tag.kind, Kind::Started | Kind::Running | Kind::Stopped) {
                 state.seen_as = Some(tag.kind);
+                state.started_ms = u64::from(tag.kind == Kind::Started) * tag.time_ms;
                 listed.entry(&*process.host).or_default().push(process);
             }
         }
@@ -90,7 +93,9 @@ impl<'a> Processes<'a> {
         let had_stalled = |it| (self.state(it).first_stall_ms).is_some_and(|at| at < tag.time_ms);
         let is_first_loss =
             tag.kind == Kind::Lost && !tag.peer.iter().chain([&tag.from.process]).any(had_stalled);
-        (is_stall(tag) || is_first_loss) && !self.is_stopped(&tag.from.process)
+        // A restarted container has the host name and the process id of its earlier run.
+        let is_of_this_run = tag.time_ms >= self.state(&tag.from.process).started_ms;
+        (is_stall(tag) || is_first_loss) && is_of_this_run && !self.is_stopped(&tag.from.process)
     }
 
     /// The processes that the peer of `tag` may be. Until it accepts, only its host is known.

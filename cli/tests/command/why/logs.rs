@@ -119,6 +119,15 @@ fn only_the_waits_of_the_last_hang_count() {
             waits_for_2(&[0, 1]),
         ),
         (
+            "a stall from before its process was started again",
+            [
+                (PeerStall, [2, 1], 1),
+                (Started, [2, 2], 5),
+                (PeerStall, [1, 2], 6),
+            ],
+            waits_for_2(&[1]),
+        ),
+        (
             "the losses after a watchdog's kill",
             [
                 (PeerStall, [1, 2], 1),
@@ -207,6 +216,28 @@ fn text_from_a_log_stays_text() {
 }
 
 #[test]
+fn a_nic_that_reaches_a_peer_again_is_not_blamed() {
+    let machine = Machine::bare();
+    for (up_at, blamed) in [(1, 1), (3, 0)] {
+        let log = line(Kind::NicDown, [0, 1], 2) + &line(Kind::RailUp, [0, 1], up_at);
+        let answer = answer(&machine, log);
+        let rails_down = answer["jobs"][0]["rails_down"].as_array().unwrap();
+        assert_eq!(rails_down.len(), blamed, "{answer}");
+    }
+}
+
+#[test]
+fn a_file_in_a_folder_that_is_no_log_gets_a_warning() {
+    let machine = Machine::bare();
+    machine.write("job/checkpoint.pt", b"PK\x03\x04");
+    machine.write("job/log", line(Kind::PeerStall, [1, 2], 1));
+    let (stdout, _) = run(&mut machine.multirail("why --json job"), 0);
+    let answer: Value = serde_json::from_str(&stdout).unwrap();
+    assert_eq!(causes(&answer["jobs"][0]), json!([["rank", [2], [1]]]));
+    assert_has(&answer["warnings"].to_string(), "job/checkpoint.pt");
+}
+
+#[test]
 fn a_log_that_says_nothing_is_an_error_with_its_cause() {
     let machine = Machine::bare();
     machine.write("quiet", "loss 0.5\n");
@@ -217,7 +248,7 @@ fn a_log_that_says_nothing_is_an_error_with_its_cause() {
             "log.gz",
             "cannot read log.gz: it is not plain text. Try `zcat",
         ),
-        ("absent", "cannot read absent: "),
+        ("absent", "cannot read absent: No such file"),
         ("--job 5 quiet", "no report of job 5"),
     ] {
         assert_has(
