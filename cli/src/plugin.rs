@@ -41,6 +41,8 @@ pub(crate) struct PluginArgs {
 /// A device of a started plugin.
 #[derive(Debug)]
 pub(crate) struct Device {
+    /// What the plugin warned of as it started.
+    pub(crate) warnings: Vec<String>,
     pub(crate) context: Context,
     pub(crate) version: Version,
     pub(crate) identity: Identity,
@@ -92,6 +94,7 @@ impl PluginArgs {
             context,
             version: plugin.version(),
             identity,
+            warnings: log.warnings(),
             is_multirail: log
                 .lines()
                 .iter()

@@ -129,7 +129,7 @@ impl Devices {
                 let monitored = MonitoredEngine {
                     engine: engine.clone(),
                     device,
-                    nics: spec.rail_names().map(String::from).collect(),
+                    nics: spec.rail_names.clone(),
                 };
                 let (id, waiters) = self.upkeep.add(monitored);
                 let lease = Arc::new(EngineLease {

@@ -174,6 +174,7 @@ fn a_host_starts_with_a_dead_link_and_its_other_rails_keep_their_places() {
         [[1, 1, 2, 3].map(|it| RAILS[it])]
     );
     assert_eq!(runtime.devices()[0].speed_mbps, 3 * 10_000);
+    assert_eq!(runtime.devices()[0].rail_names, RAILS);
 
     let here = runtime.open(0).unwrap();
     let shares = shares(&here, &there);

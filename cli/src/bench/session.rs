@@ -62,7 +62,7 @@ pub(super) fn lead(
 
     channel.send(&Message::WhichRailsAreDown)?;
     match channel.receive()? {
-        Message::RailsDown(theirs) => report.set_rails_down(&rails_down(&log), &theirs),
+        Message::RailsDown(theirs) => report.set_rails_down(&rails_down(&device, &log), &theirs),
         other => return Err(other.out_of_turn()),
     }
     channel.send(&Message::Goodbye)?;
@@ -103,7 +103,7 @@ pub(super) fn follow(
         let (mode, batch) = match channel.receive()? {
             Message::Run(mode, batch) if batch.fits(buffer_bytes) => (mode, batch),
             Message::WhichRailsAreDown => {
-                channel.send(&Message::RailsDown(rails_down(&log)))?;
+                channel.send(&Message::RailsDown(rails_down(&device, &log)))?;
                 continue;
             }
             Message::Goodbye => break,
@@ -127,9 +127,13 @@ pub(super) fn follow(
 
 /// A run survives a dead rail if the plugin fails over, and NCCL's ABI has no word for that. So this
 /// takes multirail's warnings.
-fn rails_down(log: &Capture) -> Vec<String> {
-    let warnings = log.warnings().into_iter();
-    let down = warnings.filter(|line| line.contains(" is down, and the other rails take over"));
+fn rails_down(device: &Device, log: &Capture) -> Vec<String> {
+    const WORDS: [&str; 2] = [
+        " is down, and the other rails take over",
+        ", so the others carry its share",
+    ];
+    let warnings = device.warnings.iter().cloned().chain(log.warnings());
+    let down = warnings.filter(|line| WORDS.iter().any(|it| line.contains(it)));
     down.take(RAILS_DOWN_MAX).collect()
 }
 

@@ -61,7 +61,8 @@ fn a_run_that_fails_over_names_the_dead_rail_and_fails() {
     let server = Server::start(server.env("EFA_SIM_CUT", "1:0:requests:both"));
     let address = &server.address;
     let words = format!("bench --json --sizes 1M --iterations 8 --connect {address}");
-    let (stdout, stderr) = run(&mut machine.multirail(&words), 1);
+    // Slow links make the run outlast the probes that find the rail dead.
+    let (stdout, stderr) = run(machine.multirail(&words).env("EFA_SIM_MBPS", "16"), 1);
     let report: Value = serde_json::from_str(&stdout).unwrap();
     assert_has(report["rails_down"][0].as_str().unwrap(), "rail 1 to ");
     assert_eq!(report["results"][0]["streamed_messages"], 8);

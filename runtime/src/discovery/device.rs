@@ -21,6 +21,8 @@ const DEFAULT_SPEED_MBPS: u32 = 10_000;
 pub struct DeviceSpec {
     /// The NIC of each rail: at least one, and at most four. One NIC may serve several.
     pub rails: Vec<Nic>,
+    /// What reports call each rail's NIC. A dead interface keeps its name, though another serves its rail.
+    pub rail_names: Vec<String>,
     /// The name of its first NIC. Where NICs are listed several times, a number follows it.
     pub name: String,
     /// Its first NIC's folder under `/sys/devices`, if it has one.
@@ -66,10 +68,6 @@ pub enum NoFailover {
 }
 
 impl DeviceSpec {
-    pub(crate) fn rail_names(&self) -> impl Iterator<Item = &str> {
-        self.rails.iter().map(|nic| nic_name(nic.description()))
-    }
-
     /// Whether all engines on it use the same registrations, rather than each its own.
     pub(crate) fn shares_registrations(&self) -> bool {
         self.rails
@@ -107,6 +105,7 @@ impl DeviceSpec {
             _ => group.nics.len(),
         };
         let members = group.nics.iter().map(|&nic| &nics[nic]);
+        let rails = Vec::from_iter(members.cycle().take(rail_count).cloned());
         let distinct = BTreeSet::from_iter(group.nics.iter().take(rail_count));
         let earlier = earlier
             .iter()
@@ -116,7 +115,8 @@ impl DeviceSpec {
                 .instance_defaults
                 .is_some_and(|it| it.keeps_write_order);
         Self {
-            rails: members.cycle().take(rail_count).cloned().collect(),
+            rail_names: Vec::from_iter(rails.iter().map(|it| nic_name(it.description()).into())),
+            rails,
             name: nic_name(first).to_owned(),
             pci_path: first.pci.and_then(|pci| config.sysfs().pci_path(pci)),
             guid: guid(&system::boot_id(), first.pci, earlier),

@@ -77,6 +77,12 @@ impl Inventory {
             (Err(why), None) => log::info!("Rails do not fail over: {why}"),
             (Err(why), Some(dead)) => return Err(DiscoveryError::DeadRail(dead.clone(), why)),
         }
+        if !dead.is_empty() {
+            for device in &mut devices {
+                let names = config.interfaces.iter().cycle().take(device.rails.len());
+                device.rail_names = names.cloned().collect();
+            }
+        }
         let dead = dead.into_iter().map(Shortfall::Dead);
         let shortfalls = Vec::from_iter(dead.chain(Shortfall::of_unnamed(&nics, config)));
         for it in &shortfalls {

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use super::Diagnosis;
 use crate::machine::Machine;
-use crate::process::skip;
+use crate::process::{assert_has, run, skip};
 
 /// `eth0` to `eth4` are each on a subnet, and are cabled to `far0` to `far4`, which have no address.
 const PLUG_IN: &str = "
@@ -19,8 +19,17 @@ const PLUG_IN: &str = "
     for n in 0 1 2 3 4; do await eth$n state.UP; done
     pull() { ip link set far$1 down; await eth$1 NO-CARRIER; }";
 
-/// Runs doctor after the commands in `change`, unless this user can make no links.
 fn diagnose(variables: &[(&'static str, &str)], change: &str) -> Option<Diagnosis> {
+    on_host(variables, change, "doctor --json", Diagnosis::by)
+}
+
+/// Has `run` run multirail with `words` after the commands in `change`, unless this user can make no links.
+fn on_host<T>(
+    variables: &[(&'static str, &str)],
+    change: &str,
+    words: &str,
+    run: impl FnOnce(&mut Command) -> T,
+) -> Option<T> {
     const UNSHARE: [&str; 2] = ["--map-root-user", "--net"];
     let mut trial = Command::new("unshare");
     let trial = trial.args(UNSHARE).args("ip link add type veth".split(' '));
@@ -34,11 +43,9 @@ fn diagnose(variables: &[(&'static str, &str)], change: &str) -> Option<Diagnosi
     for (name, value) in variables {
         machine.set(name, value);
     }
-    let script = format!("{PLUG_IN}\n{change}\nPATH=bin exec multirail doctor --json");
+    let script = format!("{PLUG_IN}\n{change}\nPATH=bin exec multirail {words}");
     let mut command = machine.command("unshare");
-    Some(Diagnosis::by(
-        command.args(UNSHARE).args(["sh", "-ec", &script]),
-    ))
+    Some(run(command.args(UNSHARE).args(["sh", "-ec", &script])))
 }
 
 const FOUR: (&str, &str) = ("MULTIRAIL_INTERFACES", "eth1,eth2,eth3,eth4");
@@ -80,5 +87,13 @@ fn a_dead_link_is_the_fix_and_fails_only_a_job_that_cannot_do_without_it() {
             .has("plugin failed", "check the cable of eth2")
             .has("rails failed", "check the cable of eth2")
             .advises_none_of(&["reboot", "unset"]);
+    }
+}
+
+#[test]
+fn a_benchmark_that_starts_with_a_dead_link_fails() {
+    let words = "bench --json --sizes 8 --iterations 1";
+    if let Some((report, _)) = on_host(&[FOUR], "pull 2", words, |it| run(it, 1)) {
+        assert_has(&report, "eth2 has no carrier");
     }
 }
