@@ -47,7 +47,7 @@ impl Inventory {
         headroom::check(headroom::TO_START).map_err(|_| DiscoveryError::OutOfMemory)?;
         log::info!("Using Libfabric version {}", Version::loaded());
         let gpu = GpuDirect::of_this_host(config);
-        let (working, dead) = named::without_dead(config)?;
+        let (working, dead) = named::without_dead(config).map_err(DiscoveryError::AllDead)?;
         let mut nics = gpu::with_relaxed_capture(|| search::best_nics(&working, gpu.is_some()))?;
         let first = nics[0].description().clone();
         log_provider(&first, nics.len());

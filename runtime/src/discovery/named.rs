@@ -7,7 +7,6 @@ use multirail_fabric::Description;
 
 use super::device::nic_name;
 use super::eligibility::{Reason, rank, reason_to_refuse, uses_sockets};
-use super::error::DiscoveryError;
 use super::interfaces::DeadInterface;
 use crate::config::Config;
 
@@ -57,10 +56,9 @@ fn answers_to(nic: &Description, wanted: &str) -> bool {
     nic.domain == wanted || nic.device.as_deref() == Some(wanted)
 }
 
-/// `config` with only the names that can carry traffic, and the interfaces that were taken out.
-pub(super) fn without_dead(
-    config: &Config,
-) -> Result<(Config, Vec<DeadInterface>), DiscoveryError> {
+/// `config` with only the names that can carry traffic, and the interfaces that were taken out. If none
+/// can, the error is the first.
+pub(super) fn without_dead(config: &Config) -> Result<(Config, Vec<DeadInterface>), DeadInterface> {
     let mut working = config.clone();
     if !(1..=MAX_RAILS).contains(&config.interfaces.len()) {
         return Ok((working, Vec::new()));
@@ -68,7 +66,7 @@ pub(super) fn without_dead(
     let dead = DeadInterface::wanted_by(config);
     working.interfaces.retain(|name| !is_among(name, &dead));
     match working.interfaces.is_empty() {
-        true => Err(DiscoveryError::AllDead(dead[0].clone())),
+        true => Err(dead[0].clone()),
         false => Ok((working, dead)),
     }
 }
