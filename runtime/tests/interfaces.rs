@@ -1,29 +1,49 @@
 //! Named interfaces, between two hosts that are threads in network namespaces of their own.
 #![allow(unsafe_code)]
 
+use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::sync::mpsc;
-use std::thread::JoinHandle;
-use std::{fs, thread};
+use std::thread;
+use std::time::Duration;
 
 use multirail::config::{Config, Protocol};
-use multirail::{Endpoint, Runtime};
+use multirail::{Endpoint, Request, Runtime};
 
-/// Not the kernel's order. Link `n` has the subnet `10.77.n.0/24`.
+/// Not the kernel's order.
 const RAILS: [&str; 4] = ["veth2", "veth0", "veth3", "veth1"];
 const MESSAGE_BYTES: usize = 4 << 20;
 const MESSAGES: usize = 16;
 
-/// Moves this thread, and all that it starts, to a new namespace, which ends with them.
-fn leave_the_network() -> io::Result<libc::pid_t> {
-    // SAFETY: neither call touches memory.
-    unsafe {
-        match libc::unshare(libc::CLONE_NEWNET) {
-            0 => Ok(libc::gettid()),
-            _ => Err(io::Error::last_os_error()),
-        }
+/// A network namespace. A socket belongs to that of the thread that opens it, and any call may open one.
+struct Host(File);
+
+impl Host {
+    fn new() -> io::Result<Self> {
+        on_own_thread(|| {
+            // SAFETY: it touches no memory.
+            if unsafe { libc::unshare(libc::CLONE_NEWNET) } != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            ip("link set lo up")?;
+            File::open("/proc/thread-self/ns/net").map(Self)
+        })
     }
+
+    fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        on_own_thread(|| {
+            // SAFETY: it touches no memory.
+            let status = unsafe { libc::setns(self.0.as_raw_fd(), libc::CLONE_NEWNET) };
+            assert_eq!(status, 0, "{}", io::Error::last_os_error());
+            work()
+        })
+    }
+}
+
+fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join().unwrap())
 }
 
 fn ip(arguments: &str) -> io::Result<()> {
@@ -31,14 +51,33 @@ fn ip(arguments: &str) -> io::Result<()> {
     (status.success().then_some(())).ok_or(io::Error::other(format!("ip {arguments}: {status}")))
 }
 
-fn bring_links_up(host: usize) {
+/// Two hosts whose link `n` has the subnet `10.network.n.0/24`, unless no links can be made here.
+///
+/// Each test has its own `network`: a closing endpoint finds its sockets by their address, among all
+/// of this process's.
+fn cabled_hosts(network: u8) -> Option<[Host; 2]> {
+    let hosts = match Host::new() {
+        Ok(first) => [first, Host::new().unwrap()],
+        // Unlike `eprintln`, this gets past the test runner's capture.
+        Err(why) => {
+            let line = format!("SKIPPED a test of veth links, which needs root and `ip`: {why}\n");
+            io::stderr().write_all(line.as_bytes()).unwrap();
+            return None;
+        }
+    };
+    let second = format!("/proc/{}/fd/{}", std::process::id(), hosts[1].0.as_raw_fd());
     for link in 0..RAILS.len() {
-        ip(&format!(
-            "address add 10.77.{link}.{host}/24 dev veth{link}"
-        ))
-        .unwrap();
-        ip(&format!("link set veth{link} up")).unwrap();
+        let name = format!("veth{link}");
+        let add = format!("link add {name} type veth peer name {name} netns {second}");
+        hosts[0].run(|| ip(&add)).unwrap();
+        for (number, host) in (1..).zip(&hosts) {
+            let address = format!("address add 10.{network}.{link}.{number}/24 dev {name}");
+            host.run(|| ip(&address).and(ip(&format!("link set {name} up"))))
+                .unwrap();
+        }
     }
+    hosts.iter().for_each(|host| host.run(await_carriers));
+    Some(hosts)
 }
 
 /// libfabric offers an interface only once the kernel has seen its carrier.
@@ -75,85 +114,60 @@ fn rails_by_device(runtime: &Runtime) -> Vec<Vec<&str>> {
         .collect()
 }
 
-/// Moves the messages, and returns the share of them that left this host by each interface.
-fn shares(here: &Endpoint, there: &Endpoint) -> [f64; 4] {
-    let listener = there.listen().unwrap();
-    let (connecting, accepting) = (here.connect(&listener.handle()), listener.accept());
-    let (sender, receiver) = (connecting.wait().unwrap(), accepting.wait().unwrap());
-    let before = bytes_sent();
-    for message in 0..MESSAGES {
-        let mut buffer = here.buffer(MESSAGE_BYTES).unwrap();
-        buffer.fill(message as u8);
-        let receiving = receiver.receive(there.buffer(MESSAGE_BYTES).unwrap(), 0);
-        let sending = sender.send(buffer, 0);
-        assert!(*receiving.wait().unwrap() == *sending.wait().unwrap());
-    }
-    let after = bytes_sent();
+/// Gives up in time, since the other end may have failed.
+fn finish<T>(mut request: Request<T>) -> T {
+    let outcome = request.wait_for(Duration::from_secs(120));
+    outcome.unwrap().expect("it never finished")
+}
+
+/// Moves the messages, and returns the share of them that left the first host by each interface.
+fn shares((here, ours): (&Host, &Endpoint), (there, theirs): (&Host, &Endpoint)) -> [f64; 4] {
+    let (offer, offered) = mpsc::channel();
+    let receive = move || {
+        let listener = theirs.listen().unwrap();
+        offer.send(listener.handle()).unwrap();
+        let receiver = finish(listener.accept());
+        for message in 0..MESSAGES {
+            let buffer = finish(receiver.receive(theirs.buffer(MESSAGE_BYTES).unwrap(), 0));
+            assert!(*buffer == vec![message as u8; MESSAGE_BYTES]);
+        }
+    };
+    let send = move || {
+        let sender = finish(ours.connect(&offered.recv().unwrap()));
+        for message in 0..MESSAGES {
+            let mut buffer = ours.buffer(MESSAGE_BYTES).unwrap();
+            buffer.fill(message as u8);
+            finish(sender.send(buffer, 0));
+        }
+    };
+    let before = here.run(bytes_sent);
+    thread::scope(|scope| {
+        scope.spawn(|| there.run(receive));
+        here.run(send);
+    });
+    let after = here.run(bytes_sent);
     std::array::from_fn(|rail| {
         (after[rail] - before[rail]) as f64 / (MESSAGES * MESSAGE_BYTES) as f64
     })
 }
 
-/// Both protocols on all the links, and RDMA on two of them.
-fn start_all() -> [Runtime; 3] {
-    [
-        start(&RAILS, Protocol::Rdma),
-        start(&RAILS[1..3], Protocol::Rdma),
-        start(&RAILS, Protocol::SendRecv),
-    ]
-}
-
-/// Cables this thread to another that runs `other`, unless no links can be made here.
-fn with_other_host<T: Send + 'static>(other: fn() -> T) -> Option<JoinHandle<T>> {
-    let this_host = match leave_the_network().and_then(|host| ip("link set lo up").map(|()| host)) {
-        Ok(host) => host,
-        // Unlike `eprintln`, this gets past the test runner's capture.
-        Err(why) => {
-            let line = format!("SKIPPED a test of veth links, which needs root and `ip`: {why}\n");
-            io::stderr().write_all(line.as_bytes()).unwrap();
-            return None;
-        }
-    };
-    let (made_links, links_made) = mpsc::channel();
-    let other_host = thread::spawn(move || {
-        leave_the_network().unwrap();
-        ip("link set lo up").unwrap();
-        for link in 0..RAILS.len() {
-            let peer = format!("peer name veth{link} netns {this_host}");
-            ip(&format!("link add veth{link} type veth {peer}")).unwrap();
-        }
-        bring_links_up(2);
-        made_links.send(()).unwrap();
-        await_carriers();
-        // Sockets belong to the namespace of the thread that opens them.
-        other()
-    });
-    links_made.recv().unwrap();
-    bring_links_up(1);
-    await_carriers();
-    Some(other_host)
-}
-
 #[test]
 fn each_rails_traffic_leaves_by_its_interface() {
-    let Some(other_host) = with_other_host(|| {
-        let [all, two, tagged] = start_all();
-        [all.open(0), two.open(0), tagged.open(2)].map(Result::unwrap)
-    }) else {
+    let Some([here, there]) = cabled_hosts(77) else {
         return;
     };
-    let [all, two, tagged] = start_all();
+    let all = here.run(|| start(&RAILS, Protocol::Rdma));
     assert_eq!(rails_by_device(&all), [RAILS]);
+    let tagged = here.run(|| start(&RAILS, Protocol::SendRecv));
     assert_eq!(rails_by_device(&tagged), RAILS.map(|name| [name]));
 
-    let ours = [all.open(0), two.open(0), tagged.open(2)].map(Result::unwrap);
-    let used = [
-        [true; 4],
-        [false, true, true, false],
-        [false, false, true, false],
-    ];
-    for ((here, there), used) in ours.iter().zip(other_host.join().unwrap()).zip(used) {
-        let shares = shares(here, &there);
+    for (names, protocol, device, used) in [
+        (&RAILS[..], Protocol::Rdma, 0, [true; 4]),
+        (&RAILS[1..3], Protocol::Rdma, 0, [false, true, true, false]),
+        (&RAILS, Protocol::SendRecv, 2, [false, false, true, false]),
+    ] {
+        let open = || start(names, protocol).open(device).unwrap();
+        let shares = shares((&here, &here.run(open)), (&there, &there.run(open)));
         assert_eq!(shares.map(|share| share > 0.002), used, "{shares:?}");
         assert!(shares.iter().sum::<f64>() >= 1.0, "{shares:?}");
     }
@@ -162,13 +176,14 @@ fn each_rails_traffic_leaves_by_its_interface() {
 /// The peer started while all was well, as it does where a switch hides the fault from it.
 #[test]
 fn a_host_starts_with_a_dead_link_and_its_other_rails_keep_their_places() {
-    let Some(other_host) = with_other_host(|| start(&RAILS, Protocol::Rdma).open(0).unwrap())
-    else {
+    let Some([here, there]) = cabled_hosts(78) else {
         return;
     };
-    let there = other_host.join().unwrap();
-    ip(&format!("link set {} down", RAILS[0])).unwrap();
-    let runtime = start(&RAILS, Protocol::Rdma);
+    let theirs = there.run(|| start(&RAILS, Protocol::Rdma).open(0).unwrap());
+    let runtime = here.run(|| {
+        ip(&format!("link set {} down", RAILS[0])).unwrap();
+        start(&RAILS, Protocol::Rdma)
+    });
     assert_eq!(
         rails_by_device(&runtime),
         [[1, 1, 2, 3].map(|it| RAILS[it])]
@@ -176,9 +191,9 @@ fn a_host_starts_with_a_dead_link_and_its_other_rails_keep_their_places() {
     assert_eq!(runtime.devices()[0].speed_mbps, 3 * 10_000);
     assert_eq!(runtime.devices()[0].rail_names, RAILS);
 
-    let here = runtime.open(0).unwrap();
-    let shares = shares(&here, &there);
+    let ours = here.run(|| runtime.open(0).unwrap());
+    let shares = shares((&here, &ours), (&there, &theirs));
     let used = shares.map(|share| share > 0.002);
     assert_eq!(used, [false, true, true, true], "{shares:?}");
-    self::shares(&there, &here);
+    self::shares((&there, &theirs), (&here, &ours));
 }

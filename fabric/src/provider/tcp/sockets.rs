@@ -15,6 +15,8 @@
 //!
 //! `/proc` is mounted. Without it, closing an endpoint logs a warning and skips this step.
 //!
+//! An address names one socket: the process has none with the same address in another network namespace.
+//!
 //! # Evidence
 //!
 //! `fencing::on_tcp_a_connection_may_be_at_any_stage_when_its_endpoint_closes`, which crashes without
