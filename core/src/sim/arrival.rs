@@ -6,7 +6,7 @@ use core::ops::Range;
 use core::{ptr, slice};
 
 use super::world::{Action, Buffer, Event, Operation, Receive, World};
-use crate::rail::{Access, Completion, Failure, RailError, Remote};
+use crate::rail::{Access, Completion, Failure, RailError};
 
 pub(super) const GONE: RailError = RailError::new("transmit", 107, "the peer's endpoint is gone");
 const DENIED: RailError = RailError::new("transmit", 22, "the peer's NIC refused the access");
@@ -27,32 +27,37 @@ impl Buffer {
 impl World {
     /// Moves the next of the `parts` of `operation`, and schedules what follows.
     pub(super) fn step(&mut self, operation: Operation, mut parts: Vec<Range<usize>>) {
-        let local = operation.local;
-        self.assert_registered(operation.rail, local);
+        for buffer in operation.buffers() {
+            self.assert_registered(operation.rail, buffer);
+        }
         let Some(target) = self.target_of(&operation) else {
             return self.schedule(Event::End(operation, Err(GONE)));
         };
-        let (from, to) = match operation.action {
-            Action::Write(remote, _) | Action::ControlWrite(remote) | Action::Read(remote)
-                if !self.permits(target, &operation, remote) =>
-            {
+        match operation.action {
+            _ if !self.permits(target, &operation) => {
                 return self.schedule(Event::End(operation, Err(DENIED)));
             }
-            Action::Write(remote, _) | Action::ControlWrite(remote) => {
-                (local.address, remote.address as usize)
-            }
-            Action::Read(remote) => (remote.address as usize, local.address),
+            Action::Write(..) | Action::ControlWrite(_) | Action::Read(_) => {}
             // SAFETY: the poster keeps its bytes mapped and unchanged until the operation ends.
-            send if self.deliver(target, send, unsafe { local.bytes() }) => {
+            send if self.deliver(target, send, unsafe { operation.local.bytes() }) => {
                 return self.schedule(Event::End(operation, Ok(())));
             }
             _ => return (self.rails[target].not_ready).push(Event::Move(operation, parts)),
-        };
-        let part = parts.pop().expect("an operation has a part");
-        self.assert_unguarded(from + part.start, part.len());
-        let source = ptr::with_exposed_provenance(from + part.start);
-        // SAFETY: the poster lends its bytes, and the target's lie in a region open to peers.
-        unsafe { self.place(source, to + part.start, part.len()) };
+        }
+        let (part, mut before) = (parts.pop().expect("an operation has a part"), 0);
+        for (local, remote) in operation.pieces() {
+            let [start, end] =
+                [part.start, part.end].map(|it| it.saturating_sub(before).min(local.len));
+            let (from, to) = match operation.action {
+                Action::Read(_) => (remote.address as usize, local.address),
+                _ => (local.address, remote.address as usize),
+            };
+            self.assert_unguarded(from + start, end - start);
+            let source = ptr::with_exposed_provenance(from + start);
+            // SAFETY: the poster lends its bytes, and the target's lie in a region open to peers.
+            unsafe { self.place(source, to + start, end - start) };
+            before += local.len;
+        }
         if !parts.is_empty() {
             return self.schedule(Event::Move(operation, parts));
         }
@@ -66,21 +71,25 @@ impl World {
         self.access_to(operation.rail, operation.local)?;
         let is_on_wire = target != operation.rail && !matches!(operation.action, Action::Read(_));
         // SAFETY: the poster keeps its bytes mapped while they are registered.
-        is_on_wire.then(|| Event::Late(operation, unsafe { operation.local.bytes() }.to_vec()))
+        let bytes = operation.buffers().map(|it| unsafe { it.bytes() }.to_vec());
+        is_on_wire.then(|| Event::Late(operation, Vec::from_iter(bytes).concat()))
     }
 
     /// Lands a late copy. Nothing retransmits it, so it is dropped if its target is not ready.
-    pub(super) fn land_late(&mut self, operation: &Operation, bytes: &[u8]) {
+    pub(super) fn land_late(&mut self, operation: &Operation, mut bytes: &[u8]) {
         let Some(target) = self.target_of(operation) else {
             return;
         };
-        let Some(remote) = operation.action.target() else {
+        if operation.action.target().is_none() {
             self.deliver(target, operation.action, bytes);
-            return;
-        };
-        if self.permits(target, operation, remote) {
-            // SAFETY: the target's bytes lie in a region open to peers.
-            unsafe { self.place(bytes.as_ptr(), remote.address as usize, bytes.len()) };
+        } else if self.permits(target, operation) {
+            for (local, remote) in operation.pieces() {
+                let piece = bytes
+                    .split_off(..local.len)
+                    .expect("the copy has every piece");
+                // SAFETY: the target's bytes lie in a region open to peers.
+                unsafe { self.place(piece.as_ptr(), remote.address as usize, piece.len()) };
+            }
             self.report_immediate(target, operation);
         }
     }
@@ -140,8 +149,8 @@ impl World {
             .filter(|&target| self.rails[target].nic.index == index)
     }
 
-    /// As on EFA, the target must have resolved the initiator, and the key must be valid.
-    fn permits(&self, target: usize, operation: &Operation, remote: Remote) -> bool {
+    /// As on EFA, the target of a write or a read must have resolved the initiator, and the key must be valid.
+    fn permits(&self, target: usize, operation: &Operation) -> bool {
         // Any address of the NIC serves for a probe, and after a cancel.
         let from = &self.rails[operation.rail];
         let is_data =
@@ -150,18 +159,20 @@ impl World {
             .initiator
             .filter(|_| is_data)
             .unwrap_or(from.message_endpoint);
-        let bytes = Buffer {
-            address: remote.address as usize,
-            len: operation.local.len,
-            key: remote.key,
-        };
-        matches!(self.rails[target].address_vector.get(&initiator), Some(1..))
-            && self.access_to(target, bytes) == Some(Access::Remote)
+        operation.pieces().all(|(local, remote)| {
+            let bytes = Buffer {
+                address: remote.address as usize,
+                len: local.len,
+                key: remote.key,
+            };
+            matches!(self.rails[target].address_vector.get(&initiator), Some(1..))
+                && self.access_to(target, bytes) == Some(Access::Remote)
+        })
     }
 
     fn report_immediate(&mut self, target: usize, operation: &Operation) {
         if let Action::Write(_, Some(immediate)) = operation.action {
-            let len = operation.local.len as u32;
+            let len = operation.len() as u32;
             self.report(target, Ok(Completion::Landed { immediate, len }));
         }
     }

@@ -99,7 +99,7 @@ impl World {
             Action::ControlWrite(target) => (Kind::ControlWrite, target.address, write_lens),
             Action::Read(source) => (Kind::Read, source.address, 1..=limits.write_bytes),
         };
-        let len = operation.local.len;
+        let len = operation.len();
         assert!(lens.contains(&len), "an operation of {len} bytes");
         (self.script)(&Posting {
             kind,
@@ -118,7 +118,7 @@ impl World {
 
     /// Puts `operation` on the wire. Where there is jitter, a write is torn into parts.
     pub(super) fn launch(&mut self, operation: Operation) {
-        let len = operation.local.len;
+        let len = operation.len();
         let parts = match operation.action.target() {
             Some(_) if !self.conditions.jitter.is_zero() => {
                 let tearing = Tearing {

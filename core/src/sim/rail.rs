@@ -33,7 +33,7 @@ impl Drop for SimRegion {
 
 type Bytes<'a> = Local<'a, SimRegion>;
 
-fn buffer_of(local: Bytes<'_>) -> Buffer {
+fn buffer_of(local: &Bytes<'_>) -> Buffer {
     Buffer {
         address: local.address,
         len: local.len,
@@ -90,7 +90,7 @@ pub struct SimRail {
 
 impl SimRail {
     fn receive(&self, buffer: Bytes<'_>, tag: Option<u64>, token: Token) -> Posted {
-        let (buffer, is_tagged) = (buffer_of(buffer), tag.is_some());
+        let (buffer, is_tagged) = (buffer_of(&buffer), tag.is_some());
         let mut world = self.network.0.lock();
         world.receive(
             self.rail,
@@ -103,16 +103,28 @@ impl SimRail {
         )
     }
 
-    fn transmit(&self, action: Action, to: &SimPeer, local: Bytes<'_>, token: Token) -> Posted {
+    fn operation(
+        &self,
+        action: Action,
+        to: &SimPeer,
+        local: &Bytes<'_>,
+        token: Token,
+    ) -> Operation {
         assert_eq!(to.rail, self.rail, "a peer from another rail's directory");
-        self.network.0.lock().transmit(Operation {
+        Operation {
             action,
             rail: self.rail,
             to: to.endpoint,
             local: buffer_of(local),
+            more: [None; _],
             token,
             loses_reply: false,
-        })
+        }
+    }
+
+    fn transmit(&self, action: Action, to: &SimPeer, local: Bytes<'_>, token: Token) -> Posted {
+        let operation = self.operation(action, to, &local, token);
+        self.network.0.lock().transmit(operation)
     }
 }
 
@@ -134,6 +146,7 @@ unsafe impl Rail for SimRail {
             has_control_writes: conditions.offloaded,
             confirms_in_order: !conditions.offloaded,
             has_slow_posts: !conditions.offloaded,
+            write_pieces: conditions.write_pieces,
             tagged: Some(conditions.tagged),
             ..Capabilities::default()
         }
@@ -187,6 +200,23 @@ unsafe impl Rail for SimRail {
         token: Token,
     ) -> Posted {
         self.transmit(Action::Write(target, immediate), to, source, token)
+    }
+
+    unsafe fn post_gathered_write(
+        &mut self,
+        to: &SimPeer,
+        pieces: &[(Bytes<'_>, Remote)],
+        immediate: Option<u32>,
+        token: Token,
+    ) -> Posted {
+        assert!(pieces.len() <= self.capabilities().write_pieces);
+        assert!(pieces.iter().all(|it| it.0.len > 0), "an empty piece");
+        let (source, target) = &pieces[0];
+        let mut operation = self.operation(Action::Write(*target, immediate), to, source, token);
+        for (place, (source, target)) in operation.more.iter_mut().zip(&pieces[1..]) {
+            *place = Some((buffer_of(source), *target));
+        }
+        self.network.0.lock().transmit(operation)
     }
 
     unsafe fn post_control_write(

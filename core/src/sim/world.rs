@@ -10,7 +10,9 @@ use core::time::Duration;
 
 use super::conditions::{Conditions, Fate, Outage, Posting};
 use crate::memory::Memory;
-use crate::rail::{Access, Address, Completion, Failure, RailError, Remote, Token};
+use crate::rail::{
+    Access, Address, Completion, Failure, MAX_WRITE_PIECES, RailError, Remote, Token,
+};
 
 /// An endpoint's name has a marker in it, so that a garbled one can be refused.
 pub(super) fn address_of(endpoint: usize) -> Address {
@@ -75,9 +77,32 @@ pub(super) struct Operation {
     /// The endpoint that it goes to.
     pub(super) to: usize,
     pub(super) local: Buffer,
+    /// The further pieces of a gathered write.
+    pub(super) more: [Option<(Buffer, Remote)>; MAX_WRITE_PIECES - 1],
     pub(super) token: Token,
     /// Whether the script has decided that it takes effect and yet fails.
     pub(super) loses_reply: bool,
+}
+
+impl Operation {
+    /// Each local buffer of a write or a read, with its remote end.
+    pub(super) fn pieces(&self) -> impl Iterator<Item = (Buffer, Remote)> + use<> {
+        let remote = match self.action {
+            Action::Read(source) => Some(source),
+            other => other.target(),
+        };
+        let first = remote.map(|it| (self.local, it));
+        first.into_iter().chain(self.more.into_iter().flatten())
+    }
+
+    pub(super) fn buffers(&self) -> impl Iterator<Item = Buffer> + use<> {
+        let more = self.more.into_iter().flatten().map(|it| it.0);
+        core::iter::once(self.local).chain(more)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.buffers().map(|it| it.len).sum()
+    }
 }
 
 pub(super) enum Event {

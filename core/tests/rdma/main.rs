@@ -10,6 +10,7 @@ mod crowded;
 mod device_memory;
 mod exchange;
 mod failover;
+mod gathered;
 mod hanging;
 mod isolation;
 mod links;

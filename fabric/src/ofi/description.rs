@@ -85,6 +85,8 @@ pub struct Description {
     pub(crate) endpoints: usize,
     pub(crate) transmit_depth: usize,
     pub(crate) receive_depth: usize,
+    /// How many buffers a write may have at both ends.
+    pub(crate) write_pieces: usize,
     pub(crate) message_bytes: usize,
     pub(crate) tag_bits: u32,
 }

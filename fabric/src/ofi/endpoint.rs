@@ -6,8 +6,9 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, null_mut};
 use std::sync::{Arc, RwLock};
 
+use arrayvec::ArrayVec;
 use libfabric_sys::bindgen as sys;
-use multirail_core::rail::{Address, Confirm, Post, Remote};
+use multirail_core::rail::{Address, Confirm, MAX_WRITE_PIECES, Post, Remote};
 
 use super::fid::Fid;
 use super::queues::{FiAddr, Queues};
@@ -69,6 +70,9 @@ pub(crate) struct Request {
     pub(crate) descriptor: Descriptor,
     pub(crate) context: *mut c_void,
 }
+
+/// The address, length and descriptor of some local bytes, and where they are written.
+type Piece = (usize, usize, Descriptor, Remote);
 
 /// Which transmits need no `FI_DELIVERY_COMPLETE` to succeed only once the peer has them.
 #[derive(Clone, Copy, Debug)]
@@ -228,23 +232,58 @@ impl Endpoint {
                     };
                     sys::fi_tsendmsg(ep, &raw const message, DELIVERY_COMPLETE)
                 }
-                Op::Write(Remote { address: addr, key }, immediate) => {
-                    let message = sys::fi_msg_rma {
-                        msg_iov: &iovec(),
-                        desc: &mut { desc },
-                        iov_count: 1,
-                        addr: peer,
-                        rma_iov: &sys::fi_rma_iov { addr, len, key },
-                        rma_iov_count: 1,
+                Op::Write(target, immediate) => {
+                    let piece = (request.address, len, request.descriptor, target);
+                    return self.write_pieces(
+                        request.peer,
+                        [piece].into_iter(),
+                        immediate,
                         context,
-                        data: immediate.unwrap_or(0).into(),
-                    };
-                    let has_data = immediate.map_or(0, |_| sys::FI_REMOTE_CQ_DATA.into());
-                    sys::fi_writemsg(ep, &raw const message, DELIVERY_COMPLETE | has_data)
+                    );
                 }
             }
         };
         outcome(request.op.call(), status)
+    }
+
+    /// Posts one write of `pieces`, which succeeds only once all are delivered.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post). There are no more pieces than the provider takes.
+    #[inline]
+    pub(crate) unsafe fn write_pieces(
+        &self,
+        peer: FiAddr,
+        pieces: impl Iterator<Item = Piece>,
+        immediate: Option<u32>,
+        context: *mut c_void,
+    ) -> Result<Post> {
+        let mut sources = ArrayVec::<_, MAX_WRITE_PIECES>::new();
+        let mut descriptors = ArrayVec::<_, MAX_WRITE_PIECES>::new();
+        let mut targets = ArrayVec::<_, MAX_WRITE_PIECES>::new();
+        for (address, len, descriptor, Remote { address: addr, key }) in pieces {
+            sources.push(libc::iovec {
+                iov_base: ptr::with_exposed_provenance_mut(address),
+                iov_len: len,
+            });
+            descriptors.push(descriptor.0);
+            targets.push(sys::fi_rma_iov { addr, len, key });
+        }
+        let message = sys::fi_msg_rma {
+            msg_iov: sources.as_ptr(),
+            desc: descriptors.as_mut_ptr(),
+            iov_count: sources.len(),
+            addr: peer.0,
+            rma_iov: targets.as_ptr(),
+            rma_iov_count: targets.len(),
+            context,
+            data: immediate.unwrap_or(0).into(),
+        };
+        let flags = DELIVERY_COMPLETE | immediate.map_or(0, |_| sys::FI_REMOTE_CQ_DATA.into());
+        // SAFETY: the caller's promise. Without `FI_ASYNC_IOV`, providers copy the vectors.
+        let status = unsafe { sys::fi_writemsg(self.fid.as_ptr(), &raw const message, flags) };
+        outcome("fi_write", status)
     }
 
     /// Injects a write of no bytes to the peer of `next`, ahead of that request. The write reports only

@@ -127,6 +127,8 @@ impl Profile {
         // EFA confirms every delivery, at no cost.
         capabilities.confirms_in_order = is_tcp && nic.orders_sends;
         capabilities.has_slow_posts = !is_efa;
+        // Each confirmed write costs `tcp` a reply. An EFA device takes one buffer at either end.
+        capabilities.write_pieces = if is_tcp { nic.write_pieces } else { 1 };
         Self {
             capabilities,
             // `tcp` ties its connections to addresses, and not to their `FiAddr`s.

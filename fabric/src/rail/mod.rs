@@ -198,6 +198,17 @@ unsafe impl rail::Rail for Rail {
         unsafe { self.ops(op.call())?.post(op, Some(to), source, token) }
     }
 
+    unsafe fn post_gathered_write(
+        &mut self,
+        to: &Peer,
+        pieces: &[(Local<'_, Region>, Remote)],
+        immediate: Option<u32>,
+        token: Token,
+    ) -> Result<Post> {
+        // SAFETY: the caller's promise.
+        unsafe { (self.ops("fi_write")?).post_gathered_write(to, pieces, immediate, token) }
+    }
+
     #[inline(always)]
     unsafe fn post_control_write(
         &mut self,

@@ -13,7 +13,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use libfabric_sys::bindgen as sys;
-use multirail_core::rail::{Completion, Failure, Local, Post, Token};
+use multirail_core::rail::{Completion, Failure, Local, Post, Remote, Token};
 
 use super::endpoints::Endpoints;
 use super::immediates::ImmediateReceives;
@@ -80,8 +80,7 @@ impl Operations {
         token: Token,
     ) -> Result<Post> {
         let Some(from) = self.endpoints.source_of(op) else {
-            let reason = "the NIC has opened no endpoint in place of one that was closed";
-            return self.post_failed(token, RailError::new(op.call(), libc::ENODEV, reason));
+            return self.post_failed(token, no_initiator(op.call()));
         };
         let request = Request {
             op,
@@ -97,6 +96,29 @@ impl Operations {
             Ok(post) => Ok(post),
             Err(error) => self.post_failed(token, error),
         }
+    }
+
+    /// Posts one write of `pieces`. Only `tcp` takes several, and none of the work-arounds is for that.
+    ///
+    /// # Safety
+    ///
+    /// See [`post_gathered_write`](multirail_core::rail::Rail::post_gathered_write).
+    pub(super) unsafe fn post_gathered_write(
+        &mut self,
+        peer: &Peer,
+        pieces: &[(Local<'_, Region>, Remote)],
+        immediate: Option<u32>,
+        token: Token,
+    ) -> Result<Post> {
+        let Some(from) = &self.endpoints.initiator else {
+            return self.post_failed(token, no_initiator("fi_write"));
+        };
+        let pieces =
+            (pieces.iter()).map(|(it, to)| (it.address, it.len, it.region.descriptor, *to));
+        let context = self.contexts.get(token.0);
+        // SAFETY: the caller's promise, by which nothing else has this token, and so its context.
+        let post = unsafe { from.raw.write_pieces(peer.addr, pieces, immediate, context) };
+        post.or_else(|error| self.post_failed(token, error))
     }
 
     /// A provider may find at once that a peer or our NIC is gone. That fails the operation, at the
@@ -291,4 +313,10 @@ impl Operations {
         };
         Err(self.workarounds.completion_failure(&entry, failure))
     }
+}
+
+#[cold]
+fn no_initiator(call: &'static str) -> RailError {
+    let reason = "the NIC has opened no endpoint in place of one that was closed";
+    RailError::new(call, libc::ENODEV, reason)
 }

@@ -6,8 +6,8 @@ use std::cell::Cell;
 
 use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::rail::{
-    Access, Address, Completion, Confirm, Directory as _, Domain as _, Failure, Local, Post,
-    Rail as _, RailError, Region as _, Remote, Token,
+    Access, Address, Completion, Confirm, Directory as _, Domain as _, Failure, Local,
+    MAX_WRITE_PIECES, Post, Rail as _, RailError, Region as _, Remote, Token,
 };
 use multirail_core::rdma::Protocol;
 use multirail_fabric::{
@@ -90,6 +90,12 @@ pub(crate) enum Operation {
         target: Remote,
         immediate: u32,
     },
+    /// A write of pieces, each with its local offset, its length and its target.
+    Gather {
+        to: usize,
+        pieces: [(usize, usize, Remote); MAX_WRITE_PIECES],
+        immediate: u32,
+    },
     Read {
         from: usize,
         len: usize,
@@ -169,6 +175,25 @@ impl Node {
                     target,
                     immediate,
                 } => rail.post_write(&peers[to], local(len), target, Some(immediate), token),
+                Operation::Gather {
+                    to,
+                    pieces,
+                    immediate,
+                } => {
+                    let pieces = pieces.map(|(offset, len, target)| {
+                        let all = local(offset + len);
+                        let address = all.address + offset;
+                        (
+                            Local {
+                                address,
+                                len,
+                                ..all
+                            },
+                            target,
+                        )
+                    });
+                    rail.post_gathered_write(&peers[to], &pieces, Some(immediate), token)
+                }
                 Operation::Read { from, len, source } => {
                     rail.post_read(&peers[from], local(len), source, token)
                 }

@@ -76,6 +76,43 @@ fn writes_land_where_they_are_aimed_with_immediate_and_length() {
 }
 
 #[test]
+fn on_tcp_a_gathered_write_places_each_piece_and_ends_once() {
+    const ROOM: usize = 1 << 20;
+    let mut pair = Pair::new(&loopback(), ROOM);
+    assert_eq!(pair.near.rail.capabilities().write_pieces, 4);
+    let (source, mut expected) = (pattern(1, ROOM), vec![0; ROOM]);
+    pair.near.fill(&source);
+    let places = [
+        (900_000, 70_000, 5),
+        (0, 1, 0),
+        (7, 200_001, 700_000),
+        (300_000, 9, 80_000),
+    ];
+    let pieces = places.map(|(from, len, to)| {
+        expected[to..][..len].copy_from_slice(&source[from..][..len]);
+        (from, len, pair.far.remote(to))
+    });
+    let (to, immediate) = (TARGET, 77);
+    pair.post(
+        Operation::Gather {
+            to,
+            pieces,
+            immediate,
+        },
+        5,
+    );
+    pair.await_events(1, 1);
+
+    assert_eq!(pair.near.only_done(), 5);
+    let landed = pair.far.only_event();
+    assert!(matches!(
+        landed,
+        Ok(Completion::Landed { immediate: 77, .. })
+    ));
+    assert!(pair.far.contents() == expected);
+}
+
+#[test]
 fn a_rail_reads_from_itself() {
     on_each_provider(|nic| {
         let mut pair = Pair::new(nic, 128);

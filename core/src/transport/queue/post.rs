@@ -7,6 +7,8 @@
 //! A tagged operation can wait for the peer's user for as long as that likes. So the last quarter of
 //! the tokens is kept for each connection's first, which those that run ahead would otherwise shut out.
 
+use arrayvec::ArrayVec;
+
 use super::OpQueue;
 use super::in_flight::tokens;
 use super::table::{Class, Entry, TRANSMITS};
@@ -14,7 +16,7 @@ use crate::base::{ConnectionId, Error, Result, rarely};
 use crate::mr::{EngineLockToken, Packet, Span};
 use crate::path::{Route, SharedRoute};
 use crate::platform::{Platform, RegionOf};
-use crate::rail::{Confirm, Local, Post, Rail, Region, Remote};
+use crate::rail::{Confirm, Local, MAX_WRITE_PIECES, Post, Rail, Region, Remote};
 use crate::transport::op::{Op, OpKind};
 use crate::wire::PACKET_BYTES;
 
@@ -26,6 +28,8 @@ pub(crate) enum Opcode<'a, P: Platform> {
     TaggedSend(u64, Priority),
     /// A write through the peer's RMA target, with any immediate data.
     Write(Remote, Option<u32>),
+    /// The same of several spans, which lie in the payload's registration.
+    GatheredWrite(&'a [(&'a Span<P>, Remote)], Option<u32>),
     /// A write through the peer's message endpoint.
     ControlWrite(Remote),
     /// A read through the peer's RMA target.
@@ -165,6 +169,10 @@ impl<P: Platform> OpQueue<P> {
                 Opcode::Write(target, immediate) => {
                     nic.post_write(route.rma_target(rail)?, local, target, immediate, token)
                 }
+                Opcode::GatheredWrite(spans, immediate) => {
+                    let pieces = pieces_in(local.region, spans, rail);
+                    nic.post_gathered_write(route.rma_target(rail)?, &pieces, immediate, token)
+                }
                 Opcode::ControlWrite(to) => nic.post_control_write(messages(), local, to, token),
                 Opcode::Read(from) => nic.post_read(route.rma_target(rail)?, local, from, token),
                 Opcode::WriteOwn(span) => {
@@ -281,6 +289,27 @@ impl<P: Platform> OpQueue<P> {
         );
         usable <= self.reserve && abandoned.count() >= usable
     }
+}
+
+/// The operation holds only the registration that has `region`, so all `spans` must lie in that.
+fn pieces_in<'a, P: Platform>(
+    region: &'a RegionOf<P>,
+    spans: &[(&Span<P>, Remote)],
+    rail: usize,
+) -> ArrayVec<(Local<'a, RegionOf<P>>, Remote), MAX_WRITE_PIECES> {
+    let piece = |&(span, target): &(&Span<P>, Remote)| {
+        assert!(core::ptr::eq(region, &span.regions()[rail]));
+        let (address, len) = (span.start(), span.len() as usize);
+        (
+            Local {
+                address,
+                len,
+                region,
+            },
+            target,
+        )
+    };
+    spans.iter().map(piece).collect()
 }
 
 /// A message that may be lost with its rail is kept until it is known to have arrived.

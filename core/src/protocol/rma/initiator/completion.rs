@@ -5,8 +5,8 @@
 
 use core::mem;
 
-use super::Initiator;
 use super::post::{record, record_if_large};
+use super::{Initiator, gather};
 use crate::base::timeouts::FLUSH_WITHOUT_READ;
 use crate::base::{Error, RailSet, SMALL_WRITE_BYTES, StepId, rarely};
 use crate::platform::Platform;
@@ -229,6 +229,9 @@ pub(super) fn free_step<P: Platform>(cx: &mut Cx<'_, P>, index: u32) -> u32 {
     let request = step.request;
     step.stage = Stage::Free;
     cx.transport.release(step.span.take());
+    if step.next_piece.is_some() {
+        gather::free(&mut cx.reborrow(), index);
+    }
     cx.shared.steps.free(index);
     request
 }

@@ -2,10 +2,11 @@
 //!
 //! A transfer is queued in its stream as steps: one for each segment, and one for its notice. [`post`]
 //! starts the stripes and [`notice`] the notices, [`completion`] deals with their ends, and [`role`] with the
-//! target's messages.
+//! target's messages. Short segments may [`gather`] in one step.
 
 mod cancel;
 mod completion;
+mod gather;
 mod notice;
 mod post;
 mod role;
@@ -189,8 +190,16 @@ impl Initiator {
         index: u32,
         transfer: &Transfer<'_>,
     ) -> Result {
-        for segment in transfer.segments.iter().filter(|it| it.len > 0) {
-            self.add_segment(cx, index, segment, transfer.is_get)?;
+        let mut segments = transfer.segments;
+        while let [segment, rest @ ..] = segments {
+            let mut count = 1;
+            if segment.len > 0 {
+                let step = self.add_segment(cx, index, segment, transfer.is_get)?;
+                if !transfer.is_get && !rest.is_empty() {
+                    count = gather::join(cx, step, segments)?;
+                }
+            }
+            segments = &segments[count..];
         }
         if transfer.signal.is_some() || transfer.notification.is_some() {
             let request = &mut cx.shared.completions.requests[index];
@@ -212,14 +221,14 @@ impl Initiator {
         index: u32,
         segment: &Segment,
         is_get: bool,
-    ) -> Result {
+    ) -> Result<u32> {
         let action = if is_get { Action::Get } else { Action::Put };
         let step = self.add_step(cx, index, action, segment.len)?;
         let (regions, lock) = (&mut cx.shared.regions, cx.transport.lock_token());
         let span = regions.span(segment.local, segment.local_offset, segment.len, lock)?;
         let remote = (segment.location, segment.needs_flush);
         set_ends(cx, step, Some(span), remote, Some(segment.remote));
-        Ok(())
+        Ok(step)
     }
 
     fn add_operation<P: Platform>(

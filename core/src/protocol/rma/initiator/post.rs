@@ -3,7 +3,7 @@
 //! A NIC serves its queue in order. So a link keeps only a few MiB there, and a small step of one stream never
 //! waits for all of another's large ones.
 
-use super::Initiator;
+use super::{Initiator, gather};
 use crate::base::{Error, FLUSH_BYTES, Result, SMALL_WRITE_BYTES, StepId, rarely};
 use crate::platform::Platform;
 use crate::protocol::rma::shared::Cx;
@@ -222,7 +222,9 @@ impl Initiator {
         if len < step.len && len > CUT_ALIGNMENT {
             len -= destination.wrapping_add(len) % CUT_ALIGNMENT;
         }
-        let plan = (cx.transport).plan(cx.conn.route(), len.min(step.len), destination, MAX_RAILS);
+        let stripes_max = step.next_piece.map_or(MAX_RAILS, |_| 1);
+        let plan =
+            (cx.transport).plan(cx.conn.route(), len.min(step.len), destination, stripes_max);
         for stripe in plan.iter() {
             let mut part = index;
             match stripe.len < cx.shared.steps[index].len {
@@ -292,6 +294,10 @@ impl Initiator {
         let op = |kind, len| Op::new(kind, cx.conn.id(), len);
         let (transport, offset) = (&mut *cx.transport, 0);
         let post = match (&step.span, step.action) {
+            _ if step.next_piece.is_some() => {
+                let immediate = step.number.map(|it| self.window.immediate(it));
+                gather::post(&mut cx.reborrow(), index, rail, immediate)
+            }
             (Some(span), Action::Put) if is_data => {
                 let opcode = Opcode::Write(remote, step.number.map(|it| self.window.immediate(it)));
                 let payload = Payload::User { span, offset, len };
@@ -322,7 +328,8 @@ impl Initiator {
             }),
         }?;
         if post == Post::Accepted {
-            (step.stage, step.rail, step.epoch) = (Stage::Posted, rail as u8, route.epoch(rail));
+            let (step, epoch) = (&mut cx.shared.steps[index], cx.conn.route().epoch(rail));
+            (step.stage, step.rail, step.epoch) = (Stage::Posted, rail as u8, epoch);
             self.posted[rail] += 1;
             if is_data {
                 cx.transport.on_stripe_posted(rail, len);
