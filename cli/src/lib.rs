@@ -9,7 +9,7 @@
 //!   thread.
 //! - `plugin` and `loader` run the libraries that the user chose, as NCCL would. `loader` opens
 //!   them only in a child process, and never closes them.
-//! - `bench/gpu.rs` calls the CUDA driver with the signatures of `cuda.h`.
+//! - `cuda` and `bench/gpu.rs` call the CUDA driver with the signatures of `cuda.h`.
 //! - The helper's `built_in.rs` declares `multirail-ffi`'s tables with their own types, and copies
 //!   one for `Plugin::linked` after the constructor has run.
 //! - The helper's `qualify::raw` posts to rails and calls CUDA, under the rules that it states.
@@ -18,6 +18,7 @@ pub mod bench;
 pub mod check;
 pub mod child;
 pub mod command;
+pub mod cuda;
 pub mod doctor;
 pub mod environment;
 pub mod helper;

@@ -2,69 +2,29 @@
 //!
 //! # Access rules
 //!
-//! The driver is never unloaded, and is called with the signatures of `cuda.h`. It gets pointers only
-//! to locals and slices, with their lengths. `memory` keeps each copy within a buffer on the GPU.
+//! The driver gets pointers only to locals and slices, with their lengths. `memory` keeps each copy within a
+//! buffer on the GPU.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::ptr;
-use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow};
-use libloading::Library;
+use anyhow::{Context, Result};
 use multirail_nccl_abi::client::{Buffer, Comm, GpuMemory};
 
-use crate::child;
+use crate::cuda::Device;
+use crate::{child, cuda_call};
 
 /// Allocations of a multiple of this start and end on a page, as a dmabuf must.
 const ALLOCATION_ALIGN: usize = 2 << 20;
-/// `CUdevice_attribute`s: the domain, bus and device of a PCI address.
-const PCI_ATTRIBUTES: [c_int; 3] = [50, 33, 34];
 const HANDLE_DMA_BUF: c_int = 1;
-
-static DRIVER: LazyLock<Result<Library, libloading::Error>> =
-    // SAFETY: the driver may be loaded at any time.
-    LazyLock::new(|| unsafe { Library::new("libcuda.so.1") });
-
-/// Calls the driver, and gives an error that names the call.
-macro_rules! call {
-    ($name:ident($($argument:expr => $type:ty),*)) => {{
-        let driver = DRIVER.as_ref().map_err(|error| anyhow!("{error}"))?;
-        let name = stringify!($name);
-        match driver.get::<unsafe extern "C" fn($($type),*) -> c_int>(name.as_bytes())?($($argument),*) {
-            0 => Ok(()),
-            code => Err(anyhow!("{name} gave CUDA error {code}")),
-        }
-    }};
-}
 
 /// Publishes the PCI address of each GPU that CUDA shows.
 pub fn list_gpus() -> Result<()> {
-    let addresses = visible()?.into_iter().map(|(_, address)| address);
+    let addresses = Device::all()?.into_iter().map(|(_, address)| address);
     child::publish(&Vec::from_iter(addresses))
-}
-
-/// Each GPU's handle and PCI address.
-fn visible() -> Result<Vec<(c_int, String)>> {
-    let (mut count, mut gpus) = (0, Vec::new());
-    // SAFETY: see the access rules.
-    unsafe {
-        call!(cuInit(0 => c_uint))?;
-        call!(cuDeviceGetCount(&raw mut count => *mut c_int))?;
-        for ordinal in 0..count {
-            let (mut gpu, mut parts) = (0, [0; 3]);
-            call!(cuDeviceGet(&raw mut gpu => *mut c_int, ordinal => c_int))?;
-            for (part, attribute) in parts.iter_mut().zip(PCI_ATTRIBUTES) {
-                call!(cuDeviceGetAttribute(part => *mut c_int, attribute => c_int, gpu => c_int))?;
-            }
-            let [domain, bus, device] = parts;
-            gpus.push((gpu, format!("{domain:04x}:{bus:02x}:{device:02x}.0")));
-        }
-    }
-    Ok(gpus)
 }
 
 /// Shows that a GPU's context is current on this thread.
@@ -73,14 +33,9 @@ pub(super) struct Gpu(PhantomData<*const ()>);
 
 impl Gpu {
     pub(super) fn enter(pci_address: &str) -> Result<Self> {
-        let found = visible()?.into_iter().find(|(_, it)| it == pci_address);
+        let found = Device::all()?.into_iter().find(|(_, it)| it == pci_address);
         let (gpu, _) = found.with_context(|| format!("CUDA shows no GPU at {pci_address}"))?;
-        let mut context = ptr::null_mut();
-        // SAFETY: see the access rules. The context is never released.
-        unsafe {
-            call!(cuDevicePrimaryCtxRetain(&raw mut context => *mut *mut c_void, gpu => c_int))?;
-            call!(cuCtxSetCurrent(context => *mut c_void))?;
-        }
+        gpu.enter()?;
         Ok(Self(PhantomData))
     }
 
@@ -91,10 +46,10 @@ impl Gpu {
         let mut fd = -1;
         // SAFETY: see the access rules. The descriptor is new, and is of exactly that allocation.
         unsafe {
-            call!(cuMemAlloc_v2(&raw mut start => *mut usize, len => usize))?;
+            cuda_call!(cuMemAlloc_v2(&raw mut start => *mut usize, len => usize))?;
             let memory = Allocation(start..start + len);
             let is_exported = dma_buf
-                && call!(cuMemGetHandleForAddressRange(
+                && cuda_call!(cuMemGetHandleForAddressRange(
                     &raw mut fd => *mut c_int, start => usize, len => usize, HANDLE_DMA_BUF => c_int, 0 => u64
                 ))
                 .is_ok();
@@ -113,9 +68,9 @@ impl Gpu {
         let (start, mut byte) = (buffer.as_ptr().addr(), 0);
         // SAFETY: see the access rules.
         unsafe {
-            call!(cuMemcpyHtoD_v2(start => usize, bytes.as_ptr() => *const u8, bytes.len() => usize))?;
+            cuda_call!(cuMemcpyHtoD_v2(start => usize, bytes.as_ptr() => *const u8, bytes.len() => usize))?;
             // That copy may return once it is staged. One in the other direction waits for it.
-            call!(cuMemcpyDtoH_v2(&raw mut byte => *mut u8, start + last => usize, 1 => usize))
+            cuda_call!(cuMemcpyDtoH_v2(&raw mut byte => *mut u8, start + last => usize, 1 => usize))
         }
     }
 
@@ -127,7 +82,7 @@ impl Gpu {
         let (start, len) = (buffer.as_ptr().addr(), bytes.len());
         // SAFETY: see the access rules.
         unsafe {
-            call!(cuMemcpyDtoH_v2(bytes.as_mut_ptr() => *mut u8, start => usize, len => usize))
+            cuda_call!(cuMemcpyDtoH_v2(bytes.as_mut_ptr() => *mut u8, start => usize, len => usize))
         }
     }
 }

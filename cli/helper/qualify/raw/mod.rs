@@ -6,7 +6,7 @@
 //!    copies. So the experiments may change bytes that are in flight, which a rail's contract forbids.
 //! 2. A [`Port`] drops its regions and peers only after its rail, or with nothing of its own in flight.
 //! 3. A token is used again only after its operation was reported.
-//! 4. The CUDA driver is never unloaded, and is given only places that are ours to fill.
+//! 4. The CUDA driver is given only places that are ours to fill.
 #![allow(unsafe_code)]
 
 mod cuda;
