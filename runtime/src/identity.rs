@@ -1,6 +1,6 @@
 //! Which rank of which job this process is, for its own reports and its peers'.
 
-use std::sync::Mutex;
+use std::sync::RwLock;
 use std::time::Duration;
 
 use multirail_core::rdma::{HostName, ProcessName};
@@ -10,21 +10,34 @@ use multirail_telemetry::{Identity, Process};
 use crate::system;
 
 /// As last read. It is never waited for, since a forked child may find it locked.
-static KNOWN: Mutex<Option<Identity>> = Mutex::new(None);
+static KNOWN: RwLock<Option<Identity>> = RwLock::new(None);
+
+fn known() -> Option<Identity> {
+    KNOWN.try_read().ok()?.clone()
+}
 
 /// Reads it from the environment, since a program may set `RANK` or fork between two communicators.
 pub(crate) fn read() -> Identity {
     let own = Identity::of_this_process(system::host_name().to_string());
-    if let Ok(mut known) = KNOWN.try_lock() {
+    if known().as_ref() != Some(&own)
+        && let Ok(mut known) = KNOWN.try_write()
+    {
         *known = Some(own.clone());
     }
     own
 }
 
-/// As last read. A `getenv` on the upkeep thread would race with the program's `setenv`.
+/// As last read, or without its rank and job while those are changing. It never reads the environment, as
+/// a `getenv` on the upkeep thread would race with the program's `setenv`.
 pub(crate) fn own() -> Identity {
-    let known = KNOWN.try_lock().ok().and_then(|it| it.clone());
-    known.unwrap_or_else(read)
+    known().unwrap_or_else(|| Identity {
+        process: Process {
+            rank: None,
+            host: system::host_name().to_string(),
+            pid: Some(std::process::id()),
+        },
+        ..Identity::default()
+    })
 }
 
 /// What peers are to call this process.
