@@ -128,14 +128,18 @@ pub(crate) static FIGURES: &[Figure] = figures! {
         setup::idle_percent;
     "signal-latency", "Put of 8 B to its signal, 10 µs of delay", DelayedRma, Nanoseconds,
         one_sided::latency_ns;
-    "signal-small", "CPU per signalled put of 8 B", Rma, Nanoseconds,
+    "signal-small-all", "CPU per signalled put of 8 B, all threads", Rma, Nanoseconds,
         |plugin| one_sided::cpu_ns(plugin, Pattern::SIGNAL_SMALL);
-    "signal-medium", "CPU per signalled put of 16 KiB", Rma, Nanoseconds,
+    "signal-medium-all", "CPU per signalled put of 16 KiB, all threads", Rma, Nanoseconds,
         |plugin| one_sided::cpu_ns(plugin, Pattern::SIGNAL_MEDIUM);
+    "signal-small", "CPU per signalled put of 8 B", Rma, Nanoseconds,
+        |plugin| one_sided::cpu_without_spinning_ns(plugin, Pattern::SIGNAL_SMALL);
+    "signal-medium", "CPU per signalled put of 16 KiB", Rma, Nanoseconds,
+        |plugin| one_sided::cpu_without_spinning_ns(plugin, Pattern::SIGNAL_MEDIUM);
     "signal-contexts", "CPU per signalled put of 8 B, 16 contexts", Rma, Nanoseconds,
-        |plugin| one_sided::cpu_ns(plugin, Pattern::SIGNAL_CONTEXTS);
+        |plugin| one_sided::cpu_without_spinning_ns(plugin, Pattern::SIGNAL_CONTEXTS);
     "put", "CPU per plain put of 8 B", Rma, Nanoseconds,
-        |plugin| one_sided::cpu_ns(plugin, Pattern::PLAIN);
+        |plugin| one_sided::cpu_without_spinning_ns(plugin, Pattern::PLAIN);
     "put-slow-rail", "Puts with one rail at quarter speed", UnevenRma, Percent,
         one_sided::uneven_percent;
 

@@ -34,7 +34,7 @@ fn every_figure_is_taken() {
     let (is_ok, output) = compare(&ours(), &["--timeout", "10min"]);
     assert!(is_ok, "{output}");
     let values = column(&output, 1);
-    assert_eq!(values.len(), 40, "{output}");
+    assert_eq!(values.len(), 42, "{output}");
     let is_number = |cell: &&str| cell.starts_with(|it: char| it.is_ascii_digit());
     assert!(values.iter().all(is_number), "{output}");
 }

@@ -33,10 +33,19 @@ pub(crate) fn latency_ns(plugin: LoadedPlugin) -> Result<f64> {
     Ok(median_of(SIGNALS, one)? * 1e9)
 }
 
-/// The CPU time for each put of all threads but those that spin.
+/// The CPU time for each put, of all threads.
 pub(crate) fn cpu_ns(plugin: LoadedPlugin, pattern: Pattern) -> Result<f64> {
-    let (mut puts, threads) = start(plugin, pattern)?;
-    let threads = threads.without_spinning();
+    let (puts, threads) = start(plugin, pattern)?;
+    ns_each(puts, &threads)
+}
+
+/// The same without the threads that spin, and so without any work that a plugin gives to those.
+pub(crate) fn cpu_without_spinning_ns(plugin: LoadedPlugin, pattern: Pattern) -> Result<f64> {
+    let (puts, threads) = start(plugin, pattern)?;
+    ns_each(puts, &threads.without_spinning())
+}
+
+fn ns_each(mut puts: Puts, threads: &Threads) -> Result<f64> {
     Ok(least_seconds_each(|| threads.cpu_seconds(), BATCH, |count| puts.run(count))? * 1e9)
 }
 
