@@ -23,8 +23,8 @@ use crate::memory::Memory;
 /// The most rails that one device can have.
 pub const MAX_RAILS: usize = 4;
 
-/// The most pieces in one [gathered write](Rail::post_gathered_write).
-pub const MAX_WRITE_PIECES: usize = 4;
+/// The most segments in one [gathered write](Rail::post_gathered_write).
+pub const MAX_WRITE_SEGMENTS: usize = 4;
 
 /// An endpoint's name on the fabric.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -227,8 +227,8 @@ pub struct Capabilities {
     /// Whether a post costs as much as a system call. Then the engine batches advertisements, copies
     /// small sends into messages rather than write them, and reads the clock for each large write.
     pub has_slow_posts: bool,
-    /// How many pieces [`Rail::post_gathered_write`] takes. With 1, the default, it is never called.
-    pub write_pieces: usize,
+    /// How many segments [`Rail::post_gathered_write`] takes. With 1, the default, it is never called.
+    pub write_segments: usize,
     /// What the rail can carry as tagged messages, if it has them.
     pub tagged: Option<TaggedLimits>,
 }
@@ -242,7 +242,7 @@ impl Default for Capabilities {
             has_control_writes: false,
             confirms_in_order: false,
             has_slow_posts: false,
-            write_pieces: 1,
+            write_segments: 1,
             tagged: None,
         }
     }
@@ -449,16 +449,16 @@ pub unsafe trait Rail: Send + 'static {
         token: Token,
     ) -> Result<Post, RailError>;
 
-    /// As [`post_write`](Self::post_write), for up to [`Capabilities::write_pieces`] sources, each with its target.
+    /// As [`post_write`](Self::post_write), for up to [`Capabilities::write_segments`] sources, each with its target.
     /// They are one operation, of at most [`Limits::write_bytes`], and `immediate` comes after them all.
     ///
     /// # Safety
     ///
-    /// See [posting](Self#posting).
+    /// See [posting](Self#posting). There is at least one segment, and no more than the rail takes.
     unsafe fn post_gathered_write(
         &mut self,
         to: &Resolved<Self>,
-        pieces: &[(Local<'_, Self::Region>, Remote)],
+        segments: &[(Local<'_, Self::Region>, Remote)],
         immediate: Option<u32>,
         token: Token,
     ) -> Result<Post, RailError> {

@@ -45,7 +45,7 @@ impl World {
             _ => return (self.rails[target].not_ready).push(Event::Move(operation, parts)),
         }
         let (part, mut before) = (parts.pop().expect("an operation has a part"), 0);
-        for (local, remote) in operation.pieces() {
+        for (local, remote) in operation.segments() {
             let [start, end] =
                 [part.start, part.end].map(|it| it.saturating_sub(before).min(local.len));
             let (from, to) = match operation.action {
@@ -83,12 +83,12 @@ impl World {
         if operation.action.target().is_none() {
             self.deliver(target, operation.action, bytes);
         } else if self.permits(target, operation) {
-            for (local, remote) in operation.pieces() {
-                let piece = bytes
+            for (local, remote) in operation.segments() {
+                let segment = bytes
                     .split_off(..local.len)
-                    .expect("the copy has every piece");
+                    .expect("the copy has every segment");
                 // SAFETY: the target's bytes lie in a region open to peers.
-                unsafe { self.place(piece.as_ptr(), remote.address as usize, piece.len()) };
+                unsafe { self.place(segment.as_ptr(), remote.address as usize, segment.len()) };
             }
             self.report_immediate(target, operation);
         }
@@ -159,7 +159,7 @@ impl World {
             .initiator
             .filter(|_| is_data)
             .unwrap_or(from.message_endpoint);
-        operation.pieces().all(|(local, remote)| {
+        operation.segments().all(|(local, remote)| {
             let bytes = Buffer {
                 address: remote.address as usize,
                 len: local.len,

@@ -3,7 +3,7 @@
 use core::time::Duration;
 
 use super::faults::Loss;
-use crate::rail::{Address, Limits, MAX_WRITE_PIECES, TaggedLimits};
+use crate::rail::{Address, Limits, MAX_WRITE_SEGMENTS, TaggedLimits};
 
 /// How the network behaves.
 #[derive(Clone, Copy, Debug)]
@@ -24,8 +24,8 @@ pub struct Conditions {
     /// Whether the rails are [offloaded](crate::rail::Capabilities::is_offloaded), as EFA's are. If not,
     /// they can probe a host and abort a path, as `tcp`'s can.
     pub offloaded: bool,
-    /// How many [pieces](crate::rail::Capabilities::write_pieces) a write may have.
-    pub write_pieces: usize,
+    /// How many [segments](crate::rail::Capabilities::write_segments) a write may have.
+    pub write_segments: usize,
     /// Whether the rails [can fence](crate::rail::Capabilities::can_fence).
     pub fences: bool,
     /// Whether a rail whose fence has failed can still [close its RMA target](crate::rail::Rail::close_rma_target).
@@ -55,7 +55,7 @@ impl Conditions {
             },
             page_bytes: 4096,
             offloaded: false,
-            write_pieces: MAX_WRITE_PIECES,
+            write_segments: MAX_WRITE_SEGMENTS,
             fences: true,
             seals: true,
             fences_work: true,

@@ -146,7 +146,7 @@ unsafe impl Rail for SimRail {
             has_control_writes: conditions.offloaded,
             confirms_in_order: !conditions.offloaded,
             has_slow_posts: !conditions.offloaded,
-            write_pieces: conditions.write_pieces,
+            write_segments: conditions.write_segments,
             tagged: Some(conditions.tagged),
             ..Capabilities::default()
         }
@@ -205,15 +205,15 @@ unsafe impl Rail for SimRail {
     unsafe fn post_gathered_write(
         &mut self,
         to: &SimPeer,
-        pieces: &[(Bytes<'_>, Remote)],
+        segments: &[(Bytes<'_>, Remote)],
         immediate: Option<u32>,
         token: Token,
     ) -> Posted {
-        assert!(pieces.len() <= self.capabilities().write_pieces);
-        assert!(pieces.iter().all(|it| it.0.len > 0), "an empty piece");
-        let (source, target) = &pieces[0];
+        assert!(segments.len() <= self.capabilities().write_segments);
+        assert!(segments.iter().all(|it| it.0.len > 0), "an empty segment");
+        let (source, target) = &segments[0];
         let mut operation = self.operation(Action::Write(*target, immediate), to, source, token);
-        for (place, (source, target)) in operation.more.iter_mut().zip(&pieces[1..]) {
+        for (place, (source, target)) in operation.more.iter_mut().zip(&segments[1..]) {
             *place = Some((buffer_of(source), *target));
         }
         self.network.0.lock().transmit(operation)

@@ -11,7 +11,7 @@ use core::time::Duration;
 use super::conditions::{Conditions, Fate, Outage, Posting};
 use crate::memory::Memory;
 use crate::rail::{
-    Access, Address, Completion, Failure, MAX_WRITE_PIECES, RailError, Remote, Token,
+    Access, Address, Completion, Failure, MAX_WRITE_SEGMENTS, RailError, Remote, Token,
 };
 
 /// An endpoint's name has a marker in it, so that a garbled one can be refused.
@@ -77,8 +77,8 @@ pub(super) struct Operation {
     /// The endpoint that it goes to.
     pub(super) to: usize,
     pub(super) local: Buffer,
-    /// The further pieces of a gathered write.
-    pub(super) more: [Option<(Buffer, Remote)>; MAX_WRITE_PIECES - 1],
+    /// The further segments of a gathered write.
+    pub(super) more: [Option<(Buffer, Remote)>; MAX_WRITE_SEGMENTS - 1],
     pub(super) token: Token,
     /// Whether the script has decided that it takes effect and yet fails.
     pub(super) loses_reply: bool,
@@ -86,7 +86,7 @@ pub(super) struct Operation {
 
 impl Operation {
     /// Each local buffer of a write or a read, with its remote end.
-    pub(super) fn pieces(&self) -> impl Iterator<Item = (Buffer, Remote)> + use<> {
+    pub(super) fn segments(&self) -> impl Iterator<Item = (Buffer, Remote)> + use<> {
         let remote = match self.action {
             Action::Read(source) => Some(source),
             other => other.target(),

@@ -4,7 +4,7 @@ use super::queue::OpQueue;
 use crate::base::{Error, MAX_GROUP, Result};
 use crate::options::Options;
 use crate::platform::Platform;
-use crate::rail::MAX_WRITE_PIECES;
+use crate::rail::MAX_WRITE_SEGMENTS;
 use crate::wire::{CONTROL_BYTES, EAGER_HEADER_BYTES, PACKET_BYTES};
 
 const TOO_SHORT: &str = "a rail's messages are too short for the handshake";
@@ -16,8 +16,8 @@ pub(crate) struct EffectiveLimits {
     pub(crate) has_rma: bool,
     /// The longest send, write or read.
     pub(crate) message_bytes_max: u32,
-    /// How many pieces one write may have.
-    pub(crate) write_pieces: usize,
+    /// How many segments one write may have.
+    pub(crate) write_segments: usize,
     /// The longest message in a packet.
     pub(crate) packet_bytes: usize,
     /// A send that is shorter than this may go eagerly. It is 0 if none may.
@@ -61,7 +61,8 @@ impl EffectiveLimits {
             has_rma,
             // NCCL reports sizes as `int`.
             message_bytes_max: message_bytes.min(i32::MAX as usize) as u32,
-            write_pieces: least(|it| it.capabilities().write_pieces).clamp(1, MAX_WRITE_PIECES),
+            write_segments: least(|it| it.capabilities().write_segments)
+                .clamp(1, MAX_WRITE_SEGMENTS),
             packet_bytes,
             eager_below: options
                 .eager_bytes_max

@@ -72,7 +72,7 @@ impl Mayhem {
     fn new(seed: u64, plan: Plan) -> Self {
         let (mut random, mut conditions) = (Rng::with_seed(seed), plan.conditions);
         conditions.offloaded = random.bool();
-        conditions.write_pieces = random.usize(1..=4);
+        conditions.write_segments = [4, 1, 2, 3][seed as usize % 4];
         // With so few immediates, some buffers are advertised without any.
         if random.u8(..4) == 0 {
             conditions.limits.immediates = 12;

@@ -86,7 +86,7 @@ pub struct Description {
     pub(crate) transmit_depth: usize,
     pub(crate) receive_depth: usize,
     /// How many buffers a write may have at both ends.
-    pub(crate) write_pieces: usize,
+    pub(crate) write_segments: usize,
     pub(crate) message_bytes: usize,
     pub(crate) tag_bits: u32,
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, RwLock};
 
 use arrayvec::ArrayVec;
 use libfabric_sys::bindgen as sys;
-use multirail_core::rail::{Address, Confirm, MAX_WRITE_PIECES, Post, Remote};
+use multirail_core::rail::{Address, Confirm, MAX_WRITE_SEGMENTS, Post, Remote};
 
 use super::fid::Fid;
 use super::queues::{FiAddr, Queues};
@@ -72,7 +72,7 @@ pub(crate) struct Request {
 }
 
 /// The address, length and descriptor of some local bytes, and where they are written.
-type Piece = (usize, usize, Descriptor, Remote);
+type Segment = (usize, usize, Descriptor, Remote);
 
 /// Which transmits need no `FI_DELIVERY_COMPLETE` to succeed only once the peer has them.
 #[derive(Clone, Copy, Debug)]
@@ -233,10 +233,10 @@ impl Endpoint {
                     sys::fi_tsendmsg(ep, &raw const message, DELIVERY_COMPLETE)
                 }
                 Op::Write(target, immediate) => {
-                    let piece = (request.address, len, request.descriptor, target);
-                    return self.write_pieces(
+                    let segment = (request.address, len, request.descriptor, target);
+                    return self.write_segments(
                         request.peer,
-                        [piece].into_iter(),
+                        [segment].into_iter(),
                         immediate,
                         context,
                     );
@@ -246,23 +246,23 @@ impl Endpoint {
         outcome(request.op.call(), status)
     }
 
-    /// Posts one write of `pieces`, which succeeds only once all are delivered.
+    /// Posts one write of `segments`, which succeeds only once all are delivered.
     ///
     /// # Safety
     ///
-    /// As for [`post`](Self::post). There are no more pieces than the provider takes.
+    /// As for [`post`](Self::post). There are no more segments than the provider takes.
     #[inline]
-    pub(crate) unsafe fn write_pieces(
+    pub(crate) unsafe fn write_segments(
         &self,
         peer: FiAddr,
-        pieces: impl Iterator<Item = Piece>,
+        segments: impl Iterator<Item = Segment>,
         immediate: Option<u32>,
         context: *mut c_void,
     ) -> Result<Post> {
-        let mut sources = ArrayVec::<_, MAX_WRITE_PIECES>::new();
-        let mut descriptors = ArrayVec::<_, MAX_WRITE_PIECES>::new();
-        let mut targets = ArrayVec::<_, MAX_WRITE_PIECES>::new();
-        for (address, len, descriptor, Remote { address: addr, key }) in pieces {
+        let mut sources = ArrayVec::<_, MAX_WRITE_SEGMENTS>::new();
+        let mut descriptors = ArrayVec::<_, MAX_WRITE_SEGMENTS>::new();
+        let mut targets = ArrayVec::<_, MAX_WRITE_SEGMENTS>::new();
+        for (address, len, descriptor, Remote { address: addr, key }) in segments {
             sources.push(libc::iovec {
                 iov_base: ptr::with_exposed_provenance_mut(address),
                 iov_len: len,

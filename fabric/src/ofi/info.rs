@@ -200,7 +200,7 @@ impl Info {
                 endpoints: domain.ep_cnt,
                 transmit_depth: tx.size,
                 receive_depth: rx.size,
-                write_pieces: tx.iov_limit.min(tx.rma_iov_limit),
+                write_segments: tx.iov_limit.min(tx.rma_iov_limit),
                 message_bytes: endpoint.max_msg_size,
                 tag_bits: u64::BITS - endpoint.mem_tag_format.leading_zeros(),
             }

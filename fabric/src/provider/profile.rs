@@ -128,7 +128,9 @@ impl Profile {
         capabilities.confirms_in_order = is_tcp && nic.orders_sends;
         capabilities.has_slow_posts = !is_efa;
         // Each confirmed write costs `tcp` a reply. An EFA device takes one buffer at either end.
-        capabilities.write_pieces = if is_tcp { nic.write_pieces } else { 1 };
+        if is_tcp && !may_use_io_uring() {
+            capabilities.write_segments = nic.write_segments;
+        }
         Self {
             capabilities,
             // `tcp` ties its connections to addresses, and not to their `FiAddr`s.
@@ -234,7 +236,17 @@ pub(crate) fn needs_second_offer(found: &[impl AsRef<Description>]) -> bool {
 
 /// Before 2.4, libfabric obeys this variable without asking for `FI_RX_CQ_DATA`.
 fn are_unsolicited_writes_switched_off() -> bool {
-    let value = env::var("FI_EFA_USE_UNSOLICITED_WRITE_RECV").unwrap_or_default();
+    env::var("FI_EFA_USE_UNSOLICITED_WRITE_RECV").is_ok_and(|it| is_false(&it))
+}
+
+/// With io_uring, `tcp` (1.22 to 2.6) cannot receive into several buffers: `ofi_sockapi_recvv_uring` passes its
+/// flags as the offset.
+fn may_use_io_uring() -> bool {
+    env::var("FI_TCP_IO_URING").is_ok_and(|it| !is_false(&it))
+}
+
+/// As libfabric reads a variable.
+fn is_false(value: &str) -> bool {
     ["0", "no", "off", "false"].contains(&value.to_ascii_lowercase().as_str())
 }
 

@@ -201,12 +201,12 @@ unsafe impl rail::Rail for Rail {
     unsafe fn post_gathered_write(
         &mut self,
         to: &Peer,
-        pieces: &[(Local<'_, Region>, Remote)],
+        segments: &[(Local<'_, Region>, Remote)],
         immediate: Option<u32>,
         token: Token,
     ) -> Result<Post> {
         // SAFETY: the caller's promise.
-        unsafe { (self.ops("fi_write")?).post_gathered_write(to, pieces, immediate, token) }
+        unsafe { (self.ops("fi_write")?).post_gathered_write(to, segments, immediate, token) }
     }
 
     #[inline(always)]

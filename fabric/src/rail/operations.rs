@@ -98,7 +98,7 @@ impl Operations {
         }
     }
 
-    /// Posts one write of `pieces`. Only `tcp` takes several, and none of the work-arounds is for that.
+    /// Posts one write of `segments`. Only `tcp` takes several, and none of the work-arounds is for that.
     ///
     /// # Safety
     ///
@@ -106,18 +106,21 @@ impl Operations {
     pub(super) unsafe fn post_gathered_write(
         &mut self,
         peer: &Peer,
-        pieces: &[(Local<'_, Region>, Remote)],
+        segments: &[(Local<'_, Region>, Remote)],
         immediate: Option<u32>,
         token: Token,
     ) -> Result<Post> {
         let Some(from) = &self.endpoints.initiator else {
             return self.post_failed(token, no_initiator("fi_write"));
         };
-        let pieces =
-            (pieces.iter()).map(|(it, to)| (it.address, it.len, it.region.descriptor, *to));
+        let segments =
+            (segments.iter()).map(|(it, to)| (it.address, it.len, it.region.descriptor, *to));
         let context = self.contexts.get(token.0);
         // SAFETY: the caller's promise, by which nothing else has this token, and so its context.
-        let post = unsafe { from.raw.write_pieces(peer.addr, pieces, immediate, context) };
+        let post = unsafe {
+            from.raw
+                .write_segments(peer.addr, segments, immediate, context)
+        };
         post.or_else(|error| self.post_failed(token, error))
     }
 

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use multirail_core::memory::{Memory, MemoryKind};
 use multirail_core::rail::{
     Access, Address, Completion, Confirm, Directory as _, Domain as _, Failure, Local,
-    MAX_WRITE_PIECES, Post, Rail as _, RailError, Region as _, Remote, Token,
+    MAX_WRITE_SEGMENTS, Post, Rail as _, RailError, Region as _, Remote, Token,
 };
 use multirail_core::rdma::Protocol;
 use multirail_fabric::{
@@ -90,10 +90,10 @@ pub(crate) enum Operation {
         target: Remote,
         immediate: u32,
     },
-    /// A write of pieces, each with its local offset, its length and its target.
+    /// A write of segments, each with its local offset, its length and its target.
     Gather {
         to: usize,
-        pieces: [(usize, usize, Remote); MAX_WRITE_PIECES],
+        segments: [(usize, usize, Remote); MAX_WRITE_SEGMENTS],
         immediate: u32,
     },
     Read {
@@ -177,10 +177,10 @@ impl Node {
                 } => rail.post_write(&peers[to], local(len), target, Some(immediate), token),
                 Operation::Gather {
                     to,
-                    pieces,
+                    segments,
                     immediate,
                 } => {
-                    let pieces = pieces.map(|(offset, len, target)| {
+                    let segments = segments.map(|(offset, len, target)| {
                         let all = local(offset + len);
                         let address = all.address + offset;
                         (
@@ -192,7 +192,7 @@ impl Node {
                             target,
                         )
                     });
-                    rail.post_gathered_write(&peers[to], &pieces, Some(immediate), token)
+                    rail.post_gathered_write(&peers[to], &segments, Some(immediate), token)
                 }
                 Operation::Read { from, len, source } => {
                     rail.post_read(&peers[from], local(len), source, token)

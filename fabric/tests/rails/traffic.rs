@@ -76,10 +76,10 @@ fn writes_land_where_they_are_aimed_with_immediate_and_length() {
 }
 
 #[test]
-fn on_tcp_a_gathered_write_places_each_piece_and_ends_once() {
+fn on_tcp_a_gathered_write_places_each_segment_and_ends_once() {
     const ROOM: usize = 1 << 20;
     let mut pair = Pair::new(&loopback(), ROOM);
-    assert_eq!(pair.near.rail.capabilities().write_pieces, 4);
+    assert_eq!(pair.near.rail.capabilities().write_segments, 4);
     let (source, mut expected) = (pattern(1, ROOM), vec![0; ROOM]);
     pair.near.fill(&source);
     let places = [
@@ -88,7 +88,7 @@ fn on_tcp_a_gathered_write_places_each_piece_and_ends_once() {
         (7, 200_001, 700_000),
         (300_000, 9, 80_000),
     ];
-    let pieces = places.map(|(from, len, to)| {
+    let segments = places.map(|(from, len, to)| {
         expected[to..][..len].copy_from_slice(&source[from..][..len]);
         (from, len, pair.far.remote(to))
     });
@@ -96,7 +96,7 @@ fn on_tcp_a_gathered_write_places_each_piece_and_ends_once() {
     pair.post(
         Operation::Gather {
             to,
-            pieces,
+            segments,
             immediate,
         },
         5,

@@ -92,10 +92,10 @@ impl<P: Platform> Shared<P> {
         region.counters
     }
 
-    /// Whether the step at `index` is in use and no mere piece, and belongs to the connection with the index `link`.
+    /// Whether the step at `index` is in use by the connection with the index `link`, and is not gathered in another.
     pub(super) fn is_step_of(&self, link: u16, index: u32) -> bool {
         let step = &self.steps[index];
-        !matches!(step.stage, Stage::Free | Stage::Piece)
+        !matches!(step.stage, Stage::Free | Stage::Gathered)
             && self.completions.requests[step.request].link == link
     }
 }

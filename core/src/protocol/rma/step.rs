@@ -89,8 +89,8 @@ pub(super) enum Stage {
     Posted,
     /// It has failed, and may yet land. Only a fence makes it safe to do again.
     AwaitingFence,
-    /// It only holds a further piece of a gathered write.
-    Piece,
+    /// It only holds a further segment of a gathered write.
+    Gathered,
 }
 
 /// A completion can be seen before its data is visible to a GPU, but a read through the same NIC cannot
@@ -117,8 +117,8 @@ pub(super) struct Step<P: Platform> {
     pub(super) span: Option<Span<P>>,
     pub(super) len: u32,
     pub(super) remote: Location,
-    /// The step with the next piece, if this write is gathered.
-    pub(super) next_piece: Option<u32>,
+    /// The step with the next segment, if this write is gathered.
+    pub(super) next_segment: Option<u32>,
     /// The peer's region. An exported buffer is in none.
     pub(super) region: Option<RegionId>,
     /// Whether that was withdrawn while this step could still reach it.

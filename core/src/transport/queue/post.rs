@@ -16,7 +16,7 @@ use crate::base::{ConnectionId, Error, Result, rarely};
 use crate::mr::{EngineLockToken, Packet, Span};
 use crate::path::{Route, SharedRoute};
 use crate::platform::{Platform, RegionOf};
-use crate::rail::{Confirm, Local, MAX_WRITE_PIECES, Post, Rail, Region, Remote};
+use crate::rail::{Confirm, Local, MAX_WRITE_SEGMENTS, Post, Rail, Region, Remote};
 use crate::transport::op::{Op, OpKind};
 use crate::wire::PACKET_BYTES;
 
@@ -170,8 +170,8 @@ impl<P: Platform> OpQueue<P> {
                     nic.post_write(route.rma_target(rail)?, local, target, immediate, token)
                 }
                 Opcode::GatheredWrite(spans, immediate) => {
-                    let pieces = pieces_in(local.region, spans, rail);
-                    nic.post_gathered_write(route.rma_target(rail)?, &pieces, immediate, token)
+                    let segments = segments_in(local.region, spans, rail);
+                    nic.post_gathered_write(route.rma_target(rail)?, &segments, immediate, token)
                 }
                 Opcode::ControlWrite(to) => nic.post_control_write(messages(), local, to, token),
                 Opcode::Read(from) => nic.post_read(route.rma_target(rail)?, local, from, token),
@@ -292,12 +292,12 @@ impl<P: Platform> OpQueue<P> {
 }
 
 /// The operation holds only the registration that has `region`, so all `spans` must lie in that.
-fn pieces_in<'a, P: Platform>(
+fn segments_in<'a, P: Platform>(
     region: &'a RegionOf<P>,
     spans: &[(&Span<P>, Remote)],
     rail: usize,
-) -> ArrayVec<(Local<'a, RegionOf<P>>, Remote), MAX_WRITE_PIECES> {
-    let piece = |&(span, target): &(&Span<P>, Remote)| {
+) -> ArrayVec<(Local<'a, RegionOf<P>>, Remote), MAX_WRITE_SEGMENTS> {
+    let segment = |&(span, target): &(&Span<P>, Remote)| {
         assert!(core::ptr::eq(region, &span.regions()[rail]));
         let (address, len) = (span.start(), span.len() as usize);
         (
@@ -309,7 +309,7 @@ fn pieces_in<'a, P: Platform>(
             target,
         )
     };
-    spans.iter().map(piece).collect()
+    spans.iter().map(segment).collect()
 }
 
 /// A message that may be lost with its rail is kept until it is known to have arrived.

@@ -229,7 +229,7 @@ pub(super) fn free_step<P: Platform>(cx: &mut Cx<'_, P>, index: u32) -> u32 {
     let request = step.request;
     step.stage = Stage::Free;
     cx.transport.release(step.span.take());
-    if step.next_piece.is_some() {
+    if step.next_segment.is_some() {
         gather::free(&mut cx.reborrow(), index);
     }
     cx.shared.steps.free(index);

@@ -1,20 +1,23 @@
-//! Makes one write of a list's short segments, on rails that take several pieces in a post.
+//! Makes one write of a list's short segments, on rails that take several in a post.
 //!
-//! The first piece's step is the stripe, and has the length of all. It is never cut, and its pieces are posted,
-//! written again and freed with it.
+//! The first segment's step is the stripe, and has the length of all. It is never cut, and the others are
+//! posted, written again and freed with it.
 
 use arrayvec::ArrayVec;
+use static_assertions::const_assert;
 
+use super::post::CHUNK_BYTES;
 use crate::base::{Result, StepId};
 use crate::platform::Platform;
 use crate::protocol::rma::shared::Cx;
 use crate::protocol::rma::step::Stage;
 use crate::protocol::rma::transfer::Segment;
-use crate::rail::{MAX_WRITE_PIECES, Post};
+use crate::rail::{MAX_WRITE_SEGMENTS, Post};
 use crate::transport::{Op, OpKind, Opcode, Payload};
 
 /// A longer write gains little from sharing a post, and is better cut among the rails.
 const GATHERED_BYTES_MAX: u32 = 256 << 10;
+const_assert!(GATHERED_BYTES_MAX <= CHUNK_BYTES);
 
 /// Adds to the queued put at `stripe`, which has the first of `segments`, as many of the next as can share its
 /// write. Returns how many it then has.
@@ -24,9 +27,9 @@ pub(super) fn join<P: Platform>(
     stripe: u32,
     segments: &[Segment],
 ) -> Result<usize> {
-    match cx.transport.limits().write_pieces {
+    match cx.transport.limits().write_segments {
         1 => Ok(1),
-        most => add_pieces(
+        most => add_segments(
             &mut cx.reborrow(),
             stripe,
             &segments[..most.min(segments.len())],
@@ -35,32 +38,36 @@ pub(super) fn join<P: Platform>(
 }
 
 #[inline(never)]
-fn add_pieces<P: Platform>(cx: &mut Cx<'_, P>, stripe: u32, segments: &[Segment]) -> Result<usize> {
+fn add_segments<P: Platform>(
+    cx: &mut Cx<'_, P>,
+    stripe: u32,
+    segments: &[Segment],
+) -> Result<usize> {
     let bytes_max = GATHERED_BYTES_MAX.min(cx.transport.limits().message_bytes_max);
     let (steps, first, mut last) = (&mut cx.shared.steps, &segments[0], stripe);
     for (count, segment) in segments.iter().enumerate().skip(1) {
-        // A read-back would cover only the first piece.
-        if (first.needs_flush || segment.needs_flush)
+        // A read-back would cover only the first segment.
+        if first.needs_flush
             || (segment.local, segment.remote) != (first.local, first.remote)
             || !(1..=bytes_max.saturating_sub(steps[stripe].len)).contains(&segment.len)
         {
             return Ok(count);
         }
         let (index, request) = (steps.take()?, steps[stripe].request);
-        steps[last].next_piece = Some(index);
+        steps[last].next_segment = Some(index);
         steps[stripe].len += segment.len;
         let record = &mut cx.shared.completions.requests[request];
         record.len = record.len.saturating_add(segment.len);
-        let (piece, lock) = (&mut steps[index], cx.transport.lock_token());
-        (piece.request, piece.stage, piece.remote) = (request, Stage::Piece, segment.location);
+        let (step, lock) = (&mut steps[index], cx.transport.lock_token());
+        (step.request, step.stage, step.remote) = (request, Stage::Gathered, segment.location);
         let regions = &mut cx.shared.regions;
-        piece.span = Some(regions.span(segment.local, segment.local_offset, segment.len, lock)?);
+        step.span = Some(regions.span(segment.local, segment.local_offset, segment.len, lock)?);
         last = index;
     }
     Ok(segments.len())
 }
 
-/// Posts the pieces of the stripe at `index`, whose transfer has not been given up.
+/// Posts the segments of the stripe at `index`, whose transfer has not been given up.
 #[inline(never)]
 pub(super) fn post<P: Platform>(
     cx: &mut Cx<'_, P>,
@@ -69,14 +76,14 @@ pub(super) fn post<P: Platform>(
     immediate: Option<u32>,
 ) -> Result<Post> {
     let steps = &cx.shared.steps;
-    let pieces: ArrayVec<_, MAX_WRITE_PIECES> =
-        core::iter::successors(Some(&steps[index]), |it| Some(&steps[it.next_piece?]))
+    let segments: ArrayVec<_, MAX_WRITE_SEGMENTS> =
+        core::iter::successors(Some(&steps[index]), |it| Some(&steps[it.next_segment?]))
             .map(|it| {
                 let span = it.span.as_ref().expect("its region is not withdrawn");
                 (span, it.remote.at(rail, 0))
             })
             .collect();
-    let (span, offset) = (pieces[0].0, 0);
+    let (span, offset) = (segments[0].0, 0);
     let len = span.len();
     cx.transport.transmit(
         rail,
@@ -86,18 +93,18 @@ pub(super) fn post<P: Platform>(
             cx.conn.id(),
             steps[index].len,
         ),
-        Opcode::GatheredWrite(&pieces, immediate),
+        Opcode::GatheredWrite(&segments, immediate),
         Payload::User { span, offset, len },
     )
 }
 
-/// Frees the further pieces of the stripe at `index`.
+/// Frees the further segments of the stripe at `index`.
 #[inline(never)]
 pub(super) fn free<P: Platform>(cx: &mut Cx<'_, P>, mut index: u32) {
-    while let Some(next) = cx.shared.steps[index].next_piece.take() {
-        let piece = &mut cx.shared.steps[next];
-        piece.stage = Stage::Free;
-        cx.transport.release(piece.span.take());
+    while let Some(next) = cx.shared.steps[index].next_segment.take() {
+        let step = &mut cx.shared.steps[next];
+        step.stage = Stage::Free;
+        cx.transport.release(step.span.take());
         cx.shared.steps.free(next);
         index = next;
     }

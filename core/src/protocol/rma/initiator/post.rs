@@ -16,7 +16,7 @@ use crate::transport::{Op, OpKind, Opcode, Payload};
 use crate::wire::RegionId;
 
 /// The most of a segment that starts at once, and how much may be in flight before more has to wait.
-const CHUNK_BYTES: u32 = 2 << 20;
+pub(super) const CHUNK_BYTES: u32 = 2 << 20;
 const LARGE_BYTES_MAX: u64 = 8 << 20;
 /// Only longer stripes are recorded without a tracer. One list of pages would fill the journal.
 const UNRECORDED_BYTES: u32 = 64 << 10;
@@ -222,7 +222,7 @@ impl Initiator {
         if len < step.len && len > CUT_ALIGNMENT {
             len -= destination.wrapping_add(len) % CUT_ALIGNMENT;
         }
-        let stripes_max = step.next_piece.map_or(MAX_RAILS, |_| 1);
+        let stripes_max = step.next_segment.map_or(MAX_RAILS, |_| 1);
         let plan =
             (cx.transport).plan(cx.conn.route(), len.min(step.len), destination, stripes_max);
         for stripe in plan.iter() {
@@ -294,7 +294,7 @@ impl Initiator {
         let op = |kind, len| Op::new(kind, cx.conn.id(), len);
         let (transport, offset) = (&mut *cx.transport, 0);
         let post = match (&step.span, step.action) {
-            _ if step.next_piece.is_some() => {
+            _ if step.next_segment.is_some() => {
                 let immediate = step.number.map(|it| self.window.immediate(it));
                 gather::post(&mut cx.reborrow(), index, rail, immediate)
             }
