@@ -4,9 +4,7 @@
 //! posted, written again and freed with it.
 
 use arrayvec::ArrayVec;
-use static_assertions::const_assert;
 
-use super::post::CHUNK_BYTES;
 use crate::base::{Result, StepId};
 use crate::platform::Platform;
 use crate::protocol::rma::shared::Cx;
@@ -16,8 +14,7 @@ use crate::rail::{MAX_WRITE_SEGMENTS, Post};
 use crate::transport::{Op, OpKind, Opcode, Payload};
 
 /// A longer write gains little from sharing a post, and is better cut among the rails.
-const GATHERED_BYTES_MAX: u32 = 256 << 10;
-const_assert!(GATHERED_BYTES_MAX <= CHUNK_BYTES);
+pub(super) const GATHERED_BYTES_MAX: u32 = 256 << 10;
 
 /// Adds to the queued put at `stripe`, which has the first of `segments`, as many of the next as can share its
 /// write. Returns how many it then has.

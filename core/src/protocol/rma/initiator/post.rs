@@ -3,6 +3,8 @@
 //! A NIC serves its queue in order. So a link keeps only a few MiB there, and a small step of one stream never
 //! waits for all of another's large ones.
 
+use static_assertions::const_assert;
+
 use super::{Initiator, gather};
 use crate::base::{Error, FLUSH_BYTES, Result, SMALL_WRITE_BYTES, StepId, rarely};
 use crate::platform::Platform;
@@ -16,8 +18,9 @@ use crate::transport::{Op, OpKind, Opcode, Payload};
 use crate::wire::RegionId;
 
 /// The most of a segment that starts at once, and how much may be in flight before more has to wait.
-pub(super) const CHUNK_BYTES: u32 = 2 << 20;
+const CHUNK_BYTES: u32 = 2 << 20;
 const LARGE_BYTES_MAX: u64 = 8 << 20;
+const_assert!(gather::GATHERED_BYTES_MAX <= CHUNK_BYTES);
 /// Only longer stripes are recorded without a tracer. One list of pages would fill the journal.
 const UNRECORDED_BYTES: u32 = 64 << 10;
 
