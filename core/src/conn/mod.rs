@@ -56,6 +56,8 @@ pub(crate) struct Conn<P: Platform> {
     /// What it is waiting for with a timeout, and since when.
     deadline: Option<(Deadline, Instant)>,
     stall_timer: Option<StallTimer>,
+    /// A rail on which a transmit of its own has been overdue since the last check for a stall.
+    overdue_rail: Option<u8>,
     /// Whether a receive for which the peer has sent nothing may wait for ever, without being a stall.
     pub(crate) allows_idle_receives: bool,
     /// The `Close` that the peer has yet to be sent.
@@ -94,6 +96,7 @@ impl<P: Platform> Conn<P> {
             last_progress: None,
             deadline: None,
             stall_timer: None,
+            overdue_rail: None,
             allows_idle_receives: false,
             pending_close: None,
             private_data,

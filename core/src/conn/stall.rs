@@ -16,6 +16,10 @@ impl<P: Platform> Conn<P> {
     pub(crate) fn is_stalled(&self) -> Option<bool> {
         self.stall_timer.map(|timer| timer.has_expired)
     }
+
+    pub(crate) fn note_overdue_transmit(&mut self, rail: usize) {
+        self.overdue_rail = Some(rail as u8);
+    }
 }
 
 impl<P: Platform, S> Context<'_, P, S> {
@@ -23,6 +27,7 @@ impl<P: Platform, S> Context<'_, P, S> {
     /// for `limit` and no other report of the same peer stands for it.
     pub(crate) fn check_stall(&mut self, role: &dyn Role<P, S>, limit: Duration) -> Option<Event> {
         let (before, now) = (self.conn.stall_timer.take(), self.transport.clock());
+        let overdue_rail = self.conn.overdue_rail.take();
         let is_idle_receive =
             |wait: &Wait| wait.reason == StallReason::NotSent && self.conn.allows_idle_receives;
         let wait = self.oldest_wait(role).filter(|it| !is_idle_receive(it));
@@ -36,16 +41,20 @@ impl<P: Platform, S> Context<'_, P, S> {
             });
             return self.end_stall(before?);
         };
-        let (wait, time) = (wait?, now.since(timer.since));
+        let (mut wait, time) = (wait?, now.since(timer.since));
+        // Otherwise the two ends of a lost advertisement would blame each other.
+        if let (Suspect::Peer, Some(rail)) = (wait.reason.suspect(), overdue_rail) {
+            wait.reason = StallReason::MessageUnacknowledged(rail.into());
+        }
         if time >= limit && !mem::replace(&mut timer.has_expired, true) {
             self.transport.stats().counts().stalls += 1;
             self.record(Step::Stalled, wait.number, wait.bytes);
         }
-        let blames_network = matches!(wait.reason.suspect(), Suspect::Network(_));
+        let suspect = wait.reason.suspect();
         let is_news = timer.has_expired
             && timer.reported.is_none()
-            && (self.conn.route.peer()).claim_stall(blames_network, timer.since, now, limit);
-        timer.reported = timer.reported.or(is_news.then_some(blames_network));
+            && (self.conn.route.peer()).claim_stall(suspect, timer.since, now, limit);
+        timer.reported = timer.reported.or(is_news.then_some(suspect));
         self.conn.stall_timer = Some(timer);
         let route = &self.conn.route;
         is_news.then(|| {
@@ -66,11 +75,11 @@ impl<P: Platform, S> Context<'_, P, S> {
 
     /// A wait that was given up is not over: its report is what explains the abort that follows.
     fn end_stall(&self, timer: StallTimer) -> Option<Event> {
-        let (conn, blames_network) = (&*self.conn, timer.reported?);
+        let (conn, suspect) = (&*self.conn, timer.reported?);
         let is_given_up = conn.is_remote_closed()
             || matches!(timer.awaited, (Work::Send, number) if number >= conn.sends.started());
         (!is_given_up).then(|| {
-            (conn.route.peer()).note_stall_ended(blames_network, self.transport.clock());
+            (conn.route.peer()).note_stall_ended(suspect, self.transport.clock());
             Event::StallEnded {
                 connection: ConnectionName::of(conn.id),
             }

@@ -2,7 +2,7 @@
 
 use crate::base::{ConnectionId, Error, MAX_CONNECTIONS, ProtocolId, Result};
 use crate::idpool::IdPool;
-use crate::stats::Work;
+use crate::stats::{Suspect, Work};
 use crate::sync::Arc;
 use crate::time::Instant;
 
@@ -100,8 +100,8 @@ pub(super) struct StallTimer {
     pub(super) awaited: (Work, u64),
     pub(super) since: Instant,
     pub(super) has_expired: bool,
-    /// Once it has been reported, whether that blamed the network.
-    pub(super) reported: Option<bool>,
+    /// Once it has been reported, whom that blamed.
+    pub(super) reported: Option<Suspect>,
 }
 
 /// Owns the index in a [`ConnectionId`], and gives it back on drop.

@@ -7,6 +7,7 @@ use zerocopy::transmute;
 
 use super::health::Health;
 use crate::base::{HostName, ProcessName, RailSet};
+use crate::stats::Suspect;
 use crate::sync::try_lock::TryLock;
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use crate::time::Instant;
@@ -26,9 +27,9 @@ pub(crate) struct PeerState {
     failure_claims: AtomicU32,
     /// Only the holder of the engine's lock uses this.
     has_aborted_writes: AtomicBool,
-    /// Of the stalls that blame the network, and of the others. Neither hides the other, since a
-    /// broken path also leaves each end waiting for the other's user.
-    stalls: [StallClaim; 2],
+    /// One for each kind of [`Suspect`]. A dead NIC causes several kinds, and the first to be reported
+    /// may not be the one that names it.
+    stalls: [StallClaim; 5],
 }
 
 /// When a stall was last reported, and when a reported one last ended, by the transport's clock.
@@ -49,7 +50,7 @@ impl PeerState {
             rank: AtomicU32::new(u32::MAX),
             failure_claims: AtomicU32::new(0),
             has_aborted_writes: AtomicBool::new(false),
-            stalls: [(); 2].map(|()| StallClaim {
+            stalls: [(); 5].map(|()| StallClaim {
                 reported_at: AtomicU64::new(0),
                 ended_at: AtomicU64::new(0),
             }),
@@ -118,16 +119,26 @@ impl PeerState {
             == before
     }
 
-    /// Whether to report a stall that began at `since`: not if another was reported while it lasted,
-    /// unless that has been over for `limit`.
+    fn stall_claim(&self, suspect: Suspect) -> &StallClaim {
+        &self.stalls[match suspect {
+            Suspect::Peer => 0,
+            Suspect::Network(None) => 1,
+            Suspect::Network(Some(_)) => 2,
+            Suspect::OwnNic => 3,
+            Suspect::OwnUser => 4,
+        }]
+    }
+
+    /// Whether to report a stall that began at `since`: not if another with that kind of suspect was
+    /// reported while it lasted, unless that has been over for `limit`.
     pub(crate) fn claim_stall(
         &self,
-        blames_network: bool,
+        suspect: Suspect,
         since: Instant,
         now: Instant,
         limit: Duration,
     ) -> bool {
-        let claim = &self.stalls[usize::from(blames_network)];
+        let claim = self.stall_claim(suspect);
         let reported_at = claim.reported_at.load(Ordering::Relaxed);
         let ended_at = claim.ended_at.load(Ordering::Relaxed);
         let is_claimed = reported_at <= since.0
@@ -138,8 +149,8 @@ impl PeerState {
         is_claimed
     }
 
-    pub(crate) fn note_stall_ended(&self, blames_network: bool, now: Instant) {
-        let claim = &self.stalls[usize::from(blames_network)];
+    pub(crate) fn note_stall_ended(&self, suspect: Suspect, now: Instant) {
+        let claim = self.stall_claim(suspect);
         claim.ended_at.store(now.0, Ordering::Relaxed);
     }
 }

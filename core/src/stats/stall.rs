@@ -51,6 +51,9 @@ pub enum StallReason {
         /// The rail's index.
         rail: usize,
     },
+    /// The peer's process, or the network. The peer cannot make its move without that message.
+    #[error("a message to the peer on rail {0} was never acknowledged")]
+    MessageUnacknowledged(usize),
     /// The peer's process.
     #[error("piece {stripe} failed on rail {rail}, and the peer has not fenced that rail")]
     Unfenced {
@@ -116,6 +119,7 @@ impl StallReason {
             | Self::Unrouted => Suspect::Peer,
             // A rail also fills up behind a peer that is stopped.
             Self::Unacknowledged { rail, .. }
+            | Self::MessageUnacknowledged(rail)
             | Self::Unfenced { rail, .. }
             | Self::NoRoom(rail) => Suspect::Network(Some(rail)),
             Self::Unreached | Self::Incomplete { .. } | Self::WriteMissing => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use multirail_core::rdma::{
     Error, Event, HostName, Metrics, Options, Protocol, Record, RequestId, Stall, StallReason,
-    Step, Work,
+    Step, Suspect, Work,
 };
 use multirail_core::sim::{Conditions, Fate, Kind};
 
@@ -158,6 +158,61 @@ fn both_ends_name_the_piece_that_hangs() {
             MIB as u32,
             StallReason::Incomplete { stripe, stripes }
         )
+    );
+    rig.network.release();
+}
+
+#[test]
+fn a_receive_whose_advertisement_hangs_blames_that_rail_and_not_the_sender() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let (_sender, mut receiver) = rig.connect(&north.engine, &south.engine);
+    let into = Arena::new(&south.engine, MIB);
+    rig.settle();
+    let mut advertisement = Some(Fate::Hold);
+    rig.watch(move |_| advertisement.take().unwrap_or(Fate::Deliver));
+    rig.receive(&mut receiver, &[(into.all(), 0)]);
+    let reason = only_stall(&rig, &south, || ()).wait.reason;
+    assert_eq!(reason, StallReason::MessageUnacknowledged(0));
+    assert_eq!(reason.suspect(), Suspect::Network(Some(0)));
+    rig.network.release();
+}
+
+#[test]
+fn a_stall_hides_none_with_another_suspect() {
+    let rig = rig(true);
+    let [north, south] = hosts(&rig);
+    let [mut idle, mut inward, mut flushed] =
+        [(); 3].map(|()| rig.connect(&south.engine, &north.engine));
+    let mut outward = rig.connect(&north.engine, &south.engine);
+    let [here, there] = [&north, &south].map(|host| Arena::new(&host.engine, 2 * MIB));
+    rig.watch(
+        |posting| match (posting.kind, posting.nic % 4, posting.len) {
+            (Kind::Write, 2, 1024..) | (Kind::Read, ..) => Fate::Hold,
+            _ => Fate::Deliver,
+        },
+    );
+    rig.receive(&mut idle.1, &[(Slice::EMPTY, 0)]);
+    rig.idle(TICK);
+    rig.receive(&mut inward.1, &[(here.slice(0, MIB), 0)]);
+    rig.send(&mut inward.0, there.slice(0, MIB), 0);
+    rig.idle(TICK);
+    rig.receive(&mut outward.1, &[(there.slice(MIB, MIB), 0)]);
+    rig.send(&mut outward.0, here.slice(MIB, MIB), 0);
+    rig.idle(TICK);
+    flushed.1.flush(here.slice(MIB, 8)).unwrap();
+    rig.idle(3 * MINUTE);
+    let suspects = stalls(&north)
+        .into_iter()
+        .map(|it| it.wait.reason.suspect());
+    assert_eq!(
+        Vec::from_iter(suspects),
+        [
+            Suspect::Peer,
+            Suspect::Network(None),
+            Suspect::Network(Some(2)),
+            Suspect::OwnNic
+        ]
     );
     rig.network.release();
 }

@@ -59,6 +59,9 @@ impl<P: Platform> Failover<P> {
             OpKind::TaggedSend(_) => ProbeReason::Awaited,
             _ => ProbeReason::Overdue,
         };
+        if reason == ProbeReason::Overdue {
+            conns.with(op.connection, |_, cx| cx.conn.note_overdue_transmit(rail));
+        }
         self.prober
             .consider(&mut conns.transport, &route, op.connection, reason);
     }
