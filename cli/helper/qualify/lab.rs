@@ -134,7 +134,7 @@ impl Lab {
         Ok((port, theirs))
     }
 
-    /// Polls `port` until `is_done`.
+    /// Polls `port` until `is_done`. It never yields: on a busy host a time slice outlasts [`PROMPT`].
     pub(super) fn wait(
         &mut self,
         port: &mut Port,
@@ -152,7 +152,6 @@ impl Lab {
                 "waited {:?} for {what}",
                 self.timeout
             );
-            thread::yield_now();
         }
     }
 
@@ -202,16 +201,16 @@ impl Lab {
 
     /// Has the peer do `op`, and waits for its immediate. Returns whether that was read as it came.
     pub(super) fn await_immediate(&mut self, port: &mut Port, op: Op) -> Result<bool> {
-        let (landed, mut last_empty) = (port.tally().landed, None);
+        let (landed, mut last_empty) = (port.tally().landed, Instant::now());
         self.peer.tell(&Request::Post(op, 1))?;
         self.wait(port, "an immediate", |_, port| {
             let has_come = port.tally().landed > landed;
             if !has_come {
-                last_empty = Some(Instant::now());
+                last_empty = Instant::now();
             }
             Ok(has_come)
         })?;
-        Ok(last_empty.is_some_and(|time| time.elapsed() < PROMPT))
+        Ok(last_empty.elapsed() < PROMPT)
     }
 
     /// Does `op`, which must succeed.

@@ -75,6 +75,14 @@ impl Run {
         Self::between(variables, variables, flags, status)
     }
 
+    /// A busy machine can make one round miss its race, and the command then rightly says so.
+    #[track_caller]
+    fn until_races_are_met(variables: Variables<'_>, flags: &str) -> Self {
+        let with = |rounds| Self::on(variables, &format!("{flags} --rounds {rounds}"), 0);
+        let run = Some(with(1)).filter(|it| !it.printed.contains("met the race"));
+        run.unwrap_or_else(|| with(30))
+    }
+
     fn findings(&self) -> &[Value] {
         self.report["experiments"].as_array().unwrap()
     }
@@ -156,10 +164,7 @@ macro_rules! experiments {
 }
 
 fn assert_holds(name: &str, host: Variables<'_>) {
-    // A busy machine can make a round miss its race, and the command then rightly says so.
-    let with = |rounds| Run::on(host, &format!("--only {name} --rounds {rounds}"), 0);
-    let run = Some(with(1)).filter(|it| it.finding(name)["verdict"] != NOT_TESTABLE);
-    run.unwrap_or_else(|| with(30)).says(name, "held", "");
+    Run::until_races_are_met(host, &format!("--only {name}")).says(name, "held", "");
 }
 
 fn assert_caught(name: &str, host: Variables<'_>, fault: &str) {
@@ -234,11 +239,7 @@ fn a_nic_without_writes_is_flushed_after_its_reads() {
 fn rails_that_cannot_fence_are_closed_whole() {
     let names = ["close-under-write", "cancel-read", "reused-queue-pair"];
     for host in [("EFA_SIM_RELEASE", "2.1"), ("EFA_SIM_FABRIC", "efa")] {
-        let run = Run::on(
-            &[host],
-            &format!("--only {} --rounds 1", names.join(",")),
-            0,
-        );
+        let run = Run::until_races_are_met(&[host], &format!("--only {}", names.join(",")));
         names
             .into_iter()
             .for_each(|name| run.says(name, "held", ""));
@@ -271,7 +272,7 @@ fn what_a_host_lacks_is_not_testable_and_the_documents_list_every_experiment() {
         &[("EFA_SIM_GPU", "none"), ("EFA_SIM_COUNTERS", "false")],
     ]
     .concat();
-    let run = Run::on(&lacking, "--rounds 1", 0);
+    let run = Run::until_races_are_met(&lacking, "");
     let text = |finding: &Value, field: &str| finding[field].as_str().unwrap().to_owned();
     let held = run
         .findings()
