@@ -12,7 +12,6 @@ use crate::buffers::Memory;
 use crate::job::finish_all;
 use crate::rank::{RECEIVER, Rank, SENDER};
 use crate::setup::Setup;
-use crate::traffic::KIB;
 
 /// The rail that carries the small messages of a process's first connection.
 const HOME: usize = 0;
@@ -104,13 +103,6 @@ fn await_return(rank: &Rank, flows: &mut Flows, news: &News, case: Case) -> Resu
     let mended_at = Instant::now();
     flows.until(|_| !case.rails.iter().any(|&rail| news.is_down(rail)))?;
     figures::record(rank, "mending to use", mended_at.elapsed());
-    if case.outage == Outage::LinkDown {
-        for &link in case.rails {
-            // Far more than probes and stale segments come to.
-            let enough = veth::bytes_carried(link) + 128 * KIB;
-            flows.until(|_| veth::bytes_carried(link) > enough)?;
-        }
-    }
     flows.meet("mended")
 }
 

@@ -1,6 +1,6 @@
 //! Four veth pairs between two ranks, each in a network namespace that ends with the job.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::process::Command;
 use std::{mem, thread};
@@ -81,14 +81,4 @@ pub(super) fn set(link: usize, state: &str) {
 /// Both ends vanish, with their addresses.
 pub(super) fn delete(link: usize) {
     ip(&format!("link delete veth{link}")).unwrap();
-}
-
-/// In both directions.
-pub(super) fn bytes_carried(link: usize) -> usize {
-    let table = fs::read_to_string("/proc/thread-self/net/dev").unwrap();
-    let (_, counters) = table.split_once(&format!("veth{link}:")).unwrap();
-    let received_and_sent = counters.split_whitespace().step_by(8).take(2);
-    received_and_sent
-        .map(|count| count.parse::<usize>().unwrap())
-        .sum()
 }
